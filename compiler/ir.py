@@ -1,0 +1,137 @@
+"""The intermediate representation: plain data that says what UDFs look like and how a graph wires them.
+
+It holds no live Python object. Functions, classes and constants stay with the front end, keyed by the UDF
+ids and node names used here.
+"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from dflowc._spec import Spec
+
+# The one proc of a function or of a C++ single func.
+CALL = "__call__"
+
+
+@dataclass(frozen=True)
+class Location:
+    """A line of the user's code, for messages. Never stored, so that moving code changes no generated file."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{Path(self.file).name}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Port:
+    """A parameter (without `self`) or an output of a proc. Outputs have no name."""
+
+    name: str = ""
+    spec: Spec | None = None
+    # Annotated `X | None`.
+    optional: bool = False
+
+
+@dataclass(frozen=True)
+class Proc:
+    name: str
+    # Empty for C++, whose procs take any number of streams.
+    parameters: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    location: Location | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class PythonUdf:
+    # Unique in its module. Any text: the back end derives folder names from it.
+    id: str
+    # The function's or class's name, under which its wrapper registers.
+    name: str
+    is_class: bool
+    procs: tuple[Proc, ...]
+    # The name of the file that defines it, without a folder.
+    source_name: str
+    location: Location | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class CppUdf:
+    id: str
+    # The name that the library registers.
+    name: str
+    procs: tuple[Proc, ...]
+    # Absolute: a source file, a CMake project's folder or a built library.
+    source: Path
+    pkg_config: tuple[str, ...] = ()
+    location: Location | None = field(default=None, compare=False)
+
+
+Udf = PythonUdf | CppUdf
+
+
+@dataclass(frozen=True)
+class Dtype:
+    """A dtype as an attribute, by NumPy's name."""
+
+    name: str
+
+
+AttributeValue = bool | int | float | str | Dtype | tuple["AttributeValue", ...]
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    udf: str
+    # Of a C++ node, sorted by name.
+    attributes: tuple[tuple[str, AttributeValue], ...] = ()
+    queue_depth: int | None = None
+    catch_exceptions: bool = False
+    location: Location | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Argument:
+    # None for a constant.
+    stream: int | None
+    # An index into the proc's parameters; 0 for C++.
+    parameter: int = 0
+    keyword: str | None = None
+
+
+@dataclass(frozen=True)
+class Call:
+    """One use of a node's proc. It has as many output streams as the proc has outputs."""
+
+    node: str
+    proc: str
+    # Positional ones first.
+    arguments: tuple[Argument, ...]
+    location: Location | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Streams are numbered: the inputs first, then the outputs of each call in order."""
+
+    name: str
+    inputs: tuple[Port, ...]
+    nodes: tuple[Node, ...]
+    # Each reads only streams that come before it.
+    calls: tuple[Call, ...]
+    outputs: tuple[int, ...]
+    returns: Literal["nothing", "stream", "tuple", "dict"]
+    output_keys: tuple[str, ...] = ()
+    location: Location | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Module:
+    """What is built together: a graph with its UDFs, or all the graphs and UDFs of a file."""
+
+    name: str
+    udfs: tuple[Udf, ...]
+    graphs: tuple[Graph, ...]

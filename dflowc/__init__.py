@@ -1,0 +1,1 @@
+"""A compiler and runtime for streaming pipelines of user-defined functions."""

@@ -1,0 +1,69 @@
+"""What the runtime needs to start a graph: built libraries, live Python objects and the wiring.
+
+Streams are numbered: the graph's inputs first, then the outputs of each call in order.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class PythonTarget:
+    """A function, or a class with the arguments of its constructor."""
+
+    target: Callable[..., Any]
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class NodePlan:
+    name: str
+    library: Path
+    factory: str
+    python: PythonTarget | None = None
+    # bool, int, float, str, np.dtype, or lists and tuples of them.
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    catch_exceptions: bool = False
+    # Where the UDF is defined, such as "pipeline.py:31", for messages.
+    location: str = ""
+
+
+@dataclass(frozen=True)
+class ArgumentPlan:
+    """A stream or a constant. Positional arguments come first. Those of C++ nodes are all streams."""
+
+    stream: int | None
+    constant: Any = None
+    keyword: str | None = None
+    # The index of the parameter that it feeds, in the signature that the wrapper was generated from.
+    parameter: int = 0
+    # Gets None when the stream has no message, instead of the call being skipped.
+    optional: bool = False
+
+
+@dataclass(frozen=True)
+class CallPlan:
+    node: int
+    # A method or registered proc; "__call__" for a function or a single func.
+    proc: str
+    arguments: tuple[ArgumentPlan, ...]
+    output_count: int
+    # None leaves it to the run.
+    queue_depth: int | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    inputs: tuple[str, ...]
+    nodes: tuple[NodePlan, ...]
+    # Each reads only streams that come before it.
+    calls: tuple[CallPlan, ...]
+    outputs: tuple[int, ...]
+    returns: Literal["nothing", "stream", "tuple", "dict"]
+    output_keys: tuple[str, ...] = ()
+    # Raises DflowError for values that the graph's own annotations refuse.
+    check_inputs: Callable[[tuple[Any, ...]], None] | None = None

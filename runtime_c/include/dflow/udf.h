@@ -1,0 +1,256 @@
+// The C ABI between the runtime and a UDF library.
+//
+// A library imports no symbol of ours. It exports dflow_library_entry(), is handed a table of functions, and
+// answers with its factories. Structs and enums only ever grow at the end, and each addition raises
+// DFLOW_ABI_VERSION; a runtime loads every library of its own version or an older one.
+//
+// Ownership: a function that returns `dflow_msg*` gives the caller one reference, to be given back with
+// release(). Every other pointer, argument or result, is borrowed. No C++ exception may cross this boundary.
+#ifndef DFLOW_UDF_H_
+#define DFLOW_UDF_H_
+
+#ifndef DFLOW_DECLARATIONS_ONLY
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum {
+  DFLOW_ABI_VERSION = 1,
+  DFLOW_MAX_RANK = 32,
+  DFLOW_MAX_USER_DATA = 64,
+};
+
+// What a factory's functions and procs return. Any other value is a failure too.
+enum {
+  DFLOW_STATUS_OK = 0,
+  DFLOW_STATUS_FAILED = 564000,
+  DFLOW_STATUS_INIT_AGAIN = 564002,    // call init() again after a pause
+  DFLOW_STATUS_PROC_PENDING = 564003,  // call the proc again after a pause, with the same inputs
+};
+
+#define DFLOW_CODES(X)                            \
+  X(DFLOW_OK, "ok")                               \
+  X(DFLOW_E_GRAPH_SHAPE, "misconfig.graph_shape") \
+  X(DFLOW_E_TYPE, "misconfig.type")               \
+  X(DFLOW_E_OPTION, "misconfig.option")           \
+  X(DFLOW_E_VERSION, "misconfig.version")         \
+  X(DFLOW_E_LOAD, "build.load")                   \
+  X(DFLOW_E_UDF_FAILED, "runtime.udf_failed")     \
+  X(DFLOW_E_INIT_FAILED, "runtime.init_failed")   \
+  X(DFLOW_E_NODE_FAILED, "runtime.node_failed")   \
+  X(DFLOW_E_TIMEOUT, "runtime.timeout")           \
+  X(DFLOW_E_CLOSED, "runtime.closed")             \
+  X(DFLOW_E_SUSPENDED, "runtime.suspended")       \
+  X(DFLOW_E_DROPPED, "runtime.dropped")           \
+  X(DFLOW_E_DEADLOCK, "runtime.deadlock")         \
+  X(DFLOW_E_MEMORY, "resource.memory")
+
+#define DFLOW_CODE_ENUMERATOR(code, name) code,
+typedef enum dflow_code { DFLOW_CODES(DFLOW_CODE_ENUMERATOR) } dflow_code;
+
+// Enumerator, NumPy's name, bytes an element. All in the machine's byte order.
+#define DFLOW_DTYPES(X)              \
+  X(DFLOW_DTYPE_OTHER, "other", 0)   \
+  X(DFLOW_BOOL, "bool", 1)           \
+  X(DFLOW_INT8, "int8", 1)           \
+  X(DFLOW_INT16, "int16", 2)         \
+  X(DFLOW_INT32, "int32", 4)         \
+  X(DFLOW_INT64, "int64", 8)         \
+  X(DFLOW_UINT8, "uint8", 1)         \
+  X(DFLOW_UINT16, "uint16", 2)       \
+  X(DFLOW_UINT32, "uint32", 4)       \
+  X(DFLOW_UINT64, "uint64", 8)       \
+  X(DFLOW_FLOAT16, "float16", 2)     \
+  X(DFLOW_FLOAT32, "float32", 4)     \
+  X(DFLOW_FLOAT64, "float64", 8)     \
+  X(DFLOW_COMPLEX64, "complex64", 8) \
+  X(DFLOW_COMPLEX128, "complex128", 16)
+
+#define DFLOW_DTYPE_ENUMERATOR(dtype, name, size) dtype,
+typedef enum dflow_dtype { DFLOW_DTYPES(DFLOW_DTYPE_ENUMERATOR) } dflow_dtype;
+
+enum {
+  DFLOW_MSG_TENSOR = 0,
+  DFLOW_MSG_RAW = 1,
+  DFLOW_MSG_TENSOR_LIST = 2,
+  DFLOW_MSG_OBJECT = 3,  // a Python object, which C++ can only pass on
+  DFLOW_MSG_NONE = 4,    // Python's None
+  DFLOW_MSG_USER = 1024  // and above: raw bytes under a type of the user's choosing
+};
+
+enum { DFLOW_FLAG_EOS = 1, DFLOW_FLAG_SEG = 2 };
+
+typedef struct dflow_msg dflow_msg;    // a header of one's own and a counted, shared buffer
+typedef struct dflow_node dflow_node;  // valid from create() until destroy() returns, on any thread
+typedef struct dflow_call dflow_call;  // valid until the proc returns, on one thread at a time
+
+typedef struct dflow_payload {
+  int32_t type;  // DFLOW_MSG_*
+  dflow_dtype dtype;
+  int32_t rank;  // -1 unless the message is a tensor or an object shaped like one
+  const int64_t* shape;
+  const void* data;  // a tensor is C-contiguous, and aligned at least for its dtype
+  uint64_t size;     // in bytes
+} dflow_payload;
+
+typedef struct dflow_meta {
+  uint64_t trans_id;
+  int64_t stream_id;
+  double start_time;  // seconds
+  double end_time;
+  uint32_t flags;    // DFLOW_FLAG_*
+  int32_t ret_code;  // not 0 on an output: the transaction fails
+  uint32_t data_label;
+  uint32_t route_label;
+} dflow_meta;
+
+enum {
+  DFLOW_META_TRANS_ID = 1,
+  DFLOW_META_STREAM_ID = 2,
+  DFLOW_META_START_TIME = 4,
+  DFLOW_META_END_TIME = 8,
+  DFLOW_META_FLAGS = 16,
+  DFLOW_META_RET_CODE = 32,
+};
+
+typedef enum dflow_attr_kind {
+  DFLOW_ATTR_BOOL,
+  DFLOW_ATTR_INT,
+  DFLOW_ATTR_FLOAT,
+  DFLOW_ATTR_STRING,
+  DFLOW_ATTR_DTYPE,
+  DFLOW_ATTR_LIST,
+} dflow_attr_kind;
+
+typedef struct dflow_attr_value {
+  dflow_attr_kind kind;
+  int64_t integer;                       // BOOL, INT, DTYPE
+  double real;                           // FLOAT
+  const char* text;                      // STRING: UTF-8, `size` bytes
+  const struct dflow_attr_value* items;  // LIST: `size` values
+  uint64_t size;
+} dflow_attr_value;
+
+typedef struct dflow_params {
+  const char* name;
+  const char* device;
+  uint32_t replica;
+  uint32_t input_count;  // over all the procs that the graph calls
+  uint32_t output_count;
+} dflow_params;
+
+// Python's logging levels.
+enum { DFLOW_LOG_DEBUG = 10, DFLOW_LOG_INFO = 20, DFLOW_LOG_WARNING = 30, DFLOW_LOG_ERROR = 40 };
+
+// One spec that a message did not meet.
+typedef struct dflow_mismatch {
+  bool is_output;
+  uint32_t index;         // of the input or output
+  const char* port;       // the parameter's name
+  const char* expected;   // the spec, as text
+  const char* size_name;  // a named size that an earlier axis had fixed, or NULL
+  int64_t size;
+} dflow_mismatch;
+
+// The steps of a Python call, for generated wrappers. A step that returns false has failed the call.
+typedef struct dflow_python_api {
+  int32_t (*construct)(dflow_node* node);
+  int32_t (*close)(dflow_node* node);
+  // For each input, the index of the parameter that it feeds.
+  const uint32_t* (*parameters)(dflow_call* call);
+  bool (*view)(dflow_call* call, uint32_t input, dflow_msg* msg);
+  bool (*invoke)(dflow_call* call, uint32_t output_count);
+  // Leaves NULL in `msg` for df.SKIP.
+  bool (*adopt)(dflow_call* call, uint32_t output, dflow_msg** msg);
+  // Drops whatever the steps above still hold.
+  void (*finish)(dflow_call* call);
+  // For dtypes that dflow_dtype does not list.
+  bool (*has_dtype)(dflow_msg* msg, const char* dtype);
+  void (*reject)(dflow_call* call, dflow_msg* msg, const dflow_mismatch* mismatch);
+} dflow_python_api;
+
+typedef struct dflow_api {
+  uint32_t abi_version;
+  const dflow_python_api* python;  // NULL where there is no interpreter
+
+  const dflow_params* (*params)(const dflow_node* node);
+  const dflow_attr_value* (*attr)(const dflow_node* node, const char* name);  // NULL if there is none
+  void (*log)(dflow_node* node, int32_t level, const char* text);
+  // Says why the running create(), init() or proc is about to return a failure. In a proc,
+  // DFLOW_E_NODE_FAILED (also the default) fails the run and any other code fails one transaction.
+  void (*fail)(dflow_node* node, dflow_code code, const char* message);
+
+  // Contents are not initialised. NULL if the pool is at its limit or an argument is out of range.
+  dflow_msg* (*alloc_tensor)(dflow_node* node, dflow_dtype dtype, int32_t rank, const int64_t* shape);
+  dflow_msg* (*alloc_raw)(dflow_node* node, int32_t type, uint64_t size);
+  dflow_msg* (*retain)(dflow_msg* msg);
+  void (*release)(dflow_msg* msg);
+
+  // The pointers stay valid, and up to date, for as long as the message does.
+  const dflow_payload* (*payload)(const dflow_msg* msg);
+  const dflow_meta* (*meta)(const dflow_msg* msg);
+  // Copies the buffer first if it has another reader. NULL if the pool is at its limit.
+  void* (*mutable_data)(dflow_msg* msg);
+  // False, changing nothing, unless the message is a tensor of as many elements.
+  bool (*reshape)(dflow_msg* msg, int32_t rank, const int64_t* shape);
+  // Sets the DFLOW_META_* `fields`. An output inherits all others from the call's first input.
+  void (*set_meta)(dflow_msg* msg, uint32_t fields, const dflow_meta* meta);
+
+  const dflow_meta* (*call_meta)(const dflow_call* call);
+  const void* (*user_data)(const dflow_call* call, uint32_t* size);
+  // Sends the message as it is now, once the proc has returned. May be called several times for one output.
+  // DFLOW_E_GRAPH_SHAPE if there is no such output.
+  dflow_code (*set_output)(dflow_call* call, uint32_t output, dflow_msg* msg);
+  // Fails this call's transaction and tells the nodes that catch exceptions.
+  void (*raise_exception)(dflow_call* call, int32_t code, uint64_t context_id);
+  // True, once, in a call made to deliver an exception.
+  bool (*get_exception)(dflow_call* call, int32_t* code, uint64_t* context_id);
+} dflow_api;
+
+typedef struct dflow_proc {
+  const char* name;  // "__call__" for the one proc of a single func
+  int32_t (*call)(void* self, const void* data, dflow_call* call, dflow_msg* const* inputs, uint32_t count);
+  const void* data;
+} dflow_proc;
+
+typedef enum dflow_factory_kind {
+  DFLOW_SINGLE_FUNC,
+  DFLOW_MULTI_FUNC,
+  DFLOW_MULTI_FUNC_WITH_QUEUES,
+} dflow_factory_kind;
+
+// Any of the functions may be NULL.
+typedef struct dflow_factory {
+  const char* name;
+  dflow_factory_kind kind;
+  bool is_python;  // its procs, attach() and detach() need the interpreter
+  const dflow_proc* procs;
+  uint32_t proc_count;
+  // On the loader thread. destroy() follows every create() that succeeded.
+  int32_t (*create)(dflow_node* node, void** self);
+  int32_t (*init)(void* self);
+  void (*destroy)(void* self);
+  // With attach(), the node gets a thread of its own for attach(), every call and detach().
+  int32_t (*attach)(dflow_node* node);
+  int32_t (*detach)(dflow_node* node);
+} dflow_factory;
+
+typedef struct dflow_library {
+  uint32_t abi_version;  // first in every version
+  uint32_t factory_count;
+  const dflow_factory* const* factories;
+} dflow_library;
+
+// The type of dflow_library_entry(). It may be called again after dlclose(), which often unloads nothing.
+typedef const dflow_library* (*dflow_library_entry_fn)(const dflow_api* api);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif  // DFLOW_UDF_H_
