@@ -42,7 +42,7 @@ class DflowError(Exception):
     """
 
     def __new__(cls, code: str, *args: Any, **kwargs: Any) -> "DflowError":
-        return super().__new__(_Timeout if code == "runtime.timeout" else cls)
+        return TimeoutError.__new__(_Timeout) if code == "runtime.timeout" else super().__new__(cls)
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class DflowError(Exception):
         command: str | None = None,
         facts: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(message)
+        self.args = (message,)
         self.code = code
         self.node = node
         self.trans_id = trans_id
@@ -86,7 +86,9 @@ class _Timeout(DflowError, TimeoutError):
     """What DflowError gives for runtime.timeout, so that `except TimeoutError` catches it."""
 
 
-DflowError.__module__ = "dflowc"
+# Tracebacks and pickles show the public name.
+DflowError.__module__ = _Timeout.__module__ = "dflowc"
+_Timeout.__qualname__ = "DflowError"
 
 
 def from_os_error(error: OSError, doing: str) -> DflowError:
