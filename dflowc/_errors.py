@@ -1,7 +1,9 @@
 """The one exception, and every code it can carry."""
 
 import errno
+import traceback
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 # Each code with the hint that it has when the place that raises it knows no better one.
@@ -99,3 +101,23 @@ def from_os_error(error: OSError, doing: str) -> DflowError:
     elif error.errno in (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM):
         return DflowError("resource.memory", f"cannot {doing}: {error.strerror}", hint="free some space")
     return DflowError(code, f"cannot {doing}: {error.strerror or error}")
+
+
+def is_our_file(filename: str) -> bool:
+    """Whether a frame of this file is noise in a user's traceback."""
+    package = Path(__file__).parent
+    return filename.startswith("<frozen ") or Path(filename).is_relative_to(package)
+
+
+def summarize(error: BaseException) -> str:
+    """An exception's type and the first line of its message."""
+    lines = "".join(traceback.format_exception_only(error)).splitlines()
+    # A syntax error starts with an indented excerpt.
+    return next(line for line in lines if not line.startswith(" "))
+
+
+def user_traceback(error: BaseException) -> str:
+    """The traceback as Python would print it, without our frames."""
+    trace = traceback.TracebackException.from_exception(error)
+    trace.stack[:] = [frame for frame in trace.stack if not is_our_file(frame.filename)]
+    return "".join(trace.format())

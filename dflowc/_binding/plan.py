@@ -27,8 +27,6 @@ class NodePlan:
     # bool, int, float, str, np.dtype, or lists and tuples of them.
     attributes: Mapping[str, Any] = field(default_factory=dict)
     catch_exceptions: bool = False
-    # Where the UDF is defined, such as "pipeline.py:31", for messages.
-    location: str = ""
 
 
 @dataclass(frozen=True)
@@ -42,6 +40,8 @@ class ArgumentPlan:
     parameter: int = 0
     # Gets None when the stream has no message, instead of the call being skipped.
     optional: bool = False
+    # What sends the stream, for messages.
+    sender: str = ""
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,8 @@ class CallPlan:
     output_count: int
     # None leaves it to the run.
     queue_depth: int | None = None
+    # Where the proc is defined, such as "pipeline.py:31", for messages.
+    location: str = ""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,57 @@
+"""What the bridge calls back into Python for: its rare paths, and the words of its errors."""
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from dflowc._errors import DflowError
+from dflowc._spec import MAX_RANK, dtype_matches, layout_of
+
+__all__ = ["array_layout", "copy_shaped", "dtype_matches", "memory_error", "pack_shaped", "rank_error"]
+
+
+def array_layout(shape: Any, dtype: Any) -> tuple[np.dtype[Any], tuple[int, ...], int]:
+    """Checks the arguments of alloc(), and gives the dtype, the shape and the bytes."""
+    try:
+        descr = np.dtype(dtype)
+        sizes = tuple(map(operator.index, shape if np.iterable(shape) else [shape])) + descr.shape
+    except (TypeError, ValueError) as error:
+        raise DflowError("misconfig.type", f"cannot allocate shape {shape!r} of {dtype!r}: {error}") from None
+    descr = descr.base
+    if len(sizes) > MAX_RANK:
+        raise rank_error(len(sizes))
+    if descr.hasobject or descr.itemsize == 0 or any(size < 0 for size in sizes):
+        raise DflowError(
+            "misconfig.type",
+            f"cannot allocate shape {sizes} of {descr}",
+            hint="sizes must not be negative, and the dtype must have a fixed size and hold no objects",
+        )
+    if math.prod(size or 1 for size in sizes) * descr.itemsize >= 2**63:
+        raise DflowError("resource.memory", f"shape {sizes} of {descr} is more than any machine holds")
+    return descr, sizes, math.prod(sizes) * descr.itemsize
+
+
+def copy_shaped(value: Any) -> Any:
+    return value.copy() if isinstance(value, np.ndarray) else value.clone()
+
+
+def pack_shaped(value: Any) -> tuple[Any, np.dtype[Any] | str, tuple[int, ...]]:
+    layout = layout_of(value)
+    assert layout is not None
+    if len(layout[1]) > MAX_RANK:
+        raise rank_error(len(layout[1]))
+    return copy_shaped(value), *layout
+
+
+def rank_error(rank: int) -> DflowError:
+    return DflowError("misconfig.type", f"an array has {rank} axes; the limit is {MAX_RANK}", hint="reshape it")
+
+
+def memory_error(size: int, used: int, limit: int) -> DflowError:
+    cause = f"{used:,} of the memory_limit of {limit:,} are in use"
+    return DflowError(
+        "resource.memory",
+        f"no room for {size:,} bytes: {cause if size + used > limit else 'the system refused them'}",
+    )

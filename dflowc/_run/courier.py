@@ -1,0 +1,138 @@
+"""Carries a run's events to Python, on a thread of its own: futures' results, log lines and unseen failures."""
+
+import itertools
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from dflowc._binding.native import bridge
+from dflowc._errors import DflowError
+from dflowc._run.context import log
+from dflowc._run.reporter import Reporter
+
+# Counted, and raised only to their own caller.
+_DROPS = ("runtime.timeout", "runtime.closed", "runtime.suspended", "runtime.dropped")
+
+
+class Unseen:
+    """Failures that no caller received. Each is logged, and the first is kept to be raised."""
+
+    def __init__(self) -> None:
+        self._first: dict[None, DflowError] = {}
+
+    def add(self, error: DflowError, *, is_logged: bool = False) -> None:
+        if not is_logged:
+            log.error("%s", error)
+        # One atomic step and no lock, since a finaliser may get here at any moment.
+        self._first.setdefault(None, error)
+
+    def raise_first(self) -> None:
+        if (error := self._first.pop(None, None)) is not None:
+            raise error
+
+
+class _Answer(Future[Any]):
+    """A future that cancels its transaction, and knows whether anyone has looked at its failure."""
+
+    def __init__(self, ticket: bridge.Ticket, unseen: Unseen) -> None:
+        super().__init__()
+        self._ticket: bridge.Ticket | None = ticket
+        self._unseen = unseen
+        self._unread_error: DflowError | None = None
+
+    def cancel(self) -> bool:
+        is_cancelled = super().cancel()
+        if is_cancelled and (ticket := self._ticket) is not None:
+            ticket.cancel(False)
+        return is_cancelled
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self._unread_error = None
+        return error
+
+    def result(self, timeout: float | None = None) -> Any:
+        self.exception(timeout)
+        return super().result()
+
+    def __del__(self) -> None:
+        if self._unread_error is not None:
+            self._unseen.add(self._unread_error)
+
+    def settle(self) -> None:
+        ticket, self._ticket = self._ticket, None
+        if ticket is None or not self.set_running_or_notify_cancel():
+            return
+        try:
+            result = ticket.result()
+        except Exception as error:
+            if isinstance(error, DflowError) and error.code not in _DROPS:
+                self._unread_error = error
+            # Its traceback would keep this frame, and so this future, alive.
+            self.set_exception(error.with_traceback(None))
+        else:
+            self.set_result(result)
+
+
+class Courier:
+    def __init__(self, port: bridge.Port, reporter: Reporter) -> None:
+        self.unseen = Unseen()
+        self._port = port
+        self._reporter = reporter
+        self._tokens = itertools.count()
+        self._lock = threading.RLock()
+        self._answers: dict[int, _Answer] = {}
+        self._barriers: dict[int, threading.Event] = {}
+        self._thread = threading.Thread(target=self._serve, name="dflowc-courier", daemon=True)
+        self._thread.start()
+
+    def announce(self, submit: Callable[[int], bridge.Ticket]) -> Future[Any]:
+        """The future of the ticket that `submit` makes for a token."""
+        token = next(self._tokens)
+        # The answer may come before the future is filed.
+        with self._lock:
+            answer = self._answers[token] = _Answer(submit(token), self.unseen)
+        return answer
+
+    def catch_up(self) -> None:
+        """Returns when every event so far has been dealt with."""
+        if threading.current_thread() is self._thread:
+            return
+        token = next(self._tokens)
+        reached = self._barriers[token] = threading.Event()
+        if self._reporter.machine.post_barrier(token):
+            reached.wait()
+        del self._barriers[token]
+
+    def join(self, timeout: float | None) -> None:
+        if threading.current_thread() is not self._thread:
+            self._thread.join(timeout)
+
+    def _serve(self) -> None:
+        while (event := self._port.next_event()) is not None:
+            try:
+                self._deliver(*event)
+            except BaseException:
+                # A callback's SystemExit must not leave every later future unanswered.
+                log.exception("a callback of a future raised")
+            del event
+
+    def _deliver(self, kind: str, details: Any) -> None:
+        match kind:
+            case "answer":
+                with self._lock:
+                    answer = self._answers.pop(details, None)
+                if answer is not None:
+                    answer.settle()
+            case "barrier":
+                self._barriers[details].set()
+            case "unseen":
+                self.unseen.add(self._reporter.from_failure(details))
+            case "notice":
+                log.error("%s", self._reporter.from_failure(details))
+            case "log":
+                node, level, text = details
+                names = self._reporter.machine.node_names
+                logger = log.getChild(names[node]) if node < len(names) else log
+                logger.log(level, "%s", text.decode(errors="replace"))

@@ -1,0 +1,171 @@
+"""Puts a run's failures into words. The bridge calls these methods, and raises what they return."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from typing import TYPE_CHECKING, Any
+
+from dflowc._binding.machine import Machine, state_name
+from dflowc._binding.plan import Plan
+from dflowc._errors import DflowError, summarize, user_traceback
+
+if TYPE_CHECKING:
+    from dflowc._binding._bridge import Failure
+
+# A wait this long is worth a look for an import that cannot finish.
+_SUSPICIOUS_SECONDS = 0.2
+_STEPS = {"call": "raised", "construct": "could not be constructed:", "close": "could not be closed:"}
+_VERBS = {
+    "build.load": "cannot be loaded",
+    "misconfig.version": "cannot be loaded",
+    "runtime.init_failed": "could not be initialised",
+    "runtime.suspended": "dropped the transaction",
+}
+
+
+def _from_exception(code: str, node: str, trans_id: int | None, step: str, cause: BaseException) -> DflowError:
+    is_ours = isinstance(cause, DflowError) and (
+        step == "bridge" or cause.code in ("resource.memory", "runtime.deadlock")
+    )
+    if isinstance(cause, DflowError) and is_ours:
+        report = dict(cause.report)
+        message = report.pop("message")
+        known = {key: report.pop(key) for key in ("code", "node", "trans_id", "detail", "hint")}
+        return DflowError(
+            known["code"],
+            message if message.startswith(node) else f"{node}: {message}",
+            node=node,
+            trans_id=trans_id,
+            detail=known["detail"] if step == "bridge" else user_traceback(cause),
+            hint=known["hint"],
+            facts=report,
+        )
+    summary = summarize(cause)
+    hint = None
+    if isinstance(cause, ValueError | TypeError) and ("read-only" in summary or "readonly" in summary):
+        hint = "a UDF's input arrays are read-only, since other nodes may share them: change a copy, x = x.copy()"
+    elif step == "close":
+        hint = "every transaction had finished by then"
+    error = DflowError(
+        code,
+        f"{node} {_STEPS.get(step, 'failed:')} {summary}",
+        node=node,
+        trans_id=trans_id,
+        detail=user_traceback(cause),
+        hint=hint,
+        facts={"exception": type(cause).__name__},
+    )
+    error.__cause__ = cause
+    return error
+
+
+class Reporter:
+    def __init__(self, machine: Machine, plan: Plan, output_depth: int) -> None:
+        self.machine = machine
+        self.has_told_run_failure = False
+        self._graph = plan.name
+        self._inputs = plan.inputs
+        self._outputs: tuple[int | str, ...] = plan.output_keys or tuple(range(len(plan.outputs)))
+        self._output_depth = output_depth
+
+    def from_failure(self, failure: Failure) -> DflowError:
+        code, index, trans_id, raw_text, cause, is_fatal, _ = failure
+        self.has_told_run_failure |= is_fatal
+        text = raw_text.decode(errors="replace")
+        if index is None:
+            return DflowError(code, text, trans_id=trans_id)
+        node = self.machine.node_names[index]
+        if cause is not None:
+            return _from_exception(code, node, trans_id, text, cause)
+        first_line, _, detail = text.partition("\n")
+        message = f"{node} {_VERBS.get(code, 'failed')}: {first_line}"
+        return DflowError(code, message, node=node, trans_id=trans_id, detail=detail)
+
+    def error(self, code: str, failure: Failure | None, trans_id: int | None) -> DflowError:
+        if failure is not None:
+            return self.from_failure(failure)
+        what = "the wait" if trans_id is None else f"transaction {trans_id}"
+        match code:
+            case "runtime.timeout":
+                return self.timeout(what, trans_id)
+            case "runtime.closed" if not self.machine.run_stats().is_stopping:
+                message = f"the input of {self._graph} is closed"
+            case "runtime.closed":
+                message = f"the run of {self._graph} is closed"
+            case "runtime.deadlock":
+                message = f"a UDF of {self._graph} waits for its own run, which waits for that UDF"
+            case "runtime.dropped":
+                message = f"{'the transaction' if trans_id is None else what} was dropped"
+            case _:
+                message = "there is no memory for the transaction"
+        return DflowError(code, message, trans_id=trans_id)
+
+    def timeout(self, what: str, trans_id: int | None = None) -> DflowError:
+        busy = self.busy_nodes()
+        full = [
+            repr(key)
+            for index, key in enumerate(self._outputs)
+            if self.machine.unread_samples(index) >= self._output_depth
+        ]
+        causes = [f"output {key} is full of samples that nobody has pulled" for key in full]
+        causes += [f"{node} is still running" for node in busy]
+        stats = self.machine.node_stats()
+        return DflowError(
+            "runtime.timeout",
+            f"{what} timed out: {'; '.join(causes) or 'no node is running'}",
+            node=busy[0] if busy else None,
+            trans_id=trans_id,
+            detail="\n".join(
+                f"{name}: {state_name(node.state)}, {node.queued} queued"
+                for name, node in stats.items()
+                if node.queued or node.is_busy
+            ),
+            hint="pull results while you push, or use run.map()" if full else None,
+        )
+
+    def busy_nodes(self) -> list[str]:
+        return [name for name, node in self.machine.node_stats().items() if node.is_busy]
+
+    def wrong_input_count(self, count: int) -> DflowError:
+        signature = f"{self._graph}({', '.join(self._inputs)})"
+        message = f"{signature} takes {len(self._inputs)} input(s), but was given {count}"
+        return DflowError("misconfig.graph_shape", message, hint="pass one value for each input, by position")
+
+    def several_results(self, output: int, trans_id: int) -> DflowError:
+        return DflowError(
+            "misconfig.graph_shape",
+            f"output {self._outputs[output]!r} gave several messages for one transaction",
+            trans_id=trans_id,
+            hint="gather them with df.gather(), or read them with run.stream() or run.pull()",
+        )
+
+    def bad_timeout(self, timeout: Any) -> DflowError:
+        return DflowError("misconfig.option", f"a timeout is None or seconds from 0, not {timeout!r}")
+
+    def forked_error(self) -> DflowError:
+        message = f"the run of {self._graph} belongs to the process that this one was forked from"
+        return DflowError("runtime.closed", message)
+
+    def interrupted(self, exception: BaseException) -> None:
+        if not isinstance(exception, DflowError) and (busy := self.busy_nodes()):
+            exception.add_note(f"dflowc: interrupted while waiting for {', '.join(busy)}")
+
+    def still_waiting(self, seconds: float) -> None:
+        """Raises if a node waits for a module that the waiting thread is in the middle of importing."""
+        if seconds < _SUSPICIOUS_SECONDS:
+            return
+        waiter = threading.get_ident()
+        threads = {node.thread: name for name, node in self.machine.node_stats().items()}
+        for thread, frame in sys._current_frames().items():
+            code = frame.f_code
+            if thread not in threads or code.co_qualname != "_ModuleLock.acquire":
+                continue
+            lock = frame.f_locals["self"]
+            if lock.owner == waiter:
+                raise DflowError(
+                    "runtime.deadlock",
+                    f"{threads[thread]} imports {lock.name}, and the import of {lock.name} waits for the run",
+                    node=threads[thread],
+                    hint=f"start the graph from a function, after {lock.name} has been imported",
+                )

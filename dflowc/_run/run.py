@@ -1,0 +1,299 @@
+"""`df.Run`."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import time
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Future
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from dflowc._binding.machine import Machine, state_name
+from dflowc._binding.native import bridge
+from dflowc._binding.plan import Plan
+from dflowc._errors import DflowError
+from dflowc._run import meta as metadata
+from dflowc._run.context import log
+from dflowc._run.courier import Courier
+from dflowc._run.mapping import map_in_order
+from dflowc._run.reporter import Reporter
+from dflowc._values import Sample
+
+if TYPE_CHECKING:
+    from dflowc._binding._bridge import RawSample
+
+# The runtime's dfrt_delivery.
+_AWAITED, _ANNOUNCED, _STREAMED = range(3)
+# After Ctrl-C, and at exit, nobody wants to wait long for a node that is stuck.
+_HURRIED_CLOSE_SECONDS = 1.0
+_SECONDS_BETWEEN_SIGNALS = 0.05
+
+_open_runs: set[Run] = set()
+
+
+class Run:
+    """A started graph; see `Graph.start`. Every method is safe from any thread."""
+
+    def __init__(self, plan: Plan, *, queue_depth: int, memory_limit: int) -> None:
+        self._name = plan.name
+        self._check_inputs = plan.check_inputs
+        self._output_keys: tuple[int | str, ...] = plan.output_keys or tuple(range(len(plan.outputs)))
+        self._machine = Machine(plan, queue_depth, memory_limit)
+        self._reporter = Reporter(self._machine, plan, queue_depth)
+        keys = plan.output_keys if plan.returns == "dict" else None
+        self._port = bridge.Port(self._reporter, self._machine.address, plan.returns == "tuple", keys)
+        _open_runs.add(self)
+        self._courier = Courier(self._port, self._reporter)
+        try:
+            self._port.await_start()
+        except BaseException as error:
+            self._close_after(error)
+            raise
+
+    def __repr__(self) -> str:
+        return f"<df.Run of {self._name}, {'open' if self in _open_runs else 'closed'}>"
+
+    def __call__(self, *values: Any, timeout: float | None = None, **meta: Any) -> Any:
+        """Runs one transaction, and gives its result in the shape that the graph returns."""
+        if self._check_inputs:
+            self._check_inputs(values)
+        return self._port.call(values, timeout, metadata.pack(meta) if meta else None)
+
+    def submit(self, *values: Any, timeout: float | None = None, **meta: Any) -> Future[Any]:
+        """The same as a future. It never blocks. Cancelling the future cancels the transaction."""
+        return self._courier.announce(lambda token: self._submit(values, timeout, meta, _ANNOUNCED, token))
+
+    def stream(self, *values: Any, timeout: float | None = None, **meta: Any) -> Generator[Sample, None, None]:
+        """The same as samples, each as it is produced. Closing the iterator cancels the transaction."""
+        samples = self._stream(self._submit(values, timeout, meta, _STREAMED, 0))
+        # Into its `try`, so that closing it cancels even before the first sample.
+        next(samples)
+        return samples
+
+    def map(self, *iterables: Iterable[Any], return_exceptions: bool = False) -> Iterator[Any]:
+        """Lazily, the result for each item in order. One iterable feeds each input."""
+        submit, check_inputs = self._port.submit, self._check_inputs
+
+        def submit_item(values: tuple[Any, ...]) -> bridge.Ticket:
+            if check_inputs:
+                check_inputs(values)
+            return submit(values, None, None, _AWAITED, 0)
+
+        return map_in_order(iterables, submit_item, self._machine.capacity, self._check_open, return_exceptions)
+
+    def push(self, *values: Any, timeout: float | None = None, **meta: Any) -> int:
+        """Starts a transaction, once there is room, and returns its id. Its results come from `pull`."""
+        trans_id = self._push(values, timeout, meta)
+        if trans_id is None:
+            raise self._reporter.timeout("the push")
+        return trans_id
+
+    def try_push(self, *values: Any, **meta: Any) -> bool:
+        """`push`, but False where that would wait."""
+        return self._push(values, 0, meta) is not None
+
+    def pull(self, output: int | str | None = None, timeout: float | None = None) -> Sample | None:
+        """The next sample of a pushed transaction, from one output or any. None once the stream has ended."""
+        raw = self._port.pull(None if output is None else self._output_index(output), timeout)
+        return None if raw is None else self._sample(raw)
+
+    def __iter__(self) -> Iterator[Sample]:
+        """Pulls until the stream ends or the run is closed. A failed transaction is logged."""
+        while True:
+            try:
+                sample = self.pull()
+            except DflowError as error:
+                if error.code == "runtime.closed":
+                    return
+                if error.trans_id is None or error.code == "runtime.node_failed":
+                    raise
+                log.error("%s", error)
+                continue
+            if sample is None:
+                return
+            yield sample
+
+    def alloc(self, shape: int | tuple[int, ...], dtype: Any) -> np.ndarray:
+        """An uninitialised array that is sent without a copy, and is read-only from then on."""
+        return self._port.alloc(shape, dtype)
+
+    def suspend(self, node: str) -> None:
+        """Makes the node discard its input: each transaction fails with `runtime.suspended`."""
+        self._machine.suspend(self._node_index(node), True)
+
+    def resume(self, node: str) -> None:
+        self._machine.suspend(self._node_index(node), False)
+
+    def stats(self) -> dict[str, Any]:
+        """Counters for the run and each node, as JSON-able data. What is under "debug" may change."""
+        self._check_not_inherited()
+        run = self._machine.run_stats()
+        debug = ("workers", "wakeups", "rescues", "live_buffers", "live_messages")
+        return {
+            **{name: getattr(run, name) for name in ("pushed", "finished", "failed", "dropped")},
+            "nodes": {
+                name: {
+                    "state": state_name(node.state),
+                    **{key: getattr(node, key) for key in ("calls", "errors", "dropped", "queued")},
+                    "mean_call_time": node.mean_call_time,
+                    "restarts": 0,
+                    "pids": [self._machine.pid],
+                    "device": "cpu",
+                }
+                for name, node in self._machine.node_stats().items()
+            },
+            "debug": {name: getattr(run, name) for name in (*debug, "used_bytes", "cached_bytes", "allocations")},
+        }
+
+    def close_input(self) -> None:
+        """Ends the stream. The outputs end once they are drained."""
+        self._check_not_inherited()
+        self._machine.close_input()
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Waits until the stream has ended, and raises the first failure that no caller received."""
+        self._port.await_end(timeout)
+        self._courier.catch_up()
+        self._collect_unread_failures()
+        self._courier.unseen.raise_first()
+
+    def close(self, timeout: float | None = 5.0) -> None:
+        """Stops the run. A node that is still in its own code after `timeout` is left behind, with a warning."""
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+            raise self._reporter.bad_timeout(timeout)
+        if self not in _open_runs:
+            return
+        self._machine.stop()
+        if self._machine.is_own_thread():
+            return
+        is_joined = False
+        try:
+            is_joined = self._join(timeout)
+        finally:
+            if not is_joined:
+                self._abandon()
+            _open_runs.discard(self)
+        self._courier.join(timeout if timeout is None else max(timeout, _HURRIED_CLOSE_SECONDS))
+        self._collect_unread_failures()
+        if not self._reporter.has_told_run_failure and (failure := self._port.failure()):
+            self._courier.unseen.add(self._reporter.from_failure(failure))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._machine.is_inherited:
+            return
+        if error is not None:
+            self._close_after(error)
+            return
+        was_told = self._reporter.has_told_run_failure
+        try:
+            self._machine.close_input()
+            self._port.await_wanted()
+        except BaseException as late:
+            is_known = isinstance(late, DflowError) and (was_told or late.code == "runtime.closed")
+            if not is_known:
+                self._close_after(late)
+                raise
+        self.close()
+        self._courier.unseen.raise_first()
+
+    def _submit(
+        self, values: tuple[Any, ...], timeout: float | None, meta: dict[str, Any], delivery: int, token: int
+    ) -> bridge.Ticket:
+        if self._check_inputs:
+            self._check_inputs(values)
+        return self._port.submit(values, timeout, metadata.pack(meta) if meta else None, delivery, token)
+
+    def _push(self, values: tuple[Any, ...], timeout: float | None, meta: dict[str, Any]) -> int | None:
+        if self._check_inputs:
+            self._check_inputs(values)
+        return self._port.push(values, timeout, metadata.pack(meta) if meta else None)
+
+    def _stream(self, ticket: bridge.Ticket) -> Generator[Any, None, None]:
+        try:
+            yield None
+            while (raw := ticket.next_sample()) is not None:
+                yield self._sample(raw)
+        finally:
+            ticket.cancel(False)
+
+    def _sample(self, raw: RawSample) -> Sample:
+        return Sample(raw[0], self._output_keys[raw[1]], *metadata.unpack(raw[2]))
+
+    def _output_index(self, output: int | str) -> int:
+        if output in self._output_keys:
+            return self._output_keys.index(output)
+        if isinstance(output, int) and 0 <= output < len(self._output_keys):
+            return output
+        hint = f"its outputs are {', '.join(map(repr, self._output_keys)) or 'none'}"
+        raise DflowError("misconfig.option", f"{self._name} has no output {output!r}", hint=hint)
+
+    def _node_index(self, node: str) -> int:
+        self._check_open()
+        names = self._machine.node_names
+        if node not in names:
+            hint = f"its nodes are {', '.join(names) or 'none'}"
+            raise DflowError("misconfig.option", f"{self._name} has no node {node!r}", hint=hint)
+        return names.index(node)
+
+    def _check_not_inherited(self) -> None:
+        if self._machine.is_inherited:
+            raise self._reporter.forked_error()
+
+    def _check_open(self) -> None:
+        self._check_not_inherited()
+        if self._machine.run_stats().is_stopping:
+            raise self._reporter.error("runtime.closed", self._port.failure(), None)
+
+    def _collect_unread_failures(self) -> None:
+        while (failure := self._port.take_unread_failure()) is not None:
+            self._courier.unseen.add(self._reporter.from_failure(failure), is_logged=failure[-1])
+
+    def _join(self, timeout: float | None) -> bool:
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        # Even a timeout of 0 gives idle threads one slice to end in.
+        while not self._machine.join(_SECONDS_BETWEEN_SIGNALS):
+            if time.monotonic() >= deadline:
+                return False
+        return True
+
+    def _abandon(self) -> None:
+        if busy := self._reporter.busy_nodes():
+            log.warning("%s did not return, and was left running when %s closed", ", ".join(busy), self._name)
+        self._machine.abandon()
+
+    def _close_after(self, error: BaseException) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            self._port.interrupt_udfs()
+        is_hurried = not isinstance(error, Exception) or getattr(error, "code", None) == "runtime.deadlock"
+        if is_hurried:
+            self.close(_HURRIED_CLOSE_SECONDS)
+        else:
+            self.close()
+
+
+Run.__module__ = "dflowc"
+
+
+@atexit.register
+def _close_open_runs() -> None:
+    runs = list(_open_runs)
+    for run in runs:
+        run._machine.stop()
+    deadline = time.monotonic() + _HURRIED_CLOSE_SECONDS
+    try:
+        for run in runs:
+            run.close(max(0.0, deadline - time.monotonic()))
+    finally:
+        bridge.bar_workers()
+
+
+os.register_at_fork(after_in_child=_open_runs.clear)

@@ -1,0 +1,38 @@
+# The runtime. Under scikit-build-core it also makes the Python extension; with DFLOW_TESTS, its own tests.
+cmake_minimum_required(VERSION 3.24)
+project(dflow_runtime C)
+
+option(DFLOW_TESTS "Build the C tests" OFF)
+option(DFLOW_BRIDGE "Build the Python extension" ${SKBUILD})
+set(DFLOW_SANITIZE "" CACHE STRING "What to pass to -fsanitize")
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_STANDARD_REQUIRED ON)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(DFLOW_WARNINGS -Wall -Wextra -Wshadow -Wconversion)
+if(DFLOW_SANITIZE)
+  add_compile_options(-fsanitize=${DFLOW_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${DFLOW_SANITIZE})
+else()
+  # A message passes through a dozen small functions in as many files.
+  include(CheckIPOSupported)
+  check_ipo_supported(RESULT CMAKE_INTERPROCEDURAL_OPTIMIZATION_RELEASE)
+endif()
+
+find_package(Threads REQUIRED)
+file(GLOB runtime_sources CONFIGURE_DEPENDS src/*.c)
+add_library(dflow_runtime OBJECT ${runtime_sources})
+target_include_directories(dflow_runtime PUBLIC include src)
+target_compile_definitions(dflow_runtime PUBLIC _GNU_SOURCE=1)
+target_compile_options(dflow_runtime PRIVATE ${DFLOW_WARNINGS} -Wpedantic)
+target_link_libraries(dflow_runtime PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+if(DFLOW_BRIDGE)
+  add_subdirectory(bridge)
+endif()
+if(DFLOW_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,208 @@
+// Arrays and tensor messages: when a buffer is shared, adopted or copied.
+#include "bridge.h"
+
+// Below this, giving up the GIL would cost more than the copy.
+#define COPY_WITHOUT_GIL_BYTES (1 << 20)
+
+_Static_assert(sizeof(npy_intp) == sizeof(int64_t), "shapes pass between NumPy and messages as they are");
+
+// The base of every array that shows a message's buffer.
+typedef struct memory {
+  PyObject ob_base;
+  dfrt_buffer* buffer;
+  void* data;
+  Py_ssize_t size;
+  bool is_writable;
+  bool is_loan;  // from alloc(), and not yet sent
+} memory;
+
+static void memory_dealloc(PyObject* self) {
+  dfrt_buffer_release(((memory*)self)->buffer);
+  Py_TYPE(self)->tp_free(self);
+  dfpy_drop_released();
+}
+
+// NumPy asks this before it lets an array be made writable.
+static int memory_get_buffer(PyObject* self, Py_buffer* view, int flags) {
+  const memory* base = (memory*)self;
+  return PyBuffer_FillInfo(view, self, base->data, base->size, !base->is_writable, flags);
+}
+
+PyTypeObject dfpy_memory_type = {
+    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
+    .tp_name = "dflowc.Memory",
+    .tp_basicsize = sizeof(memory),
+    .tp_dealloc = memory_dealloc,
+    .tp_as_buffer = &(PyBufferProcs){.bf_getbuffer = memory_get_buffer},
+};
+
+#define DTYPE_NAME(dtype, name, size) name,
+static const char* const dtype_names[] = {DFLOW_DTYPES(DTYPE_NAME)};
+enum { DTYPE_COUNT = sizeof dtype_names / sizeof *dtype_names };
+static PyArray_Descr* descrs[DTYPE_COUNT];
+static dflow_dtype dtypes_by_number[NPY_NTYPES_LEGACY];
+
+bool dfpy_init_dtypes(void) {
+  for (int dtype = DFLOW_DTYPE_OTHER + 1; dtype < DTYPE_COUNT; dtype++) {
+    PyObject* name = PyUnicode_FromString(dtype_names[dtype]);
+    const bool is_known = name != NULL && PyArray_DescrConverter(name, &descrs[dtype]);
+    Py_XDECREF(name);
+    if (!is_known) return false;
+    dtypes_by_number[descrs[dtype]->type_num] = (dflow_dtype)dtype;
+  }
+  dtypes_by_number[NPY_LONGLONG] = DFLOW_INT64;
+  dtypes_by_number[NPY_ULONGLONG] = DFLOW_UINT64;
+  return true;
+}
+
+dflow_dtype dfpy_dtype_of(PyArray_Descr* descr) {
+  const bool is_plain = descr->type_num >= 0 && descr->type_num < NPY_NTYPES_LEGACY;
+  return is_plain && PyArray_ISNBO(descr->byteorder) ? dtypes_by_number[descr->type_num] : DFLOW_DTYPE_OTHER;
+}
+
+PyObject* dfpy_descr_of(const dflow_msg* msg) {
+  return msg->annex != NULL ? msg->annex->owner : (PyObject*)descrs[msg->payload.dtype];
+}
+
+// Takes the references to the descr and the buffer.
+static PyObject* wrap(PyArray_Descr* descr, int rank, const int64_t* shape, dfrt_buffer* buffer, void* data,
+                      bool is_writable) {
+  memory* base = PyObject_New(memory, &dfpy_memory_type);
+  if (base == NULL) {
+    Py_DECREF(descr);
+    dfrt_buffer_release(buffer);
+    return NULL;
+  }
+  base->buffer = buffer;
+  base->data = data;
+  base->is_writable = is_writable;
+  base->is_loan = false;
+  PyArrayObject* array =
+      (PyArrayObject*)PyArray_NewFromDescr(&PyArray_Type, descr, rank, (const npy_intp*)shape, NULL, data,
+                                           is_writable ? NPY_ARRAY_WRITEABLE : 0, NULL);
+  if (array == NULL) {
+    Py_DECREF(base);
+    return NULL;
+  }
+  base->size = PyArray_NBYTES(array);
+  if (PyArray_SetBaseObject(array, (PyObject*)base) < 0) Py_CLEAR(array);
+  return (PyObject*)array;
+}
+
+static PyObject* wrap_message(const dflow_msg* msg, bool is_writable) {
+  return wrap((PyArray_Descr*)Py_NewRef(dfpy_descr_of(msg)), msg->payload.rank, msg->shape,
+              dfrt_buffer_retain(msg->buffer), (void*)msg->payload.data, is_writable);
+}
+
+PyObject* dfpy_view(const dflow_msg* msg) { return wrap_message(msg, false); }
+
+PyObject* dfpy_own_array(const dflow_msg* msg) {
+  if (dfrt_buffer_is_private(msg->buffer)) return wrap_message(msg, true);
+  PyObject* view = dfpy_view(msg);
+  if (view != NULL) Py_SETREF(view, PyArray_NewCopy((PyArrayObject*)view, NPY_CORDER));
+  return view;
+}
+
+PyObject* dfpy_alloc_array(dfrt_pool* pool, PyObject* shape, PyObject* dtype) {
+  // Python checks the arguments, and gives (dtype, shape, bytes).
+  PyObject* layout = PyObject_CallMethod(dfpy_hooks, "array_layout", "OO", shape, dtype);
+  if (layout == NULL) return NULL;
+  PyObject* array = NULL;
+  int64_t sizes[DFLOW_MAX_RANK];
+  const int rank = PyArray_IntpFromSequence(PyTuple_GET_ITEM(layout, 1), (npy_intp*)sizes, DFLOW_MAX_RANK);
+  const uint64_t size = PyLong_AsUnsignedLongLong(PyTuple_GET_ITEM(layout, 2));
+  if (!PyErr_Occurred()) {
+    dfrt_buffer* buffer = dfrt_buffer_alloc(pool, size);
+    array = buffer == NULL ? dfpy_refuse_memory(pool, size)
+                           : wrap((PyArray_Descr*)Py_NewRef(PyTuple_GET_ITEM(layout, 0)), rank, sizes, buffer,
+                                  dfrt_buffer_bytes(buffer), true);
+  }
+  if (array != NULL) ((memory*)PyArray_BASE((PyArrayObject*)array))->is_loan = true;
+  Py_DECREF(layout);
+  return array;
+}
+
+static bool is_only_ours(PyObject* object) {
+  return Py_REFCNT(object) == 1 &&
+         (!PyArray_Check(object) || ((PyArrayObject_fields*)object)->weakreflist == NULL);
+}
+
+// Follows the array's bases to the array that owns the data, or to whatever else does. `is_exclusive` stays true if
+// nothing but the caller leads to any of them: `scratch[:2]` has one reference too, but its base has more.
+static PyObject* find_root(PyArrayObject* array, bool* is_exclusive) {
+  PyObject* link = (PyObject*)array;
+  for (;;) {
+    *is_exclusive = *is_exclusive && is_only_ours(link);
+    PyObject* base = PyArray_CheckExact(link) ? PyArray_BASE((PyArrayObject*)link) : NULL;
+    if (base == NULL) return link;
+    link = base;
+  }
+}
+
+// Leaves the buffer NULL if something could still write to the array, which must then be copied.
+static bool adopt(dfrt_pool* pool, PyArrayObject* array, bool is_given, dfrt_buffer** buffer) {
+  if (!PyArray_IS_C_CONTIGUOUS(array) || !PyArray_ISALIGNED(array)) return true;
+  bool is_exclusive = is_given;
+  PyObject* root = find_root(array, &is_exclusive);
+  if (Py_IS_TYPE(root, &dfpy_memory_type)) {
+    memory* base = (memory*)root;
+    if (base->is_loan && !is_given && PyArray_BASE(array) == root) {
+      PyArray_CLEARFLAGS(array, NPY_ARRAY_WRITEABLE);
+      base->is_writable = base->is_loan = false;
+    }
+    // A view that was made of a loan before it was sent is still writable.
+    if (is_exclusive || (!base->is_writable && !PyArray_ISWRITEABLE(array))) {
+      *buffer = dfrt_buffer_retain(base->buffer);
+    }
+  } else if (is_exclusive && PyArray_CheckExact(root) &&
+             PyArray_CHKFLAGS((PyArrayObject*)root, NPY_ARRAY_OWNDATA)) {
+    *buffer = dfpy_hold(pool, root);
+    return *buffer != NULL;
+  }
+  return true;
+}
+
+static bool copy_into(dflow_msg* msg, PyArrayObject* array) {
+  void* data = (void*)msg->payload.data;
+  const size_t size = msg->payload.size;
+  if (!PyArray_IS_C_CONTIGUOUS(array)) {
+    PyObject* target = wrap_message(msg, true);
+    const bool is_copied = target != NULL && PyArray_CopyInto((PyArrayObject*)target, array) == 0;
+    Py_XDECREF(target);
+    return is_copied;
+  }
+  PyThreadState* state = size >= COPY_WITHOUT_GIL_BYTES ? dfpy_release_gil() : NULL;
+  memcpy(data, PyArray_DATA(array), size);
+  if (state != NULL) dfpy_take_gil(state, 0);
+  return true;
+}
+
+static bool fill(dflow_msg* msg, PyArrayObject* array, bool is_given) {
+  PyArray_Descr* descr = PyArray_DESCR(array);
+  msg->payload.dtype = dfpy_dtype_of(descr);
+  msg->payload.size = (uint64_t)PyArray_NBYTES(array);
+  dfrt_msg_set_shape(msg, PyArray_NDIM(array), (const int64_t*)PyArray_DIMS(array));
+  if (descr != descrs[msg->payload.dtype] && (msg->annex = dfpy_hold(msg->pool, (PyObject*)descr)) == NULL) {
+    return false;
+  }
+  if (!adopt(msg->pool, array, is_given, &msg->buffer)) return false;
+  if (msg->buffer != NULL) {
+    msg->payload.data = PyArray_DATA(array);
+    return true;
+  }
+  msg->buffer = dfrt_buffer_alloc(msg->pool, msg->payload.size);
+  if (msg->buffer == NULL) return dfpy_refuse_memory(msg->pool, msg->payload.size);
+  msg->payload.data = dfrt_buffer_bytes(msg->buffer);
+  return copy_into(msg, array);
+}
+
+dflow_msg* dfpy_array_to_message(dfrt_pool* pool, PyArrayObject* array, bool is_given) {
+  if (PyArray_NDIM(array) > DFLOW_MAX_RANK) {
+    return dfpy_raise(PyObject_CallMethod(dfpy_hooks, "rank_error", "i", PyArray_NDIM(array)));
+  }
+  dflow_msg* msg = dfrt_msg_create(pool, DFLOW_MSG_TENSOR);
+  if (msg == NULL) return (dflow_msg*)PyErr_NoMemory();
+  if (fill(msg, array, is_given)) return msg;
+  dfrt_msg_release(msg);
+  return NULL;
+}

@@ -1,0 +1,102 @@
+// The bridge holds every call to CPython and NumPy. All of it expects the GIL unless it says otherwise, and a
+// function that returns NULL or false has set an exception.
+#ifndef DFPY_BRIDGE_H_
+#define DFPY_BRIDGE_H_
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL dfpy_array_api
+#ifndef DFPY_IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+
+#include "exchange.h"
+#include "interpreter.h"
+#include "sync.h"
+
+// CPython's method tables want one type for functions of several.
+#define DFPY_METHOD(name, function, flags) {name, (PyCFunction)(void (*)(void))function, flags, NULL}
+
+// module.c: what Python handed over in configure().
+extern PyObject* dfpy_skip;
+extern PyObject* dfpy_hooks;
+
+// gil.c. How long others should spin for the GIL, before they sleep for it, while it is held by:
+#define DFPY_WORKER_PATIENCE_NS 400000  // a worker that makes quick calls until its queues are empty
+#define DFPY_CALLER_PATIENCE_NS 100000  // a caller that is likely to wait for the run next
+#define DFPY_BRIEF_PATIENCE_NS 15000    // a caller that may do anything next
+extern const dfrt_interpreter dfpy_interpreter;
+void dfpy_claim_gil(int patience);
+PyThreadState* dfpy_release_gil(void);
+// Without the GIL.
+void dfpy_take_gil(PyThreadState* state, int patience);
+void dfpy_bar_workers(void);
+
+// reference.c. A buffer that holds a reference to the object, and may be released without the GIL.
+dfrt_buffer* dfpy_hold(dfrt_pool* pool, PyObject* object);
+void dfpy_drop_released(void);
+
+// array.c
+extern PyTypeObject dfpy_memory_type;
+bool dfpy_init_dtypes(void);
+dflow_dtype dfpy_dtype_of(PyArray_Descr* descr);
+// Borrowed: the dtype of a tensor or of a shaped object.
+PyObject* dfpy_descr_of(const dflow_msg* msg);
+PyObject* dfpy_alloc_array(dfrt_pool* pool, PyObject* shape, PyObject* dtype);
+// `is_given` if the caller's one reference is about to be dropped.
+dflow_msg* dfpy_array_to_message(dfrt_pool* pool, PyArrayObject* array, bool is_given);
+PyObject* dfpy_view(const dflow_msg* msg);
+PyObject* dfpy_own_array(const dflow_msg* msg);
+
+// value.c
+dflow_msg* dfpy_to_message(dfrt_pool* pool, PyObject* value, bool is_given);
+// A result is writable, and an input of a UDF is not.
+PyObject* dfpy_to_value(const dflow_msg* msg, bool is_result);
+// (trans_id, user_data, attributes, start_time, end_time, flags, stream_id)
+PyObject* dfpy_meta_tuple(const dflow_msg* msg);
+// Takes the failure: (code, node, trans_id, message, cause, is_fatal, was_noticed). None for NULL.
+PyObject* dfpy_failure_tuple(dfrt_failure* failure);
+// Raises the coded error, and returns NULL.
+void* dfpy_refuse_memory(dfrt_pool* pool, uint64_t size);
+// Raises the exception, which it takes, unless that is NULL. Returns NULL.
+void* dfpy_raise(PyObject* exception);
+// Clears the exception that is set, and returns it.
+PyObject* dfpy_catch(void);
+
+// steps.c
+extern PyTypeObject dfpy_call_site_type;
+extern const dflow_python_api dfpy_steps;
+
+// port.c
+typedef struct dfpy_port {
+  PyObject ob_base;
+  dfrt_run* run;
+  unsigned fork_count;
+  PyObject* owner;  // keeps the run alive, and words its errors
+  PyObject* keys;   // of a graph that returns a dict, or None
+  bool returns_tuple;
+} dfpy_port;
+
+extern PyTypeObject dfpy_port_type;
+
+typedef dflow_code (*dfpy_attempt)(void* context, double timeout);
+// Repeats the attempt without the GIL until it does not time out, or `timeout` passes, and leaves its code.
+// False if a signal handler raised, or the wait could never end.
+bool dfpy_wait(dfpy_port* port, dfpy_attempt attempt, void* context, double timeout, dflow_code* code);
+// Raises the error for this code, or for the failure, which it takes. Returns NULL.
+void* dfpy_port_raise(dfpy_port* port, dflow_code code, dfrt_failure* failure, const uint64_t* trans_id);
+// Takes the message: (value, output, meta tuple).
+PyObject* dfpy_sample_tuple(dflow_msg* msg);
+
+// ticket.c
+extern PyTypeObject dfpy_ticket_type;
+PyObject* dfpy_ticket_new(dfpy_port* port, dfrt_txn* txn);
+bool dfpy_await_answer(dfpy_port* port, dfrt_txn* txn, dfrt_answer* answer);
+// Takes what the answer holds, and gives the result in the graph's shape, or raises its failure.
+PyObject* dfpy_answer_to_result(dfpy_port* port, dfrt_answer* answer);
+
+#endif  // DFPY_BRIDGE_H_

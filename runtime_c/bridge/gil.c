@@ -1,0 +1,70 @@
+// Passing the GIL between workers and callers without sleeping.
+//
+// A thread that asks CPython for a held GIL sleeps, and takes about 40 us to wake: ten times a whole transaction.
+// So our threads post a claim while they hold it and expect to let go soon, and others spin on the claim before they
+// ask. The claim is only advice. Whoever outlasts its patience asks anyway, so a stale one costs one short delay.
+#include "bridge.h"
+
+static atomic_int claim;
+static atomic_bool are_workers_barred;
+
+static _Thread_local struct {
+  PyThreadState* state;
+  bool is_inside;
+} worker;
+
+void dfpy_claim_gil(int patience) { atomic_store_explicit(&claim, patience, memory_order_relaxed); }
+
+PyThreadState* dfpy_release_gil(void) {
+  PyThreadState* state = PyEval_SaveThread();
+  dfpy_claim_gil(0);
+  return state;
+}
+
+void dfpy_take_gil(PyThreadState* state, int patience) {
+  int64_t since = 0;
+  for (;;) {
+    int seen = atomic_load_explicit(&claim, memory_order_relaxed);
+    // Of two spinners, only one goes for it.
+    if (seen == 0 && atomic_compare_exchange_strong(&claim, &seen, DFPY_BRIEF_PATIENCE_NS)) break;
+    if (since == 0) since = dfrt_now();
+    if (!dfrt_spin(since, seen)) break;
+  }
+  PyEval_RestoreThread(state);
+  dfpy_claim_gil(patience);
+}
+
+void dfpy_bar_workers(void) { atomic_store(&are_workers_barred, true); }
+
+static void leave(void) {
+  dfpy_drop_released();
+  worker.is_inside = false;
+  dfpy_release_gil();
+}
+
+static void enter(bool is_quick) {
+  if (atomic_load_explicit(&are_workers_barred, memory_order_relaxed)) {
+    // The interpreter is exiting, and would end this thread in the middle of whatever it did next.
+    if (worker.is_inside) dfpy_release_gil();
+    for (;;) pause();
+  }
+  const int patience = is_quick ? DFPY_WORKER_PATIENCE_NS : 0;
+  if (worker.state == NULL) {
+    PyGILState_Ensure();
+    worker.state = PyThreadState_Get();
+  } else if (!worker.is_inside) {
+    dfpy_take_gil(worker.state, patience);
+  }
+  worker.is_inside = true;
+  // Read first: a store would take the cache line from whoever spins on it.
+  if (atomic_load_explicit(&claim, memory_order_relaxed) != patience) dfpy_claim_gil(patience);
+  dfpy_drop_released();
+}
+
+static void end_thread(void) {
+  if (atomic_load(&are_workers_barred)) return;
+  PyEval_RestoreThread(worker.state);
+  PyGILState_Release(PyGILState_UNLOCKED);
+}
+
+const dfrt_interpreter dfpy_interpreter = {&dfpy_steps, enter, leave, end_thread};

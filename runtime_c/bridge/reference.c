@@ -1,0 +1,35 @@
+// References to Python objects that the runtime holds.
+//
+// It lets go of them under its lock, or without the GIL, where no finaliser may run. So they are queued, and dropped
+// by the next thread that is in the bridge with neither problem.
+#include "bridge.h"
+
+static _Atomic(dfrt_buffer*) released;
+
+static void queue_for_drop(dfrt_buffer* buffer) {
+  buffer->next = atomic_load_explicit(&released, memory_order_relaxed);
+  // Release: the thread that takes the queue must see `next`.
+  while (!atomic_compare_exchange_weak_explicit(&released, &buffer->next, buffer, memory_order_release,
+                                                memory_order_relaxed)) {
+  }
+}
+
+dfrt_buffer* dfpy_hold(dfrt_pool* pool, PyObject* object) {
+  dfrt_buffer* buffer = dfrt_buffer_foreign(pool, object, queue_for_drop);
+  if (buffer == NULL) return (dfrt_buffer*)PyErr_NoMemory();
+  Py_INCREF(object);
+  return buffer;
+}
+
+void dfpy_drop_released(void) {
+  while (atomic_load_explicit(&released, memory_order_relaxed) != NULL) {
+    dfrt_buffer* buffer = atomic_exchange_explicit(&released, NULL, memory_order_acquire);
+    while (buffer != NULL) {
+      dfrt_buffer* next = buffer->next;
+      PyObject* object = buffer->owner;
+      dfrt_buffer_recycle(buffer);
+      Py_DECREF(object);
+      buffer = next;
+    }
+  }
+}

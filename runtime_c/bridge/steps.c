@@ -1,0 +1,172 @@
+// The steps that a generated wrapper takes to call a Python UDF.
+#include "bridge.h"
+
+#include <structmember.h>
+
+// One call in a graph. Only one thread at a time runs it, so it holds that call's arguments and result.
+typedef struct call_site {
+  PyObject ob_base;
+  PyObject* function;  // set when the node is constructed
+  PyObject* owner;     // words the errors
+  PyObject* constants;
+  PyObject* keywords;  // a tuple, or NULL
+  PyObject** arguments;
+  size_t positional_count;
+  uint32_t input_count;
+  uint32_t* slots;  // of each input, among the arguments
+  uint32_t* parameters;
+  PyObject* result;
+  uint32_t output_count;
+} call_site;
+
+static void call_site_dealloc(PyObject* self) {
+  call_site* site = (call_site*)self;
+  Py_XDECREF(site->function);
+  Py_XDECREF(site->owner);
+  Py_XDECREF(site->constants);
+  Py_XDECREF(site->keywords);
+  PyMem_Free(site->arguments);
+  PyMem_Free(site->slots);
+  Py_TYPE(self)->tp_free(self);
+}
+
+// CallSite(owner, arguments, keywords, ((slot, parameter), ...)). The arguments in those slots are placeholders.
+static PyObject* call_site_new(PyTypeObject* type, PyObject* args, PyObject* Py_UNUSED(kwargs)) {
+  PyObject *owner, *constants, *keywords, *inputs;
+  if (!PyArg_ParseTuple(args, "OO!O!O!", &owner, &PyTuple_Type, &constants, &PyTuple_Type, &keywords,
+                        &PyTuple_Type, &inputs)) {
+    return NULL;
+  }
+  call_site* site = (call_site*)type->tp_alloc(type, 0);
+  if (site == NULL) return NULL;
+  const size_t count = (size_t)PyTuple_GET_SIZE(constants);
+  site->owner = Py_NewRef(owner);
+  site->constants = Py_NewRef(constants);
+  site->keywords = PyTuple_GET_SIZE(keywords) > 0 ? Py_NewRef(keywords) : NULL;
+  site->positional_count = count - (size_t)PyTuple_GET_SIZE(keywords);
+  site->input_count = (uint32_t)PyTuple_GET_SIZE(inputs);
+  // The spare first argument lets a bound method put `self` there.
+  site->arguments = PyMem_Calloc(count + 1, sizeof(PyObject*));
+  site->slots = PyMem_Calloc(2 * (size_t)site->input_count, sizeof(uint32_t));
+  if (site->arguments == NULL || site->slots == NULL) {
+    Py_DECREF(site);
+    return PyErr_NoMemory();
+  }
+  site->parameters = site->slots + site->input_count;
+  for (size_t slot = 0; slot < count; slot++) site->arguments[slot + 1] = PyTuple_GET_ITEM(constants, slot);
+  for (uint32_t input = 0; input < site->input_count; input++) {
+    if (!PyArg_ParseTuple(PyTuple_GET_ITEM(inputs, input), "II", &site->slots[input], &site->parameters[input])) {
+      Py_DECREF(site);
+      return NULL;
+    }
+    site->arguments[++site->slots[input]] = NULL;
+  }
+  return (PyObject*)site;
+}
+
+PyTypeObject dfpy_call_site_type = {
+    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
+    .tp_name = "dflowc.CallSite",
+    .tp_basicsize = sizeof(call_site),
+    .tp_new = call_site_new,
+    .tp_dealloc = call_site_dealloc,
+    .tp_members = (PyMemberDef[]){{"function", T_OBJECT_EX, offsetof(call_site, function), 0, NULL}, {0}},
+};
+
+// Moves the exception that is set into the node's fault. Returns false.
+static bool fail(dflow_node* node, dflow_code code, const char* step) {
+  PyObject* exception = dfpy_catch();
+  dfrt_buffer* cause = dfpy_hold(dfrt_node_pool(node), exception);
+  if (cause == NULL) PyErr_Clear();
+  Py_DECREF(exception);
+  dfrt_node_fail(node, code, step, cause);
+  return false;
+}
+
+// The message tells Python whose exception it is: the user's, or one that the bridge made for it.
+static bool fail_in_udf(dflow_call* call) { return fail(dfrt_call_node(call), DFLOW_E_UDF_FAILED, "call"); }
+static bool fail_in_bridge(dflow_call* call) { return fail(dfrt_call_node(call), DFLOW_E_UDF_FAILED, "bridge"); }
+
+static int32_t run_node_step(dflow_node* node, dflow_code code, const char* method) {
+  PyObject* result = PyObject_CallMethod(dfrt_node_host(node), method, NULL);
+  if (result == NULL) fail(node, code, method);
+  Py_XDECREF(result);
+  return result != NULL ? DFLOW_STATUS_OK : DFLOW_STATUS_FAILED;
+}
+
+static int32_t construct(dflow_node* node) { return run_node_step(node, DFLOW_E_INIT_FAILED, "construct"); }
+static int32_t close_node(dflow_node* node) { return run_node_step(node, DFLOW_E_UDF_FAILED, "close"); }
+
+static const uint32_t* parameters(dflow_call* call) { return ((call_site*)dfrt_call_host(call))->parameters; }
+
+static bool view(dflow_call* call, uint32_t input, dflow_msg* msg) {
+  call_site* site = dfrt_call_host(call);
+  return (site->arguments[site->slots[input]] = dfpy_to_value(msg, false)) != NULL || fail_in_bridge(call);
+}
+
+static void drop_inputs(call_site* site) {
+  for (uint32_t input = 0; input < site->input_count; input++) Py_CLEAR(site->arguments[site->slots[input]]);
+}
+
+static bool has_length(PyObject* result, uint32_t length) {
+  return (PyTuple_Check(result) || PyList_Check(result)) && PySequence_Fast_GET_SIZE(result) == length;
+}
+
+static bool invoke(dflow_call* call, uint32_t output_count) {
+  call_site* site = dfrt_call_host(call);
+  site->output_count = output_count;
+  site->result = PyObject_Vectorcall(site->function, site->arguments + 1,
+                                     site->positional_count | PY_VECTORCALL_ARGUMENTS_OFFSET, site->keywords);
+  if (site->result == NULL) return fail_in_udf(call);
+  drop_inputs(site);
+  if (output_count == 0) Py_CLEAR(site->result);
+  if (output_count < 2 || site->result == dfpy_skip) return true;
+  if (!has_length(site->result, output_count)) {
+    dfpy_raise(PyObject_CallMethod(site->owner, "wrong_count", "(O)", site->result));
+    return fail_in_bridge(call);
+  }
+  // Another thread could change a list between two outputs.
+  if (PyList_Check(site->result)) Py_SETREF(site->result, PyList_AsTuple(site->result));
+  return site->result != NULL || fail_in_bridge(call);
+}
+
+static bool adopt(dflow_call* call, uint32_t output, dflow_msg** msg) {
+  call_site* site = dfrt_call_host(call);
+  PyObject* value = site->result;
+  bool is_given = true;
+  if (site->output_count > 1 && value != dfpy_skip) {
+    is_given = Py_REFCNT(value) == 1;
+    value = PyTuple_GET_ITEM(value, output);
+  }
+  if (value != dfpy_skip) {
+    *msg = dfpy_to_message(dfrt_node_pool(dfrt_call_node(call)), value, is_given);
+    if (*msg == NULL) return fail_in_bridge(call);
+  }
+  if (output + 1 == site->output_count) Py_CLEAR(site->result);
+  return true;
+}
+
+static void finish(dflow_call* call) {
+  call_site* site = dfrt_call_host(call);
+  drop_inputs(site);
+  Py_CLEAR(site->result);
+}
+
+static bool has_dtype(dflow_msg* msg, const char* dtype) {
+  PyObject* answer = PyObject_CallMethod(dfpy_hooks, "dtype_matches", "sO", dtype, dfpy_descr_of(msg));
+  if (answer == NULL) return fail(dfrt_current_node(), DFLOW_E_UDF_FAILED, "bridge");
+  const bool matches = answer == Py_True;
+  Py_DECREF(answer);
+  return matches;
+}
+
+static void reject(dflow_call* call, dflow_msg* msg, const dflow_mismatch* mismatch) {
+  const call_site* site = dfrt_call_host(call);
+  dfpy_raise(PyObject_CallMethod(site->owner, "mismatch", "NiIsszL", dfpy_to_value(msg, false),
+                                 mismatch->is_output, mismatch->index, mismatch->port, mismatch->expected,
+                                 mismatch->size_name, (long long)mismatch->size));
+  fail_in_bridge(call);
+}
+
+const dflow_python_api dfpy_steps = {construct, close_node, parameters, view,  invoke,
+                                     adopt,     finish,     has_dtype,  reject};

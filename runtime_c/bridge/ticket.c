@@ -1,0 +1,132 @@
+// One transaction's answer. Dropping a ticket cancels a transaction that has none yet.
+#include "bridge.h"
+
+typedef struct ticket {
+  PyObject ob_base;
+  dfpy_port* port;
+  dfrt_txn* txn;
+} ticket;
+
+typedef struct awaited {
+  dfrt_txn* txn;
+  dfrt_answer* answer;
+} awaited;
+
+static dflow_code attempt_answer(void* context, double timeout) {
+  const awaited* state = context;
+  return dfrt_await_answer(state->txn, timeout, state->answer);
+}
+
+bool dfpy_await_answer(dfpy_port* port, dfrt_txn* txn, dfrt_answer* answer) {
+  dflow_code code;
+  return dfpy_wait(port, attempt_answer, &(awaited){txn, answer}, -1, &code);
+}
+
+static void* raise_answer(dfpy_port* port, dfrt_answer* answer) {
+  dfrt_msg_release_all(&answer->results);
+  return dfpy_port_raise(port, answer->code, answer->failure, answer->has_trans_id ? &answer->trans_id : NULL);
+}
+
+static PyObject* take_value(dfrt_answer* answer) {
+  dflow_msg* msg = dfrt_list_pop(&answer->results);
+  PyObject* value = dfpy_to_value(msg, true);
+  // At once, so that the last of several outputs with one buffer needs no copy.
+  dfrt_msg_release(msg);
+  return value;
+}
+
+// One value for each output: df.SKIP for one that gave none.
+static PyObject* take_values(dfpy_port* port, dfrt_answer* answer) {
+  const uint32_t count = dfrt_run_graph(port->run)->output_count;
+  PyObject* values = PyTuple_New(count);
+  while (values != NULL && answer->results.count > 0) {
+    const uint32_t output = ((dflow_msg*)dfrt_list_first(&answer->results))->output;
+    PyObject* value = PyTuple_GET_ITEM(values, output) == NULL
+                          ? take_value(answer)
+                          : dfpy_raise(PyObject_CallMethod(port->owner, "several_results", "IK", output,
+                                                           (unsigned long long)answer->trans_id));
+    if (value == NULL) {
+      Py_CLEAR(values);
+    } else {
+      PyTuple_SET_ITEM(values, output, value);
+    }
+  }
+  dfrt_msg_release_all(&answer->results);
+  for (uint32_t output = 0; values != NULL && output < count; output++) {
+    if (PyTuple_GET_ITEM(values, output) == NULL) PyTuple_SET_ITEM(values, output, Py_NewRef(dfpy_skip));
+  }
+  return values;
+}
+
+static PyObject* shape_result(const dfpy_port* port, PyObject* values) {
+  if (port->returns_tuple) return Py_NewRef(values);
+  if (port->keys == Py_None) return Py_NewRef(PyTuple_GET_SIZE(values) > 0 ? PyTuple_GET_ITEM(values, 0) : Py_None);
+  PyObject* result = PyDict_New();
+  for (Py_ssize_t index = 0; result != NULL && index < PyTuple_GET_SIZE(values); index++) {
+    if (PyDict_SetItem(result, PyTuple_GET_ITEM(port->keys, index), PyTuple_GET_ITEM(values, index)) < 0) {
+      Py_CLEAR(result);
+    }
+  }
+  return result;
+}
+
+PyObject* dfpy_answer_to_result(dfpy_port* port, dfrt_answer* answer) {
+  if (answer->code != DFLOW_OK) return raise_answer(port, answer);
+  dfpy_drop_released();
+  PyObject* result = take_values(port, answer);
+  if (result != NULL) Py_SETREF(result, shape_result(port, result));
+  dfpy_drop_released();
+  return result;
+}
+
+PyObject* dfpy_ticket_new(dfpy_port* port, dfrt_txn* txn) {
+  ticket* self = PyObject_New(ticket, &dfpy_ticket_type);
+  if (self == NULL) {
+    dfrt_release_ticket(txn);
+    return NULL;
+  }
+  self->port = (dfpy_port*)Py_NewRef(port);
+  self->txn = txn;
+  return (PyObject*)self;
+}
+
+static void ticket_dealloc(PyObject* object) {
+  ticket* self = (ticket*)object;
+  if (self->port->fork_count == dfrt_fork_count) dfrt_release_ticket(self->txn);
+  Py_DECREF(self->port);
+  Py_TYPE(object)->tp_free(object);
+}
+
+// Waits. To be called once.
+static PyObject* ticket_result(ticket* self, PyObject* Py_UNUSED(nothing)) {
+  dfrt_answer answer;
+  if (!dfpy_await_answer(self->port, self->txn, &answer)) return NULL;
+  return dfpy_answer_to_result(self->port, &answer);
+}
+
+// Waits for the next sample of a streamed transaction. None after the last.
+static PyObject* ticket_next_sample(ticket* self, PyObject* Py_UNUSED(nothing)) {
+  dfrt_answer answer;
+  if (!dfpy_await_answer(self->port, self->txn, &answer)) return NULL;
+  if (answer.results.count > 0) return dfpy_sample_tuple(dfrt_list_pop(&answer.results));
+  return answer.code == DFLOW_OK ? Py_NewRef(Py_None) : raise_answer(self->port, &answer);
+}
+
+static PyObject* ticket_cancel(ticket* self, PyObject* is_excused) {
+  if (self->port->fork_count == dfrt_fork_count) dfrt_cancel(self->txn, is_excused == Py_True);
+  Py_RETURN_NONE;
+}
+
+PyTypeObject dfpy_ticket_type = {
+    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
+    .tp_name = "dflowc.Ticket",
+    .tp_basicsize = sizeof(ticket),
+    .tp_dealloc = ticket_dealloc,
+    .tp_methods =
+        (PyMethodDef[]){
+            DFPY_METHOD("result", ticket_result, METH_NOARGS),
+            DFPY_METHOD("next_sample", ticket_next_sample, METH_NOARGS),
+            DFPY_METHOD("cancel", ticket_cancel, METH_O),
+            {0},
+        },
+};

@@ -1,0 +1,114 @@
+// The table of functions that every UDF library is handed. None of them takes the run's lock but log().
+#include <string.h>
+
+#include "internal.h"
+
+void* dfrt_node_host(const dflow_node* node) { return node->desc->host; }
+dfrt_pool* dfrt_node_pool(const dflow_node* node) { return node->run->pool; }
+const dflow_params* dfrt_node_params(const dflow_node* node) { return &node->params; }
+void* dfrt_call_host(const dflow_call* call) { return call->desc->host; }
+dflow_node* dfrt_call_node(const dflow_call* call) { return call->node; }
+
+static const dflow_attr_value* attr(const dflow_node* node, const char* name) {
+  for (uint32_t index = 0; index < node->desc->attr_count; index++) {
+    if (strcmp(node->desc->attrs[index].name, name) == 0) return &node->desc->attrs[index].value;
+  }
+  return NULL;
+}
+
+static void fail(dflow_node* node, dflow_code code, const char* message) {
+  const bool is_known = code != DFLOW_OK && dfrt_code_name(code) != NULL;
+  dfrt_node_fail(node, is_known ? code : DFLOW_E_NODE_FAILED, message, NULL);
+}
+
+static dflow_msg* alloc_tensor(dflow_node* node, dflow_dtype dtype, int32_t rank, const int64_t* shape) {
+  return dfrt_msg_alloc_tensor(node->run->pool, dtype, rank, shape);
+}
+
+static dflow_msg* alloc_raw(dflow_node* node, int32_t type, uint64_t size) {
+  if (type != DFLOW_MSG_RAW && type < DFLOW_MSG_USER) return NULL;
+  return dfrt_msg_alloc_raw(node->run->pool, type, size);
+}
+
+static const dflow_payload* payload(const dflow_msg* msg) { return &msg->payload; }
+static const dflow_meta* meta(const dflow_msg* msg) { return &msg->meta; }
+static const dflow_meta* call_meta(const dflow_call* call) { return &call->lead->meta; }
+
+static void set_meta(dflow_msg* msg, uint32_t fields, const dflow_meta* values) {
+  dfrt_meta_assign(&msg->meta, fields, values);
+  msg->own_meta |= fields;
+}
+
+static const void* user_data(const dflow_call* call, uint32_t* size) {
+  const dfrt_extras* extras = dfrt_msg_extras(call->lead);
+  *size = extras != NULL ? extras->user_data_size : 0;
+  return extras != NULL ? extras->user_data : NULL;
+}
+
+static void raise_exception(dflow_call* call, int32_t code, uint64_t context_id) {
+  if (call->has_raised) return;
+  call->has_raised = true;
+  call->raised_code = code;
+  call->raised_context_id = context_id;
+}
+
+static bool get_exception(dflow_call* call, int32_t* code, uint64_t* context_id) {
+  if (!call->is_exception_unread) return false;
+  call->is_exception_unread = false;
+  *code = call->exception->code;
+  *context_id = call->exception->context_id;
+  return true;
+}
+
+// A refusal is recorded as well as returned, so that code which ignores it loses nothing silently.
+static dflow_code set_output(dflow_call* call, uint32_t output, dflow_msg* msg) {
+  dflow_node* node = call->node;
+  if (output >= call->desc->output_count) {
+    dfrt_node_failf(node, DFLOW_E_NODE_FAILED, "it set output %u, but was declared with outputs=%u", output,
+                    call->desc->output_count);
+    return DFLOW_E_GRAPH_SHAPE;
+  }
+  if (msg->meta.ret_code != 0) {
+    raise_exception(call, msg->meta.ret_code, 0);
+    return DFLOW_OK;
+  }
+  dflow_msg* staged = dfrt_msg_clone(node->run->pool, msg);
+  if (staged == NULL) {
+    dfrt_node_fail(node, DFLOW_E_MEMORY, "there is no memory for its output", NULL);
+    return DFLOW_E_MEMORY;
+  }
+  dfrt_list_append(&call->outputs[output].staged, staged);
+  return DFLOW_OK;
+}
+
+static const dfrt_interpreter* interpreter;
+
+static dflow_api api = {
+    .abi_version = DFLOW_ABI_VERSION,
+    .params = dfrt_node_params,
+    .attr = attr,
+    .log = dfrt_log,
+    .fail = fail,
+    .alloc_tensor = alloc_tensor,
+    .alloc_raw = alloc_raw,
+    .retain = dfrt_msg_retain,
+    .release = dfrt_msg_release,
+    .payload = payload,
+    .meta = meta,
+    .mutable_data = dfrt_msg_mutable_data,
+    .reshape = dfrt_msg_reshape,
+    .set_meta = set_meta,
+    .call_meta = call_meta,
+    .user_data = user_data,
+    .set_output = set_output,
+    .raise_exception = raise_exception,
+    .get_exception = get_exception,
+};
+
+const dflow_api* dfrt_api(void) { return &api; }
+const dfrt_interpreter* dfrt_get_interpreter(void) { return interpreter; }
+
+void dfrt_set_interpreter(const dfrt_interpreter* given) {
+  interpreter = given;
+  api.python = given->steps;
+}

@@ -1,0 +1,109 @@
+// What passes between a host and its run: transactions in; results, failures and events out. Private.
+//
+// Every function is safe from any thread. One that waits returns DFLOW_E_TIMEOUT when its timeout passes, and may
+// then be called again. Messages and failures that it hands out are the caller's to release.
+#ifndef DFRT_EXCHANGE_H_
+#define DFRT_EXCHANGE_H_
+
+#include "message.h"
+#include "runtime.h"
+
+#define DFRT_NO_NODE UINT32_MAX
+#define DFRT_ANY_OUTPUT UINT32_MAX
+
+typedef struct dfrt_txn dfrt_txn;
+
+typedef enum dfrt_event_kind {
+  DFRT_EVENT_ANSWER,  // the ticket with this token has its answer
+  DFRT_EVENT_LOG,     // the caller frees `text`
+  DFRT_EVENT_UNSEEN,  // a failure that no caller can receive any more
+  DFRT_EVENT_NOTICE,  // a failure to log now, which a caller may still receive
+  DFRT_EVENT_BARRIER,  // every event from before dfrt_post_barrier() with this token has been given
+} dfrt_event_kind;
+
+typedef struct dfrt_event {
+  dfrt_link link;
+  dfrt_event_kind kind;
+  uint64_t token;
+  uint32_t node;
+  int32_t level;
+  char* text;
+  struct dfrt_failure* failure;
+} dfrt_event;
+
+typedef struct dfrt_failure {
+  dfrt_link link;
+  atomic_uint references;
+  dflow_code code;
+  uint32_t node;
+  bool has_trans_id;
+  bool is_fatal;     // it is the run's, and not one transaction's
+  bool was_noticed;  // as an event
+  uint64_t trans_id;
+  uint64_t sequence;
+  dfrt_buffer* cause;  // the host's exception, or NULL
+  dfrt_event event;
+  const char* message;
+} dfrt_failure;
+
+// Accepts NULL.
+void dfrt_failure_release(dfrt_failure* failure);
+
+typedef enum dfrt_delivery {
+  DFRT_AWAITED,    // answered when it has finished
+  DFRT_ANNOUNCED,  // the same, with an event
+  DFRT_STREAMED,   // the same, but each result is an answer of its own, before the last one that has none
+  DFRT_PULLED,     // answered when it is admitted; results go to dfrt_pull()
+} dfrt_delivery;
+
+typedef struct dfrt_request {
+  dfrt_delivery delivery;
+  double timeout;  // for the answer
+  uint64_t token;
+  uint32_t meta_fields;
+  dflow_meta meta;
+  const void* user_data;
+  uint32_t user_data_size;
+  const char* attributes;
+  uint32_t attributes_size;
+} dfrt_request;
+
+typedef struct dfrt_answer {
+  // DFLOW_OK; the failure's code; or, without a failure, DFLOW_E_TIMEOUT, _DROPPED or _CLOSED.
+  dflow_code code;
+  bool has_trans_id;
+  uint64_t trans_id;
+  dfrt_list results;
+  dfrt_failure* failure;
+} dfrt_answer;
+
+dfrt_pool* dfrt_run_pool(const dfrt_run* run);
+const dfrt_graph_desc* dfrt_run_graph(const dfrt_run* run);
+
+// DFLOW_E_CLOSED, here and below, also stands for a run that has failed. This gives the reason, or NULL.
+dfrt_failure* dfrt_run_failure(dfrt_run* run);
+dflow_code dfrt_await_start(dfrt_run* run, double timeout);
+// Until the input is closed and every transaction has finished.
+dflow_code dfrt_await_end(dfrt_run* run, double timeout);
+// The same, but for transactions that were cancelled: one of those may be stuck in a call for good.
+dflow_code dfrt_await_wanted(dfrt_run* run, double timeout);
+
+// Never waits: a transaction that finds no room queues for admission. Takes the messages, one for each input of
+// the graph, whatever it returns. The ticket must be released.
+dflow_code dfrt_submit(dfrt_run* run, const dfrt_request* request, dfrt_list* inputs, dfrt_txn** ticket);
+dflow_code dfrt_await_answer(dfrt_txn* ticket, double timeout, dfrt_answer* answer);
+// Unless it has its answer, it gets DFLOW_E_DROPPED, and no further call starts for it. The failure of an excused
+// transaction, one that was begun ahead of being asked for, is a notice and does not count as unseen.
+void dfrt_cancel(dfrt_txn* ticket, bool is_excused);
+// Cancels too. A failure that was never taken becomes an event.
+void dfrt_release_ticket(dfrt_txn* ticket);
+
+// Gives a sample or a failure, in the order of admission; neither once the stream has ended.
+dflow_code dfrt_pull(dfrt_run* run, uint32_t output, double timeout, dflow_msg** sample, dfrt_failure** failure);
+// The oldest failure that dfrt_pull() has yet to give, or NULL.
+dfrt_failure* dfrt_take_unread_failure(dfrt_run* run);
+
+// DFLOW_E_CLOSED once the run is joined or abandoned and no event is left.
+dflow_code dfrt_next_event(dfrt_run* run, double timeout, dfrt_event* event);
+
+#endif  // DFRT_EXCHANGE_H_

@@ -1,0 +1,60 @@
+// Failures, and the faults that a node's code records before they become one.
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "internal.h"
+
+dfrt_failure* dfrt_failure_create(dflow_code code, uint32_t node, const char* message, dfrt_buffer* cause) {
+  const size_t size = strlen(message) + 1;
+  dfrt_failure* failure = calloc(1, sizeof *failure + size);
+  if (failure == NULL) {
+    dfrt_buffer_release(cause);
+    return NULL;
+  }
+  atomic_init(&failure->references, 1);
+  failure->code = code;
+  failure->node = node;
+  failure->cause = cause;
+  failure->message = memcpy(failure + 1, message, size);
+  return failure;
+}
+
+dfrt_failure* dfrt_failure_retain(dfrt_failure* failure) {
+  if (failure != NULL) atomic_fetch_add_explicit(&failure->references, 1, memory_order_relaxed);
+  return failure;
+}
+
+void dfrt_failure_release(dfrt_failure* failure) {
+  if (failure == NULL || atomic_fetch_sub_explicit(&failure->references, 1, memory_order_acq_rel) != 1) return;
+  dfrt_buffer_release(failure->cause);
+  free(failure);
+}
+
+void dfrt_node_fail(dflow_node* node, dflow_code code, const char* message, dfrt_buffer* cause) {
+  if (node->fault.code != DFLOW_OK) {
+    dfrt_buffer_release(cause);
+    return;
+  }
+  node->fault = (dfrt_fault){code, message != NULL ? strdup(message) : NULL, cause};
+}
+
+void dfrt_node_failf(dflow_node* node, dflow_code code, const char* format, ...) {
+  char message[1024];
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(message, sizeof message, format, arguments);
+  va_end(arguments);
+  dfrt_node_fail(node, code, message, NULL);
+}
+
+dfrt_failure* dfrt_failure_from_fault(dflow_node* node, dflow_code code, const char* step, int32_t status) {
+  dfrt_node_failf(node, code, "%s returned %d", step, status);
+  const dfrt_fault fault = node->fault;
+  node->fault = (dfrt_fault){0};
+  dfrt_failure* failure =
+      dfrt_failure_create(fault.code, node->index, fault.message != NULL ? fault.message : "", fault.cause);
+  free(fault.message);
+  return failure;
+}

@@ -1,0 +1,33 @@
+// How an interpreter plugs into the runtime, which includes none of its headers. Private.
+#ifndef DFRT_INTERPRETER_H_
+#define DFRT_INTERPRETER_H_
+
+#include "message.h"
+
+// All are called on a worker, with no lock of the runtime held.
+typedef struct dfrt_interpreter {
+  const dflow_python_api* steps;
+  // Before each Python call. The worker stays inside until leave(). A quick call is expected to end in microseconds.
+  void (*enter)(bool is_quick);
+  void (*leave)(void);
+  // On a worker that has been inside, and is about to end.
+  void (*end_thread)(void);
+} dfrt_interpreter;
+
+// Once, before any run is made.
+void dfrt_set_interpreter(const dfrt_interpreter* interpreter);
+
+// The node whose code this thread is running, or NULL.
+dflow_node* dfrt_current_node(void);
+// The message that the current call's outputs inherit from, or NULL outside a call.
+const dflow_msg* dfrt_current_lead(void);
+
+void* dfrt_node_host(const dflow_node* node);
+dfrt_pool* dfrt_node_pool(const dflow_node* node);
+const dflow_params* dfrt_node_params(const dflow_node* node);
+void* dfrt_call_host(const dflow_call* call);
+dflow_node* dfrt_call_node(const dflow_call* call);
+// As dflow_api's fail(), with an exception, which it takes. The first of a call stands.
+void dfrt_node_fail(dflow_node* node, dflow_code code, const char* message, dfrt_buffer* cause);
+
+#endif  // DFRT_INTERPRETER_H_

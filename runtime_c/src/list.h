@@ -1,0 +1,55 @@
+// An intrusive list. A link is the first member of whatever is listed, so the two pointers are one.
+#ifndef DFRT_LIST_H_
+#define DFRT_LIST_H_
+
+#include <stddef.h>
+
+typedef struct dfrt_link {
+  struct dfrt_link* next;
+  struct dfrt_link* previous;
+} dfrt_link;
+
+typedef struct dfrt_list {
+  dfrt_link* head;
+  dfrt_link* tail;
+  size_t count;
+} dfrt_list;
+
+#define DFRT_EACH(type, item, list) \
+  for (type* item = (type*)(list)->head; item != NULL; item = (type*)((dfrt_link*)item)->next)
+
+static inline void* dfrt_list_first(const dfrt_list* list) { return list->head; }
+
+static inline void dfrt_list_append(dfrt_list* list, void* item) {
+  dfrt_link* link = item;
+  link->next = NULL;
+  link->previous = list->tail;
+  *(list->tail != NULL ? &list->tail->next : &list->head) = link;
+  list->tail = link;
+  list->count++;
+}
+
+static inline void dfrt_list_prepend(dfrt_list* list, void* item) {
+  dfrt_link* link = item;
+  link->previous = NULL;
+  link->next = list->head;
+  *(list->head != NULL ? &list->head->previous : &list->tail) = link;
+  list->head = link;
+  list->count++;
+}
+
+static inline void dfrt_list_remove(dfrt_list* list, void* item) {
+  dfrt_link* link = item;
+  *(link->previous != NULL ? &link->previous->next : &list->head) = link->next;
+  *(link->next != NULL ? &link->next->previous : &list->tail) = link->previous;
+  list->count--;
+}
+
+// NULL if the list is empty.
+static inline void* dfrt_list_pop(dfrt_list* list) {
+  dfrt_link* link = list->head;
+  if (link != NULL) dfrt_list_remove(list, link);
+  return link;
+}
+
+#endif  // DFRT_LIST_H_

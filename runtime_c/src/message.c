@@ -1,0 +1,138 @@
+#include "message.h"
+
+#include <string.h>
+
+#define DTYPE_SIZE(dtype, name, size) size,
+static const uint8_t dtype_sizes[] = {DFLOW_DTYPES(DTYPE_SIZE)};
+
+// False if the shape is not one, or the product overflows.
+static bool scale_by_shape(uint64_t* product, int32_t rank, const int64_t* shape) {
+  if (rank < 0 || rank > DFLOW_MAX_RANK) return false;
+  for (int32_t axis = 0; axis < rank; axis++) {
+    if (shape[axis] < 0 || __builtin_mul_overflow(*product, (uint64_t)shape[axis], product)) return false;
+  }
+  return true;
+}
+
+dflow_msg* dfrt_msg_create(dfrt_pool* pool, int32_t type) {
+  dflow_msg* msg = dfrt_header_alloc(pool);
+  if (msg == NULL) return NULL;
+  msg->pool = pool;
+  atomic_init(&msg->references, 1);
+  msg->marks = msg->own_meta = msg->host_kind = 0;
+  msg->meta = (dflow_meta){0};
+  msg->extras = msg->annex = msg->buffer = NULL;
+  msg->payload = (dflow_payload){.type = type, .rank = -1, .shape = msg->shape};
+  return msg;
+}
+
+dflow_msg* dfrt_msg_alloc_raw(dfrt_pool* pool, int32_t type, uint64_t size) {
+  dflow_msg* msg = dfrt_msg_create(pool, type);
+  if (msg == NULL) return NULL;
+  msg->buffer = dfrt_buffer_alloc(pool, size);
+  if (msg->buffer == NULL) {
+    dfrt_msg_release(msg);
+    return NULL;
+  }
+  msg->payload.data = dfrt_buffer_bytes(msg->buffer);
+  msg->payload.size = size;
+  return msg;
+}
+
+dflow_msg* dfrt_msg_alloc_tensor(dfrt_pool* pool, dflow_dtype dtype, int32_t rank, const int64_t* shape) {
+  if (dtype == DFLOW_DTYPE_OTHER || (size_t)dtype >= sizeof dtype_sizes) return NULL;
+  uint64_t size = dtype_sizes[dtype];
+  if (!scale_by_shape(&size, rank, shape)) return NULL;
+  dflow_msg* msg = dfrt_msg_alloc_raw(pool, DFLOW_MSG_TENSOR, size);
+  if (msg == NULL) return NULL;
+  msg->payload.dtype = dtype;
+  dfrt_msg_set_shape(msg, rank, shape);
+  return msg;
+}
+
+dflow_msg* dfrt_msg_clone(dfrt_pool* pool, const dflow_msg* msg) {
+  dflow_msg* clone = dfrt_header_alloc(pool);
+  if (clone == NULL) return NULL;
+  clone->pool = pool;
+  atomic_init(&clone->references, 1);
+  clone->marks = msg->marks;
+  clone->own_meta = msg->own_meta;
+  clone->host_kind = msg->host_kind;
+  clone->meta = msg->meta;
+  clone->extras = dfrt_buffer_retain(msg->extras);
+  clone->annex = dfrt_buffer_retain(msg->annex);
+  clone->buffer = dfrt_buffer_retain(msg->buffer);
+  clone->payload = msg->payload;
+  clone->payload.shape = clone->shape;
+  dfrt_msg_set_shape(clone, msg->payload.rank, msg->shape);
+  return clone;
+}
+
+dflow_msg* dfrt_msg_retain(dflow_msg* msg) {
+  atomic_fetch_add_explicit(&msg->references, 1, memory_order_relaxed);
+  return msg;
+}
+
+void dfrt_msg_release(dflow_msg* msg) {
+  if (msg == NULL) return;
+  // Most headers have one holder, who needs no locked instruction: nobody else can add a reference.
+  if (atomic_load_explicit(&msg->references, memory_order_acquire) != 1 &&
+      atomic_fetch_sub_explicit(&msg->references, 1, memory_order_acq_rel) != 1) {
+    return;
+  }
+  dfrt_buffer_release(msg->buffer);
+  dfrt_buffer_release(msg->annex);
+  dfrt_buffer_release(msg->extras);
+  dfrt_header_recycle(msg->pool, msg);
+}
+
+void dfrt_msg_release_all(dfrt_list* messages) {
+  while (messages->count > 0) dfrt_msg_release(dfrt_list_pop(messages));
+}
+
+void dfrt_msg_set_shape(dflow_msg* msg, int32_t rank, const int64_t* shape) {
+  msg->payload.rank = rank;
+  for (int32_t axis = 0; axis < rank; axis++) msg->shape[axis] = shape[axis];
+}
+
+bool dfrt_msg_reshape(dflow_msg* msg, int32_t rank, const int64_t* shape) {
+  uint64_t before = 1, after = 1;
+  if (msg->payload.type != DFLOW_MSG_TENSOR || !scale_by_shape(&before, msg->payload.rank, msg->shape) ||
+      !scale_by_shape(&after, rank, shape) || before != after) {
+    return false;
+  }
+  dfrt_msg_set_shape(msg, rank, shape);
+  return true;
+}
+
+void* dfrt_msg_mutable_data(dflow_msg* msg) {
+  if (msg->payload.data == NULL) return NULL;
+  if (!dfrt_buffer_is_private(msg->buffer)) {
+    dfrt_buffer* copy = dfrt_buffer_alloc(msg->pool, msg->payload.size);
+    if (copy == NULL) return NULL;
+    msg->payload.data = memcpy(dfrt_buffer_bytes(copy), msg->payload.data, msg->payload.size);
+    dfrt_buffer_release(msg->buffer);
+    msg->buffer = copy;
+  }
+  return (void*)msg->payload.data;
+}
+
+void dfrt_meta_assign(dflow_meta* target, uint32_t fields, const dflow_meta* source) {
+  if (fields & DFLOW_META_TRANS_ID) target->trans_id = source->trans_id;
+  if (fields & DFLOW_META_STREAM_ID) target->stream_id = source->stream_id;
+  if (fields & DFLOW_META_START_TIME) target->start_time = source->start_time;
+  if (fields & DFLOW_META_END_TIME) target->end_time = source->end_time;
+  if (fields & DFLOW_META_FLAGS) target->flags = source->flags;
+  if (fields & DFLOW_META_RET_CODE) target->ret_code = source->ret_code;
+}
+
+void dfrt_msg_inherit(dflow_msg* msg, const dflow_meta* meta, dfrt_buffer* extras) {
+  dflow_meta merged = *meta;
+  dfrt_meta_assign(&merged, msg->own_meta, &msg->meta);
+  msg->meta = merged;
+  msg->own_meta = 0;
+  if (msg->extras != extras) {
+    dfrt_buffer_release(msg->extras);
+    msg->extras = dfrt_buffer_retain(extras);
+  }
+}

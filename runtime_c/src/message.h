@@ -1,0 +1,71 @@
+// A message: a header that belongs to one reader, and a buffer that all readers share.
+#ifndef DFRT_MESSAGE_H_
+#define DFRT_MESSAGE_H_
+
+#include "list.h"
+#include "pool.h"
+
+// On an edge, each transaction is any number of data messages and then its end: a mark on the last of them, or
+// a message that is nothing but marks.
+enum {
+  DFRT_MARK_END = 1,
+  DFRT_MARK_EMPTY = 2,   // no data
+  DFRT_MARK_FAILED = 4,  // with the end: a node above failed this transaction
+  DFRT_MARK_ITEM = 8,    // one of several, told apart by data_label
+};
+
+// The caller's user data and attributes, shared by all the messages that inherit them.
+typedef struct dfrt_extras {
+  uint32_t user_data_size;
+  uint32_t attributes_size;
+  uint8_t user_data[DFLOW_MAX_USER_DATA];
+  char attributes[];  // encoded by the host
+} dfrt_extras;
+
+struct dflow_msg {
+  dfrt_link link;
+  dfrt_pool* pool;
+  atomic_uint references;
+
+  // Its place in the flow.
+  uint32_t marks;
+  struct dfrt_txn* txn;  // only while on an edge
+  uint64_t sequence;     // of its transaction, once it has left the graph
+  uint32_t output;       // of the graph, likewise
+
+  uint32_t own_meta;   // the DFLOW_META_* fields that it does not inherit
+  uint32_t host_kind;  // how the host turns it back into the value that was sent
+  dflow_meta meta;
+  dfrt_buffer* extras;  // a dfrt_extras, or NULL
+  dfrt_buffer* annex;   // the host's description of a dtype that dflow_dtype lacks, or NULL
+  dfrt_buffer* buffer;
+  dflow_payload payload;
+  int64_t shape[DFLOW_MAX_RANK];
+};
+
+// Those that make a message return NULL if there is no memory for it.
+
+// A message of this type with no data, dtype or shape.
+dflow_msg* dfrt_msg_create(dfrt_pool* pool, int32_t type);
+dflow_msg* dfrt_msg_alloc_raw(dfrt_pool* pool, int32_t type, uint64_t size);
+dflow_msg* dfrt_msg_alloc_tensor(dfrt_pool* pool, dflow_dtype dtype, int32_t rank, const int64_t* shape);
+// A second header for the same buffer.
+dflow_msg* dfrt_msg_clone(dfrt_pool* pool, const dflow_msg* msg);
+
+dflow_msg* dfrt_msg_retain(dflow_msg* msg);
+// Accepts NULL.
+void dfrt_msg_release(dflow_msg* msg);
+void dfrt_msg_release_all(dfrt_list* messages);
+
+void dfrt_msg_set_shape(dflow_msg* msg, int32_t rank, const int64_t* shape);
+bool dfrt_msg_reshape(dflow_msg* msg, int32_t rank, const int64_t* shape);
+void* dfrt_msg_mutable_data(dflow_msg* msg);
+void dfrt_meta_assign(dflow_meta* target, uint32_t fields, const dflow_meta* source);
+// Takes the extras, and every field of the metadata that it has not set itself.
+void dfrt_msg_inherit(dflow_msg* msg, const dflow_meta* meta, dfrt_buffer* extras);
+
+static inline const dfrt_extras* dfrt_msg_extras(const dflow_msg* msg) {
+  return msg->extras != NULL ? dfrt_buffer_bytes(msg->extras) : NULL;
+}
+
+#endif  // DFRT_MESSAGE_H_

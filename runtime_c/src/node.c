@@ -1,0 +1,202 @@
+// A node's life: loaded and initialised on the loader, attached to its own thread if it wants one, and closed the
+// same way back.
+#include <stdio.h>
+#include <string.h>
+
+#include "internal.h"
+
+static void set_states(dflow_node* node, dfrt_state state) {
+  for (dfrt_processor* each = node->processors; each != NULL; each = each->next_of_node) each->state = state;
+}
+
+static bool find_proc(dflow_node* node, dfrt_processor* processor) {
+  const dflow_factory* factory = node->factory;
+  char names[512] = "";
+  for (uint32_t index = 0; index < factory->proc_count; index++) {
+    const char* name = factory->procs[index].name;
+    if (strcmp(name, processor->desc->proc) == 0) {
+      processor->proc = &factory->procs[index];
+      return true;
+    }
+    const size_t used = strlen(names);
+    snprintf(names + used, sizeof names - used, "%s%s", index > 0 ? ", " : "", name);
+  }
+  if (factory->kind == DFLOW_SINGLE_FUNC) {
+    dfrt_node_failf(node, DFLOW_E_LOAD, "%s is a single func, so it has no proc %s", factory->name,
+                    processor->desc->proc);
+  } else {
+    dfrt_node_failf(node, DFLOW_E_LOAD, "%s registers no proc %s; it has %s", factory->name,
+                    processor->desc->proc, names);
+  }
+  return false;
+}
+
+static bool find_factory(dflow_node* node) {
+  dfrt_load_error error;
+  node->library = dfrt_library_open(node->desc->library, dfrt_api(), &error);
+  if (node->library != NULL) node->factory = dfrt_library_find(node->library, node->desc->factory, &error);
+  if (node->factory == NULL) {
+    dfrt_node_fail(node, error.code, error.message, NULL);
+    return false;
+  }
+  if (node->factory->is_python && (dfrt_get_interpreter() == NULL || node->desc->host == NULL)) {
+    dfrt_node_fail(node, DFLOW_E_LOAD, "its library wraps a Python UDF, and it was given none", NULL);
+    return false;
+  }
+  for (dfrt_processor* each = node->processors; each != NULL; each = each->next_of_node) {
+    if (!find_proc(node, each)) return false;
+  }
+  return true;
+}
+
+static void fail_start(dflow_node* node, int32_t status) {
+  const dflow_code code = node->fault.code;
+  if (code != DFLOW_OK && code != DFLOW_E_LOAD && code != DFLOW_E_VERSION && code != DFLOW_E_MEMORY) {
+    node->fault.code = DFLOW_E_INIT_FAILED;
+  }
+  node->errors++;
+  set_states(node, DFRT_PROC_ERROR);
+  dfrt_run_fail(node->run, dfrt_failure_from_fault(node, DFLOW_E_INIT_FAILED, "Init", status));
+}
+
+static void finish_start(dflow_node* node) {
+  for (dfrt_processor* each = node->processors; each != NULL; each = each->next_of_node) {
+    dfrt_processor_rest(each);
+  }
+  if (--node->run->starting_nodes == 0) dfrt_notify(&node->run->life_signal);
+  dfrt_schedule(node);
+}
+
+// Without the lock.
+static int32_t create_and_init(dflow_node* node) {
+  if (!node->is_created) {
+    if (!find_factory(node)) return DFLOW_STATUS_FAILED;
+    const dflow_factory* factory = node->factory;
+    const int32_t status = factory->create != NULL ? factory->create(node, &node->self) : DFLOW_STATUS_OK;
+    if (status != DFLOW_STATUS_OK) return DFLOW_STATUS_FAILED;
+    node->is_created = true;
+  }
+  return node->factory->init != NULL ? node->factory->init(node->self) : DFLOW_STATUS_OK;
+}
+
+static void load_job(void* argument) {
+  dflow_node* node = argument;
+  dfrt_run* run = node->run;
+  dfrt_acquire(&run->lock);
+  if (!run->is_stopping) {
+    set_states(node, DFRT_INIT_FLOW_FUNC);
+    node->is_on_loader = true;
+    dfrt_unlock(&run->lock);
+    dfrt_set_current_node(node);
+    const int32_t status = create_and_init(node);
+    dfrt_set_current_node(NULL);
+    dfrt_acquire(&run->lock);
+    node->is_on_loader = false;
+
+    if (node->fault.code != DFLOW_OK || (status != DFLOW_STATUS_OK && status != DFLOW_STATUS_INIT_AGAIN)) {
+      fail_start(node, status);
+    } else if (status == DFLOW_STATUS_INIT_AGAIN) {
+      node->retry_at = dfrt_arm_retry(run, &node->backoff);
+    } else if (node->factory->attach == NULL) {
+      finish_start(node);
+    } else if (!run->is_stopping && !dfrt_start_worker(run, node)) {
+      dfrt_node_fail(node, DFLOW_E_MEMORY, "the system has no thread for it", NULL);
+      fail_start(node, status);
+    }
+  }
+  node->is_loading = false;
+  if (run->is_stopping) dfrt_node_retire(node);
+  dfrt_unlock(&run->lock);
+}
+
+static void count_closed(dflow_node* node) {
+  if (node->fault.code != DFLOW_OK) {
+    dfrt_post_failure(node->run, DFRT_EVENT_UNSEEN, dfrt_failure_from_fault(node, DFLOW_OK, "", 0));
+  }
+  if (--node->run->live_nodes == 0) dfrt_notify(&node->run->life_signal);
+}
+
+static void unload_job(void* argument) {
+  dflow_node* node = argument;
+  dfrt_run* run = node->run;
+  dfrt_acquire(&run->lock);
+  node->is_on_loader = true;
+  dfrt_unlock(&run->lock);
+
+  dfrt_set_current_node(node);
+  if (node->is_created && node->factory->destroy != NULL) node->factory->destroy(node->self);
+  dfrt_library_close(node->library);
+  dfrt_set_current_node(NULL);
+
+  dfrt_acquire(&run->lock);
+  node->is_on_loader = node->is_loading = false;
+  count_closed(node);
+  dfrt_unlock(&run->lock);
+}
+
+static bool post(dflow_node* node, void (*job)(void*)) {
+  node->job = (dfrt_job){.run = job, .argument = node, .owner = node->run};
+  node->is_loading = dfrt_loader_post(&node->job);
+  return node->is_loading;
+}
+
+void dfrt_node_load(dflow_node* node) {
+  node->retry_at = DFRT_NEVER;
+  if (!node->run->is_stopping && !post(node, load_job)) dfrt_run_fail_for_memory(node->run);
+}
+
+void dfrt_node_retire(dflow_node* node) {
+  if (node->is_retired || node->is_loading || node->worker != NULL || node->own_worker != NULL) return;
+  node->is_retired = true;
+  for (dfrt_processor* each = node->processors; each != NULL; each = each->next_of_node) {
+    dfrt_processor_clear(each);
+  }
+  if (node->library == NULL || !post(node, unload_job)) count_closed(node);
+}
+
+static int32_t call_on_own_worker(dflow_node* node, dfrt_worker* worker, int32_t (*step)(dflow_node*)) {
+  node->worker = worker;
+  dfrt_worker_begin_call(worker, node, NULL, false);
+  const int32_t status = step(node);
+  dfrt_worker_end_call(worker);
+  node->worker = NULL;
+  return status;
+}
+
+bool dfrt_node_attach(dflow_node* node, dfrt_worker* worker) {
+  if (node->run->is_stopping) return false;
+  const int32_t status = call_on_own_worker(node, worker, node->factory->attach);
+  if (status == DFLOW_STATUS_OK) {
+    finish_start(node);
+  } else {
+    fail_start(node, status);
+  }
+  return status == DFLOW_STATUS_OK;
+}
+
+void dfrt_node_detach(dflow_node* node, dfrt_worker* worker) {
+  if (node->factory->detach == NULL) return;
+  const int32_t status = call_on_own_worker(node, worker, node->factory->detach);
+  if (status == DFLOW_STATUS_OK) return;
+  node->errors++;
+  dfrt_post_failure(node->run, DFRT_EVENT_UNSEEN,
+                    dfrt_failure_from_fault(node, DFLOW_E_UDF_FAILED, "close", status));
+}
+
+dfrt_processor* dfrt_node_next_processor(const dflow_node* node) {
+  dfrt_processor* first = node->processors;
+  if (first != NULL && first->next_of_node == NULL) return dfrt_processor_has_work(first) ? first : NULL;
+
+  // The oldest transaction, and in it the order in which the graph calls the procs.
+  dfrt_processor* chosen = NULL;
+  uint64_t oldest = UINT64_MAX;
+  for (dfrt_processor* each = first; each != NULL; each = each->next_of_node) {
+    if (!dfrt_processor_has_work(each)) continue;
+    const uint64_t sequence = each->exceptions.count > 0 ? 0 : dfrt_aligner_oldest(each)->sequence;
+    if (sequence < oldest) {
+      oldest = sequence;
+      chosen = each;
+    }
+  }
+  return chosen;
+}

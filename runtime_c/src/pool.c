@@ -1,0 +1,211 @@
+#include "pool.h"
+
+#include <stdlib.h>
+
+#include "message.h"
+#include "sync.h"
+#include "tuning.h"
+
+// Four classes to each doubling, so a buffer wastes at most a fifth of its room. Class 0 has no bytes.
+#define LINE 64
+#define MAX_SIZE ((uint64_t)1 << 46)
+#define CLASS_COUNT 160
+
+typedef struct free_header {
+  struct free_header* next;
+} free_header;
+
+struct dfrt_pool {
+  dfrt_lock lock;
+  unsigned fork_count;
+  bool has_creator;
+  bool caches;
+  uint64_t peak_bytes;
+  dfrt_pool_stats stats;
+  // Newest first: its pages are mapped, and likely in the cache.
+  dfrt_buffer* free_buffers[CLASS_COUNT];
+  free_header* free_headers;
+  uint32_t free_header_count;
+};
+
+static uint16_t class_of(uint64_t size) {
+  const uint64_t lines = (size + LINE - 1) / LINE;
+  if (lines <= 8) return (uint16_t)lines;
+  const int shift = 61 - __builtin_clzll(lines - 1);
+  return (uint16_t)(4 * (uint64_t)shift + ((lines - 1) >> shift) + 1);
+}
+
+static uint64_t bytes_of(uint16_t size_class) {
+  const uint64_t lines =
+      size_class <= 8 ? size_class : (uint64_t)((size_class - 1) % 4 + 5) << ((size_class - 1) / 4 - 1);
+  return sizeof(dfrt_buffer) + lines * LINE;
+}
+
+dfrt_pool* dfrt_pool_create(uint64_t limit) {
+  dfrt_pool* pool = calloc(1, sizeof *pool);
+  if (pool == NULL) return NULL;
+  pool->fork_count = dfrt_fork_count;
+  pool->has_creator = pool->caches = true;
+  pool->stats.limit = limit < MAX_SIZE ? limit : MAX_SIZE;
+  return pool;
+}
+
+static void unlock_or_free(dfrt_pool* pool) {
+  const bool is_unused = !pool->has_creator && pool->stats.live_buffers + pool->stats.live_messages == 0;
+  dfrt_unlock(&pool->lock);
+  if (is_unused) free(pool);
+}
+
+// Takes free buffers out, the largest first, until no more than `keep` bytes are cached.
+static dfrt_buffer* evict(dfrt_pool* pool, uint64_t keep) {
+  dfrt_buffer* evicted = NULL;
+  for (int size_class = CLASS_COUNT - 1; size_class >= 0 && pool->stats.cached_bytes > keep;) {
+    dfrt_buffer* buffer = pool->free_buffers[size_class];
+    if (buffer == NULL) {
+      size_class--;
+      continue;
+    }
+    pool->free_buffers[size_class] = buffer->next;
+    pool->stats.cached_bytes -= bytes_of(buffer->size_class);
+    buffer->next = evicted;
+    evicted = buffer;
+  }
+  return evicted;
+}
+
+static void free_chain(dfrt_buffer* buffer) {
+  while (buffer != NULL) {
+    dfrt_buffer* next = buffer->next;
+    free(buffer);
+    buffer = next;
+  }
+}
+
+void dfrt_pool_trim(dfrt_pool* pool, bool final) {
+  dfrt_acquire(&pool->lock);
+  if (final) pool->caches = false;
+  dfrt_buffer* evicted = evict(pool, 0);
+  pool->peak_bytes = pool->stats.used_bytes;
+  free_header* header = pool->free_headers;
+  pool->free_headers = NULL;
+  pool->free_header_count = 0;
+  dfrt_unlock(&pool->lock);
+
+  free_chain(evicted);
+  while (header != NULL) {
+    free_header* next = header->next;
+    free(header);
+    header = next;
+  }
+}
+
+void dfrt_pool_release(dfrt_pool* pool) {
+  dfrt_pool_trim(pool, true);
+  dfrt_acquire(&pool->lock);
+  pool->has_creator = false;
+  unlock_or_free(pool);
+}
+
+dfrt_pool_stats dfrt_pool_read_stats(dfrt_pool* pool) {
+  dfrt_acquire(&pool->lock);
+  const dfrt_pool_stats stats = pool->stats;
+  dfrt_unlock(&pool->lock);
+  return stats;
+}
+
+static uint64_t cache_budget(const dfrt_pool* pool) {
+  const uint64_t wanted = pool->peak_bytes > DFRT_POOL_CACHE_BYTES ? pool->peak_bytes : DFRT_POOL_CACHE_BYTES;
+  const uint64_t room = pool->stats.limit - pool->stats.used_bytes;
+  return wanted < room ? wanted : room;
+}
+
+dfrt_buffer* dfrt_buffer_alloc(dfrt_pool* pool, uint64_t size) {
+  dfrt_acquire(&pool->lock);
+  if (size > pool->stats.limit - pool->stats.used_bytes) {
+    dfrt_unlock(&pool->lock);
+    return NULL;
+  }
+  pool->stats.live_buffers++;
+  pool->stats.used_bytes += size;
+  if (pool->stats.used_bytes > pool->peak_bytes) pool->peak_bytes = pool->stats.used_bytes;
+
+  const uint16_t size_class = class_of(size);
+  dfrt_buffer* buffer = pool->free_buffers[size_class];
+  if (buffer != NULL) {
+    pool->free_buffers[size_class] = buffer->next;
+    pool->stats.cached_bytes -= bytes_of(size_class);
+    dfrt_unlock(&pool->lock);
+  } else {
+    // Only a miss makes the pool grow, so this is where it is bounded.
+    dfrt_buffer* evicted = evict(pool, cache_budget(pool));
+    pool->stats.allocations++;
+    dfrt_unlock(&pool->lock);
+    free_chain(evicted);
+    buffer = aligned_alloc(LINE, bytes_of(size_class));
+  }
+  if (buffer == NULL) {
+    dfrt_acquire(&pool->lock);
+    pool->stats.live_buffers--;
+    pool->stats.used_bytes -= size;
+    dfrt_unlock(&pool->lock);
+    return NULL;
+  }
+  *buffer = (dfrt_buffer){
+      .pool = pool, .size = size, .drop = dfrt_buffer_recycle, .references = 1, .size_class = size_class};
+  return buffer;
+}
+
+dfrt_buffer* dfrt_buffer_foreign(dfrt_pool* pool, void* owner, void (*drop)(dfrt_buffer*)) {
+  dfrt_buffer* buffer = dfrt_buffer_alloc(pool, 0);
+  if (buffer != NULL) {
+    buffer->owner = owner;
+    buffer->drop = drop;
+  }
+  return buffer;
+}
+
+void dfrt_buffer_recycle(dfrt_buffer* buffer) {
+  dfrt_pool* pool = buffer->pool;
+  if (pool->fork_count != dfrt_fork_count) return;
+  dfrt_acquire(&pool->lock);
+  pool->stats.live_buffers--;
+  pool->stats.used_bytes -= buffer->size;
+  const bool is_kept = pool->caches;
+  if (is_kept) {
+    buffer->next = pool->free_buffers[buffer->size_class];
+    pool->free_buffers[buffer->size_class] = buffer;
+    pool->stats.cached_bytes += bytes_of(buffer->size_class);
+  }
+  unlock_or_free(pool);
+  if (!is_kept) free(buffer);
+}
+
+void* dfrt_header_alloc(dfrt_pool* pool) {
+  dfrt_acquire(&pool->lock);
+  free_header* header = pool->free_headers;
+  if (header != NULL) {
+    pool->free_headers = header->next;
+    pool->free_header_count--;
+  } else {
+    header = malloc(sizeof(dflow_msg));
+    pool->stats.allocations++;
+  }
+  if (header != NULL) pool->stats.live_messages++;
+  dfrt_unlock(&pool->lock);
+  return header;
+}
+
+void dfrt_header_recycle(dfrt_pool* pool, void* memory) {
+  if (pool->fork_count != dfrt_fork_count) return;
+  free_header* header = memory;
+  dfrt_acquire(&pool->lock);
+  pool->stats.live_messages--;
+  const bool is_kept = pool->caches && pool->free_header_count < DFRT_POOL_CACHE_HEADERS;
+  if (is_kept) {
+    header->next = pool->free_headers;
+    pool->free_headers = header;
+    pool->free_header_count++;
+  }
+  unlock_or_free(pool);
+  if (!is_kept) free(header);
+}

@@ -1,0 +1,72 @@
+// Counted buffers, and the pool that recycles them and message headers. Safe from any thread.
+//
+// A pool outlives its run for as long as anything from it does: results belong to the caller.
+#ifndef DFRT_POOL_H_
+#define DFRT_POOL_H_
+
+#include <dflow/udf.h>
+#include <stdatomic.h>
+
+typedef struct dfrt_pool dfrt_pool;
+
+// The bytes of a pool buffer follow this struct, on a 64-byte boundary. A foreign one stands for memory, or an
+// object, that `owner` keeps alive.
+typedef struct dfrt_buffer {
+  _Alignas(64) struct dfrt_buffer* next;  // while free, or while its owner waits to be dropped
+  dfrt_pool* pool;
+  uint64_t size;
+  void* owner;
+  // Called for the last reference, perhaps under a lock. It ends, now or later, in dfrt_buffer_recycle().
+  void (*drop)(struct dfrt_buffer* buffer);
+  atomic_uint references;
+  uint16_t size_class;
+  bool is_immutable;  // not writable even by its only reader
+} dfrt_buffer;
+
+typedef struct dfrt_pool_stats {
+  uint64_t limit;
+  uint64_t live_buffers;
+  uint64_t live_messages;
+  uint64_t used_bytes;
+  uint64_t cached_bytes;
+  uint64_t allocations;  // from the system
+} dfrt_pool_stats;
+
+dfrt_pool* dfrt_pool_create(uint64_t limit);
+// Gives up the creator's reference.
+void dfrt_pool_release(dfrt_pool* pool);
+// Gives free memory back to the system. After a `final` trim nothing more is cached.
+void dfrt_pool_trim(dfrt_pool* pool, bool final);
+dfrt_pool_stats dfrt_pool_read_stats(dfrt_pool* pool);
+
+// NULL at the pool's limit.
+dfrt_buffer* dfrt_buffer_alloc(dfrt_pool* pool, uint64_t size);
+dfrt_buffer* dfrt_buffer_foreign(dfrt_pool* pool, void* owner, void (*drop)(dfrt_buffer*));
+void dfrt_buffer_recycle(dfrt_buffer* buffer);
+
+// Memory for one dflow_msg, uninitialised.
+void* dfrt_header_alloc(dfrt_pool* pool);
+void dfrt_header_recycle(dfrt_pool* pool, void* header);
+
+static inline void* dfrt_buffer_bytes(dfrt_buffer* buffer) { return buffer + 1; }
+
+// Both accept NULL.
+static inline dfrt_buffer* dfrt_buffer_retain(dfrt_buffer* buffer) {
+  if (buffer != NULL) atomic_fetch_add_explicit(&buffer->references, 1, memory_order_relaxed);
+  return buffer;
+}
+
+static inline void dfrt_buffer_release(dfrt_buffer* buffer) {
+  // Acquire and release: every reader's last read comes before the buffer's reuse.
+  if (buffer != NULL && atomic_fetch_sub_explicit(&buffer->references, 1, memory_order_acq_rel) == 1) {
+    buffer->drop(buffer);
+  }
+}
+
+// True if the caller's reference is the only one, so that it may write.
+static inline bool dfrt_buffer_is_private(dfrt_buffer* buffer) {
+  // Acquire: our writes must come after the reads of whoever has just let go.
+  return !buffer->is_immutable && atomic_load_explicit(&buffer->references, memory_order_acquire) == 1;
+}
+
+#endif  // DFRT_POOL_H_

@@ -1,0 +1,185 @@
+// A run's life: start, end of input, halt, join.
+#include <stdlib.h>
+
+#include "internal.h"
+
+dfrt_pool* dfrt_run_pool(const dfrt_run* run) { return run->pool; }
+const dfrt_graph_desc* dfrt_run_graph(const dfrt_run* run) { return run->graph; }
+uint64_t dfrt_run_capacity(const dfrt_run* run) { return run->capacity; }
+
+dflow_code dfrt_run_create(const dfrt_graph_desc* graph, dfrt_run** created) {
+  dfrt_watch_forks();
+  dfrt_run* run = calloc(1, sizeof *run);
+  if (run == NULL) return DFLOW_E_MEMORY;
+  run->graph = graph;
+  run->next_timer = DFRT_NEVER;
+  run->pool = dfrt_pool_create(graph->memory_limit);
+  run->spare_failure =
+      dfrt_failure_create(DFLOW_E_MEMORY, DFRT_NO_NODE, "the system has run out of memory or threads", NULL);
+  const dflow_code code =
+      run->pool != NULL && run->spare_failure != NULL ? dfrt_graph_build(run) : DFLOW_E_MEMORY;
+  if (code != DFLOW_OK) {
+    dfrt_run_destroy(run);
+    return code;
+  }
+
+  dfrt_acquire(&run->lock);
+  run->starting_nodes = run->live_nodes = graph->node_count;
+  // With one worker from the start, a later refusal to make threads can only slow the run down.
+  if (!dfrt_start_control(run) || !dfrt_start_worker(run, NULL)) dfrt_run_fail_for_memory(run);
+  for (uint32_t index = 0; index < graph->node_count; index++) dfrt_node_load(&run->nodes[index]);
+  dfrt_unlock(&run->lock);
+  *created = run;
+  return DFLOW_OK;
+}
+
+static bool has_started(const dfrt_run* run) { return run->starting_nodes == 0 && !run->is_stopping; }
+static bool has_ended(const dfrt_run* run) { return run->has_ended; }
+static bool has_nothing_wanted(const dfrt_run* run) { return run->has_nothing_wanted; }
+
+static dflow_code await(dfrt_run* run, bool (*is_reached)(const dfrt_run*), double timeout) {
+  const int64_t deadline = dfrt_deadline_in(timeout);
+  while (!is_reached(run)) {
+    if (run->is_stopping) return DFLOW_E_CLOSED;
+    if (!dfrt_wait(&run->life_signal, &run->lock, deadline)) return DFLOW_E_TIMEOUT;
+  }
+  return DFLOW_OK;
+}
+
+dflow_code dfrt_await_start(dfrt_run* run, double timeout) {
+  dfrt_acquire(&run->lock);
+  const dflow_code code = await(run, has_started, timeout);
+  dfrt_unlock(&run->lock);
+  return code;
+}
+
+static dflow_code await_behind_samples(dfrt_run* run, bool (*is_reached)(const dfrt_run*), double timeout) {
+  dfrt_acquire(&run->lock);
+  // Until the input is closed, unread samples are not what keeps the end away.
+  const bool is_behind = run->is_input_closed;
+  if (is_behind) dfrt_add_waiter_behind(run);
+  const dflow_code code = await(run, is_reached, timeout);
+  if (is_behind) run->waiters_behind--;
+  dfrt_unlock(&run->lock);
+  return code;
+}
+
+dflow_code dfrt_await_end(dfrt_run* run, double timeout) { return await_behind_samples(run, has_ended, timeout); }
+
+dflow_code dfrt_await_wanted(dfrt_run* run, double timeout) {
+  return await_behind_samples(run, has_nothing_wanted, timeout);
+}
+
+void dfrt_run_check_end(dfrt_run* run) {
+  if (!run->is_input_closed || run->is_stopping) return;
+  if (run->open.count + run->waiting.count + run->open_exceptions > run->open_cancelled) return;
+  run->has_nothing_wanted = true;
+  run->has_ended = run->open.count == 0;
+  dfrt_notify(&run->life_signal);
+  dfrt_notify(&run->pull_signal);
+}
+
+void dfrt_run_close_input(dfrt_run* run) {
+  dfrt_acquire(&run->lock);
+  run->is_input_closed = true;
+  dfrt_run_check_end(run);
+  dfrt_unlock(&run->lock);
+}
+
+void dfrt_run_suspend(dfrt_run* run, uint32_t index, bool is_suspended) {
+  dflow_node* node = &run->nodes[index];
+  dfrt_acquire(&run->lock);
+  node->is_suspended = is_suspended;
+  for (dfrt_processor* each = node->processors; each != NULL; each = each->next_of_node) {
+    if (each->state == DFRT_READY || each->state == DFRT_SUSPEND) dfrt_processor_rest(each);
+  }
+  dfrt_unlock(&run->lock);
+}
+
+void dfrt_run_halt(dfrt_run* run) {
+  if (run->is_stopping) return;
+  run->is_stopping = true;
+  run->ready = (dfrt_list){0};
+  for (uint32_t index = 0; index < run->graph->call_count; index++) {
+    dfrt_processor* processor = &run->processors[index];
+    for (uint32_t input = 0; input < processor->input_count; input++) {
+      dfrt_edge_clear(&processor->inputs[input].edge);
+    }
+  }
+  for (uint32_t index = 0; index < run->graph->output_count; index++) dfrt_edge_clear(&run->outputs[index]);
+  dfrt_abort_txns(run);
+  for (uint32_t index = 0; index < run->graph->node_count; index++) dfrt_node_retire(&run->nodes[index]);
+  dfrt_wake_all_workers(run);
+  dfrt_notify(&run->control_signal);
+  dfrt_notify(&run->life_signal);
+  dfrt_notify(&run->pull_signal);
+}
+
+void dfrt_run_fail(dfrt_run* run, dfrt_failure* failure) {
+  if (run->is_stopping) {
+    if (failure != NULL) dfrt_post_failure(run, DFRT_EVENT_UNSEEN, failure);
+    return;
+  }
+  run->failure = failure != NULL ? failure : dfrt_failure_retain(run->spare_failure);
+  run->failure->is_fatal = true;
+  dfrt_run_halt(run);
+}
+
+dfrt_failure* dfrt_run_failure(dfrt_run* run) {
+  dfrt_acquire(&run->lock);
+  dfrt_failure* failure = dfrt_failure_retain(run->failure);
+  dfrt_unlock(&run->lock);
+  return failure;
+}
+
+void dfrt_run_stop(dfrt_run* run) {
+  dfrt_acquire(&run->lock);
+  dfrt_run_halt(run);
+  dfrt_unlock(&run->lock);
+}
+
+// The threads need the lock no more, or are to be left alone, so it is safe to hold it here.
+static void let_threads_go(dfrt_run* run, int (*let_go)(pthread_t)) {
+  if (run->is_over) return;
+  run->is_over = true;
+  for (dfrt_worker* worker = run->workers; worker != NULL; worker = worker->next_of_run) let_go(worker->thread);
+  if (run->has_control_thread) let_go(run->control_thread);
+  dfrt_pool_trim(run->pool, true);
+  dfrt_notify(&run->event_signal);
+}
+
+static int join_thread(pthread_t thread) { return pthread_join(thread, NULL); }
+static bool is_joinable(const dfrt_run* run) { return run->live_nodes + run->live_threads == 0; }
+
+bool dfrt_run_join(dfrt_run* run, double timeout) {
+  const int64_t deadline = dfrt_deadline_in(timeout);
+  dfrt_acquire(&run->lock);
+  while (!is_joinable(run) && dfrt_wait(&run->life_signal, &run->lock, deadline)) continue;
+  const bool is_joined = is_joinable(run);
+  if (is_joined) let_threads_go(run, join_thread);
+  dfrt_unlock(&run->lock);
+  return is_joined;
+}
+
+void dfrt_run_abandon(dfrt_run* run) {
+  dfrt_acquire(&run->lock);
+  let_threads_go(run, pthread_detach);
+  dfrt_unlock(&run->lock);
+  dfrt_loader_abandon(run);
+}
+
+void dfrt_run_destroy(dfrt_run* run) {
+  dfrt_discard_events(run);
+  while (run->unread_failures.count > 0) dfrt_failure_release(dfrt_list_pop(&run->unread_failures));
+  while (run->free_txns.count > 0) free(dfrt_list_pop(&run->free_txns));
+  while (run->workers != NULL) {
+    dfrt_worker* next = run->workers->next_of_run;
+    free(run->workers);
+    run->workers = next;
+  }
+  dfrt_graph_free(run);
+  dfrt_failure_release(run->failure);
+  dfrt_failure_release(run->spare_failure);
+  if (run->pool != NULL) dfrt_pool_release(run->pool);
+  free(run);
+}

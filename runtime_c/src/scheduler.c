@@ -1,0 +1,196 @@
+// Workers, and when to wake one.
+//
+// A hand-over between threads costs more than a quick call, so one worker carries a message through as many quick
+// nodes as it can, and nobody is woken while some worker is "brisk": sure to look at the ready list within
+// microseconds. A worker stops being brisk when it begins a call that is known to be slow, and so slow nodes
+// overlap, on up to one worker each. The gap is a quick node that suddenly blocks; the control thread's tick finds it.
+#include <stdlib.h>
+
+#include "internal.h"
+
+static _Thread_local struct {
+  const dfrt_run* run;
+  dflow_node* node;
+  const dflow_msg* lead;
+} current;
+
+bool dfrt_is_own_thread(const dfrt_run* run) { return current.run == run; }
+dflow_node* dfrt_current_node(void) { return current.node; }
+const dflow_msg* dfrt_current_lead(void) { return current.lead; }
+void dfrt_set_current_node(dflow_node* node) { current.node = node; }
+
+static void set_brisk(dfrt_worker* worker, bool is_brisk) {
+  if (worker->own_node != NULL || worker->is_brisk == is_brisk) return;
+  worker->is_brisk = is_brisk;
+  worker->run->brisk_count += is_brisk ? 1u : -1u;
+}
+
+static void wake(dfrt_worker* worker) {
+  if (!worker->is_idle) return;
+  worker->is_idle = false;
+  if (worker->own_node == NULL) dfrt_list_remove(&worker->run->idle_workers, worker);
+  set_brisk(worker, true);
+  worker->run->stats.wakeups++;
+  dfrt_notify(&worker->signal);
+}
+
+void dfrt_wake_all_workers(dfrt_run* run) {
+  for (dfrt_worker* worker = run->workers; worker != NULL; worker = worker->next_of_run) wake(worker);
+}
+
+void dfrt_ensure_worker(dfrt_run* run) {
+  if (run->ready.count == 0 || run->is_stopping) return;
+  if (run->brisk_count > run->brisk_in_call_count) return;
+  if (run->brisk_count > 0) {
+    dfrt_arm_tick(run);
+  } else if (run->idle_workers.count > 0) {
+    wake(dfrt_list_first(&run->idle_workers));
+  } else if (!dfrt_start_worker(run, NULL)) {
+    // The workers that there are will get to it; meanwhile each tick tries again.
+    dfrt_arm_tick(run);
+  }
+}
+
+static void enqueue(dflow_node* node, bool is_urgent) {
+  dfrt_run* run = node->run;
+  if (node->is_scheduled || node->worker != NULL || run->is_stopping) return;
+  if (dfrt_node_next_processor(node) == NULL) return;
+  node->is_scheduled = true;
+  if (node->own_worker != NULL) {
+    wake(node->own_worker);
+    return;
+  }
+  (is_urgent ? dfrt_list_prepend : dfrt_list_append)(&run->ready, node);
+  dfrt_ensure_worker(run);
+}
+
+// Newest first, so a message goes on while it is in the cache. Full queues keep that from starving a node.
+void dfrt_schedule(dflow_node* node) { enqueue(node, true); }
+
+void dfrt_demote_blocked_workers(dfrt_run* run) {
+  for (dfrt_worker* worker = run->workers; worker != NULL; worker = worker->next_of_run) {
+    if (worker->is_brisk && worker->calling != NULL && worker->calls == worker->calls_at_tick) {
+      worker->calling->slow_credit = DFRT_SLOW_CREDIT;
+      run->brisk_in_call_count--;
+      set_brisk(worker, false);
+    }
+    worker->calls_at_tick = worker->calls;
+  }
+}
+
+// Without the lock.
+static void leave_python(dfrt_worker* worker) {
+  if (worker->is_in_python) dfrt_get_interpreter()->leave();
+  worker->is_in_python = false;
+}
+
+void dfrt_worker_begin_call(dfrt_worker* worker, dflow_node* node, const dflow_msg* lead, bool is_quick) {
+  dfrt_run* run = worker->run;
+  worker->calling = node;
+  worker->calls++;
+  set_brisk(worker, is_quick);
+  if (worker->is_brisk) run->brisk_in_call_count++;
+  dfrt_ensure_worker(run);
+  dfrt_unlock(&run->lock);
+
+  if (node->factory->is_python) {
+    dfrt_get_interpreter()->enter(is_quick);
+    worker->is_in_python = worker->has_been_in_python = true;
+  } else {
+    leave_python(worker);
+  }
+  current.node = node;
+  current.lead = lead;
+}
+
+void dfrt_worker_end_call(dfrt_worker* worker) {
+  current.node = NULL;
+  current.lead = NULL;
+  dfrt_acquire(&worker->run->lock);
+  worker->calling = NULL;
+  if (worker->is_brisk) worker->run->brisk_in_call_count--;
+  set_brisk(worker, true);
+}
+
+static dflow_node* take_node(dfrt_worker* worker) {
+  dflow_node* node = worker->own_node != NULL ? worker->own_node : dfrt_list_pop(&worker->run->ready);
+  if (node == NULL || !node->is_scheduled) return NULL;
+  node->is_scheduled = false;
+  return node;
+}
+
+static void step(dfrt_worker* worker, dflow_node* node) {
+  dfrt_processor* processor = dfrt_node_next_processor(node);
+  if (processor == NULL) return;
+  node->worker = worker;
+  dfrt_processor_step(processor, worker);
+  node->worker = NULL;
+  // A slow node keeps its worker, and the nodes below get another. A quick one follows its message.
+  enqueue(node, node->slow_credit > 0);
+  if (worker->run->is_stopping) dfrt_node_retire(node);
+}
+
+static void idle(dfrt_worker* worker) {
+  dfrt_run* run = worker->run;
+  set_brisk(worker, false);
+  worker->is_idle = true;
+  // Newest first: it is the likeliest to be still spinning.
+  if (worker->own_node == NULL) dfrt_list_prepend(&run->idle_workers, worker);
+  if (worker->is_in_python) {
+    dfrt_unlock(&run->lock);
+    leave_python(worker);
+    dfrt_acquire(&run->lock);
+  }
+  while (worker->is_idle) dfrt_wait(&worker->signal, &run->lock, DFRT_NEVER);
+}
+
+static void* work(void* argument) {
+  dfrt_worker* worker = argument;
+  dfrt_run* run = worker->run;
+  dflow_node* own_node = worker->own_node;
+  pthread_setname_np(pthread_self(), "dflow-worker");
+  current.run = run;
+
+  dfrt_acquire(&run->lock);
+  const bool is_attached = own_node != NULL && dfrt_node_attach(own_node, worker);
+  while (!run->is_stopping) {
+    dflow_node* node = take_node(worker);
+    if (node != NULL) {
+      step(worker, node);
+    } else {
+      idle(worker);
+    }
+  }
+  if (is_attached) dfrt_node_detach(own_node, worker);
+  if (own_node != NULL) {
+    own_node->own_worker = NULL;
+    dfrt_node_retire(own_node);
+  }
+  dfrt_unlock(&run->lock);
+
+  leave_python(worker);
+  if (worker->has_been_in_python) dfrt_get_interpreter()->end_thread();
+
+  dfrt_acquire(&run->lock);
+  if (--run->live_threads == 0) dfrt_notify(&run->life_signal);
+  dfrt_unlock(&run->lock);
+  return NULL;
+}
+
+bool dfrt_start_worker(dfrt_run* run, dflow_node* own_node) {
+  dfrt_worker* worker = calloc(1, sizeof *worker);
+  if (worker == NULL) return false;
+  worker->run = run;
+  worker->own_node = own_node;
+  if (pthread_create(&worker->thread, NULL, work, worker) != 0) {
+    free(worker);
+    return false;
+  }
+  worker->next_of_run = run->workers;
+  run->workers = worker;
+  run->live_threads++;
+  run->stats.workers++;
+  if (own_node != NULL) own_node->own_worker = worker;
+  set_brisk(worker, true);
+  return true;
+}

@@ -1,0 +1,111 @@
+#include "sync.h"
+
+#include <linux/futex.h>
+#include <pthread.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "tuning.h"
+
+#define NS_PER_SECOND 1000000000
+
+unsigned dfrt_fork_count;
+
+static void count_fork(void) { dfrt_fork_count++; }
+static void install_fork_handler(void) { pthread_atfork(NULL, NULL, count_fork); }
+
+void dfrt_watch_forks(void) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, install_fork_handler);
+}
+
+int64_t dfrt_now(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return (int64_t)now.tv_sec * NS_PER_SECOND + now.tv_nsec;
+}
+
+int64_t dfrt_deadline_in(double seconds) {
+  const double century = 100.0 * 365 * 24 * 3600;
+  return seconds >= 0 && seconds < century ? dfrt_now() + (int64_t)(seconds * NS_PER_SECOND) : DFRT_NEVER;
+}
+
+double dfrt_wall_time(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_REALTIME, &now);
+  return (double)now.tv_sec + (double)now.tv_nsec / NS_PER_SECOND;
+}
+
+static void pause_core(void) {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  __asm__ volatile("yield");
+#endif
+}
+
+bool dfrt_spin(int64_t since, int64_t limit) {
+  const int64_t elapsed = dfrt_now() - since;
+  if (elapsed >= limit) return false;
+  if (elapsed < DFRT_PAUSE_NS) {
+    pause_core();
+  } else {
+    sched_yield();
+  }
+  return true;
+}
+
+void dfrt_wake(atomic_uint* word, int threads) { syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, threads); }
+
+static void sleep_while_equal(atomic_uint* word, unsigned value, int64_t deadline) {
+  const struct timespec until = {deadline / NS_PER_SECOND, deadline % NS_PER_SECOND};
+  syscall(SYS_futex, word, FUTEX_WAIT_BITSET_PRIVATE, value, deadline == DFRT_NEVER ? NULL : &until, NULL,
+          FUTEX_BITSET_MATCH_ANY);
+}
+
+void dfrt_lock_slowly(dfrt_lock* lock) {
+  for (int spin = 0; spin < DFRT_LOCK_SPINS; spin++) {
+    pause_core();
+    if (atomic_load_explicit(&lock->state, memory_order_relaxed) == DFRT_UNLOCKED && dfrt_try_acquire(lock)) {
+      return;
+    }
+  }
+  while (atomic_exchange_explicit(&lock->state, DFRT_CONTENDED, memory_order_acquire) != DFRT_UNLOCKED) {
+    sleep_while_equal(&lock->state, DFRT_CONTENDED, DFRT_NEVER);
+  }
+}
+
+static bool wait_for_epoch(dfrt_signal* signal, dfrt_lock* lock, int64_t deadline, int64_t spin_limit) {
+  const int64_t since = dfrt_now();
+  if (since >= deadline) return false;
+  // Noted under the lock, so a notification that follows the caller's look at its condition is not missed.
+  const unsigned epoch = atomic_load_explicit(&signal->epoch, memory_order_relaxed);
+  signal->waiters++;
+  dfrt_unlock(lock);
+
+  bool notified = false;
+  while (!notified && dfrt_spin(since, spin_limit)) {
+    notified = atomic_load_explicit(&signal->epoch, memory_order_relaxed) != epoch;
+  }
+  if (!notified) {
+    atomic_fetch_add(&signal->sleepers, 1);
+    while (!(notified = atomic_load(&signal->epoch) != epoch) && dfrt_now() < deadline) {
+      sleep_while_equal(&signal->epoch, epoch, deadline);
+    }
+    atomic_fetch_sub(&signal->sleepers, 1);
+  }
+
+  dfrt_acquire(lock);
+  signal->waiters--;
+  return notified;
+}
+
+bool dfrt_wait(dfrt_signal* signal, dfrt_lock* lock, int64_t deadline) {
+  return wait_for_epoch(signal, lock, deadline, DFRT_SPIN_NS);
+}
+
+bool dfrt_sleep(dfrt_signal* signal, dfrt_lock* lock, int64_t deadline) {
+  return wait_for_epoch(signal, lock, deadline, 0);
+}

@@ -1,0 +1,69 @@
+// A lock and a signal on futexes. Both spin first, and make a system call only when a thread sleeps.
+#ifndef DFRT_SYNC_H_
+#define DFRT_SYNC_H_
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#define DFRT_NEVER INT64_MAX
+
+// Nanoseconds on the monotonic clock.
+int64_t dfrt_now(void);
+// DFRT_NEVER if `seconds` is negative or beyond the clock.
+int64_t dfrt_deadline_in(double seconds);
+double dfrt_wall_time(void);
+
+// Rises in a forked child. Whatever was made under another value has lost its threads, and perhaps its locks.
+extern unsigned dfrt_fork_count;
+void dfrt_watch_forks(void);
+
+// One step of a busy wait that began at `since`. False once it has lasted `limit`.
+bool dfrt_spin(int64_t since, int64_t limit);
+
+typedef struct dfrt_lock {
+  atomic_uint state;
+} dfrt_lock;
+
+enum { DFRT_UNLOCKED, DFRT_LOCKED, DFRT_CONTENDED };
+
+void dfrt_lock_slowly(dfrt_lock* lock);
+void dfrt_wake(atomic_uint* word, int threads);
+
+static inline bool dfrt_try_acquire(dfrt_lock* lock) {
+  unsigned expected = DFRT_UNLOCKED;
+  return atomic_compare_exchange_strong_explicit(&lock->state, &expected, DFRT_LOCKED, memory_order_acquire,
+                                                 memory_order_relaxed);
+}
+
+static inline void dfrt_acquire(dfrt_lock* lock) {
+  if (!dfrt_try_acquire(lock)) dfrt_lock_slowly(lock);
+}
+
+static inline void dfrt_unlock(dfrt_lock* lock) {
+  if (atomic_exchange_explicit(&lock->state, DFRT_UNLOCKED, memory_order_release) == DFRT_CONTENDED) {
+    dfrt_wake(&lock->state, 1);
+  }
+}
+
+// A condition variable for a dfrt_lock. Waiters look at their condition again after every return.
+typedef struct dfrt_signal {
+  atomic_uint epoch;
+  atomic_uint sleepers;
+  unsigned waiters;  // guarded by the lock
+} dfrt_signal;
+
+// With the lock held, which is released meanwhile. False if the deadline passed without a notification.
+bool dfrt_wait(dfrt_signal* signal, dfrt_lock* lock, int64_t deadline);
+// The same without the spinning, for a thread whose delay nobody feels.
+bool dfrt_sleep(dfrt_signal* signal, dfrt_lock* lock, int64_t deadline);
+
+// With the lock held.
+static inline void dfrt_notify(dfrt_signal* signal) {
+  if (signal->waiters == 0) return;
+  // Sequentially consistent, as is the sleeper's side: either it sees the new epoch or we see it.
+  atomic_fetch_add(&signal->epoch, 1);
+  if (atomic_load(&signal->sleepers) != 0) dfrt_wake(&signal->epoch, INT32_MAX);
+}
+
+#endif  // DFRT_SYNC_H_

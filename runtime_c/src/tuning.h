@@ -1,0 +1,40 @@
+// Every constant that trades one cost against another. Times are nanoseconds.
+#ifndef DFRT_TUNING_H_
+#define DFRT_TUNING_H_
+
+// Waking a sleeping thread costs about 40 us, so a waiter stays awake for about as long. It pauses at first,
+// then yields, in case the thread that it waits for needs this core.
+#define DFRT_PAUSE_NS 4000
+#define DFRT_SPIN_NS 60000
+
+// The run's lock is held for tens of nanoseconds; a longer wait means that its holder lost its core.
+#define DFRT_LOCK_SPINS 400
+
+// A call longer than this is worth overlapping with other nodes. Python's bar is higher, since a second
+// worker must also fight for the GIL.
+#define DFRT_SLOW_CALL_NS 4000
+#define DFRT_SLOW_PYTHON_CALL_NS 30000
+// A node counts as slow until this many timed calls in a row were quick.
+#define DFRT_SLOW_CREDIT 4
+// Two clock reads would be a fifth of a quick call, so only one call in this many is timed.
+#define DFRT_TIMED_CALL_INTERVAL 16
+
+// How soon a call that was expected to be quick is found blocking, while other nodes wait for a worker.
+#define DFRT_TICK_NS 1000000
+#define DFRT_WATCHDOG_NS 1500000000
+
+// Backoff for init-again and proc-pending.
+#define DFRT_FIRST_RETRY_NS 100000
+#define DFRT_LAST_RETRY_NS 50000000
+
+// Free buffers are kept up to this many bytes, or as many as were once in use together if that is more.
+#define DFRT_POOL_CACHE_BYTES (16u << 20)
+// Free message headers are small, but a burst of submissions should not pin them for good.
+#define DFRT_POOL_CACHE_HEADERS 4096
+#define DFRT_CACHED_TRANSACTIONS 1024
+
+// Bounds on what piles up when nobody reads it.
+#define DFRT_MAX_UNREAD_FAILURES 1024
+#define DFRT_MAX_UNREAD_LOGS 4096
+
+#endif  // DFRT_TUNING_H_
