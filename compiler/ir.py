@@ -13,6 +13,12 @@ from dflowc._spec import Spec
 # The one proc of a function or of a C++ single func.
 CALL = "__call__"
 
+# Those that C++ knows.
+DTYPES = (
+    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("float16", "float32", "float64", "complex64", "complex128"),
+)
+
 
 @dataclass(frozen=True)
 class Location:
@@ -135,3 +141,9 @@ class Module:
     name: str
     udfs: tuple[Udf, ...]
     graphs: tuple[Graph, ...]
+    # The graph that is meant when none is named, if one stands out.
+    main: str | None = None
+
+
+def find_proc(udf: Udf, name: str) -> Proc:
+    return {proc.name: proc for proc in udf.procs}[name]

@@ -1,0 +1,1 @@
+"""Compiles projects into libraries, and keeps them."""

@@ -1,0 +1,83 @@
+"""Runs CMake and Ninja on a tree of projects."""
+
+import os
+import re
+import signal
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+from dflowc._errors import DflowError
+from dflowc.compiler.build.toolchain import Compiler, find_cmake, find_ninja
+
+_STATUS = re.compile(r"\[(\d+)/(\d+)\] ")
+
+
+class BuildFailed(Exception):
+    def __init__(self, output: str, *, is_configuring: bool) -> None:
+        self.output = output
+        self.is_configuring = is_configuring
+
+
+def _run(command: list[str | Path], on_line: Callable[[str], None], compiler: Compiler | None = None) -> int:
+    environment = {**os.environ, "NINJA_STATUS": "[%f/%t] ", "CLICOLOR_FORCE": "0"}
+    if compiler is not None:
+        program, *arguments = compiler.command
+        environment["CXX"] = " ".join([f'"{program}"', *arguments]) if arguments else program
+    try:
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=environment,
+            encoding="utf-8",
+            errors="surrogateescape",
+        )
+    except OSError as error:
+        raise DflowError("build.toolchain", f"cannot run {command[0]}: {error.strerror}") from None
+    with process:
+        assert process.stdout is not None
+        try:
+            for line in process.stdout:
+                on_line(line)
+        except BaseException:
+            # Ninja ends its compilers on this signal, and would leave them running on a harder one.
+            process.send_signal(signal.SIGINT)
+            process.wait()
+            raise
+    return process.returncode
+
+
+def build(source: Path, build_dir: Path, compiler: Compiler, on_step: Callable[[int, int], None]) -> None:
+    lines: list[str] = []
+    configure: list[str | Path] = [find_cmake(), "-S", source, "-B", build_dir, "-G", "Ninja"]
+    if _run([*configure, f"-DCMAKE_MAKE_PROGRAM={find_ninja()}", "--log-level=WARNING"], lines.append, compiler):
+        raise BuildFailed("".join(lines), is_configuring=True)
+
+    lines.clear()
+
+    def on_line(line: str) -> None:
+        if status := _STATUS.match(line):
+            on_step(int(status[1]), int(status[2]))
+        else:
+            lines.append(line)
+
+    if _run([find_ninja(), "-C", build_dir], on_line, compiler):
+        raise BuildFailed("".join(lines), is_configuring=False)
+
+
+def included_files(build_dir: Path) -> dict[str, set[Path]]:
+    """What each object file was compiled from, by its path under `build_dir`. Nested builds are included."""
+    found: dict[str, set[Path]] = {}
+    for ninja_file in build_dir.rglob("build.ninja"):
+        folder = ninja_file.parent
+        lines: list[str] = []
+        _run([find_ninja(), "-C", folder, "-t", "deps"], lines.append)
+        current: set[Path] = set()
+        for line in lines:
+            if line.startswith("    "):
+                current.add(Path(os.path.normpath(folder / line[4:].rstrip("\n"))))
+            elif ": #deps" in line:
+                current = found.setdefault(str((folder / line.split(": #deps")[0]).relative_to(build_dir)), set())
+    return found

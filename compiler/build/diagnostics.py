@@ -1,0 +1,50 @@
+"""Turns the output of a failed build into an error that points at the user's own files."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from dflowc._errors import DflowError
+from dflowc.compiler import ir
+from dflowc.compiler.build.cmake import BuildFailed
+from dflowc.compiler.build.toolchain import Compiler
+from dflowc.compiler.emit.project import INCLUDE_DIR, Project, source_kind
+
+_MAX_LINES = 60
+_BROKEN_COMPILER = re.compile(r"is not able to compile a simple|CMAKE_CXX_COMPILER|Could NOT find PkgConfig")
+_MISSING_PACKAGE = re.compile(r"required packages? (was|were) not found")
+_ERROR_LINE = re.compile(r"\berror\b|undefined reference|CMake Error")
+
+
+def _readable(output: str, root: Path, jobs: Sequence[tuple[ir.Udf, Project]]) -> list[str]:
+    # Ninja repeats each failed command, which is long and all ours.
+    output = re.sub(r"^FAILED: .*\n.*\n|^ninja: .*\n|^-- .*\n", "", output, flags=re.MULTILINE)
+    for _, project in jobs:
+        for place, original in sorted(project.originals.items(), reverse=True):
+            output = output.replace(str(root / project.folder / place), str(original))
+    lines = output.replace(str(root / "sdk/include"), str(INCLUDE_DIR)).strip().splitlines()
+    return lines if len(lines) <= _MAX_LINES else [*lines[:_MAX_LINES], f"... and {len(lines) - _MAX_LINES} more lines"]
+
+
+def explain(
+    failure: BuildFailed, root: Path, jobs: Sequence[tuple[ir.Udf, Project]], compiler: Compiler
+) -> DflowError:
+    """`root` is the tree that was built."""
+    lines = _readable(failure.output, root, jobs)
+    detail = "\n".join(lines)
+    blamed = re.search(r"(?:FAILED: (?:\[code=\d+\] )?|^  )(udf\d+)/", failure.output, re.MULTILINE)
+    udf = next((udf for udf, project in jobs if blamed and project.folder == blamed[1]), None)
+    if failure.is_configuring and _MISSING_PACKAGE.search(failure.output):
+        message = "pkg-config does not find a package that a C++ UDF names"
+        hint = "install its development package, or add its folder to PKG_CONFIG_PATH"
+        return DflowError("build.plugin_missing", message, node=udf and udf.id, detail=detail, hint=hint)
+    if udf is None or (failure.is_configuring and _BROKEN_COMPILER.search(failure.output)):
+        return DflowError("build.toolchain", f"CMake cannot build with {shlex.join(compiler.command)}", detail=detail)
+
+    first = next((line.strip() for line in lines if _ERROR_LINE.search(line)), "see below")
+    command = None
+    if isinstance(udf, ir.CppUdf) and source_kind(udf) == "file" and not udf.pkg_config:
+        flags = ["-std=c++17", "-shared", "-fPIC", "-Wl,--no-undefined", "-o", "/dev/null"]
+        command = shlex.join([*compiler.command, *flags, f"-I{INCLUDE_DIR}", str(udf.source)])
+    return DflowError("build.compile", f"{udf.id} does not compile: {first}", node=udf.id, detail=detail, command=command)

@@ -1,0 +1,91 @@
+"""Gives each UDF its library: from the cache, or from one build of all that are missing."""
+
+import dataclasses
+import functools
+import os
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from dflowc._errors import from_os_error
+from dflowc.compiler import ir
+from dflowc.compiler.build import cache, cmake, diagnostics
+from dflowc.compiler.build.elf import check_library
+from dflowc.compiler.build.toolchain import Compiler, find_compiler
+from dflowc.compiler.emit import project as projects
+
+# Steps done, steps in all (0 while that is unknown), and what is being built.
+Progress = Callable[[int, int, str], None]
+
+
+def no_progress(done: int, total: int, what: str) -> None:
+    pass
+
+
+def _digest(files: projects.Files) -> str:
+    return cache.digest(part for place, text in sorted(files.items()) for part in (os.fsencode(place), text))
+
+
+@functools.cache
+def _sdk_digest() -> str:
+    return _digest({**projects.sdk(), **projects.tree_of("", [])})
+
+
+def _anonymous(udf: ir.Udf) -> ir.Udf:
+    # Which file or notebook cell a function came from shows only in a comment.
+    return dataclasses.replace(udf, id="", source_name="") if isinstance(udf, ir.PythonUdf) else udf
+
+
+def _key(udf: ir.Udf, compiler: Compiler) -> str:
+    project = projects.project_of(_anonymous(udf), "udf")
+    return cache.digest(text.encode() for text in (_digest(project.files), _sdk_digest(), compiler.identity))
+
+
+def build_libraries(udfs: Iterable[ir.Udf], progress: Progress = no_progress) -> dict[str, Path]:
+    """Paths by UDF id. If nothing is missing, it starts no process."""
+    libraries: dict[str, Path] = {}
+    missing: dict[str, list[ir.Udf]] = {}
+    compiler = functools.cache(find_compiler)
+    for udf in udfs:
+        if isinstance(udf, ir.CppUdf) and projects.is_prebuilt(udf):
+            check_library(udf.source, udf.id)
+            libraries[udf.id] = udf.source
+        elif library := cache.look_up(key := _key(udf, compiler())):
+            libraries[udf.id] = library
+        else:
+            missing.setdefault(key, []).append(udf)
+    if missing:
+        built = _compile({key: same[0] for key, same in missing.items()}, compiler(), progress)
+        libraries.update({udf.id: built[key] for key, same in missing.items() for udf in same})
+    return libraries
+
+
+def _compile(udfs: dict[str, ir.Udf], compiler: Compiler, progress: Progress) -> dict[str, Path]:
+    jobs = [(udf, projects.project_of(udf, f"udf{index}")) for index, udf in enumerate(udfs.values())]
+    # A source that was saved again since its key was taken would be cached under the wrong one.
+    keys = {old: _key(udf, compiler) for old, udf in udfs.items()}
+    what = ", ".join(udf.id for udf in udfs.values())
+    progress(0, 0, what)
+    try:
+        with tempfile.TemporaryDirectory(prefix="dflowc-") as scratch:
+            root = Path(scratch).resolve()
+            projects.write_files(root, {**projects.sdk(), **projects.tree_of("udfs", (each for _, each in jobs))})
+            try:
+                cmake.build(root, root / "build", compiler, lambda done, total: progress(done, total, what))
+            except cmake.BuildFailed as failure:
+                raise diagnostics.explain(failure, root, jobs, compiler) from None
+            # A wrapper includes only our headers and the compiler's, and both are in its key.
+            has_cpp = any(isinstance(udf, ir.CppUdf) for udf in udfs.values())
+            included = cmake.included_files(root / "build") if has_cpp else {}
+            return {
+                old: _publish(keys[old], root, project.folder, included if isinstance(udf, ir.CppUdf) else {})
+                for old, (udf, project) in zip(udfs, jobs, strict=True)
+            }
+    except OSError as error:
+        raise from_os_error(error, f"build in {tempfile.gettempdir()}") from None
+
+
+def _publish(key: str, root: Path, folder: str, included: dict[str, set[Path]]) -> Path:
+    ours = (paths for target, paths in included.items() if target.startswith(f"{folder}/"))
+    outside = {path for paths in ours for path in paths if not path.is_relative_to(root)}
+    return cache.publish(key, projects.library_path(root / "build", folder), outside)

@@ -1,0 +1,1 @@
+"""Bundles: a module's projects, graphs, libraries and pickles in one folder that can be moved."""

@@ -1,0 +1,47 @@
+"""Which files a bundle has, and what is in those that are the same on every machine."""
+
+import itertools
+from pathlib import PurePosixPath
+
+from dflowc.compiler import ir
+from dflowc.compiler.bundle import codec
+from dflowc.compiler.emit.escape import slug
+from dflowc.compiler.emit.project import Files, project_of, tree_of
+
+GRAPH = "graph.json"
+CONFIG = "config.json"
+BUILD = "build"
+SDK = "sdk"
+MANIFEST = f"{BUILD}/manifest.json"
+OBJECTS = f"{BUILD}/objects.pickle"
+
+# Ours, and what CMake puts beside the UDFs' folders under build/.
+_RESERVED = (BUILD, SDK, "cmakefiles", "makefile", "all", "clean", "help", "edit_cache", "rebuild_cache")
+
+
+def folders_of(module: ir.Module) -> dict[str, str]:
+    """By UDF id. They differ by more than case, since a bundle may travel through any file system."""
+    taken = set(_RESERVED)
+    folders = {}
+    for udf in module.udfs:
+        stem = slug(udf.id)
+        names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
+        folders[udf.id] = next(name for name in names if name.lower() not in taken)
+        taken.add(folders[udf.id].lower())
+    return folders
+
+
+def source_files(module: ir.Module) -> Files:
+    folders = folders_of(module)
+    index = {
+        "name": module.name,
+        "main": module.main,
+        "udfs": [{"id": udf_id, "folder": folder} for udf_id, folder in folders.items()],
+        "graphs": [codec.graph_to_json(graph) for graph in module.graphs],
+    }
+    return {
+        **tree_of(module.name, (project_of(udf, folders[udf.id]) for udf in module.udfs)),
+        **{PurePosixPath(folders[udf.id], CONFIG): codec.dump(codec.udf_to_json(udf)) for udf in module.udfs},
+        PurePosixPath(".gitignore"): f"/{BUILD}/\n/{SDK}/\n".encode(),
+        PurePosixPath(GRAPH): codec.dump(index),
+    }

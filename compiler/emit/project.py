@@ -1,0 +1,97 @@
+"""A UDF's CMake project, and the tree that builds several of them together."""
+
+import functools
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+from dflowc._errors import DflowError
+from dflowc.compiler import ir
+from dflowc.compiler.emit import sources
+from dflowc.compiler.emit.render import PACKAGE, render
+from dflowc.compiler.emit.wrapper import wrapper_source
+
+# Contents by relative path.
+Files = dict[PurePosixPath, bytes]
+
+INCLUDE_DIR = PACKAGE / "include"
+CMAKE_LISTS = PurePosixPath("CMakeLists.txt")
+
+
+@dataclass(frozen=True)
+class Project:
+    folder: str
+    files: Files
+    # The user's own files, by their place among `files`.
+    originals: Mapping[PurePosixPath, Path] = field(default_factory=dict)
+
+
+def library_path(build_dir: Path, folder: str) -> Path:
+    return build_dir / folder / f"{folder}.so"
+
+
+def is_prebuilt(udf: ir.Udf) -> bool:
+    return isinstance(udf, ir.CppUdf) and source_kind(udf) == "library"
+
+
+def source_kind(udf: ir.CppUdf) -> sources.SourceKind:
+    try:
+        return sources.kind_of(udf.source)
+    except DflowError as error:
+        detail = f"named at {udf.location}" if udf.location else ""
+        raise DflowError(
+            error.code, error.report["message"], node=udf.id, detail=detail, hint=error.report["hint"]
+        ) from None
+
+
+def project_of(udf: ir.Udf, folder: str) -> Project:
+    main = PurePosixPath(f"{folder}.cpp")
+    if isinstance(udf, ir.PythonUdf):
+        return Project(folder, {main: wrapper_source(udf), CMAKE_LISTS: _cmake_lists(folder, main, ())})
+    match source_kind(udf):
+        case "library":
+            return Project(folder, {CMAKE_LISTS: render("prebuilt.cmake", folder=folder)})
+        case "project":
+            originals = {"src" / place: path for place, path in sources.of_project(udf.source).items()}
+            lists = render("external.cmake", folder=folder, name=udf.name, pkg_config=udf.pkg_config)
+        case "file":
+            (place, source), *headers = sources.with_headers(udf.source).items()
+            # Under our own name, which CMake cannot misread.
+            main = place.parent / main
+            originals = {main: source, **dict(headers)}
+            lists = _cmake_lists(folder, main, udf.pkg_config)
+    files = {place: sources.read(path) for place, path in originals.items()}
+    return Project(folder, {**files, CMAKE_LISTS: lists}, originals)
+
+
+@functools.lru_cache(maxsize=1024)
+def _cmake_lists(folder: str, main: PurePosixPath, pkg_config: tuple[str, ...]) -> bytes:
+    return render("udf.cmake", folder=folder, source=str(main), pkg_config=pkg_config)
+
+
+def tree_of(name: str, projects: Iterable[Project]) -> Files:
+    """Everything but the SDK."""
+    files: Files = {}
+    folders = []
+    for project in projects:
+        folders.append(project.folder)
+        files.update({project.folder / place: content for place, content in project.files.items()})
+    return {CMAKE_LISTS: render("bundle.cmake", name=name, folders=folders), **files}
+
+
+@functools.cache
+def sdk() -> Files:
+    headers = {
+        "sdk/include" / PurePosixPath(path.relative_to(INCLUDE_DIR)): path.read_bytes()
+        for path in sorted(INCLUDE_DIR.rglob("*.h"))
+    }
+    modules = {PurePosixPath("sdk", name): render(f"sdk/{name}") for name in ("dflow.cmake", "adopt.cmake")}
+    return {**headers, **modules}
+
+
+def write_files(root: Path, files: Files) -> None:
+    for place, content in files.items():
+        path = root / os.fspath(place)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)

@@ -1,0 +1,33 @@
+"""The templates' environment."""
+
+import functools
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dflowc.compiler.emit import escape
+
+if TYPE_CHECKING:
+    import jinja2
+
+PACKAGE = Path(__file__).parent.parent.parent
+
+
+@functools.cache
+def _environment() -> "jinja2.Environment":
+    # Late, since a program that only loads bundles never needs it.
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(PACKAGE / "templates"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        auto_reload=False,
+    )
+    environment.filters.update(cpp=escape.cpp_string, cmake=escape.cmake_string, comment=escape.comment)
+    return environment
+
+
+def render(template: str, **values: Any) -> bytes:
+    return _environment().get_template(f"{template}.j2").render(values).encode(errors="surrogateescape")

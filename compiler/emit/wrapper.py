@@ -1,0 +1,75 @@
+"""The C++ wrapper of a Python UDF. It depends on the signature alone."""
+
+import functools
+from dataclasses import dataclass
+
+from dflowc import _spec
+from dflowc.compiler import ir
+from dflowc.compiler.emit.escape import slug
+from dflowc.compiler.emit.render import render
+
+
+@dataclass(frozen=True)
+class _Axis:
+    # The size, or the index of the name.
+    value: int
+    name: str | None
+
+
+@dataclass(frozen=True)
+class _Check:
+    constant: str
+    text: str
+    dtype: str
+    dtype_name: str | None
+    axes: tuple[_Axis, ...] | None
+    allows_none: bool
+
+
+@dataclass(frozen=True)
+class _Port:
+    name: str
+    check: _Check | None
+
+
+@dataclass(frozen=True)
+class _Proc:
+    name: str
+    namespace: str
+    signature: str
+    size_name_count: int
+    parameters: tuple[_Port, ...]
+    outputs: tuple[_Port, ...]
+
+
+def _port(port: ir.Port, constant: str, size_names: dict[str, int]) -> _Port:
+    if port.spec is None:
+        return _Port(port.name, None)
+    axes = None
+    if (sizes := _spec.sizes(port.spec)) is not None:
+        axes = tuple(
+            _Axis(size_names.setdefault(size, len(size_names)), size) if isinstance(size, str) else _Axis(size, None)
+            for size in sizes
+        )
+    name = _spec.dtype_name(port.spec)
+    dtype = f"DFLOW_{name.upper()}" if name in ir.DTYPES else "DFLOW_DTYPE_OTHER"
+    return _Port(port.name, _Check(constant, str(port.spec), dtype, name, axes, port.optional))
+
+
+def _signature(udf: ir.PythonUdf, proc: ir.Proc) -> str:
+    name = f"{udf.name}.{proc.name}" if udf.is_class else udf.name
+    parameters = ", ".join(f"{port.name}: {port.spec}" if port.spec else port.name for port in proc.parameters)
+    outputs = ", ".join(str(port.spec or "any") for port in proc.outputs)
+    return f"{name}({parameters}) -> ({outputs})"
+
+
+def _proc(udf: ir.PythonUdf, index: int, proc: ir.Proc) -> _Proc:
+    names: dict[str, int] = {}
+    parameters = tuple(_port(port, f"kInput{at}", names) for at, port in enumerate(proc.parameters))
+    outputs = tuple(_port(port, f"kOutput{at}", names) for at, port in enumerate(proc.outputs))
+    return _Proc(proc.name, f"df_{index}_{slug(proc.name)}", _signature(udf, proc), len(names), parameters, outputs)
+
+
+@functools.lru_cache(maxsize=1024)
+def wrapper_source(udf: ir.PythonUdf) -> bytes:
+    return render("wrapper.cpp", udf=udf, procs=[_proc(udf, *each) for each in enumerate(udf.procs)])

@@ -1,0 +1,1 @@
+"""Checks and rewrites of the IR. Each pass is one function."""

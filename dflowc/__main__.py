@@ -1,0 +1,3 @@
+from dflowc._cli import main
+
+main()

@@ -1,0 +1,5 @@
+"""The `dflowc` command."""
+
+from dflowc._cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,175 @@
+"""The commands and their arguments. Exit status: 0; 1 for a failure; 2 for wrong usage."""
+
+import ast
+import dataclasses
+import importlib.metadata
+import json
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from dflowc._cli import terminal
+from dflowc._cli.doctor import examine
+from dflowc._cli.running import run_graph
+from dflowc._errors import DflowError
+from dflowc._graph.graphs import Report
+from dflowc._graph.loading import load
+from dflowc._graph.saving import save
+from dflowc._graph.source_file import SourceFile
+from dflowc.compiler.build import cache
+from dflowc.compiler.bundle.write import diff_sources
+
+app = typer.Typer(
+    help="Compile and run streaming pipelines of Python and C++ functions.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+File = Annotated[Path, typer.Argument(metavar="FILE", help="A Python file with UDFs and graphs.", readable=False)]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="NAME=VALUE", help="Bind a setting: a Python or JSON literal, or else text."),
+]
+
+
+def _value(text: str) -> Any:
+    if text in ("true", "false", "null"):
+        return json.loads(text)
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError):
+        return text
+
+
+def _settings(pairs: list[str] | None) -> dict[str, Any]:
+    settings = {}
+    for pair in pairs or ():
+        name, equals, text = pair.partition("=")
+        if not equals or not name.isidentifier():
+            raise typer.BadParameter(f"{pair!r} is not NAME=VALUE", param_hint="--set")
+        settings[name] = _value(text)
+    return settings
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"dflowc {importlib.metadata.version('dflowc')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def build(
+    file: File,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="DIR", help="By default generated/<stem of FILE>.")
+    ] = None,
+    emit_only: Annotated[bool, typer.Option("--emit-only", help="Write the sources; compile nothing.")] = False,
+    check: Annotated[bool, typer.Option("--check", help="Change nothing; fail if DIR's sources are stale.")] = False,
+    settings: Settings = None,
+) -> None:
+    """Build every UDF and graph in FILE into a bundle."""
+    directory = output or Path("generated", file.stem)
+    program = SourceFile(file, _settings(settings)).program()
+    if check:
+        program.require_valid()
+        if diff := diff_sources(program.module, directory):
+            print(diff, end="")
+            print(f"{directory} is stale: run the same command without --check", file=sys.stderr)
+            raise typer.Exit(1)
+        print(f"{directory} is up to date")
+        return
+    with terminal.build_progress() as progress:
+        save(program, directory, progress, emit_only=emit_only)
+    parts = f"{terminal.count(len(program.module.udfs), 'UDF')} and {terminal.count(len(program.recordings), 'graph')}"
+    print(f"{'wrote the sources of' if emit_only else 'built'} {parts} in {directory}")
+
+
+@app.command()
+def run(
+    source: Annotated[Path, typer.Argument(metavar="FILE-or-BUNDLE", readable=False)],
+    graph: Annotated[str | None, typer.Option("--graph", metavar="NAME", help="Which graph or UDF.")] = None,
+    inputs: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--input", "-i", metavar="PATH ...", help=".npy, .npz, .jsonl, images, or folders of them.", readable=False
+        ),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="DIR", help="Write each result there.")
+    ] = None,
+    settings: Settings = None,
+) -> None:
+    """Run a graph on files, one transaction each."""
+    values = _settings(settings)
+    chosen = load(source, graph).bind(**values) if source.is_dir() else SourceFile(source, values).graph(graph)
+    if not run_graph(chosen, inputs or [], output):
+        raise typer.Exit(1)
+
+
+@app.command()
+def check(
+    file: File,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    settings: Settings = None,
+) -> None:
+    """Validate every graph in FILE, without building."""
+    values = _settings(settings)
+    try:
+        with terminal.prints_to_stderr():
+            report = Report.of(SourceFile(file, values).program().issues())
+    except DflowError as error:
+        report = Report.of([error])
+    if as_json:
+        print(json.dumps({"format_version": 1, "ok": report.ok, **dataclasses.asdict(report)}, indent=2))
+    else:
+        print(f"{file}: {report}" if report.ok else report, file=sys.stdout if report.ok else sys.stderr)
+    raise typer.Exit(0 if report.ok else 1)
+
+
+@app.command()
+def doctor() -> None:
+    """Check the toolchain, by building and running a UDF."""
+    raise typer.Exit(0 if examine() else 1)
+
+
+@app.command()
+def clean() -> None:
+    """Empty the cache of built libraries."""
+    count, size = cache.clean()
+    print(f"removed {terminal.count(count, 'build')}, {size / 2**20:.1f} MiB, from {cache.cache_dir()}")
+
+
+def _expand_inputs(arguments: list[str]) -> list[str]:
+    """`-i a b` as `-i a -i b`, so that a shell's wildcard works there."""
+    expanded: list[str] = []
+    for argument in arguments:
+        if len(expanded) > 1 and expanded[-2] in ("-i", "--input") and not argument.startswith("-"):
+            expanded.append("-i")
+        expanded.append(argument)
+    return expanded
+
+
+def main() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(name)s: %(message)s"))
+    logger = logging.getLogger("dflowc")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        app(_expand_inputs(sys.argv[1:]), prog_name="dflowc")
+    except DflowError as error:
+        terminal.print_error(error)
+        sys.exit(1)

@@ -1,0 +1,72 @@
+"""`dflowc doctor`."""
+
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from dflowc._errors import DflowError, from_os_error
+from dflowc._graph.cpp import cpp_udf, get_include
+from dflowc._graph.graphs import graph
+from dflowc._graph.python import pyflow
+from dflowc.compiler.build import cache, toolchain
+from dflowc.compiler.emit.render import render
+
+
+def _version(command: Sequence[str | Path]) -> str:
+    shown = shlex.join(map(str, command))
+    try:
+        output = subprocess.run([*command, "--version"], capture_output=True, check=True, timeout=30).stdout
+    except (OSError, subprocess.SubprocessError) as error:
+        raise DflowError("build.toolchain", f"{shown} does not run: {error}", hint="install it again") from None
+    return f"{shown}: {output.decode(errors='replace').partition(chr(10))[0]}"
+
+
+def _cache() -> str:
+    folder = cache.cache_dir()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise from_os_error(error, f"write to {folder} (set DFLOWC_CACHE_DIR)") from None
+    return str(folder)
+
+
+def _trial() -> str:
+    # With a cache of its own, so that it proves the compiler and not an earlier build.
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["DFLOWC_CACHE_DIR"] = scratch
+        source = Path(scratch, "relay.cpp")
+        source.write_bytes(render("relay.cpp"))
+        relay, negate = cpp_udf(source, "Relay"), pyflow(np.negative)
+        result = graph(lambda x: relay()(negate(x))).run(np.arange(3))
+    if result.tolist() != [0, -1, -2]:
+        raise DflowError("build.toolchain", f"a trial graph gave {result}", hint="try another compiler in CXX")
+    return "a Python and a C++ UDF build and run"
+
+
+def examine() -> bool:
+    checks: dict[str, Callable[[], str]] = {
+        "python": lambda: f"{platform.python_version()}, NumPy {np.__version__}, {platform.machine()}",
+        "compiler": lambda: _version(toolchain.find_compiler().command),
+        "cmake": lambda: _version([toolchain.find_cmake()]),
+        "ninja": lambda: _version([toolchain.find_ninja()]),
+        "headers": get_include,
+        "cache": _cache,
+        "trial": _trial,
+    }
+    is_healthy = True
+    for name, check in checks.items():
+        if name == "trial" and not is_healthy:
+            break
+        try:
+            print(f"ok      {name:9}{check()}")
+        except DflowError as error:
+            is_healthy = False
+            print(f"FAILED  {name:9}{error}")
+    return is_healthy

@@ -1,0 +1,146 @@
+"""Reads the files of `dflowc run -i` as transactions."""
+
+import json
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dflowc._errors import DflowError, from_os_error
+
+_IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+_SUFFIXES = (".npy", ".npz", ".jsonl", *_IMAGES)
+_KINDS = f"dflowc run reads {', '.join(_SUFFIXES)}"
+
+
+@dataclass(frozen=True)
+class Item:
+    label: str
+    # One for each input of the graph, or why there are none.
+    values: tuple[Any, ...] | DflowError
+
+
+def _natural(path: Path) -> list[Any]:
+    """So that frame2 comes before frame10."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", path.name))]
+
+
+def expand(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+    """The files to read, and what the folders hold besides."""
+    files, skipped = [], []
+    for path in paths:
+        try:
+            path.stat()
+            children = sorted(path.iterdir(), key=_natural) if path.is_dir() else None
+        except OSError as error:
+            raise from_os_error(error, f"read {path}") from None
+        if children is None:
+            if path.suffix.lower() not in _SUFFIXES:
+                raise DflowError("io.parse", f"{path} is of no kind that can be read", hint=_KINDS)
+            files.append(path)
+            continue
+        shown = [child for child in children if not child.name.startswith(".")]
+        known = {child for child in shown if child.suffix.lower() in _SUFFIXES and not child.is_dir()}
+        if not known:
+            raise DflowError("io.file_not_found", f"{path} holds no file that can be read", hint=_KINDS)
+        files += [child for child in shown if child in known]
+        skipped += [child for child in shown if child not in known]
+    return files, skipped
+
+
+def is_one_item(path: Path) -> bool:
+    return path.suffix.lower() != ".jsonl"
+
+
+def _unreadable(label: object, problem: object, hint: str | None = None) -> DflowError:
+    return DflowError("io.parse", f"cannot read {label}: {problem}", hint=hint)
+
+
+def _spread(value: Any, names: Sequence[str], label: str) -> tuple[Any, ...]:
+    """One value for each input."""
+    if len(names) == 1:
+        return (value,)
+    if isinstance(value, Mapping) and set(value) == set(names):
+        return tuple(value[name] for name in names)
+    if isinstance(value, list) and len(value) == len(names):
+        return tuple(value)
+    has = f"has {', '.join(value)}" if isinstance(value, Mapping) else "does not have one value for each"
+    raise DflowError(
+        "misconfig.graph_shape",
+        f"the graph takes {', '.join(names)}, and {label} {has}",
+        hint="use a .npz file, or JSON objects, with the inputs' names as keys",
+    )
+
+
+def _read_arrays(path: Path, names: Sequence[str]) -> Any:
+    try:
+        loaded = np.load(path, allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return loaded
+        with loaded:
+            arrays = dict(loaded)
+    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        is_foreign = "pickle" in str(error)
+        raise _unreadable(path, "it is no NumPy file, or holds pickled objects" if is_foreign else error) from None
+    if len(names) == 1 and len(arrays) == 1:
+        return next(iter(arrays.values()))
+    is_positional = list(arrays) == [f"arr_{index}" for index in range(len(names))]
+    return list(arrays.values()) if is_positional else arrays
+
+
+def _read_image(path: Path) -> np.ndarray:
+    try:
+        from PIL import Image, ImageOps
+    except ImportError:
+        hint = "install dflowc with its `images` extra, or pip install pillow"
+        raise DflowError("build.plugin_missing", f"reading {path} needs Pillow", hint=hint) from None
+    with path.open("rb") as file:
+        try:
+            with Image.open(file) as image:
+                upright = ImageOps.exif_transpose(image)
+                if upright.mode.startswith("I;16"):
+                    # Pillow would clip it to white.
+                    upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+                if upright.mode in ("I", "F"):
+                    raise ValueError("its pixels have 32 bits; save it as .npy")
+                return np.asarray(upright.convert("RGB"))
+        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            problem = "it is not an image" if isinstance(error, Image.UnidentifiedImageError) else error
+            raise DflowError("codec.failed", f"cannot decode {path}: {problem}") from None
+
+
+def _read_lines(path: Path, names: Sequence[str]) -> Iterator[Item]:
+    with path.open(encoding="utf-8-sig") as file:
+        for number, line in enumerate(file, 1):
+            label = f"{path}:{number}"
+            if not line.strip():
+                continue
+            try:
+                yield Item(label, _spread(json.loads(line), names, label))
+            except DflowError as error:
+                yield Item(label, error)
+            except (ValueError, RecursionError) as error:
+                problem = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+                yield Item(label, _unreadable(label, problem, "each line must be one JSON value, in UTF-8"))
+
+
+def read_items(files: Sequence[Path], names: Sequence[str]) -> Iterator[Item]:
+    """A file or line that cannot be read is an item too, so that it costs the others nothing."""
+    for path in files:
+        try:
+            if not is_one_item(path):
+                yield from _read_lines(path, names)
+                continue
+            value = _read_image(path) if path.suffix.lower() in _IMAGES else _read_arrays(path, names)
+            yield Item(str(path), _spread(value, names, str(path)))
+        except DflowError as error:
+            yield Item(str(path), error)
+        except UnicodeDecodeError:
+            yield Item(str(path), _unreadable(path, "it is not UTF-8", "save it as UTF-8"))
+        except OSError as error:
+            yield Item(str(path), from_os_error(error, f"read {path}"))

@@ -1,0 +1,87 @@
+"""What the commands show. Progress appears only on a terminal, and users' text is never read as markup."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
+from rich.table import Table
+from rich.text import Text
+
+from dflowc import _spec
+from dflowc.compiler.build import libraries
+
+_SHOWN_ELEMENTS = 8
+_SHOWN_CHARACTERS = 400
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def print_error(error: BaseException, prefix: str = "") -> None:
+    print(f"{prefix}{error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+
+
+def prints_to_stderr() -> contextlib.AbstractContextManager[Any]:
+    return contextlib.redirect_stdout(sys.stderr)
+
+
+def _progress() -> Progress:
+    console = Console(stderr=True)
+    columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn())
+    return Progress(
+        *columns,
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+        redirect_stdout=sys.stdout.isatty(),
+    )
+
+
+@contextlib.contextmanager
+def build_progress() -> Iterator[libraries.Progress]:
+    with _progress() as bar:
+        task = bar.add_task("", total=None, visible=False)
+        yield lambda done, total, what: bar.update(
+            task, completed=done, total=total or None, description=f"building {what:.50}", visible=True
+        )
+
+
+@contextlib.contextmanager
+def run_progress(name: str, total: int | None) -> Iterator[Callable[[], None]]:
+    with _progress() as bar:
+        task = bar.add_task(f"running {name}", total=total)
+        yield lambda: bar.advance(task)
+
+
+def brief(value: Any) -> str:
+    """One line."""
+    if isinstance(value, np.ndarray):
+        elements = f" {value.tolist()}" if value.size <= _SHOWN_ELEMENTS else ""
+        return _spec.describe_value(value) + elements
+    if isinstance(value, dict):
+        return ", ".join(f"{key}={brief(item)}" for key, item in value.items())
+    if isinstance(value, tuple):
+        return f"({', '.join(map(brief, value))})"
+    text = " ".join((str(value) if isinstance(value, np.generic) else repr(value)).split("\n"))
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."
+
+
+def _duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    return f"{seconds * scale:.1f} {unit}"
+
+
+def print_nodes(stats: dict[str, Any]) -> None:
+    table = Table(box=None, pad_edge=False)
+    table.add_column("node", overflow="fold")
+    for heading in ("calls", "errors", "dropped", "mean call"):
+        table.add_column(heading, justify="right")
+    for name, node in stats["nodes"].items():
+        counts = (str(node[key]) for key in ("calls", "errors", "dropped"))
+        table.add_row(Text(name), *counts, _duration(node["mean_call_time"]))
+    Console().print(table)

@@ -1,0 +1,43 @@
+"""What a node runs, whatever its language, and how a graph's function gets at its procs."""
+
+import abc
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dflowc._graph.options import Options
+from dflowc.compiler import ir
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A UDF as a bundle has it."""
+
+    udf: ir.Udf
+    library: Path
+
+
+class Code(abc.ABC):
+    name: str
+    # Equal for two that could share a library and a pickle.
+    key: Hashable
+    stored: Stored | None = None
+    # The Python function or class that a node is made of, and the object to pickle for it.
+    target: Callable[..., Any] | None = None
+    public: Callable[..., Any] | None = None
+
+    @abc.abstractmethod
+    def use(self, options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """What calling the UDF does."""
+
+    @abc.abstractmethod
+    def default_procs(self, options: Options) -> list[ir.Proc]:
+        """Those to build when no graph says which."""
+
+    @abc.abstractmethod
+    def lower(self, udf_id: str, procs: tuple[ir.Proc, ...]) -> ir.Udf: ...
+
+    @abc.abstractmethod
+    def recipe(self) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+        """The public function, arguments and keywords that make it again, for a pickle."""

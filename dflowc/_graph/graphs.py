@@ -1,0 +1,246 @@
+"""`df.graph` and `df.Graph`."""
+
+import difflib
+import functools
+import inspect
+import operator
+import os
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dflowc._errors import DflowError
+from dflowc._graph import recorder as recording
+from dflowc._graph.annotations import Annotations, Scope, local_aliases, location_of
+from dflowc._graph.planning import make_plan
+from dflowc._graph.program import Program, lower
+from dflowc._graph.recorder import Recorder
+from dflowc._graph.recording import Recording, record
+from dflowc._graph.saving import save
+from dflowc._run import Run, limits
+from dflowc.compiler import ir
+from dflowc.compiler.build.libraries import Progress, no_progress
+from dflowc.compiler.describe import describe
+
+
+@dataclass(frozen=True)
+class Issue:
+    code: str
+    node: str | None
+    message: str
+    hint: str
+    # Expected beside received, or a traceback.
+    detail: str
+
+    def __str__(self) -> str:
+        return str(DflowError(self.code, self.message, detail=self.detail, hint=self.hint))
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `Graph.validate` found."""
+
+    issues: list[Issue]
+
+    @classmethod
+    def of(cls, errors: list[DflowError]) -> "Report":
+        keys = ("code", "node", "message", "hint", "detail")
+        return cls([Issue(*(error.report[key] for key in keys)) for error in errors])
+
+    @property
+    def ok(self) -> bool:
+        return not self.issues
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.issues)) or "no issues"
+
+
+@dataclass(frozen=True)
+class Definition:
+    """What a graph is before its settings are bound."""
+
+    function: Callable[..., Any]
+    name: str
+    signature: inspect.Signature
+    # How to pickle it.
+    recipe: tuple[Callable[..., Any], tuple[Any, ...]]
+    location: ir.Location | None = None
+    scope: Scope = field(default_factory=dict)
+    # Its inputs, where there are no annotations to read them from.
+    ports: tuple[ir.Port, ...] | None = None
+
+    @property
+    def settings(self) -> dict[str, inspect.Parameter]:
+        return {name: each for name, each in self.signature.parameters.items() if each.kind is each.KEYWORD_ONLY}
+
+    def takes(self, setting: str) -> bool:
+        parameters = self.signature.parameters.values()
+        return setting in self.settings or any(each.kind is each.VAR_KEYWORD for each in parameters)
+
+
+class Graph:
+    """A pipeline. Made by `@df.graph` or `df.load`."""
+
+    def __init__(self, definition: Definition, settings: Mapping[str, Any]) -> None:
+        self.name = definition.name
+        self.__doc__ = definition.function.__doc__
+        self._definition = definition
+        self._settings = settings
+        self._lock = threading.RLock()
+        self._recording: Recording | None = None
+
+    def __repr__(self) -> str:
+        settings = "".join(f", {name}={value!r}" for name, value in self._settings.items())
+        return f"<df.Graph {self.name}{settings}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not self._settings:
+            return self._definition.recipe
+        return operator.methodcaller("bind", **self._settings), (Graph(self._definition, {}),)
+
+    def __call__(self, /, *args: Any, **settings: Any) -> Any:
+        """Inside another graph, inlines this one."""
+        if (recorder := recording.active.get()) is None:
+            hint = f"use {self.name}.run(...) for one result, or {self.name}.start() for many"
+            raise recording.wiring_error(f"the graph {self.name} is called outside a graph", hint)
+        recorder.inlined.add(self._definition.function)
+        return self._definition.function(*args, **{**self._settings, **settings})
+
+    def bind(self, /, **values: Any) -> "Graph":
+        """A new graph, with these settings fixed."""
+        known = list(self._definition.settings)
+        for name in values:
+            if not self._definition.takes(name):
+                close = difflib.get_close_matches(name, known, n=1) or known
+                hint = f"it has {', '.join(close)}"
+                if not known:
+                    hint = "settings are keyword-only parameters; a bundle's were fixed when it was built"
+                raise DflowError("misconfig.option", f"{self.name} has no setting {name!r}", hint=hint)
+        return Graph(self._definition, {**self._settings, **values})
+
+    def validate(self) -> Report:
+        """Every issue that can be found without building or running. It does not raise."""
+        return Report.of(self._program().issues())
+
+    def describe(self) -> str:
+        """The nodes and their wiring, as text."""
+        program = self._program()
+        if issues := program.recordings[0].issues:
+            raise issues[0]
+        return describe(program.module, program.module.graphs[0])
+
+    def save(self, directory: str | os.PathLike[str]) -> None:
+        """Builds a bundle that `df.load` opens, wherever it is moved."""
+        save(self._program(), Path(directory), no_progress)
+
+    def start(
+        self,
+        queue_depth: int = 16,
+        overflow: str = "block",
+        memory_limit: int | None = None,
+        deploy: str | os.PathLike[str] | None = None,
+        trace: str | os.PathLike[str] | None = None,
+        dump: str | os.PathLike[str] | None = None,
+    ) -> Run:
+        """Validates, builds what is not cached, loads and initialises the nodes."""
+        absent = {"deploy": deploy, "trace": trace, "dump": dump, "overflow": None if overflow == "block" else overflow}
+        for name, value in absent.items():
+            if value is not None:
+                hint = "this version has only overflow='block'" if name == "overflow" else "leave it out"
+                raise DflowError("misconfig.option", f"{name}={value!r} is not available", hint=hint)
+        queue_depth = limits.check_count("queue_depth", queue_depth, limits.MAX_QUEUE_DEPTH)
+        if memory_limit is None:
+            memory_limit = limits.default_memory_limit()
+        memory_limit = limits.check_count("memory_limit", memory_limit, 2**63)
+        program = self._program()
+        program.require_valid()
+        plan = make_plan(program, program.libraries(no_progress))
+        return Run(plan, queue_depth=queue_depth, memory_limit=memory_limit)
+
+    def run(self, *values: Any, **meta: Any) -> Any:
+        """Starts the graph, runs one transaction and closes it. Without inputs, its results come as a list."""
+        with self.start() as run:
+            result = run(*values, **meta)
+        return result if values else [result]
+
+    def _program(self) -> Program:
+        return lower(self.name, [self._record()], self.name)
+
+    def _record(self) -> Recording:
+        with self._lock:
+            recorded = self._recording or _record_anew(self._definition, self._settings)
+            # A failure may have had a passing cause, such as a file that is there by now.
+            self._recording = None if recorded.issues else recorded
+        return recorded
+
+
+Graph.__module__ = "dflowc"
+
+
+def _record_anew(definition: Definition, settings: Mapping[str, Any]) -> Recording:
+    recorded = Recording(definition.name, definition.location, Recorder())
+    try:
+        recorded.inputs = _inputs(definition, recorded) if definition.ports is None else definition.ports
+    except DflowError as error:
+        recorded.issues.append(error)
+    for name in _unbound(definition, settings):
+        hint = f"call {definition.name}.bind({name}=...), or pass --set {name}=..."
+        recorded.issues.append(recorded.refuse("misconfig.option", f"has no value for its setting {name}", hint))
+    if not recorded.issues:
+        record(recorded, definition.function, settings)
+    return recorded
+
+
+def _inputs(definition: Definition, recorded: Recording) -> tuple[ir.Port, ...]:
+    parameters = definition.signature.parameters.values()
+    if any(each.kind is each.VAR_POSITIONAL for each in parameters):
+        hint = "name each input; a graph with *args can only be called inside another"
+        raise recorded.refuse("misconfig.graph_shape", "takes any number of inputs", hint)
+    annotations = Annotations(definition.function, definition.scope)
+    return tuple(annotations.parameter(each) for each in parameters if each.kind < each.VAR_POSITIONAL)
+
+
+def _unbound(definition: Definition, settings: Mapping[str, Any]) -> list[str]:
+    return [name for name, each in definition.settings.items() if each.default is each.empty and name not in settings]
+
+
+def graph(function: Callable[..., Any], /) -> Graph:
+    """Makes a function that wires UDFs a graph. Its positional parameters are inputs; keyword-only ones, settings."""
+    if not callable(function) or isinstance(function, type | Graph):
+        raise DflowError("misconfig.option", f"df.graph takes a function, not {function!r:.60}")
+    plain = function.func if isinstance(function, functools.partial) else function
+    name = getattr(plain, "__name__", "graph").strip("<>")
+    scope = local_aliases(recording.user_frame())
+    signature = inspect.signature(function)
+    return Graph(Definition(function, name, signature, (graph, (function,)), location_of(function), scope), {})
+
+
+graph.__module__ = "dflowc"
+
+
+# For the command line.
+
+
+def definition_of(graph: Graph) -> Definition:
+    return graph._definition
+
+
+def is_template(graph: Graph) -> bool:
+    """Whether it can only be used inside another graph, or once it is bound."""
+    parameters = graph._definition.signature.parameters.values()
+    takes_any = any(each.kind is each.VAR_POSITIONAL for each in parameters)
+    return takes_any or bool(_unbound(graph._definition, graph._settings))
+
+
+def recording_of(graph: Graph) -> Recording:
+    return graph._record()
+
+
+def prepare(graph: Graph, progress: Progress) -> ir.Graph:
+    """Builds what `start` would, and gives the graph's IR."""
+    program = graph._program()
+    program.require_valid()
+    program.libraries(progress)
+    return program.module.graphs[0]

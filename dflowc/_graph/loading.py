@@ -1,0 +1,149 @@
+"""`df.load`. A bundle's graph becomes a function that makes the stored calls again, so it is a graph like any other."""
+
+import inspect
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from dflowc._errors import DflowError, summarize, user_traceback
+from dflowc._graph import pickling
+from dflowc._graph.annotations import signature_of
+from dflowc._graph.code import Code, Stored
+from dflowc._graph.configured import parts_of
+from dflowc._graph.cpp import CppCode
+from dflowc._graph.graphs import Definition, Graph
+from dflowc._graph.python import PythonCode, as_configured
+from dflowc._graph.recorder import LiveArgument, active, wiring_error
+from dflowc.compiler import ir
+from dflowc.compiler.bundle import codec, layout
+from dflowc.compiler.bundle.read import Bundle, read_bundle
+
+_Parameter = inspect.Parameter
+
+
+def _unpickle(bundle: Bundle) -> dict[str, Any]:
+    if bundle.objects is None:
+        return {"udfs": {}, "graphs": {}}
+    try:
+        objects: dict[str, Any] = pickling.loads(bundle.objects)
+    except Exception as error:
+        hint = "install the packages that its UDFs import, in the versions that it was built with"
+        message = f"the Python UDFs of {bundle.directory} cannot be loaded: {summarize(error)}"
+        raise DflowError("build.load", message, detail=user_traceback(error), hint=hint) from error
+    return objects
+
+
+def _code(bundle: Bundle, udf: ir.Udf, objects: dict[str, Any]) -> Code:
+    stored = Stored(udf, bundle.libraries[udf.id])
+    if isinstance(udf, ir.CppUdf):
+        return CppCode(stored.library, udf.name, (), stored)
+    public = objects["udfs"][udf.id]
+    configured = as_configured(public)
+    code = PythonCode((configured and parts_of(configured)[0].target) or public, {}, stored)
+    code.public = public
+    return code
+
+
+def _inputs(count: int) -> list[inspect.Parameter]:
+    return [_Parameter(f"input_{index}", _Parameter.POSITIONAL_ONLY) for index in range(count)]
+
+
+def _replay(graph: ir.Graph, codes: dict[str, Code], objects: dict[str, Any]) -> Callable[..., Any]:
+    blank = {"constructors": {}, "constants": [(None,) * len(call.arguments) for call in graph.calls]}
+    values = objects["graphs"][graph.name] if objects["graphs"] else blank
+    calls = [
+        (call, list(zip(call.arguments, constants, strict=True)))
+        for call, constants in zip(graph.calls, values["constants"], strict=True)
+    ]
+
+    def replay(*inputs: Any) -> Any:
+        if len(inputs) != len(graph.inputs):
+            raise wiring_error(f"{graph.name} takes {len(graph.inputs)} input(s), but is given {len(inputs)}")
+        recorder = active.get()
+        assert recorder is not None
+        nodes = {}
+        for node in graph.nodes:
+            options = {"name": node.name, "queue_depth": node.queue_depth, "catch_exceptions": node.catch_exceptions}
+            live = nodes[node.name] = recorder.add_node(codes[node.udf], options)
+            live.attributes = node.attributes
+            live.args, live.kwargs = values["constructors"].get(node.name, ((), {}))
+        streams = list(inputs)
+        for call, pairs in calls:
+            live = nodes[call.node]
+            assert live.code.stored is not None
+            arguments = [
+                LiveArgument(constant if each.stream is None else streams[each.stream], each.parameter, each.keyword)
+                for each, constant in pairs
+            ]
+            streams += recorder.add_call(live, ir.find_proc(live.code.stored.udf, call.proc), arguments)
+        outputs = tuple(streams[index] for index in graph.outputs)
+        if graph.returns == "dict":
+            return dict(zip(graph.output_keys, outputs, strict=True))
+        return outputs if graph.returns == "tuple" else next(iter(outputs), None)
+
+    return replay
+
+
+def one_node(code: Code, procs: list[ir.Proc], options: dict[str, Any], recipe: Any) -> Graph:
+    """A graph of one call. What the UDF is constructed with, or its further parameters, are the graph's settings."""
+    names = [proc.name for proc in procs]
+    if ir.CALL not in names and len(names) != 1:
+        message = f"{code.name} has the procs {', '.join(names)}, so it is no graph by itself"
+        raise DflowError("misconfig.graph_shape", message, hint="write a @df.graph function that calls them")
+    proc = ir.CALL if ir.CALL in names else names[0]
+    is_function = isinstance(code, PythonCode) and not code.is_class
+    inputs, others = ["input"], [_Parameter("attributes", _Parameter.VAR_KEYWORD)]
+    if isinstance(code, PythonCode):
+        parameters = list(signature_of(code.function(proc)).parameters.values())
+        positional = [each for each in parameters if each.kind <= each.VAR_POSITIONAL]
+        inputs = [each.name for each in positional if each.default is each.empty] or [
+            each.name for each in positional[:1]
+        ]
+        others = parameters[len(inputs) :] if is_function else list(signature_of(code.target).parameters.values())
+    settings = [
+        each if each.kind is each.VAR_KEYWORD else each.replace(kind=each.KEYWORD_ONLY)
+        for each in others
+        if each.kind not in (each.POSITIONAL_ONLY, each.VAR_POSITIONAL)
+    ]
+
+    def call(*streams: Any, **values: Any) -> Any:
+        if is_function:
+            return code.use(options, streams, values)
+        return getattr(code.use(options, (), values), proc)(*streams)
+
+    signature = inspect.Signature([*_inputs(len(inputs)), *settings])
+    return Graph(Definition(call, code.name, signature, recipe, ports=tuple(map(ir.Port, inputs))), {})
+
+
+def choose(name: str | None, main: str | None, graphs: list[str], udfs: list[str], where: object) -> str:
+    """The graph or UDF that is meant."""
+    if name is None and (main or (not graphs and len(udfs) == 1)):
+        return main or udfs[0]
+    if name is not None and name in graphs + udfs:
+        return name
+    problem = f"has nothing called {name!r}" if name is not None else "has no single graph, so one must be named"
+    hint = f"graphs: {', '.join(graphs) or 'none'}; UDFs: {', '.join(udfs) or 'none'}"
+    raise DflowError("misconfig.option", f"{where} {problem}", hint=hint)
+
+
+def load(directory: str | os.PathLike[str], name: str | None = None) -> Graph:
+    """A bundle's graph, or a one-node graph of the named or only UDF. A bundle is code: loading one runs it."""
+    bundle = read_bundle(Path(directory))
+    module = bundle.module
+    graphs, udfs = {graph.name: graph for graph in module.graphs}, {udf.id: udf for udf in module.udfs}
+    name = choose(name, module.main, list(graphs), list(udfs), directory)
+    recipe = (load, (str(bundle.directory), name))
+    objects = _unpickle(bundle)
+    try:
+        codes = {udf.id: _code(bundle, udf, objects) for udf in module.udfs}
+        if name not in graphs:
+            return one_node(codes[name], list(udfs[name].procs), {}, recipe)
+        function = _replay(graphs[name], codes, objects)
+    except (LookupError, ValueError) as error:
+        raise codec.damaged(bundle.directory / layout.GRAPH, f"it disagrees with {layout.OBJECTS}") from error
+    inputs = graphs[name].inputs
+    return Graph(Definition(function, name, inspect.Signature(_inputs(len(inputs))), recipe, ports=inputs), {})
+
+
+load.__module__ = "dflowc"

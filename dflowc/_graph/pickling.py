@@ -1,0 +1,124 @@
+"""Pickles UDFs so that they load without the user's source tree, and with no private name of ours in them."""
+
+import contextlib
+import functools
+import io
+import pickle
+import site
+import sys
+import sysconfig
+import threading
+import types
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from dflowc._graph.configured import parts_of
+from dflowc._graph.python import as_configured, is_marked_class, pyflow, unmarked
+from dflowc._graph.recorder import active
+
+# cloudpickle's list of modules to pickle by value is the whole process's.
+_registry_lock = threading.RLock()
+# cloudpickle resolves a class that this process already has to that class, and would then overwrite its methods.
+_complete_classes: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+def _project_modules() -> dict[str, types.ModuleType]:
+    """Modules whose source is neither Python's own nor installed."""
+    folders = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
+    installed = tuple(f"{folder}/" for folder in (*folders, *site.getsitepackages(), site.getusersitepackages()))
+    return {
+        name: module
+        for name, module in list(sys.modules.items())
+        if isinstance(module, types.ModuleType)
+        and isinstance(file := vars(module).get("__file__"), str)
+        and file.endswith(".py")
+        and not file.startswith(installed)
+        and {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+        and name.partition(".")[0] != "dflowc"
+        and name == module.__name__
+    }
+
+
+@contextlib.contextmanager
+def _by_value(modules: dict[str, types.ModuleType]) -> Iterator[None]:
+    with _registry_lock:
+        added = set(modules) - cloudpickle.list_registry_pickle_by_value()
+        for name in added:
+            cloudpickle.register_pickle_by_value(modules[name])
+        try:
+            yield
+        finally:
+            for name in added:
+                cloudpickle.unregister_pickle_by_value(modules[name])
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, project: dict[str, types.ModuleType]) -> None:
+        super().__init__(file, protocol=5)
+        self.decorated_classes: list[tuple[type, dict[str, Any]]] = []
+        self._project = project
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.ModuleType) and self._project.get(value.__name__) is value:
+            # Filled after it is made, since modules refer to each other.
+            left_out = ("__builtins__", "__loader__", "__spec__")
+            contents = {name: item for name, item in vars(value).items() if name not in left_out}
+            return types.ModuleType, (value.__name__,), contents
+        reduced = super().reducer_override(value)
+        if reduced is NotImplemented:
+            return reduced
+        if isinstance(value, type):
+            _complete_classes.add(value)
+        if isinstance(value, type) and not is_marked_class(value):
+            return reduced
+        if (configured := as_configured(value)) is None:
+            return reduced
+        code, options = parts_of(configured)
+        if not isinstance(value, type):
+            return functools.partial(pyflow, **options), (code.target,)
+        self.decorated_classes.append((value, dict(options)))
+        make, arguments, (attributes, slots), *rest = reduced
+        return make, arguments, (unmarked(value, attributes), slots), *rest
+
+
+def dumps(value: Any) -> bytes:
+    """Two pickles with one memo: the value, and the classes in it that are to be decorated again."""
+    file = io.BytesIO()
+    project = _project_modules()
+    with _by_value(project):
+        pickler = _Pickler(file, project)
+        pickler.dump(value)
+        pickler.dump(list(pickler.decorated_classes))
+    return file.getvalue()
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if not (module.startswith("cloudpickle") and name == "_class_setstate"):
+            return found
+
+        def set_state_once(cls: type, state: Any) -> None:
+            if cls not in _complete_classes:
+                found(cls, state)
+                _complete_classes.add(cls)
+
+        return set_state_once
+
+
+def loads(data: bytes) -> Any:
+    unpickler = _Unpickler(io.BytesIO(data))
+    # A graph's function may load a bundle, whose objects are not nodes.
+    token = active.set(None)
+    try:
+        value = unpickler.load()
+        for cls, options in unpickler.load():
+            if not is_marked_class(cls):
+                pyflow(**options)(cls)
+    finally:
+        active.reset(token)
+    return value

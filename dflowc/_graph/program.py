@@ -1,0 +1,115 @@
+"""Recorded graphs as IR, beside the live objects that the IR leaves out."""
+
+import itertools
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dflowc._errors import DflowError
+from dflowc._graph.code import Code
+from dflowc._graph.options import Options
+from dflowc._graph.recording import Recording
+from dflowc.compiler import ir
+from dflowc.compiler.build.libraries import Progress, build_libraries
+from dflowc.compiler.emit.project import source_kind
+from dflowc.compiler.passes.check_specs import check_specs
+from dflowc.compiler.wiring import resolve
+
+
+@dataclass(frozen=True)
+class Program:
+    module: ir.Module
+    # By UDF id.
+    codes: Mapping[str, Code]
+    # One for each of the module's graphs.
+    recordings: Sequence[Recording]
+
+    def issues(self) -> list[DflowError]:
+        found = []
+        for graph, recording in zip(self.module.graphs, self.recordings, strict=True):
+            found += [*recording.issues, *check_specs(resolve(self.module, graph))]
+        for udf in self.module.udfs:
+            try:
+                if isinstance(udf, ir.CppUdf):
+                    source_kind(udf)
+            except DflowError as error:
+                found.append(error)
+        return found
+
+    def require_valid(self) -> None:
+        if issues := self.issues():
+            first, *others = issues
+            for other in others:
+                first.add_note(f"also {other.code}: {other.report['message']}")
+            raise first
+
+    def libraries(self, progress: Progress) -> dict[str, Path]:
+        stored = {udf_id: code.stored.library for udf_id, code in self.codes.items() if code.stored}
+        return stored | build_libraries((udf for udf in self.module.udfs if udf.id not in stored), progress)
+
+
+@dataclass
+class _Entry:
+    id: str
+    code: Code
+    procs: dict[str, ir.Proc] = field(default_factory=dict)
+
+
+class _UdfTable:
+    """One entry for each UDF, however many nodes use it."""
+
+    def __init__(self) -> None:
+        self.entries: dict[Hashable, _Entry] = {}
+
+    def entry(self, code: Code, options: Options) -> _Entry:
+        key = (code.key, repr(options.get("outputs")))
+        if key not in self.entries:
+            taken = {entry.id for entry in self.entries.values()}
+            names = itertools.chain([code.name], (f"{code.name}_{number}" for number in itertools.count(2)))
+            self.entries[key] = _Entry(next(name for name in names if name not in taken), code)
+        return self.entries[key]
+
+
+def _lower_graph(recording: Recording, table: _UdfTable) -> ir.Graph:
+    calls = recording.recorder.calls
+    for call in calls:
+        table.entry(call.node.code, call.node.options).procs[call.proc.name] = call.proc
+    called = {call.node for call in calls}
+    nodes = tuple(
+        ir.Node(
+            node.name,
+            table.entry(node.code, node.options).id,
+            node.attributes,
+            node.options.get("queue_depth"),
+            bool(node.options.get("catch_exceptions")),
+            node.location,
+        )
+        for node in recording.recorder.nodes.values()
+        if node in called
+    )
+    return ir.Graph(
+        recording.name,
+        recording.inputs,
+        nodes,
+        tuple(call.call for call in calls),
+        recording.outputs,
+        recording.returns,
+        recording.output_keys,
+        recording.location,
+    )
+
+
+def lower(
+    name: str, recordings: Sequence[Recording], main: str | None, udfs: Iterable[tuple[Code, Options]] = ()
+) -> Program:
+    """`udfs` are built even if no graph uses them."""
+    table = _UdfTable()
+    graphs = tuple(_lower_graph(recording, table) for recording in recordings)
+    for code, options in udfs:
+        if not (entry := table.entry(code, options)).procs:
+            entry.procs = {proc.name: proc for proc in code.default_procs(options)}
+    entries = [entry for entry in table.entries.values() if entry.procs]
+    lowered = tuple(
+        entry.code.lower(entry.id, tuple(proc for _, proc in sorted(entry.procs.items()))) for entry in entries
+    )
+    return Program(ir.Module(name, lowered, graphs, main), {entry.id: entry.code for entry in entries}, recordings)

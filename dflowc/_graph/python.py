@@ -1,0 +1,287 @@
+"""`df.pyflow`."""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ParamSpec, Protocol, TypeVar, overload
+
+from dflowc import _spec
+from dflowc._errors import DflowError
+from dflowc._graph import recorder as recording
+from dflowc._graph.annotations import Annotations, Scope, innermost, local_aliases, location_of, signature_of
+from dflowc._graph.code import Code, Stored
+from dflowc._graph.configured import Configured, parts_of
+from dflowc._graph.options import Options, check_options, output_count
+from dflowc._graph.recorder import Instance, LiveArgument, LiveNode, Recorder, Stream, wiring_error
+from dflowc.compiler import ir
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_R_co = TypeVar("_R_co", covariant=True)
+_C = TypeVar("_C", bound=type)
+
+# The attribute under which a decorated function, or a decorated class's `__new__`, has its definition.
+_MARK = "_dflowc_udf"
+
+
+class FunctionUdf(Protocol[_P, _R_co]):
+    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R_co: ...
+    def options(self, **options: Any) -> "FunctionUdf[_P, _R_co]": ...
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(self, udf: _C, /) -> _C: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, udf: Callable[_P, _R], /) -> FunctionUdf[_P, _R]: ...
+
+
+def _name_of(target: Any) -> str:
+    while isinstance(target, functools.partial):
+        target = target.func
+    return str(getattr(target, "__name__", type(target).__name__)).strip("<>")
+
+
+class PythonCode(Code):
+    target: Callable[..., Any]
+
+    def __init__(self, target: Callable[..., Any], scope: Scope, stored: Stored | None = None) -> None:
+        self.target = self.public = target
+        self.name = stored.udf.name if stored else _name_of(target)
+        self.key = (id(target), stored and stored.library)
+        self.stored = stored
+        self.scope = scope
+        self.is_class = inspect.isclass(target)
+        self._procs: dict[tuple[str, int | None], ir.Proc] = {}
+
+    def use(self, options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (recorder := recording.active.get()) is None:
+            return self.target(*args, **kwargs)
+        node = recorder.add_node(self, options)
+        if not self.is_class:
+            return self._call(recorder, node, ir.CALL, args, kwargs)
+        node.args, node.kwargs = args, kwargs
+        if recording.holds_stream((args, kwargs)):
+            hint = f"construct it with its settings, then call it with streams: {self.name}(...)(stream)"
+            raise wiring_error(f"the constructor of {node.name} is given a stream", hint, node.name)
+        try:
+            signature_of(self.target).bind(*args, **kwargs)
+        except TypeError as error:
+            recorder.issues.append(wiring_error(f"{node.name} cannot be constructed: {error}", node=node.name))
+        return Instance(node, self._call)
+
+    def default_procs(self, options: Options) -> list[ir.Proc]:
+        names = [ir.CALL]
+        if self.is_class and self._method(ir.CALL) is None:
+            public = (name for name in dir(self.target) if not name.startswith("_"))
+            names = [name for name in public if name not in ("close", "options") and self._method(name)]
+        return [self.proc(name, options) for name in names]
+
+    def lower(self, udf_id: str, procs: tuple[ir.Proc, ...]) -> ir.Udf:
+        location = procs[0].location
+        source_name = Path(location.file).name if location else "a library"
+        if self.stored and isinstance(self.stored.udf, ir.PythonUdf):
+            procs, source_name = self.stored.udf.procs, self.stored.udf.source_name
+        return ir.PythonUdf(udf_id, self.name, self.is_class, procs, source_name, location)
+
+    def recipe(self) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+        return pyflow, (self.public,), {}
+
+    def _method(self, name: str) -> Callable[..., Any] | None:
+        """As an instance would have it: without `self`."""
+        assert isinstance(self.target, type)
+        found = next((vars(base)[name] for base in self.target.__mro__ if name in vars(base)), None)
+        if isinstance(found, staticmethod | classmethod):
+            return found.__get__(None, self.target)
+        if not callable(found) or inspect.isclass(found):
+            return None
+        return types.MethodType(found, object()) if hasattr(type(found), "__get__") else found
+
+    def function(self, proc: str) -> Callable[..., Any]:
+        function = self._method(proc) if self.is_class else self.target
+        if function is None or proc == "close":
+            problem = "is called when the run closes, not by the graph" if function else "is not a method"
+            raise wiring_error(f"{self.name}.{proc} {problem}", node=self.name)
+        return function
+
+    def proc(self, name: str, options: Options) -> ir.Proc:
+        if self.stored:
+            return ir.find_proc(self.stored.udf, name)
+        key = (name, output_count(options, name))
+        if key not in self._procs:
+            self._procs[key] = self._read_proc(*key)
+        return self._procs[key]
+
+    def _read_proc(self, name: str, count: int | None) -> ir.Proc:
+        function = self.function(name)
+        location = location_of(function)
+        plain = innermost(function)
+        if inspect.iscoroutinefunction(plain) or inspect.isasyncgenfunction(plain):
+            hint = "write a plain function, which has a thread to block; await run.submit() to call the graph"
+            raise DflowError("build.unsupported", f"{self.name} is async, at {location}", node=self.name, hint=hint)
+        if inspect.isgeneratorfunction(plain):
+            message = f"{self.name} is a generator, at {location}"
+            raise DflowError("build.unsupported", message, node=self.name, hint="return a list")
+        signature, annotations = signature_of(function), Annotations(function, self.scope)
+        parameters = tuple(map(annotations.parameter, signature.parameters.values()))
+        return ir.Proc(name, parameters, annotations.outputs(signature.return_annotation, count), location)
+
+    def _call(
+        self, recorder: Recorder, node: LiveNode, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        signature, proc = signature_of(self.function(name)), self.proc(name, node.options)
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError as error:
+            hint = f"it takes ({', '.join(signature.parameters)})"
+            recorder.issues.append(wiring_error(f"{node.name} cannot be called so: {error}", hint, node.name))
+            arguments = []
+        else:
+            arguments = _match_parameters(signature, args, kwargs)
+            recorder.issues += _check_constants(node, proc, arguments)
+        return recording.as_result(recorder.add_call(node, proc, arguments))
+
+
+def _match_parameters(signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[LiveArgument]:
+    parameters = list(signature.parameters.values())
+    rest = next((at for at, each in enumerate(parameters) if each.kind is each.VAR_POSITIONAL), len(args))
+    named = {
+        each.name: at
+        for at, each in enumerate(parameters)
+        if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+    }
+    return [
+        *(LiveArgument(value, min(at, rest)) for at, value in enumerate(args)),
+        *(LiveArgument(value, named.get(key, len(parameters) - 1), key) for key, value in kwargs.items()),
+    ]
+
+
+def _check_constants(node: LiveNode, proc: ir.Proc, arguments: list[LiveArgument]) -> list[DflowError]:
+    errors = []
+    named_sizes: dict[str, int] = {}
+    for argument in arguments:
+        port, value = proc.parameters[argument.parameter], argument.value
+        if port.spec is None or isinstance(value, Stream) or (value is None and port.optional):
+            continue
+        if not _spec.accepts(port.spec, value, named_sizes):
+            detail = _spec.compare(
+                (str(port.spec), f"{node.name}({port.name}), {proc.location}"),
+                (_spec.describe_value(value), f"a constant, {recording.user_location()}"),
+            )
+            message = f"{node.name} cannot take the constant for {port.name}"
+            errors.append(DflowError("misconfig.type", message, node=node.name, detail=detail))
+    return errors
+
+
+def _wrap_function(code: PythonCode, options: Options) -> Callable[..., Any]:
+    target = code.target
+
+    @functools.wraps(target)
+    def udf(*args: Any, **kwargs: Any) -> Any:
+        return target(*args, **kwargs) if recording.active.get() is None else code.use(options, args, kwargs)
+
+    configured = Configured(code, options)
+    vars(udf).update({_MARK: configured, "options": configured.options})
+    code.public = udf
+    return udf
+
+
+class _ClassOptions:
+    """`Class.options`. An instance's own attribute of that name hides it."""
+
+    def __get__(self, instance: object, owner: type) -> Callable[..., Configured]:
+        configured = as_configured(owner)
+        assert configured is not None
+        return configured.options
+
+
+def _mark_class(cls: type, code: PythonCode, options: Options) -> None:
+    """Makes constructing it, inside a graph, add a node. It stays the user's own class."""
+    own_new = vars(cls).get("__new__")
+    looks_like = cls.__new__ if inspect.isfunction(cls.__new__) else cls.__init__  # type: ignore[misc]
+
+    def __new__(klass: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if recording.active.get() is not None and (configured := as_configured(klass)):
+            return configured(*args, **kwargs)
+        create = own_new or super(cls, klass).__new__  # type: ignore[arg-type]
+        if create is not object.__new__:
+            return create(klass, *args, **kwargs)
+        if (args or kwargs) and klass.__init__ is object.__init__:
+            raise TypeError(f"{klass.__name__}() takes no arguments")
+        return create(klass)
+
+    # For inspect.signature(cls).
+    vars(__new__).update({_MARK: Configured(code, options), "own_new": own_new})
+    vars(__new__)["__wrapped__"] = (lambda cls: None) if looks_like is object.__init__ else looks_like
+    cls.__new__ = staticmethod(__new__)  # type: ignore[method-assign]
+    if not any("options" in vars(base) for base in cls.__mro__):
+        cls.options = _ClassOptions()  # type: ignore[attr-defined]
+
+
+def unmarked(cls: type, attributes: dict[str, Any]) -> dict[str, Any]:
+    """A decorated class's attributes as the user wrote them."""
+    own_new = vars(cls.__new__)["own_new"]
+    kept = {name: value for name, value in attributes.items() if not isinstance(value, _ClassOptions)}
+    del kept["__new__"]
+    return {**kept, "__new__": own_new} if own_new else kept
+
+
+def is_marked_class(cls: type) -> bool:
+    return "__new__" in vars(cls) and hasattr(cls.__new__, _MARK)
+
+
+def as_configured(udf: Any) -> Configured | None:
+    """The code and options of a UDF. None for any other object."""
+    if isinstance(udf, Configured):
+        return udf
+    if isinstance(udf, types.FunctionType):
+        configured: Configured | None = vars(udf).get(_MARK)
+        # Another decorator on top copies the mark, but is not the UDF.
+        return configured if configured and parts_of(configured)[0].public is udf else None
+    if not isinstance(udf, type) or (base := next(filter(is_marked_class, udf.__mro__), None)) is None:
+        return None
+    configured = getattr(base.__new__, _MARK)
+    assert configured is not None
+    code, options = parts_of(configured)
+    assert isinstance(code, PythonCode)
+    return configured if base is udf else Configured(PythonCode(udf, code.scope), {**options, "name": None})
+
+
+def _declare(udf: Any, options: Options, *, is_decorator: bool) -> Any:
+    configured = as_configured(udf)
+    if configured is not None and (not isinstance(udf, type) or is_marked_class(udf)):
+        return configured.options(**options) if options else udf
+    if not callable(udf):
+        hint = 'options are keywords: @df.pyflow(name="...")'
+        raise DflowError("misconfig.option", f"pyflow takes a function or a class, not {udf!r:.60}", hint=hint)
+    code = PythonCode(udf, local_aliases(recording.user_frame()))
+    options = check_options(options, code.name)
+    if options.get("catch_exceptions"):
+        message = f"{code.name}: catch_exceptions is for C++ UDFs, which can call GetException"
+        raise DflowError("misconfig.option", message, node=code.name)
+    if not code.is_class:
+        return _wrap_function(code, options)
+    is_heap_type = udf.__flags__ & (1 << 9) and not udf.__flags__ & (1 << 8)
+    if not (is_decorator and is_heap_type):
+        return Configured(code, options)
+    _mark_class(udf, code, options)
+    return udf
+
+
+@overload
+def pyflow(udf: _C, /, **options: Any) -> _C: ...  # type: ignore[overload-overlap]
+@overload
+def pyflow(udf: Callable[_P, _R], /, **options: Any) -> FunctionUdf[_P, _R]: ...
+@overload
+def pyflow(**options: Any) -> _Decorator: ...
+def pyflow(udf: Any = None, /, **options: Any) -> Any:
+    """Makes a function or class a UDF: inside a graph, calling it adds a node. Elsewhere it is unchanged."""
+    if udf is None:
+        check_options(options, None)
+        return functools.partial(_declare, options=options, is_decorator=True)
+    return _declare(udf, options, is_decorator=not options)
+
+
+pyflow.__module__ = "dflowc"

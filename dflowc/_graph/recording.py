@@ -1,0 +1,99 @@
+"""Runs a graph's function once, to see what it wires."""
+
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from dflowc._errors import DflowError, is_our_file, summarize, user_traceback
+from dflowc._graph.recorder import Recorder, Stream, active
+from dflowc.compiler import ir
+
+
+@dataclass
+class Recording:
+    name: str
+    location: ir.Location | None
+    recorder: Recorder
+    inputs: tuple[ir.Port, ...] = ()
+    outputs: tuple[int, ...] = ()
+    returns: Literal["nothing", "stream", "tuple", "dict"] = "nothing"
+    output_keys: tuple[str, ...] = ()
+
+    @property
+    def issues(self) -> list[DflowError]:
+        return self.recorder.issues
+
+    def refuse(self, code: str, problem: str, hint: str) -> DflowError:
+        place = f", at {self.location}" if self.location else ""
+        return DflowError(code, f"{self.name} {problem}{place}", hint=hint)
+
+
+def last_user_line(error: BaseException) -> str:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_our_file(frame.filename)]
+    return f"{Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
+
+
+def with_user_line(error: DflowError) -> DflowError:
+    """Makes an error that was raised under the user's code say where, since its traceback may not be shown."""
+    line = last_user_line(error)
+    if line and line not in error.report["message"]:
+        error.report["message"] += f", at {line}"
+        error.args = (error.report["message"],)
+    return error
+
+
+def record(recording: Recording, function: Callable[..., Any], settings: Mapping[str, Any]) -> None:
+    """Fills in the recording. Whatever goes wrong becomes one of its issues."""
+    recorder = recording.recorder
+    token = active.set(recorder)
+    try:
+        result = function(*(recorder.new_stream(port.name) for port in recording.inputs), **settings)
+        _take_outputs(recording, result)
+    except DflowError as error:
+        recorder.issues.append(with_user_line(error))
+    except Exception as error:
+        recorder.issues.append(_from_exception(recording, error))
+    else:
+        called = {call.node for call in recorder.calls}
+        for node in recorder.nodes.values():
+            if node not in called:
+                message = f"{node.name} is constructed and never called, at {node.location}"
+                hint = f"call it with streams: {node.code.name}(...)(stream)"
+                recorder.issues.append(DflowError("misconfig.graph_shape", message, node=node.name, hint=hint))
+    finally:
+        active.reset(token)
+
+
+def _from_exception(recording: Recording, error: Exception) -> DflowError:
+    hint = None
+    if isinstance(error, RecursionError):
+        hint = "a graph has no cycles, and cannot contain itself"
+    elif "Stream" in str(error):
+        hint = "a stream has no value while the graph is wired: compute inside a @df.pyflow function"
+    issue = DflowError(
+        "misconfig.graph_shape",
+        f"{recording.name} raised {summarize(error)}, at {last_user_line(error) or recording.location}",
+        detail=user_traceback(error),
+        hint=hint,
+    )
+    issue.__cause__ = error
+    return issue
+
+
+def _take_outputs(recording: Recording, result: Any) -> None:
+    streams = [result]
+    if result is None:
+        streams = []
+    elif isinstance(result, tuple | list):
+        recording.returns, streams = "tuple", list(result)
+    elif isinstance(result, dict) and all(isinstance(key, str) for key in result):
+        recording.returns, recording.output_keys, streams = "dict", tuple(result), list(result.values())
+    else:
+        recording.returns = "stream"
+    for stream in streams:
+        if not isinstance(stream, Stream):
+            hint = "return a stream, a tuple of streams, a dict of streams with str keys, or nothing"
+            raise recording.refuse("misconfig.graph_shape", f"returns {stream!r:.60}, which is no stream", hint)
+    recording.outputs = tuple(map(recording.recorder.index_of, streams))

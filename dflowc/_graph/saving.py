@@ -1,0 +1,77 @@
+"""Builds a program into a bundle."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from dflowc._errors import DflowError, summarize
+from dflowc._graph import pickling
+from dflowc._graph.annotations import innermost
+from dflowc._graph.program import Program
+from dflowc.compiler import ir
+from dflowc.compiler.build.libraries import Progress
+from dflowc.compiler.bundle.write import built_files, write_bundle
+
+
+def _objects(program: Program) -> dict[str, Any]:
+    """One pickle holds them all, so that what UDFs share stays shared."""
+    return {
+        "udfs": {udf_id: code.public for udf_id, code in program.codes.items() if code.public is not None},
+        "graphs": {
+            each.name: {
+                "constructors": {name: (node.args, node.kwargs) for name, node in each.recorder.nodes.items()},
+                "constants": [call.constants for call in each.recorder.calls],
+            }
+            for each in program.recordings
+        },
+    }
+
+
+def _references(target: Any) -> Iterator[tuple[str, Any]]:
+    """The globals and closure variables of a function, or of a class's methods."""
+    for function in vars(target).values() if isinstance(target, type) else [target]:
+        plain = innermost(function) if callable(function) else None
+        if (code := getattr(plain, "__code__", None)) is not None:
+            cells = zip(code.co_freevars, getattr(plain, "__closure__", None) or (), strict=False)
+            yield from ((name, cell.cell_contents) for name, cell in cells if name != "__class__")
+            names = getattr(plain, "__globals__", {})
+            yield from ((name, names[name]) for name in code.co_names if name in names)
+
+
+def _suspects(program: Program) -> Iterator[tuple[str, str, ir.Location | None, Any]]:
+    """Each part that could be at fault, the smallest first: node, description, place and value."""
+    for udf in program.module.udfs:
+        if (code := program.codes[udf.id]).target is not None:
+            for name, value in _references(code.target):
+                if value is not code.public:
+                    yield udf.id, f"{name}, which {udf.id} uses,", udf.location, value
+            yield udf.id, udf.id, udf.location, code.public
+    for recording in program.recordings:
+        for node in recording.recorder.nodes.values():
+            yield node.name, f"an argument of the constructor of {node.name}", node.location, (node.args, node.kwargs)
+        for call in recording.recorder.calls:
+            yield call.node.name, f"a constant given to {call.node.name}", call.call.location, call.constants
+
+
+def _pickle(program: Program) -> bytes | None:
+    if not any(isinstance(udf, ir.PythonUdf) for udf in program.module.udfs):
+        return None
+    try:
+        return pickling.dumps(_objects(program))
+    except Exception as whole:
+        for node, what, location, value in _suspects(program):
+            try:
+                pickling.dumps(value)
+            except Exception as error:
+                message = f"{what} cannot be pickled, at {location}: {summarize(error)}"
+                raise DflowError("build.pickle", message, node=node) from error
+        raise DflowError("build.pickle", f"the UDFs cannot be pickled: {summarize(whole)}") from whole
+
+
+def save(program: Program, directory: Path, progress: Progress, *, emit_only: bool = False) -> None:
+    program.require_valid()
+    built = {}
+    if not emit_only:
+        objects = _pickle(program)
+        built = built_files(program.module, program.libraries(progress), objects)
+    write_bundle(program.module, directory, built)
