@@ -3,7 +3,7 @@ cmake_minimum_required(VERSION 3.24)
 project(dflow_runtime C)
 
 option(DFLOW_TESTS "Build the C tests" OFF)
-option(DFLOW_BRIDGE "Build the Python extension" ${SKBUILD})
+option(DFLOW_BRIDGE "Build the Python extension" OFF)
 set(DFLOW_SANITIZE "" CACHE STRING "What to pass to -fsanitize")
 
 set(CMAKE_C_STANDARD 11)
@@ -29,7 +29,7 @@ target_compile_definitions(dflow_runtime PUBLIC _GNU_SOURCE=1)
 target_compile_options(dflow_runtime PRIVATE ${DFLOW_WARNINGS} -Wpedantic)
 target_link_libraries(dflow_runtime PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
-if(DFLOW_BRIDGE)
+if(DFLOW_BRIDGE OR SKBUILD)
   add_subdirectory(bridge)
 endif()
 if(DFLOW_TESTS)

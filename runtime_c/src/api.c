@@ -22,11 +22,13 @@ static void fail(dflow_node* node, dflow_code code, const char* message) {
 }
 
 static dflow_msg* alloc_tensor(dflow_node* node, dflow_dtype dtype, int32_t rank, const int64_t* shape) {
-  return dfrt_msg_alloc_tensor(node->run->pool, dtype, rank, shape);
+  if (node == NULL) node = dfrt_current_node();
+  return node != NULL ? dfrt_msg_alloc_tensor(node->run->pool, dtype, rank, shape) : NULL;
 }
 
 static dflow_msg* alloc_raw(dflow_node* node, int32_t type, uint64_t size) {
-  if (type != DFLOW_MSG_RAW && type < DFLOW_MSG_USER) return NULL;
+  if (node == NULL) node = dfrt_current_node();
+  if (node == NULL || (type != DFLOW_MSG_RAW && type < DFLOW_MSG_USER)) return NULL;
   return dfrt_msg_alloc_raw(node->run->pool, type, size);
 }
 

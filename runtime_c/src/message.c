@@ -21,7 +21,7 @@ dflow_msg* dfrt_msg_create(dfrt_pool* pool, int32_t type) {
   atomic_init(&msg->references, 1);
   msg->marks = msg->own_meta = msg->host_kind = 0;
   msg->meta = (dflow_meta){0};
-  msg->extras = msg->annex = msg->buffer = NULL;
+  msg->extras = msg->annex = msg->buffer = msg->former = NULL;
   msg->payload = (dflow_payload){.type = type, .rank = -1, .shape = msg->shape};
   return msg;
 }
@@ -62,6 +62,7 @@ dflow_msg* dfrt_msg_clone(dfrt_pool* pool, const dflow_msg* msg) {
   clone->extras = dfrt_buffer_retain(msg->extras);
   clone->annex = dfrt_buffer_retain(msg->annex);
   clone->buffer = dfrt_buffer_retain(msg->buffer);
+  clone->former = NULL;
   clone->payload = msg->payload;
   clone->payload.shape = clone->shape;
   dfrt_msg_set_shape(clone, msg->payload.rank, msg->shape);
@@ -81,6 +82,7 @@ void dfrt_msg_release(dflow_msg* msg) {
     return;
   }
   dfrt_buffer_release(msg->buffer);
+  dfrt_buffer_release(msg->former);
   dfrt_buffer_release(msg->annex);
   dfrt_buffer_release(msg->extras);
   dfrt_header_recycle(msg->pool, msg);
@@ -111,7 +113,8 @@ void* dfrt_msg_mutable_data(dflow_msg* msg) {
     dfrt_buffer* copy = dfrt_buffer_alloc(msg->pool, msg->payload.size);
     if (copy == NULL) return NULL;
     msg->payload.data = memcpy(dfrt_buffer_bytes(copy), msg->payload.data, msg->payload.size);
-    dfrt_buffer_release(msg->buffer);
+    dfrt_buffer_release(msg->former);
+    msg->former = msg->buffer;
     msg->buffer = copy;
   }
   return (void*)msg->payload.data;

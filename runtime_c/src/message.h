@@ -39,6 +39,7 @@ struct dflow_msg {
   dfrt_buffer* extras;  // a dfrt_extras, or NULL
   dfrt_buffer* annex;   // the host's description of a dtype that dflow_dtype lacks, or NULL
   dfrt_buffer* buffer;
+  dfrt_buffer* former;  // the buffer before a copy for writing, which its holder may still be reading
   dflow_payload payload;
   int64_t shape[DFLOW_MAX_RANK];
 };

@@ -180,6 +180,7 @@ typedef struct dflow_api {
 
   const dflow_params* (*params)(const dflow_node* node);
   const dflow_attr_value* (*attr)(const dflow_node* node, const char* name);  // NULL if there is none
+  // Here and in the alloc functions, a NULL node is the one whose code this thread is running.
   void (*log)(dflow_node* node, int32_t level, const char* text);
   // Says why the running create(), init() or proc is about to return a failure. In a proc,
   // DFLOW_E_NODE_FAILED (also the default) fails the run and any other code fails one transaction.

@@ -1,0 +1,105 @@
+// One node's object behind the C ABI. No exception gets past it.
+#ifndef FLOW_FUNC_DETAIL_INSTANCE_H_
+#define FLOW_FUNC_DETAIL_INSTANCE_H_
+
+#include <cxxabi.h>
+#include <flow_func/meta_context.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <typeinfo>
+
+namespace dflow::detail {
+
+// The context of the object that is being constructed, so that its constructor can use it.
+FLOW_FUNC_PER_LIBRARY inline thread_local MetaContext* constructing = nullptr;
+
+inline void Fail(dflow_node* node, dflow_code code, const char* step, const std::string& what) {
+  api->fail(node, code, (step + what).c_str());
+}
+
+inline std::string ThrownType() {
+  const std::type_info* type = abi::__cxa_current_exception_type();
+  char* demangled = type != nullptr ? abi::__cxa_demangle(type->name(), nullptr, nullptr, nullptr) : nullptr;
+  const std::string name = demangled != nullptr ? demangled : "an exception";
+  std::free(demangled);
+  return name;
+}
+
+template <typename Body>
+int32_t Guard(dflow_node* node, const char* step, Body&& body) {
+  try {
+    return body();
+#ifdef __GLIBCXX__
+  } catch (abi::__forced_unwind&) {
+    // An exiting interpreter is ending this thread. Swallowing that would abort the process.
+    for (;;) pause();
+#endif
+  } catch (const Error& error) {
+    api->fail(node, error.code, error.what());
+  } catch (const std::exception& error) {
+    Fail(node, DFLOW_E_NODE_FAILED, step, " threw " + ThrownType() + ": " + error.what());
+  } catch (...) {
+    Fail(node, DFLOW_E_NODE_FAILED, step, " threw " + ThrownType());
+  }
+  return FLOW_FUNC_FAILED;
+}
+
+struct Instance {
+  explicit Instance(dflow_node* node) : context(node) {}
+  virtual ~Instance() noexcept(false) {}
+
+  // Runs Init or a proc.
+  template <typename Body>
+  int32_t Run(const char* step, dflow_call* call, Body&& body) {
+    context.call_ = call;
+    context.refused_status_ = FLOW_FUNC_SUCCESS;
+    const int32_t status = Guard(context.node_, step, [&] {
+      const int32_t returned = body();
+      if (returned != FLOW_FUNC_SUCCESS && returned == context.refused_status_) {
+        Fail(context.node_, DFLOW_E_NODE_FAILED, step, " returned " + std::to_string(returned) + ": " + context.refusal_);
+      }
+      return returned;
+    });
+    context.call_ = nullptr;
+    inputs.clear();
+    return status;
+  }
+
+  const std::vector<FlowMsg>& Wrap(dflow_msg* const* messages, uint32_t count) {
+    for (uint32_t index = 0; index < count; ++index) inputs.push_back(FlowMsg::Adopt(api->retain(messages[index])));
+    return inputs;
+  }
+
+  static void Destroy(void* self) {
+    Instance* instance = static_cast<Instance*>(self);
+    Guard(instance->context.node_, "the destructor", [&] {
+      delete instance;
+      return FLOW_FUNC_SUCCESS;
+    });
+  }
+
+  MetaContext context;
+  // A member, so that a call allocates nothing.
+  std::vector<FlowMsg> inputs;
+};
+
+template <typename Func>
+struct InstanceOf final : Instance {
+  explicit InstanceOf(dflow_node* node) : Instance(node), func((constructing = &context, Func())) {}
+
+  static InstanceOf& From(void* self) { return static_cast<InstanceOf&>(*static_cast<Instance*>(self)); }
+
+  static int32_t Create(dflow_node* node, void** self) {
+    return Guard(node, "the constructor", [&] {
+      *self = static_cast<Instance*>(new InstanceOf(node));
+      return FLOW_FUNC_SUCCESS;
+    });
+  }
+
+  Func func;
+};
+
+}  // namespace dflow::detail
+
+#endif  // FLOW_FUNC_DETAIL_INSTANCE_H_
