@@ -1,0 +1,67 @@
+# Each target makes .venv and installs what it needs. Python 3.11 or later and a C++ compiler must be there.
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+RUNTIME := $(shell find runtime_c -type f -not -path 'runtime_c/tests/*')
+C_FILES := $(shell find runtime_c examples benchmarks tests -name '*.[ch]' -o -name '*.cpp' | grep -v /fixtures/)
+# Public-domain and CC0 photographs that come with scikit-image.
+PHOTOS := astronaut.png coffee.png chelsea.png rocket.jpg hubble_deep_field.jpg
+
+.PHONY: demo test test-c test-heavy golden lint format sanitize bench clean
+
+demo: .venv/installed
+	$(BIN)/dflowc build examples/photo_stats.py -o build/demo
+	cd "$$($(BIN)/python -c 'import skimage.data as data; print(data.__path__[0])')" && \
+	  "$(CURDIR)/$(BIN)/dflowc" run "$(CURDIR)/build/demo" -i $(PHOTOS)
+
+test: test-c
+	$(BIN)/pytest
+
+# $(1) is a build folder, and $(2) more arguments for CMake.
+define c_tests
+	$(BIN)/cmake -S runtime_c -B build/$(1) -G Ninja -DDFLOW_TESTS=ON -DCMAKE_BUILD_TYPE=RelWithDebInfo $(2) --log-level=WARNING
+	$(BIN)/cmake --build build/$(1)
+	$(BIN)/ctest --test-dir build/$(1) --output-on-failure
+endef
+
+test-c: .venv/installed
+	$(call c_tests,c)
+
+# Downloads a model, PyTorch and packages for fresh environments.
+test-heavy: .venv/installed
+	$(BIN)/pip install --quiet huggingface-hub onnxruntime tokenizers torch==2.13.0
+	$(BIN)/pytest -m heavy
+
+golden: .venv/installed
+	for example in examples/*.py; do $(BIN)/dflowc build --emit-only "$$example" || exit 1; done
+
+lint: .venv/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+	$(BIN)/cmake -S runtime_c -B build/strict -G Ninja -DDFLOW_TESTS=ON -DDFLOW_BRIDGE=ON -DCMAKE_BUILD_TYPE=Release \
+	  -DCMAKE_COMPILE_WARNING_AS_ERROR=ON -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" --log-level=WARNING
+	$(BIN)/cmake --build build/strict
+
+format: .venv/installed
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+	$(BIN)/clang-format -i $(C_FILES)
+
+sanitize: .venv/installed
+	$(call c_tests,asan,'-DDFLOW_SANITIZE=address;undefined')
+	$(call c_tests,tsan,-DDFLOW_SANITIZE=thread)
+
+bench: .venv/installed
+	status=0; for benchmark in benchmarks/[a-z]*.py; do $(BIN)/python "$$benchmark" || status=1; done; exit $$status
+
+clean:
+	rm -rf .venv build dist
+
+.venv/installed: pyproject.toml $(RUNTIME)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

@@ -1,0 +1,33 @@
+enable_language(CXX)
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_EXTENSIONS OFF)
+add_compile_options(${DFLOW_WARNINGS} -Wpedantic)
+
+# The twin has the same names and default visibility, as a user's own build might.
+foreach(library udfs udfs_twin)
+  add_library(${library} MODULE udfs.cpp)
+  target_include_directories(${library} PRIVATE ../include)
+endforeach()
+target_compile_definitions(udfs PRIVATE LIBRARY_NUMBER=1)
+target_compile_definitions(udfs_twin PRIVATE LIBRARY_NUMBER=2)
+set_target_properties(udfs PROPERTIES CXX_VISIBILITY_PRESET hidden)
+add_library(future_abi MODULE future_abi.c)
+target_include_directories(future_abi PRIVATE ../include)
+
+add_library(harness OBJECT harness.c)
+target_link_libraries(harness PUBLIC dflow_runtime)
+target_compile_definitions(harness PUBLIC UDFS="$<TARGET_FILE:udfs>" UDFS_TWIN="$<TARGET_FILE:udfs_twin>"
+                                          FUTURE_ABI="$<TARGET_FILE:future_abi>")
+
+file(GLOB tests CONFIGURE_DEPENDS test_*.c)
+foreach(source IN LISTS tests)
+  cmake_path(GET source STEM name)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE harness dflow_runtime)
+  # The sanitizers can only watch a library's exceptions if the C++ library is there from the start.
+  set_target_properties(${name} PROPERTIES LINKER_LANGUAGE CXX)
+  target_link_options(${name} PRIVATE LINKER:--no-as-needed)
+  add_dependencies(${name} udfs udfs_twin future_abi)
+  add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 120)
+endforeach()
