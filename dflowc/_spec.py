@@ -90,11 +90,15 @@ def parse_shape(shape: str | None) -> tuple[Size, ...] | None:
         raise DflowError("misconfig.option", f"the shape {shape!r} is not a string", hint=hint)
     words = shape.split()
     if len(words) > MAX_RANK:
-        raise DflowError("misconfig.option", f"a shape has {len(words)} axes; the limit is {MAX_RANK}", hint=hint)
+        raise DflowError(
+            "misconfig.option", f"a shape has {len(words)} axes; the limit is {MAX_RANK}", hint=hint
+        )
     for word in words:
         is_size = word.isascii() and word.isdigit() and len(word) < 20 and int(word) <= _MAX_SIZE
         if not (is_size or word.isidentifier()):
-            raise DflowError("misconfig.option", f"{word!r} in the shape {shape!r} is no size or name", hint=hint)
+            raise DflowError(
+                "misconfig.option", f"{word!r} in the shape {shape!r} is no size or name", hint=hint
+            )
     return tuple(word if word.isidentifier() else int(word) for word in words)
 
 
@@ -109,7 +113,9 @@ def dtype_matches(name: str, dtype: np.dtype[Any] | str) -> bool:
 def dtypes_overlap(first: str, second: str) -> bool:
     """Whether some dtype could meet both."""
     if first in _FAMILIES and second in _FAMILIES:
-        return issubclass(_FAMILIES[first], _FAMILIES[second]) or issubclass(_FAMILIES[second], _FAMILIES[first])
+        return issubclass(_FAMILIES[first], _FAMILIES[second]) or issubclass(
+            _FAMILIES[second], _FAMILIES[first]
+        )
     family, concrete = (first, second) if first in _FAMILIES else (second, first)
     if family not in _FAMILIES:
         return first == second

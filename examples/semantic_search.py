@@ -50,10 +50,16 @@ class Transformer:
     def __init__(self) -> None:
         import onnxruntime
 
-        self.session = onnxruntime.InferenceSession(fetch("onnx/model.onnx"), providers=["CPUExecutionProvider"])
+        self.session = onnxruntime.InferenceSession(
+            fetch("onnx/model.onnx"), providers=["CPUExecutionProvider"]
+        )
 
     def __call__(self, ids: Ids, mask: Ids) -> Vectors:
-        feed = {"input_ids": ids[None], "attention_mask": mask[None], "token_type_ids": np.zeros_like(ids)[None]}
+        feed = {
+            "input_ids": ids[None],
+            "attention_mask": mask[None],
+            "token_type_ids": np.zeros_like(ids)[None],
+        }
         return self.session.run(None, feed)[0][0]
 
 

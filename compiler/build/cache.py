@@ -23,7 +23,11 @@ _KEY = re.compile(r"[0-9a-f]{32}")
 
 
 def cache_dir() -> Path:
-    return Path(os.environ.get("DFLOWC_CACHE_DIR") or platformdirs.user_cache_dir("dflowc")).expanduser().absolute()
+    return (
+        Path(os.environ.get("DFLOWC_CACHE_DIR") or platformdirs.user_cache_dir("dflowc"))
+        .expanduser()
+        .absolute()
+    )
 
 
 def _entries() -> Path:
@@ -47,7 +51,10 @@ def look_up(key: str) -> Path | None:
         library = record.with_suffix(".so")
         try:
             facts = json.loads(record.read_bytes())
-            expected = {library: facts["library"], **{Path(path): sha for path, sha in facts["inputs"].items()}}
+            expected = {
+                library: facts["library"],
+                **{Path(path): sha for path, sha in facts["inputs"].items()},
+            }
             if all(file_digest(path) == sha for path, sha in expected.items()):
                 return library
         except (OSError, ValueError, LookupError, TypeError, AttributeError):

@@ -52,7 +52,9 @@ def _run(command: list[str | Path], on_line: Callable[[str], None], compiler: Co
 def build(source: Path, build_dir: Path, compiler: Compiler, on_step: Callable[[int, int], None]) -> None:
     lines: list[str] = []
     configure: list[str | Path] = [find_cmake(), "-S", source, "-B", build_dir, "-G", "Ninja"]
-    if _run([*configure, f"-DCMAKE_MAKE_PROGRAM={find_ninja()}", "--log-level=WARNING"], lines.append, compiler):
+    if _run(
+        [*configure, f"-DCMAKE_MAKE_PROGRAM={find_ninja()}", "--log-level=WARNING"], lines.append, compiler
+    ):
         raise BuildFailed("".join(lines), is_configuring=True)
 
     lines.clear()
@@ -79,5 +81,7 @@ def included_files(build_dir: Path) -> dict[str, set[Path]]:
             if line.startswith("    "):
                 current.add(Path(os.path.normpath(folder / line[4:].rstrip("\n"))))
             elif ": #deps" in line:
-                current = found.setdefault(str((folder / line.split(": #deps")[0]).relative_to(build_dir)), set())
+                current = found.setdefault(
+                    str((folder / line.split(": #deps")[0]).relative_to(build_dir)), set()
+                )
     return found

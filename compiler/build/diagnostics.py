@@ -24,7 +24,11 @@ def _readable(output: str, root: Path, jobs: Sequence[tuple[ir.Udf, Project]]) -
         for place, original in sorted(project.originals.items(), reverse=True):
             output = output.replace(str(root / project.folder / place), str(original))
     lines = output.replace(str(root / "sdk/include"), str(INCLUDE_DIR)).strip().splitlines()
-    return lines if len(lines) <= _MAX_LINES else [*lines[:_MAX_LINES], f"... and {len(lines) - _MAX_LINES} more lines"]
+    return (
+        lines
+        if len(lines) <= _MAX_LINES
+        else [*lines[:_MAX_LINES], f"... and {len(lines) - _MAX_LINES} more lines"]
+    )
 
 
 def explain(
@@ -40,11 +44,15 @@ def explain(
         hint = "install its development package, or add its folder to PKG_CONFIG_PATH"
         return DflowError("build.plugin_missing", message, node=udf and udf.id, detail=detail, hint=hint)
     if udf is None or (failure.is_configuring and _BROKEN_COMPILER.search(failure.output)):
-        return DflowError("build.toolchain", f"CMake cannot build with {shlex.join(compiler.command)}", detail=detail)
+        return DflowError(
+            "build.toolchain", f"CMake cannot build with {shlex.join(compiler.command)}", detail=detail
+        )
 
     first = next((line.strip() for line in lines if _ERROR_LINE.search(line)), "see below")
     command = None
     if isinstance(udf, ir.CppUdf) and source_kind(udf) == "file" and not udf.pkg_config:
         flags = ["-std=c++17", "-shared", "-fPIC", "-Wl,--no-undefined", "-o", "/dev/null"]
         command = shlex.join([*compiler.command, *flags, f"-I{INCLUDE_DIR}", str(udf.source)])
-    return DflowError("build.compile", f"{udf.id} does not compile: {first}", node=udf.id, detail=detail, command=command)
+    return DflowError(
+        "build.compile", f"{udf.id} does not compile: {first}", node=udf.id, detail=detail, command=command
+    )

@@ -69,7 +69,9 @@ def _compile(udfs: dict[str, ir.Udf], compiler: Compiler, progress: Progress) ->
     try:
         with tempfile.TemporaryDirectory(prefix="dflowc-") as scratch:
             root = Path(scratch).resolve()
-            projects.write_files(root, {**projects.sdk(), **projects.tree_of("udfs", (each for _, each in jobs))})
+            projects.write_files(
+                root, {**projects.sdk(), **projects.tree_of("udfs", (each for _, each in jobs))}
+            )
             try:
                 cmake.build(root, root / "build", compiler, lambda done, total: progress(done, total, what))
             except cmake.BuildFailed as failure:

@@ -30,15 +30,21 @@ def find_compiler() -> Compiler:
         # A path with a space in it is one word if it exists.
         candidates = [[chosen] if shutil.which(chosen) else shlex.split(chosen)] if chosen else []
     except ValueError as error:
-        raise DflowError("build.toolchain", f"CXX={chosen} cannot be read: {error}", hint=_INSTALL_HINT) from None
+        raise DflowError(
+            "build.toolchain", f"CXX={chosen} cannot be read: {error}", hint=_INSTALL_HINT
+        ) from None
     for name, *arguments in candidates or [[name] for name in _COMPILERS]:
         if path := shutil.which(name):
             # After a launcher such as ccache comes the real compiler.
             programs = [Path(found).resolve() for word in (path, *arguments) if (found := shutil.which(word))]
-            stamps = [(str(program), program.stat().st_size, program.stat().st_mtime_ns) for program in programs]
+            stamps = [
+                (str(program), program.stat().st_size, program.stat().st_mtime_ns) for program in programs
+            ]
             settings = [os.environ.get(variable) for variable in _VARIABLES]
             return Compiler((str(Path(path).absolute()), *arguments), repr((stamps, arguments, settings)))
-    problem = f"CXX={chosen} is not a program" if chosen else f"none of {', '.join(_COMPILERS)} is on the PATH"
+    problem = (
+        f"CXX={chosen} is not a program" if chosen else f"none of {', '.join(_COMPILERS)} is on the PATH"
+    )
     raise DflowError("build.toolchain", f"there is no C++ compiler: {problem}", hint=_INSTALL_HINT)
 
 

@@ -169,7 +169,9 @@ def _call_to_json(call: ir.Call) -> Json:
 def _call_from_json(call: Json) -> ir.Call:
     arguments = tuple(
         ir.Argument(
-            _optional(each.get("stream"), int), expect(each["parameter"], int), _optional(each.get("keyword"), str)
+            _optional(each.get("stream"), int),
+            expect(each["parameter"], int),
+            _optional(each.get("keyword"), str),
         )
         for each in call["arguments"]
     )

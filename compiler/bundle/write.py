@@ -109,6 +109,10 @@ def diff_sources(module: ir.Module, directory: Path) -> str:
         path = directory / place
         before, after = read(path) if path.is_file() else None, wanted.get(place)
         if before != after:
-            old, new = ((text or b"").decode(errors="replace").splitlines(keepends=True) for text in (before, after))
-            lines += list(difflib.unified_diff(old, new, str(path), f"{path} (generated)")) or [f"{path} differs\n"]
+            old, new = (
+                (text or b"").decode(errors="replace").splitlines(keepends=True) for text in (before, after)
+            )
+            lines += list(difflib.unified_diff(old, new, str(path), f"{path} (generated)")) or [
+                f"{path} differs\n"
+            ]
     return "".join(lines)

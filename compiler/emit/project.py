@@ -48,7 +48,8 @@ def source_kind(udf: ir.CppUdf) -> sources.SourceKind:
 def project_of(udf: ir.Udf, folder: str) -> Project:
     main = PurePosixPath(f"{folder}.cpp")
     if isinstance(udf, ir.PythonUdf):
-        return Project(folder, {main: wrapper_source(udf), CMAKE_LISTS: _cmake_lists(folder, main, ())})
+        return Project(folder, {main: wrapper_source(udf), CMAKE_LISTS: _cmake_lists(folder, ".", ())})
+    generated: Files = {}
     match source_kind(udf):
         case "library":
             return Project(folder, {CMAKE_LISTS: render("prebuilt.cmake", folder=folder)})
@@ -57,17 +58,19 @@ def project_of(udf: ir.Udf, folder: str) -> Project:
             lists = render("external.cmake", folder=folder, name=udf.name, pkg_config=udf.pkg_config)
         case "file":
             (place, source), *headers = sources.with_headers(udf.source).items()
-            # Under our own name, which CMake cannot misread.
-            main = place.parent / main
-            originals = {main: source, **dict(headers)}
-            lists = _cmake_lists(folder, main, udf.pkg_config)
+            # Under a name of ours, since CMake loses track of the headers of a source with an odd path.
+            included = PurePosixPath(f"{folder}_source.cpp")
+            if place.parent.name:
+                generated[main] = render("include.cpp", source=included)
+            originals = {place.parent / included if generated else main: source, **dict(headers)}
+            lists = _cmake_lists(folder, str(place.parent), udf.pkg_config)
     files = {place: sources.read(path) for place, path in originals.items()}
-    return Project(folder, {**files, CMAKE_LISTS: lists}, originals)
+    return Project(folder, {**files, **generated, CMAKE_LISTS: lists}, originals)
 
 
 @functools.lru_cache(maxsize=1024)
-def _cmake_lists(folder: str, main: PurePosixPath, pkg_config: tuple[str, ...]) -> bytes:
-    return render("udf.cmake", folder=folder, source=str(main), pkg_config=pkg_config)
+def _cmake_lists(folder: str, source_folder: str, pkg_config: tuple[str, ...]) -> bytes:
+    return render("udf.cmake", folder=folder, source_folder=source_folder, pkg_config=pkg_config)
 
 
 def tree_of(name: str, projects: Iterable[Project]) -> Files:

@@ -65,7 +65,9 @@ def of_project(project: Path) -> dict[PurePosixPath, Path]:
     size = visited = 0
     for parent, folders, names in os.walk(project, followlinks=True):
         folders[:] = sorted(
-            name for name in folders if not (name.startswith((".", "__pycache__")) or _is_output(Path(parent, name)))
+            name
+            for name in folders
+            if not (name.startswith((".", "__pycache__")) or _is_output(Path(parent, name)))
         )
         for path in (Path(parent, name) for name in sorted(names) if not name.startswith(".")):
             if path.is_file():

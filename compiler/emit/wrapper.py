@@ -48,7 +48,9 @@ def _port(port: ir.Port, constant: str, size_names: dict[str, int]) -> _Port:
     axes = None
     if (sizes := _spec.sizes(port.spec)) is not None:
         axes = tuple(
-            _Axis(size_names.setdefault(size, len(size_names)), size) if isinstance(size, str) else _Axis(size, None)
+            _Axis(size_names.setdefault(size, len(size_names)), size)
+            if isinstance(size, str)
+            else _Axis(size, None)
             for size in sizes
         )
     name = _spec.dtype_name(port.spec)
@@ -58,7 +60,9 @@ def _port(port: ir.Port, constant: str, size_names: dict[str, int]) -> _Port:
 
 def _signature(udf: ir.PythonUdf, proc: ir.Proc) -> str:
     name = f"{udf.name}.{proc.name}" if udf.is_class else udf.name
-    parameters = ", ".join(f"{port.name}: {port.spec}" if port.spec else port.name for port in proc.parameters)
+    parameters = ", ".join(
+        f"{port.name}: {port.spec}" if port.spec else port.name for port in proc.parameters
+    )
     outputs = ", ".join(str(port.spec or "any") for port in proc.outputs)
     return f"{name}({parameters}) -> ({outputs})"
 
@@ -67,7 +71,9 @@ def _proc(udf: ir.PythonUdf, index: int, proc: ir.Proc) -> _Proc:
     names: dict[str, int] = {}
     parameters = tuple(_port(port, f"kInput{at}", names) for at, port in enumerate(proc.parameters))
     outputs = tuple(_port(port, f"kOutput{at}", names) for at, port in enumerate(proc.outputs))
-    return _Proc(proc.name, f"df_{index}_{slug(proc.name)}", _signature(udf, proc), len(names), parameters, outputs)
+    return _Proc(
+        proc.name, f"df_{index}_{slug(proc.name)}", _signature(udf, proc), len(names), parameters, outputs
+    )
 
 
 @functools.lru_cache(maxsize=1024)

@@ -58,7 +58,9 @@ def _at(label: str, location: ir.Location | None) -> str:
     return f"{label}, {location}" if location else label
 
 
-def _mismatch(step: Step, port: ir.Port, source: Source, given: Spec, named_sizes: dict[str, int]) -> DflowError:
+def _mismatch(
+    step: Step, port: ir.Port, source: Source, given: Spec, named_sizes: dict[str, int]
+) -> DflowError:
     assert port.spec is not None
     lines = [
         _spec.compare(

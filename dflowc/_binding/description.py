@@ -59,7 +59,6 @@ class Description:
         self._hosts.clear()
         self._node_sites.clear()
 
-
     def _new(self, c_type: str, value: Any) -> Any:
         self._memory.append(ffi.new(c_type, value))
         return self._memory[-1]

@@ -46,7 +46,9 @@ def pack_shaped(value: Any) -> tuple[Any, np.dtype[Any] | str, tuple[int, ...]]:
 
 
 def rank_error(rank: int) -> DflowError:
-    return DflowError("misconfig.type", f"an array has {rank} axes; the limit is {MAX_RANK}", hint="reshape it")
+    return DflowError(
+        "misconfig.type", f"an array has {rank} axes; the limit is {MAX_RANK}", hint="reshape it"
+    )
 
 
 def memory_error(size: int, used: int, limit: int) -> DflowError:

@@ -22,7 +22,9 @@ class Machine:
         created = ffi.new("dfrt_run**")
         code = lib.dfrt_run_create(self._description.graph, created)
         if code != lib.DFLOW_OK:
-            raise DflowError(ffi.string(lib.dfrt_code_name(code)).decode(), f"the runtime refused {plan.name}")
+            raise DflowError(
+                ffi.string(lib.dfrt_code_name(code)).decode(), f"the runtime refused {plan.name}"
+            )
         self._run = created[0]
         self.address = int(ffi.cast("uintptr_t", self._run))
         self.capacity: int = lib.dfrt_run_capacity(self._run)
@@ -69,7 +71,9 @@ class Machine:
         return lib.dfrt_read_run_stats(self._run)
 
     def node_stats(self) -> dict[str, Any]:
-        return {name: lib.dfrt_read_node_stats(self._run, index) for index, name in enumerate(self.node_names)}
+        return {
+            name: lib.dfrt_read_node_stats(self._run, index) for index, name in enumerate(self.node_names)
+        }
 
     def unread_samples(self, output: int) -> int:
         return int(lib.dfrt_unread_samples(self._run, output))

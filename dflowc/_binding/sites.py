@@ -19,7 +19,14 @@ class _Complaints:
         self._output_count = call.output_count
 
     def mismatch(
-        self, value: Any, is_output: int, index: int, port: str, expected: str, size_name: str | None, size: int
+        self,
+        value: Any,
+        is_output: int,
+        index: int,
+        port: str,
+        expected: str,
+        size_name: str | None,
+        size: int,
     ) -> DflowError:
         received = describe_value(value)
         if is_output:
@@ -28,14 +35,18 @@ class _Complaints:
             detail = compare((expected, f"{which}{self._place}"), (received, ""))
         else:
             message = f"{self._node} cannot take what {self._senders[index]} gives"
-            detail = compare((expected, f"{self._proc}({port}){self._place}"), (received, self._senders[index]))
+            detail = compare(
+                (expected, f"{self._proc}({port}){self._place}"), (received, self._senders[index])
+            )
         if size_name is not None:
             detail += f"\n{size_name} is already {size} in this call"
         facts = {"expected": expected, "received": received}
         return DflowError("misconfig.type", message, detail=detail, facts=facts)
 
     def wrong_count(self, result: Any) -> DflowError:
-        gave = f"{len(result)} values" if isinstance(result, tuple | list) else f"one {describe_value(result)}"
+        gave = (
+            f"{len(result)} values" if isinstance(result, tuple | list) else f"one {describe_value(result)}"
+        )
         return DflowError(
             "runtime.udf_failed",
             f"{self._proc} has {self._output_count} outputs, but returned {gave}{self._place}",

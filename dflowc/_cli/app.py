@@ -30,10 +30,14 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-File = Annotated[Path, typer.Argument(metavar="FILE", help="A Python file with UDFs and graphs.", readable=False)]
+File = Annotated[
+    Path, typer.Argument(metavar="FILE", help="A Python file with UDFs and graphs.", readable=False)
+]
 Settings = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="NAME=VALUE", help="Bind a setting: a Python or JSON literal, or else text."),
+    typer.Option(
+        "--set", metavar="NAME=VALUE", help="Bind a setting: a Python or JSON literal, or else text."
+    ),
 ]
 
 
@@ -64,7 +68,9 @@ def _show_version(is_asked: bool) -> None:
 
 @app.callback()
 def _common(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
 ) -> None:
     pass
 
@@ -73,10 +79,15 @@ def _common(
 def build(
     file: File,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="DIR", help="By default generated/<stem of FILE>.")
+        Path | None,
+        typer.Option("--output", "-o", metavar="DIR", help="By default generated/<stem of FILE>."),
     ] = None,
-    emit_only: Annotated[bool, typer.Option("--emit-only", help="Write the sources; compile nothing.")] = False,
-    check: Annotated[bool, typer.Option("--check", help="Change nothing; fail if DIR's sources are stale.")] = False,
+    emit_only: Annotated[
+        bool, typer.Option("--emit-only", help="Write the sources; compile nothing.")
+    ] = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Change nothing; fail if DIR's sources are stale.")
+    ] = False,
     settings: Settings = None,
 ) -> None:
     """Build every UDF and graph in FILE into a bundle."""
@@ -103,7 +114,11 @@ def run(
     inputs: Annotated[
         list[Path] | None,
         typer.Option(
-            "--input", "-i", metavar="PATH ...", help=".npy, .npz, .jsonl, images, or folders of them.", readable=False
+            "--input",
+            "-i",
+            metavar="PATH ...",
+            help=".npy, .npz, .jsonl, images, or folders of them.",
+            readable=False,
         ),
     ] = None,
     output: Annotated[
@@ -113,7 +128,9 @@ def run(
 ) -> None:
     """Run a graph on files, one transaction each."""
     values = _settings(settings)
-    chosen = load(source, graph).bind(**values) if source.is_dir() else SourceFile(source, values).graph(graph)
+    chosen = (
+        load(source, graph).bind(**values) if source.is_dir() else SourceFile(source, values).graph(graph)
+    )
     if not run_graph(chosen, inputs or [], output):
         raise typer.Exit(1)
 

@@ -23,7 +23,9 @@ def _version(command: Sequence[str | Path]) -> str:
     try:
         output = subprocess.run([*command, "--version"], capture_output=True, check=True, timeout=30).stdout
     except (OSError, subprocess.SubprocessError) as error:
-        raise DflowError("build.toolchain", f"{shown} does not run: {error}", hint="install it again") from None
+        raise DflowError(
+            "build.toolchain", f"{shown} does not run: {error}", hint="install it again"
+        ) from None
     return f"{shown}: {output.decode(errors='replace').partition(chr(10))[0]}"
 
 
@@ -46,7 +48,9 @@ def _trial() -> str:
         relay, negate = cpp_udf(source, "Relay"), pyflow(np.negative)
         result = graph(lambda x: relay()(negate(x))).run(np.arange(3))
     if result.tolist() != [0, -1, -2]:
-        raise DflowError("build.toolchain", f"a trial graph gave {result}", hint="try another compiler in CXX")
+        raise DflowError(
+            "build.toolchain", f"a trial graph gave {result}", hint="try another compiler in CXX"
+        )
     return "a Python and a C++ UDF build and run"
 
 

@@ -86,7 +86,9 @@ def _read_arrays(path: Path, names: Sequence[str]) -> Any:
             arrays = dict(loaded)
     except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         is_foreign = "pickle" in str(error)
-        raise _unreadable(path, "it is no NumPy file, or holds pickled objects" if is_foreign else error) from None
+        raise _unreadable(
+            path, "it is no NumPy file, or holds pickled objects" if is_foreign else error
+        ) from None
     if len(names) == 1 and len(arrays) == 1:
         return next(iter(arrays.values()))
     is_positional = list(arrays) == [f"arr_{index}" for index in range(len(names))]
@@ -125,7 +127,11 @@ def _read_lines(path: Path, names: Sequence[str]) -> Iterator[Item]:
             except DflowError as error:
                 yield Item(label, error)
             except (ValueError, RecursionError) as error:
-                problem = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+                problem = (
+                    f"{error.msg} at column {error.colno}"
+                    if isinstance(error, json.JSONDecodeError)
+                    else error
+                )
                 yield Item(label, _unreadable(label, problem, "each line must be one JSON value, in UTF-8"))
 
 

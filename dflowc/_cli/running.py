@@ -74,7 +74,9 @@ def run_graph(graph: Graph, paths: Sequence[Path], directory: Path | None) -> bo
                 failed += 1
                 terminal.print_error(error, f"{label}: ")
             except KeyboardInterrupt:
-                busy = [name for name, node in run.stats()["nodes"].items() if node["state"] == "CallFlowFunc"]
+                busy = [
+                    name for name, node in run.stats()["nodes"].items() if node["state"] == "CallFlowFunc"
+                ]
                 print(f"interrupted while waiting for {', '.join(busy) or label}", file=sys.stderr)
                 raise
             advance()
@@ -84,5 +86,8 @@ def run_graph(graph: Graph, paths: Sequence[Path], directory: Path | None) -> bo
     terminal.print_nodes(stats)
     print(f"{terminal.count(done, 'transaction')} in {elapsed:.2f} s, {failed} failed")
     if stale:
-        print(f"{directory} also holds {terminal.count(len(stale), 'result')} of an earlier run", file=sys.stderr)
+        print(
+            f"{directory} also holds {terminal.count(len(stale), 'result')} of an earlier run",
+            file=sys.stderr,
+        )
     return failed == 0

@@ -32,7 +32,12 @@ def prints_to_stderr() -> contextlib.AbstractContextManager[Any]:
 
 def _progress() -> Progress:
     console = Console(stderr=True)
-    columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn())
+    columns = (
+        SpinnerColumn(),
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+    )
     return Progress(
         *columns,
         console=console,

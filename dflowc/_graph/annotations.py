@@ -116,7 +116,9 @@ class Annotations:
         except Exception as error:
             if "Spec(" in text:
                 message = f"the annotation {text} cannot be evaluated: {summarize(error)}"
-                raise DflowError("misconfig.type", message, hint="import what a spec uses at run time") from error
+                raise DflowError(
+                    "misconfig.type", message, hint="import what a spec uses at run time"
+                ) from error
             # Prose, or a form that only type checkers know: it says nothing to us.
             return Any
         return Any if isinstance(value, str) and value == text else value

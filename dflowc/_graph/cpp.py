@@ -39,7 +39,9 @@ def _attribute(value: Any) -> ir.AttributeValue:
 
 
 class CppCode(Code):
-    def __init__(self, source: Path, name: str, pkg_config: tuple[str, ...], stored: Stored | None = None) -> None:
+    def __init__(
+        self, source: Path, name: str, pkg_config: tuple[str, ...], stored: Stored | None = None
+    ) -> None:
         self.name = name
         self.key = (source, name, pkg_config)
         self.stored = stored
@@ -49,7 +51,9 @@ class CppCode(Code):
 
     def use(self, options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (recorder := recording.active.get()) is None:
-            raise wiring_error(f"the C++ UDF {self.name} runs only in a graph", "call it in a @df.graph function")
+            raise wiring_error(
+                f"the C++ UDF {self.name} runs only in a graph", "call it in a @df.graph function"
+            )
         node = recorder.add_node(self, options)
         if args:
             hint = f"give it attributes by keyword, then call it with streams: {self.name}(...)(stream)"
@@ -59,13 +63,17 @@ class CppCode(Code):
                 node.attributes += ((name, _attribute(value)),)
             except TypeError as error:
                 message = f"the attribute {name} of {node.name} cannot be {error}, at {node.location}"
-                hint = "an attribute is a bool, a 64-bit int, a float, a str, a numeric dtype, or a list of them"
+                hint = (
+                    "an attribute is a bool, a 64-bit int, a float, a str, a numeric dtype, or a list of them"
+                )
                 recorder.issues.append(DflowError("misconfig.option", message, node=node.name, hint=hint))
         return Instance(node, self._call)
 
     def default_procs(self, options: Options) -> list[ir.Proc]:
         outputs = options.get("outputs")
-        return [self._proc(name, options) for name in (outputs if isinstance(outputs, Mapping) else [ir.CALL])]
+        return [
+            self._proc(name, options) for name in (outputs if isinstance(outputs, Mapping) else [ir.CALL])
+        ]
 
     def lower(self, udf_id: str, procs: tuple[ir.Proc, ...]) -> ir.Udf:
         return ir.CppUdf(udf_id, self.name, procs, self._source, self._pkg_config, self._location)
@@ -87,7 +95,9 @@ class CppCode(Code):
     ) -> Any:
         if kwargs or not args or not all(isinstance(value, Stream) for value in args):
             hint = f"pass streams by position, and constants as attributes: {self.name}(factor=2.0)(stream)"
-            recorder.issues.append(wiring_error(f"{node.name} is a C++ UDF, and takes streams", hint, node.name))
+            recorder.issues.append(
+                wiring_error(f"{node.name} is a C++ UDF, and takes streams", hint, node.name)
+            )
         arguments = [LiveArgument(value) for value in args]
         return recording.as_result(recorder.add_call(node, self._proc(name, node.options), arguments))
 
@@ -100,13 +110,22 @@ def cpp_udf(
     It acts like a `@df.pyflow` class whose keyword arguments are its attributes. A relative `source` is looked
     for beside the calling file, and then in the working folder.
     """
-    if not isinstance(source, str | os.PathLike) or not isinstance(udf, str) or not udf.isprintable() or not udf:
+    if (
+        not isinstance(source, str | os.PathLike)
+        or not isinstance(udf, str)
+        or not udf.isprintable()
+        or not udf
+    ):
         hint = 'write df.cpp_udf("scale.cpp", "Scale")'
         raise DflowError("misconfig.option", "cpp_udf takes a path and the name that it registers", hint=hint)
     packages = [pkg_config] if isinstance(pkg_config, str) else list(pkg_config or ())
     for package in packages:
         # Anything else would be a flag or a list to pkg-config and CMake.
-        if not isinstance(package, str) or not package[:1].isalnum() or not set(package).isdisjoint(';"$\\\n'):
+        if (
+            not isinstance(package, str)
+            or not package[:1].isalnum()
+            or not set(package).isdisjoint(';"$\\\n')
+        ):
             raise DflowError("misconfig.option", f"{udf}: {package!r} is not a pkg-config package", node=udf)
     path = Path(source).expanduser()
     beside = Path(recording.user_location().file).parent / path

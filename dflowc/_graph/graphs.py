@@ -73,7 +73,9 @@ class Definition:
 
     @property
     def settings(self) -> dict[str, inspect.Parameter]:
-        return {name: each for name, each in self.signature.parameters.items() if each.kind is each.KEYWORD_ONLY}
+        return {
+            name: each for name, each in self.signature.parameters.items() if each.kind is each.KEYWORD_ONLY
+        }
 
     def takes(self, setting: str) -> bool:
         parameters = self.signature.parameters.values()
@@ -145,7 +147,12 @@ class Graph:
         dump: str | os.PathLike[str] | None = None,
     ) -> Run:
         """Validates, builds what is not cached, loads and initialises the nodes."""
-        absent = {"deploy": deploy, "trace": trace, "dump": dump, "overflow": None if overflow == "block" else overflow}
+        absent = {
+            "deploy": deploy,
+            "trace": trace,
+            "dump": dump,
+            "overflow": None if overflow == "block" else overflow,
+        }
         for name, value in absent.items():
             if value is not None:
                 hint = "this version has only overflow='block'" if name == "overflow" else "leave it out"
@@ -187,7 +194,9 @@ def _record_anew(definition: Definition, settings: Mapping[str, Any]) -> Recordi
         recorded.issues.append(error)
     for name in _unbound(definition, settings):
         hint = f"call {definition.name}.bind({name}=...), or pass --set {name}=..."
-        recorded.issues.append(recorded.refuse("misconfig.option", f"has no value for its setting {name}", hint))
+        recorded.issues.append(
+            recorded.refuse("misconfig.option", f"has no value for its setting {name}", hint)
+        )
     if not recorded.issues:
         record(recorded, definition.function, settings)
     return recorded
@@ -203,7 +212,11 @@ def _inputs(definition: Definition, recorded: Recording) -> tuple[ir.Port, ...]:
 
 
 def _unbound(definition: Definition, settings: Mapping[str, Any]) -> list[str]:
-    return [name for name, each in definition.settings.items() if each.default is each.empty and name not in settings]
+    return [
+        name
+        for name, each in definition.settings.items()
+        if each.default is each.empty and name not in settings
+    ]
 
 
 def graph(function: Callable[..., Any], /) -> Graph:
@@ -214,7 +227,9 @@ def graph(function: Callable[..., Any], /) -> Graph:
     name = getattr(plain, "__name__", "graph").strip("<>")
     scope = local_aliases(recording.user_frame())
     signature = inspect.signature(function)
-    return Graph(Definition(function, name, signature, (graph, (function,)), location_of(function), scope), {})
+    return Graph(
+        Definition(function, name, signature, (graph, (function,)), location_of(function), scope), {}
+    )
 
 
 graph.__module__ = "dflowc"

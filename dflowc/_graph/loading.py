@@ -64,7 +64,11 @@ def _replay(graph: ir.Graph, codes: dict[str, Code], objects: dict[str, Any]) ->
         assert recorder is not None
         nodes = {}
         for node in graph.nodes:
-            options = {"name": node.name, "queue_depth": node.queue_depth, "catch_exceptions": node.catch_exceptions}
+            options = {
+                "name": node.name,
+                "queue_depth": node.queue_depth,
+                "catch_exceptions": node.catch_exceptions,
+            }
             live = nodes[node.name] = recorder.add_node(codes[node.udf], options)
             live.attributes = node.attributes
             live.args, live.kwargs = values["constructors"].get(node.name, ((), {}))
@@ -73,7 +77,9 @@ def _replay(graph: ir.Graph, codes: dict[str, Code], objects: dict[str, Any]) ->
             live = nodes[call.node]
             assert live.code.stored is not None
             arguments = [
-                LiveArgument(constant if each.stream is None else streams[each.stream], each.parameter, each.keyword)
+                LiveArgument(
+                    constant if each.stream is None else streams[each.stream], each.parameter, each.keyword
+                )
                 for each, constant in pairs
             ]
             streams += recorder.add_call(live, ir.find_proc(live.code.stored.udf, call.proc), arguments)
@@ -100,7 +106,9 @@ def one_node(code: Code, procs: list[ir.Proc], options: dict[str, Any], recipe: 
         inputs = [each.name for each in positional if each.default is each.empty] or [
             each.name for each in positional[:1]
         ]
-        others = parameters[len(inputs) :] if is_function else list(signature_of(code.target).parameters.values())
+        others = (
+            parameters[len(inputs) :] if is_function else list(signature_of(code.target).parameters.values())
+        )
     settings = [
         each if each.kind is each.VAR_KEYWORD else each.replace(kind=each.KEYWORD_ONLY)
         for each in others
@@ -122,7 +130,9 @@ def choose(name: str | None, main: str | None, graphs: list[str], udfs: list[str
         return main or udfs[0]
     if name is not None and name in graphs + udfs:
         return name
-    problem = f"has nothing called {name!r}" if name is not None else "has no single graph, so one must be named"
+    problem = (
+        f"has nothing called {name!r}" if name is not None else "has no single graph, so one must be named"
+    )
     hint = f"graphs: {', '.join(graphs) or 'none'}; UDFs: {', '.join(udfs) or 'none'}"
     raise DflowError("misconfig.option", f"{where} {problem}", hint=hint)
 
@@ -143,7 +153,9 @@ def load(directory: str | os.PathLike[str], name: str | None = None) -> Graph:
     except (LookupError, ValueError) as error:
         raise codec.damaged(bundle.directory / layout.GRAPH, f"it disagrees with {layout.OBJECTS}") from error
     inputs = graphs[name].inputs
-    return Graph(Definition(function, name, inspect.Signature(_inputs(len(inputs))), recipe, ports=inputs), {})
+    return Graph(
+        Definition(function, name, inspect.Signature(_inputs(len(inputs))), recipe, ports=inputs), {}
+    )
 
 
 load.__module__ = "dflowc"

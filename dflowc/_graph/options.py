@@ -18,7 +18,9 @@ def _is_count(value: Any, low: int, high: int) -> bool:
 
 def _is_outputs(value: Any) -> bool:
     if isinstance(value, Mapping):
-        return all(isinstance(proc, str) and _is_count(count, 0, MAX_OUTPUTS) for proc, count in value.items())
+        return all(
+            isinstance(proc, str) and _is_count(count, 0, MAX_OUTPUTS) for proc, count in value.items()
+        )
     return _is_count(value, 0, MAX_OUTPUTS)
 
 
@@ -29,7 +31,10 @@ def _is_name(value: Any) -> bool:
 _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "name": (_is_name, "one line of text"),
     "outputs": (_is_outputs, f"an int from 0 to {MAX_OUTPUTS}, or a dict of those by proc"),
-    "queue_depth": (lambda value: _is_count(value, 1, MAX_QUEUE_DEPTH), f"an int from 1 to {MAX_QUEUE_DEPTH:,}"),
+    "queue_depth": (
+        lambda value: _is_count(value, 1, MAX_QUEUE_DEPTH),
+        f"an int from 1 to {MAX_QUEUE_DEPTH:,}",
+    ),
     "catch_exceptions": (lambda value: isinstance(value, bool), "True or False"),
 }
 

@@ -4,19 +4,17 @@ import contextlib
 import functools
 import io
 import pickle
-import site
 import sys
-import sysconfig
 import threading
 import types
 import weakref
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
 from dflowc._graph.configured import parts_of
+from dflowc._graph.origins import is_installed
 from dflowc._graph.python import as_configured, is_marked_class, pyflow, unmarked
 from dflowc._graph.recorder import active
 
@@ -28,16 +26,13 @@ _complete_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 def _project_modules() -> dict[str, types.ModuleType]:
     """Modules whose source is neither Python's own nor installed."""
-    folders = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
-    installed = tuple(f"{folder}/" for folder in (*folders, *site.getsitepackages(), site.getusersitepackages()))
     return {
         name: module
         for name, module in list(sys.modules.items())
         if isinstance(module, types.ModuleType)
         and isinstance(file := vars(module).get("__file__"), str)
         and file.endswith(".py")
-        and not file.startswith(installed)
-        and {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+        and not is_installed(file)
         and name.partition(".")[0] != "dflowc"
         and name == module.__name__
     }

@@ -51,7 +51,9 @@ def _input_checker(graph: ir.Graph) -> Callable[[tuple[Any, ...]], None] | None:
         named_sizes: dict[str, int] = {}
         for index, port, spec in checked if len(values) == len(graph.inputs) else ():
             value = values[index]
-            if not (_spec.accepts(spec, value, named_sizes) or value is SKIP or (value is None and port.optional)):
+            if not (
+                _spec.accepts(spec, value, named_sizes) or value is SKIP or (value is None and port.optional)
+            ):
                 place = f", {graph.location}" if graph.location else ""
                 expected, received = str(spec), _spec.describe_value(value)
                 raise DflowError(

@@ -74,7 +74,6 @@ def _lower_graph(recording: Recording, table: _UdfTable) -> ir.Graph:
     calls = recording.recorder.calls
     for call in calls:
         table.entry(call.node.code, call.node.options).procs[call.proc.name] = call.proc
-    called = {call.node for call in calls}
     nodes = tuple(
         ir.Node(
             node.name,
@@ -84,8 +83,8 @@ def _lower_graph(recording: Recording, table: _UdfTable) -> ir.Graph:
             bool(node.options.get("catch_exceptions")),
             node.location,
         )
-        for node in recording.recorder.nodes.values()
-        if node in called
+        # In the order of the flow, which is not that of construction.
+        for node in dict.fromkeys(call.node for call in calls)
     )
     return ir.Graph(
         recording.name,
@@ -110,6 +109,9 @@ def lower(
             entry.procs = {proc.name: proc for proc in code.default_procs(options)}
     entries = [entry for entry in table.entries.values() if entry.procs]
     lowered = tuple(
-        entry.code.lower(entry.id, tuple(proc for _, proc in sorted(entry.procs.items()))) for entry in entries
+        entry.code.lower(entry.id, tuple(proc for _, proc in sorted(entry.procs.items())))
+        for entry in entries
     )
-    return Program(ir.Module(name, lowered, graphs, main), {entry.id: entry.code for entry in entries}, recordings)
+    return Program(
+        ir.Module(name, lowered, graphs, main), {entry.id: entry.code for entry in entries}, recordings
+    )

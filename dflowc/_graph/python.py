@@ -69,7 +69,9 @@ class PythonCode(Code):
         try:
             signature_of(self.target).bind(*args, **kwargs)
         except TypeError as error:
-            recorder.issues.append(wiring_error(f"{node.name} cannot be constructed: {error}", node=node.name))
+            recorder.issues.append(
+                wiring_error(f"{node.name} cannot be constructed: {error}", node=node.name)
+            )
         return Instance(node, self._call)
 
     def default_procs(self, options: Options) -> list[ir.Proc]:
@@ -120,7 +122,9 @@ class PythonCode(Code):
         plain = innermost(function)
         if inspect.iscoroutinefunction(plain) or inspect.isasyncgenfunction(plain):
             hint = "write a plain function, which has a thread to block; await run.submit() to call the graph"
-            raise DflowError("build.unsupported", f"{self.name} is async, at {location}", node=self.name, hint=hint)
+            raise DflowError(
+                "build.unsupported", f"{self.name} is async, at {location}", node=self.name, hint=hint
+            )
         if inspect.isgeneratorfunction(plain):
             message = f"{self.name} is a generator, at {location}"
             raise DflowError("build.unsupported", message, node=self.name, hint="return a list")
@@ -144,7 +148,9 @@ class PythonCode(Code):
         return recording.as_result(recorder.add_call(node, proc, arguments))
 
 
-def _match_parameters(signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[LiveArgument]:
+def _match_parameters(
+    signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> list[LiveArgument]:
     parameters = list(signature.parameters.values())
     rest = next((at for at, each in enumerate(parameters) if each.kind is each.VAR_POSITIONAL), len(args))
     named = {
@@ -255,7 +261,9 @@ def _declare(udf: Any, options: Options, *, is_decorator: bool) -> Any:
         return configured.options(**options) if options else udf
     if not callable(udf):
         hint = 'options are keywords: @df.pyflow(name="...")'
-        raise DflowError("misconfig.option", f"pyflow takes a function or a class, not {udf!r:.60}", hint=hint)
+        raise DflowError(
+            "misconfig.option", f"pyflow takes a function or a class, not {udf!r:.60}", hint=hint
+        )
     code = PythonCode(udf, local_aliases(recording.user_frame()))
     options = check_options(options, code.name)
     if options.get("catch_exceptions"):

@@ -67,7 +67,9 @@ class Stream:
         )
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise wiring_error(f"the stream from {self._label} is not an array", "compute inside a @df.pyflow function")
+        raise wiring_error(
+            f"the stream from {self._label} is not an array", "compute inside a @df.pyflow function"
+        )
 
 
 Stream.__module__ = "dflowc"
@@ -78,7 +80,9 @@ def holds_stream(value: Any, depth: int = 4) -> bool:
         return True
     if depth == 0 or not isinstance(value, list | tuple | set | dict):
         return False
-    return any(holds_stream(item, depth - 1) for item in (value.values() if isinstance(value, dict) else value))
+    return any(
+        holds_stream(item, depth - 1) for item in (value.values() if isinstance(value, dict) else value)
+    )
 
 
 @dataclass(eq=False)
@@ -152,7 +156,9 @@ class Recorder:
                 message = f"{node.name} is given streams inside a {type(each.value).__name__}"
                 hint = "pass each stream as an argument of its own, e.g. f(*streams)"
                 self.issues.append(wiring_error(message, hint, node.name))
-            wired.append(ir.Argument(self.index_of(each.value) if is_stream else None, each.parameter, each.keyword))
+            wired.append(
+                ir.Argument(self.index_of(each.value) if is_stream else None, each.parameter, each.keyword)
+            )
             constants.append(None if is_stream else each.value)
         call = ir.Call(node.name, proc.name, tuple(wired), user_location())
         self.calls.append(LiveCall(node, proc, call, tuple(constants)))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dflowc._errors import DflowError, is_our_file, summarize, user_traceback
+from dflowc._graph.origins import is_installed
 from dflowc._graph.recorder import Recorder, Stream, active
 from dflowc.compiler import ir
 
@@ -32,6 +33,7 @@ class Recording:
 
 def last_user_line(error: BaseException) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_our_file(frame.filename)]
+    frames = [frame for frame in frames if not is_installed(frame.filename)] or frames
     return f"{Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
 
 
@@ -61,7 +63,9 @@ def record(recording: Recording, function: Callable[..., Any], settings: Mapping
             if node not in called:
                 message = f"{node.name} is constructed and never called, at {node.location}"
                 hint = f"call it with streams: {node.code.name}(...)(stream)"
-                recorder.issues.append(DflowError("misconfig.graph_shape", message, node=node.name, hint=hint))
+                recorder.issues.append(
+                    DflowError("misconfig.graph_shape", message, node=node.name, hint=hint)
+                )
     finally:
         active.reset(token)
 
@@ -95,5 +99,7 @@ def _take_outputs(recording: Recording, result: Any) -> None:
     for stream in streams:
         if not isinstance(stream, Stream):
             hint = "return a stream, a tuple of streams, a dict of streams with str keys, or nothing"
-            raise recording.refuse("misconfig.graph_shape", f"returns {stream!r:.60}, which is no stream", hint)
+            raise recording.refuse(
+                "misconfig.graph_shape", f"returns {stream!r:.60}, which is no stream", hint
+            )
     recording.outputs = tuple(map(recording.recorder.index_of, streams))

@@ -19,7 +19,9 @@ def _objects(program: Program) -> dict[str, Any]:
         "udfs": {udf_id: code.public for udf_id, code in program.codes.items() if code.public is not None},
         "graphs": {
             each.name: {
-                "constructors": {name: (node.args, node.kwargs) for name, node in each.recorder.nodes.items()},
+                "constructors": {
+                    name: (node.args, node.kwargs) for name, node in each.recorder.nodes.items()
+                },
                 "constants": [call.constants for call in each.recorder.calls],
             }
             for each in program.recordings
@@ -48,7 +50,12 @@ def _suspects(program: Program) -> Iterator[tuple[str, str, ir.Location | None, 
             yield udf.id, udf.id, udf.location, code.public
     for recording in program.recordings:
         for node in recording.recorder.nodes.values():
-            yield node.name, f"an argument of the constructor of {node.name}", node.location, (node.args, node.kwargs)
+            yield (
+                node.name,
+                f"an argument of the constructor of {node.name}",
+                node.location,
+                (node.args, node.kwargs),
+            )
         for call in recording.recorder.calls:
             yield call.node.name, f"a constant given to {call.node.name}", call.call.location, call.constants
 

@@ -35,7 +35,9 @@ def _execute(path: Path) -> types.ModuleType:
         line = f":{error.lineno}" if isinstance(error, SyntaxError) and error.lineno else ""
         hint = "it must be Python source, saved as UTF-8"
         detail = user_traceback(error)
-        raise DflowError("build.compile", f"{path}{line}: {summarize(error)}", detail=detail, hint=hint) from None
+        raise DflowError(
+            "build.compile", f"{path}{line}: {summarize(error)}", detail=detail, hint=hint
+        ) from None
     try:
         exec(code, vars(module))
     except DflowError as error:
@@ -89,9 +91,12 @@ class SourceFile:
         for key in self._settings:
             if not any(definition_of(graph).takes(key) for graph in self._graphs.values()):
                 hint = "settings are a graph's keyword-only parameters"
-                raise DflowError("misconfig.option", f"no graph of {self._path} has a setting {key!r}", hint=hint)
+                raise DflowError(
+                    "misconfig.option", f"no graph of {self._path} has a setting {key!r}", hint=hint
+                )
         recordings = [
-            dataclasses.replace(recording_of(graph), name=name) for name, graph in self._standalone_graphs().items()
+            dataclasses.replace(recording_of(graph), name=name)
+            for name, graph in self._standalone_graphs().items()
         ]
         return lower(self._path.stem, recordings, self._main(), self._udfs.values())
 

@@ -50,7 +50,9 @@ def _user_data(value: Any) -> bytes:
 
 
 def _attributes(value: Any) -> bytes:
-    if not isinstance(value, Mapping) or not all(isinstance(text, str) for pair in value.items() for text in pair):
+    if not isinstance(value, Mapping) or not all(
+        isinstance(text, str) for pair in value.items() for text in pair
+    ):
         raise _refuse("attributes", value, "a dict of str to str")
     return json.dumps(dict(value)).encode() if value else b""
 

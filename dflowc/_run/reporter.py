@@ -24,7 +24,9 @@ _VERBS = {
 }
 
 
-def _from_exception(code: str, node: str, trans_id: int | None, step: str, cause: BaseException) -> DflowError:
+def _from_exception(
+    code: str, node: str, trans_id: int | None, step: str, cause: BaseException
+) -> DflowError:
     is_ours = isinstance(cause, DflowError) and (
         step == "bridge" or cause.code in ("resource.memory", "runtime.deadlock")
     )

@@ -67,7 +67,9 @@ class Run:
         """The same as a future. It never blocks. Cancelling the future cancels the transaction."""
         return self._courier.announce(lambda token: self._submit(values, timeout, meta, _ANNOUNCED, token))
 
-    def stream(self, *values: Any, timeout: float | None = None, **meta: Any) -> Generator[Sample, None, None]:
+    def stream(
+        self, *values: Any, timeout: float | None = None, **meta: Any
+    ) -> Generator[Sample, None, None]:
         """The same as samples, each as it is produced. Closing the iterator cancels the transaction."""
         samples = self._stream(self._submit(values, timeout, meta, _STREAMED, 0))
         # Into its `try`, so that closing it cancels even before the first sample.
@@ -83,7 +85,9 @@ class Run:
                 check_inputs(values)
             return submit(values, None, None, _AWAITED, 0)
 
-        return map_in_order(iterables, submit_item, self._machine.capacity, self._check_open, return_exceptions)
+        return map_in_order(
+            iterables, submit_item, self._machine.capacity, self._check_open, return_exceptions
+        )
 
     def push(self, *values: Any, timeout: float | None = None, **meta: Any) -> int:
         """Starts a transaction, once there is room, and returns its id. Its results come from `pull`."""
@@ -146,7 +150,9 @@ class Run:
                 }
                 for name, node in self._machine.node_stats().items()
             },
-            "debug": {name: getattr(run, name) for name in (*debug, "used_bytes", "cached_bytes", "allocations")},
+            "debug": {
+                name: getattr(run, name) for name in (*debug, "used_bytes", "cached_bytes", "allocations")
+            },
         }
 
     def close_input(self) -> None:

@@ -49,9 +49,9 @@ void dfrt_stream_send(dfrt_run* run, dfrt_stream* stream, dflow_msg* msg, dfrt_t
   dfrt_msg_release(msg);
 }
 
-bool dfrt_stream_has_room(const dfrt_run* run, const dfrt_stream* stream) {
+bool dfrt_stream_has_room(const dfrt_stream* stream) {
   for (const dfrt_edge* edge = stream->edges; edge != NULL; edge = edge->next_edge) {
-    if (edge->queue.count >= edge->capacity && (edge->reader != NULL || run->waiters_behind == 0)) return false;
+    if (edge->reader != NULL && edge->queue.count >= edge->capacity) return false;
   }
   return true;
 }

@@ -24,6 +24,7 @@ typedef struct dfrt_edge {
   dfrt_processor* sender;       // NULL for an input of the graph
   dfrt_processor* reader;       // NULL for an output of the graph
   uint32_t output;              // which one
+  uint32_t pullers;             // callers that wait for this output alone
   struct dfrt_edge* next_edge;  // of the same stream
 } dfrt_edge;
 
@@ -250,7 +251,7 @@ void dfrt_log(dflow_node* node, int32_t level, const char* text);
 // edge.c
 // Takes the message, and gives it to each of the stream's readers.
 void dfrt_stream_send(dfrt_run* run, dfrt_stream* stream, dflow_msg* msg, dfrt_txn* txn);
-bool dfrt_stream_has_room(const dfrt_run* run, const dfrt_stream* stream);
+bool dfrt_stream_has_room(const dfrt_stream* stream);
 dflow_msg* dfrt_edge_pop(dfrt_run* run, dfrt_edge* edge);
 // True if it moved anything.
 bool dfrt_edge_republish(dfrt_run* run, dfrt_edge* edge);
@@ -314,6 +315,8 @@ void dfrt_abort_txns(dfrt_run* run);
 bool dfrt_output_has_room(const dfrt_run* run, const dfrt_edge* edge, const dflow_msg* msg);
 void dfrt_output_receive(dfrt_run* run, dfrt_edge* edge, dflow_msg* msg);
 void dfrt_output_receive_failure(dfrt_run* run, dfrt_failure* failure);
+// Whether unread samples and failures keep a push out.
+bool dfrt_outputs_hold_back_push(const dfrt_run* run);
 void dfrt_add_waiter_behind(dfrt_run* run);
 
 // api.c; no lock.

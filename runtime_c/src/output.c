@@ -13,8 +13,33 @@ static bool is_sample(const dflow_msg* msg) {
 
 static uint64_t weight_of(const dflow_msg* msg) { return sizeof *msg + msg->payload.size; }
 
+// A sample must not pass an open transaction, which may yet fail.
+static bool can_be_pulled(const dfrt_run* run, const dflow_msg* sample) {
+  const dfrt_txn* open = dfrt_list_first(&run->open);
+  return sample != NULL && (open == NULL || sample->sequence <= open->sequence);
+}
+
+static bool starves_a_puller(const dfrt_run* run, const dfrt_edge* full) {
+  for (const dfrt_edge* other = run->outputs; other < run->outputs + run->graph->output_count; other++) {
+    if (other != full && other->pullers > 0 && !can_be_pulled(run, dfrt_list_first(&other->queue))) return true;
+  }
+  return false;
+}
+
 bool dfrt_output_has_room(const dfrt_run* run, const dfrt_edge* edge, const dflow_msg* msg) {
-  return edge->queue.count < edge->capacity || run->waiters_behind > 0 || !is_sample(msg);
+  return edge->queue.count < edge->capacity || run->waiters_behind > 0 || !is_sample(msg) ||
+         starves_a_puller(run, edge);
+}
+
+bool dfrt_outputs_hold_back_push(const dfrt_run* run) {
+  // Pushes that were waiting when the input closed are what the end waits for.
+  if (run->is_input_closed || run->graph->output_count == 0) return false;
+  for (const dfrt_edge* edge = run->outputs; edge < run->outputs + run->graph->output_count; edge++) {
+    // Samples that were set aside; or a full output that an input feeds directly, with no sender to hold up.
+    const bool is_over = edge->queue.count + (edge->sender == NULL) > edge->capacity;
+    if (is_over && !starves_a_puller(run, edge)) return true;
+  }
+  return run->unread_failures.count >= DFRT_MAX_UNREAD_FAILURES;
 }
 
 static void fail_for_unread_samples(dfrt_run* run, const dfrt_edge* edge) {
@@ -57,12 +82,15 @@ void dfrt_output_receive_failure(dfrt_run* run, dfrt_failure* failure) {
   dfrt_list_append(&run->unread_failures, failure);
 }
 
-void dfrt_add_waiter_behind(dfrt_run* run) {
-  if (run->waiters_behind++ > 0) return;
+static void set_samples_aside(dfrt_run* run) {
   for (uint32_t index = 0; index < run->graph->output_count; index++) {
     dfrt_edge_republish(run, &run->outputs[index]);
   }
   dfrt_admit_waiting(run);
+}
+
+void dfrt_add_waiter_behind(dfrt_run* run) {
+  if (run->waiters_behind++ == 0) set_samples_aside(run);
 }
 
 // The queue with the oldest sample, or NULL.
@@ -83,11 +111,9 @@ static bool take_next(dfrt_run* run, uint32_t output, dflow_msg** sample, dfrt_f
   uint64_t sequence = 0;
   dfrt_edge* edge = oldest_output(run, output, &sequence);
   const dfrt_failure* failed = dfrt_list_first(&run->unread_failures);
-  // A sample must not pass an open transaction, which may yet fail.
-  const dfrt_txn* open = dfrt_list_first(&run->open);
   if (failed != NULL && (edge == NULL || failed->sequence < sequence)) {
     *failure = dfrt_list_pop(&run->unread_failures);
-  } else if (edge != NULL && (open == NULL || sequence <= open->sequence)) {
+  } else if (edge != NULL && can_be_pulled(run, dfrt_list_first(&edge->queue))) {
     run->unread_bytes -= weight_of(dfrt_list_first(&edge->queue));
     *sample = dfrt_edge_pop(run, edge);
   } else {
@@ -104,16 +130,17 @@ dflow_code dfrt_pull(dfrt_run* run, uint32_t output, double timeout, dflow_msg**
   dfrt_acquire(&run->lock);
   if (!take_next(run, output, sample, failure)) {
     const int64_t deadline = dfrt_deadline_in(timeout);
-    const bool is_behind_others = output != DFRT_ANY_OUTPUT && run->graph->output_count > 1;
-    if (is_behind_others) dfrt_add_waiter_behind(run);
-    while (code == DFLOW_OK && !take_next(run, output, sample, failure) && !run->has_ended) {
+    if (output != DFRT_ANY_OUTPUT) run->outputs[output].pullers++;
+    while (code == DFLOW_OK) {
+      if (output != DFRT_ANY_OUTPUT) set_samples_aside(run);
+      if (take_next(run, output, sample, failure) || run->has_ended) break;
       if (run->is_stopping) {
         code = DFLOW_E_CLOSED;
       } else if (!dfrt_wait(&run->pull_signal, &run->lock, deadline)) {
         code = DFLOW_E_TIMEOUT;
       }
     }
-    if (is_behind_others) run->waiters_behind--;
+    if (output != DFRT_ANY_OUTPUT) run->outputs[output].pullers--;
   }
   dfrt_unlock(&run->lock);
   return code;

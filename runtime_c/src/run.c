@@ -82,6 +82,7 @@ void dfrt_run_check_end(dfrt_run* run) {
 void dfrt_run_close_input(dfrt_run* run) {
   dfrt_acquire(&run->lock);
   run->is_input_closed = true;
+  dfrt_admit_waiting(run);
   dfrt_run_check_end(run);
   dfrt_unlock(&run->lock);
 }

@@ -96,14 +96,10 @@ void dfrt_txn_fail(dfrt_txn* txn, dfrt_failure* failure) {
 }
 
 static bool has_room(const dfrt_run* run) {
-  if (run->unread_failures.count >= DFRT_MAX_UNREAD_FAILURES && run->waiters_behind == 0 &&
-      run->graph->output_count > 0) {
-    return false;
-  }
   for (uint32_t index = 0; index < run->graph->input_count; index++) {
-    if (!dfrt_stream_has_room(run, &run->streams[index])) return false;
+    if (!dfrt_stream_has_room(&run->streams[index])) return false;
   }
-  return dfrt_stream_has_room(run, &run->trigger);
+  return dfrt_stream_has_room(&run->trigger);
 }
 
 static void enter(dfrt_txn* txn, dfrt_stream* stream, dflow_msg* msg) {
@@ -139,7 +135,15 @@ static void admit(dfrt_txn* txn) {
 }
 
 void dfrt_admit_waiting(dfrt_run* run) {
-  while (run->waiting.count > 0 && has_room(run)) admit(dfrt_list_first(&run->waiting));
+  while (run->waiting.count > 0 && has_room(run)) {
+    dfrt_txn* txn = dfrt_list_first(&run->waiting);
+    if (txn->delivery == DFRT_PULLED && dfrt_outputs_hold_back_push(run)) {
+      // There is one waiting push for each pushing thread, so this is short.
+      while (txn != NULL && txn->delivery == DFRT_PULLED) txn = (dfrt_txn*)txn->link.next;
+    }
+    if (txn == NULL) return;
+    admit(txn);
+  }
 }
 
 // A push that was never admitted did not happen. Any other request was accepted, and is accounted for.

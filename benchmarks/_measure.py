@@ -1,0 +1,51 @@
+"""Two things timed in turn, in one run, and their ratio beside a target."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+Timer = Callable[[], float]
+
+
+def timed(action: Callable[[], object], per: int = 1) -> Timer:
+    def timer() -> float:
+        start = time.perf_counter()
+        action()
+        return (time.perf_counter() - start) / per
+
+    return timer
+
+
+def medians(*timers: Timer, rounds: int = 5) -> list[float]:
+    return [
+        statistics.median(times)
+        for times in zip(*[[timer() for timer in timers] for _ in range(rounds)], strict=True)
+    ]
+
+
+def show(seconds: float) -> str:
+    return (
+        f"{seconds:.2f} s"
+        if seconds > 0.1
+        else f"{seconds * 1e3:.2f} ms"
+        if seconds > 1e-3
+        else f"{seconds * 1e6:.2f} us"
+    )
+
+
+def at_least(name: str, target: float, baseline: Timer, ours: Timer) -> bool:
+    """Whether ours is `target` times as fast."""
+    theirs, mine = medians(baseline, ours)
+    print(
+        f"{name:28}{show(mine):>10} against {show(theirs):>10}: {theirs / mine:5.2f}x as fast, target at least {target}"
+    )
+    return theirs / mine >= target
+
+
+def at_most(name: str, target: float, baseline: Timer, ours: Timer) -> bool:
+    """Whether ours takes no more than `target` times as long."""
+    theirs, mine = medians(baseline, ours)
+    print(
+        f"{name:28}{show(mine):>10} against {show(theirs):>10}: {mine / theirs:5.2f}x as long, target at most {target}"
+    )
+    return mine / theirs <= target

@@ -1,0 +1,71 @@
+"""Three pass-through Python stages against three threads with queue.Queue, and six stages that sleep."""
+
+import itertools
+import queue
+import sys
+import threading
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from _measure import at_least, timed
+
+import dflowc as df
+
+ITEM = np.arange(16, dtype=np.float32)
+
+
+@df.pyflow
+def relay(x: np.ndarray) -> np.ndarray:
+    return x
+
+
+@df.pyflow
+def nap(x: np.ndarray) -> np.ndarray:
+    time.sleep(0.005)
+    return x
+
+
+class Queues:
+    def __init__(self) -> None:
+        self.queues: list[queue.Queue[Any]] = [queue.Queue(16) for _ in range(4)]
+        for source, sink in itertools.pairwise(self.queues):
+            threading.Thread(target=self.feed, args=(sink, self.drain(source)), daemon=True).start()
+
+    @staticmethod
+    def drain(source: queue.Queue[Any]) -> Iterable[Any]:
+        while True:
+            yield source.get()
+
+    @staticmethod
+    def feed(sink: queue.Queue[Any], items: Iterable[Any]) -> None:
+        for item in items:
+            sink.put(item)
+
+    def __call__(self, item: Any) -> Any:
+        self.queues[0].put(item)
+        return self.queues[-1].get()
+
+    def map(self, items: list[Any]) -> list[Any]:
+        threading.Thread(target=self.feed, args=(self.queues[0], items)).start()
+        return [self.queues[-1].get() for _ in items]
+
+
+def main() -> bool:
+    peer, few, many = Queues(), [ITEM] * 3000, [ITEM] * 20_000
+    with df.graph(lambda x: relay(relay(relay(x)))).start() as run:
+        trips = [timed(lambda call=call: [call(item) for item in few], len(few)) for call in (peer, run)]
+        streams = [timed(lambda each=each: list(each.map(many)), len(many)) for each in (peer, run)]
+        met = [at_least("round trip", 5, *trips), at_least("stream", 4, *streams)]
+    with df.graph(lambda x: nap(nap(nap(nap(nap(nap(x))))))).start() as run:
+        alone, piped = (
+            timed(lambda: list(map(nap, few[:50])), 50),
+            timed(lambda: list(run.map(few[:200])), 200),
+        )
+        met.append(at_least("six sleeping stages", 0.85, alone, piped))
+    return all(met)
+
+
+if __name__ == "__main__":
+    sys.exit(not main())

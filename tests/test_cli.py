@@ -1,0 +1,198 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from helpers import PATIENCE, dflowc, write
+from PIL import Image
+
+import dflowc as df
+
+PIPELINE = """
+    import numpy as np
+    import dflowc as df
+
+    @df.pyflow
+    def relay(x):
+        if isinstance(x, str) and x == "bad":
+            raise ValueError("[bold]no[/bold]")
+        return x
+
+    @df.pyflow
+    def times(x, factor):
+        return x * factor
+
+    @df.graph
+    def part(x, *, by):
+        return times(x, by)
+
+    @df.graph
+    def whole(x, *, factor=2):
+        return part(relay(x), by=factor)
+
+    if __name__ == "__main__":
+        raise SystemExit("not when imported")
+"""
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return write(tmp_path / "my_udf.py", PIPELINE)
+
+
+def fails(result, *fragments, status=1):
+    assert result.returncode == status, result
+    assert "dflowc/" not in result.stderr
+    for fragment in fragments:
+        assert fragment in result.stderr
+
+
+def test_build_writes_a_bundle_and_check_finds_it_stale(project, tmp_path):
+    assert (
+        dflowc("build", "my_udf.py", "--set", "factor=5").stdout
+        == "built 2 UDFs and 1 graph in generated/my_udf\n"
+    )
+    assert df.load("generated/my_udf").run(3) == 15
+    assert dflowc("build", "my_udf.py", "--check").returncode == 0
+
+    before = (tmp_path / "generated/my_udf/relay/relay.cpp").read_bytes()
+    project.write_text(project.read_text().replace("def relay(x):", "def relay(x, extra=1):"))
+    stale = dflowc("build", "my_udf.py", "--check")
+    fails(stale, "stale")
+    assert "+  ok = ok && frame.Take(1);  // extra" in stale.stdout
+    assert (tmp_path / "generated/my_udf/relay/relay.cpp").read_bytes() == before
+
+
+def test_emit_only_needs_no_compiler(tmp_path):
+    assert dflowc("build", "my_udf.py", "--emit-only", "-o", "out", env={"CXX": "absent"}).returncode == 0
+    assert {path.name for path in (tmp_path / "out/relay").iterdir()} == {
+        "relay.cpp",
+        "CMakeLists.txt",
+        "config.json",
+    }
+    fails(dflowc("run", "out"), "io.file_not_found", "not built")
+    fails(dflowc("build", "my_udf.py", "-o", "other", env={"CXX": "absent"}), "build.toolchain")
+    assert not (tmp_path / "other").exists()
+
+
+def test_a_file_with_one_udf_loads_as_that_udf(tmp_path):
+    (tmp_path / "json.py").write_bytes(
+        "\ufeffimport dflowc as df\r\n@df.pyflow\r\ndef relay(x): return x\r\n".encode()
+    )
+    assert (
+        subprocess.run([sys.executable, "-P", "-m", "dflowc", "build", "json.py"], check=False).returncode
+        == 0
+    )
+    assert df.load("generated/json").run(1) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "fragments"),
+    [
+        ("x = 1\ndef broken(:\n", ["build.compile", "bad.py:2", "SyntaxError"]),
+        ("\nimport absent_module\n", ["build.compile", "bad.py:2", "ModuleNotFoundError"]),
+        ("import dflowc as df\ndf.pyflow(abs, colour=1)\n", ["misconfig.option", "bad.py:2"]),
+        ("x = 1\n", ["defines no UDF"]),
+        (None, ["io.file_not_found", "bad.py"]),
+    ],
+)
+def test_a_bad_file_gets_a_coded_error_and_no_bundle(tmp_path, text, fragments):
+    if text is not None:
+        (tmp_path / "bad.py").write_text(text)
+    fails(dflowc("build", "bad.py"), *fragments)
+    assert not (tmp_path / "generated").exists()
+
+
+def test_check_lists_every_issue(project):
+    assert dflowc("check", "my_udf.py").stdout == "my_udf.py: no issues\n"
+    project.write_text(
+        project.read_text().replace("part(relay(x), by=factor)", "print('noise') or relay(), times(x)")
+    )
+    result = dflowc("check", "my_udf.py", "--json", "--set", "by=1")
+    report = json.loads(result.stdout)
+    assert (result.returncode, report["ok"]) == (1, False)
+    assert [issue["node"] for issue in report["issues"]] == ["relay", "times"]
+
+
+def test_run_feeds_every_kind_of_file_in_order_and_writes_the_results(tmp_path):
+    folder = tmp_path / "my inputs"
+    write(folder / "README.txt", "skipped")
+    np.save(folder / "2.npy", np.arange(3))
+    np.savez(folder / "10.npz", any_name=np.ones(1))
+    Image.new("L", (2, 1), 10).save(folder / "11.PNG")
+    (tmp_path / "lines.jsonl").write_bytes('\ufeff"é"\r\n\r\n[1]'.encode())
+
+    result = dflowc("run", "my_udf.py", "-i", folder, "lines.jsonl", "-o", "out", "--set", "factor=3")
+    assert result.returncode == 0 and "skipping 1 other file" in result.stderr
+    assert "2.npy: int64[3] [0, 3, 6]" in result.stdout and "5 transactions" in result.stdout
+    assert [line.split()[:3] for line in result.stdout.splitlines()[-3:-1]] == [
+        ["relay", "5", "0"],
+        ["times", "5", "0"],
+    ]
+    arrays = [np.load(tmp_path / f"out/00000{number}.npy").tolist() for number in (1, 2, 3)]
+    assert arrays == [[0, 3, 6], [3], [[[30] * 3] * 2]]
+    assert [json.loads((tmp_path / f"out/00000{number}.json").read_text()) for number in (4, 5)] == [
+        "ééé",
+        [1] * 3,
+    ]
+
+
+def test_bad_inputs_cost_the_others_nothing(tmp_path):
+    write(tmp_path / "lines.jsonl", '"bad"\n{oops\n"good"\n')
+    write(tmp_path / "text.npy", "text")
+    write(tmp_path / "text.jpg", "text")
+    result = dflowc("run", "my_udf.py", "-i", "text.npy", "-i", "text.jpg", "lines.jsonl", "-o", "out")
+    fails(
+        result, "text.npy: io.parse", "text.jpg: codec.failed", "[bold]no[/bold]", "lines.jsonl:2: io.parse"
+    )
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["000005.json"]
+    fails(dflowc("run", "my_udf.py", "-i", "absent.npy"), "io.file_not_found")
+
+
+def test_a_graph_of_several_inputs_and_outputs(tmp_path):
+    write(tmp_path / "pair.py", "import dflowc as df\nswap = df.graph(lambda a, b: {'../b': b, 'a': a})\n")
+    np.savez(tmp_path / "pair.npz", b=np.array(2), a=np.array(1))
+    assert dflowc("build", "pair.py").returncode == 0
+    assert dflowc("run", "generated/pair", "-i", "pair.npz", "-o", "out").returncode == 0
+    assert {path.name: np.load(path) for path in (tmp_path / "out").iterdir()} == {
+        "000001.a.npy": 1,
+        "000001.b.npy": 2,
+    }
+
+
+@pytest.mark.parametrize(
+    "arguments", [["build"], ["fly"], ["run", "my_udf.py"], ["check", "my_udf.py", "--set", "x"]]
+)
+def test_wrong_usage_exits_with_2(arguments):
+    fails(dflowc(*arguments), status=2)
+
+
+def test_progress_shows_on_a_terminal(tmp_path):
+    screen, terminal = pty.openpty()
+    environment = {**os.environ, "TERM": "xterm", "DFLOWC_CACHE_DIR": str(tmp_path / "cache")}
+    command = [sys.executable, "-m", "dflowc", "build", "my_udf.py"]
+    with subprocess.Popen(command, stderr=terminal, stdout=subprocess.DEVNULL, env=environment) as process:
+        os.close(terminal)
+        shown = b""
+        with open(screen, "rb", buffering=0) as file, pytest.raises(OSError, match="Input/output"):
+            while True:
+                shown += file.read(4096)
+        assert process.wait(PATIENCE) == 0
+    assert b"building relay, times" in shown
+
+
+def test_doctor():
+    assert "a Python and a C++ UDF build and run" in dflowc("doctor").stdout
+    result = dflowc("doctor", env={"CXX": "absent"})
+    assert result.returncode == 1 and "FAILED  compiler" in result.stdout
+
+
+def test_clean_empties_the_cache_and_spares_other_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("DFLOWC_CACHE_DIR", str(tmp_path))
+    dflowc("build", "my_udf.py")
+    assert dflowc("clean").stdout.startswith("removed 2 builds")
+    assert not list((tmp_path / "libraries").iterdir()) and df.load("generated/my_udf").run(1) == 2

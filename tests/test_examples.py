@@ -1,0 +1,72 @@
+"""The examples, and the package as users install it."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import photo_stats
+import pytest
+import semantic_search
+import skimage
+from helpers import ROOT, execute
+
+
+def test_my_udf():
+    assert execute(sys.executable, ROOT / "examples/my_udf.py").stdout == "[0.2, 0.8, 0.8]\n"
+
+
+def test_photo_stats_agrees_with_scikit_image():
+    photo = skimage.data.chelsea()
+    grey = photo @ photo_stats.LUMA
+    edges = 4 * np.hypot(skimage.filters.sobel_h(grey), skimage.filters.sobel_v(grey))[1:-1, 1:-1]
+    report = photo_stats.photo_stats.run(photo)
+    assert (report["sharpness"], report["edges"]) == (
+        round(float(edges.mean()), 3),
+        f"{(edges > 0.5).mean():.1%}",
+    )
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(600)
+def test_semantic_search_gives_the_vectors_of_a_plain_loop():
+    texts = [text for _, text in semantic_search.read_passages()]
+    with semantic_search.embed.start() as run:
+        vectors = np.stack(list(run.map(texts)))
+        scores = vectors @ run("why is my array read-only?")
+    np.testing.assert_allclose(vectors, semantic_search.embed_in_a_loop(texts), atol=1e-5)
+    assert "read-only" in texts[scores.argmax()]
+
+
+def succeed(*command, **kwargs):
+    result = execute(*command, timeout=500, **kwargs)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout(tmp_path, source):
+    requirement = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        # By way of the source distribution, which must therefore be whole too.
+        succeed(sys.executable, "-m", "build", ROOT, "--outdir", tmp_path / "dist")
+        [requirement] = (tmp_path / "dist").glob("*.whl")
+    succeed(sys.executable, "-m", "venv", tmp_path / "env")
+    programs = tmp_path / "env/bin"
+    succeed(programs / "pip", "install", requirement)
+    for name in ("my_udf.py", "photo_stats.py", "sobel.cpp"):
+        shutil.copy(ROOT / "examples" / name, tmp_path)
+
+    outside = {"cwd": tmp_path, "env": {"DFLOWC_CACHE_DIR": str(tmp_path / "cache")}}
+    for name in ("my_udf", "photo_stats"):
+        succeed(programs / "dflowc", "build", f"{name}.py", **outside)
+        (tmp_path / f"{name}.py").unlink()
+    script = """if True:
+        import dflowc as df, numpy as np
+        white = np.full((4, 4, 3), 255, np.uint8)
+        print(df.__file__, df.load("generated/my_udf").run(white), df.load("generated/photo_stats").run(white)["colour"])
+    """
+    package, *results = succeed(programs / "python", "-c", script, **outside).split()
+    assert Path(package).is_relative_to(tmp_path) and results == ["1.0", "#ffffff"]
