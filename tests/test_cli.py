@@ -178,7 +178,7 @@ def test_progress_shows_on_a_terminal(tmp_path):
     with subprocess.Popen(command, stderr=terminal, stdout=subprocess.DEVNULL, env=environment) as process:
         os.close(terminal)
         shown = b""
-        with open(screen, "rb", buffering=0) as file, pytest.raises(OSError, match="Input/output"):
+        with os.fdopen(screen, "rb", buffering=0) as file, pytest.raises(OSError, match="Input/output"):
             while True:
                 shown += file.read(4096)
         assert process.wait(PATIENCE) == 0

@@ -42,7 +42,9 @@ def explain(
     if failure.is_configuring and _MISSING_PACKAGE.search(failure.output):
         message = "pkg-config does not find a package that a C++ UDF names"
         hint = "install its development package, or add its folder to PKG_CONFIG_PATH"
-        return DflowError("build.plugin_missing", message, node=udf and udf.id, detail=detail, hint=hint)
+        return DflowError(
+            "build.plugin_missing", message, node=udf.id if udf else None, detail=detail, hint=hint
+        )
     if udf is None or (failure.is_configuring and _BROKEN_COMPILER.search(failure.output)):
         return DflowError(
             "build.toolchain", f"CMake cannot build with {shlex.join(compiler.command)}", detail=detail

@@ -97,7 +97,7 @@ def _read_arrays(path: Path, names: Sequence[str]) -> Any:
 
 def _read_image(path: Path) -> np.ndarray:
     try:
-        from PIL import Image, ImageOps
+        from PIL import Image, ImageOps, UnidentifiedImageError
     except ImportError:
         hint = "install dflowc with its `images` extra, or pip install pillow"
         raise DflowError("build.plugin_missing", f"reading {path} needs Pillow", hint=hint) from None
@@ -112,7 +112,7 @@ def _read_image(path: Path) -> np.ndarray:
                     raise ValueError("its pixels have 32 bits; save it as .npy")
                 return np.asarray(upright.convert("RGB"))
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            problem = "it is not an image" if isinstance(error, Image.UnidentifiedImageError) else error
+            problem = "it is not an image" if isinstance(error, UnidentifiedImageError) else error
             raise DflowError("codec.failed", f"cannot decode {path}: {problem}") from None
 
 

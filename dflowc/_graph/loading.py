@@ -51,7 +51,7 @@ def _inputs(count: int) -> list[inspect.Parameter]:
 
 def _replay(graph: ir.Graph, codes: dict[str, Code], objects: dict[str, Any]) -> Callable[..., Any]:
     blank = {"constructors": {}, "constants": [(None,) * len(call.arguments) for call in graph.calls]}
-    values = objects["graphs"][graph.name] if objects["graphs"] else blank
+    values: dict[str, Any] = objects["graphs"][graph.name] if objects["graphs"] else blank
     calls = [
         (call, list(zip(call.arguments, constants, strict=True)))
         for call, constants in zip(graph.calls, values["constants"], strict=True)

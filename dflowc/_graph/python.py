@@ -279,7 +279,7 @@ def _declare(udf: Any, options: Options, *, is_decorator: bool) -> Any:
 
 
 @overload
-def pyflow(udf: _C, /, **options: Any) -> _C: ...  # type: ignore[overload-overlap]
+def pyflow(udf: _C, /, **options: Any) -> _C: ...
 @overload
 def pyflow(udf: Callable[_P, _R], /, **options: Any) -> FunctionUdf[_P, _R]: ...
 @overload

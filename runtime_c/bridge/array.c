@@ -127,8 +127,9 @@ static bool is_only_ours(PyObject* object) {
          (!PyArray_Check(object) || ((PyArrayObject_fields*)object)->weakreflist == NULL);
 }
 
-// Follows the array's bases to the array that owns the data, or to whatever else does. `is_exclusive` stays true if
-// nothing but the caller leads to any of them: `scratch[:2]` has one reference too, but its base has more.
+// Follows the array's bases to the array that owns the data, or to whatever else does. `is_exclusive` stays
+// true if nothing but the caller leads to any of them: `scratch[:2]` has one reference too, but its base has
+// more.
 static PyObject* find_root(PyArrayObject* array, bool* is_exclusive) {
   PyObject* link = (PyObject*)array;
   for (;;) {

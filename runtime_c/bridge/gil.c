@@ -1,8 +1,9 @@
 // Passing the GIL between workers and callers without sleeping.
 //
-// A thread that asks CPython for a held GIL sleeps, and takes about 40 us to wake: ten times a whole transaction.
-// So our threads post a claim while they hold it and expect to let go soon, and others spin on the claim before they
-// ask. The claim is only advice. Whoever outlasts its patience asks anyway, so a stale one costs one short delay.
+// A thread that asks CPython for a held GIL sleeps, and takes about 40 us to wake: ten times a whole
+// transaction. So our threads post a claim while they hold it and expect to let go soon, and others spin on
+// the claim before they ask. The claim is only advice. Whoever outlasts its patience asks anyway, so a stale
+// one costs one short delay.
 #include "bridge.h"
 
 static atomic_int claim;

@@ -1,5 +1,5 @@
-// A caller's way in and out of a run. These are native methods and not cffi calls, since they are made once for
-// each message and handle Python objects.
+// A caller's way in and out of a run. These are native methods and not cffi calls, since they are made once
+// for each message and handle Python objects.
 #include "bridge.h"
 
 // How often a wait comes back to see to signals.
@@ -49,7 +49,8 @@ static bool attend_to_python(dfpy_port* port, double waited) {
   }
   PyObject* exception = dfpy_catch();
   PyObject* result = PyObject_CallMethod(port->owner, "interrupted", "(O)", exception);
-  if (result != NULL) PyErr_Restore(Py_NewRef(Py_TYPE(exception)), Py_NewRef(exception), PyException_GetTraceback(exception));
+  if (result != NULL)
+    PyErr_Restore(Py_NewRef(Py_TYPE(exception)), Py_NewRef(exception), PyException_GetTraceback(exception));
   Py_XDECREF(result);
   Py_DECREF(exception);
   return false;
@@ -117,7 +118,8 @@ static bool pack_inputs(dfpy_port* port, PyObject* values, dfrt_list* inputs) {
 
 // `args` are a tuple of values, a timeout and the packed metadata.
 static dfrt_txn* submit(dfpy_port* port, PyObject* const* args, dfrt_request* request, int patience) {
-  if (!is_in_parent(port) || !parse_timeout(port, args[1], &request->timeout) || !parse_meta(args[2], request)) {
+  if (!is_in_parent(port) || !parse_timeout(port, args[1], &request->timeout) ||
+      !parse_meta(args[2], request)) {
     return NULL;
   }
   if (PyTuple_GET_SIZE(args[0]) != dfrt_run_graph(port->run)->input_count) {
@@ -132,7 +134,8 @@ static dfrt_txn* submit(dfpy_port* port, PyObject* const* args, dfrt_request* re
   return code == DFLOW_OK ? txn : dfpy_port_raise(port, code, NULL, NULL);
 }
 
-static bool submit_and_await(dfpy_port* port, PyObject* const* args, dfrt_delivery delivery, dfrt_answer* answer) {
+static bool submit_and_await(dfpy_port* port, PyObject* const* args, dfrt_delivery delivery,
+                             dfrt_answer* answer) {
   const int patience = delivery == DFRT_PULLED ? DFPY_BRIEF_PATIENCE_NS : DFPY_CALLER_PATIENCE_NS;
   dfrt_txn* txn = submit(port, args, &(dfrt_request){.delivery = delivery}, patience);
   if (txn == NULL) return false;
@@ -188,7 +191,8 @@ static dflow_code attempt_pull(void* context, double timeout) {
 
 // pull(output index or None, timeout)
 static PyObject* port_pull(dfpy_port* port, PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
-  pull state = {port->run, args[0] == Py_None ? DFRT_ANY_OUTPUT : (uint32_t)PyLong_AsLong(args[0]), NULL, NULL};
+  pull state = {port->run, args[0] == Py_None ? DFRT_ANY_OUTPUT : (uint32_t)PyLong_AsLong(args[0]), NULL,
+                NULL};
   double timeout;
   dflow_code code;
   if (!parse_timeout(port, args[1], &timeout) || !dfpy_wait(port, attempt_pull, &state, timeout, &code)) {
@@ -202,7 +206,8 @@ static PyObject* port_pull(dfpy_port* port, PyObject* const* args, Py_ssize_t Py
 static PyObject* await_run(dfpy_port* port, dfpy_attempt attempt, PyObject* timeout_object) {
   double timeout;
   dflow_code code;
-  if (!parse_timeout(port, timeout_object, &timeout) || !dfpy_wait(port, attempt, port->run, timeout, &code)) {
+  if (!parse_timeout(port, timeout_object, &timeout) ||
+      !dfpy_wait(port, attempt, port->run, timeout, &code)) {
     return NULL;
   }
   return code == DFLOW_OK ? Py_NewRef(Py_None) : dfpy_port_raise(port, code, NULL, NULL);

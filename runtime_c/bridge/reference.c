@@ -1,7 +1,7 @@
 // References to Python objects that the runtime holds.
 //
-// It lets go of them under its lock, or without the GIL, where no finaliser may run. So they are queued, and dropped
-// by the next thread that is in the bridge with neither problem.
+// It lets go of them under its lock, or without the GIL, where no finaliser may run. So they are queued, and
+// dropped by the next thread that is in the bridge with neither problem.
 #include "bridge.h"
 
 static _Atomic(dfrt_buffer*) released;

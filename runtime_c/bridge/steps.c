@@ -30,7 +30,8 @@ static void call_site_dealloc(PyObject* self) {
   Py_TYPE(self)->tp_free(self);
 }
 
-// CallSite(owner, arguments, keywords, ((slot, parameter), ...)). The arguments in those slots are placeholders.
+// CallSite(owner, arguments, keywords, ((slot, parameter), ...)). The arguments in those slots are
+// placeholders.
 static PyObject* call_site_new(PyTypeObject* type, PyObject* args, PyObject* Py_UNUSED(kwargs)) {
   PyObject *owner, *constants, *keywords, *inputs;
   if (!PyArg_ParseTuple(args, "OO!O!O!", &owner, &PyTuple_Type, &constants, &PyTuple_Type, &keywords,
@@ -55,7 +56,8 @@ static PyObject* call_site_new(PyTypeObject* type, PyObject* args, PyObject* Py_
   site->parameters = site->slots + site->input_count;
   for (size_t slot = 0; slot < count; slot++) site->arguments[slot + 1] = PyTuple_GET_ITEM(constants, slot);
   for (uint32_t input = 0; input < site->input_count; input++) {
-    if (!PyArg_ParseTuple(PyTuple_GET_ITEM(inputs, input), "II", &site->slots[input], &site->parameters[input])) {
+    if (!PyArg_ParseTuple(PyTuple_GET_ITEM(inputs, input), "II", &site->slots[input],
+                          &site->parameters[input])) {
       Py_DECREF(site);
       return NULL;
     }
@@ -85,7 +87,9 @@ static bool fail(dflow_node* node, dflow_code code, const char* step) {
 
 // The message tells Python whose exception it is: the user's, or one that the bridge made for it.
 static bool fail_in_udf(dflow_call* call) { return fail(dfrt_call_node(call), DFLOW_E_UDF_FAILED, "call"); }
-static bool fail_in_bridge(dflow_call* call) { return fail(dfrt_call_node(call), DFLOW_E_UDF_FAILED, "bridge"); }
+static bool fail_in_bridge(dflow_call* call) {
+  return fail(dfrt_call_node(call), DFLOW_E_UDF_FAILED, "bridge");
+}
 
 static int32_t run_node_step(dflow_node* node, dflow_code code, const char* method) {
   PyObject* result = PyObject_CallMethod(dfrt_node_host(node), method, NULL);

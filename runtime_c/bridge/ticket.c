@@ -24,7 +24,8 @@ bool dfpy_await_answer(dfpy_port* port, dfrt_txn* txn, dfrt_answer* answer) {
 
 static void* raise_answer(dfpy_port* port, dfrt_answer* answer) {
   dfrt_msg_release_all(&answer->results);
-  return dfpy_port_raise(port, answer->code, answer->failure, answer->has_trans_id ? &answer->trans_id : NULL);
+  return dfpy_port_raise(port, answer->code, answer->failure,
+                         answer->has_trans_id ? &answer->trans_id : NULL);
 }
 
 static PyObject* take_value(dfrt_answer* answer) {
@@ -60,7 +61,8 @@ static PyObject* take_values(dfpy_port* port, dfrt_answer* answer) {
 
 static PyObject* shape_result(const dfpy_port* port, PyObject* values) {
   if (port->returns_tuple) return Py_NewRef(values);
-  if (port->keys == Py_None) return Py_NewRef(PyTuple_GET_SIZE(values) > 0 ? PyTuple_GET_ITEM(values, 0) : Py_None);
+  if (port->keys == Py_None)
+    return Py_NewRef(PyTuple_GET_SIZE(values) > 0 ? PyTuple_GET_ITEM(values, 0) : Py_None);
   PyObject* result = PyDict_New();
   for (Py_ssize_t index = 0; result != NULL && index < PyTuple_GET_SIZE(values); index++) {
     if (PyDict_SetItem(result, PyTuple_GET_ITEM(port->keys, index), PyTuple_GET_ITEM(values, index)) < 0) {

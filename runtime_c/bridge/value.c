@@ -29,7 +29,8 @@ PyObject* dfpy_catch(void) {
 void* dfpy_refuse_memory(dfrt_pool* pool, uint64_t size) {
   const dfrt_pool_stats stats = dfrt_pool_read_stats(pool);
   return dfpy_raise(PyObject_CallMethod(dfpy_hooks, "memory_error", "KKK", (unsigned long long)size,
-                                        (unsigned long long)stats.used_bytes, (unsigned long long)stats.limit));
+                                        (unsigned long long)stats.used_bytes,
+                                        (unsigned long long)stats.limit));
 }
 
 static dflow_msg* refer_to(dfrt_pool* pool, int32_t type, PyObject* value) {
@@ -88,7 +89,8 @@ static bool is_torch_tensor(PyObject* value) {
 }
 
 static bool is_number_scalar(PyObject* value) {
-  return PyArray_CheckAnyScalarExact(value) && (PyArray_IsScalar(value, Number) || PyArray_IsScalar(value, Bool));
+  return PyArray_CheckAnyScalarExact(value) &&
+         (PyArray_IsScalar(value, Number) || PyArray_IsScalar(value, Bool));
 }
 
 dflow_msg* dfpy_to_message(dfrt_pool* pool, PyObject* value, bool is_given) {

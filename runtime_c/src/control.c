@@ -1,4 +1,5 @@
-// The control thread: timers, the scheduler's tick and the watchdog. It runs no user code, so it is never late.
+// The control thread: timers, the scheduler's tick and the watchdog. It runs no user code, so it is never
+// late.
 #include "internal.h"
 
 void dfrt_arm_timer(dfrt_run* run, int64_t deadline) {
@@ -45,7 +46,8 @@ static void tick(dfrt_run* run) {
   dfrt_ensure_worker(run);
 }
 
-// Under the lock, work that could be done always has a thread on its way. Whatever this finds is a lost wake-up.
+// Under the lock, work that could be done always has a thread on its way. Whatever this finds is a lost
+// wake-up.
 static void rescue_stuck_work(dfrt_run* run) {
   for (uint32_t index = 0; index < run->graph->call_count; index++) {
     dfrt_processor* processor = &run->processors[index];
@@ -95,7 +97,8 @@ static void* control(void* argument) {
       dfrt_acquire(&run->lock);
     } else {
       if (run->is_ticking && next_tick == DFRT_NEVER) next_tick = now + DFRT_TICK_NS;
-      dfrt_sleep(&run->control_signal, &run->lock, earliest(run->next_timer, earliest(next_tick, next_watch)));
+      dfrt_sleep(&run->control_signal, &run->lock,
+                 earliest(run->next_timer, earliest(next_tick, next_watch)));
     }
   }
   if (--run->live_threads == 0) dfrt_notify(&run->life_signal);

@@ -1,5 +1,5 @@
-// Queues and backpressure. A reader is woken when its queue stops being empty, and a sender when the last of its
-// held messages has found room.
+// Queues and backpressure. A reader is woken when its queue stops being empty, and a sender when the last of
+// its held messages has found room.
 #include "internal.h"
 
 static bool has_room(const dfrt_run* run, const dfrt_edge* edge, const dflow_msg* msg) {

@@ -1,7 +1,7 @@
 // What passes between a host and its run: transactions in; results, failures and events out. Private.
 //
-// Every function is safe from any thread. One that waits returns DFLOW_E_TIMEOUT when its timeout passes, and may
-// then be called again. Messages and failures that it hands out are the caller's to release.
+// Every function is safe from any thread. One that waits returns DFLOW_E_TIMEOUT when its timeout passes, and
+// may then be called again. Messages and failures that it hands out are the caller's to release.
 #ifndef DFRT_EXCHANGE_H_
 #define DFRT_EXCHANGE_H_
 
@@ -14,10 +14,10 @@
 typedef struct dfrt_txn dfrt_txn;
 
 typedef enum dfrt_event_kind {
-  DFRT_EVENT_ANSWER,  // the ticket with this token has its answer
-  DFRT_EVENT_LOG,     // the caller frees `text`
-  DFRT_EVENT_UNSEEN,  // a failure that no caller can receive any more
-  DFRT_EVENT_NOTICE,  // a failure to log now, which a caller may still receive
+  DFRT_EVENT_ANSWER,   // the ticket with this token has its answer
+  DFRT_EVENT_LOG,      // the caller frees `text`
+  DFRT_EVENT_UNSEEN,   // a failure that no caller can receive any more
+  DFRT_EVENT_NOTICE,   // a failure to log now, which a caller may still receive
   DFRT_EVENT_BARRIER,  // every event from before dfrt_post_barrier() with this token has been given
 } dfrt_event_kind;
 
@@ -88,18 +88,19 @@ dflow_code dfrt_await_end(dfrt_run* run, double timeout);
 // The same, but for transactions that were cancelled: one of those may be stuck in a call for good.
 dflow_code dfrt_await_wanted(dfrt_run* run, double timeout);
 
-// Never waits: a transaction that finds no room queues for admission. Takes the messages, one for each input of
-// the graph, whatever it returns. The ticket must be released.
+// Never waits: a transaction that finds no room queues for admission. Takes the messages, one for each input
+// of the graph, whatever it returns. The ticket must be released.
 dflow_code dfrt_submit(dfrt_run* run, const dfrt_request* request, dfrt_list* inputs, dfrt_txn** ticket);
 dflow_code dfrt_await_answer(dfrt_txn* ticket, double timeout, dfrt_answer* answer);
-// Unless it has its answer, it gets DFLOW_E_DROPPED, and no further call starts for it. The failure of an excused
-// transaction, one that was begun ahead of being asked for, is a notice and does not count as unseen.
+// Unless it has its answer, it gets DFLOW_E_DROPPED, and no further call starts for it. The failure of an
+// excused transaction, one that was begun ahead of being asked for, is a notice and does not count as unseen.
 void dfrt_cancel(dfrt_txn* ticket, bool is_excused);
 // Cancels too. A failure that was never taken becomes an event.
 void dfrt_release_ticket(dfrt_txn* ticket);
 
 // Gives a sample or a failure, in the order of admission; neither once the stream has ended.
-dflow_code dfrt_pull(dfrt_run* run, uint32_t output, double timeout, dflow_msg** sample, dfrt_failure** failure);
+dflow_code dfrt_pull(dfrt_run* run, uint32_t output, double timeout, dflow_msg** sample,
+                     dfrt_failure** failure);
 // The oldest failure that dfrt_pull() has yet to give, or NULL.
 dfrt_failure* dfrt_take_unread_failure(dfrt_run* run);
 

@@ -27,7 +27,8 @@ dfrt_failure* dfrt_failure_retain(dfrt_failure* failure) {
 }
 
 void dfrt_failure_release(dfrt_failure* failure) {
-  if (failure == NULL || atomic_fetch_sub_explicit(&failure->references, 1, memory_order_acq_rel) != 1) return;
+  if (failure == NULL || atomic_fetch_sub_explicit(&failure->references, 1, memory_order_acq_rel) != 1)
+    return;
   dfrt_buffer_release(failure->cause);
   free(failure);
 }

@@ -1,7 +1,7 @@
 // The parts of a run, and what each source file offers the others.
 //
-// One lock guards a whole run. It is held for bookkeeping only, never around user code or while waiting for the
-// interpreter, and every function below expects it held unless it says otherwise.
+// One lock guards a whole run. It is held for bookkeeping only, never around user code or while waiting for
+// the interpreter, and every function below expects it held unless it says otherwise.
 #ifndef DFRT_INTERNAL_H_
 #define DFRT_INTERNAL_H_
 
@@ -31,7 +31,7 @@ typedef struct dfrt_edge {
 typedef struct dfrt_stream {
   dfrt_edge* edges;
   dfrt_processor* sender;
-  uint64_t depth;  // how many transactions the longest path to here holds
+  uint64_t depth;       // how many transactions the longest path to here holds
   dfrt_list staged;     // set by the running call, and not guarded by the lock
   uint32_t next_label;  // in the sender's open transaction
 } dfrt_stream;
@@ -182,9 +182,9 @@ struct dfrt_run {
   uint32_t live_threads;
   bool is_input_closed;
   bool is_stopping;
-  bool has_ended;  // the input was closed and every transaction finished
+  bool has_ended;           // the input was closed and every transaction finished
   bool has_nothing_wanted;  // or only cancelled ones are left
-  bool is_over;    // joined or abandoned
+  bool is_over;             // joined or abandoned
   dfrt_failure* failure;
   dfrt_failure* spare_failure;  // made while there was memory, to say that there is none
 
@@ -232,7 +232,8 @@ void dfrt_run_fail(dfrt_run* run, dfrt_failure* failure);
 static inline void dfrt_run_fail_for_memory(dfrt_run* run) { dfrt_run_fail(run, NULL); }
 void dfrt_run_check_end(dfrt_run* run);
 
-// failure.c; no lock. Takes the cause. NULL if there is no memory, and whoever takes a failure then fails the run.
+// failure.c; no lock. Takes the cause. NULL if there is no memory, and whoever takes a failure then fails the
+// run.
 dfrt_failure* dfrt_failure_create(dflow_code code, uint32_t node, const char* message, dfrt_buffer* cause);
 dfrt_failure* dfrt_failure_retain(dfrt_failure* failure);
 // Clears the node's fault. `code` and `status` speak for it where it recorded none.
@@ -260,7 +261,8 @@ void dfrt_edge_clear(dfrt_edge* edge);
 // aligner.c
 bool dfrt_aligner_is_starved(const dfrt_processor* processor);
 const dfrt_txn* dfrt_aligner_oldest(const dfrt_processor* processor);
-// Unless starved: prepares the next call. False if there is none to make, though the transaction may have ended.
+// Unless starved: prepares the next call. False if there is none to make, though the transaction may have
+// ended.
 bool dfrt_aligner_prepare(dfrt_processor* processor);
 // When the open transaction is over.
 void dfrt_aligner_reset(dfrt_processor* processor);

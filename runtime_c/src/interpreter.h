@@ -7,7 +7,8 @@
 // All are called on a worker, with no lock of the runtime held.
 typedef struct dfrt_interpreter {
   const dflow_python_api* steps;
-  // Before each Python call. The worker stays inside until leave(). A quick call is expected to end in microseconds.
+  // Before each Python call. The worker stays inside until leave(). A quick call is expected to end in
+  // microseconds.
   void (*enter)(bool is_quick);
   void (*leave)(void);
   // On a worker that has been inside, and is about to end.

@@ -1,4 +1,5 @@
-// The one thread that loads and unloads libraries, and builds and destroys their objects, for the whole process.
+// The one thread that loads and unloads libraries, and builds and destroys their objects, for the whole
+// process.
 //
 // Static initialisers and constructors of users' libraries are rarely written to run beside each other, or on
 // changing threads.

@@ -5,8 +5,8 @@
 #include "list.h"
 #include "pool.h"
 
-// On an edge, each transaction is any number of data messages and then its end: a mark on the last of them, or
-// a message that is nothing but marks.
+// On an edge, each transaction is any number of data messages and then its end: a mark on the last of them,
+// or a message that is nothing but marks.
 enum {
   DFRT_MARK_END = 1,
   DFRT_MARK_EMPTY = 2,   // no data

@@ -1,5 +1,5 @@
-// A node's life: loaded and initialised on the loader, attached to its own thread if it wants one, and closed the
-// same way back.
+// A node's life: loaded and initialised on the loader, attached to its own thread if it wants one, and closed
+// the same way back.
 #include <stdio.h>
 #include <string.h>
 

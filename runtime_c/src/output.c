@@ -1,7 +1,8 @@
-// The graph's outputs. A result goes to its transaction's ticket, or waits in its output's queue to be pulled.
+// The graph's outputs. A result goes to its transaction's ticket, or waits in its output's queue to be
+// pulled.
 //
-// Those queues push back like any other, unless a caller is waiting for something behind them. Then they grow, up
-// to the memory limit: that caller would otherwise wait for a pull that it alone might make.
+// Those queues push back like any other, unless a caller is waiting for something behind them. Then they
+// grow, up to the memory limit: that caller would otherwise wait for a pull that it alone might make.
 #include <inttypes.h>
 #include <stdio.h>
 
@@ -21,7 +22,8 @@ static bool can_be_pulled(const dfrt_run* run, const dflow_msg* sample) {
 
 static bool starves_a_puller(const dfrt_run* run, const dfrt_edge* full) {
   for (const dfrt_edge* other = run->outputs; other < run->outputs + run->graph->output_count; other++) {
-    if (other != full && other->pullers > 0 && !can_be_pulled(run, dfrt_list_first(&other->queue))) return true;
+    if (other != full && other->pullers > 0 && !can_be_pulled(run, dfrt_list_first(&other->queue)))
+      return true;
   }
   return false;
 }
@@ -123,7 +125,8 @@ static bool take_next(dfrt_run* run, uint32_t output, dflow_msg** sample, dfrt_f
   return true;
 }
 
-dflow_code dfrt_pull(dfrt_run* run, uint32_t output, double timeout, dflow_msg** sample, dfrt_failure** failure) {
+dflow_code dfrt_pull(dfrt_run* run, uint32_t output, double timeout, dflow_msg** sample,
+                     dfrt_failure** failure) {
   *sample = NULL;
   *failure = NULL;
   dflow_code code = DFLOW_OK;

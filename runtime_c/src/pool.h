@@ -9,8 +9,8 @@
 
 typedef struct dfrt_pool dfrt_pool;
 
-// The bytes of a pool buffer follow this struct, on a 64-byte boundary. A foreign one stands for memory, or an
-// object, that `owner` keeps alive.
+// The bytes of a pool buffer follow this struct, on a 64-byte boundary. A foreign one stands for memory, or
+// an object, that `owner` keeps alive.
 typedef struct dfrt_buffer {
   _Alignas(64) struct dfrt_buffer* next;  // while free, or while its owner waits to be dropped
   dfrt_pool* pool;

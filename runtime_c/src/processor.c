@@ -2,9 +2,9 @@
 //
 //   Init -> InitFlowFunc -> Ready -> PrepareInputData -> CallFlowFunc -> ScheduleFinish -> Ready
 //
-// From Ready, a pending exception leads to CallFlowFuncProcExp before any data. From ScheduleFinish, outputs that
-// found a full queue lead to RepublishOutputData, until their readers have made room. Suspend stands in for Ready
-// while the node discards its input. ProcError is final.
+// From Ready, a pending exception leads to CallFlowFuncProcExp before any data. From ScheduleFinish, outputs
+// that found a full queue lead to RepublishOutputData, until their readers have made room. Suspend stands in
+// for Ready while the node discards its input. ProcError is final.
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -132,8 +132,8 @@ static void report_failure(dfrt_processor* processor, int32_t status) {
 static void judge_call(dfrt_processor* processor, int32_t status) {
   dflow_node* node = processor->node;
   if (processor->has_raised) {
-    dfrt_node_failf(node, DFLOW_E_UDF_FAILED, "error code %d (context id %" PRIu64 ")", processor->raised_code,
-                    processor->raised_context_id);
+    dfrt_node_failf(node, DFLOW_E_UDF_FAILED, "error code %d (context id %" PRIu64 ")",
+                    processor->raised_code, processor->raised_context_id);
   }
   if (status != DFLOW_STATUS_OK || node->fault.code != DFLOW_OK) report_failure(processor, status);
   processor->has_raised = false;
@@ -189,7 +189,8 @@ static void finish_step(dfrt_processor* processor) {
   dfrt_run* run = processor->node->run;
   const uint32_t output_count = processor->desc->output_count;
   processor->state = DFRT_SCHEDULE_FINISH;
-  for (uint32_t index = 0; index < output_count; index++) label_outputs(processor, &processor->outputs[index]);
+  for (uint32_t index = 0; index < output_count; index++)
+    label_outputs(processor, &processor->outputs[index]);
   // Before anything is sent, so that the next reader of a passed-on buffer finds it private.
   release_arguments(processor);
   for (uint32_t index = 0; index < output_count; index++) publish(processor, &processor->outputs[index]);

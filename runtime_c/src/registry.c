@@ -124,7 +124,8 @@ void dfrt_library_close(dfrt_library* library) {
   dlclose(handle);
 }
 
-const dflow_factory* dfrt_library_find(const dfrt_library* library, const char* name, dfrt_load_error* error) {
+const dflow_factory* dfrt_library_find(const dfrt_library* library, const char* name,
+                                       dfrt_load_error* error) {
   const dflow_factory* found = NULL;
   dfrt_acquire(&registry.lock);
   for (int kind = 0; kind < KIND_COUNT; kind++) {

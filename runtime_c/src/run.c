@@ -64,7 +64,9 @@ static dflow_code await_behind_samples(dfrt_run* run, bool (*is_reached)(const d
   return code;
 }
 
-dflow_code dfrt_await_end(dfrt_run* run, double timeout) { return await_behind_samples(run, has_ended, timeout); }
+dflow_code dfrt_await_end(dfrt_run* run, double timeout) {
+  return await_behind_samples(run, has_ended, timeout);
+}
 
 dflow_code dfrt_await_wanted(dfrt_run* run, double timeout) {
   return await_behind_samples(run, has_nothing_wanted, timeout);
@@ -143,7 +145,8 @@ void dfrt_run_stop(dfrt_run* run) {
 static void let_threads_go(dfrt_run* run, int (*let_go)(pthread_t)) {
   if (run->is_over) return;
   run->is_over = true;
-  for (dfrt_worker* worker = run->workers; worker != NULL; worker = worker->next_of_run) let_go(worker->thread);
+  for (dfrt_worker* worker = run->workers; worker != NULL; worker = worker->next_of_run)
+    let_go(worker->thread);
   if (run->has_control_thread) let_go(run->control_thread);
   dfrt_pool_trim(run->pool, true);
   dfrt_notify(&run->event_signal);

@@ -55,16 +55,16 @@ typedef struct dfrt_graph_desc {
 } dfrt_graph_desc;
 
 // The states of a processor, which is one call of one node.
-#define DFRT_STATES(X)                                      \
-  X(DFRT_INIT, "Init")                                      \
-  X(DFRT_INIT_FLOW_FUNC, "InitFlowFunc")                    \
-  X(DFRT_READY, "Ready")                                    \
-  X(DFRT_PREPARE_INPUT_DATA, "PrepareInputData")            \
-  X(DFRT_CALL_FLOW_FUNC, "CallFlowFunc")                    \
-  X(DFRT_CALL_FLOW_FUNC_PROC_EXP, "CallFlowFuncProcExp")    \
-  X(DFRT_REPUBLISH_OUTPUT_DATA, "RepublishOutputData")      \
-  X(DFRT_SCHEDULE_FINISH, "ScheduleFinish")                 \
-  X(DFRT_SUSPEND, "Suspend")                                \
+#define DFRT_STATES(X)                                   \
+  X(DFRT_INIT, "Init")                                   \
+  X(DFRT_INIT_FLOW_FUNC, "InitFlowFunc")                 \
+  X(DFRT_READY, "Ready")                                 \
+  X(DFRT_PREPARE_INPUT_DATA, "PrepareInputData")         \
+  X(DFRT_CALL_FLOW_FUNC, "CallFlowFunc")                 \
+  X(DFRT_CALL_FLOW_FUNC_PROC_EXP, "CallFlowFuncProcExp") \
+  X(DFRT_REPUBLISH_OUTPUT_DATA, "RepublishOutputData")   \
+  X(DFRT_SCHEDULE_FINISH, "ScheduleFinish")              \
+  X(DFRT_SUSPEND, "Suspend")                             \
   X(DFRT_PROC_ERROR, "ProcError")
 
 #define DFRT_STATE_ENUMERATOR(state, name) state,

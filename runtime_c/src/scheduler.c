@@ -1,9 +1,10 @@
 // Workers, and when to wake one.
 //
-// A hand-over between threads costs more than a quick call, so one worker carries a message through as many quick
-// nodes as it can, and nobody is woken while some worker is "brisk": sure to look at the ready list within
-// microseconds. A worker stops being brisk when it begins a call that is known to be slow, and so slow nodes
-// overlap, on up to one worker each. The gap is a quick node that suddenly blocks; the control thread's tick finds it.
+// A hand-over between threads costs more than a quick call, so one worker carries a message through as many
+// quick nodes as it can, and nobody is woken while some worker is "brisk": sure to look at the ready list
+// within microseconds. A worker stops being brisk when it begins a call that is known to be slow, and so slow
+// nodes overlap, on up to one worker each. The gap is a quick node that suddenly blocks; the control thread's
+// tick finds it.
 #include <stdlib.h>
 
 #include "internal.h"

@@ -1,5 +1,5 @@
-// A transaction's life: it waits for admission, is open until every processor and output has ended it, and gives
-// its ticket one answer on the way. It is freed when both the run and the ticket are done with it.
+// A transaction's life: it waits for admission, is open until every processor and output has ended it, and
+// gives its ticket one answer on the way. It is freed when both the run and the ticket are done with it.
 #include <stdlib.h>
 #include <string.h>
 
@@ -85,7 +85,8 @@ void dfrt_txn_fail(dfrt_txn* txn, dfrt_failure* failure) {
     txn->failure = failure;
     return;
   }
-  const bool replaces = is_drop(earlier) != is_drop(failure) ? is_drop(earlier) : failure->node < earlier->node;
+  const bool replaces =
+      is_drop(earlier) != is_drop(failure) ? is_drop(earlier) : failure->node < earlier->node;
   dfrt_failure* loser = replaces ? earlier : failure;
   if (replaces) txn->failure = failure;
   if (is_drop(loser)) {

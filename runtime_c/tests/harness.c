@@ -11,7 +11,8 @@ void check(bool holds, const char* text, const char* file, int line) {
 
 void check_equal(int64_t actual, int64_t expected, const char* text, const char* file, int line) {
   if (actual == expected) return;
-  fprintf(stderr, "%s:%d: %s is %" PRId64 ", and should be %" PRId64 "\n", file, line, text, actual, expected);
+  fprintf(stderr, "%s:%d: %s is %" PRId64 ", and should be %" PRId64 "\n", file, line, text, actual,
+          expected);
   abort();
 }
 
@@ -27,7 +28,8 @@ void begin_graph(fixture* f, uint32_t queue_depth) {
 
 uint32_t add_node(fixture* f, const char* library, const char* factory) {
   const uint32_t node = f->graph.node_count++;
-  f->nodes[node] = (dfrt_node_desc){.name = factory, .library = library, .factory = factory, .attrs = f->attrs[node]};
+  f->nodes[node] =
+      (dfrt_node_desc){.name = factory, .library = library, .factory = factory, .attrs = f->attrs[node]};
   return node;
 }
 
@@ -86,7 +88,8 @@ dfrt_txn* submit(fixture* f, dfrt_delivery delivery, int64_t value, double timeo
   dfrt_list inputs = {0};
   dfrt_list_append(&inputs, msg);
   dfrt_txn* ticket = NULL;
-  const dflow_code code = dfrt_submit(f->run, &(dfrt_request){.delivery = delivery, .timeout = timeout}, &inputs, &ticket);
+  const dflow_code code =
+      dfrt_submit(f->run, &(dfrt_request){.delivery = delivery, .timeout = timeout}, &inputs, &ticket);
   CHECK(code == DFLOW_OK || code == DFLOW_E_CLOSED);
   return ticket;
 }

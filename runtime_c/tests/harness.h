@@ -9,7 +9,8 @@
 #include "internal.h"
 
 #define CHECK(condition) check((condition), #condition, __FILE__, __LINE__)
-#define CHECK_EQUAL(actual, expected) check_equal((int64_t)(actual), (int64_t)(expected), #actual, __FILE__, __LINE__)
+#define CHECK_EQUAL(actual, expected) \
+  check_equal((int64_t)(actual), (int64_t)(expected), #actual, __FILE__, __LINE__)
 #define RUN(test) (puts(#test), fflush(stdout), test())
 
 // A wait that must succeed. Far beyond any real one, and within the test's own limit.

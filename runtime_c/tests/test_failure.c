@@ -119,7 +119,8 @@ static void stopping_under_load_frees_everything(void) {
     add_output(&f, add_op(&f, "Add", 0, add_op(&f, "ThrowOn", round % 40, items, NO_STREAM), 0));
     start(&f);
     dfrt_txn* tickets[20];
-    for (int index = 0; index < 20; index++) tickets[index] = submit(&f, (dfrt_delivery)(index % 4), index, -1);
+    for (int index = 0; index < 20; index++)
+      tickets[index] = submit(&f, (dfrt_delivery)(index % 4), index, -1);
     dfrt_answer answer;
     if (tickets[round % 20] != NULL) {
       CHECK_EQUAL(dfrt_await_answer(tickets[round % 20], PATIENCE, &answer), DFLOW_OK);

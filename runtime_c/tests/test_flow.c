@@ -90,7 +90,8 @@ static void a_join_matches_labels_and_outwaits_a_silent_branch(void) {
   for (int round = 0; round < 3; round++) {
     dfrt_answer answer = await_answer(submit(&f, DFRT_AWAITED, 100, -1));
     CHECK_EQUAL(answer.results.count, 3);
-    for (int64_t item = 0; item < 100; item += 40) CHECK_EQUAL(value_of(dfrt_list_pop(&answer.results)), 2 * item + 100);
+    for (int64_t item = 0; item < 100; item += 40)
+      CHECK_EQUAL(value_of(dfrt_list_pop(&answer.results)), 2 * item + 100);
   }
   finish(&f);
 }

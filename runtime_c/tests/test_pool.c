@@ -36,7 +36,8 @@ static void the_limit_is_exact(void) {
 
 static void sizes_that_keep_changing_leave_a_bounded_cache(void) {
   dfrt_pool* pool = dfrt_pool_create(1 << 30);
-  for (uint64_t size = 1000; size < 12000000; size += size / 9) dfrt_buffer_release(dfrt_buffer_alloc(pool, size));
+  for (uint64_t size = 1000; size < 12000000; size += size / 9)
+    dfrt_buffer_release(dfrt_buffer_alloc(pool, size));
   CHECK(dfrt_pool_read_stats(pool).cached_bytes <= 2 * DFRT_POOL_CACHE_BYTES);
   dfrt_pool_release(pool);
 }

@@ -42,7 +42,8 @@ class Ops : public dflow::MetaMultiFunc {
 
   int32_t Add(MetaRunContext& context, const Inputs& inputs) {
     int64_t sum = n_;
-    for (const FlowMsg& input : inputs) sum += input.GetMsgType() == dflow::MsgType::kNone ? 1000 : Read(input);
+    for (const FlowMsg& input : inputs)
+      sum += input.GetMsgType() == dflow::MsgType::kNone ? 1000 : Read(input);
     return Send(context, sum);
   }
   int32_t AddInPlace(MetaRunContext& context, const Inputs& inputs) {
@@ -51,7 +52,9 @@ class Ops : public dflow::MetaMultiFunc {
     *after = *before + n_;
     return context.SetOutput(0, inputs[0]);
   }
-  int32_t Total(MetaRunContext& context, const Inputs& inputs) { return Send(context, total_ += Read(inputs[0])); }
+  int32_t Total(MetaRunContext& context, const Inputs& inputs) {
+    return Send(context, total_ += Read(inputs[0]));
+  }
   int32_t CountUp(MetaRunContext& context, const Inputs& inputs) {
     for (int64_t value = 0; value < Read(inputs[0]); ++value) Send(context, value);
     return FLOW_FUNC_SUCCESS;

@@ -21,7 +21,8 @@ static FlowMsg Text(Context& context, const std::string& text) {
 static std::string TextOf(const FlowMsg& msg) {
   const void* data = nullptr;
   uint64_t size = 0;
-  return msg.GetRawData(data, size) == FLOW_FUNC_SUCCESS ? std::string(static_cast<const char*>(data), size) : "";
+  return msg.GetRawData(data, size) == FLOW_FUNC_SUCCESS ? std::string(static_cast<const char*>(data), size)
+                                                         : "";
 }
 
 class Kit : public dflow::MetaMultiFunc {
@@ -45,7 +46,8 @@ class Kit : public dflow::MetaMultiFunc {
     std::ostringstream text;
     text << context.GetName() << ' ' << context.GetDevice() << ' ' << context.GetReplica() << ' '
          << context.GetInputNum() << ' ' << context.GetOutputNum() << ' ' << inits_ << ' ' << total_ << ' '
-         << in.GetTransactionId() << ' ' << in.GetFlowFlags() << ' ' << in.GetStartTime() << ' ' << second_byte;
+         << in.GetTransactionId() << ' ' << in.GetFlowFlags() << ' ' << in.GetStartTime() << ' '
+         << second_byte;
     return context.SetOutput(0, Text(context, text.str()));
   }
 
@@ -59,10 +61,11 @@ class Kit : public dflow::MetaMultiFunc {
     std::vector<std::vector<int32_t>> grid;
     std::ostringstream text;
     text << context.GetAttr("flag", flag) << context.GetAttr("large", large) << context.GetAttr("real", real)
-         << context.GetAttr("text", name) << context.GetAttr("dtype").GetVal(dtype) << context.GetAttr("grid", grid);
-    text << ' ' << flag << ' ' << large << ' ' << real << ' ' << name << ' ' << (dtype == DataType::kFloat16) << ' '
-         << grid.at(1).at(0) << ' ' << context.GetAttr("large", small) << ' ' << context.GetAttr("real", small)
-         << ' ' << context.GetAttr("absent", small) << ' ' << int{small};
+         << context.GetAttr("text", name) << context.GetAttr("dtype").GetVal(dtype)
+         << context.GetAttr("grid", grid);
+    text << ' ' << flag << ' ' << large << ' ' << real << ' ' << name << ' ' << (dtype == DataType::kFloat16)
+         << ' ' << grid.at(1).at(0) << ' ' << context.GetAttr("large", small) << ' '
+         << context.GetAttr("real", small) << ' ' << context.GetAttr("absent", small) << ' ' << int{small};
     return context.SetOutput(0, Text(context, text.str()));
   }
 

@@ -18,9 +18,9 @@ class AttrValue {
   // False if the node has no such attribute.
   explicit operator bool() const { return value_ != nullptr; }
 
-  // T is bool, an integer, a float, std::string, DataType, or a std::vector of any of these. An int may be read as
-  // a float. On FLOW_FUNC_ERR_ATTR_NOT_EXITS, or FLOW_FUNC_ERR_PARAM_INVALID for another type or a value out of
-  // range, `result` is unchanged.
+  // T is bool, an integer, a float, std::string, DataType, or a std::vector of any of these. An int may be
+  // read as a float. On FLOW_FUNC_ERR_ATTR_NOT_EXITS, or FLOW_FUNC_ERR_PARAM_INVALID for another type or a
+  // value out of range, `result` is unchanged.
   template <typename T>
   int32_t GetVal(T& result) const {
     if (value_ == nullptr) return FLOW_FUNC_ERR_ATTR_NOT_EXITS;

@@ -1,6 +1,7 @@
 // printf-style logging, which arrives in Python's logging under "dflowc.<node>".
 //
-// Each line of code that logs may do so 100 times a second. The next line that it logs says how many it dropped.
+// Each line of code that logs may do so 100 times a second. The next line that it logs says how many it
+// dropped.
 #ifndef FLOW_FUNC_FLOW_FUNC_LOG_H_
 #define FLOW_FUNC_FLOW_FUNC_LOG_H_
 

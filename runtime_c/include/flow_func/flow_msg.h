@@ -1,4 +1,5 @@
-// Messages and tensors. Both are counted handles: copying one copies no data, and one that is kept stays valid.
+// Messages and tensors. Both are counted handles: copying one copies no data, and one that is kept stays
+// valid.
 #ifndef FLOW_FUNC_FLOW_MSG_H_
 #define FLOW_FUNC_FLOW_MSG_H_
 
@@ -44,8 +45,8 @@ class FlowMsg {
   // Fails the transaction unless the message is a tensor.
   Tensor GetTensor() const;
 
-  // FLOW_FUNC_ERR_PARAM_INVALID unless the message is raw, user-defined or a tensor. The second form is for writing,
-  // and first copies a buffer that has another reader.
+  // FLOW_FUNC_ERR_PARAM_INVALID unless the message is raw, user-defined or a tensor. The second form is for
+  // writing, and first copies a buffer that has another reader.
   int32_t GetRawData(const void*& data, uint64_t& size) const {
     data = Payload().data;
     size = Payload().size;
@@ -94,7 +95,8 @@ class FlowMsg {
 
   void* MutableData() const {
     void* data = detail::api->mutable_data(Handle());
-    if (data == nullptr) throw detail::Error(DFLOW_E_MEMORY, "memory_limit leaves no room to copy a shared buffer");
+    if (data == nullptr)
+      throw detail::Error(DFLOW_E_MEMORY, "memory_limit leaves no room to copy a shared buffer");
     return data;
   }
 
@@ -131,7 +133,8 @@ constexpr bool Holds(dflow_dtype dtype) {
   } else if constexpr (IsComplex<T>::value) {
     return (sizeof(T) == 8 && dtype == DFLOW_COMPLEX64) || (sizeof(T) == 16 && dtype == DFLOW_COMPLEX128);
   } else {
-    static_assert(sizeof(T) == 2, "use bool, an integer, float, double, std::complex, a 16-bit float or void");
+    static_assert(sizeof(T) == 2,
+                  "use bool, an integer, float, double, std::complex, a 16-bit float or void");
     return dtype == DFLOW_FLOAT16;
   }
 }
@@ -191,9 +194,9 @@ class Tensor {
     if (detail::Holds<Element>(payload.dtype)) return;
     int wanted = DFLOW_BOOL;
     while (wanted < DFLOW_COMPLEX128 && !detail::Holds<Element>(static_cast<dflow_dtype>(wanted))) ++wanted;
-    throw detail::Error(DFLOW_E_TYPE,
-                        "it reads " + detail::NameOf(static_cast<dflow_dtype>(wanted)) + " from a tensor of " +
-                            detail::Describe(payload.dtype, static_cast<size_t>(payload.rank), payload.shape));
+    throw detail::Error(
+        DFLOW_E_TYPE, "it reads " + detail::NameOf(static_cast<dflow_dtype>(wanted)) + " from a tensor of " +
+                          detail::Describe(payload.dtype, static_cast<size_t>(payload.rank), payload.shape));
   }
 
   FlowMsg msg_;
@@ -215,7 +218,8 @@ inline FlowMsg AllocTensor(dflow_node* node, const std::vector<int64_t>& shape, 
   const auto dtype = static_cast<dflow_dtype>(type);
   bool is_valid = shape.size() <= DFLOW_MAX_RANK && type > DataType::kOther && type <= DataType::kComplex128;
   for (const int64_t size : shape) is_valid = is_valid && size >= 0;
-  dflow_msg* msg = is_valid ? api->alloc_tensor(node, dtype, static_cast<int32_t>(shape.size()), shape.data()) : nullptr;
+  dflow_msg* msg =
+      is_valid ? api->alloc_tensor(node, dtype, static_cast<int32_t>(shape.size()), shape.data()) : nullptr;
   if (msg != nullptr) return FlowMsg::Adopt(msg);
   const std::string tensor = Describe(dtype, shape.size(), shape.data());
   if (!is_valid) throw Error(DFLOW_E_TYPE, "there can be no tensor of " + tensor);

@@ -23,7 +23,9 @@ class MetaParams {
   size_t GetInputNum() const { return Params().input_count; }
   size_t GetOutputNum() const { return Params().output_count; }
 
-  AttrValue GetAttr(const std::string& name) const { return AttrValue(detail::api->attr(node_, name.c_str())); }
+  AttrValue GetAttr(const std::string& name) const {
+    return AttrValue(detail::api->attr(node_, name.c_str()));
+  }
 
   // As AttrValue::GetVal. If Init or a proc returns the failure, the error names the attribute.
   template <typename T>

@@ -53,15 +53,20 @@ class MetaRunContext : public MetaParams {
   }
 
   // Fails this transaction when the proc returns, and tells the nodes that have catch_exceptions=True.
-  void RaiseException(int32_t code, uint64_t id) const { detail::api->raise_exception(Call("RaiseException"), code, id); }
+  void RaiseException(int32_t code, uint64_t id) const {
+    detail::api->raise_exception(Call("RaiseException"), code, id);
+  }
   // True, once, in a call without inputs that was made to deliver an exception.
-  bool GetException(int32_t& code, uint64_t& id) const { return detail::api->get_exception(Call("GetException"), &code, &id); }
+  bool GetException(int32_t& code, uint64_t& id) const {
+    return detail::api->get_exception(Call("GetException"), &code, &id);
+  }
 
  private:
   friend struct detail::Instance;
 
   dflow_call* Call(const char* what) const {
-    if (call_ == nullptr) throw detail::Error(DFLOW_E_NODE_FAILED, std::string(what) + " works only inside a proc");
+    if (call_ == nullptr)
+      throw detail::Error(DFLOW_E_NODE_FAILED, std::string(what) + " works only inside a proc");
     return call_;
   }
 

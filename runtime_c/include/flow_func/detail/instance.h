@@ -57,7 +57,8 @@ struct Instance {
     const int32_t status = Guard(context.node_, step, [&] {
       const int32_t returned = body();
       if (returned != FLOW_FUNC_SUCCESS && returned == context.refused_status_) {
-        Fail(context.node_, DFLOW_E_NODE_FAILED, step, " returned " + std::to_string(returned) + ": " + context.refusal_);
+        Fail(context.node_, DFLOW_E_NODE_FAILED, step,
+             " returned " + std::to_string(returned) + ": " + context.refusal_);
       }
       return returned;
     });
@@ -67,7 +68,8 @@ struct Instance {
   }
 
   const std::vector<FlowMsg>& Wrap(dflow_msg* const* messages, uint32_t count) {
-    for (uint32_t index = 0; index < count; ++index) inputs.push_back(FlowMsg::Adopt(api->retain(messages[index])));
+    for (uint32_t index = 0; index < count; ++index)
+      inputs.push_back(FlowMsg::Adopt(api->retain(messages[index])));
     return inputs;
   }
 

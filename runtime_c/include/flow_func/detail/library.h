@@ -1,7 +1,8 @@
-// The list that a library's static initialisers fill, and the one exported function that the loader reads it through.
+// The list that a library's static initialisers fill, and the one exported function that the loader reads it
+// through.
 //
-// The list belongs to the library and not to the runtime, since dlclose() often unloads nothing: the initialisers
-// would then not run for the next dlopen().
+// The list belongs to the library and not to the runtime, since dlclose() often unloads nothing: the
+// initialisers would then not run for the next dlopen().
 #ifndef FLOW_FUNC_DETAIL_LIBRARY_H_
 #define FLOW_FUNC_DETAIL_LIBRARY_H_
 
@@ -13,7 +14,8 @@
 namespace dflow::detail {
 
 struct Registration {
-  void AddProc(const std::string& proc_name, decltype(dflow_proc::call) call, std::shared_ptr<const void> data) {
+  void AddProc(const std::string& proc_name, decltype(dflow_proc::call) call,
+               std::shared_ptr<const void> data) {
     procs.push_back({proc_names.emplace_back(proc_name).c_str(), call, data.get()});
     proc_data.push_back(std::move(data));
     factory.procs = procs.data();

@@ -45,7 +45,8 @@ class Registrar {
     return instance.Run("Init", nullptr, [&] { return func.Init(instance.context); });
   }
 
-  static int32_t Call(void* self, const void* data, dflow_call* call, dflow_msg* const* inputs, uint32_t count) {
+  static int32_t Call(void* self, const void* data, dflow_call* call, dflow_msg* const* inputs,
+                      uint32_t count) {
     auto& instance = InstanceOf<Func>::From(self);
     const auto& proc = *static_cast<const Named<Proc>*>(data);
     return instance.Run(proc.name.c_str(), call, [&] {

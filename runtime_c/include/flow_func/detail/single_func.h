@@ -12,7 +12,8 @@ class MetaFlowFunc {
 
   // Any status but FLOW_FUNC_SUCCESS and FLOW_FUNC_ERR_INIT_AGAIN fails the start.
   virtual int32_t Init() { return FLOW_FUNC_SUCCESS; }
-  // One call at a time, on any thread. Any status but FLOW_FUNC_SUCCESS and FLOW_FUNC_ERR_PROC_PENDING fails the run.
+  // One call at a time, on any thread. Any status but FLOW_FUNC_SUCCESS and FLOW_FUNC_ERR_PROC_PENDING fails
+  // the run.
   virtual int32_t Proc(const std::vector<FlowMsg>& inputs) = 0;
 
  protected:
@@ -40,7 +41,8 @@ bool RegisterSingleFunc(const std::string& name) {
 }  // namespace detail
 }  // namespace dflow
 
-#define REGISTER_FLOW_FUNC(name, ...) \
-  [[maybe_unused]] static const bool FLOW_FUNC_UNIQUE_NAME = ::dflow::detail::RegisterSingleFunc<__VA_ARGS__>(name)
+#define REGISTER_FLOW_FUNC(name, ...)                        \
+  [[maybe_unused]] static const bool FLOW_FUNC_UNIQUE_NAME = \
+      ::dflow::detail::RegisterSingleFunc<__VA_ARGS__>(name)
 
 #endif  // FLOW_FUNC_DETAIL_SINGLE_FUNC_H_
