@@ -1,5 +1,6 @@
 """The examples, and the package as users install it."""
 
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ import photo_stats
 import pytest
 import semantic_search
 import skimage
-from helpers import ROOT, execute
+from helpers import ROOT, execute, write
 
 
 def test_my_udf():
@@ -70,3 +71,9 @@ def test_installed_outside_the_checkout(tmp_path, source):
     """
     package, *results = succeed(programs / "python", "-c", script, **outside).split()
     assert Path(package).is_relative_to(tmp_path) and results == ["1.0", "#ffffff"]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
+def test_the_python_in_the_docs_runs(page, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert succeed(sys.executable, write(tmp_path / "page.py", "\n".join(blocks)), cwd=tmp_path)

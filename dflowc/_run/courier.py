@@ -53,8 +53,11 @@ class _Answer(Future[Any]):
         return error
 
     def result(self, timeout: float | None = None) -> Any:
-        self.exception(timeout)
-        return super().result()
+        try:
+            return super().result(timeout)
+        except DflowError:
+            self._unread_error = None
+            raise
 
     def __del__(self) -> None:
         if self._unread_error is not None:

@@ -23,13 +23,12 @@ PyThreadState* dfpy_release_gil(void) {
 }
 
 void dfpy_take_gil(PyThreadState* state, int patience) {
-  int64_t since = 0;
+  dfrt_spinner spinner = {0};
   for (;;) {
     int seen = atomic_load_explicit(&claim, memory_order_relaxed);
     // Of two spinners, only one goes for it.
     if (seen == 0 && atomic_compare_exchange_strong(&claim, &seen, DFPY_BRIEF_PATIENCE_NS)) break;
-    if (since == 0) since = dfrt_now();
-    if (!dfrt_spin(since, seen)) break;
+    if (!dfrt_spin(&spinner, seen)) break;
   }
   PyEval_RestoreThread(state);
   dfpy_claim_gil(patience);

@@ -113,8 +113,25 @@ void dfrt_worker_end_call(dfrt_worker* worker) {
   set_brisk(worker, true);
 }
 
+// A node of the worker's present language comes first, so that the GIL changes hands once for a queue of
+// messages and not twice for each.
+static dflow_node* take_ready_node(const dfrt_worker* worker) {
+  dfrt_list* ready = &worker->run->ready;
+  dflow_node* chosen = dfrt_list_first(ready);
+  int looks = DFRT_READY_LOOKAHEAD;
+  DFRT_EACH(dflow_node, node, ready) {
+    if (looks-- == 0) break;
+    if (node->factory->is_python == worker->is_in_python) {
+      chosen = node;
+      break;
+    }
+  }
+  if (chosen != NULL) dfrt_list_remove(ready, chosen);
+  return chosen;
+}
+
 static dflow_node* take_node(dfrt_worker* worker) {
-  dflow_node* node = worker->own_node != NULL ? worker->own_node : dfrt_list_pop(&worker->run->ready);
+  dflow_node* node = worker->own_node != NULL ? worker->own_node : take_ready_node(worker);
   if (node == NULL || !node->is_scheduled) return NULL;
   node->is_scheduled = false;
   return node;

@@ -46,14 +46,15 @@ static void pause_core(void) {
 #endif
 }
 
-bool dfrt_spin(int64_t since, int64_t limit) {
-  const int64_t elapsed = dfrt_now() - since;
-  if (elapsed >= limit) return false;
-  if (elapsed < DFRT_PAUSE_NS) {
-    pause_core();
-  } else {
+bool dfrt_spin(dfrt_spinner* spinner, int64_t limit) {
+  const int64_t now = dfrt_now();
+  if (spinner->start == 0) spinner->start = spinner->last_yield = now;
+  if (now - spinner->start >= limit) return false;
+  if (now - spinner->last_yield >= DFRT_PAUSE_NS) {
     sched_yield();
+    spinner->last_yield = dfrt_now();
   }
+  for (int pause = 0; pause < DFRT_PAUSES_PER_LOOK; pause++) pause_core();
   return true;
 }
 
@@ -78,15 +79,15 @@ void dfrt_lock_slowly(dfrt_lock* lock) {
 }
 
 static bool wait_for_epoch(dfrt_signal* signal, dfrt_lock* lock, int64_t deadline, int64_t spin_limit) {
-  const int64_t since = dfrt_now();
-  if (since >= deadline) return false;
+  if (deadline != DFRT_NEVER && dfrt_now() >= deadline) return false;
   // Noted under the lock, so a notification that follows the caller's look at its condition is not missed.
   const unsigned epoch = atomic_load_explicit(&signal->epoch, memory_order_relaxed);
   signal->waiters++;
   dfrt_unlock(lock);
 
   bool notified = false;
-  while (!notified && dfrt_spin(since, spin_limit)) {
+  dfrt_spinner spinner = {0};
+  while (!notified && dfrt_spin(&spinner, spin_limit)) {
     notified = atomic_load_explicit(&signal->epoch, memory_order_relaxed) != epoch;
   }
   if (!notified) {

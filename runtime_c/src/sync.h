@@ -18,8 +18,13 @@ double dfrt_wall_time(void);
 extern unsigned dfrt_fork_count;
 void dfrt_watch_forks(void);
 
-// One step of a busy wait that began at `since`. False once it has lasted `limit`.
-bool dfrt_spin(int64_t since, int64_t limit);
+typedef struct dfrt_spinner {
+  int64_t start;
+  int64_t last_yield;
+} dfrt_spinner;
+
+// One step of a busy wait, on a spinner that starts as zeros. False once it has lasted `limit`.
+bool dfrt_spin(dfrt_spinner* spinner, int64_t limit);
 
 typedef struct dfrt_lock {
   atomic_uint state;

@@ -2,9 +2,11 @@
 #ifndef DFRT_TUNING_H_
 #define DFRT_TUNING_H_
 
-// Waking a sleeping thread costs about 40 us, so a waiter stays awake for about as long. It pauses at first,
-// then yields, in case the thread that it waits for needs this core.
-#define DFRT_PAUSE_NS 4000
+// Waking a sleeping thread costs about 40 us, so a waiter stays awake for about as long. It yields now and
+// then, in case the thread that it waits for needs this core, and otherwise pauses, in case that thread is on
+// its sibling.
+#define DFRT_PAUSE_NS 3000
+#define DFRT_PAUSES_PER_LOOK 4
 #define DFRT_SPIN_NS 60000
 
 // The run's lock is held for tens of nanoseconds; a longer wait means that its holder lost its core.
@@ -18,6 +20,9 @@
 #define DFRT_SLOW_CREDIT 4
 // Two clock reads would be a fifth of a quick call, so only one call in this many is timed.
 #define DFRT_TIMED_CALL_INTERVAL 16
+
+// How far down the ready list a worker looks for a node of its own language.
+#define DFRT_READY_LOOKAHEAD 4
 
 // How soon a call that was expected to be quick is found blocking, while other nodes wait for a worker.
 #define DFRT_TICK_NS 1000000

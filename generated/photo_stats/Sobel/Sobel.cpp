@@ -26,15 +26,18 @@ class Sobel : public dflow::MetaFlowFunc {
       const float* level = above + shape[1];
       const float* below = level + shape[1];
       for (int64_t x = 0; x < columns; ++x) {
-        const float dx = (above[x + 2] + 2 * level[x + 2] + below[x + 2]) - (above[x] + 2 * level[x] + below[x]);
-        const float dy = (below[x] + 2 * below[x + 1] + below[x + 2]) - (above[x] + 2 * above[x + 1] + above[x + 2]);
+        const float dx =
+            (above[x + 2] + 2 * level[x + 2] + below[x + 2]) - (above[x] + 2 * level[x] + below[x]);
+        const float dy =
+            (below[x] + 2 * below[x + 1] + below[x + 2]) - (above[x] + 2 * above[x + 1] + above[x + 2]);
         out[x] = std::sqrt(dx * dx + dy * dy);
         strong += out[x] > threshold_;
       }
     }
 
     const dflow::FlowMsg share = context_->AllocTensorMsg({}, dflow::DataType::kFloat64);
-    *share.GetTensor().GetMutableData<double>() = static_cast<double>(strong) / static_cast<double>(rows * columns);
+    *share.GetTensor().GetMutableData<double>() =
+        static_cast<double>(strong) / static_cast<double>(rows * columns);
     context_->SetOutput(0, edges);
     return context_->SetOutput(1, share);
   }
