@@ -1,104 +1,200 @@
-// Which messages go into one call.
+// Which messages go into one task: a join, a merge or a gather.
 //
-// Every edge carries every transaction, in the order of admission, and a transaction's items in the order of
-// their labels. So a processor only ever looks at the heads of its queues, however much they hold.
+// Every edge carries every transaction of its order, in that order, and a transaction's items in the order of their
+// labels. So a stage only ever looks at the heads of its queues, however much they hold.
 #include "internal.h"
 
 static dflow_msg* head_of(const dfrt_input* input) {
   return input->has_ended ? NULL : dfrt_list_first(&input->edge.queue);
 }
 
-bool dfrt_aligner_is_starved(const dfrt_processor* processor) {
-  for (uint32_t index = 0; index < processor->input_count; index++) {
-    const dfrt_input* input = &processor->inputs[index];
-    if (!input->has_ended && input->edge.queue.count == 0) return true;
-  }
-  return false;
-}
-
-const dfrt_txn* dfrt_aligner_oldest(const dfrt_processor* processor) {
-  if (processor->txn != NULL) return processor->txn;
-  for (uint32_t index = 0; index < processor->input_count; index++) {
-    const dflow_msg* head = head_of(&processor->inputs[index]);
-    if (head != NULL) return head->txn;
+const dfrt_input* dfrt_aligner_missing(const dfrt_stage* stage) {
+  for (const dfrt_input* input = stage->inputs; input < stage->inputs + stage->input_count; input++) {
+    if (!input->has_ended && input->edge.queue.count == 0) return input;
   }
   return NULL;
 }
 
-static dflow_msg* pop(dfrt_processor* processor, dfrt_input* input) {
-  dflow_msg* msg = dfrt_edge_pop(processor->node->run, &input->edge);
+const dfrt_txn* dfrt_aligner_oldest(const dfrt_stage* stage) {
+  if (stage->txn != NULL) return stage->txn;
+  for (const dfrt_input* input = stage->inputs; input < stage->inputs + stage->input_count; input++) {
+    if (head_of(input) != NULL) return head_of(input)->txn;
+  }
+  return NULL;
+}
+
+// A junction does the giving up for a stage that has one.
+static bool may_give_up(const dfrt_stage* stage) {
+  return stage->nodes->desc->align_max_cache > 0 && stage->junction == NULL && stage->kind == DFRT_PLAIN;
+}
+
+int64_t dfrt_aligner_deadline(const dfrt_stage* stage) {
+  const int64_t timeout = dfrt_nanoseconds(stage->nodes->desc->align_timeout);
+  if (!may_give_up(stage) || dfrt_aligner_missing(stage) == NULL) return DFRT_NEVER;
+  int64_t deadline = DFRT_NEVER;
+  for (const dfrt_input* input = stage->inputs; input < stage->inputs + stage->input_count; input++) {
+    const dflow_msg* head = head_of(input);
+    if (head == NULL) continue;
+    if (input->edge.queue.count > input->edge.capacity) return 0;
+    if (timeout != DFRT_NEVER && head->arrived + timeout < deadline) deadline = head->arrived + timeout;
+  }
+  return deadline;
+}
+
+bool dfrt_aligner_is_ready(const dfrt_stage* stage) {
+  return dfrt_aligner_missing(stage) == NULL ||
+         (may_give_up(stage) && dfrt_aligner_deadline(stage) <= stage->run->clock);
+}
+
+// Ends the inputs that it is waiting for. What they still send of this transaction will be discarded.
+static void give_up(dfrt_stage* stage) {
+  for (dfrt_input* input = stage->inputs; input < stage->inputs + stage->input_count; input++) {
+    if (input->has_ended || input->edge.queue.count > 0) continue;
+    input->has_ended = true;
+    input->edge.skipped_txns++;
+  }
+  stage->has_given_up = true;
+}
+
+static void drop_set(dfrt_stage* stage) {
+  stage->has_failed = true;
+  stage->nodes->dropped++;
+  dfrt_failure* failure = dfrt_need(
+      stage->run, dfrt_failure_create(DFLOW_E_DROPPED, stage->nodes->index, "an input did not come in time", NULL));
+  if (failure == NULL) return;
+  failure->has_trans_id = true;
+  failure->trans_id = stage->txn->meta.trans_id;
+  dfrt_txn_fail(stage->txn, failure);
+}
+
+static dflow_msg* pop(dfrt_stage* stage, dfrt_input* input) {
+  dflow_msg* msg = dfrt_edge_pop(stage->run, &input->edge);
   if (msg->marks & DFRT_MARK_END) input->has_ended = true;
-  if (msg->marks & DFRT_MARK_FAILED) processor->has_failed = true;
-  return msg;
+  if (msg->marks & DFRT_MARK_FAILED) stage->has_failed = true;
+  if (!(msg->marks & DFRT_MARK_EMPTY)) return msg;
+  dfrt_msg_release(msg);
+  return NULL;
 }
 
 // Takes in the heads that are not items, each of which ends its input. Finds the lowest label of the others.
-static bool take_whole_messages(dfrt_processor* processor, uint32_t* label) {
+static bool take_whole_messages(dfrt_stage* stage, uint32_t* label) {
   bool has_items = false;
-  for (uint32_t index = 0; index < processor->input_count; index++) {
-    dfrt_input* input = &processor->inputs[index];
+  for (dfrt_input* input = stage->inputs; input < stage->inputs + stage->input_count; input++) {
     const dflow_msg* head = head_of(input);
     if (head == NULL) continue;
-    processor->txn = head->txn;
+    stage->txn = head->txn;
     if (head->marks & DFRT_MARK_ITEM) {
       if (!has_items || head->meta.data_label < *label) *label = head->meta.data_label;
       has_items = true;
-    } else if (head->marks & DFRT_MARK_EMPTY) {
-      dfrt_msg_release(pop(processor, input));
     } else {
-      input->whole = pop(processor, input);
+      input->whole = pop(stage, input);
     }
   }
   return has_items;
 }
 
-static dflow_msg* take_argument(dfrt_processor* processor, dfrt_input* input, uint32_t label) {
-  if (input->whole != NULL && processor->is_for_item) {
-    // A header of its own, so that one call's changes to it do not reach the next.
-    return dfrt_msg_clone(processor->node->run->pool, input->whole);
-  }
-  if (input->whole != NULL) {
-    dflow_msg* whole = input->whole;
-    input->whole = NULL;
-    return whole;
-  }
-  const dflow_msg* head = head_of(input);
-  return head != NULL && head->meta.data_label == label ? pop(processor, input) : NULL;
+static dflow_msg* take_whole(dfrt_input* input) {
+  dflow_msg* whole = input->whole;
+  input->whole = NULL;
+  return whole;
 }
 
-bool dfrt_aligner_prepare(dfrt_processor* processor) {
-  uint32_t label = 0;
-  processor->is_for_item = take_whole_messages(processor, &label);
-  processor->is_last = true;
-  processor->lead = NULL;
-  if (processor->has_seen_items && !processor->is_for_item) return false;
-  processor->has_seen_items = processor->is_for_item;
-  processor->label = label;
+static dflow_msg* take_item(dfrt_stage* stage, dfrt_input* input, uint32_t label) {
+  const dflow_msg* head = head_of(input);
+  return head != NULL && head->meta.data_label == label ? pop(stage, input) : NULL;
+}
+
+static bool prepare_join(dfrt_stage* stage, dfrt_task* task) {
+  dfrt_run* run = stage->run;
+  const bool fills_gaps = stage->has_given_up && !stage->nodes->desc->align_drops;
+  if (stage->has_seen_items && !task->is_for_item) return false;
+  stage->has_seen_items = task->is_for_item;
 
   bool is_complete = true;
-  for (uint32_t index = 0; index < processor->input_count; index++) {
-    dfrt_input* input = &processor->inputs[index];
-    dflow_msg* argument = take_argument(processor, input, label);
-    if (processor->lead == NULL) processor->lead = argument;
-    if (argument == NULL && input->whole != NULL) processor->lacks_memory = true;
-    if (argument == NULL && input->is_optional) {
-      argument = dfrt_msg_create(processor->node->run->pool, DFLOW_MSG_NONE);
-      if (argument == NULL) processor->lacks_memory = true;
+  for (uint32_t index = 0; index < stage->input_count && !run->is_stopping; index++) {
+    dfrt_input* input = &stage->inputs[index];
+    dflow_msg* argument;
+    if (input->whole == NULL) {
+      argument = take_item(stage, input, task->label);
+    } else if (task->is_for_item) {
+      // A header of its own, so that one call's changes to it do not reach the next.
+      argument = dfrt_need(run, dfrt_msg_clone(run->pool, input->whole));
+    } else {
+      argument = take_whole(input);
     }
-    processor->arguments[index] = argument;
+    if (task->lead == NULL) task->lead = argument;
+    if (argument == NULL && (input->is_optional || fills_gaps)) {
+      argument = dfrt_need(run, dfrt_msg_create(run->pool, DFLOW_MSG_NONE));
+    }
+    task->arguments[index] = argument;
     is_complete &= argument != NULL;
-    processor->is_last &= input->has_ended;
   }
-  return is_complete && processor->lead != NULL && !processor->has_failed;
+  const bool is_late = stage->has_given_up && !fills_gaps && task->lead != NULL;
+  if (is_late && !stage->has_failed && !run->is_stopping) drop_set(stage);
+  return is_complete && task->lead != NULL;
 }
 
-void dfrt_aligner_reset(dfrt_processor* processor) {
-  for (uint32_t index = 0; index < processor->input_count; index++) {
-    dfrt_input* input = &processor->inputs[index];
-    dfrt_msg_release(input->whole);
-    input->whole = NULL;
+// Whole messages first, then items by label, and of equals the first input's: the same whatever the timing.
+static void prepare_merge(dfrt_stage* stage, dfrt_task* task) {
+  for (uint32_t index = 0; index < stage->input_count; index++) {
+    if (stage->inputs[index].whole != NULL) dfrt_list_append(task->ready, take_whole(&stage->inputs[index]));
+  }
+  for (uint32_t index = 0; index < stage->input_count; index++) {
+    dflow_msg* item = take_item(stage, &stage->inputs[index], task->label);
+    if (item != NULL) dfrt_list_append(task->ready, item);
+  }
+}
+
+static void prepare_gather(dfrt_stage* stage, dfrt_task* task) {
+  dfrt_run* run = stage->run;
+  dfrt_input* input = stage->inputs;
+  if (input->whole != NULL) dfrt_list_append(&stage->gathered, take_whole(input));
+  while (head_of(input) != NULL) {
+    dflow_msg* item = pop(stage, input);
+    if (item != NULL) dfrt_list_append(&stage->gathered, item);
+  }
+  task->is_for_item = false;
+  task->label = 0;
+  const dfrt_txn* txn = stage->txn;
+  const dflow_msg* first = dfrt_list_first(&stage->gathered);
+  if (!input->has_ended || stage->has_failed || txn->is_cancelled || (txn->is_carrier && first == NULL)) return;
+
+  dflow_msg* list = dfrt_need(run, dfrt_msg_create_list(run->pool, stage->gathered.count));
+  if (list == NULL) return;
+  dfrt_msg_inherit(list, first != NULL ? &first->meta : &txn->meta, first != NULL ? first->extras : txn->extras);
+  list->meta.route_label = 0;
+  for (size_t index = 0; stage->gathered.count > 0; index++) {
+    dfrt_msg_set_item(list, index, dfrt_list_pop(&stage->gathered));
+  }
+  dfrt_list_append(task->ready, list);
+  stage->nodes->calls++;
+}
+
+bool dfrt_aligner_prepare(dfrt_stage* stage, dfrt_task* task) {
+  if (may_give_up(stage) && dfrt_aligner_missing(stage) != NULL) give_up(stage);
+  task->is_for_item = take_whole_messages(stage, &task->label);
+  task->txn = stage->txn;
+  bool has_call = false;
+  if (stage->kind == DFRT_GATHER) {
+    prepare_gather(stage, task);
+  } else if (stage->kind == DFRT_MERGE) {
+    prepare_merge(stage, task);
+    stage->nodes->calls += task->ready->count;
+  } else {
+    has_call = prepare_join(stage, task);
+  }
+  task->has_failed = stage->has_failed;
+  task->is_last = true;
+  for (uint32_t index = 0; index < stage->input_count; index++) task->is_last &= stage->inputs[index].has_ended;
+  return has_call && !stage->has_failed;
+}
+
+void dfrt_aligner_reset(dfrt_stage* stage) {
+  for (dfrt_input* input = stage->inputs; input < stage->inputs + stage->input_count; input++) {
+    dfrt_msg_release(take_whole(input));
     input->has_ended = false;
   }
-  processor->txn = NULL;
-  processor->has_seen_items = processor->has_failed = false;
+  dfrt_msg_release_all(&stage->gathered);
+  stage->txn = NULL;
+  stage->has_seen_items = stage->has_failed = stage->has_given_up = false;
 }

@@ -1,13 +1,20 @@
-// The table of functions that every UDF library is handed. None of them takes the run's lock but log().
+// The table of functions that every UDF library is handed. They are called without the run's lock.
 #include <string.h>
 
 #include "internal.h"
 
-void* dfrt_node_host(const dflow_node* node) { return node->desc->host; }
+void* dfrt_node_host(const dflow_node* node) { return node->desc->hosts[node->params.replica]; }
 dfrt_pool* dfrt_node_pool(const dflow_node* node) { return node->run->pool; }
 const dflow_params* dfrt_node_params(const dflow_node* node) { return &node->params; }
-void* dfrt_call_host(const dflow_call* call) { return call->desc->host; }
+void* dfrt_call_host(const dflow_call* call) { return call->stage->desc->hosts[call->node->params.replica]; }
+const dflow_msg* dfrt_call_lead(const dflow_call* call) { return call->lead; }
+uint32_t dfrt_call_input_count(const dflow_call* call) { return call->stage->desc->input_count; }
+void dfrt_call_set_status(dflow_call* call, int32_t status) { call->status = status; }
 dflow_node* dfrt_call_node(const dflow_call* call) { return call->node; }
+
+dflow_msg* dfrt_call_argument(const dflow_call* call, uint32_t index) {
+  return index < call->argument_count ? call->arguments[index] : NULL;
+}
 
 static const dflow_attr_value* attr(const dflow_node* node, const char* name) {
   for (uint32_t index = 0; index < node->desc->attr_count; index++) {
@@ -36,7 +43,10 @@ static const dflow_payload* payload(const dflow_msg* msg) { return &msg->payload
 static const dflow_meta* meta(const dflow_msg* msg) { return &msg->meta; }
 static const dflow_meta* call_meta(const dflow_call* call) { return &call->lead->meta; }
 
+#define ABI_FIELDS (2 * DFLOW_META_RET_CODE - 1)
+
 static void set_meta(dflow_msg* msg, uint32_t fields, const dflow_meta* values) {
+  fields &= ABI_FIELDS;
   dfrt_meta_assign(&msg->meta, fields, values);
   msg->own_meta |= fields;
 }
@@ -50,24 +60,25 @@ static const void* user_data(const dflow_call* call, uint32_t* size) {
 static void raise_exception(dflow_call* call, int32_t code, uint64_t context_id) {
   if (call->has_raised) return;
   call->has_raised = true;
-  call->raised_code = code;
-  call->raised_context_id = context_id;
+  call->exception_code = code;
+  call->exception_context_id = context_id;
 }
 
 static bool get_exception(dflow_call* call, int32_t* code, uint64_t* context_id) {
   if (!call->is_exception_unread) return false;
   call->is_exception_unread = false;
-  *code = call->exception->code;
-  *context_id = call->exception->context_id;
+  *code = call->exception_code;
+  *context_id = call->exception_context_id;
   return true;
 }
 
 // A refusal is recorded as well as returned, so that code which ignores it loses nothing silently.
-static dflow_code set_output(dflow_call* call, uint32_t output, dflow_msg* msg) {
+static dflow_code set_output_at(dflow_call* call, uint32_t output, dflow_msg* msg, const dflow_balance* balance) {
   dflow_node* node = call->node;
-  if (output >= call->desc->output_count) {
+  const dfrt_stage* stage = call->stage;
+  if (output >= stage->desc->output_count) {
     dfrt_node_failf(node, DFLOW_E_NODE_FAILED, "it set output %u, but was declared with outputs=%u", output,
-                    call->desc->output_count);
+                    stage->desc->output_count);
     return DFLOW_E_GRAPH_SHAPE;
   }
   if (msg->meta.ret_code != 0) {
@@ -79,8 +90,53 @@ static dflow_code set_output(dflow_call* call, uint32_t output, dflow_msg* msg) 
     dfrt_node_fail(node, DFLOW_E_MEMORY, "there is no memory for its output", NULL);
     return DFLOW_E_MEMORY;
   }
-  dfrt_list_append(&call->outputs[output].staged, staged);
+  staged->marks = 0;
+  if (balance != NULL && !dfrt_apply_balance(node, staged, balance)) {
+    dfrt_msg_release(staged);
+    return DFLOW_E_OPTION;
+  }
+  if (stage->kind == DFRT_QUEUE && !stage->desc->is_generator && dfrt_current_call() == call) {
+    return dfrt_origin_send(call, output, staged);
+  }
+  dfrt_list_append(&call->staged[output], staged);
   return DFLOW_OK;
+}
+
+static dflow_code set_output(dflow_call* call, uint32_t output, dflow_msg* msg) {
+  return set_output_at(call, output, msg, NULL);
+}
+
+static dflow_msg* make_list(dflow_node* node, dflow_msg* const* items, uint64_t count) {
+  dflow_msg* list = dfrt_msg_create_list(node->run->pool, count);
+  for (uint64_t index = 0; list != NULL && index < count; index++) dfrt_msg_set_item(list, index, dfrt_msg_retain(items[index]));
+  return list;
+}
+
+static uint64_t list_size(const dflow_msg* list) {
+  return list->payload.type == DFLOW_MSG_TENSOR_LIST ? dfrt_msg_item_count(list) : 0;
+}
+
+static dflow_msg* list_item(dflow_msg* list, uint64_t index) {
+  return index < list_size(list) && dfrt_msg_own_items(list) ? dfrt_msg_retain(dfrt_msg_item(list, index)) : NULL;
+}
+
+static dflow_msg* alloc_like(dflow_node* node, const dflow_msg* model, int32_t rank, const int64_t* shape) {
+  return dfrt_msg_alloc_like(node->run->pool, model, rank, shape);
+}
+
+static void copy_meta(dflow_msg* msg, const dflow_msg* source) {
+  msg->own_meta = 0;
+  dfrt_msg_inherit(msg, &source->meta, source->extras);
+  msg->own_meta = ABI_FIELDS | DFRT_META_EXTRAS;
+}
+
+static dflow_flush flush_reason(const dflow_call* call) { return call->flush; }
+
+static void request_flush(dflow_call* call, double seconds) {
+  dfrt_run* run = call->stage->run;
+  dfrt_acquire(&run->lock);
+  if (call->stage->kind == DFRT_WINDOW) call->stage->flush_at = dfrt_deadline_in(seconds);
+  dfrt_unlock(&run->lock);
 }
 
 static const dfrt_interpreter* interpreter;
@@ -105,6 +161,17 @@ static dflow_api api = {
     .set_output = set_output,
     .raise_exception = raise_exception,
     .get_exception = get_exception,
+    .set_output_at = set_output_at,
+    .input_count = dfrt_call_input_count,
+    .dequeue = dfrt_dequeue,
+    .make_list = make_list,
+    .list_size = list_size,
+    .list_item = list_item,
+    .alloc_like = alloc_like,
+    .have_one_dtype = dfrt_msg_dtypes_equal,
+    .copy_meta = copy_meta,
+    .flush_reason = flush_reason,
+    .request_flush = request_flush,
 };
 
 const dflow_api* dfrt_api(void) { return &api; }

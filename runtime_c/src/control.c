@@ -14,30 +14,36 @@ void dfrt_arm_tick(dfrt_run* run) {
   dfrt_notify(&run->control_signal);
 }
 
-int64_t dfrt_arm_retry(dfrt_run* run, int64_t* backoff) {
+int64_t dfrt_back_off(int64_t* backoff) {
   *backoff = *backoff == 0 ? DFRT_FIRST_RETRY_NS : *backoff * 2;
   if (*backoff > DFRT_LAST_RETRY_NS) *backoff = DFRT_LAST_RETRY_NS;
-  const int64_t deadline = dfrt_now() + *backoff;
-  dfrt_arm_timer(run, deadline);
-  return deadline;
+  return dfrt_now() + *backoff;
+}
+
+static void fire_stage_timers(dfrt_stage* stage, int64_t now) {
+  dfrt_stage_arm_timers(stage);
+  DFRT_EACH(dfrt_task, task, &stage->tasks) {
+    if (task->phase == DFRT_WAITING && task->linger_until > now) dfrt_arm_timer(stage->run, task->linger_until);
+  }
+  for (dfrt_processor* each = stage->processors; each < stage->processors + stage->replica_count; each++) {
+    if (each->retry_at <= now) each->retry_at = DFRT_NEVER;
+    dfrt_arm_timer(stage->run, each->retry_at);
+    dfrt_schedule(each->node);
+  }
 }
 
 static void fire_timers(dfrt_run* run, int64_t now) {
   run->next_timer = DFRT_NEVER;
-  for (uint32_t index = 0; index < run->graph->node_count; index++) {
-    dflow_node* node = &run->nodes[index];
+  run->clock = now;
+  for (dflow_node* node = run->nodes; node < run->nodes + run->node_count; node++) {
     if (node->retry_at <= now) dfrt_node_load(node);
     dfrt_arm_timer(run, node->retry_at);
   }
-  for (uint32_t index = 0; index < run->graph->call_count; index++) {
-    dfrt_processor* processor = &run->processors[index];
-    if (processor->retry_at <= now) {
-      processor->retry_at = DFRT_NEVER;
-      dfrt_schedule(processor->node);
-    }
-    dfrt_arm_timer(run, processor->retry_at);
+  for (uint32_t index = 0; run->has_started && !run->is_stopping && index < run->graph->call_count; index++) {
+    fire_stage_timers(&run->stages[index], now);
   }
   dfrt_expire_txns(run, now);
+  dfrt_advance(run);
 }
 
 static void tick(dfrt_run* run) {
@@ -48,22 +54,30 @@ static void tick(dfrt_run* run) {
 
 // Under the lock, work that could be done always has a thread on its way. Whatever this finds is a lost
 // wake-up.
-static void rescue_stuck_work(dfrt_run* run) {
-  for (uint32_t index = 0; index < run->graph->call_count; index++) {
-    dfrt_processor* processor = &run->processors[index];
-    dflow_node* node = processor->node;
-    if (node->worker != NULL) continue;
-    for (uint32_t input = 0; input < processor->input_count; input++) {
-      run->stats.rescues += dfrt_edge_republish(run, &processor->inputs[input].edge);
-    }
-    if (!node->is_scheduled && dfrt_processor_has_work(processor)) {
-      run->stats.rescues++;
-      dfrt_schedule(node);
-    }
+static void rescue_stage(dfrt_stage* stage) {
+  dfrt_run* run = stage->run;
+  bool has_work = false, is_served = false;
+  for (dfrt_processor* each = stage->processors; each < stage->processors + stage->replica_count; each++) {
+    const dflow_node* node = each->node;
+    if (node->worker != NULL || !dfrt_processor_has_work(each)) continue;
+    has_work = true;
+    is_served |= each->own_worker != NULL ? !each->own_worker->is_idle : node->is_scheduled;
   }
-  const size_t waiting = run->waiting.count;
-  dfrt_admit_waiting(run);
-  run->stats.rescues += run->waiting.count != waiting;
+  if (has_work && !is_served) {
+    run->stats.rescues++;
+    dfrt_schedule_stage(stage);
+  }
+  for (uint32_t input = 0; input < stage->input_count; input++) {
+    run->stats.rescues += dfrt_edge_republish(run, &stage->inputs[input].edge);
+  }
+}
+
+static void rescue_stuck_work(dfrt_run* run) {
+  for (uint32_t index = 0; index < run->graph->call_count; index++) rescue_stage(&run->stages[index]);
+  for (dfrt_order* order = run->orders; order != NULL && !run->is_stopping; order = order->next_of_run) {
+    run->stats.rescues += dfrt_order_advance(order);
+  }
+  dfrt_advance(run);
   if (run->ready.count > 0 && run->brisk_count == 0 && !run->is_ticking) {
     run->stats.rescues++;
     dfrt_ensure_worker(run);
@@ -89,8 +103,8 @@ static void* control(void* argument) {
       tick(run);
     } else if (next_watch <= now) {
       next_watch = now + DFRT_WATCHDOG_NS;
-      rescue_stuck_work(run);
-      const bool is_idle = run->last_sequence == sequence_at_watch && run->open.count == 0;
+      if (run->has_started) rescue_stuck_work(run);
+      const bool is_idle = run->last_sequence == sequence_at_watch && run->live_txns == 0;
       sequence_at_watch = run->last_sequence;
       dfrt_unlock(&run->lock);
       if (is_idle) dfrt_pool_trim(run->pool, false);

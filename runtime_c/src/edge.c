@@ -1,57 +1,92 @@
-// Queues and backpressure. A reader is woken when its queue stops being empty, and a sender when the last of
-// its held messages has found room.
+// Queues and backpressure. A reader is woken when its queue stops being empty, and a sender when the last of its held
+// messages has found room.
 #include "internal.h"
 
 static bool has_room(const dfrt_run* run, const dfrt_edge* edge, const dflow_msg* msg) {
-  if (edge->reader == NULL) return dfrt_output_has_room(run, edge, msg);
+  const dfrt_stage* reader = edge->reader;
+  if (reader == NULL) return dfrt_output_has_room(run, edge, msg);
   if (edge->queue.count < edge->capacity) return true;
-  // A join that waits for another input must not hold back its oldest transaction: that input may depend on
-  // this very sender getting to the end of it.
-  return edge->reader->input_count > 1 && msg->txn == dfrt_aligner_oldest(edge->reader) &&
-         dfrt_aligner_is_starved(edge->reader);
+  if (edge->leaves_order || reader->input_count == 1 || dfrt_aligner_missing(reader) == NULL) return false;
+  // One more than its cache holds is what makes an aligner give up.
+  if (reader->nodes->desc->align_max_cache > 0 && edge->queue.count == edge->capacity) return true;
+  // A join that waits for another input must not hold back its oldest transaction: that input may depend on this very
+  // sender getting to the end of it.
+  return msg != NULL && msg->txn == dfrt_aligner_oldest(reader);
+}
+
+// Here the message's order is done with it. The transaction stays unfinished until the reader is, too.
+static void deliver_across(dfrt_edge* edge, dflow_msg* msg) {
+  dfrt_txn* txn = msg->txn;
+  const bool is_end = msg->marks & DFRT_MARK_END;
+  const bool is_for_queue = edge->reader->kind == DFRT_QUEUE;
+  if (is_for_queue && (msg->marks & DFRT_MARK_EMPTY)) {
+    dfrt_msg_release(msg);
+  } else if (is_for_queue && edge->reader->own_order.is_exhausted) {
+    edge->reader->nodes->dropped++;
+    if (txn->outcome < DFRT_DROPPED) txn->outcome = DFRT_DROPPED;
+    dfrt_msg_release(msg);
+  } else {
+    dfrt_list_append(&edge->queue, msg);
+    txn->holds += is_end;
+  }
+  if (is_end) dfrt_txn_end_once(txn);
 }
 
 static void deliver(dfrt_run* run, dfrt_edge* edge, dflow_msg* msg) {
-  if (edge->reader == NULL) {
+  dfrt_stage* reader = edge->reader;
+  if (reader == NULL) {
     dfrt_output_receive(run, edge, msg);
-    return;
+  } else if (edge->leaves_order) {
+    deliver_across(edge, msg);
+  } else {
+    const bool is_aligned = reader->nodes->desc->align_max_cache > 0;
+    if (is_aligned) msg->arrived = dfrt_now();
+    dfrt_list_append(&edge->queue, msg);
+    if (is_aligned) dfrt_stage_arm_timers(reader);
+    if (edge->queue.count == 1 || is_aligned) dfrt_schedule_stage(reader);
   }
-  dfrt_list_append(&edge->queue, msg);
-  if (edge->queue.count == 1) dfrt_schedule(edge->reader->node);
 }
 
 static void send(dfrt_run* run, dfrt_edge* edge, dflow_msg* msg) {
-  // Only processors are held up: admission asks for room before it sends.
-  if (edge->sender == NULL || (edge->held.count == 0 && has_room(run, edge, msg))) {
+  dfrt_stage* sender = edge->stream->sender;
+  if (edge->skipped_txns > 0) {
+    if (msg->marks & DFRT_MARK_END) edge->skipped_txns--;
+    dfrt_msg_release(msg);
+  } else if (sender == NULL || (edge->held.count == 0 && has_room(run, edge, msg))) {
+    // Only stages are held up: an order asks for room before it sends.
     deliver(run, edge, msg);
   } else {
     dfrt_list_append(&edge->held, msg);
-    edge->sender->held_count++;
+    sender->held_count++;
   }
 }
 
 void dfrt_stream_send(dfrt_run* run, dfrt_stream* stream, dflow_msg* msg, dfrt_txn* txn) {
-  // Any delivery may fail the run, which frees the transaction.
   for (dfrt_edge* edge = stream->edges; edge != NULL && !run->is_stopping; edge = edge->next_edge) {
     if (edge->next_edge == NULL) {
       msg->txn = txn;
       send(run, edge, msg);
       return;
     }
-    dflow_msg* clone = dfrt_msg_clone(run->pool, msg);
-    if (clone == NULL) {
-      dfrt_run_fail_for_memory(run);
-      break;
-    }
+    dflow_msg* clone = dfrt_need(run, dfrt_msg_clone(run->pool, msg));
+    if (clone == NULL) break;
     clone->txn = txn;
     send(run, edge, clone);
   }
   dfrt_msg_release(msg);
 }
 
-bool dfrt_stream_has_room(const dfrt_stream* stream) {
+void dfrt_stream_send_marks(dfrt_run* run, dfrt_stream* stream, uint32_t marks, uint32_t label, dfrt_txn* txn) {
+  dflow_msg* msg = stream->edges != NULL ? dfrt_need(run, dfrt_msg_create(run->pool, DFLOW_MSG_NONE)) : NULL;
+  if (msg == NULL) return;
+  msg->marks = marks | DFRT_MARK_EMPTY;
+  msg->meta.data_label = label;
+  dfrt_stream_send(run, stream, msg, txn);
+}
+
+bool dfrt_stream_has_room(const dfrt_run* run, const dfrt_stream* stream) {
   for (const dfrt_edge* edge = stream->edges; edge != NULL; edge = edge->next_edge) {
-    if (edge->reader != NULL && edge->queue.count >= edge->capacity) return false;
+    if (!has_room(run, edge, NULL)) return false;
   }
   return true;
 }
@@ -60,12 +95,14 @@ bool dfrt_edge_republish(dfrt_run* run, dfrt_edge* edge) {
   bool has_moved = false;
   while (edge->held.count > 0 && has_room(run, edge, dfrt_list_first(&edge->held))) {
     has_moved = true;
-    edge->sender->held_count--;
+    edge->stream->sender->held_count--;
     deliver(run, edge, dfrt_list_pop(&edge->held));
   }
-  if (has_moved && edge->sender->held_count == 0 && edge->sender->state == DFRT_REPUBLISH_OUTPUT_DATA) {
-    dfrt_processor_rest(edge->sender);
-    dfrt_schedule(edge->sender->node);
+  dfrt_stage* sender = has_moved ? edge->stream->sender : NULL;
+  for (uint32_t replica = 0; sender != NULL && sender->held_count == 0 && replica < sender->replica_count; replica++) {
+    dfrt_processor* processor = &sender->processors[replica];
+    if (processor->state == DFRT_REPUBLISH_OUTPUT_DATA) dfrt_processor_rest(processor);
+    dfrt_schedule(processor->node);
   }
   return has_moved;
 }

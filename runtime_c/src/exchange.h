@@ -40,6 +40,7 @@ typedef struct dfrt_failure {
   bool is_fatal;     // it is the run's, and not one transaction's
   bool was_noticed;  // as an event
   uint64_t trans_id;
+  uint32_t label;
   uint64_t sequence;
   dfrt_buffer* cause;  // the host's exception, or NULL
   dfrt_event event;
@@ -59,6 +60,9 @@ typedef enum dfrt_delivery {
 typedef struct dfrt_request {
   dfrt_delivery delivery;
   double timeout;  // for the answer
+  bool is_patient;  // the overflow policy never drops it
+  bool is_alone;  // it feeds only this input
+  uint32_t input;
   uint64_t token;
   uint32_t meta_fields;
   dflow_meta meta;

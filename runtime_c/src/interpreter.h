@@ -3,6 +3,7 @@
 #define DFRT_INTERPRETER_H_
 
 #include "message.h"
+#include "runtime.h"
 
 // All are called on a worker, with no lock of the runtime held.
 typedef struct dfrt_interpreter {
@@ -13,16 +14,18 @@ typedef struct dfrt_interpreter {
   void (*leave)(void);
   // On a worker that has been inside, and is about to end.
   void (*end_thread)(void);
+  // Inside, in place of a call that has yielded.
+  void (*abort)(dflow_call* call);
 } dfrt_interpreter;
 
 // Once, before any run is made.
 void dfrt_set_interpreter(const dfrt_interpreter* interpreter);
 
-// The node whose code this thread is running, or NULL.
-dflow_node* dfrt_current_node(void);
-// The message that the current call's outputs inherit from, or NULL outside a call.
-const dflow_msg* dfrt_current_lead(void);
+// A generator's call has given an item, and is to be made again for the next.
+#define DFRT_STATUS_YIELDED (-564000)
 
+// The message that the call's outputs inherit from.
+const dflow_msg* dfrt_call_lead(const dflow_call* call);
 void* dfrt_node_host(const dflow_node* node);
 dfrt_pool* dfrt_node_pool(const dflow_node* node);
 const dflow_params* dfrt_node_params(const dflow_node* node);

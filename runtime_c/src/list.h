@@ -20,23 +20,19 @@ typedef struct dfrt_list {
 
 static inline void* dfrt_list_first(const dfrt_list* list) { return list->head; }
 
-static inline void dfrt_list_append(dfrt_list* list, void* item) {
+// At the end, if `next` is NULL.
+static inline void dfrt_list_insert_before(dfrt_list* list, void* next, void* item) {
   dfrt_link* link = item;
-  link->next = NULL;
-  link->previous = list->tail;
-  *(list->tail != NULL ? &list->tail->next : &list->head) = link;
-  list->tail = link;
+  link->next = next;
+  dfrt_link** back = next != NULL ? &link->next->previous : &list->tail;
+  link->previous = *back;
+  *back = link;
+  *(link->previous != NULL ? &link->previous->next : &list->head) = link;
   list->count++;
 }
 
-static inline void dfrt_list_prepend(dfrt_list* list, void* item) {
-  dfrt_link* link = item;
-  link->previous = NULL;
-  link->next = list->head;
-  *(list->head != NULL ? &list->head->previous : &list->tail) = link;
-  list->head = link;
-  list->count++;
-}
+static inline void dfrt_list_append(dfrt_list* list, void* item) { dfrt_list_insert_before(list, NULL, item); }
+static inline void dfrt_list_prepend(dfrt_list* list, void* item) { dfrt_list_insert_before(list, list->head, item); }
 
 static inline void dfrt_list_remove(dfrt_list* list, void* item) {
   dfrt_link* link = item;

@@ -50,6 +50,68 @@ dflow_msg* dfrt_msg_alloc_tensor(dfrt_pool* pool, dflow_dtype dtype, int32_t ran
   return msg;
 }
 
+dflow_msg* dfrt_msg_alloc_like(dfrt_pool* pool, const dflow_msg* model, int32_t rank, const int64_t* shape) {
+  uint64_t model_count = 1, size = 1;
+  if (model->payload.type != DFLOW_MSG_TENSOR || !scale_by_shape(&model_count, model->payload.rank, model->shape) ||
+      !scale_by_shape(&size, rank, shape)) {
+    return NULL;
+  }
+  const uint64_t item_size = model_count > 0 ? model->payload.size / model_count : dtype_sizes[model->payload.dtype];
+  if ((model_count == 0 && item_size == 0 && size > 0) || __builtin_mul_overflow(size, item_size, &size)) return NULL;
+  dflow_msg* msg = dfrt_msg_alloc_raw(pool, DFLOW_MSG_TENSOR, size);
+  if (msg == NULL) return NULL;
+  msg->annex = dfrt_buffer_retain(model->annex);
+  msg->payload.dtype = model->payload.dtype;
+  dfrt_msg_set_shape(msg, rank, shape);
+  return msg;
+}
+
+// The host keeps one description of each dtype.
+bool dfrt_msg_dtypes_equal(const dflow_msg* first, const dflow_msg* second) {
+  if (first->payload.dtype != DFLOW_DTYPE_OTHER) return first->payload.dtype == second->payload.dtype;
+  return first->annex != NULL && second->annex != NULL && first->annex->owner == second->annex->owner;
+}
+
+size_t dfrt_msg_item_count(const dflow_msg* list) { return list->buffer->size / sizeof(dflow_msg*); }
+dflow_msg* dfrt_msg_item(const dflow_msg* list, size_t index) { return ((dflow_msg**)dfrt_buffer_bytes(list->buffer))[index]; }
+
+static void drop_items(dfrt_buffer* buffer) {
+  dflow_msg** items = dfrt_buffer_bytes(buffer);
+  for (size_t index = 0; index < buffer->size / sizeof *items; index++) dfrt_msg_release(items[index]);
+  dfrt_buffer_recycle(buffer);
+}
+
+dflow_msg* dfrt_msg_create_list(dfrt_pool* pool, size_t count) {
+  dflow_msg* list = dfrt_msg_alloc_raw(pool, DFLOW_MSG_TENSOR_LIST, count * sizeof(dflow_msg*));
+  if (list == NULL) return NULL;
+  memset(dfrt_buffer_bytes(list->buffer), 0, list->payload.size);
+  list->buffer->drop = drop_items;
+  list->payload.data = NULL;
+  return list;
+}
+
+void dfrt_msg_set_item(dflow_msg* list, size_t index, dflow_msg* item) {
+  ((dflow_msg**)dfrt_buffer_bytes(list->buffer))[index] = item;
+  list->payload.size += sizeof *item + item->payload.size;
+}
+
+bool dfrt_msg_own_items(dflow_msg* list) {
+  if (dfrt_buffer_is_private(list->buffer)) return true;
+  dflow_msg* copy = dfrt_msg_create_list(list->pool, dfrt_msg_item_count(list));
+  bool is_copied = copy != NULL;
+  for (size_t index = 0; is_copied && index < dfrt_msg_item_count(list); index++) {
+    dflow_msg* item = dfrt_msg_clone(list->pool, dfrt_msg_item(list, index));
+    if ((is_copied = item != NULL)) dfrt_msg_set_item(copy, index, item);
+  }
+  if (is_copied) {
+    dfrt_buffer* shared = list->buffer;
+    list->buffer = copy->buffer;
+    copy->buffer = shared;
+  }
+  dfrt_msg_release(copy);
+  return is_copied;
+}
+
 dflow_msg* dfrt_msg_clone(dfrt_pool* pool, const dflow_msg* msg) {
   dflow_msg* clone = dfrt_header_alloc(pool);
   if (clone == NULL) return NULL;
@@ -127,14 +189,19 @@ void dfrt_meta_assign(dflow_meta* target, uint32_t fields, const dflow_meta* sou
   if (fields & DFLOW_META_END_TIME) target->end_time = source->end_time;
   if (fields & DFLOW_META_FLAGS) target->flags = source->flags;
   if (fields & DFLOW_META_RET_CODE) target->ret_code = source->ret_code;
+  if (fields & DFRT_META_LABELS) {
+    target->data_label = source->data_label;
+    target->route_label = source->route_label;
+  }
 }
 
 void dfrt_msg_inherit(dflow_msg* msg, const dflow_meta* meta, dfrt_buffer* extras) {
   dflow_meta merged = *meta;
   dfrt_meta_assign(&merged, msg->own_meta, &msg->meta);
+  const bool keeps_extras = msg->own_meta & DFRT_META_EXTRAS;
   msg->meta = merged;
   msg->own_meta = 0;
-  if (msg->extras != extras) {
+  if (!keeps_extras && msg->extras != extras) {
     dfrt_buffer_release(msg->extras);
     msg->extras = dfrt_buffer_retain(extras);
   }

@@ -11,7 +11,18 @@ enum {
   DFRT_MARK_END = 1,
   DFRT_MARK_EMPTY = 2,   // no data
   DFRT_MARK_FAILED = 4,  // with the end: a node above failed this transaction
-  DFRT_MARK_ITEM = 8,    // one of several, told apart by data_label
+  DFRT_MARK_ITEM = 8,    // one of several, told apart by data_label; with EMPTY, a gap among them
+  DFRT_MARK_PLACED = 16,  // not yet on an edge: its sender chose its labels
+  DFRT_MARK_SKIP = 32,  // not on an edge: it stands for df.SKIP
+};
+
+// In own_meta, beside the ABI's fields.
+enum { DFRT_META_LABELS = 1 << 16, DFRT_META_EXTRAS = 1 << 17 };
+
+enum {
+  DFRT_HOST_PLAIN,
+  DFRT_HOST_SCALAR,  // a tensor of rank 0 that was a NumPy scalar
+  DFRT_HOST_SHAPED,  // an array that cannot be a read-only view: of a subclass, of objects, or torch's
 };
 
 // The caller's user data and attributes, shared by all the messages that inherit them.
@@ -30,8 +41,11 @@ struct dflow_msg {
   // Its place in the flow.
   uint32_t marks;
   struct dfrt_txn* txn;  // only while on an edge
-  uint64_t sequence;     // of its transaction, once it has left the graph
-  uint32_t output;       // of the graph, likewise
+  union {
+    int64_t arrived;  // at a join that may give up
+    uint64_t sequence;  // of its transaction, once it has left the graph
+  };
+  uint32_t output;  // of the graph; or, before its transaction is admitted, the stream that it enters
 
   uint32_t own_meta;   // the DFLOW_META_* fields that it does not inherit
   uint32_t host_kind;  // how the host turns it back into the value that was sent
@@ -50,6 +64,17 @@ struct dflow_msg {
 dflow_msg* dfrt_msg_create(dfrt_pool* pool, int32_t type);
 dflow_msg* dfrt_msg_alloc_raw(dfrt_pool* pool, int32_t type, uint64_t size);
 dflow_msg* dfrt_msg_alloc_tensor(dfrt_pool* pool, dflow_dtype dtype, int32_t rank, const int64_t* shape);
+// A tensor of the same dtype as `model`, whatever that is. The model must have elements, or the new one none.
+dflow_msg* dfrt_msg_alloc_like(dfrt_pool* pool, const dflow_msg* model, int32_t rank, const int64_t* shape);
+bool dfrt_msg_dtypes_equal(const dflow_msg* first, const dflow_msg* second);
+// Each item must be set before the list is read. That takes the reference.
+dflow_msg* dfrt_msg_create_list(dfrt_pool* pool, size_t count);
+void dfrt_msg_set_item(dflow_msg* list, size_t index, dflow_msg* item);
+size_t dfrt_msg_item_count(const dflow_msg* list);
+// Borrowed, and perhaps shared with other readers of the list.
+dflow_msg* dfrt_msg_item(const dflow_msg* list, size_t index);
+// Gives the list headers of its own, if it shares them.
+bool dfrt_msg_own_items(dflow_msg* list);
 // A second header for the same buffer.
 dflow_msg* dfrt_msg_clone(dfrt_pool* pool, const dflow_msg* msg);
 

@@ -14,7 +14,7 @@ static bool find_proc(dflow_node* node, dfrt_processor* processor) {
   char names[512] = "";
   for (uint32_t index = 0; index < factory->proc_count; index++) {
     const char* name = factory->procs[index].name;
-    if (strcmp(name, processor->desc->proc) == 0) {
+    if (strcmp(name, processor->stage->desc->proc) == 0) {
       processor->proc = &factory->procs[index];
       return true;
     }
@@ -23,15 +23,22 @@ static bool find_proc(dflow_node* node, dfrt_processor* processor) {
   }
   if (factory->kind == DFLOW_SINGLE_FUNC) {
     dfrt_node_failf(node, DFLOW_E_LOAD, "%s is a single func, so it has no proc %s", factory->name,
-                    processor->desc->proc);
+                    processor->stage->desc->proc);
   } else {
     dfrt_node_failf(node, DFLOW_E_LOAD, "%s registers no proc %s; it has %s", factory->name,
-                    processor->desc->proc, names);
+                    processor->stage->desc->proc, names);
   }
   return false;
 }
 
+// Gather and merge are the aligner's work, and have no code.
+static const dflow_factory no_code;
+
 static bool find_factory(dflow_node* node) {
+  if (node->desc->library == NULL) {
+    node->factory = &no_code;
+    return true;
+  }
   dfrt_load_error error;
   node->library = dfrt_library_open(node->desc->library, dfrt_api(), &error);
   if (node->library != NULL) node->factory = dfrt_library_find(node->library, node->desc->factory, &error);
@@ -39,7 +46,7 @@ static bool find_factory(dflow_node* node) {
     dfrt_node_fail(node, error.code, error.message, NULL);
     return false;
   }
-  if (node->factory->is_python && (dfrt_get_interpreter() == NULL || node->desc->host == NULL)) {
+  if (node->factory->is_python && (dfrt_get_interpreter() == NULL || node->desc->hosts == NULL)) {
     dfrt_node_fail(node, DFLOW_E_LOAD, "its library wraps a Python UDF, and it was given none", NULL);
     return false;
   }
@@ -51,7 +58,8 @@ static bool find_factory(dflow_node* node) {
 
 static void fail_start(dflow_node* node, int32_t status) {
   const dflow_code code = node->fault.code;
-  if (code != DFLOW_OK && code != DFLOW_E_LOAD && code != DFLOW_E_VERSION && code != DFLOW_E_MEMORY) {
+  const bool is_about_options = code == DFLOW_E_OPTION;
+  if (code != DFLOW_OK && code != DFLOW_E_LOAD && code != DFLOW_E_VERSION && code != DFLOW_E_MEMORY && !is_about_options) {
     node->fault.code = DFLOW_E_INIT_FAILED;
   }
   node->errors++;
@@ -63,8 +71,39 @@ static void finish_start(dflow_node* node) {
   for (dfrt_processor* each = node->processors; each != NULL; each = each->next_of_node) {
     dfrt_processor_rest(each);
   }
-  if (--node->run->starting_nodes == 0) dfrt_notify(&node->run->life_signal);
-  dfrt_schedule(node);
+  if (--node->run->starting_nodes == 0) dfrt_run_begin(node->run);
+}
+
+// Only its library knows that a C++ proc takes queues.
+static bool settle_kinds(dflow_node* node) {
+  const dfrt_node_desc* desc = node->desc;
+  for (dfrt_processor* each = node->processors; each != NULL; each = each->next_of_node) {
+    if (each->proc != NULL && each->proc->takes_queues) each->stage->kind = DFRT_QUEUE;
+    const bool is_origin = each->stage->kind == DFRT_QUEUE || each->stage->kind == DFRT_SOURCE;
+    if (is_origin && (desc->replicas > 1 || desc->batch_size > 0 || desc->align_max_cache > 0)) {
+      dfrt_node_failf(node, DFLOW_E_OPTION, "%s is a source or takes queues, so it can have no replicas, batch or align",
+                      each->stage->desc->proc);
+      return false;
+    }
+  }
+  return true;
+}
+
+// A queue proc waits inside its call. The first does so on the node's own worker, which runs the plain procs meanwhile.
+// One thread cannot wait in two, so each further one has a thread to itself.
+static bool start_own_workers(dflow_node* node) {
+  bool needs_one = node->factory->attach != NULL, is_taken = false;
+  for (dfrt_processor* each = node->processors; each != NULL; each = each->next_of_node) {
+    needs_one |= each->stage->kind == DFRT_QUEUE;
+  }
+  if (needs_one && (node->own_worker = dfrt_start_worker(node->run, node)) == NULL) return false;
+  for (dfrt_processor* each = node->processors; each != NULL; each = each->next_of_node) {
+    const bool takes_queues = each->stage->kind == DFRT_QUEUE;
+    each->own_worker = takes_queues && is_taken ? dfrt_start_worker(node->run, node) : node->own_worker;
+    if (needs_one && each->own_worker == NULL) return false;
+    is_taken |= takes_queues;
+  }
+  return true;
 }
 
 // Without the lock.
@@ -96,12 +135,15 @@ static void load_job(void* argument) {
     if (node->fault.code != DFLOW_OK || (status != DFLOW_STATUS_OK && status != DFLOW_STATUS_INIT_AGAIN)) {
       fail_start(node, status);
     } else if (status == DFLOW_STATUS_INIT_AGAIN) {
-      node->retry_at = dfrt_arm_retry(run, &node->backoff);
-    } else if (node->factory->attach == NULL) {
-      finish_start(node);
-    } else if (!run->is_stopping && !dfrt_start_worker(run, node)) {
+      node->retry_at = dfrt_back_off(&node->backoff);
+      dfrt_arm_timer(run, node->retry_at);
+    } else if (!settle_kinds(node)) {
+      fail_start(node, status);
+    } else if (!run->is_stopping && !start_own_workers(node)) {
       dfrt_node_fail(node, DFLOW_E_MEMORY, "the system has no thread for it", NULL);
       fail_start(node, status);
+    } else if (node->own_worker == NULL) {
+      finish_start(node);
     }
   }
   node->is_loading = false;
@@ -146,10 +188,14 @@ void dfrt_node_load(dflow_node* node) {
 }
 
 void dfrt_node_retire(dflow_node* node) {
-  if (node->is_retired || node->is_loading || node->worker != NULL || node->own_worker != NULL) return;
+  if (node->is_retired || node->is_loading || node->worker != NULL || node->own_worker_count > 0) return;
   node->is_retired = true;
   for (dfrt_processor* each = node->processors; each != NULL; each = each->next_of_node) {
     dfrt_processor_clear(each);
+    // Its tasks are shared with the other replicas.
+    bool is_last = true;
+    for (uint32_t replica = 0; replica < each->stage->replica_count; replica++) is_last &= each->stage->nodes[replica].is_retired;
+    if (is_last) dfrt_stage_clear(each->stage);
   }
   if (node->library == NULL || !post(node, unload_job)) count_closed(node);
 }
@@ -164,8 +210,13 @@ static int32_t call_on_own_worker(dflow_node* node, dfrt_worker* worker, int32_t
 }
 
 bool dfrt_node_attach(dflow_node* node, dfrt_worker* worker) {
-  if (node->run->is_stopping) return false;
-  const int32_t status = call_on_own_worker(node, worker, node->factory->attach);
+  dfrt_run* run = node->run;
+  int32_t status = DFLOW_STATUS_INIT_AGAIN;
+  while (status == DFLOW_STATUS_INIT_AGAIN) {
+    if (run->is_stopping) return node->backoff > 0;
+    status = node->factory->attach != NULL ? call_on_own_worker(node, worker, node->factory->attach) : DFLOW_STATUS_OK;
+    if (status == DFLOW_STATUS_INIT_AGAIN) dfrt_sleep(&worker->signal, &run->lock, dfrt_back_off(&node->backoff));
+  }
   if (status == DFLOW_STATUS_OK) {
     finish_start(node);
   } else {
@@ -183,18 +234,18 @@ void dfrt_node_detach(dflow_node* node, dfrt_worker* worker) {
                     dfrt_failure_from_fault(node, DFLOW_E_UDF_FAILED, "close", status));
 }
 
-dfrt_processor* dfrt_node_next_processor(const dflow_node* node) {
+dfrt_processor* dfrt_node_next_processor(const dflow_node* node, const dfrt_worker* worker) {
   dfrt_processor* first = node->processors;
   if (first != NULL && first->next_of_node == NULL) return dfrt_processor_has_work(first) ? first : NULL;
 
-  // The oldest transaction, and in it the order in which the graph calls the procs.
+  // The oldest transaction, and in it the order in which the graph calls the procs. Sources take turns.
   dfrt_processor* chosen = NULL;
-  uint64_t oldest = UINT64_MAX;
+  uint64_t oldest = 0;
   for (dfrt_processor* each = first; each != NULL; each = each->next_of_node) {
-    if (!dfrt_processor_has_work(each)) continue;
-    const uint64_t sequence = each->exceptions.count > 0 ? 0 : dfrt_aligner_oldest(each)->sequence;
-    if (sequence < oldest) {
-      oldest = sequence;
+    if ((each->own_worker != NULL && each->own_worker != worker) || !dfrt_processor_has_work(each)) continue;
+    const uint64_t urgency = dfrt_processor_urgency(each);
+    if (chosen == NULL || urgency < oldest) {
+      oldest = urgency;
       chosen = each;
     }
   }

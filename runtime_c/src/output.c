@@ -14,42 +14,49 @@ static bool is_sample(const dflow_msg* msg) {
 
 static uint64_t weight_of(const dflow_msg* msg) { return sizeof *msg + msg->payload.size; }
 
-// A sample must not pass an open transaction, which may yet fail.
-static bool can_be_pulled(const dfrt_run* run, const dflow_msg* sample) {
-  const dfrt_txn* open = dfrt_list_first(&run->open);
+// A sample must not pass an open transaction of its order, which may yet fail.
+static bool can_be_pulled(const dfrt_edge* edge) {
+  const dflow_msg* sample = dfrt_list_first(&edge->queue);
+  const dfrt_txn* open = sample != NULL ? dfrt_list_first(&edge->stream->order->open) : NULL;
   return sample != NULL && (open == NULL || sample->sequence <= open->sequence);
 }
 
 static bool starves_a_puller(const dfrt_run* run, const dfrt_edge* full) {
   for (const dfrt_edge* other = run->outputs; other < run->outputs + run->graph->output_count; other++) {
-    if (other != full && other->pullers > 0 && !can_be_pulled(run, dfrt_list_first(&other->queue)))
-      return true;
+    if (other != full && other->pullers > 0 && !can_be_pulled(other)) return true;
   }
   return false;
 }
 
 bool dfrt_output_has_room(const dfrt_run* run, const dfrt_edge* edge, const dflow_msg* msg) {
-  return edge->queue.count < edge->capacity || run->waiters_behind > 0 || !is_sample(msg) ||
-         starves_a_puller(run, edge);
+  if (run->waiters_behind > 0) return true;
+  if (msg == NULL || is_sample(msg)) return edge->queue.count < edge->capacity || starves_a_puller(run, edge);
+  const dfrt_txn* txn = msg->txn;
+  return (msg->marks & DFRT_MARK_EMPTY) || txn->is_cancelled || txn->messages.count < edge->capacity || run->puller_count > 0;
 }
 
-bool dfrt_outputs_hold_back_push(const dfrt_run* run) {
-  // Pushes that were waiting when the input closed are what the end waits for.
-  if (run->is_input_closed || run->graph->output_count == 0) return false;
+bool dfrt_outputs_hold_back(const dfrt_order* order) {
+  const dfrt_run* run = order->run;
+  // What was waiting when the input closed is what the end waits for.
+  if (!order->is_counted || run->is_input_closed || run->graph->output_count == 0) return false;
+  // And a caller who waits for the end waits for the sources.
+  if (!run->is_answering && run->waiters_behind > 0) return false;
   for (const dfrt_edge* edge = run->outputs; edge < run->outputs + run->graph->output_count; edge++) {
-    // Samples that were set aside; or a full output that an input feeds directly, with no sender to hold up.
-    const bool is_over = edge->queue.count + (edge->sender == NULL) > edge->capacity;
-    if (is_over && !starves_a_puller(run, edge)) return true;
+    const bool is_over = edge->queue.count + (edge->stream->sender == NULL) > edge->capacity;
+    if (is_over && edge->stream->order == order && !starves_a_puller(run, edge)) return true;
   }
   return run->unread_failures.count >= DFRT_MAX_UNREAD_FAILURES;
 }
 
-static void fail_for_unread_samples(dfrt_run* run, const dfrt_edge* edge) {
+// False if the run has failed.
+static bool check_set_aside(dfrt_run* run, const dfrt_edge* edge, size_t count, uint64_t bytes) {
+  if (count <= edge->capacity || bytes <= run->graph->memory_limit) return true;
   char message[160];
   snprintf(message, sizeof message,
-           "%zu unread samples of output %u were set aside, and passed the memory_limit of %" PRIu64 " bytes",
-           edge->queue.count, edge->output, run->graph->memory_limit);
+           "%zu unread samples of output %u were set aside, and passed the memory_limit of %" PRIu64 " bytes", count,
+           edge->output, run->graph->memory_limit);
   dfrt_run_fail(run, dfrt_failure_create(DFLOW_E_MEMORY, DFRT_NO_NODE, message, NULL));
+  return false;
 }
 
 void dfrt_output_receive(dfrt_run* run, dfrt_edge* edge, dflow_msg* msg) {
@@ -61,15 +68,14 @@ void dfrt_output_receive(dfrt_run* run, dfrt_edge* edge, dflow_msg* msg) {
     dfrt_list_append(&edge->queue, msg);
     run->unread_bytes += weight_of(msg);
     dfrt_notify(&run->pull_signal);
-    if (edge->queue.count > edge->capacity && run->unread_bytes > run->graph->memory_limit) {
-      fail_for_unread_samples(run, edge);
-      return;
-    }
+    if (!check_set_aside(run, edge, edge->queue.count, run->unread_bytes)) return;
   } else if ((msg->marks & DFRT_MARK_EMPTY) || txn->is_cancelled) {
     dfrt_msg_release(msg);
   } else {
-    dfrt_list_append(&txn->results, msg);
+    dfrt_list_append(&txn->messages, msg);
     if (txn->delivery == DFRT_STREAMED) dfrt_notify(&txn->signal);
+    // Their buffers are the pool's to limit.
+    if (!check_set_aside(run, edge, txn->messages.count, txn->messages.count * sizeof *msg)) return;
   }
   if (is_end) dfrt_txn_end_once(txn);
 }
@@ -81,69 +87,70 @@ void dfrt_output_receive_failure(dfrt_run* run, dfrt_failure* failure) {
     if (run->unread_failures.count >= DFRT_MAX_UNREAD_FAILURES) return;
     dfrt_failure_retain(failure);
   }
-  dfrt_list_append(&run->unread_failures, failure);
+  // Another order's may have been admitted later and ended sooner.
+  dfrt_link* later = NULL;
+  for (dfrt_link* link = run->unread_failures.tail; link != NULL; link = link->previous) {
+    if (((dfrt_failure*)link)->sequence < failure->sequence) break;
+    later = link;
+  }
+  dfrt_list_insert_before(&run->unread_failures, later, failure);
 }
 
-static void set_samples_aside(dfrt_run* run) {
+void dfrt_republish_outputs(dfrt_run* run) {
   for (uint32_t index = 0; index < run->graph->output_count; index++) {
-    dfrt_edge_republish(run, &run->outputs[index]);
+    if (run->outputs[index].held.count > 0) dfrt_edge_republish(run, &run->outputs[index]);
   }
-  dfrt_admit_waiting(run);
 }
 
 void dfrt_add_waiter_behind(dfrt_run* run) {
-  if (run->waiters_behind++ == 0) set_samples_aside(run);
-}
-
-// The queue with the oldest sample, or NULL.
-static dfrt_edge* oldest_output(dfrt_run* run, uint32_t output, uint64_t* sequence) {
-  dfrt_edge* oldest = NULL;
-  for (uint32_t index = 0; index < run->graph->output_count; index++) {
-    const dflow_msg* head = dfrt_list_first(&run->outputs[index].queue);
-    if (head == NULL || (output != DFRT_ANY_OUTPUT && output != index)) continue;
-    if (oldest == NULL || head->sequence < *sequence) {
-      oldest = &run->outputs[index];
-      *sequence = head->sequence;
-    }
-  }
-  return oldest;
+  if (run->waiters_behind++ == 0) dfrt_republish_outputs(run);
 }
 
 static bool take_next(dfrt_run* run, uint32_t output, dflow_msg** sample, dfrt_failure** failure) {
-  uint64_t sequence = 0;
-  dfrt_edge* edge = oldest_output(run, output, &sequence);
+  dfrt_edge* oldest = NULL;
+  uint64_t sequence = UINT64_MAX;
+  for (dfrt_edge* edge = run->outputs; edge < run->outputs + run->graph->output_count; edge++) {
+    const dflow_msg* head = dfrt_list_first(&edge->queue);
+    if ((output == DFRT_ANY_OUTPUT || output == edge->output) && can_be_pulled(edge) && head->sequence < sequence) {
+      oldest = edge;
+      sequence = head->sequence;
+    }
+  }
   const dfrt_failure* failed = dfrt_list_first(&run->unread_failures);
-  if (failed != NULL && (edge == NULL || failed->sequence < sequence)) {
+  if (failed != NULL && failed->sequence < sequence) {
     *failure = dfrt_list_pop(&run->unread_failures);
-  } else if (edge != NULL && can_be_pulled(run, dfrt_list_first(&edge->queue))) {
-    run->unread_bytes -= weight_of(dfrt_list_first(&edge->queue));
-    *sample = dfrt_edge_pop(run, edge);
+  } else if (oldest != NULL) {
+    run->unread_bytes -= weight_of(dfrt_list_first(&oldest->queue));
+    *sample = dfrt_edge_pop(run, oldest);
   } else {
     return false;
   }
-  dfrt_admit_waiting(run);
+  dfrt_advance(run);
   return true;
 }
 
-dflow_code dfrt_pull(dfrt_run* run, uint32_t output, double timeout, dflow_msg** sample,
-                     dfrt_failure** failure) {
+static dflow_code await_next(dfrt_run* run, uint32_t output, int64_t deadline, dflow_msg** sample,
+                             dfrt_failure** failure) {
+  for (;;) {
+    dfrt_republish_outputs(run);
+    dfrt_advance(run);
+    if (take_next(run, output, sample, failure) || run->has_ended) return DFLOW_OK;
+    if (run->is_stopping) return DFLOW_E_CLOSED;
+    if (!dfrt_wait(&run->pull_signal, &run->lock, deadline)) return DFLOW_E_TIMEOUT;
+  }
+}
+
+dflow_code dfrt_pull(dfrt_run* run, uint32_t output, double timeout, dflow_msg** sample, dfrt_failure** failure) {
   *sample = NULL;
   *failure = NULL;
   dflow_code code = DFLOW_OK;
   dfrt_acquire(&run->lock);
   if (!take_next(run, output, sample, failure)) {
-    const int64_t deadline = dfrt_deadline_in(timeout);
+    run->puller_count++;
     if (output != DFRT_ANY_OUTPUT) run->outputs[output].pullers++;
-    while (code == DFLOW_OK) {
-      if (output != DFRT_ANY_OUTPUT) set_samples_aside(run);
-      if (take_next(run, output, sample, failure) || run->has_ended) break;
-      if (run->is_stopping) {
-        code = DFLOW_E_CLOSED;
-      } else if (!dfrt_wait(&run->pull_signal, &run->lock, deadline)) {
-        code = DFLOW_E_TIMEOUT;
-      }
-    }
+    code = await_next(run, output, dfrt_deadline_in(timeout), sample, failure);
     if (output != DFRT_ANY_OUTPUT) run->outputs[output].pullers--;
+    run->puller_count--;
   }
   dfrt_unlock(&run->lock);
   return code;
@@ -152,7 +159,7 @@ dflow_code dfrt_pull(dfrt_run* run, uint32_t output, double timeout, dflow_msg**
 dfrt_failure* dfrt_take_unread_failure(dfrt_run* run) {
   dfrt_acquire(&run->lock);
   dfrt_failure* failure = dfrt_list_pop(&run->unread_failures);
-  dfrt_admit_waiting(run);
+  dfrt_advance(run);
   dfrt_unlock(&run->lock);
   return failure;
 }

@@ -1,248 +1,244 @@
-// The state machine of one proc of one node, the same for every kind of UDF.
+// The state machine of one proc of one replica, the same for every kind of UDF.
 //
 //   Init -> InitFlowFunc -> Ready -> PrepareInputData -> CallFlowFunc -> ScheduleFinish -> Ready
 //
-// From Ready, a pending exception leads to CallFlowFuncProcExp before any data. From ScheduleFinish, outputs
-// that found a full queue lead to RepublishOutputData, until their readers have made room. Suspend stands in
-// for Ready while the node discards its input. ProcError is final.
-#include <inttypes.h>
-#include <stdlib.h>
-
+// From Ready, a pending exception leads to CallFlowFuncProcExp before any data. From ScheduleFinish, outputs that found
+// a full queue lead to RepublishOutputData, until their readers have made room, and a call that yielded or is pending
+// leads back to CallFlowFunc. Suspend stands in for Ready while the node discards its input. ProcError is final.
 #include "internal.h"
 
-static bool is_resting(const dfrt_processor* processor) {
-  return processor->state == DFRT_READY || processor->state == DFRT_SUSPEND;
+static bool is_origin(const dfrt_stage* stage) { return stage->kind == DFRT_SOURCE || stage->kind == DFRT_QUEUE; }
+static bool is_batched(const dfrt_stage* stage) { return stage->nodes->desc->batch_size > 0; }
+
+// A generator's transaction may have failed further down, where its remaining items would only be discarded.
+static bool is_unwanted(const dfrt_task* task, bool has_yielded) {
+  const dfrt_txn* txn = task->txn;
+  const dfrt_stage* stage = task->stage;
+  return txn->is_cancelled || stage->failed_txn == txn || (txn->is_raised && stage->input_count > 1) ||
+         (txn->failure != NULL && has_yielded);
+}
+
+// One that is behind another replica's task keeps its items until its turn, and so may make only a queue of them.
+static bool has_room_to_resume(const dfrt_task* task) {
+  for (uint32_t index = 0; index < task->stage->desc->output_count; index++) {
+    if (task->ready[index].count >= task->stage->desc->queue_depth) return false;
+  }
+  return true;
 }
 
 bool dfrt_processor_has_work(const dfrt_processor* processor) {
-  if (is_resting(processor)) return processor->exceptions.count > 0 || !dfrt_aligner_is_starved(processor);
-  // Between steps, only a pending call is left in this state.
-  return processor->state == DFRT_CALL_FLOW_FUNC && processor->retry_at == DFRT_NEVER;
+  const dfrt_stage* stage = processor->stage;
+  if (!stage->run->has_started || processor->retry_at != DFRT_NEVER) return false;
+  if (is_origin(stage)) return dfrt_origin_has_work(processor);
+  if (processor->task == NULL && stage->exceptions.count > 0) return true;
+  if (stage->held_count > 0) return false;
+  if (processor->task != NULL) return has_room_to_resume(processor->task);
+  if (dfrt_stage_can_prepare(stage)) return true;
+  return is_batched(stage) ? dfrt_batch_is_ready(stage, processor->node)
+                           : dfrt_stage_next_task(stage, processor->node) != NULL;
+}
+
+uint64_t dfrt_processor_urgency(const dfrt_processor* processor) {
+  const dfrt_stage* stage = processor->stage;
+  // After whatever had been admitted when it last ran.
+  if (is_origin(stage)) return processor->sequence_at_step + 1;
+  if (processor->task == NULL && stage->exceptions.count > 0) return 0;
+  const dfrt_task* task = processor->task != NULL ? processor->task : dfrt_stage_next_task(stage, processor->node);
+  if (task != NULL && task->member_count > 0) task = task->next_member;
+  const dfrt_txn* txn = task != NULL ? task->txn : dfrt_aligner_oldest(stage);
+  return txn != NULL ? txn->sequence : 0;
 }
 
 void dfrt_processor_rest(dfrt_processor* processor) {
-  processor->state = processor->node->is_suspended ? DFRT_SUSPEND : DFRT_READY;
-}
-
-static void release_arguments(dfrt_processor* processor) {
-  for (uint32_t index = 0; index < processor->input_count; index++) {
-    dfrt_msg_release(processor->arguments[index]);
-    processor->arguments[index] = NULL;
+  if (processor->state == DFRT_PROC_ERROR) return;
+  if (processor->stage->held_count > 0) {
+    processor->state = DFRT_REPUBLISH_OUTPUT_DATA;
+  } else if (processor->task != NULL) {
+    processor->state = DFRT_CALL_FLOW_FUNC;
+  } else {
+    processor->state = processor->node->is_suspended ? DFRT_SUSPEND : DFRT_READY;
   }
-  processor->lead = NULL;
-}
-
-static void discard_outputs(dfrt_processor* processor) {
-  for (uint32_t index = 0; index < processor->desc->output_count; index++) {
-    dfrt_msg_release_all(&processor->outputs[index].staged);
-  }
-}
-
-static void free_exception(dfrt_run* run, dfrt_exception* exception) {
-  dfrt_msg_release(exception->lead);
-  free(exception);
-  run->open_exceptions--;
 }
 
 void dfrt_processor_clear(dfrt_processor* processor) {
-  release_arguments(processor);
-  discard_outputs(processor);
-  dfrt_aligner_reset(processor);
-  while (processor->exceptions.count > 0) {
-    free_exception(processor->node->run, dfrt_list_pop(&processor->exceptions));
-  }
+  dfrt_task* task = processor->task;
+  // The others are in their stage's list.
+  if (task != NULL && task->txn == NULL) dfrt_task_free(task);
+  processor->task = NULL;
   if (processor->state != DFRT_PROC_ERROR) processor->state = DFRT_SCHEDULE_FINISH;
 }
 
-static void note_call_time(dflow_node* node, int64_t elapsed) {
-  node->timed_calls++;
-  node->timed_ns += elapsed;
-  if (elapsed > (node->factory->is_python ? DFRT_SLOW_PYTHON_CALL_NS : DFRT_SLOW_CALL_NS)) {
-    node->slow_credit = DFRT_SLOW_CREDIT;
-  } else if (node->slow_credit > 0) {
-    node->slow_credit--;
+static void deliver_exception(dfrt_processor* processor, dfrt_worker* worker) {
+  dfrt_run* run = processor->node->run;
+  dfrt_task* task = processor->task = dfrt_list_pop(&processor->stage->exceptions);
+  task->node = processor->node;
+  processor->state = DFRT_CALL_FLOW_FUNC_PROC_EXP;
+  dfrt_failure* failure = dfrt_call(processor, worker) == DFRT_FAULTED ? dfrt_call_take_failure(processor) : NULL;
+  if (failure != NULL) {
+    processor->node->errors++;
+    dfrt_post_failure(run, DFRT_EVENT_UNSEEN, failure);
   }
+  // With its outputs: their transaction has failed, and may be long over.
+  dfrt_task_free(task);
+  processor->task = NULL;
+  processor->retry_at = DFRT_NEVER;
+  run->open_exceptions--;
 }
 
-static int32_t call_proc(dfrt_processor* processor, dfrt_worker* worker, uint32_t argument_count) {
-  dflow_node* node = processor->node;
-  const bool is_quick = node->slow_credit == 0;
-  const bool is_timed = !is_quick || node->calls % DFRT_TIMED_CALL_INTERVAL == 0;
-  const dflow_proc* proc = processor->proc;
-  node->calls++;
-
-  dfrt_worker_begin_call(worker, node, processor->lead, is_quick);
-  const int64_t start = is_timed ? dfrt_now() : 0;
-  const int32_t status = proc->call(node->self, proc->data, processor, processor->arguments, argument_count);
-  const int64_t elapsed = is_timed ? dfrt_now() - start : 0;
-  dfrt_worker_end_call(worker);
-
-  if (is_timed) note_call_time(node, elapsed);
-  return status;
+static void fail_task(dfrt_task* task, dfrt_failure* failure) {
+  *(dfrt_is_drop(failure->code) ? &task->node->dropped : &task->node->errors) += 1;
+  task->has_failed = true;
+  dfrt_txn_fail(task->txn, failure);
 }
 
-static void broadcast_exception(dfrt_processor* raiser) {
-  dfrt_run* run = raiser->node->run;
-  for (uint32_t index = 0; index < run->graph->call_count; index++) {
-    dfrt_processor* catcher = &run->processors[index];
-    if (!catcher->node->desc->catches_exceptions) continue;
-    dfrt_exception* exception = malloc(sizeof *exception);
-    dflow_msg* lead = exception != NULL ? dfrt_msg_create(run->pool, DFLOW_MSG_NONE) : NULL;
-    if (lead == NULL) {
-      free(exception);
-      raiser->lacks_memory = true;
-      return;
-    }
-    dfrt_msg_inherit(lead, &raiser->lead->meta, raiser->lead->extras);
-    *exception =
-        (dfrt_exception){.code = raiser->raised_code, .context_id = raiser->raised_context_id, .lead = lead};
-    dfrt_list_append(&catcher->exceptions, exception);
-    run->open_exceptions++;
-    dfrt_schedule(catcher->node);
+// Finishes a waiting task that is not to be called.
+static bool dismiss(dflow_node* node, dfrt_task* task) {
+  const bool is_discarded = node->is_suspended && !task->txn->is_carrier;
+  if (!is_unwanted(task, false) && !is_discarded) return false;
+  task->node = node;
+  if (is_unwanted(task, false)) {
+    node->dropped += task->txn->is_cancelled;
+    // Nothing below may take the hole for a skipped message.
+    task->has_failed = true;
+  } else {
+    dfrt_failure* failure =
+        dfrt_need(node->run, dfrt_failure_create(DFLOW_E_SUSPENDED, node->index, "it is suspended", NULL));
+    if (failure == NULL) return true;
+    failure->has_trans_id = true;
+    failure->trans_id = task->lead->meta.trans_id;
+    fail_task(task, failure);
   }
+  dfrt_task_finish(task);
+  return true;
 }
 
-// Turns the node's fault into a failure of the transaction, or of the run.
-static void report_failure(dfrt_processor* processor, int32_t status) {
-  dflow_node* node = processor->node;
-  dfrt_run* run = node->run;
-  const char* step = node->factory->kind == DFLOW_SINGLE_FUNC ? "Proc" : processor->proc->name;
-  dfrt_failure* failure = dfrt_failure_from_fault(node, DFLOW_E_NODE_FAILED, step, status);
-  discard_outputs(processor);
-  if (failure == NULL) {
-    dfrt_run_fail_for_memory(run);
+static dfrt_task* claim_batch(dfrt_processor* processor) {
+  dfrt_stage* stage = processor->stage;
+  const dfrt_run* run = stage->run;
+  while (!run->is_stopping && dfrt_stage_can_prepare(stage)) {
+    dfrt_stage_prepare(stage);
+    // Room in the queue lets more be admitted at once, and those may still join.
+    if (!dfrt_aligner_is_ready(stage)) dfrt_advance(stage->run);
+  }
+  if (run->is_stopping || !dfrt_batch_is_ready(stage, processor->node)) return NULL;
+  DFRT_EACH(dfrt_task, task, &stage->tasks) {
+    if (task->phase == DFRT_WAITING && !run->is_stopping) dismiss(processor->node, task);
+  }
+  return !run->is_stopping && dfrt_batch_is_ready(stage, processor->node) ? dfrt_batch_collect(stage, processor->node)
+                                                                          : NULL;
+}
+
+static dfrt_task* claim(dfrt_processor* processor) {
+  dfrt_stage* stage = processor->stage;
+  if (is_batched(stage)) return claim_batch(processor);
+  dfrt_task* task = dfrt_stage_next_task(stage, processor->node);
+  if (task == NULL) {
+    dfrt_stage_prepare(stage);
+    task = dfrt_stage_next_task(stage, processor->node);
+  }
+  if (task == NULL || stage->run->is_stopping || dismiss(processor->node, task)) return NULL;
+  stage->waiting_tasks--;
+  task->phase = DFRT_RUNNING;
+  task->node = processor->node;
+  return task;
+}
+
+static void run_task(dfrt_processor* processor, dfrt_worker* worker) {
+  const dfrt_run* run = processor->node->run;
+  dfrt_task* task = processor->task;
+  const bool is_abandoned = is_unwanted(task, processor->has_yielded);
+  const dfrt_verdict verdict = is_abandoned ? DFRT_RETURNED : dfrt_call(processor, worker);
+  if (verdict == DFRT_PENDING) return;
+  if (verdict == DFRT_YIELDED) {
+    dfrt_task_commit(task);
     return;
   }
-  failure->has_trans_id = true;
-  failure->trans_id = processor->lead->meta.trans_id;
-  *(failure->code == DFLOW_E_SUSPENDED ? &node->dropped : &node->errors) += 1;
-
-  if (failure->code == DFLOW_E_NODE_FAILED) {
-    processor->state = DFRT_PROC_ERROR;
-    dfrt_run_fail(run, failure);
-  } else if (run->is_stopping || processor->exception != NULL) {
-    dfrt_post_failure(run, DFRT_EVENT_UNSEEN, failure);
-  } else {
-    processor->has_failed = true;
-    dfrt_txn_fail(processor->txn, failure);
-    if (processor->has_raised) broadcast_exception(processor);
+  dfrt_call_abort(processor, worker);
+  dfrt_failure* failure = verdict == DFRT_FAULTED ? dfrt_call_take_failure(processor) : NULL;
+  if (run->is_stopping) return;
+  if (failure != NULL) fail_task(task, failure);
+  if (failure != NULL && task->has_raised) dfrt_broadcast_exception(task, task->txn);
+  if (is_abandoned) {
+    task->has_failed = true;
+    dfrt_task_discard_staged(task);
   }
+  dfrt_task_commit(task);
+  dfrt_task_finish(task);
+  processor->task = NULL;
 }
 
-static void judge_call(dfrt_processor* processor, int32_t status) {
-  dflow_node* node = processor->node;
-  if (processor->has_raised) {
-    dfrt_node_failf(node, DFLOW_E_UDF_FAILED, "error code %d (context id %" PRIu64 ")",
-                    processor->raised_code, processor->raised_context_id);
-  }
-  if (status != DFLOW_STATUS_OK || node->fault.code != DFLOW_OK) report_failure(processor, status);
-  processor->has_raised = false;
+// Copying may take a while, and touches only what the batch holds.
+static bool without_lock(dfrt_task* batch, bool (*work)(dfrt_task*)) {
+  dfrt_unlock(&batch->stage->run->lock);
+  const bool has_succeeded = work(batch);
+  dfrt_acquire(&batch->stage->run->lock);
+  return has_succeeded;
 }
 
-static void deliver_exception(dfrt_processor* processor, dfrt_worker* worker) {
-  processor->state = DFRT_CALL_FLOW_FUNC_PROC_EXP;
-  processor->exception = dfrt_list_pop(&processor->exceptions);
-  processor->is_exception_unread = true;
-  processor->lead = processor->exception->lead;
-  judge_call(processor, call_proc(processor, worker, 0));
-  // Their transaction has failed, and may be long over.
-  discard_outputs(processor);
-  processor->lead = NULL;
-  processor->is_exception_unread = false;
-  free_exception(processor->node->run, processor->exception);
-  processor->exception = NULL;
-  if (processor->state != DFRT_PROC_ERROR) dfrt_processor_rest(processor);
-  dfrt_run_check_end(processor->node->run);
-}
-
-static void label_outputs(dfrt_processor* processor, dfrt_stream* stream) {
-  const bool are_items = processor->is_for_item || stream->staged.count > 1;
-  if (stream->next_label < processor->label) stream->next_label = processor->label;
-  DFRT_EACH(dflow_msg, msg, &stream->staged) {
-    dfrt_msg_inherit(msg, &processor->lead->meta, processor->lead->extras);
-    msg->marks = are_items ? DFRT_MARK_ITEM : 0;
-    msg->meta.data_label = stream->next_label++;
-  }
-}
-
-static void publish(dfrt_processor* processor, dfrt_stream* stream) {
-  dfrt_run* run = processor->node->run;
-  if (processor->is_last) {
-    stream->next_label = 0;
-    if (stream->staged.count == 0 && stream->edges != NULL) {
-      dflow_msg* end = dfrt_msg_create(run->pool, DFLOW_MSG_NONE);
-      if (end == NULL) {
-        dfrt_run_fail_for_memory(run);
-        return;
-      }
-      end->marks = DFRT_MARK_EMPTY | (processor->has_failed ? DFRT_MARK_FAILED : 0);
-      dfrt_list_append(&stream->staged, end);
-    }
-    if (stream->staged.count > 0) ((dflow_msg*)stream->staged.tail)->marks |= DFRT_MARK_END;
-  }
-  while (stream->staged.count > 0) {
-    dfrt_stream_send(run, stream, dfrt_list_pop(&stream->staged), processor->txn);
-  }
-}
-
-static void finish_step(dfrt_processor* processor) {
-  dfrt_run* run = processor->node->run;
-  const uint32_t output_count = processor->desc->output_count;
-  processor->state = DFRT_SCHEDULE_FINISH;
-  for (uint32_t index = 0; index < output_count; index++)
-    label_outputs(processor, &processor->outputs[index]);
-  // Before anything is sent, so that the next reader of a passed-on buffer finds it private.
-  release_arguments(processor);
-  for (uint32_t index = 0; index < output_count; index++) publish(processor, &processor->outputs[index]);
+static void run_batch(dfrt_processor* processor, dfrt_worker* worker) {
+  const dfrt_run* run = processor->node->run;
+  dfrt_task* batch = processor->task;
+  const bool is_packed = batch->arguments[0] != NULL || without_lock(batch, dfrt_batch_pack);
+  dfrt_verdict verdict = !is_packed ? DFRT_FAULTED : run->is_stopping ? DFRT_PENDING : dfrt_call(processor, worker);
+  if (verdict == DFRT_PENDING) return;
+  if (verdict == DFRT_RETURNED && !dfrt_batch_split(batch)) verdict = DFRT_FAULTED;
+  dfrt_failure* failure = verdict == DFRT_FAULTED ? dfrt_call_take_failure(processor) : NULL;
   if (run->is_stopping) return;
 
-  if (processor->is_last) {
-    dfrt_txn* txn = processor->txn;
-    dfrt_aligner_reset(processor);
-    dfrt_txn_end_once(txn);
-  }
-  // A join that is starved now takes more of its oldest transaction than its queues hold.
-  for (uint32_t index = 0; processor->input_count > 1 && index < processor->input_count; index++) {
-    dfrt_edge_republish(run, &processor->inputs[index].edge);
-  }
-  if (processor->held_count > 0) {
-    processor->state = DFRT_REPUBLISH_OUTPUT_DATA;
+  if (failure != NULL && batch->member_count == 1) {
+    fail_task(batch->next_member, failure);
+    if (batch->has_raised) dfrt_broadcast_exception(batch, batch->next_member->txn);
   } else {
-    dfrt_processor_rest(processor);
+    dfrt_failure_release(failure);
+  }
+  for (dfrt_task* member = batch->next_member; member != NULL; member = member->next_member) {
+    if (failure != NULL) dfrt_task_discard_staged(member);
+    if (failure != NULL && batch->member_count > 1) {
+      // Each is tried again by itself, so that only the bad one fails.
+      member->phase = DFRT_WAITING;
+      member->is_alone = true;
+      processor->stage->waiting_tasks++;
+    } else {
+      dfrt_task_commit(member);
+      dfrt_task_finish(member);
+    }
+  }
+  dfrt_task_free(batch);
+  processor->task = NULL;
+}
+
+static void step_in_order(dfrt_processor* processor, dfrt_worker* worker) {
+  dfrt_stage* stage = processor->stage;
+  dfrt_run* run = stage->run;
+  if (processor->task == NULL) {
+    processor->state = DFRT_PREPARE_INPUT_DATA;
+    processor->task = claim(processor);
+    if (processor->task != NULL) dfrt_advance(run);
+  }
+  if (processor->task != NULL && !run->is_stopping) {
+    processor->state = DFRT_CALL_FLOW_FUNC;
+    (is_batched(stage) ? run_batch : run_task)(processor, worker);
+  }
+  if (run->is_stopping) return;
+  processor->state = DFRT_SCHEDULE_FINISH;
+  dfrt_stage_publish(stage);
+  if (stage->kind == DFRT_WINDOW || stage->nodes->desc->align_max_cache > 0) dfrt_stage_arm_timers(stage);
+  // The oldest task may now be another replica's, and there is room for more.
+  for (uint32_t replica = 0; stage->replica_count > 1 && replica < stage->replica_count; replica++) {
+    dflow_node* node = &stage->nodes[replica];
+    if (stage->processors[replica].task != NULL || stage->waiting_tasks > 0) dfrt_schedule(node);
   }
 }
 
 void dfrt_processor_step(dfrt_processor* processor, dfrt_worker* worker) {
-  dflow_node* node = processor->node;
-  dfrt_run* run = node->run;
-  bool has_call = true;
-  if (is_resting(processor)) {
-    if (processor->exceptions.count > 0) {
-      deliver_exception(processor, worker);
-      return;
-    }
-    processor->state = DFRT_PREPARE_INPUT_DATA;
-    processor->backoff = 0;
-    has_call = dfrt_aligner_prepare(processor);
-    if (run->waiting.count > 0) dfrt_admit_waiting(run);
-    if (run->is_stopping) return;
+  if (is_origin(processor->stage)) {
+    dfrt_origin_step(processor, worker);
+    processor->sequence_at_step = processor->node->run->last_sequence;
+  } else if (processor->task == NULL && processor->stage->exceptions.count > 0) {
+    deliver_exception(processor, worker);
+  } else {
+    step_in_order(processor, worker);
   }
-
-  if (has_call && processor->txn->is_cancelled) {
-    node->dropped++;
-    discard_outputs(processor);
-  } else if (has_call && node->is_suspended) {
-    dfrt_node_fail(node, DFLOW_E_SUSPENDED, "it is suspended", NULL);
-    report_failure(processor, DFLOW_STATUS_FAILED);
-  } else if (has_call) {
-    processor->state = DFRT_CALL_FLOW_FUNC;
-    const int32_t status = call_proc(processor, worker, processor->desc->input_count);
-    if (status == DFLOW_STATUS_PROC_PENDING && node->fault.code == DFLOW_OK && !processor->has_raised) {
-      processor->retry_at = dfrt_arm_retry(run, &processor->backoff);
-      return;
-    }
-    judge_call(processor, status == DFLOW_STATUS_PROC_PENDING ? DFLOW_STATUS_OK : status);
-  }
-  if (processor->lacks_memory) dfrt_run_fail_for_memory(run);
-  if (!run->is_stopping) finish_step(processor);
+  dfrt_processor_rest(processor);
+  dfrt_advance(processor->node->run);
 }

@@ -24,16 +24,24 @@ dflow_code dfrt_run_create(const dfrt_graph_desc* graph, dfrt_run** created) {
   }
 
   dfrt_acquire(&run->lock);
-  run->starting_nodes = run->live_nodes = graph->node_count;
+  run->starting_nodes = run->live_nodes = run->node_count;
   // With one worker from the start, a later refusal to make threads can only slow the run down.
-  if (!dfrt_start_control(run) || !dfrt_start_worker(run, NULL)) dfrt_run_fail_for_memory(run);
-  for (uint32_t index = 0; index < graph->node_count; index++) dfrt_node_load(&run->nodes[index]);
+  if (!dfrt_start_control(run) || dfrt_start_worker(run, NULL) == NULL) dfrt_run_fail_for_memory(run);
+  if (run->node_count == 0 && !run->is_stopping) dfrt_run_begin(run);
+  for (uint32_t index = 0; index < run->node_count; index++) dfrt_node_load(&run->nodes[index]);
   dfrt_unlock(&run->lock);
   *created = run;
   return DFLOW_OK;
 }
 
-static bool has_started(const dfrt_run* run) { return run->starting_nodes == 0 && !run->is_stopping; }
+void dfrt_run_begin(dfrt_run* run) {
+  if (!run->is_stopping) dfrt_wire(run);
+  run->has_started = !run->is_stopping;
+  dfrt_notify(&run->life_signal);
+  dfrt_advance(run);
+}
+
+static bool has_started(const dfrt_run* run) { return run->has_started; }
 static bool has_ended(const dfrt_run* run) { return run->has_ended; }
 static bool has_nothing_wanted(const dfrt_run* run) { return run->has_nothing_wanted; }
 
@@ -56,8 +64,9 @@ dflow_code dfrt_await_start(dfrt_run* run, double timeout) {
 static dflow_code await_behind_samples(dfrt_run* run, bool (*is_reached)(const dfrt_run*), double timeout) {
   dfrt_acquire(&run->lock);
   // Until the input is closed, unread samples are not what keeps the end away.
-  const bool is_behind = run->is_input_closed;
+  const bool is_behind = run->is_input_closed || run->input_orders->is_exhausted;
   if (is_behind) dfrt_add_waiter_behind(run);
+  dfrt_advance(run);
   const dflow_code code = await(run, is_reached, timeout);
   if (is_behind) run->waiters_behind--;
   dfrt_unlock(&run->lock);
@@ -72,29 +81,51 @@ dflow_code dfrt_await_wanted(dfrt_run* run, double timeout) {
   return await_behind_samples(run, has_nothing_wanted, timeout);
 }
 
-void dfrt_run_check_end(dfrt_run* run) {
-  if (!run->is_input_closed || run->is_stopping) return;
-  if (run->open.count + run->waiting.count + run->open_exceptions > run->open_cancelled) return;
-  run->has_nothing_wanted = true;
-  run->has_ended = run->open.count == 0;
+static void check_end(dfrt_run* run) {
+  if (!run->input_orders->is_exhausted || run->live_txns + run->open_exceptions > run->cancelled_txns) return;
+  bool has_ended = run->live_txns == 0;
+  for (const dfrt_order* order = run->orders; order != NULL; order = order->next_of_run) has_ended &= order->has_ended;
+  // Only a graph that answers has cancelled transactions, and nothing else to wait for.
+  const bool has_nothing_wanted = has_ended || run->is_answering;
+  if (has_ended == run->has_ended && has_nothing_wanted == run->has_nothing_wanted) return;
+  run->has_ended = has_ended;
+  run->has_nothing_wanted = has_nothing_wanted;
   dfrt_notify(&run->life_signal);
   dfrt_notify(&run->pull_signal);
 }
 
+void dfrt_advance(dfrt_run* run) {
+  if (!run->has_started || run->is_stopping) return;
+  // The common case, twice for every call.
+  if (run->is_answering && !run->is_input_closed && run->watched == NULL && run->orders->waiting.count == 0) return;
+  for (bool has_moved = true; has_moved;) {
+    has_moved = false;
+    for (dfrt_order* order = run->orders; order != NULL; order = order->next_of_run) {
+      has_moved |= dfrt_order_advance(order);
+      if (run->is_stopping) return;
+    }
+  }
+  for (dfrt_stage* stage = run->watched; stage != NULL; stage = stage->next_watched) {
+    for (uint32_t replica = 0; replica < stage->replica_count; replica++) dfrt_schedule(&stage->nodes[replica]);
+  }
+  check_end(run);
+}
+
 void dfrt_run_close_input(dfrt_run* run) {
   dfrt_acquire(&run->lock);
-  run->is_input_closed = true;
-  dfrt_admit_waiting(run);
-  dfrt_run_check_end(run);
+  run->is_input_closed = run->input_orders->is_exhausted = true;
+  for (uint32_t index = 0; index < run->graph->input_count; index++) run->input_orders[index].is_exhausted = true;
+  dfrt_advance(run);
   dfrt_unlock(&run->lock);
 }
 
 void dfrt_run_suspend(dfrt_run* run, uint32_t index, bool is_suspended) {
-  dflow_node* node = &run->nodes[index];
   dfrt_acquire(&run->lock);
-  node->is_suspended = is_suspended;
-  for (dfrt_processor* each = node->processors; each != NULL; each = each->next_of_node) {
-    if (each->state == DFRT_READY || each->state == DFRT_SUSPEND) dfrt_processor_rest(each);
+  for (dflow_node* node = run->first_replicas[index]; node < run->nodes + run->node_count && node->index == index; node++) {
+    node->is_suspended = is_suspended;
+    for (dfrt_processor* each = node->processors; each != NULL; each = each->next_of_node) {
+      if (each->state == DFRT_READY || each->state == DFRT_SUSPEND) dfrt_processor_rest(each);
+    }
   }
   dfrt_unlock(&run->lock);
 }
@@ -103,15 +134,13 @@ void dfrt_run_halt(dfrt_run* run) {
   if (run->is_stopping) return;
   run->is_stopping = true;
   run->ready = (dfrt_list){0};
-  for (uint32_t index = 0; index < run->graph->call_count; index++) {
-    dfrt_processor* processor = &run->processors[index];
-    for (uint32_t input = 0; input < processor->input_count; input++) {
-      dfrt_edge_clear(&processor->inputs[input].edge);
-    }
+  for (dfrt_stage* stage = run->stages; stage < run->stages + run->graph->call_count; stage++) {
+    for (uint32_t input = 0; input < stage->input_count; input++) dfrt_edge_clear(&stage->inputs[input].edge);
+    if (stage->junction != NULL) dfrt_junction_clear(stage->junction);
   }
   for (uint32_t index = 0; index < run->graph->output_count; index++) dfrt_edge_clear(&run->outputs[index]);
   dfrt_abort_txns(run);
-  for (uint32_t index = 0; index < run->graph->node_count; index++) dfrt_node_retire(&run->nodes[index]);
+  for (uint32_t index = 0; index < run->node_count; index++) dfrt_node_retire(&run->nodes[index]);
   dfrt_wake_all_workers(run);
   dfrt_notify(&run->control_signal);
   dfrt_notify(&run->life_signal);

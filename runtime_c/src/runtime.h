@@ -14,23 +14,44 @@ typedef struct dfrt_attr {
   dflow_attr_value value;
 } dfrt_attr;
 
+typedef enum dfrt_balance {
+  DFRT_BALANCE_NONE,
+  DFRT_BALANCE_STREAM,
+  DFRT_BALANCE_SCATTER,
+  DFRT_BALANCE_GATHER
+} dfrt_balance;
+
+typedef enum dfrt_overflow { DFRT_BLOCK, DFRT_DROP_NEWEST, DFRT_DROP_OLDEST, DFRT_LATEST } dfrt_overflow;
+
+typedef enum dfrt_stage_kind { DFRT_PLAIN, DFRT_SOURCE, DFRT_QUEUE, DFRT_WINDOW, DFRT_GATHER, DFRT_MERGE } dfrt_stage_kind;
+
+// Zeros are defaults.
 typedef struct dfrt_node_desc {
   const char* name;
-  const char* library;  // an absolute path
+  const char* library;  // an absolute path; NULL for a gather or a merge
   const char* factory;
   const dfrt_attr* attrs;
   uint32_t attr_count;
   bool catches_exceptions;
-  void* host;  // for the interpreter's side of a Python node
+  bool is_stateless;
+  uint32_t replicas;
+  dfrt_balance balance;
+  uint32_t batch_size;
+  double batch_timeout;
+  uint32_t align_max_cache;
+  double align_timeout;
+  bool align_drops;
+  void* const* hosts;  // the interpreter's side of a Python node, by replica
 } dfrt_node_desc;
 
 // Streams are numbered: the graph's inputs first, then the outputs of each call in order.
 typedef struct dfrt_input_desc {
   uint32_t stream;
   bool is_optional;  // a missing message becomes None, where it would skip the call
+  bool is_list;  // a batch is a list, where it would be stacked
 } dfrt_input_desc;
 
-// A call without inputs is made once for each transaction.
+// A plain call without inputs is made once for each transaction.
 typedef struct dfrt_call_desc {
   uint32_t node;
   const char* proc;
@@ -38,7 +59,9 @@ typedef struct dfrt_call_desc {
   uint32_t input_count;
   uint32_t output_count;
   uint32_t queue_depth;
-  void* host;
+  dfrt_stage_kind kind;
+  bool is_generator;
+  void* const* hosts;
 } dfrt_call_desc;
 
 // It must stay as it is, with all that it points to, until dfrt_run_destroy().
@@ -52,6 +75,7 @@ typedef struct dfrt_graph_desc {
   uint32_t output_count;
   uint32_t output_depth;
   uint64_t memory_limit;
+  dfrt_overflow overflow;
 } dfrt_graph_desc;
 
 // The states of a processor, which is one call of one node.
@@ -84,6 +108,8 @@ typedef struct dfrt_run_stats {
   uint64_t cached_bytes;
   uint64_t allocations;
   bool is_stopping;
+  bool is_answering;  // each transaction has a result: no source, window, queue proc or input fed alone
+  bool is_fed_alone;
 } dfrt_run_stats;
 
 typedef struct dfrt_node_stats {
@@ -94,7 +120,7 @@ typedef struct dfrt_node_stats {
   uint64_t queued;
   double mean_call_time;
   bool is_busy;     // in its own code
-  uint64_t thread;  // the pthread of the worker that it is busy on, or 0
+  int64_t awaited_stream;  // that a join lacks, or -1
 } dfrt_node_stats;
 
 const char* dfrt_code_name(dflow_code code);
@@ -120,9 +146,22 @@ bool dfrt_post_barrier(dfrt_run* run, uint64_t token);
 
 dfrt_run_stats dfrt_read_run_stats(dfrt_run* run);
 dfrt_node_stats dfrt_read_node_stats(dfrt_run* run, uint32_t node);
+// The pthread that is in this replica's Python code, or 0.
+uint64_t dfrt_busy_python_thread(dfrt_run* run, uint32_t node, uint32_t replica);
 uint64_t dfrt_unread_samples(dfrt_run* run, uint32_t output);
-// How many transactions the graph's longest path holds.
+// Once started: how many transactions the graph's longest path holds.
 uint64_t dfrt_run_capacity(const dfrt_run* run);
 bool dfrt_is_own_thread(const dfrt_run* run);
+
+// For UDFs that use the C ABI from Python.
+const dflow_api* dfrt_api(void);
+// The node and the call whose code this thread is running, or NULL.
+dflow_node* dfrt_current_node(void);
+dflow_call* dfrt_current_call(void);
+// Borrowed. NULL past the last.
+dflow_msg* dfrt_call_argument(const dflow_call* call, uint32_t index);
+uint32_t dfrt_call_input_count(const dflow_call* call);
+// What the call returns in place of a success.
+void dfrt_call_set_status(dflow_call* call, int32_t status);
 
 #endif  // DFRT_RUNTIME_H_

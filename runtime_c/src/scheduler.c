@@ -12,12 +12,12 @@
 static _Thread_local struct {
   const dfrt_run* run;
   dflow_node* node;
-  const dflow_msg* lead;
+  dfrt_task* task;
 } current;
 
 bool dfrt_is_own_thread(const dfrt_run* run) { return current.run == run; }
 dflow_node* dfrt_current_node(void) { return current.node; }
-const dflow_msg* dfrt_current_lead(void) { return current.lead; }
+dflow_call* dfrt_current_call(void) { return current.task; }
 void dfrt_set_current_node(dflow_node* node) { current.node = node; }
 
 static void set_brisk(dfrt_worker* worker, bool is_brisk) {
@@ -46,7 +46,7 @@ void dfrt_ensure_worker(dfrt_run* run) {
     dfrt_arm_tick(run);
   } else if (run->idle_workers.count > 0) {
     wake(dfrt_list_first(&run->idle_workers));
-  } else if (!dfrt_start_worker(run, NULL)) {
+  } else if (dfrt_start_worker(run, NULL) == NULL) {
     // The workers that there are will get to it; meanwhile each tick tries again.
     dfrt_arm_tick(run);
   }
@@ -55,18 +55,35 @@ void dfrt_ensure_worker(dfrt_run* run) {
 static void enqueue(dflow_node* node, bool is_urgent) {
   dfrt_run* run = node->run;
   if (node->is_scheduled || node->worker != NULL || run->is_stopping) return;
-  if (dfrt_node_next_processor(node) == NULL) return;
-  node->is_scheduled = true;
   if (node->own_worker != NULL) {
-    wake(node->own_worker);
+    for (dfrt_processor* each = node->processors; each != NULL; each = each->next_of_node) {
+      if (each->own_worker->is_idle && dfrt_processor_has_work(each)) wake(each->own_worker);
+    }
     return;
   }
+  if (dfrt_node_next_processor(node, NULL) == NULL) return;
+  node->is_scheduled = true;
   (is_urgent ? dfrt_list_prepend : dfrt_list_append)(&run->ready, node);
   dfrt_ensure_worker(run);
 }
 
 // Newest first, so a message goes on while it is in the cache. Full queues keep that from starving a node.
 void dfrt_schedule(dflow_node* node) { enqueue(node, true); }
+
+// One replica is enough: before it begins its call, it finds another for whatever is left.
+void dfrt_schedule_stage(dfrt_stage* stage) {
+  if (stage->replica_count == 1) {
+    dfrt_schedule(stage->nodes);
+    return;
+  }
+  // In turn, so that light loads too are spread.
+  for (uint32_t turn = 1; turn <= stage->replica_count; turn++) {
+    const uint32_t replica = (stage->last_replica + turn) % stage->replica_count;
+    if (stage->nodes[replica].worker != NULL || !dfrt_processor_has_work(&stage->processors[replica])) continue;
+    dfrt_schedule(&stage->nodes[replica]);
+    return;
+  }
+}
 
 void dfrt_demote_blocked_workers(dfrt_run* run) {
   for (dfrt_worker* worker = run->workers; worker != NULL; worker = worker->next_of_run) {
@@ -85,7 +102,7 @@ static void leave_python(dfrt_worker* worker) {
   worker->is_in_python = false;
 }
 
-void dfrt_worker_begin_call(dfrt_worker* worker, dflow_node* node, const dflow_msg* lead, bool is_quick) {
+void dfrt_worker_begin_call(dfrt_worker* worker, dflow_node* node, dfrt_task* task, bool is_quick) {
   dfrt_run* run = worker->run;
   worker->calling = node;
   worker->calls++;
@@ -101,12 +118,12 @@ void dfrt_worker_begin_call(dfrt_worker* worker, dflow_node* node, const dflow_m
     leave_python(worker);
   }
   current.node = node;
-  current.lead = lead;
+  current.task = task;
 }
 
 void dfrt_worker_end_call(dfrt_worker* worker) {
   current.node = NULL;
-  current.lead = NULL;
+  current.task = NULL;
   dfrt_acquire(&worker->run->lock);
   worker->calling = NULL;
   if (worker->is_brisk) worker->run->brisk_in_call_count--;
@@ -130,25 +147,20 @@ static dflow_node* take_ready_node(const dfrt_worker* worker) {
   return chosen;
 }
 
-static dflow_node* take_node(dfrt_worker* worker) {
-  dflow_node* node = worker->own_node != NULL ? worker->own_node : take_ready_node(worker);
-  if (node == NULL || !node->is_scheduled) return NULL;
-  node->is_scheduled = false;
-  return node;
-}
-
-static void step(dfrt_worker* worker, dflow_node* node) {
-  dfrt_processor* processor = dfrt_node_next_processor(node);
-  if (processor == NULL) return;
+static void step(dfrt_worker* worker, dfrt_processor* processor) {
+  dflow_node* node = processor->node;
   node->worker = worker;
   dfrt_processor_step(processor, worker);
   node->worker = NULL;
   // A slow node keeps its worker, and the nodes below get another. A quick one follows its message.
   enqueue(node, node->slow_credit > 0);
-  if (worker->run->is_stopping) dfrt_node_retire(node);
+  if (!worker->run->is_stopping) return;
+  dfrt_node_retire(node);
+  if (node->own_worker_count > 1) dfrt_wake_all_workers(worker->run);
 }
 
-static void idle(dfrt_worker* worker) {
+// False if the deadline passed.
+static bool idle(dfrt_worker* worker, int64_t deadline) {
   dfrt_run* run = worker->run;
   set_brisk(worker, false);
   worker->is_idle = true;
@@ -159,31 +171,76 @@ static void idle(dfrt_worker* worker) {
     leave_python(worker);
     dfrt_acquire(&run->lock);
   }
-  while (worker->is_idle) dfrt_wait(&worker->signal, &run->lock, DFRT_NEVER);
+  while (worker->is_idle && dfrt_wait(&worker->signal, &run->lock, deadline)) continue;
+  const bool is_woken = !worker->is_idle;
+  worker->is_idle = false;
+  return is_woken;
+}
+
+static dfrt_processor* next_of_own_node(const dfrt_worker* worker) {
+  const dflow_node* node = worker->own_node;
+  return node->worker == NULL && !worker->run->is_stopping ? dfrt_node_next_processor(node, worker) : NULL;
+}
+
+void dfrt_worker_block(dfrt_worker* worker, dfrt_processor* blocked, int64_t deadline) {
+  dflow_node* node = blocked->node;
+  node->worker = NULL;
+  blocked->state = DFRT_READY;
+  enqueue(node, true);
+  while (node->worker != NULL || !(worker->run->is_stopping || dfrt_processor_has_work(blocked))) {
+    dfrt_processor* other = next_of_own_node(worker);
+    if (other != NULL) step(worker, other);
+    if (other != NULL ? dfrt_now() >= deadline : !idle(worker, deadline)) {
+      // Now it waits only to have the node back.
+      blocked->block = DFRT_FOR_NODE;
+      deadline = DFRT_NEVER;
+    }
+  }
+  node->worker = worker;
+  blocked->state = DFRT_CALL_FLOW_FUNC;
+}
+
+static void serve_any_node(dfrt_worker* worker) {
+  while (!worker->run->is_stopping) {
+    dflow_node* node = take_ready_node(worker);
+    if (node == NULL) {
+      idle(worker, DFRT_NEVER);
+      continue;
+    }
+    node->is_scheduled = false;
+    dfrt_processor* processor = dfrt_node_next_processor(node, NULL);
+    if (processor != NULL) step(worker, processor);
+  }
+}
+
+static void serve_own_node(dfrt_worker* worker) {
+  dfrt_run* run = worker->run;
+  dflow_node* node = worker->own_node;
+  const bool is_first = node->own_worker == worker;
+  const bool is_attached = is_first && dfrt_node_attach(node, worker);
+  while (!run->is_stopping) {
+    dfrt_processor* processor = next_of_own_node(worker);
+    if (processor != NULL) {
+      step(worker, processor);
+    } else {
+      idle(worker, DFRT_NEVER);
+    }
+  }
+  while (is_first && node->own_worker_count > 1) idle(worker, DFRT_NEVER);
+  if (is_attached) dfrt_node_detach(node, worker);
+  node->own_worker_count--;
+  wake(node->own_worker);
+  dfrt_node_retire(node);
 }
 
 static void* work(void* argument) {
   dfrt_worker* worker = argument;
   dfrt_run* run = worker->run;
-  dflow_node* own_node = worker->own_node;
   pthread_setname_np(pthread_self(), "dflow-worker");
   current.run = run;
 
   dfrt_acquire(&run->lock);
-  const bool is_attached = own_node != NULL && dfrt_node_attach(own_node, worker);
-  while (!run->is_stopping) {
-    dflow_node* node = take_node(worker);
-    if (node != NULL) {
-      step(worker, node);
-    } else {
-      idle(worker);
-    }
-  }
-  if (is_attached) dfrt_node_detach(own_node, worker);
-  if (own_node != NULL) {
-    own_node->own_worker = NULL;
-    dfrt_node_retire(own_node);
-  }
+  (worker->own_node != NULL ? serve_own_node : serve_any_node)(worker);
   dfrt_unlock(&run->lock);
 
   leave_python(worker);
@@ -195,20 +252,20 @@ static void* work(void* argument) {
   return NULL;
 }
 
-bool dfrt_start_worker(dfrt_run* run, dflow_node* own_node) {
+dfrt_worker* dfrt_start_worker(dfrt_run* run, dflow_node* own_node) {
   dfrt_worker* worker = calloc(1, sizeof *worker);
-  if (worker == NULL) return false;
+  if (worker == NULL) return NULL;
   worker->run = run;
   worker->own_node = own_node;
   if (pthread_create(&worker->thread, NULL, work, worker) != 0) {
     free(worker);
-    return false;
+    return NULL;
   }
   worker->next_of_run = run->workers;
   run->workers = worker;
   run->live_threads++;
   run->stats.workers++;
-  if (own_node != NULL) own_node->own_worker = worker;
+  if (own_node != NULL) own_node->own_worker_count++;
   set_brisk(worker, true);
-  return true;
+  return worker;
 }

@@ -24,6 +24,8 @@ dfrt_run_stats dfrt_read_run_stats(dfrt_run* run) {
   dfrt_acquire(&run->lock);
   dfrt_run_stats stats = run->stats;
   stats.is_stopping = run->is_stopping;
+  stats.is_answering = run->is_answering;
+  stats.is_fed_alone = run->feeding == DFRT_FED_ALONE;
   const dfrt_pool_stats pool = dfrt_pool_read_stats(run->pool);
   dfrt_unlock(&run->lock);
   stats.live_buffers = pool.live_buffers;
@@ -34,29 +36,46 @@ dfrt_run_stats dfrt_read_run_stats(dfrt_run* run) {
   return stats;
 }
 
+static void add_stage(dfrt_node_stats* stats, const dfrt_stage* stage) {
+  const dfrt_input* missing = stage->kind == DFRT_PLAIN ? dfrt_aligner_missing(stage) : NULL;
+  uint32_t input = missing != NULL && dfrt_aligner_oldest(stage) != NULL ? (uint32_t)(missing - stage->inputs) : UINT32_MAX;
+  if (stage->junction != NULL) input = dfrt_junction_missing(stage->junction);
+  if (input != UINT32_MAX && stage->desc->input_count > 1) stats->awaited_stream = stage->desc->inputs[input].stream;
+  stats->queued += stage->waiting_tasks;
+  for (uint32_t index = 0; index < stage->input_count; index++) stats->queued += stage->inputs[index].edge.queue.count;
+}
+
 dfrt_node_stats dfrt_read_node_stats(dfrt_run* run, uint32_t index) {
-  const dflow_node* node = &run->nodes[index];
+  const dflow_node* first = run->first_replicas[index];
   dfrt_acquire(&run->lock);
-  dfrt_node_stats stats = {
-      .state = node->is_suspended ? DFRT_SUSPEND : DFRT_READY,
-      .calls = node->calls,
-      .errors = node->errors,
-      .dropped = node->dropped,
-      .mean_call_time = node->timed_calls > 0 ? 1e-9 * (double)node->timed_ns / (double)node->timed_calls : 0,
-      .is_busy = node->worker != NULL || node->is_on_loader,
-      .thread = node->worker != NULL ? (uint64_t)node->worker->thread : 0,
-  };
-  // Of several procs, the one that is doing something speaks for the node.
-  for (const dfrt_processor* each = node->processors; each != NULL; each = each->next_of_node) {
-    if (each->state != DFRT_READY && stats.state != DFRT_CALL_FLOW_FUNC && stats.state != DFRT_PROC_ERROR) {
-      stats.state = each->state;
-    }
-    for (uint32_t input = 0; input < each->input_count; input++) {
-      stats.queued += each->inputs[input].edge.queue.count;
+  dfrt_node_stats stats = {.state = first->is_suspended ? DFRT_SUSPEND : DFRT_READY, .awaited_stream = -1};
+  double timed_ns = 0, timed_steps = 0;
+  for (const dflow_node* node = first; node < run->nodes + run->node_count && node->index == index; node++) {
+    stats.calls += node->calls;
+    stats.errors += node->errors;
+    stats.dropped += node->dropped;
+    stats.is_busy |= node->worker != NULL || node->is_on_loader;
+    timed_ns += (double)node->timed_ns;
+    timed_steps += (double)node->timed_steps;
+    // Of several processors, the one that is doing something speaks for the node.
+    for (const dfrt_processor* each = node->processors; each != NULL; each = each->next_of_node) {
+      if (each->state != DFRT_READY && stats.state != DFRT_CALL_FLOW_FUNC && stats.state != DFRT_PROC_ERROR) {
+        stats.state = each->state;
+      }
+      if (node == first && !run->is_stopping) add_stage(&stats, each->stage);
     }
   }
   dfrt_unlock(&run->lock);
+  stats.mean_call_time = timed_steps > 0 ? 1e-9 * timed_ns / timed_steps : 0;
   return stats;
+}
+
+uint64_t dfrt_busy_python_thread(dfrt_run* run, uint32_t index, uint32_t replica) {
+  const dflow_node* node = run->first_replicas[index] + replica;
+  dfrt_acquire(&run->lock);
+  const uint64_t thread = node->worker != NULL && node->factory->is_python ? (uint64_t)node->worker->thread : 0;
+  dfrt_unlock(&run->lock);
+  return thread;
 }
 
 uint64_t dfrt_unread_samples(dfrt_run* run, uint32_t output) {

@@ -27,9 +27,14 @@ int64_t dfrt_now(void) {
   return (int64_t)now.tv_sec * NS_PER_SECOND + now.tv_nsec;
 }
 
-int64_t dfrt_deadline_in(double seconds) {
+int64_t dfrt_nanoseconds(double seconds) {
   const double century = 100.0 * 365 * 24 * 3600;
-  return seconds >= 0 && seconds < century ? dfrt_now() + (int64_t)(seconds * NS_PER_SECOND) : DFRT_NEVER;
+  return seconds >= 0 && seconds < century ? (int64_t)(seconds * NS_PER_SECOND) : DFRT_NEVER;
+}
+
+int64_t dfrt_deadline_in(double seconds) {
+  const int64_t span = dfrt_nanoseconds(seconds);
+  return span != DFRT_NEVER ? dfrt_now() + span : DFRT_NEVER;
 }
 
 double dfrt_wall_time(void) {

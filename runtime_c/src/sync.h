@@ -11,6 +11,7 @@
 // Nanoseconds on the monotonic clock.
 int64_t dfrt_now(void);
 // DFRT_NEVER if `seconds` is negative or beyond the clock.
+int64_t dfrt_nanoseconds(double seconds);
 int64_t dfrt_deadline_in(double seconds);
 double dfrt_wall_time(void);
 

@@ -38,6 +38,9 @@
 #define DFRT_POOL_CACHE_HEADERS 4096
 #define DFRT_CACHED_TRANSACTIONS 1024
 
+// How many transactions of one input wait for their partners where orders meet, unless df.Align says otherwise.
+#define DFRT_JOIN_CACHE 1024
+
 // Bounds on what piles up when nobody reads it.
 #define DFRT_MAX_UNREAD_FAILURES 1024
 #define DFRT_MAX_UNREAD_LOGS 4096

@@ -120,7 +120,7 @@ static void stopping_under_load_frees_everything(void) {
     start(&f);
     dfrt_txn* tickets[20];
     for (int index = 0; index < 20; index++)
-      tickets[index] = submit(&f, (dfrt_delivery)(index % 4), index, -1);
+      tickets[index] = submit(&f, (dfrt_delivery)(index % 4), index, index % 4 == DFRT_PULLED ? 0 : -1);
     dfrt_answer answer;
     if (tickets[round % 20] != NULL) {
       CHECK_EQUAL(dfrt_await_answer(tickets[round % 20], PATIENCE, &answer), DFLOW_OK);

@@ -77,7 +77,7 @@ typedef enum dflow_dtype { DFLOW_DTYPES(DFLOW_DTYPE_ENUMERATOR) } dflow_dtype;
 enum {
   DFLOW_MSG_TENSOR = 0,
   DFLOW_MSG_RAW = 1,
-  DFLOW_MSG_TENSOR_LIST = 2,
+  DFLOW_MSG_TENSOR_LIST = 2,  // messages; those of df.gather need not be tensors
   DFLOW_MSG_OBJECT = 3,  // a Python object, which C++ can only pass on
   DFLOW_MSG_NONE = 4,    // Python's None
   DFLOW_MSG_USER = 1024  // and above: raw bytes under a type of the user's choosing
@@ -143,6 +143,26 @@ typedef struct dflow_params {
   uint32_t input_count;  // over all the procs that the graph calls
   uint32_t output_count;
 } dflow_params;
+
+typedef enum dflow_affinity { DFLOW_AFFINITY_NONE, DFLOW_AFFINITY_ROW, DFLOW_AFFINITY_COLUMN } dflow_affinity;
+
+// Where an output lies in a grid of work.
+typedef struct dflow_balance {
+  dflow_affinity affinity;
+  int32_t rows;
+  int32_t columns;
+  const int32_t* weights;  // row by row; NULL for all 1
+  int32_t row;
+  int32_t column;
+} dflow_balance;
+
+// What a window is to give out, after taking its input if the call has one.
+typedef enum dflow_flush {
+  DFLOW_FLUSH_NONE,
+  DFLOW_FLUSH_STREAM,  // that of this call's stream_id, for a flag
+  DFLOW_FLUSH_DUE,     // one whose time has come
+  DFLOW_FLUSH_ANY,     // any one, at the end of the stream; it is asked until it gives none
+} dflow_flush;
 
 // Python's logging levels.
 enum { DFLOW_LOG_DEBUG = 10, DFLOW_LOG_INFO = 20, DFLOW_LOG_WARNING = 30, DFLOW_LOG_ERROR = 40 };
@@ -211,12 +231,36 @@ typedef struct dflow_api {
   void (*raise_exception)(dflow_call* call, int32_t code, uint64_t context_id);
   // True, once, in a call made to deliver an exception.
   bool (*get_exception)(dflow_call* call, int32_t* code, uint64_t* context_id);
+  // set_output() on a scatter or gather node. DFLOW_E_OPTION if the node does not allow this balance.
+  dflow_code (*set_output_at)(dflow_call* call, uint32_t output, dflow_msg* msg, const dflow_balance* balance);
+
+  // A proc that takes queues is called once, without inputs, and its set_output() sends at once and waits for room.
+  uint32_t (*input_count)(const dflow_call* call);
+  // Gives the caller a reference. A negative timeout is none. DFLOW_E_TIMEOUT; DFLOW_E_CLOSED at the end of the
+  // stream; DFLOW_E_GRAPH_SHAPE anywhere but on the thread of that proc.
+  dflow_code (*dequeue)(dflow_call* call, uint32_t input, double timeout, dflow_msg** msg);
+
+  dflow_msg* (*make_list)(dflow_node* node, dflow_msg* const* items, uint64_t count);
+  uint64_t (*list_size)(const dflow_msg* list);
+  // A change to the item is a change to this list, and to no other reader's.
+  dflow_msg* (*list_item)(dflow_msg* list, uint64_t index);
+
+  // These two work for DFLOW_DTYPE_OTHER too.
+  dflow_msg* (*alloc_like)(dflow_node* node, const dflow_msg* model, int32_t rank, const int64_t* shape);
+  bool (*have_one_dtype)(const dflow_msg* first, const dflow_msg* second);
+  // Sets every field, and the user data and attributes.
+  void (*copy_meta)(dflow_msg* msg, const dflow_msg* source);
+
+  // For the built-in windows. The last request stands, and a negative time withdraws it.
+  dflow_flush (*flush_reason)(const dflow_call* call);
+  void (*request_flush)(dflow_call* call, double seconds);
 } dflow_api;
 
 typedef struct dflow_proc {
   const char* name;  // "__call__" for the one proc of a single func
   int32_t (*call)(void* self, const void* data, dflow_call* call, dflow_msg* const* inputs, uint32_t count);
   const void* data;
+  bool takes_queues;
 } dflow_proc;
 
 typedef enum dflow_factory_kind {

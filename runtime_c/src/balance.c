@@ -1,0 +1,87 @@
+// Which replica gets a task, and the labels that a scatter or gather node gives its outputs to decide that.
+#include <inttypes.h>
+
+#include "internal.h"
+
+// A route label is 1 more than a point on a line of this length, along which positions lie by their weight. Each replica
+// takes an equal stretch, so the labels balance any number of them.
+#define ROUTE_SPAN 65536u
+
+dflow_node* dfrt_choose_replica(const dfrt_stage* stage, const dfrt_task* task) {
+  const uint64_t count = stage->replica_count;
+  const dflow_meta* meta = &task->lead->meta;
+  if (stage->nodes->desc->balance == DFRT_BALANCE_STREAM) return &stage->nodes[(uint64_t)meta->stream_id % count];
+  for (uint32_t index = 0; index < task->argument_count; index++) {
+    const uint32_t route = task->arguments[index]->meta.route_label;
+    // Turned by the id, so that transactions of few positions still use every replica.
+    if (route != 0) return &stage->nodes[((route - 1) * count / ROUTE_SPAN + meta->trans_id) % count];
+  }
+  // An object may keep state between a transaction's calls. A function's items can go anywhere.
+  const bool has_several_calls = stage->nodes->processors->next_of_node != NULL || task->is_for_item;
+  return has_several_calls && !stage->nodes->desc->is_stateless ? &stage->nodes[task->txn->sequence % count] : NULL;
+}
+
+static bool check(dflow_node* node, const dflow_balance* balance) {
+  const dfrt_balance role = node->desc->balance;
+  const char* problem = NULL;
+  if (role != DFRT_BALANCE_SCATTER && role != DFRT_BALANCE_GATHER) {
+    problem = "only a node with balance=\"scatter\" or \"gather\" may give its outputs positions";
+  } else if (role == DFRT_BALANCE_SCATTER && balance->affinity != DFLOW_AFFINITY_NONE) {
+    problem = "a scatter node allows no affinity";
+  } else if (role == DFRT_BALANCE_GATHER && balance->affinity != DFLOW_AFFINITY_ROW &&
+             balance->affinity != DFLOW_AFFINITY_COLUMN) {
+    problem = "a gather node needs a row or column affinity";
+  } else if (balance->rows < 1 || balance->columns < 1 || (int64_t)balance->rows * balance->columns > INT32_MAX) {
+    problem = "its weights need at least one row and column, and fewer than 2^31 positions";
+  } else if (balance->row < 0 || balance->row >= balance->rows || balance->column < 0 ||
+             balance->column >= balance->columns) {
+    problem = "a position lies outside the rows and columns of its weights";
+  }
+  if (problem != NULL) dfrt_node_fail(node, DFLOW_E_OPTION, problem, NULL);
+  return problem == NULL;
+}
+
+// The cell, row or column that must stay together.
+static int32_t unit_of(const dflow_balance* balance, int32_t cell) {
+  if (balance->affinity == DFLOW_AFFINITY_NONE) return cell;
+  return balance->affinity == DFLOW_AFFINITY_ROW ? cell / balance->columns : cell % balance->columns;
+}
+
+bool dfrt_apply_balance(dflow_node* node, dflow_msg* msg, const dflow_balance* balance) {
+  if (!check(node, balance)) return false;
+  const int32_t cells = balance->rows * balance->columns, position = balance->row * balance->columns + balance->column;
+  const int32_t unit = unit_of(balance, position);
+  double middle = unit + 0.5, total = unit_of(balance, cells - 1) + 1;
+  if (balance->weights != NULL) middle = total = 0;
+  for (int32_t cell = 0; balance->weights != NULL && cell < cells; cell++) {
+    const double weight = balance->weights[cell];
+    if (weight < 0) {
+      dfrt_node_fail(node, DFLOW_E_OPTION, "a weight is negative", NULL);
+      return false;
+    }
+    total += weight;
+    if (unit_of(balance, cell) <= unit) middle += unit_of(balance, cell) < unit ? weight : weight / 2;
+  }
+  const uint32_t point = total > 0 ? (uint32_t)(middle / total * ROUTE_SPAN) : 0;
+  msg->meta.route_label = 1 + (point < ROUTE_SPAN ? point : ROUTE_SPAN - 1);
+  msg->meta.data_label = (uint32_t)position;
+  msg->own_meta |= DFRT_META_LABELS;
+  msg->marks |= DFRT_MARK_PLACED;
+  return true;
+}
+
+// A stable merge sort.
+void dfrt_sort_by_label(dfrt_list* messages) {
+  if (messages->count < 2) return;
+  dfrt_list first = {0};
+  while (first.count < messages->count) dfrt_list_append(&first, dfrt_list_pop(messages));
+  dfrt_list second = *messages;
+  *messages = (dfrt_list){0};
+  dfrt_sort_by_label(&first);
+  dfrt_sort_by_label(&second);
+  while (first.count + second.count > 0) {
+    const dflow_msg *left = dfrt_list_first(&first), *right = dfrt_list_first(&second);
+    const bool takes_left = right == NULL || (left != NULL && left->meta.data_label <= right->meta.data_label);
+    dfrt_list_append(messages, dfrt_list_pop(takes_left ? &first : &second));
+  }
+}

@@ -1,0 +1,169 @@
+// Several tasks in one call: when to stop waiting for more, how their arguments are put together, and how the results
+// are taken apart.
+#include <inttypes.h>
+#include <string.h>
+
+#include "internal.h"
+
+static bool are_stackable(const dflow_msg* first, const dflow_msg* second) {
+  const dflow_payload *a = &first->payload, *b = &second->payload;
+  if (a->type != DFLOW_MSG_TENSOR || b->type != DFLOW_MSG_TENSOR) {
+    return a->type == DFLOW_MSG_NONE && b->type == DFLOW_MSG_NONE;
+  }
+  return dfrt_msg_dtypes_equal(first, second) &&
+         a->rank == b->rank && memcmp(a->shape, b->shape, (size_t)a->rank * sizeof *a->shape) == 0;
+}
+
+static bool may_join(const dfrt_task* first, const dfrt_task* task, const dflow_node* node) {
+  if (task->phase != DFRT_WAITING || task->is_alone || (task->node != NULL && task->node != node)) return false;
+  for (uint32_t index = 0; task != first && index < first->argument_count; index++) {
+    if (!first->stage->inputs[index].is_list && !are_stackable(first->arguments[index], task->arguments[index])) {
+      return false;
+    }
+  }
+  return true;
+}
+
+static bool is_full(const dfrt_task* first, const dflow_node* node) {
+  uint32_t wanted = node->desc->batch_size;
+  if (first->stage->waiting_tasks < wanted) return false;
+  for (const dfrt_task* task = first; task != NULL && wanted > 0; task = (const dfrt_task*)task->link.next) {
+    wanted -= may_join(first, task, node);
+  }
+  return wanted == 0;
+}
+
+// Whether nothing more can come until something below has moved, or ever. Follows what each stage above is waiting for.
+static bool has_input_stopped(const dfrt_stage* stage) {
+  for (const dfrt_input* missing; (missing = dfrt_aligner_missing(stage)) != NULL;) {
+    const dfrt_order* order = missing->edge.stream->order;
+    stage = missing->edge.stream->sender;
+    if (stage == NULL) return (order->is_exhausted && order->waiting.count == 0) || !dfrt_order_has_room(order);
+    if (stage->held_count > 0) return true;
+    if (stage->tasks.count > 0) return false;
+  }
+  return false;
+}
+
+bool dfrt_batch_is_ready(const dfrt_stage* stage, const dflow_node* node) {
+  const dfrt_task* first = dfrt_stage_next_task(stage, node);
+  return first != NULL && (first->is_alone || first->linger_until <= stage->run->clock ||
+                           stage->tasks.count >= stage->max_tasks || is_full(first, node) || has_input_stopped(stage));
+}
+
+dfrt_task* dfrt_batch_collect(dfrt_stage* stage, dflow_node* node) {
+  dfrt_task* batch = dfrt_task_create(stage);
+  if (batch == NULL) return NULL;
+  dfrt_task* first = dfrt_stage_next_task(stage, node);
+  const uint32_t size = first->is_alone ? 1 : node->desc->batch_size;
+  dfrt_task* last = batch;
+  for (dfrt_task* task = first; task != NULL && batch->member_count < size; task = (dfrt_task*)task->link.next) {
+    if (task != first && !may_join(first, task, node)) continue;
+    task->phase = DFRT_RUNNING;
+    task->node = node;
+    task->next_member = NULL;
+    stage->waiting_tasks--;
+    last = last->next_member = task;
+    batch->member_count++;
+  }
+  batch->node = node;
+  batch->lead = first->lead;
+  batch->argument_count = first->argument_count;
+  return batch;
+}
+
+static dflow_msg* pack_list(const dfrt_task* batch, uint32_t input) {
+  dfrt_pool* pool = batch->stage->run->pool;
+  dflow_msg* list = dfrt_msg_create_list(pool, batch->member_count);
+  size_t index = 0;
+  for (dfrt_task* member = batch->next_member; member != NULL && list != NULL; member = member->next_member) {
+    dfrt_msg_set_item(list, index++, dfrt_msg_retain(member->arguments[input]));
+  }
+  return list;
+}
+
+static dflow_msg* pack_tensor(const dfrt_task* batch, uint32_t input) {
+  const dflow_msg* first = batch->next_member->arguments[input];
+  const uint64_t size = first->payload.size;
+  int64_t shape[DFLOW_MAX_RANK] = {batch->member_count};
+  memcpy(shape + 1, first->shape, (size_t)first->payload.rank * sizeof *shape);
+  dflow_msg* stack = dfrt_msg_alloc_like(batch->stage->run->pool, first, first->payload.rank + 1, shape);
+  if (stack == NULL) return NULL;
+  char* target = dfrt_buffer_bytes(stack->buffer);
+  for (const dfrt_task* member = batch->next_member; member != NULL; member = member->next_member, target += size) {
+    memcpy(target, member->arguments[input]->payload.data, size);
+  }
+  return stack;
+}
+
+bool dfrt_batch_pack(dfrt_task* batch) {
+  for (uint32_t input = 0; input < batch->argument_count; input++) {
+    dflow_msg* first = batch->next_member->arguments[input];
+    if (batch->stage->inputs[input].is_list) {
+      batch->arguments[input] = pack_list(batch, input);
+    } else if (first->payload.type == DFLOW_MSG_NONE) {
+      batch->arguments[input] = dfrt_msg_retain(first);
+    } else if (first->payload.type == DFLOW_MSG_TENSOR && first->payload.rank < DFLOW_MAX_RANK) {
+      batch->arguments[input] = pack_tensor(batch, input);
+    } else {
+      dfrt_node_failf(batch->node, DFLOW_E_TYPE,
+                      "input %u is not an array that can be stacked; annotate its parameter list[...] to get a list",
+                      input);
+      return false;
+    }
+    if (batch->arguments[input] == NULL) {
+      dfrt_node_failf(batch->node, DFLOW_E_MEMORY, "memory_limit leaves no room for a batch of %u", batch->member_count);
+      return false;
+    }
+    dfrt_msg_inherit(batch->arguments[input], &first->meta, first->extras);
+  }
+  return true;
+}
+
+static dflow_msg* slice(dfrt_pool* pool, const dflow_msg* whole, uint32_t index) {
+  if (whole->payload.type == DFLOW_MSG_TENSOR_LIST) return dfrt_msg_clone(pool, dfrt_msg_item(whole, index));
+  dflow_msg* row = dfrt_msg_clone(pool, whole);
+  if (row == NULL) return NULL;
+  dfrt_msg_set_shape(row, whole->payload.rank - 1, whole->shape + 1);
+  row->payload.size /= (uint64_t)whole->shape[0];
+  row->payload.data = (const char*)row->payload.data + index * row->payload.size;
+  row->host_kind = row->payload.rank == 0 ? DFRT_HOST_SCALAR : DFRT_HOST_PLAIN;
+  return row;
+}
+
+static bool check_length(const dfrt_task* batch, const dfrt_list* staged) {
+  const dflow_msg* whole = dfrt_list_first(staged);
+  int64_t length = -1;
+  if (whole->payload.type == DFLOW_MSG_TENSOR_LIST) length = (int64_t)dfrt_msg_item_count(whole);
+  if (whole->payload.type == DFLOW_MSG_TENSOR && whole->payload.rank > 0) length = whole->shape[0];
+  if (staged->count > 1 || length < 0) {
+    dfrt_node_failf(batch->node, DFLOW_E_UDF_FAILED,
+                    "the result of a batch must be one array or list, with an item for each member");
+  } else if (length != batch->member_count) {
+    dfrt_node_failf(batch->node, DFLOW_E_UDF_FAILED, "it gave %" PRId64 " results for a batch of %u", length,
+                    batch->member_count);
+  }
+  return staged->count == 1 && length == batch->member_count;
+}
+
+bool dfrt_batch_split(dfrt_task* batch) {
+  for (uint32_t output = 0; output < batch->stage->desc->output_count; output++) {
+    const dfrt_list* staged = &batch->staged[output];
+    if (staged->count == 0) continue;
+    if (!check_length(batch, staged)) return false;
+    uint32_t index = 0;
+    for (dfrt_task* member = batch->next_member; member != NULL; member = member->next_member) {
+      dflow_msg* part = slice(batch->stage->run->pool, dfrt_list_first(staged), index++);
+      if (part == NULL) {
+        dfrt_node_fail(batch->node, DFLOW_E_MEMORY, "there is no memory for its output", NULL);
+        return false;
+      }
+      if (part->marks & DFRT_MARK_SKIP) {
+        dfrt_msg_release(part);
+      } else {
+        dfrt_list_append(&member->staged[output], part);
+      }
+    }
+  }
+  return true;
+}

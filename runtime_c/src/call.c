@@ -1,0 +1,111 @@
+// One call into a node's code, and what it came to.
+#include <inttypes.h>
+
+#include "internal.h"
+
+static void note_call_time(dflow_node* node, int64_t elapsed) {
+  node->timed_steps++;
+  node->timed_ns += elapsed;
+  if (elapsed > (node->factory->is_python ? DFRT_SLOW_PYTHON_CALL_NS : DFRT_SLOW_CALL_NS)) {
+    node->slow_credit = DFRT_SLOW_CREDIT;
+  } else if (node->slow_credit > 0) {
+    node->slow_credit--;
+  }
+}
+
+dfrt_verdict dfrt_call(dfrt_processor* processor, dfrt_worker* worker) {
+  dflow_node* node = processor->node;
+  dfrt_task* task = processor->task;
+  const dflow_proc* proc = processor->proc;
+  const bool is_quick = node->slow_credit == 0;
+  const bool is_timed = !is_quick || node->steps % DFRT_TIMED_CALL_INTERVAL == 0;
+  node->steps++;
+  node->calls += !processor->has_yielded;
+  task->status = DFLOW_STATUS_OK;
+  processor->stage->last_replica = node->params.replica;
+  // This replica is about to be busy with one proc. Others may be able to do the rest.
+  for (dfrt_processor* each = node->processors; processor->stage->replica_count > 1 && each != NULL;
+       each = each->next_of_node) {
+    dfrt_schedule_stage(each->stage);
+  }
+
+  dfrt_worker_begin_call(worker, node, task, is_quick);
+  const int64_t start = is_timed ? dfrt_now() : 0;
+  const int32_t status = proc->call(node->self, proc->data, task, task->arguments, task->argument_count);
+  const int64_t elapsed = is_timed ? dfrt_now() - start : 0;
+  dfrt_worker_end_call(worker);
+  if (is_timed) note_call_time(node, elapsed);
+
+  if (status != DFLOW_STATUS_OK) task->status = status;
+  processor->has_yielded = task->status == DFRT_STATUS_YIELDED;
+  if (task->has_raised) {
+    dfrt_node_failf(node, DFLOW_E_UDF_FAILED, "error code %d (context id %" PRIu64 ")", task->exception_code,
+                    task->exception_context_id);
+  }
+  if (task->status == DFLOW_STATUS_PROC_PENDING && node->fault.code == DFLOW_OK) {
+    processor->retry_at = dfrt_back_off(&processor->backoff);
+    dfrt_arm_timer(node->run, processor->retry_at);
+    return DFRT_PENDING;
+  }
+  processor->backoff = 0;
+  if (node->fault.code != DFLOW_OK || (task->status != DFLOW_STATUS_OK && !processor->has_yielded)) return DFRT_FAULTED;
+  return processor->has_yielded ? DFRT_YIELDED : DFRT_RETURNED;
+}
+
+void dfrt_call_abort(dfrt_processor* processor, dfrt_worker* worker) {
+  dflow_node* node = processor->node;
+  if (!processor->has_yielded) return;
+  processor->has_yielded = false;
+  // It belongs to the generator's own failure, and must not be taken for one of its clean-up.
+  const dfrt_fault earlier = node->fault;
+  node->fault = (dfrt_fault){0};
+  dfrt_worker_begin_call(worker, node, processor->task, false);
+  dfrt_get_interpreter()->abort(processor->task);
+  dfrt_worker_end_call(worker);
+  if (node->fault.code != DFLOW_OK) {
+    node->errors++;
+    dfrt_post_failure(node->run, DFRT_EVENT_UNSEEN, dfrt_failure_from_fault(node, DFLOW_E_UDF_FAILED, "", 0));
+  }
+  node->fault = earlier;
+}
+
+dfrt_failure* dfrt_call_take_failure(dfrt_processor* processor) {
+  dflow_node* node = processor->node;
+  dfrt_run* run = node->run;
+  dfrt_task* task = processor->task;
+  const char* step = node->factory->kind == DFLOW_SINGLE_FUNC ? "Proc" : processor->proc->name;
+  dfrt_task_discard_staged(task);
+  dfrt_failure* failure = dfrt_need(run, dfrt_failure_from_fault(node, DFLOW_E_NODE_FAILED, step, task->status));
+  if (failure == NULL) return NULL;
+  failure->has_trans_id = true;
+  failure->trans_id = task->lead->meta.trans_id;
+  failure->label = task->label;
+  // What a queue proc was in the middle of is lost, and it has no one transaction to fail.
+  if (processor->stage->kind == DFRT_QUEUE && !task->has_raised) failure->code = DFLOW_E_NODE_FAILED;
+  if (failure->code != DFLOW_E_NODE_FAILED && !run->is_stopping) return failure;
+
+  node->errors++;
+  if (!run->is_stopping) processor->state = DFRT_PROC_ERROR;
+  dfrt_run_fail(run, failure);
+  return NULL;
+}
+
+void dfrt_broadcast_exception(const dfrt_task* raiser, dfrt_txn* txn) {
+  dfrt_run* run = raiser->stage->run;
+  txn->is_raised = true;
+  for (dfrt_stage* stage = run->stages; stage < run->stages + run->graph->call_count; stage++) {
+    if (!stage->nodes->desc->catches_exceptions || stage->kind != DFRT_PLAIN) continue;
+    dfrt_task* task = dfrt_task_create(stage);
+    if (task == NULL) return;
+    if (!dfrt_task_set_own_lead(task, &raiser->lead->meta, raiser->lead->extras)) {
+      dfrt_task_free(task);
+      return;
+    }
+    task->is_exception_unread = true;
+    task->exception_code = raiser->exception_code;
+    task->exception_context_id = raiser->exception_context_id;
+    dfrt_list_append(&stage->exceptions, task);
+    run->open_exceptions++;
+    dfrt_schedule_stage(stage);
+  }
+}

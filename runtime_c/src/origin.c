@@ -1,0 +1,211 @@
+// Stages whose outputs begin an order: sources, and queue procs, which read their own inputs.
+//
+// Each has one task for its whole life. What a source gives in one call, or a generator in one yield, is one
+// transaction. A C++ queue proc sends from inside its call, and what it sets on different outputs between two reads is one.
+#include "internal.h"
+
+static bool is_source(const dfrt_stage* stage) { return stage->kind == DFRT_SOURCE; }
+
+bool dfrt_origin_has_work(const dfrt_processor* processor) {
+  const dfrt_stage* stage = processor->stage;
+  const dfrt_order* order = &stage->own_order;
+  switch (processor->block) {
+    case DFRT_FOR_INPUT: {
+      const dfrt_edge* edge = &stage->inputs[processor->blocked_input].edge;
+      return edge->queue.count > 0 || dfrt_edge_has_ended(edge);
+    }
+    case DFRT_FOR_ROOM:
+      return dfrt_order_has_room(order);
+    case DFRT_FOR_NODE:
+      return true;
+    case DFRT_NOT_BLOCKED:
+      break;
+  }
+  if (order->is_exhausted) return false;
+  if (is_source(stage) && (stage->run->is_input_closed || stage->run->graph->overflow != DFRT_BLOCK)) return true;
+  return order->waiting.count == 0;
+}
+
+static bool begin(dfrt_processor* processor) {
+  dfrt_stage* stage = processor->stage;
+  dfrt_task* task = processor->task = dfrt_task_create(stage);
+  if (task == NULL) return false;
+  task->node = processor->node;
+  dflow_meta meta = {0};
+  for (const dfrt_stage* earlier = stage->run->stages; is_source(stage) && earlier < stage; earlier++) {
+    meta.stream_id += is_source(earlier);
+  }
+  return dfrt_task_set_own_lead(task, &meta, NULL);
+}
+
+static dfrt_txn* create_txn(const dfrt_task* task) {
+  dfrt_txn* txn = dfrt_txn_create(&task->stage->own_order);
+  if (txn == NULL) return NULL;
+  txn->meta = task->lead->meta;
+  txn->extras = dfrt_buffer_retain(task->lead->extras);
+  // A source's order counts its own.
+  txn->has_trans_id = !is_source(task->stage);
+  if (is_source(task->stage)) txn->meta.start_time = txn->meta.end_time = dfrt_wall_time();
+  return txn;
+}
+
+// Takes the failure, if there is one. True if an output has the EOS flag.
+static bool emit(dfrt_task* task, dfrt_failure* failure) {
+  dfrt_stage* stage = task->stage;
+  size_t count = 0;
+  for (uint32_t output = 0; output < stage->desc->output_count; output++) count += task->staged[output].count;
+  dfrt_txn* txn = count > 0 || failure != NULL ? create_txn(task) : NULL;
+  if (txn == NULL) {
+    dfrt_failure_release(failure);
+    return false;
+  }
+  bool has_eos = false;
+  for (uint32_t output = 0; output < stage->desc->output_count; output++) {
+    const bool are_items = task->staged[output].count > 1;
+    uint32_t label = 0;
+    for (dflow_msg* msg; (msg = dfrt_list_pop(&task->staged[output])) != NULL; label++) {
+      has_eos |= (msg->own_meta & DFLOW_META_FLAGS) && (msg->meta.flags & DFLOW_FLAG_EOS);
+      if (!(msg->own_meta & DFRT_META_LABELS)) msg->meta.route_label = 0;
+      msg->meta.data_label = label;
+      msg->own_meta |= DFRT_META_LABELS;
+      msg->marks = (are_items ? DFRT_MARK_ITEM : 0) | (task->staged[output].count == 0 ? DFRT_MARK_END : 0);
+      msg->output = output;
+      dfrt_list_append(&txn->messages, msg);
+    }
+  }
+  if (failure != NULL) {
+    task->node->errors += !dfrt_is_drop(failure->code);
+    txn->is_patient = true;
+    dfrt_txn_fail(txn, failure);
+    if (task->has_raised) dfrt_broadcast_exception(task, txn);
+  }
+  if (!stage->run->is_stopping) dfrt_order_offer(&stage->own_order);
+  return has_eos;
+}
+
+static void seal(dfrt_stage* stage) {
+  if (stage->own_order.entering != NULL && !stage->run->is_stopping) dfrt_order_seal(&stage->own_order);
+}
+
+// Takes a message from a queue proc's input.
+static dflow_msg* take(dfrt_stage* stage, dfrt_edge* edge, dfrt_outcome outcome) {
+  dflow_msg* msg = dfrt_edge_pop(stage->run, edge);
+  if (msg->marks & DFRT_MARK_END) dfrt_txn_release_hold(msg->txn, outcome);
+  return msg;
+}
+
+static void end(dfrt_processor* processor) {
+  dfrt_stage* stage = processor->stage;
+  stage->own_order.is_exhausted = true;
+  for (uint32_t index = 0; index < stage->desc->input_count; index++) {
+    dfrt_edge* edge = &stage->inputs[index].edge;
+    for (; edge->queue.count > 0; processor->node->dropped++) dfrt_msg_release(take(stage, edge, DFRT_DROPPED));
+  }
+  dfrt_task_free(processor->task);
+  processor->task = NULL;
+}
+
+void dfrt_origin_step(dfrt_processor* processor, dfrt_worker* worker) {
+  dfrt_stage* stage = processor->stage;
+  dfrt_run* run = stage->run;
+  if (processor->task == NULL && !begin(processor)) return;
+  dfrt_task* task = processor->task;
+  processor->state = DFRT_CALL_FLOW_FUNC;
+  if (is_source(stage) && run->is_input_closed) {
+    dfrt_call_abort(processor, worker);
+    if (!run->is_stopping) end(processor);
+    return;
+  }
+  if (is_source(stage)) task->lead->meta.trans_id = stage->own_order.last_trans_id + stage->own_order.waiting.count + 1;
+  const dfrt_verdict verdict = dfrt_call(processor, worker);
+  seal(stage);
+  if (verdict == DFRT_PENDING) return;
+  // A source goes on after one bad item, if it can.
+  const bool goes_on = processor->has_yielded || (is_source(stage) && !stage->desc->is_generator);
+  dfrt_failure* failure = verdict == DFRT_FAULTED ? dfrt_call_take_failure(processor) : NULL;
+  if (run->is_stopping) return;
+  if (processor->node->is_suspended && failure == NULL) {
+    processor->node->dropped++;
+    dfrt_task_discard_staged(task);
+  }
+  const bool has_eos = emit(task, failure);
+  task->has_raised = false;
+  if (!run->is_stopping && (!goes_on || (has_eos && !stage->desc->is_generator))) end(processor);
+}
+
+// With the lock. False if the run has halted, or the deadline has passed.
+static bool block(dfrt_processor* processor, dfrt_block reason, int64_t deadline) {
+  dfrt_run* run = processor->node->run;
+  processor->block = reason;
+  if (!run->is_stopping && !dfrt_origin_has_work(processor)) {
+    dfrt_worker_block(processor->own_worker, processor, deadline);
+    processor->block = reason;
+  }
+  const bool is_ready = !run->is_stopping && dfrt_origin_has_work(processor);
+  processor->block = DFRT_NOT_BLOCKED;
+  return is_ready;
+}
+
+static dfrt_worker* leave_call(const dfrt_task* task) {
+  dfrt_worker* worker = dfrt_task_processor(task)->own_worker;
+  dfrt_worker_end_call(worker);
+  return worker;
+}
+
+dflow_code dfrt_dequeue(dfrt_task* task, uint32_t input, double timeout, dflow_msg** msg) {
+  dfrt_stage* stage = task->stage;
+  dfrt_run* run = stage->run;
+  *msg = NULL;
+  if (stage->kind != DFRT_QUEUE || input >= stage->desc->input_count || dfrt_current_call() != task) {
+    return DFLOW_E_GRAPH_SHAPE;
+  }
+  const int64_t deadline = dfrt_deadline_in(timeout);
+  dfrt_processor* processor = dfrt_task_processor(task);
+  dfrt_edge* edge = &stage->inputs[input].edge;
+  dfrt_worker* worker = leave_call(task);
+  seal(stage);
+  dfrt_advance(run);
+  processor->blocked_input = input;
+  dflow_code code = DFLOW_OK;
+  while (code == DFLOW_OK && *msg == NULL) {
+    if (!block(processor, DFRT_FOR_INPUT, deadline)) {
+      code = run->is_stopping ? DFLOW_E_CLOSED : DFLOW_E_TIMEOUT;
+    } else if (edge->queue.count == 0) {
+      code = DFLOW_E_CLOSED;
+    } else if (task->node->is_suspended) {
+      task->node->dropped++;
+      dfrt_msg_release(take(stage, edge, DFRT_DROPPED));
+    } else {
+      *msg = take(stage, edge, DFRT_FINISHED);
+      dfrt_msg_inherit(task->lead, &(*msg)->meta, (*msg)->extras);
+    }
+    dfrt_advance(run);
+  }
+  dfrt_worker_begin_call(worker, task->node, task, false);
+  return code;
+}
+
+dflow_code dfrt_origin_send(dfrt_task* task, uint32_t output, dflow_msg* msg) {
+  dfrt_stage* stage = task->stage;
+  dfrt_run* run = stage->run;
+  dfrt_order* order = &stage->own_order;
+  dfrt_worker* worker = leave_call(task);
+  if (stage->outputs[output].has_ended) seal(stage);
+  if (order->entering == NULL && block(dfrt_task_processor(task), DFRT_FOR_ROOM, DFRT_NEVER)) {
+    dfrt_txn* txn = create_txn(task);
+    if (txn != NULL) dfrt_order_open(txn);
+  }
+  const bool is_sent = !run->is_stopping;
+  if (is_sent) {
+    msg->marks = DFRT_MARK_END;
+    dfrt_order_send(order, output, msg);
+    bool is_complete = true;
+    for (uint32_t index = 0; index < order->stream_count; index++) is_complete &= order->streams[index].has_ended;
+    if (is_complete) seal(stage);
+    dfrt_advance(run);
+  } else {
+    dfrt_msg_release(msg);
+  }
+  dfrt_worker_begin_call(worker, task->node, task, false);
+  return is_sent ? DFLOW_OK : DFLOW_E_CLOSED;
+}

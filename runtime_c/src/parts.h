@@ -1,0 +1,335 @@
+// The parts of a run. One lock guards them all, unless a field says otherwise.
+//
+// A stage is one call in the graph: its queues, and the tasks that it has cut from them. A node is one replica of a
+// UDF, and a processor runs one stage's tasks on one node. An order is a sequence of transactions with one origin.
+#ifndef DFRT_PARTS_H_
+#define DFRT_PARTS_H_
+
+#include <pthread.h>
+
+#include "exchange.h"
+#include "interpreter.h"
+#include "loader.h"
+#include "sync.h"
+
+typedef struct dfrt_stage dfrt_stage;
+typedef struct dfrt_order dfrt_order;
+typedef struct dfrt_processor dfrt_processor;
+typedef struct dfrt_junction dfrt_junction;
+typedef struct dfrt_worker dfrt_worker;
+typedef struct dflow_call dfrt_task;
+
+// A bounded queue from one stream to one reader.
+typedef struct dfrt_edge {
+  dfrt_list queue;
+  dfrt_list held;  // found the queue full; their sender waits until they have been republished, in order
+  uint64_t capacity;
+  struct dfrt_stream* stream;
+  struct dfrt_edge* next_edge;  // of the same stream
+  dfrt_stage* reader;           // NULL for an output of the graph
+  bool leaves_order;            // it leads to a junction or a queue proc
+  uint64_t skipped_txns;        // that the reader gave up waiting for
+  uint32_t output;              // of the graph
+  uint32_t pullers;             // callers that wait for this output alone
+} dfrt_edge;
+
+typedef struct dfrt_stream {
+  dfrt_edge* edges;
+  dfrt_stage* sender;  // NULL where transactions enter an order
+  dfrt_order* order;
+  uint64_t depth;  // how many transactions the longest path to here holds
+  uint64_t slack;  // how many of those may be waiting for a batch to fill
+
+  // In the transaction that is being sent.
+  uint32_t next_label;
+  bool is_relabelled;  // its items no longer have the labels of those that they came from
+  bool has_ended;
+  dfrt_list unsorted;
+} dfrt_stream;
+
+// An input of a stage, with how far it has come in the open transaction.
+typedef struct dfrt_input {
+  dfrt_edge edge;
+  bool is_optional;
+  bool is_list;
+  bool has_ended;
+  dflow_msg* whole;  // a message that is not an item, kept to go with each item of the other inputs
+} dfrt_input;
+
+struct dfrt_order {
+  dfrt_run* run;
+  dfrt_order* next_of_run;
+  dfrt_stream* streams;  // where its transactions enter
+  uint32_t stream_count;
+  bool has_trigger;
+  bool is_counted;  // in the run's statistics, and subject to its overflow policy
+  dfrt_junction* junction;
+  uint32_t participants;  // stages and edges that must each end every transaction
+
+  dfrt_list waiting;  // for admission
+  dfrt_list open;     // admitted, and not yet ended by every participant
+  dfrt_txn* entering;  // partly sent
+  uint64_t last_trans_id;
+
+  bool wants_carrier;
+  uint32_t window_levels;  // how many windows its longest path has
+  uint32_t closing_level;
+  bool is_flushing;
+  bool has_flushed;
+  bool is_exhausted;  // its origin has no more
+  bool has_ended;
+};
+
+typedef enum dfrt_phase { DFRT_WAITING, DFRT_RUNNING, DFRT_DONE } dfrt_phase;
+
+// What one call takes and gives. It is the ABI's handle for the call.
+struct dflow_call {
+  dfrt_link link;
+  dfrt_stage* stage;
+  dfrt_phase phase;
+  dflow_node* node;  // the replica that must run it, or that does; else NULL
+  dfrt_txn* txn;
+  dflow_msg* lead;  // what its outputs inherit from; borrowed from the arguments, or its own
+  dflow_msg* own_lead;
+  uint32_t argument_count;
+  uint32_t label;
+  bool is_for_item;
+  bool is_last;  // of its transaction
+  bool has_failed;
+  dflow_flush flush;
+
+  int64_t linger_until;    // for others to share its batch
+  bool is_alone;           // its batch failed
+  dfrt_task* next_member;  // of a batch; the batch's own task heads the chain
+  uint32_t member_count;
+
+  // Written by the running call, without the lock.
+  dfrt_list* staged;
+  int32_t status;  // stands in for a success
+  bool has_raised;
+  bool is_exception_unread;
+  int32_t exception_code;
+  uint64_t exception_context_id;
+
+  dfrt_list* ready;        // outputs, to be sent when the tasks before it are done
+  dflow_msg* arguments[];  // one reference each, or NULL
+};
+
+struct dfrt_stage {
+  dfrt_run* run;
+  const dfrt_call_desc* desc;
+  dfrt_stage_kind kind;
+  dflow_node* nodes;
+  dfrt_processor* processors;  // one for each of those
+  uint32_t replica_count;
+  uint32_t last_replica;  // to be called
+  dfrt_stage* next_watched;
+
+  dfrt_input* inputs;
+  uint32_t input_count;  // a plain call without inputs reads the run's trigger
+  dfrt_stream* outputs;
+  size_t held_count;  // over all its outputs
+  dfrt_junction* junction;
+  dfrt_order own_order;  // of a source, a queue proc or a junction
+  uint32_t window_level;
+
+  // The transaction that it is reading.
+  dfrt_txn* txn;
+  bool has_seen_items;
+  bool has_failed;
+  bool has_given_up;
+  dfrt_list gathered;
+
+  dfrt_list tasks;  // in order
+  dfrt_list free_tasks;
+  size_t max_tasks;
+  size_t waiting_tasks;
+  const dfrt_txn* failed_txn;  // whose further outputs are discarded
+  dfrt_list exceptions;        // tasks that deliver one
+
+  int64_t flush_at;  // of a window
+  bool has_asked_for_carrier;
+};
+
+typedef enum dfrt_block { DFRT_NOT_BLOCKED, DFRT_FOR_INPUT, DFRT_FOR_ROOM, DFRT_FOR_NODE } dfrt_block;
+
+struct dfrt_processor {
+  dfrt_stage* stage;
+  dflow_node* node;
+  dfrt_processor* next_of_node;
+  const dflow_proc* proc;
+  dfrt_worker* own_worker;  // if only that one may run it
+  dfrt_state state;
+  dfrt_task* task;  // that is running, has yielded, or is pending
+  bool has_yielded;
+  int64_t retry_at;  // DFRT_NEVER unless it waits to be called again
+  int64_t backoff;
+  uint64_t sequence_at_step;
+  dfrt_block block;  // of a queue proc, inside its call
+  uint32_t blocked_input;
+};
+
+// Why a node's code failed. Written by the thread that runs that code, without the lock.
+typedef struct dfrt_fault {
+  dflow_code code;
+  char* message;
+  dfrt_buffer* cause;
+} dfrt_fault;
+
+struct dfrt_worker {
+  dfrt_link link;  // while idle
+  dfrt_worker* next_of_run;
+  dfrt_run* run;
+  pthread_t thread;
+  dfrt_signal signal;
+  dflow_node* own_node;  // if it serves only that one
+  dflow_node* calling;
+  bool is_idle;
+  bool is_brisk;  // it will look at the ready list within microseconds
+  bool is_in_python;
+  bool has_been_in_python;
+  uint64_t calls;
+  uint64_t calls_at_tick;
+};
+
+struct dflow_node {
+  dfrt_link link;  // while in the ready list
+  dfrt_run* run;
+  uint32_t index;  // of its description
+  const dfrt_node_desc* desc;
+  dflow_params params;
+  dfrt_processor* processors;
+
+  dfrt_job job;
+  dfrt_library* library;
+  const dflow_factory* factory;
+  void* self;
+  bool is_created;
+  int64_t retry_at;  // DFRT_NEVER unless its Init waits to be called again
+  int64_t backoff;
+
+  dfrt_worker* own_worker;  // the first, which attaches it
+  uint32_t own_worker_count;
+  dfrt_worker* worker;  // that has it now
+  bool is_scheduled;
+  bool is_loading;    // the loader has a job for it, to bring it up or down
+  bool is_on_loader;  // and is in that job
+  bool is_retired;
+  bool is_suspended;
+  uint32_t slow_credit;
+  dfrt_fault fault;
+
+  uint64_t calls;
+  uint64_t errors;
+  uint64_t dropped;
+  uint64_t steps;
+  uint64_t timed_steps;
+  int64_t timed_ns;
+};
+
+// Of two, the greater stands.
+typedef enum dfrt_outcome { DFRT_FINISHED, DFRT_DROPPED, DFRT_FAILED } dfrt_outcome;
+
+struct dfrt_txn {
+  dfrt_link link;
+  dfrt_list* list;  // that it is in; NULL once it has left the run
+  dfrt_run* run;
+  dfrt_order* order;
+  uint64_t sequence;  // 0 until it is admitted
+  dfrt_delivery delivery;
+  uint32_t open_count;  // participants that have yet to end it
+  uint32_t holds;       // of junctions, queue procs, and transactions of other orders that were made from it
+  dfrt_outcome outcome;
+  bool has_trans_id;
+  bool is_counted;
+  bool is_accepted;
+  bool is_patient;
+  bool is_carrier;  // it has no data, and is sent for windows to go out in
+  bool is_closing;
+  bool is_raised;
+  bool is_cancelled;
+  bool is_excused;
+  bool has_ticket;
+  bool is_answered;
+  bool is_announced;  // its event is queued
+  dflow_code code;
+  dflow_meta meta;
+  dfrt_buffer* extras;
+  dfrt_list messages;  // until it is admitted, each with its stream in `output`; then its results
+  dfrt_failure* failure;
+  int64_t deadline;
+  dfrt_signal signal;
+  dfrt_txn** parents;  // that it holds; allocated
+  uint32_t parent_count;
+  dfrt_event event;
+};
+
+typedef enum dfrt_feeding { DFRT_NOT_FED, DFRT_FED_WHOLE, DFRT_FED_ALONE } dfrt_feeding;
+
+struct dfrt_run {
+  dfrt_lock lock;
+  const dfrt_graph_desc* graph;
+  dfrt_pool* pool;
+  dflow_node* nodes;
+  uint32_t node_count;
+  dflow_node** first_replicas;  // by description
+  dfrt_stage* stages;
+  dfrt_stream* streams;
+  dfrt_stream trigger;  // one None for each transaction
+  dfrt_edge* outputs;
+  dfrt_order* input_orders;  // only the first, unless they are fed alone
+  dfrt_order* orders;
+  dfrt_stage* watched;  // stages whose readiness depends on others'
+  dfrt_feeding feeding;
+  bool is_answering;
+  uint64_t capacity;
+
+  dfrt_signal life_signal;  // for the start, the end and the join
+  uint32_t starting_nodes;
+  uint32_t live_nodes;
+  uint32_t live_threads;
+  bool has_started;
+  bool is_input_closed;
+  bool is_stopping;
+  bool has_ended;           // every order has, and every transaction has finished
+  bool has_nothing_wanted;  // or only cancelled ones are left
+  bool is_over;             // joined or abandoned
+  dfrt_failure* failure;
+  dfrt_failure* spare_failure;  // made while there was memory, to say that there is none
+
+  dfrt_list held_txns;  // past their own order
+  dfrt_list free_txns;
+  size_t live_txns;
+  size_t cancelled_txns;
+  size_t open_exceptions;
+  uint64_t last_sequence;
+
+  dfrt_signal pull_signal;
+  dfrt_list unread_failures;
+  uint64_t unread_bytes;
+  size_t puller_count;
+  size_t waiters_behind;  // callers that unread samples must not hold up
+
+  dfrt_list ready;  // nodes
+  dfrt_list idle_workers;
+  dfrt_worker* workers;
+  uint32_t brisk_count;
+  uint32_t brisk_in_call_count;  // those that could turn out to block
+
+  pthread_t control_thread;
+  bool has_control_thread;
+  dfrt_signal control_signal;
+  int64_t next_timer;
+  // When timers last fired. Deadlines pass by this clock, so that nothing becomes ready without being scheduled.
+  int64_t clock;
+  bool is_ticking;
+
+  dfrt_signal event_signal;
+  dfrt_list events;
+  size_t unread_logs;
+  uint64_t suppressed_logs;
+
+  dfrt_run_stats stats;
+};
+
+#endif  // DFRT_PARTS_H_

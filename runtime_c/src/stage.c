@@ -1,0 +1,155 @@
+// A stage cuts tasks from its queues in order, lets its replicas run them in any order, and sends their outputs in
+// order again. That one list is behind replicas, batches and generators alike.
+#include "internal.h"
+
+bool dfrt_stage_can_prepare(const dfrt_stage* stage) {
+  return stage->tasks.count < stage->max_tasks && dfrt_aligner_is_ready(stage);
+}
+
+// A window is also called to flush: by a flag, even if the message that had it was skipped, and in a carrier.
+static bool prepare_flush(dfrt_stage* stage, dfrt_task* task, bool has_call) {
+  const dfrt_txn* txn = task->txn;
+  const uint32_t own_flags = has_call ? task->lead->meta.flags & ~txn->meta.flags : 0;
+  if (own_flags != 0 || (task->is_last && txn->meta.flags != 0)) task->flush = DFLOW_FLUSH_STREAM;
+  if (txn->is_carrier) stage->has_asked_for_carrier = false;
+  if (has_call) return true;
+
+  if (txn->is_closing && txn->order->closing_level == stage->window_level) {
+    task->flush = DFLOW_FLUSH_ANY;
+  } else if (txn->is_carrier && stage->flush_at <= stage->run->clock) {
+    task->flush = DFLOW_FLUSH_DUE;
+    stage->flush_at = DFRT_NEVER;
+  }
+  if (task->flush == DFLOW_FLUSH_NONE || task->has_failed) return false;
+  dfrt_task_release_arguments(task);
+  task->argument_count = 0;
+  return dfrt_task_set_own_lead(task, &txn->meta, txn->extras);
+}
+
+void dfrt_stage_prepare(dfrt_stage* stage) {
+  dfrt_run* run = stage->run;
+  dfrt_task* task = dfrt_task_create(stage);
+  if (task == NULL) return;
+  dfrt_list_append(&stage->tasks, task);
+  task->argument_count = stage->desc->input_count;
+  bool has_call = dfrt_aligner_prepare(stage, task);
+  if (stage->kind == DFRT_WINDOW && !run->is_stopping) has_call = prepare_flush(stage, task, has_call);
+  if (task->is_last) dfrt_aligner_reset(stage);
+  if (run->is_stopping) return;
+
+  // A join that is starved now takes more of its oldest transaction than its queues hold.
+  for (uint32_t index = 0; stage->input_count > 1 && index < stage->input_count; index++) {
+    if (stage->inputs[index].edge.held.count > 0) dfrt_edge_republish(run, &stage->inputs[index].edge);
+  }
+  if (!has_call) {
+    dfrt_task_finish(task);
+    return;
+  }
+  task->phase = DFRT_WAITING;
+  stage->waiting_tasks++;
+  const dfrt_node_desc* desc = stage->nodes->desc;
+  if (desc->batch_size > 0 && desc->batch_timeout != 0) {
+    task->linger_until = dfrt_deadline_in(desc->batch_timeout);
+    dfrt_arm_timer(run, task->linger_until);
+  }
+  if (stage->replica_count > 1 && (task->node = dfrt_choose_replica(stage, task)) != NULL) dfrt_schedule(task->node);
+}
+
+dfrt_task* dfrt_stage_next_task(const dfrt_stage* stage, const dflow_node* node) {
+  if (stage->waiting_tasks == 0) return NULL;
+  DFRT_EACH(dfrt_task, task, &stage->tasks) {
+    if (task->phase == DFRT_WAITING && (task->node == NULL || task->node == node)) return task;
+  }
+  return NULL;
+}
+
+bool dfrt_stage_is_idle(const dfrt_stage* stage) {
+  const uint32_t batch_size = stage->nodes->desc->batch_size;
+  if (stage->held_count > 0 || stage->waiting_tasks >= (batch_size > 0 ? batch_size : 1)) return false;
+  for (uint32_t replica = 0; replica < stage->replica_count; replica++) {
+    if (stage->processors[replica].task == NULL) return true;
+  }
+  return false;
+}
+
+// An item's one output keeps its label, so that it still meets its siblings in a join. Others are counted.
+static void label(const dfrt_task* task, dfrt_stream* stream, dfrt_list* ready) {
+  const bool are_new_items = task->stage->desc->is_generator || ready->count > 1;
+  stream->is_relabelled |= are_new_items;
+  const bool follows_input = !stream->is_relabelled || (!task->stage->desc->is_generator && stream->next_label < task->label);
+  if (follows_input) stream->next_label = task->label;
+  DFRT_EACH(dflow_msg, msg, ready) {
+    if (!(msg->marks & DFRT_MARK_PLACED)) msg->meta.data_label = stream->next_label++;
+    msg->marks = are_new_items || task->is_for_item || (msg->marks & DFRT_MARK_PLACED) ? DFRT_MARK_ITEM : 0;
+  }
+}
+
+static void publish_output(dfrt_task* task, dfrt_stream* stream, dfrt_list* ready) {
+  dfrt_stage* stage = task->stage;
+  dfrt_run* run = stage->run;
+  const bool is_end = task->phase == DFRT_DONE && task->is_last;
+  const bool has_failed = task->has_failed || stage->failed_txn == task->txn;
+  if (stage->failed_txn == task->txn) dfrt_msg_release_all(ready);
+  if (ready->count > 0 && task->flush == DFLOW_FLUSH_ANY) task->txn->order->has_flushed = true;
+  if (ready->count > 0) label(task, stream, ready);
+
+  const dfrt_balance balance = stage->nodes->desc->balance;
+  if (balance == DFRT_BALANCE_SCATTER || balance == DFRT_BALANCE_GATHER) {
+    // Positions come in any order, and an edge's labels must rise.
+    while (ready->count > 0) dfrt_list_append(&stream->unsorted, dfrt_list_pop(ready));
+    if (!is_end) return;
+    dfrt_sort_by_label(ready = &stream->unsorted);
+  }
+
+  const bool has_none = ready->count == 0;
+  if (!has_none && is_end && !has_failed) ((dflow_msg*)ready->tail)->marks |= DFRT_MARK_END;
+  while (ready->count > 0) dfrt_stream_send(run, stream, dfrt_list_pop(ready), task->txn);
+  if (is_end) {
+    if (has_none || has_failed) {
+      dfrt_stream_send_marks(run, stream, DFRT_MARK_END | (has_failed ? DFRT_MARK_FAILED : 0), 0, task->txn);
+    }
+    stream->next_label = 0;
+    stream->is_relabelled = false;
+  } else if (has_none && task->is_for_item && !stage->desc->is_generator && !has_failed &&
+             stream->next_label <= task->label) {
+    // A gap, so that a join below need not wait for the next item to learn that this one is not coming.
+    dfrt_stream_send_marks(run, stream, DFRT_MARK_ITEM, task->label, task->txn);
+  }
+}
+
+void dfrt_stage_publish(dfrt_stage* stage) {
+  dfrt_run* run = stage->run;
+  for (dfrt_task* task; !run->is_stopping && (task = dfrt_list_first(&stage->tasks)) != NULL;) {
+    const bool is_done = task->phase == DFRT_DONE;
+    if (!is_done && !stage->desc->is_generator) return;
+    for (uint32_t index = 0; index < stage->desc->output_count && !run->is_stopping; index++) {
+      publish_output(task, &stage->outputs[index], &task->ready[index]);
+    }
+    if (!is_done || run->is_stopping) return;
+
+    dfrt_txn* ended = task->is_last ? task->txn : NULL;
+    if (task->has_failed || task->is_last) stage->failed_txn = task->is_last ? NULL : task->txn;
+    dfrt_task_free(dfrt_list_pop(&stage->tasks));
+    if (ended != NULL) dfrt_txn_end_once(ended);
+  }
+}
+
+void dfrt_stage_arm_timers(dfrt_stage* stage) {
+  dfrt_run* run = stage->run;
+  const int64_t give_up_at = dfrt_aligner_deadline(stage);
+  if (give_up_at > run->clock) dfrt_arm_timer(run, give_up_at);
+  if (stage->flush_at > run->clock) {
+    dfrt_arm_timer(run, stage->flush_at);
+  } else if (!stage->has_asked_for_carrier) {
+    stage->has_asked_for_carrier = stage->inputs->edge.stream->order->wants_carrier = true;
+  }
+}
+
+void dfrt_stage_clear(dfrt_stage* stage) {
+  dfrt_aligner_reset(stage);
+  while (stage->tasks.count > 0) dfrt_task_free(dfrt_list_pop(&stage->tasks));
+  while (stage->exceptions.count > 0) dfrt_task_free(dfrt_list_pop(&stage->exceptions));
+  for (uint32_t index = 0; index < stage->desc->output_count; index++) {
+    dfrt_msg_release_all(&stage->outputs[index].unsorted);
+  }
+}

@@ -1,0 +1,141 @@
+// A caller's side of a transaction: asking for one, and taking its answer.
+#include <string.h>
+
+#include "internal.h"
+
+static bool pack_extras(dfrt_pool* pool, const dfrt_request* request, dfrt_buffer** buffer) {
+  if (request->user_data_size == 0 && request->attributes_size == 0) return true;
+  *buffer = dfrt_buffer_alloc(pool, sizeof(dfrt_extras) + request->attributes_size);
+  if (*buffer == NULL) return false;
+  dfrt_extras* extras = dfrt_buffer_bytes(*buffer);
+  extras->user_data_size = request->user_data_size;
+  extras->attributes_size = request->attributes_size;
+  if (extras->user_data_size > 0) memcpy(extras->user_data, request->user_data, extras->user_data_size);
+  if (extras->attributes_size > 0) memcpy(extras->attributes, request->attributes, extras->attributes_size);
+  return true;
+}
+
+static dflow_code check_request(dfrt_run* run, const dfrt_request* request, size_t input_count) {
+  const dfrt_feeding feeding = request->is_alone ? DFRT_FED_ALONE : DFRT_FED_WHOLE;
+  if (!run->has_started || run->is_stopping || run->is_input_closed) return DFLOW_E_CLOSED;
+  if (input_count != (request->is_alone ? 1 : run->graph->input_count) || run->input_orders->is_exhausted ||
+      (request->is_alone && request->input >= run->graph->input_count) ||
+      (run->feeding != DFRT_NOT_FED && run->feeding != feeding) ||
+      (request->delivery != DFRT_PULLED && (!run->is_answering || request->is_alone))) {
+    return DFLOW_E_GRAPH_SHAPE;
+  }
+  if (run->feeding == feeding) return DFLOW_OK;
+  run->feeding = feeding;
+  if (request->is_alone) dfrt_wire(run);
+  return run->is_stopping ? DFLOW_E_CLOSED : DFLOW_OK;
+}
+
+static void fill(dfrt_txn* txn, const dfrt_request* request, dfrt_list* inputs, double now) {
+  txn->delivery = request->delivery;
+  txn->is_patient = request->is_patient;
+  txn->has_trans_id = request->meta_fields & DFLOW_META_TRANS_ID;
+  txn->meta.start_time = txn->meta.end_time = now;
+  dfrt_meta_assign(&txn->meta, request->meta_fields, &request->meta);
+  txn->deadline = dfrt_deadline_in(request->timeout);
+  txn->has_ticket = true;
+  txn->event.kind = DFRT_EVENT_ANSWER;
+  txn->event.token = request->token;
+  uint32_t stream = 0;
+  DFRT_EACH(dflow_msg, msg, inputs) {
+    msg->marks = DFRT_MARK_END | (msg->marks & DFRT_MARK_SKIP ? DFRT_MARK_EMPTY : 0);
+    msg->output = stream++;
+  }
+  txn->messages = *inputs;
+  *inputs = (dfrt_list){0};
+}
+
+dflow_code dfrt_submit(dfrt_run* run, const dfrt_request* request, dfrt_list* inputs, dfrt_txn** ticket) {
+  const double now = dfrt_wall_time();
+  dfrt_buffer* extras = NULL;
+  dflow_code code = request->user_data_size > DFLOW_MAX_USER_DATA ? DFLOW_E_OPTION
+                    : pack_extras(run->pool, request, &extras)    ? DFLOW_OK
+                                                                  : DFLOW_E_MEMORY;
+  dfrt_acquire(&run->lock);
+  if (code == DFLOW_OK) code = check_request(run, request, inputs->count);
+  dfrt_txn* txn = code == DFLOW_OK ? dfrt_txn_create(&run->input_orders[request->is_alone ? request->input : 0]) : NULL;
+  if (txn != NULL) {
+    fill(txn, request, inputs, now);
+    txn->extras = extras;
+    if (txn->delivery == DFRT_AWAITED || txn->delivery == DFRT_ANNOUNCED) dfrt_add_waiter_behind(run);
+    if (!run->is_stopping) dfrt_order_offer(txn->order);
+    if (txn->deadline != DFRT_NEVER && txn->deadline <= dfrt_now()) dfrt_txn_give_up(txn, DFLOW_E_TIMEOUT);
+    dfrt_arm_timer(run, txn->deadline);
+    dfrt_advance(run);
+    *ticket = txn;
+  }
+  dfrt_unlock(&run->lock);
+  if (txn != NULL) return DFLOW_OK;
+  dfrt_msg_release_all(inputs);
+  dfrt_buffer_release(extras);
+  return code != DFLOW_OK ? code : DFLOW_E_CLOSED;
+}
+
+static bool has_sample(const dfrt_txn* txn) {
+  return txn->delivery == DFRT_STREAMED && txn->sequence != 0 && txn->messages.count > 0;
+}
+
+static bool has_news(const dfrt_txn* txn) { return txn->is_answered || has_sample(txn); }
+
+static void take_answer(dfrt_txn* txn, dfrt_answer* taken) {
+  *taken = (dfrt_answer){.has_trans_id = txn->has_trans_id, .trans_id = txn->meta.trans_id};
+  if (has_sample(txn)) {
+    dfrt_list_append(&taken->results, dfrt_list_pop(&txn->messages));
+    dfrt_republish_outputs(txn->run);
+    dfrt_advance(txn->run);
+    return;
+  }
+  taken->code = txn->code;
+  // A push is answered while it is still in the run, and what it holds then is no part of the answer.
+  if (txn->list == NULL) {
+    taken->results = txn->messages;
+    taken->failure = txn->failure;
+    txn->messages = (dfrt_list){0};
+    txn->failure = NULL;
+  }
+}
+
+dflow_code dfrt_await_answer(dfrt_txn* txn, double timeout, dfrt_answer* taken) {
+  dfrt_run* run = txn->run;
+  dfrt_acquire(&run->lock);
+  if (!has_news(txn) && timeout != 0) {
+    const int64_t deadline = dfrt_deadline_in(timeout);
+    // Unlike the others, a streamed transaction holds its sender back while nobody is reading it.
+    const bool is_behind = txn->delivery == DFRT_STREAMED;
+    if (is_behind) {
+      dfrt_add_waiter_behind(run);
+      dfrt_advance(run);
+    }
+    while (!has_news(txn) && dfrt_wait(&txn->signal, &run->lock, deadline)) continue;
+    if (is_behind) run->waiters_behind--;
+  }
+  const bool is_ready = has_news(txn);
+  if (is_ready) take_answer(txn, taken);
+  dfrt_unlock(&run->lock);
+  return is_ready ? DFLOW_OK : DFLOW_E_TIMEOUT;
+}
+
+static void cancel(dfrt_txn* txn) {
+  if (txn->is_answered) return;
+  dfrt_txn_give_up(txn, DFLOW_E_DROPPED);
+  dfrt_advance(txn->run);
+}
+
+void dfrt_cancel(dfrt_txn* txn, bool is_excused) {
+  dfrt_acquire(&txn->run->lock);
+  txn->is_excused = is_excused;
+  cancel(txn);
+  dfrt_unlock(&txn->run->lock);
+}
+
+void dfrt_release_ticket(dfrt_txn* txn) {
+  dfrt_run* run = txn->run;
+  dfrt_acquire(&run->lock);
+  cancel(txn);
+  dfrt_txn_drop_ticket(txn);
+  dfrt_unlock(&run->lock);
+}

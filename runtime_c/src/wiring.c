@@ -1,0 +1,157 @@
+// Connects streams to their readers, and finds the order that each belongs to.
+//
+// A stage whose inputs are all of one order is in that order. Sources and queue procs begin their own, and so does a
+// junction, which stands before a stage whose inputs are of several.
+//
+// The first push says whether the inputs are one order or one each, and by then sources may be running. Wiring again is
+// safe: whatever a source feeds comes out the same either way, and nothing else has seen a message.
+#include "internal.h"
+
+typedef struct wiring {
+  dfrt_run* run;
+  dfrt_order** last_order;
+  dfrt_stage** last_watched;
+} wiring;
+
+static uint64_t larger(uint64_t first, uint64_t second) { return first > second ? first : second; }
+
+static void begin_order(wiring* state, dfrt_order* order, dfrt_stream* streams, uint32_t count, bool is_counted) {
+  order->run = state->run;
+  order->streams = streams;
+  order->stream_count = count;
+  order->is_counted = is_counted;
+  order->has_trigger = false;
+  order->participants = order->window_levels = 0;
+  order->next_of_run = NULL;
+  *state->last_order = order;
+  state->last_order = &order->next_of_run;
+  for (dfrt_stream* stream = streams; stream < streams + count; stream++) {
+    stream->edges = NULL;
+    stream->sender = NULL;
+    stream->order = order;
+  }
+}
+
+static void connect(dfrt_stream* stream, dfrt_edge* edge, dfrt_stage* reader, uint64_t capacity, bool leaves_order) {
+  edge->stream = stream;
+  edge->reader = reader;
+  edge->capacity = capacity;
+  edge->leaves_order = leaves_order;
+  edge->next_edge = stream->edges;
+  stream->edges = edge;
+  if (leaves_order || reader == NULL) stream->order->participants++;
+}
+
+static dfrt_stream* stream_of(const dfrt_stage* stage, uint32_t port) {
+  dfrt_run* run = stage->run;
+  return stage->desc->input_count > 0 ? &run->streams[stage->desc->inputs[port].stream] : &run->trigger;
+}
+
+static bool has_several_orders(const dfrt_stage* stage) {
+  for (uint32_t port = 1; port < stage->input_count; port++) {
+    if (stream_of(stage, port)->order != stream_of(stage, 0)->order) return true;
+  }
+  return false;
+}
+
+// Gives the streams that the stage reads in place of its own.
+static dfrt_stream* wire_junction(wiring* state, dfrt_stage* stage) {
+  if (stage->junction == NULL && !(stage->junction = dfrt_need(stage->run, dfrt_junction_create(stage)))) return NULL;
+  dfrt_order* order = &stage->own_order;
+  begin_order(state, order, order->streams, stage->input_count, false);
+  for (uint32_t port = 0; port < stage->input_count; port++) {
+    connect(stream_of(stage, port), dfrt_junction_edge(stage->junction, port), stage, stage->desc->queue_depth, true);
+  }
+  return order->streams;
+}
+
+static uint32_t windows_above(const dfrt_stream* stream) {
+  return stream->sender == NULL ? 0 : stream->sender->window_level + (stream->sender->kind == DFRT_WINDOW);
+}
+
+static void wire_in_order(wiring* state, dfrt_stage* stage) {
+  const dfrt_node_desc* node = stage->nodes->desc;
+  dfrt_stream* crossed = has_several_orders(stage) ? wire_junction(state, stage) : NULL;
+  if (state->run->is_stopping) return;
+
+  dfrt_stream output = {.sender = stage};
+  stage->window_level = 0;
+  for (uint32_t port = 0; port < stage->input_count; port++) {
+    const dfrt_stream* stream = crossed != NULL ? &crossed[port] : stream_of(stage, port);
+    output.order = stream->order;
+    output.depth = larger(output.depth, stream->depth);
+    output.slack = larger(output.slack, stream->slack);
+    stage->window_level = (uint32_t)larger(stage->window_level, windows_above(stream));
+  }
+  for (uint32_t port = 0; port < stage->input_count; port++) {
+    dfrt_stream* stream = crossed != NULL ? &crossed[port] : stream_of(stage, port);
+    // A join must not be what keeps a batch on its other branch from filling.
+    const uint64_t depth = stage->desc->queue_depth + output.slack - stream->slack;
+    const bool caches = node->align_max_cache > 0 && stage->input_count > 1 && crossed == NULL;
+    connect(stream, &stage->inputs[port].edge, stage, caches ? node->align_max_cache : depth, false);
+  }
+  output.order->participants++;
+  if (stage->kind == DFRT_WINDOW) {
+    output.order->window_levels = (uint32_t)larger(output.order->window_levels, stage->window_level + 1);
+  }
+  const uint64_t depth = output.depth + stage->desc->queue_depth + stage->max_tasks;
+  state->run->capacity = larger(state->run->capacity, depth + state->run->graph->output_depth);
+  for (dfrt_stream* stream = stage->outputs; stream < stage->outputs + stage->desc->output_count; stream++) {
+    stream->edges = NULL;
+    stream->sender = stage;
+    stream->order = output.order;
+    stream->depth = depth;
+    stream->slack = output.slack + node->batch_size;
+  }
+}
+
+static void wire_origin(wiring* state, dfrt_stage* stage) {
+  for (uint32_t port = 0; port < stage->desc->input_count; port++) {
+    connect(stream_of(stage, port), &stage->inputs[port].edge, stage, stage->desc->queue_depth, true);
+  }
+  begin_order(state, &stage->own_order, stage->outputs, stage->desc->output_count, stage->kind == DFRT_SOURCE);
+}
+
+// Calls without inputs go with the graph's first input; failing that, with its first source.
+static void wire_inputs(wiring* state) {
+  dfrt_run* run = state->run;
+  const dfrt_graph_desc* graph = run->graph;
+  dfrt_order* first = run->input_orders;
+  if (run->feeding != DFRT_FED_ALONE) begin_order(state, first, run->streams, graph->input_count, true);
+  for (uint32_t input = 0; run->feeding == DFRT_FED_ALONE && input < graph->input_count; input++) {
+    begin_order(state, &run->input_orders[input], &run->streams[input], 1, true);
+  }
+  for (uint32_t index = graph->call_count; index-- > 0;) {
+    if (run->stages[index].kind == DFRT_SOURCE && graph->input_count == 0) first = &run->stages[index].own_order;
+  }
+  if (first != run->input_orders) run->input_orders->is_exhausted = true;
+  run->trigger.edges = NULL;
+  run->trigger.order = first;
+}
+
+void dfrt_wire(dfrt_run* run) {
+  const dfrt_graph_desc* graph = run->graph;
+  wiring state = {run, &run->orders, &run->watched};
+  run->capacity = graph->output_depth;
+  run->is_answering = run->feeding != DFRT_FED_ALONE;
+  wire_inputs(&state);
+  // Sources first, since a call that comes before one in the graph may be in its order.
+  for (dfrt_stage* stage = run->stages; stage < run->stages + graph->call_count; stage++) {
+    if (stage->kind == DFRT_SOURCE) wire_origin(&state, stage);
+  }
+  for (dfrt_stage* stage = run->stages; stage < run->stages + graph->call_count && !run->is_stopping; stage++) {
+    const bool is_origin = stage->kind == DFRT_SOURCE || stage->kind == DFRT_QUEUE;
+    if (stage->kind == DFRT_QUEUE) wire_origin(&state, stage);
+    if (!is_origin) wire_in_order(&state, stage);
+    if (is_origin || stage->kind == DFRT_WINDOW) run->is_answering = false;
+    if (is_origin || stage->nodes->desc->batch_size > 0) {
+      *state.last_watched = stage;
+      state.last_watched = &stage->next_watched;
+    }
+  }
+  for (uint32_t index = 0; index < graph->output_count && !run->is_stopping; index++) {
+    run->outputs[index].output = index;
+    connect(&run->streams[graph->outputs[index]], &run->outputs[index], NULL, graph->output_depth, false);
+  }
+  run->trigger.order->has_trigger = run->trigger.edges != NULL;
+}
