@@ -33,9 +33,14 @@ def _call(step: Step, labels: list[str]) -> str:
 
 
 def _kind(step: Step) -> str:
-    if isinstance(step.udf, ir.CppUdf):
-        kind = f"C++ {step.udf.name}"
+    if isinstance(step.udf, ir.PythonUdf):
+        kind = "class" if step.udf.is_class else "generator" if step.proc.is_generator else "function"
+        words = [f"Python {kind}", "thread"]
     else:
-        kind = "Python class" if step.udf.is_class else "Python function"
-    depth = f", queue_depth {step.node.queue_depth}" if step.node.queue_depth else ""
-    return f"{kind}, thread{depth}"
+        words = [f"C++ {step.udf.name}", "thread"] if isinstance(step.udf, ir.CppUdf) else ["built in"]
+    words += [step.kind] if step.kind in ("source", "queue") else []
+    default = ir.Node("", "")
+    options = {name: getattr(step.node, name) for name in ir.NODE_OPTIONS}
+    return ", ".join(
+        words + [f"{name}={value!r}" for name, value in options.items() if value != getattr(default, name)]
+    )

@@ -9,9 +9,14 @@ from pathlib import Path
 from typing import Literal
 
 from dflowc._spec import Spec
+from dflowc._values import Align, Batch
 
 # The one proc of a function or of a C++ single func.
 CALL = "__call__"
+
+# The names under which the built-in windows register.
+WINDOWS = {"count_batch": "_BuiltIn_CountBatch", "time_batch": "_BuiltIn_TimeBatch"}
+BALANCES = ("stream", "scatter", "gather")
 
 # Those that C++ knows.
 DTYPES = (
@@ -39,6 +44,8 @@ class Port:
     spec: Spec | None = None
     # Annotated `X | None`.
     optional: bool = False
+    # Annotated `list[...]`.
+    is_list: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,10 @@ class Proc:
     parameters: tuple[Port, ...]
     outputs: tuple[Port, ...]
     location: Location | None = field(default=None, compare=False)
+    # Of Python procs. Only its library knows whether a C++ proc takes queues.
+    is_generator: bool = False
+    takes_queues: bool = False
+    is_low_level: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,6 +73,10 @@ class PythonUdf:
     source_name: str
     location: Location | None = field(default=None, compare=False)
 
+    @property
+    def has_own_thread(self) -> bool:
+        return self.is_class or any(proc.is_generator or proc.takes_queues for proc in self.procs)
+
 
 @dataclass(frozen=True)
 class CppUdf:
@@ -75,7 +90,17 @@ class CppUdf:
     location: Location | None = field(default=None, compare=False)
 
 
-Udf = PythonUdf | CppUdf
+@dataclass(frozen=True)
+class BuiltinUdf:
+    """A gather or a merge, which the runtime does itself; or, until a pass has replaced it, a window."""
+
+    id: str
+    name: str
+    procs: tuple[Proc, ...]
+    location: None = None
+
+
+Udf = PythonUdf | CppUdf | BuiltinUdf
 
 
 @dataclass(frozen=True)
@@ -88,6 +113,10 @@ class Dtype:
 AttributeValue = bool | int | float | str | Dtype | tuple["AttributeValue", ...]
 
 
+# The fields of a node that are its options.
+NODE_OPTIONS = ("queue_depth", "catch_exceptions", "replicas", "batch", "align", "balance")
+
+
 @dataclass(frozen=True)
 class Node:
     name: str
@@ -96,6 +125,10 @@ class Node:
     attributes: tuple[tuple[str, AttributeValue], ...] = ()
     queue_depth: int | None = None
     catch_exceptions: bool = False
+    replicas: int = 1
+    batch: Batch | None = None
+    align: Align | None = None
+    balance: str | None = None
     location: Location | None = field(default=None, compare=False)
 
 

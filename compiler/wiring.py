@@ -27,6 +27,26 @@ class Step:
     def label(self) -> str:
         return self.node.name if self.proc.name == ir.CALL else f"{self.node.name}.{self.proc.name}"
 
+    @property
+    def streams(self) -> list[int]:
+        return [argument.stream for argument in self.call.arguments if argument.stream is not None]
+
+    @property
+    def kind(self) -> str:
+        """One of plain, source, queue, window, gather and merge."""
+        if isinstance(self.udf, ir.BuiltinUdf):
+            return self.udf.name
+        is_cpp = isinstance(self.udf, ir.CppUdf)
+        if is_cpp and self.udf.name in ir.WINDOWS.values():
+            return "window"
+        if self.proc.takes_queues:
+            return "queue"
+        return (
+            "source"
+            if not self.streams and (is_cpp or self.proc.is_generator or self.proc.is_low_level)
+            else "plain"
+        )
+
     def parameter(self, argument: ir.Argument) -> ir.Port:
         return self.proc.parameters[argument.parameter] if self.proc.parameters else ir.Port()
 

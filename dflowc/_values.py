@@ -39,7 +39,29 @@ class Sample:
     end_time: float
     flags: Flag
     stream_id: int
+    data_label: int = 0
+    route_label: int = 0
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The option that calls a node on up to `max_size` messages at once, waiting at most `timeout` for more."""
+
+    max_size: int
+    timeout: float = 0.0
+
+
+@dataclass(frozen=True)
+class Align:
+    """The option that lets a join give up on a set of messages that is too old, or beyond `max_cache`.
+
+    Such a set is dropped and counted; or, with `drop=False`, delivered with None for what it lacks.
+    """
+
+    timeout: float | None = None
+    max_cache: int = 1024
+    drop: bool = True
 
 
 # Pickles then name the public module, which stays.
-Skip.__module__ = Flag.__module__ = Sample.__module__ = "dflowc"
+Skip.__module__ = Flag.__module__ = Sample.__module__ = Batch.__module__ = Align.__module__ = "dflowc"

@@ -127,3 +127,22 @@ def run_script(text, **kwargs):
 
 def dflowc(*arguments, **kwargs):
     return execute(sys.executable, "-m", "dflowc", *map(str, arguments), **kwargs)
+
+
+@df.pyflow
+def pair(x, y):
+    return x, y
+
+
+@df.pyflow
+def count_up(n):
+    yield from (type(n)(number) for number in range(n))
+
+
+@df.pyflow
+def emit(iterable):
+    yield from iterable
+
+
+def values(run):
+    return [sample.value for sample in run]

@@ -22,7 +22,7 @@ CONSTANT = """
       api->release(msg);
       return 0;
     }
-    static const dflow_proc proc = {"__call__", Call, nullptr};
+    static const dflow_proc proc = {"__call__", Call, nullptr, false};
     static const dflow_factory factory = {"Constant", DFLOW_SINGLE_FUNC, false, &proc, 1, Create, 0, 0, 0, 0};
     static const dflow_factory* factories[] = {&factory};
     static const dflow_library library = {DFLOW_ABI_VERSION, 1, factories};

@@ -50,6 +50,11 @@ def explain(
             "build.toolchain", f"CMake cannot build with {shlex.join(compiler.command)}", detail=detail
         )
 
+    if "undefined reference to `operator delete" in detail:
+        message = f"{shlex.join(compiler.command)} does not link the C++ library"
+        return DflowError(
+            "build.toolchain", message, hint="set CXX to a C++ compiler, such as g++ and not gcc"
+        )
     first = next((line.strip() for line in lines if _ERROR_LINE.search(line)), "see below")
     command = None
     if isinstance(udf, ir.CppUdf) and source_kind(udf) == "file" and not udf.pkg_config:

@@ -1,5 +1,7 @@
-"""A look at a library before it is loaded: dlopen() dies of SIGBUS on one that is cut short."""
+"""A look at a library before it is loaded."""
 
+import logging
+import re
 import struct
 from pathlib import Path
 
@@ -9,7 +11,17 @@ from dflowc._errors import DflowError, from_os_error
 _HEADER = struct.Struct("<4s36xQ10xHH")
 
 
+_SECTION = struct.Struct("<4xI16xQQI")
+_SYMBOL = struct.Struct("<IB19x")
+_DYNAMIC_SYMBOLS, _GNU_UNIQUE = 11, 10
+_STANDARD_LIBRARY = re.compile(rb"_Z(GV)?Z*N?K?(St|9__gnu_cxx|5dflow)")
+
+# The library that each process-wide symbol was first seen in.
+_owners: dict[bytes, tuple[Path, int]] = {}
+
+
 def check_library(path: Path, udf: str) -> None:
+    """dlopen() dies of SIGBUS on a library that is cut short."""
     try:
         with path.open("rb") as file:
             header = file.read(_HEADER.size).ljust(_HEADER.size, b"\0")
@@ -20,3 +32,29 @@ def check_library(path: Path, udf: str) -> None:
     if magic != b"\x7fELF" or size < max(_HEADER.size, table_offset + entry_size * entry_count):
         problem = "is cut short" if magic == b"\x7fELF" else "is not a shared library"
         raise DflowError("build.load", f"{path} {problem}", node=udf, hint="build it again, or copy it again")
+
+
+def _unique_symbols(data: bytes) -> set[bytes]:
+    _, table_offset, entry_size, entry_count = _HEADER.unpack_from(data)
+    sections = [_SECTION.unpack_from(data, table_offset + index * entry_size) for index in range(entry_count)]
+    names = set()
+    for kind, offset, size, link in sections:
+        for name, info in (
+            _SYMBOL.iter_unpack(data[offset : offset + size]) if kind == _DYNAMIC_SYMBOLS else ()
+        ):
+            if info >> 4 == _GNU_UNIQUE:
+                start = sections[link][1] + name
+                names.add(data[start : data.index(0, start)])
+    return {name for name in names if not _STANDARD_LIBRARY.match(name)}
+
+
+def warn_of_shared_statics(path: Path) -> None:
+    """GCC makes a visible static of an inline function or template one for the whole process, even with RTLD_LOCAL."""
+    identity = (path, path.stat().st_mtime_ns)
+    for name in sorted(_unique_symbols(path.read_bytes())):
+        if (owner := _owners.setdefault(name, identity)) != identity:
+            logging.getLogger("dflowc").warning(
+                "%s will use the static %s of %s, which was loaded before it: build it with -fvisibility=hidden",
+                *(path, name.decode(errors="replace"), owner[0]),
+            )
+            return

@@ -10,7 +10,7 @@ from pathlib import Path
 from dflowc._errors import from_os_error
 from dflowc.compiler import ir
 from dflowc.compiler.build import cache, cmake, diagnostics
-from dflowc.compiler.build.elf import check_library
+from dflowc.compiler.build.elf import check_library, warn_of_shared_statics
 from dflowc.compiler.build.toolchain import Compiler, find_compiler
 from dflowc.compiler.emit import project as projects
 
@@ -47,8 +47,11 @@ def build_libraries(udfs: Iterable[ir.Udf], progress: Progress = no_progress) ->
     missing: dict[str, list[ir.Udf]] = {}
     compiler = functools.cache(find_compiler)
     for udf in udfs:
+        if isinstance(udf, ir.BuiltinUdf):
+            continue
         if isinstance(udf, ir.CppUdf) and projects.is_prebuilt(udf):
             check_library(udf.source, udf.id)
+            warn_of_shared_statics(udf.source)
             libraries[udf.id] = udf.source
         elif library := cache.look_up(key := _key(udf, compiler())):
             libraries[udf.id] = library

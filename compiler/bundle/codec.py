@@ -1,5 +1,6 @@
 """The IR as the JSON of a bundle, and back. See docs/bundle.md for the format."""
 
+import dataclasses
 import json
 import math
 import re
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 
 from dflowc import _spec
 from dflowc._errors import DflowError, from_os_error
+from dflowc._values import Align, Batch
 from dflowc.compiler import ir
 
 FORMAT_VERSION = 1
@@ -55,6 +57,10 @@ def _optional(value: Any, kind: type[_T]) -> _T | None:
     return None if value is None else expect(value, kind)
 
 
+def _flag(content: Json, name: str) -> bool:
+    return expect(content.get(name, False), bool)
+
+
 def _without_defaults(**fields: Any) -> Json:
     return {name: value for name, value in fields.items() if value is not None and value is not False}
 
@@ -68,7 +74,7 @@ def folder_from_json(entry: Json) -> str:
 
 def _port_to_json(port: ir.Port) -> Json:
     spec = port.spec and {"dtype": _spec.dtype_name(port.spec), "shape": _spec.sizes(port.spec)}
-    return _without_defaults(name=port.name or None, spec=spec, optional=port.optional)
+    return _without_defaults(name=port.name or None, spec=spec, optional=port.optional, list=port.is_list)
 
 
 def _port_from_json(port: Json) -> ir.Port:
@@ -76,7 +82,7 @@ def _port_from_json(port: Json) -> ir.Port:
     if spec is not None:
         shape = _optional(spec["shape"], list)
         spec = _spec.from_parts(_optional(spec["dtype"], str), None if shape is None else tuple(shape))
-    return ir.Port(expect(port.get("name", ""), str), spec, expect(port.get("optional", False), bool))
+    return ir.Port(expect(port.get("name", ""), str), spec, _flag(port, "optional"), _flag(port, "list"))
 
 
 def udf_to_json(udf: ir.Udf) -> Json:
@@ -85,11 +91,16 @@ def udf_to_json(udf: ir.Udf) -> Json:
             "name": proc.name,
             "parameters": [_port_to_json(port) for port in proc.parameters],
             "outputs": [_port_to_json(port) for port in proc.outputs],
+            **_without_defaults(
+                generator=proc.is_generator, queues=proc.takes_queues, low_level=proc.is_low_level
+            ),
         }
         for proc in udf.procs
     ]
     if isinstance(udf, ir.CppUdf):
         return {"name": udf.name, "kind": "cpp", "source": udf.source.name, "procs": procs}
+    if isinstance(udf, ir.BuiltinUdf):
+        return {"name": udf.name, "kind": "builtin", "procs": procs}
     kind = "python_class" if udf.is_class else "python_function"
     return {"name": udf.name, "kind": kind, "source": udf.source_name, "procs": procs}
 
@@ -101,11 +112,15 @@ def udf_from_json(udf_id: str, config: Json, library: Path) -> ir.Udf:
             expect(proc["name"], str),
             tuple(map(_port_from_json, proc["parameters"])),
             tuple(map(_port_from_json, proc["outputs"])),
+            None,
+            *(_flag(proc, name) for name in ("generator", "queues", "low_level")),
         )
         for proc in config["procs"]
     )
     if config["kind"] == "cpp":
         return ir.CppUdf(udf_id, name, procs, library)
+    if config["kind"] == "builtin" and name in ("gather", "merge"):
+        return ir.BuiltinUdf(udf_id, name, procs)
     is_class = {"python_class": True, "python_function": False}[config["kind"]]
     return ir.PythonUdf(udf_id, name, is_class, procs, expect(config["source"], str))
 
@@ -144,6 +159,10 @@ def _node_to_json(node: ir.Node) -> Json:
         attributes=attributes or None,
         queue_depth=node.queue_depth,
         catch_exceptions=node.catch_exceptions,
+        replicas=node.replicas if node.replicas > 1 else None,
+        batch=node.batch and dataclasses.asdict(node.batch),
+        align=node.align and dataclasses.asdict(node.align),
+        balance=node.balance,
     )
 
 
@@ -154,7 +173,11 @@ def _node_from_json(node: Json) -> ir.Node:
         expect(node["udf"], str),
         tuple((name, _attribute_from_json(value)) for name, value in attributes.items()),
         _optional(node.get("queue_depth"), int),
-        expect(node.get("catch_exceptions", False), bool),
+        _flag(node, "catch_exceptions"),
+        expect(node.get("replicas", 1), int),
+        Batch(**node["batch"]) if "batch" in node else None,
+        Align(**node["align"]) if "align" in node else None,
+        _optional(node.get("balance"), str),
     )
 
 

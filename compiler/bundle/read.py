@@ -51,6 +51,8 @@ def read_module(directory: Path) -> tuple[ir.Module, dict[str, Path]]:
             libraries[udf_id] = library_path(directory / layout.BUILD, folder)
             with _decoding(directory / folder / layout.CONFIG) as config:
                 udfs.append(codec.udf_from_json(udf_id, config, libraries[udf_id]))
+            if isinstance(udfs[-1], ir.BuiltinUdf):
+                del libraries[udf_id]
         graphs = tuple(map(codec.graph_from_json, index["graphs"]))
         module = ir.Module(codec.expect(index["name"], str), tuple(udfs), graphs, index["main"])
         if module.main not in (None, *(graph.name for graph in graphs)):

@@ -22,6 +22,7 @@ def built_files(module: ir.Module, libraries: Mapping[str, Path], objects: bytes
     files = {
         PurePosixPath(library_path(Path(layout.BUILD), folder)): read(libraries[udf_id])
         for udf_id, folder in layout.folders_of(module).items()
+        if udf_id in libraries
     }
     if objects is not None:
         files[PurePosixPath(layout.OBJECTS)] = objects

@@ -49,6 +49,8 @@ def project_of(udf: ir.Udf, folder: str) -> Project:
     main = PurePosixPath(f"{folder}.cpp")
     if isinstance(udf, ir.PythonUdf):
         return Project(folder, {main: wrapper_source(udf), CMAKE_LISTS: _cmake_lists(folder, ".", ())})
+    if isinstance(udf, ir.BuiltinUdf):
+        return Project(folder, {CMAKE_LISTS: render("builtin.cmake")})
     generated: Files = {}
     match source_kind(udf):
         case "library":

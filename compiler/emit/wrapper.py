@@ -38,6 +38,7 @@ class _Proc:
     namespace: str
     signature: str
     size_name_count: int
+    takes_queues: bool
     parameters: tuple[_Port, ...]
     outputs: tuple[_Port, ...]
 
@@ -64,7 +65,7 @@ def _signature(udf: ir.PythonUdf, proc: ir.Proc) -> str:
         f"{port.name}: {port.spec}" if port.spec else port.name for port in proc.parameters
     )
     outputs = ", ".join(str(port.spec or "any") for port in proc.outputs)
-    return f"{name}({parameters}) -> ({outputs})"
+    return f"{name}({parameters}) {'yields' if proc.is_generator else '->'} ({outputs})"
 
 
 def _proc(udf: ir.PythonUdf, index: int, proc: ir.Proc) -> _Proc:
@@ -72,7 +73,13 @@ def _proc(udf: ir.PythonUdf, index: int, proc: ir.Proc) -> _Proc:
     parameters = tuple(_port(port, f"kInput{at}", names) for at, port in enumerate(proc.parameters))
     outputs = tuple(_port(port, f"kOutput{at}", names) for at, port in enumerate(proc.outputs))
     return _Proc(
-        proc.name, f"df_{index}_{slug(proc.name)}", _signature(udf, proc), len(names), parameters, outputs
+        proc.name,
+        f"df_{index}_{slug(proc.name)}",
+        _signature(udf, proc),
+        len(names),
+        proc.takes_queues,
+        parameters,
+        outputs,
     )
 
 

@@ -17,11 +17,18 @@ def check_specs(wiring: Wiring) -> list[DflowError]:
             given = None if argument.stream is None else known[argument.stream]
             if argument.stream is None or port.spec is None or given is None:
                 continue
-            if not _may_meet(port.spec, given, named_sizes):
+            if not _may_meet(_of_member(step, port.spec), given, named_sizes):
                 errors.append(_mismatch(step, port, wiring.sources[argument.stream], given, named_sizes))
         for stream in step.outputs:
-            known[stream] = _substitute(known[stream], named_sizes)
+            spec = _substitute(known[stream], named_sizes)
+            known[stream] = spec and _of_member(step, spec)
     return errors
+
+
+def _of_member(step: Step, spec: Spec) -> Spec:
+    """A batched node's specs describe the batch."""
+    sizes = _spec.sizes(spec)
+    return _spec.from_parts(_spec.dtype_name(spec), sizes[1:]) if step.node.batch and sizes else spec
 
 
 def _dtypes_differ(wanted: Spec, given: Spec) -> bool:

@@ -1,13 +1,14 @@
 """A plan as the C structs that the runtime reads."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dflowc._binding.native import ffi, lib
-from dflowc._binding.plan import CallPlan, NodePlan, Plan
+from dflowc._binding.plan import CallPlan, NodePlan, Plan, Settings
 from dflowc._binding.sites import NodeSite, make_call_site
 from dflowc._errors import from_os_error
 
@@ -32,13 +33,15 @@ def _loadable_name(library: Path) -> bytes:
 class Description:
     """`graph` is the struct. It is valid for as long as this object lives."""
 
-    def __init__(self, plan: Plan, queue_depth: int, memory_limit: int) -> None:
+    def __init__(self, plan: Plan, settings: Settings) -> None:
         self._memory: list[Any] = []
         self._hosts: list[object] = []
-        self._node_names = [node.name for node in plan.nodes]
-        self._node_sites = [NodeSite(node.python) if node.python else None for node in plan.nodes]
-        nodes = [self._node(node, site) for node, site in zip(plan.nodes, self._node_sites, strict=True)]
-        calls = [self._call(call, queue_depth) for call in plan.calls]
+        sites = [
+            [NodeSite(node.python) for _ in range(node.replicas)] if node.python else []
+            for node in plan.nodes
+        ]
+        nodes = list(map(self._node, plan.nodes, sites))
+        calls = [self._call(call, plan.nodes[call.node], sites[call.node], settings) for call in plan.calls]
         self.graph = self._new(
             "dfrt_graph_desc*",
             {
@@ -49,15 +52,15 @@ class Description:
                 "call_count": len(calls),
                 "outputs": self._new("uint32_t[]", plan.outputs),
                 "output_count": len(plan.outputs),
-                "output_depth": queue_depth,
-                "memory_limit": memory_limit,
+                "output_depth": settings.queue_depth,
+                "memory_limit": settings.memory_limit,
+                "overflow": getattr(lib, f"DFRT_{settings.overflow.upper()}"),
             },
         )
 
     def forget_udfs(self) -> None:
         """When no node will run again. They may refer to the run, in a cycle that Python cannot see."""
         self._hosts.clear()
-        self._node_sites.clear()
 
     def _new(self, c_type: str, value: Any) -> Any:
         self._memory.append(ffi.new(c_type, value))
@@ -66,36 +69,50 @@ class Description:
     def _text(self, text: str) -> Any:
         return self._new("char[]", text.encode(errors="surrogateescape"))
 
-    def _host(self, host: object | None) -> Any:
-        self._hosts.append(host)
-        return ffi.NULL if host is None else ffi.cast("void*", id(host))
+    def _addresses(self, hosts: Sequence[object]) -> Any:
+        self._hosts += hosts
+        return self._new("void*[]", [ffi.cast("void*", id(host)) for host in hosts]) if hosts else ffi.NULL
 
-    def _node(self, node: NodePlan, site: NodeSite | None) -> dict[str, Any]:
+    def _node(self, node: NodePlan, sites: list[NodeSite]) -> dict[str, Any]:
         attrs = [(self._text(name), self._attribute(value)) for name, value in node.attributes.items()]
-        return {
+        fields = {
             "name": self._text(node.name),
-            "library": self._new("char[]", _loadable_name(node.library)),
+            "library": self._new("char[]", _loadable_name(node.library)) if node.library else ffi.NULL,
             "factory": self._text(node.factory),
             "attrs": self._new("dfrt_attr[]", attrs),
             "attr_count": len(attrs),
             "catches_exceptions": node.catch_exceptions,
-            "host": self._host(site),
+            "is_stateless": node.python is not None and not isinstance(node.python.target, type),
+            "replicas": node.replicas,
+            "balance": getattr(lib, f"DFRT_BALANCE_{(node.balance or 'none').upper()}"),
+            "hosts": self._addresses(sites),
         }
+        if batch := node.batch:
+            fields.update(batch_size=batch.max_size, batch_timeout=batch.timeout)
+        if align := node.align:
+            timeout = -1 if align.timeout is None else align.timeout
+            fields.update(align_max_cache=align.max_cache, align_timeout=timeout, align_drops=align.drop)
+        return fields
 
-    def _call(self, call: CallPlan, queue_depth: int) -> dict[str, Any]:
-        site = None
-        if node_site := self._node_sites[call.node]:
-            site = make_call_site(self._node_names[call.node], call)
-            node_site.add_call(call.proc, site)
-        inputs = [(each.stream, each.optional) for each in call.arguments if each.stream is not None]
+    def _call(
+        self, call: CallPlan, node: NodePlan, node_sites: list[NodeSite], settings: Settings
+    ) -> dict[str, Any]:
+        sites = [make_call_site(node, call) for _ in node_sites]
+        for node_site, site in zip(node_sites, sites, strict=True):
+            node_site.add_call(call, site)
+        inputs = [
+            (each.stream, each.optional, each.is_list) for each in call.arguments if each.stream is not None
+        ]
         return {
             "node": call.node,
             "proc": self._text(call.proc),
             "inputs": self._new("dfrt_input_desc[]", inputs),
             "input_count": len(inputs),
             "output_count": call.output_count,
-            "queue_depth": call.queue_depth or queue_depth,
-            "host": self._host(site),
+            "queue_depth": call.queue_depth or settings.queue_depth,
+            "kind": getattr(lib, f"DFRT_{call.kind.upper()}"),
+            "is_generator": call.is_generator,
+            "hosts": self._addresses(sites),
         }
 
     def _attribute(self, value: Any) -> dict[str, Any]:

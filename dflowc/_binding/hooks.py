@@ -9,7 +9,8 @@ import numpy as np
 from dflowc._errors import DflowError
 from dflowc._spec import MAX_RANK, dtype_matches, layout_of
 
-__all__ = ["array_layout", "copy_shaped", "dtype_matches", "memory_error", "pack_shaped", "rank_error"]
+# The bridge calls it here too.
+__all__ = ["dtype_matches"]
 
 
 def array_layout(shape: Any, dtype: Any) -> tuple[np.dtype[Any], tuple[int, ...], int]:
@@ -57,3 +58,14 @@ def memory_error(size: int, used: int, limit: int) -> DflowError:
         "resource.memory",
         f"no room for {size:,} bytes: {cause if size + used > limit else 'the system refused them'}",
     )
+
+
+def close_generator(generator: Any) -> None:
+    # A decorator may have put a plain iterator in its place.
+    if hasattr(generator, "close"):
+        generator.close()
+
+
+def outside_call_error() -> DflowError:
+    hint = "use a context or a queue only on the thread that called the proc, and before it returns"
+    return DflowError("misconfig.graph_shape", "this thread is not in a call of a UDF", hint=hint)

@@ -6,28 +6,42 @@ from typing import Any
 
 from dflowc._binding.description import Description
 from dflowc._binding.native import ffi, lib
-from dflowc._binding.plan import Plan
+from dflowc._binding.plan import Plan, Settings
 from dflowc._errors import DflowError
 
-# Runs with a thread that would not end. What it uses can never be freed.
-_abandoned: list["Machine"] = []
+# Whose threads may be running, and so reading their descriptions. One that was abandoned stays here for good.
+_unjoined: set["Machine"] = set()
 
 
 class Machine:
-    def __init__(self, plan: Plan, queue_depth: int, memory_limit: int) -> None:
+    def __init__(self, plan: Plan, settings: Settings) -> None:
         self._is_joined = False
         self.pid = os.getpid()
         self.node_names = tuple(node.name for node in plan.nodes)
-        self._description = Description(plan, queue_depth, memory_limit)
-        created = ffi.new("dfrt_run**")
-        code = lib.dfrt_run_create(self._description.graph, created)
+        self.replicas = tuple(node.replicas for node in plan.nodes)
+        self._description = Description(plan, settings)
+        # The runtime writes it, so that an interrupt cannot come between a run's start and our knowing of it.
+        self._created = ffi.new("dfrt_run**")
+
+    @property
+    def _run(self) -> Any:
+        return self._created[0]
+
+    @property
+    def is_started(self) -> bool:
+        return bool(self._run)
+
+    def start(self) -> int:
+        """Begins to load the nodes, and gives the run's address."""
+        _unjoined.add(self)
+        code = lib.dfrt_run_create(self._description.graph, self._created)
         if code != lib.DFLOW_OK:
-            raise DflowError(
-                ffi.string(lib.dfrt_code_name(code)).decode(), f"the runtime refused {plan.name}"
-            )
-        self._run = created[0]
-        self.address = int(ffi.cast("uintptr_t", self._run))
-        self.capacity: int = lib.dfrt_run_capacity(self._run)
+            _unjoined.discard(self)
+            raise DflowError(ffi.string(lib.dfrt_code_name(code)).decode(), "the runtime refused the graph")
+        return int(ffi.cast("uintptr_t", self._run))
+
+    def capacity(self) -> int:
+        return int(lib.dfrt_run_capacity(self._run))
 
     # The defaults outlive this module's globals at exit.
     def __del__(
@@ -61,10 +75,10 @@ class Machine:
             return False
         self._is_joined = True
         self._description.forget_udfs()
+        _unjoined.discard(self)
         return True
 
     def abandon(self) -> None:
-        _abandoned.append(self)
         lib.dfrt_run_abandon(self._run)
 
     def run_stats(self) -> Any:
@@ -73,6 +87,14 @@ class Machine:
     def node_stats(self) -> dict[str, Any]:
         return {
             name: lib.dfrt_read_node_stats(self._run, index) for index, name in enumerate(self.node_names)
+        }
+
+    def python_threads(self) -> dict[int, str]:
+        """The node whose Python code each thread is in."""
+        return {
+            lib.dfrt_busy_python_thread(self._run, index, replica): name
+            for index, name in enumerate(self.node_names)
+            for replica in range(self.replicas[index])
         }
 
     def unread_samples(self, output: int) -> int:

@@ -6,7 +6,16 @@ Streams are numbered: the graph's inputs first, then the outputs of each call in
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
+
+from dflowc._values import Align, Batch
+
+
+class Driver(Protocol):
+    """Calls the methods of a low-level class."""
+
+    def init(self, method: Callable[..., Any]) -> int: ...
+    def adapt(self, method: Callable[..., Any]) -> Callable[[], None]: ...
 
 
 @dataclass(frozen=True)
@@ -16,17 +25,25 @@ class PythonTarget:
     target: Callable[..., Any]
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
+    # Of a low-level class. The driver is made on the node's thread.
+    init_method: str | None = None
+    make_driver: Callable[[], Driver] | None = None
 
 
 @dataclass(frozen=True)
 class NodePlan:
     name: str
-    library: Path
+    # None for a gather or a merge.
+    library: Path | None
     factory: str
     python: PythonTarget | None = None
     # bool, int, float, str, np.dtype, or lists and tuples of them.
     attributes: Mapping[str, Any] = field(default_factory=dict)
     catch_exceptions: bool = False
+    replicas: int = 1
+    batch: Batch | None = None
+    align: Align | None = None
+    balance: str | None = None
 
 
 @dataclass(frozen=True)
@@ -42,6 +59,8 @@ class ArgumentPlan:
     optional: bool = False
     # What sends the stream, for messages.
     sender: str = ""
+    # A batch is a list, and not stacked.
+    is_list: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,6 +74,10 @@ class CallPlan:
     queue_depth: int | None = None
     # Where the proc is defined, such as "pipeline.py:31", for messages.
     location: str = ""
+    # plain, source, queue, window, gather or merge.
+    kind: str = "plain"
+    is_generator: bool = False
+    is_low_level: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,5 +90,16 @@ class Plan:
     outputs: tuple[int, ...]
     returns: Literal["nothing", "stream", "tuple", "dict"]
     output_keys: tuple[str, ...] = ()
-    # Raises DflowError for values that the graph's own annotations refuse.
-    check_inputs: Callable[[tuple[Any, ...]], None] | None = None
+    # Raises DflowError for values that the graph's own annotations refuse. The int is an input that is fed alone.
+    check_inputs: Callable[[tuple[Any, ...], int | None], None] | None = None
+    # For each output, whether its result is a list.
+    list_outputs: tuple[bool, ...] = ()
+    # What sends each stream, for messages.
+    stream_labels: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Settings:
+    queue_depth: int
+    overflow: str
+    memory_limit: int

@@ -1,11 +1,16 @@
 """The Python side of nodes and calls, as the bridge sees them."""
 
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
+from dflowc._binding.hooks import close_generator
 from dflowc._binding.native import bridge
-from dflowc._binding.plan import CallPlan, PythonTarget
+from dflowc._binding.plan import CallPlan, Driver, NodePlan, PythonTarget
+from dflowc._binding.queue import Queue
 from dflowc._errors import DflowError
 from dflowc._spec import compare, describe_value
+from dflowc._values import SKIP
 
 
 class _Complaints:
@@ -54,39 +59,70 @@ class _Complaints:
         )
 
 
-def make_call_site(node: str, call: CallPlan) -> bridge.CallSite:
-    arguments = call.arguments
+def make_call_site(node: NodePlan, call: CallPlan) -> bridge.CallSite:
+    arguments = () if call.is_low_level else call.arguments
+    values = [argument.constant for argument in arguments]
+    inputs = tuple((slot, each.parameter) for slot, each in enumerate(arguments) if each.stream is not None)
+    if call.kind == "queue":
+        for index, (slot, _) in enumerate(inputs):
+            values[slot] = Queue(index)
     return bridge.CallSite(
-        _Complaints(node, call),
-        tuple(argument.constant for argument in arguments),
+        _Complaints(node.name, call),
+        tuple(values),
         tuple(argument.keyword for argument in arguments if argument.keyword is not None),
-        tuple((slot, each.parameter) for slot, each in enumerate(arguments) if each.stream is not None),
+        () if call.kind == "queue" else inputs,
+        call.is_generator,
+        node.batch is not None,
     )
 
 
+def _sending_nothing(proc: Callable[[], None]) -> Callable[[], Any]:
+    """A low-level proc has sent its outputs itself."""
+
+    def call() -> Any:
+        proc()
+        return SKIP
+
+    return call
+
+
 class NodeSite:
-    """A Python node. For a class, the bridge calls construct() and close() on the node's own thread."""
+    """One replica of a Python node. If it has a thread of its own, the bridge calls construct() and close() there."""
 
     def __init__(self, python: PythonTarget) -> None:
         self._python = python
-        self._calls: list[tuple[str, bridge.CallSite]] = []
+        self._calls: list[tuple[CallPlan, bridge.CallSite]] = []
         self._instance: Any = None
+        self._driver: Driver | None = None
 
-    def add_call(self, proc: str, site: bridge.CallSite) -> None:
-        self._calls.append((proc, site))
+    def add_call(self, call: CallPlan, site: bridge.CallSite) -> None:
+        self._calls.append((call, site))
         site.function = self._python.target
 
-    def construct(self) -> None:
-        instance = self._python.target(*self._python.args, **self._python.kwargs)
-        for proc, site in self._calls:
-            site.function = getattr(instance, proc)
-        self._instance = instance
+    def construct(self) -> int | None:
+        """Gives the status of a low-level class's init, and is called again if that asks for it."""
+        python = self._python
+        if not isinstance(python.target, type):
+            return None
+        if self._instance is None:
+            self._instance = python.target(*python.args, **python.kwargs)
+            for call, site in self._calls:
+                method = getattr(self._instance, call.proc)
+                site.function = _sending_nothing(self._drive().adapt(method)) if call.is_low_level else method
+        return self._drive().init(getattr(self._instance, python.init_method)) if python.init_method else None
+
+    def _drive(self) -> Driver:
+        assert self._python.make_driver is not None
+        self._driver = self._driver or self._python.make_driver()
+        return self._driver
 
     def close(self) -> None:
         # Dropped here, so that its finaliser runs on this thread too.
         instance, self._instance = self._instance, None
-        for _, site in self._calls:
-            site.function = None
-        close = getattr(instance, "close", None)
-        if callable(close):
-            close()
+        with contextlib.ExitStack() as steps:
+            if callable(close := getattr(instance, "close", None)):
+                steps.callback(close)
+            for _, site in self._calls:
+                steps.callback(close_generator, site.generator)
+                site.function = None
+                del site.generator

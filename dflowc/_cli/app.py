@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import importlib.metadata
+import io
 import json
 import logging
 import sys
@@ -172,13 +173,20 @@ def _expand_inputs(arguments: list[str]) -> list[str]:
     """`-i a b` as `-i a -i b`, so that a shell's wildcard works there."""
     expanded: list[str] = []
     for argument in arguments:
-        if len(expanded) > 1 and expanded[-2] in ("-i", "--input") and not argument.startswith("-"):
+        if (
+            len(expanded) > 1
+            and expanded[-2] in ("-i", "--input")
+            and not argument.startswith("-")
+            and not argument.endswith(".py")
+        ):
             expanded.append("-i")
         expanded.append(argument)
     return expanded
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(name)s: %(message)s"))
     logger = logging.getLogger("dflowc")

@@ -1,9 +1,11 @@
 """`dflowc run`."""
 
 import collections
+import functools
 import sys
+import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -14,35 +16,96 @@ from dflowc._cli import inputs, outputs, terminal
 from dflowc._errors import DflowError
 from dflowc._graph.graphs import Graph, prepare
 from dflowc._run import Run
+from dflowc._run.run import is_answering
+from dflowc._values import SKIP
+from dflowc.compiler import ir
 
 # Enough to keep a pipeline busy, and few enough for large images.
-_IN_FLIGHT = 16
+_IN_FLIGHT = 64
+_ENDS_THE_RUN = ("runtime.node_failed", "runtime.closed")
+
+# A label, and a function that gives the result or raises.
+Outcome = tuple[str, Callable[[], Any]]
+
+
+def _values(item: inputs.Item) -> tuple[Any, ...]:
+    if isinstance(item.values, DflowError):
+        raise item.values
+    return item.values
+
+
+def _failed(error: DflowError) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_exception(error)
+    return future
 
 
 def _submit(run: Run, number: int, item: inputs.Item) -> Future[Any]:
     try:
-        if isinstance(item.values, DflowError):
-            raise item.values
-        return run.submit(*item.values, trans_id=number, attributes={"source": item.label})
+        return run.submit(*_values(item), trans_id=number, attributes={"source": item.label})
     except DflowError as error:
-        refused: Future[Any] = Future()
-        refused.set_exception(error)
-        return refused
+        return _failed(error)
 
 
-def _in_order(run: Run, items: Iterator[inputs.Item]) -> Iterator[tuple[int, str, Future[Any]]]:
-    window: collections.deque[tuple[int, str, Future[Any]]] = collections.deque()
+def _in_order(run: Run, items: Iterator[inputs.Item]) -> Iterator[tuple[str, Future[Any]]]:
+    window: collections.deque[tuple[str, Future[Any]]] = collections.deque()
     try:
         for number, item in enumerate(items, 1):
-            window.append((number, item.label, _submit(run, number, item)))
-            while window and (len(window) >= _IN_FLIGHT or window[0][2].done()):
+            window.append((item.label, _submit(run, number, item)))
+            while window and (len(window) >= _IN_FLIGHT or window[0][1].done()):
                 yield window.popleft()
         while window:
             yield window.popleft()
     finally:
-        for _, _, future in window:
+        for _, future in window:
             if not future.cancel():
                 future.exception()
+
+
+def _answers(run: Run, items: Iterator[inputs.Item]) -> Iterator[Outcome]:
+    for label, future in _in_order(run, items):
+        yield label, future.result
+
+
+def _samples(run: Run, items: Iterator[inputs.Item], shape: ir.Graph) -> Iterator[Outcome]:
+    """For a graph in which a transaction has no one result: each sample, as the only output of a result of its own."""
+    refused: collections.deque[Outcome] = collections.deque()
+
+    def feed() -> None:
+        try:
+            for number, item in enumerate(items, 1):
+                try:
+                    run.push(*_values(item), trans_id=number, attributes={"source": item.label})
+                except DflowError as error:
+                    if error.code in _ENDS_THE_RUN:
+                        return
+                    refused.append((item.label, _failed(error).result))
+        finally:
+            run.close_input()
+
+    if shape.inputs:
+        threading.Thread(target=feed, daemon=True).start()
+    keys = shape.output_keys or range(len(shape.outputs))
+    while True:
+        try:
+            sample = run.pull()
+        except DflowError as error:
+            yield f"transaction {error.trans_id}", _failed(error).result
+            continue
+        while refused:
+            yield refused.popleft()
+        if sample is None:
+            return
+        parts = {key: sample.value if key == sample.output else SKIP for key in keys}
+        result = {"stream": sample.value, "dict": parts}.get(shape.returns, tuple(parts.values()))
+        yield (
+            sample.attributes.get("source", f"transaction {sample.trans_id}"),
+            functools.partial(_same, result),
+        )
+
+
+def _same(value: Any) -> Any:
+    return value
 
 
 def run_graph(graph: Graph, paths: Sequence[Path], directory: Path | None) -> bool:
@@ -57,34 +120,40 @@ def run_graph(graph: Graph, paths: Sequence[Path], directory: Path | None) -> bo
         print(f"skipping {terminal.count(len(skipped), 'other file')}, such as {skipped[0]}", file=sys.stderr)
     stale = set(outputs.prepare_folder(directory)) if directory else set()
     items = inputs.read_items(files, names) if names else iter([inputs.Item(graph.name, ())])
-    total = len(files) if all(map(inputs.is_one_item, files)) else None
 
     done = failed = 0
-    with graph.start() as run, terminal.run_progress(graph.name, total) as advance:
+    with graph.start() as run:
+        answers = is_answering(run)
+        total = len(files) if answers and all(map(inputs.is_one_item, files)) else None
         start = time.perf_counter()
-        for done, label, future in _in_order(run, items):
-            try:
-                result = future.result()
-                if directory:
-                    stale.difference_update(outputs.write_result(directory, done, shape, result))
-                print(f"{label}: {'done' if shape.returns == 'nothing' else terminal.brief(result)}")
-            except DflowError as error:
-                if error.code == "runtime.node_failed":
+        with terminal.run_progress(graph.name, total) as advance:
+            for done, (label, take) in enumerate(
+                _answers(run, items) if answers else _samples(run, items, shape), 1
+            ):
+                try:
+                    result = take()
+                    if directory:
+                        stale.difference_update(outputs.write_result(directory, done, shape, result))
+                    print(f"{label}: {'done' if shape.returns == 'nothing' else terminal.brief(result)}")
+                except DflowError as error:
+                    if error.code in _ENDS_THE_RUN:
+                        raise
+                    failed += 1
+                    terminal.print_error(error, f"{label}: ")
+                except KeyboardInterrupt:
+                    busy = [
+                        name for name, node in run.stats()["nodes"].items() if node["state"] == "CallFlowFunc"
+                    ]
+                    print(f"interrupted while waiting for {', '.join(busy) or label}", file=sys.stderr)
                     raise
-                failed += 1
-                terminal.print_error(error, f"{label}: ")
-            except KeyboardInterrupt:
-                busy = [
-                    name for name, node in run.stats()["nodes"].items() if node["state"] == "CallFlowFunc"
-                ]
-                print(f"interrupted while waiting for {', '.join(busy) or label}", file=sys.stderr)
-                raise
-            advance()
+                advance()
         elapsed, stats = time.perf_counter() - start, run.stats()
 
     print()
     terminal.print_nodes(stats)
-    print(f"{terminal.count(done, 'transaction')} in {elapsed:.2f} s, {failed} failed")
+    print(
+        f"{terminal.count(done, 'transaction' if answers else 'result')} in {elapsed:.2f} s, {failed} failed"
+    )
     if stale:
         print(
             f"{directory} also holds {terminal.count(len(stale), 'result')} of an earlier run",

@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from dflowc import _spec
+from dflowc._errors import summarize
 from dflowc.compiler.build import libraries
 
 _SHOWN_ELEMENTS = 8
@@ -72,7 +73,10 @@ def brief(value: Any) -> str:
         return ", ".join(f"{key}={brief(item)}" for key, item in value.items())
     if isinstance(value, tuple):
         return f"({', '.join(map(brief, value))})"
-    text = " ".join((str(value) if isinstance(value, np.generic) else repr(value)).split("\n"))
+    try:
+        text = " ".join((str(value) if isinstance(value, np.generic) else repr(value)).split("\n"))
+    except Exception as error:
+        text = f"<a {type(value).__name__} that cannot be shown: {summarize(error)}>"
     return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."
 
 

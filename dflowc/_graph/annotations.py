@@ -1,7 +1,9 @@
 """Reads ports from a function's annotations."""
 
 import builtins
+import collections.abc
 import contextlib
+import dataclasses
 import functools
 import inspect
 import types
@@ -12,6 +14,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from dflowc import _spec
+from dflowc._binding.queue import Queue
 from dflowc._errors import DflowError, summarize
 from dflowc._spec import Spec
 from dflowc._values import Skip
@@ -19,6 +22,7 @@ from dflowc.compiler import ir
 
 Scope = Mapping[str, Any]
 
+_ITERABLES = (collections.abc.Iterator, collections.abc.Iterable, collections.abc.Generator)
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
 
 
@@ -79,7 +83,24 @@ class Annotations:
         self._scope = scope
 
     def parameter(self, parameter: inspect.Parameter) -> ir.Port:
-        return self._port(parameter.name, parameter.annotation)
+        is_list = self._origins(parameter.annotation) in ([list], [collections.abc.Sequence])
+        return dataclasses.replace(self._port(parameter.name, parameter.annotation), is_list=is_list)
+
+    def is_queue(self, parameter: inspect.Parameter) -> bool:
+        return self._origins(parameter.annotation) == [Queue]
+
+    def item_of(self, annotation: Any) -> Any:
+        """The X of a generator's Iterator[X]."""
+        members = self._members(annotation)
+        is_iterable = self._origins(annotation) in ([each] for each in _ITERABLES)
+        return next(iter(typing.get_args(members[0])), Any) if is_iterable else Any
+
+    def _origins(self, annotation: Any) -> list[Any]:
+        return [
+            typing.get_origin(each) or each
+            for each in self._members(annotation)
+            if each is not types.NoneType
+        ]
 
     def outputs(self, annotation: Any, count: int | None) -> tuple[ir.Port, ...]:
         """`count` overrides what the annotation implies."""

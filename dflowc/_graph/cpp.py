@@ -12,7 +12,7 @@ from dflowc._graph import recorder as recording
 from dflowc._graph.code import Code, Stored
 from dflowc._graph.configured import Configured
 from dflowc._graph.options import Options, check_options, output_count
-from dflowc._graph.recorder import Instance, LiveArgument, LiveNode, Recorder, Stream, wiring_error
+from dflowc._graph.recorder import Instance, LiveNode, Recorder, wiring_error
 from dflowc.compiler import ir
 from dflowc.compiler.emit.project import INCLUDE_DIR
 
@@ -93,13 +93,7 @@ class CppCode(Code):
     def _call(
         self, recorder: Recorder, node: LiveNode, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if kwargs or not args or not all(isinstance(value, Stream) for value in args):
-            hint = f"pass streams by position, and constants as attributes: {self.name}(factor=2.0)(stream)"
-            recorder.issues.append(
-                wiring_error(f"{node.name} is a C++ UDF, and takes streams", hint, node.name)
-            )
-        arguments = [LiveArgument(value) for value in args]
-        return recording.as_result(recorder.add_call(node, self._proc(name, node.options), arguments))
+        return recording.call_with_streams(recorder, node, self._proc(name, node.options), args, kwargs)
 
 
 def cpp_udf(

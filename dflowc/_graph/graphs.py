@@ -20,6 +20,8 @@ from dflowc._graph.recorder import Recorder
 from dflowc._graph.recording import Recording, record
 from dflowc._graph.saving import save
 from dflowc._run import Run, limits
+from dflowc._run.run import is_answering, pull_by_transaction
+from dflowc._values import SKIP, Sample
 from dflowc.compiler import ir
 from dflowc.compiler.build.libraries import Progress, no_progress
 from dflowc.compiler.describe import describe
@@ -147,30 +149,32 @@ class Graph:
         dump: str | os.PathLike[str] | None = None,
     ) -> Run:
         """Validates, builds what is not cached, loads and initialises the nodes."""
-        absent = {
-            "deploy": deploy,
-            "trace": trace,
-            "dump": dump,
-            "overflow": None if overflow == "block" else overflow,
-        }
-        for name, value in absent.items():
+        for name, value in {"deploy": deploy, "trace": trace, "dump": dump}.items():
             if value is not None:
-                hint = "this version has only overflow='block'" if name == "overflow" else "leave it out"
-                raise DflowError("misconfig.option", f"{name}={value!r} is not available", hint=hint)
-        queue_depth = limits.check_count("queue_depth", queue_depth, limits.MAX_QUEUE_DEPTH)
-        if memory_limit is None:
-            memory_limit = limits.default_memory_limit()
-        memory_limit = limits.check_count("memory_limit", memory_limit, 2**63)
+                raise DflowError(
+                    "misconfig.option", f"{name}= is not available in this version", hint="leave it out"
+                )
+        settings = limits.check_settings(queue_depth, overflow, memory_limit)
         program = self._program()
         program.require_valid()
         plan = make_plan(program, program.libraries(no_progress))
-        return Run(plan, queue_depth=queue_depth, memory_limit=memory_limit)
+        return Run(plan, settings)
 
     def run(self, *values: Any, **meta: Any) -> Any:
-        """Starts the graph, runs one transaction and closes it. Without inputs, its results come as a list."""
+        """Starts the graph, runs one transaction and closes it.
+
+        A graph without inputs runs until its sources end, and its results come as a list.
+        """
         with self.start() as run:
-            result = run(*values, **meta)
-        return result if values else [result]
+            if values or self._record().inputs:
+                return run(*values, **meta)
+            if is_answering(run):
+                return [run(**meta)]
+            transactions = pull_by_transaction(run)
+        recorded = self._record()
+        if recorded.returns == "stream":
+            return [sample.value for samples in transactions for sample in samples]
+        return [_shape(recorded, samples) for samples in transactions]
 
     def _program(self) -> Program:
         return lower(self.name, [self._record()], self.name)
@@ -184,6 +188,14 @@ class Graph:
 
 
 Graph.__module__ = "dflowc"
+
+
+def _shape(recorded: Recording, samples: list[Sample]) -> Any:
+    """One transaction's samples as the tuple or dict that the graph returns."""
+    keys = recorded.output_keys or range(len(recorded.outputs))
+    lists = {key: [sample.value for sample in samples if sample.output == key] for key in keys}
+    result = {key: values if len(values) > 1 else next(iter(values), SKIP) for key, values in lists.items()}
+    return result if recorded.returns == "dict" else tuple(result.values())
 
 
 def _record_anew(definition: Definition, settings: Mapping[str, Any]) -> Recording:

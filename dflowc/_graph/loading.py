@@ -9,10 +9,12 @@ from typing import Any
 from dflowc._errors import DflowError, summarize, user_traceback
 from dflowc._graph import pickling
 from dflowc._graph.annotations import signature_of
+from dflowc._graph.builtins import BuiltinCode
 from dflowc._graph.code import Code, Stored
 from dflowc._graph.configured import parts_of
 from dflowc._graph.cpp import CppCode
 from dflowc._graph.graphs import Definition, Graph
+from dflowc._graph.options import check_options
 from dflowc._graph.python import PythonCode, as_configured
 from dflowc._graph.recorder import LiveArgument, active, wiring_error
 from dflowc.compiler import ir
@@ -35,6 +37,8 @@ def _unpickle(bundle: Bundle) -> dict[str, Any]:
 
 
 def _code(bundle: Bundle, udf: ir.Udf, objects: dict[str, Any]) -> Code:
+    if isinstance(udf, ir.BuiltinUdf):
+        return BuiltinCode(udf.name)
     stored = Stored(udf, bundle.libraries[udf.id])
     if isinstance(udf, ir.CppUdf):
         return CppCode(stored.library, udf.name, (), stored)
@@ -64,25 +68,25 @@ def _replay(graph: ir.Graph, codes: dict[str, Code], objects: dict[str, Any]) ->
         assert recorder is not None
         nodes = {}
         for node in graph.nodes:
-            options = {
-                "name": node.name,
-                "queue_depth": node.queue_depth,
-                "catch_exceptions": node.catch_exceptions,
-            }
+            options = check_options(
+                {name: getattr(node, name) for name in ("name", *ir.NODE_OPTIONS)}, node.name
+            )
             live = nodes[node.name] = recorder.add_node(codes[node.udf], options)
             live.attributes = node.attributes
             live.args, live.kwargs = values["constructors"].get(node.name, ((), {}))
         streams = list(inputs)
         for call, pairs in calls:
             live = nodes[call.node]
-            assert live.code.stored is not None
+            procs = live.code.stored.udf.procs if live.code.stored else live.code.default_procs({})
             arguments = [
                 LiveArgument(
                     constant if each.stream is None else streams[each.stream], each.parameter, each.keyword
                 )
                 for each, constant in pairs
             ]
-            streams += recorder.add_call(live, ir.find_proc(live.code.stored.udf, call.proc), arguments)
+            streams += recorder.add_call(
+                live, next(proc for proc in procs if proc.name == call.proc), arguments
+            )
         outputs = tuple(streams[index] for index in graph.outputs)
         if graph.returns == "dict":
             return dict(zip(graph.output_keys, outputs, strict=True))
@@ -100,7 +104,7 @@ def one_node(code: Code, procs: list[ir.Proc], options: dict[str, Any], recipe: 
     proc = ir.CALL if ir.CALL in names else names[0]
     is_function = isinstance(code, PythonCode) and not code.is_class
     inputs, others = ["input"], [_Parameter("attributes", _Parameter.VAR_KEYWORD)]
-    if isinstance(code, PythonCode):
+    if isinstance(code, PythonCode) and not procs[names.index(proc)].is_low_level:
         parameters = list(signature_of(code.function(proc)).parameters.values())
         positional = [each for each in parameters if each.kind <= each.VAR_POSITIONAL]
         inputs = [each.name for each in positional if each.default is each.empty] or [

@@ -1,27 +1,49 @@
 """A UDF's options, and what each may be."""
 
 import difflib
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from dflowc._errors import DflowError
 from dflowc._run.limits import MAX_QUEUE_DEPTH
+from dflowc._values import Align, Batch
+from dflowc.compiler import ir
 
 MAX_OUTPUTS = 1024
+MAX_REPLICAS = 1024
+MAX_BATCH_SIZE = 2**20
 
 Options = Mapping[str, Any]
 
 
-def _is_count(value: Any, low: int, high: int) -> bool:
+def is_count(value: Any, low: int, high: int) -> bool:
     return type(value) is int and low <= value <= high
+
+
+def is_seconds(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
+
+
+def _is_batch(value: Any) -> bool:
+    return (
+        isinstance(value, Batch) and is_count(value.max_size, 1, MAX_BATCH_SIZE) and is_seconds(value.timeout)
+    )
+
+
+def _is_align(value: Any) -> bool:
+    return (
+        isinstance(value, Align)
+        and (value.timeout is None or is_seconds(value.timeout))
+        and is_count(value.max_cache, 1, MAX_QUEUE_DEPTH)
+        and isinstance(value.drop, bool)
+    )
 
 
 def _is_outputs(value: Any) -> bool:
     if isinstance(value, Mapping):
-        return all(
-            isinstance(proc, str) and _is_count(count, 0, MAX_OUTPUTS) for proc, count in value.items()
-        )
-    return _is_count(value, 0, MAX_OUTPUTS)
+        return all(isinstance(proc, str) and is_count(count, 0, MAX_OUTPUTS) for proc, count in value.items())
+    return is_count(value, 0, MAX_OUTPUTS)
 
 
 def _is_name(value: Any) -> bool:
@@ -32,27 +54,33 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "name": (_is_name, "one line of text"),
     "outputs": (_is_outputs, f"an int from 0 to {MAX_OUTPUTS}, or a dict of those by proc"),
     "queue_depth": (
-        lambda value: _is_count(value, 1, MAX_QUEUE_DEPTH),
+        lambda value: is_count(value, 1, MAX_QUEUE_DEPTH),
         f"an int from 1 to {MAX_QUEUE_DEPTH:,}",
     ),
     "catch_exceptions": (lambda value: isinstance(value, bool), "True or False"),
+    "replicas": (lambda value: is_count(value, 1, MAX_REPLICAS), f"an int from 1 to {MAX_REPLICAS:,}"),
+    "batch": (_is_batch, f"a df.Batch of 1 to {MAX_BATCH_SIZE:,} messages and a timeout from 0"),
+    "align": (_is_align, f"a df.Align with a timeout from 0 and a max_cache from 1 to {MAX_QUEUE_DEPTH:,}"),
+    "balance": (
+        lambda value: isinstance(value, str) and value in ir.BALANCES,
+        '"stream", "scatter" or "gather"',
+    ),
 }
 
 # Options of which this version has only the default.
 _FIXED: dict[str, Any] = {
     "native": False,
     "placement": "thread",
-    "replicas": 1,
     "restarts": 0,
-    **dict.fromkeys(("group", "batch", "align", "balance", "env", "resources", "models")),
+    **dict.fromkeys(("group", "env", "resources", "models")),
 }
 
 
-def check_options(given: Options, udf: str | None) -> dict[str, Any]:
+def check_options(given: Options, udf: str) -> dict[str, Any]:
     """The options that make a difference. None stands for the default."""
 
     def refuse(problem: str, hint: str | None = None) -> DflowError:
-        return DflowError("misconfig.option", f"{udf}: {problem}" if udf else problem, node=udf, hint=hint)
+        return DflowError("misconfig.option", f"{udf}: {problem}", node=udf, hint=hint)
 
     for name, value in given.items():
         if name in _FIXED:

@@ -1,14 +1,17 @@
 """Pickles UDFs so that they load without the user's source tree, and with no private name of ours in them."""
 
 import contextlib
+import dis
 import functools
 import io
+import operator
 import pickle
 import sys
 import threading
 import types
 import weakref
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -51,11 +54,51 @@ def _by_value(modules: dict[str, types.ModuleType]) -> Iterator[None]:
                 cloudpickle.unregister_pickle_by_value(modules[name])
 
 
+class _Call:
+    """Unpickles as the result of a call."""
+
+    def __init__(self, function: Any, **kwargs: Any) -> None:
+        self._call = functools.partial(function, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call, ()
+
+
+def _refuse_late_imports(code: types.CodeType) -> None:
+    """A module that is imported only when the function runs is not in the pickle."""
+    folder = Path(code.co_filename).parent
+    for instruction in dis.get_instructions(code) if not is_installed(code.co_filename) else ():
+        if instruction.opname == "IMPORT_NAME":
+            name = instruction.argval.partition(".")[0]
+            if not name or (folder / f"{name}.py").is_file() or (folder / name / "__init__.py").is_file():
+                where = f"{code.co_name} imports {name or 'its own package'} in its body"
+                raise pickle.PicklingError(
+                    f"{where}; import it at the top of the file, so that it goes into the bundle"
+                )
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            _refuse_late_imports(inner)
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, project: dict[str, types.ModuleType]) -> None:
         super().__init__(file, protocol=5)
         self.decorated_classes: list[tuple[type, dict[str, Any]]] = []
         self._project = project
+
+    def _reduce_wrapper(self, value: Any) -> Any:
+        """Some wrappers of functions are pickled by name, which needs the module that they are in."""
+        if isinstance(value, types.FunctionType) or not hasattr(value, "__wrapped__"):
+            return NotImplemented
+        if getattr(value, "__module__", None) not in (*self._project, "__main__"):
+            return NotImplemented
+        if hasattr(value, "cache_parameters"):
+            return operator.call, (_Call(functools.lru_cache, **value.cache_parameters()), value.__wrapped__)
+        if isinstance(value.__reduce_ex__(5), str):
+            raise pickle.PicklingError(
+                f"{value!r} can be pickled only by name, and its module is not installed"
+            )
+        return NotImplemented
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.ModuleType) and self._project.get(value.__name__) is value:
@@ -63,9 +106,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             left_out = ("__builtins__", "__loader__", "__spec__")
             contents = {name: item for name, item in vars(value).items() if name not in left_out}
             return types.ModuleType, (value.__name__,), contents
+        if isinstance(value, functools.cached_property):
+            return functools.cached_property, (value.func,), {"attrname": value.attrname}
         reduced = super().reducer_override(value)
         if reduced is NotImplemented:
-            return reduced
+            return self._reduce_wrapper(value) if callable(value) and not isinstance(value, type) else reduced
+        if isinstance(value, types.FunctionType):
+            _refuse_late_imports(value.__code__)
         if isinstance(value, type):
             _complete_classes.add(value)
         if isinstance(value, type) and not is_marked_class(value):

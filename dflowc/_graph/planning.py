@@ -1,5 +1,6 @@
 """From a program of one graph, and its libraries, to what the runtime is given."""
 
+import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,13 @@ from dflowc import _spec
 from dflowc._binding.plan import ArgumentPlan, CallPlan, NodePlan, Plan, PythonTarget
 from dflowc._errors import DflowError
 from dflowc._graph.program import Program
+from dflowc._graph.python import PythonCode
 from dflowc._graph.recorder import LiveNode
 from dflowc._values import SKIP
 from dflowc.compiler import ir
+from dflowc.compiler.passes.find_items import find_items
 from dflowc.compiler.wiring import Step, Wiring, resolve
+from dflowc.flow_func._wrappers import LowLevel
 
 
 def _attribute(value: ir.AttributeValue) -> Any:
@@ -22,10 +26,19 @@ def _attribute(value: ir.AttributeValue) -> Any:
     return tuple(map(_attribute, value)) if isinstance(value, tuple) else value
 
 
-def _node(node: ir.Node, live: LiveNode, library: Path) -> NodePlan:
-    python = None if live.code.target is None else PythonTarget(live.code.target, live.args, live.kwargs)
+def _python(live: LiveNode) -> PythonTarget | None:
+    if not isinstance(code := live.code, PythonCode):
+        return None
+    make_driver = functools.partial(LowLevel, live.kwargs)
+    return PythonTarget(
+        code.target, live.args, code.constructor_keywords(live.kwargs), code.init_method(), make_driver
+    )
+
+
+def _node(node: ir.Node, udf: ir.Udf, live: LiveNode, library: Path | None) -> NodePlan:
     attributes = {name: _attribute(value) for name, value in node.attributes}
-    return NodePlan(node.name, library, live.code.name, python, attributes, node.catch_exceptions)
+    options = (node.catch_exceptions, node.replicas, node.batch, node.align, node.balance)
+    return NodePlan(node.name, library, udf.name, _python(live), attributes, *options)
 
 
 def _call(step: Step, node: int, constants: tuple[Any, ...], wiring: Wiring) -> CallPlan:
@@ -37,20 +50,34 @@ def _call(step: Step, node: int, constants: tuple[Any, ...], wiring: Wiring) -> 
             each.parameter,
             step.parameter(each).optional,
             "" if each.stream is None else wiring.sources[each.stream].label,
+            step.parameter(each).is_list,
         )
         for each, constant in zip(step.call.arguments, constants, strict=True)
     )
     location = str(step.proc.location or "")
-    return CallPlan(node, step.proc.name, arguments, len(step.outputs), step.node.queue_depth, location)
+    return CallPlan(
+        node,
+        step.proc.name,
+        arguments,
+        len(step.outputs),
+        step.node.queue_depth,
+        location,
+        step.kind,
+        step.proc.is_generator,
+        step.proc.is_low_level,
+    )
 
 
-def _input_checker(graph: ir.Graph) -> Callable[[tuple[Any, ...]], None] | None:
+def _input_checker(graph: ir.Graph) -> Callable[[tuple[Any, ...], int | None], None] | None:
     checked = [(index, port, port.spec) for index, port in enumerate(graph.inputs) if port.spec is not None]
 
-    def check(values: tuple[Any, ...]) -> None:
+    def check(values: tuple[Any, ...], alone: int | None) -> None:
         named_sizes: dict[str, int] = {}
-        for index, port, spec in checked if len(values) == len(graph.inputs) else ():
-            value = values[index]
+        given = dict(enumerate(values, alone or 0))
+        for index, port, spec in (
+            checked if len(values) == (len(graph.inputs) if alone is None else 1) else ()
+        ):
+            value = given.get(index, SKIP)
             if not (
                 _spec.accepts(spec, value, named_sizes) or value is SKIP or (value is None and port.optional)
             ):
@@ -69,11 +96,15 @@ def _input_checker(graph: ir.Graph) -> Callable[[tuple[Any, ...]], None] | None:
 def make_plan(program: Program, libraries: Mapping[str, Path]) -> Plan:
     [graph], [recording] = program.module.graphs, program.recordings
     wiring = resolve(program.module, graph)
+    udfs, items = {udf.id: udf for udf in program.module.udfs}, find_items(wiring)
     indices = {node.name: index for index, node in enumerate(graph.nodes)}
     return Plan(
         graph.name,
         tuple(port.name for port in graph.inputs),
-        tuple(_node(node, recording.recorder.nodes[node.name], libraries[node.udf]) for node in graph.nodes),
+        tuple(
+            _node(node, udfs[node.udf], recording.recorder.nodes[node.name], libraries.get(node.udf))
+            for node in graph.nodes
+        ),
         tuple(
             _call(step, indices[step.node.name], live.constants, wiring)
             for step, live in zip(wiring.steps, recording.recorder.calls, strict=True)
@@ -82,4 +113,6 @@ def make_plan(program: Program, libraries: Mapping[str, Path]) -> Plan:
         graph.returns,
         graph.output_keys,
         _input_checker(graph),
+        tuple(stream in items for stream in graph.outputs),
+        tuple(source.label for source in wiring.sources),
     )

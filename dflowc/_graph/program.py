@@ -12,7 +12,9 @@ from dflowc._graph.recording import Recording
 from dflowc.compiler import ir
 from dflowc.compiler.build.libraries import Progress, build_libraries
 from dflowc.compiler.emit.project import source_kind
+from dflowc.compiler.passes.check_options import check_options
 from dflowc.compiler.passes.check_specs import check_specs
+from dflowc.compiler.passes.insert_windows import insert_windows
 from dflowc.compiler.wiring import resolve
 
 
@@ -27,7 +29,12 @@ class Program:
     def issues(self) -> list[DflowError]:
         found = []
         for graph, recording in zip(self.module.graphs, self.recordings, strict=True):
-            found += [*recording.issues, *check_specs(resolve(self.module, graph))]
+            wiring = resolve(self.module, graph)
+            found += [
+                *recording.issues,
+                *check_specs(wiring),
+                *(() if recording.issues else check_options(wiring)),
+            ]
         for udf in self.module.udfs:
             try:
                 if isinstance(udf, ir.CppUdf):
@@ -79,9 +86,8 @@ def _lower_graph(recording: Recording, table: _UdfTable) -> ir.Graph:
             node.name,
             table.entry(node.code, node.options).id,
             node.attributes,
-            node.options.get("queue_depth"),
-            bool(node.options.get("catch_exceptions")),
-            node.location,
+            location=node.location,
+            **{name: node.options[name] for name in ir.NODE_OPTIONS if node.options.get(name) is not None},
         )
         # In the order of the flow, which is not that of construction.
         for node in dict.fromkeys(call.node for call in calls)
@@ -113,5 +119,7 @@ def lower(
         for entry in entries
     )
     return Program(
-        ir.Module(name, lowered, graphs, main), {entry.id: entry.code for entry in entries}, recordings
+        insert_windows(ir.Module(name, lowered, graphs, main)),
+        {entry.id: entry.code for entry in entries},
+        recordings,
     )

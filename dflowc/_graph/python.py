@@ -2,8 +2,9 @@
 
 import functools
 import inspect
+import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
@@ -14,8 +15,10 @@ from dflowc._graph.annotations import Annotations, Scope, innermost, local_alias
 from dflowc._graph.code import Code, Stored
 from dflowc._graph.configured import Configured, parts_of
 from dflowc._graph.options import Options, check_options, output_count
+from dflowc._graph.origins import is_installed
 from dflowc._graph.recorder import Instance, LiveArgument, LiveNode, Recorder, Stream, wiring_error
 from dflowc.compiler import ir
+from dflowc.flow_func._wrappers import is_init, proc_marks
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -60,6 +63,9 @@ class PythonCode(Code):
         if (recorder := recording.active.get()) is None:
             return self.target(*args, **kwargs)
         node = recorder.add_node(self, options)
+        if not self.is_class and recording.holds_stream(self.target):
+            hint = "pass the stream as an argument: a function that closes over one gets no values from it"
+            recorder.issues.append(wiring_error(f"{node.name} holds a stream", hint, node.name))
         if not self.is_class:
             return self._call(recorder, node, ir.CALL, args, kwargs)
         node.args, node.kwargs = args, kwargs
@@ -67,18 +73,33 @@ class PythonCode(Code):
             hint = f"construct it with its settings, then call it with streams: {self.name}(...)(stream)"
             raise wiring_error(f"the constructor of {node.name} is given a stream", hint, node.name)
         try:
-            signature_of(self.target).bind(*args, **kwargs)
+            signature_of(self.target).bind(*args, **self.constructor_keywords(kwargs))
         except TypeError as error:
             recorder.issues.append(
                 wiring_error(f"{node.name} cannot be constructed: {error}", node=node.name)
             )
         return Instance(node, self._call)
 
+    def constructor_keywords(self, kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A low-level class's keywords are its attributes, of which a constructor gets those that it names."""
+        if not self.is_class or not any(proc_marks(each) for each in self._methods().values()):
+            return kwargs
+        parameters = signature_of(self.target).parameters
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        return {name: value for name, value in kwargs.items() if takes_any or name in parameters}
+
+    def init_method(self) -> str | None:
+        return next((name for name, method in self._methods().items() if is_init(method)), None)
+
+    def _methods(self) -> dict[str, Callable[..., Any]]:
+        found = ((name, self._method(name)) for name in dir(self.target) if self.is_class)
+        return {name: method for name, method in found if method is not None}
+
     def default_procs(self, options: Options) -> list[ir.Proc]:
         names = [ir.CALL]
         if self.is_class and self._method(ir.CALL) is None:
-            public = (name for name in dir(self.target) if not name.startswith("_"))
-            names = [name for name in public if name not in ("close", "options") and self._method(name)]
+            left_out = ("close", "options", self.init_method())
+            names = [name for name in self._methods() if not name.startswith("_") and name not in left_out]
         return [self.proc(name, options) for name in names]
 
     def lower(self, udf_id: str, procs: tuple[ir.Proc, ...]) -> ir.Udf:
@@ -125,17 +146,40 @@ class PythonCode(Code):
             raise DflowError(
                 "build.unsupported", f"{self.name} is async, at {location}", node=self.name, hint=hint
             )
-        if inspect.isgeneratorfunction(plain):
-            message = f"{self.name} is a generator, at {location}"
-            raise DflowError("build.unsupported", message, node=self.name, hint="return a list")
+        if marks := proc_marks(function):
+            outputs = (ir.Port(),) * (marks[0] if count is None else count)
+            return ir.Proc(name, (), outputs, location, takes_queues=marks[1], is_low_level=True)
         signature, annotations = signature_of(function), Annotations(function, self.scope)
-        parameters = tuple(map(annotations.parameter, signature.parameters.values()))
-        return ir.Proc(name, parameters, annotations.outputs(signature.return_annotation, count), location)
+        is_generator, result = inspect.isgeneratorfunction(plain), signature.return_annotation
+        return ir.Proc(
+            name,
+            tuple(map(annotations.parameter, signature.parameters.values())),
+            annotations.outputs(annotations.item_of(result) if is_generator else result, count),
+            location,
+            is_generator,
+            takes_queues=any(map(annotations.is_queue, signature.parameters.values())),
+        )
+
+    def _check_queues(self, node: LiveNode, name: str, arguments: list[LiveArgument]) -> Iterator[DflowError]:
+        function = self.function(name)
+        annotations, parameters = (
+            Annotations(function, self.scope),
+            list(signature_of(function).parameters.values()),
+        )
+        for argument in arguments:
+            parameter = parameters[argument.parameter]
+            if annotations.is_queue(parameter) != isinstance(argument.value, Stream):
+                hint = "each stream that it takes must be annotated df.Queue, and each df.Queue must be given a stream"
+                yield wiring_error(
+                    f"{node.name} is a Queue function, but for {parameter.name}", hint, node.name
+                )
 
     def _call(
         self, recorder: Recorder, node: LiveNode, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         signature, proc = signature_of(self.function(name)), self.proc(name, node.options)
+        if proc.is_low_level:
+            return recording.call_with_streams(recorder, node, proc, args, kwargs)
         try:
             signature.bind(*args, **kwargs)
         except TypeError as error:
@@ -145,6 +189,7 @@ class PythonCode(Code):
         else:
             arguments = _match_parameters(signature, args, kwargs)
             recorder.issues += _check_constants(node, proc, arguments)
+            recorder.issues += self._check_queues(node, name, arguments) if proc.takes_queues else ()
         return recording.as_result(recorder.add_call(node, proc, arguments))
 
 
@@ -211,7 +256,11 @@ def _mark_class(cls: type, code: PythonCode, options: Options) -> None:
     def __new__(klass: Any, /, *args: Any, **kwargs: Any) -> Any:
         if recording.active.get() is not None and (configured := as_configured(klass)):
             return configured(*args, **kwargs)
-        create = own_new or super(cls, klass).__new__  # type: ignore[arg-type]
+        # Not `cls`, which a decorator such as dataclass(slots=True) may have replaced with a copy.
+        holder = next(
+            base for base in klass.__mro__ if getattr(vars(base).get("__new__"), "__func__", None) is __new__
+        )
+        create = own_new or super(holder, klass).__new__
         if create is not object.__new__:
             return create(klass, *args, **kwargs)
         if (args or kwargs) and klass.__init__ is object.__init__:
@@ -252,7 +301,19 @@ def as_configured(udf: Any) -> Configured | None:
     assert configured is not None
     code, options = parts_of(configured)
     assert isinstance(code, PythonCode)
-    return configured if base is udf else Configured(PythonCode(udf, code.scope), {**options, "name": None})
+    return (
+        configured
+        if code.target is udf
+        else Configured(PythonCode(udf, code.scope), {**options, **({} if base is udf else {"name": None})})
+    )
+
+
+def _belongs_to_a_library(cls: type) -> bool:
+    """A class that is being decorated is not yet in its module."""
+    module = sys.modules.get(cls.__module__)
+    return getattr(module, cls.__name__, None) is cls and is_installed(
+        getattr(module, "__file__", None) or ""
+    )
 
 
 def _declare(udf: Any, options: Options, *, is_decorator: bool) -> Any:
@@ -266,13 +327,10 @@ def _declare(udf: Any, options: Options, *, is_decorator: bool) -> Any:
         )
     code = PythonCode(udf, local_aliases(recording.user_frame()))
     options = check_options(options, code.name)
-    if options.get("catch_exceptions"):
-        message = f"{code.name}: catch_exceptions is for C++ UDFs, which can call GetException"
-        raise DflowError("misconfig.option", message, node=code.name)
     if not code.is_class:
         return _wrap_function(code, options)
     is_heap_type = udf.__flags__ & (1 << 9) and not udf.__flags__ & (1 << 8)
-    if not (is_decorator and is_heap_type):
+    if not (is_decorator and is_heap_type) or _belongs_to_a_library(udf):
         return Configured(code, options)
     _mark_class(udf, code, options)
     return udf
@@ -287,7 +345,6 @@ def pyflow(**options: Any) -> _Decorator: ...
 def pyflow(udf: Any = None, /, **options: Any) -> Any:
     """Makes a function or class a UDF: inside a graph, calling it adds a node. Elsewhere it is unchanged."""
     if udf is None:
-        check_options(options, None)
         return functools.partial(_declare, options=options, is_decorator=True)
     return _declare(udf, options, is_decorator=not options)
 

@@ -1,10 +1,13 @@
 """Records the nodes and calls that a graph's function makes."""
 
 import contextvars
+import dataclasses
+import functools
+import gc
 import itertools
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -78,11 +81,21 @@ Stream.__module__ = "dflowc"
 def holds_stream(value: Any, depth: int = 4) -> bool:
     if isinstance(value, Stream):
         return True
-    if depth == 0 or not isinstance(value, list | tuple | set | dict):
-        return False
-    return any(
-        holds_stream(item, depth - 1) for item in (value.values() if isinstance(value, dict) else value)
-    )
+    return depth > 0 and any(holds_stream(item, depth - 1) for item in _contents(value))
+
+
+def _contents(value: Any) -> Iterable[Any]:
+    match value:
+        case list() | tuple() | set():
+            return value
+        case dict():
+            return value.values()
+        case functools.partial():
+            return value.args, value.keywords
+        case types.FunctionType():
+            return gc.get_referents(*value.__closure__ or ())
+    is_record = dataclasses.is_dataclass(value) and not isinstance(value, type)
+    return [getattr(value, each.name, None) for each in dataclasses.fields(value)] if is_record else ()
 
 
 @dataclass(eq=False)
@@ -172,6 +185,16 @@ class Recorder:
 
 def as_result(streams: list[Stream]) -> Stream | tuple[Stream, ...] | None:
     return tuple(streams) if len(streams) > 1 else next(iter(streams), None)
+
+
+def call_with_streams(
+    recorder: Recorder, node: LiveNode, proc: ir.Proc, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> Any:
+    """Records a call of a C++ or low-level proc, which has no parameters of its own."""
+    if kwargs or not all(isinstance(value, Stream) for value in args):
+        hint = f"pass streams by position, and constants as attributes: {node.code.name}(factor=2.0)(stream)"
+        recorder.issues.append(wiring_error(f"{node.name} takes only streams", hint, node.name))
+    return as_result(recorder.add_call(node, proc, [LiveArgument(value) for value in args]))
 
 
 class Instance:

@@ -1,5 +1,6 @@
 """Runs a graph's function once, to see what it wires."""
 
+import re
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -40,7 +41,7 @@ def last_user_line(error: BaseException) -> str:
 def with_user_line(error: DflowError) -> DflowError:
     """Makes an error that was raised under the user's code say where, since its traceback may not be shown."""
     line = last_user_line(error)
-    if line and line not in error.report["message"]:
+    if line and not re.search(r", at .+:\d+", error.report["message"]):
         error.report["message"] += f", at {line}"
         error.args = (error.report["message"],)
     return error

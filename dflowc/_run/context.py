@@ -13,7 +13,7 @@ from dflowc._values import Flag
 
 log = logging.getLogger("dflowc")
 
-_NO_META = (0, b"", b"", 0.0, 0.0, 0, 0)
+_NO_META = (0, b"", b"", 0.0, 0.0, 0, 0, 0, 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +27,8 @@ class Context:
     end_time: float
     flags: Flag
     stream_id: int
+    data_label: int
+    route_label: int
     replica: int
     device: str
     log: logging.Logger

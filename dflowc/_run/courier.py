@@ -20,8 +20,12 @@ class Unseen:
 
     def __init__(self) -> None:
         self._first: dict[None, DflowError] = {}
+        # After Ctrl-C, which is passed on to the UDFs.
+        self.is_interrupted = False
 
     def add(self, error: DflowError, *, is_logged: bool = False) -> None:
+        if self.is_interrupted and isinstance(error.__cause__, KeyboardInterrupt):
+            return
         if not is_logged:
             log.error("%s", error)
         # One atomic step and no lock, since a finaliser may get here at any moment.
@@ -35,8 +39,9 @@ class Unseen:
 class _Answer(Future[Any]):
     """A future that cancels its transaction, and knows whether anyone has looked at its failure."""
 
-    def __init__(self, ticket: bridge.Ticket, unseen: Unseen) -> None:
+    def __init__(self, ticket: bridge.Ticket, unseen: Unseen, check_thread: Callable[[], None]) -> None:
         super().__init__()
+        self._check_thread = check_thread
         self._ticket: bridge.Ticket | None = ticket
         self._unseen = unseen
         self._unread_error: DflowError | None = None
@@ -48,16 +53,25 @@ class _Answer(Future[Any]):
         return is_cancelled
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._check_wait(timeout)
         error = super().exception(timeout)
         self._unread_error = None
         return error
 
     def result(self, timeout: float | None = None) -> Any:
+        self._check_wait(timeout)
         try:
             return super().result(timeout)
         except DflowError:
             self._unread_error = None
             raise
+        finally:
+            # The error's traceback has this frame, and would make a cycle that keeps the inputs alive.
+            del self
+
+    def _check_wait(self, timeout: float | None) -> None:
+        if self._ticket is not None and timeout != 0 and not self.done():
+            self._check_thread()
 
     def __del__(self) -> None:
         if self._unread_error is not None:
@@ -88,6 +102,8 @@ class Courier:
         self._answers: dict[int, _Answer] = {}
         self._barriers: dict[int, threading.Event] = {}
         self._thread = threading.Thread(target=self._serve, name="dflowc-courier", daemon=True)
+
+    def start(self) -> None:
         self._thread.start()
 
     def announce(self, submit: Callable[[int], bridge.Ticket]) -> Future[Any]:
@@ -95,8 +111,16 @@ class Courier:
         token = next(self._tokens)
         # The answer may come before the future is filed.
         with self._lock:
-            answer = self._answers[token] = _Answer(submit(token), self.unseen)
+            answer = self._answers[token] = _Answer(submit(token), self.unseen, self._check_thread)
         return answer
+
+    def _check_thread(self) -> None:
+        if self._reporter.machine.is_own_thread():
+            raise self._reporter.error("runtime.deadlock", None, None)
+        if threading.current_thread() is self._thread:
+            raise DflowError(
+                "runtime.deadlock", "a future's callback waits for another future of the same run"
+            )
 
     def catch_up(self) -> None:
         """Returns when every event so far has been dealt with."""
@@ -109,7 +133,7 @@ class Courier:
         del self._barriers[token]
 
     def join(self, timeout: float | None) -> None:
-        if threading.current_thread() is not self._thread:
+        if self._thread.is_alive() and threading.current_thread() is not self._thread:
             self._thread.join(timeout)
 
     def _serve(self) -> None:

@@ -6,20 +6,21 @@ import os
 from pathlib import Path
 from typing import Any
 
+from dflowc._binding.plan import Settings
 from dflowc._errors import DflowError
 
 MAX_QUEUE_DEPTH = 2**20
+OVERFLOWS = ("block", "drop_newest", "drop_oldest", "latest")
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def check_count(name: str, value: Any, limit: int, node: str | None = None) -> int:
+def _check_count(name: str, value: Any, limit: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 1 <= int(value) <= limit:
-        message = f"{name} must be an int from 1 to {limit:,}, not {value!r}"
-        raise DflowError("misconfig.option", f"{node}: {message}" if node else message, node=node)
+        raise DflowError("misconfig.option", f"{name} must be an int from 1 to {limit:,}, not {value!r}")
     return int(value)
 
 
-def default_memory_limit() -> int:
+def _default_memory_limit() -> int:
     """Half of what the machine or the container has."""
     sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for path in _CGROUP_LIMITS:
@@ -27,3 +28,16 @@ def default_memory_limit() -> int:
         with contextlib.suppress(OSError, ValueError):
             sizes.append(int(Path(path).read_bytes()))
     return min(sizes) // 2
+
+
+def check_settings(queue_depth: Any, overflow: Any, memory_limit: Any) -> Settings:
+    if overflow not in OVERFLOWS:
+        raise DflowError(
+            "misconfig.option", f"overflow must be one of {', '.join(OVERFLOWS)}, not {overflow!r}"
+        )
+    memory_limit = _default_memory_limit() if memory_limit is None else memory_limit
+    return Settings(
+        _check_count("queue_depth", queue_depth, MAX_QUEUE_DEPTH),
+        overflow,
+        _check_count("memory_limit", memory_limit, 2**63),
+    )

@@ -4,6 +4,7 @@ import collections
 import contextvars
 import queue
 import threading
+import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
@@ -35,7 +36,9 @@ class _Refusal:
 _Slot = bridge.Ticket | _Refusal
 
 
-def _read_ahead(items: Iterator[Any], submit: Submit, size: int) -> Generator[_Slot, None, None]:
+def _read_ahead(
+    items: Iterator[Any], submit: Submit, size: int, is_crowded: Callable[[], bool]
+) -> Generator[_Slot, None, None]:
     window: collections.deque[_Slot] = collections.deque()
     try:
         for values in items:
@@ -43,7 +46,7 @@ def _read_ahead(items: Iterator[Any], submit: Submit, size: int) -> Generator[_S
                 window.append(submit(values))
             except DflowError as error:
                 window.append(_Refusal(error))
-            if len(window) >= size:
+            while len(window) >= size or (window and is_crowded()):
                 yield window.popleft()
         while window:
             yield window.popleft()
@@ -55,25 +58,31 @@ def _read_ahead(items: Iterator[Any], submit: Submit, size: int) -> Generator[_S
 class _Feeder:
     """Reads an iterable that may block, on a thread of its own, so that finished results need not wait for it."""
 
-    def __init__(self, items: Iterator[Any], submit: Submit, size: int) -> None:
+    def __init__(
+        self, items: Iterator[Any], submit: Submit, size: int, is_crowded: Callable[[], bool]
+    ) -> None:
         self._slots: queue.SimpleQueue[_Slot | BaseException | None] = queue.SimpleQueue()
         self._room: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._size = size
+        self._is_crowded = is_crowded
         self._is_wanted = True
         run = contextvars.copy_context().run
         threading.Thread(target=run, args=(self._feed, items, submit), name="dflowc-map", daemon=True).start()
 
     def _feed(self, items: Iterator[Any], submit: Submit) -> None:
         try:
-            for count, values in enumerate(items, 1):
+            in_flight = 0
+            for values in items:
                 if not self._is_wanted:
                     break
                 try:
                     self._slots.put(submit(values))
                 except DflowError as error:
                     self._slots.put(_Refusal(error))
-                if count >= self._size:
+                in_flight += 1
+                while self._is_wanted and (in_flight >= self._size or (in_flight and self._is_crowded())):
                     self._room.get()
+                    in_flight -= 1
                 if not self._is_wanted:
                     break
             self._slots.put(None)
@@ -114,15 +123,16 @@ def map_in_order(
     iterables: tuple[Iterable[Any], ...],
     submit: Submit,
     size: int,
+    is_crowded: Callable[[], bool],
     check_open: Callable[[], None],
     return_exceptions: bool,
 ) -> Iterator[Any]:
-    """`check_open` raises once the run has stopped."""
+    """`is_crowded` says that memory is short. `check_open` raises once the run has stopped."""
     items = zip(*iterables, strict=False)
     if all(type(iterable) in _IN_MEMORY for iterable in iterables):
-        slots = _read_ahead(items, submit, size)
+        slots = _read_ahead(items, submit, size, is_crowded)
     else:
-        slots = _Feeder(items, submit, size).slots(check_open)
+        slots = _Feeder(items, submit, size, is_crowded).slots(check_open)
     try:
         for slot in slots:
             try:
@@ -130,6 +140,8 @@ def map_in_order(
             except DflowError as error:
                 if not return_exceptions or error.code in ("runtime.closed", "runtime.node_failed"):
                     raise
+                # Many may be kept, and their frames would keep their inputs.
+                traceback.clear_frames(error.__cause__.__traceback__ if error.__cause__ else None)
                 result = error
             except BaseException:
                 slot.cancel(True)

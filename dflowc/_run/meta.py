@@ -61,7 +61,9 @@ def pack(given: Mapping[str, Any]) -> PackedMeta:
     for name in given:
         if name not in _NAMES:
             hint = f"pass inputs by position; the metadata is {', '.join(_NAMES)}"
-            raise DflowError("misconfig.option", f"a transaction has no metadata called {name!r}", hint=hint)
+            raise DflowError(
+                "misconfig.option", f"this call takes no {name}=, and no metadata is called that", hint=hint
+            )
     meta = {name: value for name, value in given.items() if value is not None}
     return (
         sum(_FIELD_BITS.get(name, 0) for name in meta),
@@ -75,8 +77,9 @@ def pack(given: Mapping[str, Any]) -> PackedMeta:
     )
 
 
-def unpack(meta: Meta) -> tuple[int, bytes, dict[str, str], float, float, Flag, int]:
+def unpack(meta: Meta) -> tuple[int, bytes, dict[str, str], float, float, Flag, int, int, int]:
     """In the order of the fields of a Sample."""
-    trans_id, user_data, attributes, start_time, end_time, flags, stream_id = meta
+    trans_id, user_data, attributes, start_time, end_time, flags, stream_id, data_label, route_label = meta
     decoded = json.loads(attributes) if attributes else {}
-    return trans_id, user_data, decoded, start_time, end_time, _FLAGS[flags % len(_FLAGS)], stream_id
+    flag = _FLAGS[flags % len(_FLAGS)]
+    return trans_id, user_data, decoded, start_time, end_time, flag, stream_id, data_label, route_label

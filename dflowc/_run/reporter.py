@@ -21,6 +21,7 @@ _VERBS = {
     "misconfig.version": "cannot be loaded",
     "runtime.init_failed": "could not be initialised",
     "runtime.suspended": "dropped the transaction",
+    "runtime.dropped": "dropped the transaction",
 }
 
 
@@ -35,7 +36,7 @@ def _from_exception(
         message = report.pop("message")
         known = {key: report.pop(key) for key in ("code", "node", "trans_id", "detail", "hint")}
         return DflowError(
-            known["code"],
+            known["code"] if code == "runtime.udf_failed" or known["code"] == "runtime.deadlock" else code,
             message if message.startswith(node) else f"{node}: {message}",
             node=node,
             trans_id=trans_id,
@@ -47,6 +48,8 @@ def _from_exception(
     hint = None
     if isinstance(cause, ValueError | TypeError) and ("read-only" in summary or "readonly" in summary):
         hint = "a UDF's input arrays are read-only, since other nodes may share them: change a copy, x = x.copy()"
+    elif code == "runtime.node_failed":
+        hint = "a Queue function has no one transaction to fail: catch inside it what should not end the run"
     elif step == "close":
         hint = "every transaction had finished by then"
     error = DflowError(
@@ -70,9 +73,10 @@ class Reporter:
         self._inputs = plan.inputs
         self._outputs: tuple[int | str, ...] = plan.output_keys or tuple(range(len(plan.outputs)))
         self._output_depth = output_depth
+        self._stream_labels = plan.stream_labels
 
     def from_failure(self, failure: Failure) -> DflowError:
-        code, index, trans_id, raw_text, cause, is_fatal, _ = failure
+        code, index, trans_id, raw_text, cause, is_fatal, _, _ = failure
         self.has_told_run_failure |= is_fatal
         text = raw_text.decode(errors="replace")
         if index is None:
@@ -98,10 +102,27 @@ class Reporter:
             case "runtime.deadlock":
                 message = f"a UDF of {self._graph} waits for its own run, which waits for that UDF"
             case "runtime.dropped":
-                message = f"{'the transaction' if trans_id is None else what} was dropped"
+                message = f"{'the transaction' if trans_id is None else what} was dropped for lack of room"
+            case "misconfig.graph_shape":
+                return self._refusal()
             case _:
                 message = "there is no memory for the transaction"
         return DflowError(code, message, trans_id=trans_id)
+
+    def _refusal(self) -> DflowError:
+        stats = self.machine.run_stats()
+        if not self._inputs:
+            message, hint = (
+                f"{self._graph} has no input",
+                "its sources feed it: read it with pull(), or iterate over the run",
+            )
+        elif stats.is_answering or stats.is_fed_alone:
+            message = f"this run of {self._graph} is fed {'by input' if stats.is_fed_alone else 'whole'}"
+            hint = "use either push(value, input=...) or whole transactions, and pull() for the results"
+        else:
+            message = f"{self._graph} has a source, a window or a Queue function, so a transaction has no one result"
+            hint = "use push() and pull(), either with input= every time or never"
+        return DflowError("misconfig.graph_shape", message, hint=hint)
 
     def timeout(self, what: str, trans_id: int | None = None) -> DflowError:
         busy = self.busy_nodes()
@@ -113,6 +134,15 @@ class Reporter:
         causes = [f"output {key} is full of samples that nobody has pulled" for key in full]
         causes += [f"{node} is still running" for node in busy]
         stats = self.machine.node_stats()
+        for name, node in stats.items():
+            if node.awaited_stream >= 0:
+                causes.append(
+                    f"{name} is waiting for its input from {self._stream_labels[node.awaited_stream]}"
+                )
+            elif not node.is_busy and state_name(node.state) == "CallFlowFunc":
+                causes.append(f"{name} is pending")
+        if not causes and trans_id is None and not self.machine.run_stats().is_input_closed:
+            causes.append("no node is running, and the input is still open")
         return DflowError(
             "runtime.timeout",
             f"{what} timed out: {'; '.join(causes) or 'no node is running'}",
@@ -158,7 +188,7 @@ class Reporter:
         if seconds < _SUSPICIOUS_SECONDS:
             return
         waiter = threading.get_ident()
-        threads = {node.thread: name for name, node in self.machine.node_stats().items()}
+        threads = self.machine.python_threads()
         for thread, frame in sys._current_frames().items():
             code = frame.f_code
             if thread not in threads or code.co_qualname != "_ModuleLock.acquire":

@@ -14,7 +14,7 @@ import numpy as np
 
 from dflowc._binding.machine import Machine, state_name
 from dflowc._binding.native import bridge
-from dflowc._binding.plan import Plan
+from dflowc._binding.plan import Plan, Settings
 from dflowc._errors import DflowError
 from dflowc._run import meta as metadata
 from dflowc._run.context import log
@@ -38,20 +38,30 @@ _open_runs: set[Run] = set()
 class Run:
     """A started graph; see `Graph.start`. Every method is safe from any thread."""
 
-    def __init__(self, plan: Plan, *, queue_depth: int, memory_limit: int) -> None:
+    def __init__(self, plan: Plan, settings: Settings) -> None:
         self._name = plan.name
+        self._inputs = plan.inputs
         self._check_inputs = plan.check_inputs
         self._output_keys: tuple[int | str, ...] = plan.output_keys or tuple(range(len(plan.outputs)))
-        self._machine = Machine(plan, queue_depth, memory_limit)
-        self._reporter = Reporter(self._machine, plan, queue_depth)
+        self._machine = Machine(plan, settings)
+        self._reporter = Reporter(self._machine, plan, settings.queue_depth)
         keys = plan.output_keys if plan.returns == "dict" else None
-        self._port = bridge.Port(self._reporter, self._machine.address, plan.returns == "tuple", keys)
-        _open_runs.add(self)
-        self._courier = Courier(self._port, self._reporter)
+        # Ctrl-C may come between any two of these lines.
         try:
+            address = self._machine.start()
+            self._port = bridge.Port(
+                self._reporter, address, plan.returns == "tuple", keys, plan.list_outputs
+            )
+            self._courier = Courier(self._port, self._reporter)
+            _open_runs.add(self)
+            self._courier.start()
             self._port.await_start()
         except BaseException as error:
-            self._close_after(error)
+            if self in _open_runs:
+                self._close_after(error)
+            elif self._machine.is_started:
+                self._machine.stop()
+                self._end_threads(_HURRIED_CLOSE_SECONDS)
             raise
 
     def __repr__(self) -> str:
@@ -60,7 +70,7 @@ class Run:
     def __call__(self, *values: Any, timeout: float | None = None, **meta: Any) -> Any:
         """Runs one transaction, and gives its result in the shape that the graph returns."""
         if self._check_inputs:
-            self._check_inputs(values)
+            self._check_inputs(values, None)
         return self._port.call(values, timeout, metadata.pack(meta) if meta else None)
 
     def submit(self, *values: Any, timeout: float | None = None, **meta: Any) -> Future[Any]:
@@ -78,27 +88,35 @@ class Run:
 
     def map(self, *iterables: Iterable[Any], return_exceptions: bool = False) -> Iterator[Any]:
         """Lazily, the result for each item in order. One iterable feeds each input."""
+        self._check_open()
+        if not self._machine.run_stats().is_answering:
+            raise self._reporter.error("misconfig.graph_shape", None, None)
         submit, check_inputs = self._port.submit, self._check_inputs
 
         def submit_item(values: tuple[Any, ...]) -> bridge.Ticket:
             if check_inputs:
-                check_inputs(values)
+                check_inputs(values, None)
             return submit(values, None, None, _AWAITED, 0)
 
         return map_in_order(
-            iterables, submit_item, self._machine.capacity, self._check_open, return_exceptions
+            iterables,
+            submit_item,
+            self._machine.capacity(),
+            self._port.is_crowded,
+            self._check_open,
+            return_exceptions,
         )
 
-    def push(self, *values: Any, timeout: float | None = None, **meta: Any) -> int:
-        """Starts a transaction, once there is room, and returns its id. Its results come from `pull`."""
-        trans_id = self._push(values, timeout, meta)
+    def push(self, *values: Any, input: str | None = None, timeout: float | None = None, **meta: Any) -> int:
+        """Starts a transaction, once there is room, and returns its id. `input` names one to feed alone."""
+        trans_id = self._push(values, input, timeout, meta)
         if trans_id is None:
             raise self._reporter.timeout("the push")
         return trans_id
 
-    def try_push(self, *values: Any, **meta: Any) -> bool:
+    def try_push(self, *values: Any, input: str | None = None, **meta: Any) -> bool:
         """`push`, but False where that would wait."""
-        return self._push(values, 0, meta) is not None
+        return self._push(values, input, 0, meta) is not None
 
     def pull(self, output: int | str | None = None, timeout: float | None = None) -> Sample | None:
         """The next sample of a pushed transaction, from one output or any. None once the stream has ended."""
@@ -176,12 +194,9 @@ class Run:
         self._machine.stop()
         if self._machine.is_own_thread():
             return
-        is_joined = False
         try:
-            is_joined = self._join(timeout)
+            self._end_threads(timeout)
         finally:
-            if not is_joined:
-                self._abandon()
             _open_runs.discard(self)
         self._courier.join(timeout if timeout is None else max(timeout, _HURRIED_CLOSE_SECONDS))
         self._collect_unread_failures()
@@ -215,13 +230,26 @@ class Run:
         self, values: tuple[Any, ...], timeout: float | None, meta: dict[str, Any], delivery: int, token: int
     ) -> bridge.Ticket:
         if self._check_inputs:
-            self._check_inputs(values)
+            self._check_inputs(values, None)
         return self._port.submit(values, timeout, metadata.pack(meta) if meta else None, delivery, token)
 
-    def _push(self, values: tuple[Any, ...], timeout: float | None, meta: dict[str, Any]) -> int | None:
+    def _push(
+        self, values: tuple[Any, ...], name: str | None, timeout: float | None, meta: dict[str, Any]
+    ) -> int | None:
+        alone = None if name is None else self._input_index(name, len(values))
         if self._check_inputs:
-            self._check_inputs(values)
-        return self._port.push(values, timeout, metadata.pack(meta) if meta else None)
+            self._check_inputs(values, alone)
+        return self._port.push(values, timeout, metadata.pack(meta) if meta else None, alone)
+
+    def _input_index(self, name: str, value_count: int) -> int:
+        if name not in self._inputs:
+            hint = f"its inputs are {', '.join(self._inputs) or 'none'}"
+            raise DflowError("misconfig.option", f"{self._name} has no input {name!r}", hint=hint)
+        if value_count != 1:
+            raise DflowError(
+                "misconfig.graph_shape", f"the input {name} takes one value, but was given {value_count}"
+            )
+        return self._inputs.index(name)
 
     def _stream(self, ticket: bridge.Ticket) -> Generator[Any, None, None]:
         try:
@@ -261,7 +289,11 @@ class Run:
 
     def _collect_unread_failures(self) -> None:
         while (failure := self._port.take_unread_failure()) is not None:
-            self._courier.unseen.add(self._reporter.from_failure(failure), is_logged=failure[-1])
+            *_, was_noticed, is_excused = failure
+            if is_excused:
+                log.error("%s", self._reporter.from_failure(failure))
+            else:
+                self._courier.unseen.add(self._reporter.from_failure(failure), is_logged=was_noticed)
 
     def _join(self, timeout: float | None) -> bool:
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
@@ -271,13 +303,19 @@ class Run:
                 return False
         return True
 
-    def _abandon(self) -> None:
-        if busy := self._reporter.busy_nodes():
-            log.warning("%s did not return, and was left running when %s closed", ", ".join(busy), self._name)
-        self._machine.abandon()
+    def _end_threads(self, timeout: float | None) -> None:
+        is_joined = False
+        try:
+            is_joined = self._join(timeout)
+        finally:
+            if not is_joined:
+                busy = ", ".join(self._reporter.busy_nodes()) or "an Init or a destructor of another run"
+                log.warning("%s did not return, and was left running when %s closed", busy, self._name)
+                self._machine.abandon()
 
     def _close_after(self, error: BaseException) -> None:
         if isinstance(error, KeyboardInterrupt):
+            self._courier.unseen.is_interrupted = True
             self._port.interrupt_udfs()
         is_hurried = not isinstance(error, Exception) or getattr(error, "code", None) == "runtime.deadlock"
         if is_hurried:
@@ -287,6 +325,19 @@ class Run:
 
 
 Run.__module__ = "dflowc"
+
+
+def is_answering(run: Run) -> bool:
+    """Whether `run(...)` works: the graph has no source, window or Queue function."""
+    return bool(run._machine.run_stats().is_answering)
+
+
+def pull_by_transaction(run: Run) -> list[list[Sample]]:
+    """Every sample until the stream ends."""
+    transactions: dict[int, list[Sample]] = {}
+    while (raw := run._port.pull(None, None)) is not None:
+        transactions.setdefault(raw[3], []).append(run._sample(raw))
+    return list(transactions.values())
 
 
 @atexit.register

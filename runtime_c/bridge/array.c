@@ -42,7 +42,11 @@ enum { DTYPE_COUNT = sizeof dtype_names / sizeof *dtype_names };
 static PyArray_Descr* descrs[DTYPE_COUNT];
 static dflow_dtype dtypes_by_number[NPY_NTYPES_LEGACY];
 
+// One descr for each dtype that the ABI lacks, so that the runtime can compare them by address.
+static PyObject* other_descrs;
+
 bool dfpy_init_dtypes(void) {
+  if ((other_descrs = PyDict_New()) == NULL) return false;
   for (int dtype = DFLOW_DTYPE_OTHER + 1; dtype < DTYPE_COUNT; dtype++) {
     PyObject* name = PyUnicode_FromString(dtype_names[dtype]);
     const bool is_known = name != NULL && PyArray_DescrConverter(name, &descrs[dtype]);
@@ -101,6 +105,14 @@ PyObject* dfpy_own_array(const dflow_msg* msg) {
   PyObject* view = dfpy_view(msg);
   if (view != NULL) Py_SETREF(view, PyArray_NewCopy((PyArrayObject*)view, NPY_CORDER));
   return view;
+}
+
+PyObject* dfpy_mutable_view(dflow_msg* msg) {
+  void* data = dfrt_msg_mutable_data(msg);
+  if (data == NULL) return dfpy_refuse_memory(msg->pool, msg->payload.size);
+  if (msg->payload.type == DFLOW_MSG_TENSOR) return wrap_message(msg, true);
+  return wrap((PyArray_Descr*)Py_NewRef(descrs[DFLOW_UINT8]), 1, &(int64_t){(int64_t)msg->payload.size},
+              dfrt_buffer_retain(msg->buffer), data, true);
 }
 
 PyObject* dfpy_alloc_array(dfrt_pool* pool, PyObject* shape, PyObject* dtype) {
@@ -183,6 +195,10 @@ static bool fill(dflow_msg* msg, PyArrayObject* array, bool is_given) {
   msg->payload.dtype = dfpy_dtype_of(descr);
   msg->payload.size = (uint64_t)PyArray_NBYTES(array);
   dfrt_msg_set_shape(msg, PyArray_NDIM(array), (const int64_t*)PyArray_DIMS(array));
+  if (msg->payload.dtype == DFLOW_DTYPE_OTHER && PyDataType_METADATA(descr) == NULL) {
+    descr = (PyArray_Descr*)PyDict_SetDefault(other_descrs, (PyObject*)descr, (PyObject*)descr);
+    if (descr == NULL) return false;
+  }
   if (descr != descrs[msg->payload.dtype] && (msg->annex = dfpy_hold(msg->pool, (PyObject*)descr)) == NULL) {
     return false;
   }

@@ -51,14 +51,18 @@ PyObject* dfpy_alloc_array(dfrt_pool* pool, PyObject* shape, PyObject* dtype);
 dflow_msg* dfpy_array_to_message(dfrt_pool* pool, PyArrayObject* array, bool is_given);
 PyObject* dfpy_view(const dflow_msg* msg);
 PyObject* dfpy_own_array(const dflow_msg* msg);
+// Copies a shared buffer first. A raw message shows as uint8.
+PyObject* dfpy_mutable_view(dflow_msg* msg);
 
 // value.c
 dflow_msg* dfpy_to_message(dfrt_pool* pool, PyObject* value, bool is_given);
 // A result is writable, and an input of a UDF is not.
-PyObject* dfpy_to_value(const dflow_msg* msg, bool is_result);
-// (trans_id, user_data, attributes, start_time, end_time, flags, stream_id)
+PyObject* dfpy_to_value(dflow_msg* msg, bool is_result);
+// The result of a batch, as a message that the runtime can split.
+dflow_msg* dfpy_batch_to_message(dfrt_pool* pool, PyObject* value, bool is_given);
+// (trans_id, user_data, attributes, start_time, end_time, flags, stream_id, data_label, route_label)
 PyObject* dfpy_meta_tuple(const dflow_msg* msg);
-// Takes the failure: (code, node, trans_id, message, cause, is_fatal, was_noticed). None for NULL.
+// Takes the failure: (code, node, trans_id, message, cause, is_fatal, was_noticed, is_excused). None for NULL.
 PyObject* dfpy_failure_tuple(dfrt_failure* failure);
 // Raises the coded error, and returns NULL.
 void* dfpy_refuse_memory(dfrt_pool* pool, uint64_t size);
@@ -70,6 +74,10 @@ PyObject* dfpy_catch(void);
 // steps.c
 extern PyTypeObject dfpy_call_site_type;
 extern const dflow_python_api dfpy_steps;
+void dfpy_abort_call(dflow_call* call);
+
+// call.c
+extern PyMethodDef dfpy_call_methods[];
 
 // port.c
 typedef struct dfpy_port {
@@ -78,6 +86,7 @@ typedef struct dfpy_port {
   unsigned fork_count;
   PyObject* owner;  // keeps the run alive, and words its errors
   PyObject* keys;   // of a graph that returns a dict, or None
+  PyObject* list_outputs;  // a bool for each
   bool returns_tuple;
 } dfpy_port;
 
@@ -89,7 +98,7 @@ typedef dflow_code (*dfpy_attempt)(void* context, double timeout);
 bool dfpy_wait(dfpy_port* port, dfpy_attempt attempt, void* context, double timeout, dflow_code* code);
 // Raises the error for this code, or for the failure, which it takes. Returns NULL.
 void* dfpy_port_raise(dfpy_port* port, dflow_code code, dfrt_failure* failure, const uint64_t* trans_id);
-// Takes the message: (value, output, meta tuple).
+// Takes the message: (value, output, meta tuple, sequence).
 PyObject* dfpy_sample_tuple(dflow_msg* msg);
 
 // ticket.c

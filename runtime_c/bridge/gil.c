@@ -67,4 +67,4 @@ static void end_thread(void) {
   PyGILState_Release(PyGILState_UNLOCKED);
 }
 
-const dfrt_interpreter dfpy_interpreter = {&dfpy_steps, enter, leave, end_thread};
+const dfrt_interpreter dfpy_interpreter = {&dfpy_steps, enter, leave, end_thread, dfpy_abort_call};

@@ -16,22 +16,6 @@ static PyObject* bar_workers(PyObject* Py_UNUSED(module), PyObject* Py_UNUSED(no
   Py_RETURN_NONE;
 }
 
-// (node, replica, device, meta tuple or None) inside a UDF, and None elsewhere.
-static PyObject* current(PyObject* Py_UNUSED(module), PyObject* Py_UNUSED(nothing)) {
-  const dflow_node* node = dfrt_current_node();
-  if (node == NULL) Py_RETURN_NONE;
-  const dflow_params* params = dfrt_node_params(node);
-  const dflow_msg* lead = dfrt_current_lead();
-  return Py_BuildValue("sIsN", params->name, params->replica, params->device,
-                       lead != NULL ? dfpy_meta_tuple(lead) : Py_NewRef(Py_None));
-}
-
-// From the current node's pool, or None outside a UDF.
-static PyObject* alloc(PyObject* Py_UNUSED(module), PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
-  const dflow_node* node = dfrt_current_node();
-  return node != NULL ? dfpy_alloc_array(dfrt_node_pool(node), args[0], args[1]) : Py_NewRef(Py_None);
-}
-
 static PyModuleDef definition = {
     .m_base = PyModuleDef_HEAD_INIT,
     .m_name = "dflowc._binding._bridge",
@@ -40,8 +24,6 @@ static PyModuleDef definition = {
         (PyMethodDef[]){
             DFPY_METHOD("configure", configure, METH_FASTCALL),
             DFPY_METHOD("bar_workers", bar_workers, METH_NOARGS),
-            DFPY_METHOD("current", current, METH_NOARGS),
-            DFPY_METHOD("alloc", alloc, METH_FASTCALL),
             {0},
         },
 };
@@ -49,7 +31,7 @@ static PyModuleDef definition = {
 static bool install(void) {
   if (_import_array() < 0 || !dfpy_init_dtypes()) return false;
   PyObject* module = PyModule_Create(&definition);
-  const bool is_installed = module != NULL && PyType_Ready(&dfpy_memory_type) == 0 &&
+  const bool is_installed = module != NULL && PyModule_AddFunctions(module, dfpy_call_methods) == 0 && PyType_Ready(&dfpy_memory_type) == 0 &&
                             PyModule_AddType(module, &dfpy_port_type) == 0 &&
                             PyModule_AddType(module, &dfpy_ticket_type) == 0 &&
                             PyModule_AddType(module, &dfpy_call_site_type) == 0 &&

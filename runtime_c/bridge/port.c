@@ -8,22 +8,24 @@
 static void port_dealloc(PyObject* self) {
   Py_XDECREF(((dfpy_port*)self)->owner);
   Py_XDECREF(((dfpy_port*)self)->keys);
+  Py_XDECREF(((dfpy_port*)self)->list_outputs);
   Py_TYPE(self)->tp_free(self);
   dfpy_drop_released();
 }
 
-// Port(owner, address of the run, returns_tuple, keys)
+// Port(owner, address of the run, returns_tuple, keys, list_outputs)
 static PyObject* port_new(PyTypeObject* type, PyObject* args, PyObject* Py_UNUSED(kwargs)) {
-  PyObject *owner, *keys;
+  PyObject *owner, *keys, *list_outputs;
   unsigned long long address;
   int returns_tuple;
-  if (!PyArg_ParseTuple(args, "OKpO", &owner, &address, &returns_tuple, &keys)) return NULL;
+  if (!PyArg_ParseTuple(args, "OKpOO!", &owner, &address, &returns_tuple, &keys, &PyTuple_Type, &list_outputs)) return NULL;
   dfpy_port* port = (dfpy_port*)type->tp_alloc(type, 0);
   if (port == NULL) return NULL;
   port->run = (dfrt_run*)(uintptr_t)address;
   port->fork_count = dfrt_fork_count;
   port->owner = Py_NewRef(owner);
   port->keys = Py_NewRef(keys);
+  port->list_outputs = Py_NewRef(list_outputs);
   port->returns_tuple = returns_tuple;
   return (PyObject*)port;
 }
@@ -110,7 +112,7 @@ static bool pack_inputs(dfpy_port* port, PyObject* values, dfrt_list* inputs) {
       dfrt_msg_release_all(inputs);
       return false;
     }
-    if (value == dfpy_skip) msg->marks = DFRT_MARK_EMPTY;
+    if (value == dfpy_skip) msg->marks = DFRT_MARK_SKIP;
     dfrt_list_append(inputs, msg);
   }
   return true;
@@ -122,7 +124,7 @@ static dfrt_txn* submit(dfpy_port* port, PyObject* const* args, dfrt_request* re
       !parse_meta(args[2], request)) {
     return NULL;
   }
-  if (PyTuple_GET_SIZE(args[0]) != dfrt_run_graph(port->run)->input_count) {
+  if (PyTuple_GET_SIZE(args[0]) != (request->is_alone ? 1 : dfrt_run_graph(port->run)->input_count)) {
     return dfpy_raise(PyObject_CallMethod(port->owner, "wrong_input_count", "n", PyTuple_GET_SIZE(args[0])));
   }
   dfpy_drop_released();
@@ -134,10 +136,9 @@ static dfrt_txn* submit(dfpy_port* port, PyObject* const* args, dfrt_request* re
   return code == DFLOW_OK ? txn : dfpy_port_raise(port, code, NULL, NULL);
 }
 
-static bool submit_and_await(dfpy_port* port, PyObject* const* args, dfrt_delivery delivery,
-                             dfrt_answer* answer) {
-  const int patience = delivery == DFRT_PULLED ? DFPY_BRIEF_PATIENCE_NS : DFPY_CALLER_PATIENCE_NS;
-  dfrt_txn* txn = submit(port, args, &(dfrt_request){.delivery = delivery}, patience);
+static bool submit_and_await(dfpy_port* port, PyObject* const* args, dfrt_request* request, dfrt_answer* answer) {
+  const int patience = request->delivery == DFRT_PULLED ? DFPY_BRIEF_PATIENCE_NS : DFPY_CALLER_PATIENCE_NS;
+  dfrt_txn* txn = submit(port, args, request, patience);
   if (txn == NULL) return false;
   const bool is_answered = dfpy_await_answer(port, txn, answer);
   dfrt_release_ticket(txn);
@@ -146,13 +147,36 @@ static bool submit_and_await(dfpy_port* port, PyObject* const* args, dfrt_delive
 
 static PyObject* port_call(dfpy_port* port, PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
   dfrt_answer answer;
-  return submit_and_await(port, args, DFRT_AWAITED, &answer) ? dfpy_answer_to_result(port, &answer) : NULL;
+  if (!submit_and_await(port, args, &(dfrt_request){.delivery = DFRT_AWAITED}, &answer)) return NULL;
+  return dfpy_answer_to_result(port, &answer);
 }
 
-// Gives the id, or None if the timeout passed.
+typedef struct demand {
+  dfrt_run* run;
+  uint64_t bytes;
+} demand;
+
+static dflow_code attempt_memory(void* context, double timeout) {
+  return dfrt_await_memory(((demand*)context)->run, ((demand*)context)->bytes, timeout);
+}
+
+// push(values, timeout, meta, the index of an input that is fed alone or None) gives the id, or None if the timeout passed.
 static PyObject* port_push(dfpy_port* port, PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
+  demand wanted = {port->run, 0};
+  for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(args[0]); index++) {
+    PyObject* value = PyTuple_GET_ITEM(args[0], index);
+    if (PyArray_CheckExact(value)) wanted.bytes += (uint64_t)PyArray_NBYTES((PyArrayObject*)value);
+  }
+  double timeout;
+  dflow_code code = DFLOW_OK;
+  if (!parse_timeout(port, args[1], &timeout)) return NULL;
+  if (wanted.bytes > 0 && !dfpy_wait(port, attempt_memory, &wanted, timeout, &code)) return NULL;
+  if (code != DFLOW_OK) Py_RETURN_NONE;
+
+  dfrt_request request = {.delivery = DFRT_PULLED, .is_alone = args[3] != Py_None};
+  if (request.is_alone) request.input = (uint32_t)PyLong_AsLong(args[3]);
   dfrt_answer answer;
-  if (!submit_and_await(port, args, DFRT_PULLED, &answer)) return NULL;
+  if (!submit_and_await(port, args, &request, &answer)) return NULL;
   if (answer.code == DFLOW_OK) return PyLong_FromUnsignedLongLong(answer.trans_id);
   if (answer.code == DFLOW_E_TIMEOUT) Py_RETURN_NONE;
   return dfpy_port_raise(port, answer.code, answer.failure, NULL);
@@ -163,6 +187,8 @@ static PyObject* port_submit(dfpy_port* port, PyObject* const* args, Py_ssize_t 
   dfrt_request request = {.delivery = (dfrt_delivery)PyLong_AsLong(args[3]),
                           .token = PyLong_AsUnsignedLongLong(args[4])};
   if (PyErr_Occurred()) return NULL;
+  // Only map() asks for a ticket that it will wait on, and it paces itself.
+  request.is_patient = request.delivery == DFRT_AWAITED;
   const int patience = request.delivery == DFRT_AWAITED ? DFPY_CALLER_PATIENCE_NS : DFPY_BRIEF_PATIENCE_NS;
   dfrt_txn* txn = submit(port, args, &request, patience);
   return txn != NULL ? dfpy_ticket_new(port, txn) : NULL;
@@ -171,7 +197,7 @@ static PyObject* port_submit(dfpy_port* port, PyObject* const* args, Py_ssize_t 
 PyObject* dfpy_sample_tuple(dflow_msg* msg) {
   dfpy_drop_released();
   PyObject* value = dfpy_to_value(msg, true);
-  PyObject* sample = value != NULL ? Py_BuildValue("NIN", value, msg->output, dfpy_meta_tuple(msg)) : NULL;
+  PyObject* sample = value != NULL ? Py_BuildValue("NINK", value, msg->output, dfpy_meta_tuple(msg), (unsigned long long)msg->sequence) : NULL;
   dfrt_msg_release(msg);
   dfpy_drop_released();
   return sample;
@@ -233,6 +259,10 @@ static PyObject* port_alloc(dfpy_port* port, PyObject* const* args, Py_ssize_t P
   return is_in_parent(port) ? dfpy_alloc_array(dfrt_run_pool(port->run), args[0], args[1]) : NULL;
 }
 
+static PyObject* port_is_crowded(dfpy_port* port, PyObject* Py_UNUSED(nothing)) {
+  return is_in_parent(port) ? PyBool_FromLong(dfrt_is_crowded(port->run, 0)) : NULL;
+}
+
 static PyObject* port_failure(dfpy_port* port, PyObject* Py_UNUSED(nothing)) {
   return is_in_parent(port) ? dfpy_failure_tuple(dfrt_run_failure(port->run)) : NULL;
 }
@@ -273,9 +303,10 @@ static PyObject* port_next_event(dfpy_port* port, PyObject* Py_UNUSED(nothing)) 
 // Raises KeyboardInterrupt in every UDF that is running Python. The GIL keeps each in its call meanwhile.
 static PyObject* port_interrupt_udfs(dfpy_port* port, PyObject* Py_UNUSED(nothing)) {
   for (uint32_t node = 0; node < dfrt_run_graph(port->run)->node_count; node++) {
-    const uint64_t thread = dfrt_read_node_stats(port->run, node).thread;
-    if (thread != 0 && dfrt_run_graph(port->run)->nodes[node].host != NULL) {
-      PyThreadState_SetAsyncExc((unsigned long)thread, PyExc_KeyboardInterrupt);
+    const uint32_t replicas = dfrt_run_graph(port->run)->nodes[node].replicas;
+    for (uint32_t replica = 0; replica < replicas; replica++) {
+      const uint64_t thread = dfrt_busy_python_thread(port->run, node, replica);
+      if (thread != 0) PyThreadState_SetAsyncExc((unsigned long)thread, PyExc_KeyboardInterrupt);
     }
   }
   Py_RETURN_NONE;
@@ -297,6 +328,7 @@ PyTypeObject dfpy_port_type = {
             DFPY_METHOD("await_start", port_await_start, METH_NOARGS),
             DFPY_METHOD("await_wanted", port_await_wanted, METH_NOARGS),
             DFPY_METHOD("await_end", port_await_end, METH_O),
+            DFPY_METHOD("is_crowded", port_is_crowded, METH_NOARGS),
             DFPY_METHOD("failure", port_failure, METH_NOARGS),
             DFPY_METHOD("take_unread_failure", port_take_unread_failure, METH_NOARGS),
             DFPY_METHOD("next_event", port_next_event, METH_NOARGS),

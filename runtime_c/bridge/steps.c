@@ -17,11 +17,15 @@ typedef struct call_site {
   uint32_t* parameters;
   PyObject* result;
   uint32_t output_count;
+  int is_generator;
+  int is_batched;
+  PyObject* generator;  // between two of its items
 } call_site;
 
 static void call_site_dealloc(PyObject* self) {
   call_site* site = (call_site*)self;
   Py_XDECREF(site->function);
+  Py_XDECREF(site->generator);
   Py_XDECREF(site->owner);
   Py_XDECREF(site->constants);
   Py_XDECREF(site->keywords);
@@ -30,17 +34,19 @@ static void call_site_dealloc(PyObject* self) {
   Py_TYPE(self)->tp_free(self);
 }
 
-// CallSite(owner, arguments, keywords, ((slot, parameter), ...)). The arguments in those slots are
+// CallSite(owner, arguments, keywords, ((slot, parameter), ...), is_generator, is_batched). The arguments in those slots are
 // placeholders.
 static PyObject* call_site_new(PyTypeObject* type, PyObject* args, PyObject* Py_UNUSED(kwargs)) {
   PyObject *owner, *constants, *keywords, *inputs;
-  if (!PyArg_ParseTuple(args, "OO!O!O!", &owner, &PyTuple_Type, &constants, &PyTuple_Type, &keywords,
-                        &PyTuple_Type, &inputs)) {
+  int is_generator, is_batched;
+  if (!PyArg_ParseTuple(args, "OO!O!O!pp", &owner, &PyTuple_Type, &constants, &PyTuple_Type, &keywords, &PyTuple_Type, &inputs, &is_generator, &is_batched)) {
     return NULL;
   }
   call_site* site = (call_site*)type->tp_alloc(type, 0);
   if (site == NULL) return NULL;
   const size_t count = (size_t)PyTuple_GET_SIZE(constants);
+  site->is_generator = is_generator;
+  site->is_batched = is_batched;
   site->owner = Py_NewRef(owner);
   site->constants = Py_NewRef(constants);
   site->keywords = PyTuple_GET_SIZE(keywords) > 0 ? Py_NewRef(keywords) : NULL;
@@ -72,7 +78,7 @@ PyTypeObject dfpy_call_site_type = {
     .tp_basicsize = sizeof(call_site),
     .tp_new = call_site_new,
     .tp_dealloc = call_site_dealloc,
-    .tp_members = (PyMemberDef[]){{"function", T_OBJECT_EX, offsetof(call_site, function), 0, NULL}, {0}},
+    .tp_members = (PyMemberDef[]){{"function", T_OBJECT_EX, offsetof(call_site, function), 0, NULL}, {"generator", T_OBJECT, offsetof(call_site, generator), 0, NULL}, {0}},
 };
 
 // Moves the exception that is set into the node's fault. Returns false.
@@ -94,8 +100,9 @@ static bool fail_in_bridge(dflow_call* call) {
 static int32_t run_node_step(dflow_node* node, dflow_code code, const char* method) {
   PyObject* result = PyObject_CallMethod(dfrt_node_host(node), method, NULL);
   if (result == NULL) fail(node, code, method);
+  const int32_t status = result == NULL ? DFLOW_STATUS_FAILED : result == Py_None ? DFLOW_STATUS_OK : (int32_t)PyLong_AsLong(result);
   Py_XDECREF(result);
-  return result != NULL ? DFLOW_STATUS_OK : DFLOW_STATUS_FAILED;
+  return status;
 }
 
 static int32_t construct(dflow_node* node) { return run_node_step(node, DFLOW_E_INIT_FAILED, "construct"); }
@@ -105,6 +112,7 @@ static const uint32_t* parameters(dflow_call* call) { return ((call_site*)dfrt_c
 
 static bool view(dflow_call* call, uint32_t input, dflow_msg* msg) {
   call_site* site = dfrt_call_host(call);
+  if (site->generator != NULL) return true;
   return (site->arguments[site->slots[input]] = dfpy_to_value(msg, false)) != NULL || fail_in_bridge(call);
 }
 
@@ -116,11 +124,39 @@ static bool has_length(PyObject* result, uint32_t length) {
   return (PyTuple_Check(result) || PyList_Check(result)) && PySequence_Fast_GET_SIZE(result) == length;
 }
 
+static PyObject* call_function(call_site* site) {
+  return PyObject_Vectorcall(site->function, site->arguments + 1, site->positional_count | PY_VECTORCALL_ARGUMENTS_OFFSET, site->keywords);
+}
+
+// df.SKIP when it has no more.
+static PyObject* next_item(dflow_call* call, call_site* site) {
+  if (site->generator == NULL) {
+    PyObject* iterable = call_function(site);
+    site->generator = iterable != NULL ? PyObject_GetIter(iterable) : NULL;
+    Py_XDECREF(iterable);
+    if (site->generator == NULL) return NULL;
+  }
+  PyObject* item = PyIter_Next(site->generator);
+  if (item != NULL) {
+    dfrt_call_set_status(call, DFRT_STATUS_YIELDED);
+    return item;
+  }
+  Py_CLEAR(site->generator);
+  return PyErr_Occurred() ? NULL : Py_NewRef(dfpy_skip);
+}
+
+void dfpy_abort_call(dflow_call* call) {
+  call_site* site = dfrt_call_host(call);
+  PyObject* result = PyObject_CallMethod(dfpy_hooks, "close_generator", "(O)", site->generator);
+  if (result == NULL) fail_in_udf(call);
+  Py_XDECREF(result);
+  Py_CLEAR(site->generator);
+}
+
 static bool invoke(dflow_call* call, uint32_t output_count) {
   call_site* site = dfrt_call_host(call);
   site->output_count = output_count;
-  site->result = PyObject_Vectorcall(site->function, site->arguments + 1,
-                                     site->positional_count | PY_VECTORCALL_ARGUMENTS_OFFSET, site->keywords);
+  site->result = site->is_generator ? next_item(call, site) : call_function(site);
   if (site->result == NULL) return fail_in_udf(call);
   drop_inputs(site);
   if (output_count == 0) Py_CLEAR(site->result);
@@ -143,7 +179,7 @@ static bool adopt(dflow_call* call, uint32_t output, dflow_msg** msg) {
     value = PyTuple_GET_ITEM(value, output);
   }
   if (value != dfpy_skip) {
-    *msg = dfpy_to_message(dfrt_node_pool(dfrt_call_node(call)), value, is_given);
+    *msg = (site->is_batched ? dfpy_batch_to_message : dfpy_to_message)(dfrt_node_pool(dfrt_call_node(call)), value, is_given);
     if (*msg == NULL) return fail_in_bridge(call);
   }
   if (output + 1 == site->output_count) Py_CLEAR(site->result);

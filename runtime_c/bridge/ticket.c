@@ -36,21 +36,34 @@ static PyObject* take_value(dfrt_answer* answer) {
   return value;
 }
 
-// One value for each output: df.SKIP for one that gave none.
+static bool add_value(dfpy_port* port, dfrt_answer* answer, PyObject* values) {
+  const uint32_t output = ((dflow_msg*)dfrt_list_first(&answer->results))->output;
+  PyObject* earlier = PyTuple_GET_ITEM(values, output);
+  if (earlier != NULL && PyTuple_GET_ITEM(port->list_outputs, output) != Py_True) {
+    return dfpy_raise(PyObject_CallMethod(port->owner, "several_results", "IK", output, (unsigned long long)answer->trans_id));
+  }
+  PyObject* value = take_value(answer);
+  if (value == NULL) return false;
+  if (earlier == NULL) {
+    PyTuple_SET_ITEM(values, output, value);
+    return true;
+  }
+  const bool is_added = PyList_Append(earlier, value) == 0;
+  Py_DECREF(value);
+  return is_added;
+}
+
+// One value for each output: a list below a generator, and elsewhere df.SKIP for one that gave none.
 static PyObject* take_values(dfpy_port* port, dfrt_answer* answer) {
   const uint32_t count = dfrt_run_graph(port->run)->output_count;
   PyObject* values = PyTuple_New(count);
+  for (uint32_t output = 0; values != NULL && output < count; output++) {
+    if (PyTuple_GET_ITEM(port->list_outputs, output) != Py_True) continue;
+    PyTuple_SET_ITEM(values, output, PyList_New(0));
+    if (PyTuple_GET_ITEM(values, output) == NULL) Py_CLEAR(values);
+  }
   while (values != NULL && answer->results.count > 0) {
-    const uint32_t output = ((dflow_msg*)dfrt_list_first(&answer->results))->output;
-    PyObject* value = PyTuple_GET_ITEM(values, output) == NULL
-                          ? take_value(answer)
-                          : dfpy_raise(PyObject_CallMethod(port->owner, "several_results", "IK", output,
-                                                           (unsigned long long)answer->trans_id));
-    if (value == NULL) {
-      Py_CLEAR(values);
-    } else {
-      PyTuple_SET_ITEM(values, output, value);
-    }
+    if (!add_value(port, answer, values)) Py_CLEAR(values);
   }
   dfrt_msg_release_all(&answer->results);
   for (uint32_t output = 0; values != NULL && output < count; output++) {

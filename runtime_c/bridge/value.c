@@ -1,13 +1,6 @@
 // Python values to messages and back, such that each arrives as the type that was sent.
 #include "bridge.h"
 
-// A message's host_kind.
-enum {
-  PLAIN,
-  SCALAR,  // a tensor of rank 0 that was a NumPy scalar
-  SHAPED,  // an array that cannot be a read-only view: of a subclass, of objects, or torch's
-};
-
 void* dfpy_raise(PyObject* exception) {
   if (exception != NULL) {
     PyErr_SetObject((PyObject*)Py_TYPE(exception), exception);
@@ -55,7 +48,7 @@ static dflow_msg* scalar_to_message(dfrt_pool* pool, PyObject* scalar) {
   if (array == NULL) return NULL;
   dflow_msg* msg = dfpy_array_to_message(pool, (PyArrayObject*)array, false);
   Py_DECREF(array);
-  if (msg != NULL) msg->host_kind = SCALAR;
+  if (msg != NULL) msg->host_kind = DFRT_HOST_SCALAR;
   return msg;
 }
 
@@ -68,7 +61,7 @@ static dflow_msg* shaped_to_message(dfrt_pool* pool, PyObject* value) {
   const int rank = PyArray_IntpFromSequence(PyTuple_GET_ITEM(packed, 2), (npy_intp*)shape, DFLOW_MAX_RANK);
   dflow_msg* msg = rank < 0 ? NULL : refer_to(pool, DFLOW_MSG_OBJECT, PyTuple_GET_ITEM(packed, 0));
   if (msg != NULL) {
-    msg->host_kind = SHAPED;
+    msg->host_kind = DFRT_HOST_SHAPED;
     msg->payload.dtype = PyArray_DescrCheck(dtype) ? dfpy_dtype_of((PyArray_Descr*)dtype) : DFLOW_DTYPE_OTHER;
     dfrt_msg_set_shape(msg, rank, shape);
     if ((msg->annex = dfpy_hold(pool, dtype)) == NULL) {
@@ -77,6 +70,14 @@ static dflow_msg* shaped_to_message(dfrt_pool* pool, PyObject* value) {
     }
   }
   Py_DECREF(packed);
+  return msg;
+}
+
+// One element of a structured array, which is a view of it.
+static dflow_msg* record_to_message(dfrt_pool* pool, PyObject* record) {
+  PyObject* copy = PyObject_CallMethod(record, "copy", NULL);
+  dflow_msg* msg = copy != NULL ? refer_to(pool, DFLOW_MSG_OBJECT, copy) : NULL;
+  Py_XDECREF(copy);
   return msg;
 }
 
@@ -100,8 +101,58 @@ dflow_msg* dfpy_to_message(dfrt_pool* pool, PyObject* value, bool is_given) {
   if (value == Py_None) return refer_to(pool, DFLOW_MSG_NONE, value);
   if (PyBytes_CheckExact(value)) return bytes_to_message(pool, value);
   if (PyArray_IsScalar(value, Generic) && is_number_scalar(value)) return scalar_to_message(pool, value);
+  if (PyArray_IsScalar(value, Void)) return record_to_message(pool, value);
   if (PyArray_Check(value) || is_torch_tensor(value)) return shaped_to_message(pool, value);
   return refer_to(pool, DFLOW_MSG_OBJECT, value);
+}
+
+static dflow_msg* items_to_message(dfrt_pool* pool, PyObject* sequence, bool is_given) {
+  const bool is_ours = is_given && Py_REFCNT(sequence) == 1;
+  // A tuple, since another thread could change a list meanwhile.
+  PyObject* items = PySequence_Tuple(sequence);
+  if (items == NULL) return NULL;
+  if (is_ours && PyList_CheckExact(sequence)) PyList_SetSlice(sequence, 0, PY_SSIZE_T_MAX, NULL);
+  dflow_msg* list = dfrt_msg_create_list(pool, (size_t)PyTuple_GET_SIZE(items));
+  if (list == NULL) dfpy_refuse_memory(pool, sizeof(void*) * (size_t)PyTuple_GET_SIZE(items));
+  for (Py_ssize_t index = 0; list != NULL && index < PyTuple_GET_SIZE(items); index++) {
+    PyObject* item = PyTuple_GET_ITEM(items, index);
+    dflow_msg* msg = dfpy_to_message(pool, item == dfpy_skip ? Py_None : item, is_ours);
+    if (msg == NULL) {
+      dfrt_msg_release(list);
+      list = NULL;
+    } else {
+      msg->marks = item == dfpy_skip ? DFRT_MARK_SKIP : 0;
+      dfrt_msg_set_item(list, (size_t)index, msg);
+    }
+  }
+  Py_DECREF(items);
+  return list;
+}
+
+dflow_msg* dfpy_batch_to_message(dfrt_pool* pool, PyObject* value, bool is_given) {
+  if (PyList_Check(value) || PyTuple_Check(value)) return items_to_message(pool, value, is_given);
+  dflow_msg* whole = dfpy_to_message(pool, value, is_given);
+  if (whole == NULL || whole->host_kind != DFRT_HOST_SHAPED || whole->payload.rank == 0) return whole;
+  // Its rows, under its own dtype and shape for the spec to see.
+  dflow_msg* rows = items_to_message(pool, value, false);
+  if (rows != NULL) {
+    rows->payload.dtype = whole->payload.dtype;
+    rows->annex = dfrt_buffer_retain(whole->annex);
+    dfrt_msg_set_shape(rows, whole->payload.rank, whole->shape);
+  }
+  dfrt_msg_release(whole);
+  return rows;
+}
+
+static PyObject* list_to_value(dflow_msg* msg, bool is_result) {
+  if (!dfrt_msg_own_items(msg)) return dfpy_refuse_memory(msg->pool, msg->buffer->size);
+  PyObject* list = PyList_New((Py_ssize_t)dfrt_msg_item_count(msg));
+  for (Py_ssize_t index = 0; list != NULL && index < PyList_GET_SIZE(list); index++) {
+    PyObject* item = dfpy_to_value(dfrt_msg_item(msg, (size_t)index), is_result);
+    PyList_SET_ITEM(list, index, item);
+    if (item == NULL) Py_CLEAR(list);
+  }
+  return list;
 }
 
 static PyObject* raw_to_bytes(const dflow_msg* msg) {
@@ -109,17 +160,19 @@ static PyObject* raw_to_bytes(const dflow_msg* msg) {
   return PyBytes_FromStringAndSize(msg->payload.data, (Py_ssize_t)msg->payload.size);
 }
 
-PyObject* dfpy_to_value(const dflow_msg* msg, bool is_result) {
+PyObject* dfpy_to_value(dflow_msg* msg, bool is_result) {
   switch (msg->payload.type) {
     case DFLOW_MSG_TENSOR:
-      if (msg->host_kind == SCALAR && msg->payload.rank == 0) {
+      if (msg->host_kind == DFRT_HOST_SCALAR && msg->payload.rank == 0) {
         return PyArray_Scalar((void*)msg->payload.data, (PyArray_Descr*)dfpy_descr_of(msg), NULL);
       }
       return is_result ? dfpy_own_array(msg) : dfpy_view(msg);
+    case DFLOW_MSG_TENSOR_LIST:
+      return list_to_value(msg, is_result);
     case DFLOW_MSG_NONE:
       Py_RETURN_NONE;
     case DFLOW_MSG_OBJECT:
-      if (msg->host_kind == SHAPED && !dfrt_buffer_is_private(msg->buffer)) {
+      if (msg->host_kind == DFRT_HOST_SHAPED && !dfrt_buffer_is_private(msg->buffer)) {
         return PyObject_CallMethod(dfpy_hooks, "copy_shaped", "(O)", msg->buffer->owner);
       }
       return Py_NewRef(msg->buffer->owner);
@@ -132,20 +185,20 @@ PyObject* dfpy_meta_tuple(const dflow_msg* msg) {
   static const dfrt_extras no_extras;
   const dfrt_extras* extras = msg->extras != NULL ? dfrt_msg_extras(msg) : &no_extras;
   const dflow_meta* meta = &msg->meta;
-  return Py_BuildValue("Ky#y#ddIL", (unsigned long long)meta->trans_id, extras->user_data,
+  return Py_BuildValue("Ky#y#ddILII", (unsigned long long)meta->trans_id, extras->user_data,
                        (Py_ssize_t)extras->user_data_size, extras->attributes,
                        (Py_ssize_t)extras->attributes_size, meta->start_time, meta->end_time, meta->flags,
-                       (long long)meta->stream_id);
+                       (long long)meta->stream_id, meta->data_label, meta->route_label);
 }
 
 PyObject* dfpy_failure_tuple(dfrt_failure* failure) {
   if (failure == NULL) Py_RETURN_NONE;
   PyObject* tuple = Py_BuildValue(
-      "sNNyONN", dfrt_code_name(failure->code),
+      "sNNyONNN", dfrt_code_name(failure->code),
       failure->node != DFRT_NO_NODE ? PyLong_FromUnsignedLong(failure->node) : Py_NewRef(Py_None),
       failure->has_trans_id ? PyLong_FromUnsignedLongLong(failure->trans_id) : Py_NewRef(Py_None),
       failure->message, failure->cause != NULL ? failure->cause->owner : Py_None,
-      PyBool_FromLong(failure->is_fatal), PyBool_FromLong(failure->was_noticed));
+      PyBool_FromLong(failure->is_fatal), PyBool_FromLong(failure->was_noticed), PyBool_FromLong(failure->is_excused));
   dfrt_failure_release(failure);
   dfpy_drop_released();
   return tuple;

@@ -36,8 +36,9 @@ dfrt_verdict dfrt_call(dfrt_processor* processor, dfrt_worker* worker) {
   dfrt_worker_end_call(worker);
   if (is_timed) note_call_time(node, elapsed);
 
-  if (status != DFLOW_STATUS_OK) task->status = status;
+  // Even if what it yielded was refused.
   processor->has_yielded = task->status == DFRT_STATUS_YIELDED;
+  if (status != DFLOW_STATUS_OK) task->status = status;
   if (task->has_raised) {
     dfrt_node_failf(node, DFLOW_E_UDF_FAILED, "error code %d (context id %" PRIu64 ")", task->exception_code,
                     task->exception_context_id);
@@ -48,7 +49,7 @@ dfrt_verdict dfrt_call(dfrt_processor* processor, dfrt_worker* worker) {
     return DFRT_PENDING;
   }
   processor->backoff = 0;
-  if (node->fault.code != DFLOW_OK || (task->status != DFLOW_STATUS_OK && !processor->has_yielded)) return DFRT_FAULTED;
+  if (node->fault.code != DFLOW_OK || (task->status != DFLOW_STATUS_OK && task->status != DFRT_STATUS_YIELDED)) return DFRT_FAULTED;
   return processor->has_yielded ? DFRT_YIELDED : DFRT_RETURNED;
 }
 

@@ -39,6 +39,9 @@ typedef struct dfrt_failure {
   bool has_trans_id;
   bool is_fatal;     // it is the run's, and not one transaction's
   bool was_noticed;  // as an event
+  bool is_unclaimed;
+  bool was_taken;  // while it was
+  bool is_excused;  // it is to be logged, and not raised
   uint64_t trans_id;
   uint32_t label;
   uint64_t sequence;
@@ -92,6 +95,11 @@ dflow_code dfrt_await_end(dfrt_run* run, double timeout);
 // The same, but for transactions that were cancelled: one of those may be stuck in a call for good.
 dflow_code dfrt_await_wanted(dfrt_run* run, double timeout);
 
+// Whether the pool would be more than half full. The rest is left for what the nodes make.
+bool dfrt_is_crowded(dfrt_run* run, uint64_t more_bytes);
+// Waits while it would, if transactions that are under way could free something.
+dflow_code dfrt_await_memory(dfrt_run* run, uint64_t more_bytes, double timeout);
+
 // Never waits: a transaction that finds no room queues for admission. Takes the messages, one for each input
 // of the graph, whatever it returns. The ticket must be released.
 dflow_code dfrt_submit(dfrt_run* run, const dfrt_request* request, dfrt_list* inputs, dfrt_txn** ticket);
@@ -105,7 +113,7 @@ void dfrt_release_ticket(dfrt_txn* ticket);
 // Gives a sample or a failure, in the order of admission; neither once the stream has ended.
 dflow_code dfrt_pull(dfrt_run* run, uint32_t output, double timeout, dflow_msg** sample,
                      dfrt_failure** failure);
-// The oldest failure that dfrt_pull() has yet to give, or NULL.
+// The oldest failure that dfrt_pull() has yet to give; then those that a streamed or patient ticket has yet to. Or NULL.
 dfrt_failure* dfrt_take_unread_failure(dfrt_run* run);
 
 // DFLOW_E_CLOSED once the run is joined or abandoned and no event is left.

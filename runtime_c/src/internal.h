@@ -190,6 +190,7 @@ void dfrt_txn_end_once(dfrt_txn* txn);
 void dfrt_txn_release_hold(dfrt_txn* txn, dfrt_outcome outcome);
 // Its ticket gets this code, and no further call starts for it.
 void dfrt_txn_give_up(dfrt_txn* txn, dflow_code code);
+dfrt_failure* dfrt_txn_take_failure(dfrt_txn* txn);
 void dfrt_txn_drop_ticket(dfrt_txn* txn);
 void dfrt_expire_txns(dfrt_run* run, int64_t now);
 void dfrt_abort_txns(dfrt_run* run);

@@ -159,6 +159,10 @@ dflow_code dfrt_pull(dfrt_run* run, uint32_t output, double timeout, dflow_msg**
 dfrt_failure* dfrt_take_unread_failure(dfrt_run* run) {
   dfrt_acquire(&run->lock);
   dfrt_failure* failure = dfrt_list_pop(&run->unread_failures);
+  if (failure == NULL && (failure = dfrt_failure_retain(dfrt_list_pop(&run->unclaimed_failures))) != NULL) {
+    failure->is_unclaimed = false;
+    failure->was_taken = true;
+  }
   dfrt_advance(run);
   dfrt_unlock(&run->lock);
   return failure;

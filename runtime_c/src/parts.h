@@ -306,6 +306,7 @@ struct dfrt_run {
 
   dfrt_signal pull_signal;
   dfrt_list unread_failures;
+  dfrt_list unclaimed_failures;  // borrowed from tickets whose callers may never come for them
   uint64_t unread_bytes;
   size_t puller_count;
   size_t waiters_behind;  // callers that unread samples must not hold up

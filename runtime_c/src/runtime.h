@@ -110,6 +110,7 @@ typedef struct dfrt_run_stats {
   bool is_stopping;
   bool is_answering;  // each transaction has a result: no source, window, queue proc or input fed alone
   bool is_fed_alone;
+  bool is_input_closed;
 } dfrt_run_stats;
 
 typedef struct dfrt_node_stats {

@@ -104,16 +104,14 @@ static void publish_output(dfrt_task* task, dfrt_stream* stream, dfrt_list* read
   const bool has_none = ready->count == 0;
   if (!has_none && is_end && !has_failed) ((dflow_msg*)ready->tail)->marks |= DFRT_MARK_END;
   while (ready->count > 0) dfrt_stream_send(run, stream, dfrt_list_pop(ready), task->txn);
+  // A gap, so that a join below need not wait for the next item to learn that this one is not coming.
+  const bool is_gap = has_none && task->is_for_item && !stage->desc->is_generator && !has_failed &&
+                      stream->next_label <= task->label;
+  const uint32_t marks = (is_gap ? DFRT_MARK_ITEM : 0) | (is_end && (has_none || has_failed) ? DFRT_MARK_END : 0);
+  if (marks != 0) dfrt_stream_send_marks(run, stream, marks | (has_failed ? DFRT_MARK_FAILED : 0), task->label, task->txn);
   if (is_end) {
-    if (has_none || has_failed) {
-      dfrt_stream_send_marks(run, stream, DFRT_MARK_END | (has_failed ? DFRT_MARK_FAILED : 0), 0, task->txn);
-    }
     stream->next_label = 0;
     stream->is_relabelled = false;
-  } else if (has_none && task->is_for_item && !stage->desc->is_generator && !has_failed &&
-             stream->next_label <= task->label) {
-    // A gap, so that a join below need not wait for the next item to learn that this one is not coming.
-    dfrt_stream_send_marks(run, stream, DFRT_MARK_ITEM, task->label, task->txn);
   }
 }
 

@@ -24,6 +24,7 @@ dfrt_run_stats dfrt_read_run_stats(dfrt_run* run) {
   dfrt_acquire(&run->lock);
   dfrt_run_stats stats = run->stats;
   stats.is_stopping = run->is_stopping;
+  stats.is_input_closed = run->input_orders->is_exhausted;
   stats.is_answering = run->is_answering;
   stats.is_fed_alone = run->feeding == DFRT_FED_ALONE;
   const dfrt_pool_stats pool = dfrt_pool_read_stats(run->pool);

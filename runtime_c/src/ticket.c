@@ -15,6 +15,32 @@ static bool pack_extras(dfrt_pool* pool, const dfrt_request* request, dfrt_buffe
   return true;
 }
 
+bool dfrt_is_crowded(dfrt_run* run, uint64_t more_bytes) {
+  const dfrt_pool_stats pool = dfrt_pool_read_stats(run->pool);
+  return pool.used_bytes + more_bytes > pool.limit / 2;
+}
+
+static bool has_open_txns(const dfrt_run* run) {
+  for (const dfrt_order* order = run->orders; order != NULL; order = order->next_of_run) {
+    if (order->open.count > 0) return true;
+  }
+  return false;
+}
+
+dflow_code dfrt_await_memory(dfrt_run* run, uint64_t more_bytes, double timeout) {
+  if (run->graph->overflow != DFRT_BLOCK || more_bytes > run->graph->memory_limit || !dfrt_is_crowded(run, more_bytes)) {
+    return DFLOW_OK;
+  }
+  const int64_t deadline = dfrt_deadline_in(timeout);
+  dflow_code code = DFLOW_OK;
+  dfrt_acquire(&run->lock);
+  while (code == DFLOW_OK && has_open_txns(run) && dfrt_is_crowded(run, more_bytes)) {
+    if (!dfrt_wait(&run->pull_signal, &run->lock, deadline)) code = DFLOW_E_TIMEOUT;
+  }
+  dfrt_unlock(&run->lock);
+  return code;
+}
+
 static dflow_code check_request(dfrt_run* run, const dfrt_request* request, size_t input_count) {
   const dfrt_feeding feeding = request->is_alone ? DFRT_FED_ALONE : DFRT_FED_WHOLE;
   if (!run->has_started || run->is_stopping || run->is_input_closed) return DFLOW_E_CLOSED;
@@ -93,9 +119,8 @@ static void take_answer(dfrt_txn* txn, dfrt_answer* taken) {
   // A push is answered while it is still in the run, and what it holds then is no part of the answer.
   if (txn->list == NULL) {
     taken->results = txn->messages;
-    taken->failure = txn->failure;
+    taken->failure = dfrt_txn_take_failure(txn);
     txn->messages = (dfrt_list){0};
-    txn->failure = NULL;
   }
 }
 

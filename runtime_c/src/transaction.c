@@ -58,11 +58,17 @@ void dfrt_txn_answer(dfrt_txn* txn, dflow_code code) {
   dfrt_notify(&txn->signal);
 }
 
-// For a failure that its own caller will never receive. Drops are only counted.
-static void disown_failure(dfrt_txn* txn) {
+dfrt_failure* dfrt_txn_take_failure(dfrt_txn* txn) {
   dfrt_failure* failure = txn->failure;
   txn->failure = NULL;
-  if (failure == NULL || dfrt_is_drop(failure->code) || failure->is_fatal) {
+  if (failure != NULL && failure->is_unclaimed) dfrt_list_remove(&txn->run->unclaimed_failures, failure);
+  return failure;
+}
+
+// For a failure that its own caller will never receive. Drops are only counted.
+static void disown_failure(dfrt_txn* txn) {
+  dfrt_failure* failure = dfrt_txn_take_failure(txn);
+  if (failure == NULL || dfrt_is_drop(failure->code) || failure->is_fatal || failure->was_taken) {
     dfrt_failure_release(failure);
   } else {
     dfrt_post_failure(txn->run, txn->is_excused ? DFRT_EVENT_NOTICE : DFRT_EVENT_UNSEEN, failure);
@@ -105,6 +111,10 @@ void dfrt_txn_end_once(dfrt_txn* txn) {
     txn->failure = NULL;
     failure->sequence = txn->sequence;
     dfrt_output_receive_failure(run, failure);
+  } else if (failure != NULL && !dfrt_is_drop(failure->code) && (txn->delivery == DFRT_STREAMED || txn->is_patient)) {
+    failure->is_unclaimed = true;
+    failure->is_excused = txn->is_patient;
+    dfrt_list_append(&run->unclaimed_failures, failure);
   }
   dfrt_txn_answer(txn, txn->failure != NULL ? txn->failure->code : DFLOW_OK);
   dfrt_notify(&run->pull_signal);

@@ -52,6 +52,7 @@ class Frame {
     return true;
   }
 
+  // A generator is called again for each item, and this then resumes it.
   bool Invoke(uint32_t output_count) { return api->python->invoke(call_, output_count); }
 
   // Adopts, checks and sends one result.
@@ -117,9 +118,12 @@ constexpr dflow_factory Function(const char* name, const dflow_proc (&procs)[kCo
   return {name, DFLOW_SINGLE_FUNC, true, procs, kCount, nullptr, nullptr, nullptr, nullptr, nullptr};
 }
 
+// A class, a generator or a Queue function.
 template <uint32_t kCount>
-constexpr dflow_factory Class(const char* name, const dflow_proc (&procs)[kCount]) {
-  return {name, DFLOW_MULTI_FUNC, true, procs, kCount, nullptr, nullptr, nullptr, Construct, Close};
+constexpr dflow_factory WithOwnThread(const char* name, const dflow_proc (&procs)[kCount]) {
+  dflow_factory_kind kind = DFLOW_MULTI_FUNC;
+  for (const dflow_proc& proc : procs) kind = proc.takes_queues ? DFLOW_MULTI_FUNC_WITH_QUEUES : kind;
+  return {name, kind, true, procs, kCount, nullptr, nullptr, nullptr, Construct, Close};
 }
 
 }  // namespace dflow::python

@@ -18,6 +18,8 @@ constexpr int32_t FLOW_FUNC_ERR_TIME_OUT_ERROR = 564001;
 constexpr int32_t FLOW_FUNC_ERR_INIT_AGAIN = DFLOW_STATUS_INIT_AGAIN;
 // From a proc: call it again after a pause, with the same inputs.
 constexpr int32_t FLOW_FUNC_ERR_PROC_PENDING = DFLOW_STATUS_PROC_PENDING;
+// From Dequeue. A queue proc may return it in place of a success.
+constexpr int32_t FLOW_FUNC_ERR_END_OF_STREAM = 564004;
 constexpr int32_t FLOW_FUNC_ERR_USER_DEFINE_START = 9900000;
 
 enum class DataType : int32_t {
@@ -47,6 +49,7 @@ enum class DataType : int32_t {
 // Their prefix keeps them apart already, so they need no `dflow::`.
 using dflow::FLOW_FUNC_ERR_ATTR_NOT_EXISTS;
 using dflow::FLOW_FUNC_ERR_ATTR_NOT_EXITS;
+using dflow::FLOW_FUNC_ERR_END_OF_STREAM;
 using dflow::FLOW_FUNC_ERR_INIT_AGAIN;
 using dflow::FLOW_FUNC_ERR_PARAM_INVALID;
 using dflow::FLOW_FUNC_ERR_PROC_PENDING;

@@ -44,6 +44,8 @@ class FlowMsg {
   MsgType GetMsgType() const { return static_cast<MsgType>(Payload().type); }
   // Fails the transaction unless the message is a tensor.
   Tensor GetTensor() const;
+  // Of a tensor list, such as df.gather gives; a tensor counts as a list of one.
+  std::vector<Tensor> GetTensorList() const;
 
   // FLOW_FUNC_ERR_PARAM_INVALID unless the message is raw, user-defined or a tensor. The second form is for
   // writing, and first copies a buffer that has another reader.
@@ -205,11 +207,22 @@ class Tensor {
 inline Tensor FlowMsg::GetTensor() const {
   const MsgType type = GetMsgType();
   if (type == MsgType::kTensor) return Tensor(*this);
-  const char* received = type == MsgType::kObject       ? "a Python object; send a NumPy array or scalar"
+  const char* received = type == MsgType::kObject       ? "a Python object; send a NumPy scalar, or a plain array (np.asarray)"
                          : type == MsgType::kNone       ? "None"
                          : type == MsgType::kTensorList ? "a tensor list"
                                                         : "raw bytes";
   throw detail::Error(DFLOW_E_TYPE, std::string("it reads a tensor from ") + received);
+}
+
+inline std::vector<Tensor> FlowMsg::GetTensorList() const {
+  if (GetMsgType() != MsgType::kTensorList) return {GetTensor()};
+  std::vector<Tensor> tensors;
+  for (uint64_t index = 0; index < detail::api->list_size(msg_); ++index) {
+    const FlowMsg item = Adopt(detail::api->list_item(msg_, index));
+    if (!item) throw detail::Error(DFLOW_E_MEMORY, "memory_limit leaves no room to read a tensor list");
+    tensors.push_back(item.GetTensor());
+  }
+  return tensors;
 }
 
 namespace detail {

@@ -4,8 +4,10 @@
 
 #include <flow_func/flow_msg.h>
 #include <flow_func/meta_params.h>
+#include <flow_func/out_options.h>
 
 #include <cstring>
+#include <tuple>
 
 namespace dflow {
 
@@ -27,12 +29,41 @@ class MetaRunContext : public MetaParams {
     throw detail::Error(DFLOW_E_MEMORY, "memory_limit leaves no room for " + std::to_string(size) + " bytes");
   }
 
-  FlowMsg ToFlowMsg(const Tensor& tensor) const { return tensor.Message(); }
+  // One shape and one dtype for each tensor.
+  FlowMsg AllocTensorListMsg(const std::vector<std::vector<int64_t>>& shapes, const std::vector<DataType>& dtypes) const {
+    if (shapes.size() != dtypes.size()) throw detail::Error(DFLOW_E_NODE_FAILED, "a tensor list needs a dtype for each shape");
+    std::vector<Tensor> tensors;
+    for (size_t index = 0; index < shapes.size(); ++index) tensors.push_back(AllocTensorMsg(shapes[index], dtypes[index]).GetTensor());
+    return ToFlowMsg(tensors);
+  }
+  // Of the model's dtype, even if that is kOther.
+  FlowMsg AllocLike(const FlowMsg& model, const std::vector<int64_t>& shape) const {
+    const int32_t rank = shape.size() <= DFLOW_MAX_RANK ? static_cast<int32_t>(shape.size()) : -1;
+    return Allocated(detail::api->alloc_like(node_, model.GetTensor().Message().Handle(), rank, shape.data()));
+  }
 
-  // Sends the message as it is now, once the proc has returned. An output may get none, one or several.
-  int32_t SetOutput(uint32_t index, const FlowMsg& msg) const {
-    const bool is_set = detail::api->set_output(Call("SetOutput"), index, msg.Handle()) == DFLOW_OK;
-    return is_set ? FLOW_FUNC_SUCCESS : FLOW_FUNC_ERR_PARAM_INVALID;
+  FlowMsg ToFlowMsg(const Tensor& tensor) const { return tensor.Message(); }
+  FlowMsg ToFlowMsg(const std::vector<Tensor>& tensors) const {
+    std::vector<dflow_msg*> items;
+    for (const Tensor& tensor : tensors) items.push_back(tensor.Message().Handle());
+    return Allocated(detail::api->make_list(node_, items.data(), items.size()));
+  }
+
+  // Sends the message once the proc has returned; in a queue proc, at once. An output may get none, one or several.
+  // Pointers into the message must not be written through afterwards: ask for its mutable data again.
+  int32_t SetOutput(uint32_t index, const FlowMsg& msg) const { return Send(index, msg, nullptr); }
+  int32_t SetOutput(uint32_t index, const FlowMsg& msg, const OutOptions& options) const {
+    return SetMultiOutputs(index, {msg}, options);
+  }
+  int32_t SetMultiOutputs(uint32_t index, const std::vector<FlowMsg>& messages, const OutOptions& options = {}) const {
+    const BalanceConfig* config = options.GetBalanceConfig();
+    dflow_balance balance = config != nullptr ? ToBalance(*config, messages.size()) : dflow_balance{};
+    int32_t status = FLOW_FUNC_SUCCESS;
+    for (size_t at = 0; at < messages.size() && status == FLOW_FUNC_SUCCESS; ++at) {
+      if (config != nullptr) std::tie(balance.row, balance.column) = config->GetDataPos()[at];
+      status = Send(index, messages[at], config != nullptr ? &balance : nullptr);
+    }
+    return status;
   }
 
   // Copies `size` bytes of the transaction's user data, from `offset`. What the caller did not give is zeros.
@@ -61,8 +92,32 @@ class MetaRunContext : public MetaParams {
     return detail::api->get_exception(Call("GetException"), &code, &id);
   }
 
+  // For the built-in UDFs.
+  dflow_call* Handle() const { return Call("the context"); }
+
  private:
   friend struct detail::Instance;
+
+  static FlowMsg Allocated(dflow_msg* msg) {
+    if (msg == nullptr) throw detail::Error(DFLOW_E_MEMORY, "memory_limit leaves no room for its output");
+    return FlowMsg::Adopt(msg);
+  }
+
+  static dflow_balance ToBalance(const BalanceConfig& config, size_t message_count) {
+    const BalanceWeight& weight = config.GetBalanceWeight();
+    if (config.GetDataPos().size() != message_count) throw detail::Error(DFLOW_E_OPTION, "each message needs one position");
+    if (!weight.matrix.empty() && static_cast<int64_t>(weight.matrix.size()) != int64_t{weight.rows} * weight.columns) {
+      throw detail::Error(DFLOW_E_OPTION, "the matrix needs one weight for each row and column");
+    }
+    const int32_t* weights = weight.matrix.empty() ? nullptr : weight.matrix.data();
+    return {static_cast<dflow_affinity>(config.GetAffinityPolicy()), weight.rows, weight.columns, weights, 0, 0};
+  }
+
+  int32_t Send(uint32_t index, const FlowMsg& msg, const dflow_balance* balance) const {
+    const dflow_code code = detail::api->set_output_at(Call("SetOutput"), index, msg.Handle(), balance);
+    if (code == DFLOW_E_CLOSED) return FLOW_FUNC_ERR_END_OF_STREAM;
+    return code == DFLOW_OK ? FLOW_FUNC_SUCCESS : FLOW_FUNC_ERR_PARAM_INVALID;
+  }
 
   dflow_call* Call(const char* what) const {
     if (call_ == nullptr)

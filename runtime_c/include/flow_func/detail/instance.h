@@ -3,6 +3,7 @@
 #define FLOW_FUNC_DETAIL_INSTANCE_H_
 
 #include <cxxabi.h>
+#include <flow_func/flow_msg_queue.h>
 #include <flow_func/meta_context.h>
 #include <unistd.h>
 
@@ -65,6 +66,19 @@ struct Instance {
     context.call_ = nullptr;
     inputs.clear();
     return status;
+  }
+
+  // With a context of its own, since other procs of the object run while it waits.
+  template <typename Body>
+  int32_t RunWithQueues(const char* step, dflow_call* call, Body&& body) {
+    return Guard(context.node_, step, [&] {
+      MetaRunContext own(context.node_);
+      own.call_ = call;
+      std::vector<FlowMsgQueue> queues;
+      for (uint32_t input = 0; input < api->input_count(call); ++input) queues.emplace_back(call, input);
+      const int32_t status = body(own, queues);
+      return status == FLOW_FUNC_ERR_END_OF_STREAM ? FLOW_FUNC_SUCCESS : status;
+    });
   }
 
   const std::vector<FlowMsg>& Wrap(dflow_msg* const* messages, uint32_t count) {

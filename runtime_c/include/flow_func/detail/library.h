@@ -15,8 +15,9 @@ namespace dflow::detail {
 
 struct Registration {
   void AddProc(const std::string& proc_name, decltype(dflow_proc::call) call,
-               std::shared_ptr<const void> data) {
-    procs.push_back({proc_names.emplace_back(proc_name).c_str(), call, data.get()});
+               std::shared_ptr<const void> data, bool takes_queues = false) {
+    if (takes_queues) factory.kind = DFLOW_MULTI_FUNC_WITH_QUEUES;
+    procs.push_back({proc_names.emplace_back(proc_name).c_str(), call, data.get(), takes_queues});
     proc_data.push_back(std::move(data));
     factory.procs = procs.data();
     factory.proc_count = static_cast<uint32_t>(procs.size());

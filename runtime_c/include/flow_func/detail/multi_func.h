@@ -23,12 +23,19 @@ class Registrar {
 
  public:
   using Proc = int32_t (Func::*)(MetaRunContext&, const std::vector<FlowMsg>&);
+  using QueueProc = int32_t (Func::*)(MetaRunContext&, std::vector<FlowMsgQueue>&);
 
   explicit Registrar(const std::string& name)
       : registration_(&ThisLibrary().Register<Func>(name, DFLOW_MULTI_FUNC, Init)) {}
 
   Registrar RegProcFunc(const std::string& name, Proc proc) const {
     registration_->AddProc(name, Call, std::make_shared<Named<Proc>>(Named<Proc>{name, proc}));
+    return *this;
+  }
+
+  // It is called once, and reads its inputs itself.
+  Registrar RegProcFuncWithQ(const std::string& name, QueueProc proc) const {
+    registration_->AddProc(name, CallWithQueues, std::make_shared<Named<QueueProc>>(Named<QueueProc>{name, proc}), true);
     return *this;
   }
 
@@ -51,6 +58,14 @@ class Registrar {
     const auto& proc = *static_cast<const Named<Proc>*>(data);
     return instance.Run(proc.name.c_str(), call, [&] {
       return (instance.func.*proc.method)(instance.context, instance.Wrap(inputs, count));
+    });
+  }
+
+  static int32_t CallWithQueues(void* self, const void* data, dflow_call* call, dflow_msg* const*, uint32_t) {
+    auto& instance = InstanceOf<Func>::From(self);
+    const auto& proc = *static_cast<const Named<QueueProc>*>(data);
+    return instance.RunWithQueues(proc.name.c_str(), call, [&](MetaRunContext& context, auto& queues) {
+      return (instance.func.*proc.method)(context, queues);
     });
   }
 

@@ -1,0 +1,44 @@
+"""`df.Queue`."""
+
+from collections.abc import Iterator
+from typing import Any, Generic, TypeVar
+
+from dflowc._binding.native import bridge
+from dflowc._errors import DflowError
+
+_T = TypeVar("_T")
+
+
+def dequeue(index: int, timeout: float | None, *, as_value: bool) -> Any:
+    if timeout is not None and not timeout >= 0:
+        raise DflowError("misconfig.option", f"a timeout is None or seconds from 0, not {timeout!r}")
+    code, item = bridge.dequeue(index, -1 if timeout is None else timeout, as_value)
+    if code == "runtime.closed":
+        raise EOFError("the stream has ended")
+    if code == "runtime.timeout":
+        raise DflowError(code, f"input {index} gave nothing for {timeout} s", hint="catch TimeoutError")
+    if code != "ok":
+        raise DflowError(code, "a queue can be read only by its own Queue function")
+    return item
+
+
+class Queue(Generic[_T]):
+    """An input that a function reads itself. Annotate a parameter with it, and the function is called once."""
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+
+    def get(self, timeout: float | None = None) -> _T:
+        """The next value. Raises EOFError at the end of the stream, and TimeoutError after `timeout`."""
+        value: _T = dequeue(self._index, timeout, as_value=True)
+        return value
+
+    def __iter__(self) -> Iterator[_T]:
+        while True:
+            try:
+                yield self.get()
+            except EOFError:
+                return
+
+
+Queue.__module__ = "dflowc"

@@ -1,0 +1,142 @@
+"""What a node knows about itself, and what its procs can do."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dflowc._binding import hooks
+from dflowc._binding.native import bridge, ffi, lib
+from dflowc._binding.queue import dequeue
+from dflowc._errors import DflowError
+from dflowc.flow_func._balance import BalanceConfig, OutOptions
+from dflowc.flow_func._message import (
+    FlowBufferFactory,
+    FlowMsg,
+    MsgType,
+    address_of,
+    api,
+    current_node,
+    make_list,
+    seal,
+    to_message,
+)
+from dflowc.flow_func._statuses import FLOW_FUNC_ERR_PARAM_INVALID, FLOW_FUNC_SUCCESS
+
+_REQUIRED = object()
+
+
+def current_call() -> Any:
+    if (call := lib.dfrt_current_call()) == ffi.NULL:
+        raise hooks.outside_call_error()
+    return call
+
+
+class MetaParams:
+    def __init__(self, attributes: Mapping[str, Any]) -> None:
+        params = api.params(current_node())
+        self._attributes = attributes
+        self._name, self._device = (ffi.string(text).decode() for text in (params.name, params.device))
+        self._numbers = (params.replica, params.input_count, params.output_count)
+
+    def get_name(self) -> str:
+        return str(self._name)
+
+    def get_device(self) -> str:
+        return str(self._device)
+
+    def get_replica(self) -> int:
+        return int(self._numbers[0])
+
+    def get_input_num(self) -> int:
+        return int(self._numbers[1])
+
+    def get_output_num(self) -> int:
+        return int(self._numbers[2])
+
+    def get_attr(self, name: str, default: Any = _REQUIRED) -> Any:
+        """A keyword argument that the node was constructed with."""
+        if name not in self._attributes and default is _REQUIRED:
+            raise KeyError(f"{self._name} was given no attribute {name}")
+        return self._attributes.get(name, default)
+
+
+class MetaRunContext(MetaParams):
+    def alloc_tensor_msg(self, shape: Sequence[int], dtype: Any) -> FlowMsg:
+        return to_message(FlowBufferFactory.alloc_tensor(shape, dtype))
+
+    def alloc_raw_data_msg(self, size: int, msg_type: int = MsgType.RAW) -> FlowMsg:
+        if size < 0 or not (msg_type == MsgType.RAW or msg_type >= MsgType.USER_DEFINED):
+            raise DflowError(
+                "misconfig.type", f"there can be no raw message of size {size} and type {msg_type}"
+            )
+        return FlowMsg(api.alloc_raw(current_node(), msg_type, size))
+
+    def alloc_tensor_list_msg(self, shapes: Sequence[Sequence[int]], dtypes: Sequence[Any]) -> FlowMsg:
+        return make_list([FlowBufferFactory.alloc_tensor(*pair) for pair in zip(shapes, dtypes, strict=True)])
+
+    def to_flow_msg(self, value: Any) -> FlowMsg:
+        """From a tensor, a list of tensors, or any value."""
+        return to_message(value)
+
+    def set_output(self, index: int, msg: Any, options: OutOptions | BalanceConfig | None = None) -> int:
+        """`msg` is a message, or anything that `to_flow_msg` takes."""
+        return self.set_multi_outputs(index, [msg], options)
+
+    def set_multi_outputs(
+        self, index: int, messages: Sequence[Any], options: OutOptions | BalanceConfig | None = None
+    ) -> int:
+        config = options.balance_config if isinstance(options, OutOptions) else options
+        balance, weights = ffi.NULL, ffi.NULL
+        if config is not None:
+            weight = config.balance_weight
+            if weight.matrix is not None:
+                weights = ffi.new("int32_t[]", np.ravel(weight.matrix).tolist())
+            if len(config.data_pos) != len(messages) or (
+                weights and len(weights) != weight.rows * weight.columns
+            ):
+                raise DflowError(
+                    "misconfig.option", "each message needs one position, and each cell one weight"
+                )
+            balance = ffi.new(
+                "dflow_balance*", (config.affinity_policy, weight.rows, weight.columns, weights)
+            )
+        for at, msg in enumerate(map(to_message, messages)):
+            if config is not None:
+                balance.row, balance.column = config.data_pos[at]
+            seal(msg)
+            if not bridge.set_output(index, address_of(msg), int(ffi.cast("uintptr_t", balance))):
+                return FLOW_FUNC_ERR_PARAM_INVALID
+        return FLOW_FUNC_SUCCESS
+
+    def get_user_data(self) -> bytes:
+        size = ffi.new("uint32_t*")
+        data = api.user_data(current_call(), size)
+        return bytes(ffi.buffer(data, size[0])) if size[0] else b""
+
+    def raise_exception(self, code: int, context_id: int = 0) -> None:
+        api.raise_exception(current_call(), code, context_id)
+
+    def get_exception(self) -> tuple[int, int] | None:
+        """The code and the id, once, in a call without inputs that was made to deliver them."""
+        code, context_id = ffi.new("int32_t*"), ffi.new("uint64_t*")
+        return (code[0], context_id[0]) if api.get_exception(current_call(), code, context_id) else None
+
+
+MetaContext = MetaRunContext
+
+
+class FlowMsgQueue:
+    def __init__(self, index: int) -> None:
+        self._index = index
+
+    def dequeue(self, timeout: float | None = None) -> FlowMsg:
+        """Raises EOFError at the end of the stream, and TimeoutError after `timeout`."""
+        return FlowMsg(dequeue(self._index, timeout, as_value=False))
+
+    def __iter__(self) -> Iterator[FlowMsg]:
+        while True:
+            try:
+                yield self.dequeue()
+            except EOFError:
+                return

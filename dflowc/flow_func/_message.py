@@ -1,0 +1,204 @@
+"""Messages and tensors."""
+
+import enum
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dflowc._binding import hooks
+from dflowc._binding.native import bridge, ffi, lib
+from dflowc._errors import DflowError
+from dflowc._values import Flag
+from dflowc.flow_func._statuses import FLOW_FUNC_ERR_PARAM_INVALID, FLOW_FUNC_SUCCESS
+
+api = lib.dfrt_api()
+
+FlowFlag = Flag
+
+
+class MsgType(enum.IntEnum):
+    TENSOR = 0
+    RAW = 1
+    TENSOR_LIST = 2
+    OBJECT = 3
+    NONE = 4
+    # And above.
+    USER_DEFINED = 1024
+
+
+class FlowMsg:
+    """A counted handle: one that is kept stays valid."""
+
+    def __init__(self, handle: Any) -> None:
+        """Takes the reference."""
+        if not handle:
+            raise DflowError("resource.memory", "memory_limit leaves no room for a message")
+        self._handle = ffi.gc(ffi.cast("dflow_msg*", handle), api.release)
+        self._mutable: np.ndarray | None = None
+
+    def get_msg_type(self) -> int:
+        number: int = api.payload(self._handle).type
+        return MsgType(number) if number <= MsgType.USER_DEFINED else number
+
+    def get_value(self) -> Any:
+        """What an ordinary UDF would be given."""
+        return bridge.to_value(address_of(self))
+
+    def get_tensor(self) -> "Tensor":
+        if self.get_msg_type() != MsgType.TENSOR:
+            raise DflowError("misconfig.type", f"it reads a tensor from a {type(self.get_value()).__name__}")
+        return Tensor(self)
+
+    def get_tensor_list(self) -> list["Tensor"]:
+        if self.get_msg_type() != MsgType.TENSOR_LIST:
+            return [self.get_tensor()]
+        items = range(api.list_size(self._handle))
+        return [FlowMsg(api.list_item(self._handle, index)).get_tensor() for index in items]
+
+    def get_raw_data(self) -> memoryview:
+        """Its bytes, for reading or writing."""
+        if api.payload(self._handle).data == ffi.NULL:
+            raise DflowError("misconfig.type", f"it reads raw data from a {type(self.get_value()).__name__}")
+        return mutable_data(self).reshape(-1).view(np.uint8).data
+
+    def _get(self, name: str) -> Any:
+        return getattr(api.meta(self._handle), name)
+
+    def _set(self, name: str, value: Any) -> None:
+        api.set_meta(
+            self._handle, getattr(lib, f"DFLOW_META_{name.upper()}"), ffi.new("dflow_meta*", {name: value})
+        )
+
+    def get_ret_code(self) -> int:
+        return int(self._get("ret_code"))
+
+    def get_transaction_id(self) -> int:
+        return int(self._get("trans_id"))
+
+    def get_stream_id(self) -> int:
+        return int(self._get("stream_id"))
+
+    def get_flow_flags(self) -> Flag:
+        return Flag(self._get("flags"))
+
+    def get_data_label(self) -> int:
+        return int(self._get("data_label"))
+
+    def get_route_label(self) -> int:
+        return int(self._get("route_label"))
+
+    def get_start_time(self) -> float:
+        return float(self._get("start_time"))
+
+    def get_end_time(self) -> float:
+        return float(self._get("end_time"))
+
+    def set_ret_code(self, code: int) -> None:
+        self._set("ret_code", code)
+
+    def set_transaction_id(self, trans_id: int) -> None:
+        self._set("trans_id", trans_id)
+
+    def set_stream_id(self, stream_id: int) -> None:
+        self._set("stream_id", stream_id)
+
+    def set_flow_flags(self, flags: int) -> None:
+        self._set("flags", flags)
+
+    def set_start_time(self, seconds: float) -> None:
+        self._set("start_time", seconds)
+
+    def set_end_time(self, seconds: float) -> None:
+        self._set("end_time", seconds)
+
+
+def handle_of(msg: FlowMsg) -> Any:
+    return msg._handle
+
+
+def address_of(msg: FlowMsg) -> int:
+    return int(ffi.cast("uintptr_t", msg._handle))
+
+
+def mutable_data(msg: FlowMsg) -> np.ndarray:
+    # Kept, since the view is itself a reader of the buffer: asking again would make a copy.
+    if msg._mutable is None:
+        msg._mutable = bridge.to_mutable(address_of(msg))
+    return msg._mutable
+
+
+def seal(msg: FlowMsg) -> None:
+    """When it is sent: what has been sent must not change."""
+    if msg._mutable is not None:
+        msg._mutable.flags.writeable = False
+    msg._mutable = None
+
+
+class Tensor:
+    """Its message, seen as an array."""
+
+    def __init__(self, msg: FlowMsg) -> None:
+        self._msg = msg
+
+    def get_data(self) -> np.ndarray:
+        """Read-only."""
+        return np.asarray(self._msg.get_value())
+
+    def get_mutable_data(self) -> np.ndarray:
+        """First copies a buffer that has another reader. It is read-only once the message is sent."""
+        return (
+            mutable_data(self._msg).reshape(self.get_shape())
+            if self._is_reshaped()
+            else mutable_data(self._msg)
+        )
+
+    def _is_reshaped(self) -> bool:
+        return mutable_data(self._msg).shape != self.get_shape()
+
+    def get_shape(self) -> tuple[int, ...]:
+        payload = api.payload(handle_of(self._msg))
+        return tuple(payload.shape[0 : payload.rank])
+
+    def get_data_type(self) -> np.dtype[Any]:
+        return self.get_data().dtype
+
+    def get_data_size(self) -> int:
+        return self.get_data().nbytes
+
+    def get_element_cnt(self) -> int:
+        return self.get_data().size
+
+    def reshape(self, shape: Sequence[int]) -> int:
+        fits = api.reshape(handle_of(self._msg), len(shape), list(shape))
+        return FLOW_FUNC_SUCCESS if fits else FLOW_FUNC_ERR_PARAM_INVALID
+
+
+def to_message(value: Any) -> FlowMsg:
+    """A message as it is; a tensor's own; a tensor list; or else a copy of the value, as if it were pushed."""
+    if isinstance(value, FlowMsg | Tensor):
+        return value if isinstance(value, FlowMsg) else value._msg
+    if not (isinstance(value, list) and value and all(isinstance(item, Tensor) for item in value)):
+        return FlowMsg(bridge.to_message(value))
+    for item in value:
+        seal(item._msg)
+    return make_list(value)
+
+
+def make_list(tensors: Sequence[Tensor]) -> FlowMsg:
+    handles = [handle_of(tensor._msg) for tensor in tensors]
+    return FlowMsg(api.make_list(current_node(), handles, len(handles)))
+
+
+def current_node() -> Any:
+    if (node := lib.dfrt_current_node()) == ffi.NULL:
+        raise hooks.outside_call_error()
+    return node
+
+
+class FlowBufferFactory:
+    @staticmethod
+    def alloc_tensor(shape: Sequence[int], dtype: Any) -> Tensor:
+        """Its contents are not initialised."""
+        current_node()
+        return Tensor(FlowMsg(bridge.to_message(bridge.alloc(shape, dtype))))

@@ -1,0 +1,89 @@
+"""The decorators that make methods low-level, and how those methods are called."""
+
+import contextlib
+import inspect
+import itertools
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from dflowc._binding.native import ffi, lib
+from dflowc._errors import DflowError
+from dflowc.flow_func._context import FlowMsgQueue, MetaRunContext, current_call
+from dflowc.flow_func._message import FlowMsg, api
+from dflowc.flow_func._statuses import FLOW_FUNC_ERR_END_OF_STREAM
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+# Plain data on the method itself, so that it is pickled with it. Bundles store these names.
+_INIT, _PROC = "flow_func_init", "flow_func_proc"
+
+
+def init_wrapper(method: _F | None = None, /) -> Any:
+    """Marks `def init(self, params)`, which is called once after the constructor and may return a status."""
+    if method is None:
+        return init_wrapper
+    setattr(method, _INIT, True)
+    return method
+
+
+def proc_wrapper(method: _F | None = None, /, *, outputs: int = 1, queues: bool | None = None) -> Any:
+    """Marks `def proc(self, context, inputs)`, which sends with `context.set_output` and may return a status.
+
+    With `queues`, or with `inputs` annotated as FlowMsgQueues, it is called once and reads its inputs itself.
+    """
+    if type(outputs) is not int or outputs < 0:
+        raise DflowError("misconfig.option", f"outputs must be an int from 0, not {outputs!r}")
+
+    def mark(method: _F) -> _F:
+        annotations = (str(each.annotation) for each in inspect.signature(method).parameters.values())
+        takes_queues = any("FlowMsgQueue" in text for text in annotations) if queues is None else queues
+        setattr(method, _PROC, (outputs, takes_queues))
+        return method
+
+    return mark if method is None else mark(method)
+
+
+def proc_marks(method: Any) -> tuple[int, bool] | None:
+    """A low-level proc's number of outputs, and whether it takes queues."""
+    return getattr(method, _PROC, None)
+
+
+def is_init(method: Any) -> bool:
+    return getattr(method, _INIT, False) is True
+
+
+def _status(result: Any) -> int:
+    status = operator.index(result or 0)
+    if not 0 <= status < 2**31:
+        raise ValueError(f"{status} is not a status")
+    return status
+
+
+class LowLevel:
+    """Drives the marked methods of one object."""
+
+    def __init__(self, attributes: Mapping[str, Any]) -> None:
+        self._context = MetaRunContext(attributes)
+
+    def init(self, method: Callable[..., Any]) -> int:
+        return _status(method(self._context))
+
+    def adapt(self, method: Callable[..., Any]) -> Callable[[], None]:
+        """The proc as a function without arguments."""
+        marks = proc_marks(method)
+        assert marks is not None
+
+        def with_messages() -> None:
+            call = current_call()
+            handles = (lib.dfrt_call_argument(call, index) for index in itertools.count())
+            inputs = [FlowMsg(api.retain(each)) for each in itertools.takewhile(ffi.NULL.__ne__, handles)]
+            lib.dfrt_call_set_status(call, _status(method(self._context, inputs)))
+
+        def with_queues() -> None:
+            call = current_call()
+            with contextlib.suppress(EOFError):
+                status = _status(method(self._context, list(map(FlowMsgQueue, range(api.input_count(call))))))
+                lib.dfrt_call_set_status(call, 0 if status == FLOW_FUNC_ERR_END_OF_STREAM else status)
+
+        return with_queues if marks[1] else with_messages
