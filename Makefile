@@ -29,8 +29,8 @@ test-c: .venv/installed
 	$(call c_tests,c)
 
 # Downloads a model, PyTorch and packages for fresh environments.
-test-heavy: .venv/installed
-	$(BIN)/pip install --quiet huggingface-hub onnxruntime tokenizers torch==2.13.0
+test-heavy: .venv/examples
+	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pytest -m heavy
 
 golden: .venv/installed
@@ -55,7 +55,7 @@ sanitize: .venv/installed
 	$(call c_tests,asan,'-DDFLOW_SANITIZE=address;undefined')
 	$(call c_tests,tsan,-DDFLOW_SANITIZE=thread)
 
-bench: .venv/installed
+bench: .venv/examples
 	status=0; for benchmark in benchmarks/[a-z]*.py; do $(BIN)/python "$$benchmark" || status=1; done; exit $$status
 
 clean:
@@ -64,4 +64,8 @@ clean:
 .venv/installed: pyproject.toml $(RUNTIME)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+.venv/examples: .venv/installed
+	$(BIN)/pip install --quiet huggingface-hub onnxruntime tokenizers
 	touch $@

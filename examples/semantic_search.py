@@ -17,10 +17,13 @@ import dflowc as df
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
 MAX_TOKENS = 256
+BATCH = df.Batch(32)
 DOCS = Path(__file__).parent.parent / "docs"
 
 Ids = Annotated[np.ndarray, df.Spec(np.int64, "tokens")]
 Vectors = Annotated[np.ndarray, df.Spec(np.float32, "tokens 384")]
+IdBatch = Annotated[np.ndarray, df.Spec(np.int64, "n tokens")]
+VectorBatch = Annotated[np.ndarray, df.Spec(np.float32, "n tokens 384")]
 
 MeanPool = df.cpp_udf("mean_pool.cpp", "MeanPool")
 
@@ -33,11 +36,11 @@ def fetch(name: str) -> str:
 
 @df.pyflow
 class Tokenize:
-    def __init__(self) -> None:
+    def __init__(self, pad_to: int = 1) -> None:
         from tokenizers import Tokenizer
 
         self.tokenizer = Tokenizer.from_file(fetch("tokenizer.json"))
-        self.tokenizer.no_padding()
+        self.tokenizer.enable_padding(pad_to_multiple_of=pad_to)
         self.tokenizer.enable_truncation(MAX_TOKENS)
 
     def __call__(self, text: str) -> tuple[Ids, Ids]:
@@ -55,18 +58,19 @@ class Transformer:
         )
 
     def __call__(self, ids: Ids, mask: Ids) -> Vectors:
-        feed = {
-            "input_ids": ids[None],
-            "attention_mask": mask[None],
-            "token_type_ids": np.zeros_like(ids)[None],
-        }
-        return self.session.run(None, feed)[0][0]
+        return self.in_batch(ids[None], mask[None])[0]
+
+    def in_batch(self, ids: IdBatch, mask: IdBatch) -> VectorBatch:
+        feed = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+        return self.session.run(None, feed)[0]
 
 
 @df.graph
-def embed(text: df.Stream) -> df.Stream:
-    ids, mask = Tokenize()(text)
-    return MeanPool()(Transformer()(ids, mask), mask)
+def embed(text: df.Stream, *, batch: df.Batch | None = BATCH) -> df.Stream:
+    # Only equal shapes share a batch, so padding to a few lengths also sorts the texts by length.
+    ids, mask = Tokenize(pad_to=4 if batch else 1)(text)
+    transformer = Transformer.options(batch=batch)()
+    return MeanPool()(transformer.in_batch(ids, mask) if batch else transformer(ids, mask), mask)
 
 
 def embed_in_a_loop(texts: list[str]) -> np.ndarray:

@@ -7,7 +7,20 @@ from typing import Annotated
 
 import numpy as np
 import pytest
-from helpers import PATIENCE, Gate, apply, count_up, emit, eventually, pair, raises, relay, same, through, values
+from helpers import (
+    PATIENCE,
+    Gate,
+    apply,
+    count_up,
+    emit,
+    eventually,
+    pair,
+    raises,
+    relay,
+    same,
+    through,
+    values,
+)
 
 import dflowc as df
 
@@ -71,7 +84,15 @@ def test_a_diamond_does_not_limit_a_batch():
 
 def test_only_equal_shapes_and_dtypes_share_a_batch():
     shapes = []
-    arrays = [np.zeros(1), np.zeros(2), np.array(["a"]), np.ones(1), np.ones(2), np.array(["b"]), np.zeros(1, "f4")]
+    arrays = [
+        np.zeros(1),
+        np.zeros(2),
+        np.array(["a"]),
+        np.ones(1),
+        np.ones(2),
+        np.array(["b"]),
+        np.zeros(1, "f4"),
+    ]
     with through(lambda batch: shapes.append(batch.shape) or batch, batch=df.Batch(2, NEVER)).start() as run:
         futures = [run.submit(array) for array in arrays]
     assert [future.result().tolist() for future in futures] == [array.tolist() for array in arrays]
@@ -97,7 +118,10 @@ def test_a_batch_has_lists_stacks_constants_several_outputs_and_specs_that_descr
 
 @pytest.mark.parametrize(
     ("function", "words"),
-    [(lambda xs: [1 // x for x in xs], "ZeroDivisionError"), (lambda xs: [1 for x in xs if x], "0 results for a batch of 1")],
+    [
+        (lambda xs: [1 // x for x in xs], "ZeroDivisionError"),
+        (lambda xs: [1 for x in xs if x], "0 results for a batch of 1"),
+    ],
 )
 def test_one_bad_member_costs_its_neighbours_nothing(function, words):
     with df.graph(lambda x: on_list.options(batch=df.Batch(3, NEVER))(x, function)).start() as run:
@@ -124,7 +148,12 @@ def test_replicas_run_together_and_results_keep_their_order():
 
     with through(work, replicas=4).start() as run:
         results = list(run.map(range(300)))
-        assert [x for x, _ in results] == list(range(300)) and {replica for _, replica in results} == {0, 1, 2, 3}
+        assert [x for x, _ in results] == list(range(300)) and {replica for _, replica in results} == {
+            0,
+            1,
+            2,
+            3,
+        }
         assert run.stats()["nodes"]["work"]["calls"] == 300
 
 
@@ -242,7 +271,10 @@ def test_count_batch(options, pushes, expected):
 
 
 def frames(count):
-    return [([[index, index]], {"start_time": index * 0.1, "end_time": index * 0.1 + 0.1}) for index in range(count)]
+    return [
+        ([[index, index]], {"start_time": index * 0.1, "end_time": index * 0.1 + 0.1})
+        for index in range(count)
+    ]
 
 
 @pytest.mark.parametrize(

@@ -5,16 +5,47 @@ import shutil
 import sys
 from pathlib import Path
 
+import audio_windows
+import detect_crop_classify as coin_counting
 import numpy as np
 import photo_stats
 import pytest
+import scatter_gather
 import semantic_search
 import skimage
 from helpers import ROOT, execute, write
 
 
-def test_my_udf():
-    assert execute(sys.executable, ROOT / "examples/my_udf.py").stdout == "[0.2, 0.8, 0.8]\n"
+@pytest.mark.parametrize(
+    ("name", "printed"),
+    [
+        ("my_udf", "[0.2, 0.8, 0.8]\n"),
+        ("token_stream", "the runtime keeps order and says\nit says why and the\n"),
+    ],
+)
+def test_an_example_prints(name, printed):
+    assert succeed(sys.executable, ROOT / f"examples/{name}.py") == printed
+
+
+def test_detect_crop_classify_agrees_with_plain_calls():
+    coins = skimage.data.coins()
+    frames = [coins, np.zeros_like(coins), coins[:160]] * 3
+    crops = [[coin_counting.crop(frame, box) for box in coin_counting.detect(frame)] for frame in frames]
+    labels = [[coin_counting.classify(crop[None])[0] for crop in each] for each in crops]
+    assert [len(each) for each in labels[:2]] == [24, 0]
+    with coin_counting.count_coins.start() as run:
+        assert list(run.map(frames)) == list(map(coin_counting.report, frames, labels))
+
+
+def test_audio_windows_follow_the_notes():
+    expected = [440] * 3 + [660] * 4 + [880] * 3
+    np.testing.assert_allclose(audio_windows.track_pitch.run(), expected, atol=3)
+
+
+def test_scatter_gather_agrees_with_numpy():
+    images = np.random.default_rng(1).integers(0, 256, (30, 40, 60), np.uint8)
+    with scatter_gather.band_sums.start() as run:
+        assert list(run.map(images)) == images.reshape(30, 4, -1).sum(axis=2).tolist()
 
 
 def test_photo_stats_agrees_with_scikit_image():
@@ -73,7 +104,7 @@ def test_installed_outside_the_checkout(tmp_path, source):
     assert Path(package).is_relative_to(tmp_path) and results == ["1.0", "#ffffff"]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/streams.md"])
 def test_the_python_in_the_docs_runs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert succeed(sys.executable, write(tmp_path / "page.py", "\n".join(blocks)), cwd=tmp_path)

@@ -79,14 +79,18 @@ class Streams:
     @ff.proc_wrapper
     def place(self, context, inputs):
         cells = range(5, -1, -1)
-        config = ff.BalanceConfig(self.affinity, ff.BalanceWeight(2, 3, self.weights), [divmod(each, 3) for each in cells])
+        config = ff.BalanceConfig(
+            self.affinity, ff.BalanceWeight(2, 3, self.weights), [divmod(each, 3) for each in cells]
+        )
         return context.set_multi_outputs(0, [number(context, each) for each in cells], ff.OutOptions(config))
 
 
 OUTPUTS = {**dict.fromkeys(["count", "add", "sizes", "fail", "catch", "place"], 1), "drain": 2}
 
 
-@pytest.fixture(params=[Streams, df.cpp_udf("cpp/streams.cpp", "Streams", outputs=OUTPUTS)], ids=["ff", "C++"])
+@pytest.fixture(
+    params=[Streams, df.cpp_udf("cpp/streams.cpp", "Streams", outputs=OUTPUTS)], ids=["ff", "C++"]
+)
 def udf(request):
     return request.param
 
@@ -188,7 +192,12 @@ def test_flow_func_messages_metadata_and_statuses(tmp_path):
         def __call__(self, context, inputs):
             if inputs[0].get_value() == "stop":
                 return ff.FLOW_FUNC_FAILED
-            text = self.prefix + context.get_attr("suffix") + context.get_user_data() + context.get_name().encode()
+            text = (
+                self.prefix
+                + context.get_attr("suffix")
+                + context.get_user_data()
+                + context.get_name().encode()
+            )
             msg = context.alloc_raw_data_msg(len(text))
             msg.get_raw_data()[:] = text
             msg.set_transaction_id(inputs[0].get_transaction_id() + 10)

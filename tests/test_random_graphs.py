@@ -129,7 +129,9 @@ def interpret(kind, rule, inputs, is_carrier):
         total = GAP if is_carrier and not values_of(first) else rule(*values_of(first))
         return {} if total is GAP else {WHOLE: total}
     if kind == "merge":
-        ordered = sorted((label, port, value) for port, each in enumerate(inputs) for label, value in each.items())
+        ordered = sorted(
+            (label, port, value) for port, each in enumerate(inputs) for label, value in each.items()
+        )
         return dict(enumerate(value for _, _, value in ordered if value is not GAP))
     results = {label: GAP if value is GAP else rule(value) for label, value in first.items()}
     return {label: value for label, value in results.items() if label != WHOLE or value is not GAP}
@@ -143,7 +145,9 @@ class Part:
         kinds = ["one", "in_list", "in_stack", "expand", "both", "either", "gather", "merge"]
         for stream in range(1, rng.randint(2, 9)):
             kind = rng.choice(kinds + ["stateful"] * has_ids_in_order)
-            inputs = [rng.choice(joinable), rng.choice(joinable)] if kind in ("both", "either", "merge") else []
+            inputs = (
+                [rng.choice(joinable), rng.choice(joinable)] if kind in ("both", "either", "merge") else []
+            )
             inputs = inputs or [max(rng.randrange(stream), rng.randrange(stream))]
             self.add(rng, kind, inputs, fails)
             if kind in ("expand", "gather") or (kind != "merge" and inputs[0] in joinable):
@@ -151,7 +155,9 @@ class Part:
         self.add(rng, "gather", [len(self.steps)], fails)
 
     def add(self, rng, kind, inputs, fails):
-        rule = Rule(rng.getrandbits(30), rng.choice([0, 0.3]), rng.choice([0, fails]), rng.choice([0, 0, 0.2]))
+        rule = Rule(
+            rng.getrandbits(30), rng.choice([0, 0.3]), rng.choice([0, fails]), rng.choice([0, 0, 0.2])
+        )
         options = {"queue_depth": rng.choice([None, 1, 2]), "replicas": rng.choice([1, 1, 2, 3])}
         options["balance"] = rng.choice([None, None, "stream"])
         if kind.startswith("in_"):
@@ -214,7 +220,9 @@ def test_a_graph_that_answers(seed):
         futures = [run.submit(value, stream_id=rng.randrange(4)) for value in values]
         # Some are cancelled, which must not disturb the others.
         kept = [index for index, future in enumerate(futures) if rng.random() > 0.1 or not future.cancel()]
-        assert [outcome(futures[index].result, PATIENCE) for index in kept] == [expected[index] for index in kept]
+        assert [outcome(futures[index].result, PATIENCE) for index in kept] == [
+            expected[index] for index in kept
+        ]
         del futures
         run.close()
     check_empty(run)
@@ -234,7 +242,9 @@ def interpret_window(transactions, size, rule):
 
 
 def interpret_queue(transactions):
-    return ((total, False) for total in running_total(value for value, _ in transactions if value is not df.SKIP))
+    return (
+        (total, False) for total in running_total(value for value, _ in transactions if value is not df.SKIP)
+    )
 
 
 @pytest.mark.parametrize("seed", SEEDS)

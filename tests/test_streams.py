@@ -271,7 +271,10 @@ def test_a_queue_function_reads_its_own_input_and_failures_pass_it_by():
         with raises("runtime.udf_failed", "ZeroDivisionError"):
             run.pull()
         run.close_input()
-        assert [(each.value, each.trans_id, each.attributes["from"]) for each in run] == [(20, 3, "4"), (30, 4, "2")]
+        assert [(each.value, each.trans_id, each.attributes["from"]) for each in run] == [
+            (20, 3, "4"),
+            (30, 4, "2"),
+        ]
 
 
 def test_a_queue_times_out_ends_and_may_be_left_early():

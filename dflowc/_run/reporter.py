@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
+import traceback
 from typing import TYPE_CHECKING, Any
 
 from dflowc._binding.machine import Machine, state_name
@@ -25,13 +26,18 @@ _VERBS = {
 }
 
 
+def _keeps_its_code(step: str, error: DflowError) -> bool:
+    """Whether we raised it about this call, and not about a graph that the UDF runs itself."""
+    if step == "bridge" or error.code in ("resource.memory", "runtime.deadlock"):
+        return True
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return bool(modules) and modules[-1].startswith("dflowc.flow_func")
+
+
 def _from_exception(
     code: str, node: str, trans_id: int | None, step: str, cause: BaseException
 ) -> DflowError:
-    is_ours = isinstance(cause, DflowError) and (
-        step == "bridge" or cause.code in ("resource.memory", "runtime.deadlock")
-    )
-    if isinstance(cause, DflowError) and is_ours:
+    if isinstance(cause, DflowError) and _keeps_its_code(step, cause):
         report = dict(cause.report)
         message = report.pop("message")
         known = {key: report.pop(key) for key in ("code", "node", "trans_id", "detail", "hint")}

@@ -62,7 +62,8 @@ PyObject* dfpy_to_value(dflow_msg* msg, bool is_result);
 dflow_msg* dfpy_batch_to_message(dfrt_pool* pool, PyObject* value, bool is_given);
 // (trans_id, user_data, attributes, start_time, end_time, flags, stream_id, data_label, route_label)
 PyObject* dfpy_meta_tuple(const dflow_msg* msg);
-// Takes the failure: (code, node, trans_id, message, cause, is_fatal, was_noticed, is_excused). None for NULL.
+// Takes the failure: (code, node, trans_id, message, cause, is_fatal, was_noticed, is_excused). None for
+// NULL.
 PyObject* dfpy_failure_tuple(dfrt_failure* failure);
 // Raises the coded error, and returns NULL.
 void* dfpy_refuse_memory(dfrt_pool* pool, uint64_t size);
@@ -84,8 +85,8 @@ typedef struct dfpy_port {
   PyObject ob_base;
   dfrt_run* run;
   unsigned fork_count;
-  PyObject* owner;  // keeps the run alive, and words its errors
-  PyObject* keys;   // of a graph that returns a dict, or None
+  PyObject* owner;         // keeps the run alive, and words its errors
+  PyObject* keys;          // of a graph that returns a dict, or None
   PyObject* list_outputs;  // a bool for each
   bool returns_tuple;
 } dfpy_port;

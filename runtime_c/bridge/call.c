@@ -1,5 +1,6 @@
-// What a UDF's Python code asks of the call that it is in. Messages cross as addresses, which cffi then works on; these
-// functions are here because they take Python values, or may wait and so must know that they hold the GIL.
+// What a UDF's Python code asks of the call that it is in. Messages cross as addresses, which cffi then works
+// on; these functions are here because they take Python values, or may wait and so must know that they hold
+// the GIL.
 #include "bridge.h"
 
 static dflow_call* current_call(void) {
@@ -66,8 +67,8 @@ static PyObject* to_mutable(PyObject* Py_UNUSED(module), PyObject* address) {
 }
 
 PyMethodDef dfpy_call_methods[] = {
-    DFPY_METHOD("current", current, METH_NOARGS),     DFPY_METHOD("alloc", alloc, METH_FASTCALL),
-    DFPY_METHOD("dequeue", dequeue, METH_VARARGS),    DFPY_METHOD("set_output", set_output, METH_VARARGS),
-    DFPY_METHOD("to_message", to_message, METH_O),    DFPY_METHOD("to_value", to_value, METH_O),
-    DFPY_METHOD("to_mutable", to_mutable, METH_O),    {0},
+    DFPY_METHOD("current", current, METH_NOARGS),  DFPY_METHOD("alloc", alloc, METH_FASTCALL),
+    DFPY_METHOD("dequeue", dequeue, METH_VARARGS), DFPY_METHOD("set_output", set_output, METH_VARARGS),
+    DFPY_METHOD("to_message", to_message, METH_O), DFPY_METHOD("to_value", to_value, METH_O),
+    DFPY_METHOD("to_mutable", to_mutable, METH_O), {0},
 };

@@ -31,7 +31,8 @@ static PyModuleDef definition = {
 static bool install(void) {
   if (_import_array() < 0 || !dfpy_init_dtypes()) return false;
   PyObject* module = PyModule_Create(&definition);
-  const bool is_installed = module != NULL && PyModule_AddFunctions(module, dfpy_call_methods) == 0 && PyType_Ready(&dfpy_memory_type) == 0 &&
+  const bool is_installed = module != NULL && PyModule_AddFunctions(module, dfpy_call_methods) == 0 &&
+                            PyType_Ready(&dfpy_memory_type) == 0 &&
                             PyModule_AddType(module, &dfpy_port_type) == 0 &&
                             PyModule_AddType(module, &dfpy_ticket_type) == 0 &&
                             PyModule_AddType(module, &dfpy_call_site_type) == 0 &&

@@ -18,7 +18,9 @@ static PyObject* port_new(PyTypeObject* type, PyObject* args, PyObject* Py_UNUSE
   PyObject *owner, *keys, *list_outputs;
   unsigned long long address;
   int returns_tuple;
-  if (!PyArg_ParseTuple(args, "OKpOO!", &owner, &address, &returns_tuple, &keys, &PyTuple_Type, &list_outputs)) return NULL;
+  if (!PyArg_ParseTuple(args, "OKpOO!", &owner, &address, &returns_tuple, &keys, &PyTuple_Type,
+                        &list_outputs))
+    return NULL;
   dfpy_port* port = (dfpy_port*)type->tp_alloc(type, 0);
   if (port == NULL) return NULL;
   port->run = (dfrt_run*)(uintptr_t)address;
@@ -136,7 +138,8 @@ static dfrt_txn* submit(dfpy_port* port, PyObject* const* args, dfrt_request* re
   return code == DFLOW_OK ? txn : dfpy_port_raise(port, code, NULL, NULL);
 }
 
-static bool submit_and_await(dfpy_port* port, PyObject* const* args, dfrt_request* request, dfrt_answer* answer) {
+static bool submit_and_await(dfpy_port* port, PyObject* const* args, dfrt_request* request,
+                             dfrt_answer* answer) {
   const int patience = request->delivery == DFRT_PULLED ? DFPY_BRIEF_PATIENCE_NS : DFPY_CALLER_PATIENCE_NS;
   dfrt_txn* txn = submit(port, args, request, patience);
   if (txn == NULL) return false;
@@ -160,7 +163,8 @@ static dflow_code attempt_memory(void* context, double timeout) {
   return dfrt_await_memory(((demand*)context)->run, ((demand*)context)->bytes, timeout);
 }
 
-// push(values, timeout, meta, the index of an input that is fed alone or None) gives the id, or None if the timeout passed.
+// push(values, timeout, meta, the index of an input that is fed alone or None) gives the id, or None if the
+// timeout passed.
 static PyObject* port_push(dfpy_port* port, PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
   demand wanted = {port->run, 0};
   for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(args[0]); index++) {
@@ -197,7 +201,9 @@ static PyObject* port_submit(dfpy_port* port, PyObject* const* args, Py_ssize_t 
 PyObject* dfpy_sample_tuple(dflow_msg* msg) {
   dfpy_drop_released();
   PyObject* value = dfpy_to_value(msg, true);
-  PyObject* sample = value != NULL ? Py_BuildValue("NINK", value, msg->output, dfpy_meta_tuple(msg), (unsigned long long)msg->sequence) : NULL;
+  PyObject* sample = value != NULL ? Py_BuildValue("NINK", value, msg->output, dfpy_meta_tuple(msg),
+                                                   (unsigned long long)msg->sequence)
+                                   : NULL;
   dfrt_msg_release(msg);
   dfpy_drop_released();
   return sample;

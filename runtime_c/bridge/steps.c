@@ -34,12 +34,13 @@ static void call_site_dealloc(PyObject* self) {
   Py_TYPE(self)->tp_free(self);
 }
 
-// CallSite(owner, arguments, keywords, ((slot, parameter), ...), is_generator, is_batched). The arguments in those slots are
-// placeholders.
+// CallSite(owner, arguments, keywords, ((slot, parameter), ...), is_generator, is_batched). The arguments in
+// those slots are placeholders.
 static PyObject* call_site_new(PyTypeObject* type, PyObject* args, PyObject* Py_UNUSED(kwargs)) {
   PyObject *owner, *constants, *keywords, *inputs;
   int is_generator, is_batched;
-  if (!PyArg_ParseTuple(args, "OO!O!O!pp", &owner, &PyTuple_Type, &constants, &PyTuple_Type, &keywords, &PyTuple_Type, &inputs, &is_generator, &is_batched)) {
+  if (!PyArg_ParseTuple(args, "OO!O!O!pp", &owner, &PyTuple_Type, &constants, &PyTuple_Type, &keywords,
+                        &PyTuple_Type, &inputs, &is_generator, &is_batched)) {
     return NULL;
   }
   call_site* site = (call_site*)type->tp_alloc(type, 0);
@@ -78,7 +79,9 @@ PyTypeObject dfpy_call_site_type = {
     .tp_basicsize = sizeof(call_site),
     .tp_new = call_site_new,
     .tp_dealloc = call_site_dealloc,
-    .tp_members = (PyMemberDef[]){{"function", T_OBJECT_EX, offsetof(call_site, function), 0, NULL}, {"generator", T_OBJECT, offsetof(call_site, generator), 0, NULL}, {0}},
+    .tp_members = (PyMemberDef[]){{"function", T_OBJECT_EX, offsetof(call_site, function), 0, NULL},
+                                  {"generator", T_OBJECT, offsetof(call_site, generator), 0, NULL},
+                                  {0}},
 };
 
 // Moves the exception that is set into the node's fault. Returns false.
@@ -100,7 +103,9 @@ static bool fail_in_bridge(dflow_call* call) {
 static int32_t run_node_step(dflow_node* node, dflow_code code, const char* method) {
   PyObject* result = PyObject_CallMethod(dfrt_node_host(node), method, NULL);
   if (result == NULL) fail(node, code, method);
-  const int32_t status = result == NULL ? DFLOW_STATUS_FAILED : result == Py_None ? DFLOW_STATUS_OK : (int32_t)PyLong_AsLong(result);
+  const int32_t status = result == NULL      ? DFLOW_STATUS_FAILED
+                         : result == Py_None ? DFLOW_STATUS_OK
+                                             : (int32_t)PyLong_AsLong(result);
   Py_XDECREF(result);
   return status;
 }
@@ -125,7 +130,8 @@ static bool has_length(PyObject* result, uint32_t length) {
 }
 
 static PyObject* call_function(call_site* site) {
-  return PyObject_Vectorcall(site->function, site->arguments + 1, site->positional_count | PY_VECTORCALL_ARGUMENTS_OFFSET, site->keywords);
+  return PyObject_Vectorcall(site->function, site->arguments + 1,
+                             site->positional_count | PY_VECTORCALL_ARGUMENTS_OFFSET, site->keywords);
 }
 
 // df.SKIP when it has no more.
@@ -179,7 +185,8 @@ static bool adopt(dflow_call* call, uint32_t output, dflow_msg** msg) {
     value = PyTuple_GET_ITEM(value, output);
   }
   if (value != dfpy_skip) {
-    *msg = (site->is_batched ? dfpy_batch_to_message : dfpy_to_message)(dfrt_node_pool(dfrt_call_node(call)), value, is_given);
+    *msg = (site->is_batched ? dfpy_batch_to_message : dfpy_to_message)(dfrt_node_pool(dfrt_call_node(call)),
+                                                                        value, is_given);
     if (*msg == NULL) return fail_in_bridge(call);
   }
   if (output + 1 == site->output_count) Py_CLEAR(site->result);

@@ -40,7 +40,8 @@ static bool add_value(dfpy_port* port, dfrt_answer* answer, PyObject* values) {
   const uint32_t output = ((dflow_msg*)dfrt_list_first(&answer->results))->output;
   PyObject* earlier = PyTuple_GET_ITEM(values, output);
   if (earlier != NULL && PyTuple_GET_ITEM(port->list_outputs, output) != Py_True) {
-    return dfpy_raise(PyObject_CallMethod(port->owner, "several_results", "IK", output, (unsigned long long)answer->trans_id));
+    return dfpy_raise(PyObject_CallMethod(port->owner, "several_results", "IK", output,
+                                          (unsigned long long)answer->trans_id));
   }
   PyObject* value = take_value(answer);
   if (value == NULL) return false;

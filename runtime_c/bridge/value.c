@@ -198,7 +198,8 @@ PyObject* dfpy_failure_tuple(dfrt_failure* failure) {
       failure->node != DFRT_NO_NODE ? PyLong_FromUnsignedLong(failure->node) : Py_NewRef(Py_None),
       failure->has_trans_id ? PyLong_FromUnsignedLongLong(failure->trans_id) : Py_NewRef(Py_None),
       failure->message, failure->cause != NULL ? failure->cause->owner : Py_None,
-      PyBool_FromLong(failure->is_fatal), PyBool_FromLong(failure->was_noticed), PyBool_FromLong(failure->is_excused));
+      PyBool_FromLong(failure->is_fatal), PyBool_FromLong(failure->was_noticed),
+      PyBool_FromLong(failure->is_excused));
   dfrt_failure_release(failure);
   dfpy_drop_released();
   return tuple;

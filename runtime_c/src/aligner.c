@@ -1,7 +1,7 @@
 // Which messages go into one task: a join, a merge or a gather.
 //
-// Every edge carries every transaction of its order, in that order, and a transaction's items in the order of their
-// labels. So a stage only ever looks at the heads of its queues, however much they hold.
+// Every edge carries every transaction of its order, in that order, and a transaction's items in the order of
+// their labels. So a stage only ever looks at the heads of its queues, however much they hold.
 #include "internal.h"
 
 static dflow_msg* head_of(const dfrt_input* input) {
@@ -59,8 +59,8 @@ static void give_up(dfrt_stage* stage) {
 static void drop_set(dfrt_stage* stage) {
   stage->has_failed = true;
   stage->nodes->dropped++;
-  dfrt_failure* failure = dfrt_need(
-      stage->run, dfrt_failure_create(DFLOW_E_DROPPED, stage->nodes->index, "an input did not come in time", NULL));
+  dfrt_failure* failure = dfrt_need(stage->run, dfrt_failure_create(DFLOW_E_DROPPED, stage->nodes->index,
+                                                                    "an input did not come in time", NULL));
   if (failure == NULL) return;
   failure->has_trans_id = true;
   failure->trans_id = stage->txn->meta.trans_id;
@@ -157,11 +157,13 @@ static void prepare_gather(dfrt_stage* stage, dfrt_task* task) {
   task->label = 0;
   const dfrt_txn* txn = stage->txn;
   const dflow_msg* first = dfrt_list_first(&stage->gathered);
-  if (!input->has_ended || stage->has_failed || txn->is_cancelled || (txn->is_carrier && first == NULL)) return;
+  if (!input->has_ended || stage->has_failed || txn->is_cancelled || (txn->is_carrier && first == NULL))
+    return;
 
   dflow_msg* list = dfrt_need(run, dfrt_msg_create_list(run->pool, stage->gathered.count));
   if (list == NULL) return;
-  dfrt_msg_inherit(list, first != NULL ? &first->meta : &txn->meta, first != NULL ? first->extras : txn->extras);
+  dfrt_msg_inherit(list, first != NULL ? &first->meta : &txn->meta,
+                   first != NULL ? first->extras : txn->extras);
   list->meta.route_label = 0;
   for (size_t index = 0; stage->gathered.count > 0; index++) {
     dfrt_msg_set_item(list, index, dfrt_list_pop(&stage->gathered));
@@ -185,7 +187,8 @@ bool dfrt_aligner_prepare(dfrt_stage* stage, dfrt_task* task) {
   }
   task->has_failed = stage->has_failed;
   task->is_last = true;
-  for (uint32_t index = 0; index < stage->input_count; index++) task->is_last &= stage->inputs[index].has_ended;
+  for (uint32_t index = 0; index < stage->input_count; index++)
+    task->is_last &= stage->inputs[index].has_ended;
   return has_call && !stage->has_failed;
 }
 

@@ -73,7 +73,8 @@ static bool get_exception(dflow_call* call, int32_t* code, uint64_t* context_id)
 }
 
 // A refusal is recorded as well as returned, so that code which ignores it loses nothing silently.
-static dflow_code set_output_at(dflow_call* call, uint32_t output, dflow_msg* msg, const dflow_balance* balance) {
+static dflow_code set_output_at(dflow_call* call, uint32_t output, dflow_msg* msg,
+                                const dflow_balance* balance) {
   dflow_node* node = call->node;
   const dfrt_stage* stage = call->stage;
   if (output >= stage->desc->output_count) {
@@ -108,7 +109,8 @@ static dflow_code set_output(dflow_call* call, uint32_t output, dflow_msg* msg) 
 
 static dflow_msg* make_list(dflow_node* node, dflow_msg* const* items, uint64_t count) {
   dflow_msg* list = dfrt_msg_create_list(node->run->pool, count);
-  for (uint64_t index = 0; list != NULL && index < count; index++) dfrt_msg_set_item(list, index, dfrt_msg_retain(items[index]));
+  for (uint64_t index = 0; list != NULL && index < count; index++)
+    dfrt_msg_set_item(list, index, dfrt_msg_retain(items[index]));
   return list;
 }
 
@@ -117,7 +119,8 @@ static uint64_t list_size(const dflow_msg* list) {
 }
 
 static dflow_msg* list_item(dflow_msg* list, uint64_t index) {
-  return index < list_size(list) && dfrt_msg_own_items(list) ? dfrt_msg_retain(dfrt_msg_item(list, index)) : NULL;
+  return index < list_size(list) && dfrt_msg_own_items(list) ? dfrt_msg_retain(dfrt_msg_item(list, index))
+                                                             : NULL;
 }
 
 static dflow_msg* alloc_like(dflow_node* node, const dflow_msg* model, int32_t rank, const int64_t* shape) {

@@ -3,14 +3,15 @@
 
 #include "internal.h"
 
-// A route label is 1 more than a point on a line of this length, along which positions lie by their weight. Each replica
-// takes an equal stretch, so the labels balance any number of them.
+// A route label is 1 more than a point on a line of this length, along which positions lie by their weight.
+// Each replica takes an equal stretch, so the labels balance any number of them.
 #define ROUTE_SPAN 65536u
 
 dflow_node* dfrt_choose_replica(const dfrt_stage* stage, const dfrt_task* task) {
   const uint64_t count = stage->replica_count;
   const dflow_meta* meta = &task->lead->meta;
-  if (stage->nodes->desc->balance == DFRT_BALANCE_STREAM) return &stage->nodes[(uint64_t)meta->stream_id % count];
+  if (stage->nodes->desc->balance == DFRT_BALANCE_STREAM)
+    return &stage->nodes[(uint64_t)meta->stream_id % count];
   for (uint32_t index = 0; index < task->argument_count; index++) {
     const uint32_t route = task->arguments[index]->meta.route_label;
     // Turned by the id, so that transactions of few positions still use every replica.
@@ -18,7 +19,8 @@ dflow_node* dfrt_choose_replica(const dfrt_stage* stage, const dfrt_task* task) 
   }
   // An object may keep state between a transaction's calls. A function's items can go anywhere.
   const bool has_several_calls = stage->nodes->processors->next_of_node != NULL || task->is_for_item;
-  return has_several_calls && !stage->nodes->desc->is_stateless ? &stage->nodes[task->txn->sequence % count] : NULL;
+  return has_several_calls && !stage->nodes->desc->is_stateless ? &stage->nodes[task->txn->sequence % count]
+                                                                : NULL;
 }
 
 static bool check(dflow_node* node, const dflow_balance* balance) {
@@ -31,7 +33,8 @@ static bool check(dflow_node* node, const dflow_balance* balance) {
   } else if (role == DFRT_BALANCE_GATHER && balance->affinity != DFLOW_AFFINITY_ROW &&
              balance->affinity != DFLOW_AFFINITY_COLUMN) {
     problem = "a gather node needs a row or column affinity";
-  } else if (balance->rows < 1 || balance->columns < 1 || (int64_t)balance->rows * balance->columns > INT32_MAX) {
+  } else if (balance->rows < 1 || balance->columns < 1 ||
+             (int64_t)balance->rows * balance->columns > INT32_MAX) {
     problem = "its weights need at least one row and column, and fewer than 2^31 positions";
   } else if (balance->row < 0 || balance->row >= balance->rows || balance->column < 0 ||
              balance->column >= balance->columns) {
@@ -49,7 +52,8 @@ static int32_t unit_of(const dflow_balance* balance, int32_t cell) {
 
 bool dfrt_apply_balance(dflow_node* node, dflow_msg* msg, const dflow_balance* balance) {
   if (!check(node, balance)) return false;
-  const int32_t cells = balance->rows * balance->columns, position = balance->row * balance->columns + balance->column;
+  const int32_t cells = balance->rows * balance->columns,
+                position = balance->row * balance->columns + balance->column;
   const int32_t unit = unit_of(balance, position);
   double middle = unit + 0.5, total = unit_of(balance, cells - 1) + 1;
   if (balance->weights != NULL) middle = total = 0;
@@ -81,7 +85,8 @@ void dfrt_sort_by_label(dfrt_list* messages) {
   dfrt_sort_by_label(&second);
   while (first.count + second.count > 0) {
     const dflow_msg *left = dfrt_list_first(&first), *right = dfrt_list_first(&second);
-    const bool takes_left = right == NULL || (left != NULL && left->meta.data_label <= right->meta.data_label);
+    const bool takes_left =
+        right == NULL || (left != NULL && left->meta.data_label <= right->meta.data_label);
     dfrt_list_append(messages, dfrt_list_pop(takes_left ? &first : &second));
   }
 }

@@ -1,5 +1,5 @@
-// Several tasks in one call: when to stop waiting for more, how their arguments are put together, and how the results
-// are taken apart.
+// Several tasks in one call: when to stop waiting for more, how their arguments are put together, and how the
+// results are taken apart.
 #include <inttypes.h>
 #include <string.h>
 
@@ -10,14 +10,16 @@ static bool are_stackable(const dflow_msg* first, const dflow_msg* second) {
   if (a->type != DFLOW_MSG_TENSOR || b->type != DFLOW_MSG_TENSOR) {
     return a->type == DFLOW_MSG_NONE && b->type == DFLOW_MSG_NONE;
   }
-  return dfrt_msg_dtypes_equal(first, second) &&
-         a->rank == b->rank && memcmp(a->shape, b->shape, (size_t)a->rank * sizeof *a->shape) == 0;
+  return dfrt_msg_dtypes_equal(first, second) && a->rank == b->rank &&
+         memcmp(a->shape, b->shape, (size_t)a->rank * sizeof *a->shape) == 0;
 }
 
 static bool may_join(const dfrt_task* first, const dfrt_task* task, const dflow_node* node) {
-  if (task->phase != DFRT_WAITING || task->is_alone || (task->node != NULL && task->node != node)) return false;
+  if (task->phase != DFRT_WAITING || task->is_alone || (task->node != NULL && task->node != node))
+    return false;
   for (uint32_t index = 0; task != first && index < first->argument_count; index++) {
-    if (!first->stage->inputs[index].is_list && !are_stackable(first->arguments[index], task->arguments[index])) {
+    if (!first->stage->inputs[index].is_list &&
+        !are_stackable(first->arguments[index], task->arguments[index])) {
       return false;
     }
   }
@@ -33,12 +35,14 @@ static bool is_full(const dfrt_task* first, const dflow_node* node) {
   return wanted == 0;
 }
 
-// Whether nothing more can come until something below has moved, or ever. Follows what each stage above is waiting for.
+// Whether nothing more can come until something below has moved, or ever. Follows what each stage above is
+// waiting for.
 static bool has_input_stopped(const dfrt_stage* stage) {
   for (const dfrt_input* missing; (missing = dfrt_aligner_missing(stage)) != NULL;) {
     const dfrt_order* order = missing->edge.stream->order;
     stage = missing->edge.stream->sender;
-    if (stage == NULL) return (order->is_exhausted && order->waiting.count == 0) || !dfrt_order_has_room(order);
+    if (stage == NULL)
+      return (order->is_exhausted && order->waiting.count == 0) || !dfrt_order_has_room(order);
     if (stage->held_count > 0) return true;
     if (stage->tasks.count > 0) return false;
   }
@@ -47,8 +51,9 @@ static bool has_input_stopped(const dfrt_stage* stage) {
 
 bool dfrt_batch_is_ready(const dfrt_stage* stage, const dflow_node* node) {
   const dfrt_task* first = dfrt_stage_next_task(stage, node);
-  return first != NULL && (first->is_alone || first->linger_until <= stage->run->clock ||
-                           stage->tasks.count >= stage->max_tasks || is_full(first, node) || has_input_stopped(stage));
+  return first != NULL &&
+         (first->is_alone || first->linger_until <= stage->run->clock ||
+          stage->tasks.count >= stage->max_tasks || is_full(first, node) || has_input_stopped(stage));
 }
 
 dfrt_task* dfrt_batch_collect(dfrt_stage* stage, dflow_node* node) {
@@ -57,7 +62,8 @@ dfrt_task* dfrt_batch_collect(dfrt_stage* stage, dflow_node* node) {
   dfrt_task* first = dfrt_stage_next_task(stage, node);
   const uint32_t size = first->is_alone ? 1 : node->desc->batch_size;
   dfrt_task* last = batch;
-  for (dfrt_task* task = first; task != NULL && batch->member_count < size; task = (dfrt_task*)task->link.next) {
+  for (dfrt_task* task = first; task != NULL && batch->member_count < size;
+       task = (dfrt_task*)task->link.next) {
     if (task != first && !may_join(first, task, node)) continue;
     task->phase = DFRT_RUNNING;
     task->node = node;
@@ -90,7 +96,8 @@ static dflow_msg* pack_tensor(const dfrt_task* batch, uint32_t input) {
   dflow_msg* stack = dfrt_msg_alloc_like(batch->stage->run->pool, first, first->payload.rank + 1, shape);
   if (stack == NULL) return NULL;
   char* target = dfrt_buffer_bytes(stack->buffer);
-  for (const dfrt_task* member = batch->next_member; member != NULL; member = member->next_member, target += size) {
+  for (const dfrt_task* member = batch->next_member; member != NULL;
+       member = member->next_member, target += size) {
     memcpy(target, member->arguments[input]->payload.data, size);
   }
   return stack;
@@ -106,13 +113,15 @@ bool dfrt_batch_pack(dfrt_task* batch) {
     } else if (first->payload.type == DFLOW_MSG_TENSOR && first->payload.rank < DFLOW_MAX_RANK) {
       batch->arguments[input] = pack_tensor(batch, input);
     } else {
-      dfrt_node_failf(batch->node, DFLOW_E_TYPE,
-                      "input %u is not an array that can be stacked; annotate its parameter list[...] to get a list",
-                      input);
+      dfrt_node_failf(
+          batch->node, DFLOW_E_TYPE,
+          "input %u is not an array that can be stacked; annotate its parameter list[...] to get a list",
+          input);
       return false;
     }
     if (batch->arguments[input] == NULL) {
-      dfrt_node_failf(batch->node, DFLOW_E_MEMORY, "memory_limit leaves no room for a batch of %u", batch->member_count);
+      dfrt_node_failf(batch->node, DFLOW_E_MEMORY, "memory_limit leaves no room for a batch of %u",
+                      batch->member_count);
       return false;
     }
     dfrt_msg_inherit(batch->arguments[input], &first->meta, first->extras);

@@ -49,7 +49,9 @@ dfrt_verdict dfrt_call(dfrt_processor* processor, dfrt_worker* worker) {
     return DFRT_PENDING;
   }
   processor->backoff = 0;
-  if (node->fault.code != DFLOW_OK || (task->status != DFLOW_STATUS_OK && task->status != DFRT_STATUS_YIELDED)) return DFRT_FAULTED;
+  if (node->fault.code != DFLOW_OK ||
+      (task->status != DFLOW_STATUS_OK && task->status != DFRT_STATUS_YIELDED))
+    return DFRT_FAULTED;
   return processor->has_yielded ? DFRT_YIELDED : DFRT_RETURNED;
 }
 
@@ -76,7 +78,8 @@ dfrt_failure* dfrt_call_take_failure(dfrt_processor* processor) {
   dfrt_task* task = processor->task;
   const char* step = node->factory->kind == DFLOW_SINGLE_FUNC ? "Proc" : processor->proc->name;
   dfrt_task_discard_staged(task);
-  dfrt_failure* failure = dfrt_need(run, dfrt_failure_from_fault(node, DFLOW_E_NODE_FAILED, step, task->status));
+  dfrt_failure* failure =
+      dfrt_need(run, dfrt_failure_from_fault(node, DFLOW_E_NODE_FAILED, step, task->status));
   if (failure == NULL) return NULL;
   failure->has_trans_id = true;
   failure->trans_id = task->lead->meta.trans_id;

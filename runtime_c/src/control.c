@@ -23,7 +23,8 @@ int64_t dfrt_back_off(int64_t* backoff) {
 static void fire_stage_timers(dfrt_stage* stage, int64_t now) {
   dfrt_stage_arm_timers(stage);
   DFRT_EACH(dfrt_task, task, &stage->tasks) {
-    if (task->phase == DFRT_WAITING && task->linger_until > now) dfrt_arm_timer(stage->run, task->linger_until);
+    if (task->phase == DFRT_WAITING && task->linger_until > now)
+      dfrt_arm_timer(stage->run, task->linger_until);
   }
   for (dfrt_processor* each = stage->processors; each < stage->processors + stage->replica_count; each++) {
     if (each->retry_at <= now) each->retry_at = DFRT_NEVER;

@@ -1,5 +1,5 @@
-// Queues and backpressure. A reader is woken when its queue stops being empty, and a sender when the last of its held
-// messages has found room.
+// Queues and backpressure. A reader is woken when its queue stops being empty, and a sender when the last of
+// its held messages has found room.
 #include "internal.h"
 
 static bool has_room(const dfrt_run* run, const dfrt_edge* edge, const dflow_msg* msg) {
@@ -9,8 +9,8 @@ static bool has_room(const dfrt_run* run, const dfrt_edge* edge, const dflow_msg
   if (edge->leaves_order || reader->input_count == 1 || dfrt_aligner_missing(reader) == NULL) return false;
   // One more than its cache holds is what makes an aligner give up.
   if (reader->nodes->desc->align_max_cache > 0 && edge->queue.count == edge->capacity) return true;
-  // A join that waits for another input must not hold back its oldest transaction: that input may depend on this very
-  // sender getting to the end of it.
+  // A join that waits for another input must not hold back its oldest transaction: that input may depend on
+  // this very sender getting to the end of it.
   return msg != NULL && msg->txn == dfrt_aligner_oldest(reader);
 }
 
@@ -76,7 +76,8 @@ void dfrt_stream_send(dfrt_run* run, dfrt_stream* stream, dflow_msg* msg, dfrt_t
   dfrt_msg_release(msg);
 }
 
-void dfrt_stream_send_marks(dfrt_run* run, dfrt_stream* stream, uint32_t marks, uint32_t label, dfrt_txn* txn) {
+void dfrt_stream_send_marks(dfrt_run* run, dfrt_stream* stream, uint32_t marks, uint32_t label,
+                            dfrt_txn* txn) {
   dflow_msg* msg = stream->edges != NULL ? dfrt_need(run, dfrt_msg_create(run->pool, DFLOW_MSG_NONE)) : NULL;
   if (msg == NULL) return;
   msg->marks = marks | DFRT_MARK_EMPTY;
@@ -99,7 +100,8 @@ bool dfrt_edge_republish(dfrt_run* run, dfrt_edge* edge) {
     deliver(run, edge, dfrt_list_pop(&edge->held));
   }
   dfrt_stage* sender = has_moved ? edge->stream->sender : NULL;
-  for (uint32_t replica = 0; sender != NULL && sender->held_count == 0 && replica < sender->replica_count; replica++) {
+  for (uint32_t replica = 0; sender != NULL && sender->held_count == 0 && replica < sender->replica_count;
+       replica++) {
     dfrt_processor* processor = &sender->processors[replica];
     if (processor->state == DFRT_REPUBLISH_OUTPUT_DATA) dfrt_processor_rest(processor);
     dfrt_schedule(processor->node);

@@ -40,7 +40,7 @@ typedef struct dfrt_failure {
   bool is_fatal;     // it is the run's, and not one transaction's
   bool was_noticed;  // as an event
   bool is_unclaimed;
-  bool was_taken;  // while it was
+  bool was_taken;   // while it was
   bool is_excused;  // it is to be logged, and not raised
   uint64_t trans_id;
   uint32_t label;
@@ -62,9 +62,9 @@ typedef enum dfrt_delivery {
 
 typedef struct dfrt_request {
   dfrt_delivery delivery;
-  double timeout;  // for the answer
+  double timeout;   // for the answer
   bool is_patient;  // the overflow policy never drops it
-  bool is_alone;  // it feeds only this input
+  bool is_alone;    // it feeds only this input
   uint32_t input;
   uint64_t token;
   uint32_t meta_fields;
@@ -113,7 +113,8 @@ void dfrt_release_ticket(dfrt_txn* ticket);
 // Gives a sample or a failure, in the order of admission; neither once the stream has ended.
 dflow_code dfrt_pull(dfrt_run* run, uint32_t output, double timeout, dflow_msg** sample,
                      dfrt_failure** failure);
-// The oldest failure that dfrt_pull() has yet to give; then those that a streamed or patient ticket has yet to. Or NULL.
+// The oldest failure that dfrt_pull() has yet to give; then those that a streamed or patient ticket has yet
+// to. Or NULL.
 dfrt_failure* dfrt_take_unread_failure(dfrt_run* run);
 
 // DFLOW_E_CLOSED once the run is joined or abandoned and no event is left.

@@ -83,7 +83,8 @@ static bool build_stage(dfrt_run* run, uint32_t index, dfrt_stream* outputs) {
   }
   for (uint32_t replica = 0; replica < stage->replica_count; replica++) add_processor(stage, replica);
 
-  // Beyond one task for each replica, room for results that wait their turn, and for batches of several shapes.
+  // Beyond one task for each replica, room for results that wait their turn, and for batches of several
+  // shapes.
   const size_t batch_size = stage->nodes->desc->batch_size;
   const bool is_serial = stage->replica_count == 1 && batch_size == 0;
   stage->max_tasks = is_serial ? 1 : stage->replica_count * (call->queue_depth + 2 * batch_size);

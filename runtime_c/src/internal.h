@@ -1,8 +1,9 @@
 // What each source file offers the others.
 //
-// The run's lock is held for bookkeeping only, never around user code or while waiting for the interpreter. Every
-// function here expects it held unless it says otherwise. Any that sends a message or allocates may fail the run, which
-// frees every transaction: after one, look at `is_stopping` before touching a transaction again.
+// The run's lock is held for bookkeeping only, never around user code or while waiting for the interpreter.
+// Every function here expects it held unless it says otherwise. Any that sends a message or allocates may
+// fail the run, which frees every transaction: after one, look at `is_stopping` before touching a transaction
+// again.
 #ifndef DFRT_INTERNAL_H_
 #define DFRT_INTERNAL_H_
 
@@ -27,17 +28,21 @@ static inline void* dfrt_need(dfrt_run* run, void* allocated) {
   if (allocated == NULL) dfrt_run_fail_for_memory(run);
   return allocated;
 }
-// Does what has become possible through a change elsewhere. It ends everything that takes the lock to make one.
+// Does what has become possible through a change elsewhere. It ends everything that takes the lock to make
+// one.
 void dfrt_advance(dfrt_run* run);
 
-// failure.c; no lock. Takes the cause. NULL if there is no memory, and whoever takes a failure then fails the run.
+// failure.c; no lock. Takes the cause. NULL if there is no memory, and whoever takes a failure then fails the
+// run.
 dfrt_failure* dfrt_failure_create(dflow_code code, uint32_t node, const char* message, dfrt_buffer* cause);
 dfrt_failure* dfrt_failure_retain(dfrt_failure* failure);
 // Clears the node's fault. `code` and `status` speak for it where it recorded none.
 dfrt_failure* dfrt_failure_from_fault(dflow_node* node, dflow_code code, const char* step, int32_t status);
 void dfrt_node_failf(dflow_node* node, dflow_code code, const char* format, ...)
     __attribute__((format(printf, 3, 4)));
-static inline bool dfrt_is_drop(dflow_code code) { return code == DFLOW_E_SUSPENDED || code == DFLOW_E_DROPPED; }
+static inline bool dfrt_is_drop(dflow_code code) {
+  return code == DFLOW_E_SUSPENDED || code == DFLOW_E_DROPPED;
+}
 
 // event.c
 void dfrt_post_event(dfrt_run* run, dfrt_event* event);
@@ -51,7 +56,8 @@ void dfrt_log(dflow_node* node, int32_t level, const char* text);
 // Takes the message, and gives it to each of the stream's readers.
 void dfrt_stream_send(dfrt_run* run, dfrt_stream* stream, dflow_msg* msg, dfrt_txn* txn);
 // Sends a message that is nothing but these marks.
-void dfrt_stream_send_marks(dfrt_run* run, dfrt_stream* stream, uint32_t marks, uint32_t label, dfrt_txn* txn);
+void dfrt_stream_send_marks(dfrt_run* run, dfrt_stream* stream, uint32_t marks, uint32_t label,
+                            dfrt_txn* txn);
 bool dfrt_stream_has_room(const dfrt_run* run, const dfrt_stream* stream);
 dflow_msg* dfrt_edge_pop(dfrt_run* run, dfrt_edge* edge);
 // True if it moved anything.
@@ -68,7 +74,8 @@ const dfrt_txn* dfrt_aligner_oldest(const dfrt_stage* stage);
 // When it will give up on its oldest set of messages.
 int64_t dfrt_aligner_deadline(const dfrt_stage* stage);
 bool dfrt_aligner_is_ready(const dfrt_stage* stage);
-// When ready: fills the task. False if there is no call to make, though the task may have outputs or end its transaction.
+// When ready: fills the task. False if there is no call to make, though the task may have outputs or end its
+// transaction.
 bool dfrt_aligner_prepare(dfrt_stage* stage, dfrt_task* task);
 // When the transaction that it is reading is over.
 void dfrt_aligner_reset(dfrt_stage* stage);
@@ -164,8 +171,8 @@ void dfrt_wake_all_workers(dfrt_run* run);
 // Around a node's code: the first releases the lock, and the second takes it again.
 void dfrt_worker_begin_call(dfrt_worker* worker, dflow_node* node, dfrt_task* task, bool is_quick);
 void dfrt_worker_end_call(dfrt_worker* worker);
-// Between those two, inside a queue proc: lends the node to its other procs until the processor has work again, the
-// deadline passes or the run halts.
+// Between those two, inside a queue proc: lends the node to its other procs until the processor has work
+// again, the deadline passes or the run halts.
 void dfrt_worker_block(dfrt_worker* worker, dfrt_processor* processor, int64_t deadline);
 // No lock.
 void dfrt_set_current_node(dflow_node* node);
@@ -197,7 +204,8 @@ void dfrt_abort_txns(dfrt_run* run);
 
 // order.c
 bool dfrt_order_has_room(const dfrt_order* order);
-// For the newest waiting transaction, once it is filled: admits it, keeps it, or drops by the overflow policy.
+// For the newest waiting transaction, once it is filled: admits it, keeps it, or drops by the overflow
+// policy.
 void dfrt_order_offer(dfrt_order* order);
 // A transaction that is sent piece by piece: opened, then messages with their marks, then sealed.
 void dfrt_order_open(dfrt_txn* txn);

@@ -1,8 +1,8 @@
-// Where orders meet. A junction reads a stage's inputs and makes transactions of a new order from them, so the stage and
-// everything below it see one order, as anywhere else.
+// Where orders meet. A junction reads a stage's inputs and makes transactions of a new order from them, so
+// the stage and everything below it see one order, as anywhere else.
 //
-// For a merge, each transaction that arrives becomes one. For a join, those of one trans_id together do. A new transaction
-// holds the ones that it was made from, which finish, or fail, with it.
+// For a merge, each transaction that arrives becomes one. For a join, those of one trans_id together do. A
+// new transaction holds the ones that it was made from, which finish, or fail, with it.
 #include <stdlib.h>
 
 #include "internal.h"
@@ -44,7 +44,9 @@ dfrt_junction* dfrt_junction_create(dfrt_stage* stage) {
   return junction;
 }
 
-dfrt_edge* dfrt_junction_edge(dfrt_junction* junction, uint32_t input) { return &junction->sides[input].edge; }
+dfrt_edge* dfrt_junction_edge(dfrt_junction* junction, uint32_t input) {
+  return &junction->sides[input].edge;
+}
 
 // Takes the array, and moves the parents to its front.
 static dfrt_txn* create_child(dfrt_stage* stage, dfrt_txn** parents, uint32_t count, const dflow_msg* lead) {
@@ -123,7 +125,8 @@ static uint64_t id_of(const dflow_msg* msg) {
 // The link to the oldest set of that id that lacks this input, or to the end of its bucket. Ids may repeat.
 static set** find_set(dfrt_junction* junction, uint64_t trans_id, uint32_t input) {
   set** link = &junction->buckets[(trans_id * 0x9E3779B97F4A7C15u) >> 54];
-  while (*link != NULL && ((*link)->trans_id != trans_id || (input != UINT32_MAX && (*link)->parts[input] != NULL))) {
+  while (*link != NULL &&
+         ((*link)->trans_id != trans_id || (input != UINT32_MAX && (*link)->parts[input] != NULL))) {
     link = &(*link)->next_in_bucket;
   }
   return link;
@@ -143,7 +146,8 @@ static void unlink_set(dfrt_junction* junction, set* gone) {
 static const dflow_msg* lead_of(const set* complete) {
   const dflow_msg* lead = dfrt_list_first(&complete->messages);
   DFRT_EACH(dflow_msg, msg, &complete->messages) {
-    if (!(msg->marks & DFRT_MARK_EMPTY) && ((lead->marks & DFRT_MARK_EMPTY) || msg->output < lead->output)) lead = msg;
+    if (!(msg->marks & DFRT_MARK_EMPTY) && ((lead->marks & DFRT_MARK_EMPTY) || msg->output < lead->output))
+      lead = msg;
   }
   return lead;
 }
@@ -180,7 +184,8 @@ static void release_set(dfrt_junction* junction, set* done, bool is_late) {
     free(done->parts);
   } else {
     dfrt_txn* child = create_child(stage, done->parts, stage->input_count, lead);
-    while (child != NULL && done->messages.count > 0) dfrt_list_append(&child->messages, dfrt_list_pop(&done->messages));
+    while (child != NULL && done->messages.count > 0)
+      dfrt_list_append(&child->messages, dfrt_list_pop(&done->messages));
   }
   dfrt_msg_release_all(&done->messages);
   free(done);
@@ -237,7 +242,8 @@ static uint64_t cache_limit(const dfrt_junction* junction, const side* from) {
   const dfrt_stage* stage = junction->stage;
   const dfrt_order* order = from->edge.stream->order;
   if (stage->nodes->desc->align_max_cache > 0) return stage->nodes->desc->align_max_cache;
-  const bool is_source = order->is_counted && order->streams >= stage->run->streams + stage->run->graph->input_count;
+  const bool is_source =
+      order->is_counted && order->streams >= stage->run->streams + stage->run->graph->input_count;
   return is_source || stage->desc->queue_depth > DFRT_JOIN_CACHE ? stage->desc->queue_depth : DFRT_JOIN_CACHE;
 }
 

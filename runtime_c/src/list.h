@@ -31,8 +31,12 @@ static inline void dfrt_list_insert_before(dfrt_list* list, void* next, void* it
   list->count++;
 }
 
-static inline void dfrt_list_append(dfrt_list* list, void* item) { dfrt_list_insert_before(list, NULL, item); }
-static inline void dfrt_list_prepend(dfrt_list* list, void* item) { dfrt_list_insert_before(list, list->head, item); }
+static inline void dfrt_list_append(dfrt_list* list, void* item) {
+  dfrt_list_insert_before(list, NULL, item);
+}
+static inline void dfrt_list_prepend(dfrt_list* list, void* item) {
+  dfrt_list_insert_before(list, list->head, item);
+}
 
 static inline void dfrt_list_remove(dfrt_list* list, void* item) {
   dfrt_link* link = item;

@@ -52,12 +52,15 @@ dflow_msg* dfrt_msg_alloc_tensor(dfrt_pool* pool, dflow_dtype dtype, int32_t ran
 
 dflow_msg* dfrt_msg_alloc_like(dfrt_pool* pool, const dflow_msg* model, int32_t rank, const int64_t* shape) {
   uint64_t model_count = 1, size = 1;
-  if (model->payload.type != DFLOW_MSG_TENSOR || !scale_by_shape(&model_count, model->payload.rank, model->shape) ||
+  if (model->payload.type != DFLOW_MSG_TENSOR ||
+      !scale_by_shape(&model_count, model->payload.rank, model->shape) ||
       !scale_by_shape(&size, rank, shape)) {
     return NULL;
   }
-  const uint64_t item_size = model_count > 0 ? model->payload.size / model_count : dtype_sizes[model->payload.dtype];
-  if ((model_count == 0 && item_size == 0 && size > 0) || __builtin_mul_overflow(size, item_size, &size)) return NULL;
+  const uint64_t item_size =
+      model_count > 0 ? model->payload.size / model_count : dtype_sizes[model->payload.dtype];
+  if ((model_count == 0 && item_size == 0 && size > 0) || __builtin_mul_overflow(size, item_size, &size))
+    return NULL;
   dflow_msg* msg = dfrt_msg_alloc_raw(pool, DFLOW_MSG_TENSOR, size);
   if (msg == NULL) return NULL;
   msg->annex = dfrt_buffer_retain(model->annex);
@@ -73,7 +76,9 @@ bool dfrt_msg_dtypes_equal(const dflow_msg* first, const dflow_msg* second) {
 }
 
 size_t dfrt_msg_item_count(const dflow_msg* list) { return list->buffer->size / sizeof(dflow_msg*); }
-dflow_msg* dfrt_msg_item(const dflow_msg* list, size_t index) { return ((dflow_msg**)dfrt_buffer_bytes(list->buffer))[index]; }
+dflow_msg* dfrt_msg_item(const dflow_msg* list, size_t index) {
+  return ((dflow_msg**)dfrt_buffer_bytes(list->buffer))[index];
+}
 
 static void drop_items(dfrt_buffer* buffer) {
   dflow_msg** items = dfrt_buffer_bytes(buffer);

@@ -9,11 +9,11 @@
 // or a message that is nothing but marks.
 enum {
   DFRT_MARK_END = 1,
-  DFRT_MARK_EMPTY = 2,   // no data
-  DFRT_MARK_FAILED = 4,  // with the end: a node above failed this transaction
-  DFRT_MARK_ITEM = 8,    // one of several, told apart by data_label; with EMPTY, a gap among them
+  DFRT_MARK_EMPTY = 2,    // no data
+  DFRT_MARK_FAILED = 4,   // with the end: a node above failed this transaction
+  DFRT_MARK_ITEM = 8,     // one of several, told apart by data_label; with EMPTY, a gap among them
   DFRT_MARK_PLACED = 16,  // not yet on an edge: its sender chose its labels
-  DFRT_MARK_SKIP = 32,  // not on an edge: it stands for df.SKIP
+  DFRT_MARK_SKIP = 32,    // not on an edge: it stands for df.SKIP
 };
 
 // In own_meta, beside the ABI's fields.
@@ -42,7 +42,7 @@ struct dflow_msg {
   uint32_t marks;
   struct dfrt_txn* txn;  // only while on an edge
   union {
-    int64_t arrived;  // at a join that may give up
+    int64_t arrived;    // at a join that may give up
     uint64_t sequence;  // of its transaction, once it has left the graph
   };
   uint32_t output;  // of the graph; or, before its transaction is admitted, the stream that it enters

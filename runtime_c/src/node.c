@@ -59,7 +59,8 @@ static bool find_factory(dflow_node* node) {
 static void fail_start(dflow_node* node, int32_t status) {
   const dflow_code code = node->fault.code;
   const bool is_about_options = code == DFLOW_E_OPTION;
-  if (code != DFLOW_OK && code != DFLOW_E_LOAD && code != DFLOW_E_VERSION && code != DFLOW_E_MEMORY && !is_about_options) {
+  if (code != DFLOW_OK && code != DFLOW_E_LOAD && code != DFLOW_E_VERSION && code != DFLOW_E_MEMORY &&
+      !is_about_options) {
     node->fault.code = DFLOW_E_INIT_FAILED;
   }
   node->errors++;
@@ -81,7 +82,8 @@ static bool settle_kinds(dflow_node* node) {
     if (each->proc != NULL && each->proc->takes_queues) each->stage->kind = DFRT_QUEUE;
     const bool is_origin = each->stage->kind == DFRT_QUEUE || each->stage->kind == DFRT_SOURCE;
     if (is_origin && (desc->replicas > 1 || desc->batch_size > 0 || desc->align_max_cache > 0)) {
-      dfrt_node_failf(node, DFLOW_E_OPTION, "%s is a source or takes queues, so it can have no replicas, batch or align",
+      dfrt_node_failf(node, DFLOW_E_OPTION,
+                      "%s is a source or takes queues, so it can have no replicas, batch or align",
                       each->stage->desc->proc);
       return false;
     }
@@ -89,8 +91,8 @@ static bool settle_kinds(dflow_node* node) {
   return true;
 }
 
-// A queue proc waits inside its call. The first does so on the node's own worker, which runs the plain procs meanwhile.
-// One thread cannot wait in two, so each further one has a thread to itself.
+// A queue proc waits inside its call. The first does so on the node's own worker, which runs the plain procs
+// meanwhile. One thread cannot wait in two, so each further one has a thread to itself.
 static bool start_own_workers(dflow_node* node) {
   bool needs_one = node->factory->attach != NULL, is_taken = false;
   for (dfrt_processor* each = node->processors; each != NULL; each = each->next_of_node) {
@@ -194,7 +196,8 @@ void dfrt_node_retire(dflow_node* node) {
     dfrt_processor_clear(each);
     // Its tasks are shared with the other replicas.
     bool is_last = true;
-    for (uint32_t replica = 0; replica < each->stage->replica_count; replica++) is_last &= each->stage->nodes[replica].is_retired;
+    for (uint32_t replica = 0; replica < each->stage->replica_count; replica++)
+      is_last &= each->stage->nodes[replica].is_retired;
     if (is_last) dfrt_stage_clear(each->stage);
   }
   if (node->library == NULL || !post(node, unload_job)) count_closed(node);
@@ -214,8 +217,10 @@ bool dfrt_node_attach(dflow_node* node, dfrt_worker* worker) {
   int32_t status = DFLOW_STATUS_INIT_AGAIN;
   while (status == DFLOW_STATUS_INIT_AGAIN) {
     if (run->is_stopping) return node->backoff > 0;
-    status = node->factory->attach != NULL ? call_on_own_worker(node, worker, node->factory->attach) : DFLOW_STATUS_OK;
-    if (status == DFLOW_STATUS_INIT_AGAIN) dfrt_sleep(&worker->signal, &run->lock, dfrt_back_off(&node->backoff));
+    status = node->factory->attach != NULL ? call_on_own_worker(node, worker, node->factory->attach)
+                                           : DFLOW_STATUS_OK;
+    if (status == DFLOW_STATUS_INIT_AGAIN)
+      dfrt_sleep(&worker->signal, &run->lock, dfrt_back_off(&node->backoff));
   }
   if (status == DFLOW_STATUS_OK) {
     finish_start(node);

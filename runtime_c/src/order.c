@@ -1,14 +1,15 @@
 // How transactions enter an order, and how it ends.
 //
-// A window goes out in a transaction. When a timeout or the end of the stream triggers one, an empty "carrier" is sent
-// from the origin, so that every other branch sees it too and no join is left waiting.
+// A window goes out in a transaction. When a timeout or the end of the stream triggers one, an empty
+// "carrier" is sent from the origin, so that every other branch sees it too and no join is left waiting.
 #include "internal.h"
 
 static dfrt_overflow policy_of(const dfrt_order* order) {
   return order->is_counted ? order->run->graph->overflow : DFRT_BLOCK;
 }
 
-// Whatever has been admitted is past dropping. So where the newest must win, the first nodes are kept from queueing any.
+// Whatever has been admitted is past dropping. So where the newest must win, the first nodes are kept from
+// queueing any.
 static bool are_first_readers_idle(const dfrt_stream* stream) {
   for (const dfrt_edge* edge = stream->edges; edge != NULL; edge = edge->next_edge) {
     const dfrt_stage* reader = edge->reader;
@@ -16,7 +17,8 @@ static bool are_first_readers_idle(const dfrt_stream* stream) {
     for (uint32_t index = 0; is_first && !edge->leaves_order && index < reader->input_count; index++) {
       is_first = reader->inputs[index].edge.stream->sender == NULL;
     }
-    if (is_first && (edge->queue.count > 0 || !(edge->leaves_order || dfrt_stage_is_idle(reader)))) return false;
+    if (is_first && (edge->queue.count > 0 || !(edge->leaves_order || dfrt_stage_is_idle(reader))))
+      return false;
   }
   return true;
 }
@@ -24,7 +26,8 @@ static bool are_first_readers_idle(const dfrt_stream* stream) {
 bool dfrt_order_has_room(const dfrt_order* order) {
   const bool keeps_newest = policy_of(order) == DFRT_DROP_OLDEST || policy_of(order) == DFRT_LATEST;
   for (const dfrt_stream* stream = order->streams; stream < order->streams + order->stream_count; stream++) {
-    if (!dfrt_stream_has_room(order->run, stream) || (keeps_newest && !are_first_readers_idle(stream))) return false;
+    if (!dfrt_stream_has_room(order->run, stream) || (keeps_newest && !are_first_readers_idle(stream)))
+      return false;
   }
   return !order->has_trigger || dfrt_stream_has_room(order->run, &order->run->trigger);
 }
@@ -140,8 +143,8 @@ static void send_carrier(dfrt_order* order, bool is_closing) {
   admit(txn);
 }
 
-// Each carrier lets every window of one level give one more. A level is done when a carrier comes through empty; only then
-// have the windows below it seen all that they will.
+// Each carrier lets every window of one level give one more. A level is done when a carrier comes through
+// empty; only then have the windows below it seen all that they will.
 static void close_further(dfrt_order* order) {
   if (order->is_flushing && !order->has_flushed) order->closing_level++;
   order->has_flushed = false;

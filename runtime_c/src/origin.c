@@ -1,7 +1,8 @@
 // Stages whose outputs begin an order: sources, and queue procs, which read their own inputs.
 //
 // Each has one task for its whole life. What a source gives in one call, or a generator in one yield, is one
-// transaction. A C++ queue proc sends from inside its call, and what it sets on different outputs between two reads is one.
+// transaction. A C++ queue proc sends from inside its call, and what it sets on different outputs between two
+// reads is one.
 #include "internal.h"
 
 static bool is_source(const dfrt_stage* stage) { return stage->kind == DFRT_SOURCE; }
@@ -22,7 +23,8 @@ bool dfrt_origin_has_work(const dfrt_processor* processor) {
       break;
   }
   if (order->is_exhausted) return false;
-  if (is_source(stage) && (stage->run->is_input_closed || stage->run->graph->overflow != DFRT_BLOCK)) return true;
+  if (is_source(stage) && (stage->run->is_input_closed || stage->run->graph->overflow != DFRT_BLOCK))
+    return true;
   return order->waiting.count == 0;
 }
 
@@ -99,7 +101,8 @@ static void end(dfrt_processor* processor) {
   stage->own_order.is_exhausted = true;
   for (uint32_t index = 0; index < stage->desc->input_count; index++) {
     dfrt_edge* edge = &stage->inputs[index].edge;
-    for (; edge->queue.count > 0; processor->node->dropped++) dfrt_msg_release(take(stage, edge, DFRT_DROPPED));
+    for (; edge->queue.count > 0; processor->node->dropped++)
+      dfrt_msg_release(take(stage, edge, DFRT_DROPPED));
   }
   dfrt_task_free(processor->task);
   processor->task = NULL;
@@ -116,7 +119,8 @@ void dfrt_origin_step(dfrt_processor* processor, dfrt_worker* worker) {
     if (!run->is_stopping) end(processor);
     return;
   }
-  if (is_source(stage)) task->lead->meta.trans_id = stage->own_order.last_trans_id + stage->own_order.waiting.count + 1;
+  if (is_source(stage))
+    task->lead->meta.trans_id = stage->own_order.last_trans_id + stage->own_order.waiting.count + 1;
   const dfrt_verdict verdict = dfrt_call(processor, worker);
   seal(stage);
   if (verdict == DFRT_PENDING) return;
@@ -200,7 +204,8 @@ dflow_code dfrt_origin_send(dfrt_task* task, uint32_t output, dflow_msg* msg) {
     msg->marks = DFRT_MARK_END;
     dfrt_order_send(order, output, msg);
     bool is_complete = true;
-    for (uint32_t index = 0; index < order->stream_count; index++) is_complete &= order->streams[index].has_ended;
+    for (uint32_t index = 0; index < order->stream_count; index++)
+      is_complete &= order->streams[index].has_ended;
     if (is_complete) seal(stage);
     dfrt_advance(run);
   } else {

@@ -32,7 +32,8 @@ bool dfrt_output_has_room(const dfrt_run* run, const dfrt_edge* edge, const dflo
   if (run->waiters_behind > 0) return true;
   if (msg == NULL || is_sample(msg)) return edge->queue.count < edge->capacity || starves_a_puller(run, edge);
   const dfrt_txn* txn = msg->txn;
-  return (msg->marks & DFRT_MARK_EMPTY) || txn->is_cancelled || txn->messages.count < edge->capacity || run->puller_count > 0;
+  return (msg->marks & DFRT_MARK_EMPTY) || txn->is_cancelled || txn->messages.count < edge->capacity ||
+         run->puller_count > 0;
 }
 
 bool dfrt_outputs_hold_back(const dfrt_order* order) {
@@ -53,8 +54,8 @@ static bool check_set_aside(dfrt_run* run, const dfrt_edge* edge, size_t count, 
   if (count <= edge->capacity || bytes <= run->graph->memory_limit) return true;
   char message[160];
   snprintf(message, sizeof message,
-           "%zu unread samples of output %u were set aside, and passed the memory_limit of %" PRIu64 " bytes", count,
-           edge->output, run->graph->memory_limit);
+           "%zu unread samples of output %u were set aside, and passed the memory_limit of %" PRIu64 " bytes",
+           count, edge->output, run->graph->memory_limit);
   dfrt_run_fail(run, dfrt_failure_create(DFLOW_E_MEMORY, DFRT_NO_NODE, message, NULL));
   return false;
 }
@@ -111,7 +112,8 @@ static bool take_next(dfrt_run* run, uint32_t output, dflow_msg** sample, dfrt_f
   uint64_t sequence = UINT64_MAX;
   for (dfrt_edge* edge = run->outputs; edge < run->outputs + run->graph->output_count; edge++) {
     const dflow_msg* head = dfrt_list_first(&edge->queue);
-    if ((output == DFRT_ANY_OUTPUT || output == edge->output) && can_be_pulled(edge) && head->sequence < sequence) {
+    if ((output == DFRT_ANY_OUTPUT || output == edge->output) && can_be_pulled(edge) &&
+        head->sequence < sequence) {
       oldest = edge;
       sequence = head->sequence;
     }
@@ -140,7 +142,8 @@ static dflow_code await_next(dfrt_run* run, uint32_t output, int64_t deadline, d
   }
 }
 
-dflow_code dfrt_pull(dfrt_run* run, uint32_t output, double timeout, dflow_msg** sample, dfrt_failure** failure) {
+dflow_code dfrt_pull(dfrt_run* run, uint32_t output, double timeout, dflow_msg** sample,
+                     dfrt_failure** failure) {
   *sample = NULL;
   *failure = NULL;
   dflow_code code = DFLOW_OK;

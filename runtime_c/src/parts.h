@@ -1,7 +1,8 @@
 // The parts of a run. One lock guards them all, unless a field says otherwise.
 //
-// A stage is one call in the graph: its queues, and the tasks that it has cut from them. A node is one replica of a
-// UDF, and a processor runs one stage's tasks on one node. An order is a sequence of transactions with one origin.
+// A stage is one call in the graph: its queues, and the tasks that it has cut from them. A node is one
+// replica of a UDF, and a processor runs one stage's tasks on one node. An order is a sequence of
+// transactions with one origin.
 #ifndef DFRT_PARTS_H_
 #define DFRT_PARTS_H_
 
@@ -66,8 +67,8 @@ struct dfrt_order {
   dfrt_junction* junction;
   uint32_t participants;  // stages and edges that must each end every transaction
 
-  dfrt_list waiting;  // for admission
-  dfrt_list open;     // admitted, and not yet ended by every participant
+  dfrt_list waiting;   // for admission
+  dfrt_list open;      // admitted, and not yet ended by every participant
   dfrt_txn* entering;  // partly sent
   uint64_t last_trans_id;
 
@@ -321,7 +322,8 @@ struct dfrt_run {
   bool has_control_thread;
   dfrt_signal control_signal;
   int64_t next_timer;
-  // When timers last fired. Deadlines pass by this clock, so that nothing becomes ready without being scheduled.
+  // When timers last fired. Deadlines pass by this clock, so that nothing becomes ready without being
+  // scheduled.
   int64_t clock;
   bool is_ticking;
 

@@ -2,12 +2,15 @@
 //
 //   Init -> InitFlowFunc -> Ready -> PrepareInputData -> CallFlowFunc -> ScheduleFinish -> Ready
 //
-// From Ready, a pending exception leads to CallFlowFuncProcExp before any data. From ScheduleFinish, outputs that found
-// a full queue lead to RepublishOutputData, until their readers have made room, and a call that yielded or is pending
-// leads back to CallFlowFunc. Suspend stands in for Ready while the node discards its input. ProcError is final.
+// From Ready, a pending exception leads to CallFlowFuncProcExp before any data. From ScheduleFinish, outputs
+// that found a full queue lead to RepublishOutputData, until their readers have made room, and a call that
+// yielded or is pending leads back to CallFlowFunc. Suspend stands in for Ready while the node discards its
+// input. ProcError is final.
 #include "internal.h"
 
-static bool is_origin(const dfrt_stage* stage) { return stage->kind == DFRT_SOURCE || stage->kind == DFRT_QUEUE; }
+static bool is_origin(const dfrt_stage* stage) {
+  return stage->kind == DFRT_SOURCE || stage->kind == DFRT_QUEUE;
+}
 static bool is_batched(const dfrt_stage* stage) { return stage->nodes->desc->batch_size > 0; }
 
 // A generator's transaction may have failed further down, where its remaining items would only be discarded.
@@ -18,7 +21,8 @@ static bool is_unwanted(const dfrt_task* task, bool has_yielded) {
          (txn->failure != NULL && has_yielded);
 }
 
-// One that is behind another replica's task keeps its items until its turn, and so may make only a queue of them.
+// One that is behind another replica's task keeps its items until its turn, and so may make only a queue of
+// them.
 static bool has_room_to_resume(const dfrt_task* task) {
   for (uint32_t index = 0; index < task->stage->desc->output_count; index++) {
     if (task->ready[index].count >= task->stage->desc->queue_depth) return false;
@@ -43,7 +47,8 @@ uint64_t dfrt_processor_urgency(const dfrt_processor* processor) {
   // After whatever had been admitted when it last ran.
   if (is_origin(stage)) return processor->sequence_at_step + 1;
   if (processor->task == NULL && stage->exceptions.count > 0) return 0;
-  const dfrt_task* task = processor->task != NULL ? processor->task : dfrt_stage_next_task(stage, processor->node);
+  const dfrt_task* task =
+      processor->task != NULL ? processor->task : dfrt_stage_next_task(stage, processor->node);
   if (task != NULL && task->member_count > 0) task = task->next_member;
   const dfrt_txn* txn = task != NULL ? task->txn : dfrt_aligner_oldest(stage);
   return txn != NULL ? txn->sequence : 0;
@@ -73,7 +78,8 @@ static void deliver_exception(dfrt_processor* processor, dfrt_worker* worker) {
   dfrt_task* task = processor->task = dfrt_list_pop(&processor->stage->exceptions);
   task->node = processor->node;
   processor->state = DFRT_CALL_FLOW_FUNC_PROC_EXP;
-  dfrt_failure* failure = dfrt_call(processor, worker) == DFRT_FAULTED ? dfrt_call_take_failure(processor) : NULL;
+  dfrt_failure* failure =
+      dfrt_call(processor, worker) == DFRT_FAULTED ? dfrt_call_take_failure(processor) : NULL;
   if (failure != NULL) {
     processor->node->errors++;
     dfrt_post_failure(run, DFRT_EVENT_UNSEEN, failure);
@@ -124,8 +130,9 @@ static dfrt_task* claim_batch(dfrt_processor* processor) {
   DFRT_EACH(dfrt_task, task, &stage->tasks) {
     if (task->phase == DFRT_WAITING && !run->is_stopping) dismiss(processor->node, task);
   }
-  return !run->is_stopping && dfrt_batch_is_ready(stage, processor->node) ? dfrt_batch_collect(stage, processor->node)
-                                                                          : NULL;
+  return !run->is_stopping && dfrt_batch_is_ready(stage, processor->node)
+             ? dfrt_batch_collect(stage, processor->node)
+             : NULL;
 }
 
 static dfrt_task* claim(dfrt_processor* processor) {
@@ -179,7 +186,9 @@ static void run_batch(dfrt_processor* processor, dfrt_worker* worker) {
   const dfrt_run* run = processor->node->run;
   dfrt_task* batch = processor->task;
   const bool is_packed = batch->arguments[0] != NULL || without_lock(batch, dfrt_batch_pack);
-  dfrt_verdict verdict = !is_packed ? DFRT_FAULTED : run->is_stopping ? DFRT_PENDING : dfrt_call(processor, worker);
+  dfrt_verdict verdict = !is_packed         ? DFRT_FAULTED
+                         : run->is_stopping ? DFRT_PENDING
+                                            : dfrt_call(processor, worker);
   if (verdict == DFRT_PENDING) return;
   if (verdict == DFRT_RETURNED && !dfrt_batch_split(batch)) verdict = DFRT_FAULTED;
   dfrt_failure* failure = verdict == DFRT_FAULTED ? dfrt_call_take_failure(processor) : NULL;

@@ -84,7 +84,8 @@ dflow_code dfrt_await_wanted(dfrt_run* run, double timeout) {
 static void check_end(dfrt_run* run) {
   if (!run->input_orders->is_exhausted || run->live_txns + run->open_exceptions > run->cancelled_txns) return;
   bool has_ended = run->live_txns == 0;
-  for (const dfrt_order* order = run->orders; order != NULL; order = order->next_of_run) has_ended &= order->has_ended;
+  for (const dfrt_order* order = run->orders; order != NULL; order = order->next_of_run)
+    has_ended &= order->has_ended;
   // Only a graph that answers has cancelled transactions, and nothing else to wait for.
   const bool has_nothing_wanted = has_ended || run->is_answering;
   if (has_ended == run->has_ended && has_nothing_wanted == run->has_nothing_wanted) return;
@@ -97,7 +98,8 @@ static void check_end(dfrt_run* run) {
 void dfrt_advance(dfrt_run* run) {
   if (!run->has_started || run->is_stopping) return;
   // The common case, twice for every call.
-  if (run->is_answering && !run->is_input_closed && run->watched == NULL && run->orders->waiting.count == 0) return;
+  if (run->is_answering && !run->is_input_closed && run->watched == NULL && run->orders->waiting.count == 0)
+    return;
   for (bool has_moved = true; has_moved;) {
     has_moved = false;
     for (dfrt_order* order = run->orders; order != NULL; order = order->next_of_run) {
@@ -106,7 +108,8 @@ void dfrt_advance(dfrt_run* run) {
     }
   }
   for (dfrt_stage* stage = run->watched; stage != NULL; stage = stage->next_watched) {
-    for (uint32_t replica = 0; replica < stage->replica_count; replica++) dfrt_schedule(&stage->nodes[replica]);
+    for (uint32_t replica = 0; replica < stage->replica_count; replica++)
+      dfrt_schedule(&stage->nodes[replica]);
   }
   check_end(run);
 }
@@ -114,14 +117,16 @@ void dfrt_advance(dfrt_run* run) {
 void dfrt_run_close_input(dfrt_run* run) {
   dfrt_acquire(&run->lock);
   run->is_input_closed = run->input_orders->is_exhausted = true;
-  for (uint32_t index = 0; index < run->graph->input_count; index++) run->input_orders[index].is_exhausted = true;
+  for (uint32_t index = 0; index < run->graph->input_count; index++)
+    run->input_orders[index].is_exhausted = true;
   dfrt_advance(run);
   dfrt_unlock(&run->lock);
 }
 
 void dfrt_run_suspend(dfrt_run* run, uint32_t index, bool is_suspended) {
   dfrt_acquire(&run->lock);
-  for (dflow_node* node = run->first_replicas[index]; node < run->nodes + run->node_count && node->index == index; node++) {
+  for (dflow_node* node = run->first_replicas[index];
+       node < run->nodes + run->node_count && node->index == index; node++) {
     node->is_suspended = is_suspended;
     for (dfrt_processor* each = node->processors; each != NULL; each = each->next_of_node) {
       if (each->state == DFRT_READY || each->state == DFRT_SUSPEND) dfrt_processor_rest(each);

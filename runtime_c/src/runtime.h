@@ -23,7 +23,14 @@ typedef enum dfrt_balance {
 
 typedef enum dfrt_overflow { DFRT_BLOCK, DFRT_DROP_NEWEST, DFRT_DROP_OLDEST, DFRT_LATEST } dfrt_overflow;
 
-typedef enum dfrt_stage_kind { DFRT_PLAIN, DFRT_SOURCE, DFRT_QUEUE, DFRT_WINDOW, DFRT_GATHER, DFRT_MERGE } dfrt_stage_kind;
+typedef enum dfrt_stage_kind {
+  DFRT_PLAIN,
+  DFRT_SOURCE,
+  DFRT_QUEUE,
+  DFRT_WINDOW,
+  DFRT_GATHER,
+  DFRT_MERGE
+} dfrt_stage_kind;
 
 // Zeros are defaults.
 typedef struct dfrt_node_desc {
@@ -48,7 +55,7 @@ typedef struct dfrt_node_desc {
 typedef struct dfrt_input_desc {
   uint32_t stream;
   bool is_optional;  // a missing message becomes None, where it would skip the call
-  bool is_list;  // a batch is a list, where it would be stacked
+  bool is_list;      // a batch is a list, where it would be stacked
 } dfrt_input_desc;
 
 // A plain call without inputs is made once for each transaction.
@@ -120,7 +127,7 @@ typedef struct dfrt_node_stats {
   uint64_t dropped;
   uint64_t queued;
   double mean_call_time;
-  bool is_busy;     // in its own code
+  bool is_busy;            // in its own code
   int64_t awaited_stream;  // that a join lacks, or -1
 } dfrt_node_stats;
 

@@ -79,7 +79,8 @@ void dfrt_schedule_stage(dfrt_stage* stage) {
   // In turn, so that light loads too are spread.
   for (uint32_t turn = 1; turn <= stage->replica_count; turn++) {
     const uint32_t replica = (stage->last_replica + turn) % stage->replica_count;
-    if (stage->nodes[replica].worker != NULL || !dfrt_processor_has_work(&stage->processors[replica])) continue;
+    if (stage->nodes[replica].worker != NULL || !dfrt_processor_has_work(&stage->processors[replica]))
+      continue;
     dfrt_schedule(&stage->nodes[replica]);
     return;
   }

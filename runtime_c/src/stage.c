@@ -1,5 +1,5 @@
-// A stage cuts tasks from its queues in order, lets its replicas run them in any order, and sends their outputs in
-// order again. That one list is behind replicas, batches and generators alike.
+// A stage cuts tasks from its queues in order, lets its replicas run them in any order, and sends their
+// outputs in order again. That one list is behind replicas, batches and generators alike.
 #include "internal.h"
 
 bool dfrt_stage_can_prepare(const dfrt_stage* stage) {
@@ -52,7 +52,8 @@ void dfrt_stage_prepare(dfrt_stage* stage) {
     task->linger_until = dfrt_deadline_in(desc->batch_timeout);
     dfrt_arm_timer(run, task->linger_until);
   }
-  if (stage->replica_count > 1 && (task->node = dfrt_choose_replica(stage, task)) != NULL) dfrt_schedule(task->node);
+  if (stage->replica_count > 1 && (task->node = dfrt_choose_replica(stage, task)) != NULL)
+    dfrt_schedule(task->node);
 }
 
 dfrt_task* dfrt_stage_next_task(const dfrt_stage* stage, const dflow_node* node) {
@@ -76,7 +77,8 @@ bool dfrt_stage_is_idle(const dfrt_stage* stage) {
 static void label(const dfrt_task* task, dfrt_stream* stream, dfrt_list* ready) {
   const bool are_new_items = task->stage->desc->is_generator || ready->count > 1;
   stream->is_relabelled |= are_new_items;
-  const bool follows_input = !stream->is_relabelled || (!task->stage->desc->is_generator && stream->next_label < task->label);
+  const bool follows_input =
+      !stream->is_relabelled || (!task->stage->desc->is_generator && stream->next_label < task->label);
   if (follows_input) stream->next_label = task->label;
   DFRT_EACH(dflow_msg, msg, ready) {
     if (!(msg->marks & DFRT_MARK_PLACED)) msg->meta.data_label = stream->next_label++;
@@ -107,8 +109,10 @@ static void publish_output(dfrt_task* task, dfrt_stream* stream, dfrt_list* read
   // A gap, so that a join below need not wait for the next item to learn that this one is not coming.
   const bool is_gap = has_none && task->is_for_item && !stage->desc->is_generator && !has_failed &&
                       stream->next_label <= task->label;
-  const uint32_t marks = (is_gap ? DFRT_MARK_ITEM : 0) | (is_end && (has_none || has_failed) ? DFRT_MARK_END : 0);
-  if (marks != 0) dfrt_stream_send_marks(run, stream, marks | (has_failed ? DFRT_MARK_FAILED : 0), task->label, task->txn);
+  const uint32_t marks =
+      (is_gap ? DFRT_MARK_ITEM : 0) | (is_end && (has_none || has_failed) ? DFRT_MARK_END : 0);
+  if (marks != 0)
+    dfrt_stream_send_marks(run, stream, marks | (has_failed ? DFRT_MARK_FAILED : 0), task->label, task->txn);
   if (is_end) {
     stream->next_label = 0;
     stream->is_relabelled = false;

@@ -39,11 +39,14 @@ dfrt_run_stats dfrt_read_run_stats(dfrt_run* run) {
 
 static void add_stage(dfrt_node_stats* stats, const dfrt_stage* stage) {
   const dfrt_input* missing = stage->kind == DFRT_PLAIN ? dfrt_aligner_missing(stage) : NULL;
-  uint32_t input = missing != NULL && dfrt_aligner_oldest(stage) != NULL ? (uint32_t)(missing - stage->inputs) : UINT32_MAX;
+  uint32_t input = missing != NULL && dfrt_aligner_oldest(stage) != NULL ? (uint32_t)(missing - stage->inputs)
+                                                                         : UINT32_MAX;
   if (stage->junction != NULL) input = dfrt_junction_missing(stage->junction);
-  if (input != UINT32_MAX && stage->desc->input_count > 1) stats->awaited_stream = stage->desc->inputs[input].stream;
+  if (input != UINT32_MAX && stage->desc->input_count > 1)
+    stats->awaited_stream = stage->desc->inputs[input].stream;
   stats->queued += stage->waiting_tasks;
-  for (uint32_t index = 0; index < stage->input_count; index++) stats->queued += stage->inputs[index].edge.queue.count;
+  for (uint32_t index = 0; index < stage->input_count; index++)
+    stats->queued += stage->inputs[index].edge.queue.count;
 }
 
 dfrt_node_stats dfrt_read_node_stats(dfrt_run* run, uint32_t index) {
@@ -74,7 +77,8 @@ dfrt_node_stats dfrt_read_node_stats(dfrt_run* run, uint32_t index) {
 uint64_t dfrt_busy_python_thread(dfrt_run* run, uint32_t index, uint32_t replica) {
   const dflow_node* node = run->first_replicas[index] + replica;
   dfrt_acquire(&run->lock);
-  const uint64_t thread = node->worker != NULL && node->factory->is_python ? (uint64_t)node->worker->thread : 0;
+  const uint64_t thread =
+      node->worker != NULL && node->factory->is_python ? (uint64_t)node->worker->thread : 0;
   dfrt_unlock(&run->lock);
   return thread;
 }

@@ -7,7 +7,8 @@ dfrt_task* dfrt_task_create(dfrt_stage* stage) {
   const size_t output_count = stage->desc->output_count;
   dfrt_task* task = dfrt_list_pop(&stage->free_tasks);
   if (task == NULL) {
-    const size_t size = sizeof *task + stage->input_count * sizeof(dflow_msg*) + 2 * output_count * sizeof(dfrt_list);
+    const size_t size =
+        sizeof *task + stage->input_count * sizeof(dflow_msg*) + 2 * output_count * sizeof(dfrt_list);
     if ((task = dfrt_need(stage->run, calloc(1, size))) == NULL) return NULL;
   }
   // The arguments and the lists behind them were left empty.

@@ -28,7 +28,8 @@ static bool has_open_txns(const dfrt_run* run) {
 }
 
 dflow_code dfrt_await_memory(dfrt_run* run, uint64_t more_bytes, double timeout) {
-  if (run->graph->overflow != DFRT_BLOCK || more_bytes > run->graph->memory_limit || !dfrt_is_crowded(run, more_bytes)) {
+  if (run->graph->overflow != DFRT_BLOCK || more_bytes > run->graph->memory_limit ||
+      !dfrt_is_crowded(run, more_bytes)) {
     return DFLOW_OK;
   }
   const int64_t deadline = dfrt_deadline_in(timeout);
@@ -83,7 +84,8 @@ dflow_code dfrt_submit(dfrt_run* run, const dfrt_request* request, dfrt_list* in
                                                                   : DFLOW_E_MEMORY;
   dfrt_acquire(&run->lock);
   if (code == DFLOW_OK) code = check_request(run, request, inputs->count);
-  dfrt_txn* txn = code == DFLOW_OK ? dfrt_txn_create(&run->input_orders[request->is_alone ? request->input : 0]) : NULL;
+  dfrt_txn* txn =
+      code == DFLOW_OK ? dfrt_txn_create(&run->input_orders[request->is_alone ? request->input : 0]) : NULL;
   if (txn != NULL) {
     fill(txn, request, inputs, now);
     txn->extras = extras;

@@ -1,12 +1,14 @@
-// A transaction's life. It waits for admission, and is open until every participant of its order has ended it. Then it
-// has its answer, and it finishes once no other order holds it. It is freed when the run and its ticket are both done.
+// A transaction's life. It waits for admission, and is open until every participant of its order has ended
+// it. Then it has its answer, and it finishes once no other order holds it. It is freed when the run and its
+// ticket are both done.
 #include <stdlib.h>
 
 #include "internal.h"
 
 dfrt_txn* dfrt_txn_create(dfrt_order* order) {
   dfrt_run* run = order->run;
-  dfrt_txn* txn = run->free_txns.count > 0 ? dfrt_list_pop(&run->free_txns) : dfrt_need(run, malloc(sizeof *txn));
+  dfrt_txn* txn =
+      run->free_txns.count > 0 ? dfrt_list_pop(&run->free_txns) : dfrt_need(run, malloc(sizeof *txn));
   if (txn == NULL) return NULL;
   *txn = (dfrt_txn){.list = &order->waiting,
                     .run = run,
@@ -105,13 +107,15 @@ void dfrt_txn_end_once(dfrt_txn* txn) {
   if (--txn->open_count > 0) return;
   dfrt_run* run = txn->run;
   dfrt_failure* failure = txn->failure;
-  if (failure != NULL && (txn->is_cancelled || (txn->delivery == DFRT_PULLED && dfrt_is_drop(failure->code)))) {
+  if (failure != NULL &&
+      (txn->is_cancelled || (txn->delivery == DFRT_PULLED && dfrt_is_drop(failure->code)))) {
     disown_failure(txn);
   } else if (failure != NULL && txn->delivery == DFRT_PULLED) {
     txn->failure = NULL;
     failure->sequence = txn->sequence;
     dfrt_output_receive_failure(run, failure);
-  } else if (failure != NULL && !dfrt_is_drop(failure->code) && (txn->delivery == DFRT_STREAMED || txn->is_patient)) {
+  } else if (failure != NULL && !dfrt_is_drop(failure->code) &&
+             (txn->delivery == DFRT_STREAMED || txn->is_patient)) {
     failure->is_unclaimed = true;
     failure->is_excused = txn->is_patient;
     dfrt_list_append(&run->unclaimed_failures, failure);
@@ -186,7 +190,8 @@ void dfrt_expire_txns(dfrt_run* run, int64_t now) {
     for (dfrt_txn* txn; (txn = find_expired(run, dfrt_list_first(&order->open), now)) != NULL;) {
       dfrt_txn_give_up(txn, DFLOW_E_TIMEOUT);
     }
-    for (dfrt_txn *txn, *next = dfrt_list_first(&order->waiting); (txn = find_expired(run, next, now)) != NULL;) {
+    for (dfrt_txn *txn, *next = dfrt_list_first(&order->waiting);
+         (txn = find_expired(run, next, now)) != NULL;) {
       next = (dfrt_txn*)txn->link.next;
       dfrt_txn_give_up(txn, DFLOW_E_TIMEOUT);
     }

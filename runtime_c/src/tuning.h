@@ -38,7 +38,8 @@
 #define DFRT_POOL_CACHE_HEADERS 4096
 #define DFRT_CACHED_TRANSACTIONS 1024
 
-// How many transactions of one input wait for their partners where orders meet, unless df.Align says otherwise.
+// How many transactions of one input wait for their partners where orders meet, unless df.Align says
+// otherwise.
 #define DFRT_JOIN_CACHE 1024
 
 // Bounds on what piles up when nobody reads it.

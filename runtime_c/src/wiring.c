@@ -1,10 +1,11 @@
 // Connects streams to their readers, and finds the order that each belongs to.
 //
-// A stage whose inputs are all of one order is in that order. Sources and queue procs begin their own, and so does a
-// junction, which stands before a stage whose inputs are of several.
+// A stage whose inputs are all of one order is in that order. Sources and queue procs begin their own, and so
+// does a junction, which stands before a stage whose inputs are of several.
 //
-// The first push says whether the inputs are one order or one each, and by then sources may be running. Wiring again is
-// safe: whatever a source feeds comes out the same either way, and nothing else has seen a message.
+// The first push says whether the inputs are one order or one each, and by then sources may be running.
+// Wiring again is safe: whatever a source feeds comes out the same either way, and nothing else has seen a
+// message.
 #include "internal.h"
 
 typedef struct wiring {
@@ -15,7 +16,8 @@ typedef struct wiring {
 
 static uint64_t larger(uint64_t first, uint64_t second) { return first > second ? first : second; }
 
-static void begin_order(wiring* state, dfrt_order* order, dfrt_stream* streams, uint32_t count, bool is_counted) {
+static void begin_order(wiring* state, dfrt_order* order, dfrt_stream* streams, uint32_t count,
+                        bool is_counted) {
   order->run = state->run;
   order->streams = streams;
   order->stream_count = count;
@@ -32,7 +34,8 @@ static void begin_order(wiring* state, dfrt_order* order, dfrt_stream* streams, 
   }
 }
 
-static void connect(dfrt_stream* stream, dfrt_edge* edge, dfrt_stage* reader, uint64_t capacity, bool leaves_order) {
+static void connect(dfrt_stream* stream, dfrt_edge* edge, dfrt_stage* reader, uint64_t capacity,
+                    bool leaves_order) {
   edge->stream = stream;
   edge->reader = reader;
   edge->capacity = capacity;
@@ -56,11 +59,13 @@ static bool has_several_orders(const dfrt_stage* stage) {
 
 // Gives the streams that the stage reads in place of its own.
 static dfrt_stream* wire_junction(wiring* state, dfrt_stage* stage) {
-  if (stage->junction == NULL && !(stage->junction = dfrt_need(stage->run, dfrt_junction_create(stage)))) return NULL;
+  if (stage->junction == NULL && !(stage->junction = dfrt_need(stage->run, dfrt_junction_create(stage))))
+    return NULL;
   dfrt_order* order = &stage->own_order;
   begin_order(state, order, order->streams, stage->input_count, false);
   for (uint32_t port = 0; port < stage->input_count; port++) {
-    connect(stream_of(stage, port), dfrt_junction_edge(stage->junction, port), stage, stage->desc->queue_depth, true);
+    connect(stream_of(stage, port), dfrt_junction_edge(stage->junction, port), stage,
+            stage->desc->queue_depth, true);
   }
   return order->streams;
 }
@@ -109,7 +114,8 @@ static void wire_origin(wiring* state, dfrt_stage* stage) {
   for (uint32_t port = 0; port < stage->desc->input_count; port++) {
     connect(stream_of(stage, port), &stage->inputs[port].edge, stage, stage->desc->queue_depth, true);
   }
-  begin_order(state, &stage->own_order, stage->outputs, stage->desc->output_count, stage->kind == DFRT_SOURCE);
+  begin_order(state, &stage->own_order, stage->outputs, stage->desc->output_count,
+              stage->kind == DFRT_SOURCE);
 }
 
 // Calls without inputs go with the graph's first input; failing that, with its first source.
@@ -122,7 +128,8 @@ static void wire_inputs(wiring* state) {
     begin_order(state, &run->input_orders[input], &run->streams[input], 1, true);
   }
   for (uint32_t index = graph->call_count; index-- > 0;) {
-    if (run->stages[index].kind == DFRT_SOURCE && graph->input_count == 0) first = &run->stages[index].own_order;
+    if (run->stages[index].kind == DFRT_SOURCE && graph->input_count == 0)
+      first = &run->stages[index].own_order;
   }
   if (first != run->input_orders) run->input_orders->is_exhausted = true;
   run->trigger.edges = NULL;
@@ -139,7 +146,8 @@ void dfrt_wire(dfrt_run* run) {
   for (dfrt_stage* stage = run->stages; stage < run->stages + graph->call_count; stage++) {
     if (stage->kind == DFRT_SOURCE) wire_origin(&state, stage);
   }
-  for (dfrt_stage* stage = run->stages; stage < run->stages + graph->call_count && !run->is_stopping; stage++) {
+  for (dfrt_stage* stage = run->stages; stage < run->stages + graph->call_count && !run->is_stopping;
+       stage++) {
     const bool is_origin = stage->kind == DFRT_SOURCE || stage->kind == DFRT_QUEUE;
     if (stage->kind == DFRT_QUEUE) wire_origin(&state, stage);
     if (!is_origin) wire_in_order(&state, stage);

@@ -29,7 +29,9 @@ class Streams : public dflow::MetaMultiFunc {
     return context.SetOutput(0, msg);
   }
 
-  int32_t Add(Context& context, const Inputs& inputs) { return context.SetOutput(0, Number(context, total_ += Read(inputs[0]))); }
+  int32_t Add(Context& context, const Inputs& inputs) {
+    return context.SetOutput(0, Number(context, total_ += Read(inputs[0])));
+  }
 
   int32_t Drain(Context& context, std::vector<dflow::FlowMsgQueue>& queues) {
     FlowMsg msg;
@@ -47,7 +49,8 @@ class Streams : public dflow::MetaMultiFunc {
 
   int32_t Sizes(Context& context, const Inputs& inputs) {
     const std::vector<dflow::Tensor> tensors = inputs[0].GetTensorList();
-    const FlowMsg out = context.AllocTensorListMsg({{}, {static_cast<int64_t>(tensors.size())}}, {DataType::kInt64, DataType::kInt64});
+    const FlowMsg out = context.AllocTensorListMsg({{}, {static_cast<int64_t>(tensors.size())}},
+                                                   {DataType::kInt64, DataType::kInt64});
     *out.GetTensorList()[0].GetMutableData<int64_t>() = static_cast<int64_t>(tensors.size());
     int64_t* doubled = out.GetTensorList()[1].GetMutableData<int64_t>();
     for (const dflow::Tensor& tensor : tensors) *doubled++ = *tensor.GetMutableData<int64_t>() *= 2;

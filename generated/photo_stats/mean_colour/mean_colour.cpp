@@ -31,7 +31,7 @@ int32_t Call(void*, const void*, dflow_call* call, dflow_msg* const* inputs, uin
 }  // namespace df_0_call
 
 constexpr dflow_proc kProcs[] = {
-    {"__call__", df_0_call::Call, nullptr},
+    {"__call__", df_0_call::Call, nullptr, false},
 };
 constexpr dflow_factory kFactory = py::Function("mean_colour", kProcs);
 

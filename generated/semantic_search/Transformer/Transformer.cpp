@@ -5,44 +5,44 @@ namespace {
 
 namespace py = dflow::python;
 
-// Transformer.__call__(ids: int64[tokens], mask: int64[tokens]) -> (float32[tokens 384])
-namespace df_0_call {
+// Transformer.in_batch(ids: int64[n tokens], mask: int64[n tokens]) -> (float32[n tokens 384])
+namespace df_0_in_batch {
 
-constexpr py::Size kInput0Shape[] = {py::Named(0, "tokens")};
+constexpr py::Size kInput0Shape[] = {py::Named(0, "n"), py::Named(1, "tokens")};
 constexpr py::Spec kInput0 = {
     /*port=*/"ids",
-    /*text=*/"int64[tokens]",
+    /*text=*/"int64[n tokens]",
     /*dtype=*/DFLOW_INT64,
     /*dtype_name=*/"int64",
-    /*rank=*/1,
+    /*rank=*/2,
     /*shape=*/kInput0Shape,
     /*allows_none=*/false,
 };
 
-constexpr py::Size kInput1Shape[] = {py::Named(0, "tokens")};
+constexpr py::Size kInput1Shape[] = {py::Named(0, "n"), py::Named(1, "tokens")};
 constexpr py::Spec kInput1 = {
     /*port=*/"mask",
-    /*text=*/"int64[tokens]",
+    /*text=*/"int64[n tokens]",
     /*dtype=*/DFLOW_INT64,
     /*dtype_name=*/"int64",
-    /*rank=*/1,
+    /*rank=*/2,
     /*shape=*/kInput1Shape,
     /*allows_none=*/false,
 };
 
-constexpr py::Size kOutput0Shape[] = {py::Named(0, "tokens"), py::Fixed(384)};
+constexpr py::Size kOutput0Shape[] = {py::Named(0, "n"), py::Named(1, "tokens"), py::Fixed(384)};
 constexpr py::Spec kOutput0 = {
     /*port=*/"",
-    /*text=*/"float32[tokens 384]",
+    /*text=*/"float32[n tokens 384]",
     /*dtype=*/DFLOW_FLOAT32,
     /*dtype_name=*/"float32",
-    /*rank=*/2,
+    /*rank=*/3,
     /*shape=*/kOutput0Shape,
     /*allows_none=*/false,
 };
 
 int32_t Call(void*, const void*, dflow_call* call, dflow_msg* const* inputs, uint32_t count) {
-  py::Frame<1> frame(call, inputs, count);
+  py::Frame<2> frame(call, inputs, count);
   bool ok = true;
   ok = ok && frame.Take(0, &kInput0);  // ids
   ok = ok && frame.Take(1, &kInput1);  // mask
@@ -51,12 +51,12 @@ int32_t Call(void*, const void*, dflow_call* call, dflow_msg* const* inputs, uin
   return frame.Finish(ok);
 }
 
-}  // namespace df_0_call
+}  // namespace df_0_in_batch
 
 constexpr dflow_proc kProcs[] = {
-    {"__call__", df_0_call::Call, nullptr},
+    {"in_batch", df_0_in_batch::Call, nullptr, false},
 };
-constexpr dflow_factory kFactory = py::Class("Transformer", kProcs);
+constexpr dflow_factory kFactory = py::WithOwnThread("Transformer", kProcs);
 
 }  // namespace
 

@@ -78,9 +78,9 @@ enum {
   DFLOW_MSG_TENSOR = 0,
   DFLOW_MSG_RAW = 1,
   DFLOW_MSG_TENSOR_LIST = 2,  // messages; those of df.gather need not be tensors
-  DFLOW_MSG_OBJECT = 3,  // a Python object, which C++ can only pass on
-  DFLOW_MSG_NONE = 4,    // Python's None
-  DFLOW_MSG_USER = 1024  // and above: raw bytes under a type of the user's choosing
+  DFLOW_MSG_OBJECT = 3,       // a Python object, which C++ can only pass on
+  DFLOW_MSG_NONE = 4,         // Python's None
+  DFLOW_MSG_USER = 1024       // and above: raw bytes under a type of the user's choosing
 };
 
 enum { DFLOW_FLAG_EOS = 1, DFLOW_FLAG_SEG = 2 };
@@ -232,12 +232,14 @@ typedef struct dflow_api {
   // True, once, in a call made to deliver an exception.
   bool (*get_exception)(dflow_call* call, int32_t* code, uint64_t* context_id);
   // set_output() on a scatter or gather node. DFLOW_E_OPTION if the node does not allow this balance.
-  dflow_code (*set_output_at)(dflow_call* call, uint32_t output, dflow_msg* msg, const dflow_balance* balance);
+  dflow_code (*set_output_at)(dflow_call* call, uint32_t output, dflow_msg* msg,
+                              const dflow_balance* balance);
 
-  // A proc that takes queues is called once, without inputs, and its set_output() sends at once and waits for room.
+  // A proc that takes queues is called once, without inputs, and its set_output() sends at once and waits for
+  // room.
   uint32_t (*input_count)(const dflow_call* call);
-  // Gives the caller a reference. A negative timeout is none. DFLOW_E_TIMEOUT; DFLOW_E_CLOSED at the end of the
-  // stream; DFLOW_E_GRAPH_SHAPE anywhere but on the thread of that proc.
+  // Gives the caller a reference. A negative timeout is none. DFLOW_E_TIMEOUT; DFLOW_E_CLOSED at the end of
+  // the stream; DFLOW_E_GRAPH_SHAPE anywhere but on the thread of that proc.
   dflow_code (*dequeue)(dflow_call* call, uint32_t input, double timeout, dflow_msg** msg);
 
   dflow_msg* (*make_list)(dflow_node* node, dflow_msg* const* items, uint64_t count);

@@ -1,7 +1,7 @@
 // Where the outputs of a scatter or gather node lie in a grid of work.
 //
-// A position gives a message its data_label, which joins go by. With the weights and the affinity it gives the
-// route_label, which picks the replica of the next node, so that each gets about the same weight.
+// A position gives a message its data_label, which joins go by. With the weights and the affinity it gives
+// the route_label, which picks the replica of the next node, so that each gets about the same weight.
 #ifndef FLOW_FUNC_BALANCE_CONFIG_H_
 #define FLOW_FUNC_BALANCE_CONFIG_H_
 

@@ -207,7 +207,8 @@ class Tensor {
 inline Tensor FlowMsg::GetTensor() const {
   const MsgType type = GetMsgType();
   if (type == MsgType::kTensor) return Tensor(*this);
-  const char* received = type == MsgType::kObject       ? "a Python object; send a NumPy scalar, or a plain array (np.asarray)"
+  const char* received = type == MsgType::kObject
+                             ? "a Python object; send a NumPy scalar, or a plain array (np.asarray)"
                          : type == MsgType::kNone       ? "None"
                          : type == MsgType::kTensorList ? "a tensor list"
                                                         : "raw bytes";

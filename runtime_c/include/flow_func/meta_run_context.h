@@ -30,16 +30,20 @@ class MetaRunContext : public MetaParams {
   }
 
   // One shape and one dtype for each tensor.
-  FlowMsg AllocTensorListMsg(const std::vector<std::vector<int64_t>>& shapes, const std::vector<DataType>& dtypes) const {
-    if (shapes.size() != dtypes.size()) throw detail::Error(DFLOW_E_NODE_FAILED, "a tensor list needs a dtype for each shape");
+  FlowMsg AllocTensorListMsg(const std::vector<std::vector<int64_t>>& shapes,
+                             const std::vector<DataType>& dtypes) const {
+    if (shapes.size() != dtypes.size())
+      throw detail::Error(DFLOW_E_NODE_FAILED, "a tensor list needs a dtype for each shape");
     std::vector<Tensor> tensors;
-    for (size_t index = 0; index < shapes.size(); ++index) tensors.push_back(AllocTensorMsg(shapes[index], dtypes[index]).GetTensor());
+    for (size_t index = 0; index < shapes.size(); ++index)
+      tensors.push_back(AllocTensorMsg(shapes[index], dtypes[index]).GetTensor());
     return ToFlowMsg(tensors);
   }
   // Of the model's dtype, even if that is kOther.
   FlowMsg AllocLike(const FlowMsg& model, const std::vector<int64_t>& shape) const {
     const int32_t rank = shape.size() <= DFLOW_MAX_RANK ? static_cast<int32_t>(shape.size()) : -1;
-    return Allocated(detail::api->alloc_like(node_, model.GetTensor().Message().Handle(), rank, shape.data()));
+    return Allocated(
+        detail::api->alloc_like(node_, model.GetTensor().Message().Handle(), rank, shape.data()));
   }
 
   FlowMsg ToFlowMsg(const Tensor& tensor) const { return tensor.Message(); }
@@ -49,13 +53,15 @@ class MetaRunContext : public MetaParams {
     return Allocated(detail::api->make_list(node_, items.data(), items.size()));
   }
 
-  // Sends the message once the proc has returned; in a queue proc, at once. An output may get none, one or several.
-  // Pointers into the message must not be written through afterwards: ask for its mutable data again.
+  // Sends the message once the proc has returned; in a queue proc, at once. An output may get none, one or
+  // several. Pointers into the message must not be written through afterwards: ask for its mutable data
+  // again.
   int32_t SetOutput(uint32_t index, const FlowMsg& msg) const { return Send(index, msg, nullptr); }
   int32_t SetOutput(uint32_t index, const FlowMsg& msg, const OutOptions& options) const {
     return SetMultiOutputs(index, {msg}, options);
   }
-  int32_t SetMultiOutputs(uint32_t index, const std::vector<FlowMsg>& messages, const OutOptions& options = {}) const {
+  int32_t SetMultiOutputs(uint32_t index, const std::vector<FlowMsg>& messages,
+                          const OutOptions& options = {}) const {
     const BalanceConfig* config = options.GetBalanceConfig();
     dflow_balance balance = config != nullptr ? ToBalance(*config, messages.size()) : dflow_balance{};
     int32_t status = FLOW_FUNC_SUCCESS;
@@ -105,12 +111,15 @@ class MetaRunContext : public MetaParams {
 
   static dflow_balance ToBalance(const BalanceConfig& config, size_t message_count) {
     const BalanceWeight& weight = config.GetBalanceWeight();
-    if (config.GetDataPos().size() != message_count) throw detail::Error(DFLOW_E_OPTION, "each message needs one position");
-    if (!weight.matrix.empty() && static_cast<int64_t>(weight.matrix.size()) != int64_t{weight.rows} * weight.columns) {
+    if (config.GetDataPos().size() != message_count)
+      throw detail::Error(DFLOW_E_OPTION, "each message needs one position");
+    if (!weight.matrix.empty() &&
+        static_cast<int64_t>(weight.matrix.size()) != int64_t{weight.rows} * weight.columns) {
       throw detail::Error(DFLOW_E_OPTION, "the matrix needs one weight for each row and column");
     }
     const int32_t* weights = weight.matrix.empty() ? nullptr : weight.matrix.data();
-    return {static_cast<dflow_affinity>(config.GetAffinityPolicy()), weight.rows, weight.columns, weights, 0, 0};
+    return {
+        static_cast<dflow_affinity>(config.GetAffinityPolicy()), weight.rows, weight.columns, weights, 0, 0};
   }
 
   int32_t Send(uint32_t index, const FlowMsg& msg, const dflow_balance* balance) const {

@@ -11,7 +11,8 @@ namespace dflow {
 class OutOptions {
  public:
   OutOptions() = default;
-  OutOptions(BalanceConfig balance) : balance_(std::move(balance)) {}  // NOLINT: a configuration is the usual option
+  OutOptions(BalanceConfig balance)
+      : balance_(std::move(balance)) {}  // NOLINT: a configuration is the usual option
 
   BalanceConfig* MutableBalanceConfig() { return balance_ ? &*balance_ : &balance_.emplace(); }
   // NULL if there is none.

@@ -35,7 +35,8 @@ class Registrar {
 
   // It is called once, and reads its inputs itself.
   Registrar RegProcFuncWithQ(const std::string& name, QueueProc proc) const {
-    registration_->AddProc(name, CallWithQueues, std::make_shared<Named<QueueProc>>(Named<QueueProc>{name, proc}), true);
+    registration_->AddProc(name, CallWithQueues,
+                           std::make_shared<Named<QueueProc>>(Named<QueueProc>{name, proc}), true);
     return *this;
   }
 
