@@ -232,3 +232,12 @@ def test_a_wrapper_needs_no_symbol_of_ours_or_of_python_s(tmp_path):
     df.graph(lambda x: df.pyflow(abs)(x)).save(tmp_path)
     symbols = execute("nm", "--dynamic", tmp_path / "build/abs/abs.so").stdout
     assert [line.split()[-1] for line in symbols.splitlines() if " w " not in line] == ["dflow_library_entry"]
+
+
+def test_two_built_libraries_that_would_share_a_static_get_a_warning(tmp_path, caplog):
+    head = "inline char& Shared() { static char value = 1; return value; }\n#define ANSWER Shared()\n"
+    source = write(tmp_path / "udf.cpp", head + CONSTANT)
+    for name in ("first.so", "second.so"):
+        execute("g++", "-shared", "-fPIC", f"-I{df.get_include()}", source, "-o", tmp_path / name)
+        assert caplog.text == "" and answer(constant(tmp_path / name)) == 1
+    assert "-fvisibility=hidden" in caplog.text

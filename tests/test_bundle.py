@@ -3,7 +3,9 @@
 import dataclasses
 import json
 import pickletools
+import platform
 import shutil
+import sys
 import threading
 
 import numpy as np
@@ -223,3 +225,50 @@ def test_the_generated_sources_of_the_examples_are_the_golden_ones(example):
     assert result.returncode == 0, (
         f"{result.stdout}{result.stderr}\nIf the change is meant, run `make golden`."
     )
+
+
+def test_cached_helpers_go_into_the_bundle_and_a_late_import_is_refused(tmp_path):
+    write(tmp_path / "src/helper.py", "import functools\n@functools.cache\ndef model():\n    return [40]\n")
+    write(
+        tmp_path / "src/mine.py",
+        """
+        import functools
+        import dflowc as df
+        from helper import model
+
+        @df.pyflow
+        class Add:
+            @functools.cached_property
+            def amount(self):
+                return model()[0] + (model() is model())
+
+            def __call__(self, x):
+                return x + self.amount
+        """,
+    )
+    write(tmp_path / "src/late.py", "import dflowc as df\n@df.pyflow\ndef relay(x):\n    import helper\n")
+    assert dflowc("build", "src/mine.py", cwd=tmp_path).returncode == 0
+    refusal = dflowc("build", "src/late.py", cwd=tmp_path).stderr
+    assert "build.pickle" in refusal and "imports helper in its body" in refusal
+    shutil.rmtree(tmp_path / "src")
+    assert df.load(tmp_path / "generated/mine").run(1) == 42
+
+
+@pytest.mark.parametrize(
+    "archive", sorted((ROOT / "tests/fixtures").glob("bundle-*.tar.gz")), ids=lambda path: path.name
+)
+def test_a_bundle_of_each_format_version_still_runs(archive, tmp_path):
+    """Each was built on x86-64 by CPython 3.11, from the pipeline.py in it, and must never be made again."""
+    shutil.unpack_archive(archive, tmp_path, filter="data")
+    if sys.implementation.cache_tag != "cpython-311":
+        with raises("misconfig.version", "cpython-311"):
+            df.load(tmp_path / "bundle")
+        return
+    if platform.machine() != "x86_64":
+        execute(CMAKE, "-S", tmp_path / "bundle", "-B", tmp_path / "bundle/build")
+        execute(CMAKE, "--build", tmp_path / "bundle/build")
+    with df.load(tmp_path / "bundle").start() as run:
+        for count in (2, 3, 4):
+            run.push(np.arange(count, dtype=np.float32))
+        run.close_input()
+        assert [sample.value.tolist() for sample in run] == [[14, 30], [56]]

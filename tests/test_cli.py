@@ -196,3 +196,25 @@ def test_clean_empties_the_cache_and_spares_other_files(tmp_path, monkeypatch):
     dflowc("build", "my_udf.py")
     assert dflowc("clean").stdout.startswith("removed 2 builds")
     assert not list((tmp_path / "libraries").iterdir()) and df.load("generated/my_udf").run(1) == 2
+
+
+def test_run_writes_each_sample_of_a_graph_that_does_not_answer(tmp_path):
+    write(
+        tmp_path / "pairs.py",
+        """
+        import dflowc as df
+
+        @df.pyflow
+        def pairs(queue: df.Queue):
+            yield from map(list, zip(queue, queue))
+
+        pipeline = df.graph(lambda x: pairs(x))
+        """,
+    )
+    write(tmp_path / "lines.jsonl", '"é"\n2\noops\n3\n4\n')
+    result = dflowc("run", "pairs.py", "-i", "lines.jsonl", "-o", "out", env={"PYTHONIOENCODING": "ascii"})
+    fails(result, "lines.jsonl:3: io.parse")
+    assert [json.loads(path.read_text()) for path in sorted((tmp_path / "out").iterdir())] == [
+        ["é", 2],
+        [3, 4],
+    ]

@@ -1,10 +1,12 @@
 """The error contract."""
 
+import gc
 import json
 import pickle
 import sys
 import threading
 
+import numpy as np
 import pytest
 from helpers import PATIENCE, apply, eventually, fail_on_bad, raises, same, through
 
@@ -169,4 +171,39 @@ def test_a_udf_that_waits_for_its_own_run_gets_a_deadlock_error():
 
 def test_a_udf_may_close_its_own_run():
     with through(lambda _: run.close()).start() as run, raises("runtime.closed"):
+        run(1)
+
+
+def test_the_failure_of_a_stream_that_is_never_read_is_raised_on_leaving(caplog):
+    with raises("runtime.udf_failed"), through(fail_on_bad).start() as run:
+        samples = run.stream("bad")
+    del samples
+    assert caplog.text.count("runtime.udf_failed") == 1
+
+
+def test_what_an_unfinished_map_read_ahead_is_logged_and_not_raised(caplog):
+    with through(fail_on_bad).start() as run:
+        results = run.map(["a", "bad"])
+        assert next(results) == "a"
+    assert caplog.text.count("runtime.udf_failed") == 1
+
+
+def test_errors_do_not_keep_their_inputs_in_the_pool():
+    block = np.zeros(1 << 20, np.uint8)
+    with through(lambda x: 1 // 0).start(memory_limit=8 << 20) as run:
+        errors = list(run.map([block] * 40, return_exceptions=True))
+        assert {error.code for error in errors} == {"runtime.udf_failed"}
+        gc.disable()
+        try:
+            for _ in range(40):
+                try:
+                    run.submit(block).result()
+                except df.DflowError as error:
+                    assert error.code == "runtime.udf_failed"
+        finally:
+            gc.enable()
+
+
+def test_a_udf_that_waits_for_a_future_of_its_own_run_gets_a_deadlock_error():
+    with through(lambda x: x and run.submit(0).result()).start() as run, raises("runtime.deadlock"):
         run(1)

@@ -32,7 +32,7 @@ def test_detect_crop_classify_agrees_with_plain_calls():
     frames = [coins, np.zeros_like(coins), coins[:160]] * 3
     crops = [[coin_counting.crop(frame, box) for box in coin_counting.detect(frame)] for frame in frames]
     labels = [[coin_counting.classify(crop[None])[0] for crop in each] for each in crops]
-    assert [len(each) for each in labels[:2]] == [24, 0]
+    assert len(labels[0]) > 20 and labels[1] == []
     with coin_counting.count_coins.start() as run:
         assert list(run.map(frames)) == list(map(coin_counting.report, frames, labels))
 

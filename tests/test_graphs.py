@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import json
 import pickle
 import sqlite3
 import threading
@@ -301,6 +302,7 @@ def _recursive(x):
         (lambda x: relay(x, x), "too many positional arguments"),
         (lambda x: relay([x, x]), "inside a list"),
         (lambda x: relay(split(x)), "inside a tuple"),
+        (lambda x: df.pyflow(lambda y: (x, y))(x), "holds a stream"),
         (lambda x: Account(x), "the constructor of Account is given a stream"),
         (lambda x: Account().deposit(x), "missing a required argument: 'balance'"),
         (lambda x: Account(1)(x), "Account.__call__ is not a method"),
@@ -360,3 +362,17 @@ def test_an_async_function_is_refused():
 
     with raises("build.unsupported", "async"):
         df.graph(lambda x: later(x)).start()
+
+
+def test_a_library_s_class_is_not_changed_and_a_copied_class_still_works():
+    @dataclasses.dataclass(slots=True)
+    @df.pyflow
+    class Times:
+        factor: int
+
+        def __call__(self, x):
+            return x * self.factor
+
+    decoder = df.pyflow(json.JSONDecoder)
+    graph = df.graph(lambda x: Times(json.JSONDecoder().decode("2"))(decoder().decode(x)))
+    assert graph.run("21") == Times(2)(21) == 42

@@ -202,3 +202,32 @@ def test_an_idle_graph_sleeps():
     """, env={"OPENBLAS_NUM_THREADS": "1"})  # fmt: skip
     switches, cpu = map(float, result.stdout.split())
     assert switches < 30 and cpu < 0.02
+
+
+def test_ctrl_c_at_any_line_of_a_start_leaves_no_thread_behind():
+    result = run_script("""
+        import itertools, os
+        from helpers import eventually, same, through
+        graph = through(same)
+        graph.run(1)
+        count_threads = lambda: len(os.listdir("/proc/self/task"))
+        threads = count_threads()
+
+        def interrupt(frame, event, _):
+            if frame.f_code.co_qualname not in ("Run.__init__", "Machine.start"):
+                return None
+            if event == "line" and next(lines) == stop:
+                raise KeyboardInterrupt
+            return interrupt
+
+        for stop in itertools.count():
+            lines = itertools.count()
+            sys.settrace(interrupt)
+            try:
+                graph.start().close()
+                break
+            except KeyboardInterrupt:
+                eventually(lambda: count_threads() <= threads)
+        print(stop > 10)
+    """)
+    assert (result.stdout, result.stderr) == ("True\n", "")

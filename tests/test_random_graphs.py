@@ -4,6 +4,7 @@ A part is a random graph from one stream to one. In the interpreter, a stream wi
 to values: WHOLE is the label of a message that is no item, and GAP the value of an item that was skipped.
 """
 
+import contextlib
 import gc
 import os
 import random
@@ -216,7 +217,9 @@ def test_a_graph_that_answers(seed):
     values = [np.int64(rng.getrandbits(20)) for _ in range(60)]
     expected = [outcome(lambda x: second.interpret(first.interpret(x)), value) for value in values]
 
-    with df.graph(lambda x: second.wire(first.wire(x))).start(queue_depth=rng.choice([1, 2, 16])) as run:
+    graph = df.graph(lambda x: second.wire(first.wire(x)))
+    # Closed and not left: that would raise the failure of a transaction that was cancelled too late to prevent it.
+    with contextlib.closing(graph.start(queue_depth=rng.choice([1, 2, 16]))) as run:
         futures = [run.submit(value, stream_id=rng.randrange(4)) for value in values]
         # Some are cancelled, which must not disturb the others.
         kept = [index for index, future in enumerate(futures) if rng.random() > 0.1 or not future.cancel()]
@@ -224,7 +227,6 @@ def test_a_graph_that_answers(seed):
             expected[index] for index in kept
         ]
         del futures
-        run.close()
     check_empty(run)
 
 

@@ -1,6 +1,7 @@
 """What arrives, and who may write to it."""
 
 import gc
+import time
 import weakref
 
 import numpy as np
@@ -240,3 +241,22 @@ def test_a_torch_tensor_arrives_as_one_and_no_branch_sees_another_s_change():
     results = graph.run(tensor)
     assert all(type(each) is torch.Tensor and each.dtype == torch.bfloat16 for each in results)
     assert [each.tolist() for each in (tensor, *results)] == [[0, 0], [1, 1], [2, 2], [0, 0]]
+
+
+@pytest.mark.parametrize("wrap", [list, iter])
+def test_map_and_push_wait_for_memory_that_earlier_transactions_will_free(wrap):
+    blocks = [np.zeros(1 << 20, np.uint8)] * 30
+    with through(lambda x: time.sleep(0.001) or len(x)).start(queue_depth=64, memory_limit=6 << 20) as run:
+        assert list(run.map(wrap(blocks))) == [1 << 20] * 30
+        for block in blocks:
+            run.push(block)
+    assert run.stats()["finished"] == 60
+
+
+def test_an_element_of_a_structured_array_is_copied():
+    gate, array = Gate(), np.zeros(1, [("a", "i4")])
+    with through(gate).start() as run:
+        future = run.submit(array[0])
+        array["a"] = 7
+        gate.open()
+        assert future.result()["a"] == 0

@@ -35,7 +35,7 @@ typedef struct fixture {
 void begin_graph(fixture* f, uint32_t queue_depth);
 uint32_t add_node(fixture* f, const char* library, const char* factory);
 void set_attr(fixture* f, uint32_t node, const char* name, int64_t value);
-// These give the output stream. `second` may be NO_STREAM.
+// These give the output stream. `second` may be NO_STREAM, and for a source `first` too.
 uint32_t add_call(fixture* f, uint32_t node, const char* proc, uint32_t first, uint32_t second);
 // A new node of Ops, with the attribute n.
 uint32_t add_op(fixture* f, const char* proc, int64_t n, uint32_t first, uint32_t second);

@@ -84,6 +84,33 @@ class Ops : public dflow::MetaMultiFunc {
     if (Read(inputs[0]) != 0) Meet(Counter(Read(inputs[0])), static_cast<int>(n_));
     return context.SetOutput(0, inputs[0]);
   }
+  int32_t Source(MetaRunContext& context, const Inputs&) {
+    const FlowMsg msg = context.AllocTensorMsg({}, dflow::DataType::kInt64);
+    *msg.GetTensor().GetMutableData<int64_t>() = ++total_;
+    if (total_ == n_) msg.SetFlowFlags(dflow::FlowFlag::kEos);
+    return context.SetOutput(0, msg);
+  }
+  int32_t Forward(MetaRunContext& context, std::vector<dflow::FlowMsgQueue>& queues) {
+    for (FlowMsg msg; queues[0].Dequeue(msg) == FLOW_FUNC_SUCCESS;) Send(context, Read(msg) + n_);
+    return FLOW_FUNC_SUCCESS;
+  }
+  // Of a window, or of what was gathered.
+  int32_t SumAll(MetaRunContext& context, const Inputs& inputs) {
+    int64_t sum = 0;
+    for (const dflow::Tensor& tensor : inputs[0].GetTensorList()) {
+      for (int64_t index = 0; index < tensor.GetElementCnt(); ++index) sum += tensor.GetData<int64_t>()[index];
+    }
+    return Send(context, sum);
+  }
+  int32_t NegateBatch(MetaRunContext& context, const Inputs& inputs) {
+    const dflow::Tensor batch = inputs[0].GetTensor();
+    int64_t* values = batch.GetMutableData<int64_t>();
+    for (int64_t index = 0; index < batch.GetElementCnt(); ++index) {
+      if (values[index] == n_) context.RaiseException(7, 70);
+      values[index] = -values[index];
+    }
+    return context.SetOutput(0, inputs[0]);
+  }
   int32_t Inits(MetaRunContext& context, const Inputs&) { return Send(context, inits_); }
   int32_t BuiltOn(MetaRunContext& context, const Inputs&) { return Send(context, built_on_); }
 
@@ -105,6 +132,10 @@ FLOW_FUNC_REGISTRAR(Ops)
     .RegProcFunc("Catch", &Ops::Catch)
     .RegProcFunc("Pend", &Ops::Pend)
     .RegProcFunc("Meet", &Ops::MeetOthers)
+    .RegProcFunc("Source", &Ops::Source)
+    .RegProcFuncWithQ("Forward", &Ops::Forward)
+    .RegProcFunc("SumAll", &Ops::SumAll)
+    .RegProcFunc("NegateBatch", &Ops::NegateBatch)
     .RegProcFunc("Inits", &Ops::Inits)
     .RegProcFunc("BuiltOn", &Ops::BuiltOn);
 
