@@ -328,3 +328,32 @@ def test_a_shape_that_cannot_join_fails_alone():
         with raises("misconfig.type", "float64[3] cannot join a window of float64[2]") as caught:
             run.pull()
         assert caught.value.node == "count_batch" and run.pull().value.tolist() == [[0, 0], [1, 1]]
+
+
+def test_a_flag_flushes_a_window_of_items_for_the_nodes_below():
+    pushes = [(np.int64(6), {"flags": df.Flag.EOS}), (np.int64(1), SEG)]
+    graph = lambda n: relay(df.count_batch(count_up(apply(n, np.int64)), 4))  # noqa: E731
+    assert windows(graph, pushes) == [(1, [0, 1, 2, 3]), (1, [4, 5]), (2, [0])]
+
+
+def test_a_timeout_flushes_a_window_between_two_items():
+    resume = threading.Event()
+
+    def stalling():
+        yield np.int64(1)
+        assert resume.wait(PATIENCE)
+        yield np.int64(2)
+
+    with df.graph(lambda x: relay(df.count_batch(emit(x), 4, timeout=0.01))).start() as run:
+        run.push(stalling())
+        assert run.pull(timeout=PATIENCE).value.tolist() == [1]
+        resume.set()
+        assert run.pull(timeout=PATIENCE).value.tolist() == [2]
+
+
+def test_windows_side_by_side_time_out_together():
+    graph = df.graph(lambda x: pair(*(df.count_batch(each, 3, timeout=0.002) for each in (x, relay(x)))))
+    with graph.start() as run:
+        for value in range(20):
+            run.push(np.int64(value))
+            assert [each.tolist() for each in run.pull(timeout=PATIENCE).value] == [[value], [value]]

@@ -189,7 +189,7 @@ def test_options_per_use_leave_the_udf_alone():
 
     with graph.start() as run:
         assert run(2) == 106
-        assert list(run.stats()["nodes"]) == ["triple", "bank", "bank_2", "Richer", "Account"]
+        assert list(run.stats()["nodes"]) == ["triple", "bank", "bank_2", "Account", "Richer"]
     assert not hasattr(Scale, "options")
 
 

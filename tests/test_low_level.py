@@ -209,3 +209,22 @@ def test_flow_func_messages_metadata_and_statuses(tmp_path):
         assert (sample.value, sample.trans_id) == (b"abcStamp", 11)
         with raises("runtime.node_failed", "returned 564000"):
             run("stop")
+
+
+def test_an_exception_in_a_queue_proc_fails_one_transaction_in_its_place():
+    @df.pyflow
+    class Checker:
+        @ff.proc_wrapper(queues=True)
+        def __call__(self, context, queues):
+            for msg in queues[0]:
+                if msg.get_value() == "bad":
+                    msg.set_ret_code(3)
+                context.set_output(0, msg)
+
+    with df.graph(lambda x: Checker()(x)).start() as run:
+        for value in ("a", "bad", "c"):
+            run.push(value)
+        assert run.pull(timeout=PATIENCE).value == "a"
+        with raises("runtime.udf_failed", "code 3") as caught:
+            run.pull(timeout=PATIENCE)
+        assert (caught.value.trans_id, run.pull(timeout=PATIENCE).value) == (2, "c")

@@ -386,3 +386,58 @@ def test_bad_options_name_the_node(function, code, words):
     with raises(code, words, "test_streams.py:") as caught:
         df.graph(function).start()
     assert caught.value.node is not None
+
+
+def test_what_one_yield_gives_stays_together():
+    graph = df.graph(lambda x: maybe(*reversed(emit.options(outputs=2)(x))))
+    assert graph.run([(0, "a"), (df.SKIP, "b"), df.SKIP, (2, "c")]) == [("a", 0), ("b", None), ("c", 2)]
+
+
+def test_a_source_that_runs_no_bytecode_lets_other_threads_run():
+    with df.graph(lambda: relay(emit(itertools.count()))).start(overflow="latest") as run:
+        eventually(lambda: run.stats()["dropped"] > 100_000)
+
+
+def test_a_reader_that_waits_does_not_let_its_generator_run_ahead():
+    gate, numbers = Gate(), itertools.count()
+    with df.graph(lambda x: emit(apply(x, gate))).start(queue_depth=2) as run:
+        samples = run.stream(numbers)
+        threading.Timer(0.01, gate.open).start()
+        next(samples)
+        eventually(lambda: run.stats()["nodes"]["emit"]["state"] == "RepublishOutputData")
+        assert next(numbers) <= 4
+        samples.close()
+
+
+@df.pyflow
+def only_evens(queue: df.Queue):
+    yield from (value for value in queue if value % 2 == 0)
+
+
+def test_a_stream_is_joined_with_a_queue_function_that_filters_it():
+    graph = df.graph(lambda: (lambda numbers: pair(numbers, relay(only_evens(numbers))))(count_up(200)))
+    assert graph.run() == [(value, value) for value in range(0, 200, 2)]
+
+
+def test_items_are_merged_with_a_queue_function_of_them():
+    with df.graph(lambda n: (lambda items: df.merge(items, only_evens(items)))(count_up(n))).start() as run:
+        run.push(200)
+        run.close_input()
+        assert sorted(values(run)) == sorted([*range(200), *range(0, 200, 2)])
+    assert run.stats()["finished"] == 1
+
+
+@pytest.mark.parametrize("drop", [True, False])
+def test_align_gives_up_on_one_item_and_not_on_the_rest(drop):
+    gate = Gate()
+
+    @df.graph
+    def graph(x):
+        each = emit(x)
+        return pair.options(align=df.Align(max_cache=2, drop=drop))(each, apply(each, gate))
+
+    with graph.start() as run:
+        future = run.submit(range(3))
+        eventually(lambda: sum(run.stats()["nodes"]["pair"][key] for key in ("calls", "dropped")))
+        gate.open()
+        assert future.result() == [(0, None)] * (not drop) + [(1, 1), (2, 2)]

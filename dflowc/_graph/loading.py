@@ -111,7 +111,9 @@ def one_node(code: Code, procs: list[ir.Proc], options: dict[str, Any], recipe: 
             each.name for each in positional[:1]
         ]
         others = (
-            parameters[len(inputs) :] if is_function else list(signature_of(code.target).parameters.values())
+            parameters[len(inputs) :]
+            if is_function
+            else list(code.constructor_signature().parameters.values())
         )
     settings = [
         each if each.kind is each.VAR_KEYWORD else each.replace(kind=each.KEYWORD_ONLY)

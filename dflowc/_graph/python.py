@@ -73,18 +73,25 @@ class PythonCode(Code):
             hint = f"construct it with its settings, then call it with streams: {self.name}(...)(stream)"
             raise wiring_error(f"the constructor of {node.name} is given a stream", hint, node.name)
         try:
-            signature_of(self.target).bind(*args, **self.constructor_keywords(kwargs))
+            self.constructor_signature().bind(*args, **self.constructor_keywords(kwargs))
         except TypeError as error:
             recorder.issues.append(
                 wiring_error(f"{node.name} cannot be constructed: {error}", node=node.name)
             )
         return Instance(node, self._call)
 
+    def constructor_signature(self) -> inspect.Signature:
+        # From __init__ as it is now: another decorator may have added it after ours.
+        init = self._method("__init__")
+        return signature_of(
+            init if init and inspect.isfunction(innermost(getattr(init, "__func__", init))) else self.target
+        )
+
     def constructor_keywords(self, kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
         """A low-level class's keywords are its attributes, of which a constructor gets those that it names."""
         if not self.is_class or not any(proc_marks(each) for each in self._methods().values()):
             return kwargs
-        parameters = signature_of(self.target).parameters
+        parameters = self.constructor_signature().parameters
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         return {name: value for name, value in kwargs.items() if takes_any or name in parameters}
 

@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import itertools
-import operator
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -54,10 +53,10 @@ def is_init(method: Any) -> bool:
 
 
 def _status(result: Any) -> int:
-    status = operator.index(result or 0)
-    if not 0 <= status < 2**31:
-        raise ValueError(f"{status} is not a status")
-    return status
+    if result is not None and not (isinstance(result, int) and 0 <= result < 2**31):
+        hint = "return a status or nothing, and send results with context.set_output()"
+        raise DflowError("misconfig.type", f"it returned {result!r:.40}, which is no status", hint=hint)
+    return result or 0
 
 
 class LowLevel:

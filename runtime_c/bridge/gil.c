@@ -6,12 +6,18 @@
 // one costs one short delay.
 #include "bridge.h"
 
+// CPython's own switch interval.
+#define LONGEST_HOLD_NS 5000000
+#define CALLS_BETWEEN_LOOKS 32
+
 static atomic_int claim;
 static atomic_bool are_workers_barred;
 
 static _Thread_local struct {
   PyThreadState* state;
   bool is_inside;
+  unsigned calls;
+  int64_t held_since;  // or 0, if nobody has looked yet
 } worker;
 
 void dfpy_claim_gil(int patience) { atomic_store_explicit(&claim, patience, memory_order_relaxed); }
@@ -39,7 +45,17 @@ void dfpy_bar_workers(void) { atomic_store(&are_workers_barred, true); }
 static void leave(void) {
   dfpy_drop_released();
   worker.is_inside = false;
+  worker.held_since = 0;
   dfpy_release_gil();
+}
+
+// CPython makes a thread give way only while it runs bytecode, and a UDF such as `yield from` a C iterator
+// runs none.
+static bool has_held_too_long(bool is_quick) {
+  if (is_quick && ++worker.calls % CALLS_BETWEEN_LOOKS != 0) return false;
+  const int64_t now = dfrt_now();
+  if (worker.held_since == 0) worker.held_since = now;
+  return now - worker.held_since > LONGEST_HOLD_NS;
 }
 
 static void enter(bool is_quick) {
@@ -48,6 +64,7 @@ static void enter(bool is_quick) {
     if (worker.is_inside) dfpy_release_gil();
     for (;;) pause();
   }
+  if (worker.is_inside && has_held_too_long(is_quick)) leave();
   const int patience = is_quick ? DFPY_WORKER_PATIENCE_NS : 0;
   if (worker.state == NULL) {
     PyGILState_Ensure();

@@ -3,7 +3,6 @@
 #include <flow_func/meta_flow_func.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cstring>
 #include <deque>
 #include <map>
@@ -13,13 +12,12 @@ namespace {
 using dflow::FlowMsg;
 using dflow::detail::api;
 using dflow::detail::Error;
-using Clock = std::chrono::steady_clock;
 using Shape = std::vector<int64_t>;
 
 struct Window {
   std::deque<FlowMsg> members;
-  size_t fresh = 0;          // members that have not gone out yet
-  Clock::time_point opened;  // when the first of those came
+  size_t fresh = 0;    // members that have not gone out yet
+  int64_t opened = 0;  // when the first of those came
 };
 
 // One window for each stream_id.
@@ -33,7 +31,7 @@ class Windows : public dflow::MetaFlowFunc {
         Flush(windows_.find(api->call_meta(call)->stream_id));
         break;
       case DFLOW_FLUSH_DUE:
-        if (SecondsLeft() == 0) Flush(Oldest());
+        if (Deadline() <= api->call_time(call)) Flush(Oldest());
         break;
       case DFLOW_FLUSH_ANY:
         while (!windows_.empty() && !Flush(Oldest())) continue;
@@ -41,7 +39,7 @@ class Windows : public dflow::MetaFlowFunc {
       case DFLOW_FLUSH_NONE:
         break;
     }
-    if (timeout_ >= 0) api->request_flush(call, SecondsLeft());
+    if (timeout_ >= 0) api->request_flush(call, Deadline());
     return FLOW_FUNC_SUCCESS;
   }
 
@@ -117,7 +115,7 @@ class Windows : public dflow::MetaFlowFunc {
     Check(member, found != windows_.end() && !found->second.members.empty() ? &found->second.members.front()
                                                                             : nullptr);
     Window& window = windows_[member.GetStreamId()];
-    if (window.fresh++ == 0) window.opened = Clock::now();
+    if (window.fresh++ == 0) window.opened = api->call_time(context_->Handle());
     window.members.push_back(member);
     Grown(window);
     if (window.members.empty()) windows_.erase(member.GetStreamId());
@@ -138,12 +136,10 @@ class Windows : public dflow::MetaFlowFunc {
     });
   }
 
-  // -1 if no window is waiting.
-  double SecondsLeft() {
+  int64_t Deadline() {
     const Entry oldest = Oldest();
-    if (oldest == windows_.end() || oldest->second.fresh == 0) return -1;
-    return std::max(0.0,
-                    timeout_ - std::chrono::duration<double>(Clock::now() - oldest->second.opened).count());
+    const bool is_waiting = oldest != windows_.end() && oldest->second.fresh > 0 && timeout_ < 1e9;
+    return is_waiting ? oldest->second.opened + static_cast<int64_t>(timeout_ * 1e9) : INT64_MAX;
   }
 
   std::map<int64_t, Window> windows_;

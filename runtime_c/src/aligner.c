@@ -42,8 +42,18 @@ int64_t dfrt_aligner_deadline(const dfrt_stage* stage) {
 }
 
 bool dfrt_aligner_is_ready(const dfrt_stage* stage) {
-  return dfrt_aligner_missing(stage) == NULL ||
-         (may_give_up(stage) && dfrt_aligner_deadline(stage) <= stage->run->clock);
+  if (dfrt_aligner_missing(stage) == NULL) return true;
+  // A window's time may come between two items, where no carrier can reach it.
+  if (stage->kind == DFRT_WINDOW) return stage->txn != NULL && stage->flush_at <= stage->run->clock;
+  return may_give_up(stage) && dfrt_aligner_deadline(stage) <= stage->run->clock;
+}
+
+static uint32_t count_open_inputs(const dfrt_stage* stage, bool only_empty) {
+  uint32_t count = 0;
+  for (const dfrt_input* input = stage->inputs; input < stage->inputs + stage->input_count; input++) {
+    count += !input->has_ended && !(only_empty && input->edge.queue.count > 0);
+  }
+  return count;
 }
 
 // Ends the inputs that it is waiting for. What they still send of this transaction will be discarded.
@@ -53,12 +63,10 @@ static void give_up(dfrt_stage* stage) {
     input->has_ended = true;
     input->edge.skipped_txns++;
   }
-  stage->has_given_up = true;
 }
 
-static void drop_set(dfrt_stage* stage) {
+static void drop_transaction(dfrt_stage* stage) {
   stage->has_failed = true;
-  stage->nodes->dropped++;
   dfrt_failure* failure = dfrt_need(stage->run, dfrt_failure_create(DFLOW_E_DROPPED, stage->nodes->index,
                                                                     "an input did not come in time", NULL));
   if (failure == NULL) return;
@@ -104,9 +112,9 @@ static dflow_msg* take_item(dfrt_stage* stage, dfrt_input* input, uint32_t label
   return head != NULL && head->meta.data_label == label ? pop(stage, input) : NULL;
 }
 
-static bool prepare_join(dfrt_stage* stage, dfrt_task* task) {
+static bool prepare_join(dfrt_stage* stage, dfrt_task* task, bool is_late) {
   dfrt_run* run = stage->run;
-  const bool fills_gaps = stage->has_given_up && !stage->nodes->desc->align_drops;
+  const bool fills_gaps = is_late && !stage->nodes->desc->align_drops;
   if (stage->has_seen_items && !task->is_for_item) return false;
   stage->has_seen_items = task->is_for_item;
 
@@ -129,9 +137,18 @@ static bool prepare_join(dfrt_stage* stage, dfrt_task* task) {
     task->arguments[index] = argument;
     is_complete &= argument != NULL;
   }
-  const bool is_late = stage->has_given_up && !fills_gaps && task->lead != NULL;
-  if (is_late && !stage->has_failed && !run->is_stopping) drop_set(stage);
-  return is_complete && task->lead != NULL;
+  if (task->is_for_item && task->label < stage->first_wanted_label) {
+    // Its set was given up before it came, and has left its gap.
+    task->is_for_item = false;
+    return false;
+  }
+  if (is_late && task->is_for_item) stage->first_wanted_label = task->label + 1;
+  if (!is_late || fills_gaps || task->lead == NULL || stage->has_failed || run->is_stopping) {
+    return is_complete && task->lead != NULL;
+  }
+  stage->nodes->dropped++;
+  if (!task->is_for_item) drop_transaction(stage);
+  return false;
 }
 
 // Whole messages first, then items by label, and of equals the first input's: the same whatever the timing.
@@ -173,7 +190,7 @@ static void prepare_gather(dfrt_stage* stage, dfrt_task* task) {
 }
 
 bool dfrt_aligner_prepare(dfrt_stage* stage, dfrt_task* task) {
-  if (may_give_up(stage) && dfrt_aligner_missing(stage) != NULL) give_up(stage);
+  const uint32_t late_inputs = may_give_up(stage) ? count_open_inputs(stage, true) : 0;
   task->is_for_item = take_whole_messages(stage, &task->label);
   task->txn = stage->txn;
   bool has_call = false;
@@ -183,8 +200,10 @@ bool dfrt_aligner_prepare(dfrt_stage* stage, dfrt_task* task) {
     prepare_merge(stage, task);
     stage->nodes->calls += task->ready->count;
   } else {
-    has_call = prepare_join(stage, task);
+    has_call = prepare_join(stage, task, late_inputs > 0);
   }
+  // While other inputs have more items, only this one set was late.
+  if (late_inputs > 0 && count_open_inputs(stage, false) == late_inputs) give_up(stage);
   task->has_failed = stage->has_failed;
   task->is_last = true;
   for (uint32_t index = 0; index < stage->input_count; index++)
@@ -199,5 +218,6 @@ void dfrt_aligner_reset(dfrt_stage* stage) {
   }
   dfrt_msg_release_all(&stage->gathered);
   stage->txn = NULL;
-  stage->has_seen_items = stage->has_failed = stage->has_given_up = false;
+  stage->has_seen_items = stage->has_failed = false;
+  stage->first_wanted_label = 0;
 }

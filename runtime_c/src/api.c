@@ -135,10 +135,12 @@ static void copy_meta(dflow_msg* msg, const dflow_msg* source) {
 
 static dflow_flush flush_reason(const dflow_call* call) { return call->flush; }
 
-static void request_flush(dflow_call* call, double seconds) {
+static int64_t call_time(const dflow_call* call) { return call->time; }
+
+static void request_flush(dflow_call* call, int64_t time) {
   dfrt_run* run = call->stage->run;
   dfrt_acquire(&run->lock);
-  if (call->stage->kind == DFRT_WINDOW) call->stage->flush_at = dfrt_deadline_in(seconds);
+  if (call->stage->kind == DFRT_WINDOW) call->stage->flush_at = time;
   dfrt_unlock(&run->lock);
 }
 
@@ -174,6 +176,7 @@ static dflow_api api = {
     .have_one_dtype = dfrt_msg_dtypes_equal,
     .copy_meta = copy_meta,
     .flush_reason = flush_reason,
+    .call_time = call_time,
     .request_flush = request_flush,
 };
 

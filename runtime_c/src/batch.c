@@ -35,18 +35,9 @@ static bool is_full(const dfrt_task* first, const dflow_node* node) {
   return wanted == 0;
 }
 
-// Whether nothing more can come until something below has moved, or ever. Follows what each stage above is
-// waiting for.
 static bool has_input_stopped(const dfrt_stage* stage) {
-  for (const dfrt_input* missing; (missing = dfrt_aligner_missing(stage)) != NULL;) {
-    const dfrt_order* order = missing->edge.stream->order;
-    stage = missing->edge.stream->sender;
-    if (stage == NULL)
-      return (order->is_exhausted && order->waiting.count == 0) || !dfrt_order_has_room(order);
-    if (stage->held_count > 0) return true;
-    if (stage->tasks.count > 0) return false;
-  }
-  return false;
+  const dfrt_input* missing = dfrt_aligner_missing(stage);
+  return missing != NULL && dfrt_stalled_order(&missing->edge) != NULL;
 }
 
 bool dfrt_batch_is_ready(const dfrt_stage* stage, const dflow_node* node) {

@@ -13,6 +13,11 @@ static void note_call_time(dflow_node* node, int64_t elapsed) {
   }
 }
 
+void dfrt_call_note_exception(const dfrt_task* task) {
+  dfrt_node_failf(task->node, DFLOW_E_UDF_FAILED, "error code %d (context id %" PRIu64 ")",
+                  task->exception_code, task->exception_context_id);
+}
+
 dfrt_verdict dfrt_call(dfrt_processor* processor, dfrt_worker* worker) {
   dflow_node* node = processor->node;
   dfrt_task* task = processor->task;
@@ -39,10 +44,7 @@ dfrt_verdict dfrt_call(dfrt_processor* processor, dfrt_worker* worker) {
   // Even if what it yielded was refused.
   processor->has_yielded = task->status == DFRT_STATUS_YIELDED;
   if (status != DFLOW_STATUS_OK) task->status = status;
-  if (task->has_raised) {
-    dfrt_node_failf(node, DFLOW_E_UDF_FAILED, "error code %d (context id %" PRIu64 ")", task->exception_code,
-                    task->exception_context_id);
-  }
+  if (task->has_raised) dfrt_call_note_exception(task);
   if (task->status == DFLOW_STATUS_PROC_PENDING && node->fault.code == DFLOW_OK) {
     processor->retry_at = dfrt_back_off(&processor->backoff);
     dfrt_arm_timer(node->run, processor->retry_at);

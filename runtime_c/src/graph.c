@@ -71,6 +71,7 @@ static bool build_stage(dfrt_run* run, uint32_t index, dfrt_stream* outputs) {
                         .nodes = run->first_replicas[call->node],
                         .replica_count = replicas_of(&run->graph->nodes[call->node]),
                         .outputs = outputs,
+                        .own_order.origin = stage,
                         .flush_at = DFRT_NEVER};
   const uint32_t input_count = call->input_count > 0 || call->kind == DFRT_SOURCE ? call->input_count : 1;
   stage->inputs = allocate(input_count, sizeof(dfrt_input));

@@ -112,6 +112,13 @@ dfrt_task* dfrt_batch_collect(dfrt_stage* stage, dflow_node* node);
 bool dfrt_batch_pack(dfrt_task* batch);
 bool dfrt_batch_split(dfrt_task* batch);
 
+// stall.c
+// The order in which backpressure, or the end of the stream, has stopped what would come by this edge; or
+// NULL.
+const dfrt_order* dfrt_stalled_order(const dfrt_edge* edge);
+// Whether nothing will come by one edge until the other is read.
+bool dfrt_is_stalled_behind(const dfrt_edge* awaited, const dfrt_edge* full);
+
 // balance.c
 // The replica that must run the task, or NULL for any.
 dflow_node* dfrt_choose_replica(const dfrt_stage* stage, const dfrt_task* task);
@@ -133,6 +140,8 @@ void dfrt_processor_clear(dfrt_processor* processor);
 typedef enum dfrt_verdict { DFRT_RETURNED, DFRT_YIELDED, DFRT_PENDING, DFRT_FAULTED } dfrt_verdict;
 // Calls the processor's task, or resumes it.
 dfrt_verdict dfrt_call(dfrt_processor* processor, dfrt_worker* worker);
+// Makes what it has raised the node's fault.
+void dfrt_call_note_exception(const dfrt_task* task);
 // Ends a generator that has yielded.
 void dfrt_call_abort(dfrt_processor* processor, dfrt_worker* worker);
 // After DFRT_FAULTED. A failure that is the run's is dealt with, and then it gives NULL.

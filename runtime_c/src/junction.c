@@ -95,6 +95,7 @@ static bool begin_merging(dfrt_junction* junction) {
   *parents = oldest->txn;
   dfrt_txn* child = create_child(stage, parents, 1, oldest);
   if (child == NULL) return false;
+  oldest->txn->holds++;
   dfrt_order_open(child);
   for (uint32_t index = 0; index < stage->input_count && !stage->run->is_stopping; index++) {
     if (index == junction->merging) continue;
@@ -110,9 +111,17 @@ static bool merge_once(dfrt_junction* junction) {
   dfrt_order* order = &junction->stage->own_order;
   if (order->entering == NULL) return begin_merging(junction);
   dfrt_edge* edge = &junction->sides[junction->merging].edge;
+  for (uint32_t other = 0; edge->queue.count == 0 && other < junction->stage->input_count; other++) {
+    if (!dfrt_is_stalled_behind(edge, &junction->sides[other].edge)) continue;
+    // The rest of it cannot come until that input is read, so it goes on in a transaction of its own.
+    dfrt_order_seal(order);
+    return true;
+  }
   if (edge->queue.count == 0 || !dfrt_stream_has_room(run, &order->streams[junction->merging])) return false;
   dflow_msg* msg = dfrt_edge_pop(run, edge);
   const bool is_end = msg->marks & DFRT_MARK_END;
+  // The child has its own hold.
+  if (is_end) dfrt_txn_release_hold(msg->txn, DFRT_FINISHED);
   dfrt_order_send(order, junction->merging, msg);
   if (is_end && !run->is_stopping) dfrt_order_seal(order);
   return true;
@@ -199,6 +208,7 @@ static uint32_t first_awaited(const dfrt_junction* junction, const set* partial)
 }
 
 uint32_t dfrt_junction_missing(const dfrt_junction* junction) {
+  if (junction->stage->own_order.entering != NULL) return junction->merging;
   return junction->sets.count > 0 ? first_awaited(junction, dfrt_list_first(&junction->sets)) : UINT32_MAX;
 }
 
@@ -242,8 +252,7 @@ static uint64_t cache_limit(const dfrt_junction* junction, const side* from) {
   const dfrt_stage* stage = junction->stage;
   const dfrt_order* order = from->edge.stream->order;
   if (stage->nodes->desc->align_max_cache > 0) return stage->nodes->desc->align_max_cache;
-  const bool is_source =
-      order->is_counted && order->streams >= stage->run->streams + stage->run->graph->input_count;
+  const bool is_source = order->origin != NULL && order->origin->kind == DFRT_SOURCE;
   return is_source || stage->desc->queue_depth > DFRT_JOIN_CACHE ? stage->desc->queue_depth : DFRT_JOIN_CACHE;
 }
 
@@ -254,15 +263,25 @@ static bool may_read(dfrt_junction* junction, uint32_t input) {
          *find_set(junction, id_of(head), input) != NULL;
 }
 
+// Whether to keep holding this input back would be to wait for ever: every other one is full of ids that the
+// rest lack, or has ended; or one of them is made from what this one's sender has yet to send.
+static bool is_only_way_on(const dfrt_junction* junction, uint32_t blocked) {
+  bool could_get_more = false;
+  for (const side* other = junction->sides; other < junction->sides + junction->stage->input_count; other++) {
+    if (other->edge.queue.count > 0 || other->has_ended) continue;
+    if (dfrt_is_stalled_behind(&other->edge, &junction->sides[blocked].edge)) return true;
+    could_get_more = true;
+  }
+  return !could_get_more;
+}
+
 // Of the inputs that have a message, the least filled is read first: it is the likeliest to complete a set.
 static bool read_least_filled(dfrt_junction* junction) {
   uint32_t chosen = UINT32_MAX, blocked = UINT32_MAX;
-  bool could_get_more = false;
   for (uint32_t index = 0; index < junction->stage->input_count; index++) {
     const side* from = &junction->sides[index];
-    if (from->edge.queue.count == 0) {
-      could_get_more |= !from->has_ended;
-    } else if (!may_read(junction, index)) {
+    if (from->edge.queue.count == 0) continue;
+    if (!may_read(junction, index)) {
       blocked = index;
     } else if (chosen == UINT32_MAX || from->cached < junction->sides[chosen].cached) {
       chosen = index;
@@ -275,8 +294,7 @@ static bool read_least_filled(dfrt_junction* junction) {
       release_set(junction, oldest, true);
       return true;
     }
-    // With every cache full of ids that the others lack, to hold all senders back would be to wait for ever.
-    if (!could_get_more) chosen = blocked;
+    if (is_only_way_on(junction, blocked)) chosen = blocked;
   }
   if (chosen != UINT32_MAX) read_side(junction, chosen);
   return chosen != UINT32_MAX;

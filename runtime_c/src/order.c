@@ -36,6 +36,7 @@ void dfrt_order_open(dfrt_txn* txn) {
   dfrt_order* order = txn->order;
   dfrt_txn_move(txn, &order->open);
   txn->sequence = ++order->run->last_sequence;
+  if (order->window_levels > 0) txn->admitted = dfrt_now();
   dfrt_txn_assign_id(txn);
   if (txn->failure != NULL) txn->failure->trans_id = txn->meta.trans_id;
   // One more than will come, so that it cannot finish before it is sealed.

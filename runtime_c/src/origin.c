@@ -16,7 +16,7 @@ bool dfrt_origin_has_work(const dfrt_processor* processor) {
       return edge->queue.count > 0 || dfrt_edge_has_ended(edge);
     }
     case DFRT_FOR_ROOM:
-      return dfrt_order_has_room(order);
+      return order->waiting.count == 0 && dfrt_order_has_room(order);
     case DFRT_FOR_NODE:
       return true;
     case DFRT_NOT_BLOCKED:
@@ -141,6 +141,8 @@ void dfrt_origin_step(dfrt_processor* processor, dfrt_worker* worker) {
 static bool block(dfrt_processor* processor, dfrt_block reason, int64_t deadline) {
   dfrt_run* run = processor->node->run;
   processor->block = reason;
+  // That it waits is news to a batch or a junction below.
+  dfrt_advance(run);
   if (!run->is_stopping && !dfrt_origin_has_work(processor)) {
     dfrt_worker_block(processor->own_worker, processor, deadline);
     processor->block = reason;
@@ -150,10 +152,20 @@ static bool block(dfrt_processor* processor, dfrt_block reason, int64_t deadline
   return is_ready;
 }
 
-static dfrt_worker* leave_call(const dfrt_task* task) {
-  dfrt_worker* worker = dfrt_task_processor(task)->own_worker;
-  dfrt_worker_end_call(worker);
-  return worker;
+// Takes the lock. An exception that the proc has raised since is a failed transaction, in its place among the
+// outputs.
+static dfrt_worker* leave_call(dfrt_task* task) {
+  dfrt_processor* processor = dfrt_task_processor(task);
+  dfrt_worker_end_call(processor->own_worker);
+  if (!task->has_raised) return processor->own_worker;
+  seal(task->stage);
+  if (block(processor, DFRT_FOR_ROOM, DFRT_NEVER)) {
+    dfrt_call_note_exception(task);
+    dfrt_failure* failure = dfrt_call_take_failure(processor);
+    if (failure != NULL) emit(task, failure);
+    task->has_raised = false;
+  }
+  return processor->own_worker;
 }
 
 dflow_code dfrt_dequeue(dfrt_task* task, uint32_t input, double timeout, dflow_msg** msg) {
@@ -168,7 +180,6 @@ dflow_code dfrt_dequeue(dfrt_task* task, uint32_t input, double timeout, dflow_m
   dfrt_edge* edge = &stage->inputs[input].edge;
   dfrt_worker* worker = leave_call(task);
   seal(stage);
-  dfrt_advance(run);
   processor->blocked_input = input;
   dflow_code code = DFLOW_OK;
   while (code == DFLOW_OK && *msg == NULL) {

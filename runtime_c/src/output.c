@@ -29,7 +29,8 @@ static bool starves_a_puller(const dfrt_run* run, const dfrt_edge* full) {
 }
 
 bool dfrt_output_has_room(const dfrt_run* run, const dfrt_edge* edge, const dflow_msg* msg) {
-  if (run->waiters_behind > 0) return true;
+  // A caller who waits for this very message has nothing in the way.
+  if (run->waiters_behind > (msg != NULL && msg->txn->is_awaited)) return true;
   if (msg == NULL || is_sample(msg)) return edge->queue.count < edge->capacity || starves_a_puller(run, edge);
   const dfrt_txn* txn = msg->txn;
   return (msg->marks & DFRT_MARK_EMPTY) || txn->is_cancelled || txn->messages.count < edge->capacity ||
@@ -104,7 +105,8 @@ void dfrt_republish_outputs(dfrt_run* run) {
 }
 
 void dfrt_add_waiter_behind(dfrt_run* run) {
-  if (run->waiters_behind++ == 0) dfrt_republish_outputs(run);
+  run->waiters_behind++;
+  dfrt_republish_outputs(run);
 }
 
 static bool take_next(dfrt_run* run, uint32_t output, dflow_msg** sample, dfrt_failure** failure) {

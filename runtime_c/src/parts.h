@@ -43,6 +43,7 @@ typedef struct dfrt_stream {
 
   // In the transaction that is being sent.
   uint32_t next_label;
+  bool has_items;
   bool is_relabelled;  // its items no longer have the labels of those that they came from
   bool has_ended;
   dfrt_list unsorted;
@@ -63,7 +64,8 @@ struct dfrt_order {
   dfrt_stream* streams;  // where its transactions enter
   uint32_t stream_count;
   bool has_trigger;
-  bool is_counted;  // in the run's statistics, and subject to its overflow policy
+  bool is_counted;     // in the run's statistics, and subject to its overflow policy
+  dfrt_stage* origin;  // NULL for the graph's inputs
   dfrt_junction* junction;
   uint32_t participants;  // stages and edges that must each end every transaction
 
@@ -98,6 +100,7 @@ struct dflow_call {
   bool is_last;  // of its transaction
   bool has_failed;
   dflow_flush flush;
+  int64_t time;  // of a window's call
 
   int64_t linger_until;    // for others to share its batch
   bool is_alone;           // its batch failed
@@ -138,7 +141,7 @@ struct dfrt_stage {
   dfrt_txn* txn;
   bool has_seen_items;
   bool has_failed;
-  bool has_given_up;
+  uint32_t first_wanted_label;
   dfrt_list gathered;
 
   dfrt_list tasks;  // in order
@@ -258,7 +261,9 @@ struct dfrt_txn {
   dfrt_buffer* extras;
   dfrt_list messages;  // until it is admitted, each with its stream in `output`; then its results
   dfrt_failure* failure;
+  int64_t admitted;  // only in an order that has windows
   int64_t deadline;
+  bool is_awaited;  // streamed, and its caller is waiting
   dfrt_signal signal;
   dfrt_txn** parents;  // that it holds; allocated
   uint32_t parent_count;

@@ -150,6 +150,21 @@ static dfrt_task* claim(dfrt_processor* processor) {
   return task;
 }
 
+// What one yield gives on several outputs has one label, so an output that it skips gets a gap.
+static void keep_outputs_in_step(dfrt_task* task) {
+  dfrt_run* run = task->stage->run;
+  const uint32_t count = task->stage->desc->output_count;
+  bool has_any = false;
+  for (uint32_t index = 0; index < count; index++) has_any |= task->staged[index].count > 0;
+  for (uint32_t index = 0; has_any && index < count; index++) {
+    dflow_msg* gap =
+        task->staged[index].count == 0 ? dfrt_need(run, dfrt_msg_create(run->pool, DFLOW_MSG_NONE)) : NULL;
+    if (gap == NULL) continue;
+    gap->marks = DFRT_MARK_SKIP;
+    dfrt_list_append(&task->staged[index], gap);
+  }
+}
+
 static void run_task(dfrt_processor* processor, dfrt_worker* worker) {
   const dfrt_run* run = processor->node->run;
   dfrt_task* task = processor->task;
@@ -157,6 +172,7 @@ static void run_task(dfrt_processor* processor, dfrt_worker* worker) {
   const dfrt_verdict verdict = is_abandoned ? DFRT_RETURNED : dfrt_call(processor, worker);
   if (verdict == DFRT_PENDING) return;
   if (verdict == DFRT_YIELDED) {
+    keep_outputs_in_step(task);
     dfrt_task_commit(task);
     return;
   }

@@ -12,11 +12,14 @@ static bool prepare_flush(dfrt_stage* stage, dfrt_task* task, bool has_call) {
   const uint32_t own_flags = has_call ? task->lead->meta.flags & ~txn->meta.flags : 0;
   if (own_flags != 0 || (task->is_last && txn->meta.flags != 0)) task->flush = DFLOW_FLUSH_STREAM;
   if (txn->is_carrier) stage->has_asked_for_carrier = false;
+  // Windows side by side see the same time for a transaction, and so go out together. Its items take their
+  // own time.
+  task->time = task->is_last && !task->is_for_item ? txn->admitted : dfrt_now();
   if (has_call) return true;
 
   if (txn->is_closing && txn->order->closing_level == stage->window_level) {
     task->flush = DFLOW_FLUSH_ANY;
-  } else if (txn->is_carrier && stage->flush_at <= stage->run->clock) {
+  } else if ((txn->is_carrier || !task->is_last) && stage->flush_at <= task->time) {
     task->flush = DFLOW_FLUSH_DUE;
     stage->flush_at = DFRT_NEVER;
   }
@@ -75,14 +78,18 @@ bool dfrt_stage_is_idle(const dfrt_stage* stage) {
 
 // An item's one output keeps its label, so that it still meets its siblings in a join. Others are counted.
 static void label(const dfrt_task* task, dfrt_stream* stream, dfrt_list* ready) {
-  const bool are_new_items = task->stage->desc->is_generator || ready->count > 1;
+  const bool is_generator = task->stage->desc->is_generator;
+  // After items, what a window flushes is one more of them.
+  const bool are_new_items = is_generator || ready->count > 1 || (stream->has_items && !task->is_for_item);
   stream->is_relabelled |= are_new_items;
-  const bool follows_input =
-      !stream->is_relabelled || (!task->stage->desc->is_generator && stream->next_label < task->label);
-  if (follows_input) stream->next_label = task->label;
+  if (!stream->is_relabelled || (!is_generator && stream->next_label < task->label))
+    stream->next_label = task->label;
   DFRT_EACH(dflow_msg, msg, ready) {
-    if (!(msg->marks & DFRT_MARK_PLACED)) msg->meta.data_label = stream->next_label++;
-    msg->marks = are_new_items || task->is_for_item || (msg->marks & DFRT_MARK_PLACED) ? DFRT_MARK_ITEM : 0;
+    const bool is_placed = msg->marks & DFRT_MARK_PLACED;
+    if (!is_placed) msg->meta.data_label = stream->next_label++;
+    stream->has_items |= are_new_items || task->is_for_item || is_placed;
+    msg->marks =
+        (stream->has_items ? DFRT_MARK_ITEM : 0) | (msg->marks & DFRT_MARK_SKIP ? DFRT_MARK_EMPTY : 0);
   }
 }
 
@@ -115,7 +122,10 @@ static void publish_output(dfrt_task* task, dfrt_stream* stream, dfrt_list* read
     dfrt_stream_send_marks(run, stream, marks | (has_failed ? DFRT_MARK_FAILED : 0), task->label, task->txn);
   if (is_end) {
     stream->next_label = 0;
-    stream->is_relabelled = false;
+    stream->is_relabelled = stream->has_items = false;
+  } else if (is_gap) {
+    stream->next_label = task->label + 1;
+    stream->has_items = true;
   }
 }
 

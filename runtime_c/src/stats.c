@@ -41,7 +41,8 @@ static void add_stage(dfrt_node_stats* stats, const dfrt_stage* stage) {
   const dfrt_input* missing = stage->kind == DFRT_PLAIN ? dfrt_aligner_missing(stage) : NULL;
   uint32_t input = missing != NULL && dfrt_aligner_oldest(stage) != NULL ? (uint32_t)(missing - stage->inputs)
                                                                          : UINT32_MAX;
-  if (stage->junction != NULL) input = dfrt_junction_missing(stage->junction);
+  if (stage->junction != NULL && stage->kind == DFRT_PLAIN) input = dfrt_junction_missing(stage->junction);
+  if (stage->processors->block == DFRT_FOR_INPUT) input = stage->processors->blocked_input;
   if (input != UINT32_MAX && stage->desc->input_count > 1)
     stats->awaited_stream = stage->desc->inputs[input].stream;
   stats->queued += stage->waiting_tasks;

@@ -133,11 +133,13 @@ dflow_code dfrt_await_answer(dfrt_txn* txn, double timeout, dfrt_answer* taken) 
     const int64_t deadline = dfrt_deadline_in(timeout);
     // Unlike the others, a streamed transaction holds its sender back while nobody is reading it.
     const bool is_behind = txn->delivery == DFRT_STREAMED;
+    txn->is_awaited = is_behind;
     if (is_behind) {
       dfrt_add_waiter_behind(run);
       dfrt_advance(run);
     }
     while (!has_news(txn) && dfrt_wait(&txn->signal, &run->lock, deadline)) continue;
+    txn->is_awaited = false;
     if (is_behind) run->waiters_behind--;
   }
   const bool is_ready = has_news(txn);

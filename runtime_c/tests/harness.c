@@ -44,8 +44,10 @@ uint32_t add_call(fixture* f, uint32_t node, const char* proc, uint32_t first, u
   f->calls[index] = (dfrt_call_desc){.node = node,
                                      .proc = proc,
                                      .inputs = f->inputs[index],
-                                     .input_count = first == NO_STREAM ? 0 : second == NO_STREAM ? 1 : 2,
-.kind = first == NO_STREAM ? DFRT_SOURCE : DFRT_PLAIN,
+                                     .input_count = first == NO_STREAM    ? 0
+                                                    : second == NO_STREAM ? 1
+                                                                          : 2,
+                                     .kind = first == NO_STREAM ? DFRT_SOURCE : DFRT_PLAIN,
                                      .output_count = 1,
                                      .queue_depth = f->graph.output_depth};
   return f->stream_count++;

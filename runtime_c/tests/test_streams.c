@@ -19,7 +19,9 @@ static uint32_t add_window(fixture* f, int64_t size, uint32_t input) {
   return add_op(f, "SumAll", 0, stream, NO_STREAM);
 }
 
-static uint32_t add_source(fixture* f, int64_t count) { return add_op(f, "Source", count, NO_STREAM, NO_STREAM); }
+static uint32_t add_source(fixture* f, int64_t count) {
+  return add_op(f, "Source", count, NO_STREAM, NO_STREAM);
+}
 
 static int64_t pull_total(fixture* f) {
   int64_t total = 0;
@@ -66,7 +68,8 @@ static void build_meeting_orders(fixture* f, uint32_t depth, uint32_t input_coun
   const uint32_t merged = add_built_in(f, DFRT_MERGE, joined, 0);
   // Two queue procs and a plain one, on one object.
   const uint32_t node = add_node(f, UDFS, "Ops");
-  const uint32_t forwarded = add_call(f, node, "Forward", add_call(f, node, "Forward", merged, NO_STREAM), NO_STREAM);
+  const uint32_t forwarded =
+      add_call(f, node, "Forward", add_call(f, node, "Forward", merged, NO_STREAM), NO_STREAM);
   add_output(f, add_window(f, 3, add_window(f, 7, add_call(f, node, "Add", forwarded, NO_STREAM))));
 }
 

@@ -98,7 +98,8 @@ class Ops : public dflow::MetaMultiFunc {
   int32_t SumAll(MetaRunContext& context, const Inputs& inputs) {
     int64_t sum = 0;
     for (const dflow::Tensor& tensor : inputs[0].GetTensorList()) {
-      for (int64_t index = 0; index < tensor.GetElementCnt(); ++index) sum += tensor.GetData<int64_t>()[index];
+      for (int64_t index = 0; index < tensor.GetElementCnt(); ++index)
+        sum += tensor.GetData<int64_t>()[index];
     }
     return Send(context, sum);
   }

@@ -253,9 +253,11 @@ typedef struct dflow_api {
   // Sets every field, and the user data and attributes.
   void (*copy_meta)(dflow_msg* msg, const dflow_msg* source);
 
-  // For the built-in windows. The last request stands, and a negative time withdraws it.
+  // For the built-in windows. Times are monotonic nanoseconds. The last request stands, and INT64_MAX is
+  // never.
   dflow_flush (*flush_reason)(const dflow_call* call);
-  void (*request_flush)(dflow_call* call, double seconds);
+  int64_t (*call_time)(const dflow_call* call);
+  void (*request_flush)(dflow_call* call, int64_t time);
 } dflow_api;
 
 typedef struct dflow_proc {
