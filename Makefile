@@ -67,5 +67,5 @@ clean:
 	touch $@
 
 .venv/examples: .venv/installed
-	$(BIN)/pip install --quiet huggingface-hub onnxruntime tokenizers
+	$(BIN)/pip install --quiet huggingface-hub onnxruntime 'tokenizers==1.*'
 	touch $@

@@ -37,11 +37,11 @@ def fetch(name: str) -> str:
 @df.pyflow
 class Tokenize:
     def __init__(self, pad_to: int = 1) -> None:
-        from tokenizers import Tokenizer
+        from tokenizers import Padding, Tokenizer, Truncation
 
-        self.tokenizer = Tokenizer.from_file(fetch("tokenizer.json"))
-        self.tokenizer.enable_padding(pad_to_multiple_of=pad_to)
-        self.tokenizer.enable_truncation(MAX_TOKENS)
+        tokenizer = Tokenizer.from_file(fetch("tokenizer.json"))
+        tokenizer.padding, tokenizer.truncation = Padding(pad_to_multiple_of=pad_to), Truncation(MAX_TOKENS)
+        self.tokenizer = tokenizer.compile()
 
     def __call__(self, text: str) -> tuple[Ids, Ids]:
         encoding = self.tokenizer.encode(text)

@@ -1,151 +1,141 @@
 """`run.map`: a window of transactions in flight, read in order."""
 
-import collections
+import contextlib
 import contextvars
 import queue
 import threading
 import traceback
-from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 
 from dflowc._binding.native import bridge
 from dflowc._errors import DflowError
 
-Submit = Callable[[tuple[Any, ...]], bridge.Ticket]
-
 # Taking an item from one of these never waits.
 _IN_MEMORY = (list, tuple, range, np.ndarray, str, bytes, dict, set, frozenset)
 _SECONDS_BETWEEN_CHECKS = 0.05
+# The runtime's DFRT_AWAITED.
+_AWAITED = 0
 
 
-class _Refusal:
-    """Stands in for the ticket of an item that could not be submitted, so that its error keeps its place."""
+@dataclass(frozen=True)
+class Target:
+    """The run that is mapped over."""
 
-    def __init__(self, error: DflowError) -> None:
-        self._error = error
-
-    def result(self) -> Any:
-        raise self._error
-
-    def cancel(self, is_excused: bool, /) -> None:
-        pass
+    port: bridge.Port
+    check_inputs: Callable[[tuple[Any, ...], int | None], None] | None
+    # Raises once the run has stopped.
+    check_open: Callable[[], None]
+    window_size: int
 
 
-_Slot = bridge.Ticket | _Refusal
-
-
-def _read_ahead(
-    items: Iterator[Any], submit: Submit, size: int, is_crowded: Callable[[], bool]
-) -> Generator[_Slot, None, None]:
-    window: collections.deque[_Slot] = collections.deque()
-    try:
-        for values in items:
-            try:
-                window.append(submit(values))
-            except DflowError as error:
-                window.append(_Refusal(error))
-            while len(window) >= size or (window and is_crowded()):
-                yield window.popleft()
-        while window:
-            yield window.popleft()
-    finally:
-        while window:
-            window.pop().cancel(True)
+class _IterableFailed(Exception):
+    """Carries the iterable's own exception, which is no item's failure even if it is a DflowError."""
 
 
 class _Feeder:
-    """Reads an iterable that may block, on a thread of its own, so that finished results need not wait for it."""
+    """As bridge.Window, for an iterable that may block: it is read on a thread, so that no finished result waits for it."""
 
-    def __init__(
-        self, items: Iterator[Any], submit: Submit, size: int, is_crowded: Callable[[], bool]
-    ) -> None:
-        self._slots: queue.SimpleQueue[_Slot | BaseException | None] = queue.SimpleQueue()
+    def __init__(self, target: Target, items: Iterator[Any]) -> None:
+        self._target = target
+        self._slots: queue.SimpleQueue[bridge.Ticket | Exception | None] = queue.SimpleQueue()
         self._room: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._size = size
-        self._is_crowded = is_crowded
         self._is_wanted = True
         run = contextvars.copy_context().run
-        threading.Thread(target=run, args=(self._feed, items, submit), name="dflowc-map", daemon=True).start()
+        threading.Thread(target=run, args=(self._feed, items), name="dflowc-map", daemon=True).start()
 
-    def _feed(self, items: Iterator[Any], submit: Submit) -> None:
+    def _submit(self, values: tuple[Any, ...]) -> bridge.Ticket | Exception:
         try:
-            in_flight = 0
+            if self._target.check_inputs:
+                self._target.check_inputs(values, None)
+            return self._target.port.submit(values, None, None, _AWAITED, 0)
+        except DflowError as error:
+            return error
+
+    def _feed(self, items: Iterator[Any]) -> None:
+        size, is_crowded = self._target.window_size, self._target.port.is_crowded
+        in_flight = 0
+        try:
             for values in items:
-                if not self._is_wanted:
-                    break
-                try:
-                    self._slots.put(submit(values))
-                except DflowError as error:
-                    self._slots.put(_Refusal(error))
-                in_flight += 1
-                while self._is_wanted and (in_flight >= self._size or (in_flight and self._is_crowded())):
+                if self._is_wanted:
+                    self._slots.put(self._submit(values))
+                    in_flight += 1
+                while self._is_wanted and (in_flight >= size or (in_flight and is_crowded())):
                     self._room.get()
                     in_flight -= 1
                 if not self._is_wanted:
                     break
             self._slots.put(None)
         except BaseException as error:
-            self._slots.put(error)
+            self._slots.put(_IterableFailed(error))
         if not self._is_wanted:
             self._cancel_slots()
 
     def _cancel_slots(self) -> None:
-        try:
+        with contextlib.suppress(queue.Empty):
             while True:
                 if isinstance(slot := self._slots.get_nowait(), bridge.Ticket):
                     slot.cancel(True)
-        except queue.Empty:
-            pass
 
-    def slots(self, check_open: Callable[[], None]) -> Generator[_Slot, None, None]:
-        try:
-            while True:
-                try:
-                    slot = self._slots.get(timeout=_SECONDS_BETWEEN_CHECKS)
-                except queue.Empty:
-                    check_open()
-                    continue
-                if slot is None:
-                    return
-                if isinstance(slot, BaseException):
-                    raise slot
-                yield slot
-                self._room.put(None)
-        finally:
-            self._is_wanted = False
+    def _next_slot(self) -> bridge.Ticket | Exception | None:
+        while True:
+            try:
+                return self._slots.get(timeout=_SECONDS_BETWEEN_CHECKS)
+            except queue.Empty:
+                pass
+            try:
+                self._target.check_open()
+            except DflowError as error:
+                return _IterableFailed(error)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        slot = self._next_slot()
+        if not isinstance(slot, bridge.Ticket):
             self._room.put(None)
-            self._cancel_slots()
+            raise slot or StopIteration
+        try:
+            return slot.result()
+        except KeyboardInterrupt:
+            slot.cancel(True)
+            raise
+        finally:
+            self._room.put(None)
+
+    def close(self) -> None:
+        self._is_wanted = False
+        self._room.put(None)
+        self._cancel_slots()
 
 
 def map_in_order(
-    iterables: tuple[Iterable[Any], ...],
-    submit: Submit,
-    size: int,
-    is_crowded: Callable[[], bool],
-    check_open: Callable[[], None],
-    return_exceptions: bool,
+    target: Target, iterables: tuple[Iterable[Any], ...], return_exceptions: bool
 ) -> Iterator[Any]:
-    """`is_crowded` says that memory is short. `check_open` raises once the run has stopped."""
     items = zip(*iterables, strict=False)
-    if all(type(iterable) in _IN_MEMORY for iterable in iterables):
-        slots = _read_ahead(items, submit, size, is_crowded)
-    else:
-        slots = _Feeder(items, submit, size, is_crowded).slots(check_open)
-    try:
-        for slot in slots:
+    is_in_memory = all(type(iterable) in _IN_MEMORY for iterable in iterables)
+    results = (
+        bridge.Window(target.port, items, target.check_inputs, target.window_size)
+        if is_in_memory
+        else _Feeder(target, items)
+    )
+    with contextlib.closing(results):
+        while True:
             try:
-                result = slot.result()
+                # Not `yield from`, which never lets a signal or another thread in.
+                for result in results:  # noqa: UP028
+                    yield result
+                return
+            except _IterableFailed as carrier:
+                raise carrier.args[0] from carrier.args[0].__cause__
             except DflowError as error:
                 if not return_exceptions or error.code in ("runtime.closed", "runtime.node_failed"):
                     raise
                 # Many may be kept, and their frames would keep their inputs.
                 traceback.clear_frames(error.__cause__.__traceback__ if error.__cause__ else None)
-                result = error
-            except BaseException:
-                slot.cancel(True)
-                raise
-            yield result
-    finally:
-        slots.close()
+                failure = error
+            yield failure

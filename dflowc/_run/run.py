@@ -19,7 +19,7 @@ from dflowc._errors import DflowError
 from dflowc._run import meta as metadata
 from dflowc._run.context import log
 from dflowc._run.courier import Courier
-from dflowc._run.mapping import map_in_order
+from dflowc._run.mapping import Target, map_in_order
 from dflowc._run.reporter import Reporter
 from dflowc._values import Sample
 
@@ -27,7 +27,9 @@ if TYPE_CHECKING:
     from dflowc._binding._bridge import RawSample
 
 # The runtime's dfrt_delivery.
-_AWAITED, _ANNOUNCED, _STREAMED = range(3)
+_ANNOUNCED, _STREAMED = 1, 2
+# Room for the largest batch.
+_MAX_MAP_WINDOW = 2**21
 # After Ctrl-C, and at exit, nobody wants to wait long for a node that is stuck.
 _HURRIED_CLOSE_SECONDS = 1.0
 _SECONDS_BETWEEN_SIGNALS = 0.05
@@ -91,21 +93,9 @@ class Run:
         self._check_open()
         if not self._machine.run_stats().is_answering:
             raise self._reporter.error("misconfig.graph_shape", None, None)
-        submit, check_inputs = self._port.submit, self._check_inputs
-
-        def submit_item(values: tuple[Any, ...]) -> bridge.Ticket:
-            if check_inputs:
-                check_inputs(values, None)
-            return submit(values, None, None, _AWAITED, 0)
-
-        return map_in_order(
-            iterables,
-            submit_item,
-            self._machine.capacity(),
-            self._port.is_crowded,
-            self._check_open,
-            return_exceptions,
-        )
+        size = min(self._machine.capacity(), _MAX_MAP_WINDOW)
+        target = Target(self._port, self._check_inputs, self._check_open, size)
+        return map_in_order(target, iterables, return_exceptions)
 
     def push(self, *values: Any, input: str | None = None, timeout: float | None = None, **meta: Any) -> int:
         """Starts a transaction, once there is room, and returns its id. `input` names one to feed alone."""

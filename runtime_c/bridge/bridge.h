@@ -93,6 +93,9 @@ typedef struct dfpy_port {
 
 extern PyTypeObject dfpy_port_type;
 
+// `args` are a tuple of values, a timeout and the packed metadata.
+dfrt_txn* dfpy_submit(dfpy_port* port, PyObject* const* args, dfrt_request* request, int patience);
+
 typedef dflow_code (*dfpy_attempt)(void* context, double timeout);
 // Repeats the attempt without the GIL until it does not time out, or `timeout` passes, and leaves its code.
 // False if a signal handler raised, or the wait could never end.
@@ -101,6 +104,9 @@ bool dfpy_wait(dfpy_port* port, dfpy_attempt attempt, void* context, double time
 void* dfpy_port_raise(dfpy_port* port, dflow_code code, dfrt_failure* failure, const uint64_t* trans_id);
 // Takes the message: (value, output, meta tuple, sequence).
 PyObject* dfpy_sample_tuple(dflow_msg* msg);
+
+// window.c
+extern PyTypeObject dfpy_window_type;
 
 // ticket.c
 extern PyTypeObject dfpy_ticket_type;

@@ -120,8 +120,7 @@ static bool pack_inputs(dfpy_port* port, PyObject* values, dfrt_list* inputs) {
   return true;
 }
 
-// `args` are a tuple of values, a timeout and the packed metadata.
-static dfrt_txn* submit(dfpy_port* port, PyObject* const* args, dfrt_request* request, int patience) {
+dfrt_txn* dfpy_submit(dfpy_port* port, PyObject* const* args, dfrt_request* request, int patience) {
   if (!is_in_parent(port) || !parse_timeout(port, args[1], &request->timeout) ||
       !parse_meta(args[2], request)) {
     return NULL;
@@ -141,7 +140,7 @@ static dfrt_txn* submit(dfpy_port* port, PyObject* const* args, dfrt_request* re
 static bool submit_and_await(dfpy_port* port, PyObject* const* args, dfrt_request* request,
                              dfrt_answer* answer) {
   const int patience = request->delivery == DFRT_PULLED ? DFPY_BRIEF_PATIENCE_NS : DFPY_CALLER_PATIENCE_NS;
-  dfrt_txn* txn = submit(port, args, request, patience);
+  dfrt_txn* txn = dfpy_submit(port, args, request, patience);
   if (txn == NULL) return false;
   const bool is_answered = dfpy_await_answer(port, txn, answer);
   dfrt_release_ticket(txn);
@@ -194,7 +193,7 @@ static PyObject* port_submit(dfpy_port* port, PyObject* const* args, Py_ssize_t 
   // Only map() asks for a ticket that it will wait on, and it paces itself.
   request.is_patient = request.delivery == DFRT_AWAITED;
   const int patience = request.delivery == DFRT_AWAITED ? DFPY_CALLER_PATIENCE_NS : DFPY_BRIEF_PATIENCE_NS;
-  dfrt_txn* txn = submit(port, args, &request, patience);
+  dfrt_txn* txn = dfpy_submit(port, args, &request, patience);
   return txn != NULL ? dfpy_ticket_new(port, txn) : NULL;
 }
 

@@ -188,6 +188,8 @@ static bool adopt(dflow_call* call, uint32_t output, dflow_msg** msg) {
     *msg = (site->is_batched ? dfpy_batch_to_message : dfpy_to_message)(dfrt_node_pool(dfrt_call_node(call)),
                                                                         value, is_given);
     if (*msg == NULL) return fail_in_bridge(call);
+    // Not where it is sent at once, and another thread could have it before the wrapper lets go.
+    if (site->is_generator || site->input_count > 0) (*msg)->marks = DFRT_MARK_GIVEN;
   }
   if (output + 1 == site->output_count) Py_CLEAR(site->result);
   return true;

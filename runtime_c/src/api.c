@@ -86,7 +86,8 @@ static dflow_code set_output_at(dflow_call* call, uint32_t output, dflow_msg* ms
     raise_exception(call, msg->meta.ret_code, 0);
     return DFLOW_OK;
   }
-  dflow_msg* staged = dfrt_msg_clone(node->run->pool, msg);
+  dflow_msg* staged =
+      msg->marks & DFRT_MARK_GIVEN ? dfrt_msg_retain(msg) : dfrt_msg_clone(node->run->pool, msg);
   if (staged == NULL) {
     dfrt_node_fail(node, DFLOW_E_MEMORY, "there is no memory for its output", NULL);
     return DFLOW_E_MEMORY;

@@ -111,6 +111,12 @@ bool dfrt_edge_republish(dfrt_run* run, dfrt_edge* edge) {
 
 dflow_msg* dfrt_edge_pop(dfrt_run* run, dfrt_edge* edge) {
   dflow_msg* msg = dfrt_list_pop(&edge->queue);
+  const dflow_msg* next = dfrt_list_first(&edge->queue);
+  if (next != NULL) {
+    dfrt_prefetch(next->buffer, sizeof(dfrt_buffer));
+    dfrt_prefetch(next->txn, sizeof(dfrt_txn));
+    dfrt_prefetch(next->link.next, DFRT_MSG_HOT_BYTES);
+  }
   if (edge->held.count > 0) dfrt_edge_republish(run, edge);
   return msg;
 }

@@ -31,6 +31,11 @@ static inline void* dfrt_need(dfrt_run* run, void* allocated) {
 // Does what has become possible through a change elsewhere. It ends everything that takes the lock to make
 // one.
 void dfrt_advance(dfrt_run* run);
+// Whether all that it could do is to admit a transaction, when an input's queue has room again.
+static inline bool dfrt_run_is_simple(const dfrt_run* run) {
+  return run->is_answering && !run->is_input_closed && run->watched == NULL &&
+         run->graph->overflow == DFRT_BLOCK;
+}
 
 // failure.c; no lock. Takes the cause. NULL if there is no memory, and whoever takes a failure then fails the
 // run.

@@ -13,6 +13,7 @@ enum {
   DFRT_MARK_FAILED = 4,   // with the end: a node above failed this transaction
   DFRT_MARK_ITEM = 8,     // one of several, told apart by data_label; with EMPTY, a gap among them
   DFRT_MARK_PLACED = 16,  // not yet on an edge: its sender chose its labels
+  DFRT_MARK_GIVEN = 64,   // not on an edge: made only to be sent, so its header need not be copied
   DFRT_MARK_SKIP = 32,    // not on an edge: it stands for df.SKIP
 };
 
@@ -89,6 +90,9 @@ void* dfrt_msg_mutable_data(dflow_msg* msg);
 void dfrt_meta_assign(dflow_meta* target, uint32_t fields, const dflow_meta* source);
 // Takes the extras, and every field of the metadata that it has not set itself.
 void dfrt_msg_inherit(dflow_msg* msg, const dflow_meta* meta, dfrt_buffer* extras);
+
+// What is read of a header of low rank.
+#define DFRT_MSG_HOT_BYTES (offsetof(dflow_msg, shape) + 16)
 
 static inline const dfrt_extras* dfrt_msg_extras(const dflow_msg* msg) {
   return msg->extras != NULL ? dfrt_buffer_bytes(msg->extras) : NULL;

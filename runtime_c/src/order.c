@@ -88,6 +88,15 @@ static void admit(dfrt_txn* txn) {
   if (!run->is_stopping) dfrt_order_seal(order);
 }
 
+// A caller on another core has written them, and each line of theirs would stall us for as long as a quick
+// call takes.
+static void prefetch_followers(const dfrt_txn* txn) {
+  const dfrt_txn* next = (const dfrt_txn*)txn->link.next;
+  if (next == NULL) return;
+  dfrt_prefetch(next->messages.head, DFRT_MSG_HOT_BYTES);
+  dfrt_prefetch(next->link.next, sizeof *next);
+}
+
 static bool admit_waiting(dfrt_order* order) {
   bool has_admitted = false;
   while (order->waiting.count > 0 && order->entering == NULL && dfrt_order_has_room(order)) {
@@ -97,6 +106,7 @@ static bool admit_waiting(dfrt_order* order) {
       while (txn != NULL && txn->delivery == DFRT_PULLED) txn = (dfrt_txn*)txn->link.next;
     }
     if (txn == NULL) break;
+    prefetch_followers(txn);
     admit(txn);
     has_admitted = true;
   }

@@ -136,6 +136,7 @@ struct dfrt_stage {
   dfrt_junction* junction;
   dfrt_order own_order;  // of a source, a queue proc or a junction
   uint32_t window_level;
+  bool reads_entry;  // of its order
 
   // The transaction that it is reading.
   dfrt_txn* txn;
@@ -270,6 +271,15 @@ struct dfrt_txn {
   dfrt_event event;
 };
 
+// Where a finished transaction and its first result were. Only ever prefetched, so they may dangle.
+typedef struct dfrt_hint {
+  const void* txn;
+  const void* result;
+  const void* buffer;
+} dfrt_hint;
+
+enum { DFRT_HINT_COUNT = 128 };
+
 typedef enum dfrt_feeding { DFRT_NOT_FED, DFRT_FED_WHOLE, DFRT_FED_ALONE } dfrt_feeding;
 
 struct dfrt_run {
@@ -338,6 +348,7 @@ struct dfrt_run {
   uint64_t suppressed_logs;
 
   dfrt_run_stats stats;
+  dfrt_hint hints[DFRT_HINT_COUNT];  // by sequence
 };
 
 #endif  // DFRT_PARTS_H_

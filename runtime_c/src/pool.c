@@ -16,7 +16,7 @@ typedef struct free_header {
 } free_header;
 
 struct dfrt_pool {
-  dfrt_lock lock;
+  dfrt_spin_lock lock;
   unsigned fork_count;
   bool has_creator;
   bool caches;
@@ -52,7 +52,7 @@ dfrt_pool* dfrt_pool_create(uint64_t limit) {
 
 static void unlock_or_free(dfrt_pool* pool) {
   const bool is_unused = !pool->has_creator && pool->stats.live_buffers + pool->stats.live_messages == 0;
-  dfrt_unlock(&pool->lock);
+  dfrt_spin_unlock(&pool->lock);
   if (is_unused) free(pool);
 }
 
@@ -82,14 +82,14 @@ static void free_chain(dfrt_buffer* buffer) {
 }
 
 void dfrt_pool_trim(dfrt_pool* pool, bool final) {
-  dfrt_acquire(&pool->lock);
+  dfrt_spin_acquire(&pool->lock);
   if (final) pool->caches = false;
   dfrt_buffer* evicted = evict(pool, 0);
   pool->peak_bytes = pool->stats.used_bytes;
   free_header* header = pool->free_headers;
   pool->free_headers = NULL;
   pool->free_header_count = 0;
-  dfrt_unlock(&pool->lock);
+  dfrt_spin_unlock(&pool->lock);
 
   free_chain(evicted);
   while (header != NULL) {
@@ -101,15 +101,15 @@ void dfrt_pool_trim(dfrt_pool* pool, bool final) {
 
 void dfrt_pool_release(dfrt_pool* pool) {
   dfrt_pool_trim(pool, true);
-  dfrt_acquire(&pool->lock);
+  dfrt_spin_acquire(&pool->lock);
   pool->has_creator = false;
   unlock_or_free(pool);
 }
 
 dfrt_pool_stats dfrt_pool_read_stats(dfrt_pool* pool) {
-  dfrt_acquire(&pool->lock);
+  dfrt_spin_acquire(&pool->lock);
   const dfrt_pool_stats stats = pool->stats;
-  dfrt_unlock(&pool->lock);
+  dfrt_spin_unlock(&pool->lock);
   return stats;
 }
 
@@ -120,9 +120,9 @@ static uint64_t cache_budget(const dfrt_pool* pool) {
 }
 
 dfrt_buffer* dfrt_buffer_alloc(dfrt_pool* pool, uint64_t size) {
-  dfrt_acquire(&pool->lock);
+  dfrt_spin_acquire(&pool->lock);
   if (size > pool->stats.limit - pool->stats.used_bytes) {
-    dfrt_unlock(&pool->lock);
+    dfrt_spin_unlock(&pool->lock);
     return NULL;
   }
   pool->stats.live_buffers++;
@@ -134,20 +134,20 @@ dfrt_buffer* dfrt_buffer_alloc(dfrt_pool* pool, uint64_t size) {
   if (buffer != NULL) {
     pool->free_buffers[size_class] = buffer->next;
     pool->stats.cached_bytes -= bytes_of(size_class);
-    dfrt_unlock(&pool->lock);
+    dfrt_spin_unlock(&pool->lock);
   } else {
     // Only a miss makes the pool grow, so this is where it is bounded.
     dfrt_buffer* evicted = evict(pool, cache_budget(pool));
     pool->stats.allocations++;
-    dfrt_unlock(&pool->lock);
+    dfrt_spin_unlock(&pool->lock);
     free_chain(evicted);
     buffer = aligned_alloc(LINE, bytes_of(size_class));
   }
   if (buffer == NULL) {
-    dfrt_acquire(&pool->lock);
+    dfrt_spin_acquire(&pool->lock);
     pool->stats.live_buffers--;
     pool->stats.used_bytes -= size;
-    dfrt_unlock(&pool->lock);
+    dfrt_spin_unlock(&pool->lock);
     return NULL;
   }
   *buffer = (dfrt_buffer){
@@ -167,7 +167,7 @@ dfrt_buffer* dfrt_buffer_foreign(dfrt_pool* pool, void* owner, void (*drop)(dfrt
 void dfrt_buffer_recycle(dfrt_buffer* buffer) {
   dfrt_pool* pool = buffer->pool;
   if (pool->fork_count != dfrt_fork_count) return;
-  dfrt_acquire(&pool->lock);
+  dfrt_spin_acquire(&pool->lock);
   pool->stats.live_buffers--;
   pool->stats.used_bytes -= buffer->size;
   const bool is_kept = pool->caches;
@@ -181,7 +181,7 @@ void dfrt_buffer_recycle(dfrt_buffer* buffer) {
 }
 
 void* dfrt_header_alloc(dfrt_pool* pool) {
-  dfrt_acquire(&pool->lock);
+  dfrt_spin_acquire(&pool->lock);
   free_header* header = pool->free_headers;
   if (header != NULL) {
     pool->free_headers = header->next;
@@ -191,14 +191,14 @@ void* dfrt_header_alloc(dfrt_pool* pool) {
     pool->stats.allocations++;
   }
   if (header != NULL) pool->stats.live_messages++;
-  dfrt_unlock(&pool->lock);
+  dfrt_spin_unlock(&pool->lock);
   return header;
 }
 
 void dfrt_header_recycle(dfrt_pool* pool, void* memory) {
   if (pool->fork_count != dfrt_fork_count) return;
   free_header* header = memory;
-  dfrt_acquire(&pool->lock);
+  dfrt_spin_acquire(&pool->lock);
   pool->stats.live_messages--;
   const bool is_kept = pool->caches && pool->free_header_count < DFRT_POOL_CACHE_HEADERS;
   if (is_kept) {

@@ -238,7 +238,7 @@ static void step_in_order(dfrt_processor* processor, dfrt_worker* worker) {
   if (processor->task == NULL) {
     processor->state = DFRT_PREPARE_INPUT_DATA;
     processor->task = claim(processor);
-    if (processor->task != NULL) dfrt_advance(run);
+    if (stage->reads_entry || !dfrt_run_is_simple(run)) dfrt_advance(run);
   }
   if (processor->task != NULL && !run->is_stopping) {
     processor->state = DFRT_CALL_FLOW_FUNC;
@@ -265,5 +265,5 @@ void dfrt_processor_step(dfrt_processor* processor, dfrt_worker* worker) {
     step_in_order(processor, worker);
   }
   dfrt_processor_rest(processor);
-  dfrt_advance(processor->node->run);
+  if (!dfrt_run_is_simple(processor->node->run)) dfrt_advance(processor->node->run);
 }

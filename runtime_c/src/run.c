@@ -97,9 +97,7 @@ static void check_end(dfrt_run* run) {
 
 void dfrt_advance(dfrt_run* run) {
   if (!run->has_started || run->is_stopping) return;
-  // The common case, twice for every call.
-  if (run->is_answering && !run->is_input_closed && run->watched == NULL && run->orders->waiting.count == 0)
-    return;
+  if (dfrt_run_is_simple(run) && run->orders->waiting.count == 0) return;
   for (bool has_moved = true; has_moved;) {
     has_moved = false;
     for (dfrt_order* order = run->orders; order != NULL; order = order->next_of_run) {

@@ -4,6 +4,7 @@
 
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 #define DFRT_NEVER INT64_MAX
@@ -50,6 +51,27 @@ static inline void dfrt_unlock(dfrt_lock* lock) {
   if (atomic_exchange_explicit(&lock->state, DFRT_UNLOCKED, memory_order_release) == DFRT_CONTENDED) {
     dfrt_wake(&lock->state, 1);
   }
+}
+
+// For a few instructions at a time. Letting go is a plain store, where a dfrt_lock needs a locked one.
+typedef struct dfrt_spin_lock {
+  atomic_bool is_held;
+} dfrt_spin_lock;
+
+static inline void dfrt_spin_acquire(dfrt_spin_lock* lock) {
+  for (dfrt_spinner spinner = {0}; atomic_exchange_explicit(&lock->is_held, true, memory_order_acquire);) {
+    while (atomic_load_explicit(&lock->is_held, memory_order_relaxed)) dfrt_spin(&spinner, DFRT_NEVER);
+  }
+}
+
+static inline void dfrt_spin_unlock(dfrt_spin_lock* lock) {
+  atomic_store_explicit(&lock->is_held, false, memory_order_release);
+}
+
+// Asks for memory that another core has written, ahead of its use. The address need not be valid.
+static inline void dfrt_prefetch(const void* address, size_t size) {
+  for (size_t offset = 0; offset < size + 48; offset += 64)
+    __builtin_prefetch((const void*)((uintptr_t)address + offset), 1);
 }
 
 // A condition variable for a dfrt_lock. Waiters look at their condition again after every return.

@@ -118,6 +118,13 @@ static void take_answer(dfrt_txn* txn, dfrt_answer* taken) {
     return;
   }
   taken->code = txn->code;
+  if (txn->is_patient) {
+    // map() will come for those behind it next.
+    const dfrt_hint* hint = &txn->run->hints[(txn->sequence + 2) % DFRT_HINT_COUNT];
+    dfrt_prefetch(hint->txn, sizeof *txn);
+    dfrt_prefetch(hint->result, DFRT_MSG_HOT_BYTES);
+    dfrt_prefetch(hint->buffer, sizeof(dfrt_buffer));
+  }
   // A push is answered while it is still in the run, and what it holds then is no part of the answer.
   if (txn->list == NULL) {
     taken->results = txn->messages;

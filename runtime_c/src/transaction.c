@@ -122,6 +122,8 @@ void dfrt_txn_end_once(dfrt_txn* txn) {
   }
   dfrt_txn_answer(txn, txn->failure != NULL ? txn->failure->code : DFLOW_OK);
   dfrt_notify(&run->pull_signal);
+  const dflow_msg* result = dfrt_list_first(&txn->messages);
+  if (result != NULL) run->hints[txn->sequence % DFRT_HINT_COUNT] = (dfrt_hint){txn, result, result->buffer};
   if (txn->holds > 0) {
     dfrt_txn_move(txn, &run->held_txns);
   } else {

@@ -84,6 +84,7 @@ static void wire_in_order(wiring* state, dfrt_stage* stage) {
   for (uint32_t port = 0; port < stage->input_count; port++) {
     const dfrt_stream* stream = crossed != NULL ? &crossed[port] : stream_of(stage, port);
     output.order = stream->order;
+    stage->reads_entry |= stream->sender == NULL;
     output.depth = larger(output.depth, stream->depth);
     output.slack = larger(output.slack, stream->slack);
     stage->window_level = (uint32_t)larger(stage->window_level, windows_above(stream));
