@@ -4,7 +4,7 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 RUNTIME := $(shell find runtime_c -type f -not -path 'runtime_c/tests/*')
-C_FILES := $(shell find runtime_c examples benchmarks tests -name '*.[ch]' -o -name '*.cpp' | grep -v /fixtures/)
+C_FILES := $(shell find runtime_c examples benchmarks tests -name '*.[ch]' -o -name '*.cpp')
 # Public-domain and CC0 photographs that come with scikit-image.
 PHOTOS := astronaut.png coffee.png chelsea.png rocket.jpg hubble_deep_field.jpg
 

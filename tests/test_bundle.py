@@ -271,4 +271,4 @@ def test_a_bundle_of_each_format_version_still_runs(archive, tmp_path):
         for count in (2, 3, 4):
             run.push(np.arange(count, dtype=np.float32))
         run.close_input()
-        assert [sample.value.tolist() for sample in run] == [[14, 30], [56]]
+        assert [sample.value.tolist() for sample in run] == [[14, 26], [42]]

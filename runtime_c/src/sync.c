@@ -55,11 +55,14 @@ bool dfrt_spin(dfrt_spinner* spinner, int64_t limit) {
   const int64_t now = dfrt_now();
   if (spinner->start == 0) spinner->start = spinner->last_yield = now;
   if (now - spinner->start >= limit) return false;
-  if (now - spinner->last_yield >= DFRT_PAUSE_NS) {
+  // Each yield that came straight back makes it likelier that nobody wants this core.
+  const int64_t waited = spinner->last_yield - spinner->start;
+  if (now - spinner->last_yield >= DFRT_PAUSE_NS + waited / 2) {
     sched_yield();
     spinner->last_yield = dfrt_now();
   }
-  for (int pause = 0; pause < DFRT_PAUSES_PER_LOOK; pause++) pause_core();
+  const int pauses = waited > 0 ? 4 * DFRT_PAUSES_PER_LOOK : DFRT_PAUSES_PER_LOOK;
+  for (int pause = 0; pause < pauses; pause++) pause_core();
   return true;
 }
 

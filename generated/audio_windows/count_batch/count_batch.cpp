@@ -1,8 +1,8 @@
-// The windows behind df.count_batch and df.time_batch. They are ordinary UDFs, which the runtime also calls to flush.
+// The windows behind df.count_batch and df.time_batch. They are ordinary UDFs, which the runtime also calls
+// to flush.
 #include <flow_func/meta_flow_func.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cstring>
 #include <deque>
 #include <map>
@@ -12,13 +12,12 @@ namespace {
 using dflow::FlowMsg;
 using dflow::detail::api;
 using dflow::detail::Error;
-using Clock = std::chrono::steady_clock;
 using Shape = std::vector<int64_t>;
 
 struct Window {
   std::deque<FlowMsg> members;
-  size_t fresh = 0;  // members that have not gone out yet
-  Clock::time_point opened;  // when the first of those came
+  size_t fresh = 0;    // members that have not gone out yet
+  int64_t opened = 0;  // when the first of those came
 };
 
 // One window for each stream_id.
@@ -32,7 +31,7 @@ class Windows : public dflow::MetaFlowFunc {
         Flush(windows_.find(api->call_meta(call)->stream_id));
         break;
       case DFLOW_FLUSH_DUE:
-        if (SecondsLeft() == 0) Flush(Oldest());
+        if (Deadline() <= api->call_time(call)) Flush(Oldest());
         break;
       case DFLOW_FLUSH_ANY:
         while (!windows_.empty() && !Flush(Oldest())) continue;
@@ -40,7 +39,7 @@ class Windows : public dflow::MetaFlowFunc {
       case DFLOW_FLUSH_NONE:
         break;
     }
-    if (timeout_ >= 0) api->request_flush(call, SecondsLeft());
+    if (timeout_ >= 0) api->request_flush(call, Deadline());
     return FLOW_FUNC_SUCCESS;
   }
 
@@ -65,15 +64,19 @@ class Windows : public dflow::MetaFlowFunc {
       shape[axis] = 0;
       for (const FlowMsg& member : members) shape[axis] += member.GetTensor().GetShape()[axis];
     }
-    const auto larger = [](const FlowMsg& a, const FlowMsg& b) { return a.GetTensor().GetDataSize() < b.GetTensor().GetDataSize(); };
-    const FlowMsg joined = context_->AllocLike(*std::max_element(members.begin(), members.end(), larger), shape);
+    const auto larger = [](const FlowMsg& a, const FlowMsg& b) {
+      return a.GetTensor().GetDataSize() < b.GetTensor().GetDataSize();
+    };
+    const FlowMsg joined =
+        context_->AllocLike(*std::max_element(members.begin(), members.end(), larger), shape);
     char* target = static_cast<char*>(joined.GetTensor().GetMutableData());
     char* const end = target + joined.GetTensor().GetDataSize();
     for (int64_t run = 0; run < runs; ++run) {
       for (const FlowMsg& member : members) {
         const dflow_payload& payload = *api->payload(member.Handle());
         const size_t size = payload.size / static_cast<size_t>(runs);
-        target = std::copy_n(static_cast<const char*>(payload.data) + static_cast<size_t>(run) * size, size, target);
+        target = std::copy_n(static_cast<const char*>(payload.data) + static_cast<size_t>(run) * size, size,
+                             target);
       }
     }
     std::fill(target, end, 0);
@@ -96,7 +99,8 @@ class Windows : public dflow::MetaFlowFunc {
   void Check(const FlowMsg& member, const FlowMsg* earlier) const {
     Shape shape = member.GetTensor().GetShape();
     if (axis_ < 0 ? shape.size() == DFLOW_MAX_RANK : static_cast<size_t>(axis_) >= shape.size()) {
-      throw Error(DFLOW_E_TYPE, Describe(member) + (axis_ < 0 ? " has no room for another axis" : " has no axis " + std::to_string(axis_)));
+      throw Error(DFLOW_E_TYPE, Describe(member) + (axis_ < 0 ? " has no room for another axis"
+                                                              : " has no axis " + std::to_string(axis_)));
     }
     if (earlier == nullptr) return;
     const Shape wanted = earlier->GetTensor().GetShape();
@@ -108,9 +112,10 @@ class Windows : public dflow::MetaFlowFunc {
 
   void Add(const FlowMsg& member) {
     const Entry found = windows_.find(member.GetStreamId());
-    Check(member, found != windows_.end() && !found->second.members.empty() ? &found->second.members.front() : nullptr);
+    Check(member, found != windows_.end() && !found->second.members.empty() ? &found->second.members.front()
+                                                                            : nullptr);
     Window& window = windows_[member.GetStreamId()];
-    if (window.fresh++ == 0) window.opened = Clock::now();
+    if (window.fresh++ == 0) window.opened = api->call_time(context_->Handle());
     window.members.push_back(member);
     Grown(window);
     if (window.members.empty()) windows_.erase(member.GetStreamId());
@@ -126,15 +131,15 @@ class Windows : public dflow::MetaFlowFunc {
 
   Entry Oldest() {
     return std::min_element(windows_.begin(), windows_.end(), [](const auto& a, const auto& b) {
-      return std::pair(a.second.fresh == 0, a.second.opened) < std::pair(b.second.fresh == 0, b.second.opened);
+      return std::pair(a.second.fresh == 0, a.second.opened) <
+             std::pair(b.second.fresh == 0, b.second.opened);
     });
   }
 
-  // -1 if no window is waiting.
-  double SecondsLeft() {
+  int64_t Deadline() {
     const Entry oldest = Oldest();
-    if (oldest == windows_.end() || oldest->second.fresh == 0) return -1;
-    return std::max(0.0, timeout_ - std::chrono::duration<double>(Clock::now() - oldest->second.opened).count());
+    const bool is_waiting = oldest != windows_.end() && oldest->second.fresh > 0 && timeout_ < 1e9;
+    return is_waiting ? oldest->second.opened + static_cast<int64_t>(timeout_ * 1e9) : INT64_MAX;
   }
 
   std::map<int64_t, Window> windows_;
@@ -147,13 +152,15 @@ class CountBatch final : public Windows {
     context_->GetAttr("padding", pads_);
     context_->GetAttr("slide_stride", stride_);
     const int32_t status = context_->GetAttr("batch_size", size_);
-    return status == FLOW_FUNC_SUCCESS && (size_ == 0 || stride_ > size_) ? FLOW_FUNC_ERR_PARAM_INVALID : status;
+    return status == FLOW_FUNC_SUCCESS && (size_ == 0 || stride_ > size_) ? FLOW_FUNC_ERR_PARAM_INVALID
+                                                                          : status;
   }
 
  private:
   void Grown(Window& window) override {
     if (window.members.size() < size_) return;
-    std::deque<FlowMsg> staying(window.members.begin() + (stride_ > 0 ? stride_ : size_), window.members.end());
+    std::deque<FlowMsg> staying(window.members.begin() + (stride_ > 0 ? stride_ : size_),
+                                window.members.end());
     Emit(window, size_);
     window.members = std::move(staying);
   }
@@ -181,7 +188,8 @@ class TimeBatch final : public Windows {
     // Ten frames of 0.1 s make a second, though their sums are a rounding short of it.
     const double start = window.members.front().GetStartTime(), end = window.members.back().GetEndTime();
     const double rounding = 1e-9 + 4 * std::numeric_limits<double>::epsilon() * std::max(end, -start);
-    if (span_ >= 0 && end - start + rounding >= span_) Emit(window, static_cast<int64_t>(window.members.size()));
+    if (span_ >= 0 && end - start + rounding >= span_)
+      Emit(window, static_cast<int64_t>(window.members.size()));
   }
 
   bool EmitShort(Window& window) override {

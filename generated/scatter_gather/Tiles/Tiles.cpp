@@ -17,7 +17,8 @@ class Tiles : public dflow::MetaMultiFunc {
   // What is left over at the right and the bottom is left out.
   int32_t Split(dflow::MetaRunContext& context, const Inputs& inputs) {
     const dflow::Tensor image = inputs[0].GetTensor();
-    const int64_t stride = image.GetShape().at(1), height = image.GetShape()[0] / grid_, width = stride / grid_;
+    const int64_t stride = image.GetShape().at(1), height = image.GetShape()[0] / grid_,
+                  width = stride / grid_;
     std::vector<FlowMsg> tiles;
     std::vector<dflow::BalanceConfig::Position> positions;
     for (int32_t cell = 0; cell < grid_ * grid_; ++cell) {
@@ -34,13 +35,15 @@ class Tiles : public dflow::MetaMultiFunc {
     const dflow::Tensor tile = inputs[0].GetTensor();
     const FlowMsg sum = context.AllocTensorMsg({}, dflow::DataType::kInt64);
     const uint8_t* pixels = tile.GetData<uint8_t>();
-    *sum.GetTensor().GetMutableData<int64_t>() = std::accumulate(pixels, pixels + tile.GetElementCnt(), int64_t{0});
+    *sum.GetTensor().GetMutableData<int64_t>() =
+        std::accumulate(pixels, pixels + tile.GetElementCnt(), int64_t{0});
     const auto cell = static_cast<int32_t>(inputs[0].GetDataLabel());
     return context.SetOutput(0, sum, Options(dflow::AffinityPolicy::kRow, {{cell / grid_, cell % grid_}}));
   }
 
  private:
-  dflow::OutOptions Options(dflow::AffinityPolicy affinity, std::vector<dflow::BalanceConfig::Position> positions) const {
+  dflow::OutOptions Options(dflow::AffinityPolicy affinity,
+                            std::vector<dflow::BalanceConfig::Position> positions) const {
     dflow::BalanceConfig config;
     config.SetAffinityPolicy(affinity);
     config.SetBalanceWeight({grid_, grid_});
