@@ -116,7 +116,7 @@ void dfrt_graph_free(dfrt_run* run) {
   for (uint32_t index = 0; run->stages != NULL && index < run->graph->call_count; index++) {
     dfrt_stage* stage = &run->stages[index];
     while (stage->free_tasks.count > 0) free(dfrt_list_pop(&stage->free_tasks));
-    free(stage->junction);
+    dfrt_junction_free(stage->junction);
     free(stage->inputs);
     free(stage->processors);
   }

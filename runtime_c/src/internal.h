@@ -235,6 +235,8 @@ bool dfrt_junction_advance(dfrt_junction* junction);
 // An input that its oldest set lacks, or UINT32_MAX.
 uint32_t dfrt_junction_missing(const dfrt_junction* junction);
 void dfrt_junction_clear(dfrt_junction* junction);
+// Accepts NULL.
+void dfrt_junction_free(dfrt_junction* junction);
 
 // output.c
 // `msg` is NULL to ask about the next sample.

@@ -7,7 +7,7 @@
 
 #include "internal.h"
 
-#define BUCKET_COUNT 1024
+#define FIRST_BUCKET_BITS 6
 
 // The transactions of one trans_id that have come so far.
 typedef struct set {
@@ -29,7 +29,8 @@ typedef struct side {
 struct dfrt_junction {
   dfrt_stage* stage;
   dfrt_list sets;
-  set* buckets[BUCKET_COUNT];
+  set** buckets;  // by trans_id
+  unsigned bucket_bits;
   uint32_t merging;  // the input that the entering transaction comes from
   side sides[];
 };
@@ -37,7 +38,11 @@ struct dfrt_junction {
 dfrt_junction* dfrt_junction_create(dfrt_stage* stage) {
   const size_t count = stage->input_count;
   dfrt_junction* junction = calloc(1, sizeof *junction + count * (sizeof(side) + sizeof(dfrt_stream)));
-  if (junction == NULL) return NULL;
+  if (junction == NULL || (junction->buckets = calloc(1 << FIRST_BUCKET_BITS, sizeof(set*))) == NULL) {
+    free(junction);
+    return NULL;
+  }
+  junction->bucket_bits = FIRST_BUCKET_BITS;
   junction->stage = stage;
   stage->own_order.junction = junction;
   stage->own_order.streams = (dfrt_stream*)(junction->sides + count);
@@ -131,9 +136,26 @@ static uint64_t id_of(const dflow_msg* msg) {
   return msg->marks & DFRT_MARK_EMPTY ? msg->txn->meta.trans_id : msg->meta.trans_id;
 }
 
+static set** bucket_of(const dfrt_junction* junction, uint64_t trans_id) {
+  return &junction->buckets[(trans_id * 0x9E3779B97F4A7C15u) >> (64 - junction->bucket_bits)];
+}
+
+// Without the memory for it, look-ups only get slower.
+static void grow_buckets(dfrt_junction* junction) {
+  set** buckets = calloc((size_t)2 << junction->bucket_bits, sizeof *buckets);
+  if (buckets == NULL) return;
+  free(junction->buckets);
+  junction->buckets = buckets;
+  junction->bucket_bits++;
+  for (set* each = (set*)junction->sets.tail; each != NULL; each = (set*)each->link.previous) {
+    each->next_in_bucket = *bucket_of(junction, each->trans_id);
+    *bucket_of(junction, each->trans_id) = each;
+  }
+}
+
 // The link to the oldest set of that id that lacks this input, or to the end of its bucket. Ids may repeat.
 static set** find_set(dfrt_junction* junction, uint64_t trans_id, uint32_t input) {
-  set** link = &junction->buckets[(trans_id * 0x9E3779B97F4A7C15u) >> 54];
+  set** link = bucket_of(junction, trans_id);
   while (*link != NULL &&
          ((*link)->trans_id != trans_id || (input != UINT32_MAX && (*link)->parts[input] != NULL))) {
     link = &(*link)->next_in_bucket;
@@ -238,6 +260,7 @@ static void read_side(dfrt_junction* junction, uint32_t input) {
   if (!(msg->marks & DFRT_MARK_END)) return;
 
   const uint64_t trans_id = id_of(dfrt_list_first(&from->arriving));
+  if (junction->sets.count >> junction->bucket_bits != 0) grow_buckets(junction);
   set** link = find_set(junction, trans_id, input);
   set* target = *link != NULL ? *link : add_set(junction, link, trans_id);
   if (target == NULL) return;
@@ -349,4 +372,9 @@ void dfrt_junction_clear(dfrt_junction* junction) {
     free(each->parts);
     free(each);
   }
+}
+
+void dfrt_junction_free(dfrt_junction* junction) {
+  if (junction != NULL) free(junction->buckets);
+  free(junction);
 }
