@@ -51,7 +51,7 @@ def test_ten_items_make_batches_of_4_4_2_whatever_the_queue_depth():
 
 
 def test_a_batch_waits_no_longer_than_its_timeout_and_scalars_come_back_as_scalars():
-    result = through(same, batch=df.Batch(100, 0.01)).run(np.float32(2))
+    result = through(same, batch=df.Batch(np.int64(100), 0.01)).run(np.float32(2))
     assert type(result) is np.float32 and result == 2
 
 

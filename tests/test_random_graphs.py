@@ -6,6 +6,7 @@ to values: WHOLE is the label of a message that is no item, and GAP the value of
 
 import contextlib
 import gc
+import math
 import os
 import random
 import threading
@@ -253,15 +254,20 @@ def interpret_queue(transactions):
 def test_a_graph_of_sources_windows_and_queues(seed):
     rng = random.Random(seed)
     count, rule = rng.randint(0, 50), Rule(rng.getrandbits(30))
-    origin = rng.choice(["push", "source", "two sources", "two inputs"])
-    parts = [Part(rng, fails=0, has_ids_in_order=index == 0) for index in range(rng.randint(1, 4))]
-    # The size of a window, or 0 for a Queue function.
-    links = [rng.randint(0, 4) for _ in parts[1:]]
+    origin = rng.choice(["push", "source", "two sources", "two inputs", "merged sources"])
+    # A merge of orders interleaves them as they come, so nothing that depends on the order may follow it.
+    is_ordered = origin != "merged sources"
+    part_count = rng.randint(1, 4) if is_ordered else 1
+    parts = [Part(rng, fails=0, has_ids_in_order=is_ordered and index == 0) for index in range(part_count)]
+    # The size of a window, which may be to the end of the stream; or 0 for a Queue function.
+    links = [rng.choice([0, 1, 2, 3, 4, math.inf]) for _ in parts[1:]]
 
     def wire(x):
         x = parts[0].wire(x)
         for link, part in zip(links, parts[1:], strict=True):
-            x = part.wire(fold(df.count_batch(x, link), rule) if link else running_total(x))
+            if link:
+                x = fold(df.time_batch(x, -1) if link == math.inf else df.count_batch(x, link), rule)
+            x = part.wire(x if link else running_total(x))
         return x
 
     graph = df.graph(
@@ -269,6 +275,9 @@ def test_a_graph_of_sources_windows_and_queues(seed):
             "push": wire,
             "source": lambda: wire(count_from(0, count)),
             "two sources": lambda: wire(both(count_from(0, count), count_from(100, count + 3), rule)),
+            "merged sources": lambda: wire(
+                df.merge(count_from(0, count // 3), count_from(count // 3, count - count // 3))
+            ),
             "two inputs": lambda a, b: wire(both(a, b, rule)),
         }[origin]
     )
@@ -292,5 +301,6 @@ def test_a_graph_of_sources_windows_and_queues(seed):
         if origin in ("push", "two inputs"):
             threading.Thread(target=feed).start()
         pulled = [sample.value for sample in iter(lambda: run.pull(timeout=PATIENCE), None)]
-    assert pulled == [value for value, _ in transactions if value is not df.SKIP]
+    expected = [value for value, _ in transactions if value is not df.SKIP]
+    assert pulled == expected if is_ordered else sorted(pulled) == sorted(expected)
     check_empty(run)

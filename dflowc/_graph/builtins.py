@@ -8,7 +8,7 @@ from typing import Any
 from dflowc._errors import DflowError
 from dflowc._graph import recorder as recording
 from dflowc._graph.code import Code
-from dflowc._graph.options import MAX_BATCH_SIZE, Options, is_count, is_seconds
+from dflowc._graph.options import MAX_BATCH_SIZE, Options, is_count, is_seconds, without_numpy
 from dflowc._graph.recorder import LiveArgument, Stream, wiring_error
 from dflowc._spec import MAX_RANK
 from dflowc.compiler import ir
@@ -75,6 +75,7 @@ def count_batch(
     `batch_size - slide_stride` members stay for the next.
     """
     node = "count_batch"
+    batch_size, timeout, slide_stride = map(without_numpy, (batch_size, timeout, slide_stride))
     _require(
         is_count(batch_size, 1, MAX_BATCH_SIZE),
         node,

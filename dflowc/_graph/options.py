@@ -1,9 +1,12 @@
 """A UDF's options, and what each may be."""
 
+import dataclasses
 import difflib
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
+
+import numpy as np
 
 from dflowc._errors import DflowError
 from dflowc._run.limits import MAX_QUEUE_DEPTH
@@ -15,6 +18,13 @@ MAX_REPLICAS = 1024
 MAX_BATCH_SIZE = 2**20
 
 Options = Mapping[str, Any]
+
+
+def without_numpy(value: Any) -> Any:
+    """A size that was computed with NumPy is as good as one that was typed."""
+    if isinstance(value, Batch | Align):
+        return type(value)(*map(without_numpy, dataclasses.astuple(value)))
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def is_count(value: Any, low: int, high: int) -> bool:
@@ -82,6 +92,7 @@ def check_options(given: Options, udf: str) -> dict[str, Any]:
     def refuse(problem: str, hint: str | None = None) -> DflowError:
         return DflowError("misconfig.option", f"{udf}: {problem}", node=udf, hint=hint)
 
+    given = {name: without_numpy(value) for name, value in given.items()}
     for name, value in given.items():
         if name in _FIXED:
             if value is not None and (type(value) is not type(_FIXED[name]) or value != _FIXED[name]):

@@ -147,14 +147,8 @@ class Tensor:
 
     def get_mutable_data(self) -> np.ndarray:
         """First copies a buffer that has another reader. It is read-only once the message is sent."""
-        return (
-            mutable_data(self._msg).reshape(self.get_shape())
-            if self._is_reshaped()
-            else mutable_data(self._msg)
-        )
-
-    def _is_reshaped(self) -> bool:
-        return mutable_data(self._msg).shape != self.get_shape()
+        array, shape = mutable_data(self._msg), self.get_shape()
+        return array if array.shape == shape else array.reshape(shape)
 
     def get_shape(self) -> tuple[int, ...]:
         payload = api.payload(handle_of(self._msg))

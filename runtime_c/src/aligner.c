@@ -35,7 +35,7 @@ int64_t dfrt_aligner_deadline(const dfrt_stage* stage) {
   for (const dfrt_input* input = stage->inputs; input < stage->inputs + stage->input_count; input++) {
     const dflow_msg* head = head_of(input);
     if (head == NULL) continue;
-    if (input->edge.queue.count > input->edge.capacity) return 0;
+    if (dfrt_edge_cached(&input->edge) > input->edge.capacity) return 0;
     if (timeout != DFRT_NEVER && head->arrived + timeout < deadline) deadline = head->arrived + timeout;
   }
   return deadline;

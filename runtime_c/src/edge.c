@@ -8,7 +8,7 @@ static bool has_room(const dfrt_run* run, const dfrt_edge* edge, const dflow_msg
   if (edge->queue.count < edge->capacity) return true;
   if (edge->leaves_order || reader->input_count == 1 || dfrt_aligner_missing(reader) == NULL) return false;
   // One more than its cache holds is what makes an aligner give up.
-  if (reader->nodes->desc->align_max_cache > 0 && edge->queue.count == edge->capacity) return true;
+  if (reader->nodes->desc->align_max_cache > 0 && dfrt_edge_cached(edge) <= edge->capacity) return true;
   // A join that waits for another input must not hold back its oldest transaction: that input may depend on
   // this very sender getting to the end of it.
   return msg != NULL && msg->txn == dfrt_aligner_oldest(reader);
@@ -41,6 +41,7 @@ static void deliver(dfrt_run* run, dfrt_edge* edge, dflow_msg* msg) {
   } else {
     const bool is_aligned = reader->nodes->desc->align_max_cache > 0;
     if (is_aligned) msg->arrived = dfrt_now();
+    edge->data_count += is_aligned && !(msg->marks & DFRT_MARK_EMPTY);
     dfrt_list_append(&edge->queue, msg);
     if (is_aligned) dfrt_stage_arm_timers(reader);
     if (edge->queue.count == 1 || is_aligned) dfrt_schedule_stage(reader);
@@ -111,6 +112,7 @@ bool dfrt_edge_republish(dfrt_run* run, dfrt_edge* edge) {
 
 dflow_msg* dfrt_edge_pop(dfrt_run* run, dfrt_edge* edge) {
   dflow_msg* msg = dfrt_list_pop(&edge->queue);
+  if (edge->data_count > 0 && !(msg->marks & DFRT_MARK_EMPTY)) edge->data_count--;
   const dflow_msg* next = dfrt_list_first(&edge->queue);
   if (next != NULL) {
     dfrt_prefetch(next->buffer, sizeof(dfrt_buffer));

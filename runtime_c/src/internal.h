@@ -70,6 +70,11 @@ bool dfrt_edge_republish(dfrt_run* run, dfrt_edge* edge);
 static inline bool dfrt_edge_has_ended(const dfrt_edge* edge) {
   return edge->queue.count == 0 && edge->stream->order->has_ended;
 }
+// How full an aligner's cache is. The mark that ends a generator's items is no set, but nor may marks pile
+// up.
+static inline size_t dfrt_edge_cached(const dfrt_edge* edge) {
+  return edge->data_count > edge->queue.count / 2 ? edge->data_count : edge->queue.count / 2;
+}
 void dfrt_edge_clear(dfrt_edge* edge);
 
 // aligner.c

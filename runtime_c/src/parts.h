@@ -25,6 +25,7 @@ typedef struct dfrt_edge {
   dfrt_list queue;
   dfrt_list held;  // found the queue full; their sender waits until they have been republished, in order
   uint64_t capacity;
+  size_t data_count;  // of the queue's messages, at a join that may give up
   struct dfrt_stream* stream;
   struct dfrt_edge* next_edge;  // of the same stream
   dfrt_stage* reader;           // NULL for an output of the graph
