@@ -28,7 +28,7 @@ endef
 test-c: .venv/installed
 	$(call c_tests,c)
 
-# Downloads a model, PyTorch and packages for fresh environments.
+# Downloads a model, PyTorch and packages for fresh environments, and needs pkg-config.
 test-heavy: .venv/examples
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pytest -m heavy

@@ -129,6 +129,7 @@ def test_a_built_library_is_loaded_anew_when_it_is_built_again(tmp_path):
             constant(tmp_path / "damaged.so").start()
 
 
+@pytest.mark.heavy
 def test_pkg_config(tmp_path, monkeypatch):
     monkeypatch.setenv("PKG_CONFIG_PATH", str(tmp_path))
     write(tmp_path / "answer-1.0.pc", "Name: a\nDescription: a\nVersion: 1\nCflags: -DANSWER=9\nLibs: -lm\n")

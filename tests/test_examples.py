@@ -88,13 +88,14 @@ def test_installed_outside_the_checkout(tmp_path, source):
     succeed(sys.executable, "-m", "venv", tmp_path / "env")
     programs = tmp_path / "env/bin"
     succeed(programs / "pip", "install", requirement)
-    for name in ("my_udf.py", "photo_stats.py", "sobel.cpp"):
+    for name in ("my_udf.py", "photo_stats.py", "sobel.cpp", "audio_windows.py"):
         shutil.copy(ROOT / "examples" / name, tmp_path)
 
     outside = {"cwd": tmp_path, "env": {"DFLOWC_CACHE_DIR": str(tmp_path / "cache")}}
     for name in ("my_udf", "photo_stats"):
         succeed(programs / "dflowc", "build", f"{name}.py", **outside)
         (tmp_path / f"{name}.py").unlink()
+    assert succeed(programs / "python", "audio_windows.py", **outside).startswith("[440")
     script = """if True:
         import dflowc as df, numpy as np
         white = np.full((4, 4, 3), 255, np.uint8)

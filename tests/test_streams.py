@@ -441,3 +441,15 @@ def test_align_gives_up_on_one_item_and_not_on_the_rest(drop):
         eventually(lambda: sum(run.stats()["nodes"]["pair"][key] for key in ("calls", "dropped")))
         gate.open()
         assert future.result() == [(0, None)] * (not drop) + [(1, 1), (2, 2)]
+
+
+@pytest.mark.parametrize("meet", [lambda x: pair(x, count_up(3)), lambda x: df.merge(x, emit([]))])
+def test_a_source_s_failure_keeps_its_place_below_a_meeting_of_orders(meet):
+    gate = Gate()
+    with df.graph(lambda: apply(meet(apply(count_up(3), lambda x: 1 // (x - 1))), gate)).start() as run:
+        eventually(lambda: run.stats()["nodes"]["apply"]["calls"] == 3)
+        gate.open()
+        assert run.pull(timeout=PATIENCE).trans_id == 1
+        with raises("runtime.udf_failed") as caught:
+            run.pull(timeout=PATIENCE)
+        assert (caught.value.trans_id, run.pull(timeout=PATIENCE).trans_id) == (2, 3)

@@ -65,6 +65,7 @@ struct dfrt_order {
   dfrt_stream* streams;  // where its transactions enter
   uint32_t stream_count;
   bool has_trigger;
+  bool has_outputs;    // of the graph
   bool is_counted;     // in the run's statistics, and subject to its overflow policy
   dfrt_stage* origin;  // NULL for the graph's inputs
   dfrt_junction* junction;
@@ -241,7 +242,7 @@ struct dfrt_txn {
   dfrt_list* list;  // that it is in; NULL once it has left the run
   dfrt_run* run;
   dfrt_order* order;
-  uint64_t sequence;  // 0 until it is admitted
+  uint64_t sequence;  // 0 until it is admitted; in the end, that of the last transaction made from it
   dfrt_delivery delivery;
   uint32_t open_count;  // participants that have yet to end it
   uint32_t holds;       // of junctions, queue procs, and transactions of other orders that were made from it

@@ -81,8 +81,21 @@ static void worsen(dfrt_txn* txn, dfrt_outcome outcome) {
   if (outcome > txn->outcome) txn->outcome = outcome;
 }
 
+static void queue_failure(dfrt_txn* txn) {
+  dfrt_failure* failure = dfrt_txn_take_failure(txn);
+  failure->sequence = txn->sequence;
+  dfrt_output_receive_failure(txn->run, failure);
+}
+
+// Then its failure's place is among the results down there. Not for an input fed alone, whose partner may
+// never be pushed.
+static bool is_pulled_further_down(const dfrt_txn* txn) {
+  return txn->holds > 0 && txn->order->origin != NULL && !txn->order->has_outputs;
+}
+
 static void finish(dfrt_txn* txn) {
   dfrt_run* run = txn->run;
+  if (txn->failure != NULL && txn->delivery == DFRT_PULLED && !run->is_stopping) queue_failure(txn);
   // A push that was never admitted did not happen. Any other request was accepted, and is accounted for.
   const bool is_withdrawn = !txn->is_accepted && txn->delivery == DFRT_PULLED && txn->has_ticket;
   if (txn->is_counted && !is_withdrawn) {
@@ -97,6 +110,7 @@ static void finish(dfrt_txn* txn) {
   dfrt_txn_move(txn, NULL);
   // A halted run finishes each by itself.
   for (uint32_t index = 0; index < txn->parent_count && !run->is_stopping; index++) {
+    if (txn->parents[index]->open_count == 0) txn->parents[index]->sequence = txn->sequence;
     dfrt_txn_release_hold(txn->parents[index], txn->outcome);
   }
   free(txn->parents);
@@ -111,9 +125,7 @@ void dfrt_txn_end_once(dfrt_txn* txn) {
       (txn->is_cancelled || (txn->delivery == DFRT_PULLED && dfrt_is_drop(failure->code)))) {
     disown_failure(txn);
   } else if (failure != NULL && txn->delivery == DFRT_PULLED) {
-    txn->failure = NULL;
-    failure->sequence = txn->sequence;
-    dfrt_output_receive_failure(run, failure);
+    if (!is_pulled_further_down(txn)) queue_failure(txn);
   } else if (failure != NULL && !dfrt_is_drop(failure->code) &&
              (txn->delivery == DFRT_STREAMED || txn->is_patient)) {
     failure->is_unclaimed = true;

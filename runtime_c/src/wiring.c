@@ -22,7 +22,7 @@ static void begin_order(wiring* state, dfrt_order* order, dfrt_stream* streams, 
   order->streams = streams;
   order->stream_count = count;
   order->is_counted = is_counted;
-  order->has_trigger = false;
+  order->has_trigger = order->has_outputs = false;
   order->participants = order->window_levels = 0;
   order->next_of_run = NULL;
   *state->last_order = order;
@@ -42,6 +42,7 @@ static void connect(dfrt_stream* stream, dfrt_edge* edge, dfrt_stage* reader, ui
   edge->leaves_order = leaves_order;
   edge->next_edge = stream->edges;
   stream->edges = edge;
+  stream->order->has_outputs |= reader == NULL;
   if (leaves_order || reader == NULL) stream->order->participants++;
 }
 
