@@ -186,7 +186,8 @@ class Reporter:
         return DflowError("runtime.closed", message)
 
     def interrupted(self, exception: BaseException) -> None:
-        if not isinstance(exception, DflowError) and (busy := self.busy_nodes()):
+        is_noted = any(note.startswith("dflowc:") for note in getattr(exception, "__notes__", ()))
+        if not isinstance(exception, DflowError) and not is_noted and (busy := self.busy_nodes()):
             exception.add_note(f"dflowc: interrupted while waiting for {', '.join(busy)}")
 
     def still_waiting(self, seconds: float) -> None:

@@ -62,6 +62,7 @@ class Run:
             if self in _open_runs:
                 self._close_after(error)
             elif self._machine.is_started:
+                self._reporter.interrupted(error)
                 self._machine.stop()
                 self._end_threads(_HURRIED_CLOSE_SECONDS)
             raise
@@ -305,6 +306,8 @@ class Run:
 
     def _close_after(self, error: BaseException) -> None:
         if isinstance(error, KeyboardInterrupt):
+            # It may have come outside our own waits, such as in a future's.
+            self._reporter.interrupted(error)
             self._courier.unseen.is_interrupted = True
             self._port.interrupt_udfs()
         is_hurried = not isinstance(error, Exception) or getattr(error, "code", None) == "runtime.deadlock"
