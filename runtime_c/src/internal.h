@@ -159,6 +159,9 @@ dfrt_failure* dfrt_call_take_failure(dfrt_processor* processor);
 void dfrt_broadcast_exception(const dfrt_task* raiser, dfrt_txn* txn);
 
 // origin.c: sources and queue procs.
+static inline bool dfrt_is_origin(const dfrt_stage* stage) {
+  return stage->kind == DFRT_SOURCE || stage->kind == DFRT_QUEUE;
+}
 bool dfrt_origin_has_work(const dfrt_processor* processor);
 void dfrt_origin_step(dfrt_processor* processor, dfrt_worker* worker);
 // These two are called from a queue proc, without the lock. The first takes the message.

@@ -58,9 +58,8 @@ static bool find_factory(dflow_node* node) {
 
 static void fail_start(dflow_node* node, int32_t status) {
   const dflow_code code = node->fault.code;
-  const bool is_about_options = code == DFLOW_E_OPTION;
   if (code != DFLOW_OK && code != DFLOW_E_LOAD && code != DFLOW_E_VERSION && code != DFLOW_E_MEMORY &&
-      !is_about_options) {
+      code != DFLOW_E_OPTION) {
     node->fault.code = DFLOW_E_INIT_FAILED;
   }
   node->errors++;
@@ -80,8 +79,8 @@ static bool settle_kinds(dflow_node* node) {
   const dfrt_node_desc* desc = node->desc;
   for (dfrt_processor* each = node->processors; each != NULL; each = each->next_of_node) {
     if (each->proc != NULL && each->proc->takes_queues) each->stage->kind = DFRT_QUEUE;
-    const bool is_origin = each->stage->kind == DFRT_QUEUE || each->stage->kind == DFRT_SOURCE;
-    if (is_origin && (desc->replicas > 1 || desc->batch_size > 0 || desc->align_max_cache > 0)) {
+    if (dfrt_is_origin(each->stage) &&
+        (desc->replicas > 1 || desc->batch_size > 0 || desc->align_max_cache > 0)) {
       dfrt_node_failf(node, DFLOW_E_OPTION,
                       "%s is a source or takes queues, so it can have no replicas, batch or align",
                       each->stage->desc->proc);

@@ -8,9 +8,6 @@
 // input. ProcError is final.
 #include "internal.h"
 
-static bool is_origin(const dfrt_stage* stage) {
-  return stage->kind == DFRT_SOURCE || stage->kind == DFRT_QUEUE;
-}
 static bool is_batched(const dfrt_stage* stage) { return stage->nodes->desc->batch_size > 0; }
 
 // A generator's transaction may have failed further down, where its remaining items would only be discarded.
@@ -33,7 +30,7 @@ static bool has_room_to_resume(const dfrt_task* task) {
 bool dfrt_processor_has_work(const dfrt_processor* processor) {
   const dfrt_stage* stage = processor->stage;
   if (!stage->run->has_started || processor->retry_at != DFRT_NEVER) return false;
-  if (is_origin(stage)) return dfrt_origin_has_work(processor);
+  if (dfrt_is_origin(stage)) return dfrt_origin_has_work(processor);
   if (processor->task == NULL && stage->exceptions.count > 0) return true;
   if (stage->held_count > 0) return false;
   if (processor->task != NULL) return has_room_to_resume(processor->task);
@@ -45,7 +42,7 @@ bool dfrt_processor_has_work(const dfrt_processor* processor) {
 uint64_t dfrt_processor_urgency(const dfrt_processor* processor) {
   const dfrt_stage* stage = processor->stage;
   // After whatever had been admitted when it last ran.
-  if (is_origin(stage)) return processor->sequence_at_step + 1;
+  if (dfrt_is_origin(stage)) return processor->sequence_at_step + 1;
   if (processor->task == NULL && stage->exceptions.count > 0) return 0;
   const dfrt_task* task =
       processor->task != NULL ? processor->task : dfrt_stage_next_task(stage, processor->node);
@@ -256,7 +253,7 @@ static void step_in_order(dfrt_processor* processor, dfrt_worker* worker) {
 }
 
 void dfrt_processor_step(dfrt_processor* processor, dfrt_worker* worker) {
-  if (is_origin(processor->stage)) {
+  if (dfrt_is_origin(processor->stage)) {
     dfrt_origin_step(processor, worker);
     processor->sequence_at_step = processor->node->run->last_sequence;
   } else if (processor->task == NULL && processor->stage->exceptions.count > 0) {

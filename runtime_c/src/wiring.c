@@ -150,7 +150,7 @@ void dfrt_wire(dfrt_run* run) {
   }
   for (dfrt_stage* stage = run->stages; stage < run->stages + graph->call_count && !run->is_stopping;
        stage++) {
-    const bool is_origin = stage->kind == DFRT_SOURCE || stage->kind == DFRT_QUEUE;
+    const bool is_origin = dfrt_is_origin(stage);
     if (stage->kind == DFRT_QUEUE) wire_origin(&state, stage);
     if (!is_origin) wire_in_order(&state, stage);
     if (is_origin || stage->kind == DFRT_WINDOW) run->is_answering = false;
