@@ -35,12 +35,14 @@ def _call(step: Step, labels: list[str]) -> str:
 def _kind(step: Step) -> str:
     if isinstance(step.udf, ir.PythonUdf):
         kind = "class" if step.udf.is_class else "generator" if step.proc.is_generator else "function"
-        words = [f"Python {kind}", "thread"]
+        words = [f"Python {kind}", step.node.placement]
     else:
-        words = [f"C++ {step.udf.name}", "thread"] if isinstance(step.udf, ir.CppUdf) else ["built in"]
+        words = [f"C++ {step.udf.name}", step.node.placement] if isinstance(step.udf, ir.CppUdf) else ["built in"]
     words += [step.kind] if step.kind in ("source", "queue") else []
     default = ir.Node("", "")
-    options = {name: getattr(step.node, name) for name in ir.NODE_OPTIONS}
+    options = {name: getattr(step.node, name) for name in ir.NODE_OPTIONS if name not in ("placement", "env")}
+    # Its values may be secrets.
+    words += [f"env={' '.join(dict(step.node.env))}"] if step.node.env else []
     return ", ".join(
         words + [f"{name}={value!r}" for name, value in options.items() if value != getattr(default, name)]
     )

@@ -17,6 +17,7 @@ CALL = "__call__"
 # The names under which the built-in windows register.
 WINDOWS = {"count_batch": "_BuiltIn_CountBatch", "time_batch": "_BuiltIn_TimeBatch"}
 BALANCES = ("stream", "scatter", "gather")
+PLACEMENTS = ("thread", "process")
 
 # Those that C++ knows.
 DTYPES = (
@@ -114,7 +115,7 @@ AttributeValue = bool | int | float | str | Dtype | tuple["AttributeValue", ...]
 
 
 # The fields of a node that are its options.
-NODE_OPTIONS = ("queue_depth", "catch_exceptions", "replicas", "batch", "align", "balance")
+NODE_OPTIONS = ("queue_depth", "catch_exceptions", "replicas", "batch", "align", "balance", "placement", "group", "restarts", "env")
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,14 @@ class Node:
     batch: Batch | None = None
     align: Align | None = None
     balance: str | None = None
+    placement: str = "thread"
+    group: str | None = None
+    restarts: int = 0
+    # Sorted by name.
+    env: tuple[tuple[str, str], ...] = ()
+    # Only a deploy file gives these two.
+    devices: tuple[int, ...] = ()
+    cpus: tuple[int, ...] = ()
     location: Location | None = field(default=None, compare=False)
 
 

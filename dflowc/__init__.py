@@ -1,16 +1,21 @@
 """A compiler and runtime for streaming pipelines of Python, NumPy and C++ functions."""
 
-from dflowc._binding.queue import Queue
-from dflowc._errors import DflowError
-from dflowc._graph.builtins import count_batch, gather, merge, time_batch
-from dflowc._graph.cpp import cpp_udf, get_include
-from dflowc._graph.graphs import Graph, graph
-from dflowc._graph.loading import load
-from dflowc._graph.python import pyflow
-from dflowc._graph.recorder import Stream
-from dflowc._run import Context, Run, context
-from dflowc._spec import Spec
-from dflowc._values import SKIP, Align, Batch, Flag, Sample, Skip
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dflowc._binding.queue import Queue
+    from dflowc._errors import DflowError
+    from dflowc._graph.builtins import count_batch, gather, merge, time_batch
+    from dflowc._graph.cpp import cpp_udf, get_include
+    from dflowc._graph.graphs import Graph, graph
+    from dflowc._graph.loading import load
+    from dflowc._graph.python import pyflow
+    from dflowc._graph.recorder import Stream
+    from dflowc._run.context import Context, context
+    from dflowc._run.run import Run
+    from dflowc._spec import Spec
+    from dflowc._values import SKIP, Align, Batch, Flag, Sample, Skip
 
 __all__ = [
     "SKIP",
@@ -37,3 +42,31 @@ __all__ = [
     "pyflow",
     "time_batch",
 ]
+
+# Each is imported on first use, so that an executor starts without the compiler.
+_NAMES_BY_MODULE = {
+    "_binding.queue": ("Queue",),
+    "_errors": ("DflowError",),
+    "_graph.builtins": ("count_batch", "gather", "merge", "time_batch"),
+    "_graph.cpp": ("cpp_udf", "get_include"),
+    "_graph.graphs": ("Graph", "graph"),
+    "_graph.loading": ("load",),
+    "_graph.python": ("pyflow",),
+    "_graph.recorder": ("Stream",),
+    "_run.context": ("Context", "context"),
+    "_run.run": ("Run",),
+    "_spec": ("Spec",),
+    "_values": ("SKIP", "Align", "Batch", "Flag", "Sample", "Skip"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _NAMES_BY_MODULE.items():
+            if name in names:
+                value = globals()[name] = getattr(importlib.import_module(f"dflowc.{module}"), name)
+                return value
+        raise AttributeError(f"module 'dflowc' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -23,7 +23,7 @@ else()
 endif()
 
 find_package(Threads REQUIRED)
-file(GLOB runtime_sources CONFIGURE_DEPENDS src/*.c)
+file(GLOB_RECURSE runtime_sources CONFIGURE_DEPENDS src/*.c)
 add_library(dflow_runtime OBJECT ${runtime_sources})
 target_include_directories(dflow_runtime PUBLIC include src)
 target_compile_definitions(dflow_runtime PUBLIC _GNU_SOURCE=1)

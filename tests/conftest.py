@@ -1,8 +1,54 @@
+import dataclasses
+import itertools
 import os
+import zlib
 
 import pytest
 
 import dflowc as df
+from dflowc._graph import program
+from dflowc._graph.builtins import BuiltinCode
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--placement",
+        choices=("thread", "process", "mixed"),
+        default="thread",
+        help="where the nodes of the tests marked any_placement run, unless they say themselves",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("placement") != "thread":
+        items[:] = [
+            item
+            for item in items
+            if item.get_closest_marker("any_placement") and not item.get_closest_marker("shares_memory")
+        ]
+
+
+@pytest.fixture(autouse=True)
+def placement(request, monkeypatch):
+    chosen, lower = request.config.getoption("placement"), program._lower_graph
+
+    def place(recording, table):
+        graph = lower(recording, table)
+        # In a mixture, every other node; the test's name decides which.
+        turns = itertools.count(zlib.crc32(request.node.name.encode()))
+        nodes = tuple(
+            dataclasses.replace(node, placement="process")
+            if not isinstance(live.code, BuiltinCode)
+            and "placement" not in live.options
+            and (chosen == "process" or next(turns) % 2)
+            else node
+            for node, live in ((node, recording.recorder.nodes[node.name]) for node in graph.nodes)
+        )
+        return dataclasses.replace(graph, nodes=nodes)
+
+    if chosen != "thread":
+        monkeypatch.setattr(program, "_lower_graph", place)
+    return chosen
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -24,6 +24,8 @@ from helpers import (
 
 import dflowc as df
 
+pytestmark = pytest.mark.any_placement
+
 # So long that a test which waited for it would time out.
 NEVER = 1000.0
 

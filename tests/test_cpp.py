@@ -6,6 +6,8 @@ from helpers import raises, relay
 
 import dflowc as df
 
+pytestmark = pytest.mark.any_placement
+
 Scale = df.cpp_udf("cpp/scale.cpp", "Scale", outputs=1)
 Kit = df.cpp_udf("cpp/kit.cpp", "Kit")
 

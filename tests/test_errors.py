@@ -12,6 +12,8 @@ from helpers import PATIENCE, apply, eventually, fail_on_bad, raises, same, thro
 
 import dflowc as df
 
+pytestmark = pytest.mark.any_placement
+
 
 def test_a_failure_has_its_node_transaction_cause_and_source_line():
     with through(same, fail_on_bad).start() as run:

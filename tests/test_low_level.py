@@ -7,6 +7,8 @@ from helpers import PATIENCE, apply, count_up, eventually, pair, raises
 import dflowc as df
 from dflowc import flow_func as ff
 
+pytestmark = pytest.mark.any_placement
+
 
 def read(msg):
     return int(msg.get_tensor().get_data())

@@ -14,6 +14,8 @@ from helpers import PATIENCE, Gate, apply, eventually, fail_on_bad, raises, rela
 
 import dflowc as df
 
+pytestmark = pytest.mark.any_placement
+
 
 @df.graph
 def two_outputs(x):

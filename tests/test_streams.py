@@ -11,6 +11,8 @@ from helpers import PATIENCE, Gate, apply, count_up, emit, eventually, pair, rai
 
 import dflowc as df
 
+pytestmark = pytest.mark.any_placement
+
 
 @df.pyflow
 def maybe(x, y: int | None):

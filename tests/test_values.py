@@ -10,6 +10,8 @@ from helpers import Gate, address, apply, eventually, raises, relay, same, throu
 
 import dflowc as df
 
+pytestmark = pytest.mark.any_placement
+
 GRID = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 ARRAYS = {
     "transposed": GRID.T,

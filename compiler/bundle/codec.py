@@ -163,6 +163,10 @@ def _node_to_json(node: ir.Node) -> Json:
         batch=node.batch and dataclasses.asdict(node.batch),
         align=node.align and dataclasses.asdict(node.align),
         balance=node.balance,
+        placement=node.placement if node.placement != "thread" else None,
+        group=node.group,
+        restarts=node.restarts or None,
+        env=dict(node.env) or None,
     )
 
 
@@ -178,6 +182,10 @@ def _node_from_json(node: Json) -> ir.Node:
         Batch(**node["batch"]) if "batch" in node else None,
         Align(**node["align"]) if "align" in node else None,
         _optional(node.get("balance"), str),
+        expect(node.get("placement", "thread"), str),
+        _optional(node.get("group"), str),
+        expect(node.get("restarts", 0), int),
+        tuple((name, expect(text, str)) for name, text in expect(node.get("env", {}), dict).items()),
     )
 
 

@@ -9,15 +9,31 @@ from dflowc.compiler.wiring import Step, Wiring
 
 def check_options(wiring: Wiring) -> list[DflowError]:
     joins = {step.node.name for step in wiring.steps if len(step.streams) > 1 and step.kind == "plain"}
+    groups: dict[str | None, list[ir.Node]] = {None: []}
+    for step in wiring.steps:
+        if step.node.group is not None:
+            groups.setdefault(step.node.group, []).append(step.node)
     problems = {
         (step.node.name, problem): step.node.location
         for step in wiring.steps
-        for problem in _problems(step, joins)
+        for problem in (*_problems(step, joins), *_disagreements(step.node, groups[step.node.group]))
     }
     return [
         DflowError("misconfig.option", f"{node}: {problem}{f', at {place}' if place else ''}", node=node)
         for (node, problem), place in problems.items()
     ]
+
+
+def _disagreements(node: ir.Node, group: list[ir.Node]) -> Iterator[str]:
+    for other in group[: group.index(node)] if group else ():
+        own, others = dict(node.env), dict(other.env)
+        names = [f"env[{name!r}]" for name in own if others.get(name, own[name]) != own[name]]
+        for name in ("placement", "restarts", "devices", "cpus"):
+            first, second = getattr(node, name), getattr(other, name)
+            names += [name] if first and second and first != second else []
+        if names:
+            yield f"it shares the executors of group {node.group!r} with {other.name}, but not its {names[0]}"
+            return
 
 
 def _problems(step: Step, joins: set[str]) -> Iterator[str]:
@@ -27,6 +43,10 @@ def _problems(step: Step, joins: set[str]) -> Iterator[str]:
         yield f"a {'source' if step.kind == 'source' else 'Queue function'} can have no replicas or batch"
     elif node.batch and (step.proc.is_generator or not step.streams):
         yield "only a call that takes streams and returns can have a batch"
+    if node.placement == "thread" and (node.env or node.cpus):
+        yield f'{"env" if node.env else "cpus"} is for an executor, so it needs placement="process"'
+    if node.placement != "thread" and (isinstance(step.udf, ir.BuiltinUdf) or step.kind == "window"):
+        yield "a built-in node runs in the driver"
     if node.align and node.name not in joins:
         yield "align is for a call with several streams"
     if node.balance in ("scatter", "gather") and not is_low_level:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dflowc._binding.native import ffi, lib
-from dflowc._binding.plan import CallPlan, NodePlan, Plan, Settings
+from dflowc._binding.plan import CallPlan, NodePlan, Plan, Post, Settings
 from dflowc._binding.sites import NodeSite, make_call_site
 from dflowc._errors import from_os_error
 
@@ -33,12 +33,18 @@ def _loadable_name(library: Path) -> bytes:
 class Description:
     """`graph` is the struct. It is valid for as long as this object lives."""
 
-    def __init__(self, plan: Plan, settings: Settings) -> None:
-        self._memory: list[Any] = []
+    def __init__(
+        self, plan: Plan, settings: Settings, packer: object, post: Post | None = None, only: int | None = None
+    ) -> None:
+        """With `only`, no other node of it will be loaded."""
+        self._memory: list[Any] = [packer]
         self._hosts: list[object] = []
+        self._post = post
         sites = [
-            [NodeSite(node.python) for _ in range(node.replicas)] if node.python else []
-            for node in plan.nodes
+            [NodeSite(node.python) for _ in range(1 if post else node.replicas)]
+            if node.python and (post or not node.is_remote) and only in (None, index)
+            else []
+            for index, node in enumerate(plan.nodes)
         ]
         nodes = list(map(self._node, plan.nodes, sites))
         calls = [self._call(call, plan.nodes[call.node], sites[call.node], settings) for call in plan.calls]
@@ -55,11 +61,13 @@ class Description:
                 "output_depth": settings.queue_depth,
                 "memory_limit": settings.memory_limit,
                 "overflow": getattr(lib, f"DFRT_{settings.overflow.upper()}"),
+                "packer": ffi.cast("void*", id(packer)),
+                "address": post[:2] if post else (0, 0),
             },
         )
 
     def forget_udfs(self) -> None:
-        """When no node will run again. They may refer to the run, in a cycle that Python cannot see."""
+        """When its nodes will not run again. They may refer to the run, in a cycle that Python cannot see."""
         self._hosts.clear()
 
     def _new(self, c_type: str, value: Any) -> Any:
@@ -86,7 +94,15 @@ class Description:
             "replicas": node.replicas,
             "balance": getattr(lib, f"DFRT_BALANCE_{(node.balance or 'none').upper()}"),
             "hosts": self._addresses(sites),
+            "is_remote": node.is_remote,
+            "is_pinned": node.placement.is_pinned,
         }
+        devices = node.placement.devices
+        if post := self._post:
+            fields.update(is_remote=False, replicas=1, first_replica=post.replica)
+            devices = devices[post.replica :]
+        if devices:
+            fields["devices"] = self._new("char*[]", [self._text(str(device)) for device in devices])
         if batch := node.batch:
             fields.update(batch_size=batch.max_size, batch_timeout=batch.timeout)
         if align := node.align:
@@ -112,6 +128,7 @@ class Description:
             "queue_depth": call.queue_depth or settings.queue_depth,
             "kind": getattr(lib, f"DFRT_{call.kind.upper()}"),
             "is_generator": call.is_generator,
+            "keeps_objects": self._new("bool[]", call.keeps_objects) if call.keeps_objects else ffi.NULL,
             "hosts": self._addresses(sites),
         }
 

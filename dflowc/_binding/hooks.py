@@ -1,16 +1,21 @@
 """What the bridge calls back into Python for: its rare paths, and the words of its errors."""
 
+import functools
+import io
 import math
 import operator
+import pickle
 from typing import Any
 
 import numpy as np
 
-from dflowc._errors import DflowError
+from dflowc._errors import DflowError, summarize
 from dflowc._spec import MAX_RANK, dtype_matches, layout_of
 
 # The bridge calls it here too.
 __all__ = ["dtype_matches"]
+
+_encodings: dict[tuple[Any, ...], bytes] = {}
 
 
 def array_layout(shape: Any, dtype: Any) -> tuple[np.dtype[Any], tuple[int, ...], int]:
@@ -44,6 +49,45 @@ def pack_shaped(value: Any) -> tuple[Any, np.dtype[Any] | str, tuple[int, ...]]:
     if len(layout[1]) > MAX_RANK:
         raise rank_error(len(layout[1]))
     return copy_shaped(value), *layout
+
+
+def _pickle_dtype(dtype: Any) -> bytes:
+    file = io.BytesIO()
+    pickler = pickle.Pickler(file)
+    # Without the memo, equal dtypes give equal bytes, which is how the runtime compares them.
+    pickler.fast = True
+    pickler.dump(dtype)
+    return file.getvalue()
+
+
+def encode_dtype(dtype: Any) -> bytes:
+    """Empty for one whose metadata cannot be pickled, which is good only within a process."""
+    if getattr(dtype, "metadata", None) is None:
+        key = (dtype, getattr(dtype, "char", None), getattr(dtype, "isalignedstruct", None))
+        if key not in _encodings:
+            _encodings[key] = _pickle_dtype(dtype)
+        return _encodings[key]
+    try:
+        return _pickle_dtype(dtype)
+    except Exception:
+        return b""
+
+
+@functools.cache
+def decode_dtype(encoded: bytes) -> Any:
+    if not encoded:
+        raise DflowError("build.pickle", "an array's dtype has metadata that cannot be pickled")
+    return pickle.loads(encoded)
+
+
+def unpack(parts: list[np.ndarray]) -> Any:
+    """As on a thread, the arrays inside an object are writable: copies, if its bytes have another reader."""
+    arrays = [part if part.flags.writeable else part.copy() for part in parts[1:]]
+    try:
+        return pickle.loads(parts[0].data, buffers=arrays)
+    except Exception as error:
+        message = f"an object from another process cannot be unpickled: {summarize(error)}"
+        raise DflowError("build.pickle", message, hint="check that pickle.loads(pickle.dumps(x)) works") from error
 
 
 def rank_error(rank: int) -> DflowError:

@@ -6,7 +6,7 @@ from typing import Any
 
 from dflowc._binding.description import Description
 from dflowc._binding.native import ffi, lib
-from dflowc._binding.plan import Plan, Settings
+from dflowc._binding.plan import Plan, Post, Settings
 from dflowc._errors import DflowError
 
 # Whose threads may be running, and so reading their descriptions. One that was abandoned stays here for good.
@@ -14,41 +14,46 @@ _unjoined: set["Machine"] = set()
 
 
 class Machine:
-    def __init__(self, plan: Plan, settings: Settings) -> None:
+    def __init__(self, plan: Plan, settings: Settings, packer: object, post: Post | None = None) -> None:
         self._is_joined = False
         self.pid = os.getpid()
         self.node_names = tuple(node.name for node in plan.nodes)
         self.replicas = tuple(node.replicas for node in plan.nodes)
-        self._description = Description(plan, settings)
+        self.description = Description(plan, settings, packer, post)
+        # Of code that replaces a node's, with that node.
+        self._revisions: dict[Description, int] = {}
         # The runtime writes it, so that an interrupt cannot come between a run's start and our knowing of it.
         self._created = ffi.new("dfrt_run**")
 
     @property
-    def _run(self) -> Any:
+    def handle(self) -> Any:
         return self._created[0]
 
     @property
     def is_started(self) -> bool:
-        return bool(self._run)
+        return bool(self.handle)
 
     def start(self) -> int:
         """Begins to load the nodes, and gives the run's address."""
         _unjoined.add(self)
-        code = lib.dfrt_run_create(self._description.graph, self._created)
+        code = lib.dfrt_run_create(self.description.graph, self._created)
         if code != lib.DFLOW_OK:
             _unjoined.discard(self)
-            raise DflowError(ffi.string(lib.dfrt_code_name(code)).decode(), "the runtime refused the graph")
-        return int(ffi.cast("uintptr_t", self._run))
+            if code == lib.DFLOW_E_MEMORY:
+                hint = "executors map four times memory_limit of address space: lower it, or raise `ulimit -v`"
+                raise DflowError("resource.memory", "the system has no memory for the run", hint=hint)
+            raise DflowError(code_name(code), "the runtime refused the graph")
+        return int(ffi.cast("uintptr_t", self.handle))
 
     def capacity(self) -> int:
-        return int(lib.dfrt_run_capacity(self._run))
+        return int(lib.dfrt_run_capacity(self.handle))
 
     # The defaults outlive this module's globals at exit.
     def __del__(
         self, destroy: Callable[[Any], None] = lib.dfrt_run_destroy, getpid: Callable[[], int] = os.getpid
     ) -> None:
         if self._is_joined and self.pid == getpid():
-            destroy(self._run)
+            destroy(self.handle)
 
     @property
     def is_inherited(self) -> bool:
@@ -56,49 +61,68 @@ class Machine:
         return self.pid != os.getpid()
 
     def is_own_thread(self) -> bool:
-        return bool(lib.dfrt_is_own_thread(self._run))
+        return bool(lib.dfrt_is_own_thread(self.handle))
 
     def close_input(self) -> None:
-        lib.dfrt_run_close_input(self._run)
+        lib.dfrt_run_close_input(self.handle)
 
     def suspend(self, node: int, is_suspended: bool) -> None:
-        lib.dfrt_run_suspend(self._run, node, is_suspended)
+        lib.dfrt_run_suspend(self.handle, node, is_suspended)
+
+    def begin_replacement(self, node: int, description: Description) -> str:
+        self._revisions[description] = node
+        return code_name(lib.dfrt_replace_begin(self.handle, node, description.graph))
+
+    def end_replacement(self) -> bool:
+        """Whether the new code is serving."""
+        has_succeeded = bool(lib.dfrt_replace_end(self.handle))
+        self._revisions = {
+            each: node
+            for each, node in self._revisions.items()
+            if lib.dfrt_is_in_use(self.handle, each.graph.nodes + node)
+        }
+        return has_succeeded
 
     def post_barrier(self, token: int) -> bool:
-        return bool(lib.dfrt_post_barrier(self._run, token))
+        return bool(lib.dfrt_post_barrier(self.handle, token))
 
     def stop(self) -> None:
-        lib.dfrt_run_stop(self._run)
+        lib.dfrt_run_stop(self.handle)
 
     def join(self, timeout: float) -> bool:
-        if not lib.dfrt_run_join(self._run, timeout):
+        if not lib.dfrt_run_join(self.handle, timeout):
             return False
         self._is_joined = True
-        self._description.forget_udfs()
+        for description in (self.description, *self._revisions):
+            description.forget_udfs()
         _unjoined.discard(self)
         return True
 
     def abandon(self) -> None:
-        lib.dfrt_run_abandon(self._run)
+        lib.dfrt_run_abandon(self.handle)
 
     def run_stats(self) -> Any:
-        return lib.dfrt_read_run_stats(self._run)
+        return lib.dfrt_read_run_stats(self.handle)
 
     def node_stats(self) -> dict[str, Any]:
         return {
-            name: lib.dfrt_read_node_stats(self._run, index) for index, name in enumerate(self.node_names)
+            name: lib.dfrt_read_node_stats(self.handle, index) for index, name in enumerate(self.node_names)
         }
 
     def python_threads(self) -> dict[int, str]:
         """The node whose Python code each thread is in."""
         return {
-            lib.dfrt_busy_python_thread(self._run, index, replica): name
+            lib.dfrt_busy_python_thread(self.handle, index, replica): name
             for index, name in enumerate(self.node_names)
             for replica in range(self.replicas[index])
         }
 
     def unread_samples(self, output: int) -> int:
-        return int(lib.dfrt_unread_samples(self._run, output))
+        return int(lib.dfrt_unread_samples(self.handle, output))
+
+
+def code_name(code: int) -> str:
+    return str(ffi.string(lib.dfrt_code_name(code)).decode())
 
 
 def state_name(state: int) -> str:

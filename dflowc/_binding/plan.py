@@ -3,10 +3,9 @@
 Streams are numbered: the graph's inputs first, then the outputs of each call in order.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from dflowc._values import Align, Batch
 
@@ -18,36 +17,50 @@ class Driver(Protocol):
     def adapt(self, method: Callable[..., Any]) -> Callable[[], None]: ...
 
 
-@dataclass(frozen=True)
-class PythonTarget:
+class PythonTarget(NamedTuple):
     """A function, or a class with the arguments of its constructor."""
 
     target: Callable[..., Any]
     args: tuple[Any, ...] = ()
-    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    kwargs: Mapping[str, Any] = {}
     # Of a low-level class. The driver is made on the node's thread.
     init_method: str | None = None
     make_driver: Callable[[], Driver] | None = None
 
 
-@dataclass(frozen=True)
-class NodePlan:
+class Placement(NamedTuple):
+    kind: str = "thread"
+    group: str | None = None
+    restarts: int = 0
+    env: tuple[tuple[str, str], ...] = ()
+    # By replica.
+    devices: tuple[int, ...] = ()
+    cpus: tuple[int, ...] = ()
+    # Its replica follows from the id, since it shares objects with other nodes of its group.
+    is_pinned: bool = False
+
+
+class NodePlan(NamedTuple):
     name: str
     # None for a gather or a merge.
     library: Path | None
     factory: str
     python: PythonTarget | None = None
     # bool, int, float, str, np.dtype, or lists and tuples of them.
-    attributes: Mapping[str, Any] = field(default_factory=dict)
+    attributes: Mapping[str, Any] = {}
     catch_exceptions: bool = False
     replicas: int = 1
     batch: Batch | None = None
     align: Align | None = None
     balance: str | None = None
+    placement: Placement = Placement()
+
+    @property
+    def is_remote(self) -> bool:
+        return self.placement.kind != "thread"
 
 
-@dataclass(frozen=True)
-class ArgumentPlan:
+class ArgumentPlan(NamedTuple):
     """A stream or a constant. Positional arguments come first. Those of C++ nodes are all streams."""
 
     stream: int | None
@@ -63,8 +76,7 @@ class ArgumentPlan:
     is_list: bool = False
 
 
-@dataclass(frozen=True)
-class CallPlan:
+class CallPlan(NamedTuple):
     node: int
     # A method or registered proc; "__call__" for a function or a single func.
     proc: str
@@ -78,10 +90,11 @@ class CallPlan:
     kind: str = "plain"
     is_generator: bool = False
     is_low_level: bool = False
+    # By output: all its readers are in the same executor.
+    keeps_objects: tuple[bool, ...] = ()
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     name: str
     inputs: tuple[str, ...]
     nodes: tuple[NodePlan, ...]
@@ -96,10 +109,21 @@ class Plan:
     list_outputs: tuple[bool, ...] = ()
     # What sends each stream, for messages.
     stream_labels: tuple[str, ...] = ()
+    # Pickles code by value. On a failure, it looks for the cause in the named nodes.
+    pickle: Callable[[Any, Sequence[str]], bytes] | None = None
+    # The same plan with other code for one node: (name, udf, args, kwargs).
+    revise: Callable[[str, Any, tuple[Any, ...], dict[str, Any]], "Plan"] | None = None
 
 
-@dataclass(frozen=True)
-class Settings:
+class Post(NamedTuple):
+    """In an executor: where the calls of its plan's one node come, and which replica it is."""
+
+    offset: int
+    channel: int
+    replica: int
+
+
+class Settings(NamedTuple):
     queue_depth: int
     overflow: str
     memory_limit: int

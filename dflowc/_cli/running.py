@@ -15,14 +15,14 @@ import typer
 from dflowc._cli import inputs, outputs, terminal
 from dflowc._errors import DflowError
 from dflowc._graph.graphs import Graph, prepare
-from dflowc._run import Run
+from dflowc._run.reporter import ends_the_run
+from dflowc._run.run import Run
 from dflowc._run.run import is_answering
 from dflowc._values import SKIP
 from dflowc.compiler import ir
 
 # Enough to keep a pipeline busy, and few enough for large images.
 _IN_FLIGHT = 64
-_ENDS_THE_RUN = ("runtime.node_failed", "runtime.closed")
 
 # A label, and a function that gives the result or raises.
 Outcome = tuple[str, Callable[[], Any]]
@@ -77,7 +77,7 @@ def _samples(run: Run, items: Iterator[inputs.Item], shape: ir.Graph) -> Iterato
                 try:
                     run.push(*_values(item), trans_id=number, attributes={"source": item.label})
                 except DflowError as error:
-                    if error.code in _ENDS_THE_RUN:
+                    if ends_the_run(error):
                         return
                     refused.append((item.label, _failed(error).result))
         finally:
@@ -136,7 +136,7 @@ def run_graph(graph: Graph, paths: Sequence[Path], directory: Path | None) -> bo
                         stale.difference_update(outputs.write_result(directory, done, shape, result))
                     print(f"{label}: {'done' if shape.returns == 'nothing' else terminal.brief(result)}")
                 except DflowError as error:
-                    if error.code in _ENDS_THE_RUN:
+                    if ends_the_run(error):
                         raise
                     failed += 1
                     terminal.print_error(error, f"{label}: ")

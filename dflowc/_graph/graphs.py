@@ -14,13 +14,15 @@ from typing import Any
 from dflowc._errors import DflowError
 from dflowc._graph import recorder as recording
 from dflowc._graph.annotations import Annotations, Scope, local_aliases, location_of
-from dflowc._graph.planning import make_plan
+from dflowc._graph.deploy import read_deploy
+from dflowc._graph.pickling import decorate_loaded_classes
+from dflowc._graph.revising import plan_for
 from dflowc._graph.program import Program, lower
 from dflowc._graph.recorder import Recorder
 from dflowc._graph.recording import Recording, record
 from dflowc._graph.saving import save
-from dflowc._run import Run, limits
-from dflowc._run.run import is_answering, pull_by_transaction
+from dflowc._run import limits
+from dflowc._run.run import Run, is_answering, pull_by_transaction
 from dflowc._values import SKIP, Sample
 from dflowc.compiler import ir
 from dflowc.compiler.build.libraries import Progress, no_progress
@@ -149,16 +151,16 @@ class Graph:
         dump: str | os.PathLike[str] | None = None,
     ) -> Run:
         """Validates, builds what is not cached, loads and initialises the nodes."""
-        for name, value in {"deploy": deploy, "trace": trace, "dump": dump}.items():
+        for name, value in {"trace": trace, "dump": dump}.items():
             if value is not None:
                 raise DflowError(
                     "misconfig.option", f"{name}= is not available in this version", hint="leave it out"
                 )
         settings = limits.check_settings(queue_depth, overflow, memory_limit)
-        program = self._program()
-        program.require_valid()
-        plan = make_plan(program, program.libraries(no_progress))
-        return Run(plan, settings)
+        recorded = self._record()
+        is_deployed = deploy is not None and not recorded.issues
+        overrides = read_deploy(deploy, self._program().module.graphs[0]) if is_deployed else {}
+        return Run(plan_for(recorded, overrides), settings)
 
     def run(self, *values: Any, **meta: Any) -> Any:
         """Starts the graph, runs one transaction and closes it.
@@ -199,6 +201,7 @@ def _shape(recorded: Recording, samples: list[Sample]) -> Any:
 
 
 def _record_anew(definition: Definition, settings: Mapping[str, Any]) -> Recording:
+    decorate_loaded_classes()
     recorded = Recording(definition.name, definition.location, Recorder())
     try:
         recorded.inputs = _inputs(definition, recorded) if definition.ports is None else definition.ports

@@ -68,9 +68,8 @@ def _replay(graph: ir.Graph, codes: dict[str, Code], objects: dict[str, Any]) ->
         assert recorder is not None
         nodes = {}
         for node in graph.nodes:
-            options = check_options(
-                {name: getattr(node, name) for name in ("name", *ir.NODE_OPTIONS)}, node.name
-            )
+            stored = {name: getattr(node, name) for name in ("name", *ir.NODE_OPTIONS)}
+            options = check_options({**stored, "env": dict(node.env)}, node.name)
             live = nodes[node.name] = recorder.add_node(codes[node.udf], options)
             live.attributes = node.attributes
             live.args, live.kwargs = values["constructors"].get(node.name, ((), {}))

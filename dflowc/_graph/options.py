@@ -16,6 +16,7 @@ from dflowc.compiler import ir
 MAX_OUTPUTS = 1024
 MAX_REPLICAS = 1024
 MAX_BATCH_SIZE = 2**20
+MAX_RESTARTS = 2**31 - 1
 
 Options = Mapping[str, Any]
 
@@ -60,6 +61,13 @@ def _is_name(value: Any) -> bool:
     return isinstance(value, str) and value.isprintable() and value.strip() != ""
 
 
+def _is_env(value: Any) -> bool:
+    return isinstance(value, Mapping) and all(
+        isinstance(name, str) and isinstance(text, str) and name and "=" not in name and "\0" not in name + text
+        for name, text in value.items()
+    )
+
+
 _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "name": (_is_name, "one line of text"),
     "outputs": (_is_outputs, f"an int from 0 to {MAX_OUTPUTS}, or a dict of those by proc"),
@@ -75,14 +83,16 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
         lambda value: isinstance(value, str) and value in ir.BALANCES,
         '"stream", "scatter" or "gather"',
     ),
+    "placement": (lambda value: isinstance(value, str) and value in ir.PLACEMENTS, '"thread" or "process"'),
+    "group": (_is_name, "one line of text"),
+    "restarts": (lambda value: is_count(value, 0, MAX_RESTARTS), f"an int from 0 to {MAX_RESTARTS:,}"),
+    "env": (_is_env, "a dict of names to str"),
 }
 
 # Options of which this version has only the default.
 _FIXED: dict[str, Any] = {
     "native": False,
-    "placement": "thread",
-    "restarts": 0,
-    **dict.fromkeys(("group", "env", "resources", "models")),
+    **dict.fromkeys(("resources", "models")),
 }
 
 
@@ -104,6 +114,12 @@ def check_options(given: Options, udf: str) -> dict[str, Any]:
         elif value is not None and not _CHECKS[name][0](value):
             raise refuse(f"{name} must be {_CHECKS[name][1]}, not {value!r}")
     return {name: value for name, value in given.items() if name in _CHECKS}
+
+
+def node_fields(options: Options) -> dict[str, Any]:
+    """Those that a node of the IR has, as it has them."""
+    fields = {name: options[name] for name in ir.NODE_OPTIONS if options.get(name) is not None}
+    return {**fields, "env": tuple(sorted(fields["env"].items()))} if "env" in fields else fields
 
 
 def output_count(options: Options, proc: str) -> int | None:

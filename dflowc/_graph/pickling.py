@@ -9,22 +9,20 @@ import pickle
 import sys
 import threading
 import types
-import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
+from dflowc import _unpickling
 from dflowc._graph.configured import parts_of
-from dflowc._graph.origins import is_installed
+from dflowc._origins import is_installed
 from dflowc._graph.python import as_configured, is_marked_class, pyflow, unmarked
 from dflowc._graph.recorder import active
 
 # cloudpickle's list of modules to pickle by value is the whole process's.
 _registry_lock = threading.RLock()
-# cloudpickle resolves a class that this process already has to that class, and would then overwrite its methods.
-_complete_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 def _project_modules() -> dict[str, types.ModuleType]:
@@ -81,10 +79,11 @@ def _refuse_late_imports(code: types.CodeType) -> None:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, project: dict[str, types.ModuleType]) -> None:
+    def __init__(self, file: io.BytesIO, project: dict[str, types.ModuleType], for_bundle: bool) -> None:
         super().__init__(file, protocol=5)
         self.decorated_classes: list[tuple[type, dict[str, Any]]] = []
         self._project = project
+        self._for_bundle = for_bundle
 
     def _reduce_wrapper(self, value: Any) -> Any:
         """Some wrappers of functions are pickled by name, which needs the module that they are in."""
@@ -94,7 +93,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented
         if hasattr(value, "cache_parameters"):
             return operator.call, (_Call(functools.lru_cache, **value.cache_parameters()), value.__wrapped__)
-        if isinstance(value.__reduce_ex__(5), str):
+        if self._for_bundle and isinstance(value.__reduce_ex__(5), str):
             raise pickle.PicklingError(
                 f"{value!r} can be pickled only by name, and its module is not installed"
             )
@@ -111,10 +110,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         reduced = super().reducer_override(value)
         if reduced is NotImplemented:
             return self._reduce_wrapper(value) if callable(value) and not isinstance(value, type) else reduced
-        if isinstance(value, types.FunctionType):
+        if isinstance(value, types.FunctionType) and self._for_bundle:
             _refuse_late_imports(value.__code__)
         if isinstance(value, type):
-            _complete_classes.add(value)
+            _unpickling.complete_classes.add(value)
         if isinstance(value, type) and not is_marked_class(value):
             return reduced
         if (configured := as_configured(value)) is None:
@@ -127,40 +126,33 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return make, arguments, (unmarked(value, attributes), slots), *rest
 
 
-def dumps(value: Any) -> bytes:
-    """Two pickles with one memo: the value, and the classes in it that are to be decorated again."""
+def dumps(value: Any, *, for_bundle: bool = True) -> bytes:
+    """Two pickles with one memo: the value, and the classes in it that are to be decorated again.
+
+    An executor, unlike a bundle, can still import the project's modules by name.
+    """
     file = io.BytesIO()
     project = _project_modules()
     with _by_value(project):
-        pickler = _Pickler(file, project)
+        pickler = _Pickler(file, project, for_bundle)
         pickler.dump(value)
         pickler.dump(list(pickler.decorated_classes))
     return file.getvalue()
 
 
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
-        if not (module.startswith("cloudpickle") and name == "_class_setstate"):
-            return found
-
-        def set_state_once(cls: type, state: Any) -> None:
-            if cls not in _complete_classes:
-                found(cls, state)
-                _complete_classes.add(cls)
-
-        return set_state_once
+def decorate_loaded_classes() -> None:
+    while _unpickling.undecorated_classes:
+        cls, options = _unpickling.undecorated_classes.pop()
+        if not is_marked_class(cls):
+            pyflow(**options)(cls)
 
 
 def loads(data: bytes) -> Any:
-    unpickler = _Unpickler(io.BytesIO(data))
     # A graph's function may load a bundle, whose objects are not nodes.
     token = active.set(None)
     try:
-        value = unpickler.load()
-        for cls, options in unpickler.load():
-            if not is_marked_class(cls):
-                pyflow(**options)(cls)
+        value = _unpickling.loads(data)
+        decorate_loaded_classes()
     finally:
         active.reset(token)
     return value

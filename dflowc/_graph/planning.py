@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 
 from dflowc import _spec
-from dflowc._binding.plan import ArgumentPlan, CallPlan, NodePlan, Plan, PythonTarget
+from dflowc._binding.plan import ArgumentPlan, CallPlan, NodePlan, Placement, Plan, PythonTarget
 from dflowc._errors import DflowError
 from dflowc._graph.program import Program
 from dflowc._graph.python import PythonCode
 from dflowc._graph.recorder import LiveNode
+from dflowc._graph.saving import pickle_or_blame
 from dflowc._values import SKIP
 from dflowc.compiler import ir
 from dflowc.compiler.passes.find_items import find_items
+from dflowc.compiler.passes.find_residents import find_residents
 from dflowc.compiler.wiring import Step, Wiring, resolve
 from dflowc.flow_func._wrappers import LowLevel
 
@@ -26,22 +28,24 @@ def _attribute(value: ir.AttributeValue) -> Any:
     return tuple(map(_attribute, value)) if isinstance(value, tuple) else value
 
 
-def _python(live: LiveNode) -> PythonTarget | None:
+def _python(live: LiveNode, udf: ir.Udf) -> PythonTarget | None:
     if not isinstance(code := live.code, PythonCode):
         return None
-    make_driver = functools.partial(LowLevel, live.kwargs)
+    is_low_level = code.init_method() or any(proc.is_low_level for proc in udf.procs)
+    make_driver = functools.partial(LowLevel, live.kwargs) if is_low_level else None
     return PythonTarget(
         code.target, live.args, code.constructor_keywords(live.kwargs), code.init_method(), make_driver
     )
 
 
-def _node(node: ir.Node, udf: ir.Udf, live: LiveNode, library: Path | None) -> NodePlan:
+def _node(node: ir.Node, udf: ir.Udf, live: LiveNode, library: Path | None, is_pinned: bool) -> NodePlan:
     attributes = {name: _attribute(value) for name, value in node.attributes}
     options = (node.catch_exceptions, node.replicas, node.batch, node.align, node.balance)
-    return NodePlan(node.name, library, udf.name, _python(live), attributes, *options)
+    placement = Placement(node.placement, node.group, node.restarts, node.env, node.devices, node.cpus, is_pinned)
+    return NodePlan(node.name, library, udf.name, _python(live, udf), attributes, *options, placement)
 
 
-def _call(step: Step, node: int, constants: tuple[Any, ...], wiring: Wiring) -> CallPlan:
+def _call(step: Step, node: int, constants: tuple[Any, ...], wiring: Wiring, residents: set[int]) -> CallPlan:
     arguments = tuple(
         ArgumentPlan(
             each.stream,
@@ -65,6 +69,7 @@ def _call(step: Step, node: int, constants: tuple[Any, ...], wiring: Wiring) -> 
         step.kind,
         step.proc.is_generator,
         step.proc.is_low_level,
+        tuple(stream in residents for stream in step.outputs),
     )
 
 
@@ -98,15 +103,16 @@ def make_plan(program: Program, libraries: Mapping[str, Path]) -> Plan:
     wiring = resolve(program.module, graph)
     udfs, items = {udf.id: udf for udf in program.module.udfs}, find_items(wiring)
     indices = {node.name: index for index, node in enumerate(graph.nodes)}
+    residents, pinned = find_residents(wiring, graph.outputs)
     return Plan(
         graph.name,
         tuple(port.name for port in graph.inputs),
         tuple(
-            _node(node, udfs[node.udf], recording.recorder.nodes[node.name], libraries.get(node.udf))
+            _node(node, udfs[node.udf], recording.recorder.nodes[node.name], libraries.get(node.udf), node.name in pinned)
             for node in graph.nodes
         ),
         tuple(
-            _call(step, indices[step.node.name], live.constants, wiring)
+            _call(step, indices[step.node.name], live.constants, wiring, residents)
             for step, live in zip(wiring.steps, recording.recorder.calls, strict=True)
         ),
         graph.outputs,
@@ -115,4 +121,5 @@ def make_plan(program: Program, libraries: Mapping[str, Path]) -> Plan:
         _input_checker(graph),
         tuple(stream in items for stream in graph.outputs),
         tuple(source.label for source in wiring.sources),
+        functools.partial(pickle_or_blame, program, for_bundle=False),
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dflowc._errors import DflowError
 from dflowc._graph.code import Code
-from dflowc._graph.options import Options
+from dflowc._graph.options import Options, node_fields
 from dflowc._graph.recording import Recording
 from dflowc.compiler import ir
 from dflowc.compiler.build.libraries import Progress, build_libraries
@@ -87,7 +87,7 @@ def _lower_graph(recording: Recording, table: _UdfTable) -> ir.Graph:
             table.entry(node.code, node.options).id,
             node.attributes,
             location=node.location,
-            **{name: node.options[name] for name in ir.NODE_OPTIONS if node.options.get(name) is not None},
+            **node_fields(node.options),
         )
         # In the order of the flow, which is not that of construction.
         for node in dict.fromkeys(call.node for call in calls)

@@ -1,6 +1,6 @@
 """Builds a program into a bundle."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -40,16 +40,19 @@ def _references(target: Any) -> Iterator[tuple[str, Any]]:
             yield from ((name, names[name]) for name in code.co_names if name in names)
 
 
-def _suspects(program: Program) -> Iterator[tuple[str, str, ir.Location | None, Any]]:
+def _suspects(program: Program, nodes: Collection[str] | None) -> Iterator[tuple[str, str, ir.Location | None, Any]]:
     """Each part that could be at fault, the smallest first: node, description, place and value."""
+    used = {node.udf for graph in program.module.graphs for node in graph.nodes if nodes and node.name in nodes}
     for udf in program.module.udfs:
-        if (code := program.codes[udf.id]).target is not None:
+        if (code := program.codes[udf.id]).target is not None and (nodes is None or udf.id in used):
             for name, value in _references(code.target):
                 if value is not code.public:
                     yield udf.id, f"{name}, which {udf.id} uses,", udf.location, value
             yield udf.id, udf.id, udf.location, code.public
     for recording in program.recordings:
         for node in recording.recorder.nodes.values():
+            if nodes is not None and node.name not in nodes:
+                continue
             yield (
                 node.name,
                 f"an argument of the constructor of {node.name}",
@@ -57,22 +60,30 @@ def _suspects(program: Program) -> Iterator[tuple[str, str, ir.Location | None, 
                 (node.args, node.kwargs),
             )
         for call in recording.recorder.calls:
-            yield call.node.name, f"a constant given to {call.node.name}", call.call.location, call.constants
+            if nodes is None or call.node.name in nodes:
+                yield call.node.name, f"a constant given to {call.node.name}", call.call.location, call.constants
+
+
+def pickle_or_blame(program: Program, value: Any, nodes: Collection[str] | None, *, for_bundle: bool) -> bytes:
+    """On a failure, names the smallest part of these nodes, or of any, that is at fault."""
+    try:
+        return pickling.dumps(value, for_bundle=for_bundle)
+    except Exception as whole:
+        if nodes is not None and not nodes:
+            raise
+        for node, what, location, part in _suspects(program, nodes):
+            try:
+                pickling.dumps(part, for_bundle=for_bundle)
+            except Exception as error:
+                message = f"{what} cannot be pickled, at {location}: {summarize(error)}"
+                raise DflowError("build.pickle", message, node=node) from error
+        raise DflowError("build.pickle", f"the UDFs cannot be pickled: {summarize(whole)}") from whole
 
 
 def _pickle(program: Program) -> bytes | None:
     if not any(isinstance(udf, ir.PythonUdf) for udf in program.module.udfs):
         return None
-    try:
-        return pickling.dumps(_objects(program))
-    except Exception as whole:
-        for node, what, location, value in _suspects(program):
-            try:
-                pickling.dumps(value)
-            except Exception as error:
-                message = f"{what} cannot be pickled, at {location}: {summarize(error)}"
-                raise DflowError("build.pickle", message, node=node) from error
-        raise DflowError("build.pickle", f"the UDFs cannot be pickled: {summarize(whole)}") from whole
+    return pickle_or_blame(program, _objects(program), None, for_bundle=True)
 
 
 def save(program: Program, directory: Path, progress: Progress, *, emit_only: bool = False) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 
 from dflowc._binding.native import bridge
 from dflowc._errors import DflowError
+from dflowc._run.reporter import ends_the_run
 
 # Taking an item from one of these never waits.
 _IN_MEMORY = (list, tuple, range, np.ndarray, str, bytes, dict, set, frozenset)
@@ -133,7 +134,7 @@ def map_in_order(
             except _IterableFailed as carrier:
                 raise carrier.args[0] from carrier.args[0].__cause__
             except DflowError as error:
-                if not return_exceptions or error.code in ("runtime.closed", "runtime.node_failed"):
+                if not return_exceptions or ends_the_run(error):
                     raise
                 # Many may be kept, and their frames would keep their inputs.
                 traceback.clear_frames(error.__cause__.__traceback__ if error.__cause__ else None)

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import sys
 import threading
-import traceback
 from typing import TYPE_CHECKING, Any
 
 from dflowc._binding.machine import Machine, state_name
 from dflowc._binding.plan import Plan
-from dflowc._errors import DflowError, summarize, user_traceback
+from dflowc._errors import DflowError
+from dflowc._process.packing import unpack_exception
+from dflowc._raised import describe
 
 if TYPE_CHECKING:
     from dflowc._binding._bridge import Failure
 
 # A wait this long is worth a look for an import that cannot finish.
 _SUSPICIOUS_SECONDS = 0.2
-_STEPS = {"call": "raised", "construct": "could not be constructed:", "close": "could not be closed:"}
+_STEPS = {"call": "raised", "construct": "could not be constructed:", "close": "could not be closed:", "load": "could not be loaded in its executor:"}
 _VERBS = {
     "build.load": "cannot be loaded",
     "misconfig.version": "cannot be loaded",
@@ -26,19 +27,12 @@ _VERBS = {
 }
 
 
-def _keeps_its_code(step: str, error: DflowError) -> bool:
-    """Whether we raised it about this call, and not about a graph that the UDF runs itself."""
-    if step == "bridge" or error.code in ("resource.memory", "runtime.deadlock"):
-        return True
-    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return bool(modules) and modules[-1].startswith("dflowc.flow_func")
-
-
 def _from_exception(
-    code: str, node: str, trans_id: int | None, step: str, cause: BaseException
+    code: str, node: str, trans_id: int | None, step: str, cause: BaseException | bytes
 ) -> DflowError:
-    if isinstance(cause, DflowError) and _keeps_its_code(step, cause):
-        report = dict(cause.report)
+    raised, exception = unpack_exception(cause) if isinstance(cause, bytes) else (describe(step, cause), cause)
+    if raised.own_report is not None:
+        report = dict(raised.own_report)
         message = report.pop("message")
         known = {key: report.pop(key) for key in ("code", "node", "trans_id", "detail", "hint")}
         return DflowError(
@@ -46,29 +40,46 @@ def _from_exception(
             message if message.startswith(node) else f"{node}: {message}",
             node=node,
             trans_id=trans_id,
-            detail=known["detail"] if step == "bridge" else user_traceback(cause),
+            detail=known["detail"] if step == "bridge" else raised.traceback,
             hint=known["hint"],
             facts=report,
         )
-    summary = summarize(cause)
     hint = None
-    if isinstance(cause, ValueError | TypeError) and ("read-only" in summary or "readonly" in summary):
+    if raised.wrote_to_an_input:
         hint = "a UDF's input arrays are read-only, since other nodes may share them: change a copy, x = x.copy()"
     elif code == "runtime.node_failed":
         hint = "a Queue function has no one transaction to fail: catch inside it what should not end the run"
     elif step == "close":
         hint = "every transaction had finished by then"
+    elif step == "load":
+        hint = "an executor unpickles the UDF in a fresh interpreter, and must be able to import what it uses"
     error = DflowError(
         code,
-        f"{node} {_STEPS.get(step, 'failed:')} {summary}",
+        f"{node} {_STEPS.get(step, 'failed:')} {raised.summary}",
         node=node,
         trans_id=trans_id,
-        detail=user_traceback(cause),
+        detail=raised.traceback,
         hint=hint,
-        facts={"exception": type(cause).__name__},
+        facts={"exception": raised.type_name},
     )
-    error.__cause__ = cause
+    error.__cause__ = exception
     return error
+
+
+def _from_death(node: str, trans_id: int | None, obituary: str, is_fatal: bool) -> DflowError:
+    first_line, _, detail = obituary.partition("\n")
+    hint = None if is_fatal else "only what it had begun has failed; the run goes on"
+    if is_fatal and first_line.endswith("SIGKILL"):
+        hint = "if nobody killed it, the system ran out of memory; set restarts= to start it again"
+    signal = first_line.rpartition(" ")[2] if "killed by" in first_line else None
+    message = f"{node} failed: {first_line}"
+    return DflowError(
+        "runtime.executor_died", message, node=node, trans_id=trans_id, detail=detail, hint=hint, facts={"signal": signal}
+    )
+
+
+def ends_the_run(error: DflowError) -> bool:
+    return error.code == "runtime.closed" or error.report.get("ends_run", False)
 
 
 class Reporter:
@@ -82,14 +93,21 @@ class Reporter:
         self._stream_labels = plan.stream_labels
 
     def from_failure(self, failure: Failure) -> DflowError:
+        error = self._put_into_words(failure)
+        if failure[5]:
+            self.has_told_run_failure = error.report["ends_run"] = True
+        return error
+
+    def _put_into_words(self, failure: Failure) -> DflowError:
         code, index, trans_id, raw_text, cause, is_fatal, _, _ = failure
-        self.has_told_run_failure |= is_fatal
         text = raw_text.decode(errors="replace")
         if index is None:
             return DflowError(code, text, trans_id=trans_id)
         node = self.machine.node_names[index]
         if cause is not None:
             return _from_exception(code, node, trans_id, text, cause)
+        if code == "runtime.executor_died":
+            return _from_death(node, trans_id, text, is_fatal)
         first_line, _, detail = text.partition("\n")
         message = f"{node} {_VERBS.get(code, 'failed')}: {first_line}"
         return DflowError(code, message, node=node, trans_id=trans_id, detail=detail)
@@ -145,6 +163,8 @@ class Reporter:
                 causes.append(
                     f"{name} is waiting for its input from {self._stream_labels[node.awaited_stream]}"
                 )
+            elif not node.is_busy and state_name(node.state) == "InitFlowFunc":
+                causes.append(f"{name} is waiting for its executor to start")
             elif not node.is_busy and state_name(node.state) == "CallFlowFunc":
                 causes.append(f"{name} is pending")
         if not causes and trans_id is None and not self.machine.run_stats().is_input_closed:

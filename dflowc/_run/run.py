@@ -16,11 +16,13 @@ from dflowc._binding.machine import Machine, state_name
 from dflowc._binding.native import bridge
 from dflowc._binding.plan import Plan, Settings
 from dflowc._errors import DflowError
+from dflowc._process.fleet import Fleet
 from dflowc._run import meta as metadata
 from dflowc._run.context import log
 from dflowc._run.courier import Courier
 from dflowc._run.mapping import Target, map_in_order
-from dflowc._run.reporter import Reporter
+from dflowc._run.reporter import Reporter, ends_the_run
+from dflowc._run.replacing import Replacer
 from dflowc._values import Sample
 
 if TYPE_CHECKING:
@@ -45,8 +47,11 @@ class Run:
         self._inputs = plan.inputs
         self._check_inputs = plan.check_inputs
         self._output_keys: tuple[int | str, ...] = plan.output_keys or tuple(range(len(plan.outputs)))
-        self._machine = Machine(plan, settings)
+        self._devices = [",".join(map(str, node.placement.devices)) or "cpu" for node in plan.nodes]
+        self._fleet = Fleet(plan, settings)
+        self._machine = Machine(plan, settings, self._fleet.packer)
         self._reporter = Reporter(self._machine, plan, settings.queue_depth)
+        self._replacer: Replacer | None = Replacer(plan, settings, self._reporter, self._fleet)
         keys = plan.output_keys if plan.returns == "dict" else None
         # Ctrl-C may come between any two of these lines.
         try:
@@ -57,6 +62,7 @@ class Run:
             self._courier = Courier(self._port, self._reporter)
             _open_runs.add(self)
             self._courier.start()
+            self._fleet.start(self._machine, plan)
             self._port.await_start()
         except BaseException as error:
             if self in _open_runs:
@@ -65,6 +71,7 @@ class Run:
                 self._reporter.interrupted(error)
                 self._machine.stop()
                 self._end_threads(_HURRIED_CLOSE_SECONDS)
+            self._fleet.close_files()
             raise
 
     def __repr__(self) -> str:
@@ -122,7 +129,7 @@ class Run:
             except DflowError as error:
                 if error.code == "runtime.closed":
                     return
-                if error.trans_id is None or error.code == "runtime.node_failed":
+                if error.trans_id is None or ends_the_run(error):
                     raise
                 log.error("%s", error)
                 continue
@@ -141,6 +148,15 @@ class Run:
     def resume(self, node: str) -> None:
         self._machine.suspend(self._node_index(node), False)
 
+    def replace(self, node: str, udf: Any, /, *args: Any, **kwargs: Any) -> None:
+        """Swaps a node's code between two transactions. If the new code cannot start, the old goes on.
+
+        The arguments are a class's constructor's, or a function's constants.
+        """
+        replacer, index = self._replacer, self._node_index(node)
+        assert replacer is not None
+        replacer.replace(self._port, index, udf, args, kwargs)
+
     def stats(self) -> dict[str, Any]:
         """Counters for the run and each node, as JSON-able data. What is under "debug" may change."""
         self._check_not_inherited()
@@ -153,11 +169,11 @@ class Run:
                     "state": state_name(node.state),
                     **{key: getattr(node, key) for key in ("calls", "errors", "dropped", "queued")},
                     "mean_call_time": node.mean_call_time,
-                    "restarts": 0,
-                    "pids": [self._machine.pid],
-                    "device": "cpu",
+                    "restarts": self._fleet.restarts(index),
+                    "pids": self._fleet.pids(index) or [self._machine.pid],
+                    "device": self._devices[index],
                 }
-                for name, node in self._machine.node_stats().items()
+                for index, (name, node) in enumerate(self._machine.node_stats().items())
             },
             "debug": {
                 name: getattr(run, name) for name in (*debug, "used_bytes", "cached_bytes", "allocations")
@@ -177,7 +193,7 @@ class Run:
         self._courier.unseen.raise_first()
 
     def close(self, timeout: float | None = 5.0) -> None:
-        """Stops the run. A node that is still in its own code after `timeout` is left behind, with a warning."""
+        """Stops the run. A node that is still in its own code after `timeout` is killed, or on a thread left behind."""
         if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
             raise self._reporter.bad_timeout(timeout)
         if self not in _open_runs:
@@ -189,6 +205,8 @@ class Run:
             self._end_threads(timeout)
         finally:
             _open_runs.discard(self)
+            # It holds the UDFs.
+            self._replacer = None
         self._courier.join(timeout if timeout is None else max(timeout, _HURRIED_CLOSE_SECONDS))
         self._collect_unread_failures()
         if not self._reporter.has_told_run_failure and (failure := self._port.failure()):
@@ -301,8 +319,12 @@ class Run:
         finally:
             if not is_joined:
                 busy = ", ".join(self._reporter.busy_nodes()) or "an Init or a destructor of another run"
-                log.warning("%s did not return, and was left running when %s closed", busy, self._name)
-                self._machine.abandon()
+                is_joined = self._fleet.kill() and self._join(_HURRIED_CLOSE_SECONDS)
+                fate = "killed" if is_joined else "left running"
+                log.warning("%s did not return, and was %s when %s closed", busy, fate, self._name)
+                if not is_joined:
+                    self._machine.abandon()
+            self._fleet.close(timeout)
 
     def _close_after(self, error: BaseException) -> None:
         if isinstance(error, KeyboardInterrupt):
@@ -310,6 +332,7 @@ class Run:
             self._reporter.interrupted(error)
             self._courier.unseen.is_interrupted = True
             self._port.interrupt_udfs()
+            self._fleet.interrupt()
         is_hurried = not isinstance(error, Exception) or getattr(error, "code", None) == "runtime.deadlock"
         if is_hurried:
             self.close(_HURRIED_CLOSE_SECONDS)

@@ -42,11 +42,7 @@ enum { DTYPE_COUNT = sizeof dtype_names / sizeof *dtype_names };
 static PyArray_Descr* descrs[DTYPE_COUNT];
 static dflow_dtype dtypes_by_number[NPY_NTYPES_LEGACY];
 
-// One descr for each dtype that the ABI lacks, so that the runtime can compare them by address.
-static PyObject* other_descrs;
-
 bool dfpy_init_dtypes(void) {
-  if ((other_descrs = PyDict_New()) == NULL) return false;
   for (int dtype = DFLOW_DTYPE_OTHER + 1; dtype < DTYPE_COUNT; dtype++) {
     PyObject* name = PyUnicode_FromString(dtype_names[dtype]);
     const bool is_known = name != NULL && PyArray_DescrConverter(name, &descrs[dtype]);
@@ -64,8 +60,21 @@ dflow_dtype dfpy_dtype_of(PyArray_Descr* descr) {
   return is_plain && PyArray_ISNBO(descr->byteorder) ? dtypes_by_number[descr->type_num] : DFLOW_DTYPE_OTHER;
 }
 
+dfrt_buffer* dfpy_annex_of(dfrt_pool* pool, PyObject* dtype) {
+  PyObject* encoded = PyObject_CallMethod(dfpy_hooks, "encode_dtype", "(O)", dtype);
+  dfrt_buffer* annex = encoded != NULL ? dfpy_hold_with(pool, dtype, encoded) : NULL;
+  Py_XDECREF(encoded);
+  return annex;
+}
+
 PyObject* dfpy_descr_of(const dflow_msg* msg) {
-  return msg->annex != NULL ? msg->annex->owner : (PyObject*)descrs[msg->payload.dtype];
+  const dfrt_buffer* annex = msg->annex;
+  if (annex == NULL) return (PyObject*)descrs[msg->payload.dtype];
+  if (annex->owner != NULL) return annex->owner;
+  PyObject* dtype = PyObject_CallMethod(dfpy_hooks, "decode_dtype", "y#", annex->bytes, (Py_ssize_t)annex->size);
+  // The hook keeps it for good.
+  Py_XDECREF(dtype);
+  return dtype;
 }
 
 // Takes the references to the descr and the buffer.
@@ -77,6 +86,7 @@ static PyObject* wrap(PyArray_Descr* descr, int rank, const int64_t* shape, dfrt
     dfrt_buffer_release(buffer);
     return NULL;
   }
+  if (buffer->storage == DFRT_SHARED) atomic_store_explicit(&buffer->is_shown, true, memory_order_relaxed);
   base->buffer = buffer;
   base->data = data;
   base->is_writable = is_writable;
@@ -94,7 +104,9 @@ static PyObject* wrap(PyArray_Descr* descr, int rank, const int64_t* shape, dfrt
 }
 
 static PyObject* wrap_message(const dflow_msg* msg, bool is_writable) {
-  return wrap((PyArray_Descr*)Py_NewRef(dfpy_descr_of(msg)), msg->payload.rank, msg->shape,
+  PyObject* descr = dfpy_descr_of(msg);
+  if (descr == NULL) return NULL;
+  return wrap((PyArray_Descr*)Py_NewRef(descr), msg->payload.rank, msg->shape,
               dfrt_buffer_retain(msg->buffer), (void*)msg->payload.data, is_writable);
 }
 
@@ -107,12 +119,19 @@ PyObject* dfpy_own_array(const dflow_msg* msg) {
   return view;
 }
 
+static PyObject* wrap_bytes(const dflow_msg* msg, void* data, bool is_writable) {
+  return wrap((PyArray_Descr*)Py_NewRef(descrs[DFLOW_UINT8]), 1, &(int64_t){(int64_t)msg->payload.size},
+              dfrt_buffer_retain(msg->buffer), data, is_writable);
+}
+
+PyObject* dfpy_packed_bytes(const dflow_msg* msg) {
+  return wrap_bytes(msg, msg->buffer->bytes, dfrt_buffer_is_private(msg->buffer));
+}
+
 PyObject* dfpy_mutable_view(dflow_msg* msg) {
   void* data = dfrt_msg_mutable_data(msg);
   if (data == NULL) return dfpy_refuse_memory(msg->pool, msg->payload.size);
-  if (msg->payload.type == DFLOW_MSG_TENSOR) return wrap_message(msg, true);
-  return wrap((PyArray_Descr*)Py_NewRef(descrs[DFLOW_UINT8]), 1, &(int64_t){(int64_t)msg->payload.size},
-              dfrt_buffer_retain(msg->buffer), data, true);
+  return msg->payload.type == DFLOW_MSG_TENSOR ? wrap_message(msg, true) : wrap_bytes(msg, data, true);
 }
 
 PyObject* dfpy_alloc_array(dfrt_pool* pool, PyObject* shape, PyObject* dtype) {
@@ -195,13 +214,10 @@ static bool fill(dflow_msg* msg, PyArrayObject* array, bool is_given) {
   msg->payload.dtype = dfpy_dtype_of(descr);
   msg->payload.size = (uint64_t)PyArray_NBYTES(array);
   dfrt_msg_set_shape(msg, PyArray_NDIM(array), (const int64_t*)PyArray_DIMS(array));
-  if (msg->payload.dtype == DFLOW_DTYPE_OTHER && PyDataType_METADATA(descr) == NULL) {
-    descr = (PyArray_Descr*)PyDict_SetDefault(other_descrs, (PyObject*)descr, (PyObject*)descr);
-    if (descr == NULL) return false;
-  }
-  if (descr != descrs[msg->payload.dtype] && (msg->annex = dfpy_hold(msg->pool, (PyObject*)descr)) == NULL) {
-    return false;
-  }
+  // An unpickled array has a descr of its own, even for a plain dtype.
+  const bool is_plain = msg->payload.dtype != DFLOW_DTYPE_OTHER &&
+                        descr->type_num == descrs[msg->payload.dtype]->type_num && PyDataType_METADATA(descr) == NULL;
+  if (!is_plain && (msg->annex = dfpy_annex_of(msg->pool, (PyObject*)descr)) == NULL) return false;
   if (!adopt(msg->pool, array, is_given, &msg->buffer)) return false;
   if (msg->buffer != NULL) {
     msg->payload.data = PyArray_DATA(array);

@@ -38,12 +38,16 @@ void dfpy_bar_workers(void);
 
 // reference.c. A buffer that holds a reference to the object, and may be released without the GIL.
 dfrt_buffer* dfpy_hold(dfrt_pool* pool, PyObject* object);
+// The same, with a copy of these bytes.
+dfrt_buffer* dfpy_hold_with(dfrt_pool* pool, PyObject* object, PyObject* bytes);
 void dfpy_drop_released(void);
 
 // array.c
 extern PyTypeObject dfpy_memory_type;
 bool dfpy_init_dtypes(void);
 dflow_dtype dfpy_dtype_of(PyArray_Descr* descr);
+// The annex for a dtype, or for the name of one.
+dfrt_buffer* dfpy_annex_of(dfrt_pool* pool, PyObject* dtype);
 // Borrowed: the dtype of a tensor or of a shaped object.
 PyObject* dfpy_descr_of(const dflow_msg* msg);
 PyObject* dfpy_alloc_array(dfrt_pool* pool, PyObject* shape, PyObject* dtype);
@@ -51,6 +55,8 @@ PyObject* dfpy_alloc_array(dfrt_pool* pool, PyObject* shape, PyObject* dtype);
 dflow_msg* dfpy_array_to_message(dfrt_pool* pool, PyArrayObject* array, bool is_given);
 PyObject* dfpy_view(const dflow_msg* msg);
 PyObject* dfpy_own_array(const dflow_msg* msg);
+// The bytes of a packed object, which are writable if nothing else reads them.
+PyObject* dfpy_packed_bytes(const dflow_msg* msg);
 // Copies a shared buffer first. A raw message shows as uint8.
 PyObject* dfpy_mutable_view(dflow_msg* msg);
 
@@ -72,7 +78,16 @@ void* dfpy_raise(PyObject* exception);
 // Clears the exception that is set, and returns it.
 PyObject* dfpy_catch(void);
 
+// packing.c: objects on their way to another process.
+// `node` is named in errors.
+bool dfpy_pack(PyObject* packer, const char* node, dflow_msg* msg);
+PyObject* dfpy_unpack(const dflow_msg* msg);
+bool dfpy_pack_for_node(dflow_node* node, dflow_msg* msg);
+dfrt_buffer* dfpy_pack_cause(dflow_node* node, const char* step, const dfrt_buffer* cause);
+
 // steps.c
+// Moves the exception that is set into the node's fault. Returns false.
+bool dfpy_fail(dflow_node* node, dflow_code code, const char* step);
 extern PyTypeObject dfpy_call_site_type;
 extern const dflow_python_api dfpy_steps;
 void dfpy_abort_call(dflow_call* call);

@@ -105,11 +105,22 @@ static bool parse_meta(PyObject* meta, dfrt_request* request) {
   return true;
 }
 
-static bool pack_inputs(dfpy_port* port, PyObject* values, dfrt_list* inputs) {
+// Here, while this thread has the GIL, and not on another that would have to fight for it.
+static dflow_msg* pack_if_remote(dfpy_port* port, uint32_t input, dflow_msg* msg) {
+  if (msg == NULL || msg->payload.type != DFLOW_MSG_OBJECT || !dfrt_input_is_remote(port->run, input) ||
+      dfpy_pack(dfrt_run_graph(port->run)->packer, NULL, msg)) {
+    return msg;
+  }
+  dfrt_msg_release(msg);
+  return NULL;
+}
+
+static bool pack_inputs(dfpy_port* port, PyObject* values, uint32_t first_input, dfrt_list* inputs) {
   dfrt_pool* pool = dfrt_run_pool(port->run);
   for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(values); index++) {
     PyObject* value = PyTuple_GET_ITEM(values, index);
     dflow_msg* msg = dfpy_to_message(pool, value == dfpy_skip ? Py_None : value, false);
+    msg = pack_if_remote(port, first_input + (uint32_t)index, msg);
     if (msg == NULL) {
       dfrt_msg_release_all(inputs);
       return false;
@@ -130,7 +141,7 @@ dfrt_txn* dfpy_submit(dfpy_port* port, PyObject* const* args, dfrt_request* requ
   }
   dfpy_drop_released();
   dfrt_list inputs = {0};
-  if (!pack_inputs(port, args[0], &inputs)) return NULL;
+  if (!pack_inputs(port, args[0], request->input, &inputs)) return NULL;
   dfpy_claim_gil(patience);
   dfrt_txn* txn;
   const dflow_code code = dfrt_submit(port->run, request, &inputs, &txn);
@@ -260,6 +271,23 @@ static PyObject* port_await_end(dfpy_port* port, PyObject* timeout) {
   return await_run(port, attempt_end, timeout);
 }
 
+typedef struct replacement {
+  dfrt_run* run;
+  dfrt_failure* failure;
+} replacement;
+
+static dflow_code attempt_replacement(void* context, double timeout) {
+  replacement* state = context;
+  return dfrt_await_replacement(state->run, timeout, &state->failure);
+}
+
+static PyObject* port_await_replacement(dfpy_port* port, PyObject* Py_UNUSED(nothing)) {
+  replacement state = {port->run, NULL};
+  dflow_code code;
+  if (!dfpy_wait(port, attempt_replacement, &state, -1, &code)) return NULL;
+  return code == DFLOW_OK ? Py_NewRef(Py_None) : dfpy_port_raise(port, code, state.failure, NULL);
+}
+
 static PyObject* port_alloc(dfpy_port* port, PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
   return is_in_parent(port) ? dfpy_alloc_array(dfrt_run_pool(port->run), args[0], args[1]) : NULL;
 }
@@ -333,6 +361,7 @@ PyTypeObject dfpy_port_type = {
             DFPY_METHOD("await_start", port_await_start, METH_NOARGS),
             DFPY_METHOD("await_wanted", port_await_wanted, METH_NOARGS),
             DFPY_METHOD("await_end", port_await_end, METH_O),
+            DFPY_METHOD("await_replacement", port_await_replacement, METH_NOARGS),
             DFPY_METHOD("is_crowded", port_is_crowded, METH_NOARGS),
             DFPY_METHOD("failure", port_failure, METH_NOARGS),
             DFPY_METHOD("take_unread_failure", port_take_unread_failure, METH_NOARGS),

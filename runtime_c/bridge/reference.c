@@ -15,9 +15,19 @@ static void queue_for_drop(dfrt_buffer* buffer) {
 }
 
 dfrt_buffer* dfpy_hold(dfrt_pool* pool, PyObject* object) {
-  dfrt_buffer* buffer = dfrt_buffer_foreign(pool, object, queue_for_drop);
+  dfrt_buffer* buffer = dfrt_buffer_foreign(pool, DFRT_HOSTED, object, queue_for_drop);
   if (buffer == NULL) return (dfrt_buffer*)PyErr_NoMemory();
   Py_INCREF(object);
+  return buffer;
+}
+
+dfrt_buffer* dfpy_hold_with(dfrt_pool* pool, PyObject* object, PyObject* bytes) {
+  const uint64_t size = (uint64_t)PyBytes_GET_SIZE(bytes);
+  dfrt_buffer* buffer = dfrt_buffer_alloc_local(pool, size);
+  if (buffer == NULL) return dfpy_refuse_memory(pool, size);
+  memcpy(buffer->bytes, PyBytes_AS_STRING(bytes), size);
+  buffer->owner = Py_NewRef(object);
+  buffer->drop = queue_for_drop;
   return buffer;
 }
 

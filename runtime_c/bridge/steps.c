@@ -84,8 +84,7 @@ PyTypeObject dfpy_call_site_type = {
                                   {0}},
 };
 
-// Moves the exception that is set into the node's fault. Returns false.
-static bool fail(dflow_node* node, dflow_code code, const char* step) {
+bool dfpy_fail(dflow_node* node, dflow_code code, const char* step) {
   PyObject* exception = dfpy_catch();
   dfrt_buffer* cause = dfpy_hold(dfrt_node_pool(node), exception);
   if (cause == NULL) PyErr_Clear();
@@ -95,14 +94,14 @@ static bool fail(dflow_node* node, dflow_code code, const char* step) {
 }
 
 // The message tells Python whose exception it is: the user's, or one that the bridge made for it.
-static bool fail_in_udf(dflow_call* call) { return fail(dfrt_call_node(call), DFLOW_E_UDF_FAILED, "call"); }
+static bool fail_in_udf(dflow_call* call) { return dfpy_fail(dfrt_call_node(call), DFLOW_E_UDF_FAILED, "call"); }
 static bool fail_in_bridge(dflow_call* call) {
-  return fail(dfrt_call_node(call), DFLOW_E_UDF_FAILED, "bridge");
+  return dfpy_fail(dfrt_call_node(call), DFLOW_E_UDF_FAILED, "bridge");
 }
 
 static int32_t run_node_step(dflow_node* node, dflow_code code, const char* method) {
   PyObject* result = PyObject_CallMethod(dfrt_node_host(node), method, NULL);
-  if (result == NULL) fail(node, code, method);
+  if (result == NULL) dfpy_fail(node, code, method);
   const int32_t status = result == NULL      ? DFLOW_STATUS_FAILED
                          : result == Py_None ? DFLOW_STATUS_OK
                                              : (int32_t)PyLong_AsLong(result);
@@ -202,8 +201,9 @@ static void finish(dflow_call* call) {
 }
 
 static bool has_dtype(dflow_msg* msg, const char* dtype) {
+  // A NULL descr has set an exception, which the call passes on.
   PyObject* answer = PyObject_CallMethod(dfpy_hooks, "dtype_matches", "sO", dtype, dfpy_descr_of(msg));
-  if (answer == NULL) return fail(dfrt_current_node(), DFLOW_E_UDF_FAILED, "bridge");
+  if (answer == NULL) return dfpy_fail(dfrt_current_node(), DFLOW_E_UDF_FAILED, "bridge");
   const bool matches = answer == Py_True;
   Py_DECREF(answer);
   return matches;

@@ -22,7 +22,7 @@ PyObject* dfpy_catch(void) {
 void* dfpy_refuse_memory(dfrt_pool* pool, uint64_t size) {
   const dfrt_pool_stats stats = dfrt_pool_read_stats(pool);
   return dfpy_raise(PyObject_CallMethod(dfpy_hooks, "memory_error", "KKK", (unsigned long long)size,
-                                        (unsigned long long)stats.used_bytes,
+                                        (unsigned long long)stats.used_at_refusal,
                                         (unsigned long long)stats.limit));
 }
 
@@ -64,7 +64,7 @@ static dflow_msg* shaped_to_message(dfrt_pool* pool, PyObject* value) {
     msg->host_kind = DFRT_HOST_SHAPED;
     msg->payload.dtype = PyArray_DescrCheck(dtype) ? dfpy_dtype_of((PyArray_Descr*)dtype) : DFLOW_DTYPE_OTHER;
     dfrt_msg_set_shape(msg, rank, shape);
-    if ((msg->annex = dfpy_hold(pool, dtype)) == NULL) {
+    if ((msg->annex = dfpy_annex_of(pool, dtype)) == NULL) {
       dfrt_msg_release(msg);
       msg = NULL;
     }
@@ -156,7 +156,7 @@ static PyObject* list_to_value(dflow_msg* msg, bool is_result) {
 }
 
 static PyObject* raw_to_bytes(const dflow_msg* msg) {
-  if (msg->buffer->is_immutable) return Py_NewRef(msg->buffer->owner);
+  if (msg->buffer->storage == DFRT_HOSTED) return Py_NewRef(msg->buffer->owner);
   return PyBytes_FromStringAndSize(msg->payload.data, (Py_ssize_t)msg->payload.size);
 }
 
@@ -164,7 +164,8 @@ PyObject* dfpy_to_value(dflow_msg* msg, bool is_result) {
   switch (msg->payload.type) {
     case DFLOW_MSG_TENSOR:
       if (msg->host_kind == DFRT_HOST_SCALAR && msg->payload.rank == 0) {
-        return PyArray_Scalar((void*)msg->payload.data, (PyArray_Descr*)dfpy_descr_of(msg), NULL);
+        PyObject* descr = dfpy_descr_of(msg);
+        return descr != NULL ? PyArray_Scalar((void*)msg->payload.data, (PyArray_Descr*)descr, NULL) : NULL;
       }
       return is_result ? dfpy_own_array(msg) : dfpy_view(msg);
     case DFLOW_MSG_TENSOR_LIST:
@@ -172,6 +173,7 @@ PyObject* dfpy_to_value(dflow_msg* msg, bool is_result) {
     case DFLOW_MSG_NONE:
       Py_RETURN_NONE;
     case DFLOW_MSG_OBJECT:
+      if (dfrt_msg_is_packed(msg)) return dfpy_unpack(msg);
       if (msg->host_kind == DFRT_HOST_SHAPED && !dfrt_buffer_is_private(msg->buffer)) {
         return PyObject_CallMethod(dfpy_hooks, "copy_shaped", "(O)", msg->buffer->owner);
       }
@@ -191,13 +193,19 @@ PyObject* dfpy_meta_tuple(const dflow_msg* msg) {
                        (long long)meta->stream_id, meta->data_label, meta->route_label);
 }
 
+static PyObject* cause_of(const dfrt_failure* failure) {
+  const dfrt_buffer* cause = failure->cause;
+  if (cause == NULL) Py_RETURN_NONE;
+  return cause->size > 0 ? PyBytes_FromStringAndSize(cause->bytes, (Py_ssize_t)cause->size) : Py_NewRef(cause->owner);
+}
+
 PyObject* dfpy_failure_tuple(dfrt_failure* failure) {
   if (failure == NULL) Py_RETURN_NONE;
   PyObject* tuple = Py_BuildValue(
-      "sNNyONNN", dfrt_code_name(failure->code),
+      "sNNyNNNN", dfrt_code_name(failure->code),
       failure->node != DFRT_NO_NODE ? PyLong_FromUnsignedLong(failure->node) : Py_NewRef(Py_None),
       failure->has_trans_id ? PyLong_FromUnsignedLongLong(failure->trans_id) : Py_NewRef(Py_None),
-      failure->message, failure->cause != NULL ? failure->cause->owner : Py_None,
+      failure->message, cause_of(failure),
       PyBool_FromLong(failure->is_fatal), PyBool_FromLong(failure->was_noticed),
       PyBool_FromLong(failure->is_excused));
   dfrt_failure_release(failure);

@@ -3,10 +3,11 @@
 
 #include "internal.h"
 
-void* dfrt_node_host(const dflow_node* node) { return node->desc->hosts[node->params.replica]; }
+void* dfrt_node_host(const dflow_node* node) { return node->desc->hosts[node->place]; }
+void* dfrt_node_packer(const dflow_node* node) { return node->run->graph->packer; }
 dfrt_pool* dfrt_node_pool(const dflow_node* node) { return node->run->pool; }
 const dflow_params* dfrt_node_params(const dflow_node* node) { return &node->params; }
-void* dfrt_call_host(const dflow_call* call) { return call->stage->desc->hosts[call->node->params.replica]; }
+void* dfrt_call_host(const dflow_call* call) { return call->stage->desc->hosts[call->node->place]; }
 const dflow_msg* dfrt_call_lead(const dflow_call* call) { return call->lead; }
 uint32_t dfrt_call_input_count(const dflow_call* call) { return call->stage->desc->input_count; }
 void dfrt_call_set_status(dflow_call* call, int32_t status) { call->status = status; }
@@ -24,7 +25,7 @@ static const dflow_attr_value* attr(const dflow_node* node, const char* name) {
 }
 
 static void fail(dflow_node* node, dflow_code code, const char* message) {
-  const bool is_known = code != DFLOW_OK && dfrt_code_name(code) != NULL;
+  const bool is_known = code != DFLOW_OK && code != DFLOW_E_EXECUTOR_DIED && dfrt_code_name(code) != NULL;
   dfrt_node_fail(node, is_known ? code : DFLOW_E_NODE_FAILED, message, NULL);
 }
 
@@ -98,7 +99,7 @@ static dflow_code set_output_at(dflow_call* call, uint32_t output, dflow_msg* ms
     return DFLOW_E_OPTION;
   }
   if (stage->kind == DFRT_QUEUE && !stage->desc->is_generator && dfrt_current_call() == call) {
-    return dfrt_origin_send(call, output, staged);
+    return (node->run->is_guest ? dfrt_guest_send : dfrt_origin_send)(call, output, staged);
   }
   dfrt_list_append(&call->staged[output], staged);
   return DFLOW_OK;
@@ -106,6 +107,15 @@ static dflow_code set_output_at(dflow_call* call, uint32_t output, dflow_msg* ms
 
 static dflow_code set_output(dflow_call* call, uint32_t output, dflow_msg* msg) {
   return set_output_at(call, output, msg, NULL);
+}
+
+static dflow_code dequeue(dflow_call* call, uint32_t input, double timeout, dflow_msg** msg) {
+  const dfrt_stage* stage = call->stage;
+  *msg = NULL;
+  if (stage->kind != DFRT_QUEUE || input >= stage->desc->input_count || dfrt_current_call() != call) {
+    return DFLOW_E_GRAPH_SHAPE;
+  }
+  return (stage->run->is_guest ? dfrt_guest_dequeue : dfrt_dequeue)(call, input, timeout, msg);
 }
 
 static dflow_msg* make_list(dflow_node* node, dflow_msg* const* items, uint64_t count) {
@@ -169,7 +179,7 @@ static dflow_api api = {
     .get_exception = get_exception,
     .set_output_at = set_output_at,
     .input_count = dfrt_call_input_count,
-    .dequeue = dfrt_dequeue,
+    .dequeue = dequeue,
     .make_list = make_list,
     .list_size = list_size,
     .list_item = list_item,

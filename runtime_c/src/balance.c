@@ -12,6 +12,7 @@ dflow_node* dfrt_choose_replica(const dfrt_stage* stage, const dfrt_task* task) 
   const dflow_meta* meta = &task->lead->meta;
   if (stage->nodes->desc->balance == DFRT_BALANCE_STREAM)
     return &stage->nodes[(uint64_t)meta->stream_id % count];
+  if (stage->nodes->desc->is_pinned) return &stage->nodes[meta->trans_id % count];
   for (uint32_t index = 0; index < task->argument_count; index++) {
     const uint32_t route = task->arguments[index]->meta.route_label;
     // Turned by the id, so that transactions of few positions still use every replica.

@@ -43,7 +43,7 @@ static bool has_input_stopped(const dfrt_stage* stage) {
 bool dfrt_batch_is_ready(const dfrt_stage* stage, const dflow_node* node) {
   const dfrt_task* first = dfrt_stage_next_task(stage, node);
   return first != NULL &&
-         (first->is_alone || first->linger_until <= stage->run->clock ||
+         (first->is_alone || stage->is_gated || first->linger_until <= stage->run->clock ||
           stage->tasks.count >= stage->max_tasks || is_full(first, node) || has_input_stopped(stage));
 }
 

@@ -1,5 +1,6 @@
 // One call into a node's code, and what it came to.
 #include <inttypes.h>
+#include <string.h>
 
 #include "internal.h"
 
@@ -27,7 +28,7 @@ dfrt_verdict dfrt_call(dfrt_processor* processor, dfrt_worker* worker) {
   node->steps++;
   node->calls += !processor->has_yielded;
   task->status = DFLOW_STATUS_OK;
-  processor->stage->last_replica = node->params.replica;
+  processor->stage->last_replica = node->place;
   // This replica is about to be busy with one proc. Others may be able to do the rest.
   for (dfrt_processor* each = node->processors; processor->stage->replica_count > 1 && each != NULL;
        each = each->next_of_node) {
@@ -65,8 +66,10 @@ void dfrt_call_abort(dfrt_processor* processor, dfrt_worker* worker) {
   const dfrt_fault earlier = node->fault;
   node->fault = (dfrt_fault){0};
   dfrt_worker_begin_call(worker, node, processor->task, false);
-  dfrt_get_interpreter()->abort(processor->task);
+  (node->channel != NULL ? dfrt_proxy_abort : dfrt_get_interpreter()->abort)(processor->task);
   dfrt_worker_end_call(worker);
+  // An executor's goes to the driver, with the reply.
+  if (node->run->is_guest) return;
   if (node->fault.code != DFLOW_OK) {
     node->errors++;
     dfrt_post_failure(node->run, DFRT_EVENT_UNSEEN, dfrt_failure_from_fault(node, DFLOW_E_UDF_FAILED, "", 0));
@@ -78,7 +81,7 @@ dfrt_failure* dfrt_call_take_failure(dfrt_processor* processor) {
   dflow_node* node = processor->node;
   dfrt_run* run = node->run;
   dfrt_task* task = processor->task;
-  const char* step = node->factory->kind == DFLOW_SINGLE_FUNC ? "Proc" : processor->proc->name;
+  const char* step = strcmp(processor->desc->proc, "__call__") == 0 ? "Proc" : processor->desc->proc;
   dfrt_task_discard_staged(task);
   dfrt_failure* failure =
       dfrt_need(run, dfrt_failure_from_fault(node, DFLOW_E_NODE_FAILED, step, task->status));
@@ -87,8 +90,14 @@ dfrt_failure* dfrt_call_take_failure(dfrt_processor* processor) {
   failure->trans_id = task->lead->meta.trans_id;
   failure->label = task->label;
   // What a queue proc was in the middle of is lost, and it has no one transaction to fail.
-  if (processor->stage->kind == DFRT_QUEUE && !task->has_raised) failure->code = DFLOW_E_NODE_FAILED;
+  if (processor->stage->kind == DFRT_QUEUE && !task->has_raised && failure->code != DFLOW_E_EXECUTOR_DIED)
+    failure->code = DFLOW_E_NODE_FAILED;
   if (failure->code != DFLOW_E_NODE_FAILED && !run->is_stopping) return failure;
+  if (failure->code == DFLOW_E_EXECUTOR_DIED) {
+    // The run has been told, or killed it.
+    dfrt_failure_release(failure);
+    return NULL;
+  }
 
   node->errors++;
   if (!run->is_stopping) processor->state = DFRT_PROC_ERROR;
@@ -99,6 +108,7 @@ dfrt_failure* dfrt_call_take_failure(dfrt_processor* processor) {
 void dfrt_broadcast_exception(const dfrt_task* raiser, dfrt_txn* txn) {
   dfrt_run* run = raiser->stage->run;
   txn->is_raised = true;
+  dfrt_pipeline_revoke(run);
   for (dfrt_stage* stage = run->stages; stage < run->stages + run->graph->call_count; stage++) {
     if (!stage->nodes->desc->catches_exceptions || stage->kind != DFRT_PLAIN) continue;
     dfrt_task* task = dfrt_task_create(stage);

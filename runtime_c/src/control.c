@@ -36,7 +36,7 @@ static void fire_stage_timers(dfrt_stage* stage, int64_t now) {
 static void fire_timers(dfrt_run* run, int64_t now) {
   run->next_timer = DFRT_NEVER;
   run->clock = now;
-  for (dflow_node* node = run->nodes; node < run->nodes + run->node_count; node++) {
+  DFRT_EACH_NODE(node, run) {
     if (node->retry_at <= now) dfrt_node_load(node);
     dfrt_arm_timer(run, node->retry_at);
   }
@@ -62,7 +62,7 @@ static void rescue_stage(dfrt_stage* stage) {
     const dflow_node* node = each->node;
     if (node->worker != NULL || !dfrt_processor_has_work(each)) continue;
     has_work = true;
-    is_served |= each->own_worker != NULL ? !each->own_worker->is_idle : node->is_scheduled;
+    is_served |= node->is_scheduled || (each->own_worker != NULL && !each->own_worker->is_idle);
   }
   if (has_work && !is_served) {
     run->stats.rescues++;

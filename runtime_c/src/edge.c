@@ -5,7 +5,7 @@
 static bool has_room(const dfrt_run* run, const dfrt_edge* edge, const dflow_msg* msg) {
   const dfrt_stage* reader = edge->reader;
   if (reader == NULL) return dfrt_output_has_room(run, edge, msg);
-  if (edge->queue.count < edge->capacity) return true;
+  if (edge->queue.count < (edge->is_tight ? 1 : edge->capacity)) return true;
   if (edge->leaves_order || reader->input_count == 1 || dfrt_aligner_missing(reader) == NULL) return false;
   // One more than its cache holds is what makes an aligner give up.
   if (reader->nodes->desc->align_max_cache > 0 && dfrt_edge_cached(edge) <= edge->capacity) return true;
@@ -48,8 +48,16 @@ static void deliver(dfrt_run* run, dfrt_edge* edge, dflow_msg* msg) {
   }
 }
 
+// What an executor makes counts against the memory limit, where a thread's own arrays would not. So a full pool
+// holds it back, before it makes it fail.
+static bool must_save_memory(dfrt_run* run, const dfrt_edge* edge, const dflow_msg* msg) {
+  return edge->stream->sender != NULL && msg->payload.size > DFRT_INLINE_BYTES && edge->reader != NULL &&
+         !edge->leaves_order && edge->reader->nodes->desc->align_max_cache == 0 && dfrt_is_crowded(run, 0);
+}
+
 static void send(dfrt_run* run, dfrt_edge* edge, dflow_msg* msg) {
   dfrt_stage* sender = edge->stream->sender;
+  if (run->hub != NULL && edge->held.count == 0) edge->is_tight = must_save_memory(run, edge, msg);
   if (edge->skipped_txns > 0) {
     if (msg->marks & DFRT_MARK_END) edge->skipped_txns--;
     dfrt_msg_release(msg);

@@ -21,7 +21,7 @@ void dfrt_post_failure(dfrt_run* run, dfrt_event_kind kind, dfrt_failure* failur
   dfrt_post_event(run, &failure->event);
 }
 
-static void post_log(dfrt_run* run, uint32_t node, int32_t level, const char* text) {
+void dfrt_post_log(dfrt_run* run, uint32_t node, int32_t level, const char* text) {
   dfrt_event* event = run->unread_logs < DFRT_MAX_UNREAD_LOGS ? malloc(sizeof *event) : NULL;
   char* copy = event != NULL ? strdup(text) : NULL;
   if (copy == NULL) {
@@ -41,8 +41,12 @@ void dfrt_log(dflow_node* node, int32_t level, const char* text) {
     if (level >= DFLOW_LOG_WARNING) fprintf(stderr, "%s\n", text);
     return;
   }
+  if (node->run->is_guest) {
+    dfrt_guest_log(node, level, text);
+    return;
+  }
   dfrt_acquire(&node->run->lock);
-  post_log(node->run, node->index, level, text);
+  dfrt_post_log(node->run, node->index, level, text);
   dfrt_unlock(&node->run->lock);
 }
 
@@ -79,7 +83,7 @@ dflow_code dfrt_next_event(dfrt_run* run, double timeout, dfrt_event* event) {
     char text[96];
     snprintf(text, sizeof text, "%" PRIu64 " log lines came too fast to be kept", run->suppressed_logs);
     run->suppressed_logs = 0;
-    post_log(run, DFRT_NO_NODE, DFLOW_LOG_WARNING, text);
+    dfrt_post_log(run, DFRT_NO_NODE, DFLOW_LOG_WARNING, text);
   }
   while (code == DFLOW_OK && !pop_event(run, event)) {
     if (run->is_over) {

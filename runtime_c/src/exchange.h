@@ -45,7 +45,7 @@ typedef struct dfrt_failure {
   uint64_t trans_id;
   uint32_t label;
   uint64_t sequence;
-  dfrt_buffer* cause;  // the host's exception, or NULL
+  dfrt_buffer* cause;  // the host's exception, perhaps packed; or NULL
   dfrt_event event;
   const char* message;
 } dfrt_failure;
@@ -94,6 +94,13 @@ dflow_code dfrt_await_start(dfrt_run* run, double timeout);
 dflow_code dfrt_await_end(dfrt_run* run, double timeout);
 // The same, but for transactions that were cancelled: one of those may be stuck in a call for good.
 dflow_code dfrt_await_wanted(dfrt_run* run, double timeout);
+
+// Swaps the code when it is ready and the node is between two transactions, then waits for the old to close.
+// If the new could not start, it gives the failure's code and the failure.
+dflow_code dfrt_await_replacement(dfrt_run* run, double timeout, dfrt_failure** failure);
+
+// Whether only executors read this input of the graph, so that its sender may as well pack it.
+bool dfrt_input_is_remote(const dfrt_run* run, uint32_t input);
 
 // Whether the pool would be more than half full. The rest is left for what the nodes make.
 bool dfrt_is_crowded(dfrt_run* run, uint64_t more_bytes);

@@ -41,6 +41,29 @@ void dfrt_node_fail(dflow_node* node, dflow_code code, const char* message, dfrt
   node->fault = (dfrt_fault){code, message != NULL ? strdup(message) : NULL, cause};
 }
 
+static void drop_cause(dfrt_buffer* cause) {
+  free(cause->bytes);
+  dfrt_buffer_recycle(cause);
+}
+
+dfrt_buffer* dfrt_cause_copy(dfrt_pool* pool, const void* bytes, uint64_t size) {
+  void* copy = malloc(size);
+  dfrt_buffer* cause = copy != NULL ? dfrt_buffer_foreign(pool, DFRT_ON_HEAP, NULL, drop_cause) : NULL;
+  if (cause == NULL) {
+    free(copy);
+    return NULL;
+  }
+  cause->bytes = memcpy(copy, bytes, size);
+  cause->size = size;
+  return cause;
+}
+
+void dfrt_fault_clear(dfrt_fault* fault) {
+  free(fault->message);
+  dfrt_buffer_release(fault->cause);
+  *fault = (dfrt_fault){0};
+}
+
 void dfrt_node_failf(dflow_node* node, dflow_code code, const char* format, ...) {
   char message[1024];
   va_list arguments;

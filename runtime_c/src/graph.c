@@ -1,4 +1,4 @@
-// Allocates the nodes, stages and streams of a graph's description. wiring.c connects them.
+// Allocates the teams, stages and streams of a graph's description. wiring.c connects them.
 #include <stdlib.h>
 
 #include "internal.h"
@@ -25,71 +25,51 @@ static bool count_streams(const dfrt_graph_desc* graph, uint32_t* count) {
   return graph->output_depth > 0;
 }
 
-static uint32_t replicas_of(const dfrt_node_desc* desc) { return desc->replicas > 0 ? desc->replicas : 1; }
-
-static bool build_nodes(dfrt_run* run) {
-  const dfrt_graph_desc* graph = run->graph;
-  size_t count = 0;
-  for (uint32_t index = 0; index < graph->node_count; index++) count += replicas_of(&graph->nodes[index]);
-  run->nodes = allocate(count, sizeof(dflow_node));
-  run->first_replicas = allocate(graph->node_count, sizeof(dflow_node*));
-  if (run->nodes == NULL || run->first_replicas == NULL) return false;
-
-  for (uint32_t index = 0; index < graph->node_count; index++) {
-    const dfrt_node_desc* desc = &graph->nodes[index];
-    run->first_replicas[index] = &run->nodes[run->node_count];
-    for (uint32_t replica = 0; replica < replicas_of(desc); replica++) {
-      run->nodes[run->node_count++] = (dflow_node){
-          .run = run,
-          .index = index,
-          .desc = desc,
-          .params = {.name = desc->name, .device = "cpu", .replica = replica},
-          .retry_at = DFRT_NEVER,
-          .slow_credit = desc->library != NULL ? DFRT_SLOW_CREDIT : 0,  // until it has shown otherwise
-      };
-    }
-  }
-  return true;
-}
-
-static void add_processor(dfrt_stage* stage, uint32_t replica) {
-  dflow_node* node = &stage->nodes[replica];
-  dfrt_processor** last = &node->processors;
-  while (*last != NULL) last = &(*last)->next_of_node;
-  *last = &stage->processors[replica];
-  **last = (dfrt_processor){.stage = stage, .node = node, .retry_at = DFRT_NEVER};
-  node->params.input_count += stage->desc->input_count;
-  node->params.output_count += stage->desc->output_count;
-}
-
 static bool build_stage(dfrt_run* run, uint32_t index, dfrt_stream* outputs) {
   const dfrt_call_desc* call = &run->graph->calls[index];
   dfrt_stage* stage = &run->stages[index];
   *stage = (dfrt_stage){.run = run,
                         .desc = call,
                         .kind = call->kind,
-                        .nodes = run->first_replicas[call->node],
-                        .replica_count = replicas_of(&run->graph->nodes[call->node]),
                         .outputs = outputs,
                         .own_order.origin = stage,
                         .flush_at = DFRT_NEVER};
   const uint32_t input_count = call->input_count > 0 || call->kind == DFRT_SOURCE ? call->input_count : 1;
   stage->inputs = allocate(input_count, sizeof(dfrt_input));
-  stage->processors = allocate(stage->replica_count, sizeof(dfrt_processor));
-  if (stage->inputs == NULL || stage->processors == NULL) return false;
+  if (stage->inputs == NULL) return false;
   stage->input_count = input_count;
-  for (uint32_t port = 0; port < call->input_count; port++) {
-    stage->inputs[port].is_optional = call->inputs[port].is_optional;
-    stage->inputs[port].is_list = call->inputs[port].is_list;
-  }
-  for (uint32_t replica = 0; replica < stage->replica_count; replica++) add_processor(stage, replica);
-
-  // Beyond one task for each replica, room for results that wait their turn, and for batches of several
-  // shapes.
-  const size_t batch_size = stage->nodes->desc->batch_size;
-  const bool is_serial = stage->replica_count == 1 && batch_size == 0;
-  stage->max_tasks = is_serial ? 1 : stage->replica_count * (call->queue_depth + 2 * batch_size);
   return true;
+}
+
+static bool build_teams(dfrt_run* run) {
+  const dfrt_graph_desc* graph = run->graph;
+  dfrt_stage** first_stages = allocate(graph->node_count, sizeof(dfrt_stage*));
+  bool is_built = first_stages != NULL;
+  for (uint32_t index = graph->call_count; is_built && index-- > 0;) {
+    run->stages[index].next_of_node = first_stages[graph->calls[index].node];
+    first_stages[graph->calls[index].node] = &run->stages[index];
+  }
+  for (uint32_t index = 0; is_built && index < graph->node_count; index++) {
+    dfrt_team* team = dfrt_team_create(run, graph, index, first_stages[index]);
+    is_built = team != NULL && (!graph->nodes[index].is_remote || run->hub != NULL || dfrt_hub_create(run));
+    if (team == NULL) break;
+    dfrt_list_append(&run->teams, team);
+    dfrt_team_install(team);
+  }
+  free(first_stages);
+  return is_built;
+}
+
+static void find_remote_streams(dfrt_run* run) {
+  const dfrt_graph_desc* graph = run->graph;
+  // The local readers come second, and have the last word.
+  for (int is_remote = 1; is_remote >= 0; is_remote--) {
+    for (const dfrt_call_desc* call = graph->calls; call < graph->calls + graph->call_count; call++) {
+      for (uint32_t port = 0; graph->nodes[call->node].is_remote == is_remote && port < call->input_count; port++)
+        run->streams[call->inputs[port].stream].is_remote = is_remote;
+    }
+  }
+  for (uint32_t index = 0; index < graph->output_count; index++) run->streams[graph->outputs[index]].is_remote = false;
 }
 
 dflow_code dfrt_graph_build(dfrt_run* run) {
@@ -100,8 +80,9 @@ dflow_code dfrt_graph_build(dfrt_run* run) {
   run->streams = allocate(stream_count, sizeof(dfrt_stream));
   run->outputs = allocate(graph->output_count, sizeof(dfrt_edge));
   run->input_orders = allocate(graph->input_count, sizeof(dfrt_order));
+  run->serving = allocate(graph->node_count, sizeof(dfrt_team*));
   if (run->stages == NULL || run->streams == NULL || run->outputs == NULL || run->input_orders == NULL ||
-      !build_nodes(run)) {
+      run->serving == NULL) {
     return DFLOW_E_MEMORY;
   }
   dfrt_stream* outputs = run->streams + graph->input_count;
@@ -109,7 +90,8 @@ dflow_code dfrt_graph_build(dfrt_run* run) {
     if (!build_stage(run, index, outputs)) return DFLOW_E_MEMORY;
     outputs += graph->calls[index].output_count;
   }
-  return DFLOW_OK;
+  find_remote_streams(run);
+  return build_teams(run) ? DFLOW_OK : DFLOW_E_MEMORY;
 }
 
 void dfrt_graph_free(dfrt_run* run) {
@@ -118,7 +100,6 @@ void dfrt_graph_free(dfrt_run* run) {
     while (stage->free_tasks.count > 0) free(dfrt_list_pop(&stage->free_tasks));
     dfrt_junction_free(stage->junction);
     free(stage->inputs);
-    free(stage->processors);
   }
   for (uint32_t index = 0; run->outputs != NULL && index < run->graph->output_count; index++) {
     dfrt_msg_release_all(&run->outputs[index].queue);
@@ -127,6 +108,7 @@ void dfrt_graph_free(dfrt_run* run) {
   free(run->outputs);
   free(run->streams);
   free(run->stages);
-  free(run->first_replicas);
-  free(run->nodes);
+  free(run->serving);
+  while (run->teams.count > 0) dfrt_team_free(dfrt_list_pop(&run->teams));
+  if (run->hub != NULL) dfrt_hub_free(run->hub);
 }

@@ -14,6 +14,28 @@
 dflow_code dfrt_graph_build(dfrt_run* run);
 void dfrt_graph_free(dfrt_run* run);
 
+// team.c
+// These two need no lock, until the team is in the run's list.
+dfrt_team* dfrt_team_create(dfrt_run* run, const dfrt_graph_desc* graph, uint32_t index, dfrt_stage* stages);
+void dfrt_team_free(dfrt_team* team);
+// Gives it its stages.
+void dfrt_team_install(dfrt_team* team);
+void dfrt_team_load(dfrt_team* team);
+void dfrt_team_serve(dfrt_team* team);
+// Closes the nodes of one that has no tasks.
+void dfrt_team_dismiss(dfrt_team* team);
+#define DFRT_EACH_REPLICA(node, team) \
+  for (dflow_node* node = (team)->nodes; node < (team)->nodes + (team)->count; node++)
+#define DFRT_EACH_NODE(node, run) DFRT_EACH(dfrt_team, team_of_##node, &(run)->teams) DFRT_EACH_REPLICA(node, team_of_##node)
+#define DFRT_EACH_PROCESSOR(each, node) \
+  for (dfrt_processor* each = (node)->processors; each != NULL; each = each->next_of_node)
+
+// replace.c
+// Whether a gated stage has come to the place where its code changes.
+bool dfrt_stage_is_at_gate(const dfrt_stage* stage);
+// Takes the failure. That of new code is only its caller's, and any other is the run's.
+void dfrt_team_fail(dfrt_team* team, dfrt_failure* failure);
+
 // wiring.c: once the nodes are loaded, and again if the inputs turn out to be fed alone.
 void dfrt_wire(dfrt_run* run);
 
@@ -33,7 +55,7 @@ static inline void* dfrt_need(dfrt_run* run, void* allocated) {
 void dfrt_advance(dfrt_run* run);
 // Whether all that it could do is to admit a transaction, when an input's queue has room again.
 static inline bool dfrt_run_is_simple(const dfrt_run* run) {
-  return run->is_answering && !run->is_input_closed && run->watched == NULL &&
+  return run->is_answering && !run->is_input_closed && run->watched == NULL && run->replacement.successor == NULL &&
          run->graph->overflow == DFRT_BLOCK;
 }
 
@@ -43,6 +65,7 @@ dfrt_failure* dfrt_failure_create(dflow_code code, uint32_t node, const char* me
 dfrt_failure* dfrt_failure_retain(dfrt_failure* failure);
 // Clears the node's fault. `code` and `status` speak for it where it recorded none.
 dfrt_failure* dfrt_failure_from_fault(dflow_node* node, dflow_code code, const char* step, int32_t status);
+void dfrt_fault_clear(dfrt_fault* fault);
 void dfrt_node_failf(dflow_node* node, dflow_code code, const char* format, ...)
     __attribute__((format(printf, 3, 4)));
 static inline bool dfrt_is_drop(dflow_code code) {
@@ -53,6 +76,7 @@ static inline bool dfrt_is_drop(dflow_code code) {
 void dfrt_post_event(dfrt_run* run, dfrt_event* event);
 // Takes the failure.
 void dfrt_post_failure(dfrt_run* run, dfrt_event_kind kind, dfrt_failure* failure);
+void dfrt_post_log(dfrt_run* run, uint32_t node, int32_t level, const char* text);
 void dfrt_discard_events(dfrt_run* run);
 // No lock.
 void dfrt_log(dflow_node* node, int32_t level, const char* text);
@@ -145,6 +169,13 @@ void dfrt_processor_step(dfrt_processor* processor, dfrt_worker* worker);
 // Moves it to the state that it waits in.
 void dfrt_processor_rest(dfrt_processor* processor);
 void dfrt_processor_clear(dfrt_processor* processor);
+// The steps of a plain call, for one that is made elsewhere: the next task, if it is to be called; its end, after
+// a call or in place of one; and the sending of what is done.
+dfrt_task* dfrt_processor_claim(dfrt_processor* processor);
+void dfrt_processor_conclude(dfrt_processor* processor, bool has_faulted);
+void dfrt_task_dismiss(dfrt_task* task, bool is_suspended);
+void dfrt_processor_publish(dfrt_processor* processor);
+bool dfrt_task_is_unwanted(const dfrt_task* task, bool has_yielded);
 
 // call.c. These release the lock around the node's code.
 typedef enum dfrt_verdict { DFRT_RETURNED, DFRT_YIELDED, DFRT_PENDING, DFRT_FAULTED } dfrt_verdict;
@@ -173,12 +204,15 @@ void dfrt_node_load(dflow_node* node);
 // On the node's own worker; these release the lock around the node's code.
 bool dfrt_node_attach(dflow_node* node, dfrt_worker* worker);
 void dfrt_node_detach(dflow_node* node, dfrt_worker* worker);
-// In a halted run: closes the node, unless a thread still has it.
+static inline bool dfrt_node_is_wanted(const dflow_node* node) {
+  return !node->run->is_stopping && !node->team->is_dismissed;
+}
+// Closes a node that is not, unless a thread still has it.
 void dfrt_node_retire(dflow_node* node);
 // Of those that this worker may run, the processor with the oldest work, or NULL.
 dfrt_processor* dfrt_node_next_processor(const dflow_node* node, const dfrt_worker* worker);
 static inline dfrt_processor* dfrt_task_processor(const dfrt_task* task) {
-  return &task->stage->processors[task->node->params.replica];
+  return &task->stage->processors[task->node->place];
 }
 
 // scheduler.c
@@ -190,6 +224,13 @@ void dfrt_ensure_worker(dfrt_run* run);
 dfrt_worker* dfrt_start_worker(dfrt_run* run, dflow_node* own_node);
 void dfrt_demote_blocked_workers(dfrt_run* run);
 void dfrt_wake_all_workers(dfrt_run* run);
+// Joins and frees those that have ended.
+void dfrt_reap_workers(dfrt_run* run);
+void dfrt_unschedule(dflow_node* node);
+void dfrt_worker_step(dfrt_worker* worker, dfrt_processor* processor);
+// No lock.
+void dfrt_worker_enter_python(dfrt_worker* worker, bool is_quick);
+void dfrt_worker_leave_python(dfrt_worker* worker);
 // Around a node's code: the first releases the lock, and the second takes it again.
 void dfrt_worker_begin_call(dfrt_worker* worker, dflow_node* node, dfrt_task* task, bool is_quick);
 void dfrt_worker_end_call(dfrt_worker* worker);
@@ -258,5 +299,41 @@ void dfrt_add_waiter_behind(dfrt_run* run);
 
 // api.c; no lock.
 const dfrt_interpreter* dfrt_get_interpreter(void);
+
+// process/, in the driver. Its own map is process/driver.h.
+// The first two need no lock.
+bool dfrt_hub_create(dfrt_run* run);
+void dfrt_hub_free(dfrt_hub* hub);
+bool dfrt_hub_start(dfrt_hub* hub);
+// When the run is over.
+void dfrt_hub_end(dfrt_hub* hub, int (*let_go)(pthread_t));
+// Has the pump look at the run.
+void dfrt_hub_wake(dfrt_hub* hub);
+// The pipelined nodes that have work.
+dfrt_list* dfrt_hub_ready(dfrt_hub* hub);
+// Does that work on this thread, where no step is under way.
+void dfrt_hub_drive(dfrt_hub* hub);
+dfrt_channel* dfrt_channel_create(dflow_node* node);
+// Accepts NULL.
+void dfrt_channel_free(dfrt_channel* channel);
+// Tells whoever waits for it that the node is no longer wanted.
+void dfrt_channel_interrupt(dfrt_channel* channel);
+// Waits for its executor's Init. False, and perhaps a fault, if it will not serve.
+bool dfrt_proxy_open(dflow_node* node);
+void dfrt_proxy_close(dflow_node* node);
+// What stands in for the node's code. No lock.
+extern const dflow_factory dfrt_proxy_factory;
+void dfrt_proxy_abort(dfrt_task* task);
+bool dfrt_pipeline_has_work(const dfrt_processor* processor);
+void dfrt_pipeline_step(dfrt_processor* processor, dfrt_worker* worker);
+// Keeps calls that were sent ahead from starting, if they are no longer wanted.
+void dfrt_pipeline_revoke(dfrt_run* run);
+
+// process/, in an executor; no lock, but for the first.
+void dfrt_guest_serve(dfrt_worker* worker);
+dfrt_buffer* dfrt_guest_borrow(dfrt_pool* pool, uint64_t size, uint64_t* used_bytes);
+void dfrt_guest_log(const dflow_node* node, int32_t level, const char* text);
+dflow_code dfrt_guest_dequeue(dfrt_task* task, uint32_t input, double timeout, dflow_msg** msg);
+dflow_code dfrt_guest_send(dfrt_task* task, uint32_t output, dflow_msg* msg);
 
 #endif  // DFRT_INTERNAL_H_

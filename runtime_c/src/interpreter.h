@@ -16,6 +16,10 @@ typedef struct dfrt_interpreter {
   void (*end_thread)(void);
   // Inside, in place of a call that has yielded.
   void (*abort)(dflow_call* call);
+  // Inside. Packs an object for another process, or records the node's fault.
+  bool (*pack)(dflow_node* node, dflow_msg* msg);
+  // Inside. The same for an exception that this step raised; NULL if it cannot.
+  dfrt_buffer* (*pack_cause)(dflow_node* node, const char* step, const dfrt_buffer* cause);
 } dfrt_interpreter;
 
 // Once, before any run is made.
@@ -27,10 +31,13 @@ void dfrt_set_interpreter(const dfrt_interpreter* interpreter);
 // The message that the call's outputs inherit from.
 const dflow_msg* dfrt_call_lead(const dflow_call* call);
 void* dfrt_node_host(const dflow_node* node);
+void* dfrt_node_packer(const dflow_node* node);
 dfrt_pool* dfrt_node_pool(const dflow_node* node);
 const dflow_params* dfrt_node_params(const dflow_node* node);
 void* dfrt_call_host(const dflow_call* call);
 dflow_node* dfrt_call_node(const dflow_call* call);
+// A packed exception. It does not count against the memory limit, of which it may be telling.
+dfrt_buffer* dfrt_cause_copy(dfrt_pool* pool, const void* bytes, uint64_t size);
 // As dflow_api's fail(), with an exception, which it takes. The first of a call stands.
 void dfrt_node_fail(dflow_node* node, dflow_code code, const char* message, dfrt_buffer* cause);
 

@@ -14,6 +14,15 @@ static bool scale_by_shape(uint64_t* product, int32_t rank, const int64_t* shape
   return true;
 }
 
+bool dfrt_msg_is_consistent(const dflow_msg* msg) {
+  const dflow_payload* payload = &msg->payload;
+  if ((size_t)payload->dtype >= sizeof dtype_sizes) return false;
+  if (payload->type != DFLOW_MSG_TENSOR) return true;
+  uint64_t size = dtype_sizes[payload->dtype];
+  return scale_by_shape(&size, payload->rank, msg->shape) &&
+         (payload->dtype == DFLOW_DTYPE_OTHER ? msg->annex != NULL : size == payload->size);
+}
+
 dflow_msg* dfrt_msg_create(dfrt_pool* pool, int32_t type) {
   dflow_msg* msg = dfrt_header_alloc(pool);
   if (msg == NULL) return NULL;
@@ -69,10 +78,11 @@ dflow_msg* dfrt_msg_alloc_like(dfrt_pool* pool, const dflow_msg* model, int32_t 
   return msg;
 }
 
-// The host keeps one description of each dtype.
 bool dfrt_msg_dtypes_equal(const dflow_msg* first, const dflow_msg* second) {
   if (first->payload.dtype != DFLOW_DTYPE_OTHER) return first->payload.dtype == second->payload.dtype;
-  return first->annex != NULL && second->annex != NULL && first->annex->owner == second->annex->owner;
+  const dfrt_buffer *one = first->annex, *other = second->annex;
+  return one != NULL && other != NULL && one->size == other->size &&
+         (one->size > 0 ? memcmp(one->bytes, other->bytes, one->size) == 0 : one->owner == other->owner);
 }
 
 size_t dfrt_msg_item_count(const dflow_msg* list) { return list->buffer->size / sizeof(dflow_msg*); }
@@ -87,11 +97,14 @@ static void drop_items(dfrt_buffer* buffer) {
 }
 
 dflow_msg* dfrt_msg_create_list(dfrt_pool* pool, size_t count) {
-  dflow_msg* list = dfrt_msg_alloc_raw(pool, DFLOW_MSG_TENSOR_LIST, count * sizeof(dflow_msg*));
-  if (list == NULL) return NULL;
+  dflow_msg* list = dfrt_msg_create(pool, DFLOW_MSG_TENSOR_LIST);
+  if (list == NULL || (list->buffer = dfrt_buffer_alloc_local(pool, count * sizeof list)) == NULL) {
+    dfrt_msg_release(list);
+    return NULL;
+  }
+  list->payload.size = list->buffer->size;
   memset(dfrt_buffer_bytes(list->buffer), 0, list->payload.size);
   list->buffer->drop = drop_items;
-  list->payload.data = NULL;
   return list;
 }
 

@@ -52,7 +52,7 @@ struct dflow_msg {
   uint32_t host_kind;  // how the host turns it back into the value that was sent
   dflow_meta meta;
   dfrt_buffer* extras;  // a dfrt_extras, or NULL
-  dfrt_buffer* annex;   // the host's description of a dtype that dflow_dtype lacks, or NULL
+  dfrt_buffer* annex;   // a dtype that dflow_dtype lacks, in the host's encoding; or NULL
   dfrt_buffer* buffer;
   dfrt_buffer* former;  // the buffer before a copy for writing, which its holder may still be reading
   dflow_payload payload;
@@ -83,6 +83,13 @@ dflow_msg* dfrt_msg_retain(dflow_msg* msg);
 // Accepts NULL.
 void dfrt_msg_release(dflow_msg* msg);
 void dfrt_msg_release_all(dfrt_list* messages);
+
+// Whether its dtype, shape and size agree.
+bool dfrt_msg_is_consistent(const dflow_msg* msg);
+// An object that the host has turned into bytes: the first `payload.size` of its buffer.
+static inline bool dfrt_msg_is_packed(const dflow_msg* msg) {
+  return msg->payload.type == DFLOW_MSG_OBJECT && msg->buffer->storage <= DFRT_SHARED;
+}
 
 void dfrt_msg_set_shape(dflow_msg* msg, int32_t rank, const int64_t* shape);
 bool dfrt_msg_reshape(dflow_msg* msg, int32_t rank, const int64_t* shape);

@@ -6,7 +6,7 @@
 #include "internal.h"
 
 static void set_states(dflow_node* node, dfrt_state state) {
-  for (dfrt_processor* each = node->processors; each != NULL; each = each->next_of_node) each->state = state;
+  DFRT_EACH_PROCESSOR(each, node) each->state = state;
 }
 
 static bool find_proc(dflow_node* node, dfrt_processor* processor) {
@@ -14,7 +14,7 @@ static bool find_proc(dflow_node* node, dfrt_processor* processor) {
   char names[512] = "";
   for (uint32_t index = 0; index < factory->proc_count; index++) {
     const char* name = factory->procs[index].name;
-    if (strcmp(name, processor->stage->desc->proc) == 0) {
+    if (strcmp(name, processor->desc->proc) == 0) {
       processor->proc = &factory->procs[index];
       return true;
     }
@@ -23,10 +23,10 @@ static bool find_proc(dflow_node* node, dfrt_processor* processor) {
   }
   if (factory->kind == DFLOW_SINGLE_FUNC) {
     dfrt_node_failf(node, DFLOW_E_LOAD, "%s is a single func, so it has no proc %s", factory->name,
-                    processor->stage->desc->proc);
+                    processor->desc->proc);
   } else {
     dfrt_node_failf(node, DFLOW_E_LOAD, "%s registers no proc %s; it has %s", factory->name,
-                    processor->stage->desc->proc, names);
+                    processor->desc->proc, names);
   }
   return false;
 }
@@ -50,7 +50,7 @@ static bool find_factory(dflow_node* node) {
     dfrt_node_fail(node, DFLOW_E_LOAD, "its library wraps a Python UDF, and it was given none", NULL);
     return false;
   }
-  for (dfrt_processor* each = node->processors; each != NULL; each = each->next_of_node) {
+  DFRT_EACH_PROCESSOR(each, node) {
     if (!find_proc(node, each)) return false;
   }
   return true;
@@ -64,26 +64,37 @@ static void fail_start(dflow_node* node, int32_t status) {
   }
   node->errors++;
   set_states(node, DFRT_PROC_ERROR);
-  dfrt_run_fail(node->run, dfrt_failure_from_fault(node, DFLOW_E_INIT_FAILED, "Init", status));
+  dfrt_team_fail(node->team, dfrt_failure_from_fault(node, DFLOW_E_INIT_FAILED, "Init", status));
 }
 
 static void finish_start(dflow_node* node) {
-  for (dfrt_processor* each = node->processors; each != NULL; each = each->next_of_node) {
+  DFRT_EACH_PROCESSOR(each, node) {
     dfrt_processor_rest(each);
   }
-  if (--node->run->starting_nodes == 0) dfrt_run_begin(node->run);
+  dfrt_run* run = node->run;
+  if (--node->team->starting_count > 0) return;
+  if (run->has_started) {
+    dfrt_notify(&run->life_signal);
+  } else if (--run->starting_teams == 0) {
+    dfrt_run_begin(run);
+  }
 }
 
 // Only its library knows that a C++ proc takes queues.
 static bool settle_kinds(dflow_node* node) {
   const dfrt_node_desc* desc = node->desc;
-  for (dfrt_processor* each = node->processors; each != NULL; each = each->next_of_node) {
-    if (each->proc != NULL && each->proc->takes_queues) each->stage->kind = DFRT_QUEUE;
+  DFRT_EACH_PROCESSOR(each, node) {
+    const bool takes_queues = each->proc != NULL && each->proc->takes_queues;
+    if (takes_queues && node->run->has_started) {
+      dfrt_node_failf(node, DFLOW_E_OPTION, "%s takes queues, so it cannot replace other code", each->desc->proc);
+      return false;
+    }
+    if (takes_queues) each->stage->kind = DFRT_QUEUE;
     if (dfrt_is_origin(each->stage) &&
         (desc->replicas > 1 || desc->batch_size > 0 || desc->align_max_cache > 0)) {
       dfrt_node_failf(node, DFLOW_E_OPTION,
                       "%s is a source or takes queues, so it can have no replicas, batch or align",
-                      each->stage->desc->proc);
+                      each->desc->proc);
       return false;
     }
   }
@@ -93,18 +104,28 @@ static bool settle_kinds(dflow_node* node) {
 // A queue proc waits inside its call. The first does so on the node's own worker, which runs the plain procs
 // meanwhile. One thread cannot wait in two, so each further one has a thread to itself.
 static bool start_own_workers(dflow_node* node) {
-  bool needs_one = node->factory->attach != NULL, is_taken = false;
-  for (dfrt_processor* each = node->processors; each != NULL; each = each->next_of_node) {
+  bool needs_one = node->factory->attach != NULL || node->channel != NULL || node->run->is_guest, is_taken = false;
+  DFRT_EACH_PROCESSOR(each, node) {
     needs_one |= each->stage->kind == DFRT_QUEUE;
   }
-  if (needs_one && (node->own_worker = dfrt_start_worker(node->run, node)) == NULL) return false;
-  for (dfrt_processor* each = node->processors; each != NULL; each = each->next_of_node) {
+  if (needs_one && node->own_worker == NULL && (node->own_worker = dfrt_start_worker(node->run, node)) == NULL)
+    return false;
+  DFRT_EACH_PROCESSOR(each, node) {
     const bool takes_queues = each->stage->kind == DFRT_QUEUE;
     each->own_worker = takes_queues && is_taken ? dfrt_start_worker(node->run, node) : node->own_worker;
     if (needs_one && each->own_worker == NULL) return false;
     is_taken |= takes_queues;
   }
   return true;
+}
+
+// Once its procs are known. False if it has failed its start.
+static bool settle(dflow_node* node) {
+  if (settle_kinds(node) && dfrt_node_is_wanted(node) && !start_own_workers(node))
+    dfrt_node_fail(node, DFLOW_E_MEMORY, "the system has no thread for it", NULL);
+  const bool is_settled = node->fault.code == DFLOW_OK;
+  if (!is_settled) fail_start(node, DFLOW_STATUS_FAILED);
+  return is_settled;
 }
 
 // Without the lock.
@@ -123,7 +144,7 @@ static void load_job(void* argument) {
   dflow_node* node = argument;
   dfrt_run* run = node->run;
   dfrt_acquire(&run->lock);
-  if (!run->is_stopping) {
+  if (dfrt_node_is_wanted(node)) {
     set_states(node, DFRT_INIT_FLOW_FUNC);
     node->is_on_loader = true;
     dfrt_unlock(&run->lock);
@@ -138,17 +159,12 @@ static void load_job(void* argument) {
     } else if (status == DFLOW_STATUS_INIT_AGAIN) {
       node->retry_at = dfrt_back_off(&node->backoff);
       dfrt_arm_timer(run, node->retry_at);
-    } else if (!settle_kinds(node)) {
-      fail_start(node, status);
-    } else if (!run->is_stopping && !start_own_workers(node)) {
-      dfrt_node_fail(node, DFLOW_E_MEMORY, "the system has no thread for it", NULL);
-      fail_start(node, status);
-    } else if (node->own_worker == NULL) {
+    } else if (settle(node) && node->own_worker == NULL) {
       finish_start(node);
     }
   }
   node->is_loading = false;
-  if (run->is_stopping) dfrt_node_retire(node);
+  if (!dfrt_node_is_wanted(node)) dfrt_node_retire(node);
   dfrt_unlock(&run->lock);
 }
 
@@ -156,7 +172,9 @@ static void count_closed(dflow_node* node) {
   if (node->fault.code != DFLOW_OK) {
     dfrt_post_failure(node->run, DFRT_EVENT_UNSEEN, dfrt_failure_from_fault(node, DFLOW_OK, "", 0));
   }
-  if (--node->run->live_nodes == 0) dfrt_notify(&node->run->life_signal);
+  node->run->live_nodes--;
+  if (--node->team->live_count == 0) dfrt_notify(&node->run->life_signal);
+  if (node->run->live_nodes == 0 && node->run->hub != NULL) dfrt_hub_wake(node->run->hub);
 }
 
 static void unload_job(void* argument) {
@@ -185,13 +203,18 @@ static bool post(dflow_node* node, void (*job)(void*)) {
 
 void dfrt_node_load(dflow_node* node) {
   node->retry_at = DFRT_NEVER;
-  if (!node->run->is_stopping && !post(node, load_job)) dfrt_run_fail_for_memory(node->run);
+  if (!dfrt_node_is_wanted(node)) return;
+  if (node->channel != NULL) {
+    node->factory = &dfrt_proxy_factory;
+    node->own_worker = dfrt_start_worker(node->run, node);
+  }
+  if (node->channel != NULL ? node->own_worker == NULL : !post(node, load_job)) dfrt_run_fail_for_memory(node->run);
 }
 
 void dfrt_node_retire(dflow_node* node) {
   if (node->is_retired || node->is_loading || node->worker != NULL || node->own_worker_count > 0) return;
   node->is_retired = true;
-  for (dfrt_processor* each = node->processors; each != NULL; each = each->next_of_node) {
+  DFRT_EACH_PROCESSOR(each, node) {
     dfrt_processor_clear(each);
     // Its tasks are shared with the other replicas.
     bool is_last = true;
@@ -211,11 +234,27 @@ static int32_t call_on_own_worker(dflow_node* node, dfrt_worker* worker, int32_t
   return status;
 }
 
+static void attach_to_executor(dflow_node* node, dfrt_worker* worker) {
+  set_states(node, DFRT_INIT_FLOW_FUNC);
+  node->worker = worker;
+  const bool is_open = dfrt_proxy_open(node);
+  node->worker = NULL;
+  if (node->fault.code != DFLOW_OK) {
+    fail_start(node, DFLOW_STATUS_FAILED);
+  } else if (is_open && settle(node)) {
+    finish_start(node);
+  }
+}
+
 bool dfrt_node_attach(dflow_node* node, dfrt_worker* worker) {
   dfrt_run* run = node->run;
+  if (node->channel != NULL) {
+    attach_to_executor(node, worker);
+    return true;
+  }
   int32_t status = DFLOW_STATUS_INIT_AGAIN;
   while (status == DFLOW_STATUS_INIT_AGAIN) {
-    if (run->is_stopping) return node->backoff > 0;
+    if (!dfrt_node_is_wanted(node)) return node->backoff > 0;
     status = node->factory->attach != NULL ? call_on_own_worker(node, worker, node->factory->attach)
                                            : DFLOW_STATUS_OK;
     if (status == DFLOW_STATUS_INIT_AGAIN)
@@ -230,6 +269,11 @@ bool dfrt_node_attach(dflow_node* node, dfrt_worker* worker) {
 }
 
 void dfrt_node_detach(dflow_node* node, dfrt_worker* worker) {
+  if (node->channel != NULL) {
+    node->worker = worker;
+    dfrt_proxy_close(node);
+    node->worker = NULL;
+  }
   if (node->factory->detach == NULL) return;
   const int32_t status = call_on_own_worker(node, worker, node->factory->detach);
   if (status == DFLOW_STATUS_OK) return;

@@ -10,6 +10,7 @@ static bool is_source(const dfrt_stage* stage) { return stage->kind == DFRT_SOUR
 bool dfrt_origin_has_work(const dfrt_processor* processor) {
   const dfrt_stage* stage = processor->stage;
   const dfrt_order* order = &stage->own_order;
+  if (processor->is_cut_off && processor->block == DFRT_FOR_INPUT) return true;
   switch (processor->block) {
     case DFRT_FOR_INPUT: {
       const dfrt_edge* edge = &stage->inputs[processor->blocked_input].edge;
@@ -124,8 +125,9 @@ void dfrt_origin_step(dfrt_processor* processor, dfrt_worker* worker) {
   const dfrt_verdict verdict = dfrt_call(processor, worker);
   seal(stage);
   if (verdict == DFRT_PENDING) return;
-  // A source goes on after one bad item, if it can.
-  const bool goes_on = processor->has_yielded || (is_source(stage) && !stage->desc->is_generator);
+  // A source goes on after one bad item, if it can. In a new executor, it or a queue proc begins again.
+  const bool goes_on = processor->has_yielded || (is_source(stage) && !stage->desc->is_generator) ||
+                       processor->node->fault.code == DFLOW_E_EXECUTOR_DIED;
   dfrt_failure* failure = verdict == DFRT_FAULTED ? dfrt_call_take_failure(processor) : NULL;
   if (run->is_stopping) return;
   if (processor->node->is_suspended && failure == NULL) {
@@ -172,9 +174,6 @@ dflow_code dfrt_dequeue(dfrt_task* task, uint32_t input, double timeout, dflow_m
   dfrt_stage* stage = task->stage;
   dfrt_run* run = stage->run;
   *msg = NULL;
-  if (stage->kind != DFRT_QUEUE || input >= stage->desc->input_count || dfrt_current_call() != task) {
-    return DFLOW_E_GRAPH_SHAPE;
-  }
   const int64_t deadline = dfrt_deadline_in(timeout);
   dfrt_processor* processor = dfrt_task_processor(task);
   dfrt_edge* edge = &stage->inputs[input].edge;
@@ -185,7 +184,7 @@ dflow_code dfrt_dequeue(dfrt_task* task, uint32_t input, double timeout, dflow_m
   while (code == DFLOW_OK && *msg == NULL) {
     if (!block(processor, DFRT_FOR_INPUT, deadline)) {
       code = run->is_stopping ? DFLOW_E_CLOSED : DFLOW_E_TIMEOUT;
-    } else if (edge->queue.count == 0) {
+    } else if (edge->queue.count == 0 || processor->is_cut_off) {
       code = DFLOW_E_CLOSED;
     } else if (task->node->is_suspended) {
       task->node->dropped++;

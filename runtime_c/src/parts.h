@@ -1,7 +1,7 @@
 // The parts of a run. One lock guards them all, unless a field says otherwise.
 //
 // A stage is one call in the graph: its queues, and the tasks that it has cut from them. A node is one
-// replica of a UDF, and a processor runs one stage's tasks on one node. An order is a sequence of
+// replica of a UDF, a team is all of them, and a processor runs one stage's tasks on one node. An order is a sequence of
 // transactions with one origin.
 #ifndef DFRT_PARTS_H_
 #define DFRT_PARTS_H_
@@ -18,6 +18,9 @@ typedef struct dfrt_order dfrt_order;
 typedef struct dfrt_processor dfrt_processor;
 typedef struct dfrt_junction dfrt_junction;
 typedef struct dfrt_worker dfrt_worker;
+typedef struct dfrt_team dfrt_team;
+typedef struct dfrt_hub dfrt_hub;
+typedef struct dfrt_channel dfrt_channel;
 typedef struct dflow_call dfrt_task;
 
 // A bounded queue from one stream to one reader.
@@ -29,6 +32,7 @@ typedef struct dfrt_edge {
   struct dfrt_stream* stream;
   struct dfrt_edge* next_edge;  // of the same stream
   dfrt_stage* reader;           // NULL for an output of the graph
+  bool is_tight;                // memory is short, so it holds one message
   bool leaves_order;            // it leads to a junction or a queue proc
   uint64_t skipped_txns;        // that the reader gave up waiting for
   uint32_t output;              // of the graph
@@ -40,6 +44,7 @@ typedef struct dfrt_stream {
   dfrt_stage* sender;  // NULL where transactions enter an order
   dfrt_order* order;
   uint64_t depth;  // how many transactions the longest path to here holds
+  bool is_remote;  // it has readers, and only executors run them; fixed before the start
   uint64_t slack;  // how many of those may be waiting for a batch to fill
 
   // In the transaction that is being sent.
@@ -130,6 +135,8 @@ struct dfrt_stage {
   uint32_t replica_count;
   uint32_t last_replica;  // to be called
   dfrt_stage* next_watched;
+  dfrt_stage* next_of_node;
+  bool is_gated;  // its code is about to be replaced
 
   dfrt_input* inputs;
   uint32_t input_count;  // a plain call without inputs reads the run's trigger
@@ -142,6 +149,7 @@ struct dfrt_stage {
 
   // The transaction that it is reading.
   dfrt_txn* txn;
+  uint64_t last_sequence;  // that it has read to the end
   bool has_seen_items;
   bool has_failed;
   uint32_t first_wanted_label;
@@ -164,11 +172,15 @@ struct dfrt_processor {
   dfrt_stage* stage;
   dflow_node* node;
   dfrt_processor* next_of_node;
+  const dfrt_call_desc* desc;
+  uint32_t ordinal;  // among its node's
   const dflow_proc* proc;
   dfrt_worker* own_worker;  // if only that one may run it
   dfrt_state state;
   dfrt_task* task;  // that is running, has yielded, or is pending
   bool has_yielded;
+  bool is_under_way;  // an executor is in the middle of that task
+  bool is_cut_off;    // and has died
   int64_t retry_at;  // DFRT_NEVER unless it waits to be called again
   int64_t backoff;
   uint64_t sequence_at_step;
@@ -190,7 +202,9 @@ struct dfrt_worker {
   pthread_t thread;
   dfrt_signal signal;
   dflow_node* own_node;  // if it serves only that one
+  uint32_t lane;         // and which of its own workers it is
   dflow_node* calling;
+  bool has_ended;
   bool is_idle;
   bool is_brisk;  // it will look at the ready list within microseconds
   bool is_in_python;
@@ -202,10 +216,17 @@ struct dfrt_worker {
 struct dflow_node {
   dfrt_link link;  // while in the ready list
   dfrt_run* run;
+  dfrt_team* team;
   uint32_t index;  // of its description
+  uint32_t place;  // in its team
   const dfrt_node_desc* desc;
   dflow_params params;
   dfrt_processor* processors;
+
+  dfrt_channel* channel;  // if an executor runs it
+  bool is_pipelined;      // and is sent calls before the last has returned
+  bool is_down;           // until that executor is ready
+  uint32_t calls_ahead;
 
   dfrt_job job;
   dfrt_library* library;
@@ -218,6 +239,7 @@ struct dflow_node {
   dfrt_worker* own_worker;  // the first, which attaches it
   uint32_t own_worker_count;
   dfrt_worker* worker;  // that has it now
+  bool is_serving;
   bool is_scheduled;
   bool is_loading;    // the loader has a job for it, to bring it up or down
   bool is_on_loader;  // and is in that job
@@ -233,6 +255,25 @@ struct dflow_node {
   uint64_t timed_steps;
   int64_t timed_ns;
 };
+
+// The replicas of one node, with one version of its code.
+struct dfrt_team {
+  dfrt_link link;
+  dfrt_stage* stages;
+  dfrt_processor* processors;  // stage by stage
+  uint32_t count;
+  uint32_t starting_count;
+  uint32_t live_count;
+  bool is_dismissed;
+  dflow_node nodes[];
+};
+
+// From when new code is asked for until the caller knows what became of it.
+typedef struct dfrt_replacement {
+  dfrt_team* successor;
+  dfrt_team* predecessor;  // once they have changed places
+  dfrt_failure* failure;
+} dfrt_replacement;
 
 // Of two, the greater stands.
 typedef enum dfrt_outcome { DFRT_FINISHED, DFRT_DROPPED, DFRT_FAILED } dfrt_outcome;
@@ -288,9 +329,11 @@ struct dfrt_run {
   dfrt_lock lock;
   const dfrt_graph_desc* graph;
   dfrt_pool* pool;
-  dflow_node* nodes;
-  uint32_t node_count;
-  dflow_node** first_replicas;  // by description
+  dfrt_list teams;
+  dfrt_team** serving;  // by description
+  dfrt_replacement replacement;
+  dfrt_hub* hub;  // if it has executors
+  bool is_guest;  // it is in one
   dfrt_stage* stages;
   dfrt_stream* streams;
   dfrt_stream trigger;  // one None for each transaction
@@ -303,7 +346,7 @@ struct dfrt_run {
   uint64_t capacity;
 
   dfrt_signal life_signal;  // for the start, the end and the join
-  uint32_t starting_nodes;
+  uint32_t starting_teams;
   uint32_t live_nodes;
   uint32_t live_threads;
   bool has_started;

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "arena.h"
 #include "message.h"
 #include "sync.h"
 #include "tuning.h"
@@ -23,19 +24,21 @@ struct dfrt_pool {
   uint64_t peak_bytes;
   dfrt_pool_stats stats;
   // Newest first: its pages are mapped, and likely in the cache.
-  dfrt_buffer* free_buffers[CLASS_COUNT];
+  dfrt_buffer* free_buffers[CLASS_COUNT][DFRT_SHARED + 1];
+  dfrt_arena* arena;
+  dfrt_borrow borrow;
   free_header* free_headers;
   uint32_t free_header_count;
 };
 
-static uint16_t class_of(uint64_t size) {
+static uint8_t class_of(uint64_t size) {
   const uint64_t lines = (size + LINE - 1) / LINE;
-  if (lines <= 8) return (uint16_t)lines;
+  if (lines <= 8) return (uint8_t)lines;
   const int shift = 61 - __builtin_clzll(lines - 1);
-  return (uint16_t)(4 * (uint64_t)shift + ((lines - 1) >> shift) + 1);
+  return (uint8_t)(4 * (uint64_t)shift + ((lines - 1) >> shift) + 1);
 }
 
-static uint64_t bytes_of(uint16_t size_class) {
+static uint64_t bytes_of(uint8_t size_class) {
   const uint64_t lines =
       size_class <= 8 ? size_class : (uint64_t)((size_class - 1) % 4 + 5) << ((size_class - 1) / 4 - 1);
   return sizeof(dfrt_buffer) + lines * LINE;
@@ -50,22 +53,36 @@ dfrt_pool* dfrt_pool_create(uint64_t limit) {
   return pool;
 }
 
+void dfrt_pool_share(dfrt_pool* pool, dfrt_arena* arena) { pool->arena = arena; }
+void dfrt_pool_borrow_from(dfrt_pool* pool, dfrt_borrow borrow) { pool->borrow = borrow; }
+
 static void unlock_or_free(dfrt_pool* pool) {
   const bool is_unused = !pool->has_creator && pool->stats.live_buffers + pool->stats.live_messages == 0;
   dfrt_spin_unlock(&pool->lock);
-  if (is_unused) free(pool);
+  if (!is_unused) return;
+  if (pool->arena != NULL) dfrt_arena_destroy(pool->arena);
+  free(pool);
+}
+
+static void free_buffer(dfrt_buffer* buffer) {
+  if (buffer->storage == DFRT_SHARED) {
+    dfrt_arena_give(buffer);
+  } else {
+    free(buffer);
+  }
 }
 
 // Takes free buffers out, the largest first, until no more than `keep` bytes are cached.
 static dfrt_buffer* evict(dfrt_pool* pool, uint64_t keep) {
   dfrt_buffer* evicted = NULL;
   for (int size_class = CLASS_COUNT - 1; size_class >= 0 && pool->stats.cached_bytes > keep;) {
-    dfrt_buffer* buffer = pool->free_buffers[size_class];
+    dfrt_buffer** lists = pool->free_buffers[size_class];
+    dfrt_buffer* buffer = lists[lists[DFRT_SHARED] != NULL ? DFRT_SHARED : DFRT_ON_HEAP];
     if (buffer == NULL) {
       size_class--;
       continue;
     }
-    pool->free_buffers[size_class] = buffer->next;
+    lists[buffer->storage] = buffer->next;
     pool->stats.cached_bytes -= bytes_of(buffer->size_class);
     buffer->next = evicted;
     evicted = buffer;
@@ -76,7 +93,7 @@ static dfrt_buffer* evict(dfrt_pool* pool, uint64_t keep) {
 static void free_chain(dfrt_buffer* buffer) {
   while (buffer != NULL) {
     dfrt_buffer* next = buffer->next;
-    free(buffer);
+    free_buffer(buffer);
     buffer = next;
   }
 }
@@ -92,6 +109,7 @@ void dfrt_pool_trim(dfrt_pool* pool, bool final) {
   dfrt_spin_unlock(&pool->lock);
 
   free_chain(evicted);
+  if (final && pool->arena != NULL) dfrt_arena_close(pool->arena);
   while (header != NULL) {
     free_header* next = header->next;
     free(header);
@@ -119,20 +137,35 @@ static uint64_t cache_budget(const dfrt_pool* pool) {
   return wanted < room ? wanted : room;
 }
 
-dfrt_buffer* dfrt_buffer_alloc(dfrt_pool* pool, uint64_t size) {
+static dfrt_buffer* make_buffer(dfrt_pool* pool, uint8_t size_class, dfrt_storage storage) {
+  if (storage == DFRT_ON_HEAP) return aligned_alloc(LINE, bytes_of(size_class));
+  const uint64_t size = bytes_of(size_class) - sizeof(dfrt_buffer);
+  dfrt_buffer* buffer = dfrt_arena_take(pool->arena, size);
+  if (buffer != NULL) return buffer;
+  // Cached blocks may be what keeps the gaps apart.
+  dfrt_pool_trim(pool, false);
+  return dfrt_arena_take(pool->arena, size);
+}
+
+// With the lock, which it releases.
+static dfrt_buffer* refuse(dfrt_pool* pool, uint64_t used_bytes) {
+  pool->stats.used_at_refusal = used_bytes;
+  dfrt_spin_unlock(&pool->lock);
+  return NULL;
+}
+
+static dfrt_buffer* allocate(dfrt_pool* pool, uint64_t size, dfrt_storage storage) {
   dfrt_spin_acquire(&pool->lock);
-  if (size > pool->stats.limit - pool->stats.used_bytes) {
-    dfrt_spin_unlock(&pool->lock);
-    return NULL;
-  }
+  if (size > pool->stats.limit - pool->stats.used_bytes) return refuse(pool, pool->stats.used_bytes);
+  if (!pool->caches) storage = DFRT_ON_HEAP;
   pool->stats.live_buffers++;
   pool->stats.used_bytes += size;
   if (pool->stats.used_bytes > pool->peak_bytes) pool->peak_bytes = pool->stats.used_bytes;
 
-  const uint16_t size_class = class_of(size);
-  dfrt_buffer* buffer = pool->free_buffers[size_class];
+  const uint8_t size_class = class_of(size);
+  dfrt_buffer* buffer = pool->free_buffers[size_class][storage];
   if (buffer != NULL) {
-    pool->free_buffers[size_class] = buffer->next;
+    pool->free_buffers[size_class][storage] = buffer->next;
     pool->stats.cached_bytes -= bytes_of(size_class);
     dfrt_spin_unlock(&pool->lock);
   } else {
@@ -141,23 +174,39 @@ dfrt_buffer* dfrt_buffer_alloc(dfrt_pool* pool, uint64_t size) {
     pool->stats.allocations++;
     dfrt_spin_unlock(&pool->lock);
     free_chain(evicted);
-    buffer = aligned_alloc(LINE, bytes_of(size_class));
+    buffer = make_buffer(pool, size_class, storage);
   }
   if (buffer == NULL) {
     dfrt_spin_acquire(&pool->lock);
     pool->stats.live_buffers--;
-    pool->stats.used_bytes -= size;
-    dfrt_spin_unlock(&pool->lock);
-    return NULL;
+    return refuse(pool, pool->stats.used_bytes -= size);
   }
-  *buffer = (dfrt_buffer){
-      .pool = pool, .size = size, .drop = dfrt_buffer_recycle, .references = 1, .size_class = size_class};
+  *buffer = (dfrt_buffer){.pool = pool,
+                          .bytes = storage == DFRT_SHARED ? buffer->bytes : buffer + 1,
+                          .size = size,
+                          .drop = dfrt_buffer_recycle,
+                          .references = 1,
+                          .size_class = size_class,
+                          .storage = (uint8_t)storage};
   return buffer;
 }
 
-dfrt_buffer* dfrt_buffer_foreign(dfrt_pool* pool, void* owner, void (*drop)(dfrt_buffer*)) {
-  dfrt_buffer* buffer = dfrt_buffer_alloc(pool, 0);
+dfrt_buffer* dfrt_buffer_alloc(dfrt_pool* pool, uint64_t size) {
+  if (size <= DFRT_INLINE_BYTES || pool->borrow == NULL)
+    return allocate(pool, size, size > DFRT_INLINE_BYTES && pool->arena != NULL ? DFRT_SHARED : DFRT_ON_HEAP);
+  uint64_t used_bytes = 0;
+  dfrt_buffer* buffer = pool->borrow(pool, size, &used_bytes);
+  if (buffer != NULL) return buffer;
+  dfrt_spin_acquire(&pool->lock);
+  return refuse(pool, used_bytes);
+}
+
+dfrt_buffer* dfrt_buffer_alloc_local(dfrt_pool* pool, uint64_t size) { return allocate(pool, size, DFRT_ON_HEAP); }
+
+dfrt_buffer* dfrt_buffer_foreign(dfrt_pool* pool, dfrt_storage storage, void* owner, void (*drop)(dfrt_buffer*)) {
+  dfrt_buffer* buffer = allocate(pool, 0, DFRT_ON_HEAP);
   if (buffer != NULL) {
+    buffer->storage = (uint8_t)storage;
     buffer->owner = owner;
     buffer->drop = drop;
   }
@@ -167,17 +216,26 @@ dfrt_buffer* dfrt_buffer_foreign(dfrt_pool* pool, void* owner, void (*drop)(dfrt
 void dfrt_buffer_recycle(dfrt_buffer* buffer) {
   dfrt_pool* pool = buffer->pool;
   if (pool->fork_count != dfrt_fork_count) return;
+  // A foreign header has none of the bytes that it stood for.
+  if (buffer->size_class == 0) buffer->size = 0;
+  if (buffer->size_class == 0 || buffer->storage != DFRT_SHARED) buffer->storage = DFRT_ON_HEAP;
+  atomic_store_explicit(&buffer->is_shown, false, memory_order_relaxed);
+  const uint64_t size = buffer->size;
   dfrt_spin_acquire(&pool->lock);
-  pool->stats.live_buffers--;
-  pool->stats.used_bytes -= buffer->size;
-  const bool is_kept = pool->caches;
-  if (is_kept) {
-    buffer->next = pool->free_buffers[buffer->size_class];
-    pool->free_buffers[buffer->size_class] = buffer;
+  if (pool->caches) {
+    dfrt_buffer** list = &pool->free_buffers[buffer->size_class][buffer->storage];
+    buffer->next = *list;
+    *list = buffer;
     pool->stats.cached_bytes += bytes_of(buffer->size_class);
+  } else {
+    // While it still counts, and so keeps the arena alive.
+    dfrt_spin_unlock(&pool->lock);
+    free_buffer(buffer);
+    dfrt_spin_acquire(&pool->lock);
   }
+  pool->stats.live_buffers--;
+  pool->stats.used_bytes -= size;
   unlock_or_free(pool);
-  if (!is_kept) free(buffer);
 }
 
 void* dfrt_header_alloc(dfrt_pool* pool) {

@@ -9,18 +9,30 @@
 
 typedef struct dfrt_pool dfrt_pool;
 
-// The bytes of a pool buffer follow this struct, on a 64-byte boundary. A foreign one stands for memory, or
-// an object, that `owner` keeps alive.
+typedef struct dfrt_arena dfrt_arena;
+
+typedef enum dfrt_storage {
+  DFRT_ON_HEAP,   // its bytes follow the header
+  DFRT_SHARED,    // in the arena
+  DFRT_HOSTED,    // memory, or an object, that `owner` keeps alive for the interpreter
+  DFRT_RESIDENT,  // an object that stayed in an executor
+} dfrt_storage;
+
 typedef struct dfrt_buffer {
   _Alignas(64) struct dfrt_buffer* next;  // while free, or while its owner waits to be dropped
   dfrt_pool* pool;
+  void* bytes;  // on a 64-byte boundary
   uint64_t size;
   void* owner;
   // Called for the last reference, perhaps under a lock. It ends, now or later, in dfrt_buffer_recycle().
   void (*drop)(struct dfrt_buffer* buffer);
   atomic_uint references;
-  uint16_t size_class;
-  bool is_immutable;  // not writable even by its only reader
+  uint32_t handle;       // what the other process calls it
+  uint32_t incarnation;  // of the executor where it is resident
+  uint8_t size_class;
+  uint8_t storage;
+  bool is_immutable;     // not writable even by its only reader
+  atomic_bool is_shown;  // the host has an array over it
 } dfrt_buffer;
 
 typedef struct dfrt_pool_stats {
@@ -29,10 +41,16 @@ typedef struct dfrt_pool_stats {
   uint64_t live_messages;
   uint64_t used_bytes;
   uint64_t cached_bytes;
-  uint64_t allocations;  // from the system
+  uint64_t allocations;       // from the system
+  uint64_t used_at_refusal;  // by the whole run
 } dfrt_pool_stats;
 
 dfrt_pool* dfrt_pool_create(uint64_t limit);
+// From now on its large buffers are in the arena, which it takes.
+void dfrt_pool_share(dfrt_pool* pool, dfrt_arena* arena);
+// In an executor, they are borrowed from the driver. A refusal gives the bytes that the run is using.
+typedef dfrt_buffer* (*dfrt_borrow)(dfrt_pool* pool, uint64_t size, uint64_t* used_bytes);
+void dfrt_pool_borrow_from(dfrt_pool* pool, dfrt_borrow borrow);
 // Gives up the creator's reference.
 void dfrt_pool_release(dfrt_pool* pool);
 // Gives free memory back to the system. After a `final` trim nothing more is cached.
@@ -41,14 +59,17 @@ dfrt_pool_stats dfrt_pool_read_stats(dfrt_pool* pool);
 
 // NULL at the pool's limit.
 dfrt_buffer* dfrt_buffer_alloc(dfrt_pool* pool, uint64_t size);
-dfrt_buffer* dfrt_buffer_foreign(dfrt_pool* pool, void* owner, void (*drop)(dfrt_buffer*));
+// For the runtime's own data, which no other process is to see.
+dfrt_buffer* dfrt_buffer_alloc_local(dfrt_pool* pool, uint64_t size);
+// A header for what lies elsewhere.
+dfrt_buffer* dfrt_buffer_foreign(dfrt_pool* pool, dfrt_storage storage, void* owner, void (*drop)(dfrt_buffer*));
 void dfrt_buffer_recycle(dfrt_buffer* buffer);
 
 // Memory for one dflow_msg, uninitialised.
 void* dfrt_header_alloc(dfrt_pool* pool);
 void dfrt_header_recycle(dfrt_pool* pool, void* header);
 
-static inline void* dfrt_buffer_bytes(dfrt_buffer* buffer) { return buffer + 1; }
+static inline void* dfrt_buffer_bytes(dfrt_buffer* buffer) { return buffer->bytes; }
 
 // Both accept NULL.
 static inline dfrt_buffer* dfrt_buffer_retain(dfrt_buffer* buffer) {

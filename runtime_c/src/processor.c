@@ -11,7 +11,7 @@
 static bool is_batched(const dfrt_stage* stage) { return stage->nodes->desc->batch_size > 0; }
 
 // A generator's transaction may have failed further down, where its remaining items would only be discarded.
-static bool is_unwanted(const dfrt_task* task, bool has_yielded) {
+bool dfrt_task_is_unwanted(const dfrt_task* task, bool has_yielded) {
   const dfrt_txn* txn = task->txn;
   const dfrt_stage* stage = task->stage;
   return txn->is_cancelled || stage->failed_txn == txn || (txn->is_raised && stage->input_count > 1) ||
@@ -29,7 +29,10 @@ static bool has_room_to_resume(const dfrt_task* task) {
 
 bool dfrt_processor_has_work(const dfrt_processor* processor) {
   const dfrt_stage* stage = processor->stage;
-  if (!stage->run->has_started || processor->retry_at != DFRT_NEVER) return false;
+  const dflow_node* node = processor->node;
+  if (!node->is_serving || processor->retry_at != DFRT_NEVER) return false;
+  if (node->is_pipelined) return dfrt_pipeline_has_work(processor);
+  if (node->is_down && !processor->is_cut_off && processor->block == DFRT_NOT_BLOCKED) return false;
   if (dfrt_is_origin(stage)) return dfrt_origin_has_work(processor);
   if (processor->task == NULL && stage->exceptions.count > 0) return true;
   if (stage->held_count > 0) return false;
@@ -55,7 +58,9 @@ void dfrt_processor_rest(dfrt_processor* processor) {
   if (processor->state == DFRT_PROC_ERROR) return;
   if (processor->stage->held_count > 0) {
     processor->state = DFRT_REPUBLISH_OUTPUT_DATA;
-  } else if (processor->task != NULL) {
+  } else if (processor->node->is_down) {
+    processor->state = DFRT_INIT_FLOW_FUNC;
+  } else if (processor->task != NULL || processor->node->calls_ahead > 0) {
     processor->state = DFRT_CALL_FLOW_FUNC;
   } else {
     processor->state = processor->node->is_suspended ? DFRT_SUSPEND : DFRT_READY;
@@ -94,24 +99,29 @@ static void fail_task(dfrt_task* task, dfrt_failure* failure) {
   dfrt_txn_fail(task->txn, failure);
 }
 
-// Finishes a waiting task that is not to be called.
-static bool dismiss(dflow_node* node, dfrt_task* task) {
-  const bool is_discarded = node->is_suspended && !task->txn->is_carrier;
-  if (!is_unwanted(task, false) && !is_discarded) return false;
-  task->node = node;
-  if (is_unwanted(task, false)) {
-    node->dropped += task->txn->is_cancelled;
-    // Nothing below may take the hole for a skipped message.
-    task->has_failed = true;
-  } else {
+void dfrt_task_dismiss(dfrt_task* task, bool is_suspended) {
+  dflow_node* node = task->node;
+  if (is_suspended && !dfrt_task_is_unwanted(task, false)) {
     dfrt_failure* failure =
         dfrt_need(node->run, dfrt_failure_create(DFLOW_E_SUSPENDED, node->index, "it is suspended", NULL));
-    if (failure == NULL) return true;
+    if (failure == NULL) return;
     failure->has_trans_id = true;
     failure->trans_id = task->lead->meta.trans_id;
     fail_task(task, failure);
+  } else {
+    node->dropped += task->txn->is_cancelled;
+    // Nothing below may take the hole for a skipped message.
+    task->has_failed = true;
   }
   dfrt_task_finish(task);
+}
+
+// Finishes a waiting task that is not to be called.
+static bool dismiss(dflow_node* node, dfrt_task* task) {
+  const bool is_discarded = node->is_suspended && !task->txn->is_carrier;
+  if (!dfrt_task_is_unwanted(task, false) && !is_discarded) return false;
+  task->node = node;
+  dfrt_task_dismiss(task, is_discarded);
   return true;
 }
 
@@ -132,7 +142,7 @@ static dfrt_task* claim_batch(dfrt_processor* processor) {
              : NULL;
 }
 
-static dfrt_task* claim(dfrt_processor* processor) {
+dfrt_task* dfrt_processor_claim(dfrt_processor* processor) {
   dfrt_stage* stage = processor->stage;
   if (is_batched(stage)) return claim_batch(processor);
   dfrt_task* task = dfrt_stage_next_task(stage, processor->node);
@@ -162,10 +172,20 @@ static void keep_outputs_in_step(dfrt_task* task) {
   }
 }
 
-static void run_task(dfrt_processor* processor, dfrt_worker* worker) {
-  const dfrt_run* run = processor->node->run;
+void dfrt_processor_conclude(dfrt_processor* processor, bool has_faulted) {
   dfrt_task* task = processor->task;
-  const bool is_abandoned = is_unwanted(task, processor->has_yielded);
+  dfrt_failure* failure = has_faulted ? dfrt_call_take_failure(processor) : NULL;
+  if (processor->node->run->is_stopping) return;
+  if (failure != NULL) fail_task(task, failure);
+  if (failure != NULL && task->has_raised) dfrt_broadcast_exception(task, task->txn);
+  dfrt_task_commit(task);
+  dfrt_task_finish(task);
+  processor->task = NULL;
+}
+
+static void run_task(dfrt_processor* processor, dfrt_worker* worker) {
+  dfrt_task* task = processor->task;
+  const bool is_abandoned = dfrt_task_is_unwanted(task, processor->has_yielded);
   const dfrt_verdict verdict = is_abandoned ? DFRT_RETURNED : dfrt_call(processor, worker);
   if (verdict == DFRT_PENDING) return;
   if (verdict == DFRT_YIELDED) {
@@ -174,17 +194,11 @@ static void run_task(dfrt_processor* processor, dfrt_worker* worker) {
     return;
   }
   dfrt_call_abort(processor, worker);
-  dfrt_failure* failure = verdict == DFRT_FAULTED ? dfrt_call_take_failure(processor) : NULL;
-  if (run->is_stopping) return;
-  if (failure != NULL) fail_task(task, failure);
-  if (failure != NULL && task->has_raised) dfrt_broadcast_exception(task, task->txn);
   if (is_abandoned) {
     task->has_failed = true;
     dfrt_task_discard_staged(task);
   }
-  dfrt_task_commit(task);
-  dfrt_task_finish(task);
-  processor->task = NULL;
+  dfrt_processor_conclude(processor, verdict == DFRT_FAULTED);
 }
 
 // Copying may take a while, and touches only what the batch holds.
@@ -229,33 +243,40 @@ static void run_batch(dfrt_processor* processor, dfrt_worker* worker) {
   processor->task = NULL;
 }
 
-static void step_in_order(dfrt_processor* processor, dfrt_worker* worker) {
+void dfrt_processor_publish(dfrt_processor* processor) {
   dfrt_stage* stage = processor->stage;
-  dfrt_run* run = stage->run;
-  if (processor->task == NULL) {
-    processor->state = DFRT_PREPARE_INPUT_DATA;
-    processor->task = claim(processor);
-    if (stage->reads_entry || !dfrt_run_is_simple(run)) dfrt_advance(run);
-  }
-  if (processor->task != NULL && !run->is_stopping) {
-    processor->state = DFRT_CALL_FLOW_FUNC;
-    (is_batched(stage) ? run_batch : run_task)(processor, worker);
-  }
-  if (run->is_stopping) return;
+  if (stage->run->is_stopping) return;
   processor->state = DFRT_SCHEDULE_FINISH;
   dfrt_stage_publish(stage);
   if (stage->kind == DFRT_WINDOW || stage->nodes->desc->align_max_cache > 0) dfrt_stage_arm_timers(stage);
   // The oldest task may now be another replica's, and there is room for more.
   for (uint32_t replica = 0; stage->replica_count > 1 && replica < stage->replica_count; replica++) {
     dflow_node* node = &stage->nodes[replica];
-    if (stage->processors[replica].task != NULL || stage->waiting_tasks > 0) dfrt_schedule(node);
+    if (stage->processors[replica].task != NULL || stage->waiting_tasks > 0 || node->is_pipelined) dfrt_schedule(node);
   }
+}
+
+static void step_in_order(dfrt_processor* processor, dfrt_worker* worker) {
+  dfrt_stage* stage = processor->stage;
+  dfrt_run* run = stage->run;
+  if (processor->task == NULL) {
+    processor->state = DFRT_PREPARE_INPUT_DATA;
+    processor->task = dfrt_processor_claim(processor);
+    if (stage->reads_entry || !dfrt_run_is_simple(run)) dfrt_advance(run);
+  }
+  if (processor->task != NULL && !run->is_stopping) {
+    processor->state = DFRT_CALL_FLOW_FUNC;
+    (is_batched(stage) ? run_batch : run_task)(processor, worker);
+  }
+  dfrt_processor_publish(processor);
 }
 
 void dfrt_processor_step(dfrt_processor* processor, dfrt_worker* worker) {
   if (dfrt_is_origin(processor->stage)) {
     dfrt_origin_step(processor, worker);
     processor->sequence_at_step = processor->node->run->last_sequence;
+  } else if (processor->node->is_pipelined) {
+    dfrt_pipeline_step(processor, worker);
   } else if (processor->task == NULL && processor->stage->exceptions.count > 0) {
     deliver_exception(processor, worker);
   } else {

@@ -16,6 +16,8 @@ dflow_code dfrt_run_create(const dfrt_graph_desc* graph, dfrt_run** created) {
   run->pool = dfrt_pool_create(graph->memory_limit);
   run->spare_failure =
       dfrt_failure_create(DFLOW_E_MEMORY, DFRT_NO_NODE, "the system has run out of memory or threads", NULL);
+  run->is_guest = graph->address.offset != 0;
+  if (run->is_guest && run->pool != NULL) dfrt_pool_borrow_from(run->pool, dfrt_guest_borrow);
   const dflow_code code =
       run->pool != NULL && run->spare_failure != NULL ? dfrt_graph_build(run) : DFLOW_E_MEMORY;
   if (code != DFLOW_OK) {
@@ -24,20 +26,26 @@ dflow_code dfrt_run_create(const dfrt_graph_desc* graph, dfrt_run** created) {
   }
 
   dfrt_acquire(&run->lock);
-  run->starting_nodes = run->live_nodes = run->node_count;
+  run->starting_teams = graph->node_count;
+  DFRT_EACH(dfrt_team, team, &run->teams) run->live_nodes += team->count;
   // With one worker from the start, a later refusal to make threads can only slow the run down.
-  if (!dfrt_start_control(run) || dfrt_start_worker(run, NULL) == NULL) dfrt_run_fail_for_memory(run);
-  if (run->node_count == 0 && !run->is_stopping) dfrt_run_begin(run);
-  for (uint32_t index = 0; index < run->node_count; index++) dfrt_node_load(&run->nodes[index]);
+  if (!dfrt_start_control(run) || (!run->is_guest && dfrt_start_worker(run, NULL) == NULL) ||
+      (run->hub != NULL && !dfrt_hub_start(run->hub))) {
+    dfrt_run_fail_for_memory(run);
+  }
+  if (graph->node_count == 0 && !run->is_stopping) dfrt_run_begin(run);
+  DFRT_EACH(dfrt_team, team, &run->teams) dfrt_team_load(team);
   dfrt_unlock(&run->lock);
   *created = run;
   return DFLOW_OK;
 }
 
 void dfrt_run_begin(dfrt_run* run) {
+  dfrt_notify(&run->life_signal);
+  if (run->is_guest) return;
   if (!run->is_stopping) dfrt_wire(run);
   run->has_started = !run->is_stopping;
-  dfrt_notify(&run->life_signal);
+  DFRT_EACH(dfrt_team, team, &run->teams) dfrt_team_serve(team);
   dfrt_advance(run);
 }
 
@@ -109,6 +117,7 @@ void dfrt_advance(dfrt_run* run) {
     for (uint32_t replica = 0; replica < stage->replica_count; replica++)
       dfrt_schedule(&stage->nodes[replica]);
   }
+  if (run->replacement.successor != NULL) dfrt_notify(&run->life_signal);
   check_end(run);
 }
 
@@ -123,19 +132,20 @@ void dfrt_run_close_input(dfrt_run* run) {
 
 void dfrt_run_suspend(dfrt_run* run, uint32_t index, bool is_suspended) {
   dfrt_acquire(&run->lock);
-  for (dflow_node* node = run->first_replicas[index];
-       node < run->nodes + run->node_count && node->index == index; node++) {
+  DFRT_EACH_REPLICA(node, run->serving[index]) {
     node->is_suspended = is_suspended;
     for (dfrt_processor* each = node->processors; each != NULL; each = each->next_of_node) {
       if (each->state == DFRT_READY || each->state == DFRT_SUSPEND) dfrt_processor_rest(each);
     }
   }
+  dfrt_pipeline_revoke(run);
   dfrt_unlock(&run->lock);
 }
 
 void dfrt_run_halt(dfrt_run* run) {
   if (run->is_stopping) return;
   run->is_stopping = true;
+  dfrt_pipeline_revoke(run);
   run->ready = (dfrt_list){0};
   for (dfrt_stage* stage = run->stages; stage < run->stages + run->graph->call_count; stage++) {
     for (uint32_t input = 0; input < stage->input_count; input++) dfrt_edge_clear(&stage->inputs[input].edge);
@@ -143,7 +153,11 @@ void dfrt_run_halt(dfrt_run* run) {
   }
   for (uint32_t index = 0; index < run->graph->output_count; index++) dfrt_edge_clear(&run->outputs[index]);
   dfrt_abort_txns(run);
-  for (uint32_t index = 0; index < run->node_count; index++) dfrt_node_retire(&run->nodes[index]);
+  DFRT_EACH_NODE(node, run) {
+    if (node->channel != NULL) dfrt_channel_interrupt(node->channel);
+    dfrt_node_retire(node);
+  }
+  if (run->hub != NULL) dfrt_hub_wake(run->hub);
   dfrt_wake_all_workers(run);
   dfrt_notify(&run->control_signal);
   dfrt_notify(&run->life_signal);
@@ -180,6 +194,7 @@ static void let_threads_go(dfrt_run* run, int (*let_go)(pthread_t)) {
   for (dfrt_worker* worker = run->workers; worker != NULL; worker = worker->next_of_run)
     let_go(worker->thread);
   if (run->has_control_thread) let_go(run->control_thread);
+  if (run->hub != NULL) dfrt_hub_end(run->hub, let_go);
   dfrt_pool_trim(run->pool, true);
   dfrt_notify(&run->event_signal);
 }
@@ -215,6 +230,7 @@ void dfrt_run_destroy(dfrt_run* run) {
   }
   dfrt_graph_free(run);
   dfrt_failure_release(run->failure);
+  dfrt_failure_release(run->replacement.failure);
   dfrt_failure_release(run->spare_failure);
   if (run->pool != NULL) dfrt_pool_release(run->pool);
   free(run);

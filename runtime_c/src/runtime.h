@@ -48,7 +48,11 @@ typedef struct dfrt_node_desc {
   uint32_t align_max_cache;
   double align_timeout;
   bool align_drops;
-  void* const* hosts;  // the interpreter's side of a Python node, by replica
+  void* const* hosts;          // the interpreter's side of a Python node, by replica
+  const char* const* devices;  // by replica
+  bool is_remote;              // executors run it; see dfrt_executor_host()
+  bool is_pinned;              // its replica follows from the id, since it shares objects with other nodes
+  uint32_t first_replica;      // in an executor, the number of its one replica
 } dfrt_node_desc;
 
 // Streams are numbered: the graph's inputs first, then the outputs of each call in order.
@@ -69,7 +73,14 @@ typedef struct dfrt_call_desc {
   dfrt_stage_kind kind;
   bool is_generator;
   void* const* hosts;
+  const bool* keeps_objects;  // in an executor, by output: all its readers are there too
 } dfrt_call_desc;
+
+// Where an executor finds the calls for one node.
+typedef struct dfrt_address {
+  uint64_t offset;  // in the arena; 0 for none
+  uint32_t channel;
+} dfrt_address;
 
 // It must stay as it is, with all that it points to, until dfrt_run_destroy().
 typedef struct dfrt_graph_desc {
@@ -83,6 +94,8 @@ typedef struct dfrt_graph_desc {
   uint32_t output_depth;
   uint64_t memory_limit;
   dfrt_overflow overflow;
+  void* packer;          // the interpreter's, for objects that leave the process
+  dfrt_address address;  // in an executor, where a run is one node that takes its calls from the driver
 } dfrt_graph_desc;
 
 // The states of a processor, which is one call of one node.
@@ -148,6 +161,38 @@ bool dfrt_run_join(dfrt_run* run, double timeout);
 void dfrt_run_abandon(dfrt_run* run);
 // After a join, when no ticket is left.
 void dfrt_run_destroy(dfrt_run* run);
+
+// Loads what `graph` has for this node, beside the code that is serving. `graph` is wired as the run's is.
+// One at a time; see dfrt_await_replacement(). DFLOW_E_GRAPH_SHAPE for a source or a queue proc.
+dflow_code dfrt_replace_begin(dfrt_run* run, uint32_t node, const dfrt_graph_desc* graph);
+// Gives up, unless the new code is serving, and says whether it is.
+bool dfrt_replace_end(dfrt_run* run);
+// Whether a node of this description is still open.
+bool dfrt_is_in_use(dfrt_run* run, const dfrt_node_desc* desc);
+
+// Executors. The host starts and watches their processes, and the runtime does the rest.
+typedef struct dfrt_executor dfrt_executor;
+// The memfd that each must map.
+int dfrt_arena_descriptor(const dfrt_run* run);
+// NULL if there is no memory, or the run is over.
+dfrt_executor* dfrt_executor_create(dfrt_run* run);
+uint64_t dfrt_executor_offset(const dfrt_executor* executor);
+// Has it run a replica, at first and after each death. No address if that is not wanted any more.
+dfrt_address dfrt_executor_host(dfrt_executor* executor, const dfrt_node_desc* desc, uint32_t replica);
+// How many calls have returned from its present process.
+uint64_t dfrt_executor_returns(dfrt_executor* executor);
+// Once its process is gone. Without a `reason`, that is no failure in a run that has stopped. False if none of
+// its nodes waits for a new process.
+bool dfrt_executor_bury(dfrt_executor* executor, const char* reason, bool may_restart);
+// After it is buried for good.
+void dfrt_executor_release(dfrt_executor* executor);
+
+// In an executor, once. It takes the arena's descriptor. A forked child closes `lifeline`.
+bool dfrt_guest_connect(int arena, uint64_t offset, int lifeline, int driver_pid);
+// Reports a failure to start or, if `is_late`, to close. `cause` is a packed exception, or empty.
+void dfrt_guest_fail(uint32_t channel, bool is_late, const char* code, const char* message, const char* cause,
+                     uint64_t cause_size);
+void dfrt_guest_close(uint32_t channel);
 
 // Queues an event that marks the events so far. False if there is no memory, or no event will be read again.
 bool dfrt_post_barrier(dfrt_run* run, uint64_t token);

@@ -55,7 +55,16 @@ void dfrt_ensure_worker(dfrt_run* run) {
 static void enqueue(dflow_node* node, bool is_urgent) {
   dfrt_run* run = node->run;
   if (node->is_scheduled || node->worker != NULL || run->is_stopping) return;
+  // Unless a task waits to be packed or copied, which only its own worker may take the time for.
+  if (node->is_pipelined && node->processors->task == NULL) {
+    if (!dfrt_processor_has_work(node->processors)) return;
+    node->is_scheduled = true;
+    dfrt_list_append(dfrt_hub_ready(run->hub), node);
+    dfrt_hub_wake(run->hub);
+    return;
+  }
   if (node->own_worker != NULL) {
+    if (!node->is_serving) return;
     for (dfrt_processor* each = node->processors; each != NULL; each = each->next_of_node) {
       if (each->own_worker->is_idle && dfrt_processor_has_work(each)) wake(each->own_worker);
     }
@@ -69,6 +78,12 @@ static void enqueue(dflow_node* node, bool is_urgent) {
 
 // Newest first, so a message goes on while it is in the cache. Full queues keep that from starving a node.
 void dfrt_schedule(dflow_node* node) { enqueue(node, true); }
+
+void dfrt_unschedule(dflow_node* node) {
+  dfrt_run* run = node->run;
+  if (node->is_scheduled) dfrt_list_remove(node->is_pipelined ? dfrt_hub_ready(run->hub) : &run->ready, node);
+  node->is_scheduled = false;
+}
 
 // One replica is enough: before it begins its call, it finds another for whatever is left.
 void dfrt_schedule_stage(dfrt_stage* stage) {
@@ -97,8 +112,12 @@ void dfrt_demote_blocked_workers(dfrt_run* run) {
   }
 }
 
-// Without the lock.
-static void leave_python(dfrt_worker* worker) {
+void dfrt_worker_enter_python(dfrt_worker* worker, bool is_quick) {
+  dfrt_get_interpreter()->enter(is_quick);
+  worker->is_in_python = worker->has_been_in_python = true;
+}
+
+void dfrt_worker_leave_python(dfrt_worker* worker) {
   if (worker->is_in_python) dfrt_get_interpreter()->leave();
   worker->is_in_python = false;
 }
@@ -113,10 +132,9 @@ void dfrt_worker_begin_call(dfrt_worker* worker, dflow_node* node, dfrt_task* ta
   dfrt_unlock(&run->lock);
 
   if (node->factory->is_python) {
-    dfrt_get_interpreter()->enter(is_quick);
-    worker->is_in_python = worker->has_been_in_python = true;
-  } else {
-    leave_python(worker);
+    dfrt_worker_enter_python(worker, is_quick);
+  } else if (!node->is_pipelined) {
+    dfrt_worker_leave_python(worker);
   }
   current.node = node;
   current.task = task;
@@ -148,7 +166,7 @@ static dflow_node* take_ready_node(const dfrt_worker* worker) {
   return chosen;
 }
 
-static void step(dfrt_worker* worker, dfrt_processor* processor) {
+void dfrt_worker_step(dfrt_worker* worker, dfrt_processor* processor) {
   dflow_node* node = processor->node;
   node->worker = worker;
   dfrt_processor_step(processor, worker);
@@ -169,7 +187,7 @@ static bool idle(dfrt_worker* worker, int64_t deadline) {
   if (worker->own_node == NULL) dfrt_list_prepend(&run->idle_workers, worker);
   if (worker->is_in_python) {
     dfrt_unlock(&run->lock);
-    leave_python(worker);
+    dfrt_worker_leave_python(worker);
     dfrt_acquire(&run->lock);
   }
   while (worker->is_idle && dfrt_wait(&worker->signal, &run->lock, deadline)) continue;
@@ -190,7 +208,7 @@ void dfrt_worker_block(dfrt_worker* worker, dfrt_processor* blocked, int64_t dea
   enqueue(node, true);
   while (node->worker != NULL || !(worker->run->is_stopping || dfrt_processor_has_work(blocked))) {
     dfrt_processor* other = next_of_own_node(worker);
-    if (other != NULL) step(worker, other);
+    if (other != NULL) dfrt_worker_step(worker, other);
     if (other != NULL ? dfrt_now() >= deadline : !idle(worker, deadline)) {
       // Now it waits only to have the node back.
       blocked->block = DFRT_FOR_NODE;
@@ -210,7 +228,7 @@ static void serve_any_node(dfrt_worker* worker) {
     }
     node->is_scheduled = false;
     dfrt_processor* processor = dfrt_node_next_processor(node, NULL);
-    if (processor != NULL) step(worker, processor);
+    if (processor != NULL) dfrt_worker_step(worker, processor);
   }
 }
 
@@ -219,10 +237,11 @@ static void serve_own_node(dfrt_worker* worker) {
   dflow_node* node = worker->own_node;
   const bool is_first = node->own_worker == worker;
   const bool is_attached = is_first && dfrt_node_attach(node, worker);
-  while (!run->is_stopping) {
+  if (run->is_guest && dfrt_node_is_wanted(node)) dfrt_guest_serve(worker);
+  while (dfrt_node_is_wanted(node)) {
     dfrt_processor* processor = next_of_own_node(worker);
     if (processor != NULL) {
-      step(worker, processor);
+      dfrt_worker_step(worker, processor);
     } else {
       idle(worker, DFRT_NEVER);
     }
@@ -230,7 +249,7 @@ static void serve_own_node(dfrt_worker* worker) {
   while (is_first && node->own_worker_count > 1) idle(worker, DFRT_NEVER);
   if (is_attached) dfrt_node_detach(node, worker);
   node->own_worker_count--;
-  wake(node->own_worker);
+  if (!is_first) wake(node->own_worker);
   dfrt_node_retire(node);
 }
 
@@ -244,10 +263,11 @@ static void* work(void* argument) {
   (worker->own_node != NULL ? serve_own_node : serve_any_node)(worker);
   dfrt_unlock(&run->lock);
 
-  leave_python(worker);
+  dfrt_worker_leave_python(worker);
   if (worker->has_been_in_python) dfrt_get_interpreter()->end_thread();
 
   dfrt_acquire(&run->lock);
+  worker->has_ended = true;
   if (--run->live_threads == 0) dfrt_notify(&run->life_signal);
   dfrt_unlock(&run->lock);
   return NULL;
@@ -266,7 +286,20 @@ dfrt_worker* dfrt_start_worker(dfrt_run* run, dflow_node* own_node) {
   run->workers = worker;
   run->live_threads++;
   run->stats.workers++;
-  if (own_node != NULL) own_node->own_worker_count++;
+  if (own_node != NULL) worker->lane = own_node->own_worker_count++;
   set_brisk(worker, true);
   return worker;
+}
+
+void dfrt_reap_workers(dfrt_run* run) {
+  for (dfrt_worker** link = &run->workers; !run->is_over && *link != NULL;) {
+    dfrt_worker* worker = *link;
+    if (worker->has_ended) {
+      *link = worker->next_of_run;
+      pthread_join(worker->thread, NULL);
+      free(worker);
+    } else {
+      link = &worker->next_of_run;
+    }
+  }
 }

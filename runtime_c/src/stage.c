@@ -3,7 +3,8 @@
 #include "internal.h"
 
 bool dfrt_stage_can_prepare(const dfrt_stage* stage) {
-  return stage->tasks.count < stage->max_tasks && dfrt_aligner_is_ready(stage);
+  return stage->tasks.count < stage->max_tasks && dfrt_aligner_is_ready(stage) &&
+         !(stage->is_gated && dfrt_stage_is_at_gate(stage));
 }
 
 // A window is also called to flush: by a flag, even if the message that had it was skipped, and in a carrier.
@@ -39,6 +40,7 @@ void dfrt_stage_prepare(dfrt_stage* stage) {
   if (stage->kind == DFRT_WINDOW && !run->is_stopping) has_call = prepare_flush(stage, task, has_call);
   if (task->is_last) dfrt_aligner_reset(stage);
   if (run->is_stopping) return;
+  if (task->is_last) stage->last_sequence = task->txn->sequence;
 
   // A join that is starved now takes more of its oldest transaction than its queues hold.
   for (uint32_t index = 0; stage->input_count > 1 && index < stage->input_count; index++) {
@@ -71,7 +73,8 @@ bool dfrt_stage_is_idle(const dfrt_stage* stage) {
   const uint32_t batch_size = stage->nodes->desc->batch_size;
   if (stage->held_count > 0 || stage->waiting_tasks >= (batch_size > 0 ? batch_size : 1)) return false;
   for (uint32_t replica = 0; replica < stage->replica_count; replica++) {
-    if (stage->processors[replica].task == NULL) return true;
+    const dflow_node* node = &stage->nodes[replica];
+    if (stage->processors[replica].task == NULL && node->calls_ahead == 0 && !node->is_down) return true;
   }
   return false;
 }

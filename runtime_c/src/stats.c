@@ -51,15 +51,16 @@ static void add_stage(dfrt_node_stats* stats, const dfrt_stage* stage) {
 }
 
 dfrt_node_stats dfrt_read_node_stats(dfrt_run* run, uint32_t index) {
-  const dflow_node* first = run->first_replicas[index];
   dfrt_acquire(&run->lock);
+  const dflow_node* first = run->serving[index]->nodes;
   dfrt_node_stats stats = {.state = first->is_suspended ? DFRT_SUSPEND : DFRT_READY, .awaited_stream = -1};
   double timed_ns = 0, timed_steps = 0;
-  for (const dflow_node* node = first; node < run->nodes + run->node_count && node->index == index; node++) {
+  DFRT_EACH_REPLICA(node, run->serving[index]) {
     stats.calls += node->calls;
     stats.errors += node->errors;
     stats.dropped += node->dropped;
-    stats.is_busy |= node->worker != NULL || node->is_on_loader;
+    stats.is_busy |= node->worker != NULL || node->is_on_loader || node->calls_ahead > 0;
+    stats.queued += node->calls_ahead > 0 ? node->calls_ahead - 1 : 0;
     timed_ns += (double)node->timed_ns;
     timed_steps += (double)node->timed_steps;
     // Of several processors, the one that is doing something speaks for the node.
@@ -76,8 +77,8 @@ dfrt_node_stats dfrt_read_node_stats(dfrt_run* run, uint32_t index) {
 }
 
 uint64_t dfrt_busy_python_thread(dfrt_run* run, uint32_t index, uint32_t replica) {
-  const dflow_node* node = run->first_replicas[index] + replica;
   dfrt_acquire(&run->lock);
+  const dflow_node* node = &run->serving[index]->nodes[replica];
   const uint64_t thread =
       node->worker != NULL && node->factory->is_python ? (uint64_t)node->worker->thread : 0;
   dfrt_unlock(&run->lock);

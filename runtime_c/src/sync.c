@@ -66,6 +66,14 @@ bool dfrt_spin(dfrt_spinner* spinner, int64_t limit) {
   return true;
 }
 
+bool dfrt_spin_for_process(dfrt_spinner* spinner, int64_t limit) {
+  const int64_t now = dfrt_now();
+  if (spinner->start == 0) spinner->start = now;
+  if (now - spinner->start >= limit) return false;
+  sched_yield();
+  return true;
+}
+
 void dfrt_wake(atomic_uint* word, int threads) { syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, threads); }
 
 static void sleep_while_equal(atomic_uint* word, unsigned value, int64_t deadline) {

@@ -28,6 +28,9 @@ typedef struct dfrt_spinner {
 // One step of a busy wait, on a spinner that starts as zeros. False once it has lasted `limit`.
 bool dfrt_spin(dfrt_spinner* spinner, int64_t limit);
 
+// The same, for what another process will do. Those often outnumber the cores, so it yields at once.
+bool dfrt_spin_for_process(dfrt_spinner* spinner, int64_t limit);
+
 typedef struct dfrt_lock {
   atomic_uint state;
 } dfrt_lock;

@@ -5,7 +5,7 @@
 
 static bool pack_extras(dfrt_pool* pool, const dfrt_request* request, dfrt_buffer** buffer) {
   if (request->user_data_size == 0 && request->attributes_size == 0) return true;
-  *buffer = dfrt_buffer_alloc(pool, sizeof(dfrt_extras) + request->attributes_size);
+  *buffer = dfrt_buffer_alloc_local(pool, sizeof(dfrt_extras) + request->attributes_size);
   if (*buffer == NULL) return false;
   dfrt_extras* extras = dfrt_buffer_bytes(*buffer);
   extras->user_data_size = request->user_data_size;
@@ -19,6 +19,8 @@ bool dfrt_is_crowded(dfrt_run* run, uint64_t more_bytes) {
   const dfrt_pool_stats pool = dfrt_pool_read_stats(run->pool);
   return pool.used_bytes + more_bytes > pool.limit / 2;
 }
+
+bool dfrt_input_is_remote(const dfrt_run* run, uint32_t input) { return run->streams[input].is_remote; }
 
 static bool has_open_txns(const dfrt_run* run) {
   for (const dfrt_order* order = run->orders; order != NULL; order = order->next_of_run) {
@@ -94,6 +96,7 @@ dflow_code dfrt_submit(dfrt_run* run, const dfrt_request* request, dfrt_list* in
     if (txn->deadline != DFRT_NEVER && txn->deadline <= dfrt_now()) dfrt_txn_give_up(txn, DFLOW_E_TIMEOUT);
     dfrt_arm_timer(run, txn->deadline);
     dfrt_advance(run);
+    if (run->hub != NULL) dfrt_hub_drive(run->hub);
     *ticket = txn;
   }
   dfrt_unlock(&run->lock);

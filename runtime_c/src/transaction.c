@@ -177,9 +177,10 @@ void dfrt_txn_give_up(dfrt_txn* txn, dflow_code code) {
   dfrt_txn_answer(txn, code);
   if (txn->sequence == 0) {
     finish(txn);
-  } else if (txn->delivery == DFRT_STREAMED) {
-    dfrt_republish_outputs(run);
+    return;
   }
+  dfrt_pipeline_revoke(run);
+  if (txn->delivery == DFRT_STREAMED) dfrt_republish_outputs(run);
 }
 
 void dfrt_txn_drop_ticket(dfrt_txn* txn) {

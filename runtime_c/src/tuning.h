@@ -38,6 +38,22 @@
 #define DFRT_POOL_CACHE_HEADERS 4096
 #define DFRT_CACHED_TRANSACTIONS 1024
 
+// Up to a page, a payload is cheaper to copy through a ring than to lend and get back.
+#define DFRT_INLINE_BYTES 4096
+#define DFRT_RING_BYTES (64u << 10)
+// The arena is only address space: this many times the memory limit, against fragmentation, and some for rings.
+#define DFRT_ARENA_SLACK 4
+#define DFRT_ARENA_RING_BYTES ((uint64_t)1 << 30)
+
+// Calls are sent to an executor ahead of their turn, so that one switch of process serves many. Of several
+// replicas each gets only this much work ahead, since another may be free sooner.
+#define DFRT_MAX_CALLS_AHEAD 64
+#define DFRT_WORK_AHEAD_NS 500000
+// An executor borrows blocks for the calls that it has waiting, up to this many bytes.
+#define DFRT_SPARE_BYTES (1u << 20)
+// What those calls give must fit into this fraction of the memory limit.
+#define DFRT_MEMORY_AHEAD_DIVISOR 16
+
 // How many transactions of one input wait for their partners where orders meet, unless df.Align says
 // otherwise.
 #define DFRT_JOIN_CACHE 1024

@@ -48,7 +48,8 @@ enum {
   X(DFLOW_E_SUSPENDED, "runtime.suspended")       \
   X(DFLOW_E_DROPPED, "runtime.dropped")           \
   X(DFLOW_E_DEADLOCK, "runtime.deadlock")         \
-  X(DFLOW_E_MEMORY, "resource.memory")
+  X(DFLOW_E_MEMORY, "resource.memory")            \
+  X(DFLOW_E_EXECUTOR_DIED, "runtime.executor_died")
 
 #define DFLOW_CODE_ENUMERATOR(code, name) code,
 typedef enum dflow_code { DFLOW_CODES(DFLOW_CODE_ENUMERATOR) } dflow_code;

@@ -1,0 +1,140 @@
+"""The deploy file, whose entries override the options of a graph's nodes."""
+
+import dataclasses
+import difflib
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from dflowc._errors import DflowError, from_os_error
+from dflowc._graph.options import MAX_REPLICAS, check_options, node_fields
+from dflowc._values import Align, Batch
+from dflowc.compiler import ir
+
+FORMAT_VERSION = 1
+MAX_BYTES = 2**20
+_MAX_NUMBER = 2**16 - 1
+_OPTIONS = ("placement", "group", "replicas", "restarts", "env", "queue_depth", "batch", "align", "balance")
+_RANGES = ("devices", "cpus")
+
+# By node, the fields of its IR to change.
+Overrides = Mapping[str, Mapping[str, Any]]
+
+
+def parse_ranges(text: Any) -> tuple[int, ...]:
+    """The numbers of "0-3,6", in its order. Raises ValueError."""
+    if type(text) not in (str, int):
+        raise ValueError(f'it must be text such as "0-3,6", not {text!r:.40}')
+    numbers: dict[int, None] = {}
+    for part in str(text).split(","):
+        if not (match := re.fullmatch(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", part, re.ASCII)):
+            raise ValueError(f'{part.strip()!r:.40} is neither a number nor a range such as "0-3"')
+        first, last = int(match[1]), int(match[2] or match[1])
+        if first > last:
+            raise ValueError(f"the range {part.strip()} is reversed")
+        if last > _MAX_NUMBER:
+            raise ValueError(f"{last} is beyond the limit of {_MAX_NUMBER:,}")
+        if repeated := numbers.keys() & range(first, last + 1):
+            raise ValueError(f"{min(repeated)} is named twice")
+        numbers |= dict.fromkeys(range(first, last + 1))
+    return tuple(numbers)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    content: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in content:
+            raise ValueError(f"the key {key!r} is given twice")
+        content[key] = value
+    return content
+
+
+def _read(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
+        return json.loads(data, object_pairs_hook=_without_repeats)
+    except OSError as error:
+        raise from_os_error(error, f"read the deploy file {path}") from None
+    except (ValueError, RecursionError) as error:
+        hint = "it is plain JSON in UTF-8, with no comments and no comma before a closing brace"
+        raise DflowError("io.parse", f"{path} is not a deploy file: {error}", hint=hint) from None
+
+
+class _Checker:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def refuse(self, place: str, problem: object, hint: str | None = None, node: str | None = None) -> DflowError:
+        return DflowError("misconfig.option", f"{self._path}, at {place}: {problem}", hint=hint, node=node)
+
+    def keys(self, place: str, content: Any, known: Iterable[str], noun: str) -> dict[str, Any]:
+        if not isinstance(content, dict):
+            raise self.refuse(place, f"expected an object, found {json.dumps(content):.40}")
+        known = list(known)
+        for key in content:
+            if key not in known:
+                close = difflib.get_close_matches(key, known, n=1)
+                hint = f"did you mean {close[0]}?" if close else f"there are: {', '.join(known)}"
+                raise self.refuse(place, f"there is no {noun} {key!r}", hint)
+        return content
+
+    def entry(self, node: str, content: Any) -> dict[str, Any]:
+        place = f"nodes.{node}"
+        fields: dict[str, Any] = {}
+        for key, value in self.keys(place, content, (*_OPTIONS, *_RANGES), "key").items():
+            try:
+                fields |= self._field(f"{place}.{key}", key, value)
+            except (ValueError, TypeError) as error:
+                raise self.refuse(f"{place}.{key}", error, node=node) from None
+        if devices := fields.get("devices"):
+            if fields.setdefault("replicas", len(devices)) != len(devices) or len(devices) > MAX_REPLICAS:
+                problem = f"{len(devices)} devices cannot have {min(fields['replicas'], MAX_REPLICAS)} replicas"
+                raise self.refuse(place, problem, "each device gets one replica", node)
+        if fields.get("placement") == "thread":
+            fields.setdefault("env", ())
+        return fields
+
+    def _field(self, place: str, key: str, value: Any) -> dict[str, Any]:
+        if key in _RANGES:
+            numbers = parse_ranges(value)
+            if key == "cpus" and (missing := set(numbers) - os.sched_getaffinity(0)):
+                allowed = ", ".join(map(str, sorted(os.sched_getaffinity(0))))
+                raise ValueError(f"CPU {min(missing)} is not among those that this process may use: {allowed}")
+            return {key: numbers}
+        if value is None:
+            return {key: getattr(ir.Node("", ""), key)}
+        if kind := {"batch": Batch, "align": Align}.get(key):
+            value = kind(**self.keys(place, value, (each.name for each in dataclasses.fields(kind)), "key"))
+        try:
+            return node_fields(check_options({key: value}, ""))
+        except DflowError as error:
+            raise ValueError(error.report["message"].removeprefix(": ")) from None
+
+
+def read_deploy(file: Any, graph: ir.Graph) -> Overrides:
+    if not isinstance(file, str | os.PathLike):
+        raise DflowError("misconfig.option", f"deploy must be the path of a JSON file, not {file!r:.60}")
+    path = Path(file)
+    content, checker = _read(path), _Checker(path)
+    version = content.get("format_version") if isinstance(content, dict) else None
+    if type(version) is not int:
+        hint = 'begin it with {"format_version": 1, "nodes": {'
+        raise DflowError("io.parse", f"{path} is not a deploy file: it has no whole format_version", hint=hint)
+    if not 1 <= version <= FORMAT_VERSION:
+        message = f"{path} has format_version {version}, and this dflowc reads up to {FORMAT_VERSION}"
+        raise DflowError("misconfig.version", message)
+    checker.keys("the top", content, ("format_version", "nodes"), "key")
+    entries = checker.keys("nodes", content.get("nodes", {}), (node.name for node in graph.nodes), "node")
+    return {node: checker.entry(node, entry) for node, entry in entries.items()}
+
+
+def apply(module: ir.Module, overrides: Overrides) -> ir.Module:
+    [graph] = module.graphs
+    nodes = tuple(dataclasses.replace(node, **overrides.get(node.name, {})) for node in graph.nodes)
+    return dataclasses.replace(module, graphs=(dataclasses.replace(graph, nodes=nodes),))

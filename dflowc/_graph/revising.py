@@ -1,0 +1,100 @@
+"""Plans a graph for its start, and again with one node's code replaced."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from dflowc._binding.plan import Plan
+from dflowc._errors import DflowError
+from dflowc._graph import deploy
+from dflowc._graph.configured import parts_of
+from dflowc._graph.planning import make_plan
+from dflowc._graph.program import lower
+from dflowc._graph.python import PythonCode, as_configured, pyflow
+from dflowc._graph.recorder import LiveArgument, LiveCall, LiveNode, Recorder, Stream, active
+from dflowc._graph.recording import Recording
+from dflowc.compiler import ir
+from dflowc.compiler.build.libraries import no_progress
+
+
+def _refuse(node: str, problem: str) -> DflowError:
+    hint = "new code takes the same streams and gives the same outputs; for other wiring, start another graph"
+    return DflowError("misconfig.graph_shape", f"{node} cannot be replaced: {problem}", node=node, hint=hint)
+
+
+class _Substitute:
+    """Makes the calls of one node with other code."""
+
+    def __init__(self, node: LiveNode, udf: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        configured = as_configured(udf) or as_configured(pyflow(udf))
+        assert configured is not None
+        self._code, own_options = parts_of(configured)
+        self._name = node.name
+        self._options = {**node.options, "name": node.name}
+        if own_options.get("outputs") is not None:
+            self._options["outputs"] = own_options["outputs"]
+        self._args, self._kwargs = args, kwargs
+        self._instance: Any = None
+
+    def call(self, recorder: Recorder, old: LiveCall, arguments: list[LiveArgument]) -> list[Stream]:
+        is_function = isinstance(self._code, PythonCode) and not self._code.is_class
+        args, kwargs = (self._args, self._kwargs) if is_function else ((), {})
+        kept = [each for each in arguments if isinstance(each.value, Stream) or not (args or kwargs)]
+        args = (*(each.value for each in kept if each.keyword is None), *args)
+        kwargs = {**{each.keyword: each.value for each in kept if each.keyword}, **kwargs}
+        if is_function and (old.proc.name != ir.CALL or self._name in recorder.nodes):
+            raise _refuse(self._name, f"the graph calls methods of it, and {self._code.name} is a function")
+        if is_function:
+            result = self._code.use(self._options, args, kwargs)
+        else:
+            self._instance = self._instance or self._code.use(self._options, self._args, self._kwargs)
+            method = self._instance if old.proc.name == ir.CALL else getattr(self._instance, old.proc.name)
+            result = method(*args, **kwargs)
+        if recorder.issues:
+            raise recorder.issues[0]
+        self._check(old.proc, recorder.calls[-1].proc)
+        return list(result) if isinstance(result, tuple) else [] if result is None else [result]
+
+    def _check(self, old: ir.Proc, new: ir.Proc) -> None:
+        name = self._code.name
+        if len(new.outputs) != len(old.outputs):
+            raise _refuse(self._name, f"it has {len(old.outputs)} output(s), and {name} has {len(new.outputs)}")
+        if new.takes_queues:
+            raise _refuse(self._name, f"{name} is a Queue function")
+        if new.is_generator != old.is_generator:
+            raise _refuse(self._name, f"only one of it and {name} is a generator")
+
+
+def _record_again(old: Recording, name: str, substitute: _Substitute) -> Recording:
+    recorder = Recorder()
+    streams = [recorder.new_stream(port.name) for port in old.inputs]
+    token = active.set(recorder)
+    try:
+        for call in old.recorder.calls:
+            arguments = [
+                LiveArgument(constant if each.stream is None else streams[each.stream], each.parameter, each.keyword)
+                for each, constant in zip(call.call.arguments, call.constants, strict=True)
+            ]
+            if call.node.name == name:
+                streams += substitute.call(recorder, call, arguments)
+            else:
+                streams += recorder.add_call(recorder.nodes.setdefault(call.node.name, call.node), call.proc, arguments)
+    finally:
+        active.reset(token)
+    return dataclasses.replace(old, recorder=recorder)
+
+
+def plan_for(recording: Recording, overrides: deploy.Overrides) -> Plan:
+    """Validates, and builds what is not cached."""
+    program = lower(recording.name, [recording], recording.name)
+    program = dataclasses.replace(program, module=deploy.apply(program.module, overrides))
+    program.require_valid()
+    return make_plan(program, program.libraries(no_progress))._replace(revise=_reviser(recording, overrides))
+
+
+def _reviser(recording: Recording, overrides: deploy.Overrides) -> Callable[..., Plan]:
+    def revise(name: str, udf: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan:
+        substitute = _Substitute(recording.recorder.nodes[name], udf, args, kwargs)
+        return plan_for(_record_again(recording, name, substitute), overrides)
+
+    return revise

@@ -1,0 +1,139 @@
+"""An executor's main program. It hosts the nodes that the driver assigns, and exits when the driver hangs up.
+
+Each import here delays every start.
+"""
+
+import atexit
+import io
+import logging
+import os
+import sys
+import threading
+from typing import Any, TextIO
+
+from dflowc import _unpickling
+from dflowc._binding.machine import Machine
+from dflowc._binding.native import bridge, lib
+from dflowc._binding.plan import Plan, Post, Settings
+from dflowc._process import control
+from dflowc._process.packing import Packer
+
+
+def _current_node() -> str | None:
+    current = bridge.current()
+    return current[0] if current else None
+
+
+class _MarkedLines(io.TextIOWrapper):
+    """Says which node wrote each line."""
+
+    def __init__(self, stream: TextIO) -> None:
+        super().__init__(stream.buffer, stream.encoding, stream.errors, write_through=True)
+        self._unfinished = threading.local()
+
+    def write(self, text: str) -> int:
+        if (node := _current_node()) is None:
+            return super().write(text)
+        *lines, self._unfinished.text = (getattr(self._unfinished, "text", "") + text).split("\n")
+        super().write("".join(f"{control.NAME_MARK}{node}{control.NAME_MARK}{line}\n" for line in lines))
+        return len(text)
+
+    def flush(self) -> None:
+        if getattr(self._unfinished, "text", ""):
+            self.write("\n")
+
+
+class _ToDriver(logging.Handler):
+    def __init__(self, descriptor: int) -> None:
+        super().__init__()
+        self._pid = os.getpid()
+        self._file = io.BufferedWriter(io.FileIO(descriptor, "w", closefd=False))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if os.getpid() != self._pid:
+            print(self.format(record), file=sys.stderr)
+            return
+        try:
+            # Arguments and tracebacks may not pickle, so they go as text.
+            fields = {key: value for key, value in vars(record).items() if type(value) in (str, int, float, bool)}
+            self._file.write(control.encode({**fields, "msg": self.format(record), "node": _current_node()}))
+            self._file.flush()
+        except Exception:
+            self.handleError(record)
+
+
+def _dumps(value: Any) -> bytes:
+    from dflowc._graph.pickling import dumps
+
+    return dumps(value, for_bundle=False)
+
+
+class _Host:
+    def __init__(self, greeting: control.Greeting) -> None:
+        self._settings = Settings(1, "block", greeting.memory_limit)
+        self._packer = Packer(_dumps, greeting.run, greeting.classes)
+        os.close(greeting.classes)
+        self._ports: set[bridge.Port] = set()
+
+    def interrupt(self) -> None:
+        for port in list(self._ports):
+            port.interrupt_udfs()
+
+    def take(self, assignment: control.Assignment) -> None:
+        """On the main thread, which some modules insist on being imported by."""
+        wanted = [(at, Post(*address, assignment.replica)) for at, address in enumerate(assignment.addresses) if address[0]]
+        try:
+            plans = _unpickling.loads(assignment.plans) if wanted else []
+        except BaseException as error:
+            for _, post in wanted:
+                self._report(post, False, "build.load", b"load", error)
+                lib.dfrt_guest_close(post.channel)
+            return
+        for at, post in wanted:
+            threading.Thread(target=self._run, args=(plans[at], post), daemon=True).start()
+
+    def _report(self, post: Post, is_late: bool, code: str, text: bytes, cause: Any) -> None:
+        packed = b"" if cause is None else self._packer.pack_exception(text.decode(errors="replace"), cause)
+        lib.dfrt_guest_fail(post.channel, is_late, code.encode(), text, packed, len(packed))
+
+    def _run(self, plan: Plan, post: Post) -> None:
+        try:
+            machine = Machine(plan, self._settings, self._packer, post)
+            port = bridge.Port(None, machine.start(), False, None, ())
+        except Exception as error:
+            self._report(post, False, "build.load", b"load", error)
+        else:
+            self._ports.add(port)
+            machine.join(-1)
+            self._ports.remove(port)
+            if failure := port.failure():
+                self._report(post, False, failure[0], failure[3], failure[4])
+            while event := port.next_event():
+                self._report(post, True, event[1][0], event[1][3], event[1][4])
+        lib.dfrt_guest_close(post.channel)
+
+
+def main(lifeline: int) -> None:
+    del sys.argv[1:]
+    os.set_inheritable(lifeline, False)
+    atexit.register(bridge.bar_workers)
+    reader = control.Reader(lifeline)
+    while (messages := reader.read()) is not None:
+        for message in messages:
+            if isinstance(message, control.Greeting):
+                host = _settle_in(message, lifeline)
+            elif isinstance(message, control.Assignment):
+                host.take(message)
+            else:
+                host.interrupt()
+
+
+def _settle_in(greeting: control.Greeting, lifeline: int) -> _Host:
+    if not lib.dfrt_guest_connect(greeting.arena, greeting.offset, lifeline, greeting.driver_pid):
+        sys.exit("dflowc: the driver is gone, or its shared memory cannot be mapped")
+    if greeting.is_shared:
+        sys.stdout, sys.stderr = _MarkedLines(sys.stdout), _MarkedLines(sys.stderr)
+    logging.root.addHandler(_ToDriver(lifeline))
+    for name, level in greeting.log_levels.items():
+        logging.getLogger(name).setLevel(level)
+    return _Host(greeting)

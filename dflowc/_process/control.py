@@ -1,0 +1,55 @@
+"""The socket between the driver and an executor. It carries nodes one way and log records the other.
+
+Its end is also how each learns that the other is done.
+"""
+
+import os
+import pickle
+from typing import Any, NamedTuple
+
+# Around a node's name at the start of a line, in an executor that has several.
+NAME_MARK = "\0"
+_SIZE_BYTES = 8
+
+
+class Greeting(NamedTuple):
+    arena: int
+    offset: int
+    classes: int
+    run: int
+    driver_pid: int
+    memory_limit: int
+    is_shared: bool
+    log_levels: dict[str, int]
+
+
+class Assignment(NamedTuple):
+    # A pickle of plans, each of one node.
+    plans: bytes
+    replica: int
+    # For each plan, the offset and the channel where its calls come; the offset is 0 if it is not wanted.
+    addresses: list[tuple[int, int]]
+
+
+def encode(message: Any) -> bytes:
+    data = pickle.dumps(message)
+    return len(data).to_bytes(_SIZE_BYTES) + data
+
+
+class Reader:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._held = bytearray()
+
+    def read(self) -> list[Any] | None:
+        """The messages that one read completes. None at the end."""
+        try:
+            chunk = os.read(self._descriptor, 1 << 20)
+        except ConnectionResetError:
+            chunk = b""
+        self._held += chunk
+        messages = []
+        while len(self._held) >= (end := _SIZE_BYTES + int.from_bytes(self._held[:_SIZE_BYTES])):
+            messages.append(pickle.loads(self._held[_SIZE_BYTES:end]))
+            del self._held[:end]
+        return messages if chunk else None

@@ -1,0 +1,40 @@
+"""The environment that an executor starts in."""
+
+import os
+from collections.abc import Sequence
+
+from dflowc._binding.plan import NodePlan
+from dflowc._errors import DflowError
+
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_NUM_THREADS")
+_DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
+
+
+def cpus_of(nodes: Sequence[NodePlan]) -> tuple[int, ...]:
+    """Empty for all of the driver's."""
+    return next((node.placement.cpus for node in nodes if node.placement.cpus), ())
+
+
+def _device(node: NodePlan, replica: int, variable: str) -> str:
+    """Devices are counted among those that the driver may use, as a job scheduler would want."""
+    number = node.placement.devices[replica]
+    if not (visible := os.environ.get(variable)):
+        return str(number)
+    if number >= len(names := visible.split(",")):
+        message = f"{node.name} is given device {number}, but {variable} is {visible}"
+        raise DflowError("misconfig.option", message, node=node.name, hint="count those devices from 0")
+    return names[number].strip()
+
+
+def environment(nodes: Sequence[NodePlan], replica: int) -> dict[str, str]:
+    """Of the executor of this replica of each of the nodes that has one."""
+    own = {name: value for node in nodes for name, value in node.placement.env}
+    for node in nodes:
+        if replica < len(node.placement.devices):
+            own |= {variable: _device(node, replica, variable) for variable in _DEVICE_VARIABLES}
+    variables = {**os.environ, **own}
+    if any(name in variables for name in _THREAD_VARIABLES):
+        return variables
+    # Each library would otherwise start a thread for every core in every replica.
+    share = len(cpus_of(nodes) or os.sched_getaffinity(0)) // max(node.replicas for node in nodes)
+    return variables | dict.fromkeys(_THREAD_VARIABLES, str(max(share, 1)))

@@ -1,0 +1,72 @@
+"""Passes on what an executor prints and logs, marked with the node."""
+
+import collections
+import contextlib
+import logging
+import os
+import sys
+from typing import Any
+
+from dflowc._process.control import NAME_MARK
+
+_TAIL_LINES = 30
+_LONGEST_LINE = 1 << 16
+
+
+class Lines:
+    """One of its two streams. `name` is that of ours, which is looked up for each line since it may be swapped."""
+
+    def __init__(self, descriptor: int, name: str, label: str) -> None:
+        self.tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
+        self._descriptor = descriptor
+        self._name = name
+        self._label = label
+        self._unfinished = b""
+        os.set_blocking(descriptor, False)
+
+    def read(self) -> bool:
+        """False at the end."""
+        try:
+            chunk = os.read(self._descriptor, 1 << 20)
+        except BlockingIOError:
+            return True
+        *lines, self._unfinished = (self._unfinished + chunk).split(b"\n")
+        self._show(lines)
+        if len(self._unfinished) > _LONGEST_LINE:
+            self.finish()
+        return bool(chunk)
+
+    def finish(self) -> None:
+        self._show([self._unfinished] if self._unfinished else [])
+        self._unfinished = b""
+
+    def _show(self, lines: list[bytes]) -> None:
+        for line in lines:
+            label, text = self._label, line.decode(errors="replace")
+            if text.startswith(NAME_MARK):
+                label, _, text = text[1:].partition(NAME_MARK)
+            self.tail.append(text)
+            # A stream that is missing, closed or broken must not end the watch over the executor.
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                getattr(sys, self._name).write(f"[{label}] {text}\n")
+                getattr(sys, self._name).flush()
+
+
+def log_levels() -> dict[str, int]:
+    """So that an executor sends only what would be shown."""
+    loggers = {**logging.root.manager.loggerDict, "": logging.root}
+    return {name: each.level for name, each in loggers.items() if isinstance(each, logging.Logger)}
+
+
+def log(fields: dict[str, Any], label: str) -> None:
+    record = logging.makeLogRecord(fields)
+    node = fields["node"] or label
+    if record.name != f"dflowc.{node}":
+        record.msg = f"[{node}] {record.msg}"
+    if (logger := logging.getLogger(record.name)).isEnabledFor(record.levelno):
+        logger.handle(record)
+
+
+def log_restart(label: str, obituary: str) -> None:
+    """An executor may die while it has no transaction to fail."""
+    logging.getLogger("dflowc").warning("%s: %s; starting it again", label, obituary.partition("\n")[0])

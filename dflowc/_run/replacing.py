@@ -1,0 +1,55 @@
+"""`run.replace`."""
+
+import threading
+from typing import Any
+
+from dflowc._binding.description import Description
+from dflowc._binding.native import bridge
+from dflowc._binding.plan import Plan, Settings
+from dflowc._errors import DflowError
+from dflowc._process.fleet import Fleet, pickle_nodes
+from dflowc._run.reporter import Reporter
+
+
+class Replacer:
+    def __init__(self, plan: Plan, settings: Settings, reporter: Reporter, fleet: Fleet) -> None:
+        self._plan = plan
+        self._settings = settings
+        self._reporter = reporter
+        self._fleet = fleet
+        self._lock = threading.Lock()
+
+    def replace(self, port: bridge.Port, index: int, udf: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._reporter.machine.is_own_thread():
+            raise self._reporter.error("runtime.deadlock", None, None)
+        name = self._plan.nodes[index].name
+        if any(call.node == index and call.kind != "plain" for call in self._plan.calls):
+            raise self._refusal(name)
+        with self._lock:
+            assert self._plan.revise is not None
+            self._swap(port, index, self._plan.revise(name, udf, args, kwargs))
+
+    def _refusal(self, name: str) -> DflowError:
+        message = f"{name} cannot be replaced: it is a source, a Queue function or a built-in node"
+        hint = "those have no place between two transactions; start another run"
+        return DflowError("misconfig.graph_shape", message, node=name, hint=hint)
+
+    def _swap(self, port: bridge.Port, index: int, plan: Plan) -> None:
+        machine, fleet, node = self._reporter.machine, self._fleet, plan.nodes[index]
+        pickled = pickle_nodes(plan, [index]) if node.is_remote else None
+        description = Description(plan, self._settings, fleet.packer, only=index)
+        executors = None
+        try:
+            code = machine.begin_replacement(index, description)
+            if code == "misconfig.graph_shape":
+                raise self._refusal(node.name)
+            if code != "ok":
+                raise self._reporter.error(code, port.failure(), None)
+            if pickled is not None:
+                executors = fleet.host_successor(machine, plan, index, description, pickled)
+            port.await_replacement()
+        finally:
+            if has_succeeded := machine.end_replacement():
+                self._plan = plan
+            if executors is not None:
+                fleet.settle_succession(index, executors, has_succeeded)

@@ -1,0 +1,249 @@
+// One replica that an executor runs, as the driver sees it: calls out, and replies in.
+#include "driver.h"
+
+dfrt_channel* dfrt_channel_create(dflow_node* node) {
+  // Only the executor will know how many procs take queues, and so need a thread.
+  uint32_t lane_count = 0;
+  DFRT_EACH_PROCESSOR(each, node) lane_count += each->desc->input_count > 0 || lane_count == 0;
+  const size_t slot_count = node->is_pipelined ? DFRT_MAX_CALLS_AHEAD : 0;
+  dfrt_channel* channel = calloc(1, sizeof *channel + lane_count * sizeof(dfrt_lane) + slot_count * sizeof(dfrt_slot));
+  if (channel == NULL) return NULL;
+  channel->node = node;
+  channel->lane_count = lane_count;
+  channel->slots = (dfrt_slot*)(channel->lanes + lane_count);
+  // Slow, until it has shown otherwise.
+  channel->call_time = DFRT_WORK_AHEAD_NS + 1;
+  channel->output_size = UINT64_MAX;
+  return channel;
+}
+
+void dfrt_channel_free(dfrt_channel* channel) {
+  if (channel == NULL) return;
+  dfrt_channel_detach(channel);
+  dfrt_fault_clear(&channel->refusal);
+  free(channel->obituary);
+  free(channel);
+}
+
+void dfrt_channel_interrupt(dfrt_channel* channel) { dfrt_notify(&channel->signal); }
+
+void dfrt_channel_detach(dfrt_channel* channel) {
+  if (channel->executor != NULL) dfrt_table_take(&channel->executor->channels, channel->handle);
+  if (channel->block != NULL) dfrt_arena_give(channel->block);
+  channel->executor = NULL;
+  channel->block = NULL;
+  channel->node->is_down = true;
+  for (uint32_t index = 0; index < channel->lane_count; index++) dfrt_pipe_reset(&channel->lanes[index].pipe, NULL);
+  dfrt_notify(&channel->signal);
+}
+
+void dfrt_lane_flush(dfrt_channel* channel, dfrt_lane* lane) {
+  if (lane->pipe.start == lane->pipe.end && !lane->pipe.is_broken) return;
+  dfrt_pipe_flush(&lane->pipe);
+  dfrt_bell_ring(&lane->memory->bell);
+  if (lane->pipe.is_broken) dfrt_run_fail_for_memory(channel->node->run);
+}
+
+static void put_lead(dfrt_pipe* pipe, const dfrt_codec* codec, const dflow_msg* lead) {
+  dflow_msg bare = {.meta = lead->meta, .extras = lead->extras, .payload = {.type = DFLOW_MSG_NONE, .rank = -1}};
+  dfrt_put_message(pipe, codec, &bare);
+}
+
+bool dfrt_lane_put_call(dfrt_channel* channel, dfrt_lane* lane, const dfrt_task* task, dfrt_call_record record) {
+  const dfrt_executor* executor = channel->executor;
+  record.lead = record.argument_count = record.is_resumed ? 0 : task->argument_count;
+  for (uint32_t index = 0; index < record.argument_count; index++) {
+    if (task->arguments[index] == task->lead) record.lead = index;
+    if (dfrt_executor_can_read(executor, task->arguments[index])) continue;
+    dfrt_node_fail(channel->node, DFLOW_E_EXECUTOR_DIED, channel->obituary, NULL);
+    return false;
+  }
+  record.proc = dfrt_task_processor(task)->ordinal;
+  record.has_exception = task->is_exception_unread;
+  record.exception_code = task->exception_code;
+  record.exception_context_id = task->exception_context_id;
+  atomic_store_explicit(&lane->memory->claims[record.claim], 0, memory_order_relaxed);
+
+  dfrt_pipe* pipe = &lane->pipe;
+  dfrt_pipe_begin(pipe, DFRT_CALL, 0, 0);
+  dfrt_put(pipe, &record, sizeof record);
+  if (record.lead == record.argument_count) put_lead(pipe, &executor->codec, task->lead);
+  for (uint32_t index = 0; index < record.argument_count; index++)
+    dfrt_put_message(pipe, &executor->codec, task->arguments[index]);
+  dfrt_pipe_end(pipe);
+  return true;
+}
+
+void dfrt_reply_clear(dfrt_reply* reply) {
+  dfrt_fault_clear(&reply->fault);
+  dfrt_msg_release_all(&reply->outputs);
+}
+
+void dfrt_reply_apply(dfrt_reply* reply, dfrt_task* task) {
+  const dfrt_reply_record* record = &reply->record;
+  dflow_node* node = task->node;
+  if (record->has_raised) dfrt_api()->raise_exception(task, record->exception_code, record->exception_context_id);
+  if (reply->fault.code != DFLOW_OK) {
+    dfrt_node_fail(node, reply->fault.code, reply->fault.message, dfrt_buffer_retain(reply->fault.cause));
+    dfrt_fault_clear(&reply->fault);
+  }
+  for (dflow_msg* msg; (msg = dfrt_list_pop(&reply->outputs)) != NULL;) {
+    if (msg->output < task->stage->desc->output_count) {
+      dfrt_list_append(&task->staged[msg->output], msg);
+    } else {
+      dfrt_msg_release(msg);
+    }
+  }
+}
+
+static bool get_fault(dfrt_cursor* body, dfrt_pool* pool, dfrt_reply* reply) {
+  const dfrt_reply_record* record = &reply->record;
+  if (record->fault_code == DFLOW_OK) return true;
+  const char* message = dfrt_take(body, record->message_size);
+  const void* cause = dfrt_take(body, record->cause_size);
+  if (message == NULL || cause == NULL || dfrt_code_name(record->fault_code) == NULL) return false;
+  reply->fault = (dfrt_fault){record->fault_code, strndup(message, record->message_size),
+                              record->cause_size > 0 ? dfrt_cause_copy(pool, cause, record->cause_size) : NULL};
+  return true;
+}
+
+static bool get_reply(dfrt_channel* channel, dfrt_record_kind kind, dfrt_cursor* body, dfrt_reply* reply) {
+  const dfrt_codec* codec = &channel->executor->codec;
+  reply->kind = kind;
+  bool is_sound = dfrt_get(body, &reply->record, sizeof reply->record) && get_fault(body, codec->pool, reply);
+  uint64_t size = 0;
+  for (uint32_t count = 0, output; is_sound && count < reply->record.output_count; count++) {
+    dflow_msg* msg = NULL;
+    const dflow_code code = dfrt_get(body, &output, sizeof output) ? dfrt_get_message(body, codec, &msg) : DFLOW_E_VERSION;
+    is_sound = code != DFLOW_E_VERSION;
+    if (code == DFLOW_E_MEMORY && reply->fault.code == DFLOW_OK)
+      reply->fault = (dfrt_fault){code, strdup("memory_limit leaves no room for its output"), NULL};
+    if (msg == NULL) continue;
+    msg->output = output;
+    size += msg->payload.size;
+    dfrt_list_append(&reply->outputs, msg);
+  }
+  // A skipped output says nothing of the next.
+  if (size > 0 || channel->output_size == UINT64_MAX) channel->output_size = size;
+  if (!is_sound) dfrt_reply_clear(reply);
+  return is_sound;
+}
+
+static bool receive_reply(dfrt_channel* channel, const dfrt_record* record, dfrt_cursor* body) {
+  dflow_node* node = channel->node;
+  dfrt_lane* lane = &channel->lanes[record->lane];
+  if (node->is_pipelined ? channel->answered == channel->sent : lane->processor == NULL || lane->has_reply) return false;
+  dfrt_reply* reply = node->is_pipelined ? &channel->slots[channel->answered % DFRT_MAX_CALLS_AHEAD].reply : &lane->reply;
+  if (!get_reply(channel, record->kind, body, reply)) return false;
+  if (!node->is_pipelined && (record->kind != DFRT_REPLY || reply->record.has_yielded)) lane->processor->is_under_way = true;
+  channel->executor->returns += record->kind == DFRT_REPLY || record->kind == DFRT_SEND;
+  if (node->is_pipelined) {
+    channel->answered++;
+    dfrt_schedule(node);
+  } else {
+    lane->has_reply = true;
+    dfrt_notify(&channel->signal);
+  }
+  return true;
+}
+
+static bool receive_fault(dfrt_channel* channel, dfrt_record_kind kind, dfrt_cursor* body) {
+  dflow_node* node = channel->node;
+  dfrt_reply reply = {0};
+  if (!get_reply(channel, kind, body, &reply)) return false;
+  const dfrt_fault* fault = &reply.fault;
+  if (kind == DFRT_NOT_OPENED && !channel->has_opened) {
+    channel->refusal = reply.fault;
+    dfrt_notify(&channel->signal);
+    return true;
+  }
+  node->errors++;
+  dfrt_failure* failure = dfrt_failure_create(fault->code, node->index, fault->message != NULL ? fault->message : "",
+                                              dfrt_buffer_retain(fault->cause));
+  if (kind == DFRT_NOT_OPENED) {
+    dfrt_team_fail(node->team, failure);
+  } else {
+    dfrt_post_failure(node->run, DFRT_EVENT_UNSEEN, failure);
+  }
+  dfrt_reply_clear(&reply);
+  return true;
+}
+
+static bool receive_opening(dfrt_channel* channel, dfrt_cursor* body) {
+  dflow_node* node = channel->node;
+  DFRT_EACH_PROCESSOR(each, node) {
+    uint8_t takes_queues;
+    if (!dfrt_get(body, &takes_queues, sizeof takes_queues)) return false;
+    if (channel->has_opened) continue;
+    each->proc = &dfrt_proxy_factory.procs[takes_queues != 0];
+    node->is_pipelined &= !takes_queues;
+  }
+  channel->has_opened = true;
+  node->is_down = false;
+  DFRT_EACH_PROCESSOR(each, node) {
+    if (node->is_serving) dfrt_processor_rest(each);
+  }
+  dfrt_notify(&channel->signal);
+  dfrt_schedule(node);
+  dfrt_advance(node->run);
+  return true;
+}
+
+bool dfrt_channel_receive(dfrt_channel* channel, const dfrt_record* record, dfrt_cursor* body) {
+  switch (record->kind) {
+    case DFRT_REPLY:
+    case DFRT_SKIPPED:
+    case DFRT_DEQUEUE:
+    case DFRT_SEND:
+      return receive_reply(channel, record, body);
+    case DFRT_OPENED:
+      return receive_opening(channel, body);
+    case DFRT_NOT_OPENED:
+    case DFRT_LATE_FAULT:
+      return receive_fault(channel, record->kind, body);
+    case DFRT_LOG: {
+      int32_t level;
+      if (!dfrt_get(body, &level, sizeof level) || body->left == 0 || body->at[body->left - 1] != 0) return false;
+      dfrt_post_log(channel->node->run, channel->node->index, level, body->at);
+      return true;
+    }
+    case DFRT_CLOSED:
+      channel->is_lost = true;
+      dfrt_channel_detach(channel);
+      return true;
+    default:
+      return false;
+  }
+}
+
+static bool has_begun(const dfrt_lane* lane, uint64_t claim) {
+  return atomic_load(&lane->memory->claims[claim % DFRT_MAX_CALLS_AHEAD]) & DFRT_BEGUN;
+}
+
+bool dfrt_channel_is_in_code(const dfrt_channel* channel) {
+  for (const dfrt_lane* lane = channel->lanes; lane < channel->lanes + channel->lane_count; lane++) {
+    if (lane->processor != NULL && !lane->has_reply && has_begun(lane, 0)) return true;
+  }
+  return channel->node->is_down || channel->is_closing ||
+         (channel->answered < channel->sent && has_begun(channel->lanes, channel->answered));
+}
+
+static void make_reply(dfrt_reply* reply, bool was_begun, const char* obituary) {
+  *reply = (dfrt_reply){.kind = was_begun ? DFRT_CUT_OFF : DFRT_NOT_BEGUN};
+  if (was_begun) reply->fault = (dfrt_fault){DFLOW_E_EXECUTOR_DIED, strdup(obituary), NULL};
+}
+
+void dfrt_channel_cut_off(dfrt_channel* channel, const char* obituary) {
+  free(channel->obituary);
+  channel->obituary = strdup(obituary);
+  for (; channel->answered < channel->sent; channel->answered++) {
+    make_reply(&channel->slots[channel->answered % DFRT_MAX_CALLS_AHEAD].reply,
+               has_begun(channel->lanes, channel->answered), obituary);
+  }
+  for (dfrt_lane* lane = channel->lanes; lane < channel->lanes + channel->lane_count; lane++) {
+    if (lane->processor == NULL || lane->has_reply) continue;
+    make_reply(&lane->reply, has_begun(lane, 0), obituary);
+    lane->has_reply = true;
+  }
+  DFRT_EACH_PROCESSOR(each, channel->node) each->is_cut_off |= each->is_under_way;
+}

@@ -1,0 +1,115 @@
+// The driver's side of executors. The run's lock guards it all, and every function expects it.
+#ifndef DFRT_DRIVER_H_
+#define DFRT_DRIVER_H_
+
+#include "arena.h"
+#include "protocol.h"
+
+struct dfrt_hub {
+  dfrt_run* run;
+  dfrt_arena* arena;
+  dfrt_buffer* bell_block;
+  dfrt_worker pump;  // it takes only the steps that run no user code and never wait
+  bool has_thread;
+  bool is_driven;
+  atomic_bool is_woken;
+  // Read without the lock. None is freed before the run, and one that was released is used again.
+  _Atomic(dfrt_executor*) executors;
+  _Atomic(dfrt_buffer*) forgotten;  // resident objects, which may be let go of on any thread
+  dfrt_list ready;
+  dfrt_list busy_channels;  // with calls that were sent ahead
+};
+
+struct dfrt_executor {
+  dfrt_executor* next;
+  dfrt_hub* hub;
+  dfrt_buffer* block;
+  dfrt_uplink_memory* memory;
+  dfrt_pipe pipe;
+  dfrt_codec codec;
+  dfrt_table loans;
+  dfrt_table channels;
+  uint32_t incarnation;
+  uint64_t returns;
+  dfrt_borrow_record wanted;
+  bool is_released;
+};
+
+// A record that is waiting for the thread that asked.
+typedef struct dfrt_reply {
+  dfrt_record_kind kind;
+  dfrt_reply_record record;
+  dfrt_fault fault;
+  dfrt_list outputs;
+} dfrt_reply;
+
+typedef struct dfrt_lane {
+  dfrt_lane_memory* memory;
+  dfrt_pipe pipe;
+  dfrt_reply reply;
+  dfrt_processor* processor;  // that is waiting for the reply, or NULL
+  bool has_reply;
+} dfrt_lane;
+
+typedef struct dfrt_slot {
+  dfrt_task* task;
+  bool was_suspended;
+  dfrt_reply reply;
+} dfrt_slot;
+
+struct dfrt_channel {
+  dfrt_link link;  // while it is busy
+  dflow_node* node;
+  dfrt_executor* executor;  // NULL while no process has it
+  uint32_t handle;
+  dfrt_buffer* block;
+  dfrt_signal signal;
+  bool has_opened;  // in some process
+  bool is_closing;
+  bool is_lost;       // its executor will not be started again
+  dfrt_fault refusal;  // why it did not open at first
+  char* obituary;      // of its last executor
+
+  // Calls that were sent ahead, by their number. Those up to `answered` have their replies.
+  dfrt_slot* slots;
+  uint64_t sent;
+  uint64_t answered;
+  int64_t call_time;     // of late
+  uint64_t output_size;  // of the last call
+
+  uint32_t lane_count;
+  dfrt_lane lanes[];
+};
+
+// executor.c
+// Reads and acts on all that it has sent.
+void dfrt_executor_listen(dfrt_executor* executor);
+// Answers DFRT_BORROW, and releases the lock meanwhile.
+void dfrt_executor_lend(dfrt_executor* executor);
+// Takes the resident buffer.
+void dfrt_executor_forget(dfrt_buffer* resident);
+// Whether it can read the message: an object is only where it was left.
+bool dfrt_executor_can_read(const dfrt_executor* executor, const dflow_msg* msg);
+// Gives back its memory; its struct stays.
+void dfrt_executor_clear(dfrt_executor* executor);
+
+// channel.c
+// False if the record makes no sense.
+bool dfrt_channel_receive(dfrt_channel* channel, const dfrt_record* record, dfrt_cursor* body);
+// Parts it from its executor.
+void dfrt_channel_detach(dfrt_channel* channel);
+// Whether its executor was in the node's code.
+bool dfrt_channel_is_in_code(const dfrt_channel* channel);
+// Before it is parted from a dead one: settles each call that was under way.
+void dfrt_channel_cut_off(dfrt_channel* channel, const char* obituary);
+void dfrt_lane_flush(dfrt_channel* channel, dfrt_lane* lane);
+// Writes a call, to be flushed. False, with a fault, if an argument has died with an executor.
+bool dfrt_lane_put_call(dfrt_channel* channel, dfrt_lane* lane, const dfrt_task* task, dfrt_call_record record);
+// Moves it into the task and its node's fault.
+void dfrt_reply_apply(dfrt_reply* reply, dfrt_task* task);
+void dfrt_reply_clear(dfrt_reply* reply);
+
+// pipeline.c. When its executor has let go of the node.
+void dfrt_pipeline_clear(dflow_node* node);
+
+#endif  // DFRT_DRIVER_H_

@@ -1,0 +1,47 @@
+// Small numbers for pointers, which another process can quote back. A wrong number finds nothing.
+#ifndef DFRT_TABLE_H_
+#define DFRT_TABLE_H_
+
+#include <stdint.h>
+#include <stdlib.h>
+
+#define DFRT_NO_HANDLE UINT32_MAX
+
+typedef struct dfrt_table {
+  struct dfrt_table_entry {
+    void* item;
+    uint32_t next_free;
+  }* entries;
+  uint32_t size;
+  uint32_t first_free;  // `size` if there is none
+} dfrt_table;
+
+// DFRT_NO_HANDLE if there is no memory.
+static inline uint32_t dfrt_table_add(dfrt_table* table, void* item) {
+  if (table->first_free == table->size) {
+    const uint32_t size = 2 * table->size + 16;
+    struct dfrt_table_entry* entries = realloc(table->entries, size * sizeof *entries);
+    if (entries == NULL) return DFRT_NO_HANDLE;
+    for (uint32_t at = table->size; at < size; at++) entries[at] = (struct dfrt_table_entry){NULL, at + 1};
+    table->entries = entries;
+    table->size = size;
+  }
+  const uint32_t handle = table->first_free;
+  table->first_free = table->entries[handle].next_free;
+  table->entries[handle].item = item;
+  return handle;
+}
+
+static inline void* dfrt_table_get(const dfrt_table* table, uint32_t handle) {
+  return handle < table->size ? table->entries[handle].item : NULL;
+}
+
+static inline void* dfrt_table_take(dfrt_table* table, uint32_t handle) {
+  void* item = dfrt_table_get(table, handle);
+  if (item == NULL) return NULL;
+  table->entries[handle] = (struct dfrt_table_entry){NULL, table->first_free};
+  table->first_free = handle;
+  return item;
+}
+
+#endif  // DFRT_TABLE_H_
