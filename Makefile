@@ -8,7 +8,7 @@ C_FILES := $(shell find runtime_c examples benchmarks tests -name '*.[ch]' -o -n
 # Public-domain and CC0 photographs that come with scikit-image.
 PHOTOS := astronaut.png coffee.png chelsea.png rocket.jpg hubble_deep_field.jpg
 
-.PHONY: demo test test-c test-heavy golden lint format sanitize bench clean
+.PHONY: demo test test-c test-processes test-heavy golden lint format sanitize bench clean
 
 demo: .venv/installed
 	$(BIN)/dflowc build examples/photo_stats.py -o build/demo
@@ -27,6 +27,12 @@ endef
 
 test-c: .venv/installed
 	$(call c_tests,c)
+
+# The suite again on executors, and on a mixture of executors and threads; and more of what is random.
+test-processes: .venv/installed
+	$(BIN)/pytest --placement=process
+	$(BIN)/pytest --placement=mixed
+	DFLOWC_TEST_SEEDS=0 DFLOWC_TEST_PROCESS_SEEDS=30 $(BIN)/pytest tests/test_random_graphs.py
 
 # Downloads a model, PyTorch and packages for fresh environments, and needs pkg-config.
 test-heavy: .venv/examples

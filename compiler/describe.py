@@ -37,7 +37,9 @@ def _kind(step: Step) -> str:
         kind = "class" if step.udf.is_class else "generator" if step.proc.is_generator else "function"
         words = [f"Python {kind}", step.node.placement]
     else:
-        words = [f"C++ {step.udf.name}", step.node.placement] if isinstance(step.udf, ir.CppUdf) else ["built in"]
+        words = (
+            [f"C++ {step.udf.name}", step.node.placement] if isinstance(step.udf, ir.CppUdf) else ["built in"]
+        )
     words += [step.kind] if step.kind in ("source", "queue") else []
     default = ir.Node("", "")
     options = {name: getattr(step.node, name) for name in ir.NODE_OPTIONS if name not in ("placement", "env")}

@@ -115,7 +115,18 @@ AttributeValue = bool | int | float | str | Dtype | tuple["AttributeValue", ...]
 
 
 # The fields of a node that are its options.
-NODE_OPTIONS = ("queue_depth", "catch_exceptions", "replicas", "batch", "align", "balance", "placement", "group", "restarts", "env")
+NODE_OPTIONS = (
+    "queue_depth",
+    "catch_exceptions",
+    "replicas",
+    "batch",
+    "align",
+    "balance",
+    "placement",
+    "group",
+    "restarts",
+    "env",
+)
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,9 @@ class _ToDriver(logging.Handler):
             return
         try:
             # Arguments and tracebacks may not pickle, so they go as text.
-            fields = {key: value for key, value in vars(record).items() if type(value) in (str, int, float, bool)}
+            fields = {
+                key: value for key, value in vars(record).items() if type(value) in (str, int, float, bool)
+            }
             self._file.write(control.encode({**fields, "msg": self.format(record), "node": _current_node()}))
             self._file.flush()
         except Exception:
@@ -81,7 +83,11 @@ class _Host:
 
     def take(self, assignment: control.Assignment) -> None:
         """On the main thread, which some modules insist on being imported by."""
-        wanted = [(at, Post(*address, assignment.replica)) for at, address in enumerate(assignment.addresses) if address[0]]
+        wanted = [
+            (at, Post(*address, assignment.replica))
+            for at, address in enumerate(assignment.addresses)
+            if address[0]
+        ]
         try:
             plans = _unpickling.loads(assignment.plans) if wanted else []
         except BaseException as error:

@@ -1,10 +1,13 @@
+import base64
 import contextlib
 import os
+import pickle
 import subprocess
 import sys
+import tempfile
 import textwrap
-import threading
 import time
+import weakref
 from pathlib import Path
 
 import cmake
@@ -53,27 +56,52 @@ def fail_on_bad(x):
     return x
 
 
+class Journal:
+    """A list that a UDF can append to from any process."""
+
+    def __init__(self):
+        descriptor, self._path = tempfile.mkstemp(prefix="dflowc-test-")
+        os.close(descriptor)
+        weakref.finalize(self, os.unlink, self._path)
+
+    def append(self, value):
+        with Path(self._path).open("ab", buffering=0) as file:
+            file.write(base64.b64encode(pickle.dumps(value)) + b"\n")
+
+    def __iter__(self):
+        return (
+            pickle.loads(base64.b64decode(line)) for line in Path(self._path).read_bytes().split(b"\n")[:-1]
+        )
+
+    def __bool__(self):
+        return Path(self._path).stat().st_size > 0
+
+    def __eq__(self, other):
+        return list(self) == list(other)
+
+    def __repr__(self):
+        return repr(list(self))
+
+
 class Gate:
-    """A function that holds its caller until it is opened."""
+    """A function that holds its caller, in any process, until it is opened."""
 
     __name__ = "gate"
 
     def __init__(self):
-        self.entered = threading.Event()
-        self.opened = threading.Event()
-        self.seen = []
+        self.seen = Journal()
+        self._opened = Journal()
 
     def __call__(self, x):
         self.seen.append(x)
-        self.entered.set()
-        assert self.opened.wait(PATIENCE)
+        eventually(lambda: self._opened)
         return x
 
     def await_entry(self):
-        assert self.entered.wait(PATIENCE)
+        eventually(lambda: self.seen)
 
     def open(self):
-        self.opened.set()
+        self._opened.append(True)
 
 
 @contextlib.contextmanager
@@ -94,6 +122,13 @@ def eventually(condition):
 
 def address(array):
     return np.asarray(array).__array_interface__["data"][0]
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
 
 
 def resident_bytes():

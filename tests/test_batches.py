@@ -10,6 +10,7 @@ import pytest
 from helpers import (
     PATIENCE,
     Gate,
+    Journal,
     apply,
     count_up,
     emit,
@@ -30,7 +31,7 @@ pytestmark = pytest.mark.any_placement
 NEVER = 1000.0
 
 
-class Sizes(list):
+class Sizes(Journal):
     __name__ = "sizes"
 
     def __call__(self, batch):
@@ -139,6 +140,7 @@ def test_what_cannot_be_stacked_or_split_says_so():
         through(np.sum, batch=df.Batch(2)).run(np.ones(1))
 
 
+@pytest.mark.shares_memory
 def test_replicas_run_together_and_results_keep_their_order():
     together = threading.Barrier(4)
 
@@ -221,6 +223,7 @@ def test_a_source_that_may_drop_is_never_held_up(overflow):
     assert run.stats()["dropped"] == 1000 - len(pulled) >= 997
 
 
+@pytest.mark.shares_memory
 def test_memory_is_bounded_by_the_queues_and_not_by_the_stream():
     peak = []
 
@@ -301,6 +304,7 @@ def test_a_window_spans_its_members_times_and_has_the_last_one_s_metadata():
     ]  # fmt: skip
 
 
+@pytest.mark.shares_memory
 def test_a_timeout_flushes_each_stream_while_the_source_is_silent():
     resume = threading.Event()
 
@@ -338,6 +342,7 @@ def test_a_flag_flushes_a_window_of_items_for_the_nodes_below():
     assert windows(graph, pushes) == [(1, [0, 1, 2, 3]), (1, [4, 5]), (2, [0])]
 
 
+@pytest.mark.shares_memory
 def test_a_timeout_flushes_a_window_between_two_items():
     resume = threading.Event()
 

@@ -157,6 +157,7 @@ def test_a_failing_constructor_fails_the_start_and_is_not_closed():
     assert caught.value.node == "Fragile" and isinstance(caught.value.__cause__, OSError) and closed == []
 
 
+@pytest.mark.shares_memory
 def test_a_failing_close_is_raised_and_the_others_are_closed():
     closed = []
     with raises("runtime.udf_failed", "could not be closed", "cannot flush"):
@@ -164,6 +165,7 @@ def test_a_failing_close_is_raised_and_the_others_are_closed():
     assert sorted(closed) == ["close", "never"]
 
 
+@pytest.mark.shares_memory
 def test_a_udf_that_waits_for_its_own_run_gets_a_deadlock_error():
     with through(lambda x: x and run(0)).start() as run:
         with raises("runtime.deadlock", "its own run"):
@@ -171,6 +173,7 @@ def test_a_udf_that_waits_for_its_own_run_gets_a_deadlock_error():
         assert run(0) == 0
 
 
+@pytest.mark.shares_memory
 def test_a_udf_may_close_its_own_run():
     with through(lambda _: run.close()).start() as run, raises("runtime.closed"):
         run(1)
@@ -206,6 +209,7 @@ def test_errors_do_not_keep_their_inputs_in_the_pool():
             gc.enable()
 
 
+@pytest.mark.shares_memory
 def test_a_udf_that_waits_for_a_future_of_its_own_run_gets_a_deadlock_error():
     with through(lambda x: x and run.submit(0).result()).start() as run, raises("runtime.deadlock"):
         run(1)

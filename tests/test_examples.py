@@ -1,11 +1,13 @@
 """The examples, and the package as users install it."""
 
+import itertools
 import re
 import shutil
 import sys
 from pathlib import Path
 
 import audio_windows
+import decode_folder
 import detect_crop_classify as coin_counting
 import numpy as np
 import photo_stats
@@ -109,3 +111,17 @@ def test_installed_outside_the_checkout(tmp_path, source):
 def test_the_python_in_the_docs_runs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert succeed(sys.executable, write(tmp_path / "page.py", "\n".join(blocks)), cwd=tmp_path)
+
+
+def test_decode_folder_skips_bad_files_and_outlives_an_executor(tmp_path):
+    photos = decode_folder.sample_photos()
+    for copy, photo in itertools.product(range(6), photos):
+        (tmp_path / f"{copy}-{photo.name}").symlink_to(photo)
+    (tmp_path / "empty.png").touch()
+    (tmp_path / "cut short.JPG").write_bytes(photos[-1].read_bytes()[:5000])
+    result = execute(sys.executable, ROOT / "examples/decode_folder.py", tmp_path, "--kill-one")
+    assert result.returncode == 0 and "was killed by SIGKILL" in result.stderr, result.stderr
+    assert "skipped cut short.JPG" in result.stdout and "skipped empty.png" in result.stdout
+    assert (
+        f"decoded {6 * len(photos)} of {6 * len(photos) + 2} files; 1 executor(s) restarted" in result.stdout
+    )

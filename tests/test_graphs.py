@@ -340,7 +340,7 @@ def test_a_graph_called_outside_a_graph_says_how_to_run_it():
         ({"queue_depth": True}, "from 1"),
         ({"outputs": -1}, "from 0"),
         ({"name": "two\nlines"}, "one line"),
-        ({"placement": "moon"}, "placement='moon'"),
+        ({"placement": "moon"}, "not 'moon'"),
     ],
 )
 def test_a_bad_option_names_the_udf(options, words):

@@ -20,6 +20,9 @@ from helpers import PATIENCE
 import dflowc as df
 
 SEEDS = range(int(os.environ.get("DFLOWC_TEST_SEEDS", "150")))
+# Each with the share of its nodes that executors run.
+PROCESS_SEEDS = range(len(SEEDS), len(SEEDS) + int(os.environ.get("DFLOWC_TEST_PROCESS_SEEDS", "6")))
+CASES = [(seed, 0) for seed in SEEDS] + [(seed, (1, 0.5)[seed % 2]) for seed in PROCESS_SEEDS]
 WHOLE, GAP = -1, df.SKIP
 
 
@@ -140,7 +143,8 @@ def interpret(kind, rule, inputs, is_carrier):
 
 
 class Part:
-    def __init__(self, rng, fails, *, has_ids_in_order=True):
+    def __init__(self, rng, share, fails, *, has_ids_in_order=True):
+        self.share = share
         self.steps = []
         # A merge's labels depend on what it happened to get, so nothing joins on them.
         joinable = [0]
@@ -164,6 +168,9 @@ class Part:
         options["balance"] = rng.choice([None, None, "stream"])
         if kind.startswith("in_"):
             options["batch"] = df.Batch(rng.randint(1, 6), rng.choice([0, 0.001]))
+        if self.share and rng.random() < self.share:
+            # In groups, so that a graph starts a few executors and not dozens.
+            options.update(placement="process", group=rng.choice("ab"))
         self.steps.append((kind, rule, inputs, options))
 
     def wire(self, x):
@@ -211,10 +218,10 @@ def quiet(caplog):
     caplog.set_level("CRITICAL", "dflowc")
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_a_graph_that_answers(seed):
+@pytest.mark.parametrize(("seed", "share"), CASES)
+def test_a_graph_that_answers(seed, share):
     rng = random.Random(seed)
-    first, second = Part(rng, fails=0.03), Part(rng, fails=0.03)
+    first, second = Part(rng, share, fails=0.03), Part(rng, share, fails=0.03)
     values = [np.int64(rng.getrandbits(20)) for _ in range(60)]
     expected = [outcome(lambda x: second.interpret(first.interpret(x)), value) for value in values]
 
@@ -250,15 +257,17 @@ def interpret_queue(transactions):
     )
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_a_graph_of_sources_windows_and_queues(seed):
+@pytest.mark.parametrize(("seed", "share"), CASES)
+def test_a_graph_of_sources_windows_and_queues(seed, share):
     rng = random.Random(seed)
     count, rule = rng.randint(0, 50), Rule(rng.getrandbits(30))
     origin = rng.choice(["push", "source", "two sources", "two inputs", "merged sources"])
     # A merge of orders interleaves them as they come, so nothing that depends on the order may follow it.
     is_ordered = origin != "merged sources"
     part_count = rng.randint(1, 4) if is_ordered else 1
-    parts = [Part(rng, fails=0, has_ids_in_order=is_ordered and index == 0) for index in range(part_count)]
+    parts = [
+        Part(rng, share, fails=0, has_ids_in_order=is_ordered and index == 0) for index in range(part_count)
+    ]
     # The size of a window, which may be to the end of the stream; or 0 for a Queue function.
     links = [rng.choice([0, 1, 2, 3, 4, math.inf]) for _ in parts[1:]]
 
@@ -267,16 +276,18 @@ def test_a_graph_of_sources_windows_and_queues(seed):
         for link, part in zip(links, parts[1:], strict=True):
             if link:
                 x = fold(df.time_batch(x, -1) if link == math.inf else df.count_batch(x, link), rule)
-            x = part.wire(x if link else running_total(x))
+            x = part.wire(x if link else total(x))
         return x
 
+    placed = {"placement": "process", "group": "a"} if share == 1 else {}
+    source, total = count_from.options(**placed), running_total.options(**placed)
     graph = df.graph(
         {
             "push": wire,
-            "source": lambda: wire(count_from(0, count)),
-            "two sources": lambda: wire(both(count_from(0, count), count_from(100, count + 3), rule)),
+            "source": lambda: wire(source(0, count)),
+            "two sources": lambda: wire(both(source(0, count), source(100, count + 3), rule)),
             "merged sources": lambda: wire(
-                df.merge(count_from(0, count // 3), count_from(count // 3, count - count // 3))
+                df.merge(source(0, count // 3), source(count // 3, count - count // 3))
             ),
             "two inputs": lambda a, b: wire(both(a, b, rule)),
         }[origin]

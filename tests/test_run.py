@@ -10,7 +10,7 @@ import time
 
 import numpy as np
 import pytest
-from helpers import PATIENCE, Gate, apply, eventually, fail_on_bad, raises, relay, same, through
+from helpers import PATIENCE, Gate, Journal, apply, eventually, fail_on_bad, raises, relay, same, through
 
 import dflowc as df
 
@@ -49,7 +49,7 @@ def test_submit_suits_asyncio():
 
 
 def test_no_further_call_starts_after_a_cancellation_or_a_timeout():
-    gate, below = Gate(), []
+    gate, below = Gate(), Journal()
     with through(gate, below.append).start(queue_depth=1) as run:
         running = run.submit("running")
         gate.await_entry()
@@ -66,6 +66,7 @@ def test_no_further_call_starts_after_a_cancellation_or_a_timeout():
         assert run.stats()["dropped"] == 4
 
 
+@pytest.mark.shares_memory
 def test_stream_gives_each_sample_as_it_is_produced_and_closing_it_cancels():
     gate, below = Gate(), []
     with df.graph(lambda x: (apply(apply(x, gate), below.append), relay(x))).start() as run:
@@ -179,6 +180,7 @@ def test_a_blocked_caller_does_not_hold_the_gil():
         assert [sample.value for sample in run] == list(range(10_000))
 
 
+@pytest.mark.shares_memory
 def test_stages_that_block_overlap_also_beyond_the_cores():
     stages = os.cpu_count() + 4
     together = threading.Barrier(stages)
@@ -242,7 +244,7 @@ def test_the_wrong_number_of_values_is_refused():
 
 
 def test_leaving_normally_finishes_what_was_admitted():
-    seen = []
+    seen = Journal()
     with through(same, seen.append).start(queue_depth=4) as run:
         for value in range(12):
             run.push(value)
@@ -273,6 +275,7 @@ def test_wait_returns_once_the_stream_has_ended():
         assert [sample.value for sample in run] == [1, 2]
 
 
+@pytest.mark.shares_memory
 def test_close_is_idempotent_wakes_waiters_and_leaves_a_stuck_node_behind(caplog):
     gate = Gate()
     run = through(gate).start()
@@ -301,6 +304,7 @@ def test_a_suspended_node_discards_its_input():
             run.suspend("other")
 
 
+@pytest.mark.shares_memory
 def test_stats_are_json():
     with through(fail_on_bad, same).start() as run:
         list(run.map(["a", "bad", "c"], return_exceptions=True))

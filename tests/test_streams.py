@@ -73,6 +73,7 @@ def test_merge_puts_routed_items_back_in_order():
         df.graph(lambda x: df.merge(x, x)).run(1)
 
 
+@pytest.mark.shares_memory
 def test_a_generator_is_held_back_by_its_reader_and_closed_by_a_cancellation():
     made, closed = [], threading.Event()
 
@@ -94,6 +95,7 @@ def test_a_generator_is_held_back_by_its_reader_and_closed_by_a_cancellation():
         assert run("ab") == ["a", "b"]
 
 
+@pytest.mark.shares_memory
 def test_a_failure_ends_its_generator_and_keeps_its_place_among_the_items():
     def two_then_fail():
         yield from (1, 2)
@@ -182,6 +184,7 @@ def test_an_endless_source_is_bounded_and_stops_when_the_input_closes():
     assert pulled == list(range(len(pulled))) and len(pulled) <= 7
 
 
+@pytest.mark.shares_memory
 def test_wait_outwaits_a_source_and_raises_its_failure():
     def breaking():
         yield from range(100)
@@ -334,6 +337,7 @@ def test_other_procs_run_on_the_same_thread_while_a_queue_proc_waits():
             assert run.pull(1).value == (10 * gain, True)
 
 
+@pytest.mark.shares_memory
 def test_closing_a_run_ends_its_generators_and_queue_functions():
     ended = []
 

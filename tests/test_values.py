@@ -6,7 +6,7 @@ import weakref
 
 import numpy as np
 import pytest
-from helpers import Gate, address, apply, eventually, raises, relay, same, through
+from helpers import Gate, Journal, address, apply, eventually, raises, relay, same, through
 
 import dflowc as df
 
@@ -65,6 +65,7 @@ def test_a_value_arrives_as_the_type_that_was_sent(value):
     assert type(result) is type(value) and result == value
 
 
+@pytest.mark.shares_memory
 def test_an_object_goes_by_reference_and_is_let_go():
     class Thing:
         pass
@@ -113,6 +114,7 @@ def test_a_udf_may_return_the_same_scratch_array_each_call(expose):
         assert [result[0] for result in list(run.map(range(100)))] == list(range(100))
 
 
+@pytest.mark.shares_memory
 def test_an_array_that_is_kept_in_a_returned_tuple_or_weakly_is_copied():
     pair, weak = (np.zeros(1), np.zeros(1)), []
 
@@ -127,6 +129,7 @@ def test_an_array_that_is_kept_in_a_returned_tuple_or_weakly_is_copied():
     assert weak[0]() is None and third.tolist() == [0]
 
 
+@pytest.mark.shares_memory
 def test_fresh_arrays_and_views_of_inputs_are_not_copied():
     addresses = []
 
@@ -145,6 +148,7 @@ def test_fresh_arrays_and_views_of_inputs_are_not_copied():
         assert address(result) == addresses[-1] + 800 and result.flags.writeable
 
 
+@pytest.mark.shares_memory
 def test_an_allocated_array_is_sent_without_a_copy_and_is_then_read_only():
     with through(address).start() as run:
         array = run.alloc((2, 3), np.float32)
@@ -163,7 +167,7 @@ def test_an_allocated_array_is_sent_without_a_copy_and_is_then_read_only():
 
 
 def test_an_input_is_read_only_and_the_hint_says_to_copy():
-    sibling = []
+    sibling = Journal()
 
     def increment(x):
         x += 1
@@ -171,7 +175,7 @@ def test_an_input_is_read_only_and_the_hint_says_to_copy():
     graph = df.graph(lambda x: (apply(x, increment), apply(x, sibling.append)))
     with raises("runtime.udf_failed", "x.copy()", "x += 1"):
         graph.run(np.zeros(3))
-    assert sibling[0].tolist() == [0, 0, 0]
+    assert [each.tolist() for each in sibling] == [[0, 0, 0]]
 
 
 def test_a_branch_may_change_an_array_that_cannot_be_read_only():
@@ -183,6 +187,7 @@ def test_a_branch_may_change_an_array_that_cannot_be_read_only():
     assert [each.tolist() for each in graph.run(np.ma.zeros(1))] == [[1], [1], [0]]
 
 
+@pytest.mark.shares_memory
 def test_each_result_is_the_caller_s_own():
     kept = []
 
@@ -196,6 +201,7 @@ def test_each_result_is_the_caller_s_own():
     assert [each.tolist() for each in (*kept, *results)] == [[0, 0], [1, 1], [2, 2], [3, 3]]
 
 
+@pytest.mark.shares_memory
 def test_kept_inputs_and_results_stall_nothing_and_outlive_the_run():
     kept = []
 

@@ -49,7 +49,13 @@ def _run(command: list[str | Path], on_line: Callable[[str], None], compiler: Co
     return process.returncode
 
 
-def build(source: Path, build_dir: Path, compiler: Compiler, on_step: Callable[[int, int], None]) -> None:
+def build(
+    source: Path,
+    build_dir: Path,
+    compiler: Compiler,
+    on_step: Callable[[int, int], None],
+    target: str = "all",
+) -> None:
     lines: list[str] = []
     configure: list[str | Path] = [find_cmake(), "-S", source, "-B", build_dir, "-G", "Ninja"]
     if _run(
@@ -65,7 +71,7 @@ def build(source: Path, build_dir: Path, compiler: Compiler, on_step: Callable[[
         else:
             lines.append(line)
 
-    if _run([find_ninja(), "-C", build_dir], on_line, compiler):
+    if _run([find_ninja(), "-C", build_dir, target], on_line, compiler):
         raise BuildFailed("".join(lines), is_configuring=False)
 
 

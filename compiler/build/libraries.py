@@ -7,12 +7,13 @@ import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from dflowc._errors import from_os_error
+from dflowc._errors import DflowError, from_os_error
 from dflowc.compiler import ir
 from dflowc.compiler.build import cache, cmake, diagnostics
 from dflowc.compiler.build.elf import check_library, warn_of_shared_statics
 from dflowc.compiler.build.toolchain import Compiler, find_compiler
 from dflowc.compiler.emit import project as projects
+from dflowc.compiler.emit import standalone
 
 # Steps done, steps in all (0 while that is unknown), and what is being built.
 Progress = Callable[[int, int, str], None]
@@ -86,6 +87,26 @@ def _compile(udfs: dict[str, ir.Udf], compiler: Compiler, progress: Progress) ->
                 old: _publish(keys[old], root, project.folder, included if isinstance(udf, ir.CppUdf) else {})
                 for old, (udf, project) in zip(udfs, jobs, strict=True)
             }
+    except OSError as error:
+        raise from_os_error(error, f"build in {tempfile.gettempdir()}") from None
+
+
+def build_graphs(project: projects.Project) -> Path:
+    """The library that tells dflow-exec a bundle's graphs."""
+    compiler = find_compiler()
+    files = {**projects.sdk(), **standalone.runtime_sources(), **projects.tree_of("graphs", [project])}
+    key = cache.digest(text.encode() for text in (_digest(files), compiler.identity))
+    if library := cache.look_up(key):
+        return library
+    try:
+        with tempfile.TemporaryDirectory(prefix="dflowc-") as scratch:
+            root = Path(scratch).resolve()
+            projects.write_files(root, files)
+            cmake.build(root, root / "build", compiler, lambda done, total: None, "dflow_graphs")
+            return cache.publish(key, root / "build" / standalone.LIBRARY, set())
+    except cmake.BuildFailed as failure:
+        message, hint = "the graph for dflow-exec cannot be built", "it needs a C compiler, which CC picks"
+        raise DflowError("build.toolchain", message, detail=failure.output, hint=hint) from None
     except OSError as error:
         raise from_os_error(error, f"build in {tempfile.gettempdir()}") from None
 

@@ -5,6 +5,7 @@ from pathlib import PurePosixPath
 
 from dflowc.compiler import ir
 from dflowc.compiler.bundle import codec
+from dflowc.compiler.emit import standalone
 from dflowc.compiler.emit.escape import slug
 from dflowc.compiler.emit.project import Files, project_of, tree_of
 
@@ -39,8 +40,10 @@ def source_files(module: ir.Module) -> Files:
         "udfs": [{"id": udf_id, "folder": folder} for udf_id, folder in folders.items()],
         "graphs": [codec.graph_to_json(graph) for graph in module.graphs],
     }
+    projects = [project_of(udf, folders[udf.id]) for udf in module.udfs]
+    projects += [standalone.project(module, folders)] if standalone.is_standalone(module) else []
     return {
-        **tree_of(module.name, (project_of(udf, folders[udf.id]) for udf in module.udfs)),
+        **tree_of(module.name, projects),
         **{PurePosixPath(folders[udf.id], CONFIG): codec.dump(codec.udf_to_json(udf)) for udf in module.udfs},
         PurePosixPath(".gitignore"): f"/{BUILD}/\n/{SDK}/\n".encode(),
         PurePosixPath(GRAPH): codec.dump(index),

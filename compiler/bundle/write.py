@@ -13,19 +13,21 @@ from pathlib import Path, PurePosixPath
 from dflowc._errors import DflowError, from_os_error
 from dflowc.compiler import ir
 from dflowc.compiler.bundle import codec, layout
+from dflowc.compiler.emit import standalone
 from dflowc.compiler.emit.project import Files, library_path, sdk, write_files
 from dflowc.compiler.emit.sources import read
 
+PROGRAM = PurePosixPath(layout.BUILD, standalone.PROGRAM)
 
-def built_files(module: ir.Module, libraries: Mapping[str, Path], objects: bytes | None) -> Files:
-    """What goes under build/: the libraries, the pickled Python objects if there are any, and their hashes."""
+
+def built_files(module: ir.Module, libraries: Mapping[str, Path], others: Files) -> Files:
+    """What goes under build/: the libraries, the other files, and their hashes."""
     files = {
         PurePosixPath(library_path(Path(layout.BUILD), folder)): read(libraries[udf_id])
         for udf_id, folder in layout.folders_of(module).items()
         if udf_id in libraries
     }
-    if objects is not None:
-        files[PurePosixPath(layout.OBJECTS)] = objects
+    files |= others
     manifest = {
         "python": sys.implementation.cache_tag,
         "sha256": {str(place): hashlib.sha256(content).hexdigest() for place, content in files.items()},
@@ -36,6 +38,7 @@ def built_files(module: ir.Module, libraries: Mapping[str, Path], objects: bytes
 def write_bundle(module: ir.Module, directory: Path, built: Files) -> None:
     """Replaces what an earlier bundle put there, and leaves all else. On an error, nothing has changed."""
     files = {**layout.source_files(module), **sdk(), **built}
+    files |= standalone.runtime_sources() if standalone.is_standalone(module) else {}
     is_new = not directory.exists()
     try:
         directory.mkdir(parents=True, exist_ok=True)
@@ -44,6 +47,8 @@ def write_bundle(module: ir.Module, directory: Path, built: Files) -> None:
             earlier = _earlier_entries(directory)
             _refuse_to_overwrite(directory, entries - earlier)
             write_files(Path(scratch, "new"), files)
+            if PROGRAM in files:
+                Path(scratch, "new", PROGRAM).chmod(0o755)
             _swap(directory, Path(scratch), earlier, entries)
     except OSError as error:
         if is_new:

@@ -11,11 +11,17 @@ def _shares_executor(sender: Step, reader: Step) -> bool:
     is_together = first is second or (first.group is not None and first.group == second.group)
     if not (is_together and first.placement == second.placement == "process"):
         return False
-    if not isinstance(reader.udf, ir.PythonUdf) or reader.kind != "plain" or first.replicas != second.replicas:
+    if (
+        not isinstance(reader.udf, ir.PythonUdf)
+        or reader.kind != "plain"
+        or first.replicas != second.replicas
+    ):
         return False
     # Among replicas, both must choose by something that the message keeps: its id, or its stream.
     by_stream = first.balance == second.balance == "stream" and len(reader.streams) == 1
-    return first.replicas == 1 or (not sender.proc.is_low_level and (by_stream or first.balance is second.balance is None))
+    return first.replicas == 1 or (
+        not sender.proc.is_low_level and (by_stream or first.balance is second.balance is None)
+    )
 
 
 def find_residents(wiring: Wiring, outputs: tuple[int, ...]) -> tuple[set[int], set[str]]:

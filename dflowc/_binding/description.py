@@ -34,7 +34,12 @@ class Description:
     """`graph` is the struct. It is valid for as long as this object lives."""
 
     def __init__(
-        self, plan: Plan, settings: Settings, packer: object, post: Post | None = None, only: int | None = None
+        self,
+        plan: Plan,
+        settings: Settings,
+        packer: object,
+        post: Post | None = None,
+        only: int | None = None,
     ) -> None:
         """With `only`, no other node of it will be loaded."""
         self._memory: list[Any] = [packer]

@@ -56,7 +56,10 @@ def _pickle_dtype(dtype: Any) -> bytes:
     pickler = pickle.Pickler(file)
     # Without the memo, equal dtypes give equal bytes, which is how the runtime compares them.
     pickler.fast = True
-    pickler.dump(dtype)
+    # Its own pickle would turn long long into long.
+    pickler.dump(
+        [dtype.char] if isinstance(dtype, np.dtype) and dtype.char in "qQ" and dtype.isnative else dtype
+    )
     return file.getvalue()
 
 
@@ -77,7 +80,8 @@ def encode_dtype(dtype: Any) -> bytes:
 def decode_dtype(encoded: bytes) -> Any:
     if not encoded:
         raise DflowError("build.pickle", "an array's dtype has metadata that cannot be pickled")
-    return pickle.loads(encoded)
+    dtype = pickle.loads(encoded)
+    return np.dtype(dtype[0]) if isinstance(dtype, list) else dtype
 
 
 def unpack(parts: list[np.ndarray]) -> Any:
@@ -87,7 +91,9 @@ def unpack(parts: list[np.ndarray]) -> Any:
         return pickle.loads(parts[0].data, buffers=arrays)
     except Exception as error:
         message = f"an object from another process cannot be unpickled: {summarize(error)}"
-        raise DflowError("build.pickle", message, hint="check that pickle.loads(pickle.dumps(x)) works") from error
+        raise DflowError(
+            "build.pickle", message, hint="check that pickle.loads(pickle.dumps(x)) works"
+        ) from error
 
 
 def rank_error(rank: int) -> DflowError:

@@ -40,7 +40,9 @@ class Machine:
         if code != lib.DFLOW_OK:
             _unjoined.discard(self)
             if code == lib.DFLOW_E_MEMORY:
-                hint = "executors map four times memory_limit of address space: lower it, or raise `ulimit -v`"
+                hint = (
+                    "executors map four times memory_limit of address space: lower it, or raise `ulimit -v`"
+                )
                 raise DflowError("resource.memory", "the system has no memory for the run", hint=hint)
             raise DflowError(code_name(code), "the runtime refused the graph")
         return int(ffi.cast("uintptr_t", self.handle))

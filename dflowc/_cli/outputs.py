@@ -12,7 +12,7 @@ import numpy as np
 from dflowc._errors import DflowError, from_os_error
 from dflowc._values import SKIP
 from dflowc.compiler import ir
-from dflowc.compiler.emit.escape import slug
+from dflowc.compiler.emit.standalone import output_infixes
 
 _RESULT_NAME = re.compile(r"\d{6,}(\..+)?\.(npy|json|bin)")
 
@@ -45,13 +45,14 @@ def _encode(value: Any) -> tuple[str, bytes]:
 
 def _parts(graph: ir.Graph, result: Any) -> dict[str, Any]:
     """By what follows the number in a file's name."""
-    if graph.returns == "stream":
-        return {"": result}
-    names = [slug(key) for key in graph.output_keys]
-    if graph.returns != "dict" or len({name.lower() for name in names}) < len(names):
-        names = [str(index) for index in range(len(graph.outputs))]
-    values = result.values() if graph.returns == "dict" else result or ()
-    return {f".{name}": value for name, value in zip(names, values, strict=True)}
+    values = (
+        [result]
+        if graph.returns == "stream"
+        else result.values()
+        if graph.returns == "dict"
+        else result or ()
+    )
+    return dict(zip(output_infixes(graph), values, strict=True))
 
 
 def write_result(directory: Path, number: int, graph: ir.Graph, result: Any) -> list[Path]:

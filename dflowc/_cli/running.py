@@ -16,8 +16,7 @@ from dflowc._cli import inputs, outputs, terminal
 from dflowc._errors import DflowError
 from dflowc._graph.graphs import Graph, prepare
 from dflowc._run.reporter import ends_the_run
-from dflowc._run.run import Run
-from dflowc._run.run import is_answering
+from dflowc._run.run import Run, is_answering
 from dflowc._values import SKIP
 from dflowc.compiler import ir
 

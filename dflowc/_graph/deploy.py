@@ -70,7 +70,9 @@ class _Checker:
     def __init__(self, path: Path) -> None:
         self._path = path
 
-    def refuse(self, place: str, problem: object, hint: str | None = None, node: str | None = None) -> DflowError:
+    def refuse(
+        self, place: str, problem: object, hint: str | None = None, node: str | None = None
+    ) -> DflowError:
         return DflowError("misconfig.option", f"{self._path}, at {place}: {problem}", hint=hint, node=node)
 
     def keys(self, place: str, content: Any, known: Iterable[str], noun: str) -> dict[str, Any]:
@@ -92,10 +94,10 @@ class _Checker:
                 fields |= self._field(f"{place}.{key}", key, value)
             except (ValueError, TypeError) as error:
                 raise self.refuse(f"{place}.{key}", error, node=node) from None
-        if devices := fields.get("devices"):
-            if fields.setdefault("replicas", len(devices)) != len(devices) or len(devices) > MAX_REPLICAS:
-                problem = f"{len(devices)} devices cannot have {min(fields['replicas'], MAX_REPLICAS)} replicas"
-                raise self.refuse(place, problem, "each device gets one replica", node)
+        count = len(fields.get("devices", ()))
+        if count and (fields.setdefault("replicas", count) != count or count > MAX_REPLICAS):
+            problem = f"{count} devices cannot have {min(fields['replicas'], MAX_REPLICAS)} replicas"
+            raise self.refuse(place, problem, "each device gets one replica", node)
         if fields.get("placement") == "thread":
             fields.setdefault("env", ())
         return fields
@@ -105,7 +107,9 @@ class _Checker:
             numbers = parse_ranges(value)
             if key == "cpus" and (missing := set(numbers) - os.sched_getaffinity(0)):
                 allowed = ", ".join(map(str, sorted(os.sched_getaffinity(0))))
-                raise ValueError(f"CPU {min(missing)} is not among those that this process may use: {allowed}")
+                raise ValueError(
+                    f"CPU {min(missing)} is not among those that this process may use: {allowed}"
+                )
             return {key: numbers}
         if value is None:
             return {key: getattr(ir.Node("", ""), key)}
@@ -125,7 +129,9 @@ def read_deploy(file: Any, graph: ir.Graph) -> Overrides:
     version = content.get("format_version") if isinstance(content, dict) else None
     if type(version) is not int:
         hint = 'begin it with {"format_version": 1, "nodes": {'
-        raise DflowError("io.parse", f"{path} is not a deploy file: it has no whole format_version", hint=hint)
+        raise DflowError(
+            "io.parse", f"{path} is not a deploy file: it has no whole format_version", hint=hint
+        )
     if not 1 <= version <= FORMAT_VERSION:
         message = f"{path} has format_version {version}, and this dflowc reads up to {FORMAT_VERSION}"
         raise DflowError("misconfig.version", message)

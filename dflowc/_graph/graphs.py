@@ -16,10 +16,10 @@ from dflowc._graph import recorder as recording
 from dflowc._graph.annotations import Annotations, Scope, local_aliases, location_of
 from dflowc._graph.deploy import read_deploy
 from dflowc._graph.pickling import decorate_loaded_classes
-from dflowc._graph.revising import plan_for
 from dflowc._graph.program import Program, lower
 from dflowc._graph.recorder import Recorder
 from dflowc._graph.recording import Recording, record
+from dflowc._graph.revising import plan_for
 from dflowc._graph.saving import save
 from dflowc._run import limits
 from dflowc._run.run import Run, is_answering, pull_by_transaction

@@ -63,7 +63,11 @@ def _is_name(value: Any) -> bool:
 
 def _is_env(value: Any) -> bool:
     return isinstance(value, Mapping) and all(
-        isinstance(name, str) and isinstance(text, str) and name and "=" not in name and "\0" not in name + text
+        isinstance(name, str)
+        and isinstance(text, str)
+        and name
+        and "=" not in name
+        and "\0" not in name + text
         for name, text in value.items()
     )
 

@@ -4,6 +4,7 @@ import contextlib
 import dis
 import functools
 import io
+import marshal
 import operator
 import pickle
 import sys
@@ -17,9 +18,9 @@ import cloudpickle
 
 from dflowc import _unpickling
 from dflowc._graph.configured import parts_of
-from dflowc._origins import is_installed
 from dflowc._graph.python import as_configured, is_marked_class, pyflow, unmarked
 from dflowc._graph.recorder import active
+from dflowc._origins import is_installed
 
 # cloudpickle's list of modules to pickle by value is the whole process's.
 _registry_lock = threading.RLock()
@@ -105,6 +106,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             left_out = ("__builtins__", "__loader__", "__spec__")
             contents = {name: item for name, item in vars(value).items() if name not in left_out}
             return types.ModuleType, (value.__name__,), contents
+        if isinstance(value, types.CodeType):
+            # cloudpickle drops the file's name, which a traceback needs.
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, functools.cached_property):
             return functools.cached_property, (value.func,), {"attrname": value.attrname}
         reduced = super().reducer_override(value)

@@ -41,7 +41,9 @@ def _python(live: LiveNode, udf: ir.Udf) -> PythonTarget | None:
 def _node(node: ir.Node, udf: ir.Udf, live: LiveNode, library: Path | None, is_pinned: bool) -> NodePlan:
     attributes = {name: _attribute(value) for name, value in node.attributes}
     options = (node.catch_exceptions, node.replicas, node.batch, node.align, node.balance)
-    placement = Placement(node.placement, node.group, node.restarts, node.env, node.devices, node.cpus, is_pinned)
+    placement = Placement(
+        node.placement, node.group, node.restarts, node.env, node.devices, node.cpus, is_pinned
+    )
     return NodePlan(node.name, library, udf.name, _python(live, udf), attributes, *options, placement)
 
 
@@ -108,7 +110,13 @@ def make_plan(program: Program, libraries: Mapping[str, Path]) -> Plan:
         graph.name,
         tuple(port.name for port in graph.inputs),
         tuple(
-            _node(node, udfs[node.udf], recording.recorder.nodes[node.name], libraries.get(node.udf), node.name in pinned)
+            _node(
+                node,
+                udfs[node.udf],
+                recording.recorder.nodes[node.name],
+                libraries.get(node.udf),
+                node.name in pinned,
+            )
             for node in graph.nodes
         ),
         tuple(

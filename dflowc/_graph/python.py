@@ -15,8 +15,8 @@ from dflowc._graph.annotations import Annotations, Scope, innermost, local_alias
 from dflowc._graph.code import Code, Stored
 from dflowc._graph.configured import Configured, parts_of
 from dflowc._graph.options import Options, check_options, output_count
-from dflowc._origins import is_installed
 from dflowc._graph.recorder import Instance, LiveArgument, LiveNode, Recorder, Stream, wiring_error
+from dflowc._origins import is_installed
 from dflowc.compiler import ir
 from dflowc.flow_func._wrappers import is_init, proc_marks
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dflowc._errors import DflowError, is_our_file, summarize, user_traceback
-from dflowc._origins import is_installed
 from dflowc._graph.recorder import Recorder, Stream, active
+from dflowc._origins import is_installed
 from dflowc.compiler import ir
 
 

@@ -58,7 +58,9 @@ class _Substitute:
     def _check(self, old: ir.Proc, new: ir.Proc) -> None:
         name = self._code.name
         if len(new.outputs) != len(old.outputs):
-            raise _refuse(self._name, f"it has {len(old.outputs)} output(s), and {name} has {len(new.outputs)}")
+            raise _refuse(
+                self._name, f"it has {len(old.outputs)} output(s), and {name} has {len(new.outputs)}"
+            )
         if new.takes_queues:
             raise _refuse(self._name, f"{name} is a Queue function")
         if new.is_generator != old.is_generator:
@@ -72,13 +74,17 @@ def _record_again(old: Recording, name: str, substitute: _Substitute) -> Recordi
     try:
         for call in old.recorder.calls:
             arguments = [
-                LiveArgument(constant if each.stream is None else streams[each.stream], each.parameter, each.keyword)
+                LiveArgument(
+                    constant if each.stream is None else streams[each.stream], each.parameter, each.keyword
+                )
                 for each, constant in zip(call.call.arguments, call.constants, strict=True)
             ]
             if call.node.name == name:
                 streams += substitute.call(recorder, call, arguments)
             else:
-                streams += recorder.add_call(recorder.nodes.setdefault(call.node.name, call.node), call.proc, arguments)
+                streams += recorder.add_call(
+                    recorder.nodes.setdefault(call.node.name, call.node), call.proc, arguments
+                )
     finally:
         active.reset(token)
     return dataclasses.replace(old, recorder=recorder)

@@ -1,16 +1,21 @@
 """Builds a program into a bundle."""
 
 from collections.abc import Collection, Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
+from dflowc._binding.native import FOLDER
 from dflowc._errors import DflowError, summarize
 from dflowc._graph import pickling
 from dflowc._graph.annotations import innermost
 from dflowc._graph.program import Program
 from dflowc.compiler import ir
-from dflowc.compiler.build.libraries import Progress
-from dflowc.compiler.bundle.write import built_files, write_bundle
+from dflowc.compiler.build.libraries import Progress, build_graphs
+from dflowc.compiler.bundle import layout
+from dflowc.compiler.bundle.write import PROGRAM, built_files, write_bundle
+from dflowc.compiler.emit import standalone
+from dflowc.compiler.emit.project import Files
+from dflowc.compiler.emit.sources import read
 
 
 def _objects(program: Program) -> dict[str, Any]:
@@ -40,9 +45,13 @@ def _references(target: Any) -> Iterator[tuple[str, Any]]:
             yield from ((name, names[name]) for name in code.co_names if name in names)
 
 
-def _suspects(program: Program, nodes: Collection[str] | None) -> Iterator[tuple[str, str, ir.Location | None, Any]]:
+def _suspects(
+    program: Program, nodes: Collection[str] | None
+) -> Iterator[tuple[str, str, ir.Location | None, Any]]:
     """Each part that could be at fault, the smallest first: node, description, place and value."""
-    used = {node.udf for graph in program.module.graphs for node in graph.nodes if nodes and node.name in nodes}
+    used = {
+        node.udf for graph in program.module.graphs for node in graph.nodes if nodes and node.name in nodes
+    }
     for udf in program.module.udfs:
         if (code := program.codes[udf.id]).target is not None and (nodes is None or udf.id in used):
             for name, value in _references(code.target):
@@ -61,10 +70,17 @@ def _suspects(program: Program, nodes: Collection[str] | None) -> Iterator[tuple
             )
         for call in recording.recorder.calls:
             if nodes is None or call.node.name in nodes:
-                yield call.node.name, f"a constant given to {call.node.name}", call.call.location, call.constants
+                yield (
+                    call.node.name,
+                    f"a constant given to {call.node.name}",
+                    call.call.location,
+                    call.constants,
+                )
 
 
-def pickle_or_blame(program: Program, value: Any, nodes: Collection[str] | None, *, for_bundle: bool) -> bytes:
+def pickle_or_blame(
+    program: Program, value: Any, nodes: Collection[str] | None, *, for_bundle: bool
+) -> bytes:
     """On a failure, names the smallest part of these nodes, or of any, that is at fault."""
     try:
         return pickling.dumps(value, for_bundle=for_bundle)
@@ -80,16 +96,23 @@ def pickle_or_blame(program: Program, value: Any, nodes: Collection[str] | None,
         raise DflowError("build.pickle", f"the UDFs cannot be pickled: {summarize(whole)}") from whole
 
 
-def _pickle(program: Program) -> bytes | None:
-    if not any(isinstance(udf, ir.PythonUdf) for udf in program.module.udfs):
-        return None
-    return pickle_or_blame(program, _objects(program), None, for_bundle=True)
+def _what_runs_it(program: Program) -> Files:
+    """The pickled Python objects; or, where there are none, dflow-exec and its graphs."""
+    module = program.module
+    if any(isinstance(udf, ir.PythonUdf) for udf in module.udfs):
+        return {
+            PurePosixPath(layout.OBJECTS): pickle_or_blame(program, _objects(program), None, for_bundle=True)
+        }
+    if not standalone.is_standalone(module):
+        return {}
+    graphs = build_graphs(standalone.project(module, layout.folders_of(module)))
+    return {layout.BUILD / standalone.LIBRARY: read(graphs), PROGRAM: read(FOLDER / standalone.PROGRAM)}
 
 
 def save(program: Program, directory: Path, progress: Progress, *, emit_only: bool = False) -> None:
     program.require_valid()
     built = {}
     if not emit_only:
-        objects = _pickle(program)
-        built = built_files(program.module, program.libraries(progress), objects)
+        others = _what_runs_it(program)
+        built = built_files(program.module, program.libraries(progress), others)
     write_bundle(program.module, directory, built)

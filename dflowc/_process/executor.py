@@ -26,7 +26,9 @@ _DYING_SECONDS = 0.5
 # A child that was forked in the middle of a start would hold the executor's end, and hide its death.
 _starting = threading.RLock()
 os.register_at_fork(
-    before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting._at_fork_reinit  # type: ignore[attr-defined]
+    before=_starting.acquire,
+    after_in_parent=_starting.release,
+    after_in_child=_starting._at_fork_reinit,  # type: ignore[attr-defined]
 )
 
 
@@ -68,7 +70,9 @@ class Executor:
         self._is_dismissed = self._was_killed = False
         self._handle = lib.dfrt_executor_create(machine.handle)
         if self._handle == ffi.NULL:
-            raise DflowError("resource.memory", f"there is no shared memory for the executor of {launch.label}")
+            raise DflowError(
+                "resource.memory", f"there is no shared memory for the executor of {launch.label}"
+            )
         self._thread = threading.Thread(target=self._supervise, name="dflowc-executor", daemon=True)
 
     def start(self) -> None:
@@ -129,7 +133,16 @@ class Executor:
             self._socket, theirs = socket.socketpair()
             with theirs:
                 self._process = subprocess.Popen(
-                    [sys.executable, "-u", "-X", "faulthandler", "-c", _BOOT, str(theirs.fileno()), *map(str, sys.path)],
+                    [
+                        sys.executable,
+                        "-u",
+                        "-X",
+                        "faulthandler",
+                        "-c",
+                        _BOOT,
+                        str(theirs.fileno()),
+                        *map(str, sys.path),
+                    ],
                     env=launch.environment,
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
@@ -153,8 +166,9 @@ class Executor:
         }
         reader = control.Reader(connection.fileno())
         with selectors.PollSelector() as selector, process.stdout, process.stderr:
-            for file in (*streams, connection):
-                selector.register(file, selectors.EVENT_READ, streams.get(file))  # type: ignore[call-overload]
+            selector.register(connection, selectors.EVENT_READ)
+            for file, lines in streams.items():
+                selector.register(file, selectors.EVENT_READ, lines)
             records: list[Any] | None = []
             while records is not None:
                 for key, _ in selector.select():

@@ -62,7 +62,9 @@ class Fleet:
         self._earlier_restarts: dict[int, int] = {}
         if self._groups and (pickle := plan.pickle):
             with io.FileIO(os.memfd_create("dflowc-classes")) as classes:
-                self.packer = Packer(lambda value: pickle(value, ()), id(self) ^ time.time_ns(), classes.fileno())
+                self.packer = Packer(
+                    lambda value: pickle(value, ()), id(self) ^ time.time_ns(), classes.fileno()
+                )
             _open_fleets.add(self)
 
     def start(self, machine: Machine, plan: Plan) -> None:
@@ -71,7 +73,11 @@ class Fleet:
         # A restart may need it while the run is closing its own.
         self._arena = io.FileIO(os.dup(lib.dfrt_arena_descriptor(machine.handle)))
         for indices, plans in self._groups:
-            executors = self._launch(machine, [plan.nodes[index] for index in indices], _code(plan, machine.description, indices, plans))
+            executors = self._launch(
+                machine,
+                [plan.nodes[index] for index in indices],
+                _code(plan, machine.description, indices, plans),
+            )
             self._hosts |= {index: executors[: plan.nodes[index].replicas] for index in indices}
         self._groups = []
 
@@ -125,7 +131,9 @@ class Fleet:
         return [each.pid for each in self._hosts.get(index, ()) if each.pid]
 
     def restarts(self, index: int) -> int:
-        return self._earlier_restarts.get(index, 0) + sum(each.restarts for each in self._hosts.get(index, ()))
+        return self._earlier_restarts.get(index, 0) + sum(
+            each.restarts for each in self._hosts.get(index, ())
+        )
 
     def interrupt(self) -> None:
         for executor in self._executors:

@@ -95,12 +95,16 @@ class Packer:
         if offset not in self._classes:
             with self._lock:
                 is_kept = self.file.closed
-                data = self._content[offset:][:size] if is_kept else os.pread(self.file.fileno(), size, offset)
+                data = (
+                    self._content[offset:][:size] if is_kept else os.pread(self.file.fileno(), size, offset)
+                )
             cls = self._classes[offset] = _unpickling.loads(data)
             self._reductions.setdefault(cls, (class_at, (self.run, offset, size)))
         return self._classes[offset]
 
-    def _pickle(self, value: Any, keep_out: Callable[[pickle.PickleBuffer], bool] | None = None) -> memoryview:
+    def _pickle(
+        self, value: Any, keep_out: Callable[[pickle.PickleBuffer], bool] | None = None
+    ) -> memoryview:
         file = io.BytesIO()
         pickler = _Pickler(file, protocol=5, buffer_callback=keep_out)
         pickler.packer = self

@@ -19,7 +19,9 @@ class Replacer:
         self._fleet = fleet
         self._lock = threading.Lock()
 
-    def replace(self, port: bridge.Port, index: int, udf: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def replace(
+        self, port: bridge.Port, index: int, udf: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
         if self._reporter.machine.is_own_thread():
             raise self._reporter.error("runtime.deadlock", None, None)
         name = self._plan.nodes[index].name

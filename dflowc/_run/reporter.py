@@ -17,7 +17,12 @@ if TYPE_CHECKING:
 
 # A wait this long is worth a look for an import that cannot finish.
 _SUSPICIOUS_SECONDS = 0.2
-_STEPS = {"call": "raised", "construct": "could not be constructed:", "close": "could not be closed:", "load": "could not be loaded in its executor:"}
+_STEPS = {
+    "call": "raised",
+    "construct": "could not be constructed:",
+    "close": "could not be closed:",
+    "load": "could not be loaded in its executor:",
+}
 _VERBS = {
     "build.load": "cannot be loaded",
     "misconfig.version": "cannot be loaded",
@@ -30,7 +35,9 @@ _VERBS = {
 def _from_exception(
     code: str, node: str, trans_id: int | None, step: str, cause: BaseException | bytes
 ) -> DflowError:
-    raised, exception = unpack_exception(cause) if isinstance(cause, bytes) else (describe(step, cause), cause)
+    raised, exception = (
+        unpack_exception(cause) if isinstance(cause, bytes) else (describe(step, cause), cause)
+    )
     if raised.own_report is not None:
         report = dict(raised.own_report)
         message = report.pop("message")
@@ -74,7 +81,13 @@ def _from_death(node: str, trans_id: int | None, obituary: str, is_fatal: bool) 
     signal = first_line.rpartition(" ")[2] if "killed by" in first_line else None
     message = f"{node} failed: {first_line}"
     return DflowError(
-        "runtime.executor_died", message, node=node, trans_id=trans_id, detail=detail, hint=hint, facts={"signal": signal}
+        "runtime.executor_died",
+        message,
+        node=node,
+        trans_id=trans_id,
+        detail=detail,
+        hint=hint,
+        facts={"signal": signal},
     )
 
 
@@ -216,9 +229,10 @@ class Reporter:
             return
         waiter = threading.get_ident()
         threads = self.machine.python_threads()
-        for thread, frame in sys._current_frames().items():
-            code = frame.f_code
-            if thread not in threads or code.co_qualname != "_ModuleLock.acquire":
+        # Not this thread's frame, which would be in a cycle with its caller's results.
+        frames = {thread: frame for thread, frame in sys._current_frames().items() if thread in threads}
+        for thread, frame in frames.items():
+            if frame.f_code.co_qualname != "_ModuleLock.acquire":
                 continue
             lock = frame.f_locals["self"]
             if lock.owner == waiter:

@@ -21,8 +21,8 @@ from dflowc._run import meta as metadata
 from dflowc._run.context import log
 from dflowc._run.courier import Courier
 from dflowc._run.mapping import Target, map_in_order
-from dflowc._run.reporter import Reporter, ends_the_run
 from dflowc._run.replacing import Replacer
+from dflowc._run.reporter import Reporter, ends_the_run
 from dflowc._values import Sample
 
 if TYPE_CHECKING:

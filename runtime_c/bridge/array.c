@@ -71,7 +71,8 @@ PyObject* dfpy_descr_of(const dflow_msg* msg) {
   const dfrt_buffer* annex = msg->annex;
   if (annex == NULL) return (PyObject*)descrs[msg->payload.dtype];
   if (annex->owner != NULL) return annex->owner;
-  PyObject* dtype = PyObject_CallMethod(dfpy_hooks, "decode_dtype", "y#", annex->bytes, (Py_ssize_t)annex->size);
+  PyObject* dtype =
+      PyObject_CallMethod(dfpy_hooks, "decode_dtype", "y#", annex->bytes, (Py_ssize_t)annex->size);
   // The hook keeps it for good.
   Py_XDECREF(dtype);
   return dtype;
@@ -216,7 +217,8 @@ static bool fill(dflow_msg* msg, PyArrayObject* array, bool is_given) {
   dfrt_msg_set_shape(msg, PyArray_NDIM(array), (const int64_t*)PyArray_DIMS(array));
   // An unpickled array has a descr of its own, even for a plain dtype.
   const bool is_plain = msg->payload.dtype != DFLOW_DTYPE_OTHER &&
-                        descr->type_num == descrs[msg->payload.dtype]->type_num && PyDataType_METADATA(descr) == NULL;
+                        descr->type_num == descrs[msg->payload.dtype]->type_num &&
+                        PyDataType_METADATA(descr) == NULL;
   if (!is_plain && (msg->annex = dfpy_annex_of(msg->pool, (PyObject*)descr)) == NULL) return false;
   if (!adopt(msg->pool, array, is_given, &msg->buffer)) return false;
   if (msg->buffer != NULL) {

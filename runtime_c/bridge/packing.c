@@ -12,13 +12,15 @@ static const Py_buffer* part_of(PyObject* parts, uint64_t index) {
 static bool lay_out(PyObject* parts, dflow_msg* msg) {
   const uint64_t count = (uint64_t)PyList_GET_SIZE(parts);
   uint64_t size = (1 + count) * sizeof count;
-  for (uint64_t index = 0; index < count; index++) size = aligned(size) + (uint64_t)part_of(parts, index)->len;
+  for (uint64_t index = 0; index < count; index++)
+    size = aligned(size) + (uint64_t)part_of(parts, index)->len;
   dfrt_buffer* buffer = dfrt_buffer_alloc(msg->pool, size);
   if (buffer == NULL) return dfpy_refuse_memory(msg->pool, size);
 
   uint64_t* sizes = buffer->bytes;
   *sizes++ = count;
-  for (uint64_t index = 0, at = (1 + count) * sizeof count; index < count; at = aligned(at) + sizes[index++]) {
+  for (uint64_t index = 0, at = (1 + count) * sizeof count; index < count;
+       at = aligned(at) + sizes[index++]) {
     sizes[index] = (uint64_t)part_of(parts, index)->len;
     memcpy((char*)buffer->bytes + aligned(at), part_of(parts, index)->buf, sizes[index]);
   }
@@ -47,7 +49,8 @@ static PyObject* split(const dflow_msg* msg, PyObject* whole) {
   PyObject* parts = PyList_New((Py_ssize_t)count);
   for (uint64_t index = 0, at = (1 + count) * sizeof count; parts != NULL && index < count;
        at = aligned(at) + sizes[index++]) {
-    PyObject* part = PySequence_GetSlice(whole, (Py_ssize_t)aligned(at), (Py_ssize_t)(aligned(at) + sizes[index]));
+    PyObject* part =
+        PySequence_GetSlice(whole, (Py_ssize_t)aligned(at), (Py_ssize_t)(aligned(at) + sizes[index]));
     PyList_SET_ITEM(parts, (Py_ssize_t)index, part);
     if (part == NULL) Py_CLEAR(parts);
   }

@@ -94,7 +94,9 @@ bool dfpy_fail(dflow_node* node, dflow_code code, const char* step) {
 }
 
 // The message tells Python whose exception it is: the user's, or one that the bridge made for it.
-static bool fail_in_udf(dflow_call* call) { return dfpy_fail(dfrt_call_node(call), DFLOW_E_UDF_FAILED, "call"); }
+static bool fail_in_udf(dflow_call* call) {
+  return dfpy_fail(dfrt_call_node(call), DFLOW_E_UDF_FAILED, "call");
+}
 static bool fail_in_bridge(dflow_call* call) {
   return dfpy_fail(dfrt_call_node(call), DFLOW_E_UDF_FAILED, "bridge");
 }

@@ -196,7 +196,8 @@ PyObject* dfpy_meta_tuple(const dflow_msg* msg) {
 static PyObject* cause_of(const dfrt_failure* failure) {
   const dfrt_buffer* cause = failure->cause;
   if (cause == NULL) Py_RETURN_NONE;
-  return cause->size > 0 ? PyBytes_FromStringAndSize(cause->bytes, (Py_ssize_t)cause->size) : Py_NewRef(cause->owner);
+  return cause->size > 0 ? PyBytes_FromStringAndSize(cause->bytes, (Py_ssize_t)cause->size)
+                         : Py_NewRef(cause->owner);
 }
 
 PyObject* dfpy_failure_tuple(dfrt_failure* failure) {
@@ -205,9 +206,8 @@ PyObject* dfpy_failure_tuple(dfrt_failure* failure) {
       "sNNyNNNN", dfrt_code_name(failure->code),
       failure->node != DFRT_NO_NODE ? PyLong_FromUnsignedLong(failure->node) : Py_NewRef(Py_None),
       failure->has_trans_id ? PyLong_FromUnsignedLongLong(failure->trans_id) : Py_NewRef(Py_None),
-      failure->message, cause_of(failure),
-      PyBool_FromLong(failure->is_fatal), PyBool_FromLong(failure->was_noticed),
-      PyBool_FromLong(failure->is_excused));
+      failure->message, cause_of(failure), PyBool_FromLong(failure->is_fatal),
+      PyBool_FromLong(failure->was_noticed), PyBool_FromLong(failure->is_excused));
   dfrt_failure_release(failure);
   dfpy_drop_released();
   return tuple;

@@ -38,9 +38,10 @@ static void snapshot_before_fork(void) {
   dfrt_acquire(&lock);
   DFRT_EACH(dfrt_arena, arena, &arenas) {
     DFRT_EACH(block, each, &arena->blocks) {
-      each->snapshot = atomic_load(&each->buffer.is_shown)
-                           ? mmap(NULL, each->span.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
-                           : MAP_FAILED;
+      each->snapshot =
+          atomic_load(&each->buffer.is_shown)
+              ? mmap(NULL, each->span.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+              : MAP_FAILED;
       if (each->snapshot != MAP_FAILED) memcpy(each->snapshot, each->span.start, each->span.size);
     }
   }
@@ -72,7 +73,9 @@ static void adopt_snapshots(void) {
   lock = (dfrt_lock){0};
 }
 
-static void install_fork_handlers(void) { pthread_atfork(snapshot_before_fork, discard_snapshots, adopt_snapshots); }
+static void install_fork_handlers(void) {
+  pthread_atfork(snapshot_before_fork, discard_snapshots, adopt_snapshots);
+}
 
 static char* map(int descriptor, uint64_t size) {
   char* base = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, descriptor, 0);
@@ -87,8 +90,8 @@ dfrt_arena* dfrt_arena_create(uint64_t memory_limit) {
   pthread_once(&once, install_fork_handlers);
 
   const uint64_t physical = (uint64_t)sysconf(_SC_PHYS_PAGES) * page_size();
-  const uint64_t size =
-      whole_pages(DFRT_ARENA_SLACK * (memory_limit < physical ? memory_limit : physical) + DFRT_ARENA_RING_BYTES);
+  const uint64_t size = whole_pages(DFRT_ARENA_SLACK * (memory_limit < physical ? memory_limit : physical) +
+                                    DFRT_ARENA_RING_BYTES);
   dfrt_arena* arena = calloc(1, sizeof *arena);
   span* all = malloc(sizeof *all);
   dfrt_acquire(&lock);

@@ -48,8 +48,8 @@ static void deliver(dfrt_run* run, dfrt_edge* edge, dflow_msg* msg) {
   }
 }
 
-// What an executor makes counts against the memory limit, where a thread's own arrays would not. So a full pool
-// holds it back, before it makes it fail.
+// What an executor makes counts against the memory limit, where a thread's own arrays would not. So a full
+// pool holds it back, before it makes it fail.
 static bool must_save_memory(dfrt_run* run, const dfrt_edge* edge, const dflow_msg* msg) {
   return edge->stream->sender != NULL && msg->payload.size > DFRT_INLINE_BYTES && edge->reader != NULL &&
          !edge->leaves_order && edge->reader->nodes->desc->align_max_cache == 0 && dfrt_is_crowded(run, 0);

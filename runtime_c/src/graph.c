@@ -65,11 +65,13 @@ static void find_remote_streams(dfrt_run* run) {
   // The local readers come second, and have the last word.
   for (int is_remote = 1; is_remote >= 0; is_remote--) {
     for (const dfrt_call_desc* call = graph->calls; call < graph->calls + graph->call_count; call++) {
-      for (uint32_t port = 0; graph->nodes[call->node].is_remote == is_remote && port < call->input_count; port++)
+      for (uint32_t port = 0; graph->nodes[call->node].is_remote == is_remote && port < call->input_count;
+           port++)
         run->streams[call->inputs[port].stream].is_remote = is_remote;
     }
   }
-  for (uint32_t index = 0; index < graph->output_count; index++) run->streams[graph->outputs[index]].is_remote = false;
+  for (uint32_t index = 0; index < graph->output_count; index++)
+    run->streams[graph->outputs[index]].is_remote = false;
 }
 
 dflow_code dfrt_graph_build(dfrt_run* run) {

@@ -26,7 +26,8 @@ void dfrt_team_serve(dfrt_team* team);
 void dfrt_team_dismiss(dfrt_team* team);
 #define DFRT_EACH_REPLICA(node, team) \
   for (dflow_node* node = (team)->nodes; node < (team)->nodes + (team)->count; node++)
-#define DFRT_EACH_NODE(node, run) DFRT_EACH(dfrt_team, team_of_##node, &(run)->teams) DFRT_EACH_REPLICA(node, team_of_##node)
+#define DFRT_EACH_NODE(node, run) \
+  DFRT_EACH(dfrt_team, team_of_##node, &(run)->teams) DFRT_EACH_REPLICA(node, team_of_##node)
 #define DFRT_EACH_PROCESSOR(each, node) \
   for (dfrt_processor* each = (node)->processors; each != NULL; each = each->next_of_node)
 
@@ -55,8 +56,8 @@ static inline void* dfrt_need(dfrt_run* run, void* allocated) {
 void dfrt_advance(dfrt_run* run);
 // Whether all that it could do is to admit a transaction, when an input's queue has room again.
 static inline bool dfrt_run_is_simple(const dfrt_run* run) {
-  return run->is_answering && !run->is_input_closed && run->watched == NULL && run->replacement.successor == NULL &&
-         run->graph->overflow == DFRT_BLOCK;
+  return run->is_answering && !run->is_input_closed && run->watched == NULL &&
+         run->replacement.successor == NULL && run->graph->overflow == DFRT_BLOCK;
 }
 
 // failure.c; no lock. Takes the cause. NULL if there is no memory, and whoever takes a failure then fails the
@@ -169,8 +170,8 @@ void dfrt_processor_step(dfrt_processor* processor, dfrt_worker* worker);
 // Moves it to the state that it waits in.
 void dfrt_processor_rest(dfrt_processor* processor);
 void dfrt_processor_clear(dfrt_processor* processor);
-// The steps of a plain call, for one that is made elsewhere: the next task, if it is to be called; its end, after
-// a call or in place of one; and the sending of what is done.
+// The steps of a plain call, for one that is made elsewhere: the next task, if it is to be called; its end,
+// after a call or in place of one; and the sending of what is done.
 dfrt_task* dfrt_processor_claim(dfrt_processor* processor);
 void dfrt_processor_conclude(dfrt_processor* processor, bool has_faulted);
 void dfrt_task_dismiss(dfrt_task* task, bool is_suspended);

@@ -68,9 +68,7 @@ static void fail_start(dflow_node* node, int32_t status) {
 }
 
 static void finish_start(dflow_node* node) {
-  DFRT_EACH_PROCESSOR(each, node) {
-    dfrt_processor_rest(each);
-  }
+  DFRT_EACH_PROCESSOR(each, node) { dfrt_processor_rest(each); }
   dfrt_run* run = node->run;
   if (--node->team->starting_count > 0) return;
   if (run->has_started) {
@@ -86,7 +84,8 @@ static bool settle_kinds(dflow_node* node) {
   DFRT_EACH_PROCESSOR(each, node) {
     const bool takes_queues = each->proc != NULL && each->proc->takes_queues;
     if (takes_queues && node->run->has_started) {
-      dfrt_node_failf(node, DFLOW_E_OPTION, "%s takes queues, so it cannot replace other code", each->desc->proc);
+      dfrt_node_failf(node, DFLOW_E_OPTION, "%s takes queues, so it cannot replace other code",
+                      each->desc->proc);
       return false;
     }
     if (takes_queues) each->stage->kind = DFRT_QUEUE;
@@ -104,11 +103,11 @@ static bool settle_kinds(dflow_node* node) {
 // A queue proc waits inside its call. The first does so on the node's own worker, which runs the plain procs
 // meanwhile. One thread cannot wait in two, so each further one has a thread to itself.
 static bool start_own_workers(dflow_node* node) {
-  bool needs_one = node->factory->attach != NULL || node->channel != NULL || node->run->is_guest, is_taken = false;
-  DFRT_EACH_PROCESSOR(each, node) {
-    needs_one |= each->stage->kind == DFRT_QUEUE;
-  }
-  if (needs_one && node->own_worker == NULL && (node->own_worker = dfrt_start_worker(node->run, node)) == NULL)
+  bool needs_one = node->factory->attach != NULL || node->channel != NULL || node->run->is_guest,
+       is_taken = false;
+  DFRT_EACH_PROCESSOR(each, node) { needs_one |= each->stage->kind == DFRT_QUEUE; }
+  if (needs_one && node->own_worker == NULL &&
+      (node->own_worker = dfrt_start_worker(node->run, node)) == NULL)
     return false;
   DFRT_EACH_PROCESSOR(each, node) {
     const bool takes_queues = each->stage->kind == DFRT_QUEUE;
@@ -208,7 +207,8 @@ void dfrt_node_load(dflow_node* node) {
     node->factory = &dfrt_proxy_factory;
     node->own_worker = dfrt_start_worker(node->run, node);
   }
-  if (node->channel != NULL ? node->own_worker == NULL : !post(node, load_job)) dfrt_run_fail_for_memory(node->run);
+  if (node->channel != NULL ? node->own_worker == NULL : !post(node, load_job))
+    dfrt_run_fail_for_memory(node->run);
 }
 
 void dfrt_node_retire(dflow_node* node) {

@@ -1,8 +1,8 @@
 // The parts of a run. One lock guards them all, unless a field says otherwise.
 //
 // A stage is one call in the graph: its queues, and the tasks that it has cut from them. A node is one
-// replica of a UDF, a team is all of them, and a processor runs one stage's tasks on one node. An order is a sequence of
-// transactions with one origin.
+// replica of a UDF, a team is all of them, and a processor runs one stage's tasks on one node. An order is a
+// sequence of transactions with one origin.
 #ifndef DFRT_PARTS_H_
 #define DFRT_PARTS_H_
 
@@ -181,7 +181,7 @@ struct dfrt_processor {
   bool has_yielded;
   bool is_under_way;  // an executor is in the middle of that task
   bool is_cut_off;    // and has died
-  int64_t retry_at;  // DFRT_NEVER unless it waits to be called again
+  int64_t retry_at;   // DFRT_NEVER unless it waits to be called again
   int64_t backoff;
   uint64_t sequence_at_step;
   dfrt_block block;  // of a queue proc, inside its call

@@ -201,9 +201,12 @@ dfrt_buffer* dfrt_buffer_alloc(dfrt_pool* pool, uint64_t size) {
   return refuse(pool, used_bytes);
 }
 
-dfrt_buffer* dfrt_buffer_alloc_local(dfrt_pool* pool, uint64_t size) { return allocate(pool, size, DFRT_ON_HEAP); }
+dfrt_buffer* dfrt_buffer_alloc_local(dfrt_pool* pool, uint64_t size) {
+  return allocate(pool, size, DFRT_ON_HEAP);
+}
 
-dfrt_buffer* dfrt_buffer_foreign(dfrt_pool* pool, dfrt_storage storage, void* owner, void (*drop)(dfrt_buffer*)) {
+dfrt_buffer* dfrt_buffer_foreign(dfrt_pool* pool, dfrt_storage storage, void* owner,
+                                 void (*drop)(dfrt_buffer*)) {
   dfrt_buffer* buffer = allocate(pool, 0, DFRT_ON_HEAP);
   if (buffer != NULL) {
     buffer->storage = (uint8_t)storage;

@@ -41,7 +41,7 @@ typedef struct dfrt_pool_stats {
   uint64_t live_messages;
   uint64_t used_bytes;
   uint64_t cached_bytes;
-  uint64_t allocations;       // from the system
+  uint64_t allocations;      // from the system
   uint64_t used_at_refusal;  // by the whole run
 } dfrt_pool_stats;
 
@@ -62,7 +62,8 @@ dfrt_buffer* dfrt_buffer_alloc(dfrt_pool* pool, uint64_t size);
 // For the runtime's own data, which no other process is to see.
 dfrt_buffer* dfrt_buffer_alloc_local(dfrt_pool* pool, uint64_t size);
 // A header for what lies elsewhere.
-dfrt_buffer* dfrt_buffer_foreign(dfrt_pool* pool, dfrt_storage storage, void* owner, void (*drop)(dfrt_buffer*));
+dfrt_buffer* dfrt_buffer_foreign(dfrt_pool* pool, dfrt_storage storage, void* owner,
+                                 void (*drop)(dfrt_buffer*));
 void dfrt_buffer_recycle(dfrt_buffer* buffer);
 
 // Memory for one dflow_msg, uninitialised.

@@ -209,6 +209,20 @@ static bool without_lock(dfrt_task* batch, bool (*work)(dfrt_task*)) {
   return has_succeeded;
 }
 
+// False if the run has failed.
+static bool fail_member(const dfrt_task* batch, dfrt_task* member, const dfrt_failure* failure) {
+  dfrt_run* run = batch->stage->run;
+  dfrt_failure* own = dfrt_need(run, dfrt_failure_create(failure->code, failure->node, failure->message,
+                                                         dfrt_buffer_retain(failure->cause)));
+  if (own == NULL) return false;
+  own->has_trans_id = true;
+  own->trans_id = member->lead->meta.trans_id;
+  own->label = failure->label;
+  fail_task(member, own);
+  if (batch->has_raised) dfrt_broadcast_exception(batch, member->txn);
+  return !run->is_stopping;
+}
+
 static void run_batch(dfrt_processor* processor, dfrt_worker* worker) {
   const dfrt_run* run = processor->node->run;
   dfrt_task* batch = processor->task;
@@ -221,16 +235,13 @@ static void run_batch(dfrt_processor* processor, dfrt_worker* worker) {
   dfrt_failure* failure = verdict == DFRT_FAULTED ? dfrt_call_take_failure(processor) : NULL;
   if (run->is_stopping) return;
 
-  if (failure != NULL && batch->member_count == 1) {
-    fail_task(batch->next_member, failure);
-    if (batch->has_raised) dfrt_broadcast_exception(batch, batch->next_member->txn);
-  } else {
-    dfrt_failure_release(failure);
-  }
+  // Each is tried again by itself, so that only the bad one fails; but not at the price of another executor.
+  const bool is_retried =
+      failure != NULL && batch->member_count > 1 && failure->code != DFLOW_E_EXECUTOR_DIED;
   for (dfrt_task* member = batch->next_member; member != NULL; member = member->next_member) {
     if (failure != NULL) dfrt_task_discard_staged(member);
-    if (failure != NULL && batch->member_count > 1) {
-      // Each is tried again by itself, so that only the bad one fails.
+    if (failure != NULL && !is_retried && !fail_member(batch, member, failure)) break;
+    if (is_retried) {
       member->phase = DFRT_WAITING;
       member->is_alone = true;
       processor->stage->waiting_tasks++;
@@ -239,6 +250,7 @@ static void run_batch(dfrt_processor* processor, dfrt_worker* worker) {
       dfrt_task_finish(member);
     }
   }
+  dfrt_failure_release(failure);
   dfrt_task_free(batch);
   processor->task = NULL;
 }
@@ -252,7 +264,8 @@ void dfrt_processor_publish(dfrt_processor* processor) {
   // The oldest task may now be another replica's, and there is room for more.
   for (uint32_t replica = 0; stage->replica_count > 1 && replica < stage->replica_count; replica++) {
     dflow_node* node = &stage->nodes[replica];
-    if (stage->processors[replica].task != NULL || stage->waiting_tasks > 0 || node->is_pipelined) dfrt_schedule(node);
+    if (stage->processors[replica].task != NULL || stage->waiting_tasks > 0 || node->is_pipelined)
+      dfrt_schedule(node);
   }
 }
 

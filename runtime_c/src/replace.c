@@ -1,15 +1,16 @@
 // New code for a node that is serving.
 //
-// A second team starts beside the first. Once it is ready, the node's stages are gated: each reads to the end of
-// the last transaction that any of them has begun, and no further. When their tasks are done, the teams change
-// places, so that no transaction meets both.
+// A second team starts beside the first. Once it is ready, the node's stages are gated: each reads to the end
+// of the last transaction that any of them has begun, and no further. When their tasks are done, the teams
+// change places, so that no transaction meets both.
 #include "internal.h"
 
 bool dfrt_stage_is_at_gate(const dfrt_stage* stage) {
   if (stage->txn != NULL) return false;
   for (const dfrt_stage* other = stage->nodes->team->stages; other != NULL; other = other->next_of_node) {
     const uint64_t begun = other->txn != NULL ? other->txn->sequence : other->last_sequence;
-    if (other->inputs->edge.stream->order == stage->inputs->edge.stream->order && begun > stage->last_sequence)
+    if (other->inputs->edge.stream->order == stage->inputs->edge.stream->order &&
+        begun > stage->last_sequence)
       return false;
   }
   return true;
@@ -63,7 +64,8 @@ dflow_code dfrt_replace_begin(dfrt_run* run, uint32_t index, const dfrt_graph_de
 static void set_gates(dfrt_team* serving, bool is_gated) {
   dfrt_run* run = serving->nodes->run;
   if (serving->stages->is_gated == is_gated) return;
-  for (dfrt_stage* stage = serving->stages; stage != NULL; stage = stage->next_of_node) stage->is_gated = is_gated;
+  for (dfrt_stage* stage = serving->stages; stage != NULL; stage = stage->next_of_node)
+    stage->is_gated = is_gated;
   // Samples that nobody pulls must not keep a transaction from its end.
   if (is_gated) {
     dfrt_add_waiter_behind(run);

@@ -181,8 +181,8 @@ uint64_t dfrt_executor_offset(const dfrt_executor* executor);
 dfrt_address dfrt_executor_host(dfrt_executor* executor, const dfrt_node_desc* desc, uint32_t replica);
 // How many calls have returned from its present process.
 uint64_t dfrt_executor_returns(dfrt_executor* executor);
-// Once its process is gone. Without a `reason`, that is no failure in a run that has stopped. False if none of
-// its nodes waits for a new process.
+// Once its process is gone. Without a `reason`, that is no failure in a run that has stopped. False if none
+// of its nodes waits for a new process.
 bool dfrt_executor_bury(dfrt_executor* executor, const char* reason, bool may_restart);
 // After it is buried for good.
 void dfrt_executor_release(dfrt_executor* executor);

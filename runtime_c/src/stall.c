@@ -21,7 +21,8 @@ const dfrt_order* dfrt_stalled_order(const dfrt_edge* edge) {
     if (sender == NULL) {
       if ((order->is_exhausted && order->waiting.count == 0) || !dfrt_order_has_room(order)) return order;
       edge = awaited_by_origin(order);
-    } else if (sender->held_count > 0 || (sender->is_gated && sender->tasks.count == 0 && dfrt_stage_is_at_gate(sender))) {
+    } else if (sender->held_count > 0 ||
+               (sender->is_gated && sender->tasks.count == 0 && dfrt_stage_is_at_gate(sender))) {
       return order;
     } else {
       const dfrt_input* missing = sender->tasks.count == 0 ? dfrt_aligner_missing(sender) : NULL;

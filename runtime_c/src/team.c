@@ -3,8 +3,8 @@
 
 #include "internal.h"
 
-// Of a plain call that is its node's only one. Anything else waits for each reply, and so meets its other procs,
-// its batch or an exception in the same order as on a thread.
+// Of a plain call that is its node's only one. Anything else waits for each reply, and so meets its other
+// procs, its batch or an exception in the same order as on a thread.
 static bool may_send_ahead(const dfrt_node_desc* desc, const dfrt_stage* stage) {
   return desc->is_remote && stage != NULL && stage->next_of_node == NULL && stage->kind == DFRT_PLAIN &&
          !stage->desc->is_generator && desc->batch_size == 0 && !desc->catches_exceptions;
@@ -32,7 +32,8 @@ dfrt_team* dfrt_team_create(dfrt_run* run, const dfrt_graph_desc* graph, uint32_
   const uint32_t count = desc->replicas > 0 ? desc->replicas : 1;
   size_t processor_count = 0;
   for (const dfrt_stage* stage = stages; stage != NULL; stage = stage->next_of_node) processor_count += count;
-  dfrt_team* team = calloc(1, sizeof *team + count * sizeof(dflow_node) + processor_count * sizeof(dfrt_processor));
+  dfrt_team* team =
+      calloc(1, sizeof *team + count * sizeof(dflow_node) + processor_count * sizeof(dfrt_processor));
   if (team == NULL) return NULL;
   team->stages = stages;
   team->processors = (dfrt_processor*)(team->nodes + count);

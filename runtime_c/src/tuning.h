@@ -41,7 +41,8 @@
 // Up to a page, a payload is cheaper to copy through a ring than to lend and get back.
 #define DFRT_INLINE_BYTES 4096
 #define DFRT_RING_BYTES (64u << 10)
-// The arena is only address space: this many times the memory limit, against fragmentation, and some for rings.
+// The arena is only address space: this many times the memory limit, against fragmentation, and some for
+// rings.
 #define DFRT_ARENA_SLACK 4
 #define DFRT_ARENA_RING_BYTES ((uint64_t)1 << 30)
 
@@ -51,7 +52,7 @@
 #define DFRT_WORK_AHEAD_NS 500000
 // An executor borrows blocks for the calls that it has waiting, up to this many bytes.
 #define DFRT_SPARE_BYTES (1u << 20)
-// What those calls give must fit into this fraction of the memory limit.
+// What those calls take and give must fit into this fraction of the memory limit.
 #define DFRT_MEMORY_AHEAD_DIVISOR 16
 
 // How many transactions of one input wait for their partners where orders meet, unless df.Align says

@@ -6,14 +6,14 @@ dfrt_channel* dfrt_channel_create(dflow_node* node) {
   uint32_t lane_count = 0;
   DFRT_EACH_PROCESSOR(each, node) lane_count += each->desc->input_count > 0 || lane_count == 0;
   const size_t slot_count = node->is_pipelined ? DFRT_MAX_CALLS_AHEAD : 0;
-  dfrt_channel* channel = calloc(1, sizeof *channel + lane_count * sizeof(dfrt_lane) + slot_count * sizeof(dfrt_slot));
+  dfrt_channel* channel =
+      calloc(1, sizeof *channel + lane_count * sizeof(dfrt_lane) + slot_count * sizeof(dfrt_slot));
   if (channel == NULL) return NULL;
   channel->node = node;
   channel->lane_count = lane_count;
   channel->slots = (dfrt_slot*)(channel->lanes + lane_count);
   // Slow, until it has shown otherwise.
   channel->call_time = DFRT_WORK_AHEAD_NS + 1;
-  channel->output_size = UINT64_MAX;
   return channel;
 }
 
@@ -33,7 +33,8 @@ void dfrt_channel_detach(dfrt_channel* channel) {
   channel->executor = NULL;
   channel->block = NULL;
   channel->node->is_down = true;
-  for (uint32_t index = 0; index < channel->lane_count; index++) dfrt_pipe_reset(&channel->lanes[index].pipe, NULL);
+  for (uint32_t index = 0; index < channel->lane_count; index++)
+    dfrt_pipe_reset(&channel->lanes[index].pipe, NULL);
   dfrt_notify(&channel->signal);
 }
 
@@ -45,14 +46,18 @@ void dfrt_lane_flush(dfrt_channel* channel, dfrt_lane* lane) {
 }
 
 static void put_lead(dfrt_pipe* pipe, const dfrt_codec* codec, const dflow_msg* lead) {
-  dflow_msg bare = {.meta = lead->meta, .extras = lead->extras, .payload = {.type = DFLOW_MSG_NONE, .rank = -1}};
+  dflow_msg bare = {
+      .meta = lead->meta, .extras = lead->extras, .payload = {.type = DFLOW_MSG_NONE, .rank = -1}};
   dfrt_put_message(pipe, codec, &bare);
 }
 
-bool dfrt_lane_put_call(dfrt_channel* channel, dfrt_lane* lane, const dfrt_task* task, dfrt_call_record record) {
+bool dfrt_lane_put_call(dfrt_channel* channel, dfrt_lane* lane, const dfrt_task* task,
+                        dfrt_call_record record) {
   const dfrt_executor* executor = channel->executor;
   record.lead = record.argument_count = record.is_resumed ? 0 : task->argument_count;
+  channel->input_size = 0;
   for (uint32_t index = 0; index < record.argument_count; index++) {
+    channel->input_size += task->arguments[index]->payload.size;
     if (task->arguments[index] == task->lead) record.lead = index;
     if (dfrt_executor_can_read(executor, task->arguments[index])) continue;
     dfrt_node_fail(channel->node, DFLOW_E_EXECUTOR_DIED, channel->obituary, NULL);
@@ -82,7 +87,8 @@ void dfrt_reply_clear(dfrt_reply* reply) {
 void dfrt_reply_apply(dfrt_reply* reply, dfrt_task* task) {
   const dfrt_reply_record* record = &reply->record;
   dflow_node* node = task->node;
-  if (record->has_raised) dfrt_api()->raise_exception(task, record->exception_code, record->exception_context_id);
+  if (record->has_raised)
+    dfrt_api()->raise_exception(task, record->exception_code, record->exception_context_id);
   if (reply->fault.code != DFLOW_OK) {
     dfrt_node_fail(node, reply->fault.code, reply->fault.message, dfrt_buffer_retain(reply->fault.cause));
     dfrt_fault_clear(&reply->fault);
@@ -102,8 +108,9 @@ static bool get_fault(dfrt_cursor* body, dfrt_pool* pool, dfrt_reply* reply) {
   const char* message = dfrt_take(body, record->message_size);
   const void* cause = dfrt_take(body, record->cause_size);
   if (message == NULL || cause == NULL || dfrt_code_name(record->fault_code) == NULL) return false;
-  reply->fault = (dfrt_fault){record->fault_code, strndup(message, record->message_size),
-                              record->cause_size > 0 ? dfrt_cause_copy(pool, cause, record->cause_size) : NULL};
+  reply->fault =
+      (dfrt_fault){record->fault_code, strndup(message, record->message_size),
+                   record->cause_size > 0 ? dfrt_cause_copy(pool, cause, record->cause_size) : NULL};
   return true;
 }
 
@@ -114,7 +121,8 @@ static bool get_reply(dfrt_channel* channel, dfrt_record_kind kind, dfrt_cursor*
   uint64_t size = 0;
   for (uint32_t count = 0, output; is_sound && count < reply->record.output_count; count++) {
     dflow_msg* msg = NULL;
-    const dflow_code code = dfrt_get(body, &output, sizeof output) ? dfrt_get_message(body, codec, &msg) : DFLOW_E_VERSION;
+    const dflow_code code =
+        dfrt_get(body, &output, sizeof output) ? dfrt_get_message(body, codec, &msg) : DFLOW_E_VERSION;
     is_sound = code != DFLOW_E_VERSION;
     if (code == DFLOW_E_MEMORY && reply->fault.code == DFLOW_OK)
       reply->fault = (dfrt_fault){code, strdup("memory_limit leaves no room for its output"), NULL};
@@ -124,7 +132,7 @@ static bool get_reply(dfrt_channel* channel, dfrt_record_kind kind, dfrt_cursor*
     dfrt_list_append(&reply->outputs, msg);
   }
   // A skipped output says nothing of the next.
-  if (size > 0 || channel->output_size == UINT64_MAX) channel->output_size = size;
+  if (size > 0) channel->output_size = size;
   if (!is_sound) dfrt_reply_clear(reply);
   return is_sound;
 }
@@ -132,10 +140,13 @@ static bool get_reply(dfrt_channel* channel, dfrt_record_kind kind, dfrt_cursor*
 static bool receive_reply(dfrt_channel* channel, const dfrt_record* record, dfrt_cursor* body) {
   dflow_node* node = channel->node;
   dfrt_lane* lane = &channel->lanes[record->lane];
-  if (node->is_pipelined ? channel->answered == channel->sent : lane->processor == NULL || lane->has_reply) return false;
-  dfrt_reply* reply = node->is_pipelined ? &channel->slots[channel->answered % DFRT_MAX_CALLS_AHEAD].reply : &lane->reply;
+  if (node->is_pipelined ? channel->answered == channel->sent : lane->processor == NULL || lane->has_reply)
+    return false;
+  dfrt_reply* reply =
+      node->is_pipelined ? &channel->slots[channel->answered % DFRT_MAX_CALLS_AHEAD].reply : &lane->reply;
   if (!get_reply(channel, record->kind, body, reply)) return false;
-  if (!node->is_pipelined && (record->kind != DFRT_REPLY || reply->record.has_yielded)) lane->processor->is_under_way = true;
+  if (!node->is_pipelined && (record->kind != DFRT_REPLY || reply->record.has_yielded))
+    lane->processor->is_under_way = true;
   channel->executor->returns += record->kind == DFRT_REPLY || record->kind == DFRT_SEND;
   if (node->is_pipelined) {
     channel->answered++;
@@ -158,8 +169,9 @@ static bool receive_fault(dfrt_channel* channel, dfrt_record_kind kind, dfrt_cur
     return true;
   }
   node->errors++;
-  dfrt_failure* failure = dfrt_failure_create(fault->code, node->index, fault->message != NULL ? fault->message : "",
-                                              dfrt_buffer_retain(fault->cause));
+  dfrt_failure* failure =
+      dfrt_failure_create(fault->code, node->index, fault->message != NULL ? fault->message : "",
+                          dfrt_buffer_retain(fault->cause));
   if (kind == DFRT_NOT_OPENED) {
     dfrt_team_fail(node->team, failure);
   } else {
@@ -203,7 +215,8 @@ bool dfrt_channel_receive(dfrt_channel* channel, const dfrt_record* record, dfrt
       return receive_fault(channel, record->kind, body);
     case DFRT_LOG: {
       int32_t level;
-      if (!dfrt_get(body, &level, sizeof level) || body->left == 0 || body->at[body->left - 1] != 0) return false;
+      if (!dfrt_get(body, &level, sizeof level) || body->left == 0 || body->at[body->left - 1] != 0)
+        return false;
       dfrt_post_log(channel->node->run, channel->node->index, level, body->at);
       return true;
     }

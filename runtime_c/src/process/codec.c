@@ -46,8 +46,8 @@ bool dfrt_is_portable(const dflow_msg* msg, bool keeps_objects) {
 static bool refuse_memory(dflow_node* node, uint64_t size) {
   const dfrt_pool_stats stats = dfrt_pool_read_stats(node->run->pool);
   dfrt_node_failf(node, DFLOW_E_MEMORY,
-                  "no room for %" PRIu64 " bytes: %" PRIu64 " of the memory_limit of %" PRIu64 " are in use", size,
-                  stats.used_at_refusal, stats.limit);
+                  "no room for %" PRIu64 " bytes: %" PRIu64 " of the memory_limit of %" PRIu64 " are in use",
+                  size, stats.used_at_refusal, stats.limit);
   return false;
 }
 
@@ -133,7 +133,8 @@ static dfrt_buffer* get_copy(reading* state, uint64_t size) {
 
 static dfrt_buffer* get_loan(reading* state, uint64_t size, uint64_t* offset) {
   dfrt_loan loan;
-  const bool is_whole = dfrt_get(state->cursor, &loan, sizeof loan) && dfrt_get(state->cursor, offset, sizeof *offset);
+  const bool is_whole =
+      dfrt_get(state->cursor, &loan, sizeof loan) && dfrt_get(state->cursor, offset, sizeof *offset);
   dfrt_buffer* buffer = is_whole ? state->codec->resolve(state->codec, &loan) : NULL;
   state->is_damaged |= buffer == NULL || *offset > buffer->size || size > buffer->size - *offset;
   return buffer;
@@ -142,9 +143,10 @@ static dfrt_buffer* get_loan(reading* state, uint64_t size, uint64_t* offset) {
 static bool is_sensible(const header* head, size_t left) {
   const bool has_bytes = head->type == DFLOW_MSG_TENSOR || head->type == DFLOW_MSG_RAW ||
                          head->type == DFLOW_MSG_OBJECT || head->type >= DFLOW_MSG_USER;
-  const bool has_its_form = head->type == DFLOW_MSG_TENSOR_LIST ? head->form == ITEMS && head->size <= left / sizeof *head
-                            : has_bytes                         ? head->form == COPIED || head->form == LENT
-                                                                : head->type == DFLOW_MSG_NONE && head->form == WITHOUT_DATA;
+  const bool has_its_form = head->type == DFLOW_MSG_TENSOR_LIST
+                                ? head->form == ITEMS && head->size <= left / sizeof *head
+                            : has_bytes ? head->form == COPIED || head->form == LENT
+                                        : head->type == DFLOW_MSG_NONE && head->form == WITHOUT_DATA;
   return has_its_form && head->rank >= -1 && head->rank <= DFLOW_MAX_RANK &&
          (head->extras_size == 0 || head->extras_size >= sizeof(dfrt_extras));
 }
@@ -163,7 +165,8 @@ static dflow_msg* get_message(reading* state, int nesting) {
                         : head.form == LENT ? get_loan(state, head.size, &offset)
                                             : NULL;
   dfrt_pool* pool = state->codec->pool;
-  dflow_msg* msg = head.form == ITEMS ? dfrt_msg_create_list(pool, head.size) : dfrt_msg_create(pool, head.type);
+  dflow_msg* msg =
+      head.form == ITEMS ? dfrt_msg_create_list(pool, head.size) : dfrt_msg_create(pool, head.type);
   state->lacks_memory |= msg == NULL;
   for (size_t index = 0; head.form == ITEMS && index < head.size && !state->is_damaged; index++) {
     dflow_msg* item = get_message(state, nesting + 1);

@@ -66,7 +66,7 @@ struct dfrt_channel {
   dfrt_signal signal;
   bool has_opened;  // in some process
   bool is_closing;
-  bool is_lost;       // its executor will not be started again
+  bool is_lost;        // its executor will not be started again
   dfrt_fault refusal;  // why it did not open at first
   char* obituary;      // of its last executor
 
@@ -74,8 +74,9 @@ struct dfrt_channel {
   dfrt_slot* slots;
   uint64_t sent;
   uint64_t answered;
-  int64_t call_time;     // of late
-  uint64_t output_size;  // of the last call
+  int64_t call_time;    // of late
+  uint64_t input_size;  // of the last call
+  uint64_t output_size;
 
   uint32_t lane_count;
   dfrt_lane lanes[];
@@ -104,7 +105,8 @@ bool dfrt_channel_is_in_code(const dfrt_channel* channel);
 void dfrt_channel_cut_off(dfrt_channel* channel, const char* obituary);
 void dfrt_lane_flush(dfrt_channel* channel, dfrt_lane* lane);
 // Writes a call, to be flushed. False, with a fault, if an argument has died with an executor.
-bool dfrt_lane_put_call(dfrt_channel* channel, dfrt_lane* lane, const dfrt_task* task, dfrt_call_record record);
+bool dfrt_lane_put_call(dfrt_channel* channel, dfrt_lane* lane, const dfrt_task* task,
+                        dfrt_call_record record);
 // Moves it into the task and its node's fault.
 void dfrt_reply_apply(dfrt_reply* reply, dfrt_task* task);
 void dfrt_reply_clear(dfrt_reply* reply);

@@ -28,7 +28,8 @@ static void queue_to_forget(dfrt_buffer* buffer) {
 
 static dfrt_buffer* resolve(const dfrt_codec* codec, const dfrt_loan* loan) {
   dfrt_executor* executor = codec->side;
-  if (loan->resident == DFRT_NO_HANDLE) return dfrt_buffer_retain(dfrt_table_get(&executor->loans, loan->handle));
+  if (loan->resident == DFRT_NO_HANDLE)
+    return dfrt_buffer_retain(dfrt_table_get(&executor->loans, loan->handle));
   dfrt_buffer* buffer = dfrt_buffer_foreign(codec->pool, DFRT_RESIDENT, executor, queue_to_forget);
   if (buffer == NULL) return NULL;
   buffer->handle = loan->resident;
@@ -36,9 +37,10 @@ static dfrt_buffer* resolve(const dfrt_codec* codec, const dfrt_loan* loan) {
   return buffer;
 }
 
-#define EACH_CHANNEL(channel, executor)                                     \
-  for (uint32_t handle = 0; handle < (executor)->channels.size; handle++)   \
-    for (dfrt_channel* channel = dfrt_table_get(&(executor)->channels, handle); channel != NULL; channel = NULL)
+#define EACH_CHANNEL(channel, executor)                                                          \
+  for (uint32_t handle = 0; handle < (executor)->channels.size; handle++)                        \
+    for (dfrt_channel* channel = dfrt_table_get(&(executor)->channels, handle); channel != NULL; \
+         channel = NULL)
 
 void dfrt_executor_forget(dfrt_buffer* resident) {
   dfrt_executor* executor = resident->owner;
@@ -57,7 +59,8 @@ void dfrt_executor_forget(dfrt_buffer* resident) {
 
 bool dfrt_executor_can_read(const dfrt_executor* executor, const dflow_msg* msg) {
   const dfrt_buffer* buffer = msg->buffer;
-  for (size_t index = 0; msg->payload.type == DFLOW_MSG_TENSOR_LIST && index < dfrt_msg_item_count(msg); index++) {
+  for (size_t index = 0; msg->payload.type == DFLOW_MSG_TENSOR_LIST && index < dfrt_msg_item_count(msg);
+       index++) {
     if (!dfrt_executor_can_read(executor, dfrt_msg_item(msg, index))) return false;
   }
   return msg->payload.type != DFLOW_MSG_OBJECT || buffer->storage != DFRT_RESIDENT ||
@@ -70,18 +73,21 @@ static bool receive(dfrt_executor* executor, const dfrt_record* record, dfrt_cur
       return dfrt_get(body, &executor->wanted, sizeof executor->wanted);
     case DFRT_RETURN: {
       uint32_t handle;
-      dfrt_buffer* buffer = dfrt_get(body, &handle, sizeof handle) ? dfrt_table_take(&executor->loans, handle) : NULL;
+      dfrt_buffer* buffer =
+          dfrt_get(body, &handle, sizeof handle) ? dfrt_table_take(&executor->loans, handle) : NULL;
       dfrt_buffer_release(buffer);
       return buffer != NULL;
     }
     case DFRT_ROOM:
       EACH_CHANNEL(channel, executor) {
-        for (uint32_t lane = 0; lane < channel->lane_count; lane++) dfrt_lane_flush(channel, &channel->lanes[lane]);
+        for (uint32_t lane = 0; lane < channel->lane_count; lane++)
+          dfrt_lane_flush(channel, &channel->lanes[lane]);
       }
       return true;
     default: {
       dfrt_channel* channel = dfrt_table_get(&executor->channels, record->channel);
-      return channel != NULL && record->lane < channel->lane_count && dfrt_channel_receive(channel, record, body);
+      return channel != NULL && record->lane < channel->lane_count &&
+             dfrt_channel_receive(channel, record, body);
     }
   }
 }
@@ -92,11 +98,13 @@ void dfrt_executor_listen(dfrt_executor* executor) {
   const bool was_broken = pipe->is_broken;
   if (dfrt_pipe_fill(pipe)) dfrt_bell_ring(&executor->memory->bell);
   dfrt_record record;
-  for (dfrt_cursor body; dfrt_pipe_next(pipe, &record, &body);) pipe->is_broken = !receive(executor, &record, &body);
+  for (dfrt_cursor body; dfrt_pipe_next(pipe, &record, &body);)
+    pipe->is_broken = !receive(executor, &record, &body);
   if (!pipe->is_broken || was_broken) return;
   dfrt_run_fail(executor->hub->run,
-                dfrt_failure_create(DFLOW_E_EXECUTOR_DIED, DFRT_NO_NODE,
-                                    "an executor sent what makes no sense: a UDF has written outside its buffers", NULL));
+                dfrt_failure_create(
+                    DFLOW_E_EXECUTOR_DIED, DFRT_NO_NODE,
+                    "an executor sent what makes no sense: a UDF has written outside its buffers", NULL));
 }
 
 void dfrt_executor_lend(dfrt_executor* executor) {
@@ -121,7 +129,8 @@ void dfrt_executor_lend(dfrt_executor* executor) {
   const bool is_alive = executor->incarnation == incarnation;
   uint32_t lent = 0;
   for (uint32_t index = 0; index < count; index++) {
-    if (is_alive && buffers[index]->storage == DFRT_SHARED) lent += lend(executor, buffers[index], &memory->loans[lent]);
+    if (is_alive && buffers[index]->storage == DFRT_SHARED)
+      lent += lend(executor, buffers[index], &memory->loans[lent]);
     dfrt_buffer_release(buffers[index]);
   }
   if (!is_alive) return;
@@ -189,7 +198,8 @@ dfrt_address dfrt_executor_host(dfrt_executor* executor, const dfrt_node_desc* d
   dfrt_acquire(&run->lock);
   DFRT_EACH(dfrt_team, team, &run->teams) {
     dflow_node* node = team->nodes->desc == desc ? &team->nodes[replica] : NULL;
-    if (node != NULL && dfrt_node_is_wanted(node) && node->channel->executor == NULL && !node->channel->is_lost)
+    if (node != NULL && dfrt_node_is_wanted(node) && node->channel->executor == NULL &&
+        !node->channel->is_lost)
       address = host(executor, node->channel);
   }
   dfrt_unlock(&run->lock);
@@ -220,7 +230,8 @@ void dfrt_executor_clear(dfrt_executor* executor) {
 static dfrt_channel* find_culprit(const dfrt_executor* executor) {
   dfrt_channel* culprit = NULL;
   EACH_CHANNEL(channel, executor) {
-    if (culprit == NULL || (dfrt_channel_is_in_code(channel) && !dfrt_channel_is_in_code(culprit))) culprit = channel;
+    if (culprit == NULL || (dfrt_channel_is_in_code(channel) && !dfrt_channel_is_in_code(culprit)))
+      culprit = channel;
   }
   return culprit;
 }
@@ -242,7 +253,8 @@ static bool bury(dfrt_executor* executor, const char* reason, bool may_restart) 
     dfrt_channel_detach(channel);
     if (channel->is_lost && dfrt_node_is_wanted(node)) {
       if (run->serving[node->index] == node->team) node->processors->state = DFRT_PROC_ERROR;
-      dfrt_team_fail(node->team, dfrt_failure_create(DFLOW_E_EXECUTOR_DIED, index, reason != NULL ? reason : "", NULL));
+      dfrt_team_fail(node->team,
+                     dfrt_failure_create(DFLOW_E_EXECUTOR_DIED, index, reason != NULL ? reason : "", NULL));
     }
     is_needed |= dfrt_node_is_wanted(node);
     DFRT_EACH_PROCESSOR(each, node) {
@@ -253,7 +265,8 @@ static bool bury(dfrt_executor* executor, const char* reason, bool may_restart) 
     dfrt_schedule(node);
   }
   if (was_closing && reason != NULL)
-    dfrt_post_failure(run, DFRT_EVENT_UNSEEN, dfrt_failure_create(DFLOW_E_EXECUTOR_DIED, index, reason, NULL));
+    dfrt_post_failure(run, DFRT_EVENT_UNSEEN,
+                      dfrt_failure_create(DFLOW_E_EXECUTOR_DIED, index, reason, NULL));
   dfrt_executor_clear(executor);
   // It may have died between clearing the pump's bell and the system call.
   dfrt_bell_force(pump_bell(executor));

@@ -28,7 +28,8 @@ static void count_waiting_records(lane* self) {
 static dfrt_record_kind next_record(lane* self, dfrt_cursor* body) {
   dfrt_record record;
   while (!dfrt_pipe_next(&self->pipe, &record, body)) {
-    if (self->pipe.is_broken) dfrt_uplink_give_up("the executor has run out of memory, or a UDF has overwritten its ring");
+    if (self->pipe.is_broken)
+      dfrt_uplink_give_up("the executor has run out of memory, or a UDF has overwritten its ring");
     if (!has_news(&self->memory->ring)) {
       dfrt_unlock(&self->node->run->lock);
       dfrt_worker_leave_python(self->worker);
@@ -94,7 +95,8 @@ static void put_reply(lane* self, dfrt_record_kind kind, dfrt_task* task, dfrt_r
   dfrt_fault* fault = &self->node->fault;
   const uint32_t output_count = task->stage->desc->output_count;
   make_reply_portable(self, task);
-  for (uint32_t output = 0; output < output_count; output++) record.output_count += (uint32_t)task->staged[output].count;
+  for (uint32_t output = 0; output < output_count; output++)
+    record.output_count += (uint32_t)task->staged[output].count;
   record.fault_code = fault->code;
   record.message_size = fault->message != NULL ? strlen(fault->message) : 0;
   record.cause_size = fault->cause != NULL ? fault->cause->size : 0;
@@ -125,7 +127,8 @@ static dfrt_processor* get_call(lane* self, dfrt_cursor* body, dfrt_call_record*
   return node->run->stages[record->proc].processors;
 }
 
-static void fill_task(lane* self, dfrt_processor* processor, const dfrt_call_record* record, dfrt_cursor* body) {
+static void fill_task(lane* self, dfrt_processor* processor, const dfrt_call_record* record,
+                      dfrt_cursor* body) {
   if (processor->task == NULL && (processor->task = dfrt_task_create(processor->stage)) == NULL)
     dfrt_uplink_give_up("the executor has run out of memory");
   dfrt_task* task = processor->task;
@@ -146,7 +149,8 @@ static void fill_task(lane* self, dfrt_processor* processor, const dfrt_call_rec
   task->is_exception_unread = record->has_exception;
   task->exception_code = record->exception_code;
   task->exception_context_id = record->exception_context_id;
-  if (!is_whole) dfrt_node_fail(self->node, DFLOW_E_MEMORY, "memory_limit leaves no room for its input", NULL);
+  if (!is_whole)
+    dfrt_node_fail(self->node, DFLOW_E_MEMORY, "memory_limit leaves no room for its input", NULL);
 }
 
 // One that was sent ahead has others behind it, and so is retried here and not by the driver. False if it was
@@ -194,10 +198,12 @@ static void make_call(lane* self, dfrt_cursor* body) {
   }
   const int32_t status = task->status == DFRT_STATUS_YIELDED ? DFLOW_STATUS_OK : task->status;
   make_reply_portable(self, task);
-  if (is_made && (node->fault.code != DFLOW_OK || status != DFLOW_STATUS_OK)) self->failed_sequence = record.sequence;
+  if (is_made && (node->fault.code != DFLOW_OK || status != DFLOW_STATUS_OK))
+    self->failed_sequence = record.sequence;
   put_reply(self, is_made ? DFRT_REPLY : DFRT_SKIPPED, task,
-            (dfrt_reply_record){
-                .status = status, .call_time = node->timed_ns - timed_before, .has_yielded = processor->has_yielded});
+            (dfrt_reply_record){.status = status,
+                                .call_time = node->timed_ns - timed_before,
+                                .has_yielded = processor->has_yielded});
   end_task(processor);
 }
 
@@ -241,9 +247,11 @@ void dfrt_guest_serve(dfrt_worker* worker) {
   dflow_node* node = worker->own_node;
   dfrt_run* run = node->run;
   // Its memory is the driver's to give back if the node does not open.
-  while (node->team->starting_count > 0 && !run->is_stopping) dfrt_sleep(&run->life_signal, &run->lock, DFRT_NEVER);
+  while (node->team->starting_count > 0 && !run->is_stopping)
+    dfrt_sleep(&run->life_signal, &run->lock, DFRT_NEVER);
   if (run->is_stopping) return;
-  dfrt_lane_memory* memory = (dfrt_lane_memory*)dfrt_uplink_address(run->graph->address.offset) + worker->lane;
+  dfrt_lane_memory* memory =
+      (dfrt_lane_memory*)dfrt_uplink_address(run->graph->address.offset) + worker->lane;
   lane self = {worker, node, memory, .pipe.ring = &memory->ring, .codec = dfrt_uplink_codec(run->pool)};
   own_lane = &self;
   if (worker->lane == 0) announce(node);

@@ -1,5 +1,5 @@
-// An executor's side. Each node that it hosts is a run of its own, which loads, starts and closes the node as any
-// run does, but takes its calls from the driver.
+// An executor's side. Each node that it hosts is a run of its own, which loads, starts and closes the node as
+// any run does, but takes its calls from the driver.
 #ifndef DFRT_GUEST_H_
 #define DFRT_GUEST_H_
 

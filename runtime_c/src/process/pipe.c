@@ -5,7 +5,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-void dfrt_bell_await(dfrt_bell* bell, bool (*condition)(const void*), const void* argument, int64_t spin_limit) {
+void dfrt_bell_await(dfrt_bell* bell, bool (*condition)(const void*), const void* argument,
+                     int64_t spin_limit) {
   for (dfrt_spinner spinner = {0}; !condition(argument);) {
     if (dfrt_spin_for_process(&spinner, spin_limit)) continue;
     atomic_store(&bell->is_asleep, 1);
@@ -49,7 +50,8 @@ static void forget_what_is_done(dfrt_pipe* pipe) {
 
 void dfrt_pipe_begin(dfrt_pipe* pipe, uint16_t kind, uint32_t channel, uint32_t lane) {
   pipe->record = pipe->end;
-  dfrt_put(pipe, &(dfrt_record){.channel = channel, .lane = (uint16_t)lane, .kind = kind}, sizeof(dfrt_record));
+  dfrt_put(pipe, &(dfrt_record){.channel = channel, .lane = (uint16_t)lane, .kind = kind},
+           sizeof(dfrt_record));
 }
 
 void dfrt_pipe_end(dfrt_pipe* pipe) {

@@ -1,8 +1,8 @@
 // A stream of records from one process to another, through a ring in shared memory.
 //
 // A ring has one writer and one reader, and each publishes with one store, so either may be killed at any
-// instruction. Both work in private memory and copy: a record may be of any size, and cannot change while it is
-// being checked.
+// instruction. Both work in private memory and copy: a record may be of any size, and cannot change while it
+// is being checked.
 #ifndef DFRT_PIPE_H_
 #define DFRT_PIPE_H_
 
@@ -16,9 +16,10 @@ typedef struct dfrt_bell {
   _Alignas(64) atomic_uint is_asleep;
 } dfrt_bell;
 
-// Spins, then sleeps, until the condition holds. That must read with sequential consistency, and whoever makes it
-// true must store so before ringing: then one of the two sees the other.
-void dfrt_bell_await(dfrt_bell* bell, bool (*condition)(const void*), const void* argument, int64_t spin_limit);
+// Spins, then sleeps, until the condition holds. That must read with sequential consistency, and whoever
+// makes it true must store so before ringing: then one of the two sees the other.
+void dfrt_bell_await(dfrt_bell* bell, bool (*condition)(const void*), const void* argument,
+                     int64_t spin_limit);
 void dfrt_bell_force(dfrt_bell* bell);
 
 static inline void dfrt_bell_ring(dfrt_bell* bell) {
@@ -66,7 +67,8 @@ static inline void dfrt_put(dfrt_pipe* pipe, const void* bytes, size_t size) {
 
 void dfrt_pipe_begin(dfrt_pipe* pipe, uint16_t kind, uint32_t channel, uint32_t lane);
 void dfrt_pipe_end(dfrt_pipe* pipe);
-// Moves what fits into the ring. If that is not all, it gives false, and the reader will say when there is room.
+// Moves what fits into the ring. If that is not all, it gives false, and the reader will say when there is
+// room.
 bool dfrt_pipe_flush(dfrt_pipe* pipe);
 
 // The rest of one record.

@@ -1,8 +1,9 @@
 // Plain calls that are sent to an executor ahead of their turn.
 //
-// Waiting for each reply would cost two switches of process a message. So the node has a window of calls under way,
-// and no thread waits for them: the pump collects the replies and sends more. A call that was sent can still be
-// revoked until it begins, so timeouts, cancellations and suspension mean what they do on a thread.
+// Waiting for each reply would cost two switches of process a message. So the node has a window of calls
+// under way, and no thread waits for them: the pump collects the replies and sends more. A call that was sent
+// can still be revoked until it begins, so timeouts, cancellations and suspension mean what they do on a
+// thread.
 #include "driver.h"
 
 static uint64_t smaller(uint64_t first, uint64_t second) { return first < second ? first : second; }
@@ -10,9 +11,13 @@ static uint64_t smaller(uint64_t first, uint64_t second) { return first < second
 static uint64_t window_of(const dflow_node* node) {
   const dfrt_channel* channel = node->channel;
   uint64_t window = smaller(node->processors->desc->queue_depth, DFRT_MAX_CALLS_AHEAD);
-  if (node->team->count > 1) window = smaller(window, 1 + DFRT_WORK_AHEAD_NS / (uint64_t)(channel->call_time + 1));
-  if (channel->output_size <= DFRT_INLINE_BYTES) return window;
-  return smaller(window, 1 + node->run->graph->memory_limit / DFRT_MEMORY_AHEAD_DIVISOR / channel->output_size);
+  if (node->team->count > 1)
+    window = smaller(window, 1 + DFRT_WORK_AHEAD_NS / (uint64_t)(channel->call_time + 1));
+  // Until one has returned, nothing is known of what they give.
+  if (channel->answered == 0) return 1;
+  const uint64_t size = channel->input_size + channel->output_size;
+  if (size <= DFRT_INLINE_BYTES) return window;
+  return smaller(window, 1 + node->run->graph->memory_limit / DFRT_MEMORY_AHEAD_DIVISOR / size);
 }
 
 static uint64_t first_uncollected(const dflow_node* node) { return node->channel->sent - node->calls_ahead; }
@@ -21,7 +26,9 @@ static uint64_t first_uncollected(const dflow_node* node) { return node->channel
 static bool has_idle_rival(const dflow_node* node) {
   for (uint32_t place = 0; node->calls_ahead > 0 && place < node->team->count; place++) {
     const dflow_node* other = &node->team->nodes[place];
-    if (other->calls_ahead == 0 && !other->is_down && other->worker == NULL && other->processors->task == NULL) return true;
+    if (other->calls_ahead == 0 && !other->is_down && other->worker == NULL &&
+        other->processors->task == NULL)
+      return true;
   }
   return false;
 }
@@ -29,9 +36,11 @@ static bool has_idle_rival(const dflow_node* node) {
 static bool can_send(const dfrt_processor* processor) {
   const dflow_node* node = processor->node;
   const dfrt_stage* stage = processor->stage;
-  if (node->is_down || stage->held_count > 0 || (node->calls_ahead > 0 && node->calls_ahead >= window_of(node)))
+  if (node->is_down || stage->held_count > 0 ||
+      (node->calls_ahead > 0 && node->calls_ahead >= window_of(node)))
     return false;
-  return dfrt_stage_next_task(stage, node) != NULL || (dfrt_stage_can_prepare(stage) && !has_idle_rival(node));
+  return dfrt_stage_next_task(stage, node) != NULL ||
+         (dfrt_stage_can_prepare(stage) && !has_idle_rival(node));
 }
 
 bool dfrt_pipeline_has_work(const dfrt_processor* processor) {
@@ -94,7 +103,8 @@ static void send(dfrt_processor* processor) {
   dfrt_channel* channel = node->channel;
   dfrt_task* task = processor->task;
   const uint32_t claim = channel->sent % DFRT_MAX_CALLS_AHEAD;
-  const bool is_unwanted = dfrt_task_is_unwanted(task, false) || (node->is_suspended && !task->txn->is_carrier);
+  const bool is_unwanted =
+      dfrt_task_is_unwanted(task, false) || (node->is_suspended && !task->txn->is_carrier);
   if (node->fault.code == DFLOW_OK && (node->is_down || is_unwanted)) {
     put_back(task);
   } else if (node->fault.code != DFLOW_OK ||
@@ -139,7 +149,8 @@ void dfrt_pipeline_revoke(dfrt_run* run) {
     for (uint64_t number = channel->answered; number < channel->sent; number++) {
       dfrt_slot* slot = &channel->slots[number % DFRT_MAX_CALLS_AHEAD];
       // In a halted run, its transaction is gone.
-      if (!run->is_stopping && channel->node->is_suspended && !slot->task->txn->is_carrier) slot->was_suspended = true;
+      if (!run->is_stopping && channel->node->is_suspended && !slot->task->txn->is_carrier)
+        slot->was_suspended = true;
       if (run->is_stopping || slot->was_suspended || dfrt_task_is_unwanted(slot->task, false))
         atomic_fetch_or(&channel->lanes->memory->claims[number % DFRT_MAX_CALLS_AHEAD], DFRT_REVOKED);
     }
@@ -156,8 +167,9 @@ void dfrt_pipeline_clear(dflow_node* node) {
     node->calls += reply->kind == DFRT_REPLY;
     if (reply->kind == DFRT_REPLY && fault->code != DFLOW_OK && fault->message != NULL) {
       node->errors++;
-      dfrt_post_failure(run, DFRT_EVENT_UNSEEN,
-                        dfrt_failure_create(fault->code, node->index, fault->message, dfrt_buffer_retain(fault->cause)));
+      dfrt_post_failure(
+          run, DFRT_EVENT_UNSEEN,
+          dfrt_failure_create(fault->code, node->index, fault->message, dfrt_buffer_retain(fault->cause)));
     }
     dfrt_reply_clear(reply);
   }

@@ -1,8 +1,9 @@
 // What the driver and an executor say to each other. Both are the same build, so it has no version.
 //
-// The driver schedules every call, with the same code as for threads, and an executor only makes them. Payloads
-// stay in the arena, where the driver does not look at them: records carry headers and loans. Each loan is in the
-// driver's books until it is returned or its borrower dies, so a death leaks nothing and repairs nothing.
+// The driver schedules every call, with the same code as for threads, and an executor only makes them.
+// Payloads stay in the arena, where the driver does not look at them: records carry headers and loans. Each
+// loan is in the driver's books until it is returned or its borrower dies, so a death leaks nothing and
+// repairs nothing.
 //
 // An executor has one pipe up. Each node in it has a channel, with a lane down for each of its threads.
 #ifndef DFRT_PROTOCOL_H_
@@ -111,8 +112,8 @@ typedef struct dfrt_codec {
 
 // Whether it can be written as it is. `keeps_objects` if those may stay where they are.
 bool dfrt_is_portable(const dflow_msg* msg, bool keeps_objects);
-// Makes it so, by packing objects and copying large arrays into the arena. On a worker that is in a call of the
-// node, without the lock. It records a fault where it fails.
+// Makes it so, by packing objects and copying large arrays into the arena. On a worker that is in a call of
+// the node, without the lock. It records a fault where it fails.
 bool dfrt_make_portable(dfrt_worker* worker, dflow_node* node, dflow_msg* msg, bool keeps_objects);
 void dfrt_put_message(dfrt_pipe* pipe, const dfrt_codec* codec, const dflow_msg* msg);
 // DFLOW_E_MEMORY, which leaves the cursor behind it; or DFLOW_E_VERSION, if it makes no sense.

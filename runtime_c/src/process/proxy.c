@@ -1,12 +1,14 @@
-// Stands in for the code of a node that an executor runs. The node's own worker sends one call and waits for its
-// reply, so to the rest of the runtime it is like any other.
+// Stands in for the code of a node that an executor runs. The node's own worker sends one call and waits for
+// its reply, so to the rest of the runtime it is like any other.
 #include "driver.h"
 
 static dfrt_lane* lane_of(const dfrt_task* task) {
   return &task->node->channel->lanes[dfrt_task_processor(task)->own_worker->lane];
 }
 
-static void wait_for_news(dfrt_channel* channel) { dfrt_wait(&channel->signal, &channel->node->run->lock, DFRT_NEVER); }
+static void wait_for_news(dfrt_channel* channel) {
+  dfrt_wait(&channel->signal, &channel->node->run->lock, DFRT_NEVER);
+}
 
 bool dfrt_proxy_open(dflow_node* node) {
   dfrt_channel* channel = node->channel;
@@ -17,7 +19,8 @@ bool dfrt_proxy_open(dflow_node* node) {
   return channel->has_opened && dfrt_node_is_wanted(node);
 }
 
-static void put_bare_record(dfrt_channel* channel, dfrt_lane* lane, dfrt_record_kind kind, const void* body, size_t size) {
+static void put_bare_record(dfrt_channel* channel, dfrt_lane* lane, dfrt_record_kind kind, const void* body,
+                            size_t size) {
   dfrt_pipe_begin(&lane->pipe, (uint16_t)kind, 0, 0);
   if (size > 0) dfrt_put(&lane->pipe, body, size);
   dfrt_pipe_end(&lane->pipe);
@@ -108,7 +111,8 @@ static dfrt_reply serve_request(dfrt_task* task, dfrt_reply request) {
   return reply.kind == DFRT_NOT_BEGUN ? cut_off(channel) : reply;
 }
 
-static int32_t call(void* self, const void* data, dflow_call* task, dflow_msg* const* inputs, uint32_t count) {
+static int32_t call(void* self, const void* data, dflow_call* task, dflow_msg* const* inputs,
+                    uint32_t count) {
   (void)self;
   (void)data;
   dflow_node* node = task->node;
@@ -122,7 +126,8 @@ static int32_t call(void* self, const void* data, dflow_call* task, dflow_msg* c
   dfrt_reply reply = send_call(task);
   while (reply.kind == DFRT_DEQUEUE || reply.kind == DFRT_SEND) reply = serve_request(task, reply);
   dfrt_reply_apply(&reply, task);
-  if (reply.kind == DFRT_CUT_OFF || !reply.record.has_yielded) processor->is_under_way = processor->is_cut_off = false;
+  if (reply.kind == DFRT_CUT_OFF || !reply.record.has_yielded)
+    processor->is_under_way = processor->is_cut_off = false;
   dfrt_unlock(&node->run->lock);
   if (reply.record.has_yielded) task->status = DFRT_STATUS_YIELDED;
   return reply.record.status;

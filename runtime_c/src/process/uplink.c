@@ -49,7 +49,8 @@ void dfrt_uplink_give_up(const char* reason) {
 }
 
 static bool has_room(const void* ring) {
-  return atomic_load(&((const dfrt_ring*)ring)->written) - atomic_load(&((const dfrt_ring*)ring)->read) < DFRT_RING_BYTES;
+  return atomic_load(&((const dfrt_ring*)ring)->written) - atomic_load(&((const dfrt_ring*)ring)->read) <
+         DFRT_RING_BYTES;
 }
 
 // With the lock. The pump needs nothing of ours to make room.
@@ -89,7 +90,8 @@ static void put_record(dfrt_record_kind kind, const void* body, size_t size) {
 }
 
 static void return_spares(void) {
-  while (uplink.spare_count > 0) put_record(DFRT_RETURN, &uplink.spares[--uplink.spare_count].handle, sizeof(uint32_t));
+  while (uplink.spare_count > 0)
+    put_record(DFRT_RETURN, &uplink.spares[--uplink.spare_count].handle, sizeof(uint32_t));
 }
 
 void dfrt_uplink_set_backlog(uint32_t waiting_calls) {
@@ -155,7 +157,9 @@ void dfrt_uplink_forget(uint32_t resident) {
   dfrt_buffer_release(object);
 }
 
-static bool is_answered(const void* before) { return atomic_load(&uplink.memory->answers) != *(const unsigned*)before; }
+static bool is_answered(const void* before) {
+  return atomic_load(&uplink.memory->answers) != *(const unsigned*)before;
+}
 
 // With the lock. Asking costs two switches of process, which for small blocks is worth sharing among calls.
 static uint64_t ask_for_blocks(uint64_t size) {

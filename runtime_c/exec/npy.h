@@ -1,0 +1,18 @@
+// NumPy's .npy files, of the dtypes that C++ knows.
+#ifndef DFEX_NPY_H_
+#define DFEX_NPY_H_
+
+#include <stdio.h>
+
+#include "message.h"
+
+typedef struct dfex_problem {
+  const char* code;
+  const char* text;
+} dfex_problem;
+
+// NULL, with the problem, if it is not one.
+dflow_msg* dfex_npy_read(FILE* file, dfrt_pool* pool, dfex_problem* problem);
+bool dfex_npy_write(FILE* file, const dflow_payload* tensor);
+
+#endif  // DFEX_NPY_H_

@@ -1,0 +1,52 @@
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "exec.h"
+
+static atomic_bool has_failed;
+
+int dfex_exit_status(void) { return has_failed ? EXIT_FAILURE : EXIT_SUCCESS; }
+
+void dfex_complain(const char* code, const char* format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  flockfile(stderr);
+  fprintf(stderr, "%s: ", code);
+  vfprintf(stderr, format, arguments);
+  fputc('\n', stderr);
+  funlockfile(stderr);
+  va_end(arguments);
+  has_failed = true;
+}
+
+void dfex_complain_of_file(const char* verb, const char* path) {
+  const char* code = errno == EACCES || errno == EPERM || errno == EROFS ? "io.permission_denied"
+                     : errno == ENOSPC || errno == EDQUOT                ? "resource.memory"
+                                                                         : "io.file_not_found";
+  dfex_complain(code, "cannot %s %s: %s", verb, path, strerror(errno));
+}
+
+void dfex_complain_of_failure(const dfrt_graph_desc* graph, dfrt_failure* failure, const char* source) {
+  dfex_complain(dfrt_code_name(failure->code), "%s failed%s%s: %s",
+                failure->node != DFRT_NO_NODE ? graph->nodes[failure->node].name : "the run",
+                source != NULL ? " on " : "", source != NULL ? source : "", failure->message);
+  dfrt_failure_release(failure);
+}
+
+void* dfex_need(void* allocated) {
+  if (allocated != NULL) return allocated;
+  dfex_complain("resource.memory", "the system has run out of memory");
+  exit(EXIT_FAILURE);
+}
+
+char* dfex_format(const char* format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  char* text;
+  if (vasprintf(&text, format, arguments) < 0) text = NULL;
+  va_end(arguments);
+  return dfex_need(text);
+}
