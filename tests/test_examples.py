@@ -107,7 +107,7 @@ def test_installed_outside_the_checkout(tmp_path, source):
     assert Path(package).is_relative_to(tmp_path) and results == ["1.0", "#ffffff"]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/streams.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/streams.md", "docs/processes.md"])
 def test_the_python_in_the_docs_runs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert succeed(sys.executable, write(tmp_path / "page.py", "\n".join(blocks)), cwd=tmp_path)

@@ -87,13 +87,14 @@ def decode_dtype(encoded: bytes) -> Any:
 def unpack(parts: list[np.ndarray]) -> Any:
     """As on a thread, the arrays inside an object are writable: copies, if its bytes have another reader."""
     arrays = [part if part.flags.writeable else part.copy() for part in parts[1:]]
-    try:
-        return pickle.loads(parts[0].data, buffers=arrays)
-    except Exception as error:
-        message = f"an object from another process cannot be unpickled: {summarize(error)}"
-        raise DflowError(
-            "build.pickle", message, hint="check that pickle.loads(pickle.dumps(x)) works"
-        ) from error
+    return pickle.loads(parts[0].data, buffers=arrays)
+
+
+def unpickling_error(cause: Exception) -> DflowError:
+    message = f"an object from another process cannot be unpickled: {summarize(cause)}"
+    error = DflowError("build.pickle", message, hint="check that pickle.loads(pickle.dumps(x)) works")
+    error.__cause__ = cause
+    return error
 
 
 def rank_error(rank: int) -> DflowError:

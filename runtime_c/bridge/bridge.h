@@ -79,6 +79,7 @@ void* dfpy_raise(PyObject* exception);
 PyObject* dfpy_catch(void);
 
 // packing.c: objects on their way to another process.
+bool dfpy_init_packing(void);
 // `node` is named in errors.
 bool dfpy_pack(PyObject* packer, const char* node, dflow_msg* msg);
 PyObject* dfpy_unpack(const dflow_msg* msg);

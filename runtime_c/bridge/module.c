@@ -29,7 +29,7 @@ static PyModuleDef definition = {
 };
 
 static bool install(void) {
-  if (_import_array() < 0 || !dfpy_init_dtypes()) return false;
+  if (_import_array() < 0 || !dfpy_init_dtypes() || !dfpy_init_packing()) return false;
   PyObject* module = PyModule_Create(&definition);
   const bool is_installed =
       module != NULL && PyModule_AddFunctions(module, dfpy_call_methods) == 0 &&

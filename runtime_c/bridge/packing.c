@@ -2,6 +2,19 @@
 // boundary: the pickle, and the arrays that were kept out of it.
 #include "bridge.h"
 
+// It also bounds the recursion, and keeps pickle's far from its limit.
+#define PLAIN_BUDGET 200
+
+static PyObject *dumps, *loads;
+
+bool dfpy_init_packing(void) {
+  PyObject* pickle = PyImport_ImportModule("pickle");
+  dumps = pickle != NULL ? PyObject_GetAttrString(pickle, "dumps") : NULL;
+  loads = dumps != NULL ? PyObject_GetAttrString(pickle, "loads") : NULL;
+  Py_XDECREF(pickle);
+  return loads != NULL;
+}
+
 static uint64_t aligned(uint64_t size) { return (size + 63) / 64 * 64; }
 
 // Each part is a memoryview.
@@ -30,8 +43,39 @@ static bool lay_out(PyObject* parts, dflow_msg* msg) {
   return true;
 }
 
+// Whether it holds nothing but Python's own data, as far as the budget lets us look. Pickle then needs no
+// help.
+static bool is_plain(PyObject* value, int* budget) {
+  if (--*budget < 0) return false;
+  if (PyDict_CheckExact(value)) {
+    PyObject *key, *item;
+    for (Py_ssize_t at = 0; PyDict_Next(value, &at, &key, &item);) {
+      if (!is_plain(key, budget) || !is_plain(item, budget)) return false;
+    }
+    return true;
+  }
+  if (PyList_CheckExact(value) || PyTuple_CheckExact(value)) {
+    for (Py_ssize_t at = 0; at < PySequence_Fast_GET_SIZE(value); at++) {
+      if (!is_plain(PySequence_Fast_GET_ITEM(value, at), budget)) return false;
+    }
+    return true;
+  }
+  return value == Py_None || PyBool_Check(value) || PyLong_CheckExact(value) || PyFloat_CheckExact(value) ||
+         PyUnicode_CheckExact(value) || PyBytes_CheckExact(value);
+}
+
+static PyObject* pickle_plainly(PyObject* value) {
+  PyObject* bytes = PyObject_CallOneArg(dumps, value);
+  PyObject* parts = bytes != NULL ? Py_BuildValue("[N]", PyMemoryView_FromObject(bytes)) : NULL;
+  Py_XDECREF(bytes);
+  return parts;
+}
+
 bool dfpy_pack(PyObject* packer, const char* node, dflow_msg* msg) {
-  PyObject* parts = PyObject_CallMethod(packer, "pack", "Oz", msg->buffer->owner, node);
+  PyObject* value = msg->buffer->owner;
+  PyObject* parts = is_plain(value, &(int){PLAIN_BUDGET})
+                        ? pickle_plainly(value)
+                        : PyObject_CallMethod(packer, "pack", "Oz", value, node);
   const bool is_packed = parts != NULL && lay_out(parts, msg);
   Py_XDECREF(parts);
   dfpy_drop_released();
@@ -58,10 +102,21 @@ static PyObject* split(const dflow_msg* msg, PyObject* whole) {
 }
 
 PyObject* dfpy_unpack(const dflow_msg* msg) {
-  PyObject* whole = dfpy_packed_bytes(msg);
-  PyObject* parts = whole != NULL ? split(msg, whole) : NULL;
-  Py_XDECREF(whole);
-  return parts != NULL ? PyObject_CallMethod(dfpy_hooks, "unpack", "(N)", parts) : NULL;
+  const uint64_t* sizes = msg->buffer->bytes;
+  PyObject* value = NULL;
+  if (sizes[0] == 1) {
+    PyObject* view =
+        PyMemoryView_FromMemory((char*)msg->buffer->bytes + aligned(1), (Py_ssize_t)sizes[1], PyBUF_READ);
+    if (view != NULL) value = PyObject_CallOneArg(loads, view);
+    Py_XDECREF(view);
+  } else {
+    PyObject* whole = dfpy_packed_bytes(msg);
+    PyObject* parts = whole != NULL ? split(msg, whole) : NULL;
+    Py_XDECREF(whole);
+    if (parts != NULL) value = PyObject_CallMethod(dfpy_hooks, "unpack", "(N)", parts);
+  }
+  if (value != NULL || !PyErr_ExceptionMatches(PyExc_Exception)) return value;
+  return dfpy_raise(PyObject_CallMethod(dfpy_hooks, "unpickling_error", "(N)", dfpy_catch()));
 }
 
 dfrt_buffer* dfpy_pack_cause(dflow_node* node, const char* step, const dfrt_buffer* cause) {
