@@ -21,7 +21,7 @@ HINTS: Mapping[str, str] = {
     "runtime.udf_failed": "only this transaction failed; the run goes on",
     "runtime.init_failed": "check the node's arguments and what its constructor needs",
     "runtime.node_failed": "to fail one transaction and keep the run, use RaiseException or SetRetCode",
-    "runtime.executor_died": "set restarts= to start it again",
+    "runtime.executor_died": "restarts= says how often in a row to start it again",
     "runtime.timeout": "run.stats() shows what each node is doing",
     "runtime.closed": "start the graph again",
     "runtime.suspended": "call run.resume() for the node",

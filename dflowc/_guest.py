@@ -6,6 +6,7 @@ Each import here delays every start.
 import atexit
 import io
 import logging
+import marshal
 import os
 import sys
 import threading
@@ -17,6 +18,8 @@ from dflowc._binding.native import bridge, lib
 from dflowc._binding.plan import Plan, Post, Settings
 from dflowc._process import control
 from dflowc._process.packing import Packer
+
+_IN_THE_TEXT = ("msg", "args", "exc_info", "exc_text", "stack_info")
 
 
 def _current_node() -> str | None:
@@ -43,6 +46,14 @@ class _MarkedLines(io.TextIOWrapper):
             self.write("\n")
 
 
+def _as_data(value: Any) -> Any:
+    """Python's own data as it is, and anything else as text, since the driver may not be able to load it."""
+    try:
+        return marshal.loads(marshal.dumps(value))
+    except ValueError:
+        return str(value)
+
+
 class _ToDriver(logging.Handler):
     def __init__(self, descriptor: int) -> None:
         super().__init__()
@@ -54,11 +65,9 @@ class _ToDriver(logging.Handler):
             print(self.format(record), file=sys.stderr)
             return
         try:
-            # Arguments and tracebacks may not pickle, so they go as text.
-            fields = {
-                key: value for key, value in vars(record).items() if type(value) in (str, int, float, bool)
-            }
-            self._file.write(control.encode({**fields, "msg": self.format(record), "node": _current_node()}))
+            text = self.format(record)
+            fields = {key: _as_data(value) for key, value in vars(record).items() if key not in _IN_THE_TEXT}
+            self._file.write(control.encode({**fields, "msg": text, "node": _current_node()}))
             self._file.flush()
         except Exception:
             self.handleError(record)
@@ -67,13 +76,20 @@ class _ToDriver(logging.Handler):
 def _dumps(value: Any) -> bytes:
     from dflowc._graph.pickling import dumps
 
-    return dumps(value, for_bundle=False)
+    return dumps(value, set())
+
+
+def _classes_of_nodes(plans: list[Plan]) -> list[type]:
+    """A class that replaces itself must have what the driver has changed in it since."""
+    targets = [node.python.target for plan in plans for node in plan.nodes if node.python]
+    return [base for target in targets if isinstance(target, type) for base in target.__mro__]
 
 
 class _Host:
     def __init__(self, greeting: control.Greeting) -> None:
         self._settings = Settings(1, "block", greeting.memory_limit)
-        self._packer = Packer(_dumps, greeting.run, greeting.classes)
+        # Whatever has been imported here, the driver can import too.
+        self._packer = Packer(_dumps, lambda package: True, greeting.run, greeting.classes)
         os.close(greeting.classes)
         self._ports: set[bridge.Port] = set()
 
@@ -89,7 +105,7 @@ class _Host:
             if address[0]
         ]
         try:
-            plans = _unpickling.loads(assignment.plans) if wanted else []
+            plans = _unpickling.loads(assignment.plans, _classes_of_nodes) if wanted else []
         except BaseException as error:
             for _, post in wanted:
                 self._report(post, False, "build.load", b"load", error)

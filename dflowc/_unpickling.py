@@ -3,6 +3,7 @@
 import io
 import pickle
 import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 # cloudpickle resolves a class that this process already has to that class, and would then overwrite its methods.
@@ -12,21 +13,33 @@ undecorated_classes: list[tuple[type, dict[str, Any]]] = []
 
 
 class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes) -> None:
+        super().__init__(io.BytesIO(data))
+        self.updates: dict[type, Callable[[], None]] = {}
+
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
         if not (module.startswith("cloudpickle") and name == "_class_setstate"):
             return found
+        # Not through `self`, whose memo holds the function.
+        updates = self.updates
 
         def set_state_once(cls: type, state: Any) -> None:
-            if cls not in complete_classes:
+            if cls in complete_classes:
+                updates[cls] = lambda: found(cls, state)
+            else:
                 found(cls, state)
                 complete_classes.add(cls)
 
         return set_state_once
 
 
-def loads(data: bytes) -> Any:
-    unpickler = _Unpickler(io.BytesIO(data))
+def loads(data: bytes, to_update: Callable[[Any], Iterable[type]] = lambda value: ()) -> Any:
+    """`to_update` names the classes in the value that are to be overwritten even so."""
+    unpickler = _Unpickler(data)
     value = unpickler.load()
     undecorated_classes.extend(unpickler.load())
+    for cls in to_update(value):
+        if cls in unpickler.updates:
+            unpickler.updates[cls]()
     return value

@@ -172,6 +172,32 @@ def test_a_source_and_a_queue_function_begin_again():
         assert run.pull(timeout=PATIENCE).value == 2
 
 
+def test_a_source_that_always_dies_uses_up_its_restarts():
+    @df.pyflow(restarts=2, **PROCESS)
+    def reader():
+        yield 1
+        die()
+
+    with raises(DIED, "3 deaths in a row, and restarts=2"), df.graph(lambda: reader()).start() as run:
+        for _ in run:
+            pass
+    assert run.stats()["nodes"]["reader"]["restarts"] == 2
+
+
+def test_an_idle_executor_that_is_killed_as_the_run_closes_fails_nothing():
+    with through(same, restarts=1, **PROCESS).start() as run:
+        os.kill(pid := pid_of(run, "same"), signal.SIGSTOP)
+        threading.Timer(0.05, os.kill, (pid, signal.SIGKILL)).start()
+    assert run.stats()["failed"] == 0 and not is_running(pid)
+
+
+def test_what_a_dead_executor_had_started_ends_with_it():
+    with through(lambda _: subprocess.Popen(["sleep", "1000"]).pid, restarts=1, **PROCESS).start() as run:
+        child = run(None)
+        os.kill(pid_of(run, "lambda"), signal.SIGKILL)
+        eventually(lambda: not is_running(child))
+
+
 def test_an_object_that_died_with_its_group_fails_its_transaction():
     gate = Gate()
     together = apply.options(group="g", restarts=1, **PROCESS)

@@ -468,3 +468,76 @@ def test_idle_executors_sleep():
         before = sum(map(ticks, pids))
         time.sleep(1)
         assert sum(map(ticks, pids)) - before <= 3
+
+
+def test_a_module_that_a_udf_imports_in_its_body_is_one_module(tmp_path):
+    write(tmp_path / "shapes.py", "class Box: pass\n")
+    script = write(
+        tmp_path / "script.py",
+        """
+        import dflowc as df
+        import shapes
+
+        @df.pyflow(placement="process")
+        def early(box):
+            return shapes.Box() if isinstance(box, shapes.Box) else None
+
+        @df.pyflow(placement="process")
+        def late(box):
+            from shapes import Box
+            return isinstance(box, Box), Box()
+
+        is_box, box = df.graph(lambda x: late(early(x))).run(shapes.Box())
+        print(is_box, type(box) is shapes.Box)
+        """,
+    )
+    result = execute(sys.executable, script)
+    assert result.stdout == "True True\n", result.stderr
+
+
+def test_a_child_that_a_udf_forks_keeps_its_input():
+    gate, seen = Gate(), Journal()
+
+    def in_the_background(x):
+        if x[0] == 1 and os.fork() == 0:
+            gate(None)
+            seen.append((int(x.sum()), place_in_shared_memory(x)))
+            os._exit(0)
+
+    with through(in_the_background, **PROCESS).start() as run:
+        for value in range(1, 5):
+            run(np.full(BIG, value, np.uint8))
+        gate.open()
+        eventually(lambda: seen)
+    assert seen == [(BIG, None)]
+
+
+def test_an_executor_may_print_much_before_it_reads_a_large_udf(capsys):
+    table = np.arange(BIG)
+    assert through(lambda x: int(table[x]), env={"PYTHONVERBOSE": "2"}, **PROCESS).run(5) == 5
+    assert len(capsys.readouterr().err) > 1 << 16
+
+
+def test_a_record_keeps_its_extras_and_a_broken_filter_harms_nothing(caplog, monkeypatch):
+    def talk(x):
+        logging.getLogger("filtered").warning("hello", extra={"ids": x, "lock": threading.Lock()})
+        return x
+
+    monkeypatch.setattr(logging, "raiseExceptions", False)
+    monkeypatch.setattr(logging.getLogger("filtered"), "filters", [lambda record: record.ids[0]])
+    with through(talk, **PROCESS).start() as run:
+        assert list(run.map([[], [1, None]])) == [[], [1, None]]
+    [record] = caplog.records
+    assert record.ids == [1, None] and "lock" in record.lock
+
+
+def test_a_resume_takes_back_what_a_suspension_has_not_yet_discarded():
+    gate = Gate()
+    with through(lambda x: x and gate(x), **PROCESS).start() as run:
+        run(0)
+        futures = [run.submit(value) for value in (1, 2, 3)]
+        gate.await_entry()
+        run.suspend("lambda")
+        run.resume("lambda")
+        gate.open()
+        assert [future.result() for future in futures] == [1, 2, 3]

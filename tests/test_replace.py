@@ -147,6 +147,20 @@ def test_new_code_that_crashes_in_its_constructor_harms_nothing():
         assert run(0) == (0, 1)
 
 
+def test_a_class_that_has_changed_may_replace_itself(place):
+    class Model:
+        weight = 1
+
+        def __call__(self, x):
+            return x * self.weight
+
+    with df.graph(lambda x: df.pyflow(Model, **place)()(x)).start() as run:
+        assert run(3) == 3
+        Model.weight = 2
+        run.replace("Model", Model)
+        assert run(3) == 6
+
+
 def test_a_restart_runs_the_new_code(place):
     with df.graph(
         lambda x: Stamp.options(**{**place, "placement": "process"}, restarts=1)(1)(x)

@@ -5,7 +5,7 @@ Streams are numbered: the graph's inputs first, then the outputs of each call in
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
 from dflowc._values import Align, Batch
 
@@ -109,8 +109,10 @@ class Plan(NamedTuple):
     list_outputs: tuple[bool, ...] = ()
     # What sends each stream, for messages.
     stream_labels: tuple[str, ...] = ()
-    # Pickles code by value. On a failure, it looks for the cause in the named nodes.
-    pickle: Callable[[Any, Sequence[str]], bytes] | None = None
+    # Pickles code by value, but for a set of packages, to which it may add.
+    pickle: Callable[[Any, set[str]], bytes] | None = None
+    # After that has failed for the named nodes, raises the error that says why.
+    blame: Callable[[Exception, Sequence[str], set[str]], NoReturn] | None = None
     # The same plan with other code for one node: (name, udf, args, kwargs).
     revise: Callable[[str, Any, tuple[Any, ...], dict[str, Any]], "Plan"] | None = None
 

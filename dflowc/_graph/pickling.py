@@ -63,26 +63,32 @@ class _Call:
         return self._call, ()
 
 
-def _refuse_late_imports(code: types.CodeType) -> None:
-    """A module that is imported only when the function runs is not in the pickle."""
-    folder = Path(code.co_filename).parent
+def _late_imports(code: types.CodeType) -> Iterator[tuple[types.CodeType, str]]:
+    """The packages that are imported only when the function runs. "" stands for its own."""
     for instruction in dis.get_instructions(code) if not is_installed(code.co_filename) else ():
         if instruction.opname == "IMPORT_NAME":
-            name = instruction.argval.partition(".")[0]
-            if not name or (folder / f"{name}.py").is_file() or (folder / name / "__init__.py").is_file():
-                where = f"{code.co_name} imports {name or 'its own package'} in its body"
-                raise pickle.PicklingError(
-                    f"{where}; import it at the top of the file, so that it goes into the bundle"
-                )
+            yield code, instruction.argval.partition(".")[0]
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
-            _refuse_late_imports(inner)
+            yield from _late_imports(inner)
+
+
+def _refuse_late_imports(function: types.FunctionType) -> None:
+    """Those of the project would be missing from the bundle."""
+    for code, name in _late_imports(function.__code__):
+        folder = Path(code.co_filename).parent
+        if not name or (folder / f"{name}.py").is_file() or (folder / name / "__init__.py").is_file():
+            where = f"{code.co_name} imports {name or 'its own package'} in its body"
+            raise pickle.PicklingError(
+                f"{where}; import it at the top of the file, so that it goes into the bundle"
+            )
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, project: dict[str, types.ModuleType], for_bundle: bool) -> None:
         super().__init__(file, protocol=5)
         self.decorated_classes: list[tuple[type, dict[str, Any]]] = []
+        self.late_imports: set[str] = set()
         self._project = project
         self._for_bundle = for_bundle
 
@@ -115,7 +121,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if reduced is NotImplemented:
             return self._reduce_wrapper(value) if callable(value) and not isinstance(value, type) else reduced
         if isinstance(value, types.FunctionType) and self._for_bundle:
-            _refuse_late_imports(value.__code__)
+            _refuse_late_imports(value)
+        elif isinstance(value, types.FunctionType):
+            self.late_imports.update(name for _, name in _late_imports(value.__code__))
         if isinstance(value, type):
             _unpickling.complete_classes.add(value)
         if isinstance(value, type) and not is_marked_class(value):
@@ -130,18 +138,26 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return make, arguments, (unmarked(value, attributes), slots), *rest
 
 
-def dumps(value: Any, *, for_bundle: bool = True) -> bytes:
+def dumps(value: Any, by_name: set[str] | None = None) -> bytes:
     """Two pickles with one memo: the value, and the classes in it that are to be decorated again.
 
-    An executor, unlike a bundle, can still import the project's modules by name.
+    `by_name` is None for a bundle. An executor can import the project's packages, and where a function's body does
+    so, a copy by value would be a second, different module. Such packages are added to it, and go by name.
     """
     file = io.BytesIO()
-    project = _project_modules()
+    project = {
+        name: module
+        for name, module in _project_modules().items()
+        if name.partition(".")[0] not in (by_name or ())
+    }
     with _by_value(project):
-        pickler = _Pickler(file, project, for_bundle)
+        pickler = _Pickler(file, project, by_name is None)
         pickler.dump(value)
         pickler.dump(list(pickler.decorated_classes))
-    return file.getvalue()
+    if by_name is None:
+        return file.getvalue()
+    by_name |= pickler.late_imports
+    return dumps(value, by_name) if pickler.late_imports & project.keys() else file.getvalue()
 
 
 def decorate_loaded_classes() -> None:

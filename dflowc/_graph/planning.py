@@ -10,10 +10,11 @@ import numpy as np
 from dflowc import _spec
 from dflowc._binding.plan import ArgumentPlan, CallPlan, NodePlan, Placement, Plan, PythonTarget
 from dflowc._errors import DflowError
+from dflowc._graph.pickling import dumps
 from dflowc._graph.program import Program
 from dflowc._graph.python import PythonCode
 from dflowc._graph.recorder import LiveNode
-from dflowc._graph.saving import pickle_or_blame
+from dflowc._graph.saving import blame
 from dflowc._values import SKIP
 from dflowc.compiler import ir
 from dflowc.compiler.passes.find_items import find_items
@@ -129,5 +130,6 @@ def make_plan(program: Program, libraries: Mapping[str, Path]) -> Plan:
         _input_checker(graph),
         tuple(stream in items for stream in graph.outputs),
         tuple(source.label for source in wiring.sources),
-        functools.partial(pickle_or_blame, program, for_bundle=False),
+        dumps,
+        functools.partial(blame, program),
     )

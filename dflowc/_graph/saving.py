@@ -1,8 +1,9 @@
 """Builds a program into a bundle."""
 
+import types
 from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NoReturn
 
 from dflowc._binding.native import FOLDER
 from dflowc._errors import DflowError, summarize
@@ -78,31 +79,29 @@ def _suspects(
                 )
 
 
-def pickle_or_blame(
-    program: Program, value: Any, nodes: Collection[str] | None, *, for_bundle: bool
-) -> bytes:
-    """On a failure, names the smallest part of these nodes, or of any, that is at fault."""
-    try:
-        return pickling.dumps(value, for_bundle=for_bundle)
-    except Exception as whole:
-        if nodes is not None and not nodes:
-            raise
-        for node, what, location, part in _suspects(program, nodes):
-            try:
-                pickling.dumps(part, for_bundle=for_bundle)
-            except Exception as error:
-                message = f"{what} cannot be pickled, at {location}: {summarize(error)}"
-                raise DflowError("build.pickle", message, node=node) from error
-        raise DflowError("build.pickle", f"the UDFs cannot be pickled: {summarize(whole)}") from whole
+def blame(
+    program: Program, whole: Exception, nodes: Collection[str] | None, by_name: set[str] | None
+) -> NoReturn:
+    """Names the smallest part of these nodes, or of any, that cannot be pickled."""
+    for node, what, location, part in _suspects(program, nodes):
+        try:
+            pickling.dumps(part, by_name)
+        except Exception as error:
+            message = f"{what} cannot be pickled, at {location}: {summarize(error)}"
+            may_import = by_name is not None and isinstance(part, types.ModuleType)
+            hint = "import it inside the function, and the executor imports it itself" if may_import else None
+            raise DflowError("build.pickle", message, node=node, hint=hint) from error
+    raise DflowError("build.pickle", f"the UDFs cannot be pickled: {summarize(whole)}") from whole
 
 
 def _what_runs_it(program: Program) -> Files:
     """The pickled Python objects; or, where there are none, dflow-exec and its graphs."""
     module = program.module
     if any(isinstance(udf, ir.PythonUdf) for udf in module.udfs):
-        return {
-            PurePosixPath(layout.OBJECTS): pickle_or_blame(program, _objects(program), None, for_bundle=True)
-        }
+        try:
+            return {PurePosixPath(layout.OBJECTS): pickling.dumps(_objects(program))}
+        except Exception as error:
+            blame(program, error, None, None)
     if not standalone.is_standalone(module):
         return {}
     graphs = build_graphs(standalone.project(module, layout.folders_of(module)))

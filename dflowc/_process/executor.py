@@ -58,6 +58,14 @@ def _cause_of_death(status: int) -> str:
     return f"was killed by {name}"
 
 
+def _send_after(connection: socket.socket, data: bytes, earlier: threading.Thread | None) -> None:
+    if earlier is not None:
+        earlier.join()
+    # If the executor has died, the end of its socket says so.
+    with contextlib.suppress(OSError):
+        connection.sendall(data, socket.MSG_NOSIGNAL)
+
+
 class Executor:
     def __init__(self, machine: Machine, launch: Launch, code: Code) -> None:
         self.restarts = 0
@@ -67,6 +75,7 @@ class Executor:
         self._lock = threading.RLock()
         self._process: subprocess.Popen[bytes] | None = None
         self._socket: socket.socket | None = None
+        self._sender: threading.Thread | None = None
         self._is_dismissed = self._was_killed = False
         self._handle = lib.dfrt_executor_create(machine.handle)
         if self._handle == ffi.NULL:
@@ -119,11 +128,14 @@ class Executor:
             addresses.append((place.offset, place.channel) if place else (0, 0))
         return control.Assignment(code.plans, replica, addresses)
 
-    def _send(self, message: Any) -> None:
-        # If it has died, the end of its socket says so.
+    def _send(self, *messages: Any) -> None:
+        """On a thread, since the executor may read nothing until what it prints has been read."""
         if self._socket is not None:
-            with contextlib.suppress(OSError):
-                self._socket.sendall(control.encode(message), socket.MSG_NOSIGNAL)
+            arguments = (self._socket, b"".join(map(control.encode, messages)), self._sender)
+            self._sender = threading.Thread(
+                target=_send_after, args=arguments, name="dflowc-sender", daemon=True
+            )
+            self._sender.start()
 
     def _spawn(self) -> None:
         launch = self._launch
@@ -151,8 +163,7 @@ class Executor:
                     # Ctrl-C is for the driver to act on.
                     process_group=0,
                 )
-        for message in (greeting, *assignments):
-            self._send(message)
+        self._send(greeting, *assignments)
         if self._is_dismissed:
             (self.kill if self._was_killed else self.dismiss)()
 
@@ -182,12 +193,25 @@ class Executor:
             except subprocess.TimeoutExpired:
                 process.kill()
                 cause = f"closed its socket, and {_cause_of_death(process.wait())}"
+            if process.returncode != 0:
+                # What its UDFs started has nobody left to end it.
+                with contextlib.suppress(OSError):
+                    os.killpg(process.pid, signal.SIGKILL)
             for lines in streams.values():
                 lines.read()
                 lines.finish()
         tail = streams[process.stderr].tail
         ending = ["the end of its stderr:", *tail] if tail else []
         return None if self._was_killed else "\n".join([f"its executor (pid {process.pid}) {cause}", *ending])
+
+    def _hang_up(self) -> None:
+        if self._socket is not None:
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+            if self._sender is not None:
+                self._sender.join()
+            self._socket.close()
+        self._socket = self._sender = None
 
     def _supervise(self) -> None:
         deaths_in_a_row = 0
@@ -209,11 +233,13 @@ class Executor:
                     self._process.kill()
                     self._process.wait()
             self._lock.acquire()
-            if self._socket is not None:
-                self._socket.close()
-            self._socket = None
+            self._hang_up()
             deaths_in_a_row = 1 if lib.dfrt_executor_returns(self._handle) else deaths_in_a_row + 1
             may_restart = deaths_in_a_row <= self._launch.restarts and not self._is_dismissed
+            if obituary and deaths_in_a_row > self._launch.restarts > 0:
+                obituary += (
+                    f"\nthat is {deaths_in_a_row} deaths in a row, and restarts={self._launch.restarts}"
+                )
             text = ffi.NULL if obituary is None else obituary.replace("\0", "").encode(errors="replace")
             is_needed = lib.dfrt_executor_bury(self._handle, text, may_restart)
             self.restarts += is_needed

@@ -42,30 +42,37 @@ def _plan_of_one(plan: Plan, index: int) -> Plan:
     return Plan(plan.name, ("",), (plan.nodes[index],), calls, (), "nothing")
 
 
-def pickle_nodes(plan: Plan, indices: Sequence[int]) -> bytes:
-    """In one pickle, so that what the nodes share stays shared."""
-    assert plan.pickle is not None
-    names = [plan.nodes[index].name for index in indices]
-    return plan.pickle([_plan_of_one(plan, index) for index in indices], names)
-
-
 class Fleet:
     def __init__(self, plan: Plan, settings: Settings) -> None:
         """Raises for what cannot be sent, before anything is started."""
         self.packer: Packer | None = None
         self._settings = settings
         self._arena: io.FileIO | None = None
-        self._groups = [(indices, pickle_nodes(plan, indices)) for indices in _groups(plan)]
         self._executors: list[Executor] = []
         # By node, and then by replica.
         self._hosts: dict[int, list[Executor]] = {}
         self._earlier_restarts: dict[int, int] = {}
+        # The project's packages that executors import themselves. All must agree on them.
+        self._by_name: set[str] = set()
+        known = None
+        while known != self._by_name:
+            known = set(self._by_name)
+            self._groups = [(indices, self.pickle_nodes(plan, indices)) for indices in _groups(plan)]
         if self._groups and (pickle := plan.pickle):
+            by_name, run = self._by_name, id(self) ^ time.time_ns()
             with io.FileIO(os.memfd_create("dflowc-classes")) as classes:
                 self.packer = Packer(
-                    lambda value: pickle(value, ()), id(self) ^ time.time_ns(), classes.fileno()
+                    lambda value: pickle(value, set(by_name)), by_name.__contains__, run, classes.fileno()
                 )
             _open_fleets.add(self)
+
+    def pickle_nodes(self, plan: Plan, indices: Sequence[int]) -> bytes:
+        """In one pickle, so that what the nodes share stays shared."""
+        assert plan.pickle is not None and plan.blame is not None
+        try:
+            return plan.pickle([_plan_of_one(plan, index) for index in indices], self._by_name)
+        except Exception as error:
+            plan.blame(error, [plan.nodes[index].name for index in indices], self._by_name)
 
     def start(self, machine: Machine, plan: Plan) -> None:
         if not self._groups:

@@ -63,8 +63,12 @@ def log(fields: dict[str, Any], label: str) -> None:
     node = fields["node"] or label
     if record.name != f"dflowc.{node}":
         record.msg = f"[{node}] {record.msg}"
-    if (logger := logging.getLogger(record.name)).isEnabledFor(record.levelno):
-        logger.handle(record)
+    try:
+        if (logger := logging.getLogger(record.name)).isEnabledFor(record.levelno):
+            logger.handle(record)
+    except Exception:
+        # A filter's own fault, which must not end the watch over the executor.
+        logging.Handler().handleError(record)
 
 
 def log_restart(label: str, obituary: str) -> None:

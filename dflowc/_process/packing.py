@@ -25,7 +25,7 @@ _OUT_OF_BAND_BYTES = 4096
 _packers: weakref.WeakValueDictionary[int, "Packer"] = weakref.WeakValueDictionary()
 
 
-def _is_importable(value: Any) -> bool:
+def _is_importable(value: Any, goes_by_name: Callable[[str], bool]) -> bool:
     """Whether another process would find this very class, function or module under its name."""
     is_module = isinstance(value, types.ModuleType)
     name = value.__name__ if is_module else value.__module__
@@ -33,7 +33,8 @@ def _is_importable(value: Any) -> bool:
     if module is None or name == "__main__":
         return False
     file = vars(module).get("__file__") or ""
-    if file.endswith(".py") and not is_installed(file) and name.partition(".")[0] != "dflowc":
+    package = name.partition(".")[0]
+    if file.endswith(".py") and not (is_installed(file) or package == "dflowc" or goes_by_name(package)):
         return False
     for part in () if is_module else value.__qualname__.split("."):
         found = getattr(found, part, None)
@@ -52,14 +53,21 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         if isinstance(value, type):
             return self.packer.reduce_class(value)
-        return NotImplemented if _is_importable(value) else (_unpickling.loads, (self.packer.dumps(value),))
+        return (
+            NotImplemented
+            if _is_importable(value, self.packer.goes_by_name)
+            else (_unpickling.loads, (self.packer.dumps(value),))
+        )
 
 
 class Packer:
-    """One for each run and process. `dumps` pickles code by value."""
+    """One for each run and process. `dumps` pickles code by value, but for the packages that go by name."""
 
-    def __init__(self, dumps: Callable[[Any], bytes], run: int, classes: int) -> None:
+    def __init__(
+        self, dumps: Callable[[Any], bytes], goes_by_name: Callable[[str], bool], run: int, classes: int
+    ) -> None:
         self.dumps = dumps
+        self.goes_by_name = goes_by_name
         self.run = run
         self._lock = threading.RLock()
         # A description of its own, whose position no other process moves.
@@ -78,7 +86,9 @@ class Packer:
 
     def reduce_class(self, cls: type) -> Any:
         if cls not in self._reductions:
-            self._reductions[cls] = NotImplemented if _is_importable(cls) else self._publish(cls)
+            self._reductions[cls] = (
+                NotImplemented if _is_importable(cls, self.goes_by_name) else self._publish(cls)
+            )
         return self._reductions[cls]
 
     def _publish(self, cls: type) -> Any:

@@ -7,7 +7,7 @@ from dflowc._binding.description import Description
 from dflowc._binding.native import bridge
 from dflowc._binding.plan import Plan, Settings
 from dflowc._errors import DflowError
-from dflowc._process.fleet import Fleet, pickle_nodes
+from dflowc._process.fleet import Fleet
 from dflowc._run.reporter import Reporter
 
 
@@ -38,7 +38,7 @@ class Replacer:
 
     def _swap(self, port: bridge.Port, index: int, plan: Plan) -> None:
         machine, fleet, node = self._reporter.machine, self._fleet, plan.nodes[index]
-        pickled = pickle_nodes(plan, [index]) if node.is_remote else None
+        pickled = fleet.pickle_nodes(plan, [index]) if node.is_remote else None
         description = Description(plan, self._settings, fleet.packer, only=index)
         executors = None
         try:

@@ -77,7 +77,7 @@ def _from_death(node: str, trans_id: int | None, obituary: str, is_fatal: bool) 
     first_line, _, detail = obituary.partition("\n")
     hint = None if is_fatal else "only what it had begun has failed; the run goes on"
     if is_fatal and first_line.endswith("SIGKILL"):
-        hint = "if nobody killed it, the system ran out of memory; set restarts= to start it again"
+        hint = "if nobody killed it, the system ran out of memory; restarts= says how often to start it again"
     signal = first_line.rpartition(" ")[2] if "killed by" in first_line else None
     message = f"{node} failed: {first_line}"
     return DflowError(

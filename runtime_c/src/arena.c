@@ -4,11 +4,11 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "snapshot.h"
 #include "sync.h"
 #include "tuning.h"
 
@@ -32,26 +32,19 @@ static dfrt_list arenas;
 static uint64_t page_size(void) { return (uint64_t)sysconf(_SC_PAGESIZE); }
 static uint64_t whole_pages(uint64_t size) { return (size + page_size() - 1) / page_size() * page_size(); }
 
-// A forked child expects arrays of its own, and would see the parent reuse these. So it gets copies of those
-// that the host can see, and loses the rest.
+// The child gets the blocks that the host can see, and loses the rest.
 static void snapshot_before_fork(void) {
   dfrt_acquire(&lock);
   DFRT_EACH(dfrt_arena, arena, &arenas) {
     DFRT_EACH(block, each, &arena->blocks) {
-      each->snapshot =
-          atomic_load(&each->buffer.is_shown)
-              ? mmap(NULL, each->span.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
-              : MAP_FAILED;
-      if (each->snapshot != MAP_FAILED) memcpy(each->snapshot, each->span.start, each->span.size);
+      each->snapshot = each->buffer.is_shown ? dfrt_snapshot_take(each->span.start, each->span.size) : NULL;
     }
   }
 }
 
 static void discard_snapshots(void) {
   DFRT_EACH(dfrt_arena, arena, &arenas) {
-    DFRT_EACH(block, each, &arena->blocks) {
-      if (each->snapshot != MAP_FAILED) munmap(each->snapshot, each->span.size);
-    }
+    DFRT_EACH(block, each, &arena->blocks) dfrt_snapshot_discard(each->snapshot, each->span.size);
   }
   dfrt_unlock(&lock);
 }
@@ -63,10 +56,8 @@ static void adopt_snapshots(void) {
       munmap(arena->base, arena->size);
     }
     DFRT_EACH(block, each, &arena->blocks) {
-      const span* place = &each->span;
-      munmap(place->start, place->size);
-      if (each->snapshot != MAP_FAILED)
-        mremap(each->snapshot, place->size, place->size, MREMAP_MAYMOVE | MREMAP_FIXED, place->start);
+      munmap(each->span.start, each->span.size);
+      dfrt_snapshot_adopt(each->snapshot, each->span.start, each->span.size);
     }
   }
   arenas = (dfrt_list){0};
@@ -111,9 +102,9 @@ dfrt_arena* dfrt_arena_create(uint64_t memory_limit) {
   return NULL;
 }
 
-char* dfrt_arena_map(int descriptor) {
+char* dfrt_arena_map(int descriptor, uint64_t* size) {
   struct stat status;
-  char* base = fstat(descriptor, &status) == 0 ? map(descriptor, (uint64_t)status.st_size) : NULL;
+  char* base = fstat(descriptor, &status) == 0 ? map(descriptor, *size = (uint64_t)status.st_size) : NULL;
   close(descriptor);
   return base;
 }

@@ -19,7 +19,7 @@ struct dfrt_arena {
 // NULL if the system refuses.
 dfrt_arena* dfrt_arena_create(uint64_t memory_limit);
 // An executor's view, for good. It closes the descriptor.
-char* dfrt_arena_map(int descriptor);
+char* dfrt_arena_map(int descriptor, uint64_t* size);
 // Gives back the address space of all but its blocks, which may outlive the run by far.
 void dfrt_arena_close(dfrt_arena* arena);
 // When it has no block left.

@@ -27,8 +27,11 @@ typedef struct dfrt_buffer {
   // Called for the last reference, perhaps under a lock. It ends, now or later, in dfrt_buffer_recycle().
   void (*drop)(struct dfrt_buffer* buffer);
   atomic_uint references;
-  uint32_t handle;       // what the other process calls it
-  uint32_t incarnation;  // of the executor where it is resident
+  uint32_t handle;  // what the other process calls it
+  union {
+    uint32_t incarnation;  // of the executor where it is resident
+    uint32_t view;         // in an executor, its number among the loans
+  };
   uint8_t size_class;
   uint8_t storage;
   bool is_immutable;     // not writable even by its only reader

@@ -179,7 +179,7 @@ dfrt_executor* dfrt_executor_create(dfrt_run* run);
 uint64_t dfrt_executor_offset(const dfrt_executor* executor);
 // Has it run a replica, at first and after each death. No address if that is not wanted any more.
 dfrt_address dfrt_executor_host(dfrt_executor* executor, const dfrt_node_desc* desc, uint32_t replica);
-// How many calls have returned from its present process.
+// How many calls its present process has got through.
 uint64_t dfrt_executor_returns(dfrt_executor* executor);
 // Once its process is gone. Without a `reason`, that is no failure in a run that has stopped. False if none
 // of its nodes waits for a new process.

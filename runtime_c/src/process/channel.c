@@ -137,6 +137,13 @@ static bool get_reply(dfrt_channel* channel, dfrt_record_kind kind, dfrt_cursor*
   return is_sound;
 }
 
+// Whether a new executor would get further than this one did. A source would only give its items again.
+static bool is_progress(const dfrt_processor* processor, const dfrt_reply* reply) {
+  const dfrt_stage_kind kind = processor->stage->kind;
+  if (reply->kind == DFRT_SKIPPED || reply->kind == DFRT_DEQUEUE || kind == DFRT_SOURCE) return false;
+  return kind == DFRT_QUEUE || !reply->record.has_yielded;
+}
+
 static bool receive_reply(dfrt_channel* channel, const dfrt_record* record, dfrt_cursor* body) {
   dflow_node* node = channel->node;
   dfrt_lane* lane = &channel->lanes[record->lane];
@@ -147,7 +154,7 @@ static bool receive_reply(dfrt_channel* channel, const dfrt_record* record, dfrt
   if (!get_reply(channel, record->kind, body, reply)) return false;
   if (!node->is_pipelined && (record->kind != DFRT_REPLY || reply->record.has_yielded))
     lane->processor->is_under_way = true;
-  channel->executor->returns += record->kind == DFRT_REPLY || record->kind == DFRT_SEND;
+  channel->executor->returns += is_progress(node->is_pipelined ? node->processors : lane->processor, reply);
   if (node->is_pipelined) {
     channel->answered++;
     dfrt_schedule(node);
@@ -233,11 +240,15 @@ static bool has_begun(const dfrt_lane* lane, uint64_t claim) {
   return atomic_load(&lane->memory->claims[claim % DFRT_MAX_CALLS_AHEAD]) & DFRT_BEGUN;
 }
 
+bool dfrt_channel_was_closing(const dfrt_channel* channel) {
+  return atomic_load(&channel->lanes->memory->is_closing);
+}
+
 bool dfrt_channel_is_in_code(const dfrt_channel* channel) {
   for (const dfrt_lane* lane = channel->lanes; lane < channel->lanes + channel->lane_count; lane++) {
     if (lane->processor != NULL && !lane->has_reply && has_begun(lane, 0)) return true;
   }
-  return channel->node->is_down || channel->is_closing ||
+  return channel->node->is_down || dfrt_channel_was_closing(channel) ||
          (channel->answered < channel->sent && has_begun(channel->lanes, channel->answered));
 }
 

@@ -99,7 +99,8 @@ void dfrt_executor_clear(dfrt_executor* executor);
 bool dfrt_channel_receive(dfrt_channel* channel, const dfrt_record* record, dfrt_cursor* body);
 // Parts it from its executor.
 void dfrt_channel_detach(dfrt_channel* channel);
-// Whether its executor was in the node's code.
+// Whether its executor had begun to close the node; and whether it was in any of its code.
+bool dfrt_channel_was_closing(const dfrt_channel* channel);
 bool dfrt_channel_is_in_code(const dfrt_channel* channel);
 // Before it is parted from a dead one: settles each call that was under way.
 void dfrt_channel_cut_off(dfrt_channel* channel, const char* obituary);

@@ -243,7 +243,13 @@ static bool bury(dfrt_executor* executor, const char* reason, bool may_restart) 
   dfrt_hub_drive(executor->hub);
   const dfrt_channel* culprit = find_culprit(executor);
   const uint32_t index = culprit != NULL ? culprit->node->index : DFRT_NO_NODE;
-  const bool was_closing = culprit != NULL && culprit->is_closing;
+  // Then no transaction is left to tell of it. It is a failure, unless it would have been none a moment
+  // before.
+  if (culprit != NULL && reason != NULL && !dfrt_node_is_wanted(culprit->node)) {
+    const bool is_harmless = may_restart && !dfrt_channel_was_closing(culprit);
+    dfrt_post_failure(run, is_harmless ? DFRT_EVENT_NOTICE : DFRT_EVENT_UNSEEN,
+                      dfrt_failure_create(DFLOW_E_EXECUTOR_DIED, index, reason, NULL));
+  }
   bool is_needed = false;
   EACH_CHANNEL(channel, executor) {
     dflow_node* node = channel->node;
@@ -264,9 +270,6 @@ static bool bury(dfrt_executor* executor, const char* reason, bool may_restart) 
     }
     dfrt_schedule(node);
   }
-  if (was_closing && reason != NULL)
-    dfrt_post_failure(run, DFRT_EVENT_UNSEEN,
-                      dfrt_failure_create(DFLOW_E_EXECUTOR_DIED, index, reason, NULL));
   dfrt_executor_clear(executor);
   // It may have died between clearing the pump's bell and the system call.
   dfrt_bell_force(pump_bell(executor));

@@ -258,6 +258,7 @@ void dfrt_guest_serve(dfrt_worker* worker) {
   dfrt_cursor body;
   serve(&self, &body);
   own_lane = NULL;
+  atomic_store(&memory->is_closing, true);
   dfrt_uplink_set_backlog(DFRT_IDLE);
   dfrt_pipe_reset(&self.pipe, NULL);
   dfrt_run_halt(run);

@@ -67,9 +67,9 @@ static void collect(dfrt_processor* processor) {
   dfrt_slot* slot = &node->channel->slots[first_uncollected(node) % DFRT_MAX_CALLS_AHEAD];
   if (--node->calls_ahead == 0) dfrt_list_remove(&node->run->hub->busy_channels, node->channel);
   dfrt_task* task = slot->task;
-  if (slot->reply.kind == DFRT_NOT_BEGUN && !slot->was_suspended) {
+  if (slot->reply.kind == DFRT_NOT_BEGUN) {
     put_back(task);
-  } else if (slot->reply.kind == DFRT_SKIPPED || slot->reply.kind == DFRT_NOT_BEGUN) {
+  } else if (slot->reply.kind == DFRT_SKIPPED) {
     dfrt_task_dismiss(task, slot->was_suspended);
   } else {
     node->calls++;
@@ -148,11 +148,17 @@ void dfrt_pipeline_revoke(dfrt_run* run) {
   DFRT_EACH(dfrt_channel, channel, &run->hub->busy_channels) {
     for (uint64_t number = channel->answered; number < channel->sent; number++) {
       dfrt_slot* slot = &channel->slots[number % DFRT_MAX_CALLS_AHEAD];
+      atomic_uint* claim = &channel->lanes->memory->claims[number % DFRT_MAX_CALLS_AHEAD];
       // In a halted run, its transaction is gone.
-      if (!run->is_stopping && channel->node->is_suspended && !slot->task->txn->is_carrier)
-        slot->was_suspended = true;
-      if (run->is_stopping || slot->was_suspended || dfrt_task_is_unwanted(slot->task, false))
-        atomic_fetch_or(&channel->lanes->memory->claims[number % DFRT_MAX_CALLS_AHEAD], DFRT_REVOKED);
+      const bool is_discarded =
+          !run->is_stopping && channel->node->is_suspended && !slot->task->txn->is_carrier;
+      slot->was_suspended |= is_discarded;
+      if (run->is_stopping || is_discarded || dfrt_task_is_unwanted(slot->task, false)) {
+        atomic_fetch_or(claim, DFRT_REVOKED);
+      } else if (slot->was_suspended) {
+        // Resumed, perhaps before its turn.
+        atomic_fetch_and(claim, DFRT_BEGUN);
+      }
     }
   }
 }

@@ -40,6 +40,7 @@ typedef struct dfrt_lane_memory {
   dfrt_ring ring;
   dfrt_bell bell;
   atomic_uint claims[DFRT_MAX_CALLS_AHEAD];
+  atomic_bool is_closing;
 } dfrt_lane_memory;
 
 typedef enum dfrt_record_kind {

@@ -6,9 +6,11 @@
 
 #include "arena.h"
 #include "guest.h"
+#include "snapshot.h"
 
 static struct {
   char* base;
+  uint64_t size;
   dfrt_uplink_memory* memory;
   int lifeline;
   unsigned fork_count;
@@ -16,6 +18,7 @@ static struct {
   dfrt_lock lock;
   dfrt_pipe pipe;
   dfrt_table residents;
+  dfrt_table views;  // of loans
   // Borrowed for calls that have yet to begin.
   dfrt_loan spares[DFRT_MAX_CALLS_AHEAD];
   uint32_t spare_count;
@@ -23,22 +26,41 @@ static struct {
 
 static _Thread_local uint32_t backlog = DFRT_IDLE;
 
-// The driver takes the lifeline's end for this process's.
-static void close_lifeline(void) {
-  if (uplink.lifeline >= 0) close(uplink.lifeline);
-  uplink.lifeline = -1;
+#define EACH_VIEW(view)                                        \
+  for (uint32_t place = 0; place < uplink.views.size; place++) \
+    for (dfrt_buffer* view = dfrt_table_get(&uplink.views, place); view != NULL; view = NULL)
+
+static void snapshot_before_fork(void) {
+  dfrt_acquire(&uplink.lock);
+  EACH_VIEW(view) view->owner = dfrt_snapshot_take(view->bytes, view->size);
+}
+
+static void discard_snapshots(void) {
+  EACH_VIEW(view) dfrt_snapshot_discard(view->owner, view->size);
+  dfrt_unlock(&uplink.lock);
+}
+
+static void leave_the_run(void) {
+  if (uplink.size > 0) {
+    // The driver takes the lifeline's end for the executor's.
+    close(uplink.lifeline);
+    munmap(uplink.base, uplink.size);
+  }
+  EACH_VIEW(view) dfrt_snapshot_adopt(view->owner, view->bytes, view->size);
+  uplink.size = uplink.views.size = 0;
+  uplink.lock = (dfrt_lock){0};
 }
 
 bool dfrt_guest_connect(int arena, uint64_t offset, int lifeline, int driver_pid) {
   // It works even where no thread of ours could run. If the driver is gone already, another is the parent.
   if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != driver_pid) return false;
-  if ((uplink.base = dfrt_arena_map(arena)) == NULL) return false;
+  if ((uplink.base = dfrt_arena_map(arena, &uplink.size)) == NULL) return false;
   dfrt_watch_forks();
   uplink.fork_count = dfrt_fork_count;
   uplink.lifeline = lifeline;
   uplink.memory = dfrt_uplink_address(offset);
   dfrt_pipe_reset(&uplink.pipe, &uplink.memory->ring);
-  return pthread_atfork(NULL, NULL, close_lifeline) == 0;
+  return pthread_atfork(snapshot_before_fork, discard_snapshots, leave_the_run) == 0;
 }
 
 void* dfrt_uplink_address(uint64_t offset) { return uplink.base + offset; }
@@ -103,16 +125,17 @@ void dfrt_uplink_set_backlog(uint32_t waiting_calls) {
   dfrt_unlock(&uplink.lock);
 }
 
-static void return_loan(uint32_t handle) {
+static void return_loan(uint32_t handle, uint32_t view) {
   if (uplink.fork_count != dfrt_fork_count) return;
   dfrt_acquire(&uplink.lock);
+  dfrt_table_take(&uplink.views, view);
   put_record(DFRT_RETURN, &handle, sizeof handle);
   if (backlog == DFRT_IDLE) flush();
   dfrt_unlock(&uplink.lock);
 }
 
 static void drop_loan(dfrt_buffer* buffer) {
-  return_loan(buffer->handle);
+  return_loan(buffer->handle, buffer->view);
   dfrt_buffer_recycle(buffer);
 }
 
@@ -123,6 +146,10 @@ static dfrt_buffer* view_loan(dfrt_pool* pool, const dfrt_loan* loan) {
   buffer->size = loan->size;
   buffer->handle = loan->handle;
   buffer->is_immutable = !loan->is_private;
+  dfrt_acquire(&uplink.lock);
+  buffer->view = dfrt_table_add(&uplink.views, buffer);
+  dfrt_unlock(&uplink.lock);
+  if (buffer->view == DFRT_NO_HANDLE) dfrt_uplink_give_up("the executor has run out of memory");
   return buffer;
 }
 
@@ -131,7 +158,7 @@ static dfrt_buffer* resolve(const dfrt_codec* codec, const dfrt_loan* loan) {
   dfrt_acquire(&uplink.lock);
   dfrt_buffer* object = dfrt_buffer_retain(dfrt_table_get(&uplink.residents, loan->resident));
   dfrt_unlock(&uplink.lock);
-  return_loan(loan->handle);
+  return_loan(loan->handle, DFRT_NO_HANDLE);
   return object;
 }
 
