@@ -86,7 +86,7 @@ def test_a_diamond_does_not_limit_a_batch():
 
 
 def test_only_equal_shapes_and_dtypes_share_a_batch():
-    shapes = []
+    shapes = Journal()
     arrays = [
         np.zeros(1),
         np.zeros(2),

@@ -7,7 +7,20 @@ from typing import Annotated
 
 import numpy as np
 import pytest
-from helpers import PATIENCE, Gate, apply, count_up, emit, eventually, pair, raises, relay, same, values
+from helpers import (
+    PATIENCE,
+    Gate,
+    Journal,
+    apply,
+    count_up,
+    emit,
+    eventually,
+    pair,
+    raises,
+    relay,
+    same,
+    values,
+)
 
 import dflowc as df
 
@@ -245,7 +258,7 @@ def test_align_gives_up_across_orders(limit, drop):
 @pytest.mark.parametrize("drop", [True, False])
 @pytest.mark.parametrize("limit", [{"timeout": 0.01}, {"max_cache": 2}])
 def test_align_gives_up_on_a_slow_branch(limit, drop):
-    gate, seen = Gate(), []
+    gate, seen = Gate(), Journal()
 
     @df.graph
     def graph(x):
