@@ -103,7 +103,13 @@ def main() -> bool:
             )
         )
     with chain(count_primes, 1).start() as one, chain(count_primes, 1, replicas=2).start() as two:
-        results.append(at_least("two replicas", 1.8, streamed(one, 5000, 200), streamed(two, 5000, 200)))
+        # Long rounds, since a virtual machine's idle core takes a while to come up to speed.
+        ours = streamed(two, 5000, 1000)
+        results.append(at_least("two replicas", 1.8, streamed(one, 5000, 300), ours))
+        # What the cores themselves allow.
+        with multiprocessing.get_context("spawn").Pool(2) as pool:
+            bare = timed(lambda: pool.map(count_primes, [5000] * 1000, chunksize=1), 1000)
+            results.append(at_least("the same, against a Pool", 0.95, bare, ours))
     graph, command = chain(relay, 1), [sys.executable, "-c", "import numpy"]
     results.append(
         at_most(

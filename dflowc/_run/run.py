@@ -148,7 +148,7 @@ class Run:
     def resume(self, node: str) -> None:
         self._machine.suspend(self._node_index(node), False)
 
-    def replace(self, node: str, udf: Any, /, *args: Any, **kwargs: Any) -> None:
+    def replace(self, node: str, udf: Any, *args: Any, **kwargs: Any) -> None:
         """Swaps a node's code between two transactions. If the new code cannot start, the old goes on.
 
         The arguments are a class's constructor's, or a function's constants.
