@@ -91,6 +91,22 @@ def test_a_death_during_init_fails_the_start_or_counts_as_a_restart():
         assert (run(1), run.stats()["nodes"]["Fragile"]["restarts"]) == (1, 1)
 
 
+def test_a_constructor_that_fails_after_a_restart_fails_the_run():
+    lives = Journal()
+
+    @df.pyflow(restarts=3, **PROCESS)
+    class Once:
+        def __init__(self):
+            assert not lives, "the camera is gone"
+            lives.append(1)
+
+        def __call__(self, x):
+            return die_on_bad(x)
+
+    with df.graph(lambda x: Once()(x)).start() as run, raises("runtime.init_failed", "the camera is gone"):
+        list(run.map(["bad", "good"], return_exceptions=True))
+
+
 def test_only_what_was_begun_fails_and_restarts_are_counted_in_a_row():
     with through(die_on_bad, restarts=1, **PROCESS).start() as run:
         results = list(run.map(["a", "bad", "b", "c", "bad", "d"], return_exceptions=True))

@@ -50,6 +50,11 @@ class Replacer:
             if pickled is not None:
                 executors = fleet.host_successor(machine, plan, index, description, pickled)
             port.await_replacement()
+        except Exception:
+            # Another thread may have closed the run under any of those steps.
+            if machine.run_stats().is_stopping:
+                raise self._reporter.error("runtime.closed", port.failure(), None) from None
+            raise
         finally:
             if has_succeeded := machine.end_replacement():
                 self._plan = plan
