@@ -313,3 +313,21 @@ def test_stats_are_json():
     wanted = {"state": "Ready", "calls": 3, "errors": 1, "dropped": 0, "restarts": 0, "pids": [os.getpid()]}
     assert {key: stats["nodes"]["fail_on_bad"][key] for key in wanted} == wanted
     assert stats["nodes"]["same"]["calls"] == 2
+
+
+@pytest.mark.parametrize("options", [{}, {"batch": df.Batch(1)}])
+def test_what_an_abandoned_map_read_ahead_is_not_raised_even_if_it_fails_during_the_close(options, caplog):
+    gate = Gate()
+
+    def open_once_closed():
+        with raises("runtime.closed"):
+            run.wait()
+        gate.open()
+
+    with through(lambda x: fail_on_bad(gate("bad")) if x.any() else x, **options).start() as run:
+        results = run.map([np.zeros(1), np.ones(1)])
+        next(results)
+        gate.await_entry()
+        results.close()
+        threading.Thread(target=open_once_closed).start()
+    assert "a bad item" in caplog.text

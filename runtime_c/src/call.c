@@ -77,6 +77,13 @@ void dfrt_call_abort(dfrt_processor* processor, dfrt_worker* worker) {
   node->fault = earlier;
 }
 
+void dfrt_post_late_failure(const dfrt_task* task, dfrt_failure* failure) {
+  bool is_excused = task->is_excused || task->member_count > 0;
+  for (const dfrt_task* member = task; task->member_count > 0 && (member = member->next_member) != NULL;)
+    is_excused &= member->is_excused;
+  dfrt_post_failure(task->stage->run, is_excused ? DFRT_EVENT_NOTICE : DFRT_EVENT_UNSEEN, failure);
+}
+
 dfrt_failure* dfrt_call_take_failure(dfrt_processor* processor) {
   dflow_node* node = processor->node;
   dfrt_run* run = node->run;
@@ -100,8 +107,12 @@ dfrt_failure* dfrt_call_take_failure(dfrt_processor* processor) {
   }
 
   node->errors++;
-  if (!run->is_stopping) processor->state = DFRT_PROC_ERROR;
-  dfrt_run_fail(run, failure);
+  if (run->is_stopping) {
+    dfrt_post_late_failure(task, failure);
+  } else {
+    processor->state = DFRT_PROC_ERROR;
+    dfrt_run_fail(run, failure);
+  }
   return NULL;
 }
 

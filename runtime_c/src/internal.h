@@ -188,6 +188,8 @@ void dfrt_call_note_exception(const dfrt_task* task);
 void dfrt_call_abort(dfrt_processor* processor, dfrt_worker* worker);
 // After DFRT_FAULTED. A failure that is the run's is dealt with, and then it gives NULL.
 dfrt_failure* dfrt_call_take_failure(dfrt_processor* processor);
+// Takes the failure of a call that outlasted its run.
+void dfrt_post_late_failure(const dfrt_task* task, dfrt_failure* failure);
 void dfrt_broadcast_exception(const dfrt_task* raiser, dfrt_txn* txn);
 
 // origin.c: sources and queue procs.

@@ -106,6 +106,7 @@ struct dflow_call {
   bool is_for_item;
   bool is_last;  // of its transaction
   bool has_failed;
+  bool is_excused;  // as its transaction was, when the run halted
   dflow_flush flush;
   int64_t time;  // of a window's call
 

@@ -149,6 +149,7 @@ void dfrt_run_halt(dfrt_run* run) {
   run->ready = (dfrt_list){0};
   for (dfrt_stage* stage = run->stages; stage < run->stages + run->graph->call_count; stage++) {
     for (uint32_t input = 0; input < stage->input_count; input++) dfrt_edge_clear(&stage->inputs[input].edge);
+    DFRT_EACH(dfrt_task, task, &stage->tasks) task->is_excused = task->txn != NULL && task->txn->is_excused;
     if (stage->junction != NULL) dfrt_junction_clear(stage->junction);
   }
   for (uint32_t index = 0; index < run->graph->output_count; index++) dfrt_edge_clear(&run->outputs[index]);

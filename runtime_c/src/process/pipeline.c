@@ -168,15 +168,14 @@ void dfrt_pipeline_clear(dflow_node* node) {
   if (node->calls_ahead > 0) dfrt_list_remove(&run->hub->busy_channels, node->channel);
   // Their tasks are in the stage's list.
   for (; node->calls_ahead > 0; node->calls_ahead--) {
-    dfrt_reply* reply = &node->channel->slots[first_uncollected(node) % DFRT_MAX_CALLS_AHEAD].reply;
-    const dfrt_fault* fault = &reply->fault;
-    node->calls += reply->kind == DFRT_REPLY;
-    if (reply->kind == DFRT_REPLY && fault->code != DFLOW_OK && fault->message != NULL) {
+    dfrt_slot* slot = &node->channel->slots[first_uncollected(node) % DFRT_MAX_CALLS_AHEAD];
+    const dfrt_fault* fault = &slot->reply.fault;
+    node->calls += slot->reply.kind == DFRT_REPLY;
+    if (slot->reply.kind == DFRT_REPLY && fault->code != DFLOW_OK && fault->message != NULL) {
       node->errors++;
-      dfrt_post_failure(
-          run, DFRT_EVENT_UNSEEN,
-          dfrt_failure_create(fault->code, node->index, fault->message, dfrt_buffer_retain(fault->cause)));
+      dfrt_post_late_failure(slot->task, dfrt_failure_create(fault->code, node->index, fault->message,
+                                                             dfrt_buffer_retain(fault->cause)));
     }
-    dfrt_reply_clear(reply);
+    dfrt_reply_clear(&slot->reply);
   }
 }
