@@ -214,6 +214,10 @@ static inline bool dfrt_node_is_wanted(const dflow_node* node) {
 void dfrt_node_retire(dflow_node* node);
 // Of those that this worker may run, the processor with the oldest work, or NULL.
 dfrt_processor* dfrt_node_next_processor(const dflow_node* node, const dfrt_worker* worker);
+// A suspended node still lets a carrier through.
+static inline bool dfrt_node_discards(const dflow_node* node, const dfrt_task* task) {
+  return node->is_suspended && !task->txn->is_carrier;
+}
 static inline dfrt_processor* dfrt_task_processor(const dfrt_task* task) {
   return &task->stage->processors[task->node->place];
 }

@@ -118,7 +118,7 @@ void dfrt_task_dismiss(dfrt_task* task, bool is_suspended) {
 
 // Finishes a waiting task that is not to be called.
 static bool dismiss(dflow_node* node, dfrt_task* task) {
-  const bool is_discarded = node->is_suspended && !task->txn->is_carrier;
+  const bool is_discarded = dfrt_node_discards(node, task);
   if (!dfrt_task_is_unwanted(task, false) && !is_discarded) return false;
   task->node = node;
   dfrt_task_dismiss(task, is_discarded);

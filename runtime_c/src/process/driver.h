@@ -20,6 +20,8 @@ struct dfrt_hub {
   dfrt_list busy_channels;  // with calls that were sent ahead
 };
 
+static inline dfrt_bell* dfrt_pump_bell(const dfrt_hub* hub) { return hub->bell_block->bytes; }
+
 struct dfrt_executor {
   dfrt_executor* next;
   dfrt_hub* hub;

@@ -1,8 +1,6 @@
 // One executor, as the driver sees it: what it has borrowed, and what its death means.
 #include "driver.h"
 
-static dfrt_bell* pump_bell(const dfrt_executor* executor) { return (dfrt_bell*)executor->hub->arena->base; }
-
 static bool lend(void* side, dfrt_buffer* buffer, dfrt_loan* loan) {
   dfrt_executor* executor = side;
   *loan = (dfrt_loan){dfrt_table_add(&executor->loans, buffer), DFRT_NO_HANDLE, 0, buffer->size,
@@ -23,7 +21,7 @@ static void queue_to_forget(dfrt_buffer* buffer) {
   dfrt_hub* hub = executor->hub;
   buffer->next = atomic_load(&hub->forgotten);
   while (!atomic_compare_exchange_weak(&hub->forgotten, &buffer->next, buffer)) continue;
-  dfrt_bell_ring(pump_bell(executor));
+  dfrt_bell_ring(dfrt_pump_bell(executor->hub));
 }
 
 static dfrt_buffer* resolve(const dfrt_codec* codec, const dfrt_loan* loan) {
@@ -272,7 +270,7 @@ static bool bury(dfrt_executor* executor, const char* reason, bool may_restart) 
   }
   dfrt_executor_clear(executor);
   // It may have died between clearing the pump's bell and the system call.
-  dfrt_bell_force(pump_bell(executor));
+  dfrt_bell_force(dfrt_pump_bell(executor->hub));
   return is_needed && !run->is_stopping;
 }
 

@@ -3,8 +3,6 @@
 // It runs no user code and never takes the GIL, so executors go on whatever the driver's Python is doing.
 #include "driver.h"
 
-static dfrt_bell* bell_of(const dfrt_hub* hub) { return (dfrt_bell*)hub->arena->base; }
-
 bool dfrt_hub_create(dfrt_run* run) {
   dfrt_hub* hub = calloc(1, sizeof *hub);
   dfrt_arena* arena = hub != NULL ? dfrt_arena_create(run->graph->memory_limit) : NULL;
@@ -25,7 +23,7 @@ dfrt_list* dfrt_hub_ready(dfrt_hub* hub) { return &hub->ready; }
 void dfrt_hub_wake(dfrt_hub* hub) {
   if (hub->is_driven) return;
   atomic_store(&hub->is_woken, true);
-  dfrt_bell_ring(bell_of(hub));
+  dfrt_bell_ring(dfrt_pump_bell(hub));
 }
 
 static void take_steps(dfrt_hub* hub) {
@@ -77,7 +75,7 @@ static void* pump(void* argument) {
     // A stop that it made itself must not keep it awake.
     if (run->is_stopping && !run->is_over) atomic_store(&hub->is_woken, false);
     dfrt_unlock(&run->lock);
-    dfrt_bell_await(bell_of(hub), has_news, hub, DFRT_SPIN_NS);
+    dfrt_bell_await(dfrt_pump_bell(hub), has_news, hub, DFRT_SPIN_NS);
     dfrt_acquire(&run->lock);
   }
   if (--run->live_threads == 0) dfrt_notify(&run->life_signal);

@@ -10,11 +10,11 @@ static uint64_t smaller(uint64_t first, uint64_t second) { return first < second
 
 static uint64_t window_of(const dflow_node* node) {
   const dfrt_channel* channel = node->channel;
+  // Until one has returned, nothing is known of what they give.
+  if (channel->answered == 0) return 1;
   uint64_t window = smaller(node->processors->desc->queue_depth, DFRT_MAX_CALLS_AHEAD);
   if (node->team->count > 1)
     window = smaller(window, 1 + DFRT_WORK_AHEAD_NS / (uint64_t)(channel->call_time + 1));
-  // Until one has returned, nothing is known of what they give.
-  if (channel->answered == 0) return 1;
   const uint64_t size = channel->input_size + channel->output_size;
   if (size <= DFRT_INLINE_BYTES) return window;
   return smaller(window, 1 + node->run->graph->memory_limit / DFRT_MEMORY_AHEAD_DIVISOR / size);
@@ -103,8 +103,7 @@ static void send(dfrt_processor* processor) {
   dfrt_channel* channel = node->channel;
   dfrt_task* task = processor->task;
   const uint32_t claim = channel->sent % DFRT_MAX_CALLS_AHEAD;
-  const bool is_unwanted =
-      dfrt_task_is_unwanted(task, false) || (node->is_suspended && !task->txn->is_carrier);
+  const bool is_unwanted = dfrt_task_is_unwanted(task, false) || dfrt_node_discards(node, task);
   if (node->fault.code == DFLOW_OK && (node->is_down || is_unwanted)) {
     put_back(task);
   } else if (node->fault.code != DFLOW_OK ||
@@ -150,8 +149,7 @@ void dfrt_pipeline_revoke(dfrt_run* run) {
       dfrt_slot* slot = &channel->slots[number % DFRT_MAX_CALLS_AHEAD];
       atomic_uint* claim = &channel->lanes->memory->claims[number % DFRT_MAX_CALLS_AHEAD];
       // In a halted run, its transaction is gone.
-      const bool is_discarded =
-          !run->is_stopping && channel->node->is_suspended && !slot->task->txn->is_carrier;
+      const bool is_discarded = !run->is_stopping && dfrt_node_discards(channel->node, slot->task);
       slot->was_suspended |= is_discarded;
       if (run->is_stopping || is_discarded || dfrt_task_is_unwanted(slot->task, false)) {
         atomic_fetch_or(claim, DFRT_REVOKED);
