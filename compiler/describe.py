@@ -1,6 +1,8 @@
-"""A graph as text."""
+"""A graph, and the kernels of native functions, as text."""
 
 from dflowc.compiler import ir
+from dflowc.compiler.native import printing, steps
+from dflowc.compiler.passes.fuse_kernels import find_fused
 from dflowc.compiler.wiring import Step, resolve
 
 
@@ -8,7 +10,8 @@ def describe(module: ir.Module, graph: ir.Graph) -> str:
     wiring = resolve(module, graph)
     labels = [source.label for source in wiring.sources]
     inputs = ", ".join(f"{port.name}: {port.spec}" if port.spec else port.name for port in graph.inputs)
-    rows = [(_call(step, labels), _kind(step)) for step in wiring.steps]
+    firsts = {step.node.name: chain[0].label for chain in find_fused(wiring, graph.outputs) for step in chain[1:]}
+    rows = [(_call(step, labels), _kind(step, firsts.get(step.node.name))) for step in wiring.steps]
     width = max((len(call) for call, _ in rows), default=0)
     outputs = [labels[stream] for stream in graph.outputs]
     if graph.output_keys:
@@ -22,6 +25,20 @@ def describe(module: ir.Module, graph: ir.Graph) -> str:
     )
 
 
+def describe_kernels(module: ir.Module) -> list[str]:
+    """Each tensor that gets memory says so. All others are computed where they are read."""
+    texts = []
+    for kernel in (each for udf in module.udfs if isinstance(udf, ir.NativeUdf) for each in udf.kernels):
+        schedule = steps.schedule(kernel)
+        notes = {
+            step.tensor: f"stored in {schedule.homes.get(step.buffer, step.buffer).name}"
+            for step in schedule.steps
+            if isinstance(step, steps.Stage)
+        }
+        texts.append("\n".join(printing.kernel_lines(kernel, notes)))
+    return texts
+
+
 def _call(step: Step, labels: list[str]) -> str:
     arguments = ", ".join(
         (f"{argument.keyword}=" if argument.keyword else "")
@@ -32,10 +49,12 @@ def _call(step: Step, labels: list[str]) -> str:
     return f"{step.label}({arguments}) -> {outputs or 'nothing'}"
 
 
-def _kind(step: Step) -> str:
+def _kind(step: Step, fused_into: str | None) -> str:
     if isinstance(step.udf, ir.PythonUdf):
         kind = "class" if step.udf.is_class else "generator" if step.proc.is_generator else "function"
         words = [f"Python {kind}", step.node.placement]
+    elif isinstance(step.udf, ir.NativeUdf):
+        words = ["native", f"fused into {fused_into}" if fused_into else step.node.placement]
     else:
         words = (
             [f"C++ {step.udf.name}", step.node.placement] if isinstance(step.udf, ir.CppUdf) else ["built in"]

@@ -6,10 +6,13 @@ ids and node names used here.
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from dflowc._spec import Spec
 from dflowc._values import Align, Batch
+
+if TYPE_CHECKING:
+    from dflowc.compiler.native.tensors import Kernel
 
 # The one proc of a function or of a C++ single func.
 CALL = "__call__"
@@ -92,6 +95,30 @@ class CppUdf:
 
 
 @dataclass(frozen=True)
+class Link:
+    """A native UDF that follows in a fused chain."""
+
+    digest: str
+    # For each of its inputs, which output of the one before it takes.
+    feeds: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class NativeUdf:
+    id: str
+    name: str
+    procs: tuple[Proc, ...]
+    source_name: str
+    # Of its own kernel.
+    digest: str
+    # What its second kernel does after its own work.
+    fused: tuple[Link, ...] = ()
+    # Its own, and that second one. A bundle keeps neither, only its library.
+    kernels: tuple["Kernel", ...] = field(default=(), compare=False)
+    location: Location | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
 class BuiltinUdf:
     """A gather or a merge, which the runtime does itself; or, until a pass has replaced it, a window."""
 
@@ -101,7 +128,7 @@ class BuiltinUdf:
     location: None = None
 
 
-Udf = PythonUdf | CppUdf | BuiltinUdf
+Udf = PythonUdf | CppUdf | NativeUdf | BuiltinUdf
 
 
 @dataclass(frozen=True)

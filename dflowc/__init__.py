@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dflowc import vision
     from dflowc._binding.queue import Queue
     from dflowc._errors import DflowError
     from dflowc._graph.builtins import count_batch, gather, merge, time_batch
@@ -41,6 +42,7 @@ __all__ = [
     "merge",
     "pyflow",
     "time_batch",
+    "vision",
 ]
 
 # Each is imported on first use, so that an executor starts without the compiler.
@@ -62,6 +64,8 @@ _NAMES_BY_MODULE = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "vision":
+            return importlib.import_module("dflowc.vision")
         for module, names in _NAMES_BY_MODULE.items():
             if name in names:
                 value = globals()[name] = getattr(importlib.import_module(f"dflowc.{module}"), name)

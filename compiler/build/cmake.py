@@ -55,9 +55,11 @@ def build(
     compiler: Compiler,
     on_step: Callable[[int, int], None],
     target: str = "all",
+    level: int | None = None,
 ) -> None:
     lines: list[str] = []
     configure: list[str | Path] = [find_cmake(), "-S", source, "-B", build_dir, "-G", "Ninja"]
+    configure += [f"-DDFLOW_LEVELS={level}", "--no-warn-unused-cli"] if level else []
     if _run(
         [*configure, f"-DCMAKE_MAKE_PROGRAM={find_ninja()}", "--log-level=WARNING"], lines.append, compiler
     ):

@@ -11,7 +11,7 @@ from dflowc._errors import DflowError, from_os_error
 from dflowc.compiler import ir
 from dflowc.compiler.build import cache, cmake, diagnostics
 from dflowc.compiler.build.elf import check_library, warn_of_shared_statics
-from dflowc.compiler.build.toolchain import Compiler, find_compiler
+from dflowc.compiler.build.toolchain import Compiler, find_compiler, processor_level
 from dflowc.compiler.emit import project as projects
 from dflowc.compiler.emit import standalone
 
@@ -34,16 +34,21 @@ def _sdk_digest() -> str:
 
 def _anonymous(udf: ir.Udf) -> ir.Udf:
     # Which file or notebook cell a function came from shows only in a comment.
-    return dataclasses.replace(udf, id="", source_name="") if isinstance(udf, ir.PythonUdf) else udf
+    return dataclasses.replace(udf, id="", source_name="") if isinstance(udf, ir.PythonUdf | ir.NativeUdf) else udf
 
 
-def _key(udf: ir.Udf, compiler: Compiler) -> str:
+def _key(udf: ir.Udf, compiler: Compiler, level: int | None) -> str:
     project = projects.project_of(_anonymous(udf), "udf")
-    return cache.digest(text.encode() for text in (_digest(project.files), _sdk_digest(), compiler.identity))
+    levels = str(level) if isinstance(udf, ir.NativeUdf) else ""
+    return cache.digest(text.encode() for text in (_digest(project.files), _sdk_digest(), compiler.identity, levels))
 
 
-def build_libraries(udfs: Iterable[ir.Udf], progress: Progress = no_progress) -> dict[str, Path]:
-    """Paths by UDF id. If nothing is missing, it starts no process."""
+def build_libraries(udfs: Iterable[ir.Udf], progress: Progress = no_progress, *, is_portable: bool = False) -> dict[str, Path]:
+    """Paths by UDF id. If nothing is missing, it starts no process.
+
+    Unless they must be portable, kernels are built for this processor alone, in a third of the time.
+    """
+    level = None if is_portable else processor_level()
     libraries: dict[str, Path] = {}
     missing: dict[str, list[ir.Udf]] = {}
     compiler = functools.cache(find_compiler)
@@ -54,20 +59,20 @@ def build_libraries(udfs: Iterable[ir.Udf], progress: Progress = no_progress) ->
             check_library(udf.source, udf.id)
             warn_of_shared_statics(udf.source)
             libraries[udf.id] = udf.source
-        elif library := cache.look_up(key := _key(udf, compiler())):
+        elif library := cache.look_up(key := _key(udf, compiler(), level)):
             libraries[udf.id] = library
         else:
             missing.setdefault(key, []).append(udf)
     if missing:
-        built = _compile({key: same[0] for key, same in missing.items()}, compiler(), progress)
+        built = _compile({key: same[0] for key, same in missing.items()}, compiler(), level, progress)
         libraries.update({udf.id: built[key] for key, same in missing.items() for udf in same})
     return libraries
 
 
-def _compile(udfs: dict[str, ir.Udf], compiler: Compiler, progress: Progress) -> dict[str, Path]:
+def _compile(udfs: dict[str, ir.Udf], compiler: Compiler, level: int | None, progress: Progress) -> dict[str, Path]:
     jobs = [(udf, projects.project_of(udf, f"udf{index}")) for index, udf in enumerate(udfs.values())]
     # A source that was saved again since its key was taken would be cached under the wrong one.
-    keys = {old: _key(udf, compiler) for old, udf in udfs.items()}
+    keys = {old: _key(udf, compiler, level) for old, udf in udfs.items()}
     what = ", ".join(udf.id for udf in udfs.values())
     progress(0, 0, what)
     try:
@@ -77,7 +82,7 @@ def _compile(udfs: dict[str, ir.Udf], compiler: Compiler, progress: Progress) ->
                 root, {**projects.sdk(), **projects.tree_of("udfs", (each for _, each in jobs))}
             )
             try:
-                cmake.build(root, root / "build", compiler, lambda done, total: progress(done, total, what))
+                cmake.build(root, root / "build", compiler, lambda done, total: progress(done, total, what), level=level)
             except cmake.BuildFailed as failure:
                 raise diagnostics.explain(failure, root, jobs, compiler) from None
             # A wrapper includes only our headers and the compiler's, and both are in its key.

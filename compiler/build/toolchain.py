@@ -1,5 +1,6 @@
 """Finds the programs that a build runs, without running them."""
 
+import functools
 import os
 import shlex
 import shutil
@@ -14,6 +15,8 @@ _VARIABLES = (
     *("CXXFLAGS", "LDFLAGS", "CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH"),
     *("PKG_CONFIG_PATH", "CMAKE_PREFIX_PATH", "CMAKE_TOOLCHAIN_FILE"),
 )
+_V3 = {"avx2", "fma", "bmi1", "bmi2"}
+_LEVEL_FLAGS = {1: set(), 3: _V3, 4: {*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}}
 _INSTALL_HINT = "install g++ or clang++ (Debian: apt install g++), or name a C++17 compiler in CXX"
 
 
@@ -46,6 +49,18 @@ def find_compiler() -> Compiler:
         f"CXX={chosen} is not a program" if chosen else f"none of {', '.join(_COMPILERS)} is on the PATH"
     )
     raise DflowError("build.toolchain", f"there is no C++ compiler: {problem}", hint=_INSTALL_HINT)
+
+
+@functools.cache
+def _best_level() -> int:
+    with Path("/proc/cpuinfo").open() as lines:
+        flags = set(next((line for line in lines if line.startswith("flags")), "").split())
+    return max(level for level, needed in _LEVEL_FLAGS.items() if needed <= flags)
+
+
+def processor_level() -> int:
+    """The one that a kernel's library would choose here; see dflow/kernel/entry.h."""
+    return min(_best_level(), {"baseline": 1, "x86-64-v3": 3}.get(os.environ.get("DFLOWC_CPU", ""), 4))
 
 
 def find_cmake() -> Path:

@@ -101,6 +101,10 @@ def udf_to_json(udf: ir.Udf) -> Json:
         return {"name": udf.name, "kind": "cpp", "source": udf.source.name, "procs": procs}
     if isinstance(udf, ir.BuiltinUdf):
         return {"name": udf.name, "kind": "builtin", "procs": procs}
+    if isinstance(udf, ir.NativeUdf):
+        fused = [dataclasses.asdict(link) for link in udf.fused]
+        native = _without_defaults(source=udf.source_name, digest=udf.digest, fused=fused or None)
+        return {"name": udf.name, "kind": "native", **native, "procs": procs}
     kind = "python_class" if udf.is_class else "python_function"
     return {"name": udf.name, "kind": kind, "source": udf.source_name, "procs": procs}
 
@@ -121,6 +125,13 @@ def udf_from_json(udf_id: str, config: Json, library: Path) -> ir.Udf:
         return ir.CppUdf(udf_id, name, procs, library)
     if config["kind"] == "builtin" and name in ("gather", "merge"):
         return ir.BuiltinUdf(udf_id, name, procs)
+    if config["kind"] == "native":
+        [_] = procs
+        fused = tuple(
+            ir.Link(expect(link["digest"], str), tuple(expect(feed, int) for feed in link["feeds"]))
+            for link in expect(config.get("fused", []), list)
+        )
+        return ir.NativeUdf(udf_id, name, procs, expect(config["source"], str), expect(config["digest"], str), fused)
     is_class = {"python_class": True, "python_function": False}[config["kind"]]
     return ir.PythonUdf(udf_id, name, is_class, procs, expect(config["source"], str))
 

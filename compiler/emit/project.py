@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from dflowc._errors import DflowError
 from dflowc.compiler import ir
 from dflowc.compiler.emit import sources
+from dflowc.compiler.emit.kernel.source import kernel_source
 from dflowc.compiler.emit.render import PACKAGE, render
 from dflowc.compiler.emit.wrapper import wrapper_source
 
@@ -51,6 +52,10 @@ def project_of(udf: ir.Udf, folder: str) -> Project:
         return Project(folder, {main: wrapper_source(udf), CMAKE_LISTS: _cmake_lists(folder, ".", ())})
     if isinstance(udf, ir.BuiltinUdf):
         return Project(folder, {CMAKE_LISTS: render("builtin.cmake")})
+    if isinstance(udf, ir.NativeUdf) and udf.kernels:
+        return Project(folder, {main: kernel_source(udf), CMAKE_LISTS: render("kernel.cmake", folder=folder)})
+    if isinstance(udf, ir.NativeUdf):
+        return Project(folder, {CMAKE_LISTS: render("prebuilt.cmake", folder=folder)})
     generated: Files = {}
     match source_kind(udf):
         case "library":

@@ -26,6 +26,7 @@ def _environment() -> "jinja2.Environment":
         auto_reload=False,
     )
     environment.filters.update(cpp=escape.cpp_string, cmake=escape.cmake_string, comment=escape.comment)
+    environment.filters["kind"] = lambda value: type(value).__name__.lstrip("_")
     return environment
 
 

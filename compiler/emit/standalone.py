@@ -10,6 +10,7 @@ from dflowc.compiler import ir
 from dflowc.compiler.emit.escape import cpp_string, slug
 from dflowc.compiler.emit.project import CMAKE_LISTS, Files, Project, library_path
 from dflowc.compiler.emit.render import PACKAGE, render
+from dflowc.compiler.passes.fuse_kernels import fusion_roles
 from dflowc.compiler.wiring import resolve
 
 # No UDF's folder has a hyphen.
@@ -43,6 +44,7 @@ class _Call:
     output_count: int
     queue_depth: int
     kind: str
+    fusion: str | None
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,8 @@ def _node(node: ir.Node, udf: ir.Udf, folder: str) -> _Node:
 def _graph(module: ir.Module, graph: ir.Graph, folders: Mapping[str, str]) -> _Graph:
     udfs = {udf.id: udf for udf in module.udfs}
     indices = {node.name: index for index, node in enumerate(graph.nodes)}
+    wiring = resolve(module, graph)
+    fusion = fusion_roles(wiring, graph.outputs)
     calls = [
         _Call(
             indices[step.node.name],
@@ -114,8 +118,9 @@ def _graph(module: ir.Module, graph: ir.Graph, folders: Mapping[str, str]) -> _G
             len(step.outputs),
             step.node.queue_depth or _QUEUE_DEPTH,
             step.kind,
+            fusion.get(step.node.name),
         )
-        for step in resolve(module, graph).steps
+        for step in wiring.steps
     ]
     return _Graph(
         graph.name,

@@ -133,6 +133,7 @@ class Description:
             "queue_depth": call.queue_depth or settings.queue_depth,
             "kind": getattr(lib, f"DFRT_{call.kind.upper()}"),
             "is_generator": call.is_generator,
+            "fusion": getattr(lib, f"DFRT_FUSION_{call.fusion.upper()}"),
             "keeps_objects": self._new("bool[]", call.keeps_objects) if call.keeps_objects else ffi.NULL,
             "hosts": self._addresses(sites),
         }

@@ -92,6 +92,8 @@ class CallPlan(NamedTuple):
     is_low_level: bool = False
     # By output: all its readers are in the same executor.
     keeps_objects: tuple[bool, ...] = ()
+    # Its place in a fused chain: none, first, middle or last.
+    fusion: str = "none"
 
 
 class Plan(NamedTuple):

@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import enum
 import importlib.metadata
 import io
 import json
@@ -22,6 +23,7 @@ from dflowc._graph.saving import save
 from dflowc._graph.source_file import SourceFile
 from dflowc.compiler.build import cache
 from dflowc.compiler.bundle.write import diff_sources
+from dflowc.compiler.describe import describe, describe_kernels
 
 app = typer.Typer(
     help="Compile and run streaming pipelines of Python and C++ functions.",
@@ -154,6 +156,28 @@ def check(
     else:
         print(f"{file}: {report}" if report.ok else report, file=sys.stdout if report.ok else sys.stderr)
     raise typer.Exit(0 if report.ok else 1)
+
+
+class _Format(enum.StrEnum):
+    TEXT = "text"
+    IR = "ir"
+
+
+@app.command()
+def show(
+    file: File,
+    form: Annotated[
+        _Format, typer.Option("--format", help="text: the wiring. ir: also what each native function computes.")
+    ] = _Format.TEXT,
+    settings: Settings = None,
+) -> None:
+    """Print every graph in FILE, without building."""
+    with terminal.prints_to_stderr():
+        program = SourceFile(file, _settings(settings)).program()
+    program.require_valid()
+    module = program.module
+    texts = [describe(module, graph) for graph in module.graphs] + (describe_kernels(module) if form is _Format.IR else [])
+    print("\n\n".join(texts) or f"{file} has no graph, only {', '.join(udf.id for udf in module.udfs)}")
 
 
 @app.command()

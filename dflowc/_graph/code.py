@@ -23,6 +23,8 @@ class Code(abc.ABC):
     # Equal for two that could share a library and a pickle.
     key: Hashable
     stored: Stored | None = None
+    # Of native code, the key of the function that it was traced from.
+    origin: Hashable = None
     # The Python function or class that a node is made of, and the object to pickle for it.
     target: Callable[..., Any] | None = None
     public: Callable[..., Any] | None = None
@@ -30,6 +32,10 @@ class Code(abc.ABC):
     @abc.abstractmethod
     def use(self, options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """What calling the UDF does."""
+
+    def alone(self, options: Options) -> "Code":
+        """What to build for it when no graph calls it."""
+        return self
 
     @abc.abstractmethod
     def default_procs(self, options: Options) -> list[ir.Proc]:

@@ -14,8 +14,9 @@ from dflowc._graph.code import Code, Stored
 from dflowc._graph.configured import parts_of
 from dflowc._graph.cpp import CppCode
 from dflowc._graph.graphs import Definition, Graph
+from dflowc._graph.native import NativeCode
 from dflowc._graph.options import check_options
-from dflowc._graph.python import PythonCode, as_configured
+from dflowc._graph.python import PythonCode, as_configured, input_names
 from dflowc._graph.recorder import LiveArgument, active, wiring_error
 from dflowc.compiler import ir
 from dflowc.compiler.bundle import codec, layout
@@ -42,6 +43,8 @@ def _code(bundle: Bundle, udf: ir.Udf, objects: dict[str, Any]) -> Code:
     stored = Stored(udf, bundle.libraries[udf.id])
     if isinstance(udf, ir.CppUdf):
         return CppCode(stored.library, udf.name, (), stored)
+    if isinstance(udf, ir.NativeUdf):
+        return NativeCode(udf, stored)
     public = objects["udfs"][udf.id]
     configured = as_configured(public)
     code = PythonCode((configured and parts_of(configured)[0].target) or public, {}, stored)
@@ -105,15 +108,14 @@ def one_node(code: Code, procs: list[ir.Proc], options: dict[str, Any], recipe: 
     inputs, others = ["input"], [_Parameter("attributes", _Parameter.VAR_KEYWORD)]
     if isinstance(code, PythonCode) and not procs[names.index(proc)].is_low_level:
         parameters = list(signature_of(code.function(proc)).parameters.values())
-        positional = [each for each in parameters if each.kind <= each.VAR_POSITIONAL]
-        inputs = [each.name for each in positional if each.default is each.empty] or [
-            each.name for each in positional[:1]
-        ]
+        inputs = input_names(parameters)
         others = (
             parameters[len(inputs) :]
             if is_function
             else list(code.constructor_signature().parameters.values())
         )
+    if isinstance(code, NativeCode):
+        is_function, inputs, others = True, [port.name for port in code.proc.parameters if port.spec], []
     settings = [
         each if each.kind is each.VAR_KEYWORD else each.replace(kind=each.KEYWORD_ONLY)
         for each in others

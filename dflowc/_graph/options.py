@@ -75,6 +75,7 @@ def _is_env(value: Any) -> bool:
 _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "name": (_is_name, "one line of text"),
     "outputs": (_is_outputs, f"an int from 0 to {MAX_OUTPUTS}, or a dict of those by proc"),
+    "native": (lambda value: isinstance(value, bool), "True or False"),
     "queue_depth": (
         lambda value: is_count(value, 1, MAX_QUEUE_DEPTH),
         f"an int from 1 to {MAX_QUEUE_DEPTH:,}",
@@ -93,11 +94,8 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "env": (_is_env, "a dict of names to str"),
 }
 
-# Options of which this version has only the default.
-_FIXED: dict[str, Any] = {
-    "native": False,
-    **dict.fromkeys(("resources", "models")),
-}
+# Options of which this version has only the default, None.
+_UNBUILT = ("resources", "models")
 
 
 def check_options(given: Options, udf: str) -> dict[str, Any]:
@@ -108,12 +106,11 @@ def check_options(given: Options, udf: str) -> dict[str, Any]:
 
     given = {name: without_numpy(value) for name, value in given.items()}
     for name, value in given.items():
-        if name in _FIXED:
-            if value is not None and (type(value) is not type(_FIXED[name]) or value != _FIXED[name]):
-                hint = f"this version has only {name}={_FIXED[name]!r}"
-                raise refuse(f"{name}={value!r} is not available", hint)
+        if name in _UNBUILT:
+            if value is not None:
+                raise refuse(f"{name}={value!r} is not available", f"this version has only {name}=None")
         elif name not in _CHECKS:
-            close = difflib.get_close_matches(name, [*_CHECKS, *_FIXED], n=1)
+            close = difflib.get_close_matches(name, [*_CHECKS, *_UNBUILT], n=1)
             raise refuse(f"there is no option {name!r}", f"did you mean {close[0]}?" if close else None)
         elif value is not None and not _CHECKS[name][0](value):
             raise refuse(f"{name} must be {_CHECKS[name][1]}, not {value!r}")

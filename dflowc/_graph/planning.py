@@ -19,6 +19,7 @@ from dflowc._values import SKIP
 from dflowc.compiler import ir
 from dflowc.compiler.passes.find_items import find_items
 from dflowc.compiler.passes.find_residents import find_residents
+from dflowc.compiler.passes.fuse_kernels import fusion_roles
 from dflowc.compiler.wiring import Step, Wiring, resolve
 from dflowc.flow_func._wrappers import LowLevel
 
@@ -48,7 +49,7 @@ def _node(node: ir.Node, udf: ir.Udf, live: LiveNode, library: Path | None, is_p
     return NodePlan(node.name, library, udf.name, _python(live, udf), attributes, *options, placement)
 
 
-def _call(step: Step, node: int, constants: tuple[Any, ...], wiring: Wiring, residents: set[int]) -> CallPlan:
+def _call(step: Step, node: int, constants: tuple[Any, ...], wiring: Wiring, residents: set[int], fusion: str) -> CallPlan:
     arguments = tuple(
         ArgumentPlan(
             each.stream,
@@ -73,6 +74,7 @@ def _call(step: Step, node: int, constants: tuple[Any, ...], wiring: Wiring, res
         step.proc.is_generator,
         step.proc.is_low_level,
         tuple(stream in residents for stream in step.outputs),
+        fusion,
     )
 
 
@@ -107,6 +109,7 @@ def make_plan(program: Program, libraries: Mapping[str, Path]) -> Plan:
     udfs, items = {udf.id: udf for udf in program.module.udfs}, find_items(wiring)
     indices = {node.name: index for index, node in enumerate(graph.nodes)}
     residents, pinned = find_residents(wiring, graph.outputs)
+    fusion = fusion_roles(wiring, graph.outputs)
     return Plan(
         graph.name,
         tuple(port.name for port in graph.inputs),
@@ -121,7 +124,7 @@ def make_plan(program: Program, libraries: Mapping[str, Path]) -> Plan:
             for node in graph.nodes
         ),
         tuple(
-            _call(step, indices[step.node.name], live.constants, wiring, residents)
+            _call(step, indices[step.node.name], live.constants, wiring, residents, fusion.get(step.node.name, "none"))
             for step, live in zip(wiring.steps, recording.recorder.calls, strict=True)
         ),
         graph.outputs,

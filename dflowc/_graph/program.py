@@ -14,6 +14,7 @@ from dflowc.compiler.build.libraries import Progress, build_libraries
 from dflowc.compiler.emit.project import source_kind
 from dflowc.compiler.passes.check_options import check_options
 from dflowc.compiler.passes.check_specs import check_specs
+from dflowc.compiler.passes.fuse_kernels import fuse_kernels
 from dflowc.compiler.passes.insert_windows import insert_windows
 from dflowc.compiler.wiring import resolve
 
@@ -50,9 +51,10 @@ class Program:
                 first.add_note(f"also {other.code}: {other.report['message']}")
             raise first
 
-    def libraries(self, progress: Progress) -> dict[str, Path]:
+    def libraries(self, progress: Progress, *, is_portable: bool) -> dict[str, Path]:
         stored = {udf_id: code.stored.library for udf_id, code in self.codes.items() if code.stored}
-        return stored | build_libraries((udf for udf in self.module.udfs if udf.id not in stored), progress)
+        missing = (udf for udf in self.module.udfs if udf.id not in stored)
+        return stored | build_libraries(missing, progress, is_portable=is_portable)
 
 
 @dataclass
@@ -110,16 +112,15 @@ def lower(
     """`udfs` are built even if no graph uses them."""
     table = _UdfTable()
     graphs = tuple(_lower_graph(recording, table) for recording in recordings)
+    traced = {entry.code.origin for entry in table.entries.values()}
     for code, options in udfs:
-        if not (entry := table.entry(code, options)).procs:
-            entry.procs = {proc.name: proc for proc in code.default_procs(options)}
+        if code.key not in traced and not (entry := table.entry(code.alone(options), options)).procs:
+            entry.procs = {proc.name: proc for proc in entry.code.default_procs(options)}
     entries = [entry for entry in table.entries.values() if entry.procs]
     lowered = tuple(
         entry.code.lower(entry.id, tuple(proc for _, proc in sorted(entry.procs.items())))
         for entry in entries
     )
-    return Program(
-        insert_windows(ir.Module(name, lowered, graphs, main)),
-        {entry.id: entry.code for entry in entries},
-        recordings,
-    )
+    module, origins = fuse_kernels(insert_windows(ir.Module(name, lowered, graphs, main)))
+    codes = {entry.id: entry.code for entry in entries}
+    return Program(module, codes | {added: codes[origin] for added, origin in origins.items()}, recordings)

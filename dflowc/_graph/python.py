@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from dflowc import _spec
 from dflowc._errors import DflowError
+from dflowc._graph import native
 from dflowc._graph import recorder as recording
 from dflowc._graph.annotations import Annotations, Scope, innermost, local_aliases, location_of, signature_of
 from dflowc._graph.code import Code, Stored
@@ -62,6 +63,8 @@ class PythonCode(Code):
     def use(self, options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (recorder := recording.active.get()) is None:
             return self.target(*args, **kwargs)
+        if options.get("native"):
+            self._require_plain_function(options)
         node = recorder.add_node(self, options)
         if not self.is_class and recording.holds_stream(self.target):
             hint = "pass the stream as an argument: a function that closes over one gets no values from it"
@@ -79,6 +82,23 @@ class PythonCode(Code):
                 wiring_error(f"{node.name} cannot be constructed: {error}", node=node.name)
             )
         return Instance(node, self._call)
+
+    def _require_plain_function(self, options: Options) -> None:
+        proc = None if self.is_class else self.proc(ir.CALL, options)
+        if proc is None or proc.is_generator or proc.takes_queues:
+            kind = "a class" if proc is None else "a Queue function" if proc.takes_queues else "a generator"
+            message = f"{self.name} is {kind}, at {(proc and proc.location) or recording.user_location()}"
+            hint = "native code keeps no state and gives one result a call: write a function that takes the settings"
+            raise DflowError("build.unsupported", message, node=self.name, hint=hint)
+
+    def alone(self, options: Options) -> Code:
+        if not options.get("native"):
+            return self
+        self._require_plain_function(options)
+        stream = Recorder().new_stream("input")
+        parameters = list(signature_of(self.target).parameters.values())
+        arguments = [LiveArgument(stream, at) for at in range(len(input_names(parameters)))]
+        return native.compile_call(self, self.proc(ir.CALL, options), arguments)
 
     def constructor_signature(self) -> inspect.Signature:
         # From __init__ as it is now: another decorator may have added it after ours.
@@ -195,9 +215,23 @@ class PythonCode(Code):
             arguments = []
         else:
             arguments = _match_parameters(signature, args, kwargs)
-            recorder.issues += _check_constants(node, proc, arguments)
+            recorder.issues += (mismatches := _check_constants(node, proc, arguments))
             recorder.issues += self._check_queues(node, name, arguments) if proc.takes_queues else ()
+            if node.options.get("native") and not mismatches:
+                try:
+                    node.code = traced = native.compile_call(self, proc, arguments)
+                except DflowError as error:
+                    recorder.issues.append(error)
+                else:
+                    proc = traced.proc
+                    arguments = [LiveArgument(each.value, at, each.keyword) for at, each in enumerate(arguments)]
         return recording.as_result(recorder.add_call(node, proc, arguments))
+
+
+def input_names(parameters: list[inspect.Parameter]) -> list[str]:
+    """The parameters that streams feed, where no graph says which."""
+    positional = [each for each in parameters if each.kind <= each.VAR_POSITIONAL]
+    return [each.name for each in positional if each.default is each.empty] or [each.name for each in positional[:1]]
 
 
 def _match_parameters(

@@ -30,7 +30,7 @@ class _Substitute:
         assert configured is not None
         self._code, own_options = parts_of(configured)
         self._name = node.name
-        self._options = {**node.options, "name": node.name}
+        self._options = {**node.options, "name": node.name, "native": own_options.get("native")}
         if own_options.get("outputs") is not None:
             self._options["outputs"] = own_options["outputs"]
         self._args, self._kwargs = args, kwargs
@@ -95,7 +95,7 @@ def plan_for(recording: Recording, overrides: deploy.Overrides) -> Plan:
     program = lower(recording.name, [recording], recording.name)
     program = dataclasses.replace(program, module=deploy.apply(program.module, overrides))
     program.require_valid()
-    return make_plan(program, program.libraries(no_progress))._replace(revise=_reviser(recording, overrides))
+    return make_plan(program, program.libraries(no_progress, is_portable=False))._replace(revise=_reviser(recording, overrides))
 
 
 def _reviser(recording: Recording, overrides: deploy.Overrides) -> Callable[..., Plan]:

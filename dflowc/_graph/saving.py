@@ -113,5 +113,5 @@ def save(program: Program, directory: Path, progress: Progress, *, emit_only: bo
     built = {}
     if not emit_only:
         others = _what_runs_it(program)
-        built = built_files(program.module, program.libraries(progress), others)
+        built = built_files(program.module, program.libraries(progress, is_portable=True), others)
     write_bundle(program.module, directory, built)

@@ -161,7 +161,7 @@ class Run:
         """Counters for the run and each node, as JSON-able data. What is under "debug" may change."""
         self._check_not_inherited()
         run = self._machine.run_stats()
-        debug = ("workers", "wakeups", "rescues", "live_buffers", "live_messages")
+        debug = ("workers", "wakeups", "helped_pieces", "rescues", "live_buffers", "live_messages")
         return {
             **{name: getattr(run, name) for name in ("pushed", "finished", "failed", "dropped")},
             "nodes": {

@@ -34,6 +34,12 @@ static dflow_msg* alloc_tensor(dflow_node* node, dflow_dtype dtype, int32_t rank
   return node != NULL ? dfrt_msg_alloc_tensor(node->run->pool, dtype, rank, shape) : NULL;
 }
 
+static dflow_msg* alloc_scalar(dflow_node* node, dflow_dtype dtype) {
+  dflow_msg* msg = alloc_tensor(node, dtype, 0, NULL);
+  if (msg != NULL) msg->host_kind = DFRT_HOST_SCALAR;
+  return msg;
+}
+
 static dflow_msg* alloc_raw(dflow_node* node, int32_t type, uint64_t size) {
   if (node == NULL) node = dfrt_current_node();
   if (node == NULL || (type != DFLOW_MSG_RAW && type < DFLOW_MSG_USER)) return NULL;
@@ -189,6 +195,8 @@ static dflow_api api = {
     .flush_reason = flush_reason,
     .call_time = call_time,
     .request_flush = request_flush,
+    .alloc_scalar = alloc_scalar,
+    .split = dfrt_split,
 };
 
 const dflow_api* dfrt_api(void) { return &api; }

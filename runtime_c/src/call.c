@@ -23,6 +23,7 @@ dfrt_verdict dfrt_call(dfrt_processor* processor, dfrt_worker* worker) {
   dflow_node* node = processor->node;
   dfrt_task* task = processor->task;
   const dflow_proc* proc = processor->proc;
+  const dfrt_fusion role = processor->stage->fusion;
   const bool is_quick = node->slow_credit == 0;
   const bool is_timed = !is_quick || node->steps % DFRT_TIMED_CALL_INTERVAL == 0;
   node->steps++;
@@ -37,7 +38,7 @@ dfrt_verdict dfrt_call(dfrt_processor* processor, dfrt_worker* worker) {
 
   dfrt_worker_begin_call(worker, node, task, is_quick);
   const int64_t start = is_timed ? dfrt_now() : 0;
-  const int32_t status = proc->call(node->self, proc->data, task, task->arguments, task->argument_count);
+  const int32_t status = role != DFRT_FUSION_NONE ? dfrt_fusion_call(proc, task, role) : proc->call(node->self, proc->data, task, task->arguments, task->argument_count);
   const int64_t elapsed = is_timed ? dfrt_now() - start : 0;
   dfrt_worker_end_call(worker);
   if (is_timed) note_call_time(node, elapsed);

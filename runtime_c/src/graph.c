@@ -90,6 +90,7 @@ dflow_code dfrt_graph_build(dfrt_run* run) {
   dfrt_stream* outputs = run->streams + graph->input_count;
   for (uint32_t index = 0; index < graph->call_count; index++) {
     if (!build_stage(run, index, outputs)) return DFLOW_E_MEMORY;
+    if (!dfrt_fusion_join(&run->stages[index])) return DFLOW_E_GRAPH_SHAPE;
     outputs += graph->calls[index].output_count;
   }
   find_remote_streams(run);

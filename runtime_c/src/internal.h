@@ -192,6 +192,21 @@ dfrt_failure* dfrt_call_take_failure(dfrt_processor* processor);
 void dfrt_post_late_failure(const dfrt_task* task, dfrt_failure* failure);
 void dfrt_broadcast_exception(const dfrt_task* raiser, dfrt_txn* txn);
 
+// fusion.c
+// Once the stages before it are built. False if it follows no chain, though it says so.
+bool dfrt_fusion_join(dfrt_stage* stage);
+// From now on, each stage of its chain does its own work.
+void dfrt_fusion_end(dfrt_stage* stage);
+// In place of the call of its `own` proc. No lock.
+int32_t dfrt_fusion_call(const dflow_proc* own, dfrt_task* task, dfrt_fusion role);
+
+// split.c
+// These two need no lock.
+uint32_t dfrt_count_cores(void);
+void dfrt_split(dflow_call* call, uint64_t count, void (*work)(void* context, uint64_t piece), void* context);
+// With the run's oldest split. It releases the lock meanwhile.
+void dfrt_help(dfrt_worker* worker);
+
 // origin.c: sources and queue procs.
 static inline bool dfrt_is_origin(const dfrt_stage* stage) {
   return stage->kind == DFRT_SOURCE || stage->kind == DFRT_QUEUE;
@@ -228,6 +243,8 @@ void dfrt_schedule(dflow_node* node);
 // The same for one of its replicas that has work for it.
 void dfrt_schedule_stage(dfrt_stage* stage);
 void dfrt_ensure_worker(dfrt_run* run);
+// Wakes an idle worker, or starts one. False if the system has no thread.
+bool dfrt_rouse_worker(dfrt_run* run);
 dfrt_worker* dfrt_start_worker(dfrt_run* run, dflow_node* own_node);
 void dfrt_demote_blocked_workers(dfrt_run* run);
 void dfrt_wake_all_workers(dfrt_run* run);

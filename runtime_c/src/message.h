@@ -24,6 +24,7 @@ enum {
   DFRT_HOST_PLAIN,
   DFRT_HOST_SCALAR,  // a tensor of rank 0 that was a NumPy scalar
   DFRT_HOST_SHAPED,  // an array that cannot be a read-only view: of a subclass, of objects, or torch's
+  DFRT_HOST_FUSED,   // a list of results on their way down a fused chain; no host sees it
 };
 
 // The caller's user data and attributes, shared by all the messages that inherit them.

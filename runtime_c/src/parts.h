@@ -138,6 +138,8 @@ struct dfrt_stage {
   dfrt_stage* next_watched;
   dfrt_stage* next_of_node;
   bool is_gated;  // its code is about to be replaced
+  dfrt_fusion fusion;
+  dfrt_stage* first_fused;  // of its chain
 
   dfrt_input* inputs;
   uint32_t input_count;  // a plain call without inputs reads the run's trigger
@@ -378,6 +380,9 @@ struct dfrt_run {
   dfrt_worker* workers;
   uint32_t brisk_count;
   uint32_t brisk_in_call_count;  // those that could turn out to block
+  uint32_t core_count;
+  dfrt_list splits;  // that want helpers
+  dfrt_signal split_signal;
 
   pthread_t control_thread;
   bool has_control_thread;

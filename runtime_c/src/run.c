@@ -13,6 +13,7 @@ dflow_code dfrt_run_create(const dfrt_graph_desc* graph, dfrt_run** created) {
   if (run == NULL) return DFLOW_E_MEMORY;
   run->graph = graph;
   run->next_timer = DFRT_NEVER;
+  run->core_count = dfrt_count_cores();
   run->pool = dfrt_pool_create(graph->memory_limit);
   run->spare_failure =
       dfrt_failure_create(DFLOW_E_MEMORY, DFRT_NO_NODE, "the system has run out of memory or threads", NULL);

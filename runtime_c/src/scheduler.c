@@ -39,17 +39,17 @@ void dfrt_wake_all_workers(dfrt_run* run) {
   for (dfrt_worker* worker = run->workers; worker != NULL; worker = worker->next_of_run) wake(worker);
 }
 
+bool dfrt_rouse_worker(dfrt_run* run) {
+  if (run->idle_workers.count == 0) return dfrt_start_worker(run, NULL) != NULL;
+  wake(dfrt_list_first(&run->idle_workers));
+  return true;
+}
+
 void dfrt_ensure_worker(dfrt_run* run) {
   if (run->ready.count == 0 || run->is_stopping) return;
   if (run->brisk_count > run->brisk_in_call_count) return;
-  if (run->brisk_count > 0) {
-    dfrt_arm_tick(run);
-  } else if (run->idle_workers.count > 0) {
-    wake(dfrt_list_first(&run->idle_workers));
-  } else if (dfrt_start_worker(run, NULL) == NULL) {
-    // The workers that there are will get to it; meanwhile each tick tries again.
-    dfrt_arm_tick(run);
-  }
+  // Without a new thread, the workers that there are will get to it; meanwhile each tick tries again.
+  if (run->brisk_count > 0 || !dfrt_rouse_worker(run)) dfrt_arm_tick(run);
 }
 
 static void enqueue(dflow_node* node, bool is_urgent) {
@@ -222,6 +222,12 @@ void dfrt_worker_block(dfrt_worker* worker, dfrt_processor* blocked, int64_t dea
 static void serve_any_node(dfrt_worker* worker) {
   while (!worker->run->is_stopping) {
     dflow_node* node = take_ready_node(worker);
+    if (node == NULL && worker->run->splits.count > 0) {
+      set_brisk(worker, false);
+      dfrt_help(worker);
+      set_brisk(worker, true);
+      continue;
+    }
     if (node == NULL) {
       idle(worker, DFRT_NEVER);
       continue;

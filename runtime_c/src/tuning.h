@@ -24,6 +24,11 @@
 // How far down the ready list a worker looks for a node of its own language.
 #define DFRT_READY_LOOKAHEAD 4
 
+// A split call wakes a helper for this many pieces, since one comes late by about a piece. A few threads use up
+// the bandwidth of memory, which is what most kernels wait for.
+#define DFRT_PIECES_PER_HELPER 3
+#define DFRT_MAX_HELPERS 7
+
 // How soon a call that was expected to be quick is found blocking, while other nodes wait for a worker.
 #define DFRT_TICK_NS 1000000
 #define DFRT_WATCHDOG_NS 1500000000

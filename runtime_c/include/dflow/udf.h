@@ -259,6 +259,12 @@ typedef struct dflow_api {
   dflow_flush (*flush_reason)(const dflow_call* call);
   int64_t (*call_time)(const dflow_call* call);
   void (*request_flush)(dflow_call* call, int64_t time);
+
+  // A tensor of rank 0 that Python gets as a NumPy scalar.
+  dflow_msg* (*alloc_scalar)(dflow_node* node, dflow_dtype dtype);
+  // Calls `work` once for each piece from 0 to `count`, here and on workers that are idle, and returns when all
+  // are done. A piece may not block, or call any of these functions.
+  void (*split)(dflow_call* call, uint64_t count, void (*work)(void* context, uint64_t piece), void* context);
 } dflow_api;
 
 typedef struct dflow_proc {

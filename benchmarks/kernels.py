@@ -1,0 +1,120 @@
+"""Native functions beside NumPy, XLA, Numba and OpenCV, all on one core; their compile time; and their memory.
+
+Ours is timed through a whole `run(x)`, with its hand-overs between threads. Each side has its input in its own memory.
+Words on the command line choose the cases whose names hold them.
+"""
+
+import functools
+import os
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from _measure import at_most, medians, show, timed
+from build_time import build_one_file
+
+import dflowc as df
+
+CORES = os.sched_getaffinity(0)
+# Before the peers count the cores.
+os.sched_setaffinity(0, {max(CORES)})
+os.environ["JAX_PLATFORMS"] = "cpu"
+
+import jax  # noqa: E402
+from _kernels import Case, cases  # noqa: E402
+
+PEERS = ("NumPy", "XLA", "Numba", "OpenCV")
+
+
+def graph_of(case: Case) -> df.Graph:
+    udf = df.pyflow(case.function, native=True)
+    return df.graph((lambda x: udf(x)) if len(case.inputs) == 1 else (lambda x, y: udf(x, y)))
+
+
+def in_pool(run: df.Run, array: np.ndarray) -> np.ndarray:
+    own = run.alloc(array.shape, array.dtype)
+    own[...] = array
+    return own
+
+
+def repeated(call: Callable[[], Any]) -> Callable[[], float]:
+    return lambda: statistics.median(timed(call)() for _ in range(9))
+
+
+def compare(case: Case) -> dict[str, float]:
+    """How many times as fast as each peer we are."""
+    compiled, on_device = jax.jit(case.xla), jax.device_put(case.inputs)
+    with graph_of(case).start() as run:
+        calls = {
+            "ours": functools.partial(run, *(in_pool(run, each) for each in case.inputs)),
+            "NumPy": lambda: np.ascontiguousarray(case.function(*case.inputs)),
+            "XLA": lambda: compiled(*on_device).block_until_ready(),
+            "Numba": functools.partial(case.numba, *case.inputs),
+            **({"OpenCV": functools.partial(case.opencv, *case.inputs)} if case.opencv else {}),
+        }
+        expected = calls["NumPy"]().astype(np.float64)
+        for name, call in calls.items():
+            np.testing.assert_allclose(call(), expected, 0, 1e-6 if name == "ours" else case.tolerance, err_msg=name)
+        times = dict(zip(calls, medians(*map(repeated, calls.values()), rounds=7), strict=True))
+    ratios = {name: times[name] / times["ours"] for name in PEERS if name in times}
+    print(f"{case.name:20}{show(times['ours']):>10}{''.join(f'{ratio:9.2f}x' for ratio in ratios.values())}")
+    return ratios
+
+
+def on_all_cores(case: Case) -> None:
+    timers = []
+    runs = []
+    for cores in ({max(CORES)}, CORES):
+        os.sched_setaffinity(0, cores)
+        runs.append(run := graph_of(case).start())
+        timers.append(repeated(functools.partial(run, *(in_pool(run, each) for each in case.inputs))))
+    one, many = medians(*timers, rounds=7)
+    for run in runs:
+        run.close()
+    print(f"{case.name:20}{show(many):>10} on {len(CORES)} cores: {one / many:5.2f}x as fast as on one")
+
+
+def compiles_quickly(case: Case) -> bool:
+    def start_cold() -> None:
+        with tempfile.TemporaryDirectory() as cache:
+            os.environ["DFLOWC_CACHE_DIR"] = cache
+            graph_of(case).start().close()
+
+    return at_most(f"cold {case.name}", 3, timed(build_one_file), timed(start_cold))
+
+
+def needs_only_its_output(case: Case) -> bool:
+    """The pool refuses what is past its limit, and a kernel has no other memory but a few KiB of stack."""
+    least = sum(each.nbytes for each in (*case.inputs, case.function(*case.inputs)))
+    for percent in (102, 110, 125, 150, 200, 400):
+        try:
+            with graph_of(case).start(memory_limit=least * percent // 100) as run:
+                run(*case.inputs)
+        except df.DflowError as error:
+            if error.code != "resource.memory":
+                raise
+        else:
+            print(f"{case.name:20} runs in {percent}% of the size of its inputs and output")
+            return percent <= 125
+    return False
+
+
+def main() -> bool:
+    chosen = [case for case in cases() if any(word in case.name for word in sys.argv[1:] or [""])]
+    print(f"{'times as fast as':20}{'ours':>10}{''.join(f'{name:>10}' for name in PEERS)}")
+    ratios = [compare(case) for case in chosen]
+    against_xla = statistics.geometric_mean(each["XLA"] for each in ratios)
+    print(f"geometric mean against XLA: {against_xla:.2f}x, target at least 1")
+    met = [against_xla >= 1, *(each["NumPy"] >= 1 for each in ratios)]
+    for case in chosen:
+        on_all_cores(case)
+    met += map(needs_only_its_output, chosen)
+    met += map(compiles_quickly, chosen)
+    return all(met)
+
+
+if __name__ == "__main__":
+    sys.exit(not main())

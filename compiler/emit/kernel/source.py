@@ -1,0 +1,238 @@
+"""The C++ source of a native UDF: a function for each nest, and one that checks, allocates and calls them."""
+
+import functools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from dflowc.compiler import ir
+from dflowc.compiler.emit.escape import cpp_string, slug
+from dflowc.compiler.emit.kernel.nests import MIN_TILE, own_loops, split_loop, statements_of
+from dflowc.compiler.emit.kernel.statements import Let, Statement
+from dflowc.compiler.emit.kernel.values import Scope, literal, memory_type, value_type
+from dflowc.compiler.emit.render import render
+from dflowc.compiler.native import steps
+from dflowc.compiler.native.expr import Expr, postorder
+from dflowc.compiler.native.loops import Nest
+from dflowc.compiler.native.printing import signature_text, type_text
+from dflowc.compiler.native.scalars import Buffer, cost_of
+from dflowc.compiler.native.tensors import Check, Kernel
+
+_TABLE_COLUMNS = 8
+
+
+@dataclass(frozen=True)
+class _Table:
+    type: str
+    name: str
+    rows: list[str]
+
+
+@dataclass(frozen=True)
+class _Function:
+    name: str
+    comment: str
+    parameters: list[str]
+    body: list[Statement]
+
+
+@dataclass(frozen=True)
+class _Input:
+    index: int
+    parameter: str
+    expected: str
+    dtype: str
+    rank: int
+    # Names, and their axes.
+    binds: list[tuple[str, int]]
+    # Axes, and what they must be.
+    tests: list[tuple[int, str]]
+    type: str
+    pointer: str
+
+
+@dataclass(frozen=True)
+class _Require:
+    holds: str
+    code: str
+    parts: list[str]
+
+
+@dataclass(frozen=True)
+class _Allocate:
+    name: str
+    dtype: str
+    type: str
+    shape: list[str]
+    is_scalar: bool
+
+
+@dataclass(frozen=True)
+class _Run:
+    function: str
+    arguments: list[str]
+    # None if it has no loop to share.
+    extent: str | None
+    grain: int
+    work: list[str]
+
+
+@dataclass(frozen=True)
+class _Release:
+    name: str
+
+
+@dataclass
+class _Kernel:
+    namespace: str
+    signature: str
+    tables: list[_Table] = field(default_factory=list)
+    functions: list[_Function] = field(default_factory=list)
+    steps: list[_Input | Let | _Require | _Allocate | _Run | _Release] = field(default_factory=list)
+    outputs: list[str] = field(default_factory=list)
+
+
+class _Writer:
+    def __init__(self, kernel: Kernel, namespace: str) -> None:
+        self._kernel = kernel
+        self._schedule = steps.schedule(kernel)
+        self._taken: set[str] = set()
+        self._names = _BufferNames(
+            {buffer: self._identifier(each.attr) for buffer, each in zip(self._schedule.inputs, kernel.inputs, strict=True)}
+        )
+        self._names.update({guest: home.name for guest, home in self._schedule.homes.items()})
+        self._sizes: dict[Expr, str] = {}
+        self._scope = Scope(self._names, {})
+        self._tables: dict[Buffer, None] = {}
+        self._made = _Kernel(namespace, signature_text(kernel))
+
+    def _identifier(self, name: str) -> str:
+        """The underscore keeps it from being a keyword, a macro or a name of ours."""
+        stem = re.sub(r"^(?=\d)", "n", slug(name))
+        while stem in self._taken:
+            stem += "x"
+        self._taken.add(stem)
+        return f"{stem}_"
+
+    def write(self) -> _Kernel:
+        self._made.steps += self._inputs()
+        outputs = {}
+        for step in self._schedule.steps:
+            match step:
+                case Check():
+                    self._require(step)
+                case steps.Allocate(buffer, shape, output):
+                    is_scalar = output is not None and self._kernel.gives_scalar[output]
+                    dtype, kind = f"DFLOW_{buffer.dtype.upper()}", memory_type(buffer.dtype)
+                    self._add(_Allocate(buffer.name, dtype, kind, self._texts(*shape), is_scalar))
+                    outputs |= {} if output is None else {output: buffer.name}
+                case steps.Stage():
+                    for nest in step.nests:
+                        self._run(step, nest)
+                case steps.Release(buffer):
+                    self._add(_Release(buffer.name))
+        self._made.outputs = [name for _, name in sorted(outputs.items())]
+        self._made.tables = list(map(_table, self._tables))
+        return self._made
+
+    def _add(self, step: _Require | _Allocate | _Run | _Release) -> None:
+        self._made.steps.append(step)
+
+    def _texts(self, *values: Expr) -> list[str]:
+        self._note_tables(postorder(values))
+        self._made.steps += self._scope.name(values, "n")
+        return [literal(each.attr, each.dtype) if each.op == "const" else self._scope.names[each] for each in values]
+
+    def _note_tables(self, nodes: list[Expr]) -> None:
+        self._tables |= {node.attr: None for node in nodes if isinstance(node.attr, Buffer) and node.attr.data is not None}
+
+    def _inputs(self) -> Iterator[_Input]:
+        for index, (tensor, buffer) in enumerate(zip(self._kernel.inputs, self._schedule.inputs, strict=True)):
+            binds, tests = [], []
+            for at, extent in enumerate(tensor.shape):
+                if extent.op == "size" and extent not in self._sizes:
+                    self._sizes[extent] = self._scope.names[extent] = self._identifier(extent.attr)
+                    binds.append((self._sizes[extent], at))
+                else:
+                    tests.append((at, self._sizes.get(extent, str(extent.fixed))))
+            expected, dtype = type_text(tensor.dtype, tensor.shape), f"DFLOW_{tensor.dtype.upper()}"
+            kind = memory_type(tensor.dtype)
+            yield _Input(index, tensor.attr, expected, dtype, tensor.rank, binds, tests, kind, self._names[buffer])
+
+    def _require(self, check: Check) -> None:
+        message = [*check.message, *([f"\n{check.place}"] if check.place else [])]
+        self._note_tables(postorder([check.holds]))
+        values = self._texts(*(part for part in message if isinstance(part, Expr) and part.op != "const"))
+        lets, [holds] = self._scope.evaluate([check.holds], "n")
+        self._made.steps += lets
+        parts, text = [], ""
+        for part in message:
+            if isinstance(part, str) or part.op == "const":
+                text += part if isinstance(part, str) else str(part.attr)
+            else:
+                parts += [*([cpp_string(text)] if text else []), values.pop(0)]
+                text = ""
+        parts += [cpp_string(text)] if text else []
+        self._add(_Require(holds, "DFLOW_E_TYPE" if check.is_spec else "DFLOW_E_UDF_FAILED", parts))
+
+    def _run(self, stage: steps.Stage, nest: Nest) -> None:
+        shared = split_loop(nest)
+        others = own_loops(nest)
+        roots = (*nest.values, *nest.offsets, *(loop.extent for loop in others))
+        given = _from_sizes(roots)
+        sizes = dict(zip(given, self._texts(*given), strict=True))
+        nodes = postorder(roots, sizes)
+        self._note_tables(nodes)
+        target = self._names[nest.target]
+        read = {self._names[each.attr]: each.attr for each in nodes if isinstance(each.attr, Buffer) and each.attr.data is None}
+        pointers = {name: f"const {memory_type(buffer.dtype)}" for name, buffer in read.items() if name != target}
+        pointers[target] = memory_type(nest.target.dtype)
+        parameters = [
+            *(f"int64_t {name}" for name in (("begin", "end") if shared else ())),
+            *(f"{value_type(size.dtype)} {name}" for size, name in sizes.items()),
+            *(f"{kind}* __restrict {name}" for name, kind in pointers.items()),
+        ]
+        name = f"Loops{len(self._made.functions)}"
+        what = type_text(stage.tensor.dtype, stage.tensor.shape)
+        comment = f"{'a part of ' * (len(stage.nests) > 1)}{stage.buffer.name}: {what}"
+        self._made.functions.append(_Function(name, comment, parameters, statements_of(nest, Scope(self._names, sizes))))
+
+        extent = self._texts(shared.extent)[0] if shared else None
+        cost = len(nest.values) + sum(cost_of(node.op) for node in nodes if node.args and node.op != "poly")
+        # A total over nothing must still be stored.
+        turns = self._texts(*(loop.extent + int(loop.is_reduced) for loop in others))
+        grain = MIN_TILE if shared and shared is nest.loops[-1] else 1
+        self._add(_Run(name, [*sizes.values(), *pointers], extent, grain, [f"{cost}.0", *turns]))
+
+
+def _from_sizes(roots: tuple[Expr, ...]) -> list[Expr]:
+    """What they read that depends on sizes alone. It is computed once, and passed in."""
+    nodes = postorder(roots)
+    settled: set[Expr] = set()
+    for node in nodes:
+        if node.op not in ("variable", "load", "word") and settled.issuperset(node.args):
+            settled.add(node)
+    read = [*(arg for node in nodes if node not in settled for arg in node.args), *roots]
+    return [node for node in dict.fromkeys(read) if node in settled and node.op != "const"]
+
+
+class _BufferNames(dict[Buffer, str]):
+    def __missing__(self, buffer: Buffer) -> str:
+        return buffer.name
+
+
+def _table(buffer: Buffer) -> _Table:
+    assert buffer.data is not None
+    texts = [literal(value, buffer.dtype) for value in buffer.data.tolist()]
+    rows = [", ".join(texts[at : at + _TABLE_COLUMNS]) for at in range(0, len(texts), _TABLE_COLUMNS)]
+    return _Table(memory_type(buffer.dtype), buffer.name, rows)
+
+
+@functools.lru_cache(maxsize=256)
+def _written(kernel: Kernel, namespace: str) -> _Kernel:
+    return _Writer(kernel, namespace).write()
+
+
+def kernel_source(udf: ir.NativeUdf) -> bytes:
+    kernels = [_written(kernel, namespace) for kernel, namespace in zip(udf.kernels, ("own", "fused"), strict=False)]
+    return render("kernel.cpp", udf=udf, kernels=kernels)

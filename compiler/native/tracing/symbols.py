@@ -1,0 +1,326 @@
+"""What a traced function holds in place of arrays and of their sizes."""
+
+import inspect
+import operator
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+
+from dflowc.compiler.native import scalars, sizes
+from dflowc.compiler.native.expr import INDEX, Expr, const, product
+from dflowc.compiler.native.printing import expr_text, type_text
+from dflowc.compiler.native.tensors import Tensor
+from dflowc.compiler.native.tracing.session import Refusal, builder, require
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+# What stands in for each function of NumPy. np.ufunc is the key for all ufuncs.
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+
+_LEAVE_IT = "or leave that step to a Python UDF"
+_MASK_HINT = f"the size of a result cannot depend on the data: use np.where(mask, a, b), {_LEAVE_IT}"
+_HINTS = {
+    **dict.fromkeys(("nonzero", "flatnonzero", "argwhere", "unique", "compress", "extract"), _MASK_HINT),
+    **dict.fromkeys(("item", "tolist"), "return the array or the NumPy scalar itself"),
+    **dict.fromkeys(("einsum", "tensordot", "inner", "outer"), "write it with broadcasting, * and sum(axis=...)"),
+}
+_METHODS = (
+    *("all", "any", "argmax", "argmin", "astype", "clip", "copy", "dot", "max", "mean", "min", "prod", "ravel"),
+    *("repeat", "round", "squeeze", "std", "sum", "swapaxes", "take", "var"),
+)
+
+
+def implements(*functions: Any) -> Callable[[_F], _F]:
+    def register(implementation: _F) -> _F:
+        FUNCTIONS.update(dict.fromkeys(functions, implementation))
+        return implementation
+
+    return register
+
+
+def not_covered(name: str) -> Refusal:
+    hint = _HINTS.get(name.rpartition(".")[2], f"write it with what docs/native.md lists, {_LEAVE_IT}")
+    return Refusal(f"uses {name}, which is outside the native subset", hint)
+
+
+def _is_default(keyword: str, value: Any) -> bool:
+    """Of one that many functions have, and that makes no difference here."""
+    if keyword == "order":
+        return bool(value == "C")
+    return keyword == "like" or (keyword in ("out", "device") and value is None)
+
+
+def call(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    name = f"{function.__module__}.{function.__name__}".replace("numpy.", "np.")
+    if function not in FUNCTIONS:
+        raise not_covered(name)
+    kwargs = {key: value for key, value in kwargs.items() if not _is_default(key, value)}
+    try:
+        inspect.signature(FUNCTIONS[function]).bind(*args, **kwargs)
+    except TypeError as error:
+        takes = ", ".join(inspect.signature(FUNCTIONS[function]).parameters)
+        raise Refusal(f"calls {name} in a way that is not covered: {error}", f"it takes ({takes})") from None
+    return FUNCTIONS[function](*args, **kwargs)
+
+
+def holds_symbol(value: Any) -> bool:
+    if isinstance(value, slice):
+        return holds_symbol((value.start, value.stop, value.step))
+    if isinstance(value, list | tuple):
+        return any(map(holds_symbol, value))
+    return isinstance(value, Symbol)
+
+
+class Symbol(np.lib.mixins.NDArrayOperatorsMixin):
+    _what = ""
+    _conversion_hint = ""
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        return FUNCTIONS[np.ufunc](ufunc, method, args, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return call(function, args, kwargs)
+
+    def __bool__(self) -> NoReturn:
+        raise Refusal(
+            f"branches on {self._what}, which is not known until it runs",
+            "choose with np.where(condition, a, b), np.minimum or np.maximum",
+        )
+
+    def __index__(self) -> NoReturn:
+        raise Refusal(f"needs {self._what} as a Python number", self._conversion_hint)
+
+    __int__ = __float__ = __complex__ = __index__
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise Refusal(
+            f"gives {self._what} to code that needs its values now",
+            "use only NumPy on it; index a table that an object holds as np.asarray(table)[indices]",
+        )
+
+    def require_at_run_time(self, message: str) -> None:
+        """For df.vision."""
+        assert isinstance(self, Number)
+        require(self.value, message)
+
+
+def number(value: Expr) -> Any:
+    if value.op != "const":
+        return Number(value)
+    return bool(value.attr) if value.dtype == "bool" else value.attr
+
+
+def number_expr(value: Any) -> Expr | None:
+    """Of a Python number, or one that stands for it."""
+    if isinstance(value, Number):
+        return value.value
+    if type(value) is int and not -(2**63) <= value < 2**63:
+        return None
+    dtype = {bool: "bool", int: INDEX, float: "float64"}.get(type(value))
+    return const(value, dtype) if dtype else None
+
+
+def _arithmetic(op: str, first: Expr, second: Expr) -> Expr:
+    is_float = "float64" in (first.dtype, second.dtype) or (op == "power" and (second.fixed or 0) < 0)
+    is_logic = first.dtype == second.dtype == "bool" and op.startswith("bitwise")
+    dtype = "float64" if is_float or op == "divide" else "bool" if is_logic else INDEX
+    first, second = scalars.cast(first, dtype), scalars.cast(second, dtype)
+    if op in ("divide", "floor_divide", "remainder"):
+        require(scalars.apply("not_equal", second, const(0, dtype)), "a size is divided by zero")
+    if dtype == INDEX:
+        match op:
+            case "add":
+                return first + second
+            case "subtract":
+                return first - second
+            case "multiply":
+                return first * second
+            case "floor_divide":
+                return sizes.divided(first, second)
+            case "remainder":
+                return first - sizes.divided(first, second) * second
+            case "power" if second.fixed is not None:
+                return product([first] * second.fixed)
+            case "power":
+                require(scalars.apply("greater_equal", second, const(0)), "an exponent is ", second)
+    return scalars.apply(op, first, second)
+
+
+def _operator(op: str, *, is_reflected: bool = False) -> Callable[["Number", Any], Any]:
+    def method(self: "Number", other: Any) -> Any:
+        order = slice(None, None, -1 if is_reflected else 1)
+        if (value := number_expr(other)) is None:
+            return getattr(np, op)(*(self, other)[order]) if not isinstance(other, list | tuple) else int(self)
+        return number(_arithmetic(op, *(self.value, value)[order]))
+
+    return method
+
+
+class Number(Symbol):
+    """A Python int, float or bool that depends on the sizes of the inputs."""
+
+    _what = "a size that is named in its annotations"
+    _conversion_hint = "work on whole arrays, with np.arange(n) for positions; or give that axis a fixed size"
+
+    def __init__(self, value: Expr) -> None:
+        self.value = value
+
+    def __repr__(self) -> str:
+        return expr_text(self.value)
+
+    @property
+    def kind(self) -> type:
+        return {"bool": bool, INDEX: int, "float64": float}[self.value.dtype]
+
+    def to_integer(self, rounding: str) -> Any:
+        if self.kind is not float:
+            return number(scalars.cast(self.value, INDEX))
+        fits = scalars.apply("less", scalars.apply("absolute", self.value), const(2**63, "float64"))
+        require(fits, "a float that is computed from sizes is too large for an int")
+        return number(scalars.cast(scalars.apply(rounding, self.value), INDEX))
+
+    def __round__(self) -> Any:
+        return self.to_integer("rint")
+
+    def __floor__(self) -> Any:
+        return self.to_integer("floor")
+
+    def __ceil__(self) -> Any:
+        return self.to_integer("ceil")
+
+    def __trunc__(self) -> Any:
+        return self.to_integer("trunc")
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __pos__(self) -> Any:
+        return self * 1
+
+    def __abs__(self) -> Any:
+        return number(scalars.apply("absolute", (+self).value))
+
+    def __invert__(self) -> Any:
+        return -1 - self
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
+
+
+for _name, _op in {
+    **{"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "floordiv": "floor_divide"},
+    **{"mod": "remainder", "pow": "power", "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor"},
+    **{"lshift": "left_shift", "rshift": "right_shift"},
+}.items():
+    setattr(Number, f"__{_name}__", _operator(_op))
+    setattr(Number, f"__i{_name}__", _operator(_op))
+    setattr(Number, f"__r{_name}__", _operator(_op, is_reflected=True))
+for _name, _op in zip(("lt", "le", "gt", "ge", "eq", "ne"), scalars.COMPARISONS, strict=True):
+    setattr(Number, f"__{_name}__", _operator(_op))
+
+
+class Traced(Symbol):
+    """An array, or a NumPy scalar."""
+
+    _what = "an array"
+    _conversion_hint = "keep it a NumPy value, and convert it with .astype(...); sizes cannot depend on the data"
+
+    def __init__(
+        self, tensor: Tensor, *, base: "Traced | None" = None, is_scalar: bool = False, is_input: bool = False
+    ) -> None:
+        """`base` is the array whose memory NumPy would, or might, let it share."""
+        self._tensor = tensor
+        self._builder = builder()
+        self.is_scalar = is_scalar and tensor.rank == 0
+        base = None if base is None or base.is_scalar or self.is_scalar else base
+        self._is_input: bool = is_input if base is None else base._is_input
+        self._sharers: list[weakref.ref[Traced]] = [] if base is None else base._sharers
+        self._sharers.append(weakref.ref(self))
+
+    def __repr__(self) -> str:
+        return f"<traced {type_text(self._tensor.dtype, self._tensor.shape)}>"
+
+    @property
+    def tensor(self) -> Tensor:
+        if self._builder is not builder():
+            raise Refusal("uses an array that was kept from another native call", "keep no array between calls")
+        return self._tensor
+
+    def overwrite(self, tensor: Tensor) -> None:
+        if self._is_input:
+            raise Refusal("changes its input, which is read-only", "make a new array: x = x + 1")
+        if sum(each() is not None for each in self._sharers) > 1:
+            raise Refusal("changes an array that shares its memory with another", "make a new array: x = x + 1")
+        self._tensor = tensor
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(self._tensor.dtype)
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(map(number, self._tensor.shape))
+
+    @property
+    def ndim(self) -> int:
+        return self._tensor.rank
+
+    @property
+    def size(self) -> Any:
+        return number(product(self._tensor.shape))
+
+    @property
+    def T(self) -> Any:
+        return self.transpose()
+
+    @property
+    def mT(self) -> Any:
+        return self.swapaxes(-1, -2)
+
+    def transpose(self, *axes: Any) -> Any:
+        return call(np.transpose, (self, axes[0] if len(axes) == 1 else axes or None), {})
+
+    def reshape(self, *shape: Any, **kwargs: Any) -> Any:
+        return call(np.reshape, (self, shape[0] if len(shape) == 1 else shape), kwargs)
+
+    def item(self) -> Any:
+        if self.ndim > 0 or self.tensor.op != "formula":
+            raise not_covered("ndarray.item")
+        return number(scalars.cast(self.tensor.attr, {"f": "float64", "b": "bool"}.get(self.dtype.kind, INDEX)))
+
+    def flatten(self) -> Any:
+        return self.ravel().copy()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _METHODS:
+            return lambda *args, **kwargs: call(getattr(np, name), (self, *args), kwargs)
+        if not name.startswith("_") and hasattr(np.ndarray, name):
+            raise not_covered(f"ndarray.{name}")
+        raise AttributeError(f"an array has no attribute {name!r}")
+
+    def __pow__(self, exponent: Any) -> Any:
+        # As ndarray does it, which shows in the dtype of a bool's square.
+        is_square = type(exponent) is int and exponent == 2 and not self.is_scalar
+        return np.square(self) if is_square else np.power(self, exponent)
+
+    def __len__(self) -> int:
+        if self.ndim == 0:
+            raise TypeError("len() of unsized object")
+        return operator.index(self.shape[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[at] for at in range(len(self)))
+
+    def __getitem__(self, key: Any) -> Any:
+        return FUNCTIONS[operator.getitem](self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise assignment()
+
+
+def assignment() -> Refusal:
+    return Refusal(
+        "assigns to a part of an array", "build a new one with np.where, np.stack, np.concatenate or np.pad"
+    )

@@ -1,0 +1,110 @@
+"""Traces one call of a function into a kernel."""
+
+import types
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dflowc import _spec
+from dflowc._spec import MAX_RANK, Spec
+from dflowc.compiler.native import scalars
+from dflowc.compiler.native.expr import Expr, const, size
+from dflowc.compiler.native.printing import type_text
+from dflowc.compiler.native.tensors import DTYPES, Builder, Kernel
+
+# They register what they implement.
+from dflowc.compiler.native.tracing import building, indexing, reductions, session, ufuncs, views  # noqa: F401
+from dflowc.compiler.native.tracing.operands import traced
+from dflowc.compiler.native.tracing.rebinding import Rebinder
+from dflowc.compiler.native.tracing.session import Refusal, require
+from dflowc.compiler.native.tracing.symbols import Number, Traced
+
+
+@dataclass(frozen=True)
+class Given:
+    """An argument: a stream that is to meet `spec`, or a constant."""
+
+    parameter: str
+    keyword: str | None
+    spec: Spec | None
+    is_stream: bool
+    constant: Any = None
+
+
+def trace(name: str, function: Callable[..., Any], given: Sequence[Given], outputs: Sequence[Spec | None]) -> Kernel:
+    """Raises a Refusal, or what the function raises."""
+    builder = Builder()
+    token = session.active.set(builder)
+    try:
+        rebinder = Rebinder()
+        values = [_input(each, given[:at]) if each.is_stream else rebinder.adapt(each.constant) for at, each in enumerate(given)]
+        inputs = tuple(value.tensor for value, each in zip(values, given, strict=True) if each.is_stream)
+        is_plain = isinstance(function, types.FunctionType) and not hasattr(function, "__wrapped__")
+        copy = rebinder.copy_of(function) if is_plain else rebinder.adapt(function)
+        results = _results(_call_traced(copy, values, given), len(outputs))
+        named = {extent.attr: extent for each in inputs for extent in each.shape if extent.op == "size"}
+        for at, (result, spec) in enumerate(zip(results, outputs, strict=True)):
+            _require_spec(result, spec, f"output {at}" if len(outputs) > 1 else "its result", named)
+        tensors = tuple(each.tensor for each in results)
+        return Kernel(name, inputs, tensors, tuple(each.is_scalar for each in results), tuple(builder.checks))
+    finally:
+        session.active.reset(token)
+
+
+def _call_traced(function: Callable[..., Any], values: list[Any], given: Sequence[Given]) -> Any:
+    pairs = list(zip(values, given, strict=True))
+    return function(
+        *(value for value, each in pairs if each.keyword is None),
+        **{each.keyword: value for value, each in pairs if each.keyword is not None},
+    )
+
+
+def _input(given: Given, earlier: Sequence[Given]) -> Traced:
+    dtype, shape = (_spec.dtype_name(given.spec), _spec.sizes(given.spec)) if given.spec else (None, None)
+    if dtype not in DTYPES or shape is None:
+        problem = f"takes {given.parameter} as {given.spec}" if given.spec else f"has no spec for {given.parameter}"
+        hint = 'give it one dtype of bool, integers or floats, and a rank: Annotated[np.ndarray, df.Spec(np.uint8, "h w 3")]'
+        raise Refusal(problem, hint)
+    repeats = sum(each.parameter == given.parameter for each in earlier)
+    name = f"{given.parameter}[{repeats}]" if repeats else given.parameter
+    extents = tuple(size(each) if isinstance(each, str) else const(each) for each in shape)
+    return Traced(session.builder().make("input", str(dtype), extents, (), name), is_input=True)
+
+
+def _results(returned: Any, count: int) -> list[Traced]:
+    is_many = isinstance(returned, tuple | list)
+    if count == 0:
+        raise Refusal("has no output", "native code has no other effect: return an array")
+    if (len(returned) if is_many else 1) != count or (is_many and count == 1):
+        what = f"a {type(returned).__name__} of {len(returned)}" if is_many else "one value"
+        hint = "for several outputs, annotate it `-> tuple[A, B]` or give it outputs=2"
+        raise Refusal(f"has {count} output(s), but returns {what}", hint)
+    results = list(returned) if is_many else [returned]
+    for each in results:
+        if not isinstance(each, Traced | np.ndarray | np.generic):
+            what = each.kind.__name__ if isinstance(each, Number) else type(each).__name__
+            hint = "return arrays or NumPy scalars, such as np.float32(scale); to skip messages, use a Python UDF"
+            raise Refusal(f"returns a Python {what}", hint)
+        if each.ndim > MAX_RANK:
+            raise Refusal(f"returns an array of {each.ndim} axes", f"the limit is {MAX_RANK}")
+    return [traced(each) for each in results]
+
+
+def _require_spec(result: Traced, spec: Spec | None, which: str, named: dict[str, Expr]) -> None:
+    if spec is None:
+        return
+    dtype, wanted, shape = _spec.dtype_name(spec), _spec.sizes(spec), result.tensor.shape
+    is_possible = (dtype is None or _spec.dtype_matches(dtype, result.dtype)) and (wanted is None or len(wanted) == len(shape))
+    conditions = [
+        scalars.apply("equal", found, named.setdefault(each, found) if isinstance(each, str) else const(each))
+        for each, found in zip(wanted or (), shape, strict=False)
+    ]
+    if not is_possible or any(each.fixed == 0 for each in conditions):
+        problem = f"returns {type_text(result.tensor.dtype, shape)}, but {which} is annotated {spec}"
+        raise Refusal(problem, "nothing is converted silently: use .astype(...), or change the spec", "misconfig.type")
+    sizes = [part for extent in shape for part in (" ", extent)][1:]
+    message = (f"it returned what its own annotation does not allow\nexpected  {spec}\nreceived  {result.dtype}[", *sizes, "]")
+    for holds in conditions:
+        require(holds, *message, is_spec=True)
