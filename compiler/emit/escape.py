@@ -3,11 +3,13 @@
 import re
 import unicodedata
 
+_ESCAPES = {"\n": "\\n", **{letter: f"\\{letter}" for letter in '"\\?'}}
+
 
 def cpp_string(text: str) -> str:
     # Octal, since a hexadecimal escape would swallow the digits after it. "?" could begin a trigraph.
     escaped = (
-        chr(byte) if 32 <= byte < 127 and chr(byte) not in '"\\?' else f"\\{byte:03o}"
+        _ESCAPES.get(chr(byte)) or (chr(byte) if 32 <= byte < 127 else f"\\{byte:03o}")
         for byte in text.encode(errors="surrogateescape")
     )
     return f'"{"".join(escaped)}"'

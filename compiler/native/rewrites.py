@@ -101,7 +101,7 @@ def look_up_words(nest: Nest) -> Nest:
         place, length = places[node]
         dtype = "int16" if length == 2 else "int32"
         word = Expr("word", dtype, (args[0] - place, const(length)), node.attr)
-        shifted = scalars.apply("right_shift", word, const(8 * place, dtype))
+        shifted = scalars.apply("right_shift", word, const(8 * (place + (length == 3)), dtype))
         return scalars.cast(scalars.apply("bitwise_and", shifted, const(255, dtype)), node.dtype)
 
     return dataclasses.replace(nest, values=tuple(scalars.transform(nest.values, change)))

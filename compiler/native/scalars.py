@@ -60,6 +60,9 @@ def apply(op: str, *args: Expr) -> Expr:
         return (sizes.smaller if op == "minimum" else sizes.larger)(first, last)
     if first.dtype == INDEX and op in COMPARISONS and (truth := _compare(op, first, last)) is not None:
         return const(truth, "bool")
+    if op == "greater" and last == ZERO and sizes.is_at_least(first, 0):
+        # One spelling, so that a check is seen to repeat another.
+        op = "not_equal"
     for kept, other in ((first, last), (last, first)) if len(args) == 2 else ():
         if other.op == "const" and _is_neutral(op, other, is_second=other is last):
             return kept

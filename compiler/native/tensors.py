@@ -121,6 +121,7 @@ class Builder:
 
     def __init__(self) -> None:
         self.checks: dict[Check, None] = {}
+        self._sure: set[Expr] = set()
         self._made: dict[Hashable, Tensor] = {}
 
     def __len__(self) -> int:
@@ -136,8 +137,15 @@ class Builder:
         return self._made[key]
 
     def require(self, check: Check) -> None:
-        if not check.holds.fixed:
+        """Unless an earlier check has made sure of it."""
+        if not self._is_sure(check.holds):
             self.checks[check] = None
+            self._sure |= set() if check.witness else {check.holds}
+
+    def _is_sure(self, holds: Expr) -> bool:
+        if holds.op == "bitwise_or" and any(map(self._is_sure, holds.args)):
+            return True
+        return bool(holds.fixed) or holds in self._sure
 
     def formula(self, value: Expr, shape: Shape = ()) -> Tensor:
         return self.make("formula", value.dtype, shape, (), value)

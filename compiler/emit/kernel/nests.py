@@ -13,9 +13,9 @@ import numpy as np
 
 from dflowc.compiler.emit.kernel.statements import Assign, Call, Declare, For, Let, Statement, Tile
 from dflowc.compiler.emit.kernel.values import Scope, function_name, memory_type
-from dflowc.compiler.native import scalars
+from dflowc.compiler.native import scalars, sizes
 from dflowc.compiler.native.expr import ONE, Expr, postorder, stride, variable
-from dflowc.compiler.native.loops import Loop, Nest
+from dflowc.compiler.native.loops import Loop, Nest, is_regular
 from dflowc.compiler.native.rewrites import staged_lookups
 
 # Half of the smallest first-level cache, for all the tiles of a nest.
@@ -25,7 +25,7 @@ MIN_TILE, _MAX_TILE = 64, 2048
 # A value of up to this many nodes, such as a load and a cast, is computed again where a tile would keep it.
 _CHEAP = 4
 
-_TILE_START = variable("tile")
+_TILE_START, _RUN = variable("tile"), variable("run")
 _Finish = Callable[[Scope], list[Statement]]
 
 
@@ -52,12 +52,18 @@ class _Writer:
         self._kept = [loop for loop in nest.loops[:-1] if not loop.is_reduced]
         self._lookups = set(staged_lookups(nest))
         self._calls = {node for node in self._nodes if scalars.is_library_call(node) and self._moves(node)}
+        in_place = [node for node in self._nodes if node.op == "load" and node not in self._lookups]
+        self._advice = "scalar" if self._has_lookup(in_place) else "vectorise"
         tiled = [*self._lookups, *self._calls, *self._calls, *(nest.values * 2 if nest.reducer else ())]
         room = _TILE_BYTES // max(1, sum(np.dtype(node.dtype).itemsize for node in tiled))
         self._tile = max(MIN_TILE, min(_MAX_TILE, 1 << max(0, room.bit_length() - 1)))
 
     def _moves(self, node: Expr) -> bool:
         return self._inner is not None and self._inner.variable in node.variables
+
+    def _has_lookup(self, loads: Iterable[Expr]) -> bool:
+        inner = self._inner
+        return inner is not None and any(stride(each.args[0], inner.variable) is None for each in loads)
 
     def _hoisted(self, scope: Scope, bound: frozenset[Expr]) -> list[Statement]:
         """The largest expressions that need no loop further in."""
@@ -88,7 +94,7 @@ class _Writer:
         if self._lookups or self._calls:
             return [*first, self._by_tiles(scope, self._tile_body(scope, self._stores))]
         body = self._stores(self._enter(self._inner, scope))
-        return [*first, For(self._inner.variable.attr, *self._bounds(self._inner, scope), body, 1, True)]
+        return [*first, For(self._inner.variable.attr, *self._bounds(self._inner, scope), body, 1, self._advice)]
 
     def _stores(self, scope: Scope, values: list[str] | None = None) -> list[Statement]:
         nest = self._nest
@@ -105,11 +111,11 @@ class _Writer:
         count = Let("int64_t", "count", f"Minimum<int64_t>({stop} - tile, {self._tile})")
         return For("tile", start, stop, [count, *body], self._tile)
 
-    def _over_tile(self, body: list[Statement]) -> For:
+    def _over_tile(self, body: list[Statement], advice: str = "") -> For:
         assert self._inner is not None
         name = self._inner.variable.attr
         place = [Let("int64_t", name, "tile + lane")] if re.search(rf"\b{name}\b", repr(body)) else []
-        return For("lane", "0", "count", [*place, *body], 1, True)
+        return For("lane", "0", "count", [*place, *body], 1, advice or self._advice)
 
     def _phases(self, roots: Iterable[Expr], scope: Scope) -> dict[Expr, int]:
         """For each value, how many lookups and calls lead up to it, one after another."""
@@ -130,8 +136,12 @@ class _Writer:
                 staged[phases[node], node in self._calls].append(node)
         statements: list[Statement] = []
         for (_, is_call), nodes in sorted(staged.items()):
+            if not is_call and (place := self._shared_place(nodes)):
+                self._repeat_into_tiles(nodes, place, scope, statements)
+                continue
             wanted = [arg for node in nodes for arg in node.args] if is_call else nodes
-            tiles = self._fill_tiles([*wanted, *self._needed_again(wanted, nodes, scope)], scope, statements)
+            kept = [*wanted, *self._needed_again(wanted, nodes, scope)]
+            tiles = self._fill_tiles(kept, scope, statements, "scalar" if not is_call and self._has_lookup(nodes) else "")
             for node in nodes if is_call else ():
                 result = self._new_tile(node, scope, statements)
                 statements.append(Call(function_name(node.op), ["count", result, *(tiles[arg] for arg in node.args)]))
@@ -153,15 +163,39 @@ class _Writer:
         statements.append(Tile(memory_type(node.dtype), name, self._tile))
         return name
 
-    def _fill_tiles(self, nodes: list[Expr], scope: Scope, statements: list[Statement]) -> dict[Expr, str]:
+    def _fill_tiles(self, nodes: list[Expr], scope: Scope, statements: list[Statement], advice: str) -> dict[Expr, str]:
         tiles = {node: self._new_tile(node, scope, statements) for node in dict.fromkeys(nodes)}
         lets, texts = scope.inner().evaluate(tiles)
         stores = [Assign(f"{tile}[lane]", text) for tile, text in zip(tiles.values(), texts, strict=True)]
-        statements.append(self._over_tile([*lets, *stores]))
+        statements.append(self._over_tile([*lets, *stores], advice))
+        self._read_from(tiles, scope)
+        return tiles
+
+    def _read_from(self, tiles: dict[Expr, str], scope: Scope) -> None:
         for node, tile in tiles.items():
             if self._moves(node):
                 scope.names[node] = f"bool({tile}[lane])" if node.dtype == "bool" else f"{tile}[lane]"
-        return tiles
+
+    def _shared_place(self, lookups: list[Expr]) -> Expr | None:
+        """The `i // 2` of lookups that only repeat each element of a row, as when an image is doubled in size."""
+        assert self._inner is not None
+        along = self._inner.variable
+        for count in (2, 4, 8):
+            place = sizes.divided(along, count)
+            offsets = scalars.substitute((each.args[0] for each in lookups), {place: _RUN})
+            if all(along not in each.variables and is_regular(stride(each, _RUN)) for each in offsets):
+                return place
+        return None
+
+    def _repeat_into_tiles(self, nodes: list[Expr], place: Expr, scope: Scope, statements: list[Statement]) -> None:
+        count = place.args[1].attr
+        tiles = {node: self._new_tile(node, scope, statements) for node in nodes}
+        inner = scope.inner()
+        inner.names[place] = "place"
+        body: list[Statement] = [Let("int64_t", "place", f"tile / {count} + run"), *inner.name(nodes)]
+        body += [Assign(f"{tiles[node]}[{count} * run + {at}]", inner.names[node]) for node in nodes for at in range(count)]
+        statements.append(For("run", "0", f"(count + {count - 1}) / {count}", body, 1, "vectorise"))
+        self._read_from(tiles, scope)
 
     def _reducer(self) -> str:
         nest = self._nest
@@ -216,8 +250,7 @@ class _Writer:
         totals = [scope.fresh("totals") for _ in nest.values]
         is_position = nest.reducer in ("argmin", "argmax")
         position = self._reduced[0].variable.attr if is_position else "0"
-        is_short = is_position and (self._reduced[0].extent.fixed or 2**31) < 2**31
-        kind = f"Each<{self._reducer()}, {memory_type('int32' if is_short else nest.target.dtype)}, {self._tile}>"
+        kind = f"Each<{self._reducer()}, {memory_type('int32' if is_position else nest.target.dtype)}, {self._tile}>"
 
         def add(scope: Scope) -> list[Statement]:
             lets, texts = scope.evaluate(nest.values)

@@ -43,7 +43,8 @@ class For:
     stop: str
     body: list["Statement"]
     step: int = 1
-    is_independent: bool = False
+    # What the compiler is told: "vectorise", "scalar", or nothing.
+    advice: str = ""
 
 
 Statement = Let | Tile | Declare | Assign | Call | For

@@ -110,7 +110,7 @@ class Scope:
                 element = f"{self.buffers[node.attr]}[{place}]"
                 return (f"{element} != 0", False) if node.dtype == "bool" else (element, True)
             case "word":
-                return f"LoadWord<{kind}>(&{self.buffers[node.attr]}[{args[0]}], {sides[1]})", True
+                return f"LoadWord<{kind}>({self.buffers[node.attr]}, {args[0]}, {sides[1]})", True
             case "cast":
                 return _cast(node, args[0], sides[0])
             case "div" if node.range and node.range[0] >= 0 and (divisor := node.args[1].fixed or 0) > 0:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dflowc.compiler.native import scalars
-from dflowc.compiler.native.expr import INDEX, ONE, ZERO, product
+from dflowc.compiler.native.expr import INDEX, ONE, ZERO, const, product
 from dflowc.compiler.native.tensors import Tensor
 from dflowc.compiler.native.tracing import views
 from dflowc.compiler.native.tracing.operands import as_axes, cast, dtype_name, traced
@@ -53,6 +53,9 @@ def _extreme(reducer: str, a: Any, axis: Any = None, *, keepdims: bool = False) 
     if not reducer.startswith("arg"):
         return _reduce(reducer, x.tensor, axis, keepdims, x.tensor.dtype)
     if axis is not None:
+        # Positions are kept in 32-bit lanes when the loop runs along another axis.
+        is_short = scalars.apply("less", count, const(2**31))
+        require(is_short if x.ndim > 1 else const(True, "bool"), f"{reducer} takes an axis of under 2**31 elements")
         return _reduce(reducer, x.tensor, (axis,), keepdims, INDEX)
     position = _reduce(reducer, views.ravel(x).tensor, 0, False, INDEX)
     return views.reshaped(position, [ONE] * x.ndim) if keepdims else position

@@ -126,9 +126,9 @@ def _arithmetic(op: str, first: Expr, second: Expr) -> Expr:
     is_float = "float64" in (first.dtype, second.dtype) or (op == "power" and (second.fixed or 0) < 0)
     is_logic = first.dtype == second.dtype == "bool" and op.startswith("bitwise")
     dtype = "float64" if is_float or op == "divide" else "bool" if is_logic else INDEX
-    first, second = scalars.cast(first, dtype), scalars.cast(second, dtype)
     if op in ("divide", "floor_divide", "remainder"):
-        require(scalars.apply("not_equal", second, const(0, dtype)), "a size is divided by zero")
+        require(scalars.apply("not_equal", second, const(0, second.dtype)), "a size is divided by zero")
+    first, second = scalars.cast(first, dtype), scalars.cast(second, dtype)
     if dtype == INDEX:
         match op:
             case "add":

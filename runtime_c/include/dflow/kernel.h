@@ -22,4 +22,8 @@
 #define DFLOW_INDEPENDENT _Pragma("GCC ivdep")
 #endif
 
+// In a loop with lookups. A compiler would gain little by gathering, and GCC 12 gathers from the wrong places
+// where an index is a converted comparison.
+#define DFLOW_KEEP_SCALAR __asm__ volatile("")
+
 #endif  // DFLOW_KERNEL_H_

@@ -173,14 +173,18 @@ DFLOW_INLINE To ToInteger(From x) {
   }
 }
 
-// The first `length` bytes there, and no more.
+// Reads only bytes of the array. Three come with the one before them, as the upper part of the word, since one
+// load is faster than two.
 template <class Word>
-DFLOW_INLINE Word LoadWord(const void* place, int64_t length) {
-  uint16_t low, high = 0;
-  __builtin_memcpy(&low, place, 2);
-  if (length == 3) high = static_cast<const uint8_t*>(place)[2];
-  if (length == 4) __builtin_memcpy(&high, static_cast<const uint8_t*>(place) + 2, 2);
-  return Word(low | uint32_t(high) << 16);
+DFLOW_INLINE Word LoadWord(const void* array, int64_t offset, int64_t length) {
+  const char* place = static_cast<const char*>(array) + offset;
+  Word word = 0;
+  if (length != 3 || __builtin_expect(offset > 0, true)) {
+    __builtin_memcpy(&word, place - (length == 3), sizeof word);
+  } else {
+    word = Word(uint32_t(Byte(place[0])) << 8 | uint32_t(Byte(place[1])) << 16 | uint32_t(Byte(place[2])) << 24);
+  }
+  return word;
 }
 
 // These have no branch, so they vectorise at every level.
