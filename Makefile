@@ -14,6 +14,7 @@ demo: .venv/installed
 	$(BIN)/dflowc build examples/photo_stats.py -o build/demo
 	cd "$$($(BIN)/python -c 'import skimage.data as data; print(data.__path__[0])')" && \
 	  "$(CURDIR)/$(BIN)/dflowc" run "$(CURDIR)/build/demo" -i $(PHOTOS)
+	$(BIN)/python examples/prepare_photos.py
 
 test: test-c
 	$(BIN)/pytest
@@ -62,6 +63,7 @@ sanitize: .venv/installed
 	$(call c_tests,tsan,-DDFLOW_SANITIZE=thread)
 
 bench: .venv/examples
+	$(BIN)/pip install --quiet jax numba
 	status=0; for benchmark in benchmarks/[a-z]*.py; do $(BIN)/python "$$benchmark" || status=1; done; exit $$status
 
 clean:

@@ -186,7 +186,10 @@ def numba_decode(deltas: Array, anchors: Array) -> Array:
         for side in range(2):
             centre = anchors[at, side] + deltas[at, side] * np.float32(0.1) * anchors[at, side + 2]
             half = anchors[at, side + 2] * np.exp(deltas[at, side + 2] * np.float32(0.2)) / np.float32(2)
-            boxes[at, side], boxes[at, side + 2] = min(max(centre - half, 0), 1), min(max(centre + half, 0), 1)
+            boxes[at, side], boxes[at, side + 2] = (
+                min(max(centre - half, 0), 1),
+                min(max(centre + half, 0), 1),
+            )
     return boxes
 
 
@@ -216,10 +219,28 @@ def cases() -> list[Case]:
 
     boxes = (*floats(76_725, 4), random.random((76_725, 4), np.float32))
     return [
-        Case("normalise 640x640", normalize, pixels(640, 640, 3), normalize, numba_normalize, opencv_normalize),
-        Case("letterbox 1080p", letterbox, pixels(1080, 1920, 3), xla_letterbox, numba_letterbox, opencv_letterbox, 0.02),
+        Case(
+            "normalise 640x640", normalize, pixels(640, 640, 3), normalize, numba_normalize, opencv_normalize
+        ),
+        Case(
+            "letterbox 1080p",
+            letterbox,
+            pixels(1080, 1920, 3),
+            xla_letterbox,
+            numba_letterbox,
+            opencv_letterbox,
+            0.02,
+        ),
         Case("NV12 1080p", nv12, pixels(1620, 1920), xla_nv12, numba_nv12, opencv_nv12, 1),
-        Case("int8 1x3x640x640", quantize, floats(1, 3, 640, 640), lambda x: quantize(x, jnp), numba_quantize, None, 1),
+        Case(
+            "int8 1x3x640x640",
+            quantize,
+            floats(1, 3, 640, 640),
+            lambda x: quantize(x, jnp),
+            numba_quantize,
+            None,
+            1,
+        ),
         Case("softmax 256x1000", softmax, floats(256, 1000), jax.nn.softmax, numba_softmax),
         Case("argmax 21x512x512", segment, floats(21, 512, 512), segment, numba_segment),
         Case("boxes 76725x4", decode, boxes, lambda *pair: decode(*pair, jnp), numba_decode),

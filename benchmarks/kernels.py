@@ -57,7 +57,9 @@ def compare(case: Case) -> dict[str, float]:
         }
         expected = calls["NumPy"]().astype(np.float64)
         for name, call in calls.items():
-            np.testing.assert_allclose(call(), expected, 0, 1e-6 if name == "ours" else case.tolerance, err_msg=name)
+            np.testing.assert_allclose(
+                call(), expected, 0, 1e-6 if name == "ours" else case.tolerance, err_msg=name
+            )
         times = dict(zip(calls, medians(*map(repeated, calls.values()), rounds=7), strict=True))
     ratios = {name: times[name] / times["ours"] for name in PEERS if name in times}
     print(f"{case.name:20}{show(times['ours']):>10}{''.join(f'{ratio:9.2f}x' for ratio in ratios.values())}")
@@ -109,7 +111,6 @@ def main() -> bool:
     against_xla = statistics.geometric_mean(each["XLA"] for each in ratios)
     print(f"geometric mean against XLA: {against_xla:.2f}x, target at least 1")
     met = [against_xla >= 1, *(each["NumPy"] >= 1 for each in ratios)]
-    if os.environ.get('Q'): return True
     for case in chosen:
         on_all_cores(case)
     met += map(needs_only_its_output, chosen)

@@ -10,7 +10,9 @@ def describe(module: ir.Module, graph: ir.Graph) -> str:
     wiring = resolve(module, graph)
     labels = [source.label for source in wiring.sources]
     inputs = ", ".join(f"{port.name}: {port.spec}" if port.spec else port.name for port in graph.inputs)
-    firsts = {step.node.name: chain[0].label for chain in find_fused(wiring, graph.outputs) for step in chain[1:]}
+    firsts = {
+        step.node.name: chain[0].label for chain in find_fused(wiring, graph.outputs) for step in chain[1:]
+    }
     rows = [(_call(step, labels), _kind(step, firsts.get(step.node.name))) for step in wiring.steps]
     width = max((len(call) for call, _ in rows), default=0)
     outputs = [labels[stream] for stream in graph.outputs]
@@ -35,7 +37,7 @@ def describe_kernels(module: ir.Module) -> list[str]:
             for step in schedule.steps
             if isinstance(step, steps.Stage)
         }
-        texts.append("\n".join(printing.kernel_lines(kernel, notes)))
+        texts.append(printing.kernel_text(kernel, notes))
     return texts
 
 

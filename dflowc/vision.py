@@ -23,13 +23,16 @@ def _require(holds: Any, problem: str) -> None:
 
 
 def _height_and_width(image: _Array, size: Any, method: str, function: str) -> tuple[Any, Any]:
-    pair = tuple(size) if isinstance(size, tuple | list) or getattr(size, "ndim", 0) else (size, size)
+    pair = tuple(size) if isinstance(size, tuple | list) or getattr(size, "ndim", 0) > 0 else (size, size)
     if method not in ("bilinear", "nearest"):
         raise DflowError("misconfig.option", f'{function}: method is "bilinear" or "nearest", not {method!r}')
     if len(pair) != 2 or any(isinstance(each, float | np.floating | str | None) for each in pair):
         raise DflowError("misconfig.option", f"{function}: size is an int or (height, width), not {size!r}")
     _require(getattr(image, "ndim", 0) in (2, 3), f"{function} takes an array of shape h w, or h w channels")
-    _require(method == "nearest" or image.dtype.kind in "iuf", f'{function} takes {image.dtype} only with method="nearest"')
+    _require(
+        method == "nearest" or image.dtype.kind in "iuf",
+        f'{function} takes {image.dtype} only with method="nearest"',
+    )
     for extent in (*image.shape[:2], *pair):
         _require(extent > 0, f"{function} needs a height and a width of at least 1")
     height, width = (int(each) if isinstance(each, np.integer) else each for each in pair)
@@ -57,7 +60,9 @@ def _resized(image: _Array, height: Any, width: Any, method: str) -> _Array:
 
     def along_row(rows: _Array) -> _Array:
         lines = np.take(image, rows, 0, mode="clip")
-        first, second = (np.take(lines, columns, 1, mode="clip").astype(dtype) for columns in (left, left + 1))
+        first, second = (
+            np.take(lines, columns, 1, mode="clip").astype(dtype) for columns in (left, left + 1)
+        )
         blend: _Array = first + (second - first) * across
         return blend
 
@@ -72,14 +77,19 @@ def resize(image: _Array, size: int | tuple[int, int], method: str = "bilinear")
     return _resized(image, *_height_and_width(image, size, method, "resize"), method)
 
 
-def letterbox(image: _Array, size: int | tuple[int, int], fill: Any = 114, method: str = "bilinear") -> _Array:
+def letterbox(
+    image: _Array, size: int | tuple[int, int], fill: Any = 114, method: str = "bilinear"
+) -> _Array:
     """The image, as large as fits without a change of shape, in the middle of a frame of that size.
 
     `fill` is one value, or one for each channel. Of an odd number of rows or columns of it, the extra one comes last.
     """
     height, width = _height_and_width(image, size, method, "letterbox")
     scale = np.minimum(height / image.shape[0], width / image.shape[1])
-    rows, columns = (np.clip(np.rint(n * scale).astype(np.int64), 1, most).item() for n, most in zip(image.shape, (height, width), strict=False))
+    rows, columns = (
+        np.clip(np.rint(n * scale).astype(np.int64), 1, most).item()
+        for n, most in zip(image.shape, (height, width), strict=False)
+    )
     framed = _resized(image, rows, columns, method)
     for axis, spare in ((1, width - columns), (0, height - rows)):
         before, after = (
@@ -92,13 +102,17 @@ def letterbox(image: _Array, size: int | tuple[int, int], fill: Any = 114, metho
 
 def nv12_to_rgb(frame: _Array) -> _Array:
     """`uint8[h * 3 / 2, w]`, with the luma above the interleaved chroma, as `uint8[h w 3]`. BT.601, limited range."""
-    _require(getattr(frame, "ndim", 0) == 2 and frame.dtype == np.uint8, "nv12_to_rgb takes uint8 of shape (h * 3 / 2, w)")
+    _require(
+        getattr(frame, "ndim", 0) == 2 and frame.dtype == np.uint8,
+        "nv12_to_rgb takes uint8 of shape (h * 3 / 2, w)",
+    )
     half_height, half_width = frame.shape[0] // 3, frame.shape[1] // 2
     _require(frame.shape[0] == 3 * half_height, "an NV12 frame has h * 3 / 2 rows, for an even h")
     _require(frame.shape[1] == 2 * half_width, "an NV12 frame has an even width")
     frame = frame[: 3 * half_height, : 2 * half_width]
     u, v = (
-        frame[2 * half_height :, first::2].repeat(2, 0).repeat(2, 1).astype(np.int16) - 128 for first in (0, 1)
+        frame[2 * half_height :, first::2].repeat(2, 0).repeat(2, 1).astype(np.int16) - 128
+        for first in (0, 1)
     )
     # In 64ths and about the middle grey, so that all of it fits in 16 bits. 74.5 / 64 is 255 / 219.
     y = np.maximum(frame[: 2 * half_height], 16).astype(np.int16) - 16

@@ -1,4 +1,4 @@
-"""A first pipeline: a function, a class with state, and specs that are checked before anything runs.
+"""A first pipeline: a function that is compiled, a class with state, and specs that are checked before anything runs.
 
 python examples/my_udf.py
 """
@@ -13,7 +13,7 @@ Image = Annotated[np.ndarray, df.Spec(np.uint8, "h w 3")]
 Planes = Annotated[np.ndarray, df.Spec(np.float32, "3 h w")]
 
 
-@df.pyflow
+@df.pyflow(native=True)
 def to_planes(image: Image) -> Planes:
     return (image.astype(np.float32) / 255).transpose(2, 0, 1)
 

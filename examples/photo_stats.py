@@ -1,4 +1,4 @@
-"""Measures photographs with Python and C++ UDFs, on two branches that meet again. `make demo` runs it.
+"""Measures photographs with native, Python and C++ UDFs, on two branches that meet again. `make demo` runs it.
 
 dflowc run examples/photo_stats.py -i FOLDER_OF_IMAGES --set threshold=0.3
 """
@@ -18,7 +18,7 @@ LUMA = np.array([0.2126, 0.7152, 0.0722], np.float32) / 255
 Sobel = df.cpp_udf("sobel.cpp", "Sobel", outputs=2)
 
 
-@df.pyflow
+@df.pyflow(native=True)
 def to_grey(image: Image) -> Grey:
     return image @ LUMA
 

@@ -29,6 +29,11 @@ def test_an_example_prints(name, printed):
     assert succeed(sys.executable, ROOT / f"examples/{name}.py") == printed
 
 
+def test_prepared_photos_have_the_bits_of_numpy():
+    lines = succeed(sys.executable, ROOT / "examples/prepare_photos.py").splitlines()
+    assert len(lines) == 5 and all(re.search(r"\dx as fast, the same bits$", line) for line in lines)
+
+
 def test_detect_crop_classify_agrees_with_plain_calls():
     coins = skimage.data.coins()
     frames = [coins, np.zeros_like(coins), coins[:160]] * 3
@@ -107,7 +112,9 @@ def test_installed_outside_the_checkout(tmp_path, source):
     assert Path(package).is_relative_to(tmp_path) and results == ["1.0", "#ffffff"]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/streams.md", "docs/processes.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/guide.md", "docs/streams.md", "docs/processes.md", "docs/native.md"]
+)
 def test_the_python_in_the_docs_runs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert succeed(sys.executable, write(tmp_path / "page.py", "\n".join(blocks)), cwd=tmp_path)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
+from native_helpers import assert_identical
 
 import dflowc as df
 
@@ -20,7 +21,17 @@ INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uin
 DTYPES = ["bool", *INTEGERS, "uint8", "int32", "float16", "float32", "float32", "float32", "float64"]
 AXES = ["m", "n", "k", "m", "n", 1, 2, 3, 4, 9, 20]
 # The programs are written for the first.
-SIZES = [(5, 6, 10), (1, 1, 1), (0, 3, 2), (4, 0, 1), (2, 1, 0), (1, 7, 3), (3, 3, 3), (67, 2, 35), (6, 130, 4)]
+SIZES = [
+    (5, 6, 10),
+    (1, 1, 1),
+    (0, 3, 2),
+    (4, 0, 1),
+    (2, 1, 0),
+    (1, 7, 3),
+    (3, 3, 3),
+    (67, 2, 35),
+    (6, 130, 4),
+]
 MAX_ELEMENTS = 5000
 
 UNARY = "negative absolute sign sqrt floor ceil trunc rint invert square isnan isinf isfinite logical_not round".split()  # noqa: SIM905
@@ -54,7 +65,9 @@ class Writer:
     def other(self):
         size = f"{self.x}.shape[{self.axis}]" if self.shape else "2"
         table = f"np.arange({self.shape[-1] if self.shape else 1}, dtype=np.{self.pick(DTYPES[1:])})"
-        number = self.pick(["0", "1", "-1", "3", "255", "1000", "0.5", "-0.0", "2.7", "True", "np.float32(0.3)"])
+        number = self.pick(
+            ["0", "1", "-1", "3", "255", "1000", "0.5", "-0.0", "2.7", "True", "np.float32(0.3)"]
+        )
         return self.pick([*[self.pick(list(self.values))] * 5, number, number, size, table])
 
     def axes(self):
@@ -88,7 +101,10 @@ class Writer:
         return f"{self.pick(ends)}:{self.pick(ends)}:{self.pick(['', '', '', '2', '3', '-1', '-2'])}"
 
     def _key(self, choices):
-        keys = [self.pick([":", ":", self._slice(at), self._slice(at), *choices(at)]) for at in range(len(self.shape))]
+        keys = [
+            self.pick([":", ":", self._slice(at), self._slice(at), *choices(at)])
+            for at in range(len(self.shape))
+        ]
         if keys and self.chance.random() < 0.3:
             keys[self.chance.randrange(len(keys))] = "..."
         if self.chance.random() < 0.3:
@@ -100,7 +116,15 @@ class Writer:
 
     def _indices(self, at):
         n, source = f"{self.x}.shape[{at}]", f"tame({self.pick(list(self.values))}).astype(np.int16)"
-        return self.pick([f"{source} % {n}", f"{source} % 3 - 1", "[1, 0, -1]", f"np.arange({n})[::-1] // 2", "[[0], [-1]]"])
+        return self.pick(
+            [
+                f"{source} % {n}",
+                f"{source} % 3 - 1",
+                "[1, 0, -1]",
+                f"np.arange({n})[::-1] // 2",
+                "[[0], [-1]]",
+            ]
+        )
 
     def lookup(self):
         return self._key(lambda at: [self._indices(at), self._indices(at), "0"])
@@ -118,12 +142,26 @@ class Writer:
 
     def reshape(self):
         x = self.x
-        shapes = ["-1", f"-1, {x}.shape[-1]", f"{x}.shape[0], -1", f"{x}.shape[::-1]", "-1, 2", f"*{x}.shape[:-1], 2, -1"]
-        others = [f"np.expand_dims({x}, {self.axis})", f"{x}.squeeze({self.axis})", f"{x}.repeat(2, {self.axis})"]
+        shapes = [
+            "-1",
+            f"-1, {x}.shape[-1]",
+            f"{x}.shape[0], -1",
+            f"{x}.shape[::-1]",
+            "-1, 2",
+            f"*{x}.shape[:-1], 2, -1",
+        ]
+        others = [
+            f"np.expand_dims({x}, {self.axis})",
+            f"{x}.squeeze({self.axis})",
+            f"{x}.repeat(2, {self.axis})",
+        ]
         return self.pick([*(f"{x}.reshape({each})" for each in shapes), *others, f"np.tile({x}, (2, 1))"])
 
     def join(self):
-        parts = [self.pick([self.x, f"{self.x}[::-1]", f"{self.x} * 2", self.pick(list(self.values))]) for _ in range(3)]
+        parts = [
+            self.pick([self.x, f"{self.x}[::-1]", f"{self.x} * 2", self.pick(list(self.values))])
+            for _ in range(3)
+        ]
         return f"np.{self.pick(['stack', 'concatenate'])}([{', '.join(parts[: self.pick([2, 3])])}], {self.axis or 0})"
 
     def pad(self):
@@ -132,7 +170,13 @@ class Writer:
 
     def make(self):
         x = self.x
-        return self.pick([f"np.full({x}.shape, 3, np.{self.pick(DTYPES)})", f"np.arange({x}.size, -2, -3)", f"np.zeros(len({x}))"])
+        return self.pick(
+            [
+                f"np.full({x}.shape, 3, np.{self.pick(DTYPES)})",
+                f"np.arange({x}.size, -2, -3)",
+                f"np.zeros(len({x}))",
+            ]
+        )
 
     def extreme(self):
         return f"unsigned_zeros({self.x}.{self.pick(['min', 'max', 'argmin', 'argmax', 'any', 'all'])}({self.axes()}))"
@@ -147,10 +191,14 @@ class Writer:
     def inexact(self):
         x = f"tame({self.x}).astype(np.{self.pick(['float32', 'float64'])})"
         statistic = f"(abs({x}) + 1).{self.pick(['sum', 'mean', 'var', 'std'])}({self.axes()})"
-        return self.pick([f"np.{self.pick(LIBRARY)}({x} / 2)", f"np.hypot({x}, 3)", f"abs({x}) ** 1.7", *[statistic] * 3])
+        return self.pick(
+            [f"np.{self.pick(LIBRARY)}({x} / 2)", f"np.hypot({x}, 3)", f"abs({x}) ** 1.7", *[statistic] * 3]
+        )
 
 
-STEPS = [name for name in vars(Writer) if not name.startswith("_") and name not in ("other", "axes", "inexact")]
+STEPS = [
+    name for name in vars(Writer) if not name.startswith("_") and name not in ("other", "axes", "inexact")
+]
 STEPS += ["binary"] * 4 + ["slice", "extreme", "cast"]
 
 
@@ -164,7 +212,9 @@ def array_of(dtype, shape, numbers):
         usual = numbers.integers(-9 if span.min else 0, 70, shape).astype(dtype)
     else:
         span = np.finfo(dtype)
-        odd = np.array([np.nan, np.inf, -np.inf, 0, -0.0, span.max, span.smallest_subnormal, 0.5, 2.5, -1], dtype)
+        odd = np.array(
+            [np.nan, np.inf, -np.inf, 0, -0.0, span.max, span.smallest_subnormal, 0.5, 2.5, -1], dtype
+        )
         usual = np.array(numbers.standard_normal(shape) * 20, dtype)
     return np.where(numbers.random(shape) < 0.1, numbers.choice(odd, shape), usual)
 
@@ -177,7 +227,9 @@ class Program:
 
     def arguments(self, sizes):
         named, numbers = dict(zip("mnk", sizes, strict=True)), np.random.default_rng(sizes)
-        return [array_of(dtype, [named.get(axis, axis) for axis in axes], numbers) for dtype, axes in self.inputs]
+        return [
+            array_of(dtype, [named.get(axis, axis) for axis in axes], numbers) for dtype, axes in self.inputs
+        ]
 
     def function(self):
         scope = {"np": np, "tame": tame, "unsigned_zeros": unsigned_zeros}
@@ -209,26 +261,27 @@ def write(inputs, steps, chance):
                 lines.append(f"    {name} = {text}\n")
                 (last if step == "inexact" else values)[name] = value
                 break
-    exact = [name for name in values if sum(f"{name}" in line for line in lines) < 2 or name == list(values)[-1]][-4:]
+    exact = [name for name in values if sum(name in line for line in lines) < 2 or name == list(values)[-1]][
+        -4:
+    ]
     program.inexact = [False] * len(exact) + [True] * len(last)
     parameters = ", ".join(f"a{at}" for at in range(len(inputs)))
     program.source = f"def program({parameters}):\n{''.join(lines)}    return {', '.join([*exact, *last])}\n"
     return program
 
 
-INPUTS = st.lists(st.tuples(st.sampled_from(DTYPES), st.lists(st.sampled_from(AXES), max_size=3)), min_size=2, max_size=2)
+INPUTS = st.lists(
+    st.tuples(st.sampled_from(DTYPES), st.lists(st.sampled_from(AXES), max_size=3)), min_size=2, max_size=2
+)
 RECIPES = st.tuples(INPUTS, st.lists(st.sampled_from(STEPS), min_size=5, max_size=12), st.integers(0, 2**32))
 
 
 def assert_same(found, expected, is_inexact):
-    assert (type(found), found.dtype, found.shape) == (type(expected), expected.dtype, expected.shape)
     if is_inexact:
         tolerance = 200 * np.finfo(expected.dtype).eps
-        np.testing.assert_allclose(found, expected, tolerance, tolerance * 10)
+        np.testing.assert_allclose(found, expected, tolerance, tolerance * 10, strict=True)
     else:
-        np.testing.assert_array_equal(found, expected)
-        is_number = expected == expected
-        np.testing.assert_array_equal(np.signbit(found)[is_number], np.signbit(expected)[is_number])
+        assert_identical(found, expected)
 
 
 def check(program, udf):
@@ -255,7 +308,13 @@ def check(program, udf):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @seed(SEED)
 # Each try at shrinking would be a compilation. A failure shows its one program instead.
-@settings(max_examples=ROUNDS, phases=[Phase.generate], deadline=None, database=None, suppress_health_check=HealthCheck)
+@settings(
+    max_examples=ROUNDS,
+    phases=[Phase.generate],
+    deadline=None,
+    database=None,
+    suppress_health_check=HealthCheck,
+)
 @given(st.lists(RECIPES, min_size=PROGRAMS, max_size=PROGRAMS, unique_by=lambda recipe: recipe[2]))
 def test_random_programs_give_what_numpy_gives(recipes):
     programs = [write(inputs, steps, random.Random(number)) for inputs, steps, number in recipes]

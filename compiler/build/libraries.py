@@ -34,16 +34,24 @@ def _sdk_digest() -> str:
 
 def _anonymous(udf: ir.Udf) -> ir.Udf:
     # Which file or notebook cell a function came from shows only in a comment.
-    return dataclasses.replace(udf, id="", source_name="") if isinstance(udf, ir.PythonUdf | ir.NativeUdf) else udf
+    return (
+        dataclasses.replace(udf, id="", source_name="")
+        if isinstance(udf, ir.PythonUdf | ir.NativeUdf)
+        else udf
+    )
 
 
 def _key(udf: ir.Udf, compiler: Compiler, level: int | None) -> str:
     project = projects.project_of(_anonymous(udf), "udf")
     levels = str(level) if isinstance(udf, ir.NativeUdf) else ""
-    return cache.digest(text.encode() for text in (_digest(project.files), _sdk_digest(), compiler.identity, levels))
+    return cache.digest(
+        text.encode() for text in (_digest(project.files), _sdk_digest(), compiler.identity, levels)
+    )
 
 
-def build_libraries(udfs: Iterable[ir.Udf], progress: Progress = no_progress, *, is_portable: bool = False) -> dict[str, Path]:
+def build_libraries(
+    udfs: Iterable[ir.Udf], progress: Progress = no_progress, *, is_portable: bool = False
+) -> dict[str, Path]:
     """Paths by UDF id. If nothing is missing, it starts no process.
 
     Unless they must be portable, kernels are built for this processor alone, in a third of the time.
@@ -69,7 +77,9 @@ def build_libraries(udfs: Iterable[ir.Udf], progress: Progress = no_progress, *,
     return libraries
 
 
-def _compile(udfs: dict[str, ir.Udf], compiler: Compiler, level: int | None, progress: Progress) -> dict[str, Path]:
+def _compile(
+    udfs: dict[str, ir.Udf], compiler: Compiler, level: int | None, progress: Progress
+) -> dict[str, Path]:
     jobs = [(udf, projects.project_of(udf, f"udf{index}")) for index, udf in enumerate(udfs.values())]
     # A source that was saved again since its key was taken would be cached under the wrong one.
     keys = {old: _key(udf, compiler, level) for old, udf in udfs.items()}
@@ -82,7 +92,13 @@ def _compile(udfs: dict[str, ir.Udf], compiler: Compiler, level: int | None, pro
                 root, {**projects.sdk(), **projects.tree_of("udfs", (each for _, each in jobs))}
             )
             try:
-                cmake.build(root, root / "build", compiler, lambda done, total: progress(done, total, what), level=level)
+                cmake.build(
+                    root,
+                    root / "build",
+                    compiler,
+                    lambda done, total: progress(done, total, what),
+                    level=level,
+                )
             except cmake.BuildFailed as failure:
                 raise diagnostics.explain(failure, root, jobs, compiler) from None
             # A wrapper includes only our headers and the compiler's, and both are in its key.

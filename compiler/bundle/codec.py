@@ -131,7 +131,9 @@ def udf_from_json(udf_id: str, config: Json, library: Path) -> ir.Udf:
             ir.Link(expect(link["digest"], str), tuple(expect(feed, int) for feed in link["feeds"]))
             for link in expect(config.get("fused", []), list)
         )
-        return ir.NativeUdf(udf_id, name, procs, expect(config["source"], str), expect(config["digest"], str), fused)
+        return ir.NativeUdf(
+            udf_id, name, procs, expect(config["source"], str), expect(config["digest"], str), fused
+        )
     is_class = {"python_class": True, "python_function": False}[config["kind"]]
     return ir.PythonUdf(udf_id, name, is_class, procs, expect(config["source"], str))
 

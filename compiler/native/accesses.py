@@ -20,10 +20,14 @@ def is_small(extent: Expr) -> bool:
 
 def needs_loops(tensor: Tensor) -> bool:
     """Whether it is a reduction of too many elements to be written out."""
-    return tensor.op == "reduce" and not is_small(product(tensor.operands[0].shape[at] for at in tensor.attr[1]))
+    return tensor.op == "reduce" and not is_small(
+        product(tensor.operands[0].shape[at] for at in tensor.attr[1])
+    )
 
 
-def accesses(tensor: Tensor, index: Index, element: Callable[[Tensor, Index], Expr]) -> list[tuple[Tensor, Index]]:
+def accesses(
+    tensor: Tensor, index: Index, element: Callable[[Tensor, Index], Expr]
+) -> list[tuple[Tensor, Index]]:
     """`element` gives the value of an array of indices. Not for a tensor that `needs_loops`."""
     if tensor.op == "map" or not tensor.operands:
         return [(operand, index) for operand in tensor.operands]
@@ -31,7 +35,10 @@ def accesses(tensor: Tensor, index: Index, element: Callable[[Tensor, Index], Ex
     if tensor.op == "view":
         places = dict(zip(axes(tensor.rank), index, strict=True))
         places |= {lookup(number): element(each, index) for number, each in enumerate(lookups, 1)}
-        return [(source, tuple(scalars.substitute(tensor.attr, places))), *((each, index) for each in lookups)]
+        return [
+            (source, tuple(scalars.substitute(tensor.attr, places))),
+            *((each, index) for each in lookups),
+        ]
     if tensor.op == "reshape":
         return [(source, _reshaped(index, tensor.shape, source.shape))]
     if tensor.op == "concatenate":

@@ -21,9 +21,13 @@ def compose(first: Kernel, second: Kernel, feeds: tuple[int, ...]) -> Kernel:
         for wanted, found in zip(port.shape, tensor.shape, strict=True):
             wanted = named.setdefault(wanted, found) if wanted.op == "size" else wanted
             holds = scalars.apply("equal", wanted, found)
-            builder.require(Check(holds, (f"{second.name} cannot take this size for {port.attr}",), is_spec=True))
+            builder.require(
+                Check(holds, (f"{second.name} cannot take this size for {port.attr}",), is_spec=True)
+            )
     outputs = _replay(builder, second, given, named)
-    return Kernel(f"{first.name} + {second.name}", inputs, outputs, second.gives_scalar, tuple(builder.checks))
+    return Kernel(
+        f"{first.name} + {second.name}", inputs, outputs, second.gives_scalar, tuple(builder.checks)
+    )
 
 
 def _replay(
@@ -45,5 +49,7 @@ def _replay(
     for check in kernel.checks:
         message = tuple(part if isinstance(part, str) else renamed(part)[0] for part in check.message)
         witness = check.witness and made[check.witness]
-        builder.require(dataclasses.replace(check, holds=renamed(check.holds)[0], message=message, witness=witness))
+        builder.require(
+            dataclasses.replace(check, holds=renamed(check.holds)[0], message=message, witness=witness)
+        )
     return tuple(made[each] for each in kernel.outputs)

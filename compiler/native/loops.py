@@ -21,6 +21,8 @@ _MAX_UNROLLED_NODES = 1500
 _MAX_NESTS = 16
 # A shorter loop leaves a vector partly empty.
 _SHORT = 16
+# Efforts.
+NEAR, _LOOKED_UP, FAR = 2, 4, 10
 
 
 @dataclass(frozen=True)
@@ -117,13 +119,15 @@ def _cut_at(nest: Nest, loop: Loop, test: Expr, step: int) -> list[Nest]:
             return args[arm] if node.op == "choose" and node.args[0] == test else scalars.rebuild(node, args)
 
         settled = dataclasses.replace(nest, values=tuple(scalars.transform(nest.values, settle)))
-        parts.append(_with(settled, loop, [Loop(loop.variable, extent)], [{loop.variable: loop.variable + first}]))
+        parts.append(
+            _with(settled, loop, [Loop(loop.variable, extent)], [{loop.variable: loop.variable + first}])
+        )
     return parts
 
 
 def _merge(nest: Nest) -> Nest:
     for loop in nest.loops:
-        if loop.extent == ONE and not (loop.is_reduced and nest.reducer in ("argmin", "argmax")):
+        if loop.extent == ONE and not loop.is_reduced:
             nest = _with(nest, loop, [], [{loop.variable: ZERO}])
     nodes = nest.nodes()
     sums = [node for node in nodes if node.op == "poly"]
@@ -147,7 +151,10 @@ def _continues(total: Expr, outer: Loop, inner: Loop) -> bool:
     direct = {atoms: factor for atoms, factor in terms(total).items() if not own.isdisjoint(atoms)}
     long, short = (stride(from_terms(direct), loop.variable) for loop in (outer, inner))
     return (
-        long is not None and short is not None and own.isdisjoint(short.variables) and long == short * inner.extent
+        long is not None
+        and short is not None
+        and own.isdisjoint(short.variables)
+        and long == short * inner.extent
     )
 
 
@@ -172,13 +179,14 @@ def is_regular(step: Expr | None) -> bool:
     return step is not None and (step.fixed is not None or step.range == (0, 1))
 
 
-def _effort(offset: Expr, loop: Loop) -> int:
-    step = stride(offset, loop.variable)
+def effort(offset: Expr, along: Expr) -> int:
+    """Of an access in the innermost loop: 0 if it stays, 1 if it is contiguous, and so on."""
+    step = stride(offset, along)
     if step is None:
-        return 4
+        return _LOOKED_UP
     if step.range is None or (reach := max(map(abs, step.range))) > _MAX_STORES:
-        return 10
-    return min(reach, 2)
+        return FAR
+    return min(reach, NEAR)
 
 
 def _order(nest: Nest) -> Nest:
@@ -186,7 +194,7 @@ def _order(nest: Nest) -> Nest:
         return nest
     # Of a reduction, the loads outnumber the stores.
     offsets = [*_offsets(nest), *(() if nest.reducer else nest.offsets)]
-    efforts = {loop: sum(_effort(offset, loop) for offset in offsets) for loop in nest.loops}
+    efforts = {loop: sum(effort(offset, loop.variable) for offset in offsets) for loop in nest.loops}
 
     def as_innermost(loop: Loop) -> float:
         return (efforts[loop] + 1) * _SHORT / min(loop.extent.fixed or _SHORT, _SHORT)

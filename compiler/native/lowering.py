@@ -84,5 +84,8 @@ def _position(values: list[Expr], beats: str) -> Expr:
                 "bitwise_and", scalars.apply("isnan", value), scalars.apply("equal", best, best)
             )
             wins = scalars.apply("bitwise_or", wins, is_first_nan)
-        best, position = scalars.where(wins, value, best), scalars.where(wins, const(place, "int32"), position)
+        best, position = (
+            scalars.where(wins, value, best),
+            scalars.where(wins, const(place, "int32"), position),
+        )
     return position

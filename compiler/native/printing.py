@@ -1,6 +1,6 @@
 """A kernel's IR as text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -13,7 +13,7 @@ _OPERATORS = {
     **{"not_equal": "!=", "bitwise_and": "&", "bitwise_or": "|", "multiply": "*", "divide": "/"},
 }
 # An expression shares its parts, so written out it could be of any length.
-_MAX_LETTERS = 100
+_MAX_LETTERS = 44
 _MAX_ELEMENTS = 12
 
 
@@ -28,7 +28,8 @@ def polynomial_text(node: Expr, texts: dict[Expr, str]) -> str:
     return text[2:] if text[0] == "+" else f"-{text[2:]}"
 
 
-def expr_text(root: Expr) -> str:
+def expr_text(root: Expr, definitions: dict[Expr, str] | None = None) -> str:
+    """A long part is added to `definitions`, and stands as a name. Without those, it stands as "?"."""
     bare: dict[Expr, str] = {}
     factors: dict[Expr, str] = {}
     for node in postorder([root]):
@@ -37,17 +38,29 @@ def expr_text(root: Expr) -> str:
         elif node.op in _OPERATORS:
             text = f" {_OPERATORS[node.op]} ".join(factors[arg] for arg in node.args)
         elif node.args:
-            text = f"{node.dtype if node.op == 'cast' else node.op}({', '.join(bare[arg] for arg in node.args)})"
+            text = (
+                f"{node.dtype if node.op == 'cast' else node.op}({', '.join(bare[arg] for arg in node.args)})"
+            )
         else:
             text = str(np.array(node.attr, node.dtype)[()] if node.op == "const" else node.attr or node.op)
-        bare[node] = text if len(text) <= _MAX_LETTERS else f"${node.key.hex()[:6]}"
-        is_bare = len(text) > _MAX_LETTERS or (node.op != "poly" and node.op not in _OPERATORS)
-        factors[node] = bare[node] if is_bare else f"({text})"
+        is_factor = node.op != "poly" and node.op not in _OPERATORS
+        if definitions is None and ((node.args and len(text) > _MAX_LETTERS) or "?" in text):
+            text, is_factor = "?", True
+        elif definitions is not None and node.args and (node in definitions or len(text) > _MAX_LETTERS):
+            text, is_factor = _define(node, text, definitions), True
+        bare[node], factors[node] = text, text if is_factor else f"({text})"
     return bare[root]
 
 
-def type_text(dtype: str, shape: Shape) -> str:
-    texts = [expr_text(extent) for extent in shape]
+def _define(node: Expr, text: str, definitions: dict[Expr, str]) -> str:
+    return definitions.setdefault(node, f"${len(definitions)} = {text}").partition(" ")[0]
+
+
+def type_text(dtype: str, shape: Shape, definitions: dict[Expr, str] | None = None) -> str:
+    texts = []
+    for extent in shape:
+        text = expr_text(extent, definitions)
+        texts.append(_define(extent, text, definitions) if definitions is not None and extent.args else text)
     return f"{dtype}[{(', ' if any(' ' in text for text in texts) else ' ').join(texts)}]"
 
 
@@ -56,42 +69,62 @@ def signature_text(kernel: Kernel) -> str:
     return f"{kernel.name}({inputs}) -> ({', '.join(type_text(each.dtype, each.shape) for each in kernel.outputs)})"
 
 
-def _operation(tensor: Tensor, names: dict[Tensor, str]) -> str:
-    operands = [names[each] for each in tensor.operands]
-    match tensor.op:
-        case "constant":
-            shown = ", ".join(map(str, tensor.attr.ravel()[:_MAX_ELEMENTS]))
-            return f"constant({shown}{', ...' * (tensor.attr.size > _MAX_ELEMENTS)})"
-        case "formula":
-            return expr_text(tensor.attr)
-        case "view":
-            lookups = "".join(f", at{number} = {name}" for number, name in enumerate(operands[1:], 1))
-            return f"{operands[0]}[{', '.join(map(expr_text, tensor.attr))}]{lookups}"
-        case "reduce":
-            return f"{tensor.attr[0]}({operands[0]}, axis={tensor.attr[1]})"
-        case "concatenate":
-            operands.append(f"axis={tensor.attr}")
-    return f"{tensor.attr if tensor.op == 'map' else tensor.op}({', '.join(operands)})"
+class _Listing:
+    def __init__(self, kernel: Kernel) -> None:
+        self.names = {tensor: str(tensor.attr) for tensor in kernel.inputs}
+        self.lines = [f"kernel {signature_text(kernel)}"]
+        self._definitions: dict[Expr, str] = {}
+        self._shown = self._count = 0
 
+    def _text(self, node: Expr) -> str:
+        return expr_text(node, self._definitions)
 
-def _check_text(check: Check, names: dict[Tensor, str]) -> str:
-    message = "".join(part if isinstance(part, str) else f"{{{expr_text(part)}}}" for part in check.message)
-    found = f", found = {names[check.witness]}" if check.witness else ""
-    return f"check {expr_text(check.holds)}{found}, else {message!r}"
+    def add(self, line: str) -> None:
+        self.lines += [f"  {each}" for each in (*list(self._definitions.values())[self._shown :], line)]
+        self._shown = len(self._definitions)
 
+    def add_checks(self, checks: Iterable[Check]) -> None:
+        for check in checks:
+            message = "".join(
+                part if isinstance(part, str) else f"{{{self._text(part)}}}" for part in check.message
+            )
+            found = f", found = {self.names[check.witness]}" if check.witness else ""
+            self.add(f"check {self._text(check.holds)}{found}, else {message!r}")
 
-def kernel_lines(kernel: Kernel, notes: dict[Tensor, str]) -> Iterator[str]:
-    """`notes` go beside tensors. A constant that is the same everywhere stands where it is used."""
-    names = {tensor: str(tensor.attr) for tensor in kernel.inputs}
-    yield f"kernel {signature_text(kernel)}"
-    yield from (f"  {_check_text(check, names)}" for check in kernel.checks if check.witness is None)
-    count = 0
-    for tensor in kernel.tensors():
-        if tensor.op == "formula" and tensor.attr.op == "const" and tensor not in notes:
-            names[tensor] = expr_text(tensor.attr)
+    def add_tensor(self, tensor: Tensor, note: str | None) -> None:
+        if tensor.op == "formula" and tensor.attr.op == "const" and note is None:
+            self.names[tensor] = expr_text(tensor.attr)
         elif tensor.op != "input":
-            names[tensor], count = f"%{count}", count + 1
-            line = f"  {names[tensor]}: {type_text(tensor.dtype, tensor.shape)} = {_operation(tensor, names)}"
-            yield line + (f"   # {notes[tensor]}" if tensor in notes else "")
-        yield from (f"  {_check_text(check, names)}" for check in kernel.checks if check.witness is tensor)
-    yield f"  return {', '.join(names[each] for each in kernel.outputs)}"
+            self.names[tensor], self._count = f"%{self._count}", self._count + 1
+            kind = type_text(tensor.dtype, tensor.shape, self._definitions)
+            self.add(
+                f"{self.names[tensor]}: {kind} = {self._operation(tensor)}" + (f"   # {note}" if note else "")
+            )
+
+    def _operation(self, tensor: Tensor) -> str:
+        operands = [self.names[each] for each in tensor.operands]
+        match tensor.op:
+            case "constant":
+                shown = ", ".join(map(str, tensor.attr.ravel()[:_MAX_ELEMENTS]))
+                return f"constant({shown}{', ...' * (tensor.attr.size > _MAX_ELEMENTS)})"
+            case "formula":
+                return self._text(tensor.attr)
+            case "view":
+                lookups = "".join(f", at{number} = {name}" for number, name in enumerate(operands[1:], 1))
+                return f"{operands[0]}[{', '.join(map(self._text, tensor.attr))}]{lookups}"
+            case "reduce":
+                return f"{tensor.attr[0]}({operands[0]}, axis={tensor.attr[1]})"
+            case "concatenate":
+                operands.append(f"axis={tensor.attr}")
+        return f"{tensor.attr if tensor.op == 'map' else tensor.op}({', '.join(operands)})"
+
+
+def kernel_text(kernel: Kernel, notes: dict[Tensor, str]) -> str:
+    """`notes` go beside tensors. A constant that is the same everywhere stands where it is used."""
+    listing = _Listing(kernel)
+    listing.add_checks(check for check in kernel.checks if check.witness is None)
+    for tensor in kernel.tensors():
+        listing.add_tensor(tensor, notes.get(tensor))
+        listing.add_checks(check for check in kernel.checks if check.witness is tensor)
+    listing.add(f"return {', '.join(listing.names[each] for each in kernel.outputs)}")
+    return "\n".join(listing.lines)

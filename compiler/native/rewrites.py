@@ -19,7 +19,11 @@ _WORK_PER_LOOKUP = 1.5
 Array = np.ndarray[Any, Any]
 
 
-def multiply_for_divisions(nest: Nest) -> Nest:
+def improve(nest: Nest) -> Nest:
+    return _look_up_words(_stay_wide(_multiply_for_divisions(nest)))
+
+
+def _multiply_for_divisions(nest: Nest) -> Nest:
     """A `quotient` divides by a constant as fma(x, high, x * low), where the processor has that, in a third of the time.
 
     That is not right for every x, so it is used only where x can have few values, as after a cast from a byte, and each
@@ -69,6 +73,22 @@ def _reciprocal(cases: Array, divisor: float) -> tuple[float, float] | None:
     return (float(high), float(low)) if is_right else None
 
 
+def _stay_wide(nest: Nest) -> Nest:
+    """A value that is cut to a short integer only to be widened again is masked, which moves nothing between lanes."""
+
+    def change(node: Expr, args: tuple[Expr, ...]) -> Expr:
+        if node.op == "cast" and (short := args[0]).op == "cast" and short.dtype in ("uint8", "uint16"):
+            [source] = short.args
+            if min(np.dtype(each.dtype).itemsize for each in (node, source)) >= 4:
+                mask = const(np.iinfo(short.dtype).max, "int32")
+                return scalars.cast(
+                    scalars.apply("bitwise_and", scalars.cast(source, "int32"), mask), node.dtype
+                )
+        return scalars.rebuild(node, args)
+
+    return dataclasses.replace(nest, values=tuple(scalars.transform(nest.values, change)))
+
+
 def staged_lookups(nest: Nest) -> list[Expr]:
     """The loads that would keep the innermost loop from vectorising, if they are worth a loop of their own."""
     if not nest.loops:
@@ -82,14 +102,14 @@ def staged_lookups(nest: Nest) -> list[Expr]:
     return lookups if work >= _WORK_PER_LOOKUP * len(lookups) else []
 
 
-def look_up_words(nest: Nest) -> Nest:
+def _look_up_words(nest: Nest) -> Nest:
     """Neighbouring bytes, such as the channels of a pixel, are looked up as one `word` of two to four."""
     groups: dict[tuple[Buffer, Expr], dict[int, Expr]] = defaultdict(dict)
     for node in staged_lookups(nest):
         if node.dtype in ("uint8", "int8"):
             shift = terms(node.args[0]).get((), 0)
             groups[node.attr, node.args[0] - shift][shift] = node
-    places = {}
+    places: dict[Expr, tuple[int, int]] = {}
     for group in groups.values():
         first, length = min(group), max(group) - min(group) + 1
         if 2 <= length <= 4:

@@ -15,7 +15,20 @@ PREDICATES = (*COMPARISONS, "isnan", "isinf", "isfinite", "signbit")
 # The maths library computes these. They are not folded, since NumPy's last bit differs between machines.
 LIBRARY = (
     *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "cbrt", "power", "hypot", "arctan2"),
-    *("sin", "cos", "tan", "arcsin", "arccos", "arctan", "sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh"),
+    *(
+        "sin",
+        "cos",
+        "tan",
+        "arcsin",
+        "arccos",
+        "arctan",
+        "sinh",
+        "cosh",
+        "tanh",
+        "arcsinh",
+        "arccosh",
+        "arctanh",
+    ),
 )
 # Nor these, where NumPy's choice between 0.0 and -0.0 does.
 _EXTREMES = ("minimum", "maximum", "fmin", "fmax")
@@ -71,9 +84,13 @@ def apply(op: str, *args: Expr) -> Expr:
 
 def _is_neutral(op: str, node: Expr, *, is_second: bool) -> bool:
     if node.attr == 1:
-        return op == "multiply" or (op == "divide" and is_second) or (op, node.dtype) == ("bitwise_and", "bool")
+        return (
+            op == "multiply" or (op == "divide" and is_second) or (op, node.dtype) == ("bitwise_and", "bool")
+        )
     # Adding 0.0 would change -0.0.
-    return node.fixed == 0 and (op in ("add", "bitwise_or") or (is_second and op in ("subtract", "right_shift")))
+    return node.fixed == 0 and (
+        op in ("add", "bitwise_or") or (is_second and op in ("subtract", "right_shift"))
+    )
 
 
 def _compare(op: str, first: Expr, second: Expr) -> bool | None:

@@ -48,7 +48,9 @@ def larger(first: Expr, second: Expr | int) -> Expr:
     if second in (0, ZERO):
         # What is cut from a slice of a slice adds up.
         for atoms, factor in terms(first).items():
-            is_slice = factor == 1 and len(atoms) == 1 and atoms[0].op == "maximum" and atoms[0].args[1] == ZERO
+            is_slice = (
+                factor == 1 and len(atoms) == 1 and atoms[0].op == "maximum" and atoms[0].args[1] == ZERO
+            )
             if is_slice and is_at_least(atoms[0], first):
                 return larger(first - atoms[0] + atoms[0].args[0], 0)
     return _extreme("maximum", first, as_expr(second))
@@ -70,7 +72,9 @@ def divided(dividend: Expr, divisor: Expr | int) -> Expr:
     if len(parts := terms(divisor)) == 1:
         [(common, step)] = parts.items()
         for atoms, factor in terms(dividend).items():
-            is_multiple = factor % step == 0 and all(atoms.count(each) >= common.count(each) for each in common)
+            is_multiple = factor % step == 0 and all(
+                atoms.count(each) >= common.count(each) for each in common
+            )
             if is_multiple or not (atoms or common):
                 left = list(atoms)
                 for atom in common:

@@ -100,7 +100,7 @@ def _stage(tensor: Tensor, buffers: dict[Tensor, Buffer]) -> Stage:
     loops = tuple(Loop(index[at], extent, at in reduced) for at, extent in enumerate(shape))
     offset = sizes.offset_of([loop.variable for loop in loops if not loop.is_reduced], tensor.shape)
     nests = arrange(Nest(buffers[tensor], loops, (offset,), (value,), reducer), tensor.number)
-    nests = [rewrites.look_up_words(rewrites.multiply_for_divisions(nest)) for nest in nests]
+    nests = [rewrites.improve(nest) for nest in nests]
     return Stage(tensor, buffers[tensor], nests)
 
 
@@ -142,14 +142,17 @@ def _steps(
 ) -> Iterator[Step]:
     outputs = {buffers[tensor]: at for at, tensor in enumerate(results)}
     readers = _last_readers(stages)
-    yield from (check for check in kernel.checks if check.witness is None)
-    yield from (_on(check, check.witness.attr) for check in kernel.checks if check.witness not in (None, *buffers))
+    for check in kernel.checks:
+        if check.witness not in buffers:
+            yield _on(check, check.witness.attr) if check.witness else check
     live: dict[Buffer, None] = {}
     for stage in stages:
         home = homes.get(stage.buffer, stage.buffer)
         if home not in live:
             live[home], output = None, outputs.get(home)
-            yield Allocate(home, stage.tensor.shape if output is None else kernel.outputs[output].shape, output)
+            yield Allocate(
+                home, stage.tensor.shape if output is None else kernel.outputs[output].shape, output
+            )
         yield stage
         found = scalars.load(stage.buffer, ZERO)
         yield from (_on(check, found) for check in kernel.checks if check.witness is stage.tensor)

@@ -94,9 +94,14 @@ class Kernel:
             )
             for each in places
         ]
-        checks = [(each.holds, each.message, each.place, each.witness and places[each.witness]) for each in self.checks]
+        checks = [
+            (each.holds, each.message, each.place, each.witness and places[each.witness])
+            for each in self.checks
+        ]
         ends = [[places[each] for each in side] for side in (self.inputs, self.outputs)]
-        return hashlib.sha256(ascii((self.name, parts, checks, ends, self.gives_scalar)).encode()).hexdigest()[:32]
+        return hashlib.sha256(
+            ascii((self.name, parts, checks, ends, self.gives_scalar)).encode()
+        ).hexdigest()[:32]
 
     def tensors(self) -> list[Tensor]:
         """The inputs and all that is needed, each after its operands."""
@@ -162,7 +167,9 @@ class Builder:
                 array = first
         if array.size == 1:
             return self.formula(const(array.item(), dtype), shape)
-        stored = self.make("constant", dtype, tuple(map(const, array.shape)), (), array.astype(dtype, order="C"))
+        stored = self.make(
+            "constant", dtype, tuple(map(const, array.shape)), (), array.astype(dtype, order="C")
+        )
         return self.view(stored, shape, [ZERO if n == 1 else axis(at) for at, n in enumerate(array.shape)])
 
     def map(self, op: str, dtype: str, *operands: Tensor) -> Tensor:

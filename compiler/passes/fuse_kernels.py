@@ -10,7 +10,9 @@ from dflowc.compiler.wiring import Step, Wiring, resolve
 
 def _may_fuse(step: Step) -> bool:
     node = step.node
-    return isinstance(step.udf, ir.NativeUdf) and node.placement == "thread" and not (node.batch or node.align)
+    return (
+        isinstance(step.udf, ir.NativeUdf) and node.placement == "thread" and not (node.batch or node.align)
+    )
 
 
 def _follows(step: Step, before: Step, readers: dict[int, list[Step | None]]) -> bool:
@@ -29,7 +31,7 @@ def _chains(wiring: Wiring, outputs: tuple[int, ...]) -> list[list[Step]]:
     for step in wiring.steps:
         for stream in step.streams:
             readers[stream].append(step)
-    chains = []
+    chains: list[list[Step]] = []
     open_chains: dict[int, list[Step]] = {}
     for step in filter(_may_fuse, wiring.steps):
         chain = open_chains.get(min(step.streams, default=-1))
@@ -75,7 +77,9 @@ def _with_chain(chain: list[Step]) -> ir.NativeUdf | None:
         following = udf.kernels[0]
         given = [kernel.outputs[feed] for feed in link.feeds]
         # Validation reports those.
-        if [(each.dtype, each.rank) for each in given] != [(each.dtype, each.rank) for each in following.inputs]:
+        if [(each.dtype, each.rank) for each in given] != [
+            (each.dtype, each.rank) for each in following.inputs
+        ]:
             return None
         kernel = compose(kernel, following, link.feeds)
     if any(check.holds.fixed == 0 for check in kernel.checks):
@@ -107,7 +111,9 @@ def fuse_kernels(module: ir.Module) -> tuple[ir.Module, dict[str, str]]:
             used.add(origin)
             udfs[origin], renamed[added] = dataclasses.replace(udfs.pop(added), id=origin), origins.pop(added)
     graphs = [
-        dataclasses.replace(graph, nodes=tuple(dataclasses.replace(n, udf=renamed.get(n.udf, n.udf)) for n in graph.nodes))
+        dataclasses.replace(
+            graph, nodes=tuple(dataclasses.replace(n, udf=renamed.get(n.udf, n.udf)) for n in graph.nodes)
+        )
         for graph in graphs
     ]
     return dataclasses.replace(module, udfs=tuple(udfs.values()), graphs=tuple(graphs)), origins

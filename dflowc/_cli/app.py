@@ -167,7 +167,8 @@ class _Format(enum.StrEnum):
 def show(
     file: File,
     form: Annotated[
-        _Format, typer.Option("--format", help="text: the wiring. ir: also what each native function computes.")
+        _Format,
+        typer.Option("--format", help="text: the wiring. ir: also what each native function computes."),
     ] = _Format.TEXT,
     settings: Settings = None,
 ) -> None:
@@ -176,7 +177,9 @@ def show(
         program = SourceFile(file, _settings(settings)).program()
     program.require_valid()
     module = program.module
-    texts = [describe(module, graph) for graph in module.graphs] + (describe_kernels(module) if form is _Format.IR else [])
+    texts = [describe(module, graph) for graph in module.graphs] + (
+        describe_kernels(module) if form is _Format.IR else []
+    )
     print("\n\n".join(texts) or f"{file} has no graph, only {', '.join(udf.id for udf in module.udfs)}")
 
 

@@ -122,7 +122,9 @@ def cpp_udf(
         ):
             raise DflowError("misconfig.option", f"{udf}: {package!r} is not a pkg-config package", node=udf)
     if options.get("native"):
-        raise DflowError("misconfig.option", f"{udf}: native is for Python functions, and this is C++ already", node=udf)
+        raise DflowError(
+            "misconfig.option", f"{udf}: native is for Python functions, and this is C++ already", node=udf
+        )
     path = Path(source).expanduser()
     beside = Path(recording.user_location().file).parent / path
     chosen = path if path.exists() and not beside.exists() else beside

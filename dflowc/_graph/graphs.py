@@ -272,5 +272,5 @@ def prepare(graph: Graph, progress: Progress) -> ir.Graph:
     """Builds what `start` would, and gives the graph's IR."""
     program = graph._program()
     program.require_valid()
-    program.libraries(progress)
+    program.libraries(progress, is_portable=False)
     return program.module.graphs[0]

@@ -60,15 +60,24 @@ def compile_call(code: Code, proc: ir.Proc, arguments: Sequence[LiveArgument]) -
         Given(port.name, each.keyword, port.spec, isinstance(each.value, Stream), each.value)
         for each, port in zip(arguments, ports, strict=True)
     ]
-    if optional := next((port for port, each in zip(ports, given, strict=True) if each.is_stream and port.optional), None):
+    if optional := next(
+        (port for port, each in zip(ports, given, strict=True) if each.is_stream and port.optional), None
+    ):
         message = f"{name} may be given None for {optional.name}, at {proc.location}"
-        raise DflowError("build.unsupported", message, node=name, hint="native code takes only arrays: drop the `| None`")
+        raise DflowError(
+            "build.unsupported", message, node=name, hint="native code takes only arrays: drop the `| None`"
+        )
     kernel = _traced(name, function, proc, given)
-    parameters = tuple(port if each.is_stream else ir.Port(port.name) for port, each in zip(ports, given, strict=True))
+    parameters = tuple(
+        port if each.is_stream else ir.Port(port.name) for port, each in zip(ports, given, strict=True)
+    )
     outputs = tuple(_output(tensor, at) for at, tensor in enumerate(kernel.outputs))
     procs = (ir.Proc(ir.CALL, parameters, outputs, proc.location),)
     source_name = Path(proc.location.file).name if proc.location else "a library"
-    return NativeCode(ir.NativeUdf(name, name, procs, source_name, kernel.digest(), (), (kernel,), proc.location), origin=code.key)
+    return NativeCode(
+        ir.NativeUdf(name, name, procs, source_name, kernel.digest(), (), (kernel,), proc.location),
+        origin=code.key,
+    )
 
 
 def _traced(name: str, function: Callable[..., Any], proc: ir.Proc, given: list[Given]) -> Kernel:
@@ -82,7 +91,9 @@ def _traced(name: str, function: Callable[..., Any], proc: ir.Proc, given: list[
     except Exception as error:
         message = f"{name} raised {summarize(error)}, at {last_user_line(error) or proc.location}"
         hint = "it was run on symbolic arrays: correct that line, or see docs/native.md for what is covered"
-        raise DflowError("build.unsupported", message, node=name, detail=user_traceback(error), hint=hint) from error
+        raise DflowError(
+            "build.unsupported", message, node=name, detail=user_traceback(error), hint=hint
+        ) from error
     finally:
         recording.active.reset(token)
 

@@ -49,7 +49,9 @@ def _node(node: ir.Node, udf: ir.Udf, live: LiveNode, library: Path | None, is_p
     return NodePlan(node.name, library, udf.name, _python(live, udf), attributes, *options, placement)
 
 
-def _call(step: Step, node: int, constants: tuple[Any, ...], wiring: Wiring, residents: set[int], fusion: str) -> CallPlan:
+def _call(
+    step: Step, node: int, constants: tuple[Any, ...], wiring: Wiring, residents: set[int], fusion: str
+) -> CallPlan:
     arguments = tuple(
         ArgumentPlan(
             each.stream,
@@ -124,7 +126,14 @@ def make_plan(program: Program, libraries: Mapping[str, Path]) -> Plan:
             for node in graph.nodes
         ),
         tuple(
-            _call(step, indices[step.node.name], live.constants, wiring, residents, fusion.get(step.node.name, "none"))
+            _call(
+                step,
+                indices[step.node.name],
+                live.constants,
+                wiring,
+                residents,
+                fusion.get(step.node.name, "none"),
+            )
             for step, live in zip(wiring.steps, recording.recorder.calls, strict=True)
         ),
         graph.outputs,

@@ -224,14 +224,18 @@ class PythonCode(Code):
                     recorder.issues.append(error)
                 else:
                     proc = traced.proc
-                    arguments = [LiveArgument(each.value, at, each.keyword) for at, each in enumerate(arguments)]
+                    arguments = [
+                        LiveArgument(each.value, at, each.keyword) for at, each in enumerate(arguments)
+                    ]
         return recording.as_result(recorder.add_call(node, proc, arguments))
 
 
 def input_names(parameters: list[inspect.Parameter]) -> list[str]:
     """The parameters that streams feed, where no graph says which."""
     positional = [each for each in parameters if each.kind <= each.VAR_POSITIONAL]
-    return [each.name for each in positional if each.default is each.empty] or [each.name for each in positional[:1]]
+    return [each.name for each in positional if each.default is each.empty] or [
+        each.name for each in positional[:1]
+    ]
 
 
 def _match_parameters(

@@ -95,7 +95,9 @@ def plan_for(recording: Recording, overrides: deploy.Overrides) -> Plan:
     program = lower(recording.name, [recording], recording.name)
     program = dataclasses.replace(program, module=deploy.apply(program.module, overrides))
     program.require_valid()
-    return make_plan(program, program.libraries(no_progress, is_portable=False))._replace(revise=_reviser(recording, overrides))
+    return make_plan(program, program.libraries(no_progress, is_portable=False))._replace(
+        revise=_reviser(recording, overrides)
+    )
 
 
 def _reviser(recording: Recording, overrides: deploy.Overrides) -> Callable[..., Plan]:

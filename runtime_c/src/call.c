@@ -38,7 +38,9 @@ dfrt_verdict dfrt_call(dfrt_processor* processor, dfrt_worker* worker) {
 
   dfrt_worker_begin_call(worker, node, task, is_quick);
   const int64_t start = is_timed ? dfrt_now() : 0;
-  const int32_t status = role != DFRT_FUSION_NONE ? dfrt_fusion_call(proc, task, role) : proc->call(node->self, proc->data, task, task->arguments, task->argument_count);
+  const int32_t status = role != DFRT_FUSION_NONE ? dfrt_fusion_call(proc, task, role)
+                                                  : proc->call(node->self, proc->data, task, task->arguments,
+                                                               task->argument_count);
   const int64_t elapsed = is_timed ? dfrt_now() - start : 0;
   dfrt_worker_end_call(worker);
   if (is_timed) note_call_time(node, elapsed);

@@ -1,9 +1,9 @@
 // A chain of native stages whose work the first does in one kernel.
 //
-// Every stage of it stays in the graph. The first sends the last one's results down as a marked list, which the
-// others pass on in place of a call, and the last unpacks. So order, counts, cancellation and suspension need
-// nothing of their own. A message without the mark gets each stage's own kernel, which is how a failure is
-// blamed on the right node, and how a chain comes apart when a member is replaced.
+// Every stage of it stays in the graph. The first sends the last one's results down as a marked list, which
+// the others pass on in place of a call, and the last unpacks. So order, counts, cancellation and suspension
+// need nothing of their own. A message without the mark gets each stage's own kernel, which is how a failure
+// is blamed on the right node, and how a chain comes apart when a member is replaced.
 #include "internal.h"
 
 bool dfrt_fusion_join(dfrt_stage* stage) {

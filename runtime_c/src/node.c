@@ -50,7 +50,8 @@ static bool find_factory(dflow_node* node) {
     dfrt_node_fail(node, DFLOW_E_LOAD, "its library wraps a Python UDF, and it was given none", NULL);
     return false;
   }
-  if (node->processors != NULL && node->processors->desc->fusion == DFRT_FUSION_FIRST && node->factory->proc_count < 2) {
+  if (node->processors != NULL && node->processors->desc->fusion == DFRT_FUSION_FIRST &&
+      node->factory->proc_count < 2) {
     dfrt_node_fail(node, DFLOW_E_LOAD, "its library lacks the fused kernel that its graph names", NULL);
     return false;
   }

@@ -62,8 +62,14 @@ typedef struct dfrt_input_desc {
   bool is_list;      // a batch is a list, where it would be stacked
 } dfrt_input_desc;
 
-// A call's place in a chain of native ones; see fusion.c. The first one's factory has the chain as its second proc.
-typedef enum dfrt_fusion { DFRT_FUSION_NONE, DFRT_FUSION_FIRST, DFRT_FUSION_MIDDLE, DFRT_FUSION_LAST } dfrt_fusion;
+// A call's place in a chain of native ones; see fusion.c. The first one's factory has the chain as its second
+// proc.
+typedef enum dfrt_fusion {
+  DFRT_FUSION_NONE,
+  DFRT_FUSION_FIRST,
+  DFRT_FUSION_MIDDLE,
+  DFRT_FUSION_LAST
+} dfrt_fusion;
 
 // A plain call without inputs is made once for each transaction.
 typedef struct dfrt_call_desc {
@@ -126,7 +132,7 @@ typedef struct dfrt_run_stats {
   uint64_t workers;
   uint64_t wakeups;
   uint64_t helped_pieces;  // of split calls
-  uint64_t rescues;  // by the watchdog; each is a bug
+  uint64_t rescues;        // by the watchdog; each is a bug
   uint64_t live_buffers;
   uint64_t live_messages;
   uint64_t used_bytes;

@@ -1,6 +1,7 @@
 // One call's work, shared with workers that have nothing else to do.
 //
-// The caller takes pieces like any helper, so it never waits for one to wake: only for pieces that have begun.
+// The caller takes pieces like any helper, so it never waits for one to wake: only for pieces that have
+// begun.
 #include <sched.h>
 
 #include "internal.h"
@@ -24,7 +25,8 @@ uint32_t dfrt_count_cores(void) {
 
 static uint64_t take_pieces(split* job) {
   uint64_t done = 0;
-  for (uint64_t piece; (piece = atomic_fetch_add_explicit(&job->taken, 1, memory_order_relaxed)) < job->count; done++)
+  for (uint64_t piece; (piece = atomic_fetch_add_explicit(&job->taken, 1, memory_order_relaxed)) < job->count;
+       done++)
     job->work(job->context, piece);
   return done;
 }
@@ -40,7 +42,8 @@ static uint32_t count_helpers(const dfrt_run* run, uint64_t pieces) {
   return count < DFRT_MAX_HELPERS ? (uint32_t)count : DFRT_MAX_HELPERS;
 }
 
-void dfrt_split(dflow_call* call, uint64_t count, void (*work)(void* context, uint64_t piece), void* context) {
+void dfrt_split(dflow_call* call, uint64_t count, void (*work)(void* context, uint64_t piece),
+                void* context) {
   dfrt_run* run = call->stage->run;
   split job = {.work = work, .context = context, .count = count};
   dfrt_acquire(&run->lock);

@@ -24,8 +24,8 @@
 // How far down the ready list a worker looks for a node of its own language.
 #define DFRT_READY_LOOKAHEAD 4
 
-// A split call wakes a helper for this many pieces, since one comes late by about a piece. A few threads use up
-// the bandwidth of memory, which is what most kernels wait for.
+// A split call wakes a helper for this many pieces, since one comes late by about a piece. A few threads use
+// up the bandwidth of memory, which is what most kernels wait for.
 #define DFRT_PIECES_PER_HELPER 3
 #define DFRT_MAX_HELPERS 7
 

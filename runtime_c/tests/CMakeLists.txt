@@ -14,12 +14,15 @@ set_target_properties(udfs PROPERTIES CXX_VISIBILITY_PRESET hidden)
 add_library(windows MODULE ../builtins/windows.cpp)
 target_include_directories(windows PRIVATE ../include)
 set_target_properties(windows PROPERTIES CXX_VISIBILITY_PRESET hidden)
+add_library(kernels MODULE kernels.cpp)
+target_include_directories(kernels PRIVATE ../include)
 add_library(future_abi MODULE future_abi.c)
 target_include_directories(future_abi PRIVATE ../include)
 
 add_library(harness OBJECT harness.c)
 target_link_libraries(harness PUBLIC dflow_runtime)
 target_compile_definitions(harness PUBLIC UDFS="$<TARGET_FILE:udfs>" UDFS_TWIN="$<TARGET_FILE:udfs_twin>"
+                                          KERNELS="$<TARGET_FILE:kernels>"
                                           FUTURE_ABI="$<TARGET_FILE:future_abi>" WINDOWS="$<TARGET_FILE:windows>")
 
 file(GLOB tests CONFIGURE_DEPENDS test_*.c)
@@ -30,7 +33,7 @@ foreach(source IN LISTS tests)
   # The sanitizers can only watch a library's exceptions if the C++ library is there from the start.
   set_target_properties(${name} PROPERTIES LINKER_LANGUAGE CXX)
   target_link_options(${name} PRIVATE LINKER:--no-as-needed)
-  add_dependencies(${name} udfs udfs_twin windows future_abi)
+  add_dependencies(${name} udfs udfs_twin windows kernels future_abi)
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES TIMEOUT 120)
 endforeach()

@@ -1,1 +1,1 @@
-"""The C++ of a native function: `values` names and prints expressions, `nests` loops, and `source` the rest."""
+"""The C++ of a native function: `source` is the way in, `nests` writes its loops, and `values` its expressions."""

@@ -7,15 +7,19 @@ from dataclasses import dataclass, field
 
 from dflowc.compiler import ir
 from dflowc.compiler.emit.escape import cpp_string, slug
-from dflowc.compiler.emit.kernel.nests import MIN_TILE, own_loops, split_loop, statements_of
+from dflowc.compiler.emit.kernel.nests import statements_of
 from dflowc.compiler.emit.kernel.statements import Let, Statement
+from dflowc.compiler.emit.kernel.tiles import TILE
 from dflowc.compiler.emit.kernel.values import Scope, literal, memory_type, value_type
+from dflowc.compiler.emit.kernel.writer import own_loops, shared_loop
 from dflowc.compiler.emit.render import render
 from dflowc.compiler.native import steps
-from dflowc.compiler.native.expr import Expr, postorder
+from dflowc.compiler.native.expr import Expr, postorder, product
 from dflowc.compiler.native.loops import Nest
 from dflowc.compiler.native.printing import signature_text, type_text
+from dflowc.compiler.native.ranges import limits
 from dflowc.compiler.native.scalars import Buffer, cost_of
+from dflowc.compiler.native.sizes import is_at_least
 from dflowc.compiler.native.tensors import Check, Kernel
 
 _TABLE_COLUMNS = 8
@@ -75,6 +79,8 @@ class _Run:
     extent: str | None
     grain: int
     work: list[str]
+    # Of a reduction that may have nothing to reduce: its count, and the buffer, type and value to fill with then.
+    if_empty: tuple[str, str, str, str] | None
 
 
 @dataclass(frozen=True)
@@ -98,7 +104,10 @@ class _Writer:
         self._schedule = steps.schedule(kernel)
         self._taken: set[str] = set()
         self._names = _BufferNames(
-            {buffer: self._identifier(each.attr) for buffer, each in zip(self._schedule.inputs, kernel.inputs, strict=True)}
+            {
+                buffer: self._identifier(each.attr)
+                for buffer, each in zip(self._schedule.inputs, kernel.inputs, strict=True)
+            }
         )
         self._names.update({guest: home.name for guest, home in self._schedule.homes.items()})
         self._sizes: dict[Expr, str] = {}
@@ -116,7 +125,7 @@ class _Writer:
 
     def write(self) -> _Kernel:
         self._made.steps += self._inputs()
-        outputs = {}
+        outputs: dict[int, str] = {}
         for step in self._schedule.steps:
             match step:
                 case Check():
@@ -141,13 +150,17 @@ class _Writer:
     def _texts(self, *values: Expr) -> list[str]:
         self._note_tables(postorder(values))
         self._made.steps += self._scope.name(values, "n")
-        return [literal(each.attr, each.dtype) if each.op == "const" else self._scope.names[each] for each in values]
+        return list(map(self._scope.index, values))
 
     def _note_tables(self, nodes: list[Expr]) -> None:
-        self._tables |= {node.attr: None for node in nodes if isinstance(node.attr, Buffer) and node.attr.data is not None}
+        self._tables |= {
+            node.attr: None for node in nodes if isinstance(node.attr, Buffer) and node.attr.data is not None
+        }
 
     def _inputs(self) -> Iterator[_Input]:
-        for index, (tensor, buffer) in enumerate(zip(self._kernel.inputs, self._schedule.inputs, strict=True)):
+        for index, (tensor, buffer) in enumerate(
+            zip(self._kernel.inputs, self._schedule.inputs, strict=True)
+        ):
             binds, tests = [], []
             for at, extent in enumerate(tensor.shape):
                 if extent.op == "size" and extent not in self._sizes:
@@ -157,7 +170,9 @@ class _Writer:
                     tests.append((at, self._sizes.get(extent, str(extent.fixed))))
             expected, dtype = type_text(tensor.dtype, tensor.shape), f"DFLOW_{tensor.dtype.upper()}"
             kind = memory_type(tensor.dtype)
-            yield _Input(index, tensor.attr, expected, dtype, tensor.rank, binds, tests, kind, self._names[buffer])
+            yield _Input(
+                index, tensor.attr, expected, dtype, tensor.rank, binds, tests, kind, self._names[buffer]
+            )
 
     def _require(self, check: Check) -> None:
         message = [*check.message, *([f"\n{check.place}"] if check.place else [])]
@@ -176,7 +191,7 @@ class _Writer:
         self._add(_Require(holds, "DFLOW_E_TYPE" if check.is_spec else "DFLOW_E_UDF_FAILED", parts))
 
     def _run(self, stage: steps.Stage, nest: Nest) -> None:
-        shared = split_loop(nest)
+        shared = shared_loop(nest)
         others = own_loops(nest)
         roots = (*nest.values, *nest.offsets, *(loop.extent for loop in others))
         given = _from_sizes(roots)
@@ -184,8 +199,14 @@ class _Writer:
         nodes = postorder(roots, sizes)
         self._note_tables(nodes)
         target = self._names[nest.target]
-        read = {self._names[each.attr]: each.attr for each in nodes if isinstance(each.attr, Buffer) and each.attr.data is None}
-        pointers = {name: f"const {memory_type(buffer.dtype)}" for name, buffer in read.items() if name != target}
+        read = {
+            self._names[each.attr]: each.attr
+            for each in nodes
+            if isinstance(each.attr, Buffer) and each.attr.data is None
+        }
+        pointers = {
+            name: f"const {memory_type(buffer.dtype)}" for name, buffer in read.items() if name != target
+        }
         pointers[target] = memory_type(nest.target.dtype)
         parameters = [
             *(f"int64_t {name}" for name in (("begin", "end") if shared else ())),
@@ -195,14 +216,37 @@ class _Writer:
         name = f"Loops{len(self._made.functions)}"
         what = type_text(stage.tensor.dtype, stage.tensor.shape)
         comment = f"{'a part of ' * (len(stage.nests) > 1)}{stage.buffer.name}: {what}"
-        self._made.functions.append(_Function(name, comment, parameters, statements_of(nest, Scope(self._names, sizes))))
+        self._made.functions.append(
+            _Function(name, comment, parameters, statements_of(nest, Scope(self._names, sizes)))
+        )
 
         extent = self._texts(shared.extent)[0] if shared else None
         cost = len(nest.values) + sum(cost_of(node.op) for node in nodes if node.args and node.op != "poly")
-        # A total over nothing must still be stored.
-        turns = self._texts(*(loop.extent + int(loop.is_reduced) for loop in others))
-        grain = MIN_TILE if shared and shared is nest.loops[-1] else 1
-        self._add(_Run(name, [*sizes.values(), *pointers], extent, grain, [f"{cost}.0", *turns]))
+        turns = self._texts(*(loop.extent for loop in others))
+        grain = TILE if shared and shared is nest.loops[-1] else 1
+        self._add(
+            _Run(
+                name, [*sizes.values(), *pointers], extent, grain, [f"{cost}.0", *turns], self._if_empty(nest)
+            )
+        )
+
+    def _if_empty(self, nest: Nest) -> tuple[str, str, str, str] | None:
+        """Its loops are not run then, since what they hoist may read what no check has covered."""
+        count, span = (
+            product(loop.extent for loop in nest.loops if loop.is_reduced),
+            limits(nest.target.dtype),
+        )
+        # For the others, a check has failed the call.
+        starts = {"sum": 0, "prod": 1, **({"min": span[1], "max": span[0]} if span else {})}
+        if nest.reducer not in starts or is_at_least(count, 1):
+            return None
+        dtype = nest.target.dtype
+        return (
+            self._texts(count)[0],
+            self._names[nest.target],
+            memory_type(dtype),
+            literal(starts[nest.reducer], dtype),
+        )
 
 
 def _from_sizes(roots: tuple[Expr, ...]) -> list[Expr]:
@@ -234,5 +278,7 @@ def _written(kernel: Kernel, namespace: str) -> _Kernel:
 
 
 def kernel_source(udf: ir.NativeUdf) -> bytes:
-    kernels = [_written(kernel, namespace) for kernel, namespace in zip(udf.kernels, ("own", "fused"), strict=False)]
+    kernels = [
+        _written(kernel, namespace) for kernel, namespace in zip(udf.kernels, ("own", "fused"), strict=False)
+    ]
     return render("kernel.cpp", udf=udf, kernels=kernels)

@@ -15,10 +15,21 @@ from dflowc.compiler.native.scalars import Buffer
 _TYPES = {"bool": "bool", "float16": "Half", "float32": "float", "float64": "double"}
 _OPERATORS = {
     **{"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "bitwise_and": "&", "bitwise_or": "|"},
-    **{"bitwise_xor": "^", "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">=", "equal": "=="},
+    **{
+        "bitwise_xor": "^",
+        "less": "<",
+        "less_equal": "<=",
+        "greater": ">",
+        "greater_equal": ">=",
+        "equal": "==",
+    },
     "not_equal": "!=",
 }
-_HALF_CASTS = {("float16", "float32"): "HalfToFloat", ("float32", "float16"): "FloatToHalf", ("float64", "float16"): "DoubleToHalf"}
+_HALF_CASTS = {
+    ("float16", "float32"): "HalfToFloat",
+    ("float32", "float16"): "FloatToHalf",
+    ("float64", "float16"): "DoubleToHalf",
+}
 _LONG = 64
 
 
@@ -58,7 +69,9 @@ def _typed_literal(node: Expr) -> str:
 class Scope:
     """The names that are in force in one block."""
 
-    def __init__(self, buffers: Mapping[Buffer, str], names: Mapping[Expr, str], numbers: Iterator[int] | None = None) -> None:
+    def __init__(
+        self, buffers: Mapping[Buffer, str], names: Mapping[Expr, str], numbers: Iterator[int] | None = None
+    ) -> None:
         self.buffers = buffers
         self.names = dict(names)
         self._numbers = numbers or itertools.count()
@@ -68,6 +81,10 @@ class Scope:
 
     def fresh(self, stem: str) -> str:
         return f"{stem}{next(self._numbers)}"
+
+    def index(self, node: Expr) -> str:
+        """Of a constant, or of what has a name."""
+        return literal(node.attr, node.dtype) if node.op == "const" else self.names[node]
 
     def name(self, roots: Iterable[Expr], stem: str = "v") -> list[Let]:
         """Gives each a name, for the blocks below."""
@@ -97,7 +114,9 @@ class Scope:
         kind, args = value_type(node.dtype), [bare[arg] for arg in node.args]
         # Beside an operator, a literal takes the other side's type.
         sides = [
-            literal(arg.attr, arg.dtype) if arg.op == "const" and arg.dtype.startswith("int") else factors[arg]
+            literal(arg.attr, arg.dtype)
+            if arg.op == "const" and arg.dtype.startswith("int")
+            else factors[arg]
             for arg in node.args
         ]
         match node.op:
@@ -123,10 +142,14 @@ class Scope:
             case op if op in _OPERATORS:
                 text = f" {_OPERATORS[op]} ".join(sides)
             case op:
-                op = "floor_divide" if op == "div" else "integer_power" if op == "power" and node.range else op
+                op = (
+                    "floor_divide" if op == "div" else "integer_power" if op == "power" and node.range else op
+                )
                 return f"{function_name(op)}({', '.join(args)})", True
         # C++ computes in int what is narrower.
-        is_widened = np.dtype(node.dtype).itemsize < 4 and (node.dtype != "bool" or node.op.startswith("bitwise"))
+        is_widened = np.dtype(node.dtype).itemsize < 4 and (
+            node.dtype != "bool" or node.op.startswith("bitwise")
+        )
         return (f"{kind}({text})", True) if is_widened else (text, False)
 
 

@@ -55,15 +55,23 @@ def _copy(a: Any) -> Traced:
 @implements(np.arange)
 def _arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
     if not holds_symbol((start, stop, step)):
-        return traced(np.arange(start, stop, step, dtype))
+        return traced(np.arange(start, stop, step, dtype=dtype))
     try:
-        first, end, pace = as_shape(0) * (stop is None) + tuple(as_size(n) for n in (start, stop, step) if n is not None)
+        first, end, pace = as_shape(0) * (stop is None) + tuple(
+            as_size(n) for n in (start, stop, step) if n is not None
+        )
     except TypeError:
-        raise Refusal("calls np.arange with floats and a named size", "write start + np.arange(n) * step") from None
+        raise Refusal(
+            "calls np.arange with floats and a named size", "write start + np.arange(n) * step"
+        ) from None
     if not pace.fixed:
-        raise Refusal("calls np.arange with a step that is 0 or not fixed", "write start + np.arange(n) * step")
+        raise Refusal(
+            "calls np.arange with a step that is 0 or not fixed", "write start + np.arange(n) * step"
+        )
     count = sizes.larger(-sizes.divided(first - end, pace), 0)
-    return astype(Traced(builder().formula(first + own_axis(0) * pace, (count,))), "int64" if dtype is None else dtype)
+    return astype(
+        Traced(builder().formula(first + own_axis(0) * pace, (count,))), "int64" if dtype is None else dtype
+    )
 
 
 @implements(np.full)
@@ -88,7 +96,9 @@ def _meshgrid(*xi: Any, indexing: str = "xy") -> tuple[Traced, ...]:
     lines = [views.ravel(each) for each in xi]
     order = [1, 0, *range(2, len(xi))] if {"xy": len(xi) > 1, "ij": False}[indexing] else range(len(xi))
     shape = tuple(lines[at].tensor.shape[0] for at in order)
-    return tuple(Traced(builder().view(x.tensor, shape, [own_axis(at)])) for x, at in zip(lines, order, strict=True))
+    return tuple(
+        Traced(builder().view(x.tensor, shape, [own_axis(at)])) for x, at in zip(lines, order, strict=True)
+    )
 
 
 def _joined(parts: Sequence[Tensor], at: int) -> Tensor:
@@ -109,7 +119,13 @@ def concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Trac
     [at] = as_axes(axis or 0, parts[0].ndim)
     first = parts[0].tensor.shape
     for shape in (each.tensor.shape for each in parts):
-        message = ("arrays of shapes ", *shape_parts(first), " and ", *shape_parts(shape), " cannot be joined")
+        message = (
+            "arrays of shapes ",
+            *shape_parts(first),
+            " and ",
+            *shape_parts(shape),
+            " cannot be joined",
+        )
         for other in (other for other in range(len(first)) if other != at):
             require(scalars.apply("equal", first[other], shape[other]), *message)
     to = common_dtype(*parts) if dtype is None else dtype
@@ -156,7 +172,10 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values:
         raise Refusal(f"pads in mode {mode!r}", hint)
     result = traced(array).tensor
     widths = [[not_negative(as_size(each)) for each in pair] for pair in _pairs(pad_width, result.rank)]
-    fills = [[cast(traced(each).tensor, result.dtype) for each in pair] for pair in _pairs(constant_values, result.rank)]
+    fills = [
+        [cast(traced(each).tensor, result.dtype) for each in pair]
+        for pair in _pairs(constant_values, result.rank)
+    ]
     # Later axes own the corners. If that makes no difference, the other order leaves whole rows to fill.
     is_one_value = len({each for pair in fills for each in pair}) == 1
     for at in range(result.rank)[:: -1 if is_one_value else 1]:

@@ -96,7 +96,9 @@ def _spelled_out(keys: list[Any], rank: int) -> list[Any]:
     if len(ellipses) > 1:
         raise IndexError("an index can only have a single ellipsis ('...')")
     if missing < 0:
-        raise IndexError(f"too many indices for array: array is {rank}-dimensional, but {rank - missing} were indexed")
+        raise IndexError(
+            f"too many indices for array: array is {rank}-dimensional, but {rank - missing} were indexed"
+        )
     at = ellipses[0] if ellipses else len(keys)
     return [*keys[:at], *[slice(None)] * missing, *keys[at:]]
 
@@ -106,7 +108,9 @@ def _getitem(a: Any, key: Any) -> Traced:
     x = traced(a)
     given = list(key) if isinstance(key, tuple) else [key]
     keys = [
-        each if each is None or each is Ellipsis or isinstance(each, slice) else known_size(each) or _as_indices(each)
+        each
+        if each is None or each is Ellipsis or isinstance(each, slice)
+        else known_size(each) or _as_indices(each)
         for each in _spelled_out(given, x.ndim)
     ]
     result = _select(x.tensor, keys, is_checked=True)
@@ -137,11 +141,15 @@ def _select(source: Tensor, keys: list[Any], *, is_checked: bool) -> Tensor:
             index.append(_by_sign(key, key + extent, key))
         elif isinstance(key, Tensor):
             is_unused = scalars.apply("equal", product(block), ZERO)
-            lookups.append(_checked(key, len(index), source.shape[len(index)], is_unused) if is_checked else key)
+            lookups.append(
+                _checked(key, len(index), source.shape[len(index)], is_unused) if is_checked else key
+            )
             index.append(lookup(len(lookups)))
     whole = (*shape[:block_at], *block, *shape[block_at:])
     own = axes(len(whole))[block_at : block_at + len(block)]
-    return builder().view(source, whole, index, *(builder().view(broadcast(each, block), whole, own) for each in lookups))
+    return builder().view(
+        source, whole, index, *(builder().view(broadcast(each, block), whole, own) for each in lookups)
+    )
 
 
 @implements(np.take)
@@ -149,7 +157,9 @@ def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") 
     x = views.ravel(a) if axis is None else traced(a)
     [at] = as_axes(axis or 0, x.ndim)
     extent = x.tensor.shape[at]
-    key = _as_indices(traced(indices).astype(INDEX) if holds_symbol(indices) and traced(indices).dtype == bool else indices)
+    key = _as_indices(
+        traced(indices).astype(INDEX) if holds_symbol(indices) and traced(indices).dtype == bool else indices
+    )
     if mode not in ("raise", "clip", "wrap"):
         raise ValueError(f"clipmode must be one of 'clip', 'raise', or 'wrap' (got {mode!r})")
     if mode != "raise":
@@ -171,7 +181,9 @@ def _take_along_axis(arr: Any, indices: Any, axis: int = -1) -> Traced:
     if traced(indices).ndim != x.ndim:
         raise ValueError("`indices` and `arr` must have the same number of dimensions")
     key = _as_indices(indices)
-    shape = broadcast_shapes([key.shape, tuple(ONE if at == along else n for at, n in enumerate(x.tensor.shape))])
+    shape = broadcast_shapes(
+        [key.shape, tuple(ONE if at == along else n for at, n in enumerate(x.tensor.shape))]
+    )
     extent = x.tensor.shape[along]
     key = _checked(key, along, extent, scalars.apply("equal", product(shape), ZERO))
     source = broadcast(x.tensor, (*shape[:along], extent, *shape[along + 1 :]))

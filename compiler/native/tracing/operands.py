@@ -12,7 +12,13 @@ from dflowc.compiler.native.expr import INDEX, ONE, ZERO, Expr, const
 from dflowc.compiler.native.ranges import limits
 from dflowc.compiler.native.sizes import Shape
 from dflowc.compiler.native.tensors import DTYPES, FOUND, Tensor, axis
-from dflowc.compiler.native.tracing.session import MAX_CONSTANT_ELEMENTS, Refusal, builder, require, shape_parts
+from dflowc.compiler.native.tracing.session import (
+    MAX_CONSTANT_ELEMENTS,
+    Refusal,
+    builder,
+    require,
+    shape_parts,
+)
 from dflowc.compiler.native.tracing.symbols import FUNCTIONS, Number, Traced, holds_symbol
 
 _NOTHING = -(2**63)
@@ -21,8 +27,10 @@ _NOTHING = -(2**63)
 def dtype_name(dtype: Any) -> str:
     found = np.dtype(dtype)
     if found.name not in DTYPES or not found.isnative:
-        raise Refusal(f"uses the dtype {found}", "native code has bool, the integers, float16, float32 and float64")
-    return found.name
+        raise Refusal(
+            f"uses the dtype {found}", "native code has bool, the integers, float16, float32 and float64"
+        )
+    return str(found.name)
 
 
 def traced(value: Any) -> Traced:
@@ -53,7 +61,9 @@ def weak_kind(value: Any) -> type | None:
 
 
 def common_dtype(*values: Any) -> str:
-    return dtype_name(np.result_type(*(kind() if (kind := weak_kind(each)) else traced(each).dtype for each in values)))
+    return dtype_name(
+        np.result_type(*(kind() if (kind := weak_kind(each)) else traced(each).dtype for each in values))
+    )
 
 
 def cast(tensor: Tensor, dtype: str) -> Tensor:
@@ -62,9 +72,17 @@ def cast(tensor: Tensor, dtype: str) -> Tensor:
 
 def converted(value: Any, dtype: str) -> Tensor:
     """A Python int must fit."""
-    if isinstance(value, Number) and value.kind is int and (span := limits(dtype)) and dtype not in ("bool", INDEX):
+    if (
+        isinstance(value, Number)
+        and value.kind is int
+        and (span := limits(dtype))
+        and dtype not in ("bool", INDEX)
+    ):
         low, high = const(span[0]), const(min(span[1], 2**63 - 1))
-        for holds in (scalars.apply("less_equal", low, value.value), scalars.apply("less_equal", value.value, high)):
+        for holds in (
+            scalars.apply("less_equal", low, value.value),
+            scalars.apply("less_equal", value.value, high),
+        ):
             require(holds, "Python integer ", value.value, f" out of bounds for {dtype}")
     elif weak_kind(value) and not isinstance(value, Number):
         with np.errstate(all="ignore"):
@@ -141,7 +159,9 @@ def broadcast(tensor: Tensor, shape: Shape) -> Tensor:
     index = []
     for at, extent in enumerate(tensor.shape, len(shape) - tensor.rank):
         is_same = extent == ONE or sizes.are_equal(extent, shape[at])
-        index.append(axis(at) * (1 if is_same else scalars.cast(scalars.apply("not_equal", extent, ONE), INDEX)))
+        index.append(
+            axis(at) * (1 if is_same else scalars.cast(scalars.apply("not_equal", extent, ONE), INDEX))
+        )
     return builder().view(tensor, shape, index)
 
 

@@ -109,11 +109,15 @@ def _len(value: Any) -> Any:
 
 def _extreme(plain: Callable[..., Any], op: str, *args: Any, **kwargs: Any) -> Any:
     values = args[0] if len(args) == 1 else args
-    found = [number_expr(each) for each in values] if isinstance(values, list | tuple) and not kwargs else [None]
+    found = (
+        [number_expr(each) for each in values] if isinstance(values, list | tuple) and not kwargs else [None]
+    )
     if None in found or not holds_symbol(values):
         return plain(*args, **kwargs)
     dtype = "float64" if any(each and each.dtype == "float64" for each in found) else "int64"
-    return number(functools.reduce(functools.partial(scalars.apply, op), (scalars.cast(x, dtype) for x in found if x)))
+    return number(
+        functools.reduce(functools.partial(scalars.apply, op), (scalars.cast(x, dtype) for x in found if x))
+    )
 
 
 _BUILTINS: dict[str, Any] = {
@@ -189,7 +193,11 @@ class Rebinder:
     def _callable(self, value: Callable[..., Any]) -> Any:
         owner = type(getattr(value, "__self__", None)).__module__
         module, name = str(getattr(value, "__module__", None) or owner), getattr(value, "__name__", "")
-        if module.startswith("numpy.random") or module in ("random", "time") or (module, name) == ("dflowc", "context"):
+        if (
+            module.startswith("numpy.random")
+            or module in ("random", "time")
+            or (module, name) == ("dflowc", "context")
+        ):
             return _refusing(f"{module}.{name}")
         if module.partition(".")[0] == "numpy" and not isinstance(value, np.ufunc | np.vectorize) and name:
             return _numpy_function(value)
@@ -213,7 +221,9 @@ class Rebinder:
         copy = self._copies[function] = types.FunctionType(function.__code__, scope, None, None, tuple(cells))
         for name in dict.fromkeys(each.argval for each in instructions if each.opname == "LOAD_GLOBAL"):
             if name in scope or hasattr(builtins, name):
-                scope[name] = adapt(scope[name] if name in scope else _BUILTINS.get(name, getattr(builtins, name)))
+                scope[name] = adapt(
+                    scope[name] if name in scope else _BUILTINS.get(name, getattr(builtins, name))
+                )
         for cell, own in zip(cells, function.__closure__ or (), strict=True):
             if own != types.CellType():
                 cell.cell_contents = adapt(own.cell_contents)

@@ -24,7 +24,9 @@ def _reduce(reducer: str, source: Tensor, axis: Any, keepdims: bool, dtype: str)
     working = "float32" if dtype == "float16" else dtype
     result = cast(builder().make("reduce", working, kept, [source], (reducer, gone)), dtype)
     if keepdims:
-        result = builder().reshape(result, tuple(ONE if at in gone else n for at, n in enumerate(source.shape)))
+        result = builder().reshape(
+            result, tuple(ONE if at in gone else n for at, n in enumerate(source.shape))
+        )
     return Traced(result, is_scalar=True)
 
 
@@ -55,14 +57,22 @@ def _extreme(reducer: str, a: Any, axis: Any = None, *, keepdims: bool = False) 
     if axis is not None:
         # Positions are kept in 32-bit lanes when the loop runs along another axis.
         is_short = scalars.apply("less", count, const(2**31))
-        require(is_short if x.ndim > 1 else const(True, "bool"), f"{reducer} takes an axis of under 2**31 elements")
+        require(
+            is_short if x.ndim > 1 else const(True, "bool"),
+            f"{reducer} takes an axis of under 2**31 elements",
+        )
         return _reduce(reducer, x.tensor, (axis,), keepdims, INDEX)
     position = _reduce(reducer, views.ravel(x).tensor, 0, False, INDEX)
     return views.reshaped(position, [ONE] * x.ndim) if keepdims else position
 
 
 for _functions, _implementation, _reducer in (
-    *(((np.sum,), _total, "sum"), ((np.prod,), _total, "prod"), ((np.any,), _truth, "max"), ((np.all,), _truth, "min")),
+    *(
+        ((np.sum,), _total, "sum"),
+        ((np.prod,), _total, "prod"),
+        ((np.any,), _truth, "max"),
+        ((np.all,), _truth, "min"),
+    ),
     *(((np.min, np.amin), _extreme, "min"), ((np.max, np.amax), _extreme, "max")),
     *(((np.argmin,), _extreme, "argmin"), ((np.argmax,), _extreme, "argmax")),
 ):
@@ -132,7 +142,9 @@ def _matmul(x1: Any, x2: Any) -> Any:
     dtype = np.result_type(left.dtype, right.dtype)
     rows, columns = left[None] if left.ndim == 1 else left, right[:, None] if right.ndim == 1 else right
     first, second = rows.tensor.shape[-1], columns.tensor.shape[-2]
-    require(scalars.apply("equal", first, second), "matmul: the inner sizes ", first, " and ", second, " differ")
+    require(
+        scalars.apply("equal", first, second), "matmul: the inner sizes ", first, " and ", second, " differ"
+    )
     inner = second if second.fixed is not None else first
     rows = views.reshaped(rows, [*rows.tensor.shape[:-1], inner, ONE])
     columns = views.reshaped(columns, [*columns.tensor.shape[:-2], ONE, inner, columns.tensor.shape[-1]])

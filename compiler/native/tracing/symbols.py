@@ -24,10 +24,26 @@ _MASK_HINT = f"the size of a result cannot depend on the data: use np.where(mask
 _HINTS = {
     **dict.fromkeys(("nonzero", "flatnonzero", "argwhere", "unique", "compress", "extract"), _MASK_HINT),
     **dict.fromkeys(("item", "tolist"), "return the array or the NumPy scalar itself"),
-    **dict.fromkeys(("einsum", "tensordot", "inner", "outer"), "write it with broadcasting, * and sum(axis=...)"),
+    **dict.fromkeys(
+        ("einsum", "tensordot", "inner", "outer"), "write it with broadcasting, * and sum(axis=...)"
+    ),
 }
 _METHODS = (
-    *("all", "any", "argmax", "argmin", "astype", "clip", "copy", "dot", "max", "mean", "min", "prod", "ravel"),
+    *(
+        "all",
+        "any",
+        "argmax",
+        "argmin",
+        "astype",
+        "clip",
+        "copy",
+        "dot",
+        "max",
+        "mean",
+        "min",
+        "prod",
+        "ravel",
+    ),
     *("repeat", "round", "squeeze", "std", "sum", "swapaxes", "take", "var"),
 )
 
@@ -80,7 +96,9 @@ class Symbol(np.lib.mixins.NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *args: Any, **kwargs: Any) -> Any:
         return FUNCTIONS[np.ufunc](ufunc, method, args, kwargs)
 
-    def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __array_function__(
+        self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         return call(function, args, kwargs)
 
     def __bool__(self) -> NoReturn:
@@ -150,10 +168,11 @@ def _arithmetic(op: str, first: Expr, second: Expr) -> Expr:
 
 def _operator(op: str, *, is_reflected: bool = False) -> Callable[["Number", Any], Any]:
     def method(self: "Number", other: Any) -> Any:
-        order = slice(None, None, -1 if is_reflected else 1)
+        if isinstance(other, list | tuple):
+            return int(self)
         if (value := number_expr(other)) is None:
-            return getattr(np, op)(*(self, other)[order]) if not isinstance(other, list | tuple) else int(self)
-        return number(_arithmetic(op, *(self.value, value)[order]))
+            return getattr(np, op)(*((other, self) if is_reflected else (self, other)))
+        return number(_arithmetic(op, *((value, self.value) if is_reflected else (self.value, value))))
 
     return method
 
@@ -225,7 +244,9 @@ class Traced(Symbol):
     """An array, or a NumPy scalar."""
 
     _what = "an array"
-    _conversion_hint = "keep it a NumPy value, and convert it with .astype(...); sizes cannot depend on the data"
+    _conversion_hint = (
+        "keep it a NumPy value, and convert it with .astype(...); sizes cannot depend on the data"
+    )
 
     def __init__(
         self, tensor: Tensor, *, base: "Traced | None" = None, is_scalar: bool = False, is_input: bool = False
@@ -245,14 +266,18 @@ class Traced(Symbol):
     @property
     def tensor(self) -> Tensor:
         if self._builder is not builder():
-            raise Refusal("uses an array that was kept from another native call", "keep no array between calls")
+            raise Refusal(
+                "uses an array that was kept from another native call", "keep no array between calls"
+            )
         return self._tensor
 
     def overwrite(self, tensor: Tensor) -> None:
         if self._is_input:
             raise Refusal("changes its input, which is read-only", "make a new array: x = x + 1")
         if sum(each() is not None for each in self._sharers) > 1:
-            raise Refusal("changes an array that shares its memory with another", "make a new array: x = x + 1")
+            raise Refusal(
+                "changes an array that shares its memory with another", "make a new array: x = x + 1"
+            )
         self._tensor = tensor
 
     @property
@@ -288,7 +313,9 @@ class Traced(Symbol):
     def item(self) -> Any:
         if self.ndim > 0 or self.tensor.op != "formula":
             raise not_covered("ndarray.item")
-        return number(scalars.cast(self.tensor.attr, {"f": "float64", "b": "bool"}.get(self.dtype.kind, INDEX)))
+        return number(
+            scalars.cast(self.tensor.attr, {"f": "float64", "b": "bool"}.get(self.dtype.kind, INDEX))
+        )
 
     def flatten(self) -> Any:
         return self.ravel().copy()

@@ -33,16 +33,24 @@ class Given:
     constant: Any = None
 
 
-def trace(name: str, function: Callable[..., Any], given: Sequence[Given], outputs: Sequence[Spec | None]) -> Kernel:
+def trace(
+    name: str, function: Callable[..., Any], given: Sequence[Given], outputs: Sequence[Spec | None]
+) -> Kernel:
     """Raises a Refusal, or what the function raises."""
     builder = Builder()
     token = session.active.set(builder)
     try:
         rebinder = Rebinder()
-        values = [_input(each, given[:at]) if each.is_stream else rebinder.adapt(each.constant) for at, each in enumerate(given)]
+        values = [
+            _input(each, given[:at]) if each.is_stream else rebinder.adapt(each.constant)
+            for at, each in enumerate(given)
+        ]
         inputs = tuple(value.tensor for value, each in zip(values, given, strict=True) if each.is_stream)
-        is_plain = isinstance(function, types.FunctionType) and not hasattr(function, "__wrapped__")
-        copy = rebinder.copy_of(function) if is_plain else rebinder.adapt(function)
+        copy = (
+            rebinder.copy_of(function)
+            if isinstance(function, types.FunctionType)
+            else rebinder.adapt(function)
+        )
         results = _results(_call_traced(copy, values, given), len(outputs))
         named = {extent.attr: extent for each in inputs for extent in each.shape if extent.op == "size"}
         for at, (result, spec) in enumerate(zip(results, outputs, strict=True)):
@@ -64,7 +72,9 @@ def _call_traced(function: Callable[..., Any], values: list[Any], given: Sequenc
 def _input(given: Given, earlier: Sequence[Given]) -> Traced:
     dtype, shape = (_spec.dtype_name(given.spec), _spec.sizes(given.spec)) if given.spec else (None, None)
     if dtype not in DTYPES or shape is None:
-        problem = f"takes {given.parameter} as {given.spec}" if given.spec else f"has no spec for {given.parameter}"
+        problem = (
+            f"takes {given.parameter} as {given.spec}" if given.spec else f"has no spec for {given.parameter}"
+        )
         hint = 'give it one dtype of bool, integers or floats, and a rank: Annotated[np.ndarray, df.Spec(np.uint8, "h w 3")]'
         raise Refusal(problem, hint)
     repeats = sum(each.parameter == given.parameter for each in earlier)
@@ -96,15 +106,23 @@ def _require_spec(result: Traced, spec: Spec | None, which: str, named: dict[str
     if spec is None:
         return
     dtype, wanted, shape = _spec.dtype_name(spec), _spec.sizes(spec), result.tensor.shape
-    is_possible = (dtype is None or _spec.dtype_matches(dtype, result.dtype)) and (wanted is None or len(wanted) == len(shape))
+    is_possible = (dtype is None or _spec.dtype_matches(dtype, result.dtype)) and (
+        wanted is None or len(wanted) == len(shape)
+    )
     conditions = [
         scalars.apply("equal", found, named.setdefault(each, found) if isinstance(each, str) else const(each))
         for each, found in zip(wanted or (), shape, strict=False)
     ]
     if not is_possible or any(each.fixed == 0 for each in conditions):
         problem = f"returns {type_text(result.tensor.dtype, shape)}, but {which} is annotated {spec}"
-        raise Refusal(problem, "nothing is converted silently: use .astype(...), or change the spec", "misconfig.type")
+        raise Refusal(
+            problem, "nothing is converted silently: use .astype(...), or change the spec", "misconfig.type"
+        )
     sizes = [part for extent in shape for part in (" ", extent)][1:]
-    message = (f"it returned what its own annotation does not allow\nexpected  {spec}\nreceived  {result.dtype}[", *sizes, "]")
+    message = (
+        f"it returned what its own annotation does not allow\nexpected  {spec}\nreceived  {result.dtype}[",
+        *sizes,
+        "]",
+    )
     for holds in conditions:
         require(holds, *message, is_spec=True)

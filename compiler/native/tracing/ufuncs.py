@@ -26,7 +26,18 @@ from dflowc.compiler.native.tracing.session import Refusal, builder
 from dflowc.compiler.native.tracing.symbols import FUNCTIONS, Traced, implements, not_covered
 
 _DIRECT = (
-    *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "fmod", "negative", "absolute", "sign"),
+    *(
+        "add",
+        "subtract",
+        "multiply",
+        "divide",
+        "floor_divide",
+        "remainder",
+        "fmod",
+        "negative",
+        "absolute",
+        "sign",
+    ),
     *("sqrt", "floor", "ceil", "trunc", "rint", "minimum", "maximum", "fmin", "fmax", "copysign", "invert"),
     *("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"),
     *scalars.PREDICATES,
@@ -39,9 +50,13 @@ _OF_BOOLS = {
 }
 _OF_INTEGERS = {"fmin": "minimum", "fmax": "maximum", **dict.fromkeys(("floor", "ceil", "trunc"), "positive")}
 _ALIASES = {"fabs": "absolute", "float_power": "power", "radians": "deg2rad", "degrees": "rad2deg"}
-_REDUCTIONS = {
-    **{np.add: np.sum, np.multiply: np.prod, np.minimum: np.min, np.maximum: np.max},
-    **{np.logical_and: np.all, np.logical_or: np.any},
+_REDUCTIONS: dict[Any, Callable[..., Any]] = {
+    np.add: np.sum,
+    np.multiply: np.prod,
+    np.minimum: np.min,
+    np.maximum: np.max,
+    np.logical_and: np.all,
+    np.logical_or: np.any,
 }
 _MAX_UNROLLED_POWER = 8
 
@@ -193,12 +208,17 @@ def _where(condition: Any, *choices: Any) -> Traced:
     x, y = choices
     dtype = common_dtype(x, y)
     # Here NumPy lets a Python int wrap around.
-    arms = [converted(each, dtype) if weak_kind(each) is float else cast(traced(each).tensor, dtype) for each in (x, y)]
+    arms = [
+        converted(each, dtype) if weak_kind(each) is float else cast(traced(each).tensor, dtype)
+        for each in (x, y)
+    ]
     return Traced(elementwise("where", cast(traced(condition).tensor, "bool"), *arms))
 
 
 @implements(np.clip)
-def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None) -> Any:
+def _clip(
+    a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None
+) -> Any:
     x = traced(a)
     low, high = a_min if min is None else min, a_max if max is None else max
     if x.dtype.kind in "iu" and (span := limits(x.tensor.dtype)):
@@ -232,6 +252,10 @@ def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = Non
     x = result = traced(x)
     if x.dtype.kind == "f":
         most = np.finfo(x.dtype).max
-        for is_odd, value, default in ((np.isnan(x), nan, 0), (x == np.inf, posinf, most), (x == -np.inf, neginf, -most)):
+        for is_odd, value, default in (
+            (np.isnan(x), nan, 0),
+            (x == np.inf, posinf, most),
+            (x == -np.inf, neginf, -most),
+        ):
             result = _where(is_odd, astype(default if value is None else value, x.dtype), result)
     return Traced(result.tensor, is_scalar=True)

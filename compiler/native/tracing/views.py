@@ -73,10 +73,14 @@ def _squeeze(a: Any, axis: Any = None) -> Traced:
     x = traced(a)
     shape = x.tensor.shape
     if axis is None and any(scalars.apply("equal", extent, ONE).fixed is None for extent in shape):
-        raise Refusal("squeezes an array whose rank would then depend on its sizes", "say which: squeeze(axis=...)")
+        raise Refusal(
+            "squeezes an array whose rank would then depend on its sizes", "say which: squeeze(axis=...)"
+        )
     gone = [at for at in range(x.ndim) if shape[at] == ONE] if axis is None else as_axes(axis, x.ndim)
     for at in gone:
-        require(scalars.apply("equal", shape[at], ONE), f"cannot squeeze out axis {at}, whose size is ", shape[at])
+        require(
+            scalars.apply("equal", shape[at], ONE), f"cannot squeeze out axis {at}, whose size is ", shape[at]
+        )
     return reshaped(x, [extent for at, extent in enumerate(shape) if at not in gone])
 
 
@@ -129,7 +133,9 @@ def _split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
     cuts = indices_or_sections
     if isinstance(cuts, int | np.integer):
         extent, step = x.tensor.shape[at], x.shape[at] // int(cuts)
-        require(scalars.apply("equal", extent, as_size(step * int(cuts))), "cannot split ", extent, f" in {cuts}")
+        require(
+            scalars.apply("equal", extent, as_size(step * int(cuts))), "cannot split ", extent, f" in {cuts}"
+        )
         cuts = [step * part for part in range(1, cuts)]
     return [x[(slice(None),) * at + (slice(*ends),)] for ends in itertools.pairwise([None, *cuts, None])]
 

@@ -1,8 +1,9 @@
 // What generated kernels are written in. Not for hand-written code.
 //
-// A kernel's source is compiled once for each level of the processor, and the level is chosen when its library
-// is loaded. So all of this has internal linkage, or the linker would keep one level's copy for all. It needs
-// -fwrapv and -ffp-contract=off to give NumPy's bits, and includes nothing of the C++ library, to compile fast.
+// A kernel's source is compiled once for each level of the processor, and the level is chosen when its
+// library is loaded. So all of this has internal linkage, or the linker would keep one level's copy for all.
+// It needs -fwrapv and -ffp-contract=off to give NumPy's bits, and includes nothing of the C++ library, to
+// compile fast.
 #ifndef DFLOW_KERNEL_H_
 #define DFLOW_KERNEL_H_
 
@@ -25,5 +26,6 @@
 // In a loop with lookups. A compiler would gain little by gathering, and GCC 12 gathers from the wrong places
 // where an index is a converted comparison.
 #define DFLOW_KEEP_SCALAR __asm__ volatile("")
+#define DFLOW_UNROLLED _Pragma("GCC unroll 4")
 
 #endif  // DFLOW_KERNEL_H_

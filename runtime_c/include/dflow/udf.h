@@ -262,8 +262,8 @@ typedef struct dflow_api {
 
   // A tensor of rank 0 that Python gets as a NumPy scalar.
   dflow_msg* (*alloc_scalar)(dflow_node* node, dflow_dtype dtype);
-  // Calls `work` once for each piece from 0 to `count`, here and on workers that are idle, and returns when all
-  // are done. A piece may not block, or call any of these functions.
+  // Calls `work` once for each piece from 0 to `count`, here and on workers that are idle, and returns when
+  // all are done. A piece may not block, or call any of these functions.
   void (*split)(dflow_call* call, uint64_t count, void (*work)(void* context, uint64_t piece), void* context);
 } dflow_api;
 

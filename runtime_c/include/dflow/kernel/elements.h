@@ -163,7 +163,12 @@ DFLOW_INLINE float Quotient(float x, [[maybe_unused]] float divisor, [[maybe_unu
 // Where the integer cannot hold it, NumPy's result is the processor's. This is x86's, on any.
 template <class To, class From>
 DFLOW_INLINE To ToInteger(From x) {
-  if constexpr (sizeof(To) < 4 || (sizeof(To) == 4 && kIsSigned<To>)) {
+  constexpr bool kFitsInt32 = sizeof(To) < 4 || (sizeof(To) == 4 && kIsSigned<To>);
+  if constexpr (kFitsInt32 && sizeof(From) == 4) {
+    // Not a selection, which GCC would move past the narrowing, and then narrow its mask as well.
+    const int32_t inside = ((Bits<int32_t>(x) & INT32_MAX) - Bits<int32_t>(0x1p31f)) >> 31;
+    return To(int32_t(Bits<float>(Bits<int32_t>(x) & inside)) | (~inside & INT32_MIN));
+  } else if constexpr (kFitsInt32) {
     return To(int32_t(Absolute(x) < From(0x1p31) ? x : From(-0x1p31)));
   } else if constexpr (sizeof(To) == 4 || kIsSigned<To>) {
     return To(int64_t(Absolute(x) < From(0x1p63) ? x : From(-0x1p63)));
@@ -173,8 +178,8 @@ DFLOW_INLINE To ToInteger(From x) {
   }
 }
 
-// Reads only bytes of the array. Three come with the one before them, as the upper part of the word, since one
-// load is faster than two.
+// Reads only bytes of the array. Three come with the one before them, as the upper part of the word, since
+// one load is faster than two.
 template <class Word>
 DFLOW_INLINE Word LoadWord(const void* array, int64_t offset, int64_t length) {
   const char* place = static_cast<const char*>(array) + offset;
@@ -182,7 +187,8 @@ DFLOW_INLINE Word LoadWord(const void* array, int64_t offset, int64_t length) {
   if (length != 3 || __builtin_expect(offset > 0, true)) {
     __builtin_memcpy(&word, place - (length == 3), sizeof word);
   } else {
-    word = Word(uint32_t(Byte(place[0])) << 8 | uint32_t(Byte(place[1])) << 16 | uint32_t(Byte(place[2])) << 24);
+    word =
+        Word(uint32_t(Byte(place[0])) << 8 | uint32_t(Byte(place[1])) << 16 | uint32_t(Byte(place[2])) << 24);
   }
   return word;
 }

@@ -1,7 +1,7 @@
 // A kernel's library: the procs of each level, and the choice among them.
 //
-// DFLOW_LEVEL is the one being compiled: 1 for the baseline, and 3 or 4 for x86-64-v3 or v4. The lowest that a
-// library has is compiled with DFLOW_LEVELS, in which bit n says that it has level n, and holds the entry.
+// DFLOW_LEVEL is the one being compiled: 1 for the baseline, and 3 or 4 for x86-64-v3 or v4. The lowest that
+// a library has is compiled with DFLOW_LEVELS, in which bit n says that it has level n, and holds the entry.
 #ifndef DFLOW_KERNEL_ENTRY_H_
 #define DFLOW_KERNEL_ENTRY_H_
 
@@ -80,17 +80,18 @@ const dflow_library* BestLibrary(const dflow_api* given, int level) {
 }  // namespace dflow::kernel
 
 #ifdef DFLOW_LEVELS
-extern "C" __attribute__((visibility("default"))) const dflow_library* dflow_library_entry(const dflow_api* given) {
+extern "C" __attribute__((visibility("default")))
+const dflow_library* dflow_library_entry(const dflow_api* given) {
   using namespace dflow::kernel;
   return BestLibrary<4, DFLOW_LEVELS>(given, Minimum(AllowedLevel(), ProcessorLevel()));
 }
 #endif
 
-#define DFLOW_EXPORT_KERNEL(factory)                                                          \
-  template <>                                                                                 \
+#define DFLOW_EXPORT_KERNEL(factory)                                                         \
+  template <>                                                                                \
   const dflow_factory* dflow::kernel::FactoryOfLevel<DFLOW_LEVEL>(const dflow_api* df_api) { \
-    if (api != df_api) api = df_api;                                                          \
-    return &(factory);                                                                        \
+    if (api != df_api) api = df_api;                                                         \
+    return &(factory);                                                                       \
   }
 
 #endif  // DFLOW_KERNEL_ENTRY_H_

@@ -24,7 +24,9 @@ constexpr const char* kDtypeNames[] = {DFLOW_DTYPES(DFLOW_DTYPE_NAME)};
 
 class Text {
  public:
-  DFLOW_ONCE Text& operator<<(const char* part) { return Grow(__builtin_snprintf(End(), Room(), "%s", part)); }
+  DFLOW_ONCE Text& operator<<(const char* part) {
+    return Grow(__builtin_snprintf(End(), Room(), "%s", part));
+  }
   DFLOW_ONCE Text& operator<<(int64_t part) {
     return Grow(__builtin_snprintf(End(), Room(), "%lld", static_cast<long long>(part)));
   }
@@ -56,6 +58,11 @@ class Block {
   T* Data() const {
     return static_cast<T*>(api->mutable_data(msg_));
   }
+  template <class T>
+  DFLOW_ONCE void Fill(T value) const {
+    T* data = Data<T>();
+    for (uint64_t at = 0, count = api->payload(msg_)->size / sizeof(T); at < count; ++at) data[at] = value;
+  }
 
  private:
   friend class Frame;
@@ -73,7 +80,9 @@ class Frame {
     const dflow_payload& payload = *api->payload(inputs_[input]);
     return payload.type == DFLOW_MSG_TENSOR && payload.dtype == dtype && payload.rank == rank;
   }
-  DFLOW_ONCE int64_t Size(uint32_t input, int32_t axis) const { return api->payload(inputs_[input])->shape[axis]; }
+  DFLOW_ONCE int64_t Size(uint32_t input, int32_t axis) const {
+    return api->payload(inputs_[input])->shape[axis];
+  }
   template <class T>
   const T* Data(uint32_t input) const {
     return static_cast<const T*>(api->payload(inputs_[input])->data);
@@ -107,8 +116,8 @@ class Frame {
     return Keep(block, api->alloc_scalar(node_, dtype), dtype, 0, nullptr);
   }
 
-  // Calls `part(begin, end)` on pieces of [0, extent) that begin at multiples of `grain`, some perhaps on other
-  // threads. `work` is that of one turn.
+  // Calls `part(begin, end)` on pieces of [0, extent) that begin at multiples of `grain`, some perhaps on
+  // other threads. `work` is that of one turn; if there is none, nothing is called.
   template <class Part>
   void Split(int64_t extent, int64_t grain, double work, Part part) const {
     Pieces pieces = {extent, extent, &part, [](const void* self, int64_t begin, int64_t end) {
@@ -150,7 +159,8 @@ class Frame {
     text << "]";
   }
 
-  DFLOW_ONCE bool Keep(Block& block, dflow_msg* msg, dflow_dtype dtype, int32_t rank, const int64_t* shape) const {
+  DFLOW_ONCE bool Keep(Block& block, dflow_msg* msg, dflow_dtype dtype, int32_t rank,
+                       const int64_t* shape) const {
     if ((block.msg_ = msg) != nullptr) return true;
     Text text;
     Describe(text << "memory_limit leaves no room for ", dtype, rank, shape);

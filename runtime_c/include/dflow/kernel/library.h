@@ -1,4 +1,5 @@
-// Transcendental functions, on a tile or on one value: from glibc's libmvec where it has them, else from libm.
+// Transcendental functions, on a tile or on one value: from glibc's libmvec where it has them, else from
+// libm.
 //
 // The end of a tile and a single value go through the same vector function as the rest. So a result depends
 // neither on an element's place nor on how the work was split.
@@ -42,8 +43,8 @@ DFLOW_INLINE Vector<T> Splat(T value) {
 #define DFLOW_LANES_double "_ZGVbN2"
 #endif
 
-#define DFLOW_FROM_LIBMVEC_1(Name, name, T)                                                          \
-  extern "C" Vector<T> dflow_##name(Vector<T>) __asm__(DFLOW_LANES_##T "v_" #name);                  \
+#define DFLOW_FROM_LIBMVEC_1(Name, name, T)                                                            \
+  extern "C" Vector<T> dflow_##name(Vector<T>) __asm__(DFLOW_LANES_##T "v_" #name);                    \
   static inline void Name(int64_t count, T* out, T* x) { ForEachVector(dflow_##name, count, out, x); } \
   static inline T Name(T x) { return dflow_##name(Splat(x))[0]; }
 #define DFLOW_FROM_LIBMVEC_2(Name, name, T)                                                     \
@@ -52,14 +53,14 @@ DFLOW_INLINE Vector<T> Splat(T value) {
     ForEachVector(dflow_##name, count, out, x, y);                                              \
   }                                                                                             \
   static inline T Name(T x, T y) { return dflow_##name(Splat(x), Splat(y))[0]; }
-#define DFLOW_FROM_LIBM_1(Name, name, T)                                  \
-  static inline T Name(T x) { return __builtin_##name(x); }               \
-  static inline void Name(int64_t count, T* out, T* x) {                  \
+#define DFLOW_FROM_LIBM_1(Name, name, T)                                    \
+  static inline T Name(T x) { return __builtin_##name(x); }                 \
+  static inline void Name(int64_t count, T* out, T* x) {                    \
     for (int64_t lane = 0; lane < count; ++lane) out[lane] = Name(x[lane]); \
   }
-#define DFLOW_FROM_LIBM_2(Name, name, T)                                           \
-  static inline T Name(T x, T y) { return __builtin_##name(x, y); }                \
-  static inline void Name(int64_t count, T* out, T* x, T* y) {                     \
+#define DFLOW_FROM_LIBM_2(Name, name, T)                                             \
+  static inline T Name(T x, T y) { return __builtin_##name(x, y); }                  \
+  static inline void Name(int64_t count, T* out, T* x, T* y) {                       \
     for (int64_t lane = 0; lane < count; ++lane) out[lane] = Name(x[lane], y[lane]); \
   }
 #define DFLOW_FROM(source, arity, Name, name) \

@@ -106,7 +106,9 @@ class Extreme {
     return kIsMax ? Maximum(value, best) : Minimum(value, best);
   }
   // The first NaN beats all.
-  DFLOW_INLINE static bool Beats(T value, T best) { return !(kIsMax ? value <= best : value >= best) & !Isnan(best); }
+  DFLOW_INLINE static bool Beats(T value, T best) {
+    return !(kIsMax ? value <= best : value >= best) & !Isnan(best);
+  }
 
   DFLOW_INLINE static T Of(const T* values, int64_t count) {
     const auto step = [](auto best, auto value) { return Step(best, value); };
@@ -129,17 +131,27 @@ class Extreme {
 
 template <class T, bool kIsMax>
 class Position {
+  static constexpr int64_t kBlock = 16 * kLanes<T>;
+
  public:
+  // Only the best block is searched.
   DFLOW_INLINE void Add(const T* values, int64_t count, int64_t first) {
-    const T best = Extreme<T, kIsMax>::Of(values, count);
-    if (!Extreme<T, kIsMax>::Beats(best, best_)) return;
-    best_ = best;
-    // A search that stopped at it would be mispredicted in every row.
-    int32_t found = INT32_MAX;
-    for (int32_t at = 0; at < int32_t(count); ++at) {
-      found = Minimum(found, Where((values[at] == best) | Isnan(values[at]), at, INT32_MAX));
+    int64_t start = -1;
+    for (int64_t block = 0; block < count; block += kBlock) {
+      const T best = Extreme<T, kIsMax>::Of(values + block, Minimum(kBlock, count - block));
+      const bool wins = Extreme<T, kIsMax>::Beats(best, best_);
+      start = Where(wins, block, start);
+      best_ = Where(wins, best, best_);
     }
-    position_ = first + found;
+    if (start < 0) return;
+    // A search that stopped at it would be mispredicted in every row.
+    const int32_t length = int32_t(Minimum(kBlock, count - start));
+    int32_t found = INT32_MAX;
+    for (int32_t at = 0; at < length; ++at) {
+      const T value = values[start + at];
+      found = Minimum(found, Where((value == best_) | Isnan(value), at, INT32_MAX));
+    }
+    position_ = first + start + found;
   }
   int64_t Result() const { return position_; }
 
@@ -156,6 +168,14 @@ template <class T, class R>
 using Argmin = Position<T, false>;
 template <class T, class R>
 using Argmax = Position<T, true>;
+
+// The offset may be outside the array.
+template <int64_t kCount, class T>
+DFLOW_INLINE void Prefetch(const T* array, int64_t offset) {
+  const uintptr_t start = reinterpret_cast<uintptr_t>(array) + uintptr_t(offset) * sizeof(T);
+  for (uintptr_t at = 0; at < kCount * sizeof(T); at += 64)
+    __builtin_prefetch(reinterpret_cast<void*>(start + at));
+}
 
 // R is a type that holds the result. For a position, a narrow one makes more lanes.
 template <class Reducer, class R, int64_t kTile>
@@ -178,7 +198,8 @@ template <class T, bool kIsMax, class R, int64_t kTile>
 class Each<Position<T, kIsMax>, R, kTile> {
  public:
   DFLOW_INLINE explicit Each(int64_t count) {
-    for (int64_t lane = 0; lane < count; ++lane) best_[lane] = Extreme<T, kIsMax>::kStart, positions_[lane] = 0;
+    for (int64_t lane = 0; lane < count; ++lane)
+      best_[lane] = Extreme<T, kIsMax>::kStart, positions_[lane] = 0;
   }
   // Written so that no store looks conditional: masked stores are slow on some processors.
   DFLOW_INLINE void Add(int64_t lane, T value, int64_t position) {
