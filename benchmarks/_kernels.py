@@ -1,8 +1,10 @@
-"""Common pre- and post-processing, each written once for NumPy and once for every peer, as its users would."""
+"""The examples' native functions, and the same for each peer, as its users would write them."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Any
 
 import cv2
 import jax
@@ -10,48 +12,27 @@ import jax.numpy as jnp
 import numba
 import numpy as np
 
-import dflowc as df
+sys.path.append(str(Path(__file__).parent.parent / "examples"))
+
+from around_a_model import SCALE, ZERO_POINT, decode, quantize, segment, softmax, to_rgb
+from prepare_photos import MEAN, STD, Image, fit, normalize
 
 Array = np.ndarray
-Image = Annotated[Array, df.Spec(np.uint8, "h w 3")]
-MEAN = np.array([0.485, 0.456, 0.406], np.float32)
-STD = np.array([0.229, 0.224, 0.225], np.float32)
 SIDE = 640
-SCALE, ZERO_POINT = 0.0173, 3
-
-
-def normalize(image: Image) -> Array:
-    return ((image.astype(np.float32) / 255 - MEAN) / STD).transpose(2, 0, 1)
 
 
 def letterbox(image: Image) -> Array:
-    return normalize(df.vision.letterbox(image, SIDE))
+    return normalize(fit(image, SIDE))
 
 
-def nv12(frame: Annotated[Array, df.Spec(np.uint8, "rows w")]) -> Array:
-    return df.vision.nv12_to_rgb(frame)
+def xla_quantize(x: Any) -> Any:
+    return (jnp.rint(x / SCALE) + ZERO_POINT).clip(-128, 127).astype(np.int8)
 
 
-def quantize(x: Annotated[Array, df.Spec(np.float32, "n c h w")], xp: Any = np) -> Array:
-    return xp.clip(xp.rint(x / SCALE) + ZERO_POINT, -128, 127).astype(np.int8)
-
-
-def softmax(logits: Annotated[Array, df.Spec(np.float32, "n k")], xp: Any = np) -> Array:
-    shifted = xp.exp(logits - logits.max(axis=-1, keepdims=True))
-    return shifted / shifted.sum(axis=-1, keepdims=True)
-
-
-def segment(logits: Annotated[Array, df.Spec(np.float32, "classes h w")]) -> Array:
-    return logits.argmax(axis=0).astype(np.uint8)
-
-
-Boxes = Annotated[Array, df.Spec(np.float32, "n 4")]
-
-
-def decode(deltas: Boxes, anchors: Boxes, xp: Any = np) -> Array:
+def xla_decode(deltas: Any, anchors: Any) -> Any:
     centres = anchors[:, :2] + deltas[:, :2] * 0.1 * anchors[:, 2:]
-    halves = anchors[:, 2:] * xp.exp(deltas[:, 2:] * 0.2) / 2
-    return xp.clip(xp.concatenate([centres - halves, centres + halves], axis=1), 0, 1)
+    halves = anchors[:, 2:] * jnp.exp(deltas[:, 2:] * 0.2) / 2
+    return jnp.concatenate([centres - halves, centres + halves], axis=1).clip(0, 1)
 
 
 def _fit(image: Any) -> tuple[int, int, int, int]:
@@ -231,17 +212,17 @@ def cases() -> list[Case]:
             opencv_letterbox,
             0.02,
         ),
-        Case("NV12 1080p", nv12, pixels(1620, 1920), xla_nv12, numba_nv12, opencv_nv12, 1),
+        Case("NV12 1080p", to_rgb, pixels(1620, 1920), xla_nv12, numba_nv12, opencv_nv12, 1),
         Case(
             "int8 1x3x640x640",
             quantize,
             floats(1, 3, 640, 640),
-            lambda x: quantize(x, jnp),
+            xla_quantize,
             numba_quantize,
             None,
             1,
         ),
         Case("softmax 256x1000", softmax, floats(256, 1000), jax.nn.softmax, numba_softmax),
         Case("argmax 21x512x512", segment, floats(21, 512, 512), segment, numba_segment),
-        Case("boxes 76725x4", decode, boxes, lambda *pair: decode(*pair, jnp), numba_decode),
+        Case("boxes 76725x4", decode, boxes, xla_decode, numba_decode),
     ]

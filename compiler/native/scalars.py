@@ -71,7 +71,7 @@ def apply(op: str, *args: Expr) -> Expr:
             return const(getattr(np, op)(*map(to_numpy, args)).item(), dtype)
     if first.dtype == INDEX and op in ("minimum", "maximum"):
         return (sizes.smaller if op == "minimum" else sizes.larger)(first, last)
-    if first.dtype == INDEX and op in COMPARISONS and (truth := _compare(op, first, last)) is not None:
+    if first.range and op in COMPARISONS and (truth := _compare(op, first, last)) is not None:
         return const(truth, "bool")
     if op == "greater" and last == ZERO and sizes.is_at_least(first, 0):
         # One spelling, so that a check is seen to repeat another.
@@ -89,7 +89,7 @@ def _is_neutral(op: str, node: Expr, *, is_second: bool) -> bool:
         )
     # Adding 0.0 would change -0.0.
     return node.fixed == 0 and (
-        op in ("add", "bitwise_or") or (is_second and op in ("subtract", "right_shift"))
+        op in ("add", "bitwise_or", "bitwise_xor") or (is_second and op in ("subtract", "right_shift"))
     )
 
 

@@ -13,6 +13,11 @@
 #include <dflow/kernel/library.h>
 #include <dflow/kernel/reducers.h>
 
+// GCC cannot see that a loop reads only the lanes of a tile that an earlier one filled.
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+
 // Kept apart from its caller, so that `__restrict` holds and a profile names it.
 #define DFLOW_LOOPS [[gnu::noinline, gnu::hot]]
 
