@@ -181,8 +181,9 @@ def test_sums_of_floats_stay_accurate_however_long():
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_the_maths_library_is_within_its_tolerance_at_any_place(dtype):
-    unary = "exp exp2 expm1 log log2 log10 log1p cbrt sin cos tan arcsin arccos arctan sinh cosh tanh arcsinh arccosh arctanh"
-    functions = [getattr(np, name) for name in unary.split()]
+    circular = [f"{arc}{name}{h}" for arc in ("", "arc") for name in ("sin", "cos", "tan") for h in ("", "h")]
+    unary = ["exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "cbrt", *circular]
+    functions = [getattr(np, name) for name in unary]
 
     def library(x):
         return (*(each(x) for each in functions), np.arctan2(x, 2), np.hypot(x, 2), x**1.3, np.exp(x[1]))
