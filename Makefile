@@ -8,7 +8,7 @@ C_FILES := $(shell find runtime_c examples benchmarks tests -name '*.[ch]' -o -n
 # Public-domain and CC0 photographs that come with scikit-image.
 PHOTOS := astronaut.png coffee.png chelsea.png rocket.jpg hubble_deep_field.jpg
 
-.PHONY: demo test test-c test-processes test-heavy golden lint format sanitize bench clean
+.PHONY: demo test test-c test-processes test-heavy test-all golden lint format sanitize bench clean
 
 demo: .venv/installed
 	$(BIN)/dflowc build examples/photo_stats.py -o build/demo
@@ -35,9 +35,10 @@ test-processes: .venv/installed
 	$(BIN)/pytest --placement=mixed
 	DFLOWC_TEST_SEEDS=0 DFLOWC_TEST_PROCESS_SEEDS=30 $(BIN)/pytest tests/test_random_graphs.py
 
-# Downloads a model, PyTorch and packages for fresh environments, and needs pkg-config.
+test-all: test test-heavy
+
+# Downloads models, PyTorch and packages for fresh environments, and needs pkg-config.
 test-heavy: .venv/examples
-	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pytest -m heavy
 
 golden: .venv/installed
@@ -75,5 +76,5 @@ clean:
 	touch $@
 
 .venv/examples: .venv/installed
-	$(BIN)/pip install --quiet huggingface-hub onnxruntime 'tokenizers==1.*'
+	$(BIN)/pip install --quiet huggingface-hub safetensors 'tokenizers==1.*' torch==2.13.0
 	touch $@

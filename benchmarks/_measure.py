@@ -42,9 +42,9 @@ def at_least(name: str, target: float, baseline: Timer, ours: Timer) -> bool:
     return theirs / mine >= target
 
 
-def at_most(name: str, target: float, baseline: Timer, ours: Timer) -> bool:
+def at_most(name: str, target: float, baseline: Timer, ours: Timer, rounds: int = 5) -> bool:
     """Whether ours takes no more than `target` times as long."""
-    theirs, mine = medians(baseline, ours)
+    theirs, mine = medians(baseline, ours, rounds=rounds)
     print(
         f"{name:28}{show(mine):>10} against {show(theirs):>10}: {mine / theirs:5.2f}x as long, target at most {target}"
     )

@@ -153,6 +153,7 @@ NODE_OPTIONS = (
     "group",
     "restarts",
     "env",
+    "device",
 )
 
 
@@ -173,6 +174,10 @@ class Node:
     restarts: int = 0
     # Sorted by name.
     env: tuple[tuple[str, str], ...] = ()
+    # Of a PyTorch module: a kind, or "auto".
+    device: str | None = None
+    # The names that it may run.
+    models: tuple[str, ...] = ()
     # Only a deploy file gives these two.
     devices: tuple[int, ...] = ()
     cpus: tuple[int, ...] = ()
@@ -223,6 +228,11 @@ class Module:
     graphs: tuple[Graph, ...]
     # The graph that is meant when none is named, if one stands out.
     main: str | None = None
+
+
+def needs_python(module: Module) -> bool:
+    has_models = any(node.models for graph in module.graphs for node in graph.nodes)
+    return has_models or any(isinstance(udf, PythonUdf) for udf in module.udfs)
 
 
 def find_proc(udf: Udf, name: str) -> Proc:

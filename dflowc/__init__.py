@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from dflowc._graph.loading import load
     from dflowc._graph.python import pyflow
     from dflowc._graph.recorder import Stream
+    from dflowc._models.model import Model
+    from dflowc._models.npu import npu_model
+    from dflowc._models.onnx import onnx_model
     from dflowc._run.context import Context, context
     from dflowc._run.run import Run
     from dflowc._spec import Spec
@@ -26,6 +29,7 @@ __all__ = [
     "DflowError",
     "Flag",
     "Graph",
+    "Model",
     "Queue",
     "Run",
     "Sample",
@@ -40,6 +44,8 @@ __all__ = [
     "graph",
     "load",
     "merge",
+    "npu_model",
+    "onnx_model",
     "pyflow",
     "time_batch",
     "vision",
@@ -55,6 +61,9 @@ _NAMES_BY_MODULE = {
     "_graph.loading": ("load",),
     "_graph.python": ("pyflow",),
     "_graph.recorder": ("Stream",),
+    "_models.model": ("Model",),
+    "_models.npu": ("npu_model",),
+    "_models.onnx": ("onnx_model",),
     "_run.context": ("Context", "context"),
     "_run.run": ("Run",),
     "_spec": ("Spec",),

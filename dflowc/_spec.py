@@ -72,6 +72,8 @@ def _name_dtype(dtype: Any) -> str | None:
         return None
     if isinstance(dtype, type) and dtype in _FAMILIES.values():
         return dtype.__name__
+    if str(dtype) == "bfloat16" or type(dtype).__module__ == "torch":
+        return str(dtype).removeprefix("torch.")
     try:
         concrete = np.dtype(dtype)
     except (TypeError, ValueError, SyntaxError):
@@ -119,6 +121,8 @@ def dtypes_overlap(first: str, second: str) -> bool:
     family, concrete = (first, second) if first in _FAMILIES else (second, first)
     if family not in _FAMILIES:
         return first == second
+    if concrete == "bfloat16":
+        return False
     is_structured = concrete.startswith(("[", "{", "("))
     return dtype_matches(family, np.dtype("V1" if is_structured else concrete))
 

@@ -13,9 +13,14 @@ undecorated_classes: list[tuple[type, dict[str, Any]]] = []
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, bundle: object) -> None:
         super().__init__(io.BytesIO(data))
+        self._bundle = bundle
         self.updates: dict[type, Callable[[], None]] = {}
+
+    def persistent_load(self, place: str) -> str:
+        """A file that was copied into the bundle."""
+        return f"{self._bundle}/{place}"
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
@@ -34,9 +39,11 @@ class _Unpickler(pickle.Unpickler):
         return set_state_once
 
 
-def loads(data: bytes, to_update: Callable[[Any], Iterable[type]] = lambda value: ()) -> Any:
+def loads(
+    data: bytes, to_update: Callable[[Any], Iterable[type]] = lambda value: (), bundle: object = None
+) -> Any:
     """`to_update` names the classes in the value that are to be overwritten even so."""
-    unpickler = _Unpickler(data)
+    unpickler = _Unpickler(data, bundle)
     value = unpickler.load()
     undecorated_classes.extend(unpickler.load())
     for cls in to_update(value):

@@ -180,6 +180,8 @@ def _node_to_json(node: ir.Node) -> Json:
         group=node.group,
         restarts=node.restarts or None,
         env=dict(node.env) or None,
+        device=node.device,
+        models=node.models or None,
     )
 
 
@@ -199,6 +201,8 @@ def _node_from_json(node: Json) -> ir.Node:
         _optional(node.get("group"), str),
         expect(node.get("restarts", 0), int),
         tuple((name, expect(text, str)) for name, text in expect(node.get("env", {}), dict).items()),
+        _optional(node.get("device"), str),
+        tuple(expect(name, str) for name in expect(node.get("models", []), list)),
     )
 
 

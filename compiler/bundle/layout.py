@@ -15,6 +15,8 @@ BUILD = "build"
 SDK = "sdk"
 MANIFEST = f"{BUILD}/manifest.json"
 OBJECTS = f"{BUILD}/objects.pickle"
+# No UDF's folder has a hyphen.
+ATTACHED = f"{BUILD}/model-files"
 
 # Ours, and what CMake puts beside the UDFs' folders under build/.
 _RESERVED = (BUILD, SDK, "cmakefiles", "makefile", "all", "clean", "help", "edit_cache", "rebuild_cache")

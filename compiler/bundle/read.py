@@ -67,7 +67,7 @@ def read_module(directory: Path) -> tuple[ir.Module, dict[str, Path]]:
 def read_bundle(directory: Path) -> Bundle:
     directory = directory.absolute()
     module, libraries = read_module(directory)
-    has_python = any(isinstance(udf, ir.PythonUdf) for udf in module.udfs)
+    has_python = ir.needs_python(module)
     pickles = [directory / layout.OBJECTS] if has_python else []
     for path in (*pickles, *libraries.values()):
         if not path.exists():
@@ -91,7 +91,8 @@ def _check_manifest(directory: Path, paths: list[Path], has_python: bool) -> Non
                 f"{directory} holds code pickled by {manifest['python']}, and this is {sys.implementation.cache_tag}",
                 hint="load it with that Python, or build it again with this one",
             )
-        for path in paths:
+        attached = [directory / name for name in manifest["sha256"] if name.startswith(f"{layout.ATTACHED}/")]
+        for path in (*paths, *attached):
             try:
                 found = file_digest(path)
             except OSError as error:

@@ -59,7 +59,7 @@ class _Graph:
 
 
 def is_standalone(module: ir.Module) -> bool:
-    return bool(module.graphs) and not any(isinstance(udf, ir.PythonUdf) for udf in module.udfs)
+    return bool(module.graphs) and not ir.needs_python(module)
 
 
 def output_infixes(graph: ir.Graph) -> list[str]:

@@ -47,6 +47,10 @@ def _problems(step: Step, joins: set[str]) -> Iterator[str]:
         yield f'{"env" if node.env else "cpus"} is for an executor, so it needs placement="process"'
     if node.placement != "thread" and (isinstance(step.udf, ir.BuiltinUdf) or step.kind == "window"):
         yield "a built-in node runs in the driver"
+    if node.device and not isinstance(step.udf, ir.PythonUdf):
+        yield "device is for a @df.npu_model class"
+    if node.models and isinstance(step.udf, ir.NativeUdf):
+        yield "a native function cannot run models"
     if node.align and node.name not in joins:
         yield "align is for a call with several streams"
     if node.balance in ("scatter", "gather") and not is_low_level:

@@ -9,7 +9,7 @@ import numpy as np
 
 from dflowc._binding.native import ffi, lib
 from dflowc._binding.plan import CallPlan, NodePlan, Plan, Post, Settings
-from dflowc._binding.sites import NodeSite, make_call_site
+from dflowc._binding.sites import Models, NodeSite, make_call_site
 from dflowc._errors import from_os_error
 
 _versions_by_path: dict[Path, dict[tuple[int, ...], int]] = {}
@@ -45,13 +45,17 @@ class Description:
         self._memory: list[Any] = [packer]
         self._hosts: list[object] = []
         self._post = post
-        sites = [
-            [NodeSite(node.python) for _ in range(1 if post else node.replicas)]
-            if node.python and (post or not node.is_remote) and only in (None, index)
-            else []
+        hosted = [
+            (bool(post) or not node.is_remote) and only in (None, index)
             for index, node in enumerate(plan.nodes)
         ]
-        nodes = list(map(self._node, plan.nodes, sites))
+        sites = [
+            [NodeSite(node.python) for _ in range(1 if post else node.replicas)]
+            if node.python and is_hosted
+            else []
+            for node, is_hosted in zip(plan.nodes, hosted, strict=True)
+        ]
+        nodes = list(map(self._node, plan.nodes, sites, hosted))
         calls = [self._call(call, plan.nodes[call.node], sites[call.node], settings) for call in plan.calls]
         self.graph = self._new(
             "dfrt_graph_desc*",
@@ -86,7 +90,7 @@ class Description:
         self._hosts += hosts
         return self._new("void*[]", [ffi.cast("void*", id(host)) for host in hosts]) if hosts else ffi.NULL
 
-    def _node(self, node: NodePlan, sites: list[NodeSite]) -> dict[str, Any]:
+    def _node(self, node: NodePlan, sites: list[NodeSite], is_hosted: bool) -> dict[str, Any]:
         attrs = [(self._text(name), self._attribute(value)) for name, value in node.attributes.items()]
         fields = {
             "name": self._text(node.name),
@@ -102,12 +106,14 @@ class Description:
             "is_remote": node.is_remote,
             "is_pinned": node.placement.is_pinned,
         }
-        devices = node.placement.devices
+        devices = node.placement.device_names(node.replicas)
         if post := self._post:
             fields.update(is_remote=False, replicas=1, first_replica=post.replica)
             devices = devices[post.replica :]
-        if devices:
-            fields["devices"] = self._new("char*[]", [self._text(str(device)) for device in devices])
+        fields["devices"] = self._new("char*[]", list(map(self._text, devices)))
+        if node.models and is_hosted:
+            self._hosts.append(models := Models(node.name, node.models))
+            fields["models"] = ffi.cast("void*", id(models))
         if batch := node.batch:
             fields.update(batch_size=batch.max_size, batch_timeout=batch.timeout)
         if align := node.align:

@@ -5,15 +5,17 @@ import io
 import math
 import operator
 import pickle
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from dflowc._binding.tensors import from_array, to_array
 from dflowc._errors import DflowError, summarize
 from dflowc._spec import MAX_RANK, dtype_matches, layout_of
 
-# The bridge calls it here too.
-__all__ = ["dtype_matches"]
+# The bridge calls them here too.
+__all__ = ["dtype_matches", "from_array", "to_array"]
 
 _encodings: dict[tuple[Any, ...], bytes] = {}
 
@@ -43,12 +45,12 @@ def copy_shaped(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray) else value.clone()
 
 
-def pack_shaped(value: Any) -> tuple[Any, np.dtype[Any] | str, tuple[int, ...]]:
+def pack_shaped(value: Any, needs_copy: bool) -> tuple[Any, np.dtype[Any] | str, tuple[int, ...]]:
     layout = layout_of(value)
     assert layout is not None
     if len(layout[1]) > MAX_RANK:
         raise rank_error(len(layout[1]))
-    return copy_shaped(value), *layout
+    return copy_shaped(value) if needs_copy else value, *layout
 
 
 def _pickle_dtype(dtype: Any) -> bytes:
@@ -109,6 +111,11 @@ def memory_error(size: int, used: int, limit: int) -> DflowError:
         "resource.memory",
         f"no room for {size:,} bytes: {cause if size + used > limit else 'the system refused them'}",
     )
+
+
+def unknown_model(name: str, known: Iterable[str] = ()) -> DflowError:
+    hint = f'give the node models={{"{name}": df.onnx_model(...)}}; it has {", ".join(known) or "none"}'
+    return DflowError("misconfig.option", f"there is no model {name!r} to run here", hint=hint)
 
 
 def close_generator(generator: Any) -> None:

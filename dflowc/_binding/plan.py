@@ -26,6 +26,8 @@ class PythonTarget(NamedTuple):
     # Of a low-level class. The driver is made on the node's thread.
     init_method: str | None = None
     make_driver: Callable[[], Driver] | None = None
+    # Arrays come to it as torch tensors.
+    wants_tensors: bool = False
 
 
 class Placement(NamedTuple):
@@ -38,6 +40,16 @@ class Placement(NamedTuple):
     cpus: tuple[int, ...] = ()
     # Its replica follows from the id, since it shares objects with other nodes of its group.
     is_pinned: bool = False
+    device_kind: str = "cpu"
+
+    @property
+    def device_text(self) -> str:
+        return ",".join(self.device_names(1))
+
+    def device_names(self, replicas: int) -> list[str]:
+        """By replica."""
+        prefix = "" if self.device_kind == "cpu" else f"{self.device_kind}:"
+        return [f"{prefix}{number}" for number in self.devices] or [self.device_kind] * replicas
 
 
 class NodePlan(NamedTuple):
@@ -54,6 +66,8 @@ class NodePlan(NamedTuple):
     align: Align | None = None
     balance: str | None = None
     placement: Placement = Placement()
+    # What loads each model that it may run.
+    models: Mapping[str, Callable[[], Any]] = {}
 
     @property
     def is_remote(self) -> bool:

@@ -1,10 +1,10 @@
 """The Python side of nodes and calls, as the bridge sees them."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from dflowc._binding.hooks import close_generator
+from dflowc._binding.hooks import close_generator, unknown_model
 from dflowc._binding.native import bridge
 from dflowc._binding.plan import CallPlan, Driver, NodePlan, PythonTarget
 from dflowc._binding.queue import Queue
@@ -73,6 +73,7 @@ def make_call_site(node: NodePlan, call: CallPlan) -> bridge.CallSite:
         () if call.kind == "queue" else inputs,
         call.is_generator,
         node.batch is not None,
+        bool(node.python and node.python.wants_tensors),
     )
 
 
@@ -84,6 +85,27 @@ def _sending_nothing(proc: Callable[[], None]) -> Callable[[], Any]:
         return SKIP
 
     return call
+
+
+class Models:
+    """Those that a node may run. Its replicas in one process share them."""
+
+    def __init__(self, node: str, openers: Mapping[str, Callable[[], Any]]) -> None:
+        try:
+            self._sessions = {name: open_model() for name, open_model in openers.items()}
+        except DflowError as error:
+            error.node = error.report["node"] = node
+            raise
+
+    def run(self, name: str, /, *arrays: Any, **by_input_name: Any) -> tuple[Any, ...]:
+        if name not in self._sessions:
+            raise unknown_model(name, self._sessions)
+        results: tuple[Any, ...] = self._sessions[name].run(*arrays, **by_input_name)
+        return results
+
+    def run_list(self, name: str, arrays: list[Any]) -> list[Any]:
+        """For RunFlowModel."""
+        return list(self.run(name, *arrays))
 
 
 class NodeSite:

@@ -17,10 +17,12 @@ from dflowc._cli import terminal
 from dflowc._cli.doctor import examine
 from dflowc._cli.running import run_graph
 from dflowc._errors import DflowError
-from dflowc._graph.graphs import Report
-from dflowc._graph.loading import load
+from dflowc._graph.graphs import Graph, Report
+from dflowc._graph.loading import choose, load
 from dflowc._graph.saving import save
 from dflowc._graph.source_file import SourceFile
+from dflowc._models import archive
+from dflowc._models.model import Model
 from dflowc.compiler.build import cache
 from dflowc.compiler.bundle.write import diff_sources
 from dflowc.compiler.describe import describe, describe_kernels
@@ -110,6 +112,31 @@ def build(
     print(f"{'wrote the sources of' if emit_only else 'built'} {parts} in {directory}")
 
 
+def _part_of(model: Model, name: str | None) -> Graph:
+    parts = {"preprocess": model.preprocess, "inference": model.inference, "postprocess": model.postprocess}
+    return model.graph if name is None else parts[choose(name, None, list(parts), [], model)]
+
+
+@app.command()
+def pack(
+    model: Annotated[Path, typer.Argument(metavar="MODEL.onnx", readable=False)],
+    contract: Annotated[Path, typer.Argument(metavar="CONTRACT.json", readable=False)],
+    labels: Annotated[
+        Path | None,
+        typer.Option(
+            "--labels", metavar="FILE", help="A label to a line, if the contract has none.", readable=False
+        ),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="By default <stem of MODEL>.tar.gz.")
+    ] = None,
+) -> None:
+    """Check an ONNX model against its contract, and pack the two into an archive."""
+    target = output or Path(f"{model.stem}.tar.gz")
+    archive.pack(model, contract, labels, target)
+    print(f"packed {target}, {target.stat().st_size / 2**20:.1f} MiB")
+
+
 @app.command()
 def run(
     source: Annotated[Path, typer.Argument(metavar="FILE-or-BUNDLE", readable=False)],
@@ -129,11 +156,14 @@ def run(
     ] = None,
     settings: Settings = None,
 ) -> None:
-    """Run a graph on files, one transaction each."""
+    """Run a graph, or a model archive, on files, one transaction each."""
     values = _settings(settings)
-    chosen = (
-        load(source, graph).bind(**values) if source.is_dir() else SourceFile(source, values).graph(graph)
-    )
+    if source.is_dir():
+        chosen = load(source, graph).bind(**values)
+    elif source.name.lower().endswith((".tar.gz", ".tgz")):
+        chosen = _part_of(Model(source.absolute()), graph).bind(**values)
+    else:
+        chosen = SourceFile(source, values).graph(graph)
     if not run_graph(chosen, inputs or [], output):
         raise typer.Exit(1)
 

@@ -37,6 +37,8 @@ def _jsonable(value: Any) -> Any:
 def _encode(value: Any) -> tuple[str, bytes]:
     if isinstance(value, bytes):
         return "bin", value
+    if type(value).__module__ == "torch" and hasattr(value, "numpy"):
+        value = value.numpy(force=True)
     if type(value) is np.ndarray and not value.dtype.hasobject:
         np.save(file := io.BytesIO(), value)
         return "npy", file.getvalue()

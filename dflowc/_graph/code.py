@@ -29,9 +29,24 @@ class Code(abc.ABC):
     target: Callable[..., Any] | None = None
     public: Callable[..., Any] | None = None
 
+    # Whether `models=` takes it.
+    is_model = False
+
     @abc.abstractmethod
     def use(self, options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """What calling the UDF does."""
+
+    def fixed_inputs(self) -> list[str] | None:
+        """The names of its streams, if it is called with just those."""
+        return None
+
+    def device(self, node: ir.Node) -> str:
+        """The kind that it runs on."""
+        return "cpu"
+
+    def opener(self, replicas: int) -> Callable[[], Any]:
+        """Of a model: loads it, in any process."""
+        raise NotImplementedError
 
     def alone(self, options: Options) -> "Code":
         """What to build for it when no graph calls it."""

@@ -125,10 +125,10 @@ def cpp_udf(
         raise DflowError(
             "misconfig.option", f"{udf}: native is for Python functions, and this is C++ already", node=udf
         )
-    path = Path(source).expanduser()
-    beside = Path(recording.user_location().file).parent / path
-    chosen = path if path.exists() and not beside.exists() else beside
-    return Configured(CppCode(chosen.resolve(), udf, tuple(packages)), check_options(options, udf))
+    return Configured(
+        CppCode(recording.find_file(Path(source)).resolve(), udf, tuple(packages)),
+        check_options(options, udf),
+    )
 
 
 def get_include() -> str:

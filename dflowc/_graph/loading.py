@@ -29,8 +29,10 @@ def _unpickle(bundle: Bundle) -> dict[str, Any]:
     if bundle.objects is None:
         return {"udfs": {}, "graphs": {}}
     try:
-        objects: dict[str, Any] = pickling.loads(bundle.objects)
+        objects: dict[str, Any] = pickling.loads(bundle.objects, bundle.directory)
     except Exception as error:
+        if isinstance(error, DflowError):
+            raise
         hint = "install the packages that its UDFs import, in the versions that it was built with"
         message = f"the Python UDFs of {bundle.directory} cannot be loaded: {summarize(error)}"
         raise DflowError("build.load", message, detail=user_traceback(error), hint=hint) from error
@@ -47,7 +49,8 @@ def _code(bundle: Bundle, udf: ir.Udf, objects: dict[str, Any]) -> Code:
         return NativeCode(udf, stored)
     public = objects["udfs"][udf.id]
     configured = as_configured(public)
-    code = PythonCode((configured and parts_of(configured)[0].target) or public, {}, stored)
+    loaded = parts_of(configured)[0] if configured else None
+    code = (loaded if isinstance(loaded, PythonCode) else PythonCode(public, {})).stored_as(stored)
     code.public = public
     return code
 
@@ -72,7 +75,10 @@ def _replay(graph: ir.Graph, codes: dict[str, Code], objects: dict[str, Any]) ->
         nodes = {}
         for node in graph.nodes:
             stored = {name: getattr(node, name) for name in ("name", *ir.NODE_OPTIONS)}
-            options = check_options({**stored, "env": dict(node.env)}, node.name)
+            options = check_options(
+                {**stored, "env": dict(node.env), "models": values.get("models", {}).get(node.name)},
+                node.name,
+            )
             live = nodes[node.name] = recorder.add_node(codes[node.udf], options)
             live.attributes = node.attributes
             live.args, live.kwargs = values["constructors"].get(node.name, ((), {}))
@@ -106,7 +112,9 @@ def one_node(code: Code, procs: list[ir.Proc], options: dict[str, Any], recipe: 
     proc = ir.CALL if ir.CALL in names else names[0]
     is_function = isinstance(code, PythonCode) and not code.is_class
     inputs, others = ["input"], [_Parameter("attributes", _Parameter.VAR_KEYWORD)]
-    if isinstance(code, PythonCode) and not procs[names.index(proc)].is_low_level:
+    if (fixed := code.fixed_inputs()) is not None:
+        is_function, inputs, others = True, fixed, []
+    elif isinstance(code, PythonCode) and not procs[names.index(proc)].is_low_level:
         parameters = list(signature_of(code.function(proc)).parameters.values())
         inputs = input_names(parameters)
         others = (
@@ -114,8 +122,6 @@ def one_node(code: Code, procs: list[ir.Proc], options: dict[str, Any], recipe: 
             if is_function
             else list(code.constructor_signature().parameters.values())
         )
-    if isinstance(code, NativeCode):
-        is_function, inputs, others = True, [port.name for port in code.proc.parameters if port.spec], []
     settings = [
         each if each.kind is each.VAR_KEYWORD else each.replace(kind=each.KEYWORD_ONLY)
         for each in others
@@ -129,6 +135,12 @@ def one_node(code: Code, procs: list[ir.Proc], options: dict[str, Any], recipe: 
 
     signature = inspect.Signature([*_inputs(len(inputs)), *settings])
     return Graph(Definition(call, code.name, signature, recipe, ports=tuple(map(ir.Port, inputs))), {})
+
+
+def _needed_options(code: Code) -> dict[str, Any]:
+    """Those that a UDF was declared with, and would not work without."""
+    options = parts_of(configured)[1] if (configured := as_configured(code.public)) else {}
+    return {name: options[name] for name in ("device", "models") if name in options}
 
 
 def choose(name: str | None, main: str | None, graphs: list[str], udfs: list[str], where: object) -> str:
@@ -155,7 +167,7 @@ def load(directory: str | os.PathLike[str], name: str | None = None) -> Graph:
     try:
         codes = {udf.id: _code(bundle, udf, objects) for udf in module.udfs}
         if name not in graphs:
-            return one_node(codes[name], list(udfs[name].procs), {}, recipe)
+            return one_node(codes[name], list(udfs[name].procs), _needed_options(codes[name]), recipe)
         function = _replay(graphs[name], codes, objects)
     except (LookupError, ValueError) as error:
         raise codec.damaged(bundle.directory / layout.GRAPH, f"it disagrees with {layout.OBJECTS}") from error

@@ -42,6 +42,9 @@ class NativeCode(Code):
         node = recorder.add_node(self, options)
         return recording.as_result(recorder.add_call(node, self.proc, list(map(LiveArgument, args, places))))
 
+    def fixed_inputs(self) -> list[str]:
+        return [port.name for port in self.proc.parameters if port.spec]
+
     def default_procs(self, options: Options) -> list[ir.Proc]:
         return [self.proc]
 

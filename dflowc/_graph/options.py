@@ -10,6 +10,7 @@ import numpy as np
 
 from dflowc._errors import DflowError
 from dflowc._run.limits import MAX_QUEUE_DEPTH
+from dflowc._run.torch_host import DEVICES
 from dflowc._values import Align, Batch
 from dflowc.compiler import ir
 
@@ -72,6 +73,13 @@ def _is_env(value: Any) -> bool:
     )
 
 
+def _is_models(value: Any) -> bool:
+    return isinstance(value, Mapping) and all(
+        _is_name(name) and getattr(getattr(model, "_code", None), "is_model", False)
+        for name, model in value.items()
+    )
+
+
 _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "name": (_is_name, "one line of text"),
     "outputs": (_is_outputs, f"an int from 0 to {MAX_OUTPUTS}, or a dict of those by proc"),
@@ -91,11 +99,16 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "placement": (lambda value: isinstance(value, str) and value in ir.PLACEMENTS, '"thread" or "process"'),
     "group": (_is_name, "one line of text"),
     "restarts": (lambda value: is_count(value, 0, MAX_RESTARTS), f"an int from 0 to {MAX_RESTARTS:,}"),
+    "device": (
+        lambda value: isinstance(value, str) and value in ("auto", *DEVICES),
+        '"npu", "cuda", "cpu" or "auto"',
+    ),
+    "models": (_is_models, "a dict of names to df.onnx_model(...)"),
     "env": (_is_env, "a dict of names to str"),
 }
 
 # Options of which this version has only the default, None.
-_UNBUILT = ("resources", "models")
+_UNBUILT = ("resources",)
 
 
 def check_options(given: Options, udf: str) -> dict[str, Any]:
@@ -120,6 +133,7 @@ def check_options(given: Options, udf: str) -> dict[str, Any]:
 def node_fields(options: Options) -> dict[str, Any]:
     """Those that a node of the IR has, as it has them."""
     fields = {name: options[name] for name in ir.NODE_OPTIONS if options.get(name) is not None}
+    fields |= {"models": tuple(sorted(options["models"]))} if options.get("models") else {}
     return {**fields, "env": tuple(sorted(fields["env"].items()))} if "env" in fields else fields
 
 

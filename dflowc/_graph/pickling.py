@@ -11,16 +11,18 @@ import sys
 import threading
 import types
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import cloudpickle
 
 from dflowc import _unpickling
+from dflowc._graph.attachments import Attachment
 from dflowc._graph.configured import parts_of
 from dflowc._graph.python import as_configured, is_marked_class, pyflow, unmarked
 from dflowc._graph.recorder import active
 from dflowc._origins import is_installed
+from dflowc.compiler.bundle import layout
 
 # cloudpickle's list of modules to pickle by value is the whole process's.
 _registry_lock = threading.RLock()
@@ -138,11 +140,27 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return make, arguments, (unmarked(value, attributes), slots), *rest
 
 
-def dumps(value: Any, by_name: set[str] | None = None) -> bytes:
+class _BundlePickler(_Pickler):
+    places: dict[Attachment, PurePosixPath]
+
+    def persistent_id(self, value: Any) -> str | None:
+        if type(value) is not Attachment:
+            return None
+        return str(
+            self.places.setdefault(
+                value, PurePosixPath(layout.ATTACHED, str(len(self.places)), value.path.name)
+            )
+        )
+
+
+def dumps(
+    value: Any, by_name: set[str] | None = None, places: dict[Attachment, PurePosixPath] | None = None
+) -> bytes:
     """Two pickles with one memo: the value, and the classes in it that are to be decorated again.
 
     `by_name` is None for a bundle. An executor can import the project's packages, and where a function's body does
     so, a copy by value would be a second, different module. Such packages are added to it, and go by name.
+    `places` is given each attachment, with the path in the bundle that the pickle has for it.
     """
     file = io.BytesIO()
     project = {
@@ -151,7 +169,8 @@ def dumps(value: Any, by_name: set[str] | None = None) -> bytes:
         if name.partition(".")[0] not in (by_name or ())
     }
     with _by_value(project):
-        pickler = _Pickler(file, project, by_name is None)
+        pickler = (_Pickler if places is None else _BundlePickler)(file, project, by_name is None)
+        pickler.places = places
         pickler.dump(value)
         pickler.dump(list(pickler.decorated_classes))
     if by_name is None:
@@ -167,11 +186,11 @@ def decorate_loaded_classes() -> None:
             pyflow(**options)(cls)
 
 
-def loads(data: bytes) -> Any:
+def loads(data: bytes, bundle: Path | None = None) -> Any:
     # A graph's function may load a bundle, whose objects are not nodes.
     token = active.set(None)
     try:
-        value = _unpickling.loads(data)
+        value = _unpickling.loads(data, bundle=bundle)
         decorate_loaded_classes()
     finally:
         active.reset(token)

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from dflowc import _spec
-from dflowc._binding.plan import ArgumentPlan, CallPlan, NodePlan, Placement, Plan, PythonTarget
+from dflowc._binding.plan import ArgumentPlan, CallPlan, NodePlan, Placement, Plan
 from dflowc._errors import DflowError
+from dflowc._graph.configured import parts_of
 from dflowc._graph.pickling import dumps
 from dflowc._graph.program import Program
 from dflowc._graph.python import PythonCode
@@ -21,7 +22,6 @@ from dflowc.compiler.passes.find_items import find_items
 from dflowc.compiler.passes.find_residents import find_residents
 from dflowc.compiler.passes.fuse_kernels import fusion_roles
 from dflowc.compiler.wiring import Step, Wiring, resolve
-from dflowc.flow_func._wrappers import LowLevel
 
 
 def _attribute(value: ir.AttributeValue) -> Any:
@@ -30,23 +30,16 @@ def _attribute(value: ir.AttributeValue) -> Any:
     return tuple(map(_attribute, value)) if isinstance(value, tuple) else value
 
 
-def _python(live: LiveNode, udf: ir.Udf) -> PythonTarget | None:
-    if not isinstance(code := live.code, PythonCode):
-        return None
-    is_low_level = code.init_method() or any(proc.is_low_level for proc in udf.procs)
-    make_driver = functools.partial(LowLevel, live.kwargs) if is_low_level else None
-    return PythonTarget(
-        code.target, live.args, code.constructor_keywords(live.kwargs), code.init_method(), make_driver
-    )
-
-
 def _node(node: ir.Node, udf: ir.Udf, live: LiveNode, library: Path | None, is_pinned: bool) -> NodePlan:
     attributes = {name: _attribute(value) for name, value in node.attributes}
     options = (node.catch_exceptions, node.replicas, node.batch, node.align, node.balance)
+    code, device = live.code, live.code.device(node)
     placement = Placement(
-        node.placement, node.group, node.restarts, node.env, node.devices, node.cpus, is_pinned
+        node.placement, node.group, node.restarts, node.env, node.devices, node.cpus, is_pinned, device
     )
-    return NodePlan(node.name, library, udf.name, _python(live, udf), attributes, *options, placement)
+    python = code.python_target(live, node, device) if isinstance(code, PythonCode) else None
+    models = {name: parts_of(live.options["models"][name])[0].opener(node.replicas) for name in node.models}
+    return NodePlan(node.name, library, udf.name, python, attributes, *options, placement, models)
 
 
 def _call(

@@ -1,5 +1,6 @@
 """`df.pyflow`."""
 
+import copy
 import functools
 import inspect
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from dflowc import _spec
+from dflowc._binding.plan import PythonTarget
 from dflowc._errors import DflowError
 from dflowc._graph import native
 from dflowc._graph import recorder as recording
@@ -18,8 +20,9 @@ from dflowc._graph.configured import Configured, parts_of
 from dflowc._graph.options import Options, check_options, output_count
 from dflowc._graph.recorder import Instance, LiveArgument, LiveNode, Recorder, Stream, wiring_error
 from dflowc._origins import is_installed
+from dflowc._run.torch_host import TorchHost, choose_device
 from dflowc.compiler import ir
-from dflowc.flow_func._wrappers import is_init, proc_marks
+from dflowc.flow_func._wrappers import LowLevel, is_init, proc_marks
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -35,7 +38,7 @@ class FunctionUdf(Protocol[_P, _R_co]):
     def options(self, **options: Any) -> "FunctionUdf[_P, _R_co]": ...
 
 
-class _Decorator(Protocol):
+class Decorator(Protocol):
     @overload
     def __call__(self, udf: _C, /) -> _C: ...  # type: ignore[overload-overlap]
     @overload
@@ -51,11 +54,10 @@ def _name_of(target: Any) -> str:
 class PythonCode(Code):
     target: Callable[..., Any]
 
-    def __init__(self, target: Callable[..., Any], scope: Scope, stored: Stored | None = None) -> None:
+    def __init__(self, target: Callable[..., Any], scope: Scope) -> None:
         self.target = self.public = target
-        self.name = stored.udf.name if stored else _name_of(target)
-        self.key = (id(target), stored and stored.library)
-        self.stored = stored
+        self.name = _name_of(target)
+        self.key = id(target)
         self.scope = scope
         self.is_class = inspect.isclass(target)
         self._procs: dict[tuple[str, int | None], ir.Proc] = {}
@@ -65,6 +67,10 @@ class PythonCode(Code):
             return self.target(*args, **kwargs)
         if options.get("native"):
             self._require_plain_function(options)
+        if options.get("device") and not self._is_torch_module():
+            raise DflowError(
+                "misconfig.option", f"{self.name}: device is for a @df.npu_model class", node=self.name
+            )
         node = recorder.add_node(self, options)
         if not self.is_class and recording.holds_stream(self.target):
             hint = "pass the stream as an argument: a function that closes over one gets no values from it"
@@ -99,6 +105,32 @@ class PythonCode(Code):
         parameters = list(signature_of(self.target).parameters.values())
         arguments = [LiveArgument(stream, at) for at in range(len(input_names(parameters)))]
         return native.compile_call(self, self.proc(ir.CALL, options), arguments)
+
+    def stored_as(self, stored: Stored) -> "PythonCode":
+        code = copy.copy(self)
+        code.stored, code.name, code.key = stored, stored.udf.name, (self.key, stored.library)
+        return code
+
+    def device(self, node: ir.Node) -> str:
+        return choose_device(node.device, node.name) if node.device else "cpu"
+
+    def python_target(self, live: LiveNode, node: ir.Node, device: str) -> PythonTarget:
+        if node.device:
+            return PythonTarget(
+                TorchHost,
+                (self.target, device, node.placement != "thread", live.args, live.kwargs),
+                wants_tensors=True,
+            )
+        is_low_level = self.init_method() or any(map(proc_marks, self._methods().values()))
+        make_driver = functools.partial(LowLevel, live.kwargs) if is_low_level else None
+        return PythonTarget(
+            self.target, live.args, self.constructor_keywords(live.kwargs), self.init_method(), make_driver
+        )
+
+    def _is_torch_module(self) -> bool:
+        return any(
+            base.__module__ == "torch.nn.modules.module" for base in getattr(self.target, "__mro__", ())
+        )
 
     def constructor_signature(self) -> inspect.Signature:
         # From __init__ as it is now: another decorator may have added it after ours.
@@ -150,6 +182,7 @@ class PythonCode(Code):
         return types.MethodType(found, object()) if hasattr(type(found), "__get__") else found
 
     def function(self, proc: str) -> Callable[..., Any]:
+        proc = "forward" if proc == ir.CALL and self._is_torch_module() else proc
         function = self._method(proc) if self.is_class else self.target
         if function is None or proc == "close":
             problem = "is called when the run closes, not by the graph" if function else "is not a method"
@@ -215,7 +248,7 @@ class PythonCode(Code):
             arguments = []
         else:
             arguments = _match_parameters(signature, args, kwargs)
-            recorder.issues += (mismatches := _check_constants(node, proc, arguments))
+            recorder.issues += (mismatches := check_constants(node, proc, arguments))
             recorder.issues += self._check_queues(node, name, arguments) if proc.takes_queues else ()
             if node.options.get("native") and not mismatches:
                 try:
@@ -254,7 +287,7 @@ def _match_parameters(
     ]
 
 
-def _check_constants(node: LiveNode, proc: ir.Proc, arguments: list[LiveArgument]) -> list[DflowError]:
+def check_constants(node: LiveNode, proc: ir.Proc, arguments: list[LiveArgument]) -> list[DflowError]:
     errors = []
     named_sizes: dict[str, int] = {}
     for argument in arguments:
@@ -361,7 +394,7 @@ def _belongs_to_a_library(cls: type) -> bool:
     )
 
 
-def _declare(udf: Any, options: Options, *, is_decorator: bool) -> Any:
+def declare(udf: Any, options: Options, *, is_decorator: bool) -> Any:
     configured = as_configured(udf)
     if configured is not None and (not isinstance(udf, type) or is_marked_class(udf)):
         return configured.options(**options) if options else udf
@@ -386,12 +419,12 @@ def pyflow(udf: _C, /, **options: Any) -> _C: ...
 @overload
 def pyflow(udf: Callable[_P, _R], /, **options: Any) -> FunctionUdf[_P, _R]: ...
 @overload
-def pyflow(**options: Any) -> _Decorator: ...
+def pyflow(**options: Any) -> Decorator: ...
 def pyflow(udf: Any = None, /, **options: Any) -> Any:
     """Makes a function or class a UDF: inside a graph, calling it adds a node. Elsewhere it is unchanged."""
     if udf is None:
-        return functools.partial(_declare, options=options, is_decorator=True)
-    return _declare(udf, options, is_decorator=not options)
+        return functools.partial(declare, options=options, is_decorator=True)
+    return declare(udf, options, is_decorator=not options)
 
 
 pyflow.__module__ = "dflowc"

@@ -9,6 +9,7 @@ import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NoReturn
 
 from dflowc._errors import DflowError, is_our_file
@@ -32,6 +33,13 @@ def user_frame() -> types.FrameType:
 def user_location() -> ir.Location:
     frame = user_frame()
     return ir.Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+def find_file(path: Path) -> Path:
+    """A relative one is looked for beside the calling file, and then in the working folder."""
+    path = path.expanduser()
+    beside = Path(user_location().file).parent / path
+    return path if path.exists() and not beside.exists() else beside
 
 
 def wiring_error(message: str, hint: str | None = None, node: str | None = None) -> DflowError:

@@ -31,13 +31,17 @@ class _Substitute:
         self._code, own_options = parts_of(configured)
         self._name = node.name
         self._options = {**node.options, "name": node.name, "native": own_options.get("native")}
-        if own_options.get("outputs") is not None:
-            self._options["outputs"] = own_options["outputs"]
+        self._options["device"] = own_options.get("device") and (
+            node.options.get("device") or own_options["device"]
+        )
+        self._options |= {
+            name: own_options[name] for name in ("outputs", "models") if own_options.get(name) is not None
+        }
         self._args, self._kwargs = args, kwargs
         self._instance: Any = None
 
     def call(self, recorder: Recorder, old: LiveCall, arguments: list[LiveArgument]) -> list[Stream]:
-        is_function = isinstance(self._code, PythonCode) and not self._code.is_class
+        is_function = isinstance(self._code, PythonCode) and (self._code.is_model or not self._code.is_class)
         args, kwargs = (self._args, self._kwargs) if is_function else ((), {})
         kept = [each for each in arguments if isinstance(each.value, Stream) or not (args or kwargs)]
         args = (*(each.value for each in kept if each.keyword is None), *args)

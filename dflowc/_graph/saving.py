@@ -9,6 +9,7 @@ from dflowc._binding.native import FOLDER
 from dflowc._errors import DflowError, summarize
 from dflowc._graph import pickling
 from dflowc._graph.annotations import innermost
+from dflowc._graph.attachments import Attachment
 from dflowc._graph.program import Program
 from dflowc.compiler import ir
 from dflowc.compiler.build.libraries import Progress, build_graphs
@@ -28,6 +29,7 @@ def _objects(program: Program) -> dict[str, Any]:
                 "constructors": {
                     name: (node.args, node.kwargs) for name, node in each.recorder.nodes.items()
                 },
+                "models": {name: node.options.get("models") for name, node in each.recorder.nodes.items()},
                 "constants": [call.constants for call in each.recorder.calls],
             }
             for each in program.recordings
@@ -94,14 +96,24 @@ def blame(
     raise DflowError("build.pickle", f"the UDFs cannot be pickled: {summarize(whole)}") from whole
 
 
+def _attached(places: dict[Attachment, PurePosixPath]) -> Files:
+    return {
+        place.parent / name: read(each.path.parent / name)
+        for each, place in places.items()
+        for name in (PurePosixPath(each.path.name), *each.companions)
+    }
+
+
 def _what_runs_it(program: Program) -> Files:
     """The pickled Python objects; or, where there are none, dflow-exec and its graphs."""
     module = program.module
-    if any(isinstance(udf, ir.PythonUdf) for udf in module.udfs):
+    if ir.needs_python(module):
+        places: dict[Attachment, PurePosixPath] = {}
         try:
-            return {PurePosixPath(layout.OBJECTS): pickling.dumps(_objects(program))}
+            objects = pickling.dumps(_objects(program), None, places)
         except Exception as error:
             blame(program, error, None, None)
+        return {PurePosixPath(layout.OBJECTS): objects, **_attached(places)}
     if not standalone.is_standalone(module):
         return {}
     graphs = build_graphs(standalone.project(module, layout.folders_of(module)))

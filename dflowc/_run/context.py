@@ -1,7 +1,7 @@
 """What a UDF can ask about the call that it is in."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,7 @@ class Context:
     replica: int
     device: str
     log: logging.Logger
+    _models: Any = field(default=None, repr=False, compare=False)
 
     def alloc(self, shape: int | tuple[int, ...], dtype: Any) -> np.ndarray:
         """An uninitialised array that is sent without a copy, if the UDF returns it and keeps no reference."""
@@ -41,11 +42,24 @@ class Context:
             return np.empty(sizes, descr)
         return array
 
+    def run_model(self, name: str, /, *arrays: Any, **by_input_name: Any) -> tuple[Any, ...]:
+        """Runs one of the node's `models=`, and gives all its outputs."""
+        if self._models is None:
+            raise hooks.unknown_model(name)
+        results: tuple[Any, ...] = self._models.run(name, *arrays, **by_input_name)
+        return results
+
 
 def context() -> Context:
     """The context of the UDF that this thread is running. Outside a run, it has defaults."""
     node, replica, device, raw = bridge.current() or (None, 0, "cpu", None)
-    return Context(*meta.unpack(raw or _NO_META), replica, device, log.getChild(node) if node else log)
+    return Context(
+        *meta.unpack(raw or _NO_META),
+        replica,
+        device,
+        log.getChild(node) if node else log,
+        bridge.current_models(),
+    )
 
 
 Context.__module__ = context.__module__ = "dflowc"

@@ -47,7 +47,7 @@ class Run:
         self._inputs = plan.inputs
         self._check_inputs = plan.check_inputs
         self._output_keys: tuple[int | str, ...] = plan.output_keys or tuple(range(len(plan.outputs)))
-        self._devices = [",".join(map(str, node.placement.devices)) or "cpu" for node in plan.nodes]
+        self._devices = [node.placement.device_text for node in plan.nodes]
         self._fleet = Fleet(plan, settings)
         self._machine = Machine(plan, settings, self._fleet.packer)
         self._reporter = Reporter(self._machine, plan, settings.queue_depth)

@@ -107,6 +107,8 @@ static PyObject* wrap(PyArray_Descr* descr, int rank, const int64_t* shape, dfrt
 static PyObject* wrap_message(const dflow_msg* msg, bool is_writable) {
   PyObject* descr = dfpy_descr_of(msg);
   if (descr == NULL) return NULL;
+  // bfloat16, which only torch has, is named by a string.
+  if (!PyArray_DescrCheck(descr)) descr = (PyObject*)descrs[DFLOW_UINT16];
   return wrap((PyArray_Descr*)Py_NewRef(descr), msg->payload.rank, msg->shape,
               dfrt_buffer_retain(msg->buffer), (void*)msg->payload.data, is_writable);
 }
@@ -210,7 +212,15 @@ static bool copy_into(dflow_msg* msg, PyArrayObject* array) {
   return true;
 }
 
-static bool fill(dflow_msg* msg, PyArrayObject* array, bool is_given) {
+static bool adopt_from(dfrt_pool* pool, PyArrayObject* array, PyObject* owner, dfrt_buffer** buffer) {
+  if (!PyArray_IS_C_CONTIGUOUS(array) || !PyArray_ISALIGNED(array)) return true;
+  PyObject* root = PyArray_CheckExact(owner) ? find_root((PyArrayObject*)owner, &(bool){false}) : owner;
+  *buffer = Py_IS_TYPE(root, &dfpy_memory_type) ? dfrt_buffer_retain(((memory*)root)->buffer)
+                                                : dfpy_hold(pool, root);
+  return *buffer != NULL;
+}
+
+static bool fill(dflow_msg* msg, PyArrayObject* array, bool is_given, PyObject* owner) {
   PyArray_Descr* descr = PyArray_DESCR(array);
   msg->payload.dtype = dfpy_dtype_of(descr);
   msg->payload.size = (uint64_t)PyArray_NBYTES(array);
@@ -220,7 +230,9 @@ static bool fill(dflow_msg* msg, PyArrayObject* array, bool is_given) {
                         descr->type_num == descrs[msg->payload.dtype]->type_num &&
                         PyDataType_METADATA(descr) == NULL;
   if (!is_plain && (msg->annex = dfpy_annex_of(msg->pool, (PyObject*)descr)) == NULL) return false;
-  if (!adopt(msg->pool, array, is_given, &msg->buffer)) return false;
+  if (!(owner != NULL ? adopt_from(msg->pool, array, owner, &msg->buffer)
+                      : adopt(msg->pool, array, is_given, &msg->buffer)))
+    return false;
   if (msg->buffer != NULL) {
     msg->payload.data = PyArray_DATA(array);
     return true;
@@ -231,13 +243,21 @@ static bool fill(dflow_msg* msg, PyArrayObject* array, bool is_given) {
   return copy_into(msg, array);
 }
 
-dflow_msg* dfpy_array_to_message(dfrt_pool* pool, PyArrayObject* array, bool is_given) {
+static dflow_msg* to_message(dfrt_pool* pool, PyArrayObject* array, bool is_given, PyObject* owner) {
   if (PyArray_NDIM(array) > DFLOW_MAX_RANK) {
     return dfpy_raise(PyObject_CallMethod(dfpy_hooks, "rank_error", "i", PyArray_NDIM(array)));
   }
   dflow_msg* msg = dfrt_msg_create(pool, DFLOW_MSG_TENSOR);
   if (msg == NULL) return (dflow_msg*)PyErr_NoMemory();
-  if (fill(msg, array, is_given)) return msg;
+  if (fill(msg, array, is_given, owner)) return msg;
   dfrt_msg_release(msg);
   return NULL;
+}
+
+dflow_msg* dfpy_array_to_message(dfrt_pool* pool, PyArrayObject* array, bool is_given) {
+  return to_message(pool, array, is_given, NULL);
+}
+
+dflow_msg* dfpy_owned_array_to_message(dfrt_pool* pool, PyArrayObject* array, PyObject* owner) {
+  return to_message(pool, array, false, owner);
 }

@@ -53,6 +53,8 @@ PyObject* dfpy_descr_of(const dflow_msg* msg);
 PyObject* dfpy_alloc_array(dfrt_pool* pool, PyObject* shape, PyObject* dtype);
 // `is_given` if the caller's one reference is about to be dropped.
 dflow_msg* dfpy_array_to_message(dfrt_pool* pool, PyArrayObject* array, bool is_given);
+// The same for an array that nothing else can write to for as long as `owner`, which has its memory, lives.
+dflow_msg* dfpy_owned_array_to_message(dfrt_pool* pool, PyArrayObject* array, PyObject* owner);
 PyObject* dfpy_view(const dflow_msg* msg);
 PyObject* dfpy_own_array(const dflow_msg* msg);
 // The bytes of a packed object, which are writable if nothing else reads them.
@@ -64,6 +66,8 @@ PyObject* dfpy_mutable_view(dflow_msg* msg);
 dflow_msg* dfpy_to_message(dfrt_pool* pool, PyObject* value, bool is_given);
 // A result is writable, and an input of a UDF is not.
 PyObject* dfpy_to_value(dflow_msg* msg, bool is_result);
+// A tensor message as a torch tensor, which is a copy if the buffer has another reader.
+PyObject* dfpy_to_torch(const dflow_msg* msg);
 // The result of a batch, as a message that the runtime can split.
 dflow_msg* dfpy_batch_to_message(dfrt_pool* pool, PyObject* value, bool is_given);
 // (trans_id, user_data, attributes, start_time, end_time, flags, stream_id, data_label, route_label)
@@ -94,6 +98,7 @@ extern const dflow_python_api dfpy_steps;
 void dfpy_abort_call(dflow_call* call);
 
 // call.c
+dflow_msg* dfpy_run_model(dflow_node* node, const char* name, dflow_msg* inputs);
 extern PyMethodDef dfpy_call_methods[];
 
 // port.c

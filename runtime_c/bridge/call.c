@@ -18,6 +18,21 @@ static PyObject* current(PyObject* Py_UNUSED(module), PyObject* Py_UNUSED(nothin
                        call != NULL ? dfpy_meta_tuple(dfrt_call_lead(call)) : Py_NewRef(Py_None));
 }
 
+static PyObject* current_models(PyObject* Py_UNUSED(module), PyObject* Py_UNUSED(nothing)) {
+  const dflow_node* node = dfrt_current_node();
+  PyObject* models = node != NULL ? dfrt_node_models(node) : NULL;
+  return Py_NewRef(models != NULL ? models : Py_None);
+}
+
+dflow_msg* dfpy_run_model(dflow_node* node, const char* name, dflow_msg* inputs) {
+  PyObject* results =
+      PyObject_CallMethod(dfrt_node_models(node), "run_list", "sN", name, dfpy_to_value(inputs, false));
+  dflow_msg* outputs = results != NULL ? dfpy_batch_to_message(dfrt_node_pool(node), results, true) : NULL;
+  Py_XDECREF(results);
+  if (outputs == NULL) dfpy_fail(node, DFLOW_E_UDF_FAILED, "call");
+  return outputs;
+}
+
 // From the current node's pool, or None outside a UDF.
 static PyObject* alloc(PyObject* Py_UNUSED(module), PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
   const dflow_node* node = dfrt_current_node();
@@ -67,8 +82,13 @@ static PyObject* to_mutable(PyObject* Py_UNUSED(module), PyObject* address) {
 }
 
 PyMethodDef dfpy_call_methods[] = {
-    DFPY_METHOD("current", current, METH_NOARGS),  DFPY_METHOD("alloc", alloc, METH_FASTCALL),
-    DFPY_METHOD("dequeue", dequeue, METH_VARARGS), DFPY_METHOD("set_output", set_output, METH_VARARGS),
-    DFPY_METHOD("to_message", to_message, METH_O), DFPY_METHOD("to_value", to_value, METH_O),
-    DFPY_METHOD("to_mutable", to_mutable, METH_O), {0},
+    DFPY_METHOD("current", current, METH_NOARGS),
+    DFPY_METHOD("alloc", alloc, METH_FASTCALL),
+    DFPY_METHOD("dequeue", dequeue, METH_VARARGS),
+    DFPY_METHOD("set_output", set_output, METH_VARARGS),
+    DFPY_METHOD("to_message", to_message, METH_O),
+    DFPY_METHOD("to_value", to_value, METH_O),
+    DFPY_METHOD("to_mutable", to_mutable, METH_O),
+    DFPY_METHOD("current_models", current_models, METH_NOARGS),
+    {0},
 };

@@ -84,5 +84,6 @@ static void end_thread(void) {
   PyGILState_Release(PyGILState_UNLOCKED);
 }
 
-const dfrt_interpreter dfpy_interpreter = {
-    &dfpy_steps, enter, leave, end_thread, dfpy_abort_call, dfpy_pack_for_node, dfpy_pack_cause};
+const dfrt_interpreter dfpy_interpreter = {&dfpy_steps,     enter,           leave,
+                                           end_thread,      dfpy_abort_call, dfpy_pack_for_node,
+                                           dfpy_pack_cause, dfpy_run_model};

@@ -19,6 +19,7 @@ typedef struct call_site {
   uint32_t output_count;
   int is_generator;
   int is_batched;
+  int wants_tensors;
   PyObject* generator;  // between two of its items
 } call_site;
 
@@ -34,13 +35,13 @@ static void call_site_dealloc(PyObject* self) {
   Py_TYPE(self)->tp_free(self);
 }
 
-// CallSite(owner, arguments, keywords, ((slot, parameter), ...), is_generator, is_batched). The arguments in
-// those slots are placeholders.
+// CallSite(owner, arguments, keywords, ((slot, parameter), ...), is_generator, is_batched, wants_tensors).
+// The arguments in those slots are placeholders.
 static PyObject* call_site_new(PyTypeObject* type, PyObject* args, PyObject* Py_UNUSED(kwargs)) {
   PyObject *owner, *constants, *keywords, *inputs;
-  int is_generator, is_batched;
-  if (!PyArg_ParseTuple(args, "OO!O!O!pp", &owner, &PyTuple_Type, &constants, &PyTuple_Type, &keywords,
-                        &PyTuple_Type, &inputs, &is_generator, &is_batched)) {
+  int is_generator, is_batched, wants_tensors;
+  if (!PyArg_ParseTuple(args, "OO!O!O!ppp", &owner, &PyTuple_Type, &constants, &PyTuple_Type, &keywords,
+                        &PyTuple_Type, &inputs, &is_generator, &is_batched, &wants_tensors)) {
     return NULL;
   }
   call_site* site = (call_site*)type->tp_alloc(type, 0);
@@ -48,6 +49,7 @@ static PyObject* call_site_new(PyTypeObject* type, PyObject* args, PyObject* Py_
   const size_t count = (size_t)PyTuple_GET_SIZE(constants);
   site->is_generator = is_generator;
   site->is_batched = is_batched;
+  site->wants_tensors = wants_tensors;
   site->owner = Py_NewRef(owner);
   site->constants = Py_NewRef(constants);
   site->keywords = PyTuple_GET_SIZE(keywords) > 0 ? Py_NewRef(keywords) : NULL;
@@ -119,7 +121,9 @@ static const uint32_t* parameters(dflow_call* call) { return ((call_site*)dfrt_c
 static bool view(dflow_call* call, uint32_t input, dflow_msg* msg) {
   call_site* site = dfrt_call_host(call);
   if (site->generator != NULL) return true;
-  return (site->arguments[site->slots[input]] = dfpy_to_value(msg, false)) != NULL || fail_in_bridge(call);
+  const bool is_for_torch = site->wants_tensors && msg->payload.type == DFLOW_MSG_TENSOR;
+  site->arguments[site->slots[input]] = is_for_torch ? dfpy_to_torch(msg) : dfpy_to_value(msg, false);
+  return site->arguments[site->slots[input]] != NULL || fail_in_bridge(call);
 }
 
 static void drop_inputs(call_site* site) {

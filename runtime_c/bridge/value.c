@@ -52,9 +52,9 @@ static dflow_msg* scalar_to_message(dfrt_pool* pool, PyObject* scalar) {
   return msg;
 }
 
-// It goes by reference, as a copy that nothing else can write to. Its dtype and shape are for specs.
-static dflow_msg* shaped_to_message(dfrt_pool* pool, PyObject* value) {
-  PyObject* packed = PyObject_CallMethod(dfpy_hooks, "pack_shaped", "(O)", value);
+// It goes by reference, as one that nothing else can write to. Its dtype and shape are for specs.
+static dflow_msg* shaped_to_message(dfrt_pool* pool, PyObject* value, bool needs_copy) {
+  PyObject* packed = PyObject_CallMethod(dfpy_hooks, "pack_shaped", "Oi", value, needs_copy);
   if (packed == NULL) return NULL;
   PyObject* dtype = PyTuple_GET_ITEM(packed, 1);
   int64_t shape[DFLOW_MAX_RANK];
@@ -89,6 +89,34 @@ static bool is_torch_tensor(PyObject* value) {
   return false;
 }
 
+static dflow_msg* torch_to_message(dfrt_pool* pool, PyObject* tensor, bool is_given) {
+  // (array, owner, dtype), each of which may be None.
+  PyObject* parts =
+      PyObject_CallMethod(dfpy_hooks, "to_array", "Oi", tensor, is_given && Py_REFCNT(tensor) == 1);
+  if (parts == NULL) return NULL;
+  PyObject *array = PyTuple_GET_ITEM(parts, 0), *owner = PyTuple_GET_ITEM(parts, 1),
+           *dtype = PyTuple_GET_ITEM(parts, 2);
+  dflow_msg* msg = array == Py_None ? shaped_to_message(pool, tensor, owner == Py_None)
+                                    : dfpy_owned_array_to_message(pool, (PyArrayObject*)array,
+                                                                  owner != Py_None ? owner : NULL);
+  if (msg != NULL && array != Py_None) msg->host_kind = DFRT_HOST_TORCH;
+  if (msg != NULL && dtype != Py_None) {
+    msg->payload.dtype = DFLOW_DTYPE_OTHER;
+    if ((msg->annex = dfpy_annex_of(pool, dtype)) == NULL) {
+      dfrt_msg_release(msg);
+      msg = NULL;
+    }
+  }
+  Py_DECREF(parts);
+  return msg;
+}
+
+PyObject* dfpy_to_torch(const dflow_msg* msg) {
+  PyObject* array = dfpy_own_array(msg);
+  return array != NULL ? PyObject_CallMethod(dfpy_hooks, "from_array", "NO", array, dfpy_descr_of(msg))
+                       : NULL;
+}
+
 static bool is_number_scalar(PyObject* value) {
   return PyArray_CheckAnyScalarExact(value) &&
          (PyArray_IsScalar(value, Number) || PyArray_IsScalar(value, Bool));
@@ -102,7 +130,8 @@ dflow_msg* dfpy_to_message(dfrt_pool* pool, PyObject* value, bool is_given) {
   if (PyBytes_CheckExact(value)) return bytes_to_message(pool, value);
   if (PyArray_IsScalar(value, Generic) && is_number_scalar(value)) return scalar_to_message(pool, value);
   if (PyArray_IsScalar(value, Void)) return record_to_message(pool, value);
-  if (PyArray_Check(value) || is_torch_tensor(value)) return shaped_to_message(pool, value);
+  if (PyArray_Check(value)) return shaped_to_message(pool, value, true);
+  if (is_torch_tensor(value)) return torch_to_message(pool, value, is_given);
   return refer_to(pool, DFLOW_MSG_OBJECT, value);
 }
 
@@ -163,6 +192,7 @@ static PyObject* raw_to_bytes(const dflow_msg* msg) {
 PyObject* dfpy_to_value(dflow_msg* msg, bool is_result) {
   switch (msg->payload.type) {
     case DFLOW_MSG_TENSOR:
+      if (msg->host_kind == DFRT_HOST_TORCH) return dfpy_to_torch(msg);
       if (msg->host_kind == DFRT_HOST_SCALAR && msg->payload.rank == 0) {
         PyObject* descr = dfpy_descr_of(msg);
         return descr != NULL ? PyArray_Scalar((void*)msg->payload.data, (PyArray_Descr*)descr, NULL) : NULL;

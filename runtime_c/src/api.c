@@ -4,6 +4,7 @@
 #include "internal.h"
 
 void* dfrt_node_host(const dflow_node* node) { return node->desc->hosts[node->place]; }
+void* dfrt_node_models(const dflow_node* node) { return node->desc->models; }
 void* dfrt_node_packer(const dflow_node* node) { return node->run->graph->packer; }
 dfrt_pool* dfrt_node_pool(const dflow_node* node) { return node->run->pool; }
 const dflow_params* dfrt_node_params(const dflow_node* node) { return &node->params; }
@@ -163,6 +164,20 @@ static void request_flush(dflow_call* call, int64_t time) {
 
 static const dfrt_interpreter* interpreter;
 
+static dflow_msg* run_model(dflow_call* call, const char* name, dflow_msg* inputs) {
+  dflow_node* node = call->node;
+  if (dfrt_current_call() != call) return NULL;
+  if (node->desc->models == NULL || inputs->payload.type != DFLOW_MSG_TENSOR_LIST) {
+    dfrt_node_failf(node, DFLOW_E_OPTION, "there is no model '%s' to run here: give the node models=", name);
+    return NULL;
+  }
+  dfrt_worker* worker = dfrt_current_worker();
+  dfrt_worker_enter_python(worker, false);
+  dflow_msg* outputs = interpreter->run_model(node, name, inputs);
+  dfrt_worker_leave_python(worker);
+  return outputs;
+}
+
 static dflow_api api = {
     .abi_version = DFLOW_ABI_VERSION,
     .params = dfrt_node_params,
@@ -197,6 +212,7 @@ static dflow_api api = {
     .request_flush = request_flush,
     .alloc_scalar = alloc_scalar,
     .split = dfrt_split,
+    .run_model = run_model,
 };
 
 const dflow_api* dfrt_api(void) { return &api; }

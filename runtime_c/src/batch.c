@@ -10,7 +10,8 @@ static bool are_stackable(const dflow_msg* first, const dflow_msg* second) {
   if (a->type != DFLOW_MSG_TENSOR || b->type != DFLOW_MSG_TENSOR) {
     return a->type == DFLOW_MSG_NONE && b->type == DFLOW_MSG_NONE;
   }
-  return dfrt_msg_dtypes_equal(first, second) && a->rank == b->rank &&
+  const bool is_one_kind = (first->host_kind == DFRT_HOST_TORCH) == (second->host_kind == DFRT_HOST_TORCH);
+  return is_one_kind && dfrt_msg_dtypes_equal(first, second) && a->rank == b->rank &&
          memcmp(a->shape, b->shape, (size_t)a->rank * sizeof *a->shape) == 0;
 }
 
@@ -127,7 +128,8 @@ static dflow_msg* slice(dfrt_pool* pool, const dflow_msg* whole, uint32_t index)
   dfrt_msg_set_shape(row, whole->payload.rank - 1, whole->shape + 1);
   row->payload.size /= (uint64_t)whole->shape[0];
   row->payload.data = (const char*)row->payload.data + index * row->payload.size;
-  row->host_kind = row->payload.rank == 0 ? DFRT_HOST_SCALAR : DFRT_HOST_PLAIN;
+  if (row->host_kind != DFRT_HOST_TORCH)
+    row->host_kind = row->payload.rank == 0 ? DFRT_HOST_SCALAR : DFRT_HOST_PLAIN;
   return row;
 }
 

@@ -263,6 +263,7 @@ void dfrt_worker_end_call(dfrt_worker* worker);
 void dfrt_worker_block(dfrt_worker* worker, dfrt_processor* processor, int64_t deadline);
 // No lock.
 void dfrt_set_current_node(dflow_node* node);
+dfrt_worker* dfrt_current_worker(void);
 
 // control.c
 bool dfrt_start_control(dfrt_run* run);

@@ -20,6 +20,8 @@ typedef struct dfrt_interpreter {
   bool (*pack)(dflow_node* node, dflow_msg* msg);
   // Inside. The same for an exception that this step raised; NULL if it cannot.
   dfrt_buffer* (*pack_cause)(dflow_node* node, const char* step, const dfrt_buffer* cause);
+  // Inside. From a list to a list; or NULL, and the node's fault.
+  dflow_msg* (*run_model)(dflow_node* node, const char* name, dflow_msg* inputs);
 } dfrt_interpreter;
 
 // Once, before any run is made.
@@ -31,6 +33,7 @@ void dfrt_set_interpreter(const dfrt_interpreter* interpreter);
 // The message that the call's outputs inherit from.
 const dflow_msg* dfrt_call_lead(const dflow_call* call);
 void* dfrt_node_host(const dflow_node* node);
+void* dfrt_node_models(const dflow_node* node);
 void* dfrt_node_packer(const dflow_node* node);
 dfrt_pool* dfrt_node_pool(const dflow_node* node);
 const dflow_params* dfrt_node_params(const dflow_node* node);

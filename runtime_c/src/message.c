@@ -73,6 +73,7 @@ dflow_msg* dfrt_msg_alloc_like(dfrt_pool* pool, const dflow_msg* model, int32_t 
   dflow_msg* msg = dfrt_msg_alloc_raw(pool, DFLOW_MSG_TENSOR, size);
   if (msg == NULL) return NULL;
   msg->annex = dfrt_buffer_retain(model->annex);
+  if (model->host_kind == DFRT_HOST_TORCH) msg->host_kind = DFRT_HOST_TORCH;
   msg->payload.dtype = model->payload.dtype;
   dfrt_msg_set_shape(msg, rank, shape);
   return msg;

@@ -23,7 +23,9 @@ enum { DFRT_META_LABELS = 1 << 16, DFRT_META_EXTRAS = 1 << 17 };
 enum {
   DFRT_HOST_PLAIN,
   DFRT_HOST_SCALAR,  // a tensor of rank 0 that was a NumPy scalar
-  DFRT_HOST_SHAPED,  // an array that cannot be a read-only view: of a subclass, of objects, or torch's
+  DFRT_HOST_SHAPED,  // an array that cannot be a read-only view: of a subclass, of objects, or an odd one of
+                     // torch's
+  DFRT_HOST_TORCH,   // a tensor that was torch's
   DFRT_HOST_FUSED,   // a list of results on their way down a fused chain; no host sees it
 };
 

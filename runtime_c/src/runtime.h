@@ -49,6 +49,7 @@ typedef struct dfrt_node_desc {
   double align_timeout;
   bool align_drops;
   void* const* hosts;          // the interpreter's side of a Python node, by replica
+  void* models;                // the interpreter's, for run_model()
   const char* const* devices;  // by replica
   bool is_remote;              // executors run it; see dfrt_executor_host()
   bool is_pinned;              // its replica follows from the id, since it shares objects with other nodes

@@ -11,6 +11,7 @@
 
 static _Thread_local struct {
   const dfrt_run* run;
+  dfrt_worker* worker;
   dflow_node* node;
   dfrt_task* task;
 } current;
@@ -18,6 +19,7 @@ static _Thread_local struct {
 bool dfrt_is_own_thread(const dfrt_run* run) { return current.run == run; }
 dflow_node* dfrt_current_node(void) { return current.node; }
 dflow_call* dfrt_current_call(void) { return current.task; }
+dfrt_worker* dfrt_current_worker(void) { return current.worker; }
 void dfrt_set_current_node(dflow_node* node) { current.node = node; }
 
 static void set_brisk(dfrt_worker* worker, bool is_brisk) {
@@ -264,6 +266,7 @@ static void* work(void* argument) {
   dfrt_run* run = worker->run;
   pthread_setname_np(pthread_self(), "dflow-worker");
   current.run = run;
+  current.worker = worker;
 
   dfrt_acquire(&run->lock);
   (worker->own_node != NULL ? serve_own_node : serve_any_node)(worker);

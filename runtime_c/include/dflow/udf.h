@@ -265,6 +265,10 @@ typedef struct dflow_api {
   // Calls `work` once for each piece from 0 to `count`, here and on workers that are idle, and returns when
   // all are done. A piece may not block, or call any of these functions.
   void (*split)(dflow_call* call, uint64_t count, void (*work)(void* context, uint64_t piece), void* context);
+
+  // Runs one of the node's models, from a list of tensors to a list of tensors. On the proc's own thread,
+  // NULL has failed the transaction; on any other, it is all that happens.
+  dflow_msg* (*run_model)(dflow_call* call, const char* name, dflow_msg* inputs);
 } dflow_api;
 
 typedef struct dflow_proc {

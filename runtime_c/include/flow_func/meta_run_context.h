@@ -89,6 +89,22 @@ class MetaRunContext : public MetaParams {
     return size > 0 ? std::string(static_cast<const char*>(data), size) : std::string();
   }
 
+  // Runs one of the node's models= on tensors, in the order of its inputs, and gives all its outputs. If it
+  // cannot, the transaction has failed with the reason, and the run goes on. Only on the proc's own thread.
+  int32_t RunFlowModel(const std::string& name, const std::vector<FlowMsg>& inputs,
+                       std::vector<FlowMsg>& outputs) const {
+    std::vector<dflow_msg*> items;
+    for (const FlowMsg& input : inputs) items.push_back(input.Handle());
+    const FlowMsg given = Allocated(detail::api->make_list(node_, items.data(), items.size()));
+    dflow_msg* results = detail::api->run_model(Call("RunFlowModel"), name.c_str(), given.Handle());
+    outputs.clear();
+    if (results == nullptr) return FLOW_FUNC_FAILED;
+    const FlowMsg list = FlowMsg::Adopt(results);
+    for (uint64_t at = 0; at < detail::api->list_size(results); ++at)
+      outputs.push_back(Allocated(detail::api->list_item(results, at)));
+    return FLOW_FUNC_SUCCESS;
+  }
+
   // Fails this transaction when the proc returns, and tells the nodes that have catch_exceptions=True.
   void RaiseException(int32_t code, uint64_t id) const {
     detail::api->raise_exception(Call("RaiseException"), code, id);

@@ -1,20 +1,19 @@
-"""Image operations. They are plain NumPy, so they work anywhere, and inside a native function they fuse with the rest.
+"""Image operations.
 
 An image is `h w` or `h w channels`. A size is `(height, width)`, as in a shape, or one number for a square.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from dflowc._errors import DflowError
 
-__all__ = ["letterbox", "nv12_to_rgb", "resize"]
-
-_Array = np.ndarray[Any, Any]
+Array = np.ndarray[Any, Any]
 
 
-def _require(holds: Any, problem: str) -> None:
+def require(holds: Any, problem: str) -> None:
     """In a native function, what depends on a named size is checked in each call."""
     if hasattr(holds, "require_at_run_time"):
         holds.require_at_run_time(problem)
@@ -22,24 +21,24 @@ def _require(holds: Any, problem: str) -> None:
         raise DflowError("misconfig.type", problem, hint="see df.vision in docs/native.md")
 
 
-def _height_and_width(image: _Array, size: Any, method: str, function: str) -> tuple[Any, Any]:
+def _height_and_width(image: Array, size: Any, method: str, function: str) -> tuple[Any, Any]:
     pair = tuple(size) if isinstance(size, tuple | list) or getattr(size, "ndim", 0) > 0 else (size, size)
     if method not in ("bilinear", "nearest"):
         raise DflowError("misconfig.option", f'{function}: method is "bilinear" or "nearest", not {method!r}')
     if len(pair) != 2 or any(isinstance(each, float | np.floating | str | None) for each in pair):
         raise DflowError("misconfig.option", f"{function}: size is an int or (height, width), not {size!r}")
-    _require(getattr(image, "ndim", 0) in (2, 3), f"{function} takes an array of shape h w, or h w channels")
-    _require(
+    require(getattr(image, "ndim", 0) in (2, 3), f"{function} takes an array of shape h w, or h w channels")
+    require(
         method == "nearest" or image.dtype.kind in "iuf",
         f'{function} takes {image.dtype} only with method="nearest"',
     )
     for extent in (*image.shape[:2], *pair):
-        _require(extent > 0, f"{function} needs a height and a width of at least 1")
+        require(extent > 0, f"{function} needs a height and a width of at least 1")
     height, width = (int(each) if isinstance(each, np.integer) else each for each in pair)
     return height, width
 
 
-def _neighbours(image: _Array, axis: int, count: Any, dtype: Any) -> tuple[_Array, _Array]:
+def _neighbours(image: Array, axis: int, count: Any, dtype: Any) -> tuple[Array, Array]:
     """For each new pixel along the axis, the old one before its centre, and the weight of the one after."""
     extent = image.shape[axis]
     centres = np.clip((np.arange(count, like=image) + 0.5) * (extent / count) - 0.5, 0, extent - 1)
@@ -48,7 +47,7 @@ def _neighbours(image: _Array, axis: int, count: Any, dtype: Any) -> tuple[_Arra
     return before, np.expand_dims(weights, tuple(range(1, image.ndim - axis)))
 
 
-def _resized(image: _Array, height: Any, width: Any, method: str) -> _Array:
+def _resized(image: Array, height: Any, width: Any, method: str) -> Array:
     if method == "nearest":
         for axis, count in enumerate((height, width)):
             # As OpenCV rounds it, which differs from the exact ratio at a few sizes.
@@ -58,38 +57,41 @@ def _resized(image: _Array, height: Any, width: Any, method: str) -> _Array:
     dtype = np.promote_types(image.dtype, np.float32)
     (top, down), (left, across) = _neighbours(image, 0, height, dtype), _neighbours(image, 1, width, dtype)
 
-    def along_row(rows: _Array) -> _Array:
+    def along_row(rows: Array) -> Array:
         lines = np.take(image, rows, 0, mode="clip")
         first, second = (
             np.take(lines, columns, 1, mode="clip").astype(dtype) for columns in (left, left + 1)
         )
-        blend: _Array = first + (second - first) * across
+        blend: Array = first + (second - first) * across
         return blend
 
     upper, lower = along_row(top), along_row(top + 1)
     result = upper + (lower - upper) * down
-    resized: _Array = (result if image.dtype.kind == "f" else np.rint(result)).astype(image.dtype)
+    resized: Array = (result if image.dtype.kind == "f" else np.rint(result)).astype(image.dtype)
     return resized
 
 
-def resize(image: _Array, size: int | tuple[int, int], method: str = "bilinear") -> _Array:
+def resize(image: Array, size: int | tuple[int, int], method: str = "bilinear") -> Array:
     """The image at another size, in its own dtype. `method` is "bilinear" or "nearest"; neither smooths first."""
     return _resized(image, *_height_and_width(image, size, method, "resize"), method)
 
 
-def letterbox(
-    image: _Array, size: int | tuple[int, int], fill: Any = 114, method: str = "bilinear"
-) -> _Array:
+def fitted_size(image: Sequence[Any], frame: Sequence[Any]) -> tuple[Any, ...]:
+    """The part of the frame that a letterboxed image of this size fills."""
+    scale = np.minimum(frame[0] / image[0], frame[1] / image[1])
+    return tuple(
+        np.clip(np.rint(n * scale).astype(np.int64), 1, most).item()
+        for n, most in zip(image, frame, strict=True)
+    )
+
+
+def letterbox(image: Array, size: int | tuple[int, int], fill: Any = 114, method: str = "bilinear") -> Array:
     """The image, as large as fits without a change of shape, in the middle of a frame of that size.
 
     `fill` is one value, or one for each channel. Of an odd number of rows or columns of it, the extra one comes last.
     """
     height, width = _height_and_width(image, size, method, "letterbox")
-    scale = np.minimum(height / image.shape[0], width / image.shape[1])
-    rows, columns = (
-        np.clip(np.rint(n * scale).astype(np.int64), 1, most).item()
-        for n, most in zip(image.shape, (height, width), strict=False)
-    )
+    rows, columns = fitted_size(image.shape[:2], (height, width))
     framed = _resized(image, rows, columns, method)
     for axis, spare in ((1, width - columns), (0, height - rows)):
         before, after = (
@@ -100,15 +102,15 @@ def letterbox(
     return framed
 
 
-def nv12_to_rgb(frame: _Array) -> _Array:
+def nv12_to_rgb(frame: Array) -> Array:
     """`uint8[h * 3 / 2, w]`, with the luma above the interleaved chroma, as `uint8[h w 3]`. BT.601, limited range."""
-    _require(
+    require(
         getattr(frame, "ndim", 0) == 2 and frame.dtype == np.uint8,
         "nv12_to_rgb takes uint8 of shape (h * 3 / 2, w)",
     )
     half_height, half_width = frame.shape[0] // 3, frame.shape[1] // 2
-    _require(frame.shape[0] == 3 * half_height, "an NV12 frame has h * 3 / 2 rows, for an even h")
-    _require(frame.shape[1] == 2 * half_width, "an NV12 frame has an even width")
+    require(frame.shape[0] == 3 * half_height, "an NV12 frame has h * 3 / 2 rows, for an even h")
+    require(frame.shape[1] == 2 * half_width, "an NV12 frame has an even width")
     frame = frame[: 3 * half_height, : 2 * half_width]
     u, v = (
         frame[2 * half_height :, first::2].repeat(2, 0).repeat(2, 1).astype(np.int16) - 128

@@ -1,0 +1,19 @@
+"""Files that a UDF needs, which a bundle therefore takes with it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """In a bundle's pickle it becomes the path of the copy; in any other, its own path."""
+
+    path: Path
+    # Files that must stay beside it, from its folder.
+    companions: tuple[PurePosixPath, ...] = ()
+    # Deletes them when the last reference goes, if they are temporary.
+    keeper: object = field(default=None, compare=False)
+
+    def __reduce__(self) -> tuple[Callable[[str], str], tuple[str]]:
+        return str, (str(self.path),)

@@ -1,0 +1,1 @@
+"""Models as nodes: ONNX Runtime, PyTorch, and archives with a contract."""

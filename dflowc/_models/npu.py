@@ -1,0 +1,37 @@
+"""`df.npu_model`."""
+
+import functools
+from typing import Any, TypeVar, overload
+
+from dflowc._errors import DflowError
+from dflowc._extras import require_extra
+from dflowc._graph.python import Decorator, declare
+
+_C = TypeVar("_C", bound=type)
+
+
+def _declare(cls: Any, options: dict[str, Any], *, is_decorator: bool) -> Any:
+    torch = require_extra("torch", "torch", "df.npu_model")
+    if not (isinstance(cls, type) and issubclass(cls, torch.nn.Module)):
+        hint = "give the class, and construct it in the graph, so that it is built where it runs: Net(...)(stream)"
+        raise DflowError(
+            "misconfig.option", f"npu_model takes a torch.nn.Module class, not {cls!r:.60}", hint=hint
+        )
+    return declare(cls, {**options, "device": options.get("device") or "auto"}, is_decorator=is_decorator)
+
+
+@overload
+def npu_model(cls: _C, /, **options: Any) -> _C: ...
+@overload
+def npu_model(**options: Any) -> Decorator: ...
+def npu_model(cls: Any = None, /, **options: Any) -> Any:
+    """`df.pyflow` for a `torch.nn.Module` class: it is built on its device, and called in inference mode.
+
+    The device is the first of "npu", "cuda" and "cpu" that is there. `device=` insists on one.
+    """
+    if cls is None:
+        return functools.partial(_declare, options=options, is_decorator=True)
+    return _declare(cls, options, is_decorator=not options)
+
+
+npu_model.__module__ = "dflowc"

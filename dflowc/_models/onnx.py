@@ -1,0 +1,151 @@
+"""`df.onnx_model`."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from dflowc._binding.plan import PythonTarget
+from dflowc._errors import DflowError
+from dflowc._graph import recorder as recording
+from dflowc._graph.attachments import Attachment
+from dflowc._graph.configured import Configured
+from dflowc._graph.options import Options, check_options, is_count, without_numpy
+from dflowc._graph.python import PythonCode, check_constants
+from dflowc._graph.recorder import LiveArgument, LiveNode, wiring_error
+from dflowc._models.onnx_file import OnnxFile, read_onnx
+from dflowc._models.session import Providers, Session, bind, missing_provider, runtime
+from dflowc.compiler import ir
+
+_CPU = "CPUExecutionProvider"
+_MAX_THREADS = 1024
+_DEVICES = {_CPU: "cpu", "CUDAExecutionProvider": "cuda", "TensorrtExecutionProvider": "cuda"}
+
+
+class Outputs(tuple[Any, ...]):
+    """Of a model that has several: by position, or by name as a key or an attribute."""
+
+    _names: Sequence[str]
+
+    @classmethod
+    def of(cls, names: Sequence[str], values: Sequence[Any]) -> Any:
+        outputs = cls(values)
+        outputs._names = names
+        return outputs if len(outputs) > 1 else outputs[0]
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str) and key not in self._names:
+            raise wiring_error(f"the model has no output {key!r}", f"it has {', '.join(self._names)}")
+        return super().__getitem__(self._names.index(key) if isinstance(key, str) else key)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in self._names:
+            raise AttributeError(name)
+        return self[name]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (tuple(self),)
+
+
+class OnnxCode(PythonCode):
+    is_model = True
+
+    def __init__(self, file: Attachment, ports: OnnxFile, providers: Providers, threads: int | None) -> None:
+        super().__init__(Session, {})
+        self.name, self.key = file.path.stem, (file.path, repr(providers), threads)
+        self.public = Configured(self, {})
+        self._file, self._ports, self._providers, self._threads = file, ports, providers, threads
+        self._location = recording.user_location()
+
+    @functools.cached_property
+    def _own_session(self) -> Session:
+        return self.opener(1)()
+
+    def opener(self, replicas: int) -> Callable[[], Session]:
+        return functools.partial(Session, str(self._file.path), self._providers, self._threads, replicas)
+
+    def fixed_inputs(self) -> list[str]:
+        return [port.name for port in self._ports.inputs]
+
+    def use(self, options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        names = [port.name for port in self._ports.outputs]
+        if (recorder := recording.active.get()) is None:
+            return Outputs.of(names, self._own_session.run(*args, **kwargs))
+        node, proc = recorder.add_node(self, options), self.proc(ir.CALL, options)
+        for name in (name for name in ("native", "device", "outputs") if options.get(name)):
+            message = f"{node.name} is an ONNX model, which takes no {name}=, at {node.location}"
+            recorder.issues.append(DflowError("misconfig.option", message, node=node.name))
+        try:
+            values = bind(self.fixed_inputs(), args, kwargs)
+        except TypeError as error:
+            raise wiring_error(f"{node.name} cannot be called so: {error}", node=node.name) from None
+        arguments = [LiveArgument(value, at) for at, value in enumerate(values)]
+        recorder.issues += check_constants(node, proc, arguments)
+        return Outputs.of(names, recorder.add_call(node, proc, arguments))
+
+    def default_procs(self, options: Options) -> list[ir.Proc]:
+        return [self.proc(ir.CALL, options)]
+
+    def proc(self, name: str, options: Options) -> ir.Proc:
+        if self.stored:
+            return self.stored.udf.procs[0]
+        outputs = tuple(dataclasses.replace(port, name="") for port in self._ports.outputs)
+        return ir.Proc(ir.CALL, self._ports.inputs, outputs, self._location)
+
+    def python_target(self, live: LiveNode, node: ir.Node, device: str) -> PythonTarget:
+        return PythonTarget(Session, (str(self._file.path), self._providers, self._threads, node.replicas))
+
+    def device(self, node: ir.Node) -> str:
+        name = self._providers[0][0]
+        return _DEVICES.get(name, name.removesuffix("ExecutionProvider").lower())
+
+    def recipe(self) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+        return onnx_model, (self._file,), {"providers": self._providers, "threads": self._threads}
+
+
+def _providers(given: Any) -> Providers:
+    entries = [given] if isinstance(given, str) else [_CPU] if given is None else given
+    try:
+        pairs = tuple((each, {}) if isinstance(each, str) else (each[0], dict(each[1])) for each in entries)
+    except (TypeError, ValueError, LookupError):
+        pairs = ()
+    if not pairs:
+        raise DflowError(
+            "misconfig.option", f"providers is a list of names or (name, options), not {given!r:.80}"
+        )
+    for name, _ in pairs:
+        if name not in runtime().get_available_providers():
+            raise missing_provider(name, "is not in this ONNX Runtime")
+    return pairs
+
+
+def model_of(file: Attachment, ports: OnnxFile, providers: Any, threads: Any, options: Options) -> Configured:
+    threads = without_numpy(threads)
+    if threads is not None and not is_count(threads, 1, _MAX_THREADS):
+        raise DflowError("misconfig.option", f"threads is an int from 1 to {_MAX_THREADS:,}, not {threads!r}")
+    code = OnnxCode(
+        dataclasses.replace(file, companions=ports.data_files), ports, _providers(providers), threads
+    )
+    return Configured(code, check_options(options, code.name))
+
+
+def onnx_model(
+    path: str | os.PathLike[str],
+    providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
+    threads: int | None = None,
+    **options: Any,
+) -> Configured:
+    """A UDF that runs the model on ONNX Runtime. Its ports and their specs are the model's.
+
+    A relative `path` is looked for beside the calling file, and then in the working folder.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise DflowError("misconfig.option", f"onnx_model takes a path, not {path!r:.60}")
+    # Links stay, since the weights of a model in a hub's cache lie beside the link.
+    found = recording.find_file(Path(path)).absolute()
+    return model_of(Attachment(found), read_onnx(found), providers, threads, options)
+
+
+onnx_model.__module__ = "dflowc"

@@ -1,0 +1,78 @@
+"""An ONNX model as it runs. Executors import this, and nothing else of the package."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dflowc._errors import DflowError
+from dflowc._extras import require_extra
+
+# Each with its options.
+Providers = tuple[tuple[str, Mapping[str, Any]], ...]
+
+
+def runtime() -> Any:
+    return require_extra("onnxruntime", "onnx", "an ONNX model")
+
+
+def missing_provider(name: str, why: str) -> DflowError:
+    hint = (
+        f"install an ONNX Runtime that has it; this one has {', '.join(runtime().get_available_providers())}"
+    )
+    return DflowError("build.plugin_missing", f"the provider {name} {why}", hint=hint)
+
+
+def bind(names: Sequence[str], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
+    """One value for each input, in the model's order. Raises TypeError."""
+    given = dict(zip(names, args, strict=False))
+    if len(args) > len(names) or sorted([*given, *kwargs]) != sorted(names):
+        raise TypeError(
+            f"it takes ({', '.join(names)}), and is given ({', '.join([*['_'] * len(args), *kwargs])})"
+        )
+    return [given[name] if name in given else kwargs[name] for name in names]
+
+
+def _share_of_cores(replicas: int) -> int:
+    # An executor is told its share.
+    told = os.environ.get("OMP_NUM_THREADS", "")
+    return int(told) if told.isdecimal() else max(1, len(os.sched_getaffinity(0)) // replicas)
+
+
+class Session:
+    def __init__(self, path: str, providers: Providers, threads: int | None, replicas: int) -> None:
+        ort = runtime()
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = threads or _share_of_cores(replicas)
+        # Between calls, its threads would spin on the cores that other nodes need.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        # Its failures are raised, so its log would say each twice.
+        options.log_severity_level = 4
+        try:
+            self._session = ort.InferenceSession(
+                path, options, [(name, dict(settings)) for name, settings in providers], enable_fallback=False
+            )
+        except Exception as error:
+            first, _, rest = str(error).partition("\n")
+            raise DflowError("io.parse", f"ONNX Runtime cannot load {path}: {first}", detail=rest) from None
+        for name, _ in providers:
+            if name not in self._session.get_providers():
+                raise missing_provider(name, "did not start")
+        self._inputs = [each.name for each in self._session.get_inputs()]
+        self._outputs = [each.name for each in self._session.get_outputs()]
+
+    def run(self, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """It reads the arrays where they are, and lets go of the GIL."""
+        values = args if len(args) == len(self._inputs) and not kwargs else bind(self._inputs, args, kwargs)
+        feed = {name: _as_array(value) for name, value in zip(self._inputs, values, strict=True)}
+        return tuple(self._session.run(self._outputs, feed))
+
+    def __call__(self, *args: Any) -> Any:
+        results = self.run(*args)
+        return results if len(results) > 1 else results[0]
+
+
+def _as_array(value: Any) -> Any:
+    """A scalar, or a torch tensor on the CPU, in the same dtype."""
+    return np.asarray(value) if hasattr(value, "__array__") else value

@@ -1,0 +1,87 @@
+"""Runs a `@df.npu_model` class: on its device, in inference mode."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from dflowc._errors import DflowError
+from dflowc._extras import require_extra
+from dflowc._run.context import context
+
+# In the order of preference.
+DEVICES = ("npu", "cuda", "cpu")
+
+
+def _is_present(kind: str) -> bool:
+    """A vendor's package adds `torch.npu` when torch is imported."""
+    backend = getattr(require_extra("torch", "torch", "df.npu_model"), kind, None)
+    return backend is not None and bool(backend.is_available())
+
+
+def choose_device(wanted: str, node: str) -> str:
+    if wanted == "auto":
+        return next(filter(_is_present, DEVICES))
+    if not _is_present(wanted):
+        message = f"{node} is to run on {wanted}, which PyTorch does not find in process {os.getpid()}"
+        raise DflowError(
+            "misconfig.option", message, node=node, hint='install its drivers, or write device="cpu"'
+        )
+    return wanted
+
+
+class TorchHost:
+    """Its methods are the module's, with each array on the module's device."""
+
+    def __init__(
+        self, cls: type, kind: str, is_remote: bool, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> None:
+        choose_device(kind, cls.__name__)
+        import torch
+
+        # An executor sees only its own device.
+        number = context().device.rpartition(":")[2]
+        index = None if kind == "cpu" else int(number) if number.isdigit() and not is_remote else 0
+        self._device = torch.device(kind, index)
+        # The modes are this thread's, which is the node's own.
+        if index is not None:
+            getattr(torch, kind).set_device(index)
+        with self._device:
+            self._module = cls(*args, **kwargs).to(self._device).eval()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(self._module, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return functools.partial(self._call, getattr(self.__dict__["_module"], name))
+
+    def _call(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        import torch
+
+        with torch.inference_mode():
+            return method(
+                *map(self._here, args), **{name: self._here(value) for name, value in kwargs.items()}
+            )
+
+    def _here(self, value: Any) -> Any:
+        import torch
+
+        if type(value) in (list, tuple):
+            return type(value)(map(self._here, value))
+        if type(value) is dict:
+            return {key: self._here(each) for key, each in value.items()}
+        if isinstance(value, np.ndarray):
+            # A constant, or a part of an object: others may have it too.
+            value = torch.from_numpy(value.copy())
+        elif not isinstance(value, torch.Tensor) and hasattr(value, "__dlpack__"):
+            value = torch.from_dlpack(value)
+        if not isinstance(value, torch.Tensor) or value.device == self._device:
+            return value
+        if not value.is_cpu:
+            message = f"it is on {self._device}, and is given a tensor on {value.device}"
+            raise DflowError(
+                "misconfig.type", message, hint="move it yourself in the node above, with .cpu() or .to(...)"
+            )
+        return value.to(self._device)
