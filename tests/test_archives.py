@@ -55,8 +55,6 @@ def test_a_classifier_whole_and_in_parts(mean_colour, tmp_path, nothing_is_left)
     assert_blue(model.run(BLUE))
     assert_blue(model.postprocess.run(model.inference.run(model.preprocess.run(BLUE))))
     assert "native" in model.graph.describe().splitlines()[1]
-    with raises("misconfig.type", "uint8[h w 3]"):
-        model.run(BLUE.astype(np.float32))
     model.graph.save(tmp_path / "bundle")
     del model
     gc.collect()
@@ -71,6 +69,8 @@ def test_a_model_in_batches_on_executors(mean_colour, tmp_path):
     with graph.start() as run:
         for found in run.map([BLUE] * 10):
             assert_blue(found)
+        with raises("misconfig.type", "uint8[h w 3]"):
+            run(BLUE.astype(np.float32))
 
 
 def test_pack_and_run(mean_colour, tmp_path):

@@ -114,14 +114,14 @@ def chooser(kind, folder):
 def test_a_node_chooses_a_model_for_each_message(folder, kind):
     with chooser(kind, folder).start() as run:
         for name, value, problem in ((b"half", X, "no model 'half'"), (b"double", X[0], "rank")):
-            with raises("runtime.udf_failed" if name == b"double" else "misconfig.option", problem):
+            with raises("runtime.udf_failed", problem):
                 run(value, user_data=name)
         assert [run(X, user_data=name)[0, 1] for name in (b"double", b"triple") * 3] == [4, 6] * 3
 
 
 def test_a_node_without_models_is_told_to_have_some():
     for wire in (lambda x: choose(x), lambda x: df.cpp_udf(CPP / "models.cpp", "Choose")()(x)):
-        with raises("misconfig.option", "models="):
+        with raises("runtime.udf_failed", "models="):
             df.graph(wire).run(X, user_data=b"double")
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from dflowc._binding.description import Description
 from dflowc._binding.native import bridge
-from dflowc._binding.plan import Plan, Settings
+from dflowc._binding.plan import NodePlan, Plan, Settings
 from dflowc._errors import DflowError
 from dflowc._process.fleet import Fleet
 from dflowc._run.reporter import Reporter
@@ -21,7 +21,7 @@ class Replacer:
 
     def replace(
         self, port: bridge.Port, index: int, udf: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
+    ) -> NodePlan:
         if self._reporter.machine.is_own_thread():
             raise self._reporter.error("runtime.deadlock", None, None)
         name = self._plan.nodes[index].name
@@ -30,6 +30,7 @@ class Replacer:
         with self._lock:
             assert self._plan.revise is not None
             self._swap(port, index, self._plan.revise(name, udf, args, kwargs))
+            return self._plan.nodes[index]
 
     def _refusal(self, name: str) -> DflowError:
         message = f"{name} cannot be replaced: it is a source, a Queue function or a built-in node"

@@ -155,7 +155,7 @@ class Run:
         """
         replacer, index = self._replacer, self._node_index(node)
         assert replacer is not None
-        replacer.replace(self._port, index, udf, args, kwargs)
+        self._devices[index] = replacer.replace(self._port, index, udf, args, kwargs).placement.device_text
 
     def stats(self) -> dict[str, Any]:
         """Counters for the run and each node, as JSON-able data. What is under "debug" may change."""

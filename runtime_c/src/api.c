@@ -168,7 +168,8 @@ static dflow_msg* run_model(dflow_call* call, const char* name, dflow_msg* input
   dflow_node* node = call->node;
   if (dfrt_current_call() != call) return NULL;
   if (node->desc->models == NULL || inputs->payload.type != DFLOW_MSG_TENSOR_LIST) {
-    dfrt_node_failf(node, DFLOW_E_OPTION, "there is no model '%s' to run here: give the node models=", name);
+    dfrt_node_failf(node, DFLOW_E_UDF_FAILED,
+                    "there is no model '%s' to run here: give the node models=", name);
     return NULL;
   }
   dfrt_worker* worker = dfrt_current_worker();
