@@ -51,12 +51,13 @@ def assert_blue(found):
 
 
 def test_a_classifier_whole_and_in_parts(mean_colour, tmp_path, nothing_is_left):
-    model = df.Model(archive_of(mean_colour, COLOURS, tmp_path))
-    assert_blue(model.run(BLUE))
-    assert_blue(model.postprocess.run(model.inference.run(model.preprocess.run(BLUE))))
-    assert "native" in model.graph.describe().splitlines()[1]
-    model.graph.save(tmp_path / "bundle")
-    del model
+    def use(model):
+        assert_blue(model.run(BLUE))
+        assert_blue(model.postprocess.run(model.inference.run(model.preprocess.run(BLUE))))
+        assert "native" in model.graph.describe().splitlines()[1]
+        model.graph.save(tmp_path / "bundle")
+
+    use(df.Model(archive_of(mean_colour, COLOURS, tmp_path)))
     gc.collect()
     assert list(nothing_is_left.iterdir()) == []
     assert b"dflowc._" not in (tmp_path / "bundle/build/objects.pickle").read_bytes()

@@ -1,6 +1,7 @@
 """What a native function may be written with, and what it is told otherwise."""
 
 import functools
+import math
 import time
 import types
 
@@ -14,7 +15,7 @@ import dflowc as df
 Row = spec("float32", "n")
 Grid = spec("float32", "h w")
 PALETTE = numbers("uint8", 21, 3)
-SETTINGS = types.SimpleNamespace(palette=PALETTE)
+SETTINGS = types.SimpleNamespace(palette=PALETTE, random=np.random.default_rng(0))
 
 
 def coloured(labels, palette=PALETTE):
@@ -34,7 +35,7 @@ def test_helpers_closures_tables_and_loops():
         for offset in offsets:
             image = image + offset
         local = np.array([5, 6, 7])
-        return image, helper(labels), doubled(labels), local[labels % 3], np.asarray(SETTINGS.palette)[labels]
+        return image, helper(labels), doubled(labels), local[labels % 3], SETTINGS.palette[labels]
 
     assert_like_numpy(paint, [spec("int32", "n")], [numbers("int32", 40) % 42 - 21])
 
@@ -55,6 +56,62 @@ def test_sizes_are_python_numbers():
         )
 
     assert_like_numpy(measure, [Grid], [numbers("float32", 20, 30)], [numbers("float32", 3, 1)])
+
+
+class Transform:
+    def __call__(self, x):
+        return x / 2 if isinstance(x, np.ndarray) else x
+
+
+class Numbered(Transform):
+    def __call__(self, x):
+        import numpy
+
+        return super().__call__(numpy.asarray(x)) + numpy.arange(stop=len(x))
+
+
+@functools.cache
+def squares():
+    return np.arange(256) ** 2
+
+
+def test_the_function_sees_its_own_values_and_real_types():
+    state, gain = {"table": PALETTE}, None
+
+    def load():
+        nonlocal gain
+        gain, state["scale"] = 2, 5
+
+    def choose(x, how, dtype, table=PALETTE):
+        match x:
+            case np.ndarray() if (
+                how is np.max and dtype is np.float32 and table is PALETTE and type(x) is np.ndarray
+            ):
+                return how(x) if np.isscalar(x.max()) and np.isscalar(len(x)) else x
+        return x
+
+    def prepare(x):
+        load()
+        with np.errstate(all="ignore"):
+            tables = squares()[x], np.r_[0:256].take(x), state["table"][x % 21], PALETTE[: len(x) // 9]
+        sizes = (
+            x.reshape(np.prod(x.shape), 1) / math.sqrt(len(x)),
+            np.pad(x, {0: (1, 2)}),
+            np.array(x, ndmin=3),
+        )
+        joined = np.maximum.reduce([x, x[::-1]]), x.reshape(-1, 4).repeat([1, 2, 0, 1], 1), np.copy(x.sum())
+        return (
+            x * gain * state["scale"],
+            choose(x, np.max, np.float32),
+            Numbered()(x),
+            *tables,
+            *sizes,
+            *joined,
+        )
+
+    x = numbers("uint8", 40)
+    found = graph_of(prepare, spec("uint8", "n"), outputs=13).run(x)
+    assert_identical(found, prepare(x))
 
 
 def test_augmented_assignment_keeps_the_dtype():
@@ -169,13 +226,14 @@ def swallow(x):
         (lambda x: x * float(x.max()), 0, "an array as a Python number", ".astype"),
         (lambda x: x[: x.argmax()], 0, "an array as a Python number", "sizes cannot depend"),
         (lambda x: sum(x[i] for i in range(len(x))), 0, "a size", "np.arange"),
-        (lambda x: SETTINGS.palette[x.astype(int)], 0, "needs its values", "np.asarray(table)"),
+        (lambda x: np.vectorize(abs)(x), 0, "needs its values", "Python UDF"),
+        (lambda x: x + SETTINGS.random.normal(), 0, "normal()", "stream"),
         (lambda x: x.astype(np.complex64), 0, "complex64", "float32"),
         (lambda x: x.squeeze(), 0, "rank", "axis="),
         (lambda x: np.pad(x, 1, "reflect"), 0, "'reflect'", "constant"),
         (lambda x: x @ x.T, 0, "two matrices", "BLAS"),
         (lambda x: x + np.random.default_rng().random(), 0, "same value in every call", "stream"),
-        (lambda x: x + time.time(), 0, "time.time", "stream"),
+        (lambda x: x + time.time(), 0, "time()", "stream"),
         (lambda x: x + df.context().trans_id, 0, "context", "stream"),
         (lambda x: np.arange(2**20 + 1)[x.astype(int)], 0, "1,048,576", "stream"),
         (lambda x: functools.reduce(np.add, range(20_001), x), 0, "20,000 operations", "whole arrays"),

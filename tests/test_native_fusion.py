@@ -141,6 +141,19 @@ def test_one_function_can_begin_several_chains():
     assert [each[0] for each in graph.run(np.float32([0]))] == [11, 101, 1]
 
 
+def test_sizes_that_become_fixed_by_fusing():
+    @df.pyflow(native=True)
+    def shrink(x: spec("uint8", "h w 3")):
+        return df.vision.resize(x, (48, 64))
+
+    @df.pyflow(native=True)
+    def frame(x: spec("uint8", "h w 3")):
+        return df.vision.letterbox(x, 16), np.pad(x[:3, :3], int(2.0 ** (len(x) / 48)))
+
+    image = numbers("uint8", 9, 9, 3)
+    assert_identical(df.graph(lambda x: frame.options(outputs=2)(shrink(x))).run(image), frame(shrink(image)))
+
+
 def test_a_deploy_file_can_part_a_chain(tmp_path):
     entries = {"format_version": 1, "nodes": {"step_2": {"placement": "process"}}}
     with steps.start(deploy=write(tmp_path / "deploy.json", json.dumps(entries))) as run:

@@ -102,7 +102,8 @@ def _settles(loop: Loop, choices: list[Expr], inner: set[int]) -> bool:
     """Whether unrolling it leaves no choice that depends on sizes alone, which no loop could be cut for."""
     tests = [(each.args[0], each.attr) for each in choices if each.args[0].variables == {loop.variable}]
     return all(
-        all(node.op != "size" for node in postorder([test])) or (origin in inner and is_small(loop.extent))
+        all(each.op == "const" for each in scalars.substitute([test], {loop.variable: ZERO}))
+        or (origin in inner and is_small(loop.extent))
         for test, origin in tests
     )
 

@@ -63,7 +63,8 @@ def apply(op: str, *args: Expr) -> Expr:
         return where(*args)
     first, last = args[0], args[-1]
     dtype = "bool" if op in PREDICATES else first.dtype
-    if all(arg.op == "const" for arg in args) and (first.range or op not in (*LIBRARY, *_EXTREMES)):
+    is_tie = op in _EXTREMES and first.attr == last.attr == 0
+    if all(arg.op == "const" for arg in args) and (first.range or not (op in LIBRARY or is_tie)):
         if op == "power" and last.attr < 0:
             # A check has failed the call by then.
             return const(0, dtype)

@@ -34,7 +34,7 @@ def _height_and_width(image: Array, size: Any, method: str, function: str) -> tu
     )
     for extent in (*image.shape[:2], *pair):
         require(extent > 0, f"{function} needs a height and a width of at least 1")
-    height, width = (int(each) if isinstance(each, np.integer) else each for each in pair)
+    height, width = (each.item() if isinstance(each, np.integer) else each for each in pair)
     return height, width
 
 

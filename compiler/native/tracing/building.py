@@ -30,15 +30,16 @@ from dflowc.compiler.native.tracing.ufuncs import astype
 
 
 @implements(np.array)
-def _array(object: Any, dtype: Any = None, *, copy: bool | None = True) -> Traced:
+def _array(object: Any, dtype: Any = None, *, copy: bool | None = True, ndmin: int = 0) -> Traced:
     x = traced(object)
+    x = views.expand_dims(x, tuple(range(ndmin - x.ndim))) if ndmin > x.ndim else x
     x = Traced(x.tensor) if x.is_scalar else x
     return astype(x, x.dtype if dtype is None else dtype, copy=bool(copy))
 
 
 @implements(np.asarray, np.asanyarray)
-def _asarray(a: Any, dtype: Any = None) -> Traced:
-    return _array(a, dtype, copy=False)
+def _asarray(a: Any, dtype: Any = None, *, copy: bool | None = None) -> Traced:
+    return _array(a, dtype, copy=copy)
 
 
 @implements(np.ascontiguousarray)
@@ -49,11 +50,11 @@ def _ascontiguousarray(a: Any, dtype: Any = None) -> Traced:
 
 @implements(np.copy)
 def _copy(a: Any) -> Traced:
-    return Traced(traced(a).tensor, is_scalar=traced(a).is_scalar)
+    return Traced(traced(a).tensor)
 
 
 @implements(np.arange)
-def _arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
+def _arange(start: Any = 0, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
     if not holds_symbol((start, stop, step)):
         return traced(np.arange(start, stop, step, dtype=dtype))
     try:
@@ -89,6 +90,16 @@ implements(np.zeros)(lambda shape, dtype=None: full(shape, 0, np.dtype(dtype)))
 implements(np.ones)(lambda shape, dtype=None: full(shape, 1, np.dtype(dtype)))
 implements(np.zeros_like)(lambda a, dtype=None: _full_like(a, 0, dtype))
 implements(np.ones_like)(lambda a, dtype=None: _full_like(a, 1, dtype))
+
+
+@implements(np.result_type)
+def _result_type(*values: Any) -> np.dtype[Any]:
+    return np.result_type(
+        *(
+            each.dtype if isinstance(each, Traced) else each.__class__() if holds_symbol(each) else each
+            for each in values
+        )
+    )
 
 
 @implements(np.meshgrid)
@@ -171,6 +182,9 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values:
         hint = 'pad with a constant; for "edge", write np.take(x, np.arange(-1, n + 1), axis, mode="clip")'
         raise Refusal(f"pads in mode {mode!r}", hint)
     result = traced(array).tensor
+    if isinstance(pad_width, dict):
+        given = {as_axes(at, result.rank)[0]: widths for at, widths in pad_width.items()}
+        pad_width = [_pairs(given.get(at, 0), 1)[0] for at in range(result.rank)]
     widths = [[not_negative(as_size(each)) for each in pair] for pair in _pairs(pad_width, result.rank)]
     fills = [
         [cast(traced(each).tensor, result.dtype) for each in pair]

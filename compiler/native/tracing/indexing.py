@@ -82,7 +82,7 @@ def _as_indices(value: Any) -> Tensor:
         value = array.astype(np.intp) if array.dtype.kind in "iu" else array
     indices = traced(value)
     if indices.dtype == bool:
-        hint = "the size of a result cannot depend on the data: use np.where(mask, a, b), or integer indices"
+        hint = "use np.where(mask, a, b); or, for a constant mask, the indices np.flatnonzero(mask)"
         raise Refusal("indexes with a mask", hint)
     if indices.dtype.kind not in "iu":
         raise IndexError("arrays used as indices must be of integer type")

@@ -1,6 +1,7 @@
 """Sums, extremes, statistics and small matrix products."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,13 @@ def _count(x: Traced, axis: Any) -> Any:
 
 
 def _total(reducer: str, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Traced:
+    if (
+        type(a) is tuple
+        and axis is dtype is None
+        and all(type(each) is int or getattr(each, "kind", None) is int for each in a)
+    ):
+        # Of a shape, so that it can be a size.
+        return traced((sum if reducer == "sum" else math.prod)(a))
     x = traced(a)
     to = dtype_name(np.add.reduce(np.zeros(1, x.dtype), dtype=dtype).dtype)
     if to == "bool":

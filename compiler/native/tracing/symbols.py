@@ -28,24 +28,10 @@ _HINTS = {
         ("einsum", "tensordot", "inner", "outer"), "write it with broadcasting, * and sum(axis=...)"
     ),
 }
-_METHODS = (
-    *(
-        "all",
-        "any",
-        "argmax",
-        "argmin",
-        "astype",
-        "clip",
-        "copy",
-        "dot",
-        "max",
-        "mean",
-        "min",
-        "prod",
-        "ravel",
-    ),
-    *("repeat", "round", "squeeze", "std", "sum", "swapaxes", "take", "var"),
-)
+_METHODS = {
+    *("all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var"),
+    *("astype", "clip", "dot", "ravel", "repeat", "round", "squeeze", "swapaxes", "take"),
+}
 
 
 def implements(*functions: Any) -> Callable[[_F], _F]:
@@ -115,8 +101,11 @@ class Symbol(np.lib.mixins.NDArrayOperatorsMixin):
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise Refusal(
             f"gives {self._what} to code that needs its values now",
-            "use only NumPy on it; index a table that an object holds as np.asarray(table)[indices]",
+            f"use only NumPy on it, {_LEAVE_IT}",
         )
+
+    def __format__(self, spec: str) -> str:
+        return repr(self)
 
     def require_at_run_time(self, message: str) -> None:
         """For df.vision."""
@@ -189,6 +178,10 @@ class Number(Symbol):
     def __repr__(self) -> str:
         return expr_text(self.value)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self.kind
+
     @property
     def kind(self) -> type:
         return {"bool": bool, INDEX: int, "float64": float}[self.value.dtype]
@@ -200,7 +193,9 @@ class Number(Symbol):
         require(fits, "a float that is computed from sizes is too large for an int")
         return number(scalars.cast(scalars.apply(rounding, self.value), INDEX))
 
-    def __round__(self) -> Any:
+    def __round__(self, digits: int | None = None) -> Any:
+        if digits is not None:
+            raise Refusal("rounds a size to decimals", "write np.round(x, digits)")
         return self.to_integer("rint")
 
     def __floor__(self) -> Any:
@@ -263,6 +258,11 @@ class Traced(Symbol):
     def __repr__(self) -> str:
         return f"<traced {type_text(self._tensor.dtype, self._tensor.shape)}>"
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that code which asks takes the branch that it would for the real thing."""
+        return self.dtype.type if self.is_scalar else np.ndarray
+
     @property
     def tensor(self) -> Tensor:
         if self._builder is not builder():
@@ -317,8 +317,11 @@ class Traced(Symbol):
             scalars.cast(self.tensor.attr, {"f": "float64", "b": "bool"}.get(self.dtype.kind, INDEX))
         )
 
-    def flatten(self) -> Any:
-        return self.ravel().copy()
+    def flatten(self, order: str = "C") -> Any:
+        return self.ravel(order=order).copy()
+
+    def copy(self, order: str = "C") -> "Traced":
+        return Traced(self.tensor, is_scalar=self.is_scalar)
 
     def __getattr__(self, name: str) -> Any:
         if name in _METHODS:

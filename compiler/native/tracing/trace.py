@@ -1,6 +1,5 @@
 """Traces one call of a function into a kernel."""
 
-import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,10 +15,10 @@ from dflowc.compiler.native.tensors import DTYPES, Builder, Kernel
 
 # They register what they implement.
 from dflowc.compiler.native.tracing import building, indexing, reductions, session, ufuncs, views  # noqa: F401
+from dflowc.compiler.native.tracing.interception import intercepted
 from dflowc.compiler.native.tracing.operands import traced
-from dflowc.compiler.native.tracing.rebinding import Rebinder
 from dflowc.compiler.native.tracing.session import Refusal, require
-from dflowc.compiler.native.tracing.symbols import Number, Traced
+from dflowc.compiler.native.tracing.symbols import Traced
 
 
 @dataclass(frozen=True)
@@ -40,18 +39,11 @@ def trace(
     builder = Builder()
     token = session.active.set(builder)
     try:
-        rebinder = Rebinder()
         values = [
-            _input(each, given[:at]) if each.is_stream else rebinder.adapt(each.constant)
-            for at, each in enumerate(given)
+            _input(each, given[:at]) if each.is_stream else each.constant for at, each in enumerate(given)
         ]
         inputs = tuple(value.tensor for value, each in zip(values, given, strict=True) if each.is_stream)
-        copy = (
-            rebinder.copy_of(function)
-            if isinstance(function, types.FunctionType)
-            else rebinder.adapt(function)
-        )
-        results = _results(_call_traced(copy, values, given), len(outputs))
+        results = _results(_call_traced(intercepted(function), values, given), len(outputs))
         named = {extent.attr: extent for each in inputs for extent in each.shape if extent.op == "size"}
         for at, (result, spec) in enumerate(zip(results, outputs, strict=True)):
             _require_spec(result, spec, f"output {at}" if len(outputs) > 1 else "its result", named)
@@ -93,8 +85,8 @@ def _results(returned: Any, count: int) -> list[Traced]:
         raise Refusal(f"has {count} output(s), but returns {what}", hint)
     results = list(returned) if is_many else [returned]
     for each in results:
-        if not isinstance(each, Traced | np.ndarray | np.generic):
-            what = each.kind.__name__ if isinstance(each, Number) else type(each).__name__
+        if not isinstance(each, np.ndarray | np.generic):
+            what = each.__class__.__name__
             hint = "return arrays or NumPy scalars, such as np.float32(scale); to skip messages, use a Python UDF"
             raise Refusal(f"returns a Python {what}", hint)
         if each.ndim > MAX_RANK:

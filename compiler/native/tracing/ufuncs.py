@@ -23,7 +23,7 @@ from dflowc.compiler.native.tracing.operands import (
     weak_kind,
 )
 from dflowc.compiler.native.tracing.session import Refusal, builder
-from dflowc.compiler.native.tracing.symbols import FUNCTIONS, Traced, implements, not_covered
+from dflowc.compiler.native.tracing.symbols import FUNCTIONS, Traced, call, implements, not_covered
 
 _DIRECT = (
     *(
@@ -153,7 +153,7 @@ def _compare_integers(name: str, first: Any, second: Any) -> Tensor:
 def _result(ufunc: np.ufunc, args: tuple[Any, ...], dtype: Any, out: Any, casting: Any) -> Tensor:
     name = _ALIASES.get(ufunc.__name__, ufunc.__name__)
     if name not in (*_DIRECT, *_COMPOSED, *_OF_BOOLS):
-        raise not_covered(f"np.{name}")
+        raise not_covered(f"{'np.' * hasattr(np, name)}{name}")
     args = tuple(each if weak_kind(each) else traced(each) for each in args)
     kinds = [weak_kind(each) or each.dtype for each in args]
     if name in scalars.COMPARISONS and all(np.dtype(kind).kind in "biu" for kind in kinds):
@@ -168,7 +168,7 @@ def _result(ufunc: np.ufunc, args: tuple[Any, ...], dtype: Any, out: Any, castin
 @implements(np.ufunc)
 def _call(ufunc: np.ufunc, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if method == "reduce" and ufunc in _REDUCTIONS:
-        return _REDUCTIONS[ufunc](*args, **{"axis": 0, **kwargs})
+        return call(_REDUCTIONS[ufunc], args, kwargs if len(args) > 1 else {"axis": 0, **kwargs})
     if method != "__call__":
         raise not_covered(f"np.{ufunc.__name__}.{method}")
     if unknown := sorted(set(kwargs) - ({"out", "dtype", "casting"} if ufunc not in FUNCTIONS else set())):
@@ -194,7 +194,7 @@ def _divmod(x1: Any, x2: Any) -> tuple[Any, Any]:
 
 
 @implements(np.astype)
-def astype(x: Any, dtype: Any, *, casting: Any = "unsafe", copy: bool = True) -> Traced:
+def astype(x: Any, dtype: Any, *, order: str = "K", casting: Any = "unsafe", copy: bool = True) -> Traced:
     x, name = traced(x), dtype_name(dtype)
     if not np.can_cast(x.dtype, name, casting):
         raise TypeError(f"Cannot cast array data from {x.dtype} to {name} according to the rule {casting!r}")

@@ -109,8 +109,10 @@ def _broadcast_to(array: Any, shape: Any) -> Traced:
 
 @implements(np.repeat)
 def _repeat(a: Any, repeats: Any, axis: int | None = None) -> Traced:
-    x = ravel(a) if axis is None else traced(a)
+    x = ravel(a) if axis is None or np.ndim(a) == 0 else traced(a)
     [at] = as_axes(axis or 0, x.ndim)
+    if np.ndim(repeats) > 0:
+        return traced(np.take(x, np.repeat(np.arange(x.shape[at]), repeats), at))
     count = not_negative(as_size(repeats))
     shape, index = list(x.tensor.shape), own_axes(x.ndim)
     shape[at], index[at] = shape[at] * count, sizes.divided(index[at], count)

@@ -163,7 +163,7 @@ class Frame {
                        const int64_t* shape) const {
     if ((block.msg_ = msg) != nullptr) return true;
     Text text;
-    Describe(text << "memory_limit leaves no room for ", dtype, rank, shape);
+    Describe(text << "there is no memory, within memory_limit, for ", dtype, rank, shape);
     return Fail(DFLOW_E_MEMORY, text);
   }
 

@@ -1,0 +1,106 @@
+"""Gives a copy of a function's code that asks two hooks before each call and each subscript.
+
+Bytecode, since a prompt or a pickle has no source. A hook is asked by subscripting it, which takes the same instruction
+in every version, and what it answers takes the place of the callable or the container on the stack.
+"""
+
+import functools
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from bytecode import Bytecode, Instr
+
+# From 3.13, a call's empty slot for `self` is above the callable.
+_SLOT_IS_ABOVE = sys.version_info >= (3, 13)
+_SUBSCRIPT = next(
+    each
+    for each in Bytecode.from_code((lambda a, b: a[b]).__code__)
+    if isinstance(each, Instr) and "BINARY" in each.name
+)
+
+
+class Hook:
+    def __init__(self, answer: Callable[[Any], Any]) -> None:
+        self._answer = answer
+
+    def __getitem__(self, value: Any) -> Any:
+        return self._answer(value)
+
+
+def _ask(hook: Hook, depth: int) -> list[Instr]:
+    """About the item that is this far down the stack; 1 is the top."""
+    swap = [("SWAP", depth)] if depth > 1 else []
+    steps: list[tuple[Any, ...]] = [
+        *swap,
+        ("LOAD_CONST", hook),
+        ("SWAP", 2),
+        (_SUBSCRIPT.name, _SUBSCRIPT.arg),
+        *swap,
+    ]
+    return [Instr(*step) for step in steps]
+
+
+def _callable_depth(instruction: Instr) -> int | None:
+    count: Any = instruction.arg
+    match instruction.name:
+        case "PRECALL":
+            above = count
+        case "CALL" if sys.version_info >= (3, 12):
+            above = count
+        case "CALL_KW":
+            above = count + 1
+        case "CALL_FUNCTION_EX":
+            above = 1 + (count & 1 if isinstance(count, int) else 1)
+        case _:
+            return None
+    return int(above) + 1 + _SLOT_IS_ABOVE
+
+
+def _container_depth(instruction: Instr) -> int | None:
+    if (instruction.name, instruction.arg) == (_SUBSCRIPT.name, _SUBSCRIPT.arg):
+        return 2
+    return {"STORE_SUBSCR": 2, "BINARY_SLICE": 3, "STORE_SLICE": 3}.get(instruction.name)
+
+
+def _with_bound_method(instruction: Instr) -> Iterator[Instr]:
+    """So that a method is one callable, where CPython would keep its object apart."""
+    name, arg = instruction.name, instruction.arg
+    if name == "LOAD_METHOD":
+        yield Instr("LOAD_ATTR", arg)
+    elif name in ("LOAD_ATTR", "LOAD_SUPER_ATTR") and isinstance(arg, tuple) and arg[0]:
+        plain: Any = (False, *arg[1:])
+        yield Instr(name, plain)
+    else:
+        yield instruction
+        return
+    yield Instr("PUSH_NULL")
+    yield from () if _SLOT_IS_ABOVE else [Instr("SWAP", 2)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _instrumented(code: types.CodeType, file: str, calls: Hook, subscripts: Hook) -> types.CodeType:
+    """`file` tells apart codes that are otherwise equal."""
+    program = Bytecode.from_code(code)
+    changed: list[Any] = []
+    for item in program:
+        if not isinstance(item, Instr):
+            changed.append(item)
+            continue
+        if isinstance(item.arg, types.CodeType):
+            item.arg = instrumented(item.arg, calls, subscripts)
+        # The names of keywords must stay right before their call.
+        steps = [changed.pop()] if changed and getattr(changed[-1], "name", "") == "KW_NAMES" else []
+        for hook, depth in ((calls, _callable_depth(item)), (subscripts, _container_depth(item))):
+            steps = [*_ask(hook, depth), *steps] if depth else steps
+        for step in (*steps, *_with_bound_method(item)):
+            step.location = item.location
+            changed.append(step)
+    program[:] = changed
+    return program.to_code()
+
+
+def instrumented(code: types.CodeType, calls: Hook, subscripts: Hook) -> types.CodeType:
+    is_done = any(each is calls or each is subscripts for each in code.co_consts)
+    return code if is_done else _instrumented(code, code.co_filename, calls, subscripts)
