@@ -196,6 +196,11 @@ def test_a_detector_may_find_nothing(tmp_path):
     assert detector(tmp_path, {"o": np.hstack([BOXES, SCORES])}, head).run(BLUE) == []
 
 
+def test_a_box_in_the_padding_is_dropped(tmp_path):
+    outputs = {"o": np.float32([[20, 50, 10, 10, 0.9, 0]] * 2)}
+    assert detector(tmp_path, outputs, {"kind": "yolo", "layout": "boxes_first"}).run(BLUE[:, :20]) == []
+
+
 def test_decode_boxes_compiles():
     def decode(raw):
         return df.vision.decode_boxes(raw, "yolo", (100, 200), (50, 400), letterboxed=False)

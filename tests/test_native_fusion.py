@@ -1,6 +1,7 @@
 """Neighbouring native nodes, in a run and in a bundle."""
 
 import json
+import platform
 import shutil
 import threading
 
@@ -238,3 +239,16 @@ def test_a_file_s_native_function_is_built_and_run_without_a_graph(tmp_path):
     assert dflowc("build", file, cwd=tmp_path).returncode == 0
     assert np.load(tmp_path / "out/000001.npy").tolist() == [5, 10]
     assert df.load(tmp_path / "generated/lone").run(np.int32([1, 2])).tolist() == [3, 6]
+
+
+@pytest.mark.parametrize(
+    "archive", sorted((ROOT / "tests/fixtures").glob("native-*.tar.gz")), ids=lambda path: path.name
+)
+def test_a_native_bundle_of_each_format_version_still_runs(archive, tmp_path):
+    """Each was built on x86-64 from `chain`, and must never be made again."""
+    shutil.unpack_archive(archive, tmp_path, filter="data")
+    if platform.machine() != "x86_64":
+        execute(CMAKE, "-S", tmp_path / "bundle", "-B", tmp_path / "bundle/build")
+        execute(CMAKE, "--build", tmp_path / "bundle/build", timeout=110)
+    with start_small(df.load(tmp_path / "bundle")) as run:
+        assert_identical(run(X), by_hand(X))

@@ -1,5 +1,6 @@
 """ONNX models as nodes, and as what other nodes run."""
 
+import os
 import shutil
 
 import numpy as np
@@ -80,6 +81,40 @@ def test_batches_replicas_and_replacement(folder):
         assert run.stats()["nodes"]["double"]["device"] == "cpu"
 
 
+def test_a_replacement_cannot_move_a_port_or_be_a_graph(folder, tmp_path):
+    row = ("int64", ["n"])
+    nodes = [("Sub", ["input.1", "b"], "gap"), ("Neg", ["b"], "index")]
+    swapped = df.onnx_model(
+        save_model(
+            tmp_path / "s.onnx", nodes, [("b", *row), ("input.1", *row)], [("gap", *row), ("index", *row)]
+        )
+    )
+    assert swapped(np.int64([1]), np.int64([5])).index.tolist() == [-1]
+    pair = df.onnx_model(folder / "pair.onnx")
+    with (graph := df.graph(lambda a, b: pair(a, b).gap)).start() as run:
+        for new, problem in ((swapped, "input.1 in another place"), (graph, "is a graph")):
+            with raises("misconfig.graph_shape", problem):
+                run.replace("pair", new)
+        assert run(np.int64([5]), np.int64([1])).tolist() == [4]
+
+
+def test_a_file_that_has_changed_is_not_run(tmp_path):
+    graph = node_of(df.onnx_model(scaling(tmp_path / "m.onnx", 2)))
+    scaling(tmp_path / "m.onnx", 3)
+    os.utime(tmp_path / "m.onnx", (0, 0))
+    with raises("runtime.init_failed", "has changed"):
+        graph.start()
+    with raises("io.parse", "has changed"):
+        graph.save(tmp_path / "bundle")
+
+
+def test_a_batch_needs_an_open_first_axis(folder):
+    [issue] = (
+        df.graph(lambda x: df.onnx_model(folder / "pair.onnx", batch=df.Batch(4))(x, x)).validate().issues
+    )
+    assert issue.code == "misconfig.option" and "total is int64[]" in issue.message
+
+
 def test_runs_of_different_models_start_and_close_independently(folder):
     first, second = (node_of(df.onnx_model(folder / f"{name}.onnx")).start() for name in ("double", "triple"))
     with second:
@@ -113,7 +148,10 @@ def chooser(kind, folder):
 @pytest.mark.parametrize("kind", ["python", "low", "cpp"])
 def test_a_node_chooses_a_model_for_each_message(folder, kind):
     with chooser(kind, folder).start() as run:
-        for name, value, problem in ((b"half", X, "no model 'half'"), (b"double", X[0], "rank")):
+        for name, value, problem in (
+            (b"half", X, "no model 'half'"),
+            (b"double", X.astype(">f4"), "not >f4[1 4]"),
+        ):
             with raises("runtime.udf_failed", problem):
                 run(value, user_data=name)
         assert [run(X, user_data=name)[0, 1] for name in (b"double", b"triple") * 3] == [4, 6] * 3

@@ -34,6 +34,10 @@ def Scale(torch):
         def forward(self, x: Annotated[torch.Tensor, df.Spec(None, "b n")]):
             return self.dropout(x).mul_(self.factor)
 
+        def tokens(self, x):
+            for _ in range(2):
+                yield (x * self.factor).requires_grad
+
         def modes(self, x) -> tuple[bool, str]:
             return torch.is_inference_mode_enabled(), df.context().device
 
@@ -96,7 +100,9 @@ def test_a_tensor_is_not_copied_between_processes(torch):
 
 def test_a_tensor_that_can_still_be_written_is_copied(torch):
     scratch, array = torch.zeros(4), np.zeros(4, np.float32)
+    storage = torch.zeros(4).untyped_storage()
     for give in (
+        lambda: torch.empty(0).set_(storage),
         lambda: scratch,
         lambda: scratch[:2],
         lambda: scratch.detach(),
@@ -161,7 +167,13 @@ def test_a_module_takes_dlpack_batches_and_new_weights_and_is_saved(torch, Scale
         assert list(run.map(rows)) == (rows * 2).tolist()
 
 
+def test_a_generator_runs_in_inference_mode(Scale):
+    assert df.graph(lambda x: Scale(2).tokens(x)).run(np.ones(1)) == [False, False]
+
+
 def test_a_device_that_is_insisted_on_must_be_there(torch, Scale):
+    with df.graph(lambda x: Scale(1)(x)).start() as run, raises("misconfig.option", "npu"):
+        run.replace("Scale", Scale.options(device="npu"), 1)
     with raises("misconfig.option", "npu"):
         df.graph(lambda x: Scale.options(device="npu")(1)(x)).start()
     with raises("misconfig.option", "torch.nn.Module class"):

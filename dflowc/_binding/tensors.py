@@ -4,6 +4,8 @@ A plain tensor on the CPU travels as a tensor message, so it is batched, read by
 array is. Any other goes by reference.
 """
 
+import functools
+import sys
 import weakref
 from typing import Any
 
@@ -15,6 +17,15 @@ BFLOAT16 = "bfloat16"
 _shown: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 
 
+@functools.cache
+def _references_of_an_unshared_storage() -> int:
+    import torch
+
+    tensor = torch.empty(1, device="cpu")
+    storage = tensor.untyped_storage()
+    return sys.getrefcount(storage)
+
+
 def _owner(tensor: Any) -> Any:
     """What keeps its memory, if nothing else can write there; else None."""
     import torch
@@ -24,6 +35,8 @@ def _owner(tensor: Any) -> Any:
     storage = tensor.untyped_storage()
     # The tensor and `storage` are two users. torch has no public count.
     if torch._C._storage_Use_Count(storage._cdata) > 2 or tensor._use_count() > 1:
+        return None
+    if sys.getrefcount(storage) > _references_of_an_unshared_storage():
         return None
     # Memory that torch cannot resize is someone else's: ours, or that of an array that may still be written.
     return tensor if storage.resizable() else _shown.get(storage.data_ptr())

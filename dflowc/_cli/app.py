@@ -160,7 +160,7 @@ def run(
     values = _settings(settings)
     if source.is_dir():
         chosen = load(source, graph).bind(**values)
-    elif source.name.lower().endswith((".tar.gz", ".tgz")):
+    elif archive.is_archive(source):
         chosen = _part_of(Model(source.absolute()), graph).bind(**values)
     else:
         chosen = SourceFile(source, values).graph(graph)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from dflowc._errors import DflowError, from_os_error
+from dflowc._spec import layout_of
 from dflowc._values import SKIP
 from dflowc.compiler import ir
 from dflowc.compiler.emit.standalone import output_infixes
@@ -27,7 +28,7 @@ def prepare_folder(directory: Path) -> list[Path]:
 
 
 def _jsonable(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic):
+    if layout_of(value) is not None:
         return value.tolist()
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return dataclasses.asdict(value)
@@ -37,7 +38,7 @@ def _jsonable(value: Any) -> Any:
 def _encode(value: Any) -> tuple[str, bytes]:
     if isinstance(value, bytes):
         return "bin", value
-    if type(value).__module__ == "torch" and hasattr(value, "numpy"):
+    if type(value).__module__ == "torch" and (layout := layout_of(value)) and not isinstance(layout[0], str):
         value = value.numpy(force=True)
     if type(value) is np.ndarray and not value.dtype.hasobject:
         np.save(file := io.BytesIO(), value)

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
+from dflowc._stamps import Stamps
+
 
 @dataclass(frozen=True)
 class Attachment:
@@ -12,6 +14,7 @@ class Attachment:
     path: Path
     # Files that must stay beside it, from its folder.
     companions: tuple[PurePosixPath, ...] = ()
+    stamps: Stamps = ()
     # Deletes them when the last reference goes, if they are temporary.
     keeper: object = field(default=None, compare=False)
 

@@ -40,6 +40,10 @@ class Code(abc.ABC):
         """The names of its streams, if it is called with just those."""
         return None
 
+    def port_names(self) -> tuple[list[str], ...]:
+        """Of a model's inputs and outputs, by which a graph may have wired them."""
+        return [], []
+
     def device(self, node: ir.Node) -> str:
         """The kind that it runs on."""
         return "cpu"

@@ -26,14 +26,18 @@ class _Substitute:
     """Makes the calls of one node with other code."""
 
     def __init__(self, node: LiveNode, udf: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if hasattr(udf, "_definition"):
+            raise _refuse(node.name, f"{udf.name} is a graph, and not a UDF")
         configured = as_configured(udf) or as_configured(pyflow(udf))
         assert configured is not None
         self._code, own_options = parts_of(configured)
+        for old, new in zip(node.code.port_names(), self._code.port_names(), strict=True):
+            if moved := [name for at, name in enumerate(old) if name in new and new.index(name) != at]:
+                raise _refuse(node.name, f"{self._code.name} has its port {moved[0]} in another place")
         self._name = node.name
         self._options = {**node.options, "name": node.name, "native": own_options.get("native")}
-        self._options["device"] = own_options.get("device") and (
-            node.options.get("device") or own_options["device"]
-        )
+        device = own_options.get("device")
+        self._options["device"] = (node.options.get("device") or device) if device == "auto" else device
         self._options |= {
             name: own_options[name] for name in ("outputs", "models") if own_options.get(name) is not None
         }

@@ -11,6 +11,7 @@ from dflowc._graph import pickling
 from dflowc._graph.annotations import innermost
 from dflowc._graph.attachments import Attachment
 from dflowc._graph.program import Program
+from dflowc._stamps import require_unchanged
 from dflowc.compiler import ir
 from dflowc.compiler.build.libraries import Progress, build_graphs
 from dflowc.compiler.bundle import layout
@@ -97,6 +98,8 @@ def blame(
 
 
 def _attached(places: dict[Attachment, PurePosixPath]) -> Files:
+    for each in places:
+        require_unchanged(each.stamps)
     return {
         place.parent / name: read(each.path.parent / name)
         for each, place in places.items()

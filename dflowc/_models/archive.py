@@ -144,6 +144,10 @@ def _unpack_into(path: Path, folder: _Folder) -> Unpacked:
         )
 
 
+def is_archive(path: Path) -> bool:
+    return path.name.lower().endswith((".tar.gz", ".tgz", ".tar"))
+
+
 def unpack(path: Path) -> Unpacked:
     try:
         folder = _Folder()
@@ -167,6 +171,8 @@ def _labels(path: Path) -> list[str]:
 
 def pack(model: Path, contract_file: Path, labels_file: Path | None, target: Path) -> None:
     """Only what would load is packed. The same files give the same bytes."""
+    if not is_archive(target) or target.suffix == ".tar":
+        raise DflowError("misconfig.option", f"the name of an archive ends in .tar.gz, and {target} does not")
     ports = read_onnx(model)
     try:
         with _blaming(contract_file):
@@ -193,7 +199,7 @@ def pack(model: Path, contract_file: Path, labels_file: Path | None, target: Pat
         raise DflowError(
             "misconfig.option", f"{target} is one of the files to pack", hint="choose another with -o"
         )
-    Session(str(model), (("CPUExecutionProvider", {}),), 1, 1)
+    Session(ports.stamps, (), (("CPUExecutionProvider", {}),), 1, 1)
     try:
         _write(target, f"{json.dumps(given, indent=2)}\n".encode(), files)
     except OSError as error:

@@ -3,10 +3,11 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from dflowc import _spec
 from dflowc._binding.plan import PythonTarget
 from dflowc._errors import DflowError
 from dflowc._graph import recorder as recording
@@ -40,10 +41,9 @@ class Outputs(tuple[Any, ...]):
             raise wiring_error(f"the model has no output {key!r}", f"it has {', '.join(self._names)}")
         return super().__getitem__(self._names.index(key) if isinstance(key, str) else key)
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name not in self._names:
-            raise AttributeError(name)
-        return self[name]
+    def __getattribute__(self, name: str) -> Any:
+        """An output comes before a tuple's own `index` and `count`."""
+        return self[name] if name[0] != "_" and name in self._names else super().__getattribute__(name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tuple, (tuple(self),)
@@ -54,7 +54,7 @@ class OnnxCode(PythonCode):
 
     def __init__(self, file: Attachment, ports: OnnxFile, providers: Providers, threads: int | None) -> None:
         super().__init__(Session, {})
-        self.name, self.key = file.path.stem, (file.path, repr(providers), threads)
+        self.name, self.key = file.path.stem, (ports.stamps, repr(providers), threads)
         self.public = Configured(self, {})
         self._file, self._ports, self._providers, self._threads = file, ports, providers, threads
         self._location = recording.user_location()
@@ -64,18 +64,33 @@ class OnnxCode(PythonCode):
         return self.opener(1)()
 
     def opener(self, replicas: int) -> Callable[[], Session]:
-        return functools.partial(Session, str(self._file.path), self._providers, self._threads, replicas)
+        return functools.partial(Session, *self._arguments(replicas))
+
+    def _arguments(self, replicas: int) -> tuple[Any, ...]:
+        specs = [port.spec for port in self._ports.inputs]
+        return self._ports.stamps, specs, self._providers, self._threads, replicas
 
     def fixed_inputs(self) -> list[str]:
         return [port.name for port in self._ports.inputs]
+
+    def port_names(self) -> tuple[list[str], ...]:
+        return self.fixed_inputs(), [port.name for port in self._ports.outputs]
+
+    def _option_problems(self, options: Options) -> Iterator[str]:
+        yield from (f"takes no {name}=" for name in ("native", "device", "outputs") if options.get(name))
+        for port in (*self._ports.inputs, *self._ports.outputs) if options.get("batch") else ():
+            sizes = _spec.sizes(port.spec) if port.spec else None
+            if sizes is not None and not (sizes and isinstance(sizes[0], str)):
+                yield f"can have no batch unless it is exported with an open first axis: {port.name} is {port.spec}"
+                return
 
     def use(self, options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         names = [port.name for port in self._ports.outputs]
         if (recorder := recording.active.get()) is None:
             return Outputs.of(names, self._own_session.run(*args, **kwargs))
         node, proc = recorder.add_node(self, options), self.proc(ir.CALL, options)
-        for name in (name for name in ("native", "device", "outputs") if options.get(name)):
-            message = f"{node.name} is an ONNX model, which takes no {name}=, at {node.location}"
+        for problem in self._option_problems(options):
+            message = f"{node.name} is an ONNX model, which {problem}, at {node.location}"
             recorder.issues.append(DflowError("misconfig.option", message, node=node.name))
         try:
             values = bind(self.fixed_inputs(), args, kwargs)
@@ -95,7 +110,7 @@ class OnnxCode(PythonCode):
         return ir.Proc(ir.CALL, self._ports.inputs, outputs, self._location)
 
     def python_target(self, live: LiveNode, node: ir.Node, device: str) -> PythonTarget:
-        return PythonTarget(Session, (str(self._file.path), self._providers, self._threads, node.replicas))
+        return PythonTarget(Session, self._arguments(node.replicas))
 
     def device(self, node: ir.Node) -> str:
         name = self._providers[0][0]
@@ -126,7 +141,10 @@ def model_of(file: Attachment, ports: OnnxFile, providers: Any, threads: Any, op
     if threads is not None and not is_count(threads, 1, _MAX_THREADS):
         raise DflowError("misconfig.option", f"threads is an int from 1 to {_MAX_THREADS:,}, not {threads!r}")
     code = OnnxCode(
-        dataclasses.replace(file, companions=ports.data_files), ports, _providers(providers), threads
+        dataclasses.replace(file, companions=ports.data_files, stamps=ports.stamps),
+        ports,
+        _providers(providers),
+        threads,
     )
     return Configured(code, check_options(options, code.name))
 

@@ -9,6 +9,7 @@ from typing import Any
 from dflowc import _spec
 from dflowc._errors import DflowError, from_os_error
 from dflowc._extras import require_extra
+from dflowc._stamps import Stamps, stamps_of
 from dflowc.compiler import ir
 
 
@@ -18,12 +19,15 @@ class OnnxFile:
     outputs: tuple[ir.Port, ...]
     # Of weights that lie beside it.
     data_files: tuple[PurePosixPath, ...]
+    # Of it, and of those.
+    stamps: Stamps
 
 
 def read_onnx(path: Path) -> OnnxFile:
     onnx = require_extra("onnx", "onnx", "an ONNX model")
     from google.protobuf.message import DecodeError
 
+    stamps = stamps_of([path])
     try:
         content = path.read_bytes()
         model = onnx.load_model_from_string(content)
@@ -43,7 +47,10 @@ def read_onnx(path: Path) -> OnnxFile:
     weights = {each.name for each in graph.initializer}
     inputs = tuple(_port(onnx, each, taken) for each in graph.input if each.name not in weights)
     outputs = tuple(_port(onnx, each, taken) for each in graph.output)
-    return OnnxFile(inputs, outputs, tuple(sorted({_data_file(path, each) for each in _stored_apart(graph)})))
+    data_files = tuple(sorted({_data_file(path, each) for each in _stored_apart(graph)}))
+    return OnnxFile(
+        inputs, outputs, data_files, stamps + stamps_of(path.parent / each for each in data_files)
+    )
 
 
 def _port(onnx: Any, value: Any, taken: set[str]) -> ir.Port:

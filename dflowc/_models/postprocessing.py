@@ -1,5 +1,6 @@
 """From a head's outputs for one image to labels and boxes."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -67,11 +68,14 @@ def _detections(contract: Contract, raw: np.ndarray, class_scores: np.ndarray, s
         priors = {"anchors": np.reshape(anchors, (-1, 4)), "variances": post["variances"]}
     is_letterboxed = contract["preprocessing"]["resize"] == "letterbox"
     image_size = (int(size[0]), int(size[1]))
-    boxes = vision.decode_boxes(
-        raw[chosen], post["kind"], input_size(contract), image_size, letterboxed=is_letterboxed, **priors
-    )
-    # DETR gives each object once, and no overlap is above 1.
-    kept = vision.nms(
-        boxes, scores, post.get("iou_threshold", 2), classes=classes, max_count=post["max_detections"]
-    )
+    decode = functools.partial(vision.decode_boxes, raw[chosen], post["kind"], input_size(contract), **priors)
+    boxes = decode(image_size=image_size, letterboxed=is_letterboxed)
+    # Clipping changes overlaps, so those are taken before it. DETR gives each object once, and none is above 1.
+    [seen] = np.nonzero((boxes[:, 2:] > boxes[:, :2]).all(axis=1))
+    overlap = post.get("iou_threshold", 2)
+    kept = seen[
+        vision.nms(
+            decode()[seen], scores[seen], overlap, classes=classes[seen], max_count=post["max_detections"]
+        )
+    ]
     return [{**_entry(contract, classes[at], scores[at]), "box": boxes[at].tolist()} for at in kept]

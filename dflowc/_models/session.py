@@ -6,8 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from dflowc import _spec
 from dflowc._errors import DflowError
 from dflowc._extras import require_extra
+from dflowc._spec import Spec
+from dflowc._stamps import Stamps, require_unchanged
 
 # Each with its options.
 Providers = tuple[tuple[str, Mapping[str, Any]], ...]
@@ -41,8 +44,18 @@ def _share_of_cores(replicas: int) -> int:
 
 
 class Session:
-    def __init__(self, path: str, providers: Providers, threads: int | None, replicas: int) -> None:
-        ort = runtime()
+    def __init__(
+        self,
+        files: Stamps,
+        specs: Sequence[Spec | None],
+        providers: Providers,
+        threads: int | None,
+        replicas: int,
+    ) -> None:
+        """The first of the files is the model. `specs` are those of its inputs."""
+        ort, path = runtime(), files[0][0]
+        self._specs = specs
+        require_unchanged(files)
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads or _share_of_cores(replicas)
         # Between calls, its threads would spin on the cores that other nodes need.
@@ -56,6 +69,7 @@ class Session:
         except Exception as error:
             first, _, rest = str(error).partition("\n")
             raise DflowError("io.parse", f"ONNX Runtime cannot load {path}: {first}", detail=rest) from None
+        require_unchanged(files)
         for name, _ in providers:
             if name not in self._session.get_providers():
                 raise missing_provider(name, "did not start")
@@ -63,14 +77,22 @@ class Session:
         self._outputs = [each.name for each in self._session.get_outputs()]
 
     def run(self, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """It reads the arrays where they are, and lets go of the GIL."""
-        values = args if len(args) == len(self._inputs) and not kwargs else bind(self._inputs, args, kwargs)
-        feed = {name: _as_array(value) for name, value in zip(self._inputs, values, strict=True)}
-        return tuple(self._session.run(self._outputs, feed))
+        """For a caller that is not a node, and so has had no specs checked. ONNX Runtime would convert a list."""
+        values = bind(self._inputs, args, kwargs)
+        for name, spec, value in zip(self._inputs, self._specs, values, strict=True):
+            if spec is not None and not _spec.accepts(spec, value, {}):
+                raise DflowError(
+                    "misconfig.type", f"the model takes {spec} for {name}, not {_spec.describe_value(value)}"
+                )
+        return tuple(self._compute(values))
 
     def __call__(self, *args: Any) -> Any:
-        results = self.run(*args)
+        results = self._compute(args)
         return results if len(results) > 1 else results[0]
+
+    def _compute(self, values: Sequence[Any]) -> Any:
+        """It reads the arrays where they are, and lets go of the GIL."""
+        return self._session.run(self._outputs, dict(zip(self._inputs, map(_as_array, values), strict=True)))
 
 
 def _as_array(value: Any) -> Any:

@@ -1,8 +1,11 @@
 """Runs a `@df.npu_model` class: on its device, in inference mode."""
 
+import contextlib
 import functools
+import inspect
+import itertools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -61,9 +64,18 @@ class TorchHost:
         import torch
 
         with torch.inference_mode():
-            return method(
+            result = method(
                 *map(self._here, args), **{name: self._here(value) for name, value in kwargs.items()}
             )
+        return self._items(result) if inspect.isgenerator(result) else result
+
+    def _items(self, generator: Generator[Any, Any, Any]) -> Iterator[Any]:
+        """The mode is left at each yield, since other procs may run on this thread meanwhile."""
+        import torch
+
+        with contextlib.closing(generator):
+            # Nothing here keeps an item, which would make it a copy.
+            yield from map(torch.inference_mode()(next), itertools.repeat(generator))
 
     def _here(self, value: Any) -> Any:
         import torch
@@ -73,6 +85,8 @@ class TorchHost:
         if type(value) is dict:
             return {key: self._here(each) for key, each in value.items()}
         if isinstance(value, np.ndarray):
+            if type(value) is not np.ndarray or value.dtype.kind not in "biufc":
+                return value
             # A constant, or a part of an object: others may have it too.
             value = torch.from_numpy(value.copy())
         elif not isinstance(value, torch.Tensor) and hasattr(value, "__dlpack__"):

@@ -14,8 +14,8 @@ HEADS = ("yolo", "ssd", "detr")
 def decode_boxes(
     raw: Array,
     head: str,
-    input_size: tuple[int, int],
-    image_size: tuple[int, int] | None = None,
+    input_size: Any,
+    image_size: Sequence[int] | None = None,
     *,
     letterboxed: bool = True,
     anchors: Array | None = None,
@@ -28,8 +28,13 @@ def decode_boxes(
     """
     if head not in HEADS or (head == "ssd") != (anchors is not None):
         raise DflowError(
-            "misconfig.option", f'decode_boxes: head is "yolo", "detr", or "ssd" with anchors, not {head!r}'
+            "misconfig.option", 'decode_boxes: head is "yolo", "detr", or "ssd", which alone has anchors'
         )
+    raw, anchors = _as_array(raw), None if anchors is None else _as_array(anchors)
+    input_size = tuple(input_size[:2]) if isinstance(input_size, Sequence | np.ndarray) else (input_size,) * 2
+    image_size = None if image_size is None else tuple(image_size[:2])
+    if anchors is not None and anchors.ndim > 1 and raw.ndim > 1:
+        require(anchors.shape[-2] == raw.shape[-2], "decode_boxes takes one anchor for each box")
     require(raw.ndim > 0 and raw.shape[-1] == 4, "decode_boxes takes an array whose last axis is 4")
     boxes = raw.astype(np.float32)
     centres, extents = boxes[..., :2], boxes[..., 2:]
@@ -46,6 +51,10 @@ def decode_boxes(
                 side if image_size is None else _in_image(side, axis, input_size, image_size, letterboxed)
             )
     return np.stack(sides, axis=-1)
+
+
+def _as_array(value: Any) -> Array:
+    return value if isinstance(value, np.ndarray) else np.asarray(value)
 
 
 def _in_image(side: Array, axis: int, frame: Sequence[Any], image: Sequence[Any], letterboxed: bool) -> Array:
@@ -71,6 +80,7 @@ def nms(
     Overlap is intersection over union. With `classes`, only boxes of one class suppress each other.
     """
     boxes, scores = np.asarray(boxes, np.float64), np.asarray(scores, np.float64)
+    boxes = boxes if boxes.size else boxes.reshape(0, 4)
     kinds = np.zeros(len(scores)) if classes is None else np.asarray(classes)
     require(
         scores.ndim == 1 and boxes.shape == (len(scores), 4), "nms takes boxes of shape n 4, and n scores"
