@@ -1,5 +1,6 @@
 """What a native function may be written with, and what it is told otherwise."""
 
+import dataclasses
 import functools
 import math
 import time
@@ -63,7 +64,10 @@ class Transform:
         return x / 2 if isinstance(x, np.ndarray) else x
 
 
+@dataclasses.dataclass(frozen=True)
 class Numbered(Transform):
+    unhashable: list
+
     def __call__(self, x):
         import numpy
 
@@ -103,7 +107,7 @@ def test_the_function_sees_its_own_values_and_real_types():
         return (
             x * gain * state["scale"],
             choose(x, np.max, np.float32),
-            Numbered()(x),
+            Numbered([])(x),
             *tables,
             *sizes,
             *joined,

@@ -130,23 +130,22 @@ def intercepted(function: Any) -> Any:
     if not callable(function):
         return function
     _refuse_what_varies(function)
-    if type(function) is type and function not in _ON_SYMBOLS:
-        return function
-    if type(function).__hash__ is not None and not isinstance(function, types.MethodType):
-        if function in _ON_SYMBOLS:
-            return _either(function, _ON_SYMBOLS[function])
-        if function in FUNCTIONS and not isinstance(function, np.ufunc):
-            return _either(function, lambda *args, **kwargs: call(function, args, kwargs))
-    owner = getattr(function, "__self__", None)
-    if isinstance(function, types.BuiltinMethodType) and isinstance(owner, np.ndarray | np.ufunc):
-        if isinstance(owner, np.ufunc):
-            return _either(
-                function, lambda *args, **kwargs: FUNCTIONS[np.ufunc](owner, function.__name__, args, kwargs)
-            )
-        return _either(
-            function, lambda *args, **kwargs: getattr(traced(owner), function.__name__)(*args, **kwargs)
-        )
-    return _in_python(function)
+    symbolic = _on_symbols(function)
+    return _in_python(function) if symbolic is None else _either(function, symbolic)
+
+
+def _on_symbols(function: Any) -> Callable[..., Any] | None:
+    owner = function.__self__ if isinstance(function, types.BuiltinMethodType) else None
+    if isinstance(owner, np.ufunc):
+        return lambda *args, **kwargs: FUNCTIONS[np.ufunc](owner, function.__name__, args, kwargs)
+    if isinstance(owner, np.ndarray):
+        return lambda *args, **kwargs: getattr(traced(owner), function.__name__)(*args, **kwargs)
+    # A callable object of the user's may have no hash.
+    if type(function).__hash__ is not object.__hash__ and not isinstance(function, types.BuiltinFunctionType):
+        return None
+    if function in FUNCTIONS and not isinstance(function, np.ufunc):
+        return lambda *args, **kwargs: call(function, args, kwargs)
+    return _ON_SYMBOLS.get(function)
 
 
 def _in_python(function: Any) -> Any:
