@@ -141,7 +141,8 @@ def _on_symbols(function: Any) -> Callable[..., Any] | None:
     if isinstance(owner, np.ndarray):
         return lambda *args, **kwargs: getattr(traced(owner), function.__name__)(*args, **kwargs)
     # A callable object of the user's may have no hash.
-    if type(function).__hash__ is not object.__hash__ and not isinstance(function, types.BuiltinFunctionType):
+    has_own_hash = any("__hash__" in vars(base) for base in type(function).__mro__[:-1])
+    if has_own_hash and not isinstance(function, types.BuiltinFunctionType):
         return None
     if function in FUNCTIONS and not isinstance(function, np.ufunc):
         return lambda *args, **kwargs: call(function, args, kwargs)
