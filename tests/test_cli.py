@@ -218,3 +218,17 @@ def test_run_writes_each_sample_of_a_graph_that_does_not_answer(tmp_path):
         ["é", 2],
         [3, 4],
     ]
+
+
+def test_any_numpy_scalar_is_written_as_json(tmp_path):
+    source = """
+        import numpy as np, dflowc as df
+
+        @df.pyflow
+        def describe(x):
+            return {"count": np.int8(x), "when": np.datetime64(x, "ns")}
+    """
+    write(tmp_path / "in.jsonl", "3\n")
+    result = dflowc("run", write(tmp_path / "f.py", source), "-i", "in.jsonl", "-o", "out", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert json.loads((tmp_path / "out/000001.json").read_bytes()) == {"count": 3, "when": 3}

@@ -28,7 +28,7 @@ def prepare_folder(directory: Path) -> list[Path]:
 
 
 def _jsonable(value: Any) -> Any:
-    if layout_of(value) is not None:
+    if isinstance(value, np.generic) or layout_of(value) is not None:
         return value.tolist()
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return dataclasses.asdict(value)
