@@ -56,7 +56,9 @@ def build_libraries(
 
     Unless they must be portable, kernels are built for this processor alone, in a third of the time.
     """
-    level = None if is_portable else processor_level()
+    udfs = list(udfs)
+    has_kernels = any(isinstance(udf, ir.NativeUdf) for udf in udfs)
+    level = processor_level() if has_kernels and not is_portable else None
     libraries: dict[str, Path] = {}
     missing: dict[str, list[ir.Udf]] = {}
     compiler = functools.cache(find_compiler)

@@ -7,15 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from dflowc.compiler import ir
 from dflowc.compiler.native import ranges, scalars
 from dflowc.compiler.native.expr import INDEX, ONE, ZERO, Expr, const, variable
 from dflowc.compiler.native.ranges import Range
 from dflowc.compiler.native.sizes import Shape
 
-DTYPES = (
-    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
-    *("float16", "float32", "float64"),
-)
+DTYPES = tuple(name for name in ir.DTYPES if not name.startswith("complex"))
 
 # In a check, the value of its witness.
 FOUND = Expr("found", INDEX)

@@ -29,9 +29,6 @@ class Code(abc.ABC):
     target: Callable[..., Any] | None = None
     public: Callable[..., Any] | None = None
 
-    # Whether `models=` takes it.
-    is_model = False
-
     @abc.abstractmethod
     def use(self, options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """What calling the UDF does."""
@@ -48,10 +45,6 @@ class Code(abc.ABC):
         """The kind that it runs on."""
         return "cpu"
 
-    def opener(self, replicas: int) -> Callable[[], Any]:
-        """Of a model: loads it, in any process."""
-        raise NotImplementedError
-
     def alone(self, options: Options) -> "Code":
         """What to build for it when no graph calls it."""
         return self
@@ -66,3 +59,11 @@ class Code(abc.ABC):
     @abc.abstractmethod
     def recipe(self) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
         """The public function, arguments and keywords that make it again, for a pickle."""
+
+
+class ModelCode(Code):
+    """What `models=` takes. As a node, it is called with its streams like a function."""
+
+    @abc.abstractmethod
+    def opener(self, replicas: int) -> Callable[[], Any]:
+        """Loads it, in any process."""

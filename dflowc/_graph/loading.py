@@ -55,7 +55,7 @@ def _code(bundle: Bundle, udf: ir.Udf, objects: dict[str, Any]) -> Code:
     return code
 
 
-def _inputs(count: int) -> list[inspect.Parameter]:
+def positional_inputs(count: int) -> list[inspect.Parameter]:
     return [_Parameter(f"input_{index}", _Parameter.POSITIONAL_ONLY) for index in range(count)]
 
 
@@ -133,7 +133,7 @@ def one_node(code: Code, procs: list[ir.Proc], options: dict[str, Any], recipe: 
             return code.use(options, streams, values)
         return getattr(code.use(options, (), values), proc)(*streams)
 
-    signature = inspect.Signature([*_inputs(len(inputs)), *settings])
+    signature = inspect.Signature([*positional_inputs(len(inputs)), *settings])
     return Graph(Definition(call, code.name, signature, recipe, ports=tuple(map(ir.Port, inputs))), {})
 
 
@@ -173,7 +173,8 @@ def load(directory: str | os.PathLike[str], name: str | None = None) -> Graph:
         raise codec.damaged(bundle.directory / layout.GRAPH, f"it disagrees with {layout.OBJECTS}") from error
     inputs = graphs[name].inputs
     return Graph(
-        Definition(function, name, inspect.Signature(_inputs(len(inputs))), recipe, ports=inputs), {}
+        Definition(function, name, inspect.Signature(positional_inputs(len(inputs))), recipe, ports=inputs),
+        {},
     )
 
 

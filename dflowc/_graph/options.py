@@ -75,8 +75,7 @@ def _is_env(value: Any) -> bool:
 
 def _is_models(value: Any) -> bool:
     return isinstance(value, Mapping) and all(
-        _is_name(name) and getattr(getattr(model, "_code", None), "is_model", False)
-        for name, model in value.items()
+        _is_name(name) and hasattr(getattr(model, "_code", None), "opener") for name, model in value.items()
     )
 
 

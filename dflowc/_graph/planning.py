@@ -10,7 +10,8 @@ import numpy as np
 from dflowc import _spec
 from dflowc._binding.plan import ArgumentPlan, CallPlan, NodePlan, Placement, Plan
 from dflowc._errors import DflowError
-from dflowc._graph.configured import parts_of
+from dflowc._graph.code import ModelCode
+from dflowc._graph.configured import Configured, parts_of
 from dflowc._graph.pickling import dumps
 from dflowc._graph.program import Program
 from dflowc._graph.python import PythonCode
@@ -30,6 +31,12 @@ def _attribute(value: ir.AttributeValue) -> Any:
     return tuple(map(_attribute, value)) if isinstance(value, tuple) else value
 
 
+def _opener(model: Configured, replicas: int) -> Callable[[], Any]:
+    code, _ = parts_of(model)
+    assert isinstance(code, ModelCode)
+    return code.opener(replicas)
+
+
 def _node(node: ir.Node, udf: ir.Udf, live: LiveNode, library: Path | None, is_pinned: bool) -> NodePlan:
     attributes = {name: _attribute(value) for name, value in node.attributes}
     options = (node.catch_exceptions, node.replicas, node.batch, node.align, node.balance)
@@ -38,7 +45,7 @@ def _node(node: ir.Node, udf: ir.Udf, live: LiveNode, library: Path | None, is_p
         node.placement, node.group, node.restarts, node.env, node.devices, node.cpus, is_pinned, device
     )
     python = code.python_target(live, node, device) if isinstance(code, PythonCode) else None
-    models = {name: parts_of(live.options["models"][name])[0].opener(node.replicas) for name in node.models}
+    models = {name: _opener(live.options["models"][name], node.replicas) for name in node.models}
     return NodePlan(node.name, library, udf.name, python, attributes, *options, placement, models)
 
 

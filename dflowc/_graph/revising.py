@@ -7,6 +7,7 @@ from typing import Any
 from dflowc._binding.plan import Plan
 from dflowc._errors import DflowError
 from dflowc._graph import deploy
+from dflowc._graph.code import ModelCode
 from dflowc._graph.configured import parts_of
 from dflowc._graph.planning import make_plan
 from dflowc._graph.program import lower
@@ -45,7 +46,9 @@ class _Substitute:
         self._instance: Any = None
 
     def call(self, recorder: Recorder, old: LiveCall, arguments: list[LiveArgument]) -> list[Stream]:
-        is_function = isinstance(self._code, PythonCode) and (self._code.is_model or not self._code.is_class)
+        is_function = isinstance(self._code, ModelCode) or (
+            isinstance(self._code, PythonCode) and not self._code.is_class
+        )
         args, kwargs = (self._args, self._kwargs) if is_function else ((), {})
         kept = [each for each in arguments if isinstance(each.value, Stream) or not (args or kwargs)]
         args = (*(each.value for each in kept if each.keyword is None), *args)

@@ -12,6 +12,7 @@ from dflowc import _spec
 from dflowc._errors import DflowError
 from dflowc._graph.attachments import Attachment
 from dflowc._graph.graphs import Definition, Graph
+from dflowc._graph.loading import positional_inputs
 from dflowc._graph.python import pyflow
 from dflowc._graph.recorder import find_file, wiring_error
 from dflowc._models import archive, postprocessing, preprocessing
@@ -84,9 +85,7 @@ class Model:
                 )
             return function(*streams)
 
-        signature = inspect.Signature(
-            [inspect.Parameter(f"input_{at}", inspect.Parameter.POSITIONAL_ONLY) for at in range(len(ports))]
-        )
+        signature = inspect.Signature(positional_inputs(len(ports)))
         return Graph(Definition(wire, name, signature, (getattr, (self, part)), ports=tuple(ports)), {})
 
     def _preprocess(self, *streams: Any) -> Any:

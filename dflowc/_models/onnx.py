@@ -12,6 +12,7 @@ from dflowc._binding.plan import PythonTarget
 from dflowc._errors import DflowError
 from dflowc._graph import recorder as recording
 from dflowc._graph.attachments import Attachment
+from dflowc._graph.code import ModelCode
 from dflowc._graph.configured import Configured
 from dflowc._graph.options import Options, check_options, is_count, without_numpy
 from dflowc._graph.python import PythonCode, check_constants
@@ -49,9 +50,7 @@ class Outputs(tuple[Any, ...]):
         return tuple, (tuple(self),)
 
 
-class OnnxCode(PythonCode):
-    is_model = True
-
+class OnnxCode(PythonCode, ModelCode):
     def __init__(self, file: Attachment, ports: OnnxFile, providers: Providers, threads: int | None) -> None:
         super().__init__(Session, {})
         self.name, self.key = file.path.stem, (ports.stamps, repr(providers), threads)

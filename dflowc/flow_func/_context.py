@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from dflowc._binding import hooks
-from dflowc._binding.hooks import unknown_model
 from dflowc._binding.native import bridge, ffi, lib
 from dflowc._binding.queue import dequeue
 from dflowc._errors import DflowError
@@ -113,7 +112,7 @@ class MetaRunContext(MetaParams):
     def run_flow_model(self, name: str, inputs: Sequence[FlowMsg]) -> list[FlowMsg]:
         """Runs one of the node's `models=` on tensor messages."""
         if (models := bridge.current_models()) is None:
-            raise unknown_model(name)
+            raise hooks.unknown_model(name)
         arrays = [bridge.to_value(address_of(msg)) for msg in map(to_message, inputs)]
         return list(map(to_message, models.run(name, *arrays)))
 
