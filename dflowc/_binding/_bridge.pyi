@@ -10,6 +10,8 @@ Meta = tuple[int, bytes, bytes, float, float, int, int, int, int]
 Failure = tuple[str, int | None, int | None, bytes, BaseException | bytes | None, bool, bool, bool]
 # value, output, meta, sequence
 RawSample = tuple[Any, int, Meta, int]
+# stream, sequence, marks, meta, value, problem
+RawTapped = tuple[int, int, int, Meta, Any, BaseException | str | None]
 PackedMeta = tuple[int, int, int, float, float, int, bytes, bytes] | None
 
 class CallSite:
@@ -59,6 +61,7 @@ class Port:
     def failure(self) -> Failure | None: ...
     def take_unread_failure(self) -> Failure | None: ...
     def next_event(self) -> tuple[str, Any] | None: ...
+    def take_tapped(self) -> list[RawTapped] | None: ...
     def interrupt_udfs(self) -> None: ...
 
 class Window:

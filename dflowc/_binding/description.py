@@ -72,6 +72,7 @@ class Description:
                 "overflow": getattr(lib, f"DFRT_{settings.overflow.upper()}"),
                 "packer": ffi.cast("void*", id(packer)),
                 "address": post[:2] if post else (0, 0),
+                "is_tapped": settings.is_tapped and not post,
             },
         )
 
@@ -139,7 +140,7 @@ class Description:
             "queue_depth": call.queue_depth or settings.queue_depth,
             "kind": getattr(lib, f"DFRT_{call.kind.upper()}"),
             "is_generator": call.is_generator,
-            "fusion": getattr(lib, f"DFRT_FUSION_{call.fusion.upper()}"),
+            "fusion": getattr(lib, f"DFRT_FUSION_{'NONE' if settings.is_tapped else call.fusion.upper()}"),
             "keeps_objects": self._new("bool[]", call.keeps_objects) if call.keeps_objects else ffi.NULL,
             "hosts": self._addresses(sites),
         }

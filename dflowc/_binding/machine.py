@@ -88,6 +88,9 @@ class Machine:
     def post_barrier(self, token: int) -> bool:
         return bool(lib.dfrt_post_barrier(self.handle, token))
 
+    def close_tap(self) -> None:
+        lib.dfrt_tap_close(self.handle)
+
     def stop(self) -> None:
         lib.dfrt_run_stop(self.handle)
 

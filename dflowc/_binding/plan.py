@@ -145,3 +145,6 @@ class Settings(NamedTuple):
     queue_depth: int
     overflow: str
     memory_limit: int
+    trace: Path | None = None
+    # Each message is kept for the host to take, so no chain is fused.
+    is_tapped: bool = False

@@ -1,6 +1,5 @@
 """The commands and their arguments. Exit status: 0; 1 for a failure; 2 for wrong usage."""
 
-import ast
 import dataclasses
 import enum
 import importlib.metadata
@@ -9,20 +8,19 @@ import json
 import logging
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from dflowc._cli import terminal
+from dflowc._cli.arguments import File, GraphName, Inputs, Settings, Source, open_graph, parse_settings
 from dflowc._cli.doctor import examine
 from dflowc._cli.running import run_graph
 from dflowc._errors import DflowError
-from dflowc._graph.graphs import Graph, Report
-from dflowc._graph.loading import choose, load
+from dflowc._graph.graphs import Report
 from dflowc._graph.saving import save
 from dflowc._graph.source_file import SourceFile
 from dflowc._models import archive
-from dflowc._models.model import Model
 from dflowc.compiler.build import cache
 from dflowc.compiler.bundle.write import diff_sources
 from dflowc.compiler.describe import describe, describe_kernels
@@ -34,35 +32,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-File = Annotated[
-    Path, typer.Argument(metavar="FILE", help="A Python file with UDFs and graphs.", readable=False)
-]
-Settings = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--set", metavar="NAME=VALUE", help="Bind a setting: a Python or JSON literal, or else text."
-    ),
-]
-
-
-def _value(text: str) -> Any:
-    if text in ("true", "false", "null"):
-        return json.loads(text)
-    try:
-        return ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError):
-        return text
-
-
-def _settings(pairs: list[str] | None) -> dict[str, Any]:
-    settings = {}
-    for pair in pairs or ():
-        name, equals, text = pair.partition("=")
-        if not equals or not name.isidentifier():
-            raise typer.BadParameter(f"{pair!r} is not NAME=VALUE", param_hint="--set")
-        settings[name] = _value(text)
-    return settings
 
 
 def _show_version(is_asked: bool) -> None:
@@ -97,7 +66,7 @@ def build(
 ) -> None:
     """Build every UDF and graph in FILE into a bundle."""
     directory = output or Path("generated", file.stem)
-    program = SourceFile(file, _settings(settings)).program()
+    program = SourceFile(file, parse_settings(settings)).program()
     if check:
         program.require_valid()
         if diff := diff_sources(program.module, directory):
@@ -110,11 +79,6 @@ def build(
         save(program, directory, progress, emit_only=emit_only)
     parts = f"{terminal.count(len(program.module.udfs), 'UDF')} and {terminal.count(len(program.recordings), 'graph')}"
     print(f"{'wrote the sources of' if emit_only else 'built'} {parts} in {directory}")
-
-
-def _part_of(model: Model, name: str | None) -> Graph:
-    parts = {"preprocess": model.preprocess, "inference": model.inference, "postprocess": model.postprocess}
-    return model.graph if name is None else parts[choose(name, None, list(parts), [], model)]
 
 
 @app.command()
@@ -139,32 +103,16 @@ def pack(
 
 @app.command()
 def run(
-    source: Annotated[Path, typer.Argument(metavar="FILE-or-BUNDLE", readable=False)],
-    graph: Annotated[str | None, typer.Option("--graph", metavar="NAME", help="Which graph or UDF.")] = None,
-    inputs: Annotated[
-        list[Path] | None,
-        typer.Option(
-            "--input",
-            "-i",
-            metavar="PATH ...",
-            help=".npy, .npz, .jsonl, images, or folders of them.",
-            readable=False,
-        ),
-    ] = None,
+    source: Source,
+    graph: GraphName = None,
+    inputs: Inputs = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="DIR", help="Write each result there.")
     ] = None,
     settings: Settings = None,
 ) -> None:
     """Run a graph, or a model archive, on files, one transaction each."""
-    values = _settings(settings)
-    if source.is_dir():
-        chosen = load(source, graph).bind(**values)
-    elif archive.is_archive(source):
-        chosen = _part_of(Model(source.absolute()), graph).bind(**values)
-    else:
-        chosen = SourceFile(source, values).graph(graph)
-    if not run_graph(chosen, inputs or [], output):
+    if not run_graph(open_graph(source, graph, settings), inputs or [], output):
         raise typer.Exit(1)
 
 
@@ -175,7 +123,7 @@ def check(
     settings: Settings = None,
 ) -> None:
     """Validate every graph in FILE, without building."""
-    values = _settings(settings)
+    values = parse_settings(settings)
     try:
         with terminal.prints_to_stderr():
             report = Report.of(SourceFile(file, values).program().issues())
@@ -204,7 +152,7 @@ def show(
 ) -> None:
     """Print every graph in FILE, without building."""
     with terminal.prints_to_stderr():
-        program = SourceFile(file, _settings(settings)).program()
+        program = SourceFile(file, parse_settings(settings)).program()
     program.require_valid()
     module = program.module
     texts = [describe(module, graph) for graph in module.graphs] + (

@@ -14,13 +14,12 @@ from typing import Any
 from dflowc._errors import DflowError
 from dflowc._graph import recorder as recording
 from dflowc._graph.annotations import Annotations, Scope, local_aliases, location_of
-from dflowc._graph.deploy import read_deploy
 from dflowc._graph.pickling import decorate_loaded_classes
 from dflowc._graph.program import Program, lower
 from dflowc._graph.recorder import Recorder
 from dflowc._graph.recording import Recording, record
-from dflowc._graph.revising import plan_for
 from dflowc._graph.saving import save
+from dflowc._graph.starting import start
 from dflowc._run import limits
 from dflowc._run.run import Run, is_answering, pull_by_transaction
 from dflowc._values import SKIP, Sample
@@ -151,16 +150,8 @@ class Graph:
         dump: str | os.PathLike[str] | None = None,
     ) -> Run:
         """Validates, builds what is not cached, loads and initialises the nodes."""
-        for name, value in {"trace": trace, "dump": dump}.items():
-            if value is not None:
-                raise DflowError(
-                    "misconfig.option", f"{name}= is not available in this version", hint="leave it out"
-                )
-        settings = limits.check_settings(queue_depth, overflow, memory_limit)
-        recorded = self._record()
-        is_deployed = deploy is not None and not recorded.issues
-        overrides = read_deploy(deploy, self._program().module.graphs[0]) if is_deployed else {}
-        return Run(plan_for(recorded, overrides), settings)
+        settings = limits.check_settings(queue_depth, overflow, memory_limit, trace)
+        return start(self._record(), settings, deploy, dump)
 
     def run(self, *values: Any, **meta: Any) -> Any:
         """Starts the graph, runs one transaction and closes it.

@@ -30,7 +30,17 @@ def _default_memory_limit() -> int:
     return min(sizes) // 2
 
 
-def check_settings(queue_depth: Any, overflow: Any, memory_limit: Any) -> Settings:
+def path_setting(name: str, value: Any) -> Path | None:
+    """`trace` or `dump`, by default from the environment."""
+    value = os.environ.get(f"DFLOWC_{name.upper()}") or None if value is None else value
+    if value is None:
+        return None
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "\0" in os.fsdecode(value):
+        raise DflowError("misconfig.option", f"{name} must be a path, not {value!r:.80}")
+    return Path(os.fsdecode(value)).absolute()
+
+
+def check_settings(queue_depth: Any, overflow: Any, memory_limit: Any, trace: Any) -> Settings:
     if overflow not in OVERFLOWS:
         raise DflowError(
             "misconfig.option", f"overflow must be one of {', '.join(OVERFLOWS)}, not {overflow!r}"
@@ -40,4 +50,5 @@ def check_settings(queue_depth: Any, overflow: Any, memory_limit: Any) -> Settin
         _check_count("queue_depth", queue_depth, MAX_QUEUE_DEPTH),
         overflow,
         _check_count("memory_limit", memory_limit, 2**63),
+        path_setting("trace", trace),
     )

@@ -23,6 +23,7 @@ from dflowc._run.courier import Courier
 from dflowc._run.mapping import Target, map_in_order
 from dflowc._run.replacing import Replacer
 from dflowc._run.reporter import Reporter, ends_the_run
+from dflowc._run.tap import Sink, Tap
 from dflowc._values import Sample
 
 if TYPE_CHECKING:
@@ -42,7 +43,8 @@ _open_runs: set[Run] = set()
 class Run:
     """A started graph; see `Graph.start`. Every method is safe from any thread."""
 
-    def __init__(self, plan: Plan, settings: Settings) -> None:
+    def __init__(self, plan: Plan, settings: Settings, sink: Sink | None = None) -> None:
+        settings = settings._replace(is_tapped=sink is not None)
         self._name = plan.name
         self._inputs = plan.inputs
         self._check_inputs = plan.check_inputs
@@ -60,8 +62,11 @@ class Run:
                 self._reporter, address, plan.returns == "tuple", keys, plan.list_outputs
             )
             self._courier = Courier(self._port, self._reporter)
+            self._tap = None if sink is None else Tap(self._port, self._machine, sink)
             _open_runs.add(self)
             self._courier.start()
+            if self._tap:
+                self._tap.start()
             self._fleet.start(self._machine, plan)
             self._port.await_start()
         except BaseException as error:
@@ -207,7 +212,10 @@ class Run:
             _open_runs.discard(self)
             # It holds the UDFs.
             self._replacer = None
-        self._courier.join(timeout if timeout is None else max(timeout, _HURRIED_CLOSE_SECONDS))
+        patience = timeout if timeout is None else max(timeout, _HURRIED_CLOSE_SECONDS)
+        self._courier.join(patience)
+        if self._tap:
+            self._tap.join(patience)
         self._collect_unread_failures()
         if not self._reporter.has_told_run_failure and (failure := self._port.failure()):
             self._courier.unseen.add(self._reporter.from_failure(failure))

@@ -126,6 +126,9 @@ void* dfpy_port_raise(dfpy_port* port, dflow_code code, dfrt_failure* failure, c
 // Takes the message: (value, output, meta tuple, sequence).
 PyObject* dfpy_sample_tuple(dflow_msg* msg);
 
+// tap.c: a method of the port.
+PyObject* dfpy_take_tapped(dfpy_port* port, PyObject* nothing);
+
 // window.c
 extern PyTypeObject dfpy_window_type;
 

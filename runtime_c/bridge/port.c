@@ -366,6 +366,7 @@ PyTypeObject dfpy_port_type = {
             DFPY_METHOD("failure", port_failure, METH_NOARGS),
             DFPY_METHOD("take_unread_failure", port_take_unread_failure, METH_NOARGS),
             DFPY_METHOD("next_event", port_next_event, METH_NOARGS),
+            DFPY_METHOD("take_tapped", dfpy_take_tapped, METH_NOARGS),
             DFPY_METHOD("interrupt_udfs", port_interrupt_udfs, METH_NOARGS),
             {0},
         },

@@ -71,6 +71,7 @@ static void send(dfrt_run* run, dfrt_edge* edge, dflow_msg* msg) {
 }
 
 void dfrt_stream_send(dfrt_run* run, dfrt_stream* stream, dflow_msg* msg, dfrt_txn* txn) {
+  if (run->tap.is_open && !run->is_stopping) dfrt_tap_copy(run, stream, msg, txn);
   for (dfrt_edge* edge = stream->edges; edge != NULL && !run->is_stopping; edge = edge->next_edge) {
     if (edge->next_edge == NULL) {
       msg->txn = txn;
@@ -87,7 +88,8 @@ void dfrt_stream_send(dfrt_run* run, dfrt_stream* stream, dflow_msg* msg, dfrt_t
 
 void dfrt_stream_send_marks(dfrt_run* run, dfrt_stream* stream, uint32_t marks, uint32_t label,
                             dfrt_txn* txn) {
-  dflow_msg* msg = stream->edges != NULL ? dfrt_need(run, dfrt_msg_create(run->pool, DFLOW_MSG_NONE)) : NULL;
+  const bool is_read = stream->edges != NULL || run->tap.is_open;
+  dflow_msg* msg = is_read ? dfrt_need(run, dfrt_msg_create(run->pool, DFLOW_MSG_NONE)) : NULL;
   if (msg == NULL) return;
   msg->marks = marks | DFRT_MARK_EMPTY;
   msg->meta.data_label = label;

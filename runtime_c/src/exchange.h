@@ -124,6 +124,10 @@ dflow_code dfrt_pull(dfrt_run* run, uint32_t output, double timeout, dflow_msg**
 // to. Or NULL.
 dfrt_failure* dfrt_take_unread_failure(dfrt_run* run);
 
+// In a tapped run, the messages that were sent since the last take, once there are many or the timeout has
+// passed. Until the next take, they count as its backlog. DFLOW_E_CLOSED once there will be no more.
+dflow_code dfrt_tap_take(dfrt_run* run, double timeout, dfrt_list* messages);
+
 // DFLOW_E_CLOSED once the run is joined or abandoned and no event is left.
 dflow_code dfrt_next_event(dfrt_run* run, double timeout, dfrt_event* event);
 

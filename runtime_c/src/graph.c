@@ -76,10 +76,9 @@ static void find_remote_streams(dfrt_run* run) {
 
 dflow_code dfrt_graph_build(dfrt_run* run) {
   const dfrt_graph_desc* graph = run->graph;
-  uint32_t stream_count;
-  if (!count_streams(graph, &stream_count)) return DFLOW_E_GRAPH_SHAPE;
+  if (!count_streams(graph, &run->stream_count)) return DFLOW_E_GRAPH_SHAPE;
   run->stages = allocate(graph->call_count, sizeof(dfrt_stage));
-  run->streams = allocate(stream_count, sizeof(dfrt_stream));
+  run->streams = allocate(run->stream_count, sizeof(dfrt_stream));
   run->outputs = allocate(graph->output_count, sizeof(dfrt_edge));
   run->input_orders = allocate(graph->input_count, sizeof(dfrt_order));
   run->serving = allocate(graph->node_count, sizeof(dfrt_team*));

@@ -102,6 +102,9 @@ static inline size_t dfrt_edge_cached(const dfrt_edge* edge) {
 }
 void dfrt_edge_clear(dfrt_edge* edge);
 
+// tap.c
+void dfrt_tap_copy(dfrt_run* run, const dfrt_stream* stream, const dflow_msg* msg, const dfrt_txn* txn);
+
 // aligner.c
 // The first input that the stage is waiting for, or NULL.
 const dfrt_input* dfrt_aligner_missing(const dfrt_stage* stage);

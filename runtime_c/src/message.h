@@ -9,12 +9,13 @@
 // or a message that is nothing but marks.
 enum {
   DFRT_MARK_END = 1,
-  DFRT_MARK_EMPTY = 2,    // no data
-  DFRT_MARK_FAILED = 4,   // with the end: a node above failed this transaction
-  DFRT_MARK_ITEM = 8,     // one of several, told apart by data_label; with EMPTY, a gap among them
-  DFRT_MARK_PLACED = 16,  // not yet on an edge: its sender chose its labels
-  DFRT_MARK_GIVEN = 64,   // not on an edge: made only to be sent, so its header need not be copied
-  DFRT_MARK_SKIP = 32,    // not on an edge: it stands for df.SKIP
+  DFRT_MARK_EMPTY = 2,      // no data
+  DFRT_MARK_FAILED = 4,     // with the end: a node above failed this transaction
+  DFRT_MARK_ITEM = 8,       // one of several, told apart by data_label; with EMPTY, a gap among them
+  DFRT_MARK_PLACED = 16,    // not yet on an edge: its sender chose its labels
+  DFRT_MARK_GIVEN = 64,     // not on an edge: made only to be sent, so its header need not be copied
+  DFRT_MARK_SKIP = 32,      // not on an edge: it stands for df.SKIP
+  DFRT_MARK_CARRIED = 128,  // in the tap: its transaction is a carrier
 };
 
 // In own_meta, beside the ABI's fields.
@@ -49,7 +50,7 @@ struct dflow_msg {
     int64_t arrived;    // at a join that may give up
     uint64_t sequence;  // of its transaction, once it has left the graph
   };
-  uint32_t output;  // of the graph; or, before its transaction is admitted, the stream that it enters
+  uint32_t output;  // of the graph; or its stream, before its transaction is admitted and in the tap
 
   uint32_t own_meta;   // the DFLOW_META_* fields that it does not inherit
   uint32_t host_kind;  // how the host turns it back into the value that was sent

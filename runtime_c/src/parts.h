@@ -326,6 +326,15 @@ typedef struct dfrt_hint {
 
 enum { DFRT_HINT_COUNT = 128 };
 
+typedef struct dfrt_tap {
+  bool is_open;
+  bool is_full;
+  dfrt_list messages;
+  uint64_t waiting_bytes;
+  uint64_t taken_bytes;  // that the host is still writing
+  dfrt_signal signal;
+} dfrt_tap;
+
 typedef enum dfrt_feeding { DFRT_NOT_FED, DFRT_FED_WHOLE, DFRT_FED_ALONE } dfrt_feeding;
 
 struct dfrt_run {
@@ -339,6 +348,8 @@ struct dfrt_run {
   bool is_guest;  // it is in one
   dfrt_stage* stages;
   dfrt_stream* streams;
+  uint32_t stream_count;
+  dfrt_tap tap;
   dfrt_stream trigger;  // one None for each transaction
   dfrt_edge* outputs;
   dfrt_order* input_orders;  // only the first, unless they are fed alone

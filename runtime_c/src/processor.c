@@ -30,7 +30,7 @@ static bool has_room_to_resume(const dfrt_task* task) {
 bool dfrt_processor_has_work(const dfrt_processor* processor) {
   const dfrt_stage* stage = processor->stage;
   const dflow_node* node = processor->node;
-  if (!node->is_serving || processor->retry_at != DFRT_NEVER) return false;
+  if (!node->is_serving || processor->retry_at != DFRT_NEVER || node->run->tap.is_full) return false;
   if (node->is_pipelined) return dfrt_pipeline_has_work(processor);
   if (node->is_down && !processor->is_cut_off && processor->block == DFRT_NOT_BLOCKED) return false;
   if (dfrt_is_origin(stage)) return dfrt_origin_has_work(processor);

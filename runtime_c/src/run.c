@@ -13,6 +13,7 @@ dflow_code dfrt_run_create(const dfrt_graph_desc* graph, dfrt_run** created) {
   if (run == NULL) return DFLOW_E_MEMORY;
   run->graph = graph;
   run->next_timer = DFRT_NEVER;
+  run->tap.is_open = graph->is_tapped;
   run->core_count = dfrt_count_cores();
   run->pool = dfrt_pool_create(graph->memory_limit);
   run->spare_failure =
@@ -162,6 +163,7 @@ void dfrt_run_halt(dfrt_run* run) {
   if (run->hub != NULL) dfrt_hub_wake(run->hub);
   dfrt_wake_all_workers(run);
   dfrt_notify(&run->control_signal);
+  dfrt_notify(&run->tap.signal);
   dfrt_notify(&run->life_signal);
   dfrt_notify(&run->pull_signal);
 }
@@ -223,6 +225,7 @@ void dfrt_run_abandon(dfrt_run* run) {
 
 void dfrt_run_destroy(dfrt_run* run) {
   dfrt_discard_events(run);
+  dfrt_msg_release_all(&run->tap.messages);
   while (run->unread_failures.count > 0) dfrt_failure_release(dfrt_list_pop(&run->unread_failures));
   while (run->free_txns.count > 0) free(dfrt_list_pop(&run->free_txns));
   while (run->workers != NULL) {

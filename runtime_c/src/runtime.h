@@ -107,6 +107,7 @@ typedef struct dfrt_graph_desc {
   dfrt_overflow overflow;
   void* packer;          // the interpreter's, for objects that leave the process
   dfrt_address address;  // in an executor, where a run is one node that takes its calls from the driver
+  bool is_tapped;        // see dfrt_tap_take()
 } dfrt_graph_desc;
 
 // The states of a processor, which is one call of one node.
@@ -205,6 +206,9 @@ bool dfrt_guest_connect(int arena, uint64_t offset, int lifeline, int driver_pid
 void dfrt_guest_fail(uint32_t channel, bool is_late, const char* code, const char* message, const char* cause,
                      uint64_t cause_size);
 void dfrt_guest_close(uint32_t channel);
+
+// Ends the copying of messages, and discards those that were not taken.
+void dfrt_tap_close(dfrt_run* run);
 
 // Queues an event that marks the events so far. False if there is no memory, or no event will be read again.
 bool dfrt_post_barrier(dfrt_run* run, uint64_t token);

@@ -64,6 +64,10 @@
 // otherwise.
 #define DFRT_JOIN_CACHE 1024
 
+// What may wait to be dumped: this many bytes, or this fraction of the memory limit.
+#define DFRT_TAP_BYTES (64u << 20)
+#define DFRT_TAP_MEMORY_DIVISOR 8
+
 // Bounds on what piles up when nobody reads it.
 #define DFRT_MAX_UNREAD_FAILURES 1024
 #define DFRT_MAX_UNREAD_LOGS 4096

@@ -1,0 +1,70 @@
+"""The arguments that several commands share."""
+
+import ast
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from dflowc._graph.graphs import Graph
+from dflowc._graph.loading import choose, load
+from dflowc._graph.source_file import SourceFile
+from dflowc._models import archive
+from dflowc._models.model import Model
+
+File = Annotated[
+    Path, typer.Argument(metavar="FILE", help="A Python file with UDFs and graphs.", readable=False)
+]
+Source = Annotated[Path, typer.Argument(metavar="FILE-or-BUNDLE", readable=False)]
+GraphName = Annotated[str | None, typer.Option("--graph", metavar="NAME", help="Which graph or UDF.")]
+Inputs = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--input",
+        "-i",
+        metavar="PATH ...",
+        help=".npy, .npz, .jsonl, images, or folders of them.",
+        readable=False,
+    ),
+]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="NAME=VALUE", help="Bind a setting: a Python or JSON literal, or else text."
+    ),
+]
+
+
+def _value(text: str) -> Any:
+    if text in ("true", "false", "null"):
+        return json.loads(text)
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError):
+        return text
+
+
+def parse_settings(pairs: list[str] | None) -> dict[str, Any]:
+    settings = {}
+    for pair in pairs or ():
+        name, equals, text = pair.partition("=")
+        if not equals or not name.isidentifier():
+            raise typer.BadParameter(f"{pair!r} is not NAME=VALUE", param_hint="--set")
+        settings[name] = _value(text)
+    return settings
+
+
+def _part_of(model: Model, name: str | None) -> Graph:
+    parts = {"preprocess": model.preprocess, "inference": model.inference, "postprocess": model.postprocess}
+    return model.graph if name is None else parts[choose(name, None, list(parts), [], model)]
+
+
+def open_graph(source: Path, name: str | None, settings: list[str] | None) -> Graph:
+    """From a Python file, a bundle or a model archive."""
+    values = parse_settings(settings)
+    if source.is_dir():
+        return load(source, name).bind(**values)
+    if archive.is_archive(source):
+        return _part_of(Model(source.absolute()), name).bind(**values)
+    return SourceFile(source, values).graph(name)

@@ -1,0 +1,86 @@
+"""Hands every message of a run to a sink, on a thread of its own."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from dflowc._binding.machine import Machine
+from dflowc._binding.native import bridge
+from dflowc._errors import DflowError, summarize
+from dflowc._run.context import log
+
+if TYPE_CHECKING:
+    from dflowc._binding._bridge import Meta, RawTapped
+
+# The runtime's DFRT_MARK_*.
+_END, _FAILED, _ITEM, _CARRIED = 1, 4, 8, 128
+
+
+class Tapped(NamedTuple):
+    """A message as it was sent. On each stream, a transaction is any number of them, and the last is its end."""
+
+    stream: int
+    # Of its transaction, counted through the whole run in the order of admission.
+    sequence: int
+    meta: Meta
+    # df.SKIP if it is only an end, or a gap among items.
+    value: Any
+    # Why its value cannot be had here, or None.
+    problem: str | None
+    is_end: bool
+    # One of several, told apart by their data labels.
+    is_item: bool
+    # With the end: its sender, or a node above, failed the transaction or gave it up.
+    has_failed: bool
+    # Its transaction is an uncounted one that was made for windows to go out in.
+    is_carried: bool
+
+
+class Sink(Protocol):
+    """After a DflowError from `write`, it is closed and gets nothing more, and the run goes on."""
+
+    def write(self, messages: Sequence[Tapped]) -> None: ...
+    def close(self) -> None: ...
+    def command_for(self, node: str) -> str | None:
+        """What reproduces a failure of this node."""
+
+
+def _tapped(raw: RawTapped) -> Tapped:
+    stream, sequence, marks, meta, value, problem = raw
+    flags = (bool(marks & mark) for mark in (_END, _ITEM, _FAILED, _CARRIED))
+    text = summarize(problem) if isinstance(problem, BaseException) else problem
+    return Tapped(stream, sequence, meta, value, text, *flags)
+
+
+class Tap:
+    def __init__(self, port: bridge.Port, machine: Machine, sink: Sink) -> None:
+        self._port = port
+        self._machine = machine
+        self._sink = sink
+        self._thread = threading.Thread(target=self._serve, name="dflowc-dump", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def join(self, timeout: float | None) -> None:
+        """After the run has stopped."""
+        if self._thread.is_alive():
+            self._thread.join(timeout)
+        if self._thread.is_alive():
+            log.warning("the dump was still being written when the run closed")
+
+    def _serve(self) -> None:
+        try:
+            try:
+                while (messages := self._port.take_tapped()) is not None:
+                    if messages:
+                        self._sink.write(list(map(_tapped, messages)))
+                    # They count against the memory limit.
+                    del messages
+            finally:
+                self._machine.close_tap()
+                self._sink.close()
+        except DflowError as error:
+            log.error("%s\n  the run goes on, and the dump ends here", error)
