@@ -22,7 +22,7 @@ HINTS: Mapping[str, str] = {
     "runtime.init_failed": "check the node's arguments and what its constructor needs",
     "runtime.node_failed": "to fail one transaction and keep the run, use RaiseException or SetRetCode",
     "runtime.executor_died": "restarts= says how often in a row to start it again",
-    "runtime.timeout": "run.stats() shows what each node is doing",
+    "runtime.timeout": "allow more time, or see run.explain() for what takes it",
     "runtime.closed": "start the graph again",
     "runtime.suspended": "call run.resume() for the node",
     "runtime.dropped": "the transaction was given up before it finished",

@@ -60,6 +60,11 @@ class _ToDriver(logging.Handler):
         self._pid = os.getpid()
         self._file = io.BufferedWriter(io.FileIO(descriptor, "w", closefd=False))
 
+    def send(self, message: Any) -> None:
+        # One write, which the file's own lock keeps whole.
+        self._file.write(control.encode(message))
+        self._file.flush()
+
     def emit(self, record: logging.LogRecord) -> None:
         if os.getpid() != self._pid:
             print(self.format(record), file=sys.stderr)
@@ -67,8 +72,7 @@ class _ToDriver(logging.Handler):
         try:
             text = self.format(record)
             fields = {key: _as_data(value) for key, value in vars(record).items() if key not in _IN_THE_TEXT}
-            self._file.write(control.encode({**fields, "msg": text, "node": _current_node()}))
-            self._file.flush()
+            self.send({**fields, "msg": text, "node": _current_node()})
         except Exception:
             self.handleError(record)
 
@@ -86,16 +90,24 @@ def _classes_of_nodes(plans: list[Plan]) -> list[type]:
 
 
 class _Host:
-    def __init__(self, greeting: control.Greeting) -> None:
+    def __init__(self, greeting: control.Greeting, driver: _ToDriver) -> None:
+        self._driver = driver
         self._settings = Settings(1, "block", greeting.memory_limit)
         # Whatever has been imported here, the driver can import too.
         self._packer = Packer(_dumps, lambda package: True, greeting.run, greeting.classes)
         os.close(greeting.classes)
-        self._ports: set[bridge.Port] = set()
+        self._ports: dict[bridge.Port, Machine] = {}
 
     def interrupt(self) -> None:
         for port in list(self._ports):
             port.interrupt_udfs()
+
+    def answer(self, inquiry: control.Inquiry) -> None:
+        from dflowc._stacks import locate
+
+        machines = [each for each in list(self._ports.values()) if each.node_names == (inquiry.node,)]
+        places = (locate(machine.python_thread(0, 0)) for machine in machines)
+        self._driver.send(inquiry._replace(place=next(filter(None, places), None)))
 
     def take(self, assignment: control.Assignment) -> None:
         """On the main thread, which some modules insist on being imported by."""
@@ -125,9 +137,9 @@ class _Host:
         except Exception as error:
             self._report(post, False, "build.load", b"load", error)
         else:
-            self._ports.add(port)
+            self._ports[port] = machine
             machine.join(-1)
-            self._ports.remove(port)
+            del self._ports[port]
             if failure := port.failure():
                 self._report(post, False, failure[0], failure[3], failure[4])
             while event := port.next_event():
@@ -146,6 +158,8 @@ def main(lifeline: int) -> None:
                 host = _settle_in(message, lifeline)
             elif isinstance(message, control.Assignment):
                 host.take(message)
+            elif isinstance(message, control.Inquiry):
+                host.answer(message)
             else:
                 host.interrupt()
 
@@ -155,7 +169,7 @@ def _settle_in(greeting: control.Greeting, lifeline: int) -> _Host:
         sys.exit("dflowc: the driver is gone, or its shared memory cannot be mapped")
     if greeting.is_shared:
         sys.stdout, sys.stderr = _MarkedLines(sys.stdout), _MarkedLines(sys.stderr)
-    logging.root.addHandler(_ToDriver(lifeline))
+    logging.root.addHandler(driver := _ToDriver(lifeline))
     for name, level in greeting.log_levels.items():
         logging.getLogger(name).setLevel(level)
-    return _Host(greeting)
+    return _Host(greeting, driver)

@@ -72,7 +72,9 @@ class Description:
                 "overflow": getattr(lib, f"DFRT_{settings.overflow.upper()}"),
                 "packer": ffi.cast("void*", id(packer)),
                 "address": post[:2] if post else (0, 0),
-                "is_tapped": settings.is_tapped and not post,
+                "is_tapped": settings.is_tapped,
+                "is_traced": settings.trace is not None,
+                "stall_time": settings.stall_time,
             },
         )
 

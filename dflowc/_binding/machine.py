@@ -109,25 +109,42 @@ class Machine:
     def run_stats(self) -> Any:
         return lib.dfrt_read_run_stats(self.handle)
 
-    def node_stats(self) -> dict[str, Any]:
-        return {
-            name: lib.dfrt_read_node_stats(self.handle, index) for index, name in enumerate(self.node_names)
-        }
+    def all_stats(self, call_count: int, edge_count: int) -> tuple[Any, Any, Any, Any]:
+        """Of the run, and of its nodes, calls and edges."""
+        nodes = ffi.new("dfrt_node_stats[]", len(self.node_names))
+        calls, edges = ffi.new("dfrt_call_stats[]", call_count), ffi.new("dfrt_edge_stats[]", edge_count)
+        return lib.dfrt_read_stats(self.handle, nodes, calls, edges), nodes, calls, edges
+
+    def busy_nodes(self) -> list[str]:
+        """Those that are in their own code."""
+        names = enumerate(self.node_names)
+        return [name for index, name in names if lib.dfrt_read_node_stats(self.handle, index).is_busy]
+
+    def python_thread(self, node: int, replica: int) -> int:
+        """The one that is in this replica's Python code, or 0."""
+        return int(lib.dfrt_busy_python_thread(self.handle, node, replica))
 
     def python_threads(self) -> dict[int, str]:
         """The node whose Python code each thread is in."""
         return {
-            lib.dfrt_busy_python_thread(self.handle, index, replica): name
+            self.python_thread(index, replica): name
             for index, name in enumerate(self.node_names)
             for replica in range(self.replicas[index])
         }
 
-    def unread_samples(self, output: int) -> int:
-        return int(lib.dfrt_unread_samples(self.handle, output))
+    def write_trace(self, file: int, names: list[str]) -> tuple[int, int]:
+        """Until the run is over. Gives an errno or 0, and how many events were lost."""
+        texts = [ffi.new("char[]", name.encode()) for name in names]
+        result = lib.dfrt_trace_write(self.handle, file, texts)
+        return result.error, result.lost_events
 
 
 def code_name(code: int) -> str:
     return str(ffi.string(lib.dfrt_code_name(code)).decode())
+
+
+def dtype_name(dtype: int) -> str:
+    return str(ffi.string(lib.dfrt_dtype_name(dtype)).decode())
 
 
 def state_name(state: int) -> str:

@@ -68,6 +68,8 @@ class NodePlan(NamedTuple):
     placement: Placement = Placement()
     # What loads each model that it may run.
     models: Mapping[str, Callable[[], Any]] = {}
+    # Python's function or class; a model; or compiled, which is all else.
+    language: str = "compiled"
 
     @property
     def is_remote(self) -> bool:
@@ -148,3 +150,5 @@ class Settings(NamedTuple):
     trace: Path | None = None
     # Each message is kept for the host to take, so no chain is fused.
     is_tapped: bool = False
+    # After this long, a wait is told as a stall; 0 for never.
+    stall_time: float = 0.0

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from rich.console import Console
+from rich.console import Console, Group
+from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
-from rich.table import Table
 from rich.text import Text
 
 from dflowc import _spec
@@ -58,9 +58,17 @@ def build_progress() -> Iterator[libraries.Progress]:
 
 
 @contextlib.contextmanager
-def run_progress(name: str, total: int | None) -> Iterator[Callable[[], None]]:
-    with _progress() as bar:
-        task = bar.add_task(f"running {name}", total=total)
+def run_progress(name: str, total: int | None, figures: Callable[[int], str]) -> Iterator[Callable[[], None]]:
+    """`figures` gives tables of at most so many rows, to show live above the bar."""
+    bar = _progress()
+    task, console = bar.add_task(f"running {name}", total=total), bar.console
+
+    def render() -> Group:
+        tables = figures(max(console.height // 4 - 1, 1))
+        return Group(Text(f"\n{tables}\n", no_wrap=True, overflow="ellipsis"), bar.get_renderable())
+
+    live = Live(console=console, get_renderable=render, transient=True, redirect_stdout=sys.stdout.isatty())
+    with live if console.is_terminal else contextlib.nullcontext():
         yield lambda: bar.advance(task)
 
 
@@ -78,19 +86,3 @@ def brief(value: Any) -> str:
     except Exception as error:
         text = f"<a {type(value).__name__} that cannot be shown: {summarize(error)}>"
     return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."
-
-
-def _duration(seconds: float) -> str:
-    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
-    return f"{seconds * scale:.1f} {unit}"
-
-
-def print_nodes(stats: dict[str, Any]) -> None:
-    table = Table(box=None, pad_edge=False)
-    table.add_column("node", overflow="fold")
-    for heading in ("calls", "errors", "dropped", "mean call"):
-        table.add_column(heading, justify="right")
-    for name, node in stats["nodes"].items():
-        counts = (str(node[key]) for key in ("calls", "errors", "dropped"))
-        table.add_row(Text(name), *counts, _duration(node["mean_call_time"]))
-    Console().print(table)

@@ -10,7 +10,7 @@ import numpy as np
 from dflowc import _spec
 from dflowc._binding.plan import ArgumentPlan, CallPlan, NodePlan, Placement, Plan
 from dflowc._errors import DflowError
-from dflowc._graph.code import ModelCode
+from dflowc._graph.code import Code, ModelCode
 from dflowc._graph.configured import Configured, parts_of
 from dflowc._graph.pickling import dumps
 from dflowc._graph.program import Program
@@ -37,6 +37,12 @@ def _opener(model: Configured, replicas: int) -> Callable[[], Any]:
     return code.opener(replicas)
 
 
+def _language(node: ir.Node, udf: ir.Udf, code: Code) -> str:
+    if isinstance(code, ModelCode) or node.device is not None:
+        return "model"
+    return ("class" if udf.is_class else "function") if isinstance(udf, ir.PythonUdf) else "compiled"
+
+
 def _node(node: ir.Node, udf: ir.Udf, live: LiveNode, library: Path | None, is_pinned: bool) -> NodePlan:
     attributes = {name: _attribute(value) for name, value in node.attributes}
     options = (node.catch_exceptions, node.replicas, node.batch, node.align, node.balance)
@@ -46,7 +52,8 @@ def _node(node: ir.Node, udf: ir.Udf, live: LiveNode, library: Path | None, is_p
     )
     python = code.python_target(live, node, device) if isinstance(code, PythonCode) else None
     models = {name: _opener(live.options["models"][name], node.replicas) for name in node.models}
-    return NodePlan(node.name, library, udf.name, python, attributes, *options, placement, models)
+    language = _language(node, udf, code)
+    return NodePlan(node.name, library, udf.name, python, attributes, *options, placement, models, language)
 
 
 def _call(

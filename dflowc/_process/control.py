@@ -31,6 +31,13 @@ class Assignment(NamedTuple):
     addresses: list[tuple[int, int]]
 
 
+class Inquiry(NamedTuple):
+    """Down without a place, and up with it: where this node's Python code is."""
+
+    node: str
+    place: str | None = None
+
+
 def encode(message: Any) -> bytes:
     data = pickle.dumps(message)
     return len(data).to_bytes(_SIZE_BYTES) + data

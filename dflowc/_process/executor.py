@@ -5,6 +5,7 @@ The kernel kills an executor when the thread that started it ends, so that threa
 
 import contextlib
 import os
+import queue
 import selectors
 import signal
 import socket
@@ -22,6 +23,8 @@ from dflowc._process import control, output
 _BOOT = "import sys; sys.path[:] = sys.argv[2:]; from dflowc._guest import main; main(int(sys.argv[1]))"
 # For a process that has closed its socket to finish dying.
 _DYING_SECONDS = 0.5
+# A UDF that holds the GIL in C keeps its executor from answering.
+_ANSWER_SECONDS = 0.5
 
 # A child that was forked in the middle of a start would hold the executor's end, and hide its death.
 _starting = threading.RLock()
@@ -77,6 +80,7 @@ class Executor:
         self._socket: socket.socket | None = None
         self._sender: threading.Thread | None = None
         self._is_dismissed = self._was_killed = False
+        self._inquiries: dict[str, queue.SimpleQueue[str | None]] = {}
         self._handle = lib.dfrt_executor_create(machine.handle)
         if self._handle == ffi.NULL:
             raise DflowError(
@@ -100,6 +104,16 @@ class Executor:
     def interrupt(self) -> None:
         with self._lock:
             self._send(KeyboardInterrupt)
+
+    def locate(self, node: str) -> str:
+        """Where that node is in its code, as far as the process will say."""
+        answers = self._inquiries[node] = queue.SimpleQueue()
+        with self._lock:
+            self._send(control.Inquiry(node))
+        place = None
+        with contextlib.suppress(queue.Empty):
+            place = answers.get(timeout=_ANSWER_SECONDS)
+        return f"in process {self.pid}" + (f", {place}" if place else "")
 
     def dismiss(self) -> None:
         """Lets it exit, once its nodes have closed."""
@@ -167,6 +181,12 @@ class Executor:
         if self._is_dismissed:
             (self.kill if self._was_killed else self.dismiss)()
 
+    def _hear(self, record: Any) -> None:
+        if isinstance(record, control.Inquiry):
+            self._inquiries[record.node].put(record.place)
+        else:
+            output.log(record, self._launch.label)
+
     def _listen(self) -> str | None:
         """Until the process ends. Gives its obituary, unless it was meant to."""
         process, connection, label = self._process, self._socket, self._launch.label
@@ -185,7 +205,7 @@ class Executor:
                 for key, _ in selector.select():
                     if key.data is None:
                         for record in (records := reader.read()) or ():
-                            output.log(record, label)
+                            self._hear(record)
                     elif not key.data.read():
                         selector.unregister(key.fileobj)
             try:

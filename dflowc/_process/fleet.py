@@ -47,6 +47,7 @@ class Fleet:
         """Raises for what cannot be sent, before anything is started."""
         self.packer: Packer | None = None
         self._settings = settings
+        self._names = [node.name for node in plan.nodes]
         self._arena: io.FileIO | None = None
         self._executors: list[Executor] = []
         # By node, and then by replica.
@@ -136,6 +137,9 @@ class Fleet:
     def pids(self, index: int) -> list[int]:
         """Empty for a node that runs on threads."""
         return [each.pid for each in self._hosts.get(index, ()) if each.pid]
+
+    def locate(self, index: int, replica: int) -> str:
+        return self._hosts[index][replica].locate(self._names[index])
 
     def restarts(self, index: int) -> int:
         return self._earlier_restarts.get(index, 0) + sum(

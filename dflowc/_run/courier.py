@@ -154,6 +154,8 @@ class Courier:
                     answer.settle()
             case "barrier":
                 self._barriers[details].set()
+            case "stall":
+                self._reporter.explainer.log_stall()
             case "unseen":
                 self.unseen.add(self._reporter.from_failure(details))
             case "notice":

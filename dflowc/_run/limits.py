@@ -10,6 +10,7 @@ from dflowc._binding.plan import Settings
 from dflowc._errors import DflowError
 
 MAX_QUEUE_DEPTH = 2**20
+STALL_SECONDS = 5.0
 OVERFLOWS = ("block", "drop_newest", "drop_oldest", "latest")
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -51,4 +52,5 @@ def check_settings(queue_depth: Any, overflow: Any, memory_limit: Any, trace: An
         overflow,
         _check_count("memory_limit", memory_limit, 2**63),
         path_setting("trace", trace),
+        stall_time=STALL_SECONDS,
     )

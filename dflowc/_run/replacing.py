@@ -7,6 +7,7 @@ from dflowc._binding.description import Description
 from dflowc._binding.native import bridge
 from dflowc._binding.plan import NodePlan, Plan, Settings
 from dflowc._errors import DflowError
+from dflowc._insight.layout import Layout
 from dflowc._process.fleet import Fleet
 from dflowc._run.reporter import Reporter
 
@@ -59,5 +60,6 @@ class Replacer:
         finally:
             if has_succeeded := machine.end_replacement():
                 self._plan = plan
+                self._reporter.explainer.layout = Layout(plan)
             if executors is not None:
                 fleet.settle_succession(index, executors, has_succeeded)

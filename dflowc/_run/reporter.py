@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import sys
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from dflowc._binding.machine import Machine, state_name
+from dflowc._binding.machine import Machine
 from dflowc._binding.plan import Plan
 from dflowc._errors import DflowError
+from dflowc._insight import waits
+from dflowc._insight.explainer import Explainer
 from dflowc._process.packing import unpack_exception
 from dflowc._raised import describe
 
@@ -30,6 +33,11 @@ _VERBS = {
     "runtime.suspended": "dropped the transaction",
     "runtime.dropped": "dropped the transaction",
 }
+_REPLAYED = ("runtime.udf_failed", "runtime.node_failed", "runtime.executor_died")
+_MOST_CAUSES = 4
+
+# From a node to what reproduces its failure.
+Command = Callable[[str], str | None]
 
 
 def _from_exception(
@@ -96,19 +104,29 @@ def ends_the_run(error: DflowError) -> bool:
 
 
 class Reporter:
-    def __init__(self, machine: Machine, plan: Plan, output_depth: int) -> None:
+    def __init__(
+        self, machine: Machine, plan: Plan, explainer: Explainer, command_for: Command | None
+    ) -> None:
         self.machine = machine
+        self.explainer = explainer
+        self._command_for = command_for
         self.has_told_run_failure = False
         self._graph = plan.name
         self._inputs = plan.inputs
         self._outputs: tuple[int | str, ...] = plan.output_keys or tuple(range(len(plan.outputs)))
-        self._output_depth = output_depth
-        self._stream_labels = plan.stream_labels
 
     def from_failure(self, failure: Failure) -> DflowError:
         error = self._put_into_words(failure)
         if failure[5]:
             self.has_told_run_failure = error.report["ends_run"] = True
+        error.report["explain"] = self.explainer.for_a_failure()
+        if (
+            self._command_for
+            and error.node
+            and error.code in _REPLAYED
+            and (command := self._command_for(error.node))
+        ):
+            error.report["command"] = command
         return error
 
     def _put_into_words(self, failure: Failure) -> DflowError:
@@ -162,41 +180,29 @@ class Reporter:
         return DflowError("misconfig.graph_shape", message, hint=hint)
 
     def timeout(self, what: str, trans_id: int | None = None) -> DflowError:
-        busy = self.busy_nodes()
-        full = [
-            repr(key)
-            for index, key in enumerate(self._outputs)
-            if self.machine.unread_samples(index) >= self._output_depth
-        ]
-        causes = [f"output {key} is full of samples that nobody has pulled" for key in full]
-        causes += [f"{node} is still running" for node in busy]
-        stats = self.machine.node_stats()
-        for name, node in stats.items():
-            if node.awaited_stream >= 0:
-                causes.append(
-                    f"{name} is waiting for its input from {self._stream_labels[node.awaited_stream]}"
-                )
-            elif not node.is_busy and state_name(node.state) == "InitFlowFunc":
-                causes.append(f"{name} is waiting for its executor to start")
-            elif not node.is_busy and state_name(node.state) == "CallFlowFunc":
-                causes.append(f"{name} is pending")
-        if not causes and trans_id is None and not self.machine.run_stats().is_input_closed:
-            causes.append("no node is running, and the input is still open")
+        snapshot = self.explainer.snapshot()
+        causes = waits.find_causes(snapshot)
+        reasons = [reason for cause in causes for reason in waits.briefly(snapshot, cause)][:_MOST_CAUSES]
+        if not reasons:
+            layout = snapshot.layout
+            sources = [
+                call.label
+                for call, stats in zip(layout.calls, snapshot.calls, strict=True)
+                if stats.call_age >= 0
+            ]
+            is_open = trans_id is None and not snapshot.run.is_input_closed
+            idle = "no node is running" + (", and the input is still open" if is_open else "")
+            reasons = [f"{name} is still running" for name in sources] or [idle]
+        explanation = self.explainer.explain(snapshot, may_wait=False)
         return DflowError(
             "runtime.timeout",
-            f"{what} timed out: {'; '.join(causes) or 'no node is running'}",
-            node=busy[0] if busy else None,
+            f"{what} timed out: {'; '.join(reasons)}",
+            node=next(iter(self.machine.busy_nodes()), None),
             trans_id=trans_id,
-            detail="\n".join(
-                f"{name}: {state_name(node.state)}, {node.queued} queued"
-                for name, node in stats.items()
-                if node.queued or node.is_busy
-            ),
-            hint="pull results while you push, or use run.map()" if full else None,
+            detail="\n".join(line for line in explanation.splitlines() if not line.startswith("  hint: ")),
+            hint=next((cause.hint for cause in causes if cause.kind != "running"), None),
+            facts={"explain": explanation},
         )
-
-    def busy_nodes(self) -> list[str]:
-        return [name for name, node in self.machine.node_stats().items() if node.is_busy]
 
     def wrong_input_count(self, count: int) -> DflowError:
         signature = f"{self._graph}({', '.join(self._inputs)})"
@@ -220,7 +226,7 @@ class Reporter:
 
     def interrupted(self, exception: BaseException) -> None:
         is_noted = any(note.startswith("dflowc:") for note in getattr(exception, "__notes__", ()))
-        if not isinstance(exception, DflowError) and not is_noted and (busy := self.busy_nodes()):
+        if not isinstance(exception, DflowError) and not is_noted and (busy := self.machine.busy_nodes()):
             exception.add_note(f"dflowc: interrupted while waiting for {', '.join(busy)}")
 
     def still_waiting(self, seconds: float) -> None:

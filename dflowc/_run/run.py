@@ -12,10 +12,13 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from dflowc._binding.machine import Machine, state_name
+from dflowc._binding.machine import Machine
 from dflowc._binding.native import bridge
 from dflowc._binding.plan import Plan, Settings
 from dflowc._errors import DflowError
+from dflowc._insight.explainer import Explainer
+from dflowc._insight.layout import Layout
+from dflowc._insight.tracing import Tracer
 from dflowc._process.fleet import Fleet
 from dflowc._run import meta as metadata
 from dflowc._run.context import log
@@ -52,7 +55,8 @@ class Run:
         self._devices = [node.placement.device_text for node in plan.nodes]
         self._fleet = Fleet(plan, settings)
         self._machine = Machine(plan, settings, self._fleet.packer)
-        self._reporter = Reporter(self._machine, plan, settings.queue_depth)
+        self._explainer = Explainer(self._machine, Layout(plan), self._fleet.locate, settings.stall_time)
+        self._reporter = Reporter(self._machine, plan, self._explainer, sink.command_for if sink else None)
         self._replacer: Replacer | None = Replacer(plan, settings, self._reporter, self._fleet)
         keys = plan.output_keys if plan.returns == "dict" else None
         # Ctrl-C may come between any two of these lines.
@@ -62,11 +66,13 @@ class Run:
                 self._reporter, address, plan.returns == "tuple", keys, plan.list_outputs
             )
             self._courier = Courier(self._port, self._reporter)
-            self._tap = None if sink is None else Tap(self._port, self._machine, sink)
+            self._writers: list[Tap | Tracer] = [Tap(self._port, self._machine, sink)] if sink else []
+            if settings.trace:
+                self._writers.append(Tracer(self._machine, self._explainer.layout, settings.trace))
             _open_runs.add(self)
             self._courier.start()
-            if self._tap:
-                self._tap.start()
+            for writer in self._writers:
+                writer.start()
             self._fleet.start(self._machine, plan)
             self._port.await_start()
         except BaseException as error:
@@ -163,27 +169,19 @@ class Run:
         self._devices[index] = replacer.replace(self._port, index, udf, args, kwargs).placement.device_text
 
     def stats(self) -> dict[str, Any]:
-        """Counters for the run and each node, as JSON-able data. What is under "debug" may change."""
+        """Figures for the run, each node and each edge, as JSON-able data. What is under "debug" may change."""
         self._check_not_inherited()
-        run = self._machine.run_stats()
-        debug = ("workers", "wakeups", "helped_pieces", "rescues", "live_buffers", "live_messages")
-        return {
-            **{name: getattr(run, name) for name in ("pushed", "finished", "failed", "dropped")},
-            "nodes": {
-                name: {
-                    "state": state_name(node.state),
-                    **{key: getattr(node, key) for key in ("calls", "errors", "dropped", "queued")},
-                    "mean_call_time": node.mean_call_time,
-                    "restarts": self._fleet.restarts(index),
-                    "pids": self._fleet.pids(index) or [self._machine.pid],
-                    "device": self._devices[index],
-                }
-                for index, (name, node) in enumerate(self._machine.node_stats().items())
-            },
-            "debug": {
-                name: getattr(run, name) for name in (*debug, "used_bytes", "cached_bytes", "allocations")
-            },
-        }
+        stats = self._explainer.snapshot().as_data()
+        for index, node in enumerate(stats["nodes"].values()):
+            node["restarts"] = self._fleet.restarts(index)
+            node["pids"] = self._fleet.pids(index) or [self._machine.pid]
+            node["device"] = self._devices[index]
+        return stats
+
+    def explain(self) -> str:
+        """In words: first the bottleneck and what would help, or who waits for whom; then the figures."""
+        self._check_not_inherited()
+        return self._explainer.explain()
 
     def close_input(self) -> None:
         """Ends the stream. The outputs end once they are drained."""
@@ -214,8 +212,8 @@ class Run:
             self._replacer = None
         patience = timeout if timeout is None else max(timeout, _HURRIED_CLOSE_SECONDS)
         self._courier.join(patience)
-        if self._tap:
-            self._tap.join(patience)
+        for writer in self._writers:
+            writer.join(patience)
         self._collect_unread_failures()
         if not self._reporter.has_told_run_failure and (failure := self._port.failure()):
             self._courier.unseen.add(self._reporter.from_failure(failure))
@@ -326,7 +324,7 @@ class Run:
             is_joined = self._join(timeout)
         finally:
             if not is_joined:
-                busy = ", ".join(self._reporter.busy_nodes()) or "an Init or a destructor of another run"
+                busy = ", ".join(self._machine.busy_nodes()) or "an Init or a destructor of another run"
                 is_joined = self._fleet.kill() and self._join(_HURRIED_CLOSE_SECONDS)
                 fate = "killed" if is_joined else "left running"
                 log.warning("%s did not return, and was %s when %s closed", busy, fate, self._name)
@@ -354,6 +352,10 @@ Run.__module__ = "dflowc"
 def is_answering(run: Run) -> bool:
     """Whether `run(...)` works: the graph has no source, window or Queue function."""
     return bool(run._machine.run_stats().is_answering)
+
+
+def explainer_of(run: Run) -> Explainer:
+    return run._explainer
 
 
 def pull_by_transaction(run: Run) -> list[list[Sample]]:

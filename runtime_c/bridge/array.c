@@ -117,6 +117,7 @@ PyObject* dfpy_view(const dflow_msg* msg) { return wrap_message(msg, false); }
 
 PyObject* dfpy_own_array(const dflow_msg* msg) {
   if (dfrt_buffer_is_private(msg->buffer)) return wrap_message(msg, true);
+  dfrt_count_copy(msg->pool, NULL, msg->payload.size);
   PyObject* view = dfpy_view(msg);
   if (view != NULL) Py_SETREF(view, PyArray_NewCopy((PyArrayObject*)view, NPY_CORDER));
   return view;
@@ -240,6 +241,7 @@ static bool fill(dflow_msg* msg, PyArrayObject* array, bool is_given, PyObject* 
   msg->buffer = dfrt_buffer_alloc(msg->pool, msg->payload.size);
   if (msg->buffer == NULL) return dfpy_refuse_memory(msg->pool, msg->payload.size);
   msg->payload.data = dfrt_buffer_bytes(msg->buffer);
+  if (PyArray_NDIM(array) > 0) dfrt_count_copy(msg->pool, NULL, msg->payload.size);
   return copy_into(msg, array);
 }
 

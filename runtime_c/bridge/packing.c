@@ -37,6 +37,7 @@ static bool lay_out(PyObject* parts, dflow_msg* msg) {
     sizes[index] = (uint64_t)part_of(parts, index)->len;
     memcpy((char*)buffer->bytes + aligned(at), part_of(parts, index)->buf, sizes[index]);
   }
+  dfrt_count_copy(msg->pool, NULL, size);
   dfrt_buffer_release(msg->buffer);
   msg->buffer = buffer;
   msg->payload.size = size;

@@ -325,6 +325,8 @@ static PyObject* port_next_event(dfpy_port* port, PyObject* Py_UNUSED(nothing)) 
       free(event.text);
       return line;
     }
+    case DFRT_EVENT_STALL:
+      return Py_BuildValue("sO", "stall", Py_None);
     case DFRT_EVENT_BARRIER:
       return Py_BuildValue("sK", "barrier", (unsigned long long)event.token);
     default:

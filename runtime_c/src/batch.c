@@ -87,6 +87,7 @@ static dflow_msg* pack_tensor(const dfrt_task* batch, uint32_t input) {
   memcpy(shape + 1, first->shape, (size_t)first->payload.rank * sizeof *shape);
   dflow_msg* stack = dfrt_msg_alloc_like(batch->stage->run->pool, first, first->payload.rank + 1, shape);
   if (stack == NULL) return NULL;
+  dfrt_count_copy(stack->pool, batch->node, stack->payload.size);
   char* target = dfrt_buffer_bytes(stack->buffer);
   for (const dfrt_task* member = batch->next_member; member != NULL;
        member = member->next_member, target += size) {

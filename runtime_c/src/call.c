@@ -4,16 +4,6 @@
 
 #include "internal.h"
 
-static void note_call_time(dflow_node* node, int64_t elapsed) {
-  node->timed_steps++;
-  node->timed_ns += elapsed;
-  if (elapsed > (node->factory->is_python ? DFRT_SLOW_PYTHON_CALL_NS : DFRT_SLOW_CALL_NS)) {
-    node->slow_credit = DFRT_SLOW_CREDIT;
-  } else if (node->slow_credit > 0) {
-    node->slow_credit--;
-  }
-}
-
 void dfrt_call_note_exception(const dfrt_task* task) {
   dfrt_node_failf(task->node, DFLOW_E_UDF_FAILED, "error code %d (context id %" PRIu64 ")",
                   task->exception_code, task->exception_context_id);
@@ -24,9 +14,6 @@ dfrt_verdict dfrt_call(dfrt_processor* processor, dfrt_worker* worker) {
   dfrt_task* task = processor->task;
   const dflow_proc* proc = processor->proc;
   const dfrt_fusion role = processor->stage->fusion;
-  const bool is_quick = node->slow_credit == 0;
-  const bool is_timed = !is_quick || node->steps % DFRT_TIMED_CALL_INTERVAL == 0;
-  node->steps++;
   node->calls += !processor->has_yielded;
   task->status = DFLOW_STATUS_OK;
   processor->stage->last_replica = node->place;
@@ -36,14 +23,11 @@ dfrt_verdict dfrt_call(dfrt_processor* processor, dfrt_worker* worker) {
     dfrt_schedule_stage(each->stage);
   }
 
-  dfrt_worker_begin_call(worker, node, task, is_quick);
-  const int64_t start = is_timed ? dfrt_now() : 0;
+  dfrt_enter_code(processor, worker, node->slow_credit == 0);
   const int32_t status = role != DFRT_FUSION_NONE ? dfrt_fusion_call(proc, task, role)
                                                   : proc->call(node->self, proc->data, task, task->arguments,
                                                                task->argument_count);
-  const int64_t elapsed = is_timed ? dfrt_now() - start : 0;
-  dfrt_worker_end_call(worker);
-  if (is_timed) note_call_time(node, elapsed);
+  dfrt_leave_code(processor, worker);
 
   // Even if what it yielded was refused.
   processor->has_yielded = task->status == DFRT_STATUS_YIELDED;

@@ -103,8 +103,8 @@ static void* control(void* argument) {
       next_tick = DFRT_NEVER;
       tick(run);
     } else if (next_watch <= now) {
-      next_watch = now + DFRT_WATCHDOG_NS;
       if (run->has_started) rescue_stuck_work(run);
+      next_watch = now + earliest(DFRT_WATCHDOG_NS, dfrt_watch_for_stalls(run));
       const bool is_idle = run->last_sequence == sequence_at_watch && run->live_txns == 0;
       sequence_at_watch = run->last_sequence;
       dfrt_unlock(&run->lock);

@@ -23,6 +23,7 @@ static void deliver_across(dfrt_edge* edge, dflow_msg* msg) {
     dfrt_msg_release(msg);
   } else if (is_for_queue && edge->reader->own_order.is_exhausted) {
     edge->reader->nodes->dropped++;
+    edge->dropped++;
     if (txn->outcome < DFRT_DROPPED) txn->outcome = DFRT_DROPPED;
     dfrt_msg_release(msg);
   } else {
@@ -34,6 +35,11 @@ static void deliver_across(dfrt_edge* edge, dflow_msg* msg) {
 
 static void deliver(dfrt_run* run, dfrt_edge* edge, dflow_msg* msg) {
   dfrt_stage* reader = edge->reader;
+  // A result that goes to its caller is in no queue.
+  const uint64_t queued = edge->queue.count + (reader != NULL || msg->txn->delivery == DFRT_PULLED);
+  edge->arrivals++;
+  edge->queued_sum += queued;
+  if (queued > edge->most_queued) edge->most_queued = queued;
   if (reader == NULL) {
     dfrt_output_receive(run, edge, msg);
   } else if (edge->leaves_order) {
@@ -44,6 +50,7 @@ static void deliver(dfrt_run* run, dfrt_edge* edge, dflow_msg* msg) {
     edge->data_count += is_aligned && !(msg->marks & DFRT_MARK_EMPTY);
     dfrt_list_append(&edge->queue, msg);
     if (is_aligned) dfrt_stage_arm_timers(reader);
+    if (edge->queue.count == 1 && reader->activity != DFRT_WORKS) dfrt_stage_note_activity(reader);
     if (edge->queue.count == 1 || is_aligned) dfrt_schedule_stage(reader);
   }
 }
@@ -60,17 +67,31 @@ static void send(dfrt_run* run, dfrt_edge* edge, dflow_msg* msg) {
   if (run->hub != NULL && edge->held.count == 0) edge->is_tight = must_save_memory(run, edge, msg);
   if (edge->skipped_txns > 0) {
     if (msg->marks & DFRT_MARK_END) edge->skipped_txns--;
+    edge->dropped += !(msg->marks & DFRT_MARK_EMPTY);
     dfrt_msg_release(msg);
   } else if (sender == NULL || (edge->held.count == 0 && has_room(run, edge, msg))) {
     // Only stages are held up: an order asks for room before it sends.
     deliver(run, edge, msg);
   } else {
+    if (edge->held.count == 0) edge->held_since = dfrt_coarse_now();
     dfrt_list_append(&edge->held, msg);
     sender->held_count++;
   }
 }
 
+static void count(dfrt_stream* stream, const dflow_msg* msg) {
+  stream->messages++;
+  // What a fused chain passes on is not what this edge stands for.
+  if ((stream->is_fused = msg->host_kind == DFRT_HOST_FUSED)) return;
+  stream->bytes += msg->payload.size;
+  stream->type = msg->payload.type;
+  stream->dtype = msg->payload.dtype;
+  stream->rank = msg->payload.rank;
+  for (int32_t axis = 0; axis < stream->rank; axis++) stream->shape[axis] = msg->shape[axis];
+}
+
 void dfrt_stream_send(dfrt_run* run, dfrt_stream* stream, dflow_msg* msg, dfrt_txn* txn) {
+  if (!(msg->marks & DFRT_MARK_EMPTY)) count(stream, msg);
   if (run->tap.is_open && !run->is_stopping) dfrt_tap_copy(run, stream, msg, txn);
   for (dfrt_edge* edge = stream->edges; edge != NULL && !run->is_stopping; edge = edge->next_edge) {
     if (edge->next_edge == NULL) {
@@ -110,6 +131,11 @@ bool dfrt_edge_republish(dfrt_run* run, dfrt_edge* edge) {
     edge->stream->sender->held_count--;
     deliver(run, edge, dfrt_list_pop(&edge->held));
   }
+  if (has_moved) {
+    const int64_t now = dfrt_coarse_now();
+    edge->held_ns += now - edge->held_since;
+    edge->held_since = now;
+  }
   dfrt_stage* sender = has_moved ? edge->stream->sender : NULL;
   for (uint32_t replica = 0; sender != NULL && sender->held_count == 0 && replica < sender->replica_count;
        replica++) {
@@ -134,6 +160,7 @@ dflow_msg* dfrt_edge_pop(dfrt_run* run, dfrt_edge* edge) {
 }
 
 void dfrt_edge_clear(dfrt_edge* edge) {
+  if (edge->held.count > 0) edge->held_ns += dfrt_coarse_now() - edge->held_since;
   dfrt_msg_release_all(&edge->held);
   // Samples that reached an output can still be pulled.
   if (edge->reader != NULL) dfrt_msg_release_all(&edge->queue);

@@ -68,6 +68,8 @@ static bool pop_event(dfrt_run* run, dfrt_event* event) {
   *event = *posted;
   if (event->kind == DFRT_EVENT_ANSWER) {
     ((dfrt_txn*)((char*)posted - offsetof(dfrt_txn, event)))->is_announced = false;
+  } else if (event->kind == DFRT_EVENT_STALL) {
+    run->is_stall_posted = false;
   } else if (event->kind == DFRT_EVENT_LOG || event->kind == DFRT_EVENT_BARRIER) {
     free(posted);
     run->unread_logs -= event->kind == DFRT_EVENT_LOG;

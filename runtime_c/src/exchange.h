@@ -19,6 +19,7 @@ typedef enum dfrt_event_kind {
   DFRT_EVENT_UNSEEN,   // a failure that no caller can receive any more
   DFRT_EVENT_NOTICE,   // a failure to log now, which a caller may still receive
   DFRT_EVENT_BARRIER,  // every event from before dfrt_post_barrier() with this token has been given
+  DFRT_EVENT_STALL,    // something has waited for the graph's `stall_time`
 } dfrt_event_kind;
 
 typedef struct dfrt_event {

@@ -82,8 +82,9 @@ dflow_code dfrt_graph_build(dfrt_run* run) {
   run->outputs = allocate(graph->output_count, sizeof(dfrt_edge));
   run->input_orders = allocate(graph->input_count, sizeof(dfrt_order));
   run->serving = allocate(graph->node_count, sizeof(dfrt_team*));
-  if (run->stages == NULL || run->streams == NULL || run->outputs == NULL || run->input_orders == NULL ||
-      run->serving == NULL) {
+  run->timings = allocate(graph->node_count, sizeof(dfrt_timings));
+  if (run->timings == NULL || run->stages == NULL || run->streams == NULL || run->outputs == NULL ||
+      run->input_orders == NULL || run->serving == NULL) {
     return DFLOW_E_MEMORY;
   }
   dfrt_stream* outputs = run->streams + graph->input_count;
@@ -111,6 +112,7 @@ void dfrt_graph_free(dfrt_run* run) {
   free(run->streams);
   free(run->stages);
   free(run->serving);
+  free(run->timings);
   while (run->teams.count > 0) dfrt_team_free(dfrt_list_pop(&run->teams));
   if (run->hub != NULL) dfrt_hub_free(run->hub);
 }

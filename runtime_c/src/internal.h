@@ -102,6 +102,35 @@ static inline size_t dfrt_edge_cached(const dfrt_edge* edge) {
 }
 void dfrt_edge_clear(dfrt_edge* edge);
 
+// timing.c
+// Around a call or a part of one, as dfrt_worker_begin_call() and dfrt_worker_end_call().
+void dfrt_enter_code(dfrt_processor* processor, dfrt_worker* worker, bool is_quick);
+void dfrt_leave_code(dfrt_processor* processor, dfrt_worker* worker);
+void dfrt_note_remote_span(const dfrt_task* task, const dfrt_span* span);
+int64_t dfrt_timings_quantile(const dfrt_timings* timings, double fraction);
+void dfrt_start_clocks(dfrt_run* run);
+// When the run has got its only transaction, or finished its last.
+void dfrt_note_load(dfrt_run* run);
+// After what may have changed it.
+void dfrt_stage_note_activity(dfrt_stage* stage);
+void dfrt_stage_change_activity(dfrt_stage* stage, dfrt_activity activity);
+static inline void dfrt_stage_set_activity(dfrt_stage* stage, dfrt_activity activity) {
+  if (activity != stage->activity && !stage->run->is_stopping) dfrt_stage_change_activity(stage, activity);
+}
+
+// stats.c
+// The input that a queue proc waits for, or that a join lacks while it has others; or UINT32_MAX.
+uint32_t dfrt_awaited_input(const dfrt_stage* stage);
+// Posts DFRT_EVENT_STALL if it is due. Gives how soon it could next be.
+int64_t dfrt_watch_for_stalls(dfrt_run* run);
+
+// trace.c
+// No lock. free() frees it.
+dfrt_trace* dfrt_trace_create(void);
+void dfrt_trace_admission(const dfrt_txn* txn);
+void dfrt_trace_call(const dfrt_task* task, const dfrt_span* span);
+void dfrt_trace_wake(dfrt_trace* trace);
+
 // tap.c
 void dfrt_tap_copy(dfrt_run* run, const dfrt_stream* stream, const dflow_msg* msg, const dfrt_txn* txn);
 
@@ -311,6 +340,8 @@ dfrt_edge* dfrt_junction_edge(dfrt_junction* junction, uint32_t input);
 bool dfrt_junction_advance(dfrt_junction* junction);
 // An input that its oldest set lacks, or UINT32_MAX.
 uint32_t dfrt_junction_missing(const dfrt_junction* junction);
+// False if it has no set.
+bool dfrt_junction_oldest(const dfrt_junction* junction, uint64_t* trans_id);
 void dfrt_junction_clear(dfrt_junction* junction);
 // Accepts NULL.
 void dfrt_junction_free(dfrt_junction* junction);

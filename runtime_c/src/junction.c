@@ -234,6 +234,12 @@ uint32_t dfrt_junction_missing(const dfrt_junction* junction) {
   return junction->sets.count > 0 ? first_awaited(junction, dfrt_list_first(&junction->sets)) : UINT32_MAX;
 }
 
+bool dfrt_junction_oldest(const dfrt_junction* junction, uint64_t* trans_id) {
+  const set* oldest = dfrt_list_first(&junction->sets);
+  if (oldest != NULL) *trans_id = oldest->trans_id;
+  return oldest != NULL;
+}
+
 static set* add_set(dfrt_junction* junction, set** link, uint64_t trans_id) {
   dfrt_stage* stage = junction->stage;
   const dfrt_node_desc* desc = stage->nodes->desc;
@@ -358,7 +364,9 @@ bool dfrt_junction_advance(dfrt_junction* junction) {
   bool (*const once)(dfrt_junction*) = junction->stage->kind == DFRT_MERGE ? merge_once : join_once;
   bool has_moved = false;
   while (!run->is_stopping && once(junction)) has_moved = true;
-  return (!run->is_stopping && note_ended_inputs(junction)) || has_moved;
+  has_moved |= !run->is_stopping && note_ended_inputs(junction);
+  if (has_moved) dfrt_stage_note_activity(junction->stage);
+  return has_moved;
 }
 
 void dfrt_junction_clear(dfrt_junction* junction) {

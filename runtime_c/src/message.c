@@ -194,6 +194,7 @@ void* dfrt_msg_mutable_data(dflow_msg* msg) {
     dfrt_buffer* copy = dfrt_buffer_alloc(msg->pool, msg->payload.size);
     if (copy == NULL) return NULL;
     msg->payload.data = memcpy(dfrt_buffer_bytes(copy), msg->payload.data, msg->payload.size);
+    dfrt_count_copy(msg->pool, NULL, msg->payload.size);
     dfrt_buffer_release(msg->former);
     msg->former = msg->buffer;
     msg->buffer = copy;

@@ -38,6 +38,10 @@ void dfrt_order_open(dfrt_txn* txn) {
   txn->sequence = ++order->run->last_sequence;
   if (order->window_levels > 0) txn->admitted = dfrt_now();
   dfrt_txn_assign_id(txn);
+  if (order->run->trace != NULL && !txn->is_carrier) {
+    txn->flow = txn->parent_count > 0 ? txn->parents[0]->flow : txn->sequence;
+    if (txn->parent_count == 0) dfrt_trace_admission(txn);
+  }
   if (txn->failure != NULL) txn->failure->trans_id = txn->meta.trans_id;
   // One more than will come, so that it cannot finish before it is sealed.
   txn->open_count = order->participants + 1;
@@ -110,6 +114,7 @@ static bool admit_waiting(dfrt_order* order) {
     admit(txn);
     has_admitted = true;
   }
+  if (has_admitted && order->waiting.count > 0) order->waiting_since = dfrt_coarse_now();
   return has_admitted;
 }
 
@@ -134,6 +139,8 @@ void dfrt_order_offer(dfrt_order* order) {
     if (newest->delivery == DFRT_PULLED) dfrt_txn_answer(newest, DFLOW_OK);
   }
   admit_waiting(order);
+  if (order->waiting.count == 1 && order->waiting.tail == &newest->link)
+    order->waiting_since = dfrt_coarse_now();
   if (!may_drop || order->waiting.tail != &newest->link || newest->is_patient) return;
   dfrt_txn* victim = choose_victim(order, newest);
   if (victim == NULL) return;

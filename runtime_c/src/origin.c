@@ -93,6 +93,7 @@ static void seal(dfrt_stage* stage) {
 // Takes a message from a queue proc's input.
 static dflow_msg* take(dfrt_stage* stage, dfrt_edge* edge, dfrt_outcome outcome) {
   dflow_msg* msg = dfrt_edge_pop(stage->run, edge);
+  if (msg->marks & DFRT_MARK_END) stage->last_flow = msg->txn->flow;
   if (msg->marks & DFRT_MARK_END) dfrt_txn_release_hold(msg->txn, outcome);
   return msg;
 }
@@ -146,6 +147,7 @@ static bool block(dfrt_processor* processor, dfrt_block reason, int64_t deadline
   // That it waits is news to a batch or a junction below.
   dfrt_advance(run);
   if (!run->is_stopping && !dfrt_origin_has_work(processor)) {
+    dfrt_stage_note_activity(processor->stage);
     dfrt_worker_block(processor->own_worker, processor, deadline);
     processor->block = reason;
   }
@@ -158,7 +160,7 @@ static bool block(dfrt_processor* processor, dfrt_block reason, int64_t deadline
 // outputs.
 static dfrt_worker* leave_call(dfrt_task* task) {
   dfrt_processor* processor = dfrt_task_processor(task);
-  dfrt_worker_end_call(processor->own_worker);
+  dfrt_leave_code(processor, processor->own_worker);
   if (!task->has_raised) return processor->own_worker;
   seal(task->stage);
   if (block(processor, DFRT_FOR_ROOM, DFRT_NEVER)) {
@@ -195,7 +197,7 @@ dflow_code dfrt_dequeue(dfrt_task* task, uint32_t input, double timeout, dflow_m
     }
     dfrt_advance(run);
   }
-  dfrt_worker_begin_call(worker, task->node, task, false);
+  dfrt_enter_code(processor, worker, false);
   return code;
 }
 
@@ -221,6 +223,6 @@ dflow_code dfrt_origin_send(dfrt_task* task, uint32_t output, dflow_msg* msg) {
   } else {
     dfrt_msg_release(msg);
   }
-  dfrt_worker_begin_call(worker, task->node, task, false);
+  dfrt_enter_code(dfrt_task_processor(task), worker, false);
   return is_sent ? DFLOW_OK : DFLOW_E_CLOSED;
 }

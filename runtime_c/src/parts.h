@@ -12,6 +12,7 @@
 #include "interpreter.h"
 #include "loader.h"
 #include "sync.h"
+#include "tuning.h"
 
 typedef struct dfrt_stage dfrt_stage;
 typedef struct dfrt_order dfrt_order;
@@ -21,7 +22,29 @@ typedef struct dfrt_worker dfrt_worker;
 typedef struct dfrt_team dfrt_team;
 typedef struct dfrt_hub dfrt_hub;
 typedef struct dfrt_channel dfrt_channel;
+typedef struct dfrt_trace dfrt_trace;
 typedef struct dflow_call dfrt_task;
+
+// One stretch in a node's code.
+typedef struct dfrt_span {
+  int64_t start;
+  int64_t elapsed;
+  int64_t cpu;  // or -1
+  uint32_t process;
+  uint32_t thread;
+} dfrt_span;
+
+// Of one node, over its replicas and the versions of its code.
+typedef struct dfrt_timings {
+  uint64_t count;
+  int64_t total;
+  int64_t least;
+  int64_t most;
+  int64_t cpu;
+  int64_t total_with_cpu;  // of the calls whose CPU time was read
+  dfrt_copies copies;      // written without the lock
+  uint64_t buckets[DFRT_BUCKET_COUNT];
+} dfrt_timings;
 
 // A bounded queue from one stream to one reader.
 typedef struct dfrt_edge {
@@ -37,6 +60,13 @@ typedef struct dfrt_edge {
   uint64_t skipped_txns;        // that the reader gave up waiting for
   uint32_t output;              // of the graph
   uint32_t pullers;             // callers that wait for this output alone
+
+  uint64_t arrivals;
+  uint64_t queued_sum;  // over those
+  uint64_t most_queued;
+  uint64_t dropped;
+  int64_t held_since;
+  int64_t held_ns;
 } dfrt_edge;
 
 typedef struct dfrt_stream {
@@ -53,6 +83,15 @@ typedef struct dfrt_stream {
   bool is_relabelled;  // its items no longer have the labels of those that they came from
   bool has_ended;
   dfrt_list unsorted;
+
+  uint64_t messages;
+  uint64_t bytes;
+  bool is_fused;
+  // Of the last.
+  int32_t type;
+  dflow_dtype dtype;
+  int32_t rank;
+  int64_t shape[DFLOW_MAX_RANK];
 } dfrt_stream;
 
 // An input of a stage, with how far it has come in the open transaction.
@@ -80,6 +119,7 @@ struct dfrt_order {
   dfrt_list open;      // admitted, and not yet ended by every participant
   dfrt_txn* entering;  // partly sent
   uint64_t last_trans_id;
+  int64_t waiting_since;  // by the coarse clock, of the first that is waiting or of the last admission
 
   bool wants_carrier;
   uint32_t window_levels;  // how many windows its longest path has
@@ -167,6 +207,12 @@ struct dfrt_stage {
 
   int64_t flush_at;  // of a window
   bool has_asked_for_carrier;
+
+  dfrt_activity activity;
+  int64_t since;
+  int64_t time_spent[DFRT_LACKS_ROOM + 1];
+  int64_t told_stall;  // the start of the last wait that was posted as one
+  uint64_t last_flow;  // of what a queue proc read last
 };
 
 typedef enum dfrt_block { DFRT_NOT_BLOCKED, DFRT_FOR_INPUT, DFRT_FOR_ROOM, DFRT_FOR_NODE } dfrt_block;
@@ -189,6 +235,12 @@ struct dfrt_processor {
   uint64_t sequence_at_step;
   dfrt_block block;  // of a queue proc, inside its call
   uint32_t blocked_input;
+
+  bool is_in_code;
+  int64_t entered_at;
+  // Only the thread that runs it touches these.
+  dfrt_span span;
+  uint32_t weight;  // how many calls this one is timed for
 };
 
 // Why a node's code failed. Written by the thread that runs that code, without the lock.
@@ -203,6 +255,7 @@ struct dfrt_worker {
   dfrt_worker* next_of_run;
   dfrt_run* run;
   pthread_t thread;
+  uint32_t tid;
   dfrt_signal signal;
   dflow_node* own_node;  // if it serves only that one
   uint32_t lane;         // and which of its own workers it is
@@ -255,8 +308,6 @@ struct dflow_node {
   uint64_t errors;
   uint64_t dropped;
   uint64_t steps;
-  uint64_t timed_steps;
-  int64_t timed_ns;
 };
 
 // The replicas of one node, with one version of its code.
@@ -287,6 +338,7 @@ struct dfrt_txn {
   dfrt_run* run;
   dfrt_order* order;
   uint64_t sequence;  // 0 until it is admitted; in the end, that of the last transaction made from it
+  uint64_t flow;      // in a trace: the sequence of its first ancestor, or 0
   dfrt_delivery delivery;
   uint32_t open_count;  // participants that have yet to end it
   uint32_t holds;       // of junctions, queue procs, and transactions of other orders that were made from it
@@ -408,6 +460,21 @@ struct dfrt_run {
   dfrt_list events;
   size_t unread_logs;
   uint64_t suppressed_logs;
+
+  dfrt_timings* timings;  // by description
+  dfrt_trace* trace;      // or NULL
+  uint32_t pid;
+  int64_t coarse_margin;  // a call that seems longer by the coarse clock is long
+  int64_t coarse_stopped_at;
+  // The run is loaded while it has a transaction.
+  int64_t started_at;
+  int64_t stopped_at;
+  int64_t first_loaded_at;
+  int64_t load_changed_at;
+  int64_t active_ns;
+  dfrt_event stall_event;
+  bool is_stall_posted;
+  int64_t told_stall;
 
   dfrt_run_stats stats;
   dfrt_hint hints[DFRT_HINT_COUNT];  // by sequence

@@ -29,6 +29,7 @@ struct dfrt_pool {
   dfrt_borrow borrow;
   free_header* free_headers;
   uint32_t free_header_count;
+  dfrt_copies copies;
 };
 
 static uint8_t class_of(uint64_t size) {
@@ -53,6 +54,7 @@ dfrt_pool* dfrt_pool_create(uint64_t limit) {
   return pool;
 }
 
+dfrt_copies* dfrt_pool_copies(dfrt_pool* pool) { return &pool->copies; }
 void dfrt_pool_share(dfrt_pool* pool, dfrt_arena* arena) { pool->arena = arena; }
 void dfrt_pool_borrow_from(dfrt_pool* pool, dfrt_borrow borrow) { pool->borrow = borrow; }
 

@@ -48,6 +48,16 @@ typedef struct dfrt_pool_stats {
   uint64_t used_at_refusal;  // by the whole run
 } dfrt_pool_stats;
 
+typedef struct dfrt_copies {
+  atomic_ullong count;
+  atomic_ullong bytes;
+} dfrt_copies;
+
+// Those that no node made.
+dfrt_copies* dfrt_pool_copies(dfrt_pool* pool);
+// Of a payload, by this node; for NULL, by the one whose code this thread is in, or else by a caller.
+void dfrt_count_copy(dfrt_pool* pool, dflow_node* node, uint64_t bytes);
+
 dfrt_pool* dfrt_pool_create(uint64_t limit);
 // From now on its large buffers are in the arena, which it takes.
 void dfrt_pool_share(dfrt_pool* pool, dfrt_arena* arena);

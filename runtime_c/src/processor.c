@@ -56,6 +56,7 @@ uint64_t dfrt_processor_urgency(const dfrt_processor* processor) {
 
 void dfrt_processor_rest(dfrt_processor* processor) {
   if (processor->state == DFRT_PROC_ERROR) return;
+  if (processor->node->run->has_started) dfrt_stage_note_activity(processor->stage);
   if (processor->stage->held_count > 0) {
     processor->state = DFRT_REPUBLISH_OUTPUT_DATA;
   } else if (processor->node->is_down) {

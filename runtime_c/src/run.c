@@ -1,5 +1,6 @@
 // A run's life: start, end of input, halt, join.
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "internal.h"
 
@@ -14,14 +15,18 @@ dflow_code dfrt_run_create(const dfrt_graph_desc* graph, dfrt_run** created) {
   run->graph = graph;
   run->next_timer = DFRT_NEVER;
   run->tap.is_open = graph->is_tapped;
+  run->pid = (uint32_t)getpid();
+  run->coarse_margin = 3 * dfrt_coarse_resolution() / 2;
+  run->trace = graph->is_traced ? dfrt_trace_create() : NULL;
   run->core_count = dfrt_count_cores();
   run->pool = dfrt_pool_create(graph->memory_limit);
   run->spare_failure =
       dfrt_failure_create(DFLOW_E_MEMORY, DFRT_NO_NODE, "the system has run out of memory or threads", NULL);
   run->is_guest = graph->address.offset != 0;
   if (run->is_guest && run->pool != NULL) dfrt_pool_borrow_from(run->pool, dfrt_guest_borrow);
-  const dflow_code code =
-      run->pool != NULL && run->spare_failure != NULL ? dfrt_graph_build(run) : DFLOW_E_MEMORY;
+  const bool has_memory =
+      run->pool != NULL && run->spare_failure != NULL && graph->is_traced == (run->trace != NULL);
+  const dflow_code code = has_memory ? dfrt_graph_build(run) : DFLOW_E_MEMORY;
   if (code != DFLOW_OK) {
     dfrt_run_destroy(run);
     return code;
@@ -47,6 +52,7 @@ void dfrt_run_begin(dfrt_run* run) {
   if (run->is_guest) return;
   if (!run->is_stopping) dfrt_wire(run);
   run->has_started = !run->is_stopping;
+  if (run->has_started) dfrt_start_clocks(run);
   DFRT_EACH(dfrt_team, team, &run->teams) dfrt_team_serve(team);
   dfrt_advance(run);
 }
@@ -147,6 +153,8 @@ void dfrt_run_suspend(dfrt_run* run, uint32_t index, bool is_suspended) {
 void dfrt_run_halt(dfrt_run* run) {
   if (run->is_stopping) return;
   run->is_stopping = true;
+  run->stopped_at = dfrt_now();
+  run->coarse_stopped_at = dfrt_coarse_now();
   dfrt_pipeline_revoke(run);
   run->ready = (dfrt_list){0};
   for (dfrt_stage* stage = run->stages; stage < run->stages + run->graph->call_count; stage++) {
@@ -201,6 +209,7 @@ static void let_threads_go(dfrt_run* run, int (*let_go)(pthread_t)) {
   if (run->hub != NULL) dfrt_hub_end(run->hub, let_go);
   dfrt_pool_trim(run->pool, true);
   dfrt_notify(&run->event_signal);
+  if (run->trace != NULL) dfrt_trace_wake(run->trace);
 }
 
 static int join_thread(pthread_t thread) { return pthread_join(thread, NULL); }
@@ -238,5 +247,6 @@ void dfrt_run_destroy(dfrt_run* run) {
   dfrt_failure_release(run->replacement.failure);
   dfrt_failure_release(run->spare_failure);
   if (run->pool != NULL) dfrt_pool_release(run->pool);
+  free(run->trace);
   free(run);
 }

@@ -108,6 +108,8 @@ typedef struct dfrt_graph_desc {
   void* packer;          // the interpreter's, for objects that leave the process
   dfrt_address address;  // in an executor, where a run is one node that takes its calls from the driver
   bool is_tapped;        // see dfrt_tap_take()
+  bool is_traced;        // see dfrt_trace_write()
+  double stall_time;     // see DFRT_EVENT_STALL; 0 for never
 } dfrt_graph_desc;
 
 // The states of a processor, which is one call of one node.
@@ -140,6 +142,15 @@ typedef struct dfrt_run_stats {
   uint64_t used_bytes;
   uint64_t cached_bytes;
   uint64_t allocations;
+  uint64_t copies;  // by callers
+  uint64_t copied_bytes;
+  uint64_t most_in_flight;
+  double elapsed;         // from the start to now, or to the stop
+  double active_time;     // of that, with a transaction under way
+  double active_span;     // from the first such moment to the last
+  double idle_for;        // since then
+  double unadmitted_for;  // that a caller's transaction has waited; -1 if none does
+  bool is_tap_full;
   bool is_stopping;
   bool is_answering;  // each transaction has a result: no source, window, queue proc or input fed alone
   bool is_fed_alone;
@@ -152,10 +163,59 @@ typedef struct dfrt_node_stats {
   uint64_t errors;
   uint64_t dropped;
   uint64_t queued;
+  uint64_t copies;
+  uint64_t copied_bytes;
+  double min_call_time;
+  double median_call_time;
   double mean_call_time;
-  bool is_busy;            // in its own code
-  int64_t awaited_stream;  // that a join lacks, or -1
+  double p99_call_time;
+  double max_call_time;
+  double busy_time;  // over all its replicas, with the calls that are under way
+  double cpu_share;  // of its long calls, or -1 if it has had none
+  bool is_busy;      // in its own code
 } dfrt_node_stats;
+
+// What a call of the graph is doing. A join that has some of its inputs lacks a partner.
+typedef enum dfrt_activity {
+  DFRT_WORKS,
+  DFRT_LACKS_INPUT,
+  DFRT_LACKS_PARTNER,
+  DFRT_LACKS_ROOM
+} dfrt_activity;
+
+typedef struct dfrt_call_stats {
+  dfrt_activity activity;
+  double activity_age;
+  double input_wait_time;
+  double room_wait_time;
+  int64_t awaited_input;  // or -1
+  // Of the replica that has been in its call the longest; the age is -1 if none is in one.
+  double call_age;
+  uint32_t replica;
+  bool is_pending;
+  bool is_down;  // its executor is starting
+  bool is_lingering;
+  bool has_trans_id;  // that it is working on or waiting with
+  uint64_t trans_id;
+} dfrt_call_stats;
+
+typedef struct dfrt_edge_stats {
+  uint64_t messages;
+  uint64_t bytes;
+  uint64_t dropped;
+  uint64_t queued;
+  uint64_t capacity;
+  uint64_t max_queued;
+  double mean_queued;  // as a message arrives, with it
+  double room_wait_time;
+  double full_for;  // or -1 if it has room
+  bool is_fused;
+  // Of the last message.
+  int32_t type;
+  dflow_dtype dtype;
+  int32_t rank;
+  int64_t shape[DFLOW_MAX_RANK];
+} dfrt_edge_stats;
 
 const char* dfrt_code_name(dflow_code code);
 const char* dfrt_state_name(dfrt_state state);
@@ -210,14 +270,25 @@ void dfrt_guest_close(uint32_t channel);
 // Ends the copying of messages, and discards those that were not taken.
 void dfrt_tap_close(dfrt_run* run);
 
+typedef struct dfrt_trace_result {
+  int error;  // an errno, or 0
+  uint64_t lost_events;
+} dfrt_trace_result;
+
+// Once, in a traced run. Writes until the run is over or the file fails, which for -1 is at once. `names` are
+// those of the calls and then that of the graph, each as it would stand between quotes in JSON.
+dfrt_trace_result dfrt_trace_write(dfrt_run* run, int file, const char* const* names);
+
 // Queues an event that marks the events so far. False if there is no memory, or no event will be read again.
 bool dfrt_post_barrier(dfrt_run* run, uint64_t token);
 
 dfrt_run_stats dfrt_read_run_stats(dfrt_run* run);
 dfrt_node_stats dfrt_read_node_stats(dfrt_run* run, uint32_t node);
+// All at one moment. The edges are the inputs of each call in order, and then the graph's outputs.
+dfrt_run_stats dfrt_read_stats(dfrt_run* run, dfrt_node_stats* nodes, dfrt_call_stats* calls,
+                               dfrt_edge_stats* edges);
 // The pthread that is in this replica's Python code, or 0.
 uint64_t dfrt_busy_python_thread(dfrt_run* run, uint32_t node, uint32_t replica);
-uint64_t dfrt_unread_samples(dfrt_run* run, uint32_t output);
 // Once started: how many transactions the graph's longest path holds.
 uint64_t dfrt_run_capacity(const dfrt_run* run);
 bool dfrt_is_own_thread(const dfrt_run* run);

@@ -6,6 +6,8 @@
 // nodes overlap, on up to one worker each. The gap is a quick node that suddenly blocks; the control thread's
 // tick finds it.
 #include <stdlib.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "internal.h"
 
@@ -267,6 +269,7 @@ static void* work(void* argument) {
   pthread_setname_np(pthread_self(), "dflow-worker");
   current.run = run;
   current.worker = worker;
+  worker->tid = (uint32_t)syscall(SYS_gettid);
 
   dfrt_acquire(&run->lock);
   (worker->own_node != NULL ? serve_own_node : serve_any_node)(worker);

@@ -21,11 +21,16 @@ void dfrt_watch_forks(void) {
   pthread_once(&once, install_fork_handler);
 }
 
-int64_t dfrt_now(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return (int64_t)now.tv_sec * NS_PER_SECOND + now.tv_nsec;
+static int64_t ask(int (*function)(clockid_t, struct timespec*), clockid_t clock) {
+  struct timespec time;
+  function(clock, &time);
+  return (int64_t)time.tv_sec * NS_PER_SECOND + time.tv_nsec;
 }
+
+int64_t dfrt_now(void) { return ask(clock_gettime, CLOCK_MONOTONIC); }
+int64_t dfrt_coarse_now(void) { return ask(clock_gettime, CLOCK_MONOTONIC_COARSE); }
+int64_t dfrt_coarse_resolution(void) { return ask(clock_getres, CLOCK_MONOTONIC_COARSE); }
+int64_t dfrt_thread_time(void) { return ask(clock_gettime, CLOCK_THREAD_CPUTIME_ID); }
 
 int64_t dfrt_nanoseconds(double seconds) {
   const double century = 100.0 * 365 * 24 * 3600;

@@ -11,6 +11,11 @@
 
 // Nanoseconds on the monotonic clock.
 int64_t dfrt_now(void);
+// The same clock as of the kernel's last tick, and how long a tick is. It is five times as cheap to read.
+int64_t dfrt_coarse_now(void);
+int64_t dfrt_coarse_resolution(void);
+// Nanoseconds of CPU that this thread has used. A system call.
+int64_t dfrt_thread_time(void);
 // DFRT_NEVER if `seconds` is negative or beyond the clock.
 int64_t dfrt_nanoseconds(double seconds);
 int64_t dfrt_deadline_in(double seconds);

@@ -17,7 +17,8 @@ dfrt_txn* dfrt_txn_create(dfrt_order* order) {
                     .is_counted = order->is_counted,
                     .deadline = DFRT_NEVER};
   dfrt_list_append(&order->waiting, txn);
-  run->live_txns++;
+  if (run->live_txns++ == 0) dfrt_note_load(run);
+  if (run->live_txns > run->stats.most_in_flight) run->stats.most_in_flight = run->live_txns;
   return txn;
 }
 
@@ -103,7 +104,7 @@ static void finish(dfrt_txn* txn) {
     uint64_t* const counters[] = {&run->stats.finished, &run->stats.dropped, &run->stats.failed};
     ++*counters[txn->outcome];
   }
-  run->live_txns--;
+  if (--run->live_txns == 0) dfrt_note_load(run);
   run->cancelled_txns -= txn->is_cancelled;
   if (txn->sequence == 0) dfrt_msg_release_all(&txn->messages);
   dfrt_buffer_release(txn->extras);

@@ -87,6 +87,12 @@ void dfrt_reply_clear(dfrt_reply* reply) {
 void dfrt_reply_apply(dfrt_reply* reply, dfrt_task* task) {
   const dfrt_reply_record* record = &reply->record;
   dflow_node* node = task->node;
+  dfrt_note_remote_span(task, &record->span);
+  if (record->copies > 0) {
+    dfrt_copies* copies = &node->run->timings[node->index].copies;
+    atomic_fetch_add(&copies->count, record->copies);
+    atomic_fetch_add(&copies->bytes, record->copied_bytes);
+  }
   if (record->has_raised)
     dfrt_api()->raise_exception(task, record->exception_code, record->exception_context_id);
   if (reply->fault.code != DFLOW_OK) {

@@ -75,6 +75,7 @@ bool dfrt_make_portable(dfrt_worker* worker, dflow_node* node, dflow_msg* msg, b
   dfrt_buffer* copy = dfrt_buffer_alloc(node->run->pool, msg->payload.size);
   if (copy == NULL) return refuse_memory(node, msg->payload.size);
   memcpy(copy->bytes, data_of(msg), msg->payload.size);
+  dfrt_count_copy(msg->pool, node, msg->payload.size);
   if (msg->payload.data != NULL) msg->payload.data = copy->bytes;
   dfrt_buffer_release(msg->buffer);
   msg->buffer = copy;

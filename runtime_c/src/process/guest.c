@@ -97,6 +97,11 @@ static void put_reply(lane* self, dfrt_record_kind kind, dfrt_task* task, dfrt_r
   make_reply_portable(self, task);
   for (uint32_t output = 0; output < output_count; output++)
     record.output_count += (uint32_t)task->staged[output].count;
+  dfrt_copies* copies = &self->node->run->timings->copies;
+  if (atomic_load_explicit(&copies->count, memory_order_relaxed) > 0) {
+    record.copies = atomic_exchange(&copies->count, 0);
+    record.copied_bytes = atomic_exchange(&copies->bytes, 0);
+  }
   record.fault_code = fault->code;
   record.message_size = fault->message != NULL ? strlen(fault->message) : 0;
   record.cause_size = fault->cause != NULL ? fault->cause->size : 0;
@@ -186,7 +191,7 @@ static void make_call(lane* self, dfrt_cursor* body) {
   dfrt_processor* processor = get_call(self, body, &record);
   fill_task(self, processor, &record, body);
   dfrt_task* task = processor->task;
-  const int64_t timed_before = node->timed_ns;
+  const uint64_t steps_before = node->steps;
   unsigned unclaimed = 0;
   // On a thread, the items that follow a failed one in its transaction would not be called either.
   bool is_made = (record.sequence == 0 || record.sequence != self->failed_sequence) &&
@@ -202,7 +207,7 @@ static void make_call(lane* self, dfrt_cursor* body) {
     self->failed_sequence = record.sequence;
   put_reply(self, is_made ? DFRT_REPLY : DFRT_SKIPPED, task,
             (dfrt_reply_record){.status = status,
-                                .call_time = node->timed_ns - timed_before,
+                                .span = node->steps != steps_before ? processor->span : (dfrt_span){0},
                                 .has_yielded = processor->has_yielded});
   end_task(processor);
 }
@@ -267,7 +272,9 @@ void dfrt_guest_serve(dfrt_worker* worker) {
 // From inside a queue proc, without the lock. The node's other procs are called while it waits.
 static dflow_code request(dfrt_task* task, dfrt_record_kind kind, dfrt_reply_record record, dflow_msg** msg) {
   lane* self = own_lane;
-  dfrt_worker_end_call(self->worker);
+  dfrt_processor* processor = dfrt_task_processor(task);
+  dfrt_leave_code(processor, self->worker);
+  record.span = processor->span;
   put_reply(self, kind, task, record);
   dfrt_uplink_flush();
   self->node->worker = NULL;
@@ -281,7 +288,7 @@ static dflow_code request(dfrt_task* task, dfrt_record_kind kind, dfrt_reply_rec
     dfrt_msg_inherit(task->lead, &(*msg)->meta, (*msg)->extras);
   }
   self->node->worker = self->worker;
-  dfrt_worker_begin_call(self->worker, self->node, task, false);
+  dfrt_enter_code(processor, self->worker, false);
   return code;
 }
 

@@ -55,8 +55,6 @@ static void put_back(dfrt_task* task) {
 
 static void note_call_time(dflow_node* node, int64_t elapsed) {
   if (elapsed <= 0) return;
-  node->timed_steps++;
-  node->timed_ns += elapsed;
   // Quick to rise, since a wrong guess that way only costs a switch.
   int64_t* usual = &node->channel->call_time;
   *usual = elapsed > *usual ? elapsed : (*usual + elapsed) / 2;
@@ -73,7 +71,7 @@ static void collect(dfrt_processor* processor) {
     dfrt_task_dismiss(task, slot->was_suspended);
   } else {
     node->calls++;
-    note_call_time(node, slot->reply.record.call_time);
+    note_call_time(node, slot->reply.record.span.elapsed);
     dfrt_reply_apply(&slot->reply, task);
     task->status = slot->reply.record.status;
     if (task->has_raised) dfrt_call_note_exception(task);
@@ -115,7 +113,10 @@ static void send(dfrt_processor* processor) {
     channel->slots[claim].task = task;
     channel->slots[claim].was_suspended = false;
     channel->sent++;
-    if (node->calls_ahead++ == 0) dfrt_list_append(&node->run->hub->busy_channels, channel);
+    if (node->calls_ahead++ == 0) {
+      dfrt_list_append(&node->run->hub->busy_channels, channel);
+      processor->entered_at = dfrt_coarse_now();
+    }
     processor->stage->last_replica = node->place;
   }
   processor->task = NULL;
@@ -131,6 +132,8 @@ void dfrt_pipeline_step(dfrt_processor* processor, dfrt_worker* worker) {
     make_portable(processor->task, worker);
     if (!run->is_stopping) send(processor);
   }
+  // The next has begun, if there is one.
+  if (first_uncollected(node) < channel->answered) processor->entered_at = dfrt_coarse_now();
   while (!run->is_stopping && first_uncollected(node) < channel->answered) collect(processor);
   dfrt_processor_publish(processor);
   while (!run->is_stopping && processor->task == NULL && can_send(processor)) {

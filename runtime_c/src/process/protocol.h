@@ -93,7 +93,9 @@ typedef struct dfrt_reply_record {
   uint32_t output_count;
   uint32_t input;  // of DFRT_DEQUEUE
   double timeout;
-  int64_t call_time;  // or 0, if it was not timed
+  dfrt_span span;  // zeros if there was no call
+  uint64_t copies;
+  uint64_t copied_bytes;
   uint64_t message_size;
   uint64_t cause_size;
   uint64_t exception_context_id;

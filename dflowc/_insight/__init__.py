@@ -1,0 +1,1 @@
+"""What a run is doing, as figures and in words."""

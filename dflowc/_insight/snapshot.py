@@ -1,0 +1,103 @@
+"""A run's figures at one moment."""
+
+import os
+from typing import Any
+
+from dflowc._binding.machine import Machine, dtype_name, state_name
+from dflowc._binding.native import lib
+from dflowc._insight.layout import Layout
+
+_TYPES = {
+    lib.DFLOW_MSG_TENSOR: "tensor",
+    lib.DFLOW_MSG_TENSOR_LIST: "list",
+    lib.DFLOW_MSG_OBJECT: "object",
+    lib.DFLOW_MSG_NONE: "None",
+}
+_RUN_KEYS = ("pushed", "finished", "failed", "dropped", "copies", "copied_bytes", "elapsed", "active_time")
+_DEBUG_KEYS = (
+    *("workers", "wakeups", "helped_pieces", "rescues"),
+    *("live_buffers", "live_messages", "used_bytes", "cached_bytes", "allocations"),
+)
+_NODE_KEYS = (
+    *("calls", "errors", "dropped", "queued", "copies", "copied_bytes", "busy_time"),
+    *(f"{which}_call_time" for which in ("min", "median", "mean", "p99", "max")),
+)
+_EDGE_KEYS = (
+    *("messages", "bytes", "dropped", "room_wait_time"),
+    *("queued", "capacity", "mean_queued", "max_queued"),
+)
+
+
+def _pick(struct: Any, keys: tuple[str, ...]) -> dict[str, Any]:
+    return {key: getattr(struct, key) for key in keys}
+
+
+class Snapshot:
+    """`run`, `nodes`, `calls` and `edges` are the runtime's structs, in the order of the layout."""
+
+    def __init__(self, machine: Machine, layout: Layout) -> None:
+        self.layout = layout
+        self.cores = len(os.sched_getaffinity(0))
+        self.run, self.nodes, self.calls, self.edges = machine.all_stats(len(layout.calls), len(layout.edges))
+        # Shares are of this time. A source is at work even while no transaction is.
+        has_source = any(call.kind == "source" for call in layout.calls)
+        self.working_time: float = max(
+            self.run.elapsed if has_source else self.run.active_time,
+            *(each.busy_time / node.replicas for each, node in zip(self.nodes, layout.nodes, strict=True)),
+            1e-9,
+        )
+
+    def input_wait(self, node: int) -> float:
+        """It has nothing to do only while none of its procs has."""
+        return float(min(self.calls[call].input_wait_time for call in self.layout.nodes[node].calls))
+
+    def room_wait(self, node: int) -> float:
+        return float(max(self.calls[call].room_wait_time for call in self.layout.nodes[node].calls))
+
+    def busy_share(self, node: int) -> float:
+        return float(self.nodes[node].busy_time / self.layout.nodes[node].replicas / self.working_time)
+
+    def input_share(self, node: int) -> float:
+        idle = max(self.run.elapsed - self.working_time, 0)
+        # In a short run, the error of the coarse clock could be the most of it.
+        rest = 1 - self.busy_share(node) - self.room_share(node)
+        return float(max(min((self.input_wait(node) - idle) / self.working_time, rest), 0))
+
+    def room_share(self, node: int) -> float:
+        return min(self.room_wait(node) / self.working_time, 1)
+
+    def last_message(self, edge: int) -> dict[str, Any]:
+        stats = self.edges[edge]
+        kind = None if stats.messages == 0 else "fused" if stats.is_fused else _TYPES.get(stats.type, "bytes")
+        is_shaped = kind in ("tensor", "object") and stats.rank >= 0
+        return {
+            "last_type": kind,
+            "last_dtype": dtype_name(stats.dtype) if is_shaped else None,
+            "last_shape": list(stats.shape[0 : stats.rank]) if is_shaped else None,
+        }
+
+    def as_data(self) -> dict[str, Any]:
+        layout = self.layout
+        return {
+            **_pick(self.run, _RUN_KEYS),
+            "nodes": {
+                node.name: {
+                    "state": state_name(stats.state),
+                    **_pick(stats, _NODE_KEYS),
+                    "input_wait_time": self.input_wait(index),
+                    "room_wait_time": self.room_wait(index),
+                }
+                for index, (node, stats) in enumerate(zip(layout.nodes, self.nodes, strict=True))
+            },
+            "edges": [
+                {
+                    "from": edge.label,
+                    "to": None if edge.reader is None else layout.calls[edge.reader].label,
+                    "port": edge.port,
+                    **_pick(stats, _EDGE_KEYS),
+                    **self.last_message(index),
+                }
+                for index, (edge, stats) in enumerate(zip(layout.edges, self.edges, strict=True))
+            ],
+            "debug": _pick(self.run, _DEBUG_KEYS),
+        }

@@ -1,0 +1,154 @@
+// Where a run's time goes: into each node's code, or into waiting for input or for room.
+//
+// A precise clock costs a tenth of a quick call, and a coarse one a fiftieth. So waits are read off the
+// coarse one, whose errors cancel in a sum; and of quick calls only a sample is timed, while the coarse clock
+// catches any that turns out long.
+#include "internal.h"
+
+#define STEPS (1 << DFRT_BUCKET_BITS)
+
+static unsigned bucket_of(int64_t ns) {
+  if (ns < STEPS) return (unsigned)ns;
+  const unsigned shift = 63u - (unsigned)__builtin_clzll((uint64_t)ns) - DFRT_BUCKET_BITS;
+  const unsigned bucket = shift * STEPS + (unsigned)(ns >> shift);
+  return bucket < DFRT_BUCKET_COUNT ? bucket : DFRT_BUCKET_COUNT - 1;
+}
+
+static int64_t floor_of(unsigned bucket) {
+  return bucket < STEPS ? bucket : (int64_t)(STEPS + bucket % STEPS) << (bucket / STEPS - 1);
+}
+
+int64_t dfrt_timings_quantile(const dfrt_timings* timings, double fraction) {
+  double wanted = fraction * (double)timings->count;
+  for (unsigned bucket = bucket_of(timings->least); bucket <= bucket_of(timings->most); bucket++) {
+    const double count = (double)timings->buckets[bucket];
+    if (count == 0 || count < wanted) {
+      wanted -= count;
+      continue;
+    }
+    const int64_t low = floor_of(bucket) > timings->least ? floor_of(bucket) : timings->least;
+    const int64_t high = floor_of(bucket + 1) < timings->most ? floor_of(bucket + 1) : timings->most;
+    return low + (int64_t)((double)(high - low) * wanted / count);
+  }
+  return timings->most;
+}
+
+// `weight` is how many calls it stands for.
+static void add(dfrt_timings* timings, const dfrt_span* span, uint32_t weight) {
+  if (timings->count == 0 || span->elapsed < timings->least) timings->least = span->elapsed;
+  if (span->elapsed > timings->most) timings->most = span->elapsed;
+  timings->buckets[bucket_of(span->elapsed)] += weight;
+  timings->count += weight;
+  timings->total += span->elapsed * weight;
+  if (span->cpu < 0) return;
+  timings->cpu += span->cpu;
+  timings->total_with_cpu += span->elapsed;
+}
+
+void dfrt_note_remote_span(const dfrt_task* task, const dfrt_span* span) {
+  dfrt_run* run = task->node->run;
+  // It comes through memory that a UDF can write to.
+  if (span->start <= 0 || span->elapsed < 0) return;
+  add(&run->timings[task->node->index], span, 1);
+  if (run->trace != NULL) dfrt_trace_call(task, span);
+}
+
+void dfrt_enter_code(dfrt_processor* processor, dfrt_worker* worker, bool is_quick) {
+  dflow_node* node = processor->node;
+  const dfrt_run* run = node->run;
+  const bool is_sampled = is_quick && run->trace == NULL && !run->is_guest;
+  const bool is_due = node->steps++ % DFRT_TIMED_CALL_INTERVAL == 0;
+  // An executor times its own.
+  processor->weight = node->channel != NULL ? 0 : !is_sampled ? 1 : is_due ? DFRT_TIMED_CALL_INTERVAL : 0;
+  const bool reads_cpu = node->channel == NULL && processor->span.elapsed > DFRT_CPU_TIMED_CALL_NS;
+  // A pending call that is made again is still the same wait.
+  if (processor->backoff == 0) processor->entered_at = dfrt_coarse_now();
+  processor->is_in_code = true;
+  dfrt_stage_set_activity(processor->stage, DFRT_WORKS);
+
+  dfrt_worker_begin_call(worker, node, processor->task, is_quick);
+  processor->span.cpu = reads_cpu ? dfrt_thread_time() : -1;
+  processor->span.start = processor->weight > 0 ? dfrt_now() : dfrt_coarse_now();
+}
+
+void dfrt_leave_code(dfrt_processor* processor, dfrt_worker* worker) {
+  dflow_node* node = processor->node;
+  dfrt_run* run = node->run;
+  dfrt_span* span = &processor->span;
+  span->elapsed = (processor->weight > 0 ? dfrt_now() : dfrt_coarse_now()) - span->start;
+  if (span->cpu >= 0) span->cpu = dfrt_thread_time() - span->cpu;
+  dfrt_worker_end_call(worker);
+
+  processor->is_in_code = false;
+  if (node->channel != NULL) return;
+  // Such a call is counted whether it was timed or not, and so stands for itself alone.
+  const bool is_long = span->elapsed > run->coarse_margin;
+  if (processor->weight == 0 && !is_long) {
+    span->elapsed = 0;
+    return;
+  }
+  if (span->elapsed > (node->factory->is_python ? DFRT_SLOW_PYTHON_CALL_NS : DFRT_SLOW_CALL_NS)) {
+    node->slow_credit = DFRT_SLOW_CREDIT;
+  } else if (node->slow_credit > 0) {
+    node->slow_credit--;
+  }
+  span->process = run->pid;
+  span->thread = worker->tid;
+  if (!run->is_guest) add(&run->timings[node->index], span, is_long ? 1 : processor->weight);
+  if (run->trace != NULL) dfrt_trace_call(processor->task, span);
+}
+
+static dfrt_activity activity_of_origin(const dfrt_stage* stage) {
+  const dfrt_processor* processor = stage->processors;
+  if (processor->block == DFRT_FOR_INPUT) return DFRT_LACKS_INPUT;
+  const bool is_held = !processor->is_in_code && stage->own_order.waiting.count > 0 &&
+                       (stage->kind == DFRT_QUEUE || stage->run->graph->overflow == DFRT_BLOCK);
+  if (is_held || processor->block == DFRT_FOR_ROOM) return DFRT_LACKS_ROOM;
+  return stage->own_order.is_exhausted ? DFRT_LACKS_INPUT : DFRT_WORKS;
+}
+
+static dfrt_activity activity_of(const dfrt_stage* stage) {
+  if (dfrt_is_origin(stage)) return activity_of_origin(stage);
+  if (stage->held_count > 0) return DFRT_LACKS_ROOM;
+  // Tasks that wait for a batch to fill are no work yet.
+  const size_t lingering = stage->nodes->desc->batch_size > 0 ? stage->waiting_tasks : 0;
+  if (stage->tasks.count > lingering || dfrt_aligner_missing(stage) == NULL) return DFRT_WORKS;
+  return stage->input_count > 1 && dfrt_awaited_input(stage) != UINT32_MAX ? DFRT_LACKS_PARTNER
+                                                                           : DFRT_LACKS_INPUT;
+}
+
+void dfrt_stage_change_activity(dfrt_stage* stage, dfrt_activity activity) {
+  const int64_t now = dfrt_coarse_now();
+  stage->time_spent[stage->activity] += now - stage->since;
+  stage->activity = activity;
+  stage->since = now;
+}
+
+void dfrt_stage_note_activity(dfrt_stage* stage) {
+  if (!stage->run->is_stopping) dfrt_stage_set_activity(stage, activity_of(stage));
+}
+
+void dfrt_start_clocks(dfrt_run* run) {
+  const int64_t now = dfrt_coarse_now();
+  run->started_at = dfrt_now();
+  for (dfrt_stage* stage = run->stages; stage < run->stages + run->graph->call_count; stage++) {
+    stage->since = now;
+    stage->activity = activity_of(stage);
+  }
+}
+
+void dfrt_note_load(dfrt_run* run) {
+  const int64_t now = run->is_stopping ? run->stopped_at : dfrt_now();
+  if (run->live_txns == 0) run->active_ns += now - run->load_changed_at;
+  if (run->first_loaded_at == 0) run->first_loaded_at = now;
+  run->load_changed_at = now;
+}
+
+void dfrt_count_copy(dfrt_pool* pool, dflow_node* node, uint64_t bytes) {
+  if (node == NULL) node = dfrt_current_node();
+  // To the run of another graph, a UDF is a caller like any other.
+  dfrt_copies* copies = node != NULL && node->run->pool == pool ? &node->run->timings[node->index].copies
+                                                                : dfrt_pool_copies(pool);
+  atomic_fetch_add_explicit(&copies->count, 1, memory_order_relaxed);
+  atomic_fetch_add_explicit(&copies->bytes, bytes, memory_order_relaxed);
+}

@@ -1,0 +1,216 @@
+import logging
+import re
+import sys
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from helpers import PATIENCE, ROOT, Gate, eventually, execute, fail_on_bad, pair, raises, relay, same, through
+
+import dflowc as df
+from dflowc._insight.bottleneck import find_bottleneck
+from dflowc._run import limits
+from dflowc._run.run import explainer_of
+
+
+def without_figures(text):
+    return [
+        " ".join(re.sub(r"\d+(\.\d+)?( [mu]?s\b| (Ki)?B\b)?", "N", line).split())
+        for line in text.splitlines()
+    ]
+
+
+def story(run):
+    """With the figures taken out, and whether it has lasted a second."""
+    lines = without_figures(run.explain().partition("\n\n")[0].replace("stuck:", "waiting:"))
+    return [line for line in lines if not line.startswith("hint:")]
+
+
+@pytest.mark.any_placement
+def test_a_stuck_call_is_named_with_its_line_and_all_that_waits_for_it():
+    gate = Gate()
+
+    def hold(x):
+        return gate(x)
+
+    with df.graph(lambda x: pair(relay(x), through(hold)(x))).start(queue_depth=1) as run:
+        for number in range(20):
+            run.submit(number, trans_id=70 + number)
+        eventually(lambda: run.explain().startswith("stuck:"))
+        first, place, *rest = run.explain().splitlines()
+        assert re.match(
+            r"stuck: hold has been running for \d+\.\d s on transaction 70; pair.* wait for it", first
+        )
+        assert re.search(r"at helpers\.py:\d+", place)
+        assert "pair has waited N for its input from hold in transaction N" in without_figures(
+            "\n".join(rest)
+        )
+        assert any(line.startswith("  the caller has waited") for line in rest)
+        gate.open()
+
+
+@pytest.mark.any_placement
+def test_a_starved_join_is_followed_up_to_the_input_that_it_lacks():
+    with df.graph(lambda left, right: pair(left, relay(right))).start() as run:
+        run.push(1, input="left", trans_id=7)
+        assert story(run) == [
+            "waiting: the input right has been awaited for N; relay and pair wait for it",
+            "relay has waited N for its input from right",
+            "pair has waited N for its input from relay in transaction N",
+        ]
+        assert "in transaction 7" in run.explain()
+
+
+@pytest.mark.any_placement
+def test_backpressure_is_followed_down_to_the_output_that_nobody_pulls():
+    with df.graph(lambda x: {"boxes": relay(relay(x))}).start(queue_depth=1) as run:
+        expected = [
+            "waiting: output 'boxes' has been full for N, and nobody pulls it; relay_N and relay wait for it",
+            "relay_N has waited N for room in output 'boxes'",
+            "relay has waited N for room in relay_N",
+        ]
+        eventually(lambda: not run.try_push(0) and story(run) == expected)
+
+
+@pytest.mark.any_placement
+def test_a_queue_function_that_reads_only_one_of_two_branches_is_a_deadlock():
+    @df.pyflow
+    def lopsided(first: df.Queue, second: df.Queue):
+        for _ in first:
+            pass
+        yield from second
+
+    @df.pyflow(outputs=2)
+    def fork(x):
+        return x, x
+
+    run = df.graph(lambda x: lopsided(*fork(x))).start(queue_depth=1)
+    eventually(lambda: not run.try_push(0) and "deadlock" in run.explain())
+    assert story(run)[1:] == [
+        "lopsided has waited N for its input from fork[N]",
+        "fork has waited N for room in lopsided",
+    ]
+    run.close()
+
+
+@pytest.mark.any_placement
+def test_a_batch_that_is_not_full_says_so():
+    run = through(same, batch=df.Batch(4, timeout=PATIENCE)).start()
+    run.submit(np.zeros(1))
+    eventually(lambda: story(run) == ["waiting: same has waited N for its batch to fill"])
+    run.close()
+
+
+@pytest.mark.any_placement
+def test_timeouts_and_failures_carry_the_explanation():
+    gate = Gate()
+    with through(fail_on_bad, gate).start() as run:
+        with raises("runtime.udf_failed") as failed:
+            run("bad")
+        assert re.search(r"^fail_on_bad +1 +1 ", failed.value.report["explain"], re.MULTILINE)
+        run.submit("good")
+        gate.await_entry()
+        with raises("runtime.timeout", "gate is still running", "fail_on_bad -> gate") as late:
+            run("late", timeout=0.01)
+        assert late.value.report["explain"].splitlines()[0] in str(late.value)
+        gate.open()
+
+
+@pytest.mark.any_placement
+def test_a_stall_is_logged_once_for_each_cause_and_an_idle_run_is_none(monkeypatch, caplog):
+    monkeypatch.setattr(limits, "STALL_SECONDS", 0.1)
+
+    def stalls():
+        return [each.message.splitlines()[1] for each in caplog.records if "has stalled" in each.message]
+
+    gate = Gate()
+    with caplog.at_level(logging.WARNING, "dflowc"), through(gate).start(queue_depth=1) as run:
+        time.sleep(0.3)
+        assert not stalls()
+        run.push(0)
+        eventually(stalls)
+        # A new wait behind the same cause, which lasts as long.
+        with raises("runtime.timeout"):
+            while True:
+                run.push(0, timeout=0.3)
+        assert len(stalls()) == 1 and "gate has been running" in stalls()[0]
+        gate.open()
+        eventually(lambda: not run.try_push(0) and any("output 0 has been full" in each for each in stalls()))
+        assert len(stalls()) == 2
+
+
+@pytest.mark.any_placement
+def test_the_bottleneck_is_the_node_that_sleeps():
+    def nap(x):
+        time.sleep(0.02)
+        return x
+
+    with through(same, nap).start() as run:
+        assert run.explain().startswith("idle: no node has been called")
+        list(run.map(range(25)))
+    assert story(run)[:2] == [
+        "bottleneck: nap is busy N% of the time, at N a call; it mostly waits, and does not compute",
+        "try replicas=N, so that its waits overlap",
+    ]
+
+
+def verdict(graph, busy, *, cores=8, cpu_share=1.0, call_time=0.01, full_output=0.0, **run_figures):
+    """On figures that are given, as they would be after 10 s: what a real run measures depends on the machine."""
+    with graph.start() as run:
+        run(np.zeros(2, np.float32))
+    snapshot = explainer_of(run).snapshot()
+    snapshot.cores, snapshot.working_time = cores, run_figures.get("active_time", 10.0)
+    snapshot.run = SimpleNamespace(**{"active_span": 10.0, "most_in_flight": 16, **run_figures})
+    for node, seconds in zip(snapshot.nodes, busy, strict=True):
+        node.busy_time, node.cpu_share, node.mean_call_time = seconds, cpu_share, call_time
+    snapshot.edges[len(snapshot.edges) - 1].room_wait_time = full_output
+    return "\n".join(find_bottleneck(snapshot))
+
+
+@pytest.mark.parametrize(
+    ("options", "busy", "figures", "expected", "absent"),
+    [
+        (
+            {},
+            (0.1, 9.9),
+            {},
+            ["relay_2 is busy 99%", "native=True", 'replicas=8, placement="process"'],
+            "batch",
+        ),
+        ({"placement": "process"}, (3, 9.9), {}, ["try replicas=3, to use more cores"], "placement"),
+        ({"placement": "process"}, (9, 9.9), {"cores": 2}, ["no core is left", "native=True"], "replicas="),
+        ({}, (2.5, 9.9), {"cpu_share": 0.01}, ["try replicas=4, so that", "df.Batch"], "process"),
+        ({}, (9, 9.9), {"cpu_share": 0.52}, ["the GIL, at which relay_2 and relay", '"process"'], "replicas"),
+        (
+            {"replicas": 2},
+            (0.1, 19),
+            {"cpu_share": 0.52},
+            ["the replicas of relay_2 take turns"],
+            "replicas=",
+        ),
+        ({}, (4, 6), {"most_in_flight": 1}, ["relay_2 is busy 60%", "run.map()"], "replicas"),
+        ({}, (1, 1.1), {"call_time": 3e-7}, ["passing messages on", "df.Batch"], "replicas"),
+        (
+            {},
+            (0.1, 1.9),
+            {"active_time": 2.0},
+            ["the caller, who leaves the run idle 80%", "relay_2"],
+            "replicas",
+        ),
+        ({}, (1, 2), {"full_output": 8.0}, ["the reader of output 0, which is full 80%"], "replicas"),
+    ],
+)
+def test_the_advice_follows_from_where_the_time_goes(options, busy, figures, expected, absent):
+    text = verdict(df.graph(lambda x: relay.options(**options)(relay(x))), busy, **figures)
+    assert all(fragment in text for fragment in expected) and absent not in text, text
+
+
+@pytest.mark.parametrize("example", ["slow_lookup.py", "stuck_lock.py"])
+def test_the_docs_show_what_the_examples_print(example):
+    page = (ROOT / "docs" / "debugging.md").read_text(encoding="utf-8")
+    shown = page.partition(f"$ python examples/{example}\n")[2].partition("```")[0]
+    done = execute(sys.executable, ROOT / "examples" / example)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert without_figures(done.stdout) == without_figures(shown)
+    assert re.findall(r"\w+\.py:\d+", done.stdout) == re.findall(r"\w+\.py:\d+", shown)
