@@ -3,6 +3,7 @@
 #define FLOW_FUNC_DETAIL_INSTANCE_H_
 
 #include <cxxabi.h>
+#include <flow_func/detail/log.h>
 #include <flow_func/flow_msg_queue.h>
 #include <flow_func/meta_context.h>
 #include <unistd.h>
@@ -27,8 +28,20 @@ inline std::string ThrownType() {
   return name;
 }
 
+class RunningScope {
+ public:
+  explicit RunningScope(dflow_node* node) : outer_(std::exchange(running, node)) {}
+  RunningScope(const RunningScope&) = delete;
+  RunningScope& operator=(const RunningScope&) = delete;
+  ~RunningScope() { running = outer_; }
+
+ private:
+  dflow_node* outer_;
+};
+
 template <typename Body>
 int32_t Guard(dflow_node* node, const char* step, Body&& body) {
+  const RunningScope scope(node);
   try {
     return body();
 #ifdef __GLIBCXX__
@@ -44,6 +57,13 @@ int32_t Guard(dflow_node* node, const char* step, Body&& body) {
     Fail(node, DFLOW_E_NODE_FAILED, step, " threw " + ThrownType());
   }
   return FLOW_FUNC_FAILED;
+}
+
+inline void CloseLog(dflow_node* node) {
+  Guard(node, "the log", [&] {
+    ThisLibrarysLogLimits().Close(node);
+    return FLOW_FUNC_SUCCESS;
+  });
 }
 
 struct Instance {
@@ -89,10 +109,12 @@ struct Instance {
 
   static void Destroy(void* self) {
     Instance* instance = static_cast<Instance*>(self);
-    Guard(instance->context.node_, "the destructor", [&] {
+    dflow_node* node = instance->context.node_;
+    Guard(node, "the destructor", [&] {
       delete instance;
       return FLOW_FUNC_SUCCESS;
     });
+    CloseLog(node);
   }
 
   MetaContext context;
@@ -107,10 +129,12 @@ struct InstanceOf final : Instance {
   static InstanceOf& From(void* self) { return static_cast<InstanceOf&>(*static_cast<Instance*>(self)); }
 
   static int32_t Create(dflow_node* node, void** self) {
-    return Guard(node, "the constructor", [&] {
+    const int32_t status = Guard(node, "the constructor", [&] {
       *self = static_cast<Instance*>(new InstanceOf(node));
       return FLOW_FUNC_SUCCESS;
     });
+    if (status != FLOW_FUNC_SUCCESS) CloseLog(node);
+    return status;
   }
 
   Func func;
