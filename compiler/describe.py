@@ -1,5 +1,7 @@
 """A graph, and the kernels of native functions, as text."""
 
+from collections.abc import Collection
+
 from dflowc.compiler import ir
 from dflowc.compiler.native import printing, steps
 from dflowc.compiler.passes.fuse_kernels import find_fused
@@ -62,10 +64,13 @@ def _kind(step: Step, fused_into: str | None) -> str:
             [f"C++ {step.udf.name}", step.node.placement] if isinstance(step.udf, ir.CppUdf) else ["built in"]
         )
     words += [step.kind] if step.kind in ("source", "queue") else []
+    return ", ".join(words + describe_options(step.node, leaving_out=("placement",)))
+
+
+def describe_options(node: ir.Node, leaving_out: Collection[str]) -> list[str]:
+    """Those that are not at their defaults."""
     default = ir.Node("", "")
-    options = {name: getattr(step.node, name) for name in ir.NODE_OPTIONS if name not in ("placement", "env")}
+    options = {name: getattr(node, name) for name in ir.NODE_OPTIONS if name not in (*leaving_out, "env")}
     # Its values may be secrets.
-    words += [f"env={' '.join(dict(step.node.env))}"] if step.node.env else []
-    return ", ".join(
-        words + [f"{name}={value!r}" for name, value in options.items() if value != getattr(default, name)]
-    )
+    words = [f"env={' '.join(dict(node.env))}"] if node.env else []
+    return words + [f"{name}={value!r}" for name, value in options.items() if value != getattr(default, name)]

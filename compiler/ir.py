@@ -6,7 +6,7 @@ ids and node names used here.
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, TypeGuard
 
 from dflowc._spec import Spec
 from dflowc._values import Align, Batch
@@ -233,6 +233,11 @@ class Module:
 def needs_python(module: Module) -> bool:
     has_models = any(node.models for graph in module.graphs for node in graph.nodes)
     return has_models or any(isinstance(udf, PythonUdf) for udf in module.udfs)
+
+
+def is_users_cpp(udf: Udf) -> TypeGuard[CppUdf]:
+    """The built-in windows are C++ UDFs too."""
+    return isinstance(udf, CppUdf) and udf.name not in WINDOWS.values()
 
 
 def find_proc(udf: Udf, name: str) -> Proc:

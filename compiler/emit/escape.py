@@ -1,5 +1,6 @@
-"""Users' text, as text in C++ and CMake."""
+"""Users' text, as text in C++, CMake and DOT."""
 
+import html
 import re
 import unicodedata
 
@@ -22,6 +23,14 @@ def comment(text: str) -> str:
 
 def cmake_string(text: str) -> str:
     return '"' + re.sub(r'([\\"$;])', r"\\\1", text).replace("\n", "\\n") + '"'
+
+
+def dot_text(text: str) -> str:
+    """For an HTML-like label, in which Graphviz still expands \\N, and refuses control characters and blanks."""
+    visible = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    escaped = html.escape(visible if visible.strip() else repr(visible))
+    # It takes a "]" alone between two tags for a syntax error.
+    return escaped.replace("\\", "\\\\").replace("]", "&#93;")
 
 
 def slug(text: str) -> str:

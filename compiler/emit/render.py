@@ -25,7 +25,9 @@ def _environment() -> "jinja2.Environment":
         keep_trailing_newline=True,
         auto_reload=False,
     )
-    environment.filters.update(cpp=escape.cpp_string, cmake=escape.cmake_string, comment=escape.comment)
+    environment.filters.update(
+        cpp=escape.cpp_string, cmake=escape.cmake_string, comment=escape.comment, dot=escape.dot_text
+    )
     environment.filters["kind"] = lambda value: type(value).__name__.lstrip("_")
     return environment
 

@@ -8,6 +8,15 @@ from dflowc.compiler.wiring import Source, Step, Wiring
 
 
 def check_specs(wiring: Wiring) -> list[DflowError]:
+    return _follow(wiring)[1]
+
+
+def known_specs(wiring: Wiring) -> list[Spec | None]:
+    """By stream, of one message."""
+    return _follow(wiring)[0]
+
+
+def _follow(wiring: Wiring) -> tuple[list[Spec | None], list[DflowError]]:
     known = [source.port.spec for source in wiring.sources]
     errors = []
     for step in wiring.steps:
@@ -17,15 +26,15 @@ def check_specs(wiring: Wiring) -> list[DflowError]:
             given = None if argument.stream is None else known[argument.stream]
             if argument.stream is None or port.spec is None or given is None:
                 continue
-            if not _may_meet(_of_member(step, port.spec), given, named_sizes):
+            if not _may_meet(of_member(step, port.spec), given, named_sizes):
                 errors.append(_mismatch(step, port, wiring.sources[argument.stream], given, named_sizes))
         for stream in step.outputs:
             spec = _substitute(known[stream], named_sizes)
-            known[stream] = spec and _of_member(step, spec)
-    return errors
+            known[stream] = spec and of_member(step, spec)
+    return known, errors
 
 
-def _of_member(step: Step, spec: Spec) -> Spec:
+def of_member(step: Step, spec: Spec) -> Spec:
     """A batched node's specs describe the batch."""
     sizes = _spec.sizes(spec)
     return _spec.from_parts(_spec.dtype_name(spec), sizes[1:]) if step.node.batch and sizes else spec
