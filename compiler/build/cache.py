@@ -71,14 +71,15 @@ def publish(key: str, library: Path, inputs: Iterable[Path]) -> Path:
         record = {"format_version": _FORMAT_VERSION, "library": sha, "inputs": hashes}
         text = json.dumps(record).encode()
         target = _entries() / key / f"{digest([key.encode(), text])}.so"
-        _write(target, library.read_bytes())
-        _write(target.with_suffix(".json"), text)
+        write_whole(target, library.read_bytes())
+        write_whole(target.with_suffix(".json"), text)
     except OSError as error:
         raise from_os_error(error, f"write to the cache {cache_dir()} (set DFLOWC_CACHE_DIR)") from None
     return target
 
 
-def _write(target: Path, content: bytes) -> None:
+def write_whole(target: Path, content: bytes) -> None:
+    """A reader finds the old file or the new one, and never a part."""
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         draft = Path(scratch, "draft")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from dflowc._errors import DflowError
 from dflowc.compiler.build.toolchain import Compiler, find_cmake, find_ninja
+from dflowc.compiler.build.variants import Variant
 
 _STATUS = re.compile(r"\[(\d+)/(\d+)\] ")
 
@@ -56,9 +57,11 @@ def build(
     on_step: Callable[[int, int], None],
     target: str = "all",
     level: int | None = None,
+    variant: Variant = Variant.RELEASE,
 ) -> None:
     lines: list[str] = []
     configure: list[str | Path] = [find_cmake(), "-S", source, "-B", build_dir, "-G", "Ninja"]
+    configure += [f"-DDFLOW_VARIANT={variant}"]
     configure += [f"-DDFLOW_LEVELS={level}", "--no-warn-unused-cli"] if level else []
     if _run(
         [*configure, f"-DCMAKE_MAKE_PROGRAM={find_ninja()}", "--log-level=WARNING"], lines.append, compiler

@@ -12,6 +12,7 @@ from dflowc.compiler import ir
 from dflowc.compiler.build import cache, cmake, diagnostics
 from dflowc.compiler.build.elf import check_library, warn_of_shared_statics
 from dflowc.compiler.build.toolchain import Compiler, find_compiler, processor_level
+from dflowc.compiler.build.variants import Variant
 from dflowc.compiler.emit import project as projects
 from dflowc.compiler.emit import standalone
 
@@ -41,58 +42,68 @@ def _anonymous(udf: ir.Udf) -> ir.Udf:
     )
 
 
-def _key(udf: ir.Udf, compiler: Compiler, level: int | None) -> str:
-    project = projects.project_of(_anonymous(udf), "udf")
+def _project(udf: ir.Udf, folder: str, variant: Variant) -> projects.Project:
+    project = projects.project_of(udf, folder)
+    return dataclasses.replace(project, files=variant.locate(project.files, project.originals))
+
+
+def _key(udf: ir.Udf, compiler: Compiler, level: int | None, variant: Variant) -> str:
+    project = _project(_anonymous(udf), "udf", variant)
     levels = str(level) if isinstance(udf, ir.NativeUdf) else ""
     return cache.digest(
-        text.encode() for text in (_digest(project.files), _sdk_digest(), compiler.identity, levels)
+        text.encode() for text in (_digest(project.files), _sdk_digest(), compiler.identity, levels, variant)
     )
 
 
 def build_libraries(
-    udfs: Iterable[ir.Udf], progress: Progress = no_progress, *, is_portable: bool = False
+    udfs: Iterable[ir.Udf],
+    progress: Progress = no_progress,
+    *,
+    is_portable: bool = False,
+    variant: Variant = Variant.RELEASE,
 ) -> dict[str, Path]:
     """Paths by UDF id. If nothing is missing, it starts no process.
 
     Unless they must be portable, kernels are built for this processor alone, in a third of the time.
+    The variant is for the user's own C++: generated code has no line of theirs to stop at.
     """
     udfs = list(udfs)
     has_kernels = any(isinstance(udf, ir.NativeUdf) for udf in udfs)
     level = processor_level() if has_kernels and not is_portable else None
     libraries: dict[str, Path] = {}
-    missing: dict[str, list[ir.Udf]] = {}
+    missing: dict[Variant, dict[str, list[ir.Udf]]] = {}
     compiler = functools.cache(find_compiler)
     for udf in udfs:
         if isinstance(udf, ir.BuiltinUdf):
             continue
+        own = variant if ir.is_users_cpp(udf) else Variant.RELEASE
         if isinstance(udf, ir.CppUdf) and projects.is_prebuilt(udf):
             check_library(udf.source, udf.id)
             warn_of_shared_statics(udf.source)
             libraries[udf.id] = udf.source
-        elif library := cache.look_up(key := _key(udf, compiler(), level)):
+        elif library := cache.look_up(key := _key(udf, compiler(), level, own)):
             libraries[udf.id] = library
         else:
-            missing.setdefault(key, []).append(udf)
-    if missing:
-        built = _compile({key: same[0] for key, same in missing.items()}, compiler(), level, progress)
-        libraries.update({udf.id: built[key] for key, same in missing.items() for udf in same})
+            missing.setdefault(own, {}).setdefault(key, []).append(udf)
+    for own, by_key in missing.items():
+        built = _compile({key: same[0] for key, same in by_key.items()}, compiler(), level, own, progress)
+        libraries.update({udf.id: built[key] for key, same in by_key.items() for udf in same})
     return libraries
 
 
 def _compile(
-    udfs: dict[str, ir.Udf], compiler: Compiler, level: int | None, progress: Progress
+    udfs: dict[str, ir.Udf], compiler: Compiler, level: int | None, variant: Variant, progress: Progress
 ) -> dict[str, Path]:
-    jobs = [(udf, projects.project_of(udf, f"udf{index}")) for index, udf in enumerate(udfs.values())]
+    jobs = [(udf, _project(udf, f"udf{index}", variant)) for index, udf in enumerate(udfs.values())]
     # A source that was saved again since its key was taken would be cached under the wrong one.
-    keys = {old: _key(udf, compiler, level) for old, udf in udfs.items()}
+    keys = {old: _key(udf, compiler, level, variant) for old, udf in udfs.items()}
     what = ", ".join(udf.id for udf in udfs.values())
     progress(0, 0, what)
     try:
         with tempfile.TemporaryDirectory(prefix="dflowc-") as scratch:
             root = Path(scratch).resolve()
-            projects.write_files(
-                root, {**projects.sdk(), **projects.tree_of("udfs", (each for _, each in jobs))}
-            )
+            sdk = variant.locate(projects.sdk(), projects.sdk_headers())
+            projects.write_files(root, {**sdk, **projects.tree_of("udfs", (each for _, each in jobs))})
             try:
                 cmake.build(
                     root,
@@ -100,6 +111,7 @@ def _compile(
                     compiler,
                     lambda done, total: progress(done, total, what),
                     level=level,
+                    variant=variant,
                 )
             except cmake.BuildFailed as failure:
                 raise diagnostics.explain(failure, root, jobs, compiler) from None

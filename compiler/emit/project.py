@@ -91,11 +91,16 @@ def tree_of(name: str, projects: Iterable[Project]) -> Files:
 
 
 @functools.cache
-def sdk() -> Files:
-    headers = {
-        "sdk/include" / PurePosixPath(path.relative_to(INCLUDE_DIR)): path.read_bytes()
+def sdk_headers() -> Mapping[PurePosixPath, Path]:
+    return {
+        "sdk/include" / PurePosixPath(path.relative_to(INCLUDE_DIR)): path
         for path in sorted(INCLUDE_DIR.rglob("*.h"))
     }
+
+
+@functools.cache
+def sdk() -> Files:
+    headers = {place: path.read_bytes() for place, path in sdk_headers().items()}
     modules = {PurePosixPath("sdk", name): render(f"sdk/{name}") for name in ("dflow.cmake", "adopt.cmake")}
     return {**headers, **modules}
 

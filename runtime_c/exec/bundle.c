@@ -17,6 +17,7 @@ static const dfex_graphs* open_graphs(const char* bundle, char** arguments) {
                   bundle);
     exit(EXIT_FAILURE);
   }
+  dfex_preload_sanitizer(path, arguments);
   void* library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
   const dfex_graphs* graphs = library != NULL ? dlsym(library, "dflow_graphs") : NULL;
   free(path);
@@ -49,8 +50,9 @@ const dfex_graph* dfex_load_graph(const char* bundle, const char* name, char** a
   dfrt_node_desc* nodes = dfex_need(calloc(graph.desc.node_count + 1, sizeof *nodes));
   for (uint32_t index = 0; index < graph.desc.node_count; index++) {
     nodes[index] = graph.desc.nodes[index];
-    if (nodes[index].library != NULL)
-      nodes[index].library = dfex_format("%s/%s", bundle, nodes[index].library);
+    if (nodes[index].library == NULL) continue;
+    nodes[index].library = dfex_format("%s/%s", bundle, nodes[index].library);
+    dfex_preload_sanitizer(nodes[index].library, arguments);
   }
   graph.desc.nodes = nodes;
   graph.desc.memory_limit = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE) / 2;

@@ -25,6 +25,9 @@ char* dfex_format(const char* format, ...) __attribute__((format(printf, 1, 2)))
 // it.
 const dfex_graph* dfex_load_graph(const char* bundle, const char* name, char** arguments);
 
+// sanitizer.c. Starts the program again with `arguments`, if the library needs AddressSanitizer preloaded.
+void dfex_preload_sanitizer(const char* library, char** arguments);
+
 // files.c
 // A file, or a folder's .npy files in natural order.
 bool dfex_add_inputs(dfex_paths* files, const char* path);

@@ -1,0 +1,72 @@
+// AddressSanitizer ends a process that did not load its runtime first, so dflow-exec starts again with it
+// preloaded. compiler/build/sanitizer.py does the same for Python.
+#include <dlfcn.h>
+#include <elf.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "exec.h"
+
+#define RUNTIME_PREFIX "libasan.so"
+#define LONGEST_NAME 63
+
+static bool read_at(int file, void* target, size_t size, uint64_t offset) {
+  return pread(file, target, size, (off_t)offset) == (ssize_t)size;
+}
+
+static bool read_section(int file, const Elf64_Ehdr* header, uint32_t index, Elf64_Shdr* section) {
+  return index < header->e_shnum &&
+         read_at(file, section, sizeof *section, header->e_shoff + index * sizeof *section);
+}
+
+// NULL if the library needs none, or is damaged, which the loader reports.
+static char* find_runtime(int file) {
+  Elf64_Ehdr header;
+  Elf64_Shdr section, names;
+  if (!read_at(file, &header, sizeof header, 0)) return NULL;
+  for (uint32_t index = 0; read_section(file, &header, index, &section); index++) {
+    if (section.sh_type != SHT_DYNAMIC || !read_section(file, &header, section.sh_link, &names)) continue;
+    Elf64_Dyn entry;
+    for (uint64_t at = 0; at < section.sh_size && read_at(file, &entry, sizeof entry, section.sh_offset + at);
+         at += sizeof entry) {
+      char name[LONGEST_NAME + 1] = "";
+      if (entry.d_tag == DT_NEEDED && read_at(file, name, LONGEST_NAME, names.sh_offset + entry.d_un.d_val) &&
+          strncmp(name, RUNTIME_PREFIX, strlen(RUNTIME_PREFIX)) == 0)
+        return dfex_format("%s", name);
+    }
+  }
+  return NULL;
+}
+
+static void prepend(const char* variable, const char* value) {
+  const char* old = getenv(variable);
+  char* joined = dfex_format("%s:%s", value, old != NULL ? old : "");
+  if (setenv(variable, joined, 1) != 0) dfex_need(NULL);
+  free(joined);
+}
+
+void dfex_preload_sanitizer(const char* library, char** arguments) {
+  if (dlsym(RTLD_DEFAULT, "__asan_init") != NULL) return;
+  const int file = open(library, O_RDONLY | O_CLOEXEC);
+  if (file < 0) return;
+  const char* runtime = find_runtime(file);
+  close(file);
+  if (runtime == NULL) return;
+
+  const char* preloaded = getenv("LD_PRELOAD");
+  if (preloaded != NULL && strstr(preloaded, runtime) != NULL) {
+    dfex_complain("build.plugin_missing", "%s needs %s, which is not installed", library, runtime);
+    exit(EXIT_FAILURE);
+  }
+  // The runtime looks for the C++ library once, as it starts, and without it dies at the first throw.
+  prepend("LD_PRELOAD", "libstdc++.so.6");
+  prepend("LD_PRELOAD", runtime);
+  // Leaks are looked for at exit, when the library that could name their lines is unloaded.
+  prepend("ASAN_OPTIONS", "detect_leaks=0");
+  execv("/proc/self/exe", arguments);
+  dfex_complain("build.load", "cannot start again with %s preloaded: %s", runtime, strerror(errno));
+  exit(EXIT_FAILURE);
+}
