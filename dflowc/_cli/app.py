@@ -6,24 +6,41 @@ import importlib.metadata
 import io
 import json
 import logging
+import os
+import shlex
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from dflowc._cli import terminal
-from dflowc._cli.arguments import File, GraphName, Inputs, Settings, Source, open_graph, parse_settings
+from dflowc._cli.arguments import (
+    File,
+    GraphName,
+    Inputs,
+    Settings,
+    Source,
+    open_graph,
+    open_program,
+    parse_settings,
+)
 from dflowc._cli.doctor import examine
 from dflowc._cli.running import run_graph
+from dflowc._cli.starter import CPP_SOURCE, create_starter
 from dflowc._errors import DflowError
 from dflowc._graph.graphs import Report
 from dflowc._graph.saving import save
 from dflowc._graph.source_file import SourceFile
 from dflowc._models import archive
-from dflowc.compiler.build import cache
+from dflowc.compiler import graphviz, ir
+from dflowc.compiler.build import cache, sanitizer
+from dflowc.compiler.build.compile_commands import write_compile_commands
+from dflowc.compiler.build.variants import Variant
 from dflowc.compiler.bundle.write import diff_sources
 from dflowc.compiler.describe import describe, describe_kernels
+from dflowc.compiler.emit.project import is_prebuilt
 
 app = typer.Typer(
     help="Compile and run streaming pipelines of Python and C++ functions.",
@@ -49,6 +66,28 @@ def _common(
     pass
 
 
+def _tell_clangd(udfs: Iterable[ir.Udf], folder: Path) -> None:
+    """A failure is shown, and does not fail the command: only an editor needs this."""
+    try:
+        write_compile_commands(udfs, folder)
+    except DflowError as error:
+        print(f"clangd gets no compile commands: {error.report['message']}", file=sys.stderr)
+
+
+@app.command()
+def new(
+    folder: Annotated[Path, typer.Argument(metavar="NAME", help="A new or empty folder.", readable=False)],
+    cpp: Annotated[bool, typer.Option("--cpp", help="With a C++ UDF.")] = False,
+) -> None:
+    """Start a project: a pipeline, its test and a sample input."""
+    create_starter(folder, is_cpp=cpp)
+    if cpp:
+        _tell_clangd([ir.CppUdf("", "", (), folder.resolve() / CPP_SOURCE)], folder)
+    # So that cd takes no name for an option.
+    place = shlex.quote(f"./{folder}" if str(folder).startswith("-") else str(folder))
+    print(f"created {folder}; try it with\n  cd {place} && dflowc run pipeline.py -i sample.npy")
+
+
 @app.command()
 def build(
     file: File,
@@ -62,9 +101,14 @@ def build(
     check: Annotated[
         bool, typer.Option("--check", help="Change nothing; fail if DIR's sources are stale.")
     ] = False,
+    debug: Annotated[bool, typer.Option("--debug", help="Build your C++ for gdb.")] = False,
+    sanitize: Annotated[bool, typer.Option("--sanitize", help="The same, and with ASan and UBSan.")] = False,
     settings: Settings = None,
 ) -> None:
     """Build every UDF and graph in FILE into a bundle."""
+    variant = Variant.SANITIZE if sanitize else Variant.DEBUG if debug else Variant.RELEASE
+    if variant is not Variant.RELEASE and (emit_only or check):
+        raise typer.BadParameter("--emit-only and --check compile nothing", param_hint=f"--{variant}")
     directory = output or Path("generated", file.stem)
     program = SourceFile(file, parse_settings(settings)).program()
     if check:
@@ -75,9 +119,16 @@ def build(
             raise typer.Exit(1)
         print(f"{directory} is up to date")
         return
+    program.require_valid()
+    udfs = program.module.udfs
+    if not emit_only:
+        # First, since an editor helps most with a file that does not compile.
+        _tell_clangd(udfs, Path())
+    if variant is not Variant.RELEASE and all(map(is_prebuilt, filter(ir.is_users_cpp, udfs))):
+        print(f"--{variant} changes nothing: {file} has no UDF with a C++ source", file=sys.stderr)
     with terminal.build_progress() as progress:
-        save(program, directory, progress, emit_only=emit_only)
-    parts = f"{terminal.count(len(program.module.udfs), 'UDF')} and {terminal.count(len(program.recordings), 'graph')}"
+        save(program, directory, progress, emit_only=emit_only, variant=variant)
+    parts = f"{terminal.count(len(udfs), 'UDF')} and {terminal.count(len(program.recordings), 'graph')}"
     print(f"{'wrote the sources of' if emit_only else 'built'} {parts} in {directory}")
 
 
@@ -118,47 +169,63 @@ def run(
 
 @app.command()
 def check(
-    file: File,
+    source: Source,
+    graph: GraphName = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     settings: Settings = None,
 ) -> None:
-    """Validate every graph in FILE, without building."""
-    values = parse_settings(settings)
+    """Validate every graph of a file, a bundle or a model archive, without building."""
     try:
         with terminal.prints_to_stderr():
-            report = Report.of(SourceFile(file, values).program().issues())
+            report = Report.of(open_program(source, graph, settings).issues())
     except DflowError as error:
         report = Report.of([error])
     if as_json:
         print(json.dumps({"format_version": 1, "ok": report.ok, **dataclasses.asdict(report)}, indent=2))
     else:
-        print(f"{file}: {report}" if report.ok else report, file=sys.stdout if report.ok else sys.stderr)
+        print(f"{source}: {report}" if report.ok else report, file=sys.stdout if report.ok else sys.stderr)
     raise typer.Exit(0 if report.ok else 1)
 
 
 class _Format(enum.StrEnum):
     TEXT = "text"
+    DOT = "dot"
+    SVG = "svg"
     IR = "ir"
 
 
 @app.command()
 def show(
-    file: File,
+    source: Source,
+    graph: GraphName = None,
     form: Annotated[
         _Format,
-        typer.Option("--format", help="text: the wiring. ir: also what each native function computes."),
+        typer.Option(
+            "--format",
+            help="text: the wiring. dot, svg: a picture. ir: text, and what native functions compute.",
+        ),
     ] = _Format.TEXT,
     settings: Settings = None,
 ) -> None:
-    """Print every graph in FILE, without building."""
+    """Print or draw every graph of a file, a bundle or a model archive, without building."""
     with terminal.prints_to_stderr():
-        program = SourceFile(file, parse_settings(settings)).program()
+        program = open_program(source, graph, settings)
     program.require_valid()
     module = program.module
-    texts = [describe(module, graph) for graph in module.graphs] + (
-        describe_kernels(module) if form is _Format.IR else []
-    )
-    print("\n\n".join(texts) or f"{file} has no graph, only {', '.join(udf.id for udf in module.udfs)}")
+    no_graph = f"{source} has no graph, only {', '.join(udf.id for udf in module.udfs)}"
+    if form in (_Format.DOT, _Format.SVG):
+        if not module.graphs:
+            raise DflowError("misconfig.graph_shape", no_graph, hint="name one of them with --graph")
+        dot = program.to_dot()
+        # Both are UTF-8, whatever the terminal takes.
+        sys.stdout.buffer.write((graphviz.to_svg(dot) if form is _Format.SVG else dot).encode())
+        return
+    texts = [describe(module, each) for each in module.graphs]
+    if form is _Format.IR:
+        texts += describe_kernels(module)
+        if any(isinstance(udf, ir.NativeUdf) and not udf.kernels for udf in module.udfs):
+            print("a bundle keeps no IR of its native functions: show their Python file", file=sys.stderr)
+    print("\n\n".join(texts) or no_graph)
 
 
 @app.command()
@@ -189,6 +256,11 @@ def _expand_inputs(arguments: list[str]) -> list[str]:
     return expanded
 
 
+def _start_again(variables: dict[str, str]) -> None:
+    sys.stdout.flush()
+    os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | variables)
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -201,5 +273,7 @@ def main() -> None:
     try:
         app(_expand_inputs(sys.argv[1:]), prog_name="dflowc")
     except DflowError as error:
+        if variables := error.report.get(sanitizer.ENVIRONMENT):
+            _start_again(variables)
         terminal.print_error(error)
         sys.exit(1)

@@ -1,17 +1,20 @@
 """The arguments that several commands share."""
 
 import ast
+import dataclasses
 import json
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from dflowc._graph.graphs import Graph
+from dflowc._graph.graphs import Graph, recording_of
 from dflowc._graph.loading import choose, load
+from dflowc._graph.program import Program, lower
 from dflowc._graph.source_file import SourceFile
 from dflowc._models import archive
 from dflowc._models.model import Model
+from dflowc.compiler.bundle.read import read_module
 
 File = Annotated[
     Path, typer.Argument(metavar="FILE", help="A Python file with UDFs and graphs.", readable=False)
@@ -68,3 +71,17 @@ def open_graph(source: Path, name: str | None, settings: list[str] | None) -> Gr
     if archive.is_archive(source):
         return _part_of(Model(source.absolute()), name).bind(**values)
     return SourceFile(source, values).graph(name)
+
+
+def open_program(source: Path, name: str | None, settings: list[str] | None) -> Program:
+    """The named graph; or every graph of a Python file or a bundle; or what `open_graph` would choose."""
+    names = [name]
+    if name is None and source.is_dir():
+        names = [graph.name for graph in read_module(source)[0].graphs] or names
+    elif name is None and not archive.is_archive(source):
+        return SourceFile(source, parse_settings(settings)).program()
+    graphs = {each: open_graph(source, each, settings) for each in names}
+    recordings = [
+        dataclasses.replace(recording_of(graph), name=each or graph.name) for each, graph in graphs.items()
+    ]
+    return lower(source.stem, recordings, None)

@@ -3,6 +3,7 @@
 import os
 import platform
 import shlex
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from dflowc._errors import DflowError, from_os_error
 from dflowc._graph.cpp import cpp_udf, get_include
 from dflowc._graph.graphs import graph
 from dflowc._graph.python import pyflow
+from dflowc.compiler import graphviz
 from dflowc.compiler.build import cache, toolchain
 from dflowc.compiler.emit.render import render
 
@@ -73,4 +75,8 @@ def examine() -> bool:
         except DflowError as error:
             is_healthy = False
             print(f"FAILED  {name:9}{error}")
+    if dot := shutil.which("dot"):
+        print(f"ok      {'graphviz':9}{dot} (optional, for pictures)")
+    else:
+        print(f"absent  {'graphviz':9}optional: for pictures, {graphviz.INSTALL_HINT}")
     return is_healthy

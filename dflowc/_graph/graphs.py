@@ -26,6 +26,7 @@ from dflowc._values import SKIP, Sample
 from dflowc.compiler import ir
 from dflowc.compiler.build.libraries import Progress, no_progress
 from dflowc.compiler.describe import describe
+from dflowc.compiler.graphviz import to_svg
 
 
 @dataclass(frozen=True)
@@ -131,10 +132,21 @@ class Graph:
 
     def describe(self) -> str:
         """The nodes and their wiring, as text."""
-        program = self._program()
-        if issues := program.recordings[0].issues:
-            raise issues[0]
-        return describe(program.module, program.module.graphs[0])
+        module = self._wired_program().module
+        return describe(module, module.graphs[0])
+
+    def to_dot(self) -> str:
+        """The nodes, their wiring and their executors, in Graphviz's DOT."""
+        return self._wired_program().to_dot()
+
+    def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
+        """What a notebook shows: the picture, or else as much as there is and the reason."""
+        text = repr(self)
+        try:
+            text = self.describe()
+            return {"text/plain": text, "image/svg+xml": to_svg(self.to_dot())}
+        except DflowError as error:
+            return {"text/plain": f"{text}\n\nThere is no picture. {error}"}
 
     def save(self, directory: str | os.PathLike[str]) -> None:
         """Builds a bundle that `df.load` opens, wherever it is moved."""
@@ -171,6 +183,13 @@ class Graph:
 
     def _program(self) -> Program:
         return lower(self.name, [self._record()], self.name)
+
+    def _wired_program(self) -> Program:
+        """Its specs and options may still be wrong, which a look at it helps to find."""
+        program = self._program()
+        if issues := program.recordings[0].issues:
+            raise issues[0]
+        return program
 
     def _record(self) -> Recording:
         with self._lock:

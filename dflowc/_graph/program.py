@@ -11,11 +11,14 @@ from dflowc._graph.options import Options, node_fields
 from dflowc._graph.recording import Recording
 from dflowc.compiler import ir
 from dflowc.compiler.build.libraries import Progress, build_libraries
+from dflowc.compiler.build.sanitizer import require_runtime
+from dflowc.compiler.build.variants import Variant
 from dflowc.compiler.emit.project import source_kind
 from dflowc.compiler.passes.check_options import check_options
 from dflowc.compiler.passes.check_specs import check_specs
 from dflowc.compiler.passes.fuse_kernels import fuse_kernels
 from dflowc.compiler.passes.insert_windows import insert_windows
+from dflowc.compiler.picture import to_dot
 from dflowc.compiler.wiring import resolve
 
 
@@ -51,10 +54,28 @@ class Program:
                 first.add_note(f"also {other.code}: {other.report['message']}")
             raise first
 
-    def libraries(self, progress: Progress, *, is_portable: bool) -> dict[str, Path]:
+    def libraries(
+        self, progress: Progress, *, is_portable: bool, variant: Variant = Variant.RELEASE
+    ) -> dict[str, Path]:
+        """By UDF id. Portable ones are for a bundle, and the others for this process to load."""
         stored = {udf_id: code.stored.library for udf_id, code in self.codes.items() if code.stored}
         missing = (udf for udf in self.module.udfs if udf.id not in stored)
-        return stored | build_libraries(missing, progress, is_portable=is_portable)
+        libraries = stored | build_libraries(missing, progress, is_portable=is_portable, variant=variant)
+        if not is_portable:
+            self._require_sanitizers(libraries)
+        return libraries
+
+    def to_dot(self) -> str:
+        outputs = {udf_id: code.port_names()[1] for udf_id, code in self.codes.items()}
+        return to_dot(self.module, {udf_id: names for udf_id, names in outputs.items() if names})
+
+    def _require_sanitizers(self, libraries: Mapping[str, Path]) -> None:
+        nodes = (node for graph in self.module.graphs for node in graph.nodes)
+        # An executor may have been given a runtime of its own.
+        used = {node.udf for node in nodes if "LD_PRELOAD" not in dict(node.env)}
+        for udf in self.module.udfs:
+            if udf.id in used and udf.id in libraries:
+                require_runtime(libraries[udf.id], udf.id)
 
 
 @dataclass

@@ -14,6 +14,7 @@ from dflowc._graph.program import Program
 from dflowc._stamps import require_unchanged
 from dflowc.compiler import ir
 from dflowc.compiler.build.libraries import Progress, build_graphs
+from dflowc.compiler.build.variants import Variant
 from dflowc.compiler.bundle import layout
 from dflowc.compiler.bundle.write import PROGRAM, built_files, write_bundle
 from dflowc.compiler.emit import standalone
@@ -123,10 +124,18 @@ def _what_runs_it(program: Program) -> Files:
     return {layout.BUILD / standalone.LIBRARY: read(graphs), PROGRAM: read(FOLDER / standalone.PROGRAM)}
 
 
-def save(program: Program, directory: Path, progress: Progress, *, emit_only: bool = False) -> None:
+def save(
+    program: Program,
+    directory: Path,
+    progress: Progress,
+    *,
+    emit_only: bool = False,
+    variant: Variant = Variant.RELEASE,
+) -> None:
     program.require_valid()
     built = {}
     if not emit_only:
         others = _what_runs_it(program)
-        built = built_files(program.module, program.libraries(progress, is_portable=True), others)
+        libraries = program.libraries(progress, is_portable=True, variant=variant)
+        built = built_files(program.module, libraries, others)
     write_bundle(program.module, directory, built)
