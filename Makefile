@@ -8,7 +8,7 @@ C_FILES := $(shell find runtime_c examples benchmarks tests -name '*.[ch]' -o -n
 # Public-domain and CC0 photographs that come with scikit-image.
 PHOTOS := astronaut.png coffee.png chelsea.png rocket.jpg hubble_deep_field.jpg
 
-.PHONY: demo test test-c test-processes test-heavy test-all golden lint format sanitize bench clean
+.PHONY: demo test test-c test-processes test-heavy test-all golden pictures lint format sanitize bench clean
 
 demo: .venv/installed
 	$(BIN)/dflowc build examples/photo_stats.py -o build/demo
@@ -37,12 +37,18 @@ test-processes: .venv/installed
 
 test-all: test test-heavy
 
-# Downloads models, PyTorch and packages for fresh environments, and needs pkg-config.
+# Downloads models, PyTorch and packages for fresh environments, and needs pkg-config, Graphviz and gdb.
 test-heavy: .venv/examples
 	$(BIN)/pytest -m heavy
 
 golden: .venv/installed
 	for example in examples/*.py; do $(BIN)/dflowc build --emit-only "$$example" || exit 1; done
+
+# The README's. Needs Graphviz.
+pictures: .venv/installed
+	mkdir -p build
+	$(BIN)/dflowc show examples/photo_stats.py --format svg > build/photo_stats.svg
+	mv build/photo_stats.svg docs/
 
 lint: .venv/installed
 	$(BIN)/ruff check
