@@ -13,7 +13,7 @@ from dflowc._errors import DflowError
 from dflowc.compiler.build.elf import needed_libraries
 
 # In an error's report: the variables with which the same command would work.
-ENVIRONMENT = "environment"
+ENVIRONMENT = "sanitizer_environment"
 
 
 def _prepended(variable: str, *values: str) -> str:
