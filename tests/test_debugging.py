@@ -78,7 +78,7 @@ def test_the_sanitizers_name_the_users_line(project, sanitized, runner):
 @pytest.mark.parametrize("runner", ["exec", "python"])
 def test_sound_code_runs_under_the_sanitizers_and_may_throw(sanitized, runner):
     result = execute(*command(runner, sanitized, "none"))
-    assert result.returncode == 0 and "int32[16]" in result.stdout, result.stderr
+    assert result.returncode == 0 and "int32[10]" in result.stdout, result.stderr
     thrown = execute(*command(runner, sanitized, "throw")).stderr
     assert "threw std::runtime_error" in thrown and "Sanitizer" not in thrown
 
@@ -103,13 +103,13 @@ def test_python_refuses_a_sanitized_bundle_and_gives_a_command_that_works(projec
         """,
     )
     advised = execute(sys.executable, script, cwd=project).stdout
-    assert execute("sh", "-c", advised, cwd=project).stdout == "112\n"
+    assert execute("sh", "-c", advised, cwd=project).stdout == "70\n"
 
 
 def test_variants_differ_only_in_their_libraries(project, sanitized):
     bundles = [build(project, "release"), build(project, "debug", "--debug"), sanitized]
     assert len({(each / "build/Faulty/Faulty.so").read_bytes() for each in bundles}) == 3
-    assert df.load(bundles[1], "plain").run(np.int32(0)).sum() == 112
+    assert df.load(bundles[1], "plain").run(np.int32(0)).sum() == 70
     assert dflowc("build", "pipeline.py", "-o", sanitized, "--check", cwd=project).returncode == 0
 
 

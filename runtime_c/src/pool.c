@@ -45,6 +45,17 @@ static uint64_t bytes_of(uint8_t size_class) {
   return sizeof(dfrt_buffer) + lines * LINE;
 }
 
+// NULL unless AddressSanitizer is in the process, as it is for a sanitized UDF.
+__attribute__((weak, visibility("default"))) void __asan_poison_memory_region(const volatile void*, size_t);
+__attribute__((weak, visibility("default"))) void __asan_unpoison_memory_region(const volatile void*, size_t);
+
+// Rounding up and recycling would hide from it an access past a tensor's end, or after its release.
+static void expose(dfrt_buffer* buffer, uint64_t size) {
+  if (__asan_poison_memory_region == NULL || buffer->storage != DFRT_ON_HEAP) return;
+  __asan_poison_memory_region(buffer + 1, bytes_of(buffer->size_class) - sizeof *buffer);
+  __asan_unpoison_memory_region(buffer + 1, size);
+}
+
 dfrt_pool* dfrt_pool_create(uint64_t limit) {
   dfrt_pool* pool = calloc(1, sizeof *pool);
   if (pool == NULL) return NULL;
@@ -190,6 +201,7 @@ static dfrt_buffer* allocate(dfrt_pool* pool, uint64_t size, dfrt_storage storag
                           .references = 1,
                           .size_class = size_class,
                           .storage = (uint8_t)storage};
+  expose(buffer, size);
   return buffer;
 }
 
@@ -225,6 +237,7 @@ void dfrt_buffer_recycle(dfrt_buffer* buffer) {
   if (buffer->size_class == 0) buffer->size = 0;
   if (buffer->size_class == 0 || buffer->storage != DFRT_SHARED) buffer->storage = DFRT_ON_HEAP;
   atomic_store_explicit(&buffer->is_shown, false, memory_order_relaxed);
+  expose(buffer, 0);
   const uint64_t size = buffer->size;
   dfrt_spin_acquire(&pool->lock);
   if (pool->caches) {
