@@ -3,11 +3,11 @@
 import os
 
 from dflowc._binding.plan import Settings
-from dflowc._errors import DflowError
 from dflowc._graph.deploy import read_deploy
 from dflowc._graph.program import lower
 from dflowc._graph.recording import Recording
 from dflowc._graph.revising import plan_for
+from dflowc._graph.testing.dumping import begin_dump
 from dflowc._run.limits import path_setting
 from dflowc._run.run import Run
 
@@ -18,12 +18,13 @@ def start(
     deploy: str | os.PathLike[str] | None,
     dump: str | os.PathLike[str] | None,
 ) -> Run:
-    if path_setting("dump", dump) is not None:
-        raise DflowError("misconfig.option", "dump= is not available in this version", hint="leave it out")
+    folder = path_setting("dump", dump)
     is_deployed = deploy is not None and not recorded.issues
     overrides = (
         read_deploy(deploy, lower(recorded.name, [recorded], recorded.name).module.graphs[0])
         if is_deployed
         else {}
     )
-    return Run(plan_for(recorded, overrides), settings)
+    plan = plan_for(recorded, overrides)
+    sink = None if folder is None else begin_dump(folder, lower(recorded.name, [recorded], recorded.name))
+    return Run(plan, settings, sink)

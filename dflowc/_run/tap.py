@@ -42,7 +42,9 @@ class Sink(Protocol):
     """After a DflowError from `write`, it is closed and gets nothing more, and the run goes on."""
 
     def write(self, messages: Sequence[Tapped]) -> None: ...
-    def close(self) -> None: ...
+    def close(self, has_stream_ended: bool) -> None:
+        """False if the run was stopped while more could have come."""
+
     def command_for(self, node: str) -> str | None:
         """What reproduces a failure of this node."""
 
@@ -71,6 +73,16 @@ class Tap:
         if self._thread.is_alive():
             log.warning("the dump was still being written when the run closed")
 
+    def _has_stream_ended(self) -> bool:
+        # To ask a run that has failed would count as telling its caller.
+        if not self._machine.run_stats().is_stopping or self._port.failure() is not None:
+            return False
+        try:
+            self._port.await_end(0)
+        except DflowError:
+            return False
+        return True
+
     def _serve(self) -> None:
         try:
             try:
@@ -81,6 +93,6 @@ class Tap:
                     del messages
             finally:
                 self._machine.close_tap()
-                self._sink.close()
+                self._sink.close(self._has_stream_ended())
         except DflowError as error:
             log.error("%s\n  the run goes on, and the dump ends here", error)

@@ -1,0 +1,1 @@
+"""Dumps, replays and goldens. See docs/testing.md for the formats."""
