@@ -51,7 +51,7 @@ class Sink(Protocol):
 
 def _tapped(raw: RawTapped) -> Tapped:
     stream, sequence, marks, meta, value, problem = raw
-    flags = (bool(marks & mark) for mark in (_END, _ITEM, _FAILED, _CARRIED))
+    flags = (marks & _END != 0, marks & _ITEM != 0, marks & _FAILED != 0, marks & _CARRIED != 0)
     text = summarize(problem) if isinstance(problem, BaseException) else problem
     return Tapped(stream, sequence, meta, value, text, *flags)
 

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import shlex
+import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -135,6 +136,7 @@ def begin_dump(folder: Path, program: Program) -> DumpWriter | None:
         }
         for step in wiring.steps
     ]
+    directory = None
     try:
         directory = _claim(folder)
         index = {
@@ -147,6 +149,9 @@ def begin_dump(folder: Path, program: Program) -> DumpWriter | None:
         (directory / records.MESSAGES).touch()
         (directory / records.INDEX).write_bytes(seal(index, records.FORMAT_VERSION))
     except OSError as error:
+        if directory is not None:
+            # It would stand before the earlier runs as the latest.
+            shutil.rmtree(directory, ignore_errors=True)
         log.error("%s\n  the run goes on without a dump", from_os_error(error, f"write a dump in {folder}"))
         return None
     return DumpWriter(directory, wiring)

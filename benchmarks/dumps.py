@@ -1,0 +1,52 @@
+"""What `dump=` adds to each message and to a start. It writes to the system's temporary folder."""
+
+import collections
+import itertools
+import tempfile
+
+import numpy as np
+from _measure import medians, show, timed
+
+import dflowc as df
+
+# The input's, and those of the three nodes.
+STREAMS = 4
+
+
+@df.pyflow
+def relay(x: object) -> object:
+    return x
+
+
+@df.graph
+def chain(x: df.Stream) -> object:
+    return relay(relay(relay(x)))
+
+
+def feed(value: object, count: int, dump: str | None) -> None:
+    with chain.start(dump=dump) as run:
+        collections.deque(run.map(itertools.repeat(value, count)), maxlen=0)
+
+
+def added(value: object, count: int) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        plain, dumped = medians(
+            timed(lambda: feed(value, count, None)), timed(lambda: feed(value, count, folder)), rounds=3
+        )
+    return dumped - plain
+
+
+def main() -> None:
+    start = added(None, 0)
+    print(f"{'a start':16}{show(start):>10} more")
+    cases = {
+        "an int": (1, 20_000),
+        "a 1 KB array": (np.zeros(128), 20_000),
+        "a 1 MB array": (np.zeros(2**17), 50),
+    }
+    for name, (value, count) in cases.items():
+        print(f"{name:16}{show((added(value, count) - start) / count / STREAMS):>10} more for each message")
+
+
+if __name__ == "__main__":
+    main()
