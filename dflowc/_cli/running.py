@@ -107,6 +107,11 @@ def _same(value: Any) -> Any:
     return value
 
 
+def outcomes(run: Run, items: Iterator[inputs.Item], shape: ir.Graph) -> Iterator[Outcome]:
+    """Feeds the run, whatever the kind of its graph."""
+    return _answers(run, items) if is_answering(run) else _samples(run, items, shape)
+
+
 def run_graph(graph: Graph, paths: Sequence[Path], directory: Path | None) -> bool:
     """True if every transaction succeeded."""
     files, skipped = inputs.expand(paths)

@@ -1,0 +1,132 @@
+"""`dflowc test`."""
+
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dflowc._cli import inputs, terminal
+from dflowc._cli.arguments import GraphName, Inputs, Settings, Source, open_graph
+from dflowc._cli.running import outcomes
+from dflowc._cli.tolerances import Atol, Rtol
+from dflowc._errors import DflowError
+from dflowc._graph.graphs import Graph, prepare, recording_of
+from dflowc._graph.program import lower
+from dflowc._graph.revising import plan_for
+from dflowc._graph.testing import goldens
+from dflowc._graph.testing.comparing import Comparer
+from dflowc._graph.testing.observing import Finding, Observer, findings
+from dflowc._graph.testing.sealed import reading
+from dflowc._graph.testing.snapshots import Arrays, find
+from dflowc._run import limits
+from dflowc._run.reporter import ends_the_run
+from dflowc._run.run import Run
+from dflowc.compiler import ir
+from dflowc.compiler.bundle.codec import Json
+from dflowc.compiler.wiring import resolve
+
+_QUEUE_DEPTH = 16
+
+
+def _items(shape: ir.Graph, paths: Sequence[Path]) -> Iterator[inputs.Item]:
+    files, skipped = inputs.expand(paths)
+    names = [port.name for port in shape.inputs]
+    if bool(names) != bool(files):
+        raise typer.BadParameter(f"{shape.name} takes {', '.join(names) or 'no input'}", param_hint="-i")
+    for path in skipped:
+        print(f"skipping {path}", file=sys.stderr)
+    return inputs.read_items(files, names) if names else iter([inputs.Item(shape.name, ())])
+
+
+def _observe(graph: Graph, paths: Sequence[Path], arrays: Arrays) -> tuple[Json, list[DflowError]]:
+    """What every node gave, and the failures of transactions. Any other failure is raised."""
+    with terminal.build_progress() as progress:
+        shape = prepare(graph, progress)
+    items, recording = _items(shape, paths), recording_of(graph)
+    observer = Observer(
+        resolve(lower(graph.name, [recording], None).module, shape), len(shape.inputs), arrays
+    )
+    failures = []
+    with Run(
+        plan_for(recording, {}), limits.check_settings(_QUEUE_DEPTH, "block", None, None), observer
+    ) as run:
+        for label, take in outcomes(run, items, shape):
+            try:
+                take()
+            except DflowError as error:
+                if error.node is not None and not ends_the_run(error):
+                    failures.append(error)
+                # Several messages on an output are no one result, but are compared like any others.
+                elif error.code != "misconfig.graph_shape" or error.trans_id is None:
+                    error.add_note(f"  the test stopped at {label}")
+                    raise
+    return observer.content(failures), failures
+
+
+def _print_uncompared(content: Json) -> int:
+    streams = [stream for node in content["nodes"] for stream in node["outputs"]]
+    reasons = [(stream["name"], why) for stream in streams for why in find(stream, "opaque")]
+    for name, why in dict.fromkeys(reasons):
+        print(f"not compared, from {name}: {why}", file=sys.stderr)
+    return len(reasons)
+
+
+def _summary(content: Json) -> str:
+    streams = [stream for node in content["nodes"] for stream in node["outputs"]]
+    messages = sum(len(each["messages"]) for stream in streams for each in stream["transactions"])
+    failures = sum(len(node["failures"]) for node in content["nodes"])
+    if not messages and not failures:
+        hint = "give it inputs that lead to an output"
+        raise DflowError(
+            "misconfig.graph_shape", "no node gave anything, so nothing can be compared", hint=hint
+        )
+    text = f"{terminal.count(messages, 'message')} of {terminal.count(len(content['nodes']), 'node')}"
+    text += f", and {terminal.count(failures, 'failed transaction')}" if failures else ""
+    uncompared = _print_uncompared(content)
+    return f"{text} ({terminal.count(uncompared, 'value')} not compared)" if uncompared else text
+
+
+def _print_findings(found: list[Finding], failures: list[DflowError]) -> None:
+    first, *others = found
+    print(first.text, flush=True)
+    for error in failures:
+        if (error.node, error.trans_id) == (first.subject, first.failed_id):
+            terminal.print_error(error)
+    if others:
+        print(f"also different: {', '.join(each.subject for each in others)}")
+    print("if the change is meant, run the same command with --update")
+
+
+def test(
+    source: Source,
+    golden: Annotated[
+        Path, typer.Option("--golden", metavar="DIR", help="The recorded outputs.", readable=False)
+    ],
+    paths: Inputs = None,
+    update: Annotated[bool, typer.Option("--update", help="Record them, in place of the old ones.")] = False,
+    graph: GraphName = None,
+    settings: Settings = None,
+    rtol: Rtol = 1e-5,
+    atol: Atol = 1e-8,
+) -> None:
+    """Compare every node's output with the recorded one, and name the first that differs."""
+    recorded = None if update else goldens.read_golden(golden)
+    with tempfile.TemporaryDirectory(prefix="dflowc-") as scratch:
+        arrays = goldens.ArrayFolder(Path(scratch))
+        content, failures = _observe(open_graph(source, graph, settings), paths or [], arrays)
+        if recorded is None:
+            for error in failures:
+                terminal.print_error(error, f"transaction {error.trans_id} is recorded as failing: ")
+            summary = _summary(content)
+            goldens.write_golden(golden, content, arrays)
+            print(f"recorded {summary} in {golden}")
+            return
+        with reading(golden / goldens.INDEX, goldens.HINT):
+            found = list(findings(Comparer(rtol, atol, recorded[1], arrays), recorded[0], content))
+    if found:
+        _print_findings(found, failures)
+        raise typer.Exit(1)
+    print(f"ok: {_summary(content)} as in {golden}, with rtol {rtol:g} and atol {atol:g}")
