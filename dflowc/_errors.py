@@ -98,7 +98,7 @@ def from_os_error(error: OSError, doing: str) -> DflowError:
     code = "io.file_not_found"
     if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
         code = "io.permission_denied"
-    elif error.errno in (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM):
+    elif error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM):
         return DflowError("resource.memory", f"cannot {doing}: {error.strerror}", hint="free some space")
     return DflowError(code, f"cannot {doing}: {error.strerror or error}")
 

@@ -1,6 +1,8 @@
+import contextlib
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 
@@ -129,7 +131,7 @@ def test_run_feeds_every_kind_of_file_in_order_and_writes_the_results(tmp_path):
     result = dflowc("run", "my_udf.py", "-i", folder, "lines.jsonl", "-o", "out", "--set", "factor=3")
     assert result.returncode == 0 and "skipping 1 other file" in result.stderr
     assert "2.npy: int64[3] [0, 3, 6]" in result.stdout and "5 transactions" in result.stdout
-    assert [line.split()[:3] for line in result.stdout.splitlines()[-3:-1]] == [
+    assert [line.split()[:3] for line in result.stdout.split("\n\n")[1].splitlines()[1:]] == [
         ["relay", "5", "0"],
         ["times", "5", "0"],
     ]
@@ -232,3 +234,41 @@ def test_any_numpy_scalar_is_written_as_json(tmp_path):
     result = dflowc("run", write(tmp_path / "f.py", source), "-i", "in.jsonl", "-o", "out", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert json.loads((tmp_path / "out/000001.json").read_bytes()) == {"count": 3, "when": 3}
+
+
+def test_run_shows_its_figures_live_on_a_terminal_and_plainly_in_a_pipe(tmp_path):
+    gate = tmp_path / "gate"
+    source = write(
+        tmp_path / "held.py",
+        f"""
+        import pathlib, time
+        import dflowc as df
+
+        @df.pyflow(name="[bold]held[/]")
+        def held(x):
+            while not pathlib.Path({str(gate)!r}).exists():
+                time.sleep(0.001)
+            return x
+        """,
+    )
+    arguments = ("run", source, "-i", write(tmp_path / "lines.jsonl", "1\n2\n3\n"))
+    ours, theirs = os.openpty()
+    command = [sys.executable, "-m", "dflowc", *arguments]
+    with subprocess.Popen(
+        command, stdout=theirs, stderr=theirs, env={**os.environ, "TERM": "xterm"}
+    ) as process:
+        os.close(theirs)
+        shown = b""
+        try:
+            while not re.search(rb"x -> \[bold\]held\[/\] +3 +2/16", shown):
+                shown += os.read(ours, 4096)
+        finally:
+            gate.touch()
+            with contextlib.suppress(OSError):
+                while os.read(ours, 4096):
+                    pass
+            os.close(ours)
+    assert process.returncode == 0
+    piped = dflowc(*arguments)
+    assert re.search(r"^\[bold\]held\[/\] +3 ", piped.stdout, re.MULTILINE) and "bottleneck: " in piped.stdout
+    assert "\x1b" not in piped.stdout + piped.stderr

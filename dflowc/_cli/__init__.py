@@ -1,10 +1,5 @@
 """The `dflowc` command."""
 
-from dflowc._cli.app import app, main
-from dflowc._cli.replaying import replay
-from dflowc._cli.testing import test
-
-app.command()(test)
-app.command()(replay)
+from dflowc._cli.app import main
 
 __all__ = ["main"]

@@ -27,8 +27,10 @@ from dflowc._cli.arguments import (
     parse_settings,
 )
 from dflowc._cli.doctor import examine
+from dflowc._cli.replaying import replay
 from dflowc._cli.running import run_graph
 from dflowc._cli.starter import CPP_SOURCE, create_starter
+from dflowc._cli.testing import test
 from dflowc._errors import DflowError
 from dflowc._graph.graphs import Report
 from dflowc._graph.saving import save
@@ -226,6 +228,10 @@ def show(
         if any(isinstance(udf, ir.NativeUdf) and not udf.kernels for udf in module.udfs):
             print("a bundle keeps no IR of its native functions: show their Python file", file=sys.stderr)
     print("\n\n".join(texts) or no_graph)
+
+
+app.command()(test)
+app.command()(replay)
 
 
 @app.command()

@@ -1,139 +1,37 @@
 """`dflowc run`."""
 
-import collections
-import functools
 import sys
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import typer
-
-from dflowc._cli import inputs, outputs, terminal
+from dflowc._cli import outputs, terminal
+from dflowc._cli.feeding import open_inputs, outcomes
 from dflowc._errors import DflowError
 from dflowc._graph.graphs import Graph, prepare
+from dflowc._insight.bottleneck import find_bottleneck
+from dflowc._insight.tables import figures
 from dflowc._run.reporter import ends_the_run
-from dflowc._run.run import Run, is_answering
-from dflowc._values import SKIP
-from dflowc.compiler import ir
+from dflowc._run.run import explainer_of, is_answering
 
-# Enough to keep a pipeline busy, and few enough for large images.
-_IN_FLIGHT = 64
-
-# A label, and a function that gives the result or raises.
-Outcome = tuple[str, Callable[[], Any]]
-
-
-def _values(item: inputs.Item) -> tuple[Any, ...]:
-    if isinstance(item.values, DflowError):
-        raise item.values
-    return item.values
-
-
-def _failed(error: DflowError) -> Future[Any]:
-    future: Future[Any] = Future()
-    future.set_exception(error)
-    return future
-
-
-def _submit(run: Run, number: int, item: inputs.Item) -> Future[Any]:
-    try:
-        return run.submit(*_values(item), trans_id=number, attributes={"source": item.label})
-    except DflowError as error:
-        return _failed(error)
-
-
-def _in_order(run: Run, items: Iterator[inputs.Item]) -> Iterator[tuple[str, Future[Any]]]:
-    window: collections.deque[tuple[str, Future[Any]]] = collections.deque()
-    try:
-        for number, item in enumerate(items, 1):
-            window.append((item.label, _submit(run, number, item)))
-            while window and (len(window) >= _IN_FLIGHT or window[0][1].done()):
-                yield window.popleft()
-        while window:
-            yield window.popleft()
-    finally:
-        for _, future in window:
-            if not future.cancel():
-                future.exception()
-
-
-def _answers(run: Run, items: Iterator[inputs.Item]) -> Iterator[Outcome]:
-    for label, future in _in_order(run, items):
-        yield label, future.result
-
-
-def _samples(run: Run, items: Iterator[inputs.Item], shape: ir.Graph) -> Iterator[Outcome]:
-    """For a graph in which a transaction has no one result: each sample, as the only output of a result of its own."""
-    refused: collections.deque[Outcome] = collections.deque()
-
-    def feed() -> None:
-        try:
-            for number, item in enumerate(items, 1):
-                try:
-                    run.push(*_values(item), trans_id=number, attributes={"source": item.label})
-                except DflowError as error:
-                    if ends_the_run(error):
-                        return
-                    refused.append((item.label, _failed(error).result))
-        finally:
-            run.close_input()
-
-    if shape.inputs:
-        threading.Thread(target=feed, daemon=True).start()
-    keys = shape.output_keys or range(len(shape.outputs))
-    while True:
-        try:
-            sample = run.pull()
-        except DflowError as error:
-            yield f"transaction {error.trans_id}", _failed(error).result
-            continue
-        while refused:
-            yield refused.popleft()
-        if sample is None:
-            return
-        parts = {key: sample.value if key == sample.output else SKIP for key in keys}
-        result = {"stream": sample.value, "dict": parts}.get(shape.returns, tuple(parts.values()))
-        yield (
-            sample.attributes.get("source", f"transaction {sample.trans_id}"),
-            functools.partial(_same, result),
-        )
-
-
-def _same(value: Any) -> Any:
-    return value
-
-
-def outcomes(run: Run, items: Iterator[inputs.Item], shape: ir.Graph) -> Iterator[Outcome]:
-    """Feeds the run, whatever the kind of its graph."""
-    return _answers(run, items) if is_answering(run) else _samples(run, items, shape)
+_MOST_ROWS = 100
 
 
 def run_graph(graph: Graph, paths: Sequence[Path], directory: Path | None) -> bool:
     """True if every transaction succeeded."""
-    files, skipped = inputs.expand(paths)
     with terminal.build_progress() as progress:
         shape = prepare(graph, progress)
-    names = [port.name for port in shape.inputs]
-    if bool(names) != bool(files):
-        raise typer.BadParameter(f"{graph.name} takes {', '.join(names) or 'no input'}", param_hint="-i")
-    if skipped:
-        print(f"skipping {terminal.count(len(skipped), 'other file')}, such as {skipped[0]}", file=sys.stderr)
+    items, total = open_inputs(shape, paths)
     stale = set(outputs.prepare_folder(directory)) if directory else set()
-    items = inputs.read_items(files, names) if names else iter([inputs.Item(graph.name, ())])
 
     done = failed = 0
     with graph.start() as run:
-        answers = is_answering(run)
-        total = len(files) if answers and all(map(inputs.is_one_item, files)) else None
+        answers, explainer = is_answering(run), explainer_of(run)
         start = time.perf_counter()
-        with terminal.run_progress(graph.name, total) as advance:
-            for done, (label, take) in enumerate(
-                _answers(run, items) if answers else _samples(run, items, shape), 1
-            ):
+        with terminal.run_progress(
+            graph.name, total if answers else None, lambda rows: figures(explainer.snapshot(), rows)
+        ) as advance:
+            for done, (label, take) in enumerate(outcomes(run, items, shape), 1):
                 try:
                     result = take()
                     if directory:
@@ -151,10 +49,12 @@ def run_graph(graph: Graph, paths: Sequence[Path], directory: Path | None) -> bo
                     print(f"interrupted while waiting for {', '.join(busy) or label}", file=sys.stderr)
                     raise
                 advance()
-        elapsed, stats = time.perf_counter() - start, run.stats()
+        elapsed, snapshot = time.perf_counter() - start, explainer.snapshot()
 
-    print()
-    terminal.print_nodes(stats)
+    print(f"\n{figures(snapshot, _MOST_ROWS)}\n")
+    # One transaction shows nothing of how they overlap.
+    if done > 1:
+        print(*find_bottleneck(snapshot), sep="\n")
     print(
         f"{terminal.count(done, 'transaction' if answers else 'result')} in {elapsed:.2f} s, {failed} failed"
     )

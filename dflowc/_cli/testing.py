@@ -2,15 +2,15 @@
 
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from dflowc._cli import inputs, terminal
+from dflowc._cli import terminal
 from dflowc._cli.arguments import GraphName, Inputs, Settings, Source, open_graph
-from dflowc._cli.running import outcomes
+from dflowc._cli.feeding import open_inputs, outcomes
 from dflowc._cli.tolerances import Atol, Rtol
 from dflowc._errors import DflowError
 from dflowc._graph.graphs import Graph, prepare, recording_of
@@ -24,28 +24,17 @@ from dflowc._graph.testing.snapshots import Arrays, find
 from dflowc._run import limits
 from dflowc._run.reporter import ends_the_run
 from dflowc._run.run import Run
-from dflowc.compiler import ir
 from dflowc.compiler.bundle.codec import Json
 from dflowc.compiler.wiring import resolve
 
 _QUEUE_DEPTH = 16
 
 
-def _items(shape: ir.Graph, paths: Sequence[Path]) -> Iterator[inputs.Item]:
-    files, skipped = inputs.expand(paths)
-    names = [port.name for port in shape.inputs]
-    if bool(names) != bool(files):
-        raise typer.BadParameter(f"{shape.name} takes {', '.join(names) or 'no input'}", param_hint="-i")
-    for path in skipped:
-        print(f"skipping {path}", file=sys.stderr)
-    return inputs.read_items(files, names) if names else iter([inputs.Item(shape.name, ())])
-
-
 def _observe(graph: Graph, paths: Sequence[Path], arrays: Arrays) -> tuple[Json, list[DflowError]]:
     """What every node gave, and the failures of transactions. Any other failure is raised."""
     with terminal.build_progress() as progress:
         shape = prepare(graph, progress)
-    items, recording = _items(shape, paths), recording_of(graph)
+    (items, _), recording = open_inputs(shape, paths), recording_of(graph)
     observer = Observer(
         resolve(lower(graph.name, [recording], None).module, shape), len(shape.inputs), arrays
     )

@@ -6,7 +6,7 @@ from dflowc._insight.snapshot import Snapshot
 
 _MOST_NAMES = 4
 # Columns that are left out when they would hold only zeros.
-_OPTIONAL = ("errors", "dropped", "copied", "bytes")
+_OPTIONAL = ("dropped", "copied", "bytes")
 
 
 def duration(seconds: float) -> str:

@@ -25,7 +25,7 @@ _OUT_OF_BAND_BYTES = 4096
 _packers: weakref.WeakValueDictionary[int, "Packer"] = weakref.WeakValueDictionary()
 
 
-def _is_importable(value: Any, goes_by_name: Callable[[str], bool]) -> bool:
+def is_importable(value: Any, goes_by_name: Callable[[str], bool]) -> bool:
     """Whether another process would find this very class, function or module under its name."""
     is_module = isinstance(value, types.ModuleType)
     name = value.__name__ if is_module else value.__module__
@@ -55,7 +55,7 @@ class _Pickler(pickle.Pickler):
             return self.packer.reduce_class(value)
         return (
             NotImplemented
-            if _is_importable(value, self.packer.goes_by_name)
+            if is_importable(value, self.packer.goes_by_name)
             else (_unpickling.loads, (self.packer.dumps(value),))
         )
 
@@ -87,7 +87,7 @@ class Packer:
     def reduce_class(self, cls: type) -> Any:
         if cls not in self._reductions:
             self._reductions[cls] = (
-                NotImplemented if _is_importable(cls, self.goes_by_name) else self._publish(cls)
+                NotImplemented if is_importable(cls, self.goes_by_name) else self._publish(cls)
             )
         return self._reductions[cls]
 

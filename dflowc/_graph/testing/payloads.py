@@ -11,7 +11,7 @@ import numpy as np
 
 from dflowc._graph import pickling
 from dflowc._graph.testing.records import Bytes, Kind
-from dflowc._process.packing import _is_importable
+from dflowc._process.packing import is_importable
 from dflowc._values import SKIP
 
 _CODE = (type, types.FunctionType, types.ModuleType)
@@ -75,7 +75,7 @@ class Encoder:
 
     @staticmethod
     def _by_value(code: Any) -> bytes | None:
-        if not _is_importable(code, lambda package: False):
+        if not is_importable(code, lambda package: False):
             return pickling.dumps(code, set())
         if getattr(code, "__module__", "").startswith("dflowc._"):
             raise pickle.PicklingError(f"{code.__qualname__} is private to dflowc")

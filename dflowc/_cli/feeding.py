@@ -1,0 +1,122 @@
+"""Feeds a run from the files of `-i`, and gives what becomes of each."""
+
+import collections
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from dflowc._cli import inputs, terminal
+from dflowc._errors import DflowError
+from dflowc._run.reporter import ends_the_run
+from dflowc._run.run import Run, is_answering
+from dflowc._values import SKIP
+from dflowc.compiler import ir
+
+# Enough to keep a pipeline busy, and few enough for large images.
+_IN_FLIGHT = 64
+
+# A label, and a function that gives the result or raises.
+Outcome = tuple[str, Callable[[], Any]]
+
+
+def _values(item: inputs.Item) -> tuple[Any, ...]:
+    if isinstance(item.values, DflowError):
+        raise item.values
+    return item.values
+
+
+def _failed(error: DflowError) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_exception(error)
+    return future
+
+
+def _submit(run: Run, number: int, item: inputs.Item) -> Future[Any]:
+    try:
+        return run.submit(*_values(item), trans_id=number, attributes={"source": item.label})
+    except DflowError as error:
+        return _failed(error)
+
+
+def _in_order(run: Run, items: Iterator[inputs.Item]) -> Iterator[tuple[str, Future[Any]]]:
+    window: collections.deque[tuple[str, Future[Any]]] = collections.deque()
+    try:
+        for number, item in enumerate(items, 1):
+            window.append((item.label, _submit(run, number, item)))
+            while window and (len(window) >= _IN_FLIGHT or window[0][1].done()):
+                yield window.popleft()
+        while window:
+            yield window.popleft()
+    finally:
+        for _, future in window:
+            if not future.cancel():
+                future.exception()
+
+
+def _answers(run: Run, items: Iterator[inputs.Item]) -> Iterator[Outcome]:
+    for label, future in _in_order(run, items):
+        yield label, future.result
+
+
+def _samples(run: Run, items: Iterator[inputs.Item], shape: ir.Graph) -> Iterator[Outcome]:
+    """For a graph in which a transaction has no one result: each sample, as the only output of a result of its own."""
+    refused: collections.deque[Outcome] = collections.deque()
+
+    def feed() -> None:
+        try:
+            for number, item in enumerate(items, 1):
+                try:
+                    run.push(*_values(item), trans_id=number, attributes={"source": item.label})
+                except DflowError as error:
+                    if ends_the_run(error):
+                        return
+                    refused.append((item.label, _failed(error).result))
+        finally:
+            run.close_input()
+
+    if shape.inputs:
+        threading.Thread(target=feed, daemon=True).start()
+    keys = shape.output_keys or range(len(shape.outputs))
+    while True:
+        try:
+            sample = run.pull()
+        except DflowError as error:
+            yield f"transaction {error.trans_id}", _failed(error).result
+            continue
+        while refused:
+            yield refused.popleft()
+        if sample is None:
+            return
+        parts = {key: sample.value if key == sample.output else SKIP for key in keys}
+        result = {"stream": sample.value, "dict": parts}.get(shape.returns, tuple(parts.values()))
+        yield (
+            sample.attributes.get("source", f"transaction {sample.trans_id}"),
+            functools.partial(_same, result),
+        )
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def outcomes(run: Run, items: Iterator[inputs.Item], shape: ir.Graph) -> Iterator[Outcome]:
+    """Feeds the run, whatever the kind of its graph."""
+    return _answers(run, items) if is_answering(run) else _samples(run, items, shape)
+
+
+def open_inputs(shape: ir.Graph, paths: Sequence[Path]) -> tuple[Iterator[inputs.Item], int | None]:
+    """And how many there are, if that is known."""
+    files, skipped = inputs.expand(paths)
+    names = [port.name for port in shape.inputs]
+    if bool(names) != bool(files):
+        raise typer.BadParameter(f"{shape.name} takes {', '.join(names) or 'no input'}", param_hint="-i")
+    if skipped:
+        print(f"skipping {terminal.count(len(skipped), 'other file')}, such as {skipped[0]}", file=sys.stderr)
+    items = inputs.read_items(files, names) if names else iter([inputs.Item(shape.name, ())])
+    return items, len(files) if all(map(inputs.is_one_item, files)) else None
