@@ -1,4 +1,5 @@
 import logging
+import os
 import re
 import sys
 import time
@@ -155,16 +156,103 @@ def test_the_bottleneck_is_the_node_that_sleeps():
     ]
 
 
+@pytest.mark.any_placement
+def test_a_node_that_sleeps_in_some_calls_is_not_taken_to_compute():
+    def miss(x):
+        time.sleep(0.03 * (x % 4 == 3))
+
+    with through(miss).start() as run:
+        list(run.map(range(24)))
+    assert "it mostly waits" in run.explain()
+
+
+@pytest.mark.any_placement
+def test_a_source_that_waits_is_not_blamed_for_a_node_that_cannot_keep_up():
+    @df.pyflow
+    def camera():
+        while True:
+            time.sleep(0.002)
+            yield 0.05
+
+    with df.graph(lambda: through(time.sleep)(camera())).start(overflow="latest") as run:
+        for _ in range(12):
+            run.pull(timeout=PATIENCE)
+        lines = story(run)
+    assert (
+        lines[0].startswith("bottleneck: sleep is busy") and lines[-1] == "N of N transactions were dropped"
+    )
+
+
+def test_after_a_replacement_the_old_code_is_not_blamed():
+    def second(x):
+        time.sleep(0.01)
+
+    def first(x):
+        time.sleep(0.04)
+
+    with df.graph(lambda x: df.pyflow(second, outputs=1)(df.pyflow(first)(x))).start() as run:
+        list(run.map(range(10)))
+        run.replace("first", same)
+        list(run.map(range(10)))
+    assert run.explain().startswith("bottleneck: second") and run.stats()["nodes"]["first"]["busy_time"] > 0.4
+
+
+@pytest.mark.any_placement
+def test_a_queue_function_that_lacks_one_input_names_it():
+    @df.pyflow
+    def zipped(first: df.Queue, second: df.Queue):
+        yield from zip(first, second, strict=False)
+
+    with df.graph(lambda a, b: zipped(a, b)).start() as run:
+        run.push(1, input="a")
+        eventually(
+            lambda: story(run)[0] == "waiting: the input b has been awaited for N; zipped waits for it"
+        )
+
+
+def test_a_call_that_kills_its_executor_has_its_time_and_the_blame():
+    def die(x):
+        time.sleep(0.1)
+        os._exit(3)
+
+    with raises("runtime.executor_died") as died, through(same, die, placement="process").start() as run:
+        run(1)
+    assert died.value.report["explain"].startswith("failed: die ended the run")
+    assert run.stats()["nodes"]["die"]["max_call_time"] > 0.08
+
+
+@pytest.mark.parametrize("is_fed_alone", [False, True])
+def test_a_join_that_keeps_giving_up_is_not_waiting_for_long(is_fed_alone):
+    gate, join = Gate(), pair.options(align=df.Align(timeout=0.02))
+    with df.graph(lambda a, b: join(a, through(gate)(b))).start(queue_depth=1000) as run:
+        for _ in range(60):
+            run.push(0, input="a") if is_fed_alone else run.push(0, 0)
+            time.sleep(0.005)
+        dropped = run.stats()["nodes"]["pair"]["dropped"]
+        start = time.monotonic()
+        run.push(0, input="a") if is_fed_alone else run.push(0, 0)
+        eventually(lambda: run.stats()["nodes"]["pair"]["dropped"] > dropped)
+        age = explainer_of(run).snapshot().calls[1].activity_age
+        assert age <= time.monotonic() - start + 0.1
+        gate.open()
+
+
 def verdict(graph, busy, *, cores=8, cpu_share=1.0, call_time=0.01, full_output=0.0, **run_figures):
     """On figures that are given, as they would be after 10 s: what a real run measures depends on the machine."""
     with graph.start() as run:
         run(np.zeros(2, np.float32))
     snapshot = explainer_of(run).snapshot()
-    snapshot.cores, snapshot.working_time = cores, run_figures.get("active_time", 10.0)
-    snapshot.run = SimpleNamespace(**{"active_span": 10.0, "most_in_flight": 16, **run_figures})
-    for node, seconds in zip(snapshot.nodes, busy, strict=True):
-        node.busy_time, node.cpu_share, node.mean_call_time = seconds, cpu_share, call_time
-    snapshot.edges[len(snapshot.edges) - 1].room_wait_time = full_output
+    snapshot.cores, snapshot.active_span = cores, 10.0
+    snapshot.working_time = run_figures.get("active_time", 10.0)
+    snapshot.run = SimpleNamespace(
+        **{"most_in_flight": 16, "unadmitted_for": -1, "dropped": 0, **run_figures}
+    )
+    snapshot.busy_shares = np.divide(busy, snapshot.working_time) / [
+        each.replicas for each in snapshot.layout.nodes
+    ]
+    snapshot.full_shares[-1] = full_output / snapshot.working_time
+    for node in snapshot.nodes:
+        node.cpu_share, node.mean_call_time = cpu_share, call_time
     return "\n".join(find_bottleneck(snapshot))
 
 
@@ -186,7 +274,7 @@ def verdict(graph, busy, *, cores=8, cpu_share=1.0, call_time=0.01, full_output=
             {"replicas": 2},
             (0.1, 19),
             {"cpu_share": 0.52},
-            ["the replicas of relay_2 take turns"],
+            ["the threads of relay_2 take turns"],
             "replicas=",
         ),
         ({}, (4, 6), {"most_in_flight": 1}, ["relay_2 is busy 60%", "run.map()"], "replicas"),
@@ -197,6 +285,16 @@ def verdict(graph, busy, *, cores=8, cpu_share=1.0, call_time=0.01, full_output=
             {"active_time": 2.0},
             ["the caller, who leaves the run idle 80%", "relay_2"],
             "replicas",
+        ),
+        ({}, (0.1, 1.9), {"active_time": 2.0, "unadmitted_for": 0}, ["relay_2 is busy 95%"], "caller"),
+        ({"replicas": 16}, (1, 20), {"cpu_share": 0.01}, ["no one node", "more transactions"], "replicas="),
+        ({"replicas": 4, "balance": "stream"}, (1, 10), {"cpu_share": 0.01}, ["more streams"], "replicas="),
+        (
+            {"batch": df.Batch(8, 0.05)},
+            (0, 1e-4),
+            {"active_time": 0.06, "unadmitted_for": 0},
+            ["1.0 of 8"],
+            "busy",
         ),
         ({}, (1, 2), {"full_output": 8.0}, ["the reader of output 0, which is full 80%"], "replicas"),
     ],

@@ -260,3 +260,28 @@ def test_goldens_of_format_1_pass(tmp_path):
         archive.extractall(tmp_path, filter="data")
     result = dflowc("test", "pipeline.py", "-i", "inputs.jsonl", "--golden", "golden", cwd=tmp_path)
     assert result.returncode == 0, result
+
+
+@pytest.mark.parametrize(
+    "wiring", ["check(left()), scale(right(), k)", "scale(check(df.merge(left(), right())), k)"]
+)
+def test_a_failure_hides_nothing_of_another_source_with_the_same_id(tmp_path, wiring):
+    source = write(
+        tmp_path / "two.py",
+        f"""
+        import dflowc as df
+
+        left = df.pyflow(lambda: (yield from (1, 2, 3)), name="left")
+        right = df.pyflow(lambda: (yield from (4, 5, 6)), name="right")
+        check = df.pyflow(lambda x: 1 // (x - 2) and x or x, name="check")
+        scale = df.pyflow(lambda x, k: x * k if x == 5 else x, name="scale")
+
+        @df.graph
+        def two(*, k=1):
+            return {wiring}
+        """,
+    )
+    arguments = ("test", source, "--golden", tmp_path / "golden")
+    assert dflowc(*arguments, "--update").returncode == 0
+    changed = dflowc(*arguments, "--set", "k=100")
+    assert changed.returncode == 1 and "scale differs in transaction 2 of stream 1" in changed.stdout

@@ -10,6 +10,7 @@ _COMPUTING_SHARE = 0.3
 # Handing a message on takes about a microsecond, which matters beside a call this short.
 _SHORT_CALL_SECONDS = 5e-6
 _FULL_CORE = 0.85
+_SATURATED_SHARE = 0.75
 # The coarse clock needs a few ticks before idle time means anything.
 _MEASURABLE_SECONDS = 0.05
 _MOST_REPLICAS_ADVISED = 16
@@ -18,7 +19,8 @@ _MOST_REPLICAS_ADVISED = 16
 def _cores_used(snapshot: Snapshot, node: int) -> float:
     """Calls that are too short to have their CPU time read are too short to wait."""
     stats = snapshot.nodes[node]
-    return float(stats.busy_time * (stats.cpu_share if stats.cpu_share >= 0 else 1) / snapshot.working_time)
+    busy = snapshot.busy_shares[node] * snapshot.layout.nodes[node].replicas
+    return float(busy * (min(stats.cpu_share, 1) if stats.cpu_share >= 0 else stats.max_call_time > 0))
 
 
 def _takes_and_gives_tensors(snapshot: Snapshot, node: int) -> bool:
@@ -37,15 +39,25 @@ def _native_hint(snapshot: Snapshot, node: int) -> list[str]:
 def _batch_hint(snapshot: Snapshot, node: int, reason: str) -> list[str]:
     shape = snapshot.layout.nodes[node]
     calls = [snapshot.layout.calls[index] for index in shape.calls]
-    may_batch = not shape.is_batched and all(call.inputs and not call.is_generator for call in calls)
+    may_batch = shape.batch is None and all(call.inputs and not call.is_generator for call in calls)
     return [f"batch=df.Batch(...), {reason}"] if may_batch else []
 
 
 def _replicas_to_keep_up(snapshot: Snapshot, node: int, most: int) -> int:
     """With more, the next busiest node would be the bottleneck."""
-    others = [snapshot.busy_share(each) for each in range(len(snapshot.layout.nodes)) if each != node]
-    gain = snapshot.busy_share(node) / max(*others, 1e-3, 0)
+    others = [snapshot.busy_shares[each] for each in range(len(snapshot.layout.nodes)) if each != node]
+    gain = float(snapshot.busy_shares[node] / max([*others, 1e-3]))
     return min(snapshot.layout.nodes[node].replicas * max(round(gain), 2), most)
+
+
+def _ways_to_fill(snapshot: Snapshot, node: int) -> list[str]:
+    """For a run in which even the busiest node has time to spare."""
+    shape = snapshot.layout.nodes[node]
+    if shape.balance is not None and shape.replicas > 1:
+        return [
+            f'more streams or labels: balance="{shape.balance}" leaves a replica idle unless one falls to it'
+        ]
+    return ["more transactions at a time, from more callers or with run.map()"]
 
 
 def _advice(snapshot: Snapshot, node: int) -> tuple[str, list[str]]:
@@ -65,6 +77,8 @@ def _advice(snapshot: Snapshot, node: int) -> tuple[str, list[str]]:
     if snapshot.run.most_in_flight == 1 and not any(call.is_generator for call in snapshot.layout.calls):
         overlap = "run.map() or run.submit(), since one transaction at a time lets nothing overlap"
         return doing, [overlap, *([] if is_waiting else cheaper)]
+    if snapshot.busy_shares[node] < _LIMITING_SHARE:
+        return doing, _ways_to_fill(snapshot, node)
     if is_waiting:
         replicas = _replicas_to_keep_up(snapshot, node, max(_MOST_REPLICAS_ADVISED, 2 * shape.replicas))
         hints = [f"replicas={replicas}, so that its waits overlap"]
@@ -88,32 +102,63 @@ def _lines(headline: str, hints: list[str]) -> list[str]:
 def _the_gil(snapshot: Snapshot) -> list[str] | None:
     """Threads that together use one core, and that each seem busy with far less, are taking turns."""
     nodes = snapshot.layout.nodes
-    used = {
-        index: _cores_used(snapshot, index)
-        for index, node in enumerate(nodes)
-        if node.language in ("function", "class") and not node.is_remote
-    }
-    rivals = sorted((index for index, cores in used.items() if cores > 0.1), key=lambda index: -used[index])
-    if snapshot.cores == 1 or snapshot.run.most_in_flight == 1 or not rivals:
-        return None
-    first = rivals[0]
-    if not _FULL_CORE <= sum(used.values()) <= 2 - _FULL_CORE or used[first] / nodes[first].replicas > 0.75:
-        return None
-    names = [nodes[index].name for index in rivals]
-    who = listing(names) if len(names) > 1 else f"the replicas of {names[0]}"
-    hints = [*(f"{hint}, for {names[0]}" for hint in _native_hint(snapshot, first))]
-    return _lines(f"the GIL, at which {who} take turns", [*hints, f'placement="process" for {names[0]}'])
+    # By interpreter: the driver's, or a group's.
+    interpreters: dict[str | None, dict[int, float]] = {}
+    for index, node in enumerate(nodes):
+        if node.language in ("function", "class") and (node.group or not node.is_remote):
+            cores = _cores_used(snapshot, index) / (node.replicas if node.is_remote else 1)
+            interpreters.setdefault(node.group if node.is_remote else None, {})[index] = cores
+    for group, used in interpreters.items() if snapshot.cores > 1 and snapshot.run.most_in_flight > 1 else ():
+        first, *others = sorted(used, key=lambda index: -used[index])
+        each_thread = used[first] / (nodes[first].replicas if group is None else 1)
+        if not _FULL_CORE <= sum(used.values()) <= 2 - _FULL_CORE or each_thread > _SATURATED_SHARE:
+            continue
+        names = [nodes[index].name for index in (first, *(each for each in others if used[each] > 0.1))]
+        who = listing(names) if len(names) > 1 else f"the threads of {names[0]}"
+        move = (
+            f'placement="process" for {names[0]}' if group is None else f"taking {names[0]} out of its group"
+        )
+        hints = [f"{hint}, for {names[0]}" for hint in _native_hint(snapshot, first)]
+        return _lines(f"the GIL, at which {who} take turns", [*hints, move])
+    return None
 
 
 def _an_output(snapshot: Snapshot) -> list[str] | None:
-    layout = snapshot.layout
-    for edge, stats in zip(layout.edges, snapshot.edges, strict=True):
-        if edge.reader is None and (share := stats.room_wait_time / snapshot.working_time) >= _LIMITING_SHARE:
+    for edge, share in zip(snapshot.layout.edges, snapshot.full_shares, strict=True):
+        if edge.reader is None and share >= _LIMITING_SHARE:
             headline = (
-                f"the reader of {layout.reader_of(edge)}, which is full {min(share, 1):.0%} of the time"
+                f"the reader of {snapshot.layout.reader_of(edge)}, which is full {share:.0%} of the time"
             )
             return _lines(headline, ["moving the work that is done on each result into a node"])
     return None
+
+
+def _a_batch(snapshot: Snapshot) -> list[str] | None:
+    """One that is called before it is full has waited out its timeout."""
+    for node, stats in zip(snapshot.layout.nodes, snapshot.nodes, strict=True):
+        if node.batch is None or not stats.calls:
+            continue
+        size = snapshot.edges[snapshot.layout.calls[node.calls[0]].inputs[0]].messages / stats.calls
+        waited = stats.calls * node.batch.timeout / snapshot.working_time
+        if size < _SATURATED_SHARE * node.batch.max_size and waited >= _LIMITING_SHARE:
+            headline = (
+                f"the timeout of {node.name}, whose batches have {size:.1f} of {node.batch.max_size} members"
+            )
+            return _lines(headline, ["a shorter timeout in its df.Batch", "more transactions at a time"])
+    return None
+
+
+def _busiest(snapshot: Snapshot) -> int:
+    """A source that waits for the world seems busy. It limits the run only if every node keeps up with it."""
+    layout = snapshot.layout
+
+    def rank(node: int) -> tuple[float, bool]:
+        share, stats = snapshot.busy_shares[node], snapshot.nodes[node]
+        is_source = layout.calls[layout.nodes[node].calls[0]].kind == "source"
+        is_waiting = is_source and (0 <= stats.cpu_share < _COMPUTING_SHARE or not stats.max_call_time)
+        return (_SATURATED_SHARE * share if is_waiting else share), stats.is_busy
+
+    return max(range(len(layout.nodes)), key=rank)
 
 
 def _with_its_chain(snapshot: Snapshot, node: int) -> str:
@@ -122,30 +167,39 @@ def _with_its_chain(snapshot: Snapshot, node: int) -> str:
     return f"{shape.name}, with the nodes that are fused into it," if is_fused else shape.name
 
 
-def find_bottleneck(snapshot: Snapshot) -> list[str]:
-    run, everyone = snapshot.run, range(len(snapshot.layout.nodes))
-    if not any(stats.calls or stats.is_busy for stats in snapshot.nodes):
-        return ["idle: no node has been called" + ("" if run.is_input_closed else ", and the input is open")]
-    node = max(everyone, key=lambda index: (snapshot.busy_share(index), snapshot.nodes[index].is_busy))
-    name, stats, share = _with_its_chain(snapshot, node), snapshot.nodes[node], snapshot.busy_share(node)
-    pace = f"{duration(stats.mean_call_time)} a call" if stats.max_call_time else "still in its first call"
-    busiest = f"{name} is the busiest node, at {pace}" if stats.max_call_time else f"{name} is {pace}"
+def _verdict(snapshot: Snapshot) -> list[str]:
+    node = _busiest(snapshot)
+    name, stats, share = _with_its_chain(snapshot, node), snapshot.nodes[node], snapshot.busy_shares[node]
+    if not stats.max_call_time:
+        return _lines(f"{name} is still in its first call", [])
+    pace = f"{duration(stats.mean_call_time)} a call"
+    busiest = f"{name} is the busiest node, at {pace}"
 
-    idle = 1 - snapshot.working_time / max(run.active_span, _MEASURABLE_SECONDS)
-    if run.active_span > _MEASURABLE_SECONDS and idle > _LIMITING_SHARE:
+    idle = 1 - snapshot.working_time / max(snapshot.active_span, _MEASURABLE_SECONDS)
+    has_backlog = snapshot.run.unadmitted_for >= 0 or stats.queued > 0
+    if snapshot.active_span > _MEASURABLE_SECONDS and idle > _LIMITING_SHARE and not has_backlog:
         headline = f"the caller, who leaves the run idle {idle:.0%} of the time; {busiest}"
         return _lines(headline, ["moving the work that makes each input, or uses each result, into a node"])
-    if share < _LIMITING_SHARE and (lines := _an_output(snapshot)):
+    has_time_to_spare = share < _LIMITING_SHARE
+    if lines := (has_time_to_spare and (_an_output(snapshot) or _a_batch(snapshot))) or _the_gil(snapshot):
         return lines
-    if lines := _the_gil(snapshot):
-        return lines
-    if share < _LIMITING_SHARE and 0 < stats.mean_call_time < _SHORT_CALL_SECONDS:
+    if has_time_to_spare and stats.mean_call_time < _SHORT_CALL_SECONDS:
         hints = [
             "larger messages, or fewer nodes",
             *_batch_hint(snapshot, node, "so that one call does many"),
         ]
         return _lines(f"passing messages on, since every call is short; {busiest}", hints)
-    if not stats.max_call_time:
-        return _lines(busiest, [])
     doing, hints = _advice(snapshot, node)
+    if has_time_to_spare:
+        return _lines(
+            f"no one node; the busiest, {name}, is busy only {share:.0%} of the time, at {pace}", hints
+        )
     return _lines(f"{name} is busy {share:.0%} of the time, at {pace}; {doing}", hints)
+
+
+def find_bottleneck(snapshot: Snapshot) -> list[str]:
+    run = snapshot.run
+    if not any(stats.max_call_time or stats.is_busy for stats in snapshot.nodes):
+        return ["idle: no node has been called" + ("" if run.is_input_closed else ", and the input is open")]
+    drops = [f"  {run.dropped} of {run.pushed} transactions were dropped"] if run.dropped else []
+    return _verdict(snapshot) + drops

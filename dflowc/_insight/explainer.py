@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 from dflowc import _stacks
 from dflowc._binding.machine import Machine
+from dflowc._binding.native import lib
 from dflowc._insight import waits
 from dflowc._insight.bottleneck import find_bottleneck
 from dflowc._insight.layout import Layout
-from dflowc._insight.snapshot import Snapshot
+from dflowc._insight.snapshot import Snapshot, Totals
 from dflowc._insight.tables import figures, listing
 from dflowc._insight.waits import Cause
 
@@ -36,9 +37,18 @@ class Explainer:
         self._stall_time = stall_time
         self._told: set[tuple[str, int]] = set()
         self._recent = (0.0, "")
+        self._at_replacement: Totals | None = None
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(self._machine, self.layout)
+        return Snapshot(self._machine, self.layout, self._at_replacement)
+
+    def note_replacement(self, layout: Layout) -> None:
+        """What limited the old code says nothing of the new."""
+        self.layout = layout
+        snapshot = self.snapshot()
+        # That the run was idle while the new code was built is not the caller's doing.
+        snapshot.totals.times[-1] += snapshot.run.idle_for
+        self._at_replacement = snapshot.totals
 
     def explain(self, snapshot: Snapshot | None = None, *, may_wait: bool = True) -> str:
         """Unless it `may_wait`, no executor is asked where it is."""
@@ -47,6 +57,9 @@ class Explainer:
         return f"{verdict}\n\n{figures(snapshot, _MOST_ROWS)}".rstrip()
 
     def verdict(self, snapshot: Snapshot, *, may_wait: bool) -> list[str]:
+        nodes = zip(self.layout.nodes, snapshot.nodes, strict=True)
+        if failed := [node.name for node, stats in nodes if stats.state == lib.DFRT_PROC_ERROR]:
+            return [f"failed: {listing(failed)} ended the run"]
         causes = waits.find_causes(snapshot)
         is_at_rest = not any(cause.kind in _OWN_DOING for cause in causes)
         told = [cause for cause in causes if is_at_rest or self._is_stuck(snapshot, cause)]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from dflowc._binding.plan import Plan
+from dflowc._values import Batch
 
 
 @dataclass(frozen=True)
@@ -11,7 +12,9 @@ class Node:
     language: str
     replicas: int
     is_remote: bool
-    is_batched: bool
+    group: str | None
+    batch: Batch | None
+    balance: str | None
     calls: list[int] = field(default_factory=list)
 
 
@@ -44,7 +47,15 @@ class Layout:
     def __init__(self, plan: Plan) -> None:
         self.name = plan.name
         self.nodes = [
-            Node(node.name, node.language, node.replicas, node.is_remote, node.batch is not None)
+            Node(
+                node.name,
+                node.language,
+                node.replicas,
+                node.is_remote,
+                node.placement.group,
+                node.batch,
+                node.balance,
+            )
             for node in plan.nodes
         ]
         self.calls: list[Call] = []

@@ -1,7 +1,9 @@
 """A run's figures at one moment."""
 
 import os
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from dflowc._binding.machine import Machine, dtype_name, state_name
 from dflowc._binding.native import lib
@@ -32,20 +34,45 @@ def _pick(struct: Any, keys: tuple[str, ...]) -> dict[str, Any]:
     return {key: getattr(struct, key) for key in keys}
 
 
+class Totals(NamedTuple):
+    """Seconds since the start."""
+
+    # Elapsed, active, and from the first active moment to the last.
+    times: np.ndarray
+    # By node, and for one replica.
+    busy: np.ndarray
+    input_waits: np.ndarray
+    room_waits: np.ndarray
+    edge_waits: np.ndarray
+
+
 class Snapshot:
     """`run`, `nodes`, `calls` and `edges` are the runtime's structs, in the order of the layout."""
 
-    def __init__(self, machine: Machine, layout: Layout) -> None:
+    def __init__(self, machine: Machine, layout: Layout, earlier: "Totals | None" = None) -> None:
+        """Shares are of the time since `earlier`."""
         self.layout = layout
         self.cores = len(os.sched_getaffinity(0))
         self.run, self.nodes, self.calls, self.edges = machine.all_stats(len(layout.calls), len(layout.edges))
-        # Shares are of this time. A source is at work even while no transaction is.
-        has_source = any(call.kind == "source" for call in layout.calls)
-        self.working_time: float = max(
-            self.run.elapsed if has_source else self.run.active_time,
-            *(each.busy_time / node.replicas for each, node in zip(self.nodes, layout.nodes, strict=True)),
-            1e-9,
+        everyone = range(len(layout.nodes))
+        self.totals = Totals(
+            np.array([self.run.elapsed, self.run.active_time, self.run.active_span]),
+            np.array([self.nodes[node].busy_time / layout.nodes[node].replicas for node in everyone]),
+            np.array([self.input_wait(node) for node in everyone]),
+            np.array([self.room_wait(node) for node in everyone]),
+            np.array([edge.room_wait_time for edge in self.edges]),
         )
+        recent = self.totals if earlier is None else Totals(*map(np.subtract, self.totals, earlier))
+        elapsed, active_time, self.active_span = recent.times
+        # A source is at work even while no transaction is.
+        has_source = any(call.kind == "source" for call in layout.calls)
+        self.working_time: float = max(elapsed if has_source else active_time, *recent.busy, 1e-9)
+        self.busy_shares = (recent.busy / self.working_time).clip(0, 1)
+        self.room_shares = (recent.room_waits / self.working_time).clip(0, 1)
+        self.full_shares = (recent.edge_waits / self.working_time).clip(0, 1)
+        starved = (recent.input_waits - max(elapsed - self.working_time, 0)) / self.working_time
+        # In a short run, the error of the coarse clock could be the most of it.
+        self.input_shares = np.minimum(starved, 1 - self.busy_shares - self.room_shares).clip(0, 1)
 
     def input_wait(self, node: int) -> float:
         """It has nothing to do only while none of its procs has."""
@@ -53,18 +80,6 @@ class Snapshot:
 
     def room_wait(self, node: int) -> float:
         return float(max(self.calls[call].room_wait_time for call in self.layout.nodes[node].calls))
-
-    def busy_share(self, node: int) -> float:
-        return float(self.nodes[node].busy_time / self.layout.nodes[node].replicas / self.working_time)
-
-    def input_share(self, node: int) -> float:
-        idle = max(self.run.elapsed - self.working_time, 0)
-        # In a short run, the error of the coarse clock could be the most of it.
-        rest = 1 - self.busy_share(node) - self.room_share(node)
-        return float(max(min((self.input_wait(node) - idle) / self.working_time, rest), 0))
-
-    def room_share(self, node: int) -> float:
-        return min(self.room_wait(node) / self.working_time, 1)
 
     def last_message(self, edge: int) -> dict[str, Any]:
         stats = self.edges[edge]

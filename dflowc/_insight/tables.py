@@ -45,18 +45,22 @@ def _rest(count: int, noun: str) -> list[str]:
 def node_table(snapshot: Snapshot, most: int) -> list[str]:
     """Of more than `most`, the busiest."""
     everyone = range(len(snapshot.layout.nodes))
-    chosen = sorted(sorted(everyone, key=snapshot.busy_share, reverse=True)[:most])
+    chosen = sorted(sorted(everyone, key=lambda node: -snapshot.busy_shares[node])[:most])
     stats = [snapshot.nodes[index] for index in chosen]
     times = {
         name: [duration(getattr(each, f"{name}_call_time")) if each.max_call_time else "-" for each in stats]
         for name in ("median", "p99", "max")
     }
-    shares = {"busy": snapshot.busy_share, "no input": snapshot.input_share, "no room": snapshot.room_share}
+    shares = {
+        "busy": snapshot.busy_shares,
+        "no input": snapshot.input_shares,
+        "no room": snapshot.room_shares,
+    }
     columns = {
         "node": [snapshot.layout.nodes[index].name for index in chosen],
         **{name: [str(getattr(each, name)) for each in stats] for name in ("calls", "errors", "dropped")},
         **times,
-        **{name: [f"{share(index):.0%}" for index in chosen] for name, share in shares.items()},
+        **{name: [f"{share[index]:.0%}" for index in chosen] for name, share in shares.items()},
         "copied": [size(each.copied_bytes) if each.copies else "0" for each in stats],
     }
     return _table(columns, ("node",)) + _rest(len(everyone) - most, "nodes") if chosen else []

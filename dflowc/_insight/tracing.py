@@ -22,7 +22,8 @@ def _claim(path: Path) -> int:
         file = os.open(free, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK, 0o666)
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            os.ftruncate(file, 0)
+            if os.fstat(file).st_size > 0:
+                os.ftruncate(file, 0)
         except OSError as error:
             os.close(file)
             if not isinstance(error, BlockingIOError):

@@ -60,6 +60,6 @@ class Replacer:
         finally:
             if has_succeeded := machine.end_replacement():
                 self._plan = plan
-                self._reporter.explainer.layout = Layout(plan)
+                self._reporter.explainer.note_replacement(Layout(plan))
             if executors is not None:
                 fleet.settle_succession(index, executors, has_succeeded)

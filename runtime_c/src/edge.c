@@ -29,6 +29,7 @@ static void deliver_across(dfrt_edge* edge, dflow_msg* msg) {
   } else {
     dfrt_list_append(&edge->queue, msg);
     txn->holds += is_end;
+    if (is_for_queue && edge->reader->activity == DFRT_LACKS_INPUT) dfrt_stage_note_activity(edge->reader);
   }
   if (is_end) dfrt_txn_end_once(txn);
 }

@@ -107,6 +107,9 @@ void dfrt_edge_clear(dfrt_edge* edge);
 void dfrt_enter_code(dfrt_processor* processor, dfrt_worker* worker, bool is_quick);
 void dfrt_leave_code(dfrt_processor* processor, dfrt_worker* worker);
 void dfrt_note_remote_span(const dfrt_task* task, const dfrt_span* span);
+// Of a call whose executor has died in it.
+void dfrt_note_fatal_span(const dfrt_task* task);
+void dfrt_restart_timings(dfrt_timings* timings);
 int64_t dfrt_timings_quantile(const dfrt_timings* timings, double fraction);
 void dfrt_start_clocks(dfrt_run* run);
 // When the run has got its only transaction, or finished its last.

@@ -197,6 +197,7 @@ static void release_set(dfrt_junction* junction, set* done, bool is_late) {
   dfrt_stage* stage = junction->stage;
   const dfrt_node_desc* desc = stage->nodes->desc;
   unlink_set(junction, done);
+  dfrt_stage_set_activity(stage, DFRT_WORKS);
   const dflow_msg* lead = lead_of(done);
   bool is_dropped = false;
   for (uint32_t index = 0; index < stage->input_count && !(lead->marks & DFRT_MARK_EMPTY); index++) {

@@ -34,8 +34,9 @@ typedef struct dfrt_span {
   uint32_t thread;
 } dfrt_span;
 
-// Of one node, over its replicas and the versions of its code.
+// Of one node's present code, over its replicas.
 typedef struct dfrt_timings {
+  int64_t earlier_total;  // of the code that it replaced
   uint64_t count;
   int64_t total;
   int64_t least;

@@ -88,6 +88,7 @@ static bool is_drained(const dfrt_team* team) {
 
 static void change_places(dfrt_team* predecessor, dfrt_team* successor) {
   dfrt_fusion_end(successor->stages);
+  dfrt_restart_timings(&successor->nodes->run->timings[successor->nodes->index]);
   dfrt_team_install(successor);
   dfrt_team_serve(successor);
   DFRT_EACH_REPLICA(node, successor) {

@@ -35,6 +35,8 @@ void dfrt_stage_prepare(dfrt_stage* stage) {
   dfrt_task* task = dfrt_task_create(stage);
   if (task == NULL) return;
   dfrt_list_append(&stage->tasks, task);
+  // Even if it only gives up a set, whatever it waits for next is a new wait.
+  dfrt_stage_set_activity(stage, DFRT_WORKS);
   task->argument_count = stage->desc->input_count;
   bool has_call = dfrt_aligner_prepare(stage, task);
   if (stage->kind == DFRT_WINDOW && !run->is_stopping) has_call = prepare_flush(stage, task, has_call);

@@ -97,11 +97,11 @@ static void read_timings(dfrt_node_stats* stats, const dfrt_timings* timings) {
   stats->copied_bytes = atomic_load(&timings->copies.bytes);
   stats->cpu_share =
       timings->total_with_cpu > 0 ? (double)timings->cpu / (double)timings->total_with_cpu : -1;
+  stats->busy_time = seconds(timings->earlier_total + timings->total);
   if (timings->count == 0) return;
-  stats->busy_time = seconds(timings->total);
   stats->min_call_time = seconds(timings->least);
   stats->median_call_time = seconds(dfrt_timings_quantile(timings, 0.5));
-  stats->mean_call_time = stats->busy_time / (double)timings->count;
+  stats->mean_call_time = seconds(timings->total) / (double)timings->count;
   stats->p99_call_time = seconds(dfrt_timings_quantile(timings, 0.99));
   stats->max_call_time = seconds(timings->most);
 }
@@ -153,6 +153,9 @@ static dfrt_call_stats read_call(const dfrt_stage* stage, int64_t now) {
   stats.activity_age = seconds(now - stage->since);
   if (dfrt_awaited_input(stage) != UINT32_MAX) stats.awaited_input = dfrt_awaited_input(stage);
   stats.is_lingering = stage->activity != DFRT_WORKS && stage->held_count == 0 && stage->waiting_tasks > 0;
+  const dfrt_task* first = dfrt_list_first(&stage->tasks);
+  if (stats.is_lingering && first->linger_until > 0 && first->linger_until != DFRT_NEVER)
+    stats.activity_age = seconds(dfrt_now() - first->linger_until) + stage->nodes->desc->batch_timeout;
   for (uint32_t replica = 0; replica < stage->replica_count; replica++)
     stats.is_down |= stage->nodes[replica].is_down;
   const dfrt_processor* calling = longest_in_call(stage);

@@ -1,8 +1,10 @@
 // Where a run's time goes: into each node's code, or into waiting for input or for room.
 //
 // A precise clock costs a tenth of a quick call, and a coarse one a fiftieth. So waits are read off the
-// coarse one, whose errors cancel in a sum; and of quick calls only a sample is timed, while the coarse clock
-// catches any that turns out long.
+// coarse one, whose errors cancel in a sum; and of quick C++ calls only a sample is timed, while the coarse
+// clock catches any that turns out long.
+#include <string.h>
+
 #include "internal.h"
 
 #define STEPS (1 << DFRT_BUCKET_BITS)
@@ -50,17 +52,39 @@ void dfrt_note_remote_span(const dfrt_task* task, const dfrt_span* span) {
   // It comes through memory that a UDF can write to.
   if (span->start <= 0 || span->elapsed < 0) return;
   add(&run->timings[task->node->index], span, 1);
-  if (run->trace != NULL) dfrt_trace_call(task, span);
+  dfrt_span* last = &dfrt_task_processor(task)->span;
+  if (span->thread != 0) {
+    last->process = span->process;
+    last->thread = span->thread;
+  }
+  if (run->trace != NULL && span->thread != 0) dfrt_trace_call(task, span);
+}
+
+void dfrt_note_fatal_span(const dfrt_task* task) {
+  const dfrt_processor* processor = dfrt_task_processor(task);
+  const int64_t elapsed = dfrt_coarse_now() - processor->entered_at;
+  // On the track of its last call, if it had one.
+  dfrt_note_remote_span(
+      task, &(dfrt_span){dfrt_now() - elapsed, elapsed, -1, processor->span.process, processor->span.thread});
+}
+
+void dfrt_restart_timings(dfrt_timings* timings) {
+  timings->earlier_total += timings->total;
+  timings->total = timings->least = timings->most = timings->cpu = timings->total_with_cpu = 0;
+  timings->count = 0;
+  memset(timings->buckets, 0, sizeof timings->buckets);
 }
 
 void dfrt_enter_code(dfrt_processor* processor, dfrt_worker* worker, bool is_quick) {
   dflow_node* node = processor->node;
   const dfrt_run* run = node->run;
-  const bool is_sampled = is_quick && run->trace == NULL && !run->is_guest;
+  const bool is_sampled = is_quick && !node->factory->is_python && run->trace == NULL && !run->is_guest;
   const bool is_due = node->steps++ % DFRT_TIMED_CALL_INTERVAL == 0;
   // An executor times its own.
   processor->weight = node->channel != NULL ? 0 : !is_sampled ? 1 : is_due ? DFRT_TIMED_CALL_INTERVAL : 0;
-  const bool reads_cpu = node->channel == NULL && processor->span.elapsed > DFRT_CPU_TIMED_CALL_NS;
+  const dfrt_timings* timings = &run->timings[node->index];
+  const bool reads_cpu =
+      node->channel == NULL && timings->total >= (int64_t)timings->count * DFRT_CPU_TIMED_CALL_NS;
   // A pending call that is made again is still the same wait.
   if (processor->backoff == 0) processor->entered_at = dfrt_coarse_now();
   processor->is_in_code = true;
@@ -83,10 +107,7 @@ void dfrt_leave_code(dfrt_processor* processor, dfrt_worker* worker) {
   if (node->channel != NULL) return;
   // Such a call is counted whether it was timed or not, and so stands for itself alone.
   const bool is_long = span->elapsed > run->coarse_margin;
-  if (processor->weight == 0 && !is_long) {
-    span->elapsed = 0;
-    return;
-  }
+  if (processor->weight == 0 && !is_long) return;
   if (span->elapsed > (node->factory->is_python ? DFRT_SLOW_PYTHON_CALL_NS : DFRT_SLOW_CALL_NS)) {
     node->slow_credit = DFRT_SLOW_CREDIT;
   } else if (node->slow_credit > 0) {
@@ -94,13 +115,23 @@ void dfrt_leave_code(dfrt_processor* processor, dfrt_worker* worker) {
   }
   span->process = run->pid;
   span->thread = worker->tid;
-  if (!run->is_guest) add(&run->timings[node->index], span, is_long ? 1 : processor->weight);
+  add(&run->timings[node->index], span, is_long ? 1 : processor->weight);
   if (run->trace != NULL) dfrt_trace_call(processor->task, span);
+}
+
+// A queue proc that has had more on another input is taken to be joining them.
+static bool lags_behind(const dfrt_stage* stage, uint32_t awaited) {
+  for (uint32_t input = 0; input < stage->input_count; input++) {
+    if (stage->inputs[input].edge.stream->messages > stage->inputs[awaited].edge.stream->messages)
+      return true;
+  }
+  return false;
 }
 
 static dfrt_activity activity_of_origin(const dfrt_stage* stage) {
   const dfrt_processor* processor = stage->processors;
-  if (processor->block == DFRT_FOR_INPUT) return DFRT_LACKS_INPUT;
+  if (processor->block == DFRT_FOR_INPUT)
+    return lags_behind(stage, processor->blocked_input) ? DFRT_LACKS_PARTNER : DFRT_LACKS_INPUT;
   const bool is_held = !processor->is_in_code && stage->own_order.waiting.count > 0 &&
                        (stage->kind == DFRT_QUEUE || stage->run->graph->overflow == DFRT_BLOCK);
   if (is_held || processor->block == DFRT_FOR_ROOM) return DFRT_LACKS_ROOM;

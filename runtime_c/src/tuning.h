@@ -18,11 +18,11 @@
 #define DFRT_SLOW_PYTHON_CALL_NS 30000
 // A node counts as slow until this many timed calls in a row were quick.
 #define DFRT_SLOW_CREDIT 4
-// Two clock reads would be a fifth of a quick call, so only one call in this many is timed. A prime, so that
-// a pattern in the calls does not keep step with it.
+// Two clock reads would be a fifth of a quick C++ call, so only one call in this many is timed. A prime, so
+// that a pattern in the calls does not keep step with it.
 #define DFRT_TIMED_CALL_INTERVAL 17
-// After a call this long, the next has its CPU time read too, which takes a microsecond.
-#define DFRT_CPU_TIMED_CALL_NS 200000
+// A node whose calls take this long on average has their CPU time read too, which takes a microsecond.
+#define DFRT_CPU_TIMED_CALL_NS 100000
 // Call times are counted in 8 buckets to each doubling, up to 20 hours.
 #define DFRT_BUCKET_BITS 3
 #define DFRT_BUCKET_COUNT 352

@@ -28,6 +28,8 @@ class Observer:
         self._arrays = arrays
         self._streams: list[dict[_Key, list[Json]]] = [{} for _ in wiring.sources]
         self._items: set[tuple[int, int]] = set()
+        # By stream, the transactions that ended there as failed.
+        self._failed: list[set[_Key]] = [set() for _ in wiring.sources]
         self._error: BaseException | None = None
         self._closed = threading.Event()
 
@@ -42,6 +44,9 @@ class Observer:
             for message in messages if self._error is None else ():
                 if message.value is not SKIP:
                     self._note(message)
+                if message.has_failed:
+                    trans_id, *_, stream_id, _, _ = message.meta
+                    self._failed[message.stream].add((trans_id, stream_id))
         except Exception as error:
             # For `content` to raise: a test must not go on without them, as a run would.
             self._error = error
@@ -74,16 +79,44 @@ class Observer:
             needs += [needed] if step.node.name == node else []
         return set.intersection(*needs) if needs else set()
 
-    def _unsettled(self, failures: Sequence[DflowError]) -> set[tuple[int, int]]:
-        """Streams and ids. How far a failed transaction gets beside and below its failure is a matter of timing."""
-        above = {node: self._above(node) for node in {error.node for error in failures}}
-        return {
-            (stream, error.trans_id)
-            for error in failures
-            for stream in range(self._input_count, len(self._streams))
-            if error.trans_id is not None
-            and (stream not in above[error.node] or (stream, error.trans_id) in self._items)
-        }
+    def _beside(self, node: str | None) -> set[int]:
+        """The streams that may carry a transaction that the node has too: those with an origin in common."""
+        # The graph's inputs are one origin, and calls without streams go with them or with the first source.
+        steps, own = self._wiring.steps, set()
+        first = (
+            -1
+            if self._input_count
+            else next((at for at, each in enumerate(steps) if each.kind == "source"), -1)
+        )
+        origins = [{-1}] * self._input_count
+        for index, step in enumerate(steps):
+            inherited = {each for stream in step.streams for each in origins[stream]} or {first}
+            found = {index} if step.kind in ("source", "queue") else inherited
+            origins += [found] * len(step.outputs)
+            own |= found if step.node.name == node else set()
+        return {stream for stream in range(self._input_count, len(origins)) if origins[stream] & own}
+
+    def _unsettled(self, failures: Sequence[DflowError]) -> set[tuple[int, int, int | None]]:
+        """How far a failed transaction gets beside and below its failure is a matter of timing.
+
+        Each is a stream, a trans_id and a stream_id; the last is None where the node has no output to tell it.
+        """
+        unsettled: set[tuple[int, int, int | None]] = set()
+        for node in {error.node for error in failures}:
+            above, beside = self._above(node), self._beside(node)
+            outputs = [each for step in self._wiring.steps if step.node.name == node for each in step.outputs]
+            keys = {key for stream in outputs for key in self._failed[stream]}
+            for trans_id in {
+                each.trans_id for each in failures if each.node == node and each.trans_id is not None
+            }:
+                stream_ids: list[int | None] = [key[1] for key in keys if key[0] == trans_id]
+                unsettled |= {
+                    (stream, trans_id, stream_id)
+                    for stream in beside
+                    if stream not in above or (stream, trans_id) in self._items
+                    for stream_id in stream_ids or [None]
+                }
+        return unsettled
 
     def content(self, failures: Sequence[DflowError]) -> Json:
         """Once the run has closed."""
@@ -96,7 +129,7 @@ class Observer:
             transactions = [
                 {"id": key[0], **({"stream_id": key[1]} if key[1] else {}), "messages": messages}
                 for key, messages in sorted(self._streams[stream].items())
-                if (stream, key[0]) not in unsettled
+                if unsettled.isdisjoint([(stream, *key), (stream, key[0], None)])
             ]
             return {"name": self._wiring.sources[stream].label, "transactions": transactions}
 

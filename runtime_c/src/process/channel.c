@@ -258,21 +258,23 @@ bool dfrt_channel_is_in_code(const dfrt_channel* channel) {
          (channel->answered < channel->sent && has_begun(channel->lanes, channel->answered));
 }
 
-static void make_reply(dfrt_reply* reply, bool was_begun, const char* obituary) {
+static void make_reply(dfrt_reply* reply, const dfrt_task* task, bool was_begun, const char* obituary) {
   *reply = (dfrt_reply){.kind = was_begun ? DFRT_CUT_OFF : DFRT_NOT_BEGUN};
-  if (was_begun) reply->fault = (dfrt_fault){DFLOW_E_EXECUTOR_DIED, strdup(obituary), NULL};
+  if (!was_begun) return;
+  reply->fault = (dfrt_fault){DFLOW_E_EXECUTOR_DIED, strdup(obituary), NULL};
+  dfrt_note_fatal_span(task);
 }
 
 void dfrt_channel_cut_off(dfrt_channel* channel, const char* obituary) {
   free(channel->obituary);
   channel->obituary = strdup(obituary);
   for (; channel->answered < channel->sent; channel->answered++) {
-    make_reply(&channel->slots[channel->answered % DFRT_MAX_CALLS_AHEAD].reply,
-               has_begun(channel->lanes, channel->answered), obituary);
+    dfrt_slot* slot = &channel->slots[channel->answered % DFRT_MAX_CALLS_AHEAD];
+    make_reply(&slot->reply, slot->task, has_begun(channel->lanes, channel->answered), obituary);
   }
   for (dfrt_lane* lane = channel->lanes; lane < channel->lanes + channel->lane_count; lane++) {
     if (lane->processor == NULL || lane->has_reply) continue;
-    make_reply(&lane->reply, has_begun(lane, 0), obituary);
+    make_reply(&lane->reply, lane->processor->task, has_begun(lane, 0), obituary);
     lane->has_reply = true;
   }
   DFRT_EACH_PROCESSOR(each, channel->node) each->is_cut_off |= each->is_under_way;
