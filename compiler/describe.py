@@ -23,7 +23,10 @@ def describe(module: ir.Module, graph: ir.Graph) -> str:
     return "\n".join(
         [
             f"graph {graph.name}({inputs})",
-            *(f"  {call:{width}}   {kind}" for call, kind in rows),
+            *(
+                f"  {call:{width}}   {kind}{_launch(step)}"
+                for step, (call, kind) in zip(wiring.steps, rows, strict=True)
+            ),
             f"  returns {', '.join(outputs) or 'nothing'}",
         ]
     )
@@ -53,12 +56,22 @@ def _call(step: Step, labels: list[str]) -> str:
     return f"{step.label}({arguments}) -> {outputs or 'nothing'}"
 
 
+def _launch(step: Step) -> str:
+    """Of a video node, on lines of their own. Each is stored as the pieces between its passwords."""
+    stored = dict(step.node.attributes) if ir.is_video(step.udf) else {}
+    pieces = (stored.get(name) for name in ("location", "launch"))
+    texts = ("***".join(map(str, each)) for each in pieces if isinstance(each, tuple))
+    return "".join(f"\n      {text if text.isprintable() else repr(text)}" for text in texts if text)
+
+
 def _kind(step: Step, fused_into: str | None) -> str:
     if isinstance(step.udf, ir.PythonUdf):
         kind = "class" if step.udf.is_class else "generator" if step.proc.is_generator else "function"
         words = [f"Python {kind}", step.node.placement]
     elif isinstance(step.udf, ir.NativeUdf):
         words = ["native", f"fused into {fused_into}" if fused_into else step.node.placement]
+    elif ir.is_video(step.udf):
+        words = ["GStreamer", step.node.placement]
     else:
         words = (
             [f"C++ {step.udf.name}", step.node.placement] if isinstance(step.udf, ir.CppUdf) else ["built in"]

@@ -19,6 +19,8 @@ CALL = "__call__"
 
 # The names under which the built-in windows register.
 WINDOWS = {"count_batch": "_BuiltIn_CountBatch", "time_batch": "_BuiltIn_TimeBatch"}
+# And how those of the video nodes begin.
+VIDEO_PREFIX = "_BuiltIn_Video"
 BALANCES = ("stream", "scatter", "gather")
 PLACEMENTS = ("thread", "process")
 
@@ -236,8 +238,12 @@ def needs_python(module: Module) -> bool:
 
 
 def is_users_cpp(udf: Udf) -> TypeGuard[CppUdf]:
-    """The built-in windows are C++ UDFs too."""
-    return isinstance(udf, CppUdf) and udf.name not in WINDOWS.values()
+    """The built-in windows and the video nodes are C++ UDFs too."""
+    return isinstance(udf, CppUdf) and udf.name not in WINDOWS.values() and not is_video(udf)
+
+
+def is_video(udf: Udf) -> bool:
+    return isinstance(udf, CppUdf) and udf.name.startswith(VIDEO_PREFIX)
 
 
 def find_proc(udf: Udf, name: str) -> Proc:

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dflowc import vision
+    from dflowc import video, vision
     from dflowc._binding.queue import Queue
     from dflowc._errors import DflowError
     from dflowc._graph.builtins import count_batch, gather, merge, time_batch
@@ -48,6 +48,7 @@ __all__ = [
     "onnx_model",
     "pyflow",
     "time_batch",
+    "video",
     "vision",
 ]
 
@@ -73,8 +74,8 @@ _NAMES_BY_MODULE = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name == "vision":
-            return importlib.import_module("dflowc.vision")
+        if name in ("video", "vision"):
+            return importlib.import_module(f"dflowc.{name}")
         for module, names in _NAMES_BY_MODULE.items():
             if name in names:
                 value = globals()[name] = getattr(importlib.import_module(f"dflowc.{module}"), name)

@@ -39,7 +39,12 @@ def explain(
     detail = "\n".join(lines)
     blamed = re.search(r"(?:FAILED: (?:\[code=\d+\] )?|^  )(udf\d+)/", failure.output, re.MULTILINE)
     udf = next((udf for udf, project in jobs if blamed and project.folder == blamed[1]), None)
-    if failure.is_configuring and _MISSING_PACKAGE.search(failure.output):
+    lacks_package = failure.is_configuring and _MISSING_PACKAGE.search(failure.output)
+    if udf and ir.is_video(udf) and (lacks_package or "Could NOT find PkgConfig" in failure.output):
+        message = f"{udf.id} needs GStreamer's development files, and pkg-config to find them"
+        hint = "`dflowc doctor` says what is missing, and how to install it"
+        return DflowError("build.plugin_missing", message, node=udf.id, detail=detail, hint=hint)
+    if lacks_package:
         message = "pkg-config does not find a package that a C++ UDF names"
         hint = "install its development package, or add its folder to PKG_CONFIG_PATH"
         return DflowError(

@@ -27,7 +27,7 @@ Inputs = Annotated[
         "--input",
         "-i",
         metavar="PATH ...",
-        help=".npy, .npz, .jsonl, images, or folders of them.",
+        help=".npy, .npz, .jsonl, images, videos, or folders of them.",
         readable=False,
     ),
 ]

@@ -18,6 +18,7 @@ from dflowc._graph.python import pyflow
 from dflowc.compiler import graphviz
 from dflowc.compiler.build import cache, toolchain
 from dflowc.compiler.emit.render import render
+from dflowc.video._requirements import find_missing
 
 
 def _version(command: Sequence[str | Path]) -> str:
@@ -79,4 +80,10 @@ def examine() -> bool:
         print(f"ok      {'graphviz':9}{dot} (optional, for pictures)")
     else:
         print(f"absent  {'graphviz':9}optional: for pictures, {graphviz.INSTALL_HINT}")
+    if missing := find_missing():
+        print(f"absent  {'video':9}optional: df.video lacks")
+        for package, parts in missing.items():
+            print(f"{'':17}{', '.join(parts)}: apt install {package}")
+    else:
+        print(f"ok      {'video':9}GStreamer has all that df.video uses (optional)")
     return is_healthy

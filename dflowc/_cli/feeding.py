@@ -39,7 +39,7 @@ def _failed(error: DflowError) -> Future[Any]:
 
 def _submit(run: Run, number: int, item: inputs.Item) -> Future[Any]:
     try:
-        return run.submit(*_values(item), trans_id=number, attributes={"source": item.label})
+        return run.submit(*_values(item), trans_id=number, attributes={"source": item.label}, **item.meta)
     except DflowError as error:
         return _failed(error)
 
@@ -72,7 +72,7 @@ def _samples(run: Run, items: Iterator[inputs.Item], shape: ir.Graph) -> Iterato
         try:
             for number, item in enumerate(items, 1):
                 try:
-                    run.push(*_values(item), trans_id=number, attributes={"source": item.label})
+                    run.push(*_values(item), trans_id=number, attributes={"source": item.label}, **item.meta)
                 except DflowError as error:
                     if ends_the_run(error):
                         return

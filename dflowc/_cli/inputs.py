@@ -5,16 +5,23 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from dflowc import video
 from dflowc._errors import DflowError, from_os_error
+from dflowc._graph.graphs import graph, recording_of
+from dflowc._graph.revising import plan_for
+from dflowc._run.limits import check_settings
+from dflowc._run.run import Run
 
 _IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
-_SUFFIXES = (".npy", ".npz", ".jsonl", *_IMAGES)
+_VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".mpg", ".mpeg", ".flv", ".ogv")
+_SUFFIXES = (".npy", ".npz", ".jsonl", *_IMAGES, *_VIDEOS)
+_FRAMES_AHEAD = 2
 _KINDS = f"dflowc run reads {', '.join(_SUFFIXES)}"
 
 
@@ -23,6 +30,8 @@ class Item:
     label: str
     # One for each input of the graph, or why there are none.
     values: tuple[Any, ...] | DflowError
+    # Of its transaction.
+    meta: Mapping[str, Any] = field(default_factory=dict)
 
 
 def _natural(path: Path) -> list[Any]:
@@ -54,7 +63,7 @@ def expand(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
 
 
 def is_one_item(path: Path) -> bool:
-    return path.suffix.lower() != ".jsonl"
+    return path.suffix.lower() not in (".jsonl", *_VIDEOS)
 
 
 def _unreadable(label: object, problem: object, hint: str | None = None) -> DflowError:
@@ -135,12 +144,24 @@ def _read_lines(path: Path, names: Sequence[str]) -> Iterator[Item]:
                 yield Item(label, _unreadable(label, problem, "each line must be one JSON value, in UTF-8"))
 
 
+def _read_frames(path: Path, names: Sequence[str]) -> Iterator[Item]:
+    # Its own run is no part of what the user has asked to trace or dump.
+    plan = plan_for(recording_of(graph(lambda: video.source(path))), {})
+    with Run(
+        plan, check_settings(_FRAMES_AHEAD, "block", None, None)._replace(trace=None, stall_time=0)
+    ) as run:
+        while (frame := run.pull()) is not None:
+            label = f"{path}:{frame.trans_id}"
+            meta = {name: getattr(frame, name) for name in ("start_time", "end_time", "flags")}
+            yield Item(label, _spread(frame.value, names, label), meta)
+
+
 def read_items(files: Sequence[Path], names: Sequence[str]) -> Iterator[Item]:
     """A file or line that cannot be read is an item too, so that it costs the others nothing."""
     for path in files:
         try:
             if not is_one_item(path):
-                yield from _read_lines(path, names)
+                yield from (_read_frames if path.suffix.lower() in _VIDEOS else _read_lines)(path, names)
                 continue
             value = _read_image(path) if path.suffix.lower() in _IMAGES else _read_arrays(path, names)
             yield Item(str(path), _spread(value, names, str(path)))

@@ -44,7 +44,7 @@ def _language(node: ir.Node, udf: ir.Udf, code: Code) -> str:
 
 
 def _node(node: ir.Node, udf: ir.Udf, live: LiveNode, library: Path | None, is_pinned: bool) -> NodePlan:
-    attributes = {name: _attribute(value) for name, value in node.attributes}
+    attributes = {name: _attribute(value) for name, value in (*node.attributes, *live.secrets.items())}
     options = (node.catch_exceptions, node.replicas, node.batch, node.align, node.balance)
     code, device = live.code, live.code.device(node)
     placement = Placement(

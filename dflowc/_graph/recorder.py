@@ -116,6 +116,8 @@ class LiveNode:
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     attributes: tuple[tuple[str, ir.AttributeValue], ...] = ()
+    # More attributes, which go only to the running node: they are in no IR, and so in no file.
+    secrets: Mapping[str, ir.AttributeValue] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True)

@@ -141,7 +141,14 @@ class Reporter:
             return _from_death(node, trans_id, text, is_fatal)
         first_line, _, detail = text.partition("\n")
         message = f"{node} {_VERBS.get(code, 'failed')}: {first_line}"
-        return DflowError(code, message, node=node, trans_id=trans_id, detail=detail)
+        lines = detail.splitlines()
+        command, hint = (
+            lines.pop().removeprefix(start) if lines and lines[-1].startswith(start) else None
+            for start in ("reproduce: ", "hint: ")
+        )
+        return DflowError(
+            code, message, node=node, trans_id=trans_id, detail="\n".join(lines), hint=hint, command=command
+        )
 
     def error(self, code: str, failure: Failure | None, trans_id: int | None) -> DflowError:
         if failure is not None:

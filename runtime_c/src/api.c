@@ -35,6 +35,12 @@ static dflow_msg* alloc_tensor(dflow_node* node, dflow_dtype dtype, int32_t rank
   return node != NULL ? dfrt_msg_alloc_tensor(node->run->pool, dtype, rank, shape) : NULL;
 }
 
+static dflow_msg* wrap_tensor(dflow_node* node, dflow_dtype dtype, int32_t rank, const int64_t* shape,
+                              const dflow_foreign* memory) {
+  if (node == NULL) node = dfrt_current_node();
+  return node != NULL ? dfrt_msg_wrap_tensor(node->run->pool, dtype, rank, shape, memory) : NULL;
+}
+
 static dflow_msg* alloc_scalar(dflow_node* node, dflow_dtype dtype) {
   dflow_msg* msg = alloc_tensor(node, dtype, 0, NULL);
   if (msg != NULL) msg->host_kind = DFRT_HOST_SCALAR;
@@ -151,6 +157,18 @@ static void copy_meta(dflow_msg* msg, const dflow_msg* source) {
   msg->own_meta = ABI_FIELDS | DFRT_META_EXTRAS;
 }
 
+static bool set_attributes(dflow_msg* msg, const char* json, uint64_t size) {
+  dfrt_buffer* extras =
+      size <= UINT32_MAX ? dfrt_extras_create(msg->pool, NULL, 0, json, (uint32_t)size) : NULL;
+  if (extras == NULL) return false;
+  dfrt_buffer_release(msg->extras);
+  msg->extras = extras;
+  msg->own_meta |= DFRT_META_EXTRAS;
+  return true;
+}
+
+static void end_source(dflow_call* call) { call->ends_source = true; }
+
 static dflow_flush flush_reason(const dflow_call* call) { return call->flush; }
 
 static int64_t call_time(const dflow_call* call) { return call->time; }
@@ -214,6 +232,9 @@ static dflow_api api = {
     .alloc_scalar = alloc_scalar,
     .split = dfrt_split,
     .run_model = run_model,
+    .wrap_tensor = wrap_tensor,
+    .set_attributes = set_attributes,
+    .end_source = end_source,
 };
 
 const dflow_api* dfrt_api(void) { return &api; }

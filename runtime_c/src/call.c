@@ -14,7 +14,7 @@ dfrt_verdict dfrt_call(dfrt_processor* processor, dfrt_worker* worker) {
   dfrt_task* task = processor->task;
   const dflow_proc* proc = processor->proc;
   const dfrt_fusion role = processor->stage->fusion;
-  node->calls += !processor->has_yielded;
+  node->calls += !processor->has_yielded && !processor->is_polling;
   task->status = DFLOW_STATUS_OK;
   processor->stage->last_replica = node->place;
   // This replica is about to be busy with one proc. Others may be able to do the rest.

@@ -1,6 +1,9 @@
 #include "message.h"
 
+#include <stdlib.h>
 #include <string.h>
+
+#include "sync.h"
 
 #define DTYPE_SIZE(dtype, name, size) size,
 static const uint8_t dtype_sizes[] = {DFLOW_DTYPES(DTYPE_SIZE)};
@@ -54,6 +57,39 @@ dflow_msg* dfrt_msg_alloc_tensor(dfrt_pool* pool, dflow_dtype dtype, int32_t ran
   if (!scale_by_shape(&size, rank, shape)) return NULL;
   dflow_msg* msg = dfrt_msg_alloc_raw(pool, DFLOW_MSG_TENSOR, size);
   if (msg == NULL) return NULL;
+  msg->payload.dtype = dtype;
+  dfrt_msg_set_shape(msg, rank, shape);
+  return msg;
+}
+
+typedef struct lender {
+  dflow_foreign memory;
+  unsigned fork_count;
+} lender;
+
+static void give_back(dfrt_buffer* buffer) {
+  lender* owner = buffer->owner;
+  // A forked child has none of the lender's threads, and perhaps its locks.
+  if (owner->fork_count == dfrt_fork_count) owner->memory.release(owner->memory.context);
+  free(owner);
+  dfrt_buffer_recycle(buffer);
+}
+
+dflow_msg* dfrt_msg_wrap_tensor(dfrt_pool* pool, dflow_dtype dtype, int32_t rank, const int64_t* shape,
+                                const dflow_foreign* memory) {
+  if (dtype == DFLOW_DTYPE_OTHER || (size_t)dtype >= sizeof dtype_sizes) return NULL;
+  uint64_t size = dtype_sizes[dtype];
+  dflow_msg* msg = scale_by_shape(&size, rank, shape) ? dfrt_msg_create(pool, DFLOW_MSG_TENSOR) : NULL;
+  lender* owner = msg != NULL ? malloc(sizeof *owner) : NULL;
+  if (owner == NULL || (msg->buffer = dfrt_buffer_foreign(pool, DFRT_HOSTED, owner, give_back)) == NULL) {
+    free(owner);
+    dfrt_msg_release(msg);
+    return NULL;
+  }
+  *owner = (lender){*memory, dfrt_fork_count};
+  msg->buffer->is_immutable = !memory->is_writable;
+  msg->payload.data = memory->data;
+  msg->payload.size = size;
   msg->payload.dtype = dtype;
   dfrt_msg_set_shape(msg, rank, shape);
   return msg;
@@ -200,6 +236,18 @@ void* dfrt_msg_mutable_data(dflow_msg* msg) {
     msg->buffer = copy;
   }
   return (void*)msg->payload.data;
+}
+
+dfrt_buffer* dfrt_extras_create(dfrt_pool* pool, const void* user_data, uint32_t user_data_size,
+                                const char* attributes, uint32_t attributes_size) {
+  dfrt_buffer* buffer = dfrt_buffer_alloc_local(pool, sizeof(dfrt_extras) + attributes_size);
+  if (buffer == NULL) return NULL;
+  dfrt_extras* extras = dfrt_buffer_bytes(buffer);
+  extras->user_data_size = user_data_size;
+  extras->attributes_size = attributes_size;
+  if (user_data_size > 0) memcpy(extras->user_data, user_data, user_data_size);
+  if (attributes_size > 0) memcpy(extras->attributes, attributes, attributes_size);
+  return buffer;
 }
 
 void dfrt_meta_assign(dflow_meta* target, uint32_t fields, const dflow_meta* source) {

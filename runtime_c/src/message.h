@@ -69,6 +69,8 @@ struct dflow_msg {
 dflow_msg* dfrt_msg_create(dfrt_pool* pool, int32_t type);
 dflow_msg* dfrt_msg_alloc_raw(dfrt_pool* pool, int32_t type, uint64_t size);
 dflow_msg* dfrt_msg_alloc_tensor(dfrt_pool* pool, dflow_dtype dtype, int32_t rank, const int64_t* shape);
+dflow_msg* dfrt_msg_wrap_tensor(dfrt_pool* pool, dflow_dtype dtype, int32_t rank, const int64_t* shape,
+                                const dflow_foreign* memory);
 // A tensor of the same dtype as `model`, whatever that is. The model must have elements, or the new one none.
 dflow_msg* dfrt_msg_alloc_like(dfrt_pool* pool, const dflow_msg* model, int32_t rank, const int64_t* shape);
 bool dfrt_msg_dtypes_equal(const dflow_msg* first, const dflow_msg* second);
@@ -101,6 +103,10 @@ void* dfrt_msg_mutable_data(dflow_msg* msg);
 void dfrt_meta_assign(dflow_meta* target, uint32_t fields, const dflow_meta* source);
 // Takes the extras, and every field of the metadata that it has not set itself.
 void dfrt_msg_inherit(dflow_msg* msg, const dflow_meta* meta, dfrt_buffer* extras);
+
+// NULL if there is no memory.
+dfrt_buffer* dfrt_extras_create(dfrt_pool* pool, const void* user_data, uint32_t user_data_size,
+                                const char* attributes, uint32_t attributes_size);
 
 // What is read of a header of low rank.
 #define DFRT_MSG_HOT_BYTES (offsetof(dflow_msg, shape) + 16)

@@ -63,10 +63,10 @@ static bool find_factory(dflow_node* node) {
 
 static void fail_start(dflow_node* node, int32_t status) {
   const dflow_code code = node->fault.code;
-  if (code != DFLOW_OK && code != DFLOW_E_LOAD && code != DFLOW_E_VERSION && code != DFLOW_E_MEMORY &&
-      code != DFLOW_E_OPTION) {
-    node->fault.code = DFLOW_E_INIT_FAILED;
-  }
+  const bool names_the_cause = code == DFLOW_E_TYPE || code == DFLOW_E_OPTION || code == DFLOW_E_VERSION ||
+                               code == DFLOW_E_LOAD || code == DFLOW_E_MEMORY ||
+                               code >= DFLOW_E_PLUGIN_MISSING;
+  if (code != DFLOW_OK && !names_the_cause) node->fault.code = DFLOW_E_INIT_FAILED;
   node->errors++;
   set_states(node, DFRT_PROC_ERROR);
   dfrt_team_fail(node->team, dfrt_failure_from_fault(node, DFLOW_E_INIT_FAILED, "Init", status));

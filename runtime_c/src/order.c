@@ -84,6 +84,13 @@ static void admit(dfrt_txn* txn) {
   const dfrt_run* run = order->run;
   dfrt_list messages = txn->messages;
   txn->messages = (dfrt_list){0};
+  if (order->has_dropped_seg && messages.count > 0) {
+    order->has_dropped_seg = false;
+    DFRT_EACH(dflow_msg, msg, &messages) {
+      msg->meta.flags = (msg->own_meta & DFLOW_META_FLAGS ? msg->meta.flags : 0) | DFLOW_FLAG_SEG;
+      msg->own_meta |= DFLOW_META_FLAGS;
+    }
+  }
   dfrt_order_open(txn);
   for (dflow_msg* msg; !run->is_stopping && (msg = dfrt_list_pop(&messages)) != NULL;) {
     dfrt_order_send(order, msg->output, msg);
@@ -144,6 +151,11 @@ void dfrt_order_offer(dfrt_order* order) {
   if (!may_drop || order->waiting.tail != &newest->link || newest->is_patient) return;
   dfrt_txn* victim = choose_victim(order, newest);
   if (victim == NULL) return;
+  // A source's mark of a gap must not be lost with the frame that has it.
+  DFRT_EACH(dflow_msg, msg, &victim->messages) {
+    order->has_dropped_seg |=
+        order->origin != NULL && (msg->own_meta & DFLOW_META_FLAGS) && (msg->meta.flags & DFLOW_FLAG_SEG);
+  }
   if (policy_of(order) == DFRT_LATEST) {
     // It takes over its stream's turn.
     dfrt_list_remove(&order->waiting, newest);

@@ -52,12 +52,17 @@ static dfrt_txn* create_txn(const dfrt_task* task) {
   return txn;
 }
 
+static size_t count_staged(const dfrt_task* task) {
+  size_t count = 0;
+  for (uint32_t output = 0; output < task->stage->desc->output_count; output++)
+    count += task->staged[output].count;
+  return count;
+}
+
 // Takes the failure, if there is one. True if an output has the EOS flag.
 static bool emit(dfrt_task* task, dfrt_failure* failure) {
   dfrt_stage* stage = task->stage;
-  size_t count = 0;
-  for (uint32_t output = 0; output < stage->desc->output_count; output++) count += task->staged[output].count;
-  dfrt_txn* txn = count > 0 || failure != NULL ? create_txn(task) : NULL;
+  dfrt_txn* txn = count_staged(task) > 0 || failure != NULL ? create_txn(task) : NULL;
   if (txn == NULL) {
     dfrt_failure_release(failure);
     return false;
@@ -101,6 +106,7 @@ static dflow_msg* take(dfrt_stage* stage, dfrt_edge* edge, dfrt_outcome outcome)
 static void end(dfrt_processor* processor) {
   dfrt_stage* stage = processor->stage;
   stage->own_order.is_exhausted = true;
+  processor->is_polling = false;
   for (uint32_t index = 0; index < stage->desc->input_count; index++) {
     dfrt_edge* edge = &stage->inputs[index].edge;
     for (; edge->queue.count > 0; processor->node->dropped++)
@@ -135,9 +141,12 @@ void dfrt_origin_step(dfrt_processor* processor, dfrt_worker* worker) {
     processor->node->dropped++;
     dfrt_task_discard_staged(task);
   }
+  const bool is_last = task->ends_source && is_source(stage);
+  processor->is_polling =
+      is_source(stage) && !stage->desc->is_generator && failure == NULL && count_staged(task) == 0;
   const bool has_eos = emit(task, failure);
   task->has_raised = false;
-  if (!run->is_stopping && (!goes_on || (has_eos && !stage->desc->is_generator))) end(processor);
+  if (!run->is_stopping && (!goes_on || is_last || (has_eos && !stage->desc->is_generator))) end(processor);
 }
 
 // With the lock. False if the run has halted, or the deadline has passed.

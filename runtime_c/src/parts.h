@@ -122,6 +122,7 @@ struct dfrt_order {
   uint64_t last_trans_id;
   int64_t waiting_since;  // by the coarse clock, of the first that is waiting or of the last admission
 
+  bool has_dropped_seg;  // which the next transaction to be admitted takes over
   bool wants_carrier;
   uint32_t window_levels;  // how many windows its longest path has
   uint32_t closing_level;
@@ -161,6 +162,7 @@ struct dflow_call {
   int32_t status;  // stands in for a success
   bool has_raised;
   bool is_exception_unread;
+  bool ends_source;
   int32_t exception_code;
   uint64_t exception_context_id;
 
@@ -238,6 +240,7 @@ struct dfrt_processor {
   uint32_t blocked_input;
 
   bool is_in_code;
+  bool is_polling;  // a source whose last call gave nothing
   int64_t entered_at;
   // Only the thread that runs it touches these.
   dfrt_span span;

@@ -14,7 +14,7 @@ typedef struct dfrt_arena dfrt_arena;
 typedef enum dfrt_storage {
   DFRT_ON_HEAP,   // its bytes follow the header
   DFRT_SHARED,    // in the arena
-  DFRT_HOSTED,    // memory, or an object, that `owner` keeps alive for the interpreter
+  DFRT_HOSTED,    // memory, or an object, that `owner` keeps alive for the interpreter or a library
   DFRT_RESIDENT,  // an object that stayed in an executor
 } dfrt_storage;
 

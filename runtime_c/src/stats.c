@@ -78,7 +78,7 @@ uint32_t dfrt_awaited_input(const dfrt_stage* stage) {
 static bool is_in_call(const dfrt_processor* processor) {
   const dflow_node* node = processor->node;
   return !node->is_down && !node->is_retired &&
-         (processor->is_in_code || node->calls_ahead > 0 ||
+         (processor->is_in_code || processor->is_polling || node->calls_ahead > 0 ||
           (processor->backoff > 0 && processor->task != NULL));
 }
 
@@ -121,7 +121,9 @@ static dfrt_node_stats read_node(const dfrt_run* run, uint32_t index, int64_t no
       if (each->state != DFRT_READY && stats.state != DFRT_CALL_FLOW_FUNC && stats.state != DFRT_PROC_ERROR) {
         stats.state = each->state;
       }
-      if (is_in_call(each) && now > each->entered_at) stats.busy_time += seconds(now - each->entered_at);
+      // Each of a source's looks has been counted.
+      if (is_in_call(each) && !each->is_polling && now > each->entered_at)
+        stats.busy_time += seconds(now - each->entered_at);
       if (node != first || run->is_stopping) continue;
       stats.queued += each->stage->waiting_tasks;
       for (uint32_t input = 0; input < each->stage->input_count; input++)

@@ -1,18 +1,11 @@
 // A caller's side of a transaction: asking for one, and taking its answer.
-#include <string.h>
-
 #include "internal.h"
 
 static bool pack_extras(dfrt_pool* pool, const dfrt_request* request, dfrt_buffer** buffer) {
   if (request->user_data_size == 0 && request->attributes_size == 0) return true;
-  *buffer = dfrt_buffer_alloc_local(pool, sizeof(dfrt_extras) + request->attributes_size);
-  if (*buffer == NULL) return false;
-  dfrt_extras* extras = dfrt_buffer_bytes(*buffer);
-  extras->user_data_size = request->user_data_size;
-  extras->attributes_size = request->attributes_size;
-  if (extras->user_data_size > 0) memcpy(extras->user_data, request->user_data, extras->user_data_size);
-  if (extras->attributes_size > 0) memcpy(extras->attributes, request->attributes, extras->attributes_size);
-  return true;
+  *buffer = dfrt_extras_create(pool, request->user_data, request->user_data_size, request->attributes,
+                               request->attributes_size);
+  return *buffer != NULL;
 }
 
 bool dfrt_is_crowded(dfrt_run* run, uint64_t more_bytes) {

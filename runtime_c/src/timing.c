@@ -85,8 +85,8 @@ void dfrt_enter_code(dfrt_processor* processor, dfrt_worker* worker, bool is_qui
   const dfrt_timings* timings = &run->timings[node->index];
   const bool reads_cpu =
       node->channel == NULL && timings->total >= (int64_t)timings->count * DFRT_CPU_TIMED_CALL_NS;
-  // A pending call that is made again is still the same wait.
-  if (processor->backoff == 0) processor->entered_at = dfrt_coarse_now();
+  // A pending call that is made again, or a source that looks again, is still the same wait.
+  if (processor->backoff == 0 && !processor->is_polling) processor->entered_at = dfrt_coarse_now();
   processor->is_in_code = true;
   dfrt_stage_set_activity(processor->stage, DFRT_WORKS);
 

@@ -33,23 +33,28 @@ enum {
   DFLOW_STATUS_PROC_PENDING = 564003,  // call the proc again after a pause, with the same inputs
 };
 
-#define DFLOW_CODES(X)                            \
-  X(DFLOW_OK, "ok")                               \
-  X(DFLOW_E_GRAPH_SHAPE, "misconfig.graph_shape") \
-  X(DFLOW_E_TYPE, "misconfig.type")               \
-  X(DFLOW_E_OPTION, "misconfig.option")           \
-  X(DFLOW_E_VERSION, "misconfig.version")         \
-  X(DFLOW_E_LOAD, "build.load")                   \
-  X(DFLOW_E_UDF_FAILED, "runtime.udf_failed")     \
-  X(DFLOW_E_INIT_FAILED, "runtime.init_failed")   \
-  X(DFLOW_E_NODE_FAILED, "runtime.node_failed")   \
-  X(DFLOW_E_TIMEOUT, "runtime.timeout")           \
-  X(DFLOW_E_CLOSED, "runtime.closed")             \
-  X(DFLOW_E_SUSPENDED, "runtime.suspended")       \
-  X(DFLOW_E_DROPPED, "runtime.dropped")           \
-  X(DFLOW_E_DEADLOCK, "runtime.deadlock")         \
-  X(DFLOW_E_MEMORY, "resource.memory")            \
-  X(DFLOW_E_EXECUTOR_DIED, "runtime.executor_died")
+#define DFLOW_CODES(X)                                 \
+  X(DFLOW_OK, "ok")                                    \
+  X(DFLOW_E_GRAPH_SHAPE, "misconfig.graph_shape")      \
+  X(DFLOW_E_TYPE, "misconfig.type")                    \
+  X(DFLOW_E_OPTION, "misconfig.option")                \
+  X(DFLOW_E_VERSION, "misconfig.version")              \
+  X(DFLOW_E_LOAD, "build.load")                        \
+  X(DFLOW_E_UDF_FAILED, "runtime.udf_failed")          \
+  X(DFLOW_E_INIT_FAILED, "runtime.init_failed")        \
+  X(DFLOW_E_NODE_FAILED, "runtime.node_failed")        \
+  X(DFLOW_E_TIMEOUT, "runtime.timeout")                \
+  X(DFLOW_E_CLOSED, "runtime.closed")                  \
+  X(DFLOW_E_SUSPENDED, "runtime.suspended")            \
+  X(DFLOW_E_DROPPED, "runtime.dropped")                \
+  X(DFLOW_E_DEADLOCK, "runtime.deadlock")              \
+  X(DFLOW_E_MEMORY, "resource.memory")                 \
+  X(DFLOW_E_EXECUTOR_DIED, "runtime.executor_died")    \
+  X(DFLOW_E_PLUGIN_MISSING, "build.plugin_missing")    \
+  X(DFLOW_E_FILE_NOT_FOUND, "io.file_not_found")       \
+  X(DFLOW_E_PERMISSION_DENIED, "io.permission_denied") \
+  X(DFLOW_E_CONNECTION_FAILED, "io.connection_failed") \
+  X(DFLOW_E_CODEC_FAILED, "codec.failed")
 
 #define DFLOW_CODE_ENUMERATOR(code, name) code,
 typedef enum dflow_code { DFLOW_CODES(DFLOW_CODE_ENUMERATOR) } dflow_code;
@@ -168,6 +173,16 @@ typedef enum dflow_flush {
 // Python's logging levels.
 enum { DFLOW_LOG_DEBUG = 10, DFLOW_LOG_INFO = 20, DFLOW_LOG_WARNING = 30, DFLOW_LOG_ERROR = 40 };
 
+// Memory that is not the pool's, and does not count against the memory limit.
+typedef struct dflow_foreign {
+  const void* data;
+  bool is_writable;  // by its only reader
+  // For the last reference: on any thread, perhaps under a lock of the runtime's or after the run has closed,
+  // so its library must stay loaded. It may call none of the runtime's functions.
+  void (*release)(void* context);
+  void* context;
+} dflow_foreign;
+
 // One spec that a message did not meet.
 typedef struct dflow_mismatch {
   bool is_output;
@@ -205,6 +220,8 @@ typedef struct dflow_api {
   void (*log)(dflow_node* node, int32_t level, const char* text);
   // Says why the running create(), init() or proc is about to return a failure. In a proc,
   // DFLOW_E_NODE_FAILED (also the default) fails the run and any other code fails one transaction.
+  // The first line says what; last lines that begin "hint: " and "reproduce: " go to those fields of the
+  // report.
   void (*fail)(dflow_node* node, dflow_code code, const char* message);
 
   // Contents are not initialised. NULL if the pool is at its limit or an argument is out of range.
@@ -269,6 +286,15 @@ typedef struct dflow_api {
   // Runs one of the node's models, from a list of tensors to a list of tensors. On the proc's own thread,
   // NULL has failed the transaction; on any other, it is all that happens.
   dflow_msg* (*run_model)(dflow_call* call, const char* name, dflow_msg* inputs);
+
+  // As alloc_tensor(), over memory that it then owns. After NULL, that is still the caller's.
+  dflow_msg* (*wrap_tensor)(dflow_node* node, dflow_dtype dtype, int32_t rank, const int64_t* shape,
+                            const dflow_foreign* memory);
+  // A JSON object of strings, in place of the attributes and user data that it would inherit. False without
+  // memory.
+  bool (*set_attributes)(dflow_msg* msg, const char* json, uint64_t size);
+  // In a source: this call is its last, whatever it gives.
+  void (*end_source)(dflow_call* call);
 } dflow_api;
 
 typedef struct dflow_proc {

@@ -93,6 +93,7 @@ void dfrt_reply_apply(dfrt_reply* reply, dfrt_task* task) {
     atomic_fetch_add(&copies->count, record->copies);
     atomic_fetch_add(&copies->bytes, record->copied_bytes);
   }
+  task->ends_source = record->ends_source;
   if (record->has_raised)
     dfrt_api()->raise_exception(task, record->exception_code, record->exception_context_id);
   if (reply->fault.code != DFLOW_OK) {

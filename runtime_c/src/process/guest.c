@@ -106,6 +106,7 @@ static void put_reply(lane* self, dfrt_record_kind kind, dfrt_task* task, dfrt_r
   record.message_size = fault->message != NULL ? strlen(fault->message) : 0;
   record.cause_size = fault->cause != NULL ? fault->cause->size : 0;
   record.has_raised = task->has_raised;
+  record.ends_source = task->ends_source;
   record.exception_code = task->exception_code;
   record.exception_context_id = task->exception_context_id;
 

@@ -100,8 +100,9 @@ typedef struct dfrt_reply_record {
   uint64_t cause_size;
   uint64_t exception_context_id;
   int32_t exception_code;
-  uint16_t has_raised;
-  uint16_t has_yielded;
+  uint8_t has_raised;
+  uint8_t has_yielded;
+  uint16_t ends_source;
 } dfrt_reply_record;
 
 // codec.c: messages. Each side says how a buffer that is not copied is named.

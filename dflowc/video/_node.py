@@ -1,0 +1,92 @@
+"""What the video nodes share: their C++ code, their options, and the gst-launch line of their reports."""
+
+import math
+import numbers
+import re
+import shlex
+from typing import Any
+
+from dflowc._errors import DflowError
+from dflowc._graph import recorder as recording
+from dflowc._graph.cpp import CppCode
+from dflowc._graph.options import check_options
+from dflowc._graph.recorder import LiveArgument, Stream, wiring_error
+from dflowc.compiler import ir
+from dflowc.compiler.emit.render import PACKAGE
+from dflowc.video._passwords import Guarded
+
+PACKAGES = ("gstreamer-app-1.0", "gstreamer-video-1.0")
+_OPTIONS = ("name", "queue_depth", "placement", "group", "restarts", "env", "resources")
+
+
+class VideoCode(CppCode):
+    def __init__(
+        self, name: str, file: str, factory: str, proc: ir.Proc, packages: tuple[str, ...] = PACKAGES
+    ) -> None:
+        super().__init__(PACKAGE / "builtins" / "video" / file, name, packages)
+        self.key = (name, proc)
+        self.proc = proc
+        self._factory = f"{ir.VIDEO_PREFIX}{factory}"
+
+    def lower(self, udf_id: str, procs: tuple[ir.Proc, ...]) -> ir.Udf:
+        return ir.CppUdf(udf_id, self._factory, procs, self._source, self._pkg_config)
+
+
+def refuse(node: str, problem: str, hint: str | None = None) -> DflowError:
+    return DflowError(
+        "misconfig.option", f"{node}: {problem}, at {recording.user_location()}", node=node, hint=hint
+    )
+
+
+def require(holds: bool, node: str, name: str, value: Any, wanted: str) -> None:
+    if not holds:
+        raise refuse(node, f"{name} must be {wanted}, not {value!r:.80}")
+
+
+def is_text(value: Any) -> bool:
+    return isinstance(value, str) and value.strip() != "" and "\0" not in value
+
+
+def is_number(value: Any, low: float, high: float) -> bool:
+    return (
+        isinstance(value, numbers.Real)
+        and not isinstance(value, bool)
+        and math.isfinite(value)
+        and low <= float(value) <= high
+    )
+
+
+def with_property(launch: str, element: str, name: str, value: str) -> list[str]:
+    """The words of a gst-launch line. That program puts a backslash before each space itself."""
+    escaped = re.sub(r'(["\\])', r"\\\1", value)
+    words = launch.split()
+    words.insert(words.index(f"name={element}") + 1, f'{name}="{escaped}"')
+    return words
+
+
+def add_node(
+    code: VideoCode,
+    streams: list[Any],
+    options: dict[str, Any],
+    launch: Guarded,
+    location: Guarded,
+    command: list[str],
+    **attributes: ir.AttributeValue,
+) -> Any:
+    if (recorder := recording.active.get()) is None:
+        raise wiring_error(f"{code.name} works only in a graph", "call it in a @df.graph function")
+    if not all(isinstance(stream, Stream) for stream in streams):
+        raise wiring_error(f"{code.name} takes a stream of frames first", node=code.name)
+    if unknown := [name for name in options if name not in _OPTIONS]:
+        raise refuse(
+            code.name,
+            f"it takes no {unknown[0]}=",
+            f"beside its own arguments, it takes {', '.join(_OPTIONS)}",
+        )
+    node = recorder.add_node(code, check_options(options, code.name))
+    # Quoted, the word would start a history search in some shells, and is harder to read.
+    line = " ".join(word if word == "!" else shlex.quote(word) for word in ("gst-launch-1.0", *command))
+    attributes |= {"launch": launch.pieces, "location": location.pieces, "command": line}
+    node.attributes = tuple(sorted(attributes.items()))
+    node.secrets = {"passwords": launch.passwords + location.passwords}
+    return recording.as_result(recorder.add_call(node, code.proc, [LiveArgument(each) for each in streams]))

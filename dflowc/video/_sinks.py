@@ -1,0 +1,99 @@
+"""`df.video.file_sink` and `df.video.rtsp_sink`."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dflowc._graph.recorder import Stream
+from dflowc._spec import Spec
+from dflowc.compiler import ir
+from dflowc.video._node import (
+    PACKAGES,
+    VideoCode,
+    add_node,
+    is_number,
+    is_text,
+    refuse,
+    require,
+    with_property,
+)
+from dflowc.video._passwords import Guarded
+
+_PROC = ir.Proc(ir.CALL, (ir.Port("frame", Spec(np.uint8, "h w 3")),), ())
+_TO_I420 = "videoconvert name=convert ! video/x-raw,format=I420"
+# Of constant quality. It holds back no frame, so a file is finished at once and a viewer sees no delay.
+_H264 = (
+    "x264enc name=encoder speed-preset=veryfast tune=zerolatency pass=qual quantizer=21 vbv-buf-capacity=0"
+)
+_CONTAINERS = {
+    # In fragments until it is finished, so that a file whose process was killed still plays.
+    ".mp4": f"{_H264} ! mp4mux name=muxer fragment-duration=1000 fragment-mode=first-moov-then-finalise",
+    ".mkv": f"{_H264} ! matroskamux name=muxer",
+    ".webm": "vp8enc name=encoder deadline=1 cpu-used=4 threads=4 bits-per-pixel=0.2 max-quantizer=32 ! webmmux name=muxer",
+}
+_TEST_FRAMES = "videotestsrc num-buffers=30"
+
+
+def _check_fps(node: str, fps: Any) -> float:
+    require(is_number(fps, 0.001, 1000), node, "fps", fps, "frames a second, from 0.001 to 1000")
+    return float(fps)
+
+
+def file_sink(stream: Stream, path: str | os.PathLike[str], fps: float, **options: Any) -> None:
+    """Writes RGB frames to an .mp4, .mkv or .webm file, which is finished when the run closes."""
+    node = "file_sink"
+    text = os.fsdecode(path) if isinstance(path, os.PathLike) else path
+    is_known = is_text(text) and Path(text).suffix.lower() in _CONTAINERS
+    require(is_known, node, "path", path, f"a path that ends in {', '.join(_CONTAINERS)}")
+    if options.get("restarts"):
+        raise refuse(node, "it can have no restarts, since each would overwrite its file")
+    target = Path(text).expanduser()
+    encoding = f"{_TO_I420} ! {_CONTAINERS[target.suffix.lower()]} ! filesink name=sink"
+    # Beside the file, which the command must not overwrite.
+    trial = str(target.with_stem(f"{target.stem}-trial"))
+    add_node(
+        VideoCode(node, "file_sink.cpp", "FileSink", _PROC),
+        [stream],
+        options,
+        Guarded((f"appsrc name=frames format=time ! {encoding}",)),
+        Guarded((str(target),)),
+        with_property(f"{_TEST_FRAMES} ! {encoding}", "sink", "location", trial),
+        fps=_check_fps(node, fps),
+    )
+
+
+def rtsp_sink(
+    stream: Stream, port: int, fps: float, host: str = "127.0.0.1", path: str = "/stream", **options: Any
+) -> None:
+    """Serves RGB frames as H.264 at rtsp://host:port/path, to any number of clients, and waits for none."""
+    node = "rtsp_sink"
+    require(
+        isinstance(port, int | np.integer) and is_number(port, 1, 65535),
+        node,
+        "port",
+        port,
+        "from 1 to 65535",
+    )
+    require(is_text(host), node, "host", host, "an address of this machine")
+    is_path = isinstance(path, str) and re.fullmatch(r"(/[\w.~-]+)+", path, re.ASCII) is not None
+    require(is_path, node, "path", path, 'like "/stream", of letters, digits and -._~')
+    fps = _check_fps(node, fps)
+    # A new client sees nothing until the next key frame.
+    encoding = f"{_TO_I420} ! {_H264} key-int-max={max(round(fps), 1)} ! rtph264pay name=pay0 pt=96 config-interval=-1"
+    add_node(
+        VideoCode(
+            node, "rtsp_sink.cpp", "RtspSink", _PROC, (*PACKAGES, "gstreamer-rtsp-server-1.0", "gio-2.0")
+        ),
+        [stream],
+        options,
+        Guarded((f"appsrc name=frames format=time is-live=true do-timestamp=true ! {encoding}",)),
+        Guarded((f"rtsp://{f'[{host}]' if ':' in host else host}:{port}{path}",)),
+        f"{_TEST_FRAMES} ! {encoding} ! fakesink".split(),
+        fps=fps,
+        host=host,
+        port=int(port),
+        path=path,
+    )

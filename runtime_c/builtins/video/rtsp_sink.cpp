@@ -1,0 +1,119 @@
+// df.video.rtsp_sink: frames to whoever is watching.
+//
+// The encoder exists only while a client does, and all clients share it. A frame that it has no room for is
+// left out, so a call never waits.
+#include <gst/app/gstappsrc.h>
+
+#include "frames.h"
+#include "pipeline.h"
+#include "rtsp_server.h"
+
+namespace dflow::video {
+namespace {
+
+constexpr guint64 kMostWaitingFrames = 4;
+
+// Where frames go now. The server's threads change that.
+struct Feed {
+  Ref<GstAppSrc> Source() {
+    const std::lock_guard lock(mutex);
+    return Ref<GstAppSrc>(source != nullptr ? GST_APP_SRC(g_object_ref(source.get())) : nullptr);
+  }
+
+  std::mutex mutex;
+  Ref<GstElement> source;
+  const GstRTSPMedia* media = nullptr;
+};
+
+using SharedFeed = std::shared_ptr<Feed>;
+
+template <typename Handler>
+void Connect(void* object, const char* signal, Handler* handler, const SharedFeed& feed) {
+  g_signal_connect_data(
+      object, signal, G_CALLBACK(handler), new SharedFeed(feed),
+      [](gpointer held, GClosure*) { delete static_cast<SharedFeed*>(held); }, GConnectFlags{});
+}
+
+void OnLastClient(GstRTSPMedia* media, SharedFeed* feed) {
+  const std::lock_guard lock((*feed)->mutex);
+  // The next client may have come already.
+  if ((*feed)->media == media) (*feed)->source.reset();
+}
+
+void OnFirstClient(GstRTSPMediaFactory*, GstRTSPMedia* media, SharedFeed* feed) {
+  const Ref<GstElement> bin(gst_rtsp_media_get_element(media));
+  Connect(media, "unprepared", OnLastClient, *feed);
+  const std::lock_guard lock((*feed)->mutex);
+  (*feed)->source.reset(gst_bin_get_by_name(GST_BIN(bin.get()), "frames"));
+  (*feed)->media = media;
+}
+
+// Clients share a pipeline by the URL that they ask for, and there must be only one, whatever they add to it.
+gchar* OneKey(GstRTSPMediaFactory*, const GstRTSPUrl*) { return g_strdup("frames"); }
+
+GType FactoryType() {
+  static const GType type = [] {
+    // A name of this library's own, since another build of it may be in the process.
+    const std::string name = TakeText(g_strdup_printf("DflowFactory%p", reinterpret_cast<void*>(&OneKey)));
+    const GClassInitFunc init = [](gpointer base, gpointer) {
+      GST_RTSP_MEDIA_FACTORY_CLASS(base)->gen_key = OneKey;
+    };
+    return g_type_register_static_simple(GST_TYPE_RTSP_MEDIA_FACTORY, name.c_str(),
+                                         sizeof(GstRTSPMediaFactoryClass), init, sizeof(GstRTSPMediaFactory),
+                                         nullptr, GTypeFlags{});
+  }();
+  return type;
+}
+
+class RtspSink : public MetaFlowFunc {
+ public:
+  int32_t Init() override {
+    StartGStreamer();
+    const Recipe recipe(*context_);
+    // So that a missing element fails the start, and not each client.
+    const Pipeline trial(recipe);
+    fps_ = Attribute<double>(*context_, "fps");
+    path_ = Attribute<std::string>(*context_, "path");
+
+    Ref<GstRTSPMediaFactory> factory(GST_RTSP_MEDIA_FACTORY(g_object_new(FactoryType(), nullptr)));
+    gst_rtsp_media_factory_set_launch(factory.get(), ("( " + recipe.launch + " )").c_str());
+    gst_rtsp_media_factory_set_shared(factory.get(), true);
+    // UDP would open ports on every address, and send to whichever one a client names.
+    gst_rtsp_media_factory_set_protocols(factory.get(), GST_RTSP_LOWER_TRANS_TCP);
+    Connect(factory.get(), "media-configure", OnFirstClient, feed_);
+    auto server =
+        RtspServer::At(Attribute<std::string>(*context_, "host"), Attribute<int>(*context_, "port"));
+    server->Mount(path_, std::move(factory));
+    server_ = std::move(server);
+    return FLOW_FUNC_SUCCESS;
+  }
+
+  int32_t Proc(const std::vector<FlowMsg>& inputs) override {
+    const RgbFrame frame(inputs[0], fps_);
+    const Ref<GstAppSrc> source = feed_->Source();
+    const guint64 room = kMostWaitingFrames * inputs[0].GetTensor().GetDataSize();
+    if (source == nullptr || gst_app_src_get_current_level_bytes(source.get()) >= room)
+      return FLOW_FUNC_SUCCESS;
+    const Ref<GstSample> sample(gst_sample_new(frame.ToBuffer().get(), frame.Caps().get(), nullptr, nullptr));
+    // It refuses only while its clients are coming or going.
+    gst_app_src_push_sample(source.get(), sample.get());
+    return FLOW_FUNC_SUCCESS;
+  }
+
+  ~RtspSink() override {
+    if (server_ == nullptr) return;
+    server_->Unmount(path_);
+    if (const Ref<GstAppSrc> source = feed_->Source()) gst_app_src_end_of_stream(source.get());
+  }
+
+ private:
+  double fps_ = 0;
+  std::string path_;
+  SharedFeed feed_ = std::make_shared<Feed>();
+  std::shared_ptr<RtspServer> server_;
+};
+
+}  // namespace
+}  // namespace dflow::video
+
+REGISTER_FLOW_FUNC("_BuiltIn_VideoRtspSink", dflow::video::RtspSink);

@@ -1,0 +1,126 @@
+"""What `df.video` does before anything is built, and so without GStreamer."""
+
+import numpy as np
+import pytest
+from helpers import dflowc, raises, write
+
+import dflowc as df
+from dflowc.video._passwords import guard_launch, guard_url
+
+
+def test_describe_shows_the_launch_strings_and_no_path_is_part_of_one():
+    graph = df.graph(lambda: df.video.file_sink(df.video.source("a ! b.mp4"), "out.WEBM", 25))
+    lines = [line.strip() for line in graph.describe().splitlines()]
+    assert lines[1].startswith("video_source() -> uint8[h w 3]") and lines[2] == "a ! b.mp4"
+    assert lines[3] == (
+        "filesrc name=source ! decodebin name=decoder caps=video/x-raw(ANY) expose-all-streams=false"
+        " ! videoconvert name=convert ! video/x-raw,format=RGB ! videoflip name=turn video-direction=auto"
+        " ! appsink name=frames max-buffers=4 enable-last-sample=false sync=false"
+    )
+    assert lines[5] == "out.WEBM" and lines[6].endswith("webmmux name=muxer ! filesink name=sink")
+
+
+@pytest.mark.parametrize(
+    ("uri", "element", "location"),
+    [
+        (2, "v4l2src", "/dev/video2"),
+        ("/dev/video0", "v4l2src", "/dev/video0"),
+        ("v4l2:///dev/cam", "v4l2src", "/dev/cam"),
+        ("file:///a%20b/c.mp4", "filesrc", "/a b/c.mp4"),
+        ("RTSP://camera.invalid/x", "rtspsrc", "rtsp://camera.invalid/x"),
+        ("https://host.invalid:8080/a@b.mp4", "souphttpsrc", "https://host.invalid:8080/a@b.mp4"),
+    ],
+)
+def test_the_uri_chooses_the_source(uri, element, location):
+    lines = df.graph(lambda: df.video.source(uri)).describe().splitlines()
+    assert (lines[2].strip(), lines[3].split()[0]) == (location, element)
+
+
+@pytest.mark.parametrize(
+    ("guard", "text", "shown", "passwords"),
+    [
+        (guard_url, "rtsp://me:s3cret@h/x", "rtsp://me:***@h/x", ("s3cret",)),
+        (guard_url, "rtsp://me:p@s/s #1%@h:554/x", "rtsp://me:***@h:554/x", ("p%40s%2Fs%20%231%25",)),
+        (guard_url, "rtsp://me:a%40b@h", "rtsp://me:***@h", ("a%40b",)),
+        (
+            guard_url,
+            "http://h/v?user=me&PWD=x1&n=2&api_key=k",
+            "http://h/v?user=me&PWD=***&n=2&api_key=***",
+            ("x1", "k"),
+        ),
+        (guard_url, "rtsp://me@h/monkey=1", "rtsp://me@h/monkey=1", ()),
+        (
+            guard_launch,
+            'rtspsrc user-pw="a b" location=rtsp://u:p@h ! x',
+            'rtspsrc user-pw="***" location=rtsp://u:***@h ! x',
+            ("a b", "p"),
+        ),
+    ],
+)
+def test_passwords_are_found(guard, text, shown, passwords):
+    assert (str(guard(text)), guard(text).passwords) == (shown, passwords)
+
+
+def test_no_password_is_in_a_description_a_picture_or_a_generated_file(tmp_path):
+    source = write(
+        tmp_path / "cameras.py",
+        """
+        import dflowc as df
+
+        @df.graph
+        def cameras(*, url):
+            return df.video.source(url), df.video.gst_source(f"rtspsrc location={url} ! decodebin")
+        """,
+    )
+    setting = ("--set", "url=rtsp://me:hunter2@camera.invalid/x")
+    texts = [dflowc("show", source, "--format", form, *setting).stdout for form in ("text", "dot")]
+    assert dflowc("build", source, "--emit-only", "-o", tmp_path / "out", *setting).returncode == 0
+    texts += [path.read_text() for path in (tmp_path / "out").rglob("*") if path.is_file()]
+    assert texts[0].count("rtsp://me:***@camera.invalid/x") == 2 and "hunter2" not in "".join(texts)
+
+
+@pytest.mark.parametrize(
+    ("wiring", "code", "fragment"),
+    [
+        (lambda x: df.video.source(""), "misconfig.option", "uri must be"),
+        (lambda x: df.video.source("ftp://h/x"), "misconfig.option", "gst_source"),
+        (lambda x: df.video.source("a.mp4", format="BGR"), "misconfig.option", "NV12"),
+        (lambda x: df.video.source("a.mp4", reconnect=True), "misconfig.option", "is a file"),
+        (lambda x: df.video.source("a.mp4", replicas=2), "misconfig.option", "no replicas="),
+        (lambda x: df.video.source(0, timeout=0), "misconfig.option", "timeout"),
+        (lambda x: df.video.source(0, attributes={"a": 1}), "misconfig.option", "str to str"),
+        (lambda x: df.video.gst_source(" "), "misconfig.option", "launch"),
+        (lambda x: df.video.file_sink(x, "a.avi", 25), "misconfig.option", ".mp4, .mkv, .webm"),
+        (lambda x: df.video.file_sink(x, "a.mp4", 0), "misconfig.option", "fps"),
+        (lambda x: df.video.file_sink("a.mp4", "b.mp4", 25), "misconfig.graph_shape", "stream of frames"),
+        (lambda x: df.video.rtsp_sink(x, 0, 25), "misconfig.option", "port"),
+        (lambda x: df.video.rtsp_sink(x, 8554, 25, path="a b"), "misconfig.option", "path"),
+        (
+            lambda x: df.video.file_sink(df.video.source("a.mp4", format="NV12"), "b.mp4", 25),
+            "misconfig.type",
+            "h w 3",
+        ),
+    ],
+)
+def test_what_is_wrong_is_refused_before_anything_is_built(wiring, code, fragment):
+    with raises(code, fragment):
+        df.graph(wiring).start()
+
+
+def test_a_native_function_takes_its_types_from_a_source():
+    halve = df.pyflow(lambda frame: frame.astype(np.float32) / 2, native=True)
+    assert df.graph(lambda: df.video.file_sink(df.video.source("a.mp4"), "b.mp4", 25)).validate().ok
+    assert (
+        not df.graph(lambda: df.video.file_sink(halve(df.video.source("a.mp4")), "b.mp4", 25)).validate().ok
+    )
+
+
+def test_without_gstreamer_the_start_and_the_doctor_say_what_is_missing(tmp_path):
+    source = write(
+        tmp_path / "clip.py", "import dflowc as df\nclip = df.graph(lambda: df.video.source('a.mp4'))"
+    )
+    hidden = {"PKG_CONFIG_LIBDIR": str(tmp_path), "PKG_CONFIG_PATH": "", "DFLOWC_CACHE_DIR": str(tmp_path)}
+    failed = dflowc("run", source, env=hidden).stderr
+    assert "build.plugin_missing: video_source needs GStreamer's development files" in failed
+    doctor = dflowc("doctor", env=hidden)
+    assert doctor.returncode == 0 and "absent  video" in doctor.stdout and "apt install" in doctor.stdout
