@@ -37,7 +37,7 @@ test-processes: .venv/installed
 
 test-all: test test-heavy
 
-# Downloads models, PyTorch and packages for fresh environments, and needs pkg-config, Graphviz and gdb.
+# Downloads models, PyTorch and packages for fresh environments, and needs the programs that .ci/run installs.
 test-heavy: .venv/examples
 	$(BIN)/pytest -m heavy
 

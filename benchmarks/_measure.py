@@ -1,8 +1,10 @@
 """Two things timed in turn, in one run, and their ratio beside a target."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 Timer = Callable[[], float]
 
@@ -21,6 +23,10 @@ def medians(*timers: Timer, rounds: int = 5) -> list[float]:
         statistics.median(times)
         for times in zip(*[[timer() for timer in timers] for _ in range(rounds)], strict=True)
     ]
+
+
+def resident_bytes(pid: int | str = "self") -> int:
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 def show(seconds: float) -> str:

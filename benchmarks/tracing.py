@@ -1,12 +1,11 @@
 """What a trace adds to each call, with the writing of the file, and that its memory is bounded."""
 
-import os
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
-from _measure import medians, show, timed
+from _measure import medians, resident_bytes, show, timed
 
 import dflowc as df
 
@@ -19,10 +18,6 @@ MOST_GROWTH = 20 << 20
 @df.pyflow
 def relay(x: np.ndarray) -> np.ndarray:
     return x
-
-
-def resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 def drain(run: df.Run) -> None:

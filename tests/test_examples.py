@@ -113,7 +113,11 @@ def test_installed_outside_the_checkout(tmp_path, source):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/guide.md", "docs/streams.md", "docs/processes.md", "docs/native.md"]
+    "page",
+    [
+        *("README.md", "docs/guide.md", "docs/streams.md", "docs/processes.md", "docs/native.md"),
+        pytest.param("docs/video.md", marks=pytest.mark.heavy),
+    ],
 )
 def test_the_python_in_the_docs_runs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

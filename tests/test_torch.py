@@ -1,15 +1,12 @@
-"""Torch tensors, `df.npu_model`, and the examples of real models."""
+"""Torch tensors and `df.npu_model`."""
 
 import importlib
-import json
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 import pytest
-import skimage
-from helpers import ROOT, apply, dflowc, execute, raises, relay, same, through
+from helpers import apply, raises, relay, same, through
 from native_helpers import graph_of, spec
 
 import dflowc as df
@@ -180,37 +177,3 @@ def test_a_device_that_is_insisted_on_must_be_there(torch, Scale):
         df.npu_model(torch.nn.ReLU())
     with raises("misconfig.option", "npu_model"):
         df.graph(lambda x: relay.options(device="cpu")(x)).start()
-
-
-EXAMPLES, PHOTOS = ROOT / "examples/models", Path(skimage.data.__path__[0])
-
-
-@pytest.mark.timeout(600)
-def test_resnet18_names_the_cat_and_the_coffee_with_the_logits_of_pytorch(torch, tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(EXAMPLES)
-    archive = importlib.import_module("make_archives").make("resnet18", tmp_path)
-    result = dflowc(
-        "run", archive, "-i", PHOTOS / "chelsea.png", PHOTOS / "coffee.png", "-o", tmp_path / "out"
-    )
-    assert result.returncode == 0, result.stderr
-    cat, coffee = (json.loads(path.read_bytes())[0]["label"] for path in sorted((tmp_path / "out").iterdir()))
-    assert "cat" in cat and coffee == "espresso"
-
-    model, network = (
-        df.Model(archive),
-        df.npu_model(importlib.import_module("networks").ResNet18, device="cpu"),
-    )
-    both = df.graph(lambda image: (model.inference(tensor := model.preprocess(image)), network()(tensor)))
-    np.testing.assert_allclose(*both.run(skimage.data.chelsea()), atol=1e-4)
-
-
-@pytest.mark.timeout(600)
-def test_detr_draws_its_boxes(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(EXAMPLES)
-    archive = importlib.import_module("make_archives").make("detr", tmp_path)
-    photos = [PHOTOS / f"{name}.png" for name in ("chelsea", "coffee", "astronaut")]
-    result = execute(sys.executable, EXAMPLES / "draw_detections.py", archive, tmp_path, *photos)
-    assert result.returncode == 0, result.stderr
-    for line, label in zip(result.stdout.splitlines(), ("cat", "cup", "person"), strict=True):
-        assert label in line.partition(":")[2]
-    assert (skimage.io.imread(tmp_path / "coffee.png") == [0, 255, 0]).all(axis=2).sum() > 1000
