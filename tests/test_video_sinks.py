@@ -8,8 +8,9 @@ import time
 
 import numpy as np
 import pytest
+import skimage
 from helpers import PATIENCE, eventually, execute, raises, resident_bytes, run_script, script_command
-from video_helpers import decode, free_port, probe, reading
+from video_helpers import decode, ffmpeg, free_port, probe, reading
 
 import dflowc as df
 
@@ -118,8 +119,15 @@ def serving(graph, frame):
 
 
 def watch(url):
-    line = f"rtspsrc location={url} protocols=tcp latency=0 ! decodebin ! identity eos-after=20 ! fakesink"
-    return subprocess.Popen(["gst-launch-1.0", "-q", *line.split()])
+    line = (
+        f"rtspsrc location={url} protocols=tcp latency=0 ! decodebin ! identity eos-after=21 ! checksumsink"
+    )
+    return subprocess.Popen(["gst-launch-1.0", "-q", *line.split()], stdout=subprocess.PIPE)
+
+
+def frames_seen(client):
+    """Its exit status says nothing: rtspsrc may cut off its own last PAUSE request, and call that an error."""
+    return len(client.communicate(timeout=PATIENCE)[0].splitlines())
 
 
 def test_several_clients_come_and_go_and_two_sinks_share_a_port():
@@ -135,7 +143,7 @@ def test_several_clients_come_and_go_and_two_sinks_share_a_port():
     with serving(graph, gradient(20)):
         for _ in range(2):
             clients = [watch(url), watch(f"{url}?viewer=2"), watch(url)]
-            assert [client.wait(PATIENCE) for client in clients] == [0, 0, 0]
+            assert list(map(frames_seen, clients)) == [20, 20, 20]
         found = [probe(each, "-rtsp_transport", "tcp") for each in (url, f"{url}/small")]
         assert [(each["codec_name"], each["width"]) for each in found] == [("h264", 64), ("h264", 32)]
         with reading(url).start() as viewer:
@@ -144,6 +152,19 @@ def test_several_clients_come_and_go_and_two_sinks_share_a_port():
         with pytest.raises(ConnectionRefusedError):
             socket.create_connection(("127.0.0.2", port))
     socket.create_server(("127.0.0.1", port)).close()
+
+
+def test_ffmpeg_gets_whole_frames_and_each_key_frame_has_its_parameter_sets():
+    port = free_port()
+    # Tall enough to be encoded in slices.
+    photo = skimage.data.coffee()
+    client = ("-rtsp_transport", "tcp", "-i", f"rtsp://127.0.0.1:{port}/stream", "-frames", 25)
+    with serving(df.graph(lambda frame: df.video.rtsp_sink(frame, port, 10)), photo):
+        raw = ffmpeg(*client, "-fps_mode", "passthrough", "-f", "rawvideo", "-pix_fmt", "rgb24", "-")
+        packets = ffmpeg(*client, "-c", "copy", "-f", "h264", "-")
+    frames = np.frombuffer(raw, np.uint8).reshape(25, *photo.shape)
+    assert np.abs(np.int16(frames) - photo).mean(axis=(1, 2, 3)).max() < 6
+    assert packets.count(b"\0\0\1\x67") >= 3
 
 
 def test_a_frozen_client_stalls_neither_the_graph_nor_another_client_nor_the_end(caplog):
@@ -171,7 +192,7 @@ def test_a_frozen_client_stalls_neither_the_graph_nor_another_client_nor_the_end
             assert resident_bytes() - before < 30 << 20
             other = watch(url)
             eventually(lambda: send(1) or other.poll() is not None)
-            assert other.returncode == 0
+            assert frames_seen(other) == 20
             run.close()
         finally:
             frozen.kill()

@@ -34,6 +34,9 @@ _CONTAINERS = {
     ".mkv": f"{_H264} ! matroskamux name=muxer",
     ".webm": "vp8enc name=encoder deadline=1 cpu-used=4 threads=4 bits-per-pixel=0.2 max-quantizer=32 ! webmmux name=muxer",
 }
+# As a byte stream, each key frame begins with its parameter sets. The payloader's own config-interval would put
+# them between its slices too, where FFmpeg takes them for the end of the frame.
+_TO_RTP = "video/x-h264,stream-format=byte-stream ! rtph264pay name=pay0 pt=96"
 _TEST_FRAMES = "videotestsrc num-buffers=30"
 
 
@@ -82,7 +85,7 @@ def rtsp_sink(
     require(is_path, node, "path", path, 'like "/stream", of letters, digits and -._~')
     fps = _check_fps(node, fps)
     # A new client sees nothing until the next key frame.
-    encoding = f"{_TO_I420} ! {_H264} key-int-max={max(round(fps), 1)} ! rtph264pay name=pay0 pt=96 config-interval=-1"
+    encoding = f"{_TO_I420} ! {_H264} key-int-max={max(round(fps), 1)} ! {_TO_RTP}"
     add_node(
         VideoCode(
             node, "rtsp_sink.cpp", "RtspSink", _PROC, (*PACKAGES, "gstreamer-rtsp-server-1.0", "gio-2.0")
