@@ -48,6 +48,22 @@ def test_the_uri_chooses_the_source(uri, element, location):
             "http://h/v?user=me&PWD=***&n=2&api_key=***",
             ("x1", "k"),
         ),
+        (guard_url, "rtsp://me@a.invalid:pw@h/x", "rtsp://me%40a.invalid:***@h/x", ("pw",)),
+        (
+            guard_url,
+            "http://me:pw@h.invalid/v?to=a@b.invalid",
+            "http://me:***@h.invalid/v?to=a@b.invalid",
+            ("pw",),
+        ),
+        (guard_url, "http://me:p@w@h:80/clip@2x.mp4", "http://me:***@h:80/clip@2x.mp4", ("p%40w",)),
+        (guard_url, "http://[::1]:80/clip@2x.mp4", "http://[::1]:80/clip@2x.mp4", ()),
+        (guard_url, "http://h:80?to=a@b", "http://h:80?to=a@b", ()),
+        (
+            guard_url,
+            "http://h/v?accessToken=a&apikey=b&sig=c",
+            "http://h/v?accessToken=***&apikey=***&sig=***",
+            ("a", "b", "c"),
+        ),
         (guard_url, "rtsp://me@h/monkey=1", "rtsp://me@h/monkey=1", ()),
         (
             guard_launch,

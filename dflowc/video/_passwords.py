@@ -4,11 +4,16 @@ import re
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
-# After "user:" up to the last "@", since people do not escape theirs; but "host:8080/a@b" has a port.
-_IN_A_URL = r"://[^\s:/@]*:(?!\d+/)(?P<userinfo>{}+)@"
+_CLEARLY_A_HOST = r"(?:\[[\w:.%]+\]|[\w-]+(?:\.[\w-]+)+|localhost|[\w-]+(?=:\d))(?::\d+)?(?![^/?#\s])"
+_IN_A_URL = (
+    # "host:8080/a@b" and "host:8080?a=b@c" have a port.
+    r"://(?P<user>[^\s:/?#\[]*):(?!\d+(?:/|\?[^@]*=))"
+    # Up to the host, or else up to the last "@", since people do not escape their passwords.
+    rf"(?P<userinfo>[^\s/?#]+(?=@{_CLEARLY_A_HOST})|{{}}+)@"
+)
 # Cameras take them in the query or the path, and elements as properties.
 _NAMED = (
-    r"(?<![a-z])(?:password|passwd|pass|pwd|pw|passphrase|token|secret|signature|key)\s*=\s*"
+    r"(?:password|passwd|passphrase|token|secret|signature|apikey|(?<![a-z])(?:pass|pwd|pw|key|sig|auth))\s*=\s*"
     r"""(?:"(?P<double>(?:[^"\\]|\\.)+)"|'(?P<single>[^']+)'|(?P<bare>[^\s&;"']+))"""
 )
 _IN_LOCATION = re.compile(f"{_IN_A_URL.format('.')}|{_NAMED}", re.IGNORECASE)
@@ -32,7 +37,11 @@ def _guard(pattern: re.Pattern[str], text: str) -> Guarded:
     pieces, passwords, end = [], [], 0
     for match in pattern.finditer(text):
         kind = str(match.lastgroup)
-        pieces.append(text[end : match.start(kind)])
+        if kind == "userinfo":
+            # The user may be an email address.
+            pieces.append(f"{text[end : match.start('user')]}{match['user'].replace('@', '%40')}:")
+        else:
+            pieces.append(text[end : match.start(kind)])
         is_unescaped = kind == "userinfo" and not re.fullmatch(
             r"([\w.~!$&'()*+,;=-]|%[0-9A-Fa-f]{2})*", match[kind], re.ASCII
         )
