@@ -123,6 +123,19 @@ def test_what_is_wrong_is_refused_before_anything_is_built(wiring, code, fragmen
         df.graph(wiring).start()
 
 
+def test_a_sink_may_not_overwrite_a_file_that_its_graph_reads_or_writes(tmp_path):
+    clip, link = write(tmp_path / "a.mp4", "frames"), tmp_path / "link.mp4"
+    link.symlink_to(clip)
+    with raises("misconfig.option", "video_source reads", "link.mp4"):
+        df.graph(lambda: df.video.file_sink(df.video.source(clip), link, 25)).start()
+    with raises("misconfig.option", "file_sink writes"):
+        df.graph(lambda x: df.video.file_sink(x, clip, 25) or df.video.source(clip)).start()
+    new = tmp_path / "new.mp4"
+    with raises("misconfig.option", "file_sink writes"):
+        df.graph(lambda x: df.video.file_sink(x, new, 25) or df.video.file_sink(x, new, 25)).start()
+    assert df.graph(lambda: (df.video.source(clip), df.video.source(clip))).validate().ok
+
+
 def test_a_native_function_takes_its_types_from_a_source():
     halve = df.pyflow(lambda frame: frame.astype(np.float32) / 2, native=True)
     assert df.graph(lambda: df.video.file_sink(df.video.source("a.mp4"), "b.mp4", 25)).validate().ok

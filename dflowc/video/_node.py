@@ -2,8 +2,10 @@
 
 import math
 import numbers
+import os
 import re
 import shlex
+from pathlib import Path
 from typing import Any
 
 from dflowc._errors import DflowError
@@ -62,6 +64,25 @@ def with_property(launch: str, element: str, name: str, value: str) -> list[str]
     words = launch.split()
     words.insert(words.index(f"name={element}") + 1, f'{name}="{escaped}"')
     return words
+
+
+def _is_same_file(one: str, other: str) -> bool:
+    try:
+        return Path(one).samefile(other)
+    except OSError:
+        return os.path.realpath(one) == os.path.realpath(other)
+
+
+def claim_file(node: str, path: str) -> None:
+    """Refuses a file that a sink would overwrite while another node of the graph uses it."""
+    recorder = recording.active.get()
+    for other in recorder.nodes.values() if recorder else ():
+        if not isinstance(other.code, VideoCode) or "file_sink" not in (node, other.code.name):
+            continue
+        location: Any = dict(other.attributes)["location"]
+        if location[0] and _is_same_file(location[0], path):
+            use = "writes" if other.code.name == "file_sink" else "reads"
+            raise refuse(node, f"{other.name} {use} {path} too", "give each sink a file of its own")
 
 
 def add_node(

@@ -14,6 +14,7 @@ from dflowc.video._node import (
     PACKAGES,
     VideoCode,
     add_node,
+    claim_file,
     is_number,
     is_text,
     refuse,
@@ -54,6 +55,7 @@ def file_sink(stream: Stream, path: str | os.PathLike[str], fps: float, **option
     if options.get("restarts"):
         raise refuse(node, "it can have no restarts, since each would overwrite its file")
     target = Path(text).expanduser()
+    claim_file(node, str(target))
     encoding = f"{_TO_I420} ! {_CONTAINERS[target.suffix.lower()]} ! filesink name=sink"
     # Beside the file, which the command must not overwrite.
     trial = str(target.with_stem(f"{target.stem}-trial"))

@@ -13,7 +13,16 @@ import numpy as np
 from dflowc._graph.recorder import Stream
 from dflowc._spec import Spec
 from dflowc.compiler import ir
-from dflowc.video._node import VideoCode, add_node, is_number, is_text, refuse, require, with_property
+from dflowc.video._node import (
+    VideoCode,
+    add_node,
+    claim_file,
+    is_number,
+    is_text,
+    refuse,
+    require,
+    with_property,
+)
 from dflowc.video._passwords import Guarded, guard_launch, guard_url
 
 _SPECS = {"RGB": Spec(np.uint8, "h w 3"), "NV12": Spec(np.uint8, "rows w")}
@@ -136,6 +145,8 @@ def source(
     origin = _origin(node, uri, transport)
     if origin.kind == "file" and reconnect:
         raise refuse(node, "reconnect is for cameras and URLs, and this is a file")
+    if origin.kind == "file":
+        claim_file(node, str(origin.location))
     launch = Guarded((f"{origin.element} ! {_DECODE}",))
     timeout = None if origin.kind == "file" else timeout
     return _add_source(
