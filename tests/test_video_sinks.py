@@ -46,6 +46,16 @@ def test_a_file_has_every_frame_at_its_rate_and_odd_sides_are_made_even(tmp_path
     assert len(reading(tmp_path / name).run()) == 30
 
 
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.webm"])
+def test_hd_keeps_its_colours(tmp_path, name):
+    colours = np.uint8([(255, 0, 0), (0, 200, 0), (0, 0, 255), (200, 150, 100)])
+    with writing(tmp_path / name).start() as run:
+        run(np.tile(colours.repeat(320, axis=0), (720, 1, 1)))
+    for frames in (decode(tmp_path / name, 720, 1280), reading(tmp_path / name).run()):
+        # Rounding, there and back, costs up to 8, and the wrong matrix 30.
+        assert np.abs(np.int16(frames[0][360, 160::320]) - colours).max() < 12
+
+
 def test_a_wrong_frame_fails_alone(tmp_path):
     with writing(tmp_path / "a.mp4").start() as run:
         for wrong in (gradient(0).astype(np.float32), gradient(0)[..., 0], gradient(0)[:0], "text"):

@@ -31,9 +31,11 @@ _H264 = (
 )
 _CONTAINERS = {
     # In fragments until it is finished, so that a file whose process was killed still plays.
-    ".mp4": f"{_H264} ! mp4mux name=muxer fragment-duration=1000 fragment-mode=first-moov-then-finalise",
-    ".mkv": f"{_H264} ! matroskamux name=muxer",
-    ".webm": "vp8enc name=encoder deadline=1 cpu-used=4 threads=4 bits-per-pixel=0.2 max-quantizer=32 ! webmmux name=muxer",
+    ".mp4": f"{_TO_I420} ! {_H264} ! mp4mux name=muxer fragment-duration=1000 fragment-mode=first-moov-then-finalise",
+    ".mkv": f"{_TO_I420} ! {_H264} ! matroskamux name=muxer",
+    # VP8 is BT.601 at every size, and HD would otherwise be converted to BT.709.
+    ".webm": f"{_TO_I420},colorimetry=bt601 ! vp8enc name=encoder deadline=1 cpu-used=4 threads=4"
+    " bits-per-pixel=0.2 max-quantizer=32 ! webmmux name=muxer",
 }
 # As a byte stream, each key frame begins with its parameter sets. The payloader's own config-interval would put
 # them between its slices too, where FFmpeg takes them for the end of the frame.
@@ -56,7 +58,7 @@ def file_sink(stream: Stream, path: str | os.PathLike[str], fps: float, **option
         raise refuse(node, "it can have no restarts, since each would overwrite its file")
     target = Path(text).expanduser()
     claim_file(node, str(target))
-    encoding = f"{_TO_I420} ! {_CONTAINERS[target.suffix.lower()]} ! filesink name=sink"
+    encoding = f"{_CONTAINERS[target.suffix.lower()]} ! filesink name=sink"
     # Beside the file, which the command must not overwrite.
     trial = str(target.with_stem(f"{target.stem}-trial"))
     add_node(
