@@ -17,7 +17,9 @@ def test_describe_shows_the_launch_strings_and_no_path_is_part_of_one():
         " ! videoconvert name=convert ! video/x-raw,format=RGB ! videoflip name=turn video-direction=auto"
         " ! appsink name=frames max-buffers=4 enable-last-sample=false sync=false"
     )
-    assert lines[5] == "out.WEBM" and lines[6].endswith("webmmux name=muxer ! filesink name=sink")
+    assert lines[5] == "out.WEBM" and lines[6].endswith(
+        "webmmux name=muxer ! filesink name=sink buffer-mode=unbuffered"
+    )
 
 
 @pytest.mark.parametrize(

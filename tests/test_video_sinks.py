@@ -103,6 +103,24 @@ def test_a_file_is_finished_on_ctrl_c_and_plays_after_a_kill(tmp_path, fate):
     assert fate == signal.SIGKILL or int(probe(tmp_path / "a.mp4")["nb_frames"]) >= 50
 
 
+@pytest.mark.parametrize("count", [15, 25])
+def test_each_whole_second_of_a_quiet_picture_is_on_disk_while_the_run_is_open(tmp_path, count):
+    path = tmp_path / "a.mp4"
+    counting = (
+        "ffprobe",
+        "-v",
+        "quiet",
+        "-count_frames",
+        "-show_entries",
+        "stream=nb_read_frames",
+        "-of",
+        "csv",
+    )
+    with writing(path, 10).start() as run:
+        list(run.map(np.zeros((count, 48, 64, 3), np.uint8)))
+        eventually(lambda: execute(*counting, path).stdout == f"stream,{count - 5}\n")
+
+
 def test_a_script_that_ends_with_its_run_open_finishes_the_file(tmp_path):
     script = f"""
         run = df.graph(lambda x: df.video.file_sink(x, {str(tmp_path / "a.mp4")!r}, 25)).start()

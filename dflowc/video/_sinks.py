@@ -58,7 +58,8 @@ def file_sink(stream: Stream, path: str | os.PathLike[str], fps: float, **option
         raise refuse(node, "it can have no restarts, since each would overwrite its file")
     target = Path(text).expanduser()
     claim_file(node, str(target))
-    encoding = f"{_CONTAINERS[target.suffix.lower()]} ! filesink name=sink"
+    # A buffer would keep the last seconds of a quiet picture from a file whose process is killed.
+    encoding = f"{_CONTAINERS[target.suffix.lower()]} ! filesink name=sink buffer-mode=unbuffered"
     # Beside the file, which the command must not overwrite.
     trial = str(target.with_stem(f"{target.stem}-trial"))
     add_node(
