@@ -109,6 +109,7 @@ def test_no_password_is_in_a_description_a_picture_or_a_generated_file(tmp_path)
         (lambda x: df.video.source(0, attributes={"a": 1}), "misconfig.option", "str to str"),
         (lambda x: df.video.gst_source(" "), "misconfig.option", "launch"),
         (lambda x: df.video.file_sink(x, "a.avi", 25), "misconfig.option", ".mp4, .mkv, .webm"),
+        (lambda x: df.video.file_sink(x, "a.mp4", 0.001), "misconfig.option", "from 0.01"),
         (lambda x: df.video.file_sink(x, "a.mp4", 0), "misconfig.option", "fps"),
         (lambda x: df.video.file_sink("a.mp4", "b.mp4", 25), "misconfig.graph_shape", "stream of frames"),
         (lambda x: df.video.rtsp_sink(x, 0, 25), "misconfig.option", "port"),

@@ -68,6 +68,15 @@ def test_a_wrong_frame_fails_alone(tmp_path):
     assert len(decode(tmp_path / "a.mp4", 48, 64)) == 2
 
 
+@pytest.mark.parametrize("name", ["a.mp4", "a.webm"])
+def test_a_frame_that_is_too_small_for_the_container_fails_alone(tmp_path, name):
+    with writing(tmp_path / name, 0.01).start() as run:
+        with raises("misconfig.type", "no side under 15", "uint8[14 64 3]"):
+            run(gradient(0, 14))
+        run(gradient(0, 15, 15))
+    assert len(decode(tmp_path / name, 16, 16)) == 1
+
+
 def test_a_run_without_frames_leaves_the_file_alone_and_a_bad_path_fails_the_start(tmp_path):
     (tmp_path / "a.mp4").write_text("earlier")
     writing(tmp_path / "a.mp4").start().close()

@@ -44,7 +44,7 @@ _TEST_FRAMES = "videotestsrc num-buffers=30"
 
 
 def _check_fps(node: str, fps: Any) -> float:
-    require(is_number(fps, 0.001, 1000), node, "fps", fps, "frames a second, from 0.001 to 1000")
+    require(is_number(fps, 0.01, 1000), node, "fps", fps, "frames a second, from 0.01 to 1000")
     return float(fps)
 
 
@@ -70,6 +70,8 @@ def file_sink(stream: Stream, path: str | os.PathLike[str], fps: float, **option
         Guarded((str(target),)),
         with_property(f"{_TEST_FRAMES} ! {encoding}", "sink", "location", trial),
         fps=_check_fps(node, fps),
+        # Its muxer takes no side under 16, to which 15 is rounded.
+        shortest_side=1 if target.suffix.lower() == ".mkv" else 15,
     )
 
 

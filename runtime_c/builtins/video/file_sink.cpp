@@ -22,6 +22,7 @@ class FileSink : public MetaFlowFunc {
     StartGStreamer();
     recipe_ = Recipe(*context_);
     fps_ = Attribute<double>(*context_, "fps");
+    shortest_side_ = Attribute<int64_t>(*context_, "shortest_side");
     pipeline_ = std::make_unique<Pipeline>(recipe_);
     source_ = GST_APP_SRC(pipeline_->Element("frames"));
     g_object_set(pipeline_->Element("sink"), "location", recipe_.location.c_str(), nullptr);
@@ -32,6 +33,10 @@ class FileSink : public MetaFlowFunc {
 
   int32_t Proc(const std::vector<FlowMsg>& inputs) override {
     const RgbFrame frame(inputs[0], fps_);
+    if (frame.ShorterSide() < shortest_side_) {
+      throw Error(DFLOW_E_TYPE, "its container takes no side under " + std::to_string(shortest_side_) +
+                                    ", and this is " + frame.Describe() + "\nhint: write an .mkv file");
+    }
     if (shape_.empty()) {
       shape_ = frame.Describe();
       gst_app_src_set_caps(source_, frame.Caps().get());
@@ -81,6 +86,7 @@ class FileSink : public MetaFlowFunc {
 
   Recipe recipe_;
   double fps_ = 0;
+  int64_t shortest_side_ = 0;
   std::unique_ptr<Pipeline> pipeline_;
   GstAppSrc* source_ = nullptr;
   std::string shape_;

@@ -112,6 +112,7 @@ class RgbFrame {
   std::string Describe() const {
     return detail::Describe(static_cast<dflow_dtype>(tensor_.GetDataType()), shape_.size(), shape_.data());
   }
+  int64_t ShorterSide() const { return std::min(shape_[0], shape_[1]); }
   Ref<GstCaps> Caps() const {
     return Ref<GstCaps>(gst_video_info_to_caps(const_cast<GstVideoInfo*>(&info_)));
   }
