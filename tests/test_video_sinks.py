@@ -185,6 +185,8 @@ def test_several_clients_come_and_go_and_two_sinks_share_a_port():
         assert [(each["codec_name"], each["width"]) for each in found] == [("h264", 64), ("h264", 32)]
         with reading(url).start() as viewer:
             assert np.abs(np.int16(viewer.pull(timeout=PATIENCE).value) - gradient(20)).mean() < 6
+        with raises("io.connection_failed", "hint: try the other transport="):
+            reading(url, transport="udp").start()
         # Another address of loopback, on which it must not be listening.
         with pytest.raises(ConnectionRefusedError):
             socket.create_connection(("127.0.0.2", port))

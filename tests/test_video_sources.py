@@ -221,6 +221,12 @@ def test_http(clip, tmp_path):
     assert "hunter2" not in str(failed.value.report)
 
 
+def test_a_late_index_needs_a_server_that_takes_ranges(tmp_path):
+    make_clip(tmp_path / "a.mov", "-c:v", "rawvideo", "-pix_fmt", "rgb24", size="640x480")
+    with web_server(tmp_path) as address, raises("io.connection_failed", "hint: download the file"):
+        reading(f"http://{address}/a.mov").start()
+
+
 @pytest.mark.parametrize("codec", ["h264", "h265"])
 def test_rtsp_frames_have_the_time_of_the_wall_clock(server, codec):
     port, before = free_port(), time.time()

@@ -49,7 +49,9 @@ inline Fault FaultOfNetwork(const GError& error, const GstStructure* details) {
     return {DFLOW_E_PERMISSION_DENIED, error.message, "check the user and the password in the URL"};
   if (status == 404 || status == 410)
     return {DFLOW_E_FILE_NOT_FOUND, error.message, "check the path in the URL"};
-  return {DFLOW_E_CONNECTION_FAILED, error.message, ""};
+  return {
+      DFLOW_E_CONNECTION_FAILED, error.message,
+      error.code == GST_RESOURCE_ERROR_SEEK ? "download the file, or put its index first (faststart)" : ""};
 }
 
 // `missing` is what a decoder has said that it has no plugin for, or empty.
@@ -85,6 +87,10 @@ inline Fault FaultOfMessage(GstMessage* message, const GError& error, const std:
                             g_error_matches(&error, GST_STREAM_ERROR, GST_STREAM_ERROR_CODEC_NOT_FOUND);
   if ((lacks_plugin || flow == GST_FLOW_NOT_LINKED) && !missing.empty())
     return {DFLOW_E_PLUGIN_MISSING, "GStreamer has no " + missing, kInstallHint};
+  // rtspsrc says this when its server refuses to set up any stream.
+  if (lacks_plugin && is_network)
+    return {DFLOW_E_CONNECTION_FAILED, "the server offers no stream by this transport",
+            "try the other transport="};
   return {DFLOW_E_CODEC_FAILED,
           lacks_plugin || flow == GST_FLOW_NOT_LINKED ? "it holds no video" : error.message, ""};
 }
