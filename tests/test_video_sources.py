@@ -328,8 +328,12 @@ def test_the_command_line_feeds_frames_and_a_bundle_runs_without_python(clip, tm
     source = write(
         tmp_path / "times.py", "import dflowc as df\ntimes = df.pyflow(lambda frame: df.context().start_time)"
     )
-    done = dflowc("run", source, "-i", clip, write(tmp_path / "bad.mp4", "text"))
+    done = dflowc("run", source, "-i", write(tmp_path / "bad.mp4", "text"), clip)
     assert f"{clip}:25: 0.96\n" in done.stdout and "codec.failed" in done.stderr and done.returncode == 1
+    done = dflowc(
+        "test", source, "-i", tmp_path / "bad.mp4", clip, "--golden", tmp_path / "golden", "--update"
+    )
+    assert "the test stopped at" in done.stderr and done.returncode == 1
 
     reading(clip).save(tmp_path / "bundle")
     done = execute(tmp_path / "bundle/build/dflow-exec", tmp_path / "bundle", "-o", tmp_path / "frames")

@@ -146,14 +146,19 @@ def _read_lines(path: Path, names: Sequence[str]) -> Iterator[Item]:
 
 def _read_frames(path: Path, names: Sequence[str]) -> Iterator[Item]:
     # Its own run is no part of what the user has asked to trace or dump.
-    plan = plan_for(recording_of(graph(lambda: video.source(path))), {})
-    with Run(
-        plan, check_settings(_FRAMES_AHEAD, "block", None, None)._replace(trace=None, stall_time=0)
-    ) as run:
-        while (frame := run.pull()) is not None:
-            label = f"{path}:{frame.trans_id}"
-            meta = {name: getattr(frame, name) for name in ("start_time", "end_time", "flags")}
-            yield Item(label, _spread(frame.value, names, label), meta)
+    try:
+        plan = plan_for(recording_of(graph(lambda: video.source(path))), {})
+        with Run(
+            plan, check_settings(_FRAMES_AHEAD, "block", None, None)._replace(trace=None, stall_time=0)
+        ) as run:
+            while (frame := run.pull()) is not None:
+                label = f"{path}:{frame.trans_id}"
+                meta = {name: getattr(frame, name) for name in ("start_time", "end_time", "flags")}
+                yield Item(label, _spread(frame.value, names, label), meta)
+    except DflowError as error:
+        # Nor is its failure that of one of the user's nodes, or the end of the user's run.
+        told: dict[str, Any] = {name: error.report.get(name) for name in ("detail", "hint", "command")}
+        raise DflowError(error.code, error.report["message"], **told) from None
 
 
 def read_items(files: Sequence[Path], names: Sequence[str]) -> Iterator[Item]:
