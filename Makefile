@@ -82,5 +82,5 @@ clean:
 	touch $@
 
 .venv/examples: .venv/installed
-	$(BIN)/pip install --quiet huggingface-hub safetensors 'tokenizers==1.*' torch==2.13.0
+	$(BIN)/pip install --quiet huggingface-hub safetensors ray 'tokenizers==1.*' torch==2.13.0
 	touch $@

@@ -22,7 +22,7 @@ WINDOWS = {"count_batch": "_BuiltIn_CountBatch", "time_batch": "_BuiltIn_TimeBat
 # And how those of the video nodes begin.
 VIDEO_PREFIX = "_BuiltIn_Video"
 BALANCES = ("stream", "scatter", "gather")
-PLACEMENTS = ("thread", "process")
+PLACEMENTS = ("thread", "process", "ray")
 
 # Those that C++ knows.
 DTYPES = (
@@ -155,6 +155,7 @@ NODE_OPTIONS = (
     "group",
     "restarts",
     "env",
+    "resources",
     "device",
 )
 
@@ -180,6 +181,8 @@ class Node:
     device: str | None = None
     # The names that it may run.
     models: tuple[str, ...] = ()
+    # Of Ray, sorted by name.
+    resources: tuple[tuple[str, float], ...] = ()
     # Only a deploy file gives these two.
     devices: tuple[int, ...] = ()
     cpus: tuple[int, ...] = ()

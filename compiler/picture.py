@@ -87,9 +87,15 @@ def _box(members: list[Step], is_fused: bool) -> tuple[str, str] | None:
         words.append("one object" if count == 1 else "one object in each")
     if node.placement == "process":
         words.append("process" if count == 1 else f"{count} processes")
+    elif node.placement == "ray":
+        words.append("Ray actor" if count == 1 else f"{count} Ray actors")
     elif count > 1:
         words.append(f"{count} replicas")
-    return ("fused" if is_fused else node.placement, ", ".join(words)) if words else None
+    return (
+        ("fused" if is_fused else "thread" if node.placement == "thread" else "process", ", ".join(words))
+        if words
+        else None
+    )
 
 
 def _call_shapes(

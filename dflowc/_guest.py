@@ -1,150 +1,14 @@
-"""An executor's main program. It hosts the nodes that the driver assigns, and exits when the driver hangs up.
-
-Each import here delays every start.
-"""
+"""An executor's main program on the driver's host. It exits when the driver hangs up."""
 
 import atexit
 import io
-import logging
-import marshal
 import os
 import sys
-import threading
-from typing import Any, TextIO
+from typing import Any
 
-from dflowc import _unpickling
-from dflowc._binding.machine import Machine
 from dflowc._binding.native import bridge, lib
-from dflowc._binding.plan import Plan, Post, Settings
+from dflowc._hosting import Host
 from dflowc._process import control
-from dflowc._process.packing import Packer
-
-_IN_THE_TEXT = ("msg", "args", "exc_info", "exc_text", "stack_info")
-
-
-def _current_node() -> str | None:
-    current = bridge.current()
-    return current[0] if current else None
-
-
-class _MarkedLines(io.TextIOWrapper):
-    """Says which node wrote each line."""
-
-    def __init__(self, stream: TextIO) -> None:
-        super().__init__(stream.buffer, stream.encoding, stream.errors, write_through=True)
-        self._unfinished = threading.local()
-
-    def write(self, text: str) -> int:
-        if (node := _current_node()) is None:
-            return super().write(text)
-        *lines, self._unfinished.text = (getattr(self._unfinished, "text", "") + text).split("\n")
-        super().write("".join(f"{control.NAME_MARK}{node}{control.NAME_MARK}{line}\n" for line in lines))
-        return len(text)
-
-    def flush(self) -> None:
-        if getattr(self._unfinished, "text", ""):
-            self.write("\n")
-
-
-def _as_data(value: Any) -> Any:
-    """Python's own data as it is, and anything else as text, since the driver may not be able to load it."""
-    try:
-        return marshal.loads(marshal.dumps(value))
-    except ValueError:
-        return str(value)
-
-
-class _ToDriver(logging.Handler):
-    def __init__(self, descriptor: int) -> None:
-        super().__init__()
-        self._pid = os.getpid()
-        self._file = io.BufferedWriter(io.FileIO(descriptor, "w", closefd=False))
-
-    def send(self, message: Any) -> None:
-        # One write, which the file's own lock keeps whole.
-        self._file.write(control.encode(message))
-        self._file.flush()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if os.getpid() != self._pid:
-            print(self.format(record), file=sys.stderr)
-            return
-        try:
-            text = self.format(record)
-            fields = {key: _as_data(value) for key, value in vars(record).items() if key not in _IN_THE_TEXT}
-            self.send({**fields, "msg": text, "node": _current_node()})
-        except Exception:
-            self.handleError(record)
-
-
-def _dumps(value: Any) -> bytes:
-    from dflowc._graph.pickling import dumps
-
-    return dumps(value, set())
-
-
-def _classes_of_nodes(plans: list[Plan]) -> list[type]:
-    """A class that replaces itself must have what the driver has changed in it since."""
-    targets = [node.python.target for plan in plans for node in plan.nodes if node.python]
-    return [base for target in targets if isinstance(target, type) for base in target.__mro__]
-
-
-class _Host:
-    def __init__(self, greeting: control.Greeting, driver: _ToDriver) -> None:
-        self._driver = driver
-        self._settings = Settings(1, "block", greeting.memory_limit)
-        # Whatever has been imported here, the driver can import too.
-        self._packer = Packer(_dumps, lambda package: True, greeting.run, greeting.classes)
-        os.close(greeting.classes)
-        self._ports: dict[bridge.Port, Machine] = {}
-
-    def interrupt(self) -> None:
-        for port in list(self._ports):
-            port.interrupt_udfs()
-
-    def answer(self, inquiry: control.Inquiry) -> None:
-        from dflowc._stacks import locate
-
-        machines = [each for each in list(self._ports.values()) if each.node_names == (inquiry.node,)]
-        places = (locate(machine.python_thread(0, 0)) for machine in machines)
-        self._driver.send(inquiry._replace(place=next(filter(None, places), None)))
-
-    def take(self, assignment: control.Assignment) -> None:
-        """On the main thread, which some modules insist on being imported by."""
-        wanted = [
-            (at, Post(*address, assignment.replica))
-            for at, address in enumerate(assignment.addresses)
-            if address[0]
-        ]
-        try:
-            plans = _unpickling.loads(assignment.plans, _classes_of_nodes) if wanted else []
-        except BaseException as error:
-            for _, post in wanted:
-                self._report(post, False, "build.load", b"load", error)
-                lib.dfrt_guest_close(post.channel)
-            return
-        for at, post in wanted:
-            threading.Thread(target=self._run, args=(plans[at], post), daemon=True).start()
-
-    def _report(self, post: Post, is_late: bool, code: str, text: bytes, cause: Any) -> None:
-        packed = b"" if cause is None else self._packer.pack_exception(text.decode(errors="replace"), cause)
-        lib.dfrt_guest_fail(post.channel, is_late, code.encode(), text, packed, len(packed))
-
-    def _run(self, plan: Plan, post: Post) -> None:
-        try:
-            machine = Machine(plan, self._settings, self._packer, post)
-            port = bridge.Port(None, machine.start(), False, None, ())
-        except Exception as error:
-            self._report(post, False, "build.load", b"load", error)
-        else:
-            self._ports[port] = machine
-            machine.join(-1)
-            del self._ports[port]
-            if failure := port.failure():
-                self._report(post, False, failure[0], failure[3], failure[4])
-            while event := port.next_event():
-                self._report(post, True, event[1][0], event[1][3], event[1][4])
-        lib.dfrt_guest_close(post.channel)
 
 
 def main(lifeline: int) -> None:
@@ -157,19 +21,23 @@ def main(lifeline: int) -> None:
             if isinstance(message, control.Greeting):
                 host = _settle_in(message, lifeline)
             elif isinstance(message, control.Assignment):
+                # On the main thread, which some modules insist on being imported by.
                 host.take(message)
-            elif isinstance(message, control.Inquiry):
-                host.answer(message)
             else:
-                host.interrupt()
+                host.obey(message)
 
 
-def _settle_in(greeting: control.Greeting, lifeline: int) -> _Host:
+def _settle_in(greeting: control.Greeting, lifeline: int) -> Host:
     if not lib.dfrt_guest_connect(greeting.arena, greeting.offset, lifeline, greeting.driver_pid):
         sys.exit("dflowc: the driver is gone, or its shared memory cannot be mapped")
-    if greeting.is_shared:
-        sys.stdout, sys.stderr = _MarkedLines(sys.stdout), _MarkedLines(sys.stderr)
-    logging.root.addHandler(driver := _ToDriver(lifeline))
-    for name, level in greeting.log_levels.items():
-        logging.getLogger(name).setLevel(level)
-    return _Host(greeting, driver)
+    file = io.BufferedWriter(io.FileIO(lifeline, "w", closefd=False))
+
+    def send(message: Any) -> None:
+        # One write, which the file's own lock keeps whole.
+        file.write(control.encode(message))
+        file.flush()
+
+    host = Host(greeting, send)
+    if greeting.classes is not None:
+        os.close(greeting.classes)
+    return host

@@ -19,7 +19,7 @@ class _Unpickler(pickle.Unpickler):
         self.updates: dict[type, Callable[[], None]] = {}
 
     def persistent_load(self, place: str) -> str:
-        """A file that was copied into the bundle."""
+        """A file that was copied into the bundle, or to this host."""
         return f"{self._bundle}/{place}"
 
     def find_class(self, module: str, name: str) -> Any:

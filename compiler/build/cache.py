@@ -18,6 +18,8 @@ import platformdirs
 
 from dflowc._errors import from_os_error
 
+# What drivers on other hosts have sent, in folders that are named as entries are.
+SHIPPED = "shipped"
 _FORMAT_VERSION = 1
 _KEY = re.compile(r"[0-9a-f]{32}")
 
@@ -91,7 +93,7 @@ def clean() -> tuple[int, int]:
     """Removes every entry, and nothing else that the folder may hold. Gives their number and their bytes."""
     count = size = 0
     try:
-        for entry in _entries().glob("*"):
+        for entry in [*_entries().glob("*"), *(cache_dir() / SHIPPED).glob("*")]:
             if _KEY.fullmatch(entry.name):
                 count += 1
                 size += sum(path.stat().st_size for path in entry.rglob("*") if path.is_file())

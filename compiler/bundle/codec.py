@@ -182,6 +182,7 @@ def _node_to_json(node: ir.Node) -> Json:
         env=dict(node.env) or None,
         device=node.device,
         models=node.models or None,
+        resources=dict(node.resources) or None,
     )
 
 
@@ -203,6 +204,9 @@ def _node_from_json(node: Json) -> ir.Node:
         tuple((name, expect(text, str)) for name, text in expect(node.get("env", {}), dict).items()),
         _optional(node.get("device"), str),
         tuple(expect(name, str) for name in expect(node.get("models", []), list)),
+        tuple(
+            (name, expect(amount, float)) for name, amount in expect(node.get("resources", {}), dict).items()
+        ),
     )
 
 

@@ -26,8 +26,12 @@ def check_options(wiring: Wiring) -> list[DflowError]:
 
 def _disagreements(node: ir.Node, group: list[ir.Node]) -> Iterator[str]:
     for other in group[: group.index(node)] if group else ():
-        own, others = dict(node.env), dict(other.env)
-        names = [f"env[{name!r}]" for name in own if others.get(name, own[name]) != own[name]]
+        names = [
+            f"{option}[{name!r}]"
+            for option in ("env", "resources")
+            for name, value in getattr(node, option)
+            if dict(getattr(other, option)).get(name, value) != value
+        ]
         for name in ("placement", "restarts", "devices", "cpus"):
             first, second = getattr(node, name), getattr(other, name)
             names += [name] if first and second and first != second else []
@@ -44,7 +48,9 @@ def _problems(step: Step, joins: set[str]) -> Iterator[str]:
     elif node.batch and (step.proc.is_generator or not step.streams):
         yield "only a call that takes streams and returns can have a batch"
     if node.placement == "thread" and (node.env or node.cpus):
-        yield f'{"env" if node.env else "cpus"} is for an executor, so it needs placement="process"'
+        yield f'{"env" if node.env else "cpus"} is for an executor, so it needs placement="process" or "ray"'
+    if node.resources and node.placement != "ray":
+        yield 'resources are Ray\'s, so they need placement="ray"'
     if node.placement != "thread" and (isinstance(step.udf, ir.BuiltinUdf) or step.kind == "window"):
         yield "a built-in node runs in the driver"
     if node.device and not isinstance(step.udf, ir.PythonUdf):

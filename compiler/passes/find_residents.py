@@ -1,4 +1,4 @@
-"""Finds the streams whose objects can stay in one executor, and so pass by reference."""
+"""Finds the streams whose messages can stay in one executor, and so pass by reference; or at least away from the driver."""
 
 from collections import defaultdict
 
@@ -6,36 +6,55 @@ from dflowc.compiler import ir
 from dflowc.compiler.wiring import Step, Wiring
 
 
+def _may_keep(step: Step) -> bool:
+    """On the driver's host only Python's objects need to stay, since arrays are in shared memory."""
+    return step.node.placement == "ray" or (
+        step.node.placement == "process" and isinstance(step.udf, ir.PythonUdf)
+    )
+
+
 def _shares_executor(sender: Step, reader: Step) -> bool:
     first, second = sender.node, reader.node
     is_together = first is second or (first.group is not None and first.group == second.group)
-    if not (is_together and first.placement == second.placement == "process"):
+    if not (is_together and first.placement == second.placement != "thread"):
         return False
-    if (
-        not isinstance(reader.udf, ir.PythonUdf)
-        or reader.kind != "plain"
-        or first.replicas != second.replicas
-    ):
+    if not _may_keep(reader) or reader.kind != "plain" or first.replicas != second.replicas:
         return False
     # Among replicas, both must choose by something that the message keeps: its id, or its stream.
     by_stream = first.balance == second.balance == "stream" and len(reader.streams) == 1
     return first.replicas == 1 or (
-        not sender.proc.is_low_level and (by_stream or first.balance is second.balance is None)
+        not (sender.proc.is_low_level or isinstance(sender.udf, ir.CppUdf))
+        and (by_stream or first.balance is second.balance is None)
     )
 
 
-def find_residents(wiring: Wiring, outputs: tuple[int, ...]) -> tuple[set[int], set[str]]:
-    """The streams, and the nodes that send or read them."""
-    # None stands for the caller. A gather or a merge passes messages on without opening them.
+def _readers(wiring: Wiring, outputs: tuple[int, ...]) -> dict[int, list[Step | None]]:
+    """None stands for the caller. A gather or a merge passes messages on without opening them."""
     readers: dict[int, list[Step | None]] = defaultdict(list, {stream: [None] for stream in outputs})
     for step in reversed(wiring.steps):
         for stream in step.streams:
             readers[stream] += readers[step.outputs[0]] if step.kind in ("gather", "merge") else [step]
-    streams, nodes = set(), set()
+    return readers
+
+
+def find_distant(wiring: Wiring, outputs: tuple[int, ...]) -> set[int]:
+    """The streams that only nodes on Ray send and read."""
+    readers = _readers(wiring, outputs)
+    return {
+        stream
+        for step in wiring.steps
+        for stream in step.outputs
+        if all(each and each.node.placement == "ray" for each in (step, *readers[stream]))
+    }
+
+
+def find_residents(wiring: Wiring, outputs: tuple[int, ...]) -> tuple[set[int], set[str]]:
+    """The streams, and the nodes that send or read them."""
+    readers, streams, nodes = _readers(wiring, outputs), set(), set()
     for step in wiring.steps:
-        for stream in step.outputs if isinstance(step.udf, ir.PythonUdf) else ():
+        for stream in step.outputs if _may_keep(step) else ():
             local = [each for each in readers[stream] if each and _shares_executor(step, each)]
-            if step.node.placement == "process" and len(local) == len(readers[stream]):
+            if len(local) == len(readers[stream]):
                 streams.add(stream)
                 nodes |= {each.node.name for each in (step, *local) if local}
     return streams, nodes

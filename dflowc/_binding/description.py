@@ -97,7 +97,7 @@ class Description:
         attrs = [(self._text(name), self._attribute(value)) for name, value in node.attributes.items()]
         fields = {
             "name": self._text(node.name),
-            "library": self._new("char[]", _loadable_name(node.library)) if node.library else ffi.NULL,
+            "library": self._new("char[]", _loadable_name(Path(node.library))) if node.library else ffi.NULL,
             "factory": self._text(node.factory),
             "attrs": self._new("dfrt_attr[]", attrs),
             "attr_count": len(attrs),
@@ -107,6 +107,7 @@ class Description:
             "balance": getattr(lib, f"DFRT_BALANCE_{(node.balance or 'none').upper()}"),
             "hosts": self._addresses(sites),
             "is_remote": node.is_remote,
+            "is_distant": node.is_distant,
             "is_pinned": node.placement.is_pinned,
         }
         devices = node.placement.device_names(node.replicas)
@@ -144,6 +145,9 @@ class Description:
             "is_generator": call.is_generator,
             "fusion": getattr(lib, f"DFRT_FUSION_{'NONE' if settings.is_tapped else call.fusion.upper()}"),
             "keeps_objects": self._new("bool[]", call.keeps_objects) if call.keeps_objects else ffi.NULL,
+            "bypasses_driver": self._new("bool[]", call.bypasses_driver)
+            if call.bypasses_driver
+            else ffi.NULL,
             "hosts": self._addresses(sites),
         }
 

@@ -4,7 +4,7 @@ Streams are numbered: the graph's inputs first, then the outputs of each call in
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
 from dflowc._values import Align, Batch
@@ -41,6 +41,7 @@ class Placement(NamedTuple):
     # Its replica follows from the id, since it shares objects with other nodes of its group.
     is_pinned: bool = False
     device_kind: str = "cpu"
+    resources: tuple[tuple[str, float], ...] = ()
 
     @property
     def device_text(self) -> str:
@@ -74,6 +75,10 @@ class NodePlan(NamedTuple):
     @property
     def is_remote(self) -> bool:
         return self.placement.kind != "thread"
+
+    @property
+    def is_distant(self) -> bool:
+        return self.placement.kind == "ray"
 
 
 class ArgumentPlan(NamedTuple):
@@ -110,6 +115,8 @@ class CallPlan(NamedTuple):
     keeps_objects: tuple[bool, ...] = ()
     # Its place in a fused chain: none, first, middle or last.
     fusion: str = "none"
+    # By output: all its readers are on Ray, so the driver need not fetch its bytes.
+    bypasses_driver: tuple[bool, ...] = ()
 
 
 class Plan(NamedTuple):
@@ -127,8 +134,8 @@ class Plan(NamedTuple):
     list_outputs: tuple[bool, ...] = ()
     # What sends each stream, for messages.
     stream_labels: tuple[str, ...] = ()
-    # Pickles code by value, but for a set of packages, to which it may add.
-    pickle: Callable[[Any, set[str]], bytes] | None = None
+    # Pickles code by value, but for a set of packages, to which it may add. The function places attachments.
+    pickle: Callable[[Any, set[str], Callable[[Any], PurePosixPath] | None], bytes] | None = None
     # After that has failed for the named nodes, raises the error that says why.
     blame: Callable[[Exception, Sequence[str], set[str]], NoReturn] | None = None
     # The same plan with other code for one node: (name, udf, args, kwargs).

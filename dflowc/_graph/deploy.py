@@ -17,7 +17,18 @@ from dflowc.compiler import ir
 FORMAT_VERSION = 1
 MAX_BYTES = 2**20
 _MAX_NUMBER = 2**16 - 1
-_OPTIONS = ("placement", "group", "replicas", "restarts", "env", "queue_depth", "batch", "align", "balance")
+_OPTIONS = (
+    "placement",
+    "group",
+    "replicas",
+    "restarts",
+    "env",
+    "resources",
+    "queue_depth",
+    "batch",
+    "align",
+    "balance",
+)
 _RANGES = ("devices", "cpus")
 
 # By node, the fields of its IR to change.
@@ -86,7 +97,7 @@ class _Checker:
                 raise self.refuse(place, f"there is no {noun} {key!r}", hint)
         return content
 
-    def entry(self, node: str, content: Any) -> dict[str, Any]:
+    def entry(self, node: str, content: Any, placement: str) -> dict[str, Any]:
         place = f"nodes.{node}"
         fields: dict[str, Any] = {}
         for key, value in self.keys(place, content, (*_OPTIONS, *_RANGES), "key").items():
@@ -94,23 +105,24 @@ class _Checker:
                 fields |= self._field(f"{place}.{key}", key, value)
             except (ValueError, TypeError) as error:
                 raise self.refuse(f"{place}.{key}", error, node=node) from None
+        allowed = os.sched_getaffinity(0)
+        if fields.get("placement", placement) != "ray" and (missing := set(fields.get("cpus", ())) - allowed):
+            listed = ", ".join(map(str, sorted(allowed)))
+            problem = f"CPU {min(missing)} is not among those that this process may use: {listed}"
+            raise self.refuse(f"{place}.cpus", problem, node=node)
         count = len(fields.get("devices", ()))
         if count and (fields.setdefault("replicas", count) != count or count > MAX_REPLICAS):
             problem = f"{count} devices cannot have {min(fields['replicas'], MAX_REPLICAS)} replicas"
             raise self.refuse(place, problem, "each device gets one replica", node)
         if fields.get("placement") == "thread":
             fields.setdefault("env", ())
+        if fields.get("placement", "ray") != "ray":
+            fields.setdefault("resources", ())
         return fields
 
     def _field(self, place: str, key: str, value: Any) -> dict[str, Any]:
         if key in _RANGES:
-            numbers = parse_ranges(value)
-            if key == "cpus" and (missing := set(numbers) - os.sched_getaffinity(0)):
-                allowed = ", ".join(map(str, sorted(os.sched_getaffinity(0))))
-                raise ValueError(
-                    f"CPU {min(missing)} is not among those that this process may use: {allowed}"
-                )
-            return {key: numbers}
+            return {key: parse_ranges(value)}
         if value is None:
             return {key: getattr(ir.Node("", ""), key)}
         if kind := {"batch": Batch, "align": Align}.get(key):
@@ -136,8 +148,9 @@ def read_deploy(file: Any, graph: ir.Graph) -> Overrides:
         message = f"{path} has format_version {version}, and this dflowc reads up to {FORMAT_VERSION}"
         raise DflowError("misconfig.version", message)
     checker.keys("the top", content, ("format_version", "nodes"), "key")
-    entries = checker.keys("nodes", content.get("nodes", {}), (node.name for node in graph.nodes), "node")
-    return {node: checker.entry(node, entry) for node, entry in entries.items()}
+    placements = {node.name: node.placement for node in graph.nodes}
+    entries = checker.keys("nodes", content.get("nodes", {}), placements, "node")
+    return {node: checker.entry(node, entry, placements[node]) for node, entry in entries.items()}
 
 
 def apply(module: ir.Module, overrides: Overrides) -> ir.Module:

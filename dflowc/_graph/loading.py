@@ -76,7 +76,12 @@ def _replay(graph: ir.Graph, codes: dict[str, Code], objects: dict[str, Any]) ->
         for node in graph.nodes:
             stored = {name: getattr(node, name) for name in ("name", *ir.NODE_OPTIONS)}
             options = check_options(
-                {**stored, "env": dict(node.env), "models": values.get("models", {}).get(node.name)},
+                {
+                    **stored,
+                    "env": dict(node.env),
+                    "resources": dict(node.resources),
+                    "models": values.get("models", {}).get(node.name),
+                },
                 node.name,
             )
             live = nodes[node.name] = recorder.add_node(codes[node.udf], options)

@@ -18,6 +18,8 @@ MAX_OUTPUTS = 1024
 MAX_REPLICAS = 1024
 MAX_BATCH_SIZE = 2**20
 MAX_RESTARTS = 2**31 - 1
+# As the arguments of ray.remote() have them.
+_RESOURCE_NAMES = {"num_cpus": "CPU", "num_gpus": "GPU"}
 
 Options = Mapping[str, Any]
 
@@ -73,6 +75,12 @@ def _is_env(value: Any) -> bool:
     )
 
 
+def _is_resources(value: Any) -> bool:
+    return isinstance(value, Mapping) and all(
+        _is_name(name) and is_seconds(without_numpy(amount)) for name, amount in value.items()
+    )
+
+
 def _is_models(value: Any) -> bool:
     return isinstance(value, Mapping) and all(
         _is_name(name) and hasattr(getattr(model, "_code", None), "opener") for name, model in value.items()
@@ -95,7 +103,10 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
         lambda value: isinstance(value, str) and value in ir.BALANCES,
         '"stream", "scatter" or "gather"',
     ),
-    "placement": (lambda value: isinstance(value, str) and value in ir.PLACEMENTS, '"thread" or "process"'),
+    "placement": (
+        lambda value: isinstance(value, str) and value in ir.PLACEMENTS,
+        '"thread", "process" or "ray"',
+    ),
     "group": (_is_name, "one line of text"),
     "restarts": (lambda value: is_count(value, 0, MAX_RESTARTS), f"an int from 0 to {MAX_RESTARTS:,}"),
     "device": (
@@ -104,10 +115,8 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
     ),
     "models": (_is_models, "a dict of names to df.onnx_model(...)"),
     "env": (_is_env, "a dict of names to str"),
+    "resources": (_is_resources, 'a dict of names to amounts from 0, such as {"GPU": 1}'),
 }
-
-# Options of which this version has only the default, None.
-_UNBUILT = ("resources",)
 
 
 def check_options(given: Options, udf: str) -> dict[str, Any]:
@@ -118,21 +127,23 @@ def check_options(given: Options, udf: str) -> dict[str, Any]:
 
     given = {name: without_numpy(value) for name, value in given.items()}
     for name, value in given.items():
-        if name in _UNBUILT:
-            if value is not None:
-                raise refuse(f"{name}={value!r} is not available", f"this version has only {name}=None")
-        elif name not in _CHECKS:
-            close = difflib.get_close_matches(name, [*_CHECKS, *_UNBUILT], n=1)
+        if name not in _CHECKS:
+            close = difflib.get_close_matches(name, _CHECKS, n=1)
             raise refuse(f"there is no option {name!r}", f"did you mean {close[0]}?" if close else None)
-        elif value is not None and not _CHECKS[name][0](value):
+        if value is not None and not _CHECKS[name][0](value):
             raise refuse(f"{name} must be {_CHECKS[name][1]}, not {value!r}")
-    return {name: value for name, value in given.items() if name in _CHECKS}
+    return given
 
 
 def node_fields(options: Options) -> dict[str, Any]:
     """Those that a node of the IR has, as it has them."""
     fields = {name: options[name] for name in ir.NODE_OPTIONS if options.get(name) is not None}
     fields |= {"models": tuple(sorted(options["models"]))} if options.get("models") else {}
+    if "resources" in fields:
+        amounts = fields["resources"].items()
+        fields["resources"] = tuple(
+            sorted((_RESOURCE_NAMES.get(name, name), float(amount)) for name, amount in amounts)
+        )
     return {**fields, "env": tuple(sorted(fields["env"].items()))} if "env" in fields else fields
 
 

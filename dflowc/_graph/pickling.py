@@ -10,19 +10,20 @@ import pickle
 import sys
 import threading
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import cloudpickle
 
 from dflowc import _unpickling
-from dflowc._graph.attachments import Attachment
+from dflowc._attachments import Attachment
 from dflowc._graph.configured import parts_of
 from dflowc._graph.python import as_configured, is_marked_class, pyflow, unmarked
 from dflowc._graph.recorder import active
 from dflowc._origins import is_installed
-from dflowc.compiler.bundle import layout
+
+Placer = Callable[[Attachment], PurePosixPath]
 
 # cloudpickle's list of modules to pickle by value is the whole process's.
 _registry_lock = threading.RLock()
@@ -140,27 +141,19 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return make, arguments, (unmarked(value, attributes), slots), *rest
 
 
-class _BundlePickler(_Pickler):
-    places: dict[Attachment, PurePosixPath]
+class _PlacingPickler(_Pickler):
+    place: Placer | None
 
     def persistent_id(self, value: Any) -> str | None:
-        if type(value) is not Attachment:
-            return None
-        return str(
-            self.places.setdefault(
-                value, PurePosixPath(layout.ATTACHED, str(len(self.places)), value.path.name)
-            )
-        )
+        return str(self.place(value)) if self.place and type(value) is Attachment else None
 
 
-def dumps(
-    value: Any, by_name: set[str] | None = None, places: dict[Attachment, PurePosixPath] | None = None
-) -> bytes:
+def dumps(value: Any, by_name: set[str] | None = None, place: Placer | None = None) -> bytes:
     """Two pickles with one memo: the value, and the classes in it that are to be decorated again.
 
     `by_name` is None for a bundle. An executor can import the project's packages, and where a function's body does
     so, a copy by value would be a second, different module. Such packages are added to it, and go by name.
-    `places` is given each attachment, with the path in the bundle that the pickle has for it.
+    `place` gives the path that the pickle has for an attachment, from the folder that is given to `loads`.
     """
     file = io.BytesIO()
     project = {
@@ -169,14 +162,14 @@ def dumps(
         if name.partition(".")[0] not in (by_name or ())
     }
     with _by_value(project):
-        pickler = (_Pickler if places is None else _BundlePickler)(file, project, by_name is None)
-        pickler.places = places
+        pickler = (_Pickler if place is None else _PlacingPickler)(file, project, by_name is None)
+        pickler.place = place
         pickler.dump(value)
         pickler.dump(list(pickler.decorated_classes))
     if by_name is None:
         return file.getvalue()
     by_name |= pickler.late_imports
-    return dumps(value, by_name) if pickler.late_imports & project.keys() else file.getvalue()
+    return dumps(value, by_name, place) if pickler.late_imports & project.keys() else file.getvalue()
 
 
 def decorate_loaded_classes() -> None:

@@ -20,7 +20,7 @@ from dflowc._graph.saving import blame
 from dflowc._values import SKIP
 from dflowc.compiler import ir
 from dflowc.compiler.passes.find_items import find_items
-from dflowc.compiler.passes.find_residents import find_residents
+from dflowc.compiler.passes.find_residents import find_distant, find_residents
 from dflowc.compiler.passes.fuse_kernels import fusion_roles
 from dflowc.compiler.wiring import Step, Wiring, resolve
 
@@ -48,7 +48,15 @@ def _node(node: ir.Node, udf: ir.Udf, live: LiveNode, library: Path | None, is_p
     options = (node.catch_exceptions, node.replicas, node.batch, node.align, node.balance)
     code, device = live.code, live.code.device(node)
     placement = Placement(
-        node.placement, node.group, node.restarts, node.env, node.devices, node.cpus, is_pinned, device
+        node.placement,
+        node.group,
+        node.restarts,
+        node.env,
+        node.devices,
+        node.cpus,
+        is_pinned,
+        device,
+        node.resources,
     )
     python = code.python_target(live, node, device) if isinstance(code, PythonCode) else None
     models = {name: _opener(live.options["models"][name], node.replicas) for name in node.models}
@@ -57,7 +65,13 @@ def _node(node: ir.Node, udf: ir.Udf, live: LiveNode, library: Path | None, is_p
 
 
 def _call(
-    step: Step, node: int, constants: tuple[Any, ...], wiring: Wiring, residents: set[int], fusion: str
+    step: Step,
+    node: int,
+    constants: tuple[Any, ...],
+    wiring: Wiring,
+    residents: set[int],
+    distant: set[int],
+    fusion: str,
 ) -> CallPlan:
     arguments = tuple(
         ArgumentPlan(
@@ -84,6 +98,7 @@ def _call(
         step.proc.is_low_level,
         tuple(stream in residents for stream in step.outputs),
         fusion,
+        tuple(stream in distant for stream in step.outputs),
     )
 
 
@@ -118,6 +133,7 @@ def make_plan(program: Program, libraries: Mapping[str, Path]) -> Plan:
     udfs, items = {udf.id: udf for udf in program.module.udfs}, find_items(wiring)
     indices = {node.name: index for index, node in enumerate(graph.nodes)}
     residents, pinned = find_residents(wiring, graph.outputs)
+    distant = find_distant(wiring, graph.outputs)
     fusion = fusion_roles(wiring, graph.outputs)
     return Plan(
         graph.name,
@@ -139,6 +155,7 @@ def make_plan(program: Program, libraries: Mapping[str, Path]) -> Plan:
                 live.constants,
                 wiring,
                 residents,
+                distant,
                 fusion.get(step.node.name, "none"),
             )
             for step, live in zip(wiring.steps, recording.recorder.calls, strict=True)

@@ -112,6 +112,10 @@ class PythonCode(Code):
         return code
 
     def device(self, node: ir.Node) -> str:
+        if node.device and node.placement == "ray":
+            # What the driver has says nothing of its host.
+            asked = [kind for key, kind in (("NPU", "npu"), ("GPU", "cuda")) if dict(node.resources).get(key)]
+            return node.device if node.device != "auto" else (*asked, "cuda" if node.devices else "cpu")[0]
         return choose_device(node.device, node.name) if node.device else "cpu"
 
     def python_target(self, live: LiveNode, node: ir.Node, device: str) -> PythonTarget:

@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, NoReturn
 
+from dflowc._attachments import Attachment
 from dflowc._binding.native import FOLDER
 from dflowc._errors import DflowError, summarize
 from dflowc._graph import pickling
 from dflowc._graph.annotations import innermost
-from dflowc._graph.attachments import Attachment
 from dflowc._graph.program import Program
 from dflowc._stamps import require_unchanged
 from dflowc.compiler import ir
@@ -113,8 +113,12 @@ def _what_runs_it(program: Program) -> Files:
     module = program.module
     if ir.needs_python(module):
         places: dict[Attachment, PurePosixPath] = {}
+
+        def place(each: Attachment) -> PurePosixPath:
+            return places.setdefault(each, PurePosixPath(layout.ATTACHED, str(len(places)), each.path.name))
+
         try:
-            objects = pickling.dumps(_objects(program), None, places)
+            objects = pickling.dumps(_objects(program), None, place)
         except Exception as error:
             blame(program, error, None, None)
         return {PurePosixPath(layout.OBJECTS): objects, **_attached(places)}

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO
 
+from dflowc._attachments import Attachment
 from dflowc._errors import DflowError, from_os_error
-from dflowc._graph.attachments import Attachment
 from dflowc._models import contract as contracts
 from dflowc._models.onnx_file import OnnxFile, read_onnx
 from dflowc._models.session import Session

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from dflowc import _spec
+from dflowc._attachments import Attachment
 from dflowc._errors import DflowError
-from dflowc._graph.attachments import Attachment
 from dflowc._graph.graphs import Definition, Graph
 from dflowc._graph.loading import positional_inputs
 from dflowc._graph.python import pyflow

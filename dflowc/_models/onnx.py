@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from dflowc import _spec
+from dflowc._attachments import Attachment
 from dflowc._binding.plan import PythonTarget
 from dflowc._errors import DflowError
 from dflowc._graph import recorder as recording
-from dflowc._graph.attachments import Attachment
 from dflowc._graph.code import ModelCode
 from dflowc._graph.configured import Configured
 from dflowc._graph.options import Options, check_options, is_count, without_numpy
@@ -67,7 +67,7 @@ class OnnxCode(PythonCode, ModelCode):
 
     def _arguments(self, replicas: int) -> tuple[Any, ...]:
         specs = [port.spec for port in self._ports.inputs]
-        return self._ports.stamps, specs, self._providers, self._threads, replicas
+        return self._file, self._ports.stamps, specs, self._providers, self._threads, replicas
 
     def fixed_inputs(self) -> list[str]:
         return [port.name for port in self._ports.inputs]

@@ -46,14 +46,17 @@ def _share_of_cores(replicas: int) -> int:
 class Session:
     def __init__(
         self,
+        model: str | os.PathLike[str],
         files: Stamps,
         specs: Sequence[Spec | None],
         providers: Providers,
         threads: int | None,
         replicas: int,
     ) -> None:
-        """The first of the files is the model. `specs` are those of its inputs."""
-        ort, path = runtime(), files[0][0]
+        """`specs` are those of its inputs."""
+        ort, path = runtime(), os.fspath(model)
+        # A copy on another host was checked as it was sent.
+        files = files if path == files[0][0] else ()
         self._specs = specs
         require_unchanged(files)
         options = ort.SessionOptions()

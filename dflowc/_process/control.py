@@ -1,6 +1,6 @@
-"""The socket between the driver and an executor. It carries nodes one way and log records the other.
+"""What the Python of the driver and of an executor say to each other: nodes one way, and log records the other.
 
-Its end is also how each learns that the other is done.
+On one host it goes through a socket, whose end is also how each learns that the other is done.
 """
 
 import os
@@ -15,7 +15,7 @@ _SIZE_BYTES = 8
 class Greeting(NamedTuple):
     arena: int
     offset: int
-    classes: int
+    classes: int | None
     run: int
     driver_pid: int
     memory_limit: int
@@ -29,6 +29,18 @@ class Assignment(NamedTuple):
     replica: int
     # For each plan, the offset and the channel where its calls come; the offset is 0 if it is not wanted.
     addresses: list[tuple[int, int]]
+    # On another host: the digests of the files that they need, and of those that go on sys.path.
+    crates: tuple[str, ...] = ()
+    importable: tuple[str, ...] = ()
+
+
+class Printed(NamedTuple):
+    stream: str
+    data: bytes
+
+
+class Dismissal:
+    """Stands for the end of the socket."""
 
 
 class Inquiry(NamedTuple):

@@ -15,23 +15,40 @@ def cpus_of(nodes: Sequence[NodePlan]) -> tuple[int, ...]:
     return next((node.placement.cpus for node in nodes if node.placement.cpus), ())
 
 
-def _device(node: NodePlan, replica: int, variable: str) -> str:
-    """Devices are counted among those that the driver may use, as a job scheduler would want."""
-    number = node.placement.devices[replica]
+def _device(node: str, number: int, variable: str) -> str:
+    """Devices are counted among those that this process may use, as a job scheduler would want."""
     if not (visible := os.environ.get(variable)):
         return str(number)
     if number >= len(names := visible.split(",")):
-        message = f"{node.name} is given device {number}, but {variable} is {visible}"
-        raise DflowError("misconfig.option", message, node=node.name, hint="count those devices from 0")
+        message = f"{node} is given device {number}, but {variable} is {visible}"
+        raise DflowError("misconfig.option", message, node=node, hint="count those devices from 0")
     return names[number].strip()
 
 
+def device_variables(node: str, number: int) -> dict[str, str]:
+    return {variable: _device(node, number, variable) for variable in _DEVICE_VARIABLES}
+
+
+def device_of(nodes: Sequence[NodePlan], replica: int) -> tuple[str, int] | None:
+    """With the node that is given it."""
+    return next(
+        (
+            (node.name, node.placement.devices[replica])
+            for node in nodes
+            if replica < len(node.placement.devices)
+        ),
+        None,
+    )
+
+
+def own_variables(nodes: Sequence[NodePlan]) -> dict[str, str]:
+    return {name: value for node in nodes for name, value in node.placement.env}
+
+
 def environment(nodes: Sequence[NodePlan], replica: int) -> dict[str, str]:
-    """Of the executor of this replica of each of the nodes that has one."""
-    own = {name: value for node in nodes for name, value in node.placement.env}
-    for node in nodes:
-        if replica < len(node.placement.devices):
-            own |= {variable: _device(node, replica, variable) for variable in _DEVICE_VARIABLES}
+    """On the driver's host, of the executor of this replica of each of the nodes that has one."""
+    device = device_of(nodes, replica)
+    own = own_variables(nodes) | (device_variables(*device) if device else {})
     variables = {**os.environ, **own}
     if any(name in variables for name in _THREAD_VARIABLES):
         return variables

@@ -1,18 +1,22 @@
 """All executors of one run: which node is in which, and their start and end."""
 
+import functools
 import io
 import os
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from dflowc._attachments import Attachment
 from dflowc._binding.description import Description
 from dflowc._binding.machine import Machine
 from dflowc._binding.native import lib
 from dflowc._binding.plan import NodePlan, Plan, Settings
+from dflowc._errors import DflowError
 from dflowc._process import control, output
-from dflowc._process.environment import cpus_of, environment
-from dflowc._process.executor import Code, Executor, Launch
+from dflowc._process.child import ChildExecutor
+from dflowc._process.environment import cpus_of, device_of, environment, own_variables
+from dflowc._process.executor import Code, Executor, Launch, Pickled
 from dflowc._process.packing import Packer
 
 # An interpreter needs this long to exit, whatever `close(timeout=)` says.
@@ -30,16 +34,29 @@ def _groups(plan: Plan) -> list[list[int]]:
     return list(groups.values())
 
 
-def _plan_of_one(plan: Plan, index: int) -> Plan:
+def _plan_of_one(plan: Plan, index: int, is_tapped: bool) -> Plan:
     calls = tuple(
         call._replace(
             node=0,
             arguments=tuple(each._replace(stream=each.stream and 0) for each in call.arguments),
+            bypasses_driver=() if is_tapped else call.bypasses_driver,
         )
         for call in plan.calls
         if call.node == index
     )
-    return Plan(plan.name, ("",), (plan.nodes[index],), calls, (), "nothing")
+    node = plan.nodes[index]
+    if node.is_distant and node.library:
+        node = node._replace(library=Attachment(node.library))  # type: ignore[arg-type]
+    return Plan(plan.name, ("",), (node,), calls, (), "nothing")
+
+
+def _connect_to_ray() -> Callable[[Machine, Launch, Code], Executor]:
+    from dflowc._process.hosts import cluster
+
+    cluster.connect()
+    from dflowc._process.hosts.actor import RayExecutor, Registry
+
+    return functools.partial(RayExecutor, registry=Registry())
 
 
 class Fleet:
@@ -55,23 +72,36 @@ class Fleet:
         self._earlier_restarts: dict[int, int] = {}
         # The project's packages that executors import themselves. All must agree on them.
         self._by_name: set[str] = set()
+        self.spans_hosts = any(node.is_distant for node in plan.nodes)
+        self._make_actor = _connect_to_ray() if self.spans_hosts else None
         known = None
         while known != self._by_name:
             known = set(self._by_name)
             self._groups = [(indices, self.pickle_nodes(plan, indices)) for indices in _groups(plan)]
         if self._groups and (pickle := plan.pickle):
             by_name, run = self._by_name, id(self) ^ time.time_ns()
-            with io.FileIO(os.memfd_create("dflowc-classes")) as classes:
+            with io.FileIO(os.memfd_create("dflowc-classes")) as file:
+                classes = None if self.spans_hosts else file.fileno()
                 self.packer = Packer(
-                    lambda value: pickle(value, set(by_name)), by_name.__contains__, run, classes.fileno()
+                    lambda value: pickle(value, set(by_name), None), by_name.__contains__, run, classes
                 )
             _open_fleets.add(self)
 
-    def pickle_nodes(self, plan: Plan, indices: Sequence[int]) -> bytes:
+    def pickle_nodes(self, plan: Plan, indices: Sequence[int]) -> Pickled:
         """In one pickle, so that what the nodes share stays shared."""
         assert plan.pickle is not None and plan.blame is not None
+        plans = [_plan_of_one(plan, index, self._settings.is_tapped) for index in indices]
         try:
-            return plan.pickle([_plan_of_one(plan, index) for index in indices], self._by_name)
+            if not plan.nodes[indices[0]].is_distant:
+                return Pickled(plan.pickle(plans, self._by_name, None))
+            from dflowc._process.hosts.cargo import Cargo
+
+            cargo = Cargo()
+            pickled = Pickled(plan.pickle(plans, self._by_name, cargo.place), cargo)
+            cargo.add_packages(self._by_name)
+            return pickled
+        except DflowError:
+            raise
         except Exception as error:
             plan.blame(error, [plan.nodes[index].name for index in indices], self._by_name)
 
@@ -94,7 +124,7 @@ class Fleet:
         greeting = control.Greeting(
             self._arena.fileno(),
             0,
-            self.packer.file.fileno(),
+            self.packer.file and self.packer.file.fileno(),
             self.packer.run,
             os.getpid(),
             self._settings.memory_limit,
@@ -103,23 +133,39 @@ class Fleet:
         )
         label = nodes[0].name if len(nodes) == 1 else f"group {nodes[0].placement.group}"
         restarts = max(node.placement.restarts for node in nodes)
-        launches = [
-            Launch(label, replica, environment(nodes, replica), cpus_of(nodes), restarts, greeting)
-            for replica in range(max(node.replicas for node in nodes))
-        ]
-        executors = [Executor(machine, launch, code) for launch in launches]
+        resources = {key: amount for node in nodes for key, amount in node.placement.resources}
+        is_distant = nodes[0].is_distant
+        make = self._make_actor if self._make_actor and is_distant else ChildExecutor
+        executors = []
+        for replica in range(max(node.replicas for node in nodes)):
+            variables = own_variables(nodes) if is_distant else environment(nodes, replica)
+            launch = Launch(
+                label,
+                replica,
+                variables,
+                cpus_of(nodes),
+                restarts,
+                greeting,
+                device_of(nodes, replica),
+                resources,
+            )
+            executors.append(make(machine, launch, code))
         self._executors = [each for each in self._executors if not each.join(0)] + executors
         for executor in executors:
             executor.start()
         return executors
 
     def host_successor(
-        self, machine: Machine, plan: Plan, index: int, description: Description, plans: bytes
+        self, machine: Machine, plan: Plan, index: int, description: Description, plans: Pickled
     ) -> list[Executor]:
-        """New code gets executors of its own, where its crash cannot reach the old; but a group stays together."""
+        """New code gets executors of its own, where its crash cannot reach the old.
+
+        But a group stays together, and the cluster may not have a node's resources twice.
+        """
         code = _code(plan, description, [index], plans)
-        if plan.nodes[index].placement.group is None:
-            return self._launch(machine, [plan.nodes[index]], code)
+        node = plan.nodes[index]
+        if node.placement.group is None and not (node.is_distant and node.placement.resources):
+            return self._launch(machine, [node], code)
         for executor in self._hosts[index]:
             executor.add(code)
         return self._hosts[index]
@@ -137,6 +183,10 @@ class Fleet:
     def pids(self, index: int) -> list[int]:
         """Empty for a node that runs on threads."""
         return [each.pid for each in self._hosts.get(index, ()) if each.pid]
+
+    def hosts(self, index: int) -> list[str]:
+        """Empty for a node on the driver's."""
+        return [each.host for each in self._hosts.get(index, ()) if each.host]
 
     def locate(self, index: int, replica: int) -> str:
         return self._hosts[index][replica].locate(self._names[index])
@@ -177,9 +227,9 @@ class Fleet:
             self.packer.close()
 
 
-def _code(plan: Plan, description: Description, indices: Sequence[int], plans: bytes) -> Code:
+def _code(plan: Plan, description: Description, indices: Sequence[int], plans: Pickled) -> Code:
     nodes = [(description.graph.nodes + index, plan.nodes[index].replicas) for index in indices]
-    return Code(plans, nodes, description)
+    return Code(*plans, nodes, description)
 
 
 def _let_go_in_child() -> None:

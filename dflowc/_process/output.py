@@ -16,25 +16,26 @@ _LONGEST_LINE = 1 << 16
 class Lines:
     """One of its two streams. `name` is that of ours, which is looked up for each line since it may be swapped."""
 
-    def __init__(self, descriptor: int, name: str, label: str) -> None:
+    def __init__(self, name: str, label: str) -> None:
         self.tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
-        self._descriptor = descriptor
         self._name = name
         self._label = label
         self._unfinished = b""
-        os.set_blocking(descriptor, False)
 
-    def read(self) -> bool:
-        """False at the end."""
+    def read(self, descriptor: int) -> bool:
+        """From one that does not block. False at the end."""
         try:
-            chunk = os.read(self._descriptor, 1 << 20)
+            chunk = os.read(descriptor, 1 << 20)
         except BlockingIOError:
             return True
+        self.add(chunk)
+        return bool(chunk)
+
+    def add(self, chunk: bytes) -> None:
         *lines, self._unfinished = (self._unfinished + chunk).split(b"\n")
         self._show(lines)
         if len(self._unfinished) > _LONGEST_LINE:
             self.finish()
-        return bool(chunk)
 
     def finish(self) -> None:
         self._show([self._unfinished] if self._unfinished else [])
@@ -69,6 +70,10 @@ def log(fields: dict[str, Any], label: str) -> None:
     except Exception:
         # A filter's own fault, which must not end the watch over the executor.
         logging.Handler().handleError(record)
+
+
+def log_problem(text: str) -> None:
+    logging.getLogger("dflowc").error("%s", text)
 
 
 def log_restart(label: str, obituary: str) -> None:

@@ -1,10 +1,11 @@
 """Pickles the objects and exceptions that pass between processes.
 
 A class of the user's project travels by value, but only once: it is appended to a file that the processes of a run
-share, and messages name its place there.
+share, and messages name its place there. In a run that spans hosts, each message has the class itself.
 """
 
 import contextlib
+import functools
 import io
 import os
 import pickle
@@ -45,6 +46,12 @@ def class_at(run: int, offset: int, size: int) -> type:
     return _packers[run].load_class(offset, size)
 
 
+@functools.lru_cache(1024)
+def class_from(definition: bytes) -> type:
+    cls: type = _unpickling.loads(definition)
+    return cls
+
+
 class _Pickler(pickle.Pickler):
     packer: "Packer"
 
@@ -64,14 +71,18 @@ class Packer:
     """One for each run and process. `dumps` pickles code by value, but for the packages that go by name."""
 
     def __init__(
-        self, dumps: Callable[[Any], bytes], goes_by_name: Callable[[str], bool], run: int, classes: int
+        self,
+        dumps: Callable[[Any], bytes],
+        goes_by_name: Callable[[str], bool],
+        run: int,
+        classes: int | None,
     ) -> None:
         self.dumps = dumps
         self.goes_by_name = goes_by_name
         self.run = run
         self._lock = threading.RLock()
         # A description of its own, whose position no other process moves.
-        self.file = io.FileIO(f"/proc/self/fd/{classes}", "a+")
+        self.file = None if classes is None else io.FileIO(f"/proc/self/fd/{classes}", "a+")
         self._content = b""
         self._reductions: dict[type, Any] = {}
         self._classes: dict[int, type] = {}
@@ -80,7 +91,7 @@ class Packer:
     def close(self) -> None:
         """Samples may still be pulled, so what the file has is kept."""
         with self._lock:
-            if not self.file.closed:
+            if self.file and not self.file.closed:
                 self._content = os.pread(self.file.fileno(), os.fstat(self.file.fileno()).st_size, 0)
                 self.file.close()
 
@@ -94,8 +105,8 @@ class Packer:
     def _publish(self, cls: type) -> Any:
         definition = self.dumps(cls)
         with self._lock:
-            if self.file.closed:
-                return _unpickling.loads, (definition,)
+            if self.file is None or self.file.closed:
+                return class_from, (definition,)
             self.file.write(definition)
             offset = self.file.tell() - len(definition)
         self._classes[offset] = cls
@@ -103,6 +114,7 @@ class Packer:
 
     def load_class(self, offset: int, size: int) -> type:
         if offset not in self._classes:
+            assert self.file is not None
             with self._lock:
                 is_kept = self.file.closed
                 data = (

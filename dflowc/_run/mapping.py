@@ -57,14 +57,16 @@ class _Feeder:
             return error
 
     def _feed(self, items: Iterator[Any]) -> None:
-        size, is_crowded = self._target.window_size, self._target.port.is_crowded
+        size, has_use_for_more = self._target.window_size, self._target.port.has_use_for_more
         in_flight = 0
         try:
             for values in items:
                 if self._is_wanted:
                     self._slots.put(self._submit(values))
                     in_flight += 1
-                while self._is_wanted and (in_flight >= size or (in_flight and is_crowded())):
+                while self._is_wanted and (
+                    in_flight >= size or (in_flight and not has_use_for_more(in_flight))
+                ):
                     self._room.get()
                     in_flight -= 1
                 if not self._is_wanted:

@@ -54,6 +54,10 @@ class Run:
         self._output_keys: tuple[int | str, ...] = plan.output_keys or tuple(range(len(plan.outputs)))
         self._devices = [node.placement.device_text for node in plan.nodes]
         self._fleet = Fleet(plan, settings)
+        if self._fleet.spans_hosts:
+            # So that it comes before Ray's own hook, which disconnects.
+            atexit.unregister(_close_open_runs)
+            atexit.register(_close_open_runs)
         self._machine = Machine(plan, settings, self._fleet.packer)
         self._explainer = Explainer(self._machine, Layout(plan), self._fleet.locate, settings.stall_time)
         self._reporter = Reporter(self._machine, plan, self._explainer, sink.command_for if sink else None)
@@ -175,6 +179,7 @@ class Run:
         for index, node in enumerate(stats["nodes"].values()):
             node["restarts"] = self._fleet.restarts(index)
             node["pids"] = self._fleet.pids(index) or [self._machine.pid]
+            node["hosts"] = self._fleet.hosts(index)
             node["device"] = self._devices[index]
         return stats
 

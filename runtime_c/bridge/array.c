@@ -132,6 +132,11 @@ PyObject* dfpy_packed_bytes(const dflow_msg* msg) {
   return wrap_bytes(msg, msg->buffer->bytes, dfrt_buffer_is_private(msg->buffer));
 }
 
+PyObject* dfpy_view_of_buffer(dfrt_buffer* buffer) {
+  return wrap((PyArray_Descr*)Py_NewRef(descrs[DFLOW_UINT8]), 1, &(int64_t){(int64_t)buffer->size},
+              dfrt_buffer_retain(buffer), buffer->bytes, false);
+}
+
 PyObject* dfpy_mutable_view(dflow_msg* msg) {
   void* data = dfrt_msg_mutable_data(msg);
   if (data == NULL) return dfpy_refuse_memory(msg->pool, msg->payload.size);

@@ -59,6 +59,8 @@ PyObject* dfpy_view(const dflow_msg* msg);
 PyObject* dfpy_own_array(const dflow_msg* msg);
 // The bytes of a packed object, which are writable if nothing else reads them.
 PyObject* dfpy_packed_bytes(const dflow_msg* msg);
+// All its bytes, read-only.
+PyObject* dfpy_view_of_buffer(dfrt_buffer* buffer);
 // Copies a shared buffer first. A raw message shows as uint8.
 PyObject* dfpy_mutable_view(dflow_msg* msg);
 
@@ -128,6 +130,9 @@ PyObject* dfpy_sample_tuple(dflow_msg* msg);
 
 // tap.c: a method of the port.
 PyObject* dfpy_take_tapped(dfpy_port* port, PyObject* nothing);
+
+// mail.c
+extern PyMethodDef dfpy_mail_methods[];
 
 // window.c
 extern PyTypeObject dfpy_window_type;

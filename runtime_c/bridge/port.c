@@ -292,8 +292,9 @@ static PyObject* port_alloc(dfpy_port* port, PyObject* const* args, Py_ssize_t P
   return is_in_parent(port) ? dfpy_alloc_array(dfrt_run_pool(port->run), args[0], args[1]) : NULL;
 }
 
-static PyObject* port_is_crowded(dfpy_port* port, PyObject* Py_UNUSED(nothing)) {
-  return is_in_parent(port) ? PyBool_FromLong(dfrt_is_crowded(port->run, 0)) : NULL;
+static PyObject* port_has_use_for_more(dfpy_port* port, PyObject* count) {
+  return is_in_parent(port) ? PyBool_FromLong(dfrt_has_use_for_more(port->run, PyLong_AsSize_t(count)))
+                            : NULL;
 }
 
 static PyObject* port_failure(dfpy_port* port, PyObject* Py_UNUSED(nothing)) {
@@ -364,7 +365,7 @@ PyTypeObject dfpy_port_type = {
             DFPY_METHOD("await_wanted", port_await_wanted, METH_NOARGS),
             DFPY_METHOD("await_end", port_await_end, METH_O),
             DFPY_METHOD("await_replacement", port_await_replacement, METH_NOARGS),
-            DFPY_METHOD("is_crowded", port_is_crowded, METH_NOARGS),
+            DFPY_METHOD("has_use_for_more", port_has_use_for_more, METH_O),
             DFPY_METHOD("failure", port_failure, METH_NOARGS),
             DFPY_METHOD("take_unread_failure", port_take_unread_failure, METH_NOARGS),
             DFPY_METHOD("next_event", port_next_event, METH_NOARGS),

@@ -74,7 +74,7 @@ static dfrt_txn* submit(const window* self, PyObject* values) {
 static bool fill(window* self) {
   const bool is_forked = self->port->fork_count != dfrt_fork_count;
   while (self->items != NULL && self->count < Py_SIZE(self) &&
-         (self->count == 0 || is_forked || !dfrt_is_crowded(self->port->run, 0))) {
+         (self->count == 0 || is_forked || dfrt_has_use_for_more(self->port->run, (uint64_t)self->count))) {
     PyObject* values = PyIter_Next(self->items);
     if (values == NULL) {
       Py_CLEAR(self->items);

@@ -80,20 +80,30 @@ static dflow_msg* pack_list(const dfrt_task* batch, uint32_t input) {
   return list;
 }
 
-static dflow_msg* pack_tensor(const dfrt_task* batch, uint32_t input) {
-  const dflow_msg* first = batch->next_member->arguments[input];
+dflow_msg* dfrt_batch_stack(dflow_node* node, dflow_msg* list) {
+  const size_t count = dfrt_msg_item_count(list);
+  const dflow_msg* first = dfrt_msg_item(list, 0);
   const uint64_t size = first->payload.size;
-  int64_t shape[DFLOW_MAX_RANK] = {batch->member_count};
+  int64_t shape[DFLOW_MAX_RANK] = {(int64_t)count};
   memcpy(shape + 1, first->shape, (size_t)first->payload.rank * sizeof *shape);
-  dflow_msg* stack = dfrt_msg_alloc_like(batch->stage->run->pool, first, first->payload.rank + 1, shape);
-  if (stack == NULL) return NULL;
-  dfrt_count_copy(stack->pool, batch->node, stack->payload.size);
-  char* target = dfrt_buffer_bytes(stack->buffer);
-  for (const dfrt_task* member = batch->next_member; member != NULL;
-       member = member->next_member, target += size) {
-    memcpy(target, member->arguments[input]->payload.data, size);
+  dflow_msg* stack = dfrt_msg_alloc_like(node->run->pool, first, first->payload.rank + 1, shape);
+  for (size_t index = 0; stack != NULL && index < count; index++)
+    memcpy((char*)dfrt_buffer_bytes(stack->buffer) + index * size, dfrt_msg_item(list, index)->payload.data,
+           size);
+  if (stack != NULL) {
+    dfrt_count_copy(stack->pool, node, stack->payload.size);
+    dfrt_msg_inherit(stack, &first->meta, first->extras);
   }
+  dfrt_msg_release(list);
   return stack;
+}
+
+static dflow_msg* pack_tensor(const dfrt_task* batch, uint32_t input) {
+  dflow_msg* list = pack_list(batch, input);
+  if (list == NULL) return NULL;
+  // The members' bytes may never come to the driver.
+  list->host_kind = DFRT_HOST_UNSTACKED;
+  return batch->node->desc->is_distant ? list : dfrt_batch_stack(batch->node, list);
 }
 
 bool dfrt_batch_pack(dfrt_task* batch) {

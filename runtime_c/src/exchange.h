@@ -105,6 +105,8 @@ bool dfrt_input_is_remote(const dfrt_run* run, uint32_t input);
 
 // Whether the pool would be more than half full. The rest is left for what the nodes make.
 bool dfrt_is_crowded(dfrt_run* run, uint64_t more_bytes);
+// For a caller that reads ahead, and has this many transactions under way.
+bool dfrt_has_use_for_more(dfrt_run* run, uint64_t count);
 // Waits while it would, if transactions that are under way could free something.
 dflow_code dfrt_await_memory(dfrt_run* run, uint64_t more_bytes, double timeout);
 

@@ -122,6 +122,7 @@ static inline void dfrt_stage_set_activity(dfrt_stage* stage, dfrt_activity acti
 }
 
 // stats.c
+dflow_code dfrt_code_of(const char* name);
 // The input that a queue proc waits for, or that a join lacks while it has others; or UINT32_MAX.
 uint32_t dfrt_awaited_input(const dfrt_stage* stage);
 // Posts DFRT_EVENT_STALL if it is due. Gives how soon it could next be.
@@ -181,6 +182,8 @@ dfrt_task* dfrt_batch_collect(dfrt_stage* stage, dflow_node* node);
 // These two need no lock, and record a fault where they fail.
 bool dfrt_batch_pack(dfrt_task* batch);
 bool dfrt_batch_split(dfrt_task* batch);
+// Takes a list of like tensors. NULL if there is no memory.
+dflow_msg* dfrt_batch_stack(dflow_node* node, dflow_msg* list);
 
 // stall.c
 // The order in which backpressure, or the end of the stream, has stopped what would come by this edge; or
@@ -390,6 +393,17 @@ bool dfrt_pipeline_has_work(const dfrt_processor* processor);
 void dfrt_pipeline_step(dfrt_processor* processor, dfrt_worker* worker);
 // Keeps calls that were sent ahead from starting, if they are no longer wanted.
 void dfrt_pipeline_revoke(dfrt_run* run);
+
+// hosts/, in the driver. Its own maps are hosts/mail.h and hosts/chain.h.
+// Once the run is wired.
+void dfrt_find_chains(dfrt_run* run);
+// Until the stage's chain, if it is in one, is empty and fit again, its messages go through the driver.
+void dfrt_chain_close(dfrt_stage* member);
+// Whether a call of the stage is on its way from another executor.
+bool dfrt_stage_expects_trips(const dfrt_stage* stage);
+// For a task whose message has a leg; and for such a message that will have no task.
+void dfrt_trip_meet(dfrt_task* task);
+void dfrt_trip_discard(dfrt_run* run, dflow_msg* msg);
 
 // process/, in an executor; no lock, but for the first.
 void dfrt_guest_serve(dfrt_worker* worker);

@@ -28,6 +28,7 @@ enum {
                      // torch's
   DFRT_HOST_TORCH,   // a tensor that was torch's
   DFRT_HOST_FUSED,   // a list of results on their way down a fused chain; no host sees it
+  DFRT_HOST_UNSTACKED,  // a list of a batch's members, which its executor is to stack
 };
 
 // The caller's user data and attributes, shared by all the messages that inherit them.
@@ -50,7 +51,8 @@ struct dflow_msg {
     int64_t arrived;    // at a join that may give up
     uint64_t sequence;  // of its transaction, once it has left the graph
   };
-  uint32_t output;  // of the graph; or its stream, before its transaction is admitted and in the tap
+  struct dfrt_leg* leg;  // if its reader has been sent it already; see hosts/trip.c
+  uint32_t output;       // of the graph; or its stream, before its transaction is admitted and in the tap
 
   uint32_t own_meta;   // the DFLOW_META_* fields that it does not inherit
   uint32_t host_kind;  // how the host turns it back into the value that was sent
@@ -94,7 +96,15 @@ void dfrt_msg_release_all(dfrt_list* messages);
 bool dfrt_msg_is_consistent(const dflow_msg* msg);
 // An object that the host has turned into bytes: the first `payload.size` of its buffer.
 static inline bool dfrt_msg_is_packed(const dflow_msg* msg) {
-  return msg->payload.type == DFLOW_MSG_OBJECT && msg->buffer->storage <= DFRT_SHARED;
+  return msg->payload.type == DFLOW_MSG_OBJECT && msg->buffer->storage < DFRT_HOSTED;
+}
+
+static inline bool dfrt_msg_is_live_object(const dflow_msg* msg) {
+  return msg->payload.type == DFLOW_MSG_OBJECT && !dfrt_msg_is_packed(msg);
+}
+
+static inline const char* dfrt_msg_bytes(const dflow_msg* msg) {
+  return msg->payload.type == DFLOW_MSG_OBJECT ? msg->buffer->bytes : msg->payload.data;
 }
 
 void dfrt_msg_set_shape(dflow_msg* msg, int32_t rank, const int64_t* shape);

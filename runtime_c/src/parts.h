@@ -22,6 +22,8 @@ typedef struct dfrt_worker dfrt_worker;
 typedef struct dfrt_team dfrt_team;
 typedef struct dfrt_hub dfrt_hub;
 typedef struct dfrt_channel dfrt_channel;
+typedef struct dfrt_trip dfrt_trip;
+typedef struct dfrt_leg dfrt_leg;
 typedef struct dfrt_trace dfrt_trace;
 typedef struct dflow_call dfrt_task;
 
@@ -183,6 +185,12 @@ struct dfrt_stage {
   bool is_gated;  // its code is about to be replaced
   dfrt_fusion fusion;
   dfrt_stage* first_fused;  // of its chain
+
+  // Of a chain on other hosts; see hosts/chain.c. The last two are its head's.
+  dfrt_stage* chain_head;
+  dfrt_stage* follower;
+  uint32_t follower_count;
+  bool is_chain_open;
 
   dfrt_input* inputs;
   uint32_t input_count;  // a plain call without inputs reads the run's trigger
@@ -414,6 +422,7 @@ struct dfrt_run {
   dfrt_feeding feeding;
   bool is_answering;
   uint64_t capacity;
+  _Atomic uint64_t credit;  // for calls on their way to other hosts; read without the lock
 
   dfrt_signal life_signal;  // for the start, the end and the join
   uint32_t starting_teams;

@@ -6,7 +6,7 @@
 #include "internal.h"
 
 bool dfrt_stage_is_at_gate(const dfrt_stage* stage) {
-  if (stage->txn != NULL) return false;
+  if (stage->txn != NULL || dfrt_stage_expects_trips(stage)) return false;
   for (const dfrt_stage* other = stage->nodes->team->stages; other != NULL; other = other->next_of_node) {
     const uint64_t begun = other->txn != NULL ? other->txn->sequence : other->last_sequence;
     if (other->inputs->edge.stream->order == stage->inputs->edge.stream->order &&
@@ -66,6 +66,7 @@ static void set_gates(dfrt_team* serving, bool is_gated) {
   if (serving->stages->is_gated == is_gated) return;
   for (dfrt_stage* stage = serving->stages; stage != NULL; stage = stage->next_of_node)
     stage->is_gated = is_gated;
+  dfrt_chain_close(serving->stages);
   // Samples that nobody pulls must not keep a transaction from its end.
   if (is_gated) {
     dfrt_add_waiter_behind(run);

@@ -6,7 +6,19 @@
 
 dfrt_pool* dfrt_run_pool(const dfrt_run* run) { return run->pool; }
 const dfrt_graph_desc* dfrt_run_graph(const dfrt_run* run) { return run->graph; }
-uint64_t dfrt_run_capacity(const dfrt_run* run) { return run->capacity; }
+
+uint64_t dfrt_run_capacity(const dfrt_run* run) {
+  uint64_t capacity = run->capacity;
+  for (const dfrt_node_desc* node = run->graph->nodes; node < run->graph->nodes + run->graph->node_count;
+       node++)
+    capacity += node->is_distant ? node->replicas * DFRT_MAX_MAILED_CALLS : 0;
+  return capacity;
+}
+
+bool dfrt_has_use_for_more(dfrt_run* run, uint64_t count) {
+  return count < run->capacity + atomic_load_explicit(&run->credit, memory_order_relaxed) &&
+         !dfrt_is_crowded(run, 0);
+}
 
 dflow_code dfrt_run_create(const dfrt_graph_desc* graph, dfrt_run** created) {
   dfrt_watch_forks();
@@ -23,7 +35,8 @@ dflow_code dfrt_run_create(const dfrt_graph_desc* graph, dfrt_run** created) {
   run->spare_failure =
       dfrt_failure_create(DFLOW_E_MEMORY, DFRT_NO_NODE, "the system has run out of memory or threads", NULL);
   run->is_guest = graph->address.offset != 0;
-  if (run->is_guest && run->pool != NULL) dfrt_pool_borrow_from(run->pool, dfrt_guest_borrow);
+  if (run->is_guest && run->pool != NULL && !graph->nodes->is_distant)
+    dfrt_pool_borrow_from(run->pool, dfrt_guest_borrow);
   const bool has_memory =
       run->pool != NULL && run->spare_failure != NULL && graph->is_traced == (run->trace != NULL);
   const dflow_code code = has_memory ? dfrt_graph_build(run) : DFLOW_E_MEMORY;
@@ -52,6 +65,7 @@ void dfrt_run_begin(dfrt_run* run) {
   if (run->is_guest) return;
   if (!run->is_stopping) dfrt_wire(run);
   run->has_started = !run->is_stopping;
+  if (run->has_started) dfrt_find_chains(run);
   if (run->has_started) dfrt_start_clocks(run);
   DFRT_EACH(dfrt_team, team, &run->teams) dfrt_team_serve(team);
   dfrt_advance(run);
@@ -144,6 +158,7 @@ void dfrt_run_suspend(dfrt_run* run, uint32_t index, bool is_suspended) {
     node->is_suspended = is_suspended;
     for (dfrt_processor* each = node->processors; each != NULL; each = each->next_of_node) {
       if (each->state == DFRT_READY || each->state == DFRT_SUSPEND) dfrt_processor_rest(each);
+      if (is_suspended) dfrt_chain_close(each->stage);
     }
   }
   dfrt_pipeline_revoke(run);

@@ -52,6 +52,7 @@ typedef struct dfrt_node_desc {
   void* models;                // the interpreter's, for run_model()
   const char* const* devices;  // by replica
   bool is_remote;              // executors run it; see dfrt_executor_host()
+  bool is_distant;             // on other hosts
   bool is_pinned;              // its replica follows from the id, since it shares objects with other nodes
   uint32_t first_replica;      // in an executor, the number of its one replica
 } dfrt_node_desc;
@@ -84,7 +85,8 @@ typedef struct dfrt_call_desc {
   bool is_generator;
   dfrt_fusion fusion;
   void* const* hosts;
-  const bool* keeps_objects;  // in an executor, by output: all its readers are there too
+  const bool* keeps_objects;    // in an executor, by output: all its readers are there too
+  const bool* bypasses_driver;  // the same, on another host: no reader needs its bytes in the driver
 } dfrt_call_desc;
 
 // Where an executor finds the calls for one node.
@@ -260,6 +262,31 @@ bool dfrt_executor_bury(dfrt_executor* executor, const char* reason, bool may_re
 // After it is buried for good.
 void dfrt_executor_release(dfrt_executor* executor);
 
+// An executor on another host has a mailbox at each end, in place of shared memory; see hosts/mail.h.
+typedef struct dfrt_mailbox dfrt_mailbox;
+// Before each of its processes, which gets a new id.
+dfrt_mailbox* dfrt_executor_use_mail(dfrt_executor* executor);
+uint32_t dfrt_mailbox_id(const dfrt_mailbox* mailbox);
+// Makes a parcel due within this time, for what the host has to send itself.
+void dfrt_mailbox_hurry(dfrt_mailbox* mailbox, double delay);
+// By how many nanoseconds its monotonic clock is ahead of the driver's.
+void dfrt_executor_set_clock(dfrt_executor* executor, int64_t lead);
+// Its records, in order, after their enclosures.
+void dfrt_executor_deliver(dfrt_executor* executor, const char* bytes, uint64_t size);
+// Before it is buried without its last records: any call that it was sent may have begun.
+void dfrt_executor_lose_track(dfrt_executor* executor);
+// Fails the start of its nodes that have never run.
+void dfrt_executor_refuse(dfrt_executor* executor, const char* code, const char* message);
+
+// In such an executor, once, in place of dfrt_guest_connect(). The logbook is a count of bytes, and a ring of
+// its last records.
+dfrt_mailbox* dfrt_outpost_connect(uint32_t id, void* logbook, uint64_t size);
+// The driver's records; and another executor's, some of which are calls for this one.
+void dfrt_outpost_deliver(const char* bytes, uint64_t size);
+void dfrt_outpost_overhear(const char* bytes, uint64_t size);
+// The offset of a dfrt_address, which the driver does not know.
+uint64_t dfrt_outpost_address(uint32_t channel);
+
 // In an executor, once. It takes the arena's descriptor. A forked child closes `lifeline`.
 bool dfrt_guest_connect(int arena, uint64_t offset, int lifeline, int driver_pid);
 // Reports a failure to start or, if `is_late`, to close. `cause` is a packed exception, or empty.
@@ -289,7 +316,7 @@ dfrt_run_stats dfrt_read_stats(dfrt_run* run, dfrt_node_stats* nodes, dfrt_call_
                                dfrt_edge_stats* edges);
 // The pthread that is in this replica's Python code, or 0.
 uint64_t dfrt_busy_python_thread(dfrt_run* run, uint32_t node, uint32_t replica);
-// Once started: how many transactions the graph's longest path holds.
+// Once started: how many transactions the graph's longest path may come to hold.
 uint64_t dfrt_run_capacity(const dfrt_run* run);
 bool dfrt_is_own_thread(const dfrt_run* run);
 

@@ -52,6 +52,10 @@ void dfrt_stage_prepare(dfrt_stage* stage) {
     dfrt_task_finish(task);
     return;
   }
+  if (task->arguments[0] != NULL && task->arguments[0]->leg != NULL) {
+    dfrt_trip_meet(task);
+    return;
+  }
   task->phase = DFRT_WAITING;
   stage->waiting_tasks++;
   const dfrt_node_desc* desc = stage->nodes->desc;
@@ -103,7 +107,11 @@ static void publish_output(dfrt_task* task, dfrt_stream* stream, dfrt_list* read
   dfrt_run* run = stage->run;
   const bool is_end = task->phase == DFRT_DONE && task->is_last;
   const bool has_failed = task->has_failed || stage->failed_txn == task->txn;
-  if (stage->failed_txn == task->txn) dfrt_msg_release_all(ready);
+  if (stage->failed_txn == task->txn && ready->count > 0) {
+    dflow_msg* first = dfrt_list_first(ready);
+    if (first->leg != NULL) dfrt_trip_discard(run, first);
+    dfrt_msg_release_all(ready);
+  }
   if (ready->count > 0 && task->flush == DFLOW_FLUSH_ANY) task->txn->order->has_flushed = true;
   if (ready->count > 0) label(task, stream, ready);
 

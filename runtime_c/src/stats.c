@@ -12,6 +12,12 @@ const char* dfrt_code_name(dflow_code code) {
   return LOOK_UP(names, code);
 }
 
+dflow_code dfrt_code_of(const char* name) {
+  dflow_code code = DFLOW_OK;
+  while (strcmp(dfrt_code_name(code), name) != 0) code++;
+  return code;
+}
+
 const char* dfrt_state_name(dfrt_state state) {
   static const char* const names[] = {DFRT_STATES(NAME_OF)};
   return LOOK_UP(names, state);

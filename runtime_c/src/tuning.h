@@ -70,6 +70,20 @@
 // What those calls take and give must fit into this fraction of the memory limit.
 #define DFRT_MEMORY_AHEAD_DIVISOR 16
 
+// A call to another host costs hundreds of microseconds, and so does a stored object. A payload up to this
+// size goes with its record.
+#define DFRT_MAILED_BYTES (64u << 10)
+// An executor that has more calls to make keeps its replies this long, so that they share a parcel.
+#define DFRT_REPLY_LINGER_NS 2000000
+// To fill a parcel, this many times a node's queue_depth may be on its way to it, within these bounds of work
+// and size.
+#define DFRT_MAILED_AHEAD_FACTOR 16
+#define DFRT_MAILED_AHEAD_NS 10000000
+#define DFRT_MAILED_AHEAD_BYTES (4u << 20)
+#define DFRT_MAX_MAILED_CALLS 2048
+// Each reply names the rest of its chain, so a longer one is cut.
+#define DFRT_MAX_FOLLOWERS 31
+
 // How many transactions of one input wait for their partners where orders meet, unless df.Align says
 // otherwise.
 #define DFRT_JOIN_CACHE 1024

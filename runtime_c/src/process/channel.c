@@ -1,17 +1,20 @@
 // One replica that an executor runs, as the driver sees it: calls out, and replies in.
-#include "driver.h"
+#include "hosts/chain.h"
 
 dfrt_channel* dfrt_channel_create(dflow_node* node) {
   // Only the executor will know how many procs take queues, and so need a thread.
   uint32_t lane_count = 0;
   DFRT_EACH_PROCESSOR(each, node) lane_count += each->desc->input_count > 0 || lane_count == 0;
-  const size_t slot_count = node->is_pipelined ? DFRT_MAX_CALLS_AHEAD : 0;
+  const size_t slot_count = !node->is_pipelined      ? 0
+                            : node->desc->is_distant ? DFRT_MAX_MAILED_CALLS
+                                                     : DFRT_MAX_CALLS_AHEAD;
   dfrt_channel* channel =
       calloc(1, sizeof *channel + lane_count * sizeof(dfrt_lane) + slot_count * sizeof(dfrt_slot));
   if (channel == NULL) return NULL;
   channel->node = node;
   channel->lane_count = lane_count;
   channel->slots = (dfrt_slot*)(channel->lanes + lane_count);
+  channel->slot_mask = slot_count - 1;
   // Slow, until it has shown otherwise.
   channel->call_time = DFRT_WORK_AHEAD_NS + 1;
   return channel;
@@ -19,6 +22,7 @@ dfrt_channel* dfrt_channel_create(dflow_node* node) {
 
 void dfrt_channel_free(dfrt_channel* channel) {
   if (channel == NULL) return;
+  atomic_fetch_sub(&channel->node->run->credit, channel->credit);
   dfrt_channel_detach(channel);
   dfrt_fault_clear(&channel->refusal);
   free(channel->obituary);
@@ -32,6 +36,7 @@ void dfrt_channel_detach(dfrt_channel* channel) {
   if (channel->block != NULL) dfrt_arena_give(channel->block);
   channel->executor = NULL;
   channel->block = NULL;
+  channel->begun_number = 0;
   channel->node->is_down = true;
   for (uint32_t index = 0; index < channel->lane_count; index++)
     dfrt_pipe_reset(&channel->lanes[index].pipe, NULL);
@@ -40,9 +45,23 @@ void dfrt_channel_detach(dfrt_channel* channel) {
 
 void dfrt_lane_flush(dfrt_channel* channel, dfrt_lane* lane) {
   if (lane->pipe.start == lane->pipe.end && !lane->pipe.is_broken) return;
-  dfrt_pipe_flush(&lane->pipe);
-  dfrt_bell_ring(&lane->memory->bell);
+  if (channel->executor->mailbox == NULL) {
+    dfrt_pipe_flush(&lane->pipe);
+    dfrt_bell_ring(&lane->memory->bell);
+  } else if (!lane->pipe.is_broken) {
+    dfrt_executor_mail(channel->executor, DFRT_FOR_LANE, channel->handle, (uint32_t)(lane - channel->lanes),
+                       lane->pipe.bytes, lane->pipe.end);
+    lane->pipe.end = 0;
+  }
   if (lane->pipe.is_broken) dfrt_run_fail_for_memory(channel->node->run);
+}
+
+void dfrt_lane_send(dfrt_channel* channel, dfrt_lane* lane, dfrt_record_kind kind, const void* body,
+                    size_t size) {
+  dfrt_pipe_begin(&lane->pipe, (uint16_t)kind, 0, 0);
+  if (size > 0) dfrt_put(&lane->pipe, body, size);
+  dfrt_pipe_end(&lane->pipe);
+  dfrt_lane_flush(channel, lane);
 }
 
 static void put_lead(dfrt_pipe* pipe, const dfrt_codec* codec, const dflow_msg* lead) {
@@ -52,7 +71,7 @@ static void put_lead(dfrt_pipe* pipe, const dfrt_codec* codec, const dflow_msg* 
 }
 
 bool dfrt_lane_put_call(dfrt_channel* channel, dfrt_lane* lane, const dfrt_task* task,
-                        dfrt_call_record record) {
+                        dfrt_call_record record, const dfrt_trip* trip) {
   const dfrt_executor* executor = channel->executor;
   record.lead = record.argument_count = record.is_resumed ? 0 : task->argument_count;
   channel->input_size = 0;
@@ -72,6 +91,7 @@ bool dfrt_lane_put_call(dfrt_channel* channel, dfrt_lane* lane, const dfrt_task*
   dfrt_pipe* pipe = &lane->pipe;
   dfrt_pipe_begin(pipe, DFRT_CALL, 0, 0);
   dfrt_put(pipe, &record, sizeof record);
+  if (trip != NULL) dfrt_trip_put_route(trip, pipe);
   if (record.lead == record.argument_count) put_lead(pipe, &executor->codec, task->lead);
   for (uint32_t index = 0; index < record.argument_count; index++)
     dfrt_put_message(pipe, &executor->codec, task->arguments[index]);
@@ -125,14 +145,19 @@ static bool get_reply(dfrt_channel* channel, dfrt_record_kind kind, dfrt_cursor*
   const dfrt_codec* codec = &channel->executor->codec;
   reply->kind = kind;
   bool is_sound = dfrt_get(body, &reply->record, sizeof reply->record) && get_fault(body, codec->pool, reply);
+  if (is_sound && reply->record.passing == DFRT_PASSED)
+    is_sound = dfrt_take(body, sizeof(uint64_t) + reply->record.stamp.hop_count * sizeof(dfrt_hop)) != NULL;
+  if (reply->record.span.start > 0) reply->record.span.start -= channel->executor->clock_lead;
   uint64_t size = 0;
   for (uint32_t count = 0, output; is_sound && count < reply->record.output_count; count++) {
     dflow_msg* msg = NULL;
     const dflow_code code =
         dfrt_get(body, &output, sizeof output) ? dfrt_get_message(body, codec, &msg) : DFLOW_E_VERSION;
     is_sound = code != DFLOW_E_VERSION;
-    if (code == DFLOW_E_MEMORY && reply->fault.code == DFLOW_OK)
-      reply->fault = (dfrt_fault){code, strdup("memory_limit leaves no room for its output"), NULL};
+    const char* problem =
+        code == DFLOW_E_MEMORY ? "memory_limit leaves no room for its output" : DFRT_LOST_PAYLOAD;
+    if (code != DFLOW_OK && reply->fault.code == DFLOW_OK)
+      reply->fault = (dfrt_fault){code, strdup(problem), NULL};
     if (msg == NULL) continue;
     msg->output = output;
     size += msg->payload.size;
@@ -151,13 +176,28 @@ static bool is_progress(const dfrt_processor* processor, const dfrt_reply* reply
   return kind == DFRT_QUEUE || !reply->record.has_yielded;
 }
 
+static bool is_for_a_leg(const dfrt_channel* channel, dfrt_cursor body) {
+  dfrt_stamp stamp;
+  return channel->executor->mailbox != NULL && dfrt_get(&body, &stamp, sizeof stamp) && stamp.leg > 0;
+}
+
+static bool receive_for_a_leg(dfrt_channel* channel, const dfrt_record* record, dfrt_cursor* body) {
+  dfrt_reply reply = {0};
+  if (!get_reply(channel, record->kind, body, &reply)) return false;
+  channel->executor->returns += is_progress(channel->node->processors, &reply);
+  dfrt_trip_receive(channel, &reply);
+  return true;
+}
+
 static bool receive_reply(dfrt_channel* channel, const dfrt_record* record, dfrt_cursor* body) {
   dflow_node* node = channel->node;
   dfrt_lane* lane = &channel->lanes[record->lane];
+  channel->has_answered = true;
+  channel->begun_number = 0;
+  if (is_for_a_leg(channel, *body)) return receive_for_a_leg(channel, record, body);
   if (node->is_pipelined ? channel->answered == channel->sent : lane->processor == NULL || lane->has_reply)
     return false;
-  dfrt_reply* reply =
-      node->is_pipelined ? &channel->slots[channel->answered % DFRT_MAX_CALLS_AHEAD].reply : &lane->reply;
+  dfrt_reply* reply = node->is_pipelined ? &dfrt_slot_of(channel, channel->answered)->reply : &lane->reply;
   if (!get_reply(channel, record->kind, body, reply)) return false;
   if (!node->is_pipelined && (record->kind != DFRT_REPLY || reply->record.has_yielded))
     lane->processor->is_under_way = true;
@@ -234,6 +274,18 @@ bool dfrt_channel_receive(dfrt_channel* channel, const dfrt_record* record, dfrt
       dfrt_post_log(channel->node->run, channel->node->index, level, body->at);
       return true;
     }
+    case DFRT_BEGIN:
+      atomic_store(channel->lanes[record->lane].memory->claims, DFRT_BEGUN);
+      return dfrt_get(body, &channel->begun_number, sizeof channel->begun_number);
+    case DFRT_HORIZON: {
+      uint64_t horizon;
+      if (!dfrt_get(body, &horizon, sizeof horizon)) return false;
+      if (!channel->node->run->is_stopping) dfrt_trips_void(channel, horizon, NULL);
+      return true;
+    }
+    case DFRT_CLOSING:
+      atomic_store(&channel->lanes->memory->is_closing, true);
+      return true;
     case DFRT_CLOSED:
       channel->is_lost = true;
       dfrt_channel_detach(channel);
@@ -243,8 +295,20 @@ bool dfrt_channel_receive(dfrt_channel* channel, const dfrt_record* record, dfrt
   }
 }
 
-static bool has_begun(const dfrt_lane* lane, uint64_t claim) {
-  return atomic_load(&lane->memory->claims[claim % DFRT_MAX_CALLS_AHEAD]) & DFRT_BEGUN;
+static bool is_claimed(const dfrt_channel* channel, const dfrt_lane* lane, uint64_t claim) {
+  return channel->executor->is_untraceable ||
+         atomic_load(&lane->memory->claims[claim % DFRT_MAX_CALLS_AHEAD]) & DFRT_BEGUN;
+}
+
+bool dfrt_channel_may_have_begun(const dfrt_channel* channel, uint64_t number) {
+  return channel->executor->is_untraceable || channel->begun_number == number;
+}
+
+// Of the first call that has no reply.
+static bool has_begun(const dfrt_channel* channel) {
+  return channel->executor->mailbox != NULL
+             ? dfrt_channel_may_have_begun(channel, dfrt_slot_of(channel, channel->answered)->number)
+             : is_claimed(channel, channel->lanes, channel->answered);
 }
 
 bool dfrt_channel_was_closing(const dfrt_channel* channel) {
@@ -253,29 +317,33 @@ bool dfrt_channel_was_closing(const dfrt_channel* channel) {
 
 bool dfrt_channel_is_in_code(const dfrt_channel* channel) {
   for (const dfrt_lane* lane = channel->lanes; lane < channel->lanes + channel->lane_count; lane++) {
-    if (lane->processor != NULL && !lane->has_reply && has_begun(lane, 0)) return true;
+    if (lane->processor != NULL && !lane->has_reply && is_claimed(channel, lane, 0)) return true;
   }
-  return channel->node->is_down || dfrt_channel_was_closing(channel) ||
-         (channel->answered < channel->sent && has_begun(channel->lanes, channel->answered));
+  return channel->node->is_down || dfrt_channel_was_closing(channel) || channel->begun_number != 0 ||
+         (channel->answered < channel->sent && has_begun(channel));
 }
 
 static void make_reply(dfrt_reply* reply, const dfrt_task* task, bool was_begun, const char* obituary) {
   *reply = (dfrt_reply){.kind = was_begun ? DFRT_CUT_OFF : DFRT_NOT_BEGUN};
   if (!was_begun) return;
   reply->fault = (dfrt_fault){DFLOW_E_EXECUTOR_DIED, strdup(obituary), NULL};
-  dfrt_note_fatal_span(task);
+  if (task != NULL) dfrt_note_fatal_span(task);
+}
+
+void dfrt_slot_cut_off(dfrt_slot* slot, bool was_begun, const char* obituary) {
+  make_reply(&slot->reply, slot->task, was_begun, obituary);
 }
 
 void dfrt_channel_cut_off(dfrt_channel* channel, const char* obituary) {
   free(channel->obituary);
   channel->obituary = strdup(obituary);
-  for (; channel->answered < channel->sent; channel->answered++) {
-    dfrt_slot* slot = &channel->slots[channel->answered % DFRT_MAX_CALLS_AHEAD];
-    make_reply(&slot->reply, slot->task, has_begun(channel->lanes, channel->answered), obituary);
-  }
+  for (; channel->answered < channel->sent; channel->answered++)
+    dfrt_slot_cut_off(dfrt_slot_of(channel, channel->answered), has_begun(channel), obituary);
+  if (channel->open_legs > 0 && !channel->node->run->is_stopping)
+    dfrt_trips_void(channel, UINT64_MAX, obituary);
   for (dfrt_lane* lane = channel->lanes; lane < channel->lanes + channel->lane_count; lane++) {
     if (lane->processor == NULL || lane->has_reply) continue;
-    make_reply(&lane->reply, lane->processor->task, has_begun(lane, 0), obituary);
+    make_reply(&lane->reply, lane->processor->task, is_claimed(channel, lane, 0), obituary);
     lane->has_reply = true;
   }
   DFRT_EACH_PROCESSOR(each, channel->node) each->is_cut_off |= each->is_under_way;

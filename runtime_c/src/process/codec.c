@@ -8,7 +8,7 @@
 
 typedef enum form { WITHOUT_DATA, COPIED, LENT, ITEMS } form;
 
-// Then come its shape, its extras, its annex, and by its form: the bytes; a loan and an offset; or the items.
+// Then come its shape, its extras, its annex, and by its form: the bytes; a loan; or the items.
 typedef struct header {
   dflow_meta meta;
   uint64_t size;  // or the number of items
@@ -25,20 +25,14 @@ typedef struct header {
 
 static bool is_list(const dflow_msg* msg) { return msg->payload.type == DFLOW_MSG_TENSOR_LIST; }
 
-static bool is_live_object(const dflow_msg* msg) {
-  return msg->payload.type == DFLOW_MSG_OBJECT && !dfrt_msg_is_packed(msg);
-}
-
-static const char* data_of(const dflow_msg* msg) {
-  return msg->payload.type == DFLOW_MSG_OBJECT ? msg->buffer->bytes : msg->payload.data;
-}
-
-bool dfrt_is_portable(const dflow_msg* msg, bool keeps_objects) {
+bool dfrt_is_portable(const dflow_node* node, const dflow_msg* msg, bool keeps_objects) {
   if (msg->buffer == NULL) return true;
-  if (is_live_object(msg)) return keeps_objects || msg->buffer->storage == DFRT_RESIDENT;
-  if (!is_list(msg)) return msg->payload.size <= DFRT_INLINE_BYTES || msg->buffer->storage == DFRT_SHARED;
+  if (dfrt_msg_is_live_object(msg)) return keeps_objects || msg->buffer->storage == DFRT_RESIDENT;
+  if (!is_list(msg))
+    return node->desc->is_distant || msg->payload.size <= DFRT_INLINE_BYTES ||
+           msg->buffer->storage == DFRT_SHARED;
   for (size_t index = 0; index < dfrt_msg_item_count(msg); index++) {
-    if (!dfrt_is_portable(dfrt_msg_item(msg, index), keeps_objects)) return false;
+    if (!dfrt_is_portable(node, dfrt_msg_item(msg, index), keeps_objects)) return false;
   }
   return true;
 }
@@ -65,16 +59,16 @@ static bool make_items_portable(dfrt_worker* worker, dflow_node* node, dflow_msg
 }
 
 bool dfrt_make_portable(dfrt_worker* worker, dflow_node* node, dflow_msg* msg, bool keeps_objects) {
-  if (dfrt_is_portable(msg, keeps_objects)) return true;
+  if (dfrt_is_portable(node, msg, keeps_objects)) return true;
   if (is_list(msg)) return make_items_portable(worker, node, msg, keeps_objects);
-  if (is_live_object(msg)) {
+  if (dfrt_msg_is_live_object(msg)) {
     dfrt_worker_enter_python(worker, true);
     return dfrt_get_interpreter()->pack(node, msg);
   }
   if (!node->run->is_guest) dfrt_worker_leave_python(worker);
   dfrt_buffer* copy = dfrt_buffer_alloc(node->run->pool, msg->payload.size);
   if (copy == NULL) return refuse_memory(node, msg->payload.size);
-  memcpy(copy->bytes, data_of(msg), msg->payload.size);
+  memcpy(copy->bytes, dfrt_msg_bytes(msg), msg->payload.size);
   dfrt_count_copy(msg->pool, node, msg->payload.size);
   if (msg->payload.data != NULL) msg->payload.data = copy->bytes;
   dfrt_buffer_release(msg->buffer);
@@ -82,10 +76,12 @@ bool dfrt_make_portable(dfrt_worker* worker, dflow_node* node, dflow_msg* msg, b
   return true;
 }
 
-static form form_of(const dflow_msg* msg) {
+static form form_of(const dfrt_codec* codec, const dflow_msg* msg) {
   if (msg->buffer == NULL) return WITHOUT_DATA;
   if (is_list(msg)) return ITEMS;
-  return msg->payload.size <= DFRT_INLINE_BYTES && !is_live_object(msg) ? COPIED : LENT;
+  const dfrt_storage storage = msg->buffer->storage;
+  const bool has_bytes = storage != DFRT_STORED && storage != DFRT_RESIDENT && !dfrt_msg_is_live_object(msg);
+  return has_bytes && msg->payload.size <= codec->copied_bytes ? COPIED : LENT;
 }
 
 void dfrt_put_message(dfrt_pipe* pipe, const dfrt_codec* codec, const dflow_msg* msg) {
@@ -95,7 +91,7 @@ void dfrt_put_message(dfrt_pipe* pipe, const dfrt_codec* codec, const dflow_msg*
                        .annex_size = msg->annex != NULL ? (uint32_t)msg->annex->size + 1 : 0,
                        .own_meta = msg->own_meta,
                        .type = msg->payload.type,
-                       .form = (uint8_t)form_of(msg),
+                       .form = (uint8_t)form_of(codec, msg),
                        .dtype = (uint8_t)msg->payload.dtype,
                        .rank = (int8_t)msg->payload.rank,
                        .marks = (uint8_t)(msg->marks & (DFRT_MARK_PLACED | DFRT_MARK_SKIP)),
@@ -104,15 +100,14 @@ void dfrt_put_message(dfrt_pipe* pipe, const dfrt_codec* codec, const dflow_msg*
   if (head.rank > 0) dfrt_put(pipe, msg->shape, (size_t)head.rank * sizeof *msg->shape);
   if (msg->extras != NULL) dfrt_put(pipe, msg->extras->bytes, msg->extras->size);
   if (msg->annex != NULL) dfrt_put(pipe, msg->annex->bytes, msg->annex->size);
-  if (head.form == COPIED && head.size > 0) dfrt_put(pipe, data_of(msg), head.size);
+  if (head.form == COPIED && head.size > 0) dfrt_put(pipe, dfrt_msg_bytes(msg), head.size);
   for (size_t index = 0; head.form == ITEMS && index < head.size; index++)
     dfrt_put_message(pipe, codec, dfrt_msg_item(msg, index));
   if (head.form != LENT) return;
-  dfrt_loan loan = {.resident = DFRT_NO_HANDLE};
-  const uint64_t offset = (uint64_t)(data_of(msg) - (const char*)msg->buffer->bytes);
-  pipe->is_broken |= !codec->lend(codec->side, msg->buffer, &loan);
+  dfrt_loan loan = {.resident = DFRT_NO_HANDLE,
+                    .start = (uintptr_t)dfrt_msg_bytes(msg) - (uintptr_t)msg->buffer->bytes};
+  pipe->is_broken |= !codec->lend(codec->side, msg, &loan);
   dfrt_put(pipe, &loan, sizeof loan);
-  dfrt_put(pipe, &offset, sizeof offset);
 }
 
 // Reading goes on after a lack of memory, so that every loan in the record is seen and returned.
@@ -120,6 +115,7 @@ typedef struct reading {
   dfrt_cursor* cursor;
   const dfrt_codec* codec;
   bool lacks_memory;
+  bool is_lost;
   bool is_damaged;
 } reading;
 
@@ -134,10 +130,14 @@ static dfrt_buffer* get_copy(reading* state, uint64_t size) {
 
 static dfrt_buffer* get_loan(reading* state, uint64_t size, uint64_t* offset) {
   dfrt_loan loan;
-  const bool is_whole =
-      dfrt_get(state->cursor, &loan, sizeof loan) && dfrt_get(state->cursor, offset, sizeof *offset);
-  dfrt_buffer* buffer = is_whole ? state->codec->resolve(state->codec, &loan) : NULL;
-  state->is_damaged |= buffer == NULL || *offset > buffer->size || size > buffer->size - *offset;
+  if ((state->is_damaged |= !dfrt_get(state->cursor, &loan, sizeof loan))) return NULL;
+  dfrt_buffer* buffer = state->codec->resolve(state->codec, &loan);
+  *offset = loan.start;
+  if (buffer == NULL) {
+    *(state->codec->may_lose ? &state->is_lost : &state->is_damaged) = true;
+  } else {
+    state->is_damaged |= *offset > buffer->size || size > buffer->size - *offset;
+  }
   return buffer;
 }
 
@@ -173,7 +173,7 @@ static dflow_msg* get_message(reading* state, int nesting) {
     dflow_msg* item = get_message(state, nesting + 1);
     if (item != NULL) dfrt_msg_set_item(msg, index, item);
   }
-  if (state->lacks_memory || state->is_damaged) {
+  if (state->lacks_memory || state->is_lost || state->is_damaged) {
     dfrt_buffer_release(extras);
     dfrt_buffer_release(annex);
     dfrt_buffer_release(buffer);
@@ -198,9 +198,10 @@ static dflow_msg* get_message(reading* state, int nesting) {
 }
 
 dflow_code dfrt_get_message(dfrt_cursor* cursor, const dfrt_codec* codec, dflow_msg** msg) {
-  reading state = {cursor, codec, false, false};
+  reading state = {.cursor = cursor, .codec = codec};
   *msg = get_message(&state, 0);
-  if (!state.is_damaged) return state.lacks_memory ? DFLOW_E_MEMORY : DFLOW_OK;
+  if (!state.is_damaged)
+    return state.is_lost ? DFLOW_E_EXECUTOR_DIED : state.lacks_memory ? DFLOW_E_MEMORY : DFLOW_OK;
   dfrt_msg_release(*msg);
   *msg = NULL;
   return DFLOW_E_VERSION;

@@ -1,10 +1,11 @@
 // One executor, as the driver sees it: what it has borrowed, and what its death means.
-#include "driver.h"
+#include "hosts/chain.h"
 
-static bool lend(void* side, dfrt_buffer* buffer, dfrt_loan* loan) {
-  dfrt_executor* executor = side;
-  *loan = (dfrt_loan){dfrt_table_add(&executor->loans, buffer), DFRT_NO_HANDLE, 0, buffer->size,
-                      dfrt_buffer_is_private(buffer)};
+static bool lend_buffer(dfrt_executor* executor, dfrt_buffer* buffer, dfrt_loan* loan) {
+  loan->handle = dfrt_table_add(&executor->loans, buffer);
+  loan->resident = DFRT_NO_HANDLE;
+  loan->size = buffer->size;
+  loan->is_private = dfrt_buffer_is_private(buffer);
   // A resident object is lent too, so that it is not forgotten before the record has been read.
   if (buffer->storage == DFRT_RESIDENT) {
     loan->resident = buffer->handle;
@@ -13,6 +14,10 @@ static bool lend(void* side, dfrt_buffer* buffer, dfrt_loan* loan) {
   }
   if (loan->handle != DFRT_NO_HANDLE) dfrt_buffer_retain(buffer);
   return loan->handle != DFRT_NO_HANDLE;
+}
+
+static bool lend(void* side, const dflow_msg* msg, dfrt_loan* loan) {
+  return lend_buffer(side, msg->buffer, loan);
 }
 
 // On any thread, with or without the lock.
@@ -24,32 +29,28 @@ static void queue_to_forget(dfrt_buffer* buffer) {
   dfrt_bell_ring(dfrt_pump_bell(executor->hub));
 }
 
-static dfrt_buffer* resolve(const dfrt_codec* codec, const dfrt_loan* loan) {
-  dfrt_executor* executor = codec->side;
-  if (loan->resident == DFRT_NO_HANDLE)
-    return dfrt_buffer_retain(dfrt_table_get(&executor->loans, loan->handle));
-  dfrt_buffer* buffer = dfrt_buffer_foreign(codec->pool, DFRT_RESIDENT, executor, queue_to_forget);
+dfrt_buffer* dfrt_executor_name_resident(dfrt_executor* executor, const dfrt_loan* loan) {
+  dfrt_buffer* buffer = dfrt_buffer_foreign(executor->codec.pool, DFRT_RESIDENT, executor, queue_to_forget);
   if (buffer == NULL) return NULL;
+  buffer->size = loan->size;
   buffer->handle = loan->resident;
   buffer->incarnation = executor->incarnation;
   return buffer;
 }
 
-#define EACH_CHANNEL(channel, executor)                                                          \
-  for (uint32_t handle = 0; handle < (executor)->channels.size; handle++)                        \
-    for (dfrt_channel* channel = dfrt_table_get(&(executor)->channels, handle); channel != NULL; \
-         channel = NULL)
+static dfrt_buffer* resolve(const dfrt_codec* codec, const dfrt_loan* loan) {
+  dfrt_executor* executor = codec->side;
+  return loan->resident != DFRT_NO_HANDLE
+             ? dfrt_executor_name_resident(executor, loan)
+             : dfrt_buffer_retain(dfrt_table_get(&executor->loans, loan->handle));
+}
 
 void dfrt_executor_forget(dfrt_buffer* resident) {
   dfrt_executor* executor = resident->owner;
   bool is_told = resident->incarnation != executor->incarnation;
-  EACH_CHANNEL(channel, executor) {
+  DFRT_EACH_CHANNEL(channel, executor) {
     if (is_told || channel->is_closing || channel->node->is_down) continue;
-    dfrt_pipe* pipe = &channel->lanes->pipe;
-    dfrt_pipe_begin(pipe, DFRT_FORGET, 0, 0);
-    dfrt_put(pipe, &resident->handle, sizeof resident->handle);
-    dfrt_pipe_end(pipe);
-    dfrt_lane_flush(channel, channel->lanes);
+    dfrt_lane_send(channel, channel->lanes, DFRT_FORGET, &resident->handle, sizeof resident->handle);
     is_told = true;
   }
   dfrt_buffer_recycle(resident);
@@ -61,7 +62,7 @@ bool dfrt_executor_can_read(const dfrt_executor* executor, const dflow_msg* msg)
        index++) {
     if (!dfrt_executor_can_read(executor, dfrt_msg_item(msg, index))) return false;
   }
-  return msg->payload.type != DFLOW_MSG_OBJECT || buffer->storage != DFRT_RESIDENT ||
+  return buffer == NULL || buffer->storage != DFRT_RESIDENT ||
          (buffer->owner == executor && buffer->incarnation == executor->incarnation);
 }
 
@@ -77,7 +78,7 @@ static bool receive(dfrt_executor* executor, const dfrt_record* record, dfrt_cur
       return buffer != NULL;
     }
     case DFRT_ROOM:
-      EACH_CHANNEL(channel, executor) {
+      DFRT_EACH_CHANNEL(channel, executor) {
         for (uint32_t lane = 0; lane < channel->lane_count; lane++)
           dfrt_lane_flush(channel, &channel->lanes[lane]);
       }
@@ -95,10 +96,14 @@ void dfrt_executor_listen(dfrt_executor* executor) {
   if (!dfrt_ring_has_news(pipe->ring)) return;
   const bool was_broken = pipe->is_broken;
   if (dfrt_pipe_fill(pipe)) dfrt_bell_ring(&executor->memory->bell);
+  if (!was_broken) dfrt_executor_read(executor, pipe);
+}
+
+void dfrt_executor_read(dfrt_executor* executor, dfrt_pipe* pipe) {
   dfrt_record record;
   for (dfrt_cursor body; dfrt_pipe_next(pipe, &record, &body);)
     pipe->is_broken = !receive(executor, &record, &body);
-  if (!pipe->is_broken || was_broken) return;
+  if (!pipe->is_broken) return;
   dfrt_run_fail(executor->hub->run,
                 dfrt_failure_create(
                     DFLOW_E_EXECUTOR_DIED, DFRT_NO_NODE,
@@ -128,7 +133,7 @@ void dfrt_executor_lend(dfrt_executor* executor) {
   uint32_t lent = 0;
   for (uint32_t index = 0; index < count; index++) {
     if (is_alive && buffers[index]->storage == DFRT_SHARED)
-      lent += lend(executor, buffers[index], &memory->loans[lent]);
+      lent += lend_buffer(executor, buffers[index], &memory->loans[lent]);
     dfrt_buffer_release(buffers[index]);
   }
   if (!is_alive) return;
@@ -138,10 +143,16 @@ void dfrt_executor_lend(dfrt_executor* executor) {
   dfrt_bell_ring(&memory->bell);
 }
 
+static dfrt_codec codec_of(dfrt_executor* executor, const dfrt_hub* hub) {
+  return (dfrt_codec){hub->run->pool, executor, lend, resolve, DFRT_INLINE_BYTES, false};
+}
+
 static dfrt_executor* create(dfrt_hub* hub) {
   for (dfrt_executor* each = hub->executors; each != NULL; each = each->next) {
     if (!each->is_released) continue;
     each->is_released = false;
+    each->codec = codec_of(each, hub);
+    each->mailbox = NULL;
     return each;
   }
   dfrt_executor* executor = malloc(sizeof *executor);
@@ -156,7 +167,7 @@ static dfrt_executor* create(dfrt_hub* hub) {
                               .block = block,
                               .memory = memory,
                               .pipe.ring = &memory->ring,
-                              .codec = {hub->run->pool, executor, lend, resolve}};
+                              .codec = codec_of(executor, hub)};
   atomic_store(&hub->executors, executor);
   return executor;
 }
@@ -187,6 +198,9 @@ static dfrt_address host(dfrt_executor* executor, dfrt_channel* channel) {
     channel->lanes[index].memory = &memory[index];
     dfrt_pipe_reset(&channel->lanes[index].pipe, &memory[index].ring);
   }
+  const dfrt_open_record opening = {hub->last_number, channel->lane_count};
+  if (executor->mailbox != NULL)
+    dfrt_executor_mail(executor, DFRT_OPEN, channel->handle, 0, &opening, sizeof opening);
   return (dfrt_address){dfrt_arena_offset(hub->arena, memory), channel->handle};
 }
 
@@ -216,6 +230,9 @@ uint64_t dfrt_executor_returns(dfrt_executor* executor) {
 void dfrt_executor_clear(dfrt_executor* executor) {
   executor->incarnation++;
   executor->returns = executor->wanted.count = 0;
+  executor->clock_lead = 0;
+  executor->is_untraceable = false;
+  if (executor->mailbox != NULL) dfrt_mailbox_reset(executor->mailbox, 0);
   for (uint32_t handle = 0; handle < executor->loans.size; handle++)
     dfrt_buffer_release(dfrt_table_take(&executor->loans, handle));
   dfrt_ring* ring = &executor->memory->ring;
@@ -227,7 +244,7 @@ void dfrt_executor_clear(dfrt_executor* executor) {
 // The node whose code it died in, or else its first.
 static dfrt_channel* find_culprit(const dfrt_executor* executor) {
   dfrt_channel* culprit = NULL;
-  EACH_CHANNEL(channel, executor) {
+  DFRT_EACH_CHANNEL(channel, executor) {
     if (culprit == NULL || (dfrt_channel_is_in_code(channel) && !dfrt_channel_is_in_code(culprit)))
       culprit = channel;
   }
@@ -249,7 +266,7 @@ static bool bury(dfrt_executor* executor, const char* reason, bool may_restart) 
                       dfrt_failure_create(DFLOW_E_EXECUTOR_DIED, index, reason, NULL));
   }
   bool is_needed = false;
-  EACH_CHANNEL(channel, executor) {
+  DFRT_EACH_CHANNEL(channel, executor) {
     dflow_node* node = channel->node;
     // New code that cannot start is refused, whatever `restarts` says.
     channel->is_lost = !may_restart || run->serving[node->index] != node->team;
@@ -268,6 +285,7 @@ static bool bury(dfrt_executor* executor, const char* reason, bool may_restart) 
     }
     dfrt_schedule(node);
   }
+  if (executor->mailbox != NULL) dfrt_chains_recover(executor->hub);
   dfrt_executor_clear(executor);
   // It may have died between clearing the pump's bell and the system call.
   dfrt_bell_force(dfrt_pump_bell(executor->hub));

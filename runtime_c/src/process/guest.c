@@ -9,12 +9,23 @@ typedef struct lane {
   dfrt_codec codec;
   uint32_t waiting_records;  // that have been taken from the ring
   uint64_t failed_sequence;
+  dfrt_audience audience;
+  bool cannot_pass;
   bool is_closed;
 } lane;
 
 static _Thread_local lane* own_lane;
 
 // Everything here runs with the run's lock, which only a node's threads share, unless it says otherwise.
+
+static uint32_t channel_of(const lane* self) { return self->node->run->graph->address.channel; }
+
+static void send_up(const lane* self, dfrt_record_kind kind, const void* body, size_t size) {
+  dfrt_pipe* pipe = dfrt_uplink_begin(kind, channel_of(self), 0);
+  if (size > 0) dfrt_put(pipe, body, size);
+  dfrt_uplink_end(false);
+  dfrt_uplink_flush();
+}
 
 static bool has_news(const void* ring) { return dfrt_ring_has_news(ring); }
 
@@ -37,10 +48,11 @@ static dfrt_record_kind next_record(lane* self, dfrt_cursor* body) {
       dfrt_bell_await(&self->memory->bell, has_news, &self->memory->ring, DFRT_SPIN_NS);
       dfrt_acquire(&self->node->run->lock);
     }
-    if (dfrt_pipe_fill(&self->pipe)) {
-      dfrt_uplink_begin(DFRT_ROOM, 0, 0);
-      dfrt_uplink_end();
-      dfrt_uplink_flush();
+    const bool has_made_room = dfrt_pipe_fill(&self->pipe);
+    if (has_made_room && dfrt_outpost != NULL) {
+      dfrt_outpost_refill(channel_of(self), self->worker->lane);
+    } else if (has_made_room) {
+      send_up(self, DFRT_ROOM, NULL, 0);
     }
     count_waiting_records(self);
   }
@@ -48,11 +60,17 @@ static dfrt_record_kind next_record(lane* self, dfrt_cursor* body) {
   return record.kind;
 }
 
-// NULL if memory_limit has no room for it.
+// NULL, with a fault, if there is no room for it or it was lost.
 static dflow_msg* get_message(lane* self, dfrt_cursor* body) {
   dflow_msg* msg;
-  if (dfrt_get_message(body, &self->codec, &msg) == DFLOW_E_VERSION)
-    dfrt_uplink_give_up("a UDF has overwritten the executor's ring");
+  const dflow_code code = dfrt_get_message(body, &self->codec, &msg);
+  if (code == DFLOW_E_VERSION) dfrt_uplink_give_up("a UDF has overwritten the executor's ring");
+  if (msg != NULL && msg->host_kind == DFRT_HOST_UNSTACKED) msg = dfrt_batch_stack(self->node, msg);
+  if (code == DFLOW_E_EXECUTOR_DIED) {
+    dfrt_node_fail(self->node, code, DFRT_LOST_PAYLOAD, NULL);
+  } else if (msg == NULL) {
+    dfrt_node_fail(self->node, DFLOW_E_MEMORY, "memory_limit leaves no room for its input", NULL);
+  }
   return msg;
 }
 
@@ -64,7 +82,7 @@ static bool keeps_objects(const dfrt_task* task, uint32_t output) {
 static bool has_portable_outputs(const dfrt_task* task) {
   for (uint32_t output = 0; output < task->stage->desc->output_count; output++) {
     DFRT_EACH(dflow_msg, msg, &task->staged[output]) {
-      if (!dfrt_is_portable(msg, keeps_objects(task, output))) return false;
+      if (!dfrt_is_portable(task->node, msg, keeps_objects(task, output))) return false;
     }
   }
   return true;
@@ -90,8 +108,43 @@ static void make_reply_portable(lane* self, dfrt_task* task) {
   if (fault->code != DFLOW_OK) dfrt_task_discard_staged(task);
 }
 
+// The call that is being replied to, if it is on a trip.
+typedef struct route {
+  uint64_t sequence;
+  const void* hops;
+} route;
+
+// Only one plain message is one call of the next node. After anything more, the later ones must not overtake.
+static dfrt_passing prepare_to_pass(lane* self, const dfrt_task* task, int32_t status) {
+  dflow_msg* msg = dfrt_list_first(task->staged);
+  if (msg == NULL || status != DFLOW_STATUS_OK) return DFRT_NOT_PASSED;
+  self->cannot_pass |= task->staged->count > 1 || msg->marks & (DFRT_MARK_PLACED | DFRT_MARK_SKIP);
+  if (self->cannot_pass) return DFRT_CANNOT_PASS;
+  // The driver does the same, and must still know which fields are the message's own.
+  const uint32_t own_meta = msg->own_meta;
+  dfrt_msg_inherit(msg, &task->lead->meta, task->lead->extras);
+  msg->own_meta = own_meta;
+  return DFRT_PASSED;
+}
+
+static void put_outputs(lane* self, dfrt_pipe* pipe, const dfrt_task* task, uint32_t follower) {
+  const dfrt_call_desc* desc = task->stage->desc;
+  for (uint32_t output = 0; output < desc->output_count; output++) {
+    if (dfrt_outpost != NULL) {
+      const bool bypasses = desc->bypasses_driver != NULL && desc->bypasses_driver[output];
+      self->audience = (dfrt_audience){task, !bypasses, bypasses && keeps_objects(task, output), follower};
+      self->codec.copied_bytes = self->audience.is_here ? DFRT_INLINE_BYTES : DFRT_MAILED_BYTES;
+    }
+    DFRT_EACH(dflow_msg, msg, &task->staged[output]) {
+      dfrt_put(pipe, &output, sizeof output);
+      dfrt_put_message(pipe, &self->codec, msg);
+    }
+  }
+}
+
 // Writes the record, with all that the task has staged and its node's fault, and lets go of those.
-static void put_reply(lane* self, dfrt_record_kind kind, dfrt_task* task, dfrt_reply_record record) {
+static void put_reply(lane* self, dfrt_record_kind kind, dfrt_task* task, dfrt_reply_record record,
+                      route onward) {
   dfrt_fault* fault = &self->node->fault;
   const uint32_t output_count = task->stage->desc->output_count;
   make_reply_portable(self, task);
@@ -110,17 +163,22 @@ static void put_reply(lane* self, dfrt_record_kind kind, dfrt_task* task, dfrt_r
   record.exception_code = task->exception_code;
   record.exception_context_id = task->exception_context_id;
 
-  dfrt_pipe* pipe = dfrt_uplink_begin(kind, self->node->run->graph->address.channel, self->worker->lane);
+  if (record.stamp.hop_count > 0) record.passing = (uint8_t)prepare_to_pass(self, task, record.status);
+
+  dfrt_pipe* pipe = dfrt_uplink_begin(kind, channel_of(self), self->worker->lane);
+  if (record.passing == DFRT_PASSED && !dfrt_outpost_may_pass(record.stamp.number))
+    record.passing = DFRT_NOT_PASSED;
   dfrt_put(pipe, &record, sizeof record);
   if (fault->message != NULL) dfrt_put(pipe, fault->message, record.message_size);
   if (fault->cause != NULL) dfrt_put(pipe, fault->cause->bytes, record.cause_size);
-  for (uint32_t output = 0; output < output_count; output++) {
-    DFRT_EACH(dflow_msg, msg, &task->staged[output]) {
-      dfrt_put(pipe, &output, sizeof output);
-      dfrt_put_message(pipe, &self->codec, msg);
-    }
+  dfrt_hop next = {0};
+  if (record.passing == DFRT_PASSED) {
+    memcpy(&next, onward.hops, sizeof next);
+    dfrt_put(pipe, &onward.sequence, sizeof onward.sequence);
+    dfrt_put(pipe, onward.hops, record.stamp.hop_count * sizeof next);
   }
-  dfrt_uplink_end();
+  put_outputs(self, pipe, task, next.mailbox);
+  dfrt_uplink_end(record.passing == DFRT_PASSED);
   dfrt_task_discard_staged(task);
   if (fault->code != DFLOW_OK) dfrt_fault_clear(fault);
   task->has_raised = false;
@@ -139,24 +197,35 @@ static void fill_task(lane* self, dfrt_processor* processor, const dfrt_call_rec
     dfrt_uplink_give_up("the executor has run out of memory");
   dfrt_task* task = processor->task;
   task->node = self->node;
-  bool is_whole = true;
   if (record->lead == record->argument_count) {
     dflow_msg* lead = get_message(self, body);
-    if ((is_whole = lead != NULL)) {
+    if (lead != NULL) {
       dfrt_msg_release(task->own_lead);
       task->lead = task->own_lead = lead;
     }
   }
   if (!record->is_resumed) task->argument_count = record->argument_count;
   for (uint32_t index = 0; index < record->argument_count; index++) {
-    is_whole &= (task->arguments[index] = get_message(self, body)) != NULL;
+    task->arguments[index] = get_message(self, body);
+    if (task->arguments[index] != NULL) task->arguments[index]->own_meta = 0;
     if (index == record->lead) task->lead = task->arguments[index];
   }
   task->is_exception_unread = record->has_exception;
   task->exception_code = record->exception_code;
   task->exception_context_id = record->exception_context_id;
-  if (!is_whole)
-    dfrt_node_fail(self->node, DFLOW_E_MEMORY, "memory_limit leaves no room for its input", NULL);
+}
+
+static bool begin(lane* self, const dfrt_call_record* record, bool is_wanted) {
+  if (dfrt_outpost != NULL)
+    return dfrt_outpost_begin(channel_of(self), self->worker->lane, record->stamp.number, is_wanted);
+  unsigned unclaimed = 0;
+  return is_wanted &&
+         atomic_compare_exchange_strong(&self->memory->claims[record->claim], &unclaimed, DFRT_BEGUN);
+}
+
+static bool is_revoked(const lane* self, const dfrt_call_record* record) {
+  return dfrt_outpost != NULL ? dfrt_outpost_is_revoked(channel_of(self), record->stamp.number)
+                              : atomic_load(&self->memory->claims[record->claim]) & DFRT_REVOKED;
 }
 
 // One that was sent ahead has others behind it, and so is retried here and not by the driver. False if it was
@@ -173,7 +242,7 @@ static bool call_until_done(lane* self, dfrt_processor* processor, const dfrt_ca
     dfrt_worker_leave_python(self->worker);
     dfrt_acquire(&run->lock);
     dfrt_sleep(&self->worker->signal, &run->lock, processor->retry_at);
-    if (atomic_load(&self->memory->claims[record->claim]) & DFRT_REVOKED) return false;
+    if (is_revoked(self, record)) return false;
   }
 }
 
@@ -190,13 +259,13 @@ static void make_call(lane* self, dfrt_cursor* body) {
   dflow_node* node = self->node;
   dfrt_call_record record;
   dfrt_processor* processor = get_call(self, body, &record);
+  const route onward = {record.sequence, dfrt_take(body, record.stamp.hop_count * sizeof(dfrt_hop))};
   fill_task(self, processor, &record, body);
   dfrt_task* task = processor->task;
   const uint64_t steps_before = node->steps;
-  unsigned unclaimed = 0;
   // On a thread, the items that follow a failed one in its transaction would not be called either.
-  bool is_made = (record.sequence == 0 || record.sequence != self->failed_sequence) &&
-                 atomic_compare_exchange_strong(&self->memory->claims[record.claim], &unclaimed, DFRT_BEGUN);
+  bool is_made = begin(self, &record,
+                       !record.is_void && (record.sequence == 0 || record.sequence != self->failed_sequence));
   if (is_made && node->fault.code == DFLOW_OK) is_made = call_until_done(self, processor, &record);
   if (!is_made) {
     dfrt_task_discard_staged(task);
@@ -206,10 +275,11 @@ static void make_call(lane* self, dfrt_cursor* body) {
   make_reply_portable(self, task);
   if (is_made && (node->fault.code != DFLOW_OK || status != DFLOW_STATUS_OK))
     self->failed_sequence = record.sequence;
-  put_reply(self, is_made ? DFRT_REPLY : DFRT_SKIPPED, task,
-            (dfrt_reply_record){.status = status,
-                                .span = node->steps != steps_before ? processor->span : (dfrt_span){0},
-                                .has_yielded = processor->has_yielded});
+  const dfrt_reply_record reply = {.stamp = record.stamp,
+                                   .status = status,
+                                   .span = node->steps != steps_before ? processor->span : (dfrt_span){0},
+                                   .has_yielded = processor->has_yielded};
+  if (!record.is_void) put_reply(self, is_made ? DFRT_REPLY : DFRT_SKIPPED, task, reply, onward);
   end_task(processor);
 }
 
@@ -217,7 +287,7 @@ static void abort_call(lane* self, dfrt_cursor* body) {
   dfrt_call_record record;
   dfrt_processor* processor = get_call(self, body, &record);
   dfrt_call_abort(processor, self->worker);
-  put_reply(self, DFRT_REPLY, processor->task, (dfrt_reply_record){0});
+  put_reply(self, DFRT_REPLY, processor->task, (dfrt_reply_record){0}, (route){0});
   end_task(processor);
 }
 
@@ -238,6 +308,7 @@ static void serve(lane* self, dfrt_cursor* body) {
     if (kind == DFRT_CALL) make_call(self, body);
     if (kind == DFRT_ABORT) abort_call(self, body);
     if (kind == DFRT_FORGET) forget(self, body);
+    if (kind == DFRT_HORIZON) send_up(self, kind, body->at, body->left);
     self->is_closed = kind == DFRT_CLOSE;
   }
 }
@@ -245,7 +316,7 @@ static void serve(lane* self, dfrt_cursor* body) {
 static void announce(const dflow_node* node) {
   dfrt_pipe* pipe = dfrt_uplink_begin(DFRT_OPENED, node->run->graph->address.channel, 0);
   DFRT_EACH_PROCESSOR(each, node) dfrt_put(pipe, &(uint8_t){each->stage->kind == DFRT_QUEUE}, 1);
-  dfrt_uplink_end();
+  dfrt_uplink_end(false);
   dfrt_uplink_flush();
 }
 
@@ -258,13 +329,16 @@ void dfrt_guest_serve(dfrt_worker* worker) {
   if (run->is_stopping) return;
   dfrt_lane_memory* memory =
       (dfrt_lane_memory*)dfrt_uplink_address(run->graph->address.offset) + worker->lane;
-  lane self = {worker, node, memory, .pipe.ring = &memory->ring, .codec = dfrt_uplink_codec(run->pool)};
+  lane self = {.worker = worker, .node = node, .memory = memory, .pipe.ring = &memory->ring};
+  self.codec =
+      dfrt_outpost != NULL ? dfrt_outpost_codec(run->pool, &self.audience) : dfrt_uplink_codec(run->pool);
   own_lane = &self;
   if (worker->lane == 0) announce(node);
   dfrt_cursor body;
   serve(&self, &body);
   own_lane = NULL;
   atomic_store(&memory->is_closing, true);
+  if (dfrt_outpost != NULL) send_up(&self, DFRT_CLOSING, NULL, 0);
   dfrt_uplink_set_backlog(DFRT_IDLE);
   dfrt_pipe_reset(&self.pipe, NULL);
   dfrt_run_halt(run);
@@ -276,7 +350,7 @@ static dflow_code request(dfrt_task* task, dfrt_record_kind kind, dfrt_reply_rec
   dfrt_processor* processor = dfrt_task_processor(task);
   dfrt_leave_code(processor, self->worker);
   record.span = processor->span;
-  put_reply(self, kind, task, record);
+  put_reply(self, kind, task, record, (route){0});
   dfrt_uplink_flush();
   self->node->worker = NULL;
   dfrt_cursor body;
@@ -285,7 +359,7 @@ static dflow_code request(dfrt_task* task, dfrt_record_kind kind, dfrt_reply_rec
   if (!self->is_closed) dfrt_get(&body, &code, sizeof code);
   if (code == DFLOW_OK && msg != NULL) {
     *msg = get_message(self, &body);
-    if (*msg == NULL) dfrt_uplink_give_up("memory_limit leaves the executor no room for a message");
+    if (*msg == NULL) dfrt_uplink_give_up(self->node->fault.message != NULL ? self->node->fault.message : "");
     dfrt_msg_inherit(task->lead, &(*msg)->meta, (*msg)->extras);
   }
   self->node->worker = self->worker;

@@ -1,7 +1,7 @@
 // The pump: one thread that hears all executors of a run, and sends each its next calls.
 //
 // It runs no user code and never takes the GIL, so executors go on whatever the driver's Python is doing.
-#include "driver.h"
+#include "hosts/chain.h"
 
 bool dfrt_hub_create(dfrt_run* run) {
   dfrt_hub* hub = calloc(1, sizeof *hub);
@@ -96,6 +96,7 @@ void dfrt_hub_end(dfrt_hub* hub, int (*let_go)(pthread_t)) {
 }
 
 void dfrt_hub_free(dfrt_hub* hub) {
+  dfrt_trips_free(hub);
   for (dfrt_executor* each = hub->executors; each != NULL; each = each->next) dfrt_executor_clear(each);
   forget_objects(hub);
   for (dfrt_executor *each = hub->executors, *next; each != NULL; each = next) {

@@ -56,6 +56,11 @@ typedef struct dfrt_pipe {
   bool is_broken;      // for lack of memory, or by a ring that makes no sense
 } dfrt_pipe;
 
+// For reading records that are in memory already.
+static inline dfrt_pipe dfrt_pipe_over(const char* bytes, size_t size) {
+  return (dfrt_pipe){.bytes = (char*)bytes, .end = size};
+}
+
 void dfrt_pipe_reset(dfrt_pipe* pipe, dfrt_ring* ring);
 bool dfrt_pipe_grow(dfrt_pipe* pipe, size_t more);
 

@@ -19,8 +19,12 @@
 typedef struct dfrt_loan {
   uint32_t handle;
   uint32_t resident;  // in place of a block, the executor's own handle of an object; else DFRT_NO_HANDLE
-  uint64_t offset;
+  union {
+    uint64_t offset;
+    uint64_t key;  // of an enclosure, between hosts
+  };
   uint64_t size;
+  uint64_t start;  // of a message in it
   uint64_t is_private;
 } dfrt_loan;
 
@@ -45,11 +49,19 @@ typedef struct dfrt_lane_memory {
 
 typedef enum dfrt_record_kind {
   // Down.
-  DFRT_CALL,    // dfrt_call_record; its own lead, if it has one; its arguments
+  DFRT_CALL,    // dfrt_call_record; its hops; its own lead, if it has one; its arguments
   DFRT_ABORT,   // dfrt_call_record: ends a generator
   DFRT_ANSWER,  // to DFRT_DEQUEUE or DFRT_SEND: a dflow_code, and perhaps a message
   DFRT_FORGET,  // the handle of a resident object
   DFRT_CLOSE,
+  // Only between hosts. Down, for the executor:
+  DFRT_OPEN,      // dfrt_open_record
+  DFRT_FOR_LANE,  // records
+  DFRT_REVOKE,    // dfrt_revoke_record
+  DFRT_HORIZON,   // the number of a call. Also for a lane, which sends it back
+  // Up, for a channel:
+  DFRT_BEGIN,  // the number of a call
+  DFRT_CLOSING,
   // Up, for the executor.
   DFRT_BORROW,  // dfrt_borrow_record
   DFRT_RETURN,  // the handle of a loan
@@ -70,7 +82,20 @@ typedef enum dfrt_record_kind {
   DFRT_NOT_BEGUN,
 } dfrt_record_kind;
 
+// Names a call to another host.
+typedef struct dfrt_stamp {
+  uint64_t number;
+  uint32_t trip;
+  uint16_t leg;        // 0 if it comes from the driver
+  uint16_t hop_count;  // after this one
+} dfrt_stamp;
+
+// What became of the output of a call that has hops. If it was passed on, the call's sequence and its hops
+// follow the reply's record.
+typedef enum dfrt_passing { DFRT_NOT_PASSED, DFRT_PASSED, DFRT_CANNOT_PASS } dfrt_passing;
+
 typedef struct dfrt_call_record {
+  dfrt_stamp stamp;
   uint32_t proc;
   uint32_t claim;
   uint32_t argument_count;
@@ -80,6 +105,7 @@ typedef struct dfrt_call_record {
   int32_t exception_code;
   bool has_exception;
   bool is_resumed;  // only its lead follows
+  bool is_void;     // it is only read, and gets no reply
 } dfrt_call_record;
 
 typedef struct dfrt_borrow_record {
@@ -88,6 +114,7 @@ typedef struct dfrt_borrow_record {
 } dfrt_borrow_record;
 
 typedef struct dfrt_reply_record {
+  dfrt_stamp stamp;
   int32_t status;
   uint32_t fault_code;
   uint32_t output_count;
@@ -102,25 +129,30 @@ typedef struct dfrt_reply_record {
   int32_t exception_code;
   uint8_t has_raised;
   uint8_t has_yielded;
-  uint16_t ends_source;
+  uint8_t ends_source;
+  uint8_t passing;
 } dfrt_reply_record;
 
 // codec.c: messages. Each side says how a buffer that is not copied is named.
 typedef struct dfrt_codec {
   dfrt_pool* pool;
   void* side;
-  bool (*lend)(void* side, dfrt_buffer* buffer, dfrt_loan* loan);
+  bool (*lend)(void* side, const dflow_msg* msg, dfrt_loan* loan);
   // Gives a reference, or NULL.
   dfrt_buffer* (*resolve)(const struct dfrt_codec* codec, const dfrt_loan* loan);
+  uint64_t copied_bytes;  // up to this size, a payload goes with its record
+  bool may_lose;          // a buffer that cannot be resolved is then no sign of damage
 } dfrt_codec;
 
 // Whether it can be written as it is. `keeps_objects` if those may stay where they are.
-bool dfrt_is_portable(const dflow_msg* msg, bool keeps_objects);
+bool dfrt_is_portable(const dflow_node* node, const dflow_msg* msg, bool keeps_objects);
 // Makes it so, by packing objects and copying large arrays into the arena. On a worker that is in a call of
 // the node, without the lock. It records a fault where it fails.
 bool dfrt_make_portable(dfrt_worker* worker, dflow_node* node, dflow_msg* msg, bool keeps_objects);
 void dfrt_put_message(dfrt_pipe* pipe, const dfrt_codec* codec, const dflow_msg* msg);
-// DFLOW_E_MEMORY, which leaves the cursor behind it; or DFLOW_E_VERSION, if it makes no sense.
+#define DFRT_LOST_PAYLOAD "a large message was lost on its way between hosts"
+// DFLOW_E_MEMORY, or DFLOW_E_EXECUTOR_DIED if it was lost, which leave the cursor behind it; or
+// DFLOW_E_VERSION, if it makes no sense.
 dflow_code dfrt_get_message(dfrt_cursor* cursor, const dfrt_codec* codec, dflow_msg** msg);
 
 #endif  // DFRT_PROTOCOL_H_

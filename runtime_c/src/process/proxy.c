@@ -19,14 +19,6 @@ bool dfrt_proxy_open(dflow_node* node) {
   return channel->has_opened && dfrt_node_is_wanted(node);
 }
 
-static void put_bare_record(dfrt_channel* channel, dfrt_lane* lane, dfrt_record_kind kind, const void* body,
-                            size_t size) {
-  dfrt_pipe_begin(&lane->pipe, (uint16_t)kind, 0, 0);
-  if (size > 0) dfrt_put(&lane->pipe, body, size);
-  dfrt_pipe_end(&lane->pipe);
-  dfrt_lane_flush(channel, lane);
-}
-
 void dfrt_proxy_close(dflow_node* node) {
   dfrt_channel* channel = node->channel;
   dfrt_unlock(&node->run->lock);
@@ -34,7 +26,7 @@ void dfrt_proxy_close(dflow_node* node) {
   dfrt_acquire(&node->run->lock);
   channel->is_closing = true;
   for (uint32_t index = 0; index < channel->lane_count && channel->executor != NULL; index++)
-    put_bare_record(channel, &channel->lanes[index], DFRT_CLOSE, NULL, 0);
+    dfrt_lane_send(channel, &channel->lanes[index], DFRT_CLOSE, NULL, 0);
   while (channel->executor != NULL) dfrt_sleep(&channel->signal, &node->run->lock, DFRT_NEVER);
   dfrt_pipeline_clear(node);
 }
@@ -65,7 +57,8 @@ static dfrt_reply send_call(dfrt_task* task) {
   for (;;) {
     while (node->is_down && dfrt_node_is_wanted(node) && !processor->is_cut_off) wait_for_news(channel);
     if (node->is_down || processor->is_cut_off ||
-        !dfrt_lane_put_call(channel, lane, task, (dfrt_call_record){.is_resumed = processor->has_yielded})) {
+        !dfrt_lane_put_call(channel, lane, task, (dfrt_call_record){.is_resumed = processor->has_yielded},
+                            NULL)) {
       return cut_off(channel);
     }
     dfrt_lane_flush(channel, lane);
@@ -138,8 +131,8 @@ void dfrt_proxy_abort(dfrt_task* task) {
   dfrt_processor* processor = dfrt_task_processor(task);
   dfrt_acquire(&node->run->lock);
   if (!processor->is_cut_off) {
-    put_bare_record(node->channel, lane_of(task), DFRT_ABORT, &(dfrt_call_record){.proc = processor->ordinal},
-                    sizeof(dfrt_call_record));
+    dfrt_lane_send(node->channel, lane_of(task), DFRT_ABORT, &(dfrt_call_record){.proc = processor->ordinal},
+                   sizeof(dfrt_call_record));
     dfrt_reply reply = await_reply(task);
     if (reply.kind == DFRT_REPLY) dfrt_reply_apply(&reply, task);
     dfrt_reply_clear(&reply);

@@ -16,7 +16,8 @@ static struct {
   unsigned fork_count;
 
   dfrt_lock lock;
-  dfrt_pipe pipe;
+  dfrt_pipe* pipe;
+  dfrt_pipe ring_pipe;
   dfrt_table residents;
   dfrt_table views;  // of loans
   // Borrowed for calls that have yet to begin.
@@ -51,19 +52,25 @@ static void leave_the_run(void) {
   uplink.lock = (dfrt_lock){0};
 }
 
+dfrt_lock* dfrt_uplink_connect_to(dfrt_pipe* pipe) {
+  dfrt_watch_forks();
+  uplink.fork_count = dfrt_fork_count;
+  uplink.pipe = pipe;
+  return &uplink.lock;
+}
+
 bool dfrt_guest_connect(int arena, uint64_t offset, int lifeline, int driver_pid) {
   // It works even where no thread of ours could run. If the driver is gone already, another is the parent.
   if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != driver_pid) return false;
   if ((uplink.base = dfrt_arena_map(arena, &uplink.size)) == NULL) return false;
-  dfrt_watch_forks();
-  uplink.fork_count = dfrt_fork_count;
+  dfrt_uplink_connect_to(&uplink.ring_pipe);
   uplink.lifeline = lifeline;
   uplink.memory = dfrt_uplink_address(offset);
-  dfrt_pipe_reset(&uplink.pipe, &uplink.memory->ring);
+  dfrt_pipe_reset(uplink.pipe, &uplink.memory->ring);
   return pthread_atfork(snapshot_before_fork, discard_snapshots, leave_the_run) == 0;
 }
 
-void* dfrt_uplink_address(uint64_t offset) { return uplink.base + offset; }
+void* dfrt_uplink_address(uint64_t offset) { return (void*)((uintptr_t)uplink.base + offset); }
 
 void dfrt_uplink_give_up(const char* reason) {
   fprintf(stderr, "dflowc: %s\n", reason);
@@ -76,10 +83,14 @@ static bool has_room(const void* ring) {
 }
 
 // With the lock. The pump needs nothing of ours to make room.
-static void flush(void) {
-  if (uplink.pipe.is_broken) dfrt_uplink_give_up("the executor has run out of memory");
-  while (uplink.pipe.start < uplink.pipe.end) {
-    const bool is_done = dfrt_pipe_flush(&uplink.pipe);
+static void flush(bool is_idle) {
+  if (dfrt_outpost != NULL) {
+    dfrt_outpost_flush(is_idle);
+    return;
+  }
+  if (uplink.pipe->is_broken) dfrt_uplink_give_up("the executor has run out of memory");
+  while (uplink.pipe->start < uplink.pipe->end) {
+    const bool is_done = dfrt_pipe_flush(uplink.pipe);
     dfrt_bell_ring(dfrt_uplink_address(0));
     if (!is_done) dfrt_bell_await(&uplink.memory->bell, has_room, &uplink.memory->ring, DFRT_SPIN_NS);
   }
@@ -89,26 +100,28 @@ dfrt_pipe* dfrt_uplink_begin(dfrt_record_kind kind, uint32_t channel, uint32_t l
   // A UDF has forked, and its child has come back into our code.
   if (uplink.fork_count != dfrt_fork_count) _exit(EXIT_SUCCESS);
   dfrt_acquire(&uplink.lock);
-  dfrt_pipe_begin(&uplink.pipe, (uint16_t)kind, channel, lane);
-  return &uplink.pipe;
+  dfrt_pipe_begin(uplink.pipe, (uint16_t)kind, channel, lane);
+  return uplink.pipe;
 }
 
-void dfrt_uplink_end(void) {
-  dfrt_pipe_end(&uplink.pipe);
+void dfrt_uplink_end(bool is_passed_on) {
+  dfrt_pipe_end(uplink.pipe);
+  if (dfrt_outpost != NULL) dfrt_outpost_keep_record();
+  if (is_passed_on) dfrt_outpost_pass_on();
   dfrt_unlock(&uplink.lock);
 }
 
 void dfrt_uplink_flush(void) {
   dfrt_acquire(&uplink.lock);
-  flush();
+  flush(backlog == DFRT_IDLE);
   dfrt_unlock(&uplink.lock);
 }
 
 // With the lock.
 static void put_record(dfrt_record_kind kind, const void* body, size_t size) {
-  dfrt_pipe_begin(&uplink.pipe, (uint16_t)kind, 0, 0);
-  dfrt_put(&uplink.pipe, body, size);
-  dfrt_pipe_end(&uplink.pipe);
+  dfrt_pipe_begin(uplink.pipe, (uint16_t)kind, 0, 0);
+  dfrt_put(uplink.pipe, body, size);
+  dfrt_pipe_end(uplink.pipe);
 }
 
 static void return_spares(void) {
@@ -121,7 +134,7 @@ void dfrt_uplink_set_backlog(uint32_t waiting_calls) {
   if (waiting_calls != DFRT_IDLE) return;
   dfrt_acquire(&uplink.lock);
   return_spares();
-  flush();
+  flush(true);
   dfrt_unlock(&uplink.lock);
 }
 
@@ -130,7 +143,7 @@ static void return_loan(uint32_t handle, uint32_t view) {
   dfrt_acquire(&uplink.lock);
   dfrt_table_take(&uplink.views, view);
   put_record(DFRT_RETURN, &handle, sizeof handle);
-  if (backlog == DFRT_IDLE) flush();
+  if (backlog == DFRT_IDLE) flush(true);
   dfrt_unlock(&uplink.lock);
 }
 
@@ -153,20 +166,28 @@ static dfrt_buffer* view_loan(dfrt_pool* pool, const dfrt_loan* loan) {
   return buffer;
 }
 
+uint32_t dfrt_uplink_keep(dfrt_buffer* buffer) { return dfrt_table_add(&uplink.residents, buffer); }
+
+dfrt_buffer* dfrt_uplink_resident(uint32_t resident) {
+  dfrt_acquire(&uplink.lock);
+  dfrt_buffer* buffer = dfrt_buffer_retain(dfrt_table_get(&uplink.residents, resident));
+  dfrt_unlock(&uplink.lock);
+  return buffer;
+}
+
 static dfrt_buffer* resolve(const dfrt_codec* codec, const dfrt_loan* loan) {
   if (loan->resident == DFRT_NO_HANDLE) return view_loan(codec->pool, loan);
-  dfrt_acquire(&uplink.lock);
-  dfrt_buffer* object = dfrt_buffer_retain(dfrt_table_get(&uplink.residents, loan->resident));
-  dfrt_unlock(&uplink.lock);
+  dfrt_buffer* object = dfrt_uplink_resident(loan->resident);
   return_loan(loan->handle, DFRT_NO_HANDLE);
   return object;
 }
 
 // With the lock.
-static bool lend(void* side, dfrt_buffer* buffer, dfrt_loan* loan) {
+static bool lend(void* side, const dflow_msg* msg, dfrt_loan* loan) {
   (void)side;
+  dfrt_buffer* buffer = msg->buffer;
   if (buffer->storage == DFRT_HOSTED) {
-    loan->resident = dfrt_table_add(&uplink.residents, dfrt_buffer_retain(buffer));
+    loan->resident = dfrt_uplink_keep(dfrt_buffer_retain(buffer));
     return loan->resident != DFRT_NO_HANDLE;
   }
   // Its readers are elsewhere now, where our count does not see them.
@@ -175,7 +196,9 @@ static bool lend(void* side, dfrt_buffer* buffer, dfrt_loan* loan) {
   return true;
 }
 
-dfrt_codec dfrt_uplink_codec(dfrt_pool* pool) { return (dfrt_codec){pool, NULL, lend, resolve}; }
+dfrt_codec dfrt_uplink_codec(dfrt_pool* pool) {
+  return (dfrt_codec){pool, NULL, lend, resolve, DFRT_INLINE_BYTES, false};
+}
 
 void dfrt_uplink_forget(uint32_t resident) {
   dfrt_acquire(&uplink.lock);
@@ -195,7 +218,7 @@ static uint64_t ask_for_blocks(uint64_t size) {
   const unsigned before = atomic_load(&uplink.memory->answers);
   return_spares();
   put_record(DFRT_BORROW, &(dfrt_borrow_record){size, 1 + spare_count}, sizeof(dfrt_borrow_record));
-  flush();
+  flush(true);
   dfrt_bell_await(&uplink.memory->bell, is_answered, &before, DFRT_SPIN_NS);
   uplink.spare_count = uplink.memory->loan_count;
   memcpy(uplink.spares, uplink.memory->loans, uplink.spare_count * sizeof(dfrt_loan));
@@ -217,24 +240,25 @@ void dfrt_guest_log(const dflow_node* node, int32_t level, const char* text) {
   dfrt_pipe* pipe = dfrt_uplink_begin(DFRT_LOG, node->run->graph->address.channel, 0);
   dfrt_put(pipe, &level, sizeof level);
   dfrt_put(pipe, text, strlen(text) + 1);
-  dfrt_uplink_end();
+  dfrt_uplink_end(false);
   dfrt_uplink_flush();
 }
 
 void dfrt_guest_fail(uint32_t channel, bool is_late, const char* code, const char* message, const char* cause,
                      uint64_t cause_size) {
-  dfrt_reply_record record = {.message_size = strlen(message), .cause_size = cause_size};
-  while (strcmp(dfrt_code_name(record.fault_code), code) != 0) record.fault_code++;
+  dfrt_reply_record record = {
+      .fault_code = dfrt_code_of(code), .message_size = strlen(message), .cause_size = cause_size};
   dfrt_pipe* pipe = dfrt_uplink_begin(is_late ? DFRT_LATE_FAULT : DFRT_NOT_OPENED, channel, 0);
   dfrt_put(pipe, &record, sizeof record);
   dfrt_put(pipe, message, record.message_size);
   dfrt_put(pipe, cause, cause_size);
-  dfrt_uplink_end();
+  dfrt_uplink_end(false);
   dfrt_uplink_flush();
 }
 
 void dfrt_guest_close(uint32_t channel) {
+  if (dfrt_outpost != NULL) dfrt_outpost_close(channel);
   dfrt_uplink_begin(DFRT_CLOSED, channel, 0);
-  dfrt_uplink_end();
+  dfrt_uplink_end(false);
   dfrt_uplink_flush();
 }

@@ -1,0 +1,125 @@
+"""Three stages on Ray, beside plain Ray actors and Ray Compiled Graphs. Run it with tests/isolated."""
+
+import collections
+import sys
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import ray
+from _measure import at_least, at_most, resident_bytes, timed
+from ray.dag import InputNode
+
+import dflowc as df
+
+SMALL = np.arange(16, dtype=np.float32)
+FRAME = np.random.default_rng(0).integers(0, 256, (1080, 1920, 3), np.uint8)
+MOST_GROWTH = 5 * FRAME.nbytes
+
+
+def relay(x: Any) -> Any:
+    return x
+
+
+def invert(x: np.ndarray) -> np.ndarray:
+    return ~x
+
+
+@ray.remote(num_cpus=0, enable_task_events=False)
+class Stage:
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self._function = function
+
+    def call(self, x: Any) -> Any:
+        return self._function(x)
+
+
+def chain(function: Callable[[Any], Any], length: int = 3) -> df.Graph:
+    @df.graph
+    def stages(x: df.Stream) -> df.Stream:
+        for _ in range(length):
+            x = df.pyflow(function, placement="ray")(x)
+        return x
+
+    return stages
+
+
+def drain(results: Iterable[Any]) -> None:
+    collections.deque(results, maxlen=0)
+
+
+def pipelined(submit: Callable[[], Any], count: int, window: int) -> None:
+    waiting: collections.deque[Any] = collections.deque()
+    for _ in range(count):
+        if len(waiting) == window:
+            ray.get(waiting.popleft())
+        waiting.append(submit())
+    drain(map(ray.get, waiting))
+
+
+def against_compiled_graphs() -> bool:
+    first, second, third = (Stage.remote(relay) for _ in range(3))
+    with InputNode() as x:
+        graph = third.call.bind(second.call.bind(first.call.bind(x)))
+    compiled = graph.experimental_compile(_max_inflight_executions=32)
+    with chain(relay).start() as run:
+        is_met = at_least(
+            "64 B, Compiled Graphs",
+            5,
+            timed(lambda: pipelined(lambda: compiled.execute(SMALL), 2000, 16), 2000),
+            timed(lambda: drain(run.map([SMALL] * 50_000)), 50_000),
+        )
+    compiled.teardown(kill_actors=True)
+    return is_met
+
+
+def against_actors(name: str, function: Callable[[Any], Any], item: np.ndarray, count: int) -> bool:
+    first, second, third = (Stage.remote(function) for _ in range(3))
+
+    def submit() -> Any:
+        return third.call.remote(second.call.remote(first.call.remote(item)))
+
+    with chain(function).start() as run:
+        theirs = timed(lambda: pipelined(submit, count, 16), count)
+        return at_least(f"{name}, actors", 1, theirs, timed(lambda: drain(run.map([item] * count)), count))
+
+
+def driver_cpu(name: str, item: np.ndarray, count: int) -> bool:
+    def timer(run: df.Run) -> float:
+        start = time.process_time()
+        drain(run.map([item] * count))
+        return (time.process_time() - start) / count
+
+    with chain(relay, 2).start() as short, chain(relay, 8).start() as long:
+        return at_most(f"{name}, CPU of 8 stages and 2", 1.25, lambda: timer(short), lambda: timer(long))
+
+
+def behind_a_slow_consumer() -> bool:
+    def used() -> int:
+        """The object store is shared, and counts in each process that has touched it."""
+        pids = [pid for node in run.stats()["nodes"].values() for pid in node["pids"]]
+        return max(map(resident_bytes, ["self", *pids]))
+
+    with chain(invert).start() as run:
+        sizes = []
+        for _ in run.map(FRAME for _ in range(1000)):
+            time.sleep(0.03)
+            sizes.append(used())
+    early, late = max(sizes[:300]), max(sizes)
+    print(f"behind a slow consumer: {early >> 20} MiB in the first 300 frames, {late >> 20} MiB in all 1,000")
+    return late - early < MOST_GROWTH
+
+
+if __name__ == "__main__":
+    ray.init("local", include_dashboard=False)
+    met = [
+        against_compiled_graphs(),
+        against_actors("64 B", relay, SMALL, 1000),
+        against_actors("1080p", relay, FRAME, 200),
+        against_actors("new 1080p", invert, FRAME, 200),
+        driver_cpu("64 B", SMALL, 50_000),
+        driver_cpu("1080p", FRAME, 200),
+        behind_a_slow_consumer(),
+    ]
+    sys.exit(not all(met))

@@ -1,0 +1,180 @@
+"""An executor's program on another host, inside a Ray actor."""
+
+import collections
+import contextlib
+import io
+import os
+import queue
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from dflowc._binding.native import ffi, lib
+from dflowc._hosting import Host
+from dflowc._process import control
+from dflowc._process.environment import device_variables
+from dflowc._process.hosts import cargo, cluster
+from dflowc._process.hosts.logbook import Logbook
+from dflowc._process.hosts.parcels import Heard, Mailbox, Outgoing, Parcel, drain
+
+# How long other executors' parcels wait for one of ours to go with, and so how far the driver's view can lag.
+_CARRYING_SECONDS = 0.025
+
+
+class _Printer(io.RawIOBase):
+    def __init__(self, mailbox: Mailbox, stream: str, descriptor: int) -> None:
+        self._mailbox, self._stream, self._descriptor, self._pid = mailbox, stream, descriptor, os.getpid()
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        """What is written to it goes to Ray's log."""
+        return self._descriptor
+
+    def write(self, data: Any) -> int:
+        if os.getpid() != self._pid:
+            return os.write(self._descriptor, data)
+        self._mailbox.post(control.Printed(self._stream, bytes(data)))
+        return len(data)
+
+
+class Outpost:
+    def __init__(
+        self, greeting: control.Greeting, mailbox: int, device: tuple[str, int] | None, cpus: tuple[int, ...]
+    ) -> None:
+        if device is not None:
+            os.environ |= device_variables(*device)
+        for thread in Path("/proc/self/task").iterdir() if cpus else ():
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread.name), cpus)
+        self.logbook = Logbook()
+        self._id, self._run = mailbox, greeting.run
+        self._memory = ffi.from_buffer(self.logbook.memory)
+        self._mailbox = Mailbox(lib.dfrt_outpost_connect(mailbox, self._memory, len(self._memory)), mailbox)
+        sys.stdout, sys.stderr = (
+            io.TextIOWrapper(_Printer(self._mailbox, *each), "utf-8", "backslashreplace", write_through=True)  # type: ignore[type-var]
+            for each in (("stdout", 1), ("stderr", 2))
+        )
+        self._host = Host(greeting, self._mailbox.post)
+        self._next_numbers: dict[int, int] = {}
+        self._followers: dict[int, Any] = {}
+        # Other executors' parcels for the driver; and ours that others have been given for it.
+        self._carried: collections.deque[Parcel] = collections.deque()
+        self._entrusted: collections.deque[Parcel] = collections.deque()
+        self._heard = 0
+        self._is_dismissed = False
+        self._assignments: queue.SimpleQueue[control.Assignment] = queue.SimpleQueue()
+        self._shipments: queue.SimpleQueue[cargo.Shipment] = queue.SimpleQueue()
+        threading.Thread(target=self._load, name="dflowc-cargo", daemon=True).start()
+
+    def _is_new(self, parcel: Parcel) -> bool:
+        is_new = parcel.number >= self._next_numbers.get(parcel.sender, 0)
+        if is_new:
+            self._next_numbers[parcel.sender] = parcel.number + 1
+        return is_new
+
+    def deliver(self, parcel: Parcel) -> None:
+        """From the driver."""
+        if not self._is_new(parcel):
+            return
+        with _dying_of_failure():
+            self._mailbox.fetch(parcel.enclosures)
+            lib.dfrt_outpost_deliver(parcel.records, len(parcel.records))
+            for note in parcel.notes:
+                if isinstance(note, Heard):
+                    self._heard = note.number
+                elif isinstance(note, control.Assignment):
+                    self._assignments.put(note)
+                elif isinstance(note, cargo.Shipment):
+                    self._shipments.put(note)
+                elif isinstance(note, control.Dismissal):
+                    self._is_dismissed = True
+                    self._mailbox.hurry()
+                else:
+                    self._host.obey(note)
+
+    def overhear(self, parcel: Parcel, carried: list[Parcel] | None) -> None:
+        """From the executor before it in a chain. With `carried`, it is to take those and this one to the driver."""
+        if not self._is_new(parcel):
+            return
+        with _dying_of_failure():
+            if carried is not None:
+                self._carried.extend((*carried, parcel))
+                self._mailbox.hurry(_CARRYING_SECONDS)
+            self._mailbox.fetch([each for each in parcel.enclosures if each.follower == self._id])
+            lib.dfrt_outpost_overhear(parcel.records, len(parcel.records))
+
+    def report(self) -> Iterator[list[Parcel]]:
+        """To the driver."""
+        while not self._is_dismissed:
+            if (outgoing := self._mailbox.take()) and (parcels := self._dispatch(outgoing)):
+                yield parcels
+            # They keep stored objects alive.
+            outgoing = parcels = None
+        self.logbook.remove()
+
+    def _dispatch(self, outgoing: Outgoing) -> list[Parcel]:
+        """Gives what no other executor takes along."""
+        parcel, carried = outgoing.parcel, drain(self._carried)
+        while self._entrusted and self._entrusted[0].number < self._heard:
+            self._entrusted.popleft()
+        if outgoing.wants_resending:
+            self._followers.clear()
+        followers = [actor for actor in map(self._follower, outgoing.followers) if actor is not None]
+        # A stored object must not depend on its carrier, and no note should wait for one.
+        if parcel and followers and not (parcel.enclosures or parcel.notes or outgoing.wants_resending):
+            self._entrusted.append(parcel)
+            followers.pop().overhear.remote(parcel, carried)
+            direct = []
+        else:
+            direct = [
+                *(drain(self._entrusted) if outgoing.wants_resending else ()),
+                *carried,
+                *([parcel] if parcel else ()),
+            ]
+        for actor in followers:
+            assert parcel is not None
+            actor.overhear.remote(parcel._replace(notes=[]), None)
+        return direct
+
+    def _follower(self, mailbox: int) -> Any:
+        """None if it has died, which the driver will see to."""
+        if mailbox not in self._followers:
+            with contextlib.suppress(ValueError):
+                self._followers[mailbox] = ray.get_actor(cluster.actor_name(self._run, mailbox))
+        return self._followers.get(mailbox)
+
+    def _ask(self, wanted: cargo.Wanted) -> cargo.Shipment:
+        self._mailbox.post(wanted)
+        return self._shipments.get()
+
+    def _unload(self, assignment: control.Assignment) -> Any:
+        for digest in assignment.crates:
+            cargo.obtain(digest, self._ask)
+        sys.path[:0] = [str(cargo.folder() / digest) for digest in assignment.importable]
+        return cargo.folder()
+
+    def _load(self) -> None:
+        with _dying_of_failure():
+            while assignment := self._assignments.get():
+                addresses = [
+                    (offset and lib.dfrt_outpost_address(channel), channel)
+                    for offset, channel in assignment.addresses
+                ]
+                self._host.take(assignment._replace(addresses=addresses), self._unload)
+
+
+@contextlib.contextmanager
+def _dying_of_failure() -> Iterator[None]:
+    """Nobody reads these calls' results, so the driver would wait for ever. A death it does notice."""
+    try:
+        yield
+    except Exception:
+        traceback.print_exc(file=sys.__stderr__)
+        os._exit(1)

@@ -1,0 +1,141 @@
+"""The files that nodes need: libraries, models, and the project's modules that go by name.
+
+They go in crates, which are named by their content. A host asks for those that its cache lacks.
+"""
+
+import ast
+import fcntl
+import functools
+import importlib.util
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+import ray
+
+from dflowc._attachments import Attachment
+from dflowc._origins import is_installed
+from dflowc._stamps import Stamps, require_unchanged, stamps_of
+from dflowc.compiler.build import cache
+
+_PIECE_BYTES = 32 << 20
+
+
+class Wanted(NamedTuple):
+    digest: str
+
+
+class Shipment(NamedTuple):
+    # By name, the pieces of each file, in the object store; or why they cannot be sent.
+    files: dict[str, list[Any]] | str
+
+
+@functools.lru_cache(1024)
+def _digest(names: tuple[str, ...], stamps: Stamps) -> str:
+    return cache.digest(
+        f"{name}/{cache.file_digest(Path(path))}".encode(errors="surrogateescape")
+        for name, (path, _, _) in zip(names, stamps, strict=True)
+    )
+
+
+def _imports(source: Path) -> Iterator[str]:
+    try:
+        tree = ast.parse(source.read_bytes())
+    except (SyntaxError, ValueError):
+        # Whoever imports it will be told.
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (each.name.partition(".")[0] for each in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and node.level == 0:
+            yield node.module.partition(".")[0]
+
+
+def _files_of_package(name: str) -> dict[str, Path]:
+    """Nothing for one that is installed, as it must be on the hosts too."""
+    spec = importlib.util.find_spec(name) if name not in ("", "__main__", "dflowc") else None
+    if spec is not None and (folders := spec.submodule_search_locations):
+        return {
+            str(name / path.relative_to(folder)): path
+            for folder in folders
+            if not is_installed(f"{folder}/")
+            for pattern in ("*.py", "*.so")
+            for path in sorted(Path(folder).rglob(pattern))
+        }
+    is_own = spec is not None and spec.has_location and spec.origin and not is_installed(spec.origin)
+    return {Path(str(spec.origin)).name: Path(str(spec.origin))} if spec and is_own else {}
+
+
+class Cargo:
+    """The driver's side, for the nodes of one pickle."""
+
+    def __init__(self) -> None:
+        self.crates: dict[str, tuple[tuple[str, ...], Stamps]] = {}
+        # The crates to put on sys.path.
+        self.importable: list[str] = []
+        self._attachments: list[Attachment] = []
+
+    def _add(self, files: Mapping[str, Path]) -> str:
+        crate = tuple(files), stamps_of(files.values())
+        self.crates[digest := _digest(*crate)] = crate
+        return digest
+
+    def place(self, attachment: Attachment) -> PurePosixPath:
+        """Where a host will have it, from its `folder()`."""
+        require_unchanged(attachment.stamps)
+        self._attachments.append(attachment)
+        names = (attachment.path.name, *map(str, attachment.companions))
+        return PurePosixPath(self._add({name: attachment.path.parent / name for name in names}), names[0])
+
+    def add_packages(self, names: Iterable[str]) -> None:
+        """With all of the project's that they import."""
+        waiting, seen = sorted(names), set()
+        while waiting:
+            if (name := waiting.pop()) not in seen and (files := _files_of_package(name)):
+                self.importable.append(self._add(files))
+                waiting += [
+                    each for path in files.values() if path.suffix == ".py" for each in _imports(path)
+                ]
+            seen.add(name)
+
+    def ship(self, digest: str) -> Shipment:
+        names, stamps = self.crates[digest]
+        files = {}
+        for name, (path, _, _) in zip(names, stamps, strict=True):
+            with Path(path).open("rb") as file:
+                files[name] = list(map(ray.put, iter(functools.partial(file.read, _PIECE_BYTES), b"")))
+        require_unchanged(stamps)
+        return Shipment(files)
+
+
+def folder() -> Path:
+    return cache.cache_dir() / cache.SHIPPED
+
+
+def obtain(digest: str, ask: Callable[[Wanted], Shipment]) -> None:
+    """On a host. Of its executors that want one crate at once, one asks and the others wait."""
+    crate = folder() / digest
+    if crate.is_dir():
+        return
+    folder().mkdir(parents=True, exist_ok=True)
+    with crate.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not crate.is_dir():
+            _unpack(ask(Wanted(digest)), crate)
+        crate.with_suffix(".lock").unlink(missing_ok=True)
+
+
+def _unpack(shipment: Shipment, crate: Path) -> None:
+    if isinstance(shipment.files, str):
+        raise OSError(shipment.files)
+    draft = Path(tempfile.mkdtemp(dir=crate.parent))
+    try:
+        for name, pieces in shipment.files.items():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            with (draft / name).open("wb") as file:
+                file.writelines(map(ray.get, pieces))
+        draft.rename(crate)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

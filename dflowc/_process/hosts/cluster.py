@@ -1,0 +1,153 @@
+"""The Ray cluster, and the actors that are placed on it."""
+
+import functools
+import importlib
+import importlib.metadata
+import os
+import platform
+import sys
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from dflowc._errors import DflowError, summarize
+from dflowc._extras import require_extra
+
+PATIENCE_VARIABLE = "DFLOWC_RAY_TIMEOUT"
+_PLACEMENT_SECONDS = 30.0
+# Ray takes these as arguments of their own.
+_ARGUMENTS = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
+
+_connecting = threading.Lock()
+
+
+def connect() -> None:
+    """To the cluster that the user has connected to, or that RAY_ADDRESS names; or else to a new, local one."""
+    address = os.environ.get("RAY_ADDRESS")
+    with _connecting:
+        if not address and "ray" not in sys.modules:
+            # In spite of its name, this is what keeps a cluster on loopback. Ray reads it as it is imported.
+            os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        ray = require_extra("ray", "ray", 'placement="ray"')
+        if importlib.import_module("ray.util.client").ray.is_connected() or (address or "").startswith(
+            "ray://"
+        ):
+            hint = "run the program on a host of the cluster, for instance with `ray job submit`"
+            raise DflowError(
+                "misconfig.option", 'placement="ray" does not work through Ray Client', hint=hint
+            )
+        if ray.is_initialized():
+            return
+        try:
+            if address:
+                ray.init(address)
+            else:
+                os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+                ray.init("local", include_dashboard=False)
+        except Exception as error:
+            what = f"reach the Ray cluster at {address}" if address else "start a local Ray cluster"
+            raise DflowError("io.connection_failed", f"cannot {what}: {summarize(error)}") from error
+
+
+def placement_seconds() -> float:
+    text = os.environ.get(PATIENCE_VARIABLE)
+    try:
+        return float(text or _PLACEMENT_SECONDS)
+    except ValueError:
+        raise DflowError("misconfig.option", f"{PATIENCE_VARIABLE} must be seconds, not {text!r}") from None
+
+
+def _facts() -> dict[str, str]:
+    """What libraries, pickled code and records depend on."""
+    try:
+        version = importlib.metadata.version("dflowc")
+    except importlib.metadata.PackageNotFoundError:
+        version = "not installed"
+    python = f"{platform.python_implementation()} {sys.version_info[0]}.{sys.version_info[1]}{sys.abiflags}"
+    return {"architecture": platform.machine(), "Python": python, "dflowc": version}
+
+
+def check_host(theirs: Mapping[str, str], host: str) -> None:
+    for name, ours in _facts().items():
+        if theirs[name] != ours:
+            hint = "hosts must be alike in that; resources= chooses among them"
+            raise DflowError(
+                "misconfig.version",
+                f"on the Ray host {host}, {name} is {theirs[name]}, and here {ours}",
+                hint=hint,
+            )
+
+
+@functools.cache
+def _actor_class() -> Any:
+    import ray
+
+    # Neither goes by name, so a host without dflowc can still say so.
+    facts = type(_facts)(_facts.__code__, {"importlib": importlib, "platform": platform, "sys": sys}, "facts")
+    facts.__qualname__ = "facts"
+
+    class Executor:
+        def introduce(self) -> tuple[dict[str, str], str, str, int]:
+            importlib.import_module("importlib.metadata")
+            node = ray.get_runtime_context().get_node_id()
+            return facts(), f"{platform.node()} ({ray.util.get_node_ip_address()})", node, os.getpid()
+
+        def settle(self, *arguments: Any) -> Any:
+            self._outpost = importlib.import_module("dflowc._outpost").Outpost(*arguments)
+            return self._outpost.logbook.path
+
+        def clock(self) -> Any:
+            return importlib.import_module("time").monotonic_ns()
+
+        # Ray keeps a caller's calls in order, and repeats one whose connection broke.
+        @ray.method(max_task_retries=-1)
+        def deliver(self, parcel: Any) -> None:
+            self._outpost.deliver(parcel)
+
+        @ray.method(max_task_retries=-1)
+        def overhear(self, parcel: Any, carried: Any) -> None:
+            self._outpost.overhear(parcel, carried)
+
+        @ray.method(concurrency_group="reporting")
+        def report(self) -> Any:
+            yield from self._outpost.report()
+
+    return ray.remote(concurrency_groups={"reporting": 1}, enable_task_events=False)(Executor)
+
+
+def actor_name(run: int, mailbox: int) -> str:
+    return f"dflowc-{run:x}-{mailbox}"
+
+
+def create_actor(name: str, resources: Mapping[str, float], env: Mapping[str, str]) -> Any:
+    """It ends with the driver. Without resources it reserves none, so any number fit."""
+    options = {argument: resources[key] for key, argument in _ARGUMENTS.items() if key in resources}
+    return (
+        _actor_class()
+        .options(
+            name=name,
+            resources={key: amount for key, amount in resources.items() if key not in _ARGUMENTS},
+            runtime_env={"env_vars": dict(env)} if env else None,
+            scheduling_strategy="SPREAD",
+            **{"num_cpus": 0, **options},
+        )
+        .remote()
+    )
+
+
+def no_room(resources: Mapping[str, float], seconds: float) -> DflowError:
+    import ray
+
+    def show(amounts: Mapping[str, float]) -> str:
+        return ", ".join(f"{key}={amounts.get(key, 0):g}" for key in resources)
+
+    hosts = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    most = {key: max((host.get(key, 0) for host in hosts), default=0) for key in resources}
+    if not resources:
+        why = "its actor did not start"
+    elif any(all(host.get(key, 0) >= amount for key, amount in resources.items()) for host in hosts):
+        why = f"it needs {show(resources)}, and the whole cluster has only {show(ray.available_resources())} free"
+    else:
+        why = f"it needs {show(resources)} on one host, and the most that any has is {show(most)}"
+    hint = f"see `ray status`; if the cluster grows on demand, set {PATIENCE_VARIABLE} to more seconds"
+    return DflowError("misconfig.option", f"Ray did not place it within {seconds:g} s: {why}", hint=hint)

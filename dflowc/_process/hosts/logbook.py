@@ -1,0 +1,53 @@
+"""A file on an executor's host that outlives a crash: a count of bytes, a ring of its last records, and a traceback."""
+
+import contextlib
+import faulthandler
+import fcntl
+import mmap
+import os
+import tempfile
+import time
+from pathlib import Path
+
+_COUNT_BYTES = 8
+_RING_BYTES = 4 << 20
+_SIZE = _COUNT_BYTES + _RING_BYTES
+_PREFIX = "dflowc-logbook-"
+# By then, the driver of an executor that has died has come for it, or was killed too.
+_STALE_SECONDS = 600
+
+
+def _remove_stale() -> None:
+    for path in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+        # It is another user's, or its executor is alive.
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if time.time() - path.stat().st_mtime > _STALE_SECONDS:
+                path.unlink()
+
+
+class Logbook:
+    def __init__(self) -> None:
+        _remove_stale()
+        descriptor, self.path = tempfile.mkstemp(prefix=_PREFIX)
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        # Now, so that a full disk is an error and not a SIGBUS.
+        os.posix_fallocate(descriptor, 0, _SIZE)
+        os.lseek(descriptor, _SIZE, os.SEEK_SET)
+        self.memory = mmap.mmap(descriptor, _SIZE)
+        faulthandler.enable(descriptor, all_threads=False)
+
+    def remove(self) -> None:
+        Path(self.path).unlink(missing_ok=True)
+
+
+def salvage(path: str, start: int) -> tuple[bytes | None, str]:
+    """Once its executor has died: the records from this byte on, unless they have been overwritten; and the traceback."""
+    with Path(path).open("rb") as file:
+        Path(path).unlink()
+        content = file.read()
+    count, ring = int.from_bytes(content[:_COUNT_BYTES], "little"), content[_COUNT_BYTES:_SIZE]
+    # Half, since the record that it was writing may have overwritten more than the count says.
+    is_whole = 0 <= count - start <= _RING_BYTES // 2
+    records = (ring * 2)[start % _RING_BYTES :][: count - start] if is_whole else None
+    return records, content[_SIZE:].decode(errors="replace")
