@@ -20,7 +20,7 @@ from dflowc._process import control
 from dflowc._process.environment import device_variables
 from dflowc._process.hosts import cargo, cluster
 from dflowc._process.hosts.logbook import Logbook
-from dflowc._process.hosts.parcels import Heard, Mailbox, Outgoing, Parcel, drain
+from dflowc._process.hosts.parcels import Mailbox, Outgoing, Parcel, drain
 
 # How long other executors' parcels wait for one of ours to go with, and so how far the driver's view can lag.
 _CARRYING_SECONDS = 0.025
@@ -67,7 +67,7 @@ class Outpost:
         # Other executors' parcels for the driver; and ours that others have been given for it.
         self._carried: collections.deque[Parcel] = collections.deque()
         self._entrusted: collections.deque[Parcel] = collections.deque()
-        self._heard = 0
+        self._heard: dict[int, int] = {}
         self._is_dismissed = False
         self._assignments: queue.SimpleQueue[control.Assignment] = queue.SimpleQueue()
         self._shipments: queue.SimpleQueue[cargo.Shipment] = queue.SimpleQueue()
@@ -77,6 +77,7 @@ class Outpost:
         is_new = parcel.number >= self._next_numbers.get(parcel.sender, 0)
         if is_new:
             self._next_numbers[parcel.sender] = parcel.number + 1
+            self._heard = parcel.heard
         return is_new
 
     def deliver(self, parcel: Parcel) -> None:
@@ -87,16 +88,14 @@ class Outpost:
             self._mailbox.fetch(parcel.enclosures)
             lib.dfrt_outpost_deliver(parcel.records, len(parcel.records))
             for note in parcel.notes:
-                if isinstance(note, Heard):
-                    self._heard = note.number
-                elif isinstance(note, control.Assignment):
+                if isinstance(note, control.Assignment):
                     self._assignments.put(note)
                 elif isinstance(note, cargo.Shipment):
                     self._shipments.put(note)
                 elif isinstance(note, control.Dismissal):
                     self._is_dismissed = True
                     self._mailbox.hurry()
-                else:
+                elif note is not None:
                     self._host.obey(note)
 
     def overhear(self, parcel: Parcel, carried: list[Parcel] | None) -> None:
@@ -113,7 +112,9 @@ class Outpost:
     def report(self) -> Iterator[list[Parcel]]:
         """To the driver."""
         while not self._is_dismissed:
-            if (outgoing := self._mailbox.take()) and (parcels := self._dispatch(outgoing)):
+            while self._entrusted and self._entrusted[0].number < self._heard.get(self._id, 0):
+                self._entrusted.popleft()
+            if (outgoing := self._mailbox.take(self._heard)) and (parcels := self._dispatch(outgoing)):
                 yield parcels
             # They keep stored objects alive.
             outgoing = parcels = None
@@ -122,13 +123,11 @@ class Outpost:
     def _dispatch(self, outgoing: Outgoing) -> list[Parcel]:
         """Gives what no other executor takes along."""
         parcel, carried = outgoing.parcel, drain(self._carried)
-        while self._entrusted and self._entrusted[0].number < self._heard:
-            self._entrusted.popleft()
         if outgoing.wants_resending:
             self._followers.clear()
         followers = [actor for actor in map(self._follower, outgoing.followers) if actor is not None]
-        # A stored object must not depend on its carrier, and no note should wait for one.
-        if parcel and followers and not (parcel.enclosures or parcel.notes or outgoing.wants_resending):
+        # No note should wait for a carrier.
+        if parcel and followers and not (parcel.notes or outgoing.wants_resending):
             self._entrusted.append(parcel)
             followers.pop().overhear.remote(parcel, carried)
             direct = []

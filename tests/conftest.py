@@ -9,11 +9,19 @@ import dflowc as df
 from dflowc._graph import program
 from dflowc._graph.builtins import BuiltinCode
 
+# The placements that nodes get in turn.
+MIXTURES = {
+    "process": ("process",),
+    "mixed": ("thread", "process"),
+    "ray": ("ray",),
+    "mixed-ray": ("ray", "ray", "thread", "ray", "process"),
+}
+
 
 def pytest_addoption(parser):
     parser.addoption(
         "--placement",
-        choices=("thread", "process", "mixed"),
+        choices=("thread", *MIXTURES),
         default="thread",
         help="where the nodes of the tests marked any_placement run, unless they say themselves",
     )
@@ -34,21 +42,29 @@ def placement(request, monkeypatch):
 
     def place(recording, table):
         graph = lower(recording, table)
-        # In a mixture, every other node; the test's name decides which.
+        # The test's name decides where a mixture begins.
         turns = itertools.count(zlib.crc32(request.node.name.encode()))
         nodes = tuple(
-            dataclasses.replace(node, placement="process")
-            if not isinstance(live.code, BuiltinCode)
-            and "placement" not in live.options
-            and (chosen == "process" or next(turns) % 2)
+            dataclasses.replace(node, placement=MIXTURES[chosen][next(turns) % len(MIXTURES[chosen])])
+            if not isinstance(live.code, BuiltinCode) and "placement" not in live.options
             else node
             for node, live in ((node, recording.recorder.nodes[node.name]) for node in graph.nodes)
         )
         return dataclasses.replace(graph, nodes=nodes)
 
+    if "ray" in chosen:
+        request.getfixturevalue("cluster")
     if chosen != "thread":
         monkeypatch.setattr(program, "_lower_graph", place)
     return chosen
+
+
+@pytest.fixture(scope="session")
+def cluster(private_cache, tmp_path_factory):
+    from ray_helpers import Cluster
+
+    with Cluster(tmp_path_factory) as started:
+        yield started
 
 
 @pytest.fixture(scope="session", autouse=True)

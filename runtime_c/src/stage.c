@@ -69,6 +69,10 @@ void dfrt_stage_prepare(dfrt_stage* stage) {
 
 dfrt_task* dfrt_stage_next_task(const dfrt_stage* stage, const dflow_node* node) {
   if (stage->waiting_tasks == 0) return NULL;
+  // Usually the one that has just been cut, behind all that were sent ahead.
+  dfrt_task* last = (dfrt_task*)stage->tasks.tail;
+  if (stage->waiting_tasks == 1 && last->phase == DFRT_WAITING)
+    return last->node == NULL || last->node == node ? last : NULL;
   DFRT_EACH(dfrt_task, task, &stage->tasks) {
     if (task->phase == DFRT_WAITING && (task->node == NULL || task->node == node)) return task;
   }

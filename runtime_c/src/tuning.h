@@ -79,7 +79,7 @@
 // and size.
 #define DFRT_MAILED_AHEAD_FACTOR 16
 #define DFRT_MAILED_AHEAD_NS 10000000
-#define DFRT_MAILED_AHEAD_BYTES (4u << 20)
+#define DFRT_MAILED_AHEAD_BYTES (16u << 20)
 #define DFRT_MAX_MAILED_CALLS 2048
 // Each reply names the rest of its chain, so a longer one is cut.
 #define DFRT_MAX_FOLLOWERS 31

@@ -17,14 +17,12 @@ from dflowc._process import control, output
 from dflowc._process.executor import Code, Executor, Launch
 from dflowc._process.hosts import cluster, logbook
 from dflowc._process.hosts.cargo import Shipment, Wanted
-from dflowc._process.hosts.parcels import DRIVER, Heard, Held, Mailbox, Parcel
+from dflowc._process.hosts.parcels import DRIVER, Held, Mailbox, Parcel
 
 _SECONDS_BETWEEN_LOOKS = 0.05
 # For a task to start on the host of an actor that has died.
 _SALVAGE_SECONDS = 10.0
 _DYING_SECONDS = 1.0
-# An executor keeps what another was to pass on, until it is told that the driver has it.
-_UNACKNOWLEDGED_BYTES = 1 << 20
 # As faulthandler words them.
 _SIGNALS = {
     "Segmentation fault": "SIGSEGV",
@@ -40,6 +38,7 @@ class Registry:
 
     def __init__(self) -> None:
         self.by_mailbox: dict[int, RayExecutor] = {}
+        self.heard: dict[int, int] = {}
         # By owner, what the driver's queues hold in the object store.
         self.stored: collections.defaultdict[int, weakref.WeakSet[Held]] = collections.defaultdict(
             weakref.WeakSet
@@ -79,7 +78,7 @@ class RayExecutor(Executor):
         with self._inbox:
             self._id, self._mailbox = lib.dfrt_mailbox_id(handle), Mailbox(handle, DRIVER)
             self._early: dict[int, Parcel] = {}
-            self._next_number = self._heard_bytes = self._acknowledged_bytes = 0
+            self._next_number = self._heard_bytes = 0
             self._streams = {name: output.Lines(name, launch.label) for name in ("stdout", "stderr")}
         self._registry.by_mailbox[self._id] = self
         self._send(*map(self._assign, self._codes))
@@ -131,6 +130,9 @@ class RayExecutor(Executor):
             is_over.set()
             self._send()
             sender.join()
+        # Behind the last parcel. Ray would complain of one that was cut off.
+        with contextlib.suppress(ray.exceptions.RayError):
+            ray.get(self._actor.clock.remote(), timeout=_DYING_SECONDS)
         self._outlast_its_messages()
         return None
 
@@ -147,9 +149,15 @@ class RayExecutor(Executor):
     def _carry(self, is_over: threading.Event) -> None:
         mailbox, actor = self._mailbox, self._actor
         assert mailbox is not None
+        told = 0
         try:
             while not is_over.is_set():
-                if (outgoing := mailbox.take()) and outgoing.parcel:
+                outgoing = mailbox.take(self._registry.heard)
+                if outgoing is None and told < self._next_number:
+                    # When the stream pauses, nothing else would tell it to let go of what it has kept.
+                    mailbox.post(None)
+                elif outgoing and outgoing.parcel:
+                    told = outgoing.parcel.heard.get(self._id, 0)
                     actor.deliver.remote(outgoing.parcel)
                 del outgoing
         except Exception as error:
@@ -189,9 +197,7 @@ class RayExecutor(Executor):
                 self._mailbox.leave_stored(each, self._registry.note)
         lib.dfrt_executor_deliver(self._handle, parcel.records, len(parcel.records))
         self._heard_bytes += len(parcel.records)
-        if self._heard_bytes - self._acknowledged_bytes > _UNACKNOWLEDGED_BYTES:
-            self._acknowledged_bytes = self._heard_bytes
-            self._mailbox.post(Heard(self._next_number))
+        self._registry.heard[parcel.sender] = self._next_number
 
     def _ship(self, wanted: Wanted, mailbox: Mailbox) -> None:
         try:
@@ -252,6 +258,7 @@ class RayExecutor(Executor):
         for each in [key for key, executor in list(self._registry.by_mailbox.items()) if executor is self]:
             del self._registry.by_mailbox[each]
             self._registry.stored.pop(each, None)
+            self._registry.heard.pop(each, None)
         if self._actor is not None and ray.is_initialized():
             ray.kill(self._actor)
             # Until Ray has done it, so that a closed run has no actor and holds no resource.

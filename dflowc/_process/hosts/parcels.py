@@ -42,12 +42,8 @@ class Parcel(NamedTuple):
     enclosures: list[Enclosure]
     # For Python: the messages of `control` and `cargo`, and log records.
     notes: list[Any]
-
-
-class Heard(NamedTuple):
-    """The driver has all of the executor's parcels before this one."""
-
-    number: int
+    # By mailbox, how many of its parcels the driver has had. It goes down a chain with the calls.
+    heard: dict[int, int]
 
 
 @dataclass(eq=False)
@@ -94,7 +90,7 @@ class Mailbox:
         self._notes.extend(notes)
         self.hurry()
 
-    def take(self) -> Outgoing | None:
+    def take(self, heard: dict[int, int]) -> Outgoing | None:
         """Waits a while for something to be due."""
         # Before the records, so that a note never comes ahead of those that were written before it.
         notes = drain(self._notes)
@@ -114,9 +110,8 @@ class Mailbox:
             if (stored := self._store(content))
         ]
         self._number += 1
-        return Outgoing(
-            Parcel(self._sender, self._number - 1, records, enclosures, notes), followers, wants_resending
-        )
+        parcel = Parcel(self._sender, self._number - 1, records, enclosures, notes, heard.copy())
+        return Outgoing(parcel, followers, wants_resending)
 
     def _store(self, content: np.ndarray | Held) -> Stored | None:
         if isinstance(content, Held):

@@ -19,6 +19,7 @@ uint64_t dfrt_pipeline_window(const dflow_node* node) {
     window = smaller(window, least + DFRT_WORK_AHEAD_NS / (uint64_t)(channel->call_time + 1));
   const uint64_t size = channel->input_size + channel->output_size;
   if (size <= DFRT_INLINE_BYTES) return window;
+  if (node->desc->is_distant) window = smaller(window, least + DFRT_MAILED_AHEAD_BYTES / size);
   return smaller(window, 1 + node->run->graph->memory_limit / DFRT_MEMORY_AHEAD_DIVISOR / size);
 }
 
