@@ -52,7 +52,7 @@ def placement(request, monkeypatch):
         )
         return dataclasses.replace(graph, nodes=nodes)
 
-    if "ray" in chosen:
+    if "ray" in chosen or request.node.get_closest_marker("ray"):
         request.getfixturevalue("cluster")
     if chosen != "thread":
         monkeypatch.setattr(program, "_lower_graph", place)

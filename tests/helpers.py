@@ -83,6 +83,15 @@ class Journal:
         return repr(list(self))
 
 
+def catch_up():
+    """The gate's file is quicker than Ray. This waits for what the driver and its actors have sent each other."""
+    from dflowc._process.fleet import _open_fleets
+
+    for fleet in list(_open_fleets):
+        for actor in (each for each in fleet._executors if each.host and not each.join(0)):
+            actor.locate("")
+
+
 class Gate:
     """A function that holds its caller, in any process, until it is opened."""
 
@@ -99,8 +108,10 @@ class Gate:
 
     def await_entry(self):
         eventually(lambda: self.seen)
+        catch_up()
 
     def open(self):
+        catch_up()
         self._opened.append(True)
 
 

@@ -1,5 +1,6 @@
 """A Ray cluster of the tests' own. Its hosts have a cache each, and cannot import the tests."""
 
+import collections
 import contextlib
 import os
 import socket
@@ -19,7 +20,11 @@ class Cluster:
 
         self._cluster = ray.cluster_utils.Cluster()
         # So that a lost host is noticed in a second.
-        checks = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 200, "health_check_failure_threshold": 3}
+        checks = {
+            "health_check_initial_delay_ms": 0,
+            "health_check_period_ms": 200,
+            "health_check_failure_threshold": 3,
+        }
         self.head = self.add_host("head", include_dashboard=False, _system_config=checks)
         ray.init(self._cluster.address, log_to_driver=False)
         return self
@@ -42,7 +47,9 @@ class Cluster:
             patch.setenv("HOST_NAME", name)
             patch.setenv("CXX", "/no/compiler")
             resources = dict.fromkeys((name, *others), 1)
-            return self._cluster.add_node(num_cpus=2, object_store_memory=1 << 30, resources=resources, **options)
+            return self._cluster.add_node(
+                num_cpus=2, object_store_memory=1 << 30, resources=resources, **options
+            )
 
     def kill(self, host):
         self._cluster.remove_node(host, allow_graceful=False)
@@ -59,3 +66,24 @@ class Cluster:
 
 def host_name(_=None):
     return os.environ["HOST_NAME"]
+
+
+def living_actors():
+    import ray._private.state
+
+    return [each for each in ray._private.state.actors().values() if each["State"] != "DEAD"]
+
+
+def count_parcels(monkeypatch):
+    """Those with calls in them that the driver sends, by mailbox."""
+    from dflowc._process.hosts.parcels import Mailbox
+
+    counts, take = collections.Counter(), Mailbox.take
+
+    def counting(mailbox, heard):
+        if (outgoing := take(mailbox, heard)) and outgoing.parcel and len(outgoing.parcel.records) > 100:
+            counts[mailbox] += 1
+        return outgoing
+
+    monkeypatch.setattr(Mailbox, "take", counting)
+    return counts

@@ -20,9 +20,14 @@ from helpers import PATIENCE
 import dflowc as df
 
 SEEDS = range(int(os.environ.get("DFLOWC_TEST_SEEDS", "150")))
-# Each with the share of its nodes that executors run.
 PROCESS_SEEDS = range(len(SEEDS), len(SEEDS) + int(os.environ.get("DFLOWC_TEST_PROCESS_SEEDS", "6")))
-CASES = [(seed, 0) for seed in SEEDS] + [(seed, (1, 0.5)[seed % 2]) for seed in PROCESS_SEEDS]
+RAY_SEEDS = range(1000, 1000 + int(os.environ.get("DFLOWC_TEST_RAY_SEEDS", "6")))
+# Each with the share of its nodes that executors run.
+CASES = [
+    *((seed, 0) for seed in SEEDS),
+    *((seed, (1, 0.5)[seed % 2]) for seed in PROCESS_SEEDS),
+    *(pytest.param(seed, (1, 1, 0.7)[seed % 3], marks=pytest.mark.ray) for seed in RAY_SEEDS),
+]
 WHOLE, GAP = -1, df.SKIP
 
 
@@ -143,12 +148,15 @@ def interpret(kind, rule, inputs, is_carrier):
 
 
 class Part:
-    def __init__(self, rng, share, fails, *, has_ids_in_order=True):
-        self.share = share
+    def __init__(self, rng, share, kind, fails, *, has_ids_in_order=True):
+        self.share, self.placement = share, kind
+        self.replicas = rng.choice([1, 1, 2]) if kind == "ray" else None
         self.steps = []
         # A merge's labels depend on what it happened to get, so nothing joins on them.
         joinable = [0]
         kinds = ["one", "in_list", "in_stack", "expand", "both", "either", "gather", "merge"]
+        # More that form chains.
+        kinds += ["one"] * 6 if kind == "ray" else []
         for stream in range(1, rng.randint(2, 9)):
             kind = rng.choice(kinds + ["stateful"] * has_ids_in_order)
             inputs = (
@@ -165,12 +173,14 @@ class Part:
             rng.getrandbits(30), rng.choice([0, 0.3]), rng.choice([0, fails]), rng.choice([0, 0, 0.2])
         )
         options = {"queue_depth": rng.choice([None, 1, 2]), "replicas": rng.choice([1, 1, 2, 3])}
+        if self.placement == "ray":
+            options["replicas"] = self.replicas if rng.random() < 0.8 else rng.choice([1, 2])
         options["balance"] = rng.choice([None, None, "stream"])
         if kind.startswith("in_"):
             options["batch"] = df.Batch(rng.randint(1, 6), rng.choice([0, 0.001]))
         if self.share and rng.random() < self.share:
             # In groups, so that a graph starts a few executors and not dozens.
-            options.update(placement="process", group=rng.choice("ab"))
+            options.update(placement=self.placement, group=rng.choice("ab"))
         self.steps.append((kind, rule, inputs, options))
 
     def wire(self, x):
@@ -212,6 +222,11 @@ def check_empty(run):
     assert run.stats()["debug"]["live_buffers"] == run.stats()["debug"]["live_messages"] == 0
 
 
+@pytest.fixture
+def remote(request):
+    return "ray" if request.node.get_closest_marker("ray") else "process"
+
+
 @pytest.fixture(autouse=True)
 def quiet(caplog):
     """A logged error would keep its inputs alive."""
@@ -219,9 +234,9 @@ def quiet(caplog):
 
 
 @pytest.mark.parametrize(("seed", "share"), CASES)
-def test_a_graph_that_answers(seed, share):
+def test_a_graph_that_answers(seed, share, remote):
     rng = random.Random(seed)
-    first, second = Part(rng, share, fails=0.03), Part(rng, share, fails=0.03)
+    first, second = Part(rng, share, remote, fails=0.03), Part(rng, share, remote, fails=0.03)
     values = [np.int64(rng.getrandbits(20)) for _ in range(60)]
     expected = [outcome(lambda x: second.interpret(first.interpret(x)), value) for value in values]
 
@@ -258,7 +273,7 @@ def interpret_queue(transactions):
 
 
 @pytest.mark.parametrize(("seed", "share"), CASES)
-def test_a_graph_of_sources_windows_and_queues(seed, share):
+def test_a_graph_of_sources_windows_and_queues(seed, share, remote):
     rng = random.Random(seed)
     count, rule = rng.randint(0, 50), Rule(rng.getrandbits(30))
     origin = rng.choice(["push", "source", "two sources", "two inputs", "merged sources"])
@@ -266,7 +281,8 @@ def test_a_graph_of_sources_windows_and_queues(seed, share):
     is_ordered = origin != "merged sources"
     part_count = rng.randint(1, 4) if is_ordered else 1
     parts = [
-        Part(rng, share, fails=0, has_ids_in_order=is_ordered and index == 0) for index in range(part_count)
+        Part(rng, share, remote, fails=0, has_ids_in_order=is_ordered and index == 0)
+        for index in range(part_count)
     ]
     # The size of a window, which may be to the end of the stream; or 0 for a Queue function.
     links = [rng.choice([0, 1, 2, 3, 4, math.inf]) for _ in parts[1:]]
@@ -279,7 +295,7 @@ def test_a_graph_of_sources_windows_and_queues(seed, share):
             x = part.wire(x if link else total(x))
         return x
 
-    placed = {"placement": "process", "group": "a"} if share == 1 else {}
+    placed = {"placement": remote, "group": "a"} if share == 1 else {}
     source, total = count_from.options(**placed), running_total.options(**placed)
     graph = df.graph(
         {

@@ -29,9 +29,12 @@ import dflowc as df
 PLACES = {"thread": {}, "process": {"placement": "process"}, "group": {"placement": "process", "group": "g"}}
 
 
-@pytest.fixture(params=PLACES.values(), ids=PLACES)
+ON_RAY = {"ray": {"placement": "ray"}, "ray-group": {"placement": "ray", "group": "g"}}
+
+
+@pytest.fixture(params=[*PLACES, *(pytest.param(name, marks=pytest.mark.ray) for name in ON_RAY)])
 def place(request):
-    return request.param
+    return (PLACES | ON_RAY)[request.param]
 
 
 @df.pyflow
@@ -163,7 +166,7 @@ def test_a_class_that_has_changed_may_replace_itself(place):
 
 def test_a_restart_runs_the_new_code(place):
     with df.graph(
-        lambda x: Stamp.options(**{**place, "placement": "process"}, restarts=1)(1)(x)
+        lambda x: Stamp.options(**{"placement": "process", **place}, restarts=1)(1)(x)
     ).start() as run:
         run.replace("Stamp", Stamp, 2)
         os.kill(pid := run.stats()["nodes"]["Stamp"]["pids"][0], signal.SIGKILL)

@@ -412,9 +412,9 @@ def test_what_one_yield_gives_stays_together():
     assert graph.run([(0, "a"), (df.SKIP, "b"), df.SKIP, (2, "c")]) == [("a", 0), ("b", None), ("c", 2)]
 
 
-def test_a_source_that_runs_no_bytecode_lets_other_threads_run():
+def test_a_source_that_runs_no_bytecode_lets_other_threads_run(placement):
     with df.graph(lambda: relay(emit(itertools.count()))).start(overflow="latest") as run:
-        eventually(lambda: run.stats()["dropped"] > 100_000)
+        eventually(lambda: run.stats()["dropped"] > (100 if "ray" in placement else 100_000))
 
 
 def test_a_reader_that_waits_does_not_let_its_generator_run_ahead():

@@ -3,13 +3,14 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import threading
 import time
 
 import numpy as np
 import pytest
 import skimage
-from helpers import PATIENCE, eventually, execute, raises, resident_bytes, run_script, script_command
+from helpers import PATIENCE, eventually, execute, raises, resident_bytes, run_script, script_command, write
 from video_helpers import decode, ffmpeg, free_port, probe, reading
 
 import dflowc as df
@@ -128,6 +129,15 @@ def test_each_whole_second_of_a_quiet_picture_is_on_disk_while_the_run_is_open(t
     with writing(path, 10).start() as run:
         list(run.map(np.zeros((count, 48, 64, 3), np.uint8)))
         eventually(lambda: execute(*counting, path).stdout == f"stream,{count - 5}\n")
+
+
+def test_the_command_finishes_its_file_when_it_is_terminated(tmp_path):
+    source = "import dflowc as df\ng = df.graph(lambda: df.video.file_sink(df.video.gst_source('videotestsrc'), 'a.mp4', 25))"
+    command = [sys.executable, "-m", "dflowc", "run", write(tmp_path / "endless.py", source)]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.DEVNULL) as process:
+        eventually(lambda: (tmp_path / "a.mp4").exists() and b"moof" in (tmp_path / "a.mp4").read_bytes())
+        process.terminate()
+    assert process.returncode == 128 + signal.SIGTERM and int(probe(tmp_path / "a.mp4")["nb_frames"]) >= 25
 
 
 def test_a_script_that_ends_with_its_run_open_finishes_the_file(tmp_path):

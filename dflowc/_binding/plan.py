@@ -69,7 +69,7 @@ class NodePlan(NamedTuple):
     placement: Placement = Placement()
     # What loads each model that it may run.
     models: Mapping[str, Callable[[], Any]] = {}
-    # Python's function or class; a model; or compiled, which is all else.
+    # Python's function or class; a model; video; or compiled, which is all else.
     language: str = "compiled"
 
     @property

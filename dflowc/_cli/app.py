@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import shlex
+import signal
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -163,9 +164,12 @@ def run(
         Path | None, typer.Option("--output", "-o", metavar="DIR", help="Write each result there.")
     ] = None,
     settings: Settings = None,
+    deploy: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A deploy file, which places the nodes.")
+    ] = None,
 ) -> None:
     """Run a graph, or a model archive, on files, one transaction each."""
-    if not run_graph(open_graph(source, graph, settings), inputs or [], output):
+    if not run_graph(open_graph(source, graph, settings), inputs or [], output, deploy):
         raise typer.Exit(1)
 
 
@@ -276,6 +280,8 @@ def main() -> None:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False
+    # As from `docker stop`. Runs are then closed, and so video files finished.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(_expand_inputs(sys.argv[1:]), prog_name="dflowc")
     except DflowError as error:

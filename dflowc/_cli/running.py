@@ -17,7 +17,7 @@ from dflowc._run.run import explainer_of, is_answering
 _MOST_ROWS = 100
 
 
-def run_graph(graph: Graph, paths: Sequence[Path], directory: Path | None) -> bool:
+def run_graph(graph: Graph, paths: Sequence[Path], directory: Path | None, deploy: Path | None) -> bool:
     """True if every transaction succeeded."""
     with terminal.build_progress() as progress:
         shape = prepare(graph, progress)
@@ -25,7 +25,7 @@ def run_graph(graph: Graph, paths: Sequence[Path], directory: Path | None) -> bo
     stale = set(outputs.prepare_folder(directory)) if directory else set()
 
     done = failed = 0
-    with graph.start() as run:
+    with graph.start(deploy=deploy) as run:
         answers, explainer = is_answering(run), explainer_of(run)
         start = time.perf_counter()
         with terminal.run_progress(

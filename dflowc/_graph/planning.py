@@ -40,6 +40,8 @@ def _opener(model: Configured, replicas: int) -> Callable[[], Any]:
 def _language(node: ir.Node, udf: ir.Udf, code: Code) -> str:
     if isinstance(code, ModelCode) or node.device is not None:
         return "model"
+    if ir.is_video(udf):
+        return "video"
     return ("class" if udf.is_class else "function") if isinstance(udf, ir.PythonUdf) else "compiled"
 
 

@@ -71,6 +71,9 @@ def _advice(snapshot: Snapshot, node: int) -> tuple[str, list[str]]:
     if any(call.kind != "plain" for call in calls):
         return doing, ["moving its work to a plain node, which can have replicas"]
 
+    if shape.language == "video":
+        return "it encodes", ["smaller or fewer frames"]
+
     cheaper = _native_hint(snapshot, node)
     if shape.language == "model":
         cheaper += _batch_hint(snapshot, node, "since a model does more for less in a batch")
@@ -84,6 +87,9 @@ def _advice(snapshot: Snapshot, node: int) -> tuple[str, list[str]]:
         hints = [f"replicas={replicas}, so that its waits overlap"]
         return doing, hints + _batch_hint(snapshot, node, "if one request can serve several items")
 
+    if shape.is_distant:
+        replicas = _replicas_to_keep_up(snapshot, node, max(_MOST_REPLICAS_ADVISED, 2 * shape.replicas))
+        return doing, [*cheaper, f"replicas={replicas}, if the cluster has cores to spare"]
     needs_process = shape.language in ("function", "class") and not shape.is_remote
     cores_used = sum(_cores_used(snapshot, each) for each in range(len(snapshot.layout.nodes)))
     if cores_used >= _FULL_CORE * snapshot.cores or (shape.replicas >= snapshot.cores and not needs_process):

@@ -12,6 +12,7 @@ class Node:
     language: str
     replicas: int
     is_remote: bool
+    is_distant: bool
     group: str | None
     batch: Batch | None
     balance: str | None
@@ -52,6 +53,7 @@ class Layout:
                 node.language,
                 node.replicas,
                 node.is_remote,
+                node.is_distant,
                 node.placement.group,
                 node.batch,
                 node.balance,

@@ -75,9 +75,10 @@
 #define DFRT_MAILED_BYTES (64u << 10)
 // An executor that has more calls to make keeps its replies this long, so that they share a parcel.
 #define DFRT_REPLY_LINGER_NS 2000000
-// To fill a parcel, this many times a node's queue_depth may be on its way to it, within these bounds of work
-// and size.
-#define DFRT_MAILED_AHEAD_FACTOR 16
+// To fill a parcel, this many calls may be on their way for each node, within these bounds of work and size.
+// A queue_depth below the default is taken literally.
+#define DFRT_MAILED_CALLS_PER_NODE 256
+#define DFRT_DEEP_QUEUE 16
 #define DFRT_MAILED_AHEAD_NS 10000000
 #define DFRT_MAILED_AHEAD_BYTES (16u << 20)
 #define DFRT_MAX_MAILED_CALLS 2048

@@ -91,18 +91,31 @@ class RayExecutor(Executor):
                 return False
         return True
 
-    def _settle(self) -> tuple[str, str] | None:
-        """Gives its Ray node and its logbook, unless it is no longer wanted."""
-        launch = self._launch
+    def _place(self) -> Any:
+        """Gives what the new actor says of itself; None if it is no longer wanted."""
+        launch, deadline = self._launch, time.monotonic() + self._patience
         if not ray.is_initialized():
             raise DflowError("io.connection_failed", "Ray has been shut down")
-        name = cluster.actor_name(launch.greeting.run, self._id)
-        self._actor = actor = cluster.create_actor(name, launch.resources, launch.environment)
-        if not self._await(introduction := actor.introduce.remote(), time.monotonic() + self._patience):
-            if self._was_killed or self._machine.run_stats().is_stopping:
-                return None
-            raise cluster.no_room(launch.resources, self._patience)
-        facts, self.host, node, self.pid = ray.get(introduction)
+        while True:
+            name = cluster.actor_name(launch.greeting.run, self._id)
+            self._actor = cluster.create_actor(name, launch.resources, launch.environment)
+            if not self._await(introduction := self._actor.introduce.remote(), deadline):
+                if self._was_killed or self._machine.run_stats().is_stopping:
+                    return None
+                raise cluster.no_room(launch.resources, self._patience)
+            try:
+                return ray.get(introduction)
+            except ray.exceptions.ActorDiedError as error:
+                # Ray goes on choosing a host that has gone, until it has noticed.
+                if "its node has died" not in str(error):
+                    raise
+
+    def _settle(self) -> tuple[str, str] | None:
+        """Gives its Ray node and its logbook, unless it is no longer wanted."""
+        if (introduction := self._place()) is None:
+            return None
+        launch, actor = self._launch, self._actor
+        facts, self.host, node, self.pid = introduction
         cluster.check_host(facts, self.host)
         path = ray.get(actor.settle.remote(launch.greeting, self._id, launch.device, launch.cpus))
         before, theirs, after = time.monotonic_ns(), ray.get(actor.clock.remote()), time.monotonic_ns()
@@ -115,7 +128,9 @@ class RayExecutor(Executor):
     def _listen(self) -> str | None:
         try:
             place = self._settle()
-        except (DflowError, ray.exceptions.RayError, ValueError) as error:
+        except ValueError as error:
+            return self._refuse(DflowError("misconfig.option", f"Ray refuses its options: {error}"))
+        except (DflowError, ray.exceptions.RayError) as error:
             return self._refuse(getattr(error, "cause", error))
         if place is None:
             return None
@@ -140,8 +155,9 @@ class RayExecutor(Executor):
         if self._was_killed:
             return None
         if not isinstance(error, DflowError):
-            error = DflowError("runtime.executor_died", f"its Ray actor could not be started: {error}")
-        report = error.report
+            return f"its Ray actor could not be started\nRay says: {error}"
+        # Another try would be refused too.
+        self._is_dismissed, report = True, error.report
         text = report["message"] + (f"\nhint: {report['hint']}" if report.get("hint") else "")
         lib.dfrt_executor_refuse(self._handle, error.code.encode(), text.encode(errors="replace"))
         return f"its executor could not be started again: {report['message']}"

@@ -70,7 +70,9 @@ def _fetch(enclosures: list[Enclosure]) -> Iterator[tuple[Enclosure, np.ndarray]
     """Those that are lost are left out, and the runtime fails their transactions."""
     try:
         yield from zip(enclosures, ray.get([each.stored.reference for each in enclosures]), strict=True)
-    except ray.exceptions.RayError:
+    except ray.exceptions.RayError as error:
+        if len(enclosures) == 1:
+            output.log_problem(f"Ray cannot fetch a message: {summarize(error)}")
         for each in enclosures if len(enclosures) > 1 else ():
             yield from _fetch([each])
 

@@ -1,7 +1,7 @@
 // When a chain's executors send to each other directly, and how much.
 //
-// A node must get its calls in order, and so not by two ways at once. So a chain is open, and all its messages
-// go on trips; or it is closed, and each goes through the driver. It closes at once when a member is
+// A node must get its calls in order, and so not by two ways at once. So a chain is open, and all its
+// messages go on trips; or it is closed, and each goes through the driver. It closes at once when a member is
 // suspended, replaced or lost, and opens only when it is empty.
 #include "chain.h"
 
@@ -75,42 +75,57 @@ bool dfrt_stage_expects_trips(const dfrt_stage* stage) {
 
 static uint64_t smaller(uint64_t first, uint64_t second) { return first < second ? first : second; }
 
-uint64_t dfrt_chain_credit(const dflow_node* node) {
+// Of the node, or of its open chain: how many calls its queues hold, and how many it takes to fill a parcel.
+typedef struct allowance {
+  uint64_t queued;
+  uint64_t filling;
+} allowance;
+
+static allowance allowance_of(const dflow_node* node) {
   const dfrt_stage* head = node->processors->stage;
-  uint64_t credit = 0, depth = 0, size = node->channel->input_size, slowest = 0;
+  uint64_t queued = 0, most = 0, size = node->channel->input_size + 1, slowest = 1;
+  bool is_shallow = false;
   EACH_MEMBER(member, head) {
-    const dflow_node* each = &member->nodes[node->place];
-    credit += dfrt_pipeline_window(each);
-    depth += member->desc->queue_depth;
-    size += each->channel->output_size;
-    const uint64_t time = each->channel->has_answered ? (uint64_t)each->channel->call_time : INT64_MAX;
-    if (time > slowest) slowest = time;
+    const dfrt_channel* channel = member->nodes[node->place].channel;
+    queued += dfrt_pipeline_window(channel->node);
+    most += DFRT_MAILED_CALLS_PER_NODE;
+    is_shallow |= member->desc->queue_depth < DFRT_DEEP_QUEUE || !channel->has_answered;
+    size += channel->output_size;
+    if ((uint64_t)channel->call_time > slowest) slowest = (uint64_t)channel->call_time;
     if (!head->is_chain_open) break;
   }
-  // Quick calls on small messages need more than that to fill a parcel.
-  const uint64_t filling = smaller(depth * DFRT_MAILED_AHEAD_FACTOR,
-                                   smaller(DFRT_MAILED_AHEAD_NS / (slowest + 1),
-                                           smaller(DFRT_MAILED_AHEAD_BYTES, node->run->graph->memory_limit /
-                                                                                DFRT_MEMORY_AHEAD_DIVISOR) /
-                                               (size + 1)));
-  return smaller(credit > filling ? credit : filling, DFRT_MAX_MAILED_CALLS);
+  const uint64_t room =
+      smaller(DFRT_MAILED_AHEAD_BYTES, node->run->graph->memory_limit / DFRT_MEMORY_AHEAD_DIVISOR);
+  const uint64_t filling = smaller(smaller(most, DFRT_MAILED_AHEAD_NS / slowest), room / size);
+  return (allowance){smaller(queued, DFRT_MAX_MAILED_CALLS),
+                     is_shallow ? 0 : smaller(filling, DFRT_MAX_MAILED_CALLS)};
 }
 
-uint64_t dfrt_chain_load(const dflow_node* node) {
+static uint64_t larger(uint64_t first, uint64_t second) { return first > second ? first : second; }
+
+bool dfrt_chain_has_credit(const dflow_node* node) {
+  const allowance allowed = allowance_of(node);
+  const dfrt_channel* channel = node->channel;
   const dfrt_stage* last = node->processors->stage;
-  if (!last->is_chain_open) return node->calls_ahead;
+  if (!last->is_chain_open) return node->calls_ahead < larger(allowed.queued, allowed.filling);
+  // A slow head must not collect what the whole chain may hold. A quick one's count says nothing, since its
+  // replies come by way of the others.
+  const bool is_slow = !channel->has_answered || channel->call_time > DFRT_MAILED_AHEAD_NS;
+  if (is_slow && node->calls_ahead >= dfrt_pipeline_window(node)) return false;
   while (last->follower != NULL) last = last->follower;
-  return last->nodes[node->place].channel->open_legs;
+  return last->nodes[node->place].channel->open_legs < larger(allowed.queued, allowed.filling);
 }
 
 void dfrt_chain_note_step(dflow_node* node) {
   dfrt_stage *stage = node->processors->stage, *head = stage->chain_head;
-  const uint64_t credit = dfrt_chain_credit(node), depth = stage->desc->queue_depth;
-  stage->max_tasks = stage->replica_count * (credit > depth ? credit : depth);
+  const allowance allowed = allowance_of(node);
+  stage->max_tasks =
+      stage->replica_count * larger(larger(allowed.queued, allowed.filling), stage->desc->queue_depth);
   if (head == NULL || head == stage) {
     // So that map() reads far enough ahead to use it.
-    atomic_fetch_add_explicit(&node->run->credit, credit - node->channel->credit, memory_order_relaxed);
-    node->channel->credit = credit;
+    const uint64_t extra = allowed.filling - smaller(allowed.filling, allowed.queued);
+    atomic_fetch_add_explicit(&node->run->credit, extra - node->channel->credit, memory_order_relaxed);
+    node->channel->credit = extra;
   }
   if (head != NULL) {
     DFRT_EACH_REPLICA(each, head->nodes->team) dfrt_schedule(each);
@@ -118,8 +133,8 @@ void dfrt_chain_note_step(dflow_node* node) {
 }
 
 // It may have had calls to pass on, and other executors' replies. Each that is left stops passing on or
-// accepting what is on its way, and says so in order behind the calls that it has; then the driver knows which
-// to send itself.
+// accepting what is on its way, and says so in order behind the calls that it has; then the driver knows
+// which to send itself.
 void dfrt_chains_recover(dfrt_hub* hub) {
   dfrt_run* run = hub->run;
   const uint64_t horizon = hub->last_number;
@@ -127,7 +142,8 @@ void dfrt_chains_recover(dfrt_hub* hub) {
     if (executor->mailbox == NULL || executor->is_released) continue;
     dfrt_executor_mail(executor, DFRT_HORIZON, 0, 0, &horizon, sizeof horizon);
     DFRT_EACH_CHANNEL(channel, executor) {
-      if (channel->open_legs > 0) dfrt_lane_send(channel, channel->lanes, DFRT_HORIZON, &horizon, sizeof horizon);
+      if (channel->open_legs > 0)
+        dfrt_lane_send(channel, channel->lanes, DFRT_HORIZON, &horizon, sizeof horizon);
     }
   }
   for (uint32_t index = 0; index < run->graph->call_count; index++) dfrt_chain_close(&run->stages[index]);

@@ -30,9 +30,8 @@ struct dfrt_trip {
 void dfrt_chain_try_to_open(dfrt_stage* head);
 // Whether it begins a chain that will open once it is empty, and so must take no more.
 bool dfrt_chain_is_draining(const dfrt_stage* head);
-// How many calls the node may have under way, and how many it has. In an open chain, those are trips.
-uint64_t dfrt_chain_credit(const dflow_node* node);
-uint64_t dfrt_chain_load(const dflow_node* node);
+// Whether the node may be sent another call. In an open chain, that is a trip, and the credit is the chain's.
+bool dfrt_chain_has_credit(const dflow_node* node);
 // When this member's step may have freed credit, or emptied the chain.
 void dfrt_chain_note_step(dflow_node* node);
 // When an executor has gone.
@@ -46,7 +45,8 @@ void dfrt_trip_put_route(const dfrt_trip* trip, dfrt_pipe* pipe);
 void dfrt_trip_go_on(dfrt_slot* slot);
 // Takes the reply.
 void dfrt_trip_receive(dfrt_channel* channel, dfrt_reply* reply);
-// Its legs up to this number will get no reply. There is an obituary if that is because its executor has died.
+// Its legs up to this number will get no reply. There is an obituary if that is because its executor has
+// died.
 void dfrt_trips_void(dfrt_channel* channel, uint64_t horizon, const char* obituary);
 void dfrt_trips_revoke(dfrt_hub* hub);
 // When its executor has let go of the node, in a run that has halted.

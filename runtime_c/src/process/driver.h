@@ -103,7 +103,7 @@ struct dfrt_channel {
 
   // On another host.
   uint64_t begun_number;  // of the call that it is in, or 0
-  uint64_t credit;
+  uint64_t credit;        // its part of the run's
   uint64_t open_legs;
   dfrt_list legs;    // of those, the ones that have their tasks
   bool cannot_pass;  // it has given several messages for one call

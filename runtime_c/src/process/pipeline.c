@@ -24,7 +24,7 @@ uint64_t dfrt_pipeline_window(const dflow_node* node) {
 }
 
 static bool has_credit(const dflow_node* node) {
-  if (node->desc->is_distant) return dfrt_chain_load(node) < dfrt_chain_credit(node);
+  if (node->desc->is_distant) return dfrt_chain_has_credit(node);
   return node->calls_ahead == 0 || node->calls_ahead < dfrt_pipeline_window(node);
 }
 
