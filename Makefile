@@ -8,7 +8,7 @@ C_FILES := $(shell find runtime_c examples benchmarks tests -name '*.[ch]' -o -n
 # Public-domain and CC0 photographs that come with scikit-image.
 PHOTOS := astronaut.png coffee.png chelsea.png rocket.jpg hubble_deep_field.jpg
 
-.PHONY: demo test test-c test-processes test-heavy test-all golden pictures lint format sanitize bench clean
+.PHONY: demo test test-c test-processes test-ray test-heavy test-all golden pictures lint format sanitize bench clean
 
 demo: .venv/installed
 	$(BIN)/dflowc build examples/photo_stats.py -o build/demo
@@ -34,6 +34,12 @@ test-processes: .venv/installed
 	$(BIN)/pytest --placement=process
 	$(BIN)/pytest --placement=mixed
 	DFLOWC_TEST_SEEDS=0 DFLOWC_TEST_PROCESS_SEEDS=30 $(BIN)/pytest tests/test_random_graphs.py
+
+# The tests of Ray itself, and then the shared suite on it: one test in RAY_EVERY, since each actor takes a second to start.
+RAY_EVERY ?= 1
+test-ray: .venv/examples
+	tests/isolated $(BIN)/pytest -m ray
+	tests/isolated $(BIN)/pytest --placement=ray --every=$(RAY_EVERY)
 
 test-all: test test-heavy
 
@@ -71,7 +77,7 @@ sanitize: .venv/installed
 
 bench: .venv/examples
 	$(BIN)/pip install --quiet jax numba
-	status=0; for benchmark in benchmarks/[a-z]*.py; do $(BIN)/python "$$benchmark" || status=1; done; exit $$status
+	status=0; for benchmark in benchmarks/[a-z]*.py; do tests/isolated $(BIN)/python "$$benchmark" || status=1; done; exit $$status
 
 clean:
 	rm -rf .venv build dist

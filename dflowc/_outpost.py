@@ -109,16 +109,17 @@ class Outpost:
             self._mailbox.fetch([each for each in parcel.enclosures if each.follower == self._id])
             lib.dfrt_outpost_overhear(parcel.records, len(parcel.records))
 
-    def report(self) -> Iterator[list[Parcel]]:
-        """To the driver."""
+    def report(self) -> list[Parcel] | None:
+        """Sends to other executors until there is something for the driver. None once it is dismissed."""
         while not self._is_dismissed:
             while self._entrusted and self._entrusted[0].number < self._heard.get(self._id, 0):
                 self._entrusted.popleft()
             if (outgoing := self._mailbox.take(self._heard)) and (parcels := self._dispatch(outgoing)):
-                yield parcels
-            # They keep stored objects alive.
-            outgoing = parcels = None
+                return parcels
+            # It keeps stored objects alive.
+            del outgoing
         self.logbook.remove()
+        return None
 
     def _dispatch(self, outgoing: Outgoing) -> list[Parcel]:
         """Gives what no other executor takes along."""

@@ -25,6 +25,7 @@ def pytest_addoption(parser):
         default="thread",
         help="where the nodes of the tests marked any_placement run, unless they say themselves",
     )
+    parser.addoption("--every", type=int, default=1, help="with --placement, run only one test in so many")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -33,7 +34,7 @@ def pytest_collection_modifyitems(config, items):
             item
             for item in items
             if item.get_closest_marker("any_placement") and not item.get_closest_marker("shares_memory")
-        ]
+        ][:: config.getoption("every")]
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -76,3 +77,13 @@ def test_two_cameras_are_labelled_and_served_again(archive, tmp_path):
     picture = skimage.io.imread(tmp_path / "cup.png")
     red, green, _ = picture[10:26, 9:11].mean(axis=(0, 1))
     assert picture.shape == (300, 400, 3) and green > red + 50
+
+
+def test_photos_are_classified_on_two_ray_nodes_of_which_one_is_killed(archive):
+    result = execute(
+        ROOT / "tests/isolated", sys.executable, EXAMPLES / "classify_on_ray.py", archive, timeout=300
+    )
+    assert result.returncode == 0 and "was lost with its host" in result.stderr, result.stderr
+    assert re.search(
+        r"^100 x chelsea.png: .*cat.*\n100 x coffee.png: espresso\n1 actor", result.stdout, re.MULTILINE
+    )

@@ -163,7 +163,13 @@ def test_large_arrays_between_hosts_do_not_pass_through_the_driver(other, monkey
             ray, "get", lambda *args, **kwargs: largest.append(got := get(*args, **kwargs)) or got
         )
         assert list(run.map(range(12))) == [3 * (FRAME.size - 1 + number) for number in range(12)]
-        assert not any(isinstance(got, list) and isinstance(got[0], np.ndarray) for got in largest)
+        assert largest and not any(isinstance(got, list) and isinstance(got[0], list) for got in largest)
+
+
+def test_no_stored_message_is_freed_before_its_readers_have_it(other):
+    with on_ray(np.negative, np.abs, replicas=2).start() as run:
+        results = run.map(np.full(20_000, number) for number in range(1500))
+        assert [each[0] for each in results] == list(range(1500))
 
 
 def test_a_group_passes_arrays_and_objects_by_reference():

@@ -132,7 +132,10 @@ def test_each_whole_second_of_a_quiet_picture_is_on_disk_while_the_run_is_open(t
 
 
 def test_the_command_finishes_its_file_when_it_is_terminated(tmp_path):
-    source = "import dflowc as df\ng = df.graph(lambda: df.video.file_sink(df.video.gst_source('videotestsrc'), 'a.mp4', 25))"
+    source = """
+        import dflowc as df
+        endless = df.graph(lambda: df.video.file_sink(df.video.gst_source("videotestsrc"), "a.mp4", 25))
+    """
     command = [sys.executable, "-m", "dflowc", "run", write(tmp_path / "endless.py", source)]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.DEVNULL) as process:
         eventually(lambda: (tmp_path / "a.mp4").exists() and b"moof" in (tmp_path / "a.mp4").read_bytes())

@@ -199,7 +199,7 @@ def pack(model: Path, contract_file: Path, labels_file: Path | None, target: Pat
         raise DflowError(
             "misconfig.option", f"{target} is one of the files to pack", hint="choose another with -o"
         )
-    Session(ports.stamps, (), (("CPUExecutionProvider", {}),), 1, 1)
+    Session(ports.stamps[0][0], ports.stamps, (), (("CPUExecutionProvider", {}),), 1, 1)
     try:
         _write(target, f"{json.dumps(given, indent=2)}\n".encode(), files)
     except OSError as error:

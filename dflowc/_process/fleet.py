@@ -124,7 +124,7 @@ class Fleet:
         greeting = control.Greeting(
             self._arena.fileno(),
             0,
-            self.packer.file and self.packer.file.fileno(),
+            self.packer.file.fileno() if self.packer.file else None,
             self.packer.run,
             os.getpid(),
             self._settings.memory_limit,

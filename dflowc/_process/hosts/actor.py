@@ -21,7 +21,7 @@ from dflowc._process.hosts.parcels import DRIVER, Held, Mailbox, Parcel
 
 _SECONDS_BETWEEN_LOOKS = 0.05
 # For a task to start on the host of an actor that has died.
-_SALVAGE_SECONDS = 10.0
+_SALVAGE_SECONDS = 5.0
 _DYING_SECONDS = 1.0
 # As faulthandler words them.
 _SIGNALS = {
@@ -58,6 +58,8 @@ class RayExecutor(Executor):
         # Any actor's thread may bring this one's parcels.
         self._inbox = threading.Lock()
         self._id = 0
+        # The host of its last actor, if that did not answer.
+        self._suspect: str | None = None
 
     def kill(self) -> None:
         super().kill()
@@ -98,7 +100,7 @@ class RayExecutor(Executor):
             raise DflowError("io.connection_failed", "Ray has been shut down")
         while True:
             name = cluster.actor_name(launch.greeting.run, self._id)
-            self._actor = cluster.create_actor(name, launch.resources, launch.environment)
+            self._actor = cluster.create_actor(name, launch.resources, launch.environment, self._suspect)
             if not self._await(introduction := self._actor.introduce.remote(), deadline):
                 if self._was_killed or self._machine.run_stats().is_stopping:
                     return None
@@ -106,7 +108,7 @@ class RayExecutor(Executor):
             try:
                 return ray.get(introduction)
             except ray.exceptions.ActorDiedError as error:
-                # Ray goes on choosing a host that has gone, until it has noticed.
+                # Its host had gone before Ray chose it.
                 if "its node has died" not in str(error):
                     raise
 
@@ -181,12 +183,16 @@ class RayExecutor(Executor):
             ray.kill(actor)
 
     def _hear_all(self) -> None:
-        for reference in self._actor.report.remote():
-            for parcel in ray.get(reference):
-                if executor := self._registry.by_mailbox.get(parcel.sender):
-                    executor._receive(parcel)
-            # They keep stored objects alive.
-            parcel = reference = None
+        # The next is there before the last is answered, so the actor never waits to be asked.
+        asked = collections.deque([self._actor.report.remote(), self._actor.report.remote()])
+        while (parcels := ray.get(asked.popleft())) is not None:
+            while parcels:
+                if executor := self._registry.by_mailbox.get(parcels[0].sender):
+                    executor._receive(parcels[0])
+                # It keeps stored objects alive.
+                del parcels[0]
+            asked.append(self._actor.report.remote())
+        ray.get(asked.pop())
 
     def _receive(self, parcel: Parcel) -> None:
         with self._inbox:
@@ -227,19 +233,27 @@ class RayExecutor(Executor):
             if mailbox is self._mailbox:
                 self._send(shipment)
 
+    def _salvage(self, node: str, path: str) -> Any:
+        """None if its host does not answer."""
+        if not (ray.is_initialized() and cluster.is_alive(node)):
+            return None
+        there = NodeAffinitySchedulingStrategy(node, soft=False)
+        task = ray.remote(logbook.salvage).options(num_cpus=0, max_retries=0, scheduling_strategy=there)
+        # Even if it is not waited for, it removes the file.
+        salvaged = task.remote(path, self._heard_bytes)
+        with contextlib.suppress(ray.exceptions.RayError):
+            return ray.get(salvaged, timeout=0 if self._was_killed else _SALVAGE_SECONDS)
+        return None
+
     def _hold_inquest(self, error: Exception, node: str, path: str) -> str | None:
         """Takes what the actor left on its host, and gives its obituary."""
         # It may only be out of reach, and must not go on beside its successor.
         ray.kill(self._actor)
         with self._inbox:
             self._id, self._early = 0, {}
-        records, traceback = None, ""
-        if has_host := any(each["Alive"] for each in ray.nodes() if each["NodeID"] == node):
-            there = NodeAffinitySchedulingStrategy(node, soft=False)
-            task = ray.remote(logbook.salvage).options(num_cpus=0, max_retries=0, scheduling_strategy=there)
-            salvaged = task.remote(path, self._heard_bytes)
-            with contextlib.suppress(ray.exceptions.RayError):
-                records, traceback = ray.get(salvaged, timeout=0 if self._was_killed else _SALVAGE_SECONDS)
+        salvaged = self._salvage(node, path)
+        records, traceback = salvaged or (None, "")
+        self._suspect = None if salvaged else node
         if records is None:
             lib.dfrt_executor_lose_track(self._handle)
         else:
@@ -248,7 +262,7 @@ class RayExecutor(Executor):
             return None
         first_line = traceback.partition("\n")[0]
         signal = next((name for words, name in _SIGNALS.items() if words in first_line), None)
-        cause = f"was killed by {signal}" if signal else "died" if has_host else "was lost with its host"
+        cause = f"was killed by {signal}" if signal else "died" if salvaged else "was lost with its host"
         lines = [*self._streams["stderr"].tail, *traceback.splitlines()]
         ending = ["the end of its stderr:", *lines] if lines else []
         return "\n".join(

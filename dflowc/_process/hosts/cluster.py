@@ -7,7 +7,8 @@ import os
 import platform
 import sys
 import threading
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from dflowc._errors import DflowError, summarize
@@ -57,14 +58,23 @@ def placement_seconds() -> float:
         raise DflowError("misconfig.option", f"{PATIENCE_VARIABLE} must be seconds, not {text!r}") from None
 
 
-def _facts() -> dict[str, str]:
-    """What libraries, pickled code and records depend on."""
-    try:
-        version = importlib.metadata.version("dflowc")
-    except importlib.metadata.PackageNotFoundError:
-        version = "not installed"
-    python = f"{platform.python_implementation()} {sys.version_info[0]}.{sys.version_info[1]}{sys.abiflags}"
-    return {"architecture": platform.machine(), "Python": python, "dflowc": version}
+def _make_facts() -> Callable[[], dict[str, str]]:
+    """An inner function is pickled by value, so a host without dflowc can still say so."""
+
+    def facts() -> dict[str, str]:
+        """What libraries, pickled code and records depend on."""
+        version = next(
+            (each.version for each in importlib.metadata.distributions(name="dflowc")), "not installed"
+        )
+        python = (
+            f"{platform.python_implementation()} {sys.version_info[0]}.{sys.version_info[1]}{sys.abiflags}"
+        )
+        return {"architecture": platform.machine(), "Python": python, "dflowc": version}
+
+    return facts
+
+
+_facts = _make_facts()
 
 
 def check_host(theirs: Mapping[str, str], host: str) -> None:
@@ -82,13 +92,10 @@ def check_host(theirs: Mapping[str, str], host: str) -> None:
 def _actor_class() -> Any:
     import ray
 
-    # Neither goes by name, so a host without dflowc can still say so.
-    facts = type(_facts)(_facts.__code__, {"importlib": importlib, "platform": platform, "sys": sys}, "facts")
-    facts.__qualname__ = "facts"
+    facts = _facts
 
     class Executor:
         def introduce(self) -> tuple[dict[str, str], str, str, int]:
-            importlib.import_module("importlib.metadata")
             node = ray.get_runtime_context().get_node_id()
             return facts(), f"{platform.node()} ({ray.util.get_node_ip_address()})", node, os.getpid()
 
@@ -96,21 +103,22 @@ def _actor_class() -> Any:
             self._outpost = importlib.import_module("dflowc._outpost").Outpost(*arguments)
             return self._outpost.logbook.path
 
-        def clock(self) -> Any:
-            return importlib.import_module("time").monotonic_ns()
+        def clock(self) -> int:
+            return time.monotonic_ns()
 
         # Ray keeps a caller's calls in order, and repeats one whose connection broke.
-        @ray.method(max_task_retries=-1)
+        @ray.method(max_task_retries=-1)  # type: ignore[untyped-decorator]
         def deliver(self, parcel: Any) -> None:
             self._outpost.deliver(parcel)
 
-        @ray.method(max_task_retries=-1)
+        @ray.method(max_task_retries=-1)  # type: ignore[untyped-decorator]
         def overhear(self, parcel: Any, carried: Any) -> None:
             self._outpost.overhear(parcel, carried)
 
-        @ray.method(concurrency_group="reporting")
+        # Not a generator: Ray can free an object whose reference is inside one of a generator's items.
+        @ray.method(concurrency_group="reporting")  # type: ignore[untyped-decorator]
         def report(self) -> Any:
-            yield from self._outpost.report()
+            return self._outpost.report()
 
     return ray.remote(concurrency_groups={"reporting": 1}, enable_task_events=False)(Executor)
 
@@ -119,8 +127,32 @@ def actor_name(run: int, mailbox: int) -> str:
     return f"dflowc-{run:x}-{mailbox}"
 
 
-def create_actor(name: str, resources: Mapping[str, float], env: Mapping[str, str]) -> Any:
-    """It ends with the driver. Without resources it reserves none, so any number fit."""
+def _living_hosts() -> dict[str, dict[str, float]]:
+    """The resources of each, by its id."""
+    import ray
+
+    return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+
+
+def is_alive(host: str) -> bool:
+    return host in _living_hosts()
+
+
+def _hosts_with(resources: Mapping[str, float]) -> set[str]:
+    hosts = _living_hosts().items()
+    return {
+        host for host, own in hosts if all(own.get(key, 0) >= amount for key, amount in resources.items())
+    }
+
+
+def create_actor(
+    name: str, resources: Mapping[str, float], env: Mapping[str, str], suspect: str | None
+) -> Any:
+    """It ends with the driver. Without resources it reserves none, so any number fit.
+
+    It avoids the `suspect` if it can: Ray goes on choosing a host that has gone, until it has noticed.
+    """
+    is_avoided = suspect is not None and _hosts_with(resources) - {suspect}
     options = {argument: resources[key] for key, argument in _ARGUMENTS.items() if key in resources}
     return (
         _actor_class()
@@ -129,6 +161,7 @@ def create_actor(name: str, resources: Mapping[str, float], env: Mapping[str, st
             resources={key: amount for key, amount in resources.items() if key not in _ARGUMENTS},
             runtime_env={"env_vars": dict(env)} if env else None,
             scheduling_strategy="SPREAD",
+            label_selector={"ray.io/node-id": f"!{suspect}"} if is_avoided else None,
             **{"num_cpus": 0, **options},
         )
         .remote()
@@ -141,11 +174,11 @@ def no_room(resources: Mapping[str, float], seconds: float) -> DflowError:
     def show(amounts: Mapping[str, float]) -> str:
         return ", ".join(f"{key}={amounts.get(key, 0):g}" for key in resources)
 
-    hosts = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    hosts = _living_hosts().values()
     most = {key: max((host.get(key, 0) for host in hosts), default=0) for key in resources}
     if not resources:
         why = "its actor did not start"
-    elif any(all(host.get(key, 0) >= amount for key, amount in resources.items()) for host in hosts):
+    elif _hosts_with(resources):
         why = f"it needs {show(resources)}, and the whole cluster has only {show(ray.available_resources())} free"
     else:
         why = f"it needs {show(resources)} on one host, and the most that any has is {show(most)}"

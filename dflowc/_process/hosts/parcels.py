@@ -15,14 +15,17 @@ from dflowc._process import output
 DRIVER = 0
 # With nothing to send, a thread still wakes this often, to let go of stored objects that are no longer used.
 _IDLE_SECONDS = 0.5
+# An object costs milliseconds whatever its size, so payloads with the same readers share one up to this size.
+_SHARED_OBJECT_BYTES = 4 << 20
 
 _Item = TypeVar("_Item")
 
 
 class Stored(NamedTuple):
-    """A payload in Ray's object store. It is lost with its owner: a mailbox, or DRIVER."""
+    """A payload in Ray's object store, as an item of a list. It is lost with its owner: a mailbox, or DRIVER."""
 
     reference: Any
+    place: int
     size: int
     owner: int
 
@@ -66,15 +69,15 @@ def drain(items: collections.deque[_Item]) -> list[_Item]:
     return [items.popleft() for _ in range(len(items))]
 
 
-def _fetch(enclosures: list[Enclosure]) -> Iterator[tuple[Enclosure, np.ndarray]]:
+def _fetch(references: list[Any]) -> dict[Any, list[np.ndarray]]:
     """Those that are lost are left out, and the runtime fails their transactions."""
     try:
-        yield from zip(enclosures, ray.get([each.stored.reference for each in enclosures]), strict=True)
+        return dict(zip(references, ray.get(references), strict=True))
     except ray.exceptions.RayError as error:
-        if len(enclosures) == 1:
-            output.log_problem(f"Ray cannot fetch a message: {summarize(error)}")
-        for each in enclosures if len(enclosures) > 1 else ():
-            yield from _fetch([each])
+        if len(references) > 1:
+            return {each: arrays for reference in references for each, arrays in _fetch([reference]).items()}
+        output.log_problem(f"Ray cannot fetch a message: {summarize(error)}")
+        return {}
 
 
 class Mailbox:
@@ -106,30 +109,45 @@ class Mailbox:
             notes += drain(self._notes)
         if not (records or notes):
             return Outgoing(None, [], wants_resending)
-        enclosures = [
-            Enclosure(key, stored, *rest)
-            for key, content, *rest in contents
-            if (stored := self._store(content))
-        ]
+        enclosures = list(self._enclose(contents))
         self._number += 1
         parcel = Parcel(self._sender, self._number - 1, records, enclosures, notes, heard.copy())
         return Outgoing(parcel, followers, wants_resending)
 
-    def _store(self, content: np.ndarray | Held) -> Stored | None:
-        if isinstance(content, Held):
-            return content.stored
+    def _enclose(self, contents: list[tuple[int, np.ndarray | Held, bool, int]]) -> Iterator[Enclosure]:
+        waiting: dict[tuple[bool, int], dict[int, np.ndarray]] = {}
+        for key, content, is_for_driver, follower in contents:
+            if isinstance(content, Held):
+                yield Enclosure(key, content.stored, is_for_driver, follower)
+                continue
+            (arrays := waiting.setdefault(readers := (is_for_driver, follower), {}))[key] = content
+            has_known_readers = is_for_driver or follower or self._sender == DRIVER
+            if not has_known_readers or sum(each.nbytes for each in arrays.values()) >= _SHARED_OBJECT_BYTES:
+                yield from self._store(waiting.pop(readers), *readers)
+        for readers, arrays in waiting.items():
+            yield from self._store(arrays, *readers)
+
+    def _store(
+        self, arrays: dict[int, np.ndarray], is_for_driver: bool, follower: int
+    ) -> Iterator[Enclosure]:
         try:
-            return Stored(ray.put(content), content.nbytes, self._sender)
+            reference = ray.put(list(arrays.values()))
         except (ray.exceptions.RayError, OSError) as error:
-            output.log_problem(f"Ray cannot store a message of {content.nbytes:,} bytes: {summarize(error)}")
-            return None
+            output.log_problem(f"Ray cannot store a message: {summarize(error)}")
+            return
+        for place, (key, array) in enumerate(arrays.items()):
+            yield Enclosure(
+                key, Stored(reference, place, array.nbytes, self._sender), is_for_driver, follower
+            )
 
     def fetch(self, enclosures: list[Enclosure]) -> None:
-        for each, array in _fetch(enclosures) if enclosures else ():
-            address = array.__array_interface__["data"][0]
-            bridge.receive_enclosure(
-                self._address, each.key, Held(each.stored, array), each.stored.size, address
-            )
+        fetched = _fetch(list({each.stored.reference for each in enclosures})) if enclosures else {}
+        for key, stored, _, _ in enclosures:
+            if arrays := fetched.get(stored.reference):
+                array = arrays[stored.place]
+                bridge.receive_enclosure(
+                    self._address, key, Held(stored, array), stored.size, array.ctypes.data
+                )
 
     def leave_stored(self, enclosure: Enclosure, note: Callable[[Held], None]) -> None:
         note(held := Held(enclosure.stored))
