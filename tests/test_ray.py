@@ -163,7 +163,7 @@ def test_large_arrays_between_hosts_do_not_pass_through_the_driver(other, monkey
             ray, "get", lambda *args, **kwargs: largest.append(got := get(*args, **kwargs)) or got
         )
         assert list(run.map(range(12))) == [3 * (FRAME.size - 1 + number) for number in range(12)]
-        assert largest and not any(isinstance(got, list) and isinstance(got[0], list) for got in largest)
+        assert largest and not any(isinstance(got, list) and list in map(type, got) for got in largest)
 
 
 def test_no_stored_message_is_freed_before_its_readers_have_it(other):

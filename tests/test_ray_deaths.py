@@ -150,7 +150,9 @@ def test_a_lost_host_fails_what_it_was_handed_and_its_nodes_go_on_elsewhere(clus
 
     @df.graph
     def graph(x):
-        x = on("worker")(on("head")(x, np.copy), lambda x: x if x[0] < 20 else gate(0) + x)
+        x = on("worker")(
+            on("head")(x, np.copy), lambda x: gate(0) if x[0] >= 20 and host_name() == "doomed" else x
+        )
         return on("head")(on("worker")(x, noting(journal)), lambda x: int(x[0])), on("worker")(x, host_name)
 
     with cluster.host("doomed", "worker") as doomed, graph.start() as run, cluster.host("spare", "worker"):
@@ -158,7 +160,6 @@ def test_a_lost_host_fails_what_it_was_handed_and_its_nodes_go_on_elsewhere(clus
         futures[19].result()
         gate.await_entry()
         cluster.kill(doomed)
-        gate.open()
         outcomes = codes(each.exception() or each.result() for each in futures)
         assert "was lost with its host" in str(futures[20].exception())
         run.close()

@@ -97,6 +97,17 @@ dfrt_txn* submit(fixture* f, dfrt_delivery delivery, int64_t value, double timeo
   return ticket;
 }
 
+dfrt_txn* submit_filled(fixture* f, int64_t value, int64_t size) {
+  dflow_msg* msg = dfrt_msg_alloc_tensor(dfrt_run_pool(f->run), DFLOW_INT64, 1, &size);
+  for (int64_t index = 0; index < size; index++) ((int64_t*)msg->buffer->bytes)[index] = value;
+  dfrt_list inputs = {0};
+  dfrt_list_append(&inputs, msg);
+  dfrt_txn* ticket;
+  CHECK_EQUAL(dfrt_submit(f->run, &(dfrt_request){.delivery = DFRT_AWAITED, .timeout = -1}, &inputs, &ticket),
+              DFLOW_OK);
+  return ticket;
+}
+
 dfrt_answer await_answer(dfrt_txn* ticket) {
   dfrt_answer answer;
   CHECK_EQUAL(dfrt_await_answer(ticket, PATIENCE, &answer), DFLOW_OK);

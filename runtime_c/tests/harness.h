@@ -47,6 +47,8 @@ void start(fixture* f);
 void finish(fixture* f);
 
 dfrt_txn* submit(fixture* f, dfrt_delivery delivery, int64_t value, double timeout);
+// A tensor of this many elements, each the value.
+dfrt_txn* submit_filled(fixture* f, int64_t value, int64_t size);
 // Releases the ticket.
 dfrt_answer await_answer(dfrt_txn* ticket);
 // Releases the message.

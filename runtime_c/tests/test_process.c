@@ -114,15 +114,7 @@ static void kill_executor(supervisor* self) {
 
 // Every other one is too large to be copied through a ring.
 static dfrt_txn* submit_tensor(fixture* f, int64_t value) {
-  const int64_t size = value % 2 ? LARGE : 1;
-  dflow_msg* msg = dfrt_msg_alloc_tensor(dfrt_run_pool(f->run), DFLOW_INT64, 1, &size);
-  for (int64_t index = 0; index < size; index++) ((int64_t*)msg->buffer->bytes)[index] = value;
-  dfrt_list inputs = {0};
-  dfrt_list_append(&inputs, msg);
-  dfrt_txn* ticket;
-  CHECK_EQUAL(dfrt_submit(f->run, &(dfrt_request){.delivery = DFRT_AWAITED, .timeout = -1}, &inputs, &ticket),
-              DFLOW_OK);
-  return ticket;
+  return submit_filled(f, value, value % 2 ? LARGE : 1);
 }
 
 static void test_kills_and_cancellations_fail_only_their_own_and_leak_nothing(void) {

@@ -11,7 +11,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from dflowc._binding.machine import Machine
-from dflowc._binding.native import lib
+from dflowc._binding.native import ffi, lib
 from dflowc._errors import DflowError, summarize
 from dflowc._process import control, output
 from dflowc._process.executor import Code, Executor, Launch
@@ -108,9 +108,14 @@ class RayExecutor(Executor):
             try:
                 return ray.get(introduction)
             except ray.exceptions.ActorDiedError as error:
-                # Its host had gone before Ray chose it.
                 if "its node has died" not in str(error):
                     raise
+            # Its host had gone before Ray chose it. The next needs a name of its own, and so a new mailbox.
+            with self._lock:
+                self._hang_up()
+                if not lib.dfrt_executor_bury(self._handle, ffi.NULL, True):
+                    return None
+                self._spawn()
 
     def _settle(self) -> tuple[str, str] | None:
         """Gives its Ray node and its logbook, unless it is no longer wanted."""

@@ -149,7 +149,7 @@ static bool get_reply(dfrt_channel* channel, dfrt_record_kind kind, dfrt_cursor*
     is_sound = dfrt_take(body, sizeof(uint64_t) + reply->record.stamp.hop_count * sizeof(dfrt_hop)) != NULL;
   if (reply->record.span.start > 0) reply->record.span.start -= channel->executor->clock_lead;
   uint64_t size = 0;
-  for (uint32_t count = 0, output; is_sound && count < reply->record.output_count; count++) {
+  for (uint32_t count = 0, output = 0; is_sound && count < reply->record.output_count; count++) {
     dflow_msg* msg = NULL;
     const dflow_code code =
         dfrt_get(body, &output, sizeof output) ? dfrt_get_message(body, codec, &msg) : DFLOW_E_VERSION;

@@ -1,0 +1,254 @@
+// Executors on other hosts, with sockets in place of Ray. This program is its own: with arguments, it hosts
+// one node of Ops. What they pass to each other goes by way of the test, which so decides who hears of it
+// first.
+#include <signal.h>
+#include <spawn.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "harness.h"
+#include "hosts/mail.h"
+
+enum { STAGES = 3, LARGE = 10000, SOCKET = 100, MAX_ENCLOSURES = DFRT_MAX_MAILED_CALLS };
+
+typedef struct letter {
+  struct {
+    uint64_t record_size;
+    uint32_t enclosure_count;
+    uint32_t follower;
+  } head;
+  char* records;
+  struct {
+    uint64_t key, size;
+    char* bytes;
+  } enclosures[MAX_ENCLOSURES];
+} letter;
+
+// False once the other end has gone.
+static bool move(int socket, void* bytes, size_t size, bool is_sent) {
+  return size == 0 || (is_sent ? send(socket, bytes, size, MSG_NOSIGNAL)
+                               : recv(socket, bytes, size, MSG_WAITALL)) == (ssize_t)size;
+}
+
+static bool move_letter(int socket, letter* mail, bool is_sent) {
+  if (!move(socket, &mail->head, sizeof mail->head, is_sent)) return false;
+  if (!is_sent) mail->records = realloc(mail->records, mail->head.record_size + 1);
+  bool is_whole = move(socket, mail->records, mail->head.record_size, is_sent);
+  for (uint32_t at = 0; is_whole && at < mail->head.enclosure_count; at++) {
+    is_whole = move(socket, &mail->enclosures[at], 2 * sizeof(uint64_t), is_sent);
+    if (is_whole && !is_sent)
+      mail->enclosures[at].bytes = realloc(mail->enclosures[at].bytes, mail->enclosures[at].size);
+    is_whole = is_whole && move(socket, mail->enclosures[at].bytes, mail->enclosures[at].size, is_sent);
+  }
+  return is_whole;
+}
+
+static void free_letter(letter* mail) {
+  for (int at = 0; at < MAX_ENCLOSURES; at++) free(mail->enclosures[at].bytes);
+  free(mail->records);
+  free(mail);
+}
+
+static void receive_enclosures(dfrt_mailbox* mailbox, const letter* mail) {
+  for (uint32_t at = 0; at < mail->head.enclosure_count; at++) {
+    dfrt_buffer* buffer = dfrt_buffer_alloc_local(mailbox->pool, mail->enclosures[at].size);
+    memcpy(buffer->bytes, mail->enclosures[at].bytes, buffer->size);
+    CHECK(dfrt_mailbox_receive(mailbox, mail->enclosures[at].key, buffer));
+  }
+}
+
+// One end of a socket.
+typedef struct end {
+  dfrt_mailbox* mailbox;
+  int socket;
+  pthread_mutex_t lock;
+  atomic_bool is_over;
+  uint32_t id;
+  pid_t pid;
+} end;
+
+static void* send_parcels(void* argument) {
+  end* self = argument;
+  letter* mail = malloc(sizeof *mail);
+  for (dfrt_parcel parcel; !self->is_over;) {
+    if (!dfrt_mailbox_take(self->mailbox, -1, &parcel)) continue;
+    mail->records = parcel.records.bytes;
+    mail->head.record_size = parcel.records.end;
+    mail->head.follower = (uint32_t)(uintptr_t)dfrt_table_get(&parcel.followers, 0);
+    mail->head.enclosure_count = 0;
+    DFRT_EACH(dfrt_enclosure, each, &parcel.enclosures) {
+      const uint32_t at = mail->head.enclosure_count++;
+      mail->enclosures[at].key = each->key;
+      mail->enclosures[at].size = each->buffer->size;
+      mail->enclosures[at].bytes = each->buffer->bytes;
+    }
+    pthread_mutex_lock(&self->lock);
+    move_letter(self->socket, mail, true);
+    pthread_mutex_unlock(&self->lock);
+    dfrt_parcel_clear(&parcel);
+  }
+  free(mail);
+  return NULL;
+}
+
+static void* run_node(void* argument) {
+  fixture* f = argument;
+  CHECK_EQUAL(dfrt_run_create(&f->graph, &f->run), DFLOW_OK);
+  CHECK(dfrt_run_join(f->run, -1));
+  dfrt_guest_close(f->graph.address.channel);
+  dfrt_mailbox_hurry(dfrt_outpost, 0);
+  return NULL;
+}
+
+static int be_executor(char** words) {
+  static uint64_t logbook[512];
+  static fixture f;
+  static end self = {.socket = SOCKET, .lock = PTHREAD_MUTEX_INITIALIZER};
+  self.mailbox = dfrt_outpost_connect((uint32_t)atoi(words[0]), logbook, sizeof logbook);
+  begin_graph(&f, 1);
+  add_op(&f, "Add", atoi(words[1]), 0, NO_STREAM);
+  f.nodes->is_distant = true;
+  f.graph.address.channel = (uint32_t)atoi(words[2]);
+  pthread_t sender, node;
+  CHECK_EQUAL(pthread_create(&sender, NULL, send_parcels, &self), 0);
+  for (letter* mail = calloc(1, sizeof *mail); move_letter(SOCKET, mail, false);) {
+    receive_enclosures(self.mailbox, mail);
+    (mail->head.follower != 0 ? dfrt_outpost_overhear : dfrt_outpost_deliver)(mail->records,
+                                                                              mail->head.record_size);
+    if (f.graph.address.offset != 0) continue;
+    f.graph.address.offset = dfrt_outpost_address(f.graph.address.channel);
+    CHECK_EQUAL(pthread_create(&node, NULL, run_node, &f), 0);
+  }
+  _exit(0);
+}
+
+static fixture graph;
+static end ends[STAGES];
+
+static void start_executor(end* self, dfrt_address address) {
+  int pair[2];
+  CHECK_EQUAL(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair), 0);
+  const uint32_t numbers[] = {dfrt_mailbox_id(self->mailbox),
+                              (uint32_t)graph.attrs[self - ends]->value.integer, address.channel};
+  char texts[3][12], *words[5] = {"executor"};
+  for (int index = 0; index < 3; index++) sprintf(words[index + 1] = texts[index], "%u", numbers[index]);
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_adddup2(&actions, pair[1], SOCKET);
+  pthread_mutex_lock(&self->lock);
+  CHECK_EQUAL(posix_spawn(&self->pid, "/proc/self/exe", &actions, NULL, words, environ), 0);
+  self->socket = pair[0];
+  self->id = numbers[0];
+  self->is_over = false;
+  pthread_mutex_unlock(&self->lock);
+  posix_spawn_file_actions_destroy(&actions);
+  close(pair[1]);
+}
+
+static void pass_on(letter* mail) {
+  for (end* each = ends; mail->head.follower != 0 && each < ends + STAGES; each++) {
+    pthread_mutex_lock(&each->lock);
+    if (each->id == mail->head.follower) move_letter(each->socket, mail, true);
+    pthread_mutex_unlock(&each->lock);
+  }
+}
+
+static atomic_int passed_parcels;
+
+static void* supervise(void* argument) {
+  end* self = argument;
+  dfrt_executor* executor = dfrt_executor_create(graph.run);
+  letter* mail = calloc(1, sizeof *mail);
+  for (bool is_needed = true; is_needed; is_needed = dfrt_executor_bury(executor, "killed", true)) {
+    self->mailbox = dfrt_executor_use_mail(executor);
+    const dfrt_address address = dfrt_executor_host(executor, &graph.nodes[self - ends], 0);
+    if (address.offset == 0) break;
+    start_executor(self, address);
+    pthread_t sender;
+    CHECK_EQUAL(pthread_create(&sender, NULL, send_parcels, self), 0);
+    while (move_letter(self->socket, mail, false)) {
+      const bool is_passed_first = mail->head.follower != 0 && passed_parcels++ % 2;
+      if (is_passed_first) pass_on(mail);
+      receive_enclosures(self->mailbox, mail);
+      dfrt_executor_deliver(executor, mail->records, mail->head.record_size);
+      if (!is_passed_first) pass_on(mail);
+    }
+    self->is_over = true;
+    dfrt_mailbox_hurry(self->mailbox, 0);
+    pthread_join(sender, NULL);
+    int status;
+    pthread_mutex_lock(&self->lock);
+    waitpid(self->pid, &status, 0);
+    close(self->socket);
+    self->id = 0;
+    pthread_mutex_unlock(&self->lock);
+    // Anything else is a sanitizer's report.
+    CHECK(WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
+    dfrt_executor_lose_track(executor);
+  }
+  dfrt_executor_release(executor);
+  free_letter(mail);
+  return NULL;
+}
+
+static void kill_executor(end* self) {
+  pthread_mutex_lock(&self->lock);
+  if (self->id != 0) kill(self->pid, SIGKILL);
+  pthread_mutex_unlock(&self->lock);
+}
+
+static void test_a_chain_outlives_kills_cancellations_and_suspensions_and_leaks_nothing(void) {
+  enum { WINDOW = 80, ROUNDS = 90 };
+  begin_graph(&graph, 16);
+  add_output(&graph,
+             add_op(&graph, "Add", 100,
+                    add_op(&graph, "Add", 10, add_op(&graph, "Add", 1, 0, NO_STREAM), NO_STREAM), NO_STREAM));
+  for (int node = 0; node < STAGES; node++) {
+    graph.nodes[node].is_remote = graph.nodes[node].is_distant = true;
+    pthread_mutex_init(&ends[node].lock, NULL);
+  }
+  CHECK_EQUAL(dfrt_run_create(&graph.graph, &graph.run), DFLOW_OK);
+  pthread_t supervisors[STAGES];
+  for (int node = 0; node < STAGES; node++)
+    CHECK_EQUAL(pthread_create(&supervisors[node], NULL, supervise, &ends[node]), 0);
+  CHECK_EQUAL(dfrt_await_start(graph.run, PATIENCE), DFLOW_OK);
+
+  int results = 0;
+  for (int round = 0; round < ROUNDS; round++) {
+    const uint32_t victim = (uint32_t)round / 3 % STAGES;
+    dfrt_txn* tickets[WINDOW];
+    for (int index = 0; index < WINDOW; index++)
+      tickets[index] = submit_filled(&graph, index, index % 7 ? 1 : LARGE);
+    for (int index = 0; index < WINDOW; index++) {
+      if (round % 3 == 0 && index == round / 3) kill_executor(&ends[victim]);
+      if (round % 3 == 1 && (index == 3 || index == 9)) dfrt_run_suspend(graph.run, victim, index == 3);
+      if (index % 9 == 0 && index + 5 < WINDOW) dfrt_cancel(tickets[index + 5], false);
+      dfrt_answer answer = await_answer(tickets[index]);
+      results += answer.code == DFLOW_OK;
+      if (answer.code == DFLOW_OK) CHECK_EQUAL(value_of(dfrt_list_pop(&answer.results)), index + 111);
+      CHECK(answer.code == DFLOW_OK || answer.code == DFLOW_E_EXECUTOR_DIED ||
+            (answer.code == DFLOW_E_SUSPENDED && round % 3 == 1) ||
+            (answer.code == DFLOW_E_DROPPED && index % 9 == 5));
+      dfrt_msg_release_all(&answer.results);
+      dfrt_failure_release(answer.failure);
+    }
+  }
+  CHECK(results > WINDOW * ROUNDS / 6 && passed_parcels > 0);
+
+  dfrt_run_stop(graph.run);
+  CHECK(dfrt_run_join(graph.run, PATIENCE));
+  for (int node = 0; node < STAGES; node++) {
+    kill_executor(&ends[node]);
+    pthread_join(supervisors[node], NULL);
+  }
+  for (dfrt_event event; dfrt_next_event(graph.run, 0, &event) == DFLOW_OK;)
+    dfrt_failure_release(event.failure);
+  finish(&graph);
+}
+
+int main(int count, char** words) {
+  if (count > 1) return be_executor(words + 1);
+  RUN(test_a_chain_outlives_kills_cancellations_and_suspensions_and_leaks_nothing);
+  return 0;
+}
