@@ -2,13 +2,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=8
 
 RUNTIME := $(shell find runtime_c -type f -not -path 'runtime_c/tests/*')
 C_FILES := $(shell find runtime_c examples benchmarks tests -name '*.[ch]' -o -name '*.cpp')
 # Public-domain and CC0 photographs that come with scikit-image.
 PHOTOS := astronaut.png coffee.png chelsea.png rocket.jpg hubble_deep_field.jpg
 
-.PHONY: demo test test-c test-processes test-ray test-heavy test-all golden pictures lint format sanitize bench clean
+.PHONY: demo test test-c test-processes test-ray test-heavy test-all soak golden pictures lint format sanitize bench clean
 
 demo: .venv/installed
 	$(BIN)/dflowc build examples/photo_stats.py -o build/demo
@@ -17,7 +18,7 @@ demo: .venv/installed
 	$(BIN)/python examples/prepare_photos.py
 
 test: test-c
-	$(BIN)/pytest
+	$(PYTEST)
 
 # $(1) is a build folder, and $(2) more arguments for CMake.
 define c_tests
@@ -31,9 +32,9 @@ test-c: .venv/installed
 
 # The suite again on executors, and on a mixture of executors and threads; and more of what is random.
 test-processes: .venv/installed
-	$(BIN)/pytest --placement=process
-	$(BIN)/pytest --placement=mixed
-	DFLOWC_TEST_SEEDS=0 DFLOWC_TEST_PROCESS_SEEDS=30 $(BIN)/pytest tests/test_random_graphs.py
+	$(PYTEST) --placement=process
+	$(PYTEST) --placement=mixed
+	DFLOWC_TEST_SEEDS=0 DFLOWC_TEST_PROCESS_SEEDS=30 $(PYTEST) tests/test_random_graphs.py
 
 # The tests of Ray itself, and then the shared suite on it: one test in RAY_EVERY, since each actor takes a second to start.
 RAY_EVERY ?= 1
@@ -45,7 +46,11 @@ test-all: test test-heavy
 
 # Downloads models, PyTorch and packages for fresh environments, and needs the programs that .ci/run installs.
 test-heavy: .venv/examples
-	$(BIN)/pytest -m heavy
+	$(PYTEST) --dist=loadfile -m heavy
+
+SOAK_TRANSACTIONS ?= 2000000
+soak: .venv/installed
+	timeout 3600 $(BIN)/python tests/soak.py $(SOAK_TRANSACTIONS)
 
 golden: .venv/installed
 	for example in examples/*.py; do $(BIN)/dflowc build --emit-only "$$example" || exit 1; done

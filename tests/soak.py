@@ -1,0 +1,159 @@
+"""Mixed messages through threads and executors, with random failures, kills, swaps, suspensions and cancellations.
+
+Usage: python soak.py [TRANSACTIONS [SEED]]
+"""
+
+import collections
+import contextlib
+import dataclasses
+import logging
+import os
+import random
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+import dflowc as df
+
+ROUND = 5000
+MOST_GROWTH = 32 << 20
+# Of a transaction that has no bad number.
+MISHAPS = {"runtime.executor_died", "runtime.suspended"}
+
+
+@dataclasses.dataclass
+class Box:
+    number: int
+
+
+def message(number):
+    if number % 499 == 0:
+        return np.full(number % 100_000 + 1, number)
+    kinds = (int, np.int64, Box, lambda n: np.full(16, n), lambda n: {"n": n}, lambda n: b"%d" % n)
+    return kinds[number % 6](number)
+
+
+def number_of(value):
+    if isinstance(value, np.ndarray):
+        assert value[0] == value[-1]
+        return int(value[0])
+    return value.number if isinstance(value, Box) else value["n"] if isinstance(value, dict) else int(value)
+
+
+def is_bad(number):
+    return number % 1009 == 7
+
+
+@df.pyflow(placement="process", restarts=1000, replicas=2)
+def check(value):
+    if is_bad(number_of(value)):
+        raise ValueError("a bad number")
+    return value
+
+
+@df.pyflow(placement="process", restarts=1000)
+def read(value):
+    return number_of(value)
+
+
+@df.pyflow
+def digits(number):
+    yield from range(number % 3)
+
+
+@df.pyflow(batch=df.Batch(8))
+def double(items: list):
+    return [2 * item for item in items]
+
+
+@df.pyflow
+def join(value, number, doubled):
+    return number_of(value), number, sum(doubled)
+
+
+@df.graph
+def mixture(value):
+    number = read(check(value))
+    return join(value, number, df.gather(double(digits(number))))
+
+
+def resident_bytes(run):
+    """Of the process that has most of its own. Shared memory is the pool's, which has its limit."""
+    sizes = [0]
+    for pid in {pid for node in run.stats()["nodes"].values() for pid in node["pids"]}:
+        with contextlib.suppress(OSError):
+            _, resident, shared, *_ = Path(f"/proc/{pid}/statm").read_text().split()
+            sizes.append((int(resident) - int(shared)) * os.sysconf("SC_PAGE_SIZE"))
+    return max(sizes)
+
+
+def meddle(run, rng, is_over, events):
+    while not is_over.wait(rng.uniform(0, 0.3)):
+        deed, node = rng.choice(["kill", "swap", "suspend"]), rng.choice([check, read, double, join])
+        name = node.__name__
+        if deed == "kill" and node in (check, read):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(rng.choice(run.stats()["nodes"][name]["pids"]), signal.SIGKILL)
+        elif deed == "swap":
+            run.replace(name, node)
+        else:
+            deed = "suspend"
+            run.suspend(name)
+            run.resume(name)
+        events[deed] += 1
+
+
+def judge(number, outcome):
+    if isinstance(outcome, df.DflowError):
+        assert outcome.code in MISHAPS or (outcome.code == "runtime.udf_failed" and is_bad(number)), outcome
+        return outcome.code
+    assert not is_bad(number) and outcome == (number, number, 2 * (number % 3 == 2)), (number, outcome)
+    return "result"
+
+
+def play_round(run, numbers, rng, outcomes):
+    asked, mapped = numbers[: ROUND // 25], numbers[ROUND // 25 :]
+    futures = [run.submit(message(number)) for number in asked]
+    for number, future in zip(asked, futures, strict=True):
+        is_cancelled = not is_bad(number) and rng.random() < 0.5 and future.cancel()
+        outcomes["cancelled" if is_cancelled else judge(number, future.exception(60) or future.result())] += 1
+    outcomes.update(map(judge, mapped, run.map(list(map(message, mapped)), return_exceptions=True)))
+
+
+def soak(count, seed):
+    rng, is_over = random.Random(seed), threading.Event()
+    outcomes, events, sizes = collections.Counter(), collections.Counter(), []
+    # Closed and not left: that would raise the failure of a transaction that was cancelled too late to prevent it.
+    with contextlib.closing(mixture.start()) as run, ThreadPoolExecutor(1) as meddler:
+        meddling = meddler.submit(meddle, run, random.Random(seed + 1), is_over, events)
+        try:
+            for start in range(0, count, ROUND):
+                play_round(run, range(start, min(start + ROUND, count)), rng, outcomes)
+                sizes.append(resident_bytes(run))
+        finally:
+            is_over.set()
+        meddling.result()
+    stats = run.stats()
+    early, late = max(sizes[: len(sizes) // 4 + 1]), max(sizes)
+    messages = sum(edge["messages"] for edge in stats["edges"])
+    print(f"{count:,} transactions, {messages:,} messages: {dict(outcomes)}\nmeanwhile: {dict(events)}")
+    print(
+        f"memory: {early >> 20} MiB in the first quarter, {late >> 20} MiB in all; {stats['debug']['rescues']} rescues"
+    )
+    assert (
+        outcomes.total() == stats["pushed"] == stats["finished"] + stats["failed"] + stats["dropped"] == count
+    )
+    assert stats["debug"]["rescues"] == 0 and late - early < MOST_GROWTH
+    return outcomes
+
+
+if __name__ == "__main__":
+    logging.getLogger("dflowc").setLevel(logging.CRITICAL)
+    start = time.monotonic()
+    soak(int(sys.argv[1]) if sys.argv[1:] else 2_000_000, int(sys.argv[2]) if sys.argv[2:] else 0)
+    print(f"in {time.monotonic() - start:.0f} s")
