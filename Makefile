@@ -80,9 +80,17 @@ sanitize: .venv/installed
 	$(call c_tests,asan,'-DDFLOW_SANITIZE=address;undefined')
 	$(call c_tests,tsan,-DDFLOW_SANITIZE=thread)
 
-bench: .venv/examples
+# Those that start a peer say that they need tests/isolated. Others download models, and so cannot use it.
+bench: export PEER_PYTHON := build/peers/bin/python
+bench: .venv/examples build/peers
 	$(BIN)/pip install --quiet jax numba
-	status=0; for benchmark in benchmarks/[a-z]*.py; do tests/isolated $(BIN)/python "$$benchmark" || status=1; done; exit $$status
+	status=0; for benchmark in benchmarks/[a-z]*.py; do \
+	  $$(grep -q tests/isolated "$$benchmark" && echo tests/isolated) $(BIN)/python "$$benchmark" || status=1; \
+	done; exit $$status
+
+build/peers:
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet dora-rs dora-rs-cli holoscan-cu12 nvidia-cuda-runtime-cu12 || { rm -r $@; false; }
 
 clean:
 	rm -rf .venv build dist

@@ -1,7 +1,9 @@
 """Two things timed in turn, in one run, and their ratio beside a target."""
 
 import os
+import re
 import statistics
+import subprocess
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -23,6 +25,13 @@ def medians(*timers: Timer, rounds: int = 5) -> list[float]:
         statistics.median(times)
         for times in zip(*[[timer() for timer in timers] for _ in range(rounds)], strict=True)
     ]
+
+
+def launch_seconds(words: list[str]) -> float:
+    """By gst-launch's own clock, which leaves out its start."""
+    printed = subprocess.run(["gst-launch-1.0", *words], capture_output=True, text=True, check=True).stdout
+    [(minutes, seconds)] = re.findall(r"Execution ended after 0:(\d+):([\d.]+)", printed)
+    return 60 * int(minutes) + float(seconds)
 
 
 def resident_bytes(pid: int | str = "self") -> int:

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from _measure import at_least, resident_bytes, timed
+from _measure import at_least, launch_seconds, resident_bytes, timed
 
 import dflowc as df
 
@@ -31,12 +31,9 @@ def ffmpeg(*arguments: object) -> None:
 
 
 def launch(clip: Path) -> float:
-    """The graph's own launch string, by gst-launch's clock, which leaves out its start."""
+    """The graph's own launch string."""
     [line] = re.findall(r"filesrc name=source (.*) appsink", watch.bind(clip=clip).describe())
-    command = ["gst-launch-1.0", "filesrc", f"location={clip}", *line.split(), "fakesink"]
-    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    [(minutes, seconds)] = re.findall(r"Execution ended after 0:(\d+):([\d.]+)", printed)
-    return (60 * int(minutes) + float(seconds)) / FRAMES
+    return launch_seconds(["filesrc", f"location={clip}", *line.split(), "fakesink"]) / FRAMES
 
 
 def decode(clip: Path) -> None:

@@ -1,0 +1,63 @@
+"""Start-up, time per message and memory of a chain of 1,000 nodes, for each node, against one of 10."""
+
+import collections
+import sys
+
+import numpy as np
+from _measure import at_most, resident_bytes, timed
+
+import dflowc as df
+
+FEW, MANY = 10, 1000
+ITEM = np.arange(16, dtype=np.float32)
+# What a thousand nodes lose in the processor's caches.
+SLACK = 1.5
+
+
+@df.pyflow
+def relay(x: np.ndarray) -> np.ndarray:
+    return x
+
+
+def chain(length: int) -> df.Graph:
+    @df.graph
+    def stages(x: df.Stream) -> df.Stream:
+        for _ in range(length):
+            x = relay(x)
+        return x
+
+    return stages
+
+
+def bytes_per_node(length: int) -> float:
+    before = resident_bytes()
+    runs = [chain(length).start() for _ in range(2 * MANY // length)]
+    for run in runs:
+        run(ITEM)
+    used = resident_bytes() - before
+    for run in runs:
+        run.close()
+    return used / (2 * MANY)
+
+
+def main() -> bool:
+    chain(FEW).run(ITEM)
+    # The large one first, since the other may use the memory that it frees.
+    many, few = bytes_per_node(MANY), bytes_per_node(FEW)
+    print(f"memory for each node: {many / 1024:.1f} KiB against {few / 1024:.1f} KiB")
+    starts = [timed(lambda length=length: chain(length).start().close(), length) for length in (FEW, MANY)]
+    met = [many <= SLACK * few, at_most("start, for each node", SLACK, *starts)]
+    with chain(FEW).start() as short, chain(MANY).start() as long:
+        calls = 1_000_000
+        streams = [
+            timed(
+                lambda run=run, length=length: collections.deque(run.map([ITEM] * (calls // length)), 0),
+                calls,
+            )
+            for run, length in ((short, FEW), (long, MANY))
+        ]
+        return all([*met, at_most("message, for each node", SLACK, *streams)])
+
+
+if __name__ == "__main__":
+    sys.exit(not main())
