@@ -64,6 +64,8 @@ class Outpost:
         self._host = Host(greeting, self._mailbox.post)
         self._next_numbers: dict[int, int] = {}
         self._followers: dict[int, Any] = {}
+        # By follower, the number of the last parcel that it was sent.
+        self._last_passed: dict[int, int] = {}
         # Other executors' parcels for the driver; and ours that others have been given for it.
         self._carried: collections.deque[Parcel] = collections.deque()
         self._entrusted: collections.deque[Parcel] = collections.deque()
@@ -98,9 +100,12 @@ class Outpost:
                 elif note is not None:
                     self._host.obey(note)
 
-    def overhear(self, parcel: Parcel, carried: list[Parcel] | None) -> None:
+    def overhear(self, parcel: Parcel, carried: list[Parcel] | None, previous: int) -> None:
         """From the executor before it in a chain. With `carried`, it is to take those and this one to the driver."""
-        if not self._is_new(parcel):
+        # Ray stores a large parcel, and skips it if its sender has died. The driver then sends those calls,
+        # and later ones must not overtake them.
+        is_after_gap = previous >= self._next_numbers.get(parcel.sender, 0)
+        if is_after_gap or not self._is_new(parcel):
             return
         with _dying_of_failure():
             if carried is not None:
@@ -126,11 +131,11 @@ class Outpost:
         parcel, carried = outgoing.parcel, drain(self._carried)
         if outgoing.wants_resending:
             self._followers.clear()
-        followers = [actor for actor in map(self._follower, outgoing.followers) if actor is not None]
+        followers = [mailbox for mailbox in outgoing.followers if self._find(mailbox)]
         # No note should wait for a carrier.
         if parcel and followers and not (parcel.notes or outgoing.wants_resending):
             self._entrusted.append(parcel)
-            followers.pop().overhear.remote(parcel, carried)
+            self._pass_on(followers.pop(), parcel, carried)
             direct = []
         else:
             direct = [
@@ -138,17 +143,21 @@ class Outpost:
                 *carried,
                 *([parcel] if parcel else ()),
             ]
-        for actor in followers:
+        for mailbox in followers:
             assert parcel is not None
-            actor.overhear.remote(parcel._replace(notes=[]), None)
+            self._pass_on(mailbox, parcel._replace(notes=[]), None)
         return direct
 
-    def _follower(self, mailbox: int) -> Any:
-        """None if it has died, which the driver will see to."""
+    def _pass_on(self, mailbox: int, parcel: Parcel, carried: list[Parcel] | None) -> None:
+        self._followers[mailbox].overhear.remote(parcel, carried, self._last_passed.get(mailbox, -1))
+        self._last_passed[mailbox] = parcel.number
+
+    def _find(self, mailbox: int) -> bool:
+        """False if it has died, which the driver will see to."""
         if mailbox not in self._followers:
             with contextlib.suppress(ValueError):
                 self._followers[mailbox] = ray.get_actor(cluster.actor_name(self._run, mailbox))
-        return self._followers.get(mailbox)
+        return mailbox in self._followers
 
     def _ask(self, wanted: cargo.Wanted) -> cargo.Shipment:
         self._mailbox.post(wanted)

@@ -55,6 +55,34 @@ def test_a_crash_in_a_chain_fails_only_its_own_call_and_repeats_none(victim, siz
         )
 
 
+def test_a_parcel_that_is_lost_with_its_sender_is_not_overtaken_by_the_next():
+    journal, sent = Journal(), Journal()
+
+    def send(number):
+        if number == 1:
+            import ray
+
+            remote = ray.actor.ActorMethod._remote
+
+            def lose_the_first(method, *args, **kwargs):
+                """As Ray does to a large one, if its sender dies before it is fetched."""
+                if sent:
+                    ray.get(remote(method, *args, **kwargs))
+                sent.append(True)
+
+            ray.actor.ActorMethod._remote = lose_the_first
+        if 1 < number < 4:
+            eventually(lambda: len(list(sent)) >= number - 1)
+        if number == 3:
+            os.abort()
+        return number
+
+    with through(send, noting(journal), placement="ray", restarts=1).start() as run:
+        run(0)
+        assert codes(run.map(range(1, 5), return_exceptions=True)) == [1, 2, "runtime.executor_died", 4]
+    assert journal == [0, 1, 2, 4]
+
+
 def test_without_restarts_a_death_ends_the_run():
     with through(same, placement="ray").start() as run:
         os.kill(run.stats()["nodes"]["same"]["pids"][0], signal.SIGKILL)

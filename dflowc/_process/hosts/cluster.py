@@ -112,8 +112,8 @@ def _actor_class() -> Any:
             self._outpost.deliver(parcel)
 
         @ray.method(max_task_retries=-1)  # type: ignore[untyped-decorator]
-        def overhear(self, parcel: Any, carried: Any) -> None:
-            self._outpost.overhear(parcel, carried)
+        def overhear(self, parcel: Any, carried: Any, previous: int) -> None:
+            self._outpost.overhear(parcel, carried, previous)
 
         # Not a generator: Ray can free an object whose reference is inside one of a generator's items.
         @ray.method(concurrency_group="reporting")  # type: ignore[untyped-decorator]

@@ -12,8 +12,8 @@ static bool lend(void* side, const dflow_msg* msg, dfrt_loan* loan) {
   // What the driver has fetched is stored anew, since whoever stored it may be gone by now.
   const bool is_whole = buffer->storage == DFRT_STORED;
   if (!is_whole) loan->start = 0;
-  loan->key =
-      dfrt_mailbox_enclose(executor->mailbox, is_whole ? dfrt_buffer_retain(buffer) : dfrt_view_of(msg), false, 0);
+  loan->key = dfrt_mailbox_enclose(executor->mailbox,
+                                   is_whole ? dfrt_buffer_retain(buffer) : dfrt_view_of(msg), false, 0);
   return loan->key != 0;
 }
 

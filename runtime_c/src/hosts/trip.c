@@ -25,8 +25,9 @@ dfrt_trip* dfrt_trip_begin(const dfrt_task* task, dfrt_stamp* stamp) {
   const dfrt_stage* stage = task->stage;
   EACH_OPEN_LEG(leg, trip) {
     stage = stage->follower;
-    *leg = (dfrt_leg){
-        .trip = trip, .node = &stage->nodes[task->node->place], .slot = {.number = trip->number, .trip = trip}};
+    *leg = (dfrt_leg){.trip = trip,
+                      .node = &stage->nodes[task->node->place],
+                      .slot = {.number = trip->number, .trip = trip}};
     leg->node->channel->open_legs++;
   }
   stamp->trip = handle;
