@@ -319,6 +319,16 @@ def test_a_driver_that_is_killed_or_ends_with_its_run_open_leaves_no_actor(clust
     eventually(lambda: not is_running(pid) and living_actors() == [])
 
 
+def test_an_address_where_nothing_listens_fails_the_start_in_the_stated_time(monkeypatch):
+    import ray
+
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:1")
+    monkeypatch.setenv("DFLOWC_RAY_TIMEOUT", "0")
+    with raises("io.connection_failed", "at 127.0.0.1:1", "Connection refused"):
+        on_ray(same).start()
+
+
 def test_the_page_runs_on_a_local_cluster_of_its_own():
     import re
 

@@ -5,6 +5,7 @@ import importlib
 import importlib.metadata
 import os
 import platform
+import socket
 import sys
 import threading
 import time
@@ -16,6 +17,7 @@ from dflowc._extras import require_extra
 
 PATIENCE_VARIABLE = "DFLOWC_RAY_TIMEOUT"
 _PLACEMENT_SECONDS = 30.0
+_SECONDS_BETWEEN_KNOCKS = 0.25
 # Ray takes these as arguments of their own.
 _ARGUMENTS = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
 
@@ -25,6 +27,8 @@ _connecting = threading.Lock()
 def connect() -> None:
     """To the cluster that the user has connected to, or that RAY_ADDRESS names; or else to a new, local one."""
     address = os.environ.get("RAY_ADDRESS")
+    if address == "local":
+        address = None
     with _connecting:
         if not address and "ray" not in sys.modules:
             # In spite of its name, this is what keeps a cluster on loopback. Ray reads it as it is imported.
@@ -39,8 +43,10 @@ def connect() -> None:
             )
         if ray.is_initialized():
             return
+        patience = placement_seconds()
         try:
             if address:
+                _await_listener(address, patience)
                 ray.init(address)
             else:
                 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
@@ -48,6 +54,22 @@ def connect() -> None:
         except Exception as error:
             what = f"reach the Ray cluster at {address}" if address else "start a local Ray cluster"
             raise DflowError("io.connection_failed", f"cannot {what}: {summarize(error)}") from error
+
+
+def _await_listener(address: str, seconds: float) -> None:
+    """Ray itself would go on trying for a quarter of an hour."""
+    host, _, port = address.rpartition(":")
+    deadline = time.monotonic() + seconds
+    while port.isdecimal() and "/" not in host:
+        try:
+            socket.create_connection(
+                (host.strip("[]"), int(port)), max(deadline - time.monotonic(), 1)
+            ).close()
+            return
+        except OSError:
+            if time.monotonic() >= deadline:
+                raise
+        time.sleep(_SECONDS_BETWEEN_KNOCKS)
 
 
 def placement_seconds() -> float:
