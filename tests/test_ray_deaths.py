@@ -3,11 +3,14 @@
 import os
 import random
 import signal
+import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import Gate, Journal, apply, eventually, raises, same, through
+from helpers import Gate, Journal, apply, eventually, raises, same, script_command, through
 from ray_helpers import host_name, living_actors
 
 import dflowc as df
@@ -81,6 +84,22 @@ def test_a_parcel_that_is_lost_with_its_sender_is_not_overtaken_by_the_next():
         run(0)
         assert codes(run.map(range(1, 5), return_exceptions=True)) == [1, 2, "runtime.executor_died", 4]
     assert journal == [0, 1, 2, 4]
+
+
+def test_a_logbook_is_not_read_until_its_executor_has_died():
+    from dflowc._process.hosts.logbook import salvage
+
+    script = """
+        from dflowc._process.hosts.logbook import Logbook
+        print((logbook := Logbook()).path, flush=True)
+        sys.stdin.read()
+        logbook.memory[:12] = (4).to_bytes(8, "little") + b"late"
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with ThreadPoolExecutor() as pool, subprocess.Popen(script_command(script), **pipes) as executor:
+        salvaged = pool.submit(salvage, path := executor.stdout.readline().strip(), 0)
+        eventually(lambda: not Path(path).exists())
+    assert salvaged.result() == (b"late", "")
 
 
 def test_without_restarts_a_death_ends_the_run():

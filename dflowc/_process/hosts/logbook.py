@@ -21,7 +21,7 @@ def _remove_stale() -> None:
     for path in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
         # It is another user's, or its executor is alive.
         with contextlib.suppress(OSError), path.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             if time.time() - path.stat().st_mtime > _STALE_SECONDS:
                 path.unlink()
 
@@ -30,7 +30,8 @@ class Logbook:
     def __init__(self) -> None:
         _remove_stale()
         descriptor, self.path = tempfile.mkstemp(prefix=_PREFIX)
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        # Not flock, which a child that a UDF has forked would keep.
+        fcntl.lockf(descriptor, fcntl.LOCK_EX)
         # Now, so that a full disk is an error and not a SIGBUS.
         os.posix_fallocate(descriptor, 0, _SIZE)
         os.lseek(descriptor, _SIZE, os.SEEK_SET)
@@ -45,6 +46,8 @@ def salvage(path: str, start: int) -> tuple[bytes | None, str]:
     """Once its executor has died: the records from this byte on, unless they have been overwritten; and the traceback."""
     with Path(path).open("rb") as file:
         Path(path).unlink()
+        # Ray kills in its own time, and a call that began after the reading would be made again.
+        fcntl.lockf(file, fcntl.LOCK_SH)
         content = file.read()
     count, ring = int.from_bytes(content[:_COUNT_BYTES], "little"), content[_COUNT_BYTES:_SIZE]
     # Half, since the record that it was writing may have overwritten more than the count says.
