@@ -58,6 +58,17 @@ def test_a_crash_in_a_chain_fails_only_its_own_call_and_repeats_none(victim, siz
         )
 
 
+def test_results_that_fill_parcels_do_not_overrun_the_logbook():
+    def grow(number):
+        if number == 900:
+            os.abort()
+        return np.full(8000, number)
+
+    with through(grow, lambda x: int(x[0]), placement="ray", restarts=1).start() as run:
+        results = codes(run.map(range(1200), return_exceptions=True))
+    assert results == [*range(900), "runtime.executor_died", *range(901, 1200)]
+
+
 def test_a_parcel_that_is_lost_with_its_sender_is_not_overtaken_by_the_next():
     journal, sent = Journal(), Journal()
 

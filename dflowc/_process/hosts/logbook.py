@@ -10,7 +10,9 @@ import time
 from pathlib import Path
 
 _COUNT_BYTES = 8
-_RING_BYTES = 4 << 20
+# runtime_c/src/hosts/mail.h has what goes with these two.
+_RING_BYTES = 8 << 20
+_PIECE_BYTES = 64 << 10
 _SIZE = _COUNT_BYTES + _RING_BYTES
 _PREFIX = "dflowc-logbook-"
 # By then, the driver of an executor that has died has come for it, or was killed too.
@@ -50,7 +52,7 @@ def salvage(path: str, start: int) -> tuple[bytes | None, str]:
         fcntl.lockf(file, fcntl.LOCK_SH)
         content = file.read()
     count, ring = int.from_bytes(content[:_COUNT_BYTES], "little"), content[_COUNT_BYTES:_SIZE]
-    # Half, since the record that it was writing may have overwritten more than the count says.
-    is_whole = 0 <= count - start <= _RING_BYTES // 2
+    # The piece that it was writing is not in the count.
+    is_whole = 0 <= count - start <= _RING_BYTES - _PIECE_BYTES
     records = (ring * 2)[start % _RING_BYTES :][: count - start] if is_whole else None
     return records, content[_SIZE:].decode(errors="replace")

@@ -83,7 +83,7 @@ typedef struct allowance {
 
 static allowance allowance_of(const dflow_node* node) {
   const dfrt_stage* head = node->processors->stage;
-  uint64_t queued = 0, most = 0, size = node->channel->input_size + 1, slowest = 1;
+  uint64_t queued = 0, most = 0, logged = 0, size = node->channel->input_size + 1, slowest = 1;
   bool is_shallow = false;
   EACH_MEMBER(member, head) {
     const dfrt_channel* channel = member->nodes[node->place].channel;
@@ -91,12 +91,14 @@ static allowance allowance_of(const dflow_node* node) {
     most += DFRT_MAILED_CALLS_PER_NODE;
     is_shallow |= member->desc->queue_depth < DFRT_DEEP_QUEUE || !channel->has_answered;
     size += channel->output_size;
+    logged += DFRT_LOGGED_HEADER_BYTES + smaller(channel->output_size, DFRT_MAILED_BYTES);
     if ((uint64_t)channel->call_time > slowest) slowest = (uint64_t)channel->call_time;
     if (!head->is_chain_open) break;
   }
   const uint64_t room =
       smaller(DFRT_MAILED_AHEAD_BYTES, node->run->graph->memory_limit / DFRT_MEMORY_AHEAD_DIVISOR);
-  const uint64_t filling = smaller(smaller(most, DFRT_MAILED_AHEAD_NS / slowest), room / size);
+  const uint64_t fitting = smaller(room / size, DFRT_LOGGED_AHEAD_BYTES / logged);
+  const uint64_t filling = smaller(smaller(most, DFRT_MAILED_AHEAD_NS / slowest), fitting);
   return (allowance){smaller(queued, DFRT_MAX_MAILED_CALLS),
                      is_shallow ? 0 : smaller(filling, DFRT_MAX_MAILED_CALLS)};
 }

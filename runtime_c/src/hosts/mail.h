@@ -9,6 +9,14 @@
 
 #include "process/protocol.h"
 
+// Of an executor's logbook (logbook.py has its size), the replies to calls that only fill a parcel may take
+// this much, each with about that much beside its payload.
+#define DFRT_LOGGED_AHEAD_BYTES (6u << 20)
+#define DFRT_LOGGED_HEADER_BYTES 512
+// It is written in pieces of at most this, so a crash can have overwritten no more than its count says and
+// one piece.
+#define DFRT_LOGGED_PIECE_BYTES (64u << 10)
+
 // Where a reply goes as a call.
 typedef struct dfrt_hop {
   uint32_t mailbox;

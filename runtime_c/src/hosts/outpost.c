@@ -53,6 +53,7 @@ void dfrt_outpost_keep_record(void) {
   for (size_t at = pipe->record, size; at < pipe->end; at += size, logged += size) {
     const uint64_t place = logged % self.log_size;
     size = pipe->end - at < self.log_size - place ? pipe->end - at : self.log_size - place;
+    if (size > DFRT_LOGGED_PIECE_BYTES) size = DFRT_LOGGED_PIECE_BYTES;
     memcpy(self.log + place, pipe->bytes + at, size);
     // Piece by piece, so that a reader can tell how much has been overwritten.
     atomic_store_explicit(self.logged, logged + size, memory_order_release);
