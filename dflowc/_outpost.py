@@ -5,6 +5,7 @@ import contextlib
 import io
 import os
 import queue
+import stat
 import sys
 import threading
 import traceback
@@ -44,6 +45,26 @@ class _Printer(io.RawIOBase):
         return len(data)
 
 
+def _keep_sockets_from_children() -> None:
+    """Ray notices a death when these close, and a child that a UDF has forked would hold them open."""
+
+    def socket_at(descriptor: int) -> int | None:
+        with contextlib.suppress(OSError):
+            if stat.S_ISSOCK((status := os.fstat(descriptor)).st_mode):
+                return status.st_ino
+        return None
+
+    def let_go() -> None:
+        with Path(os.devnull).open("r+b") as nothing:
+            for descriptor, inode in sockets.items():
+                if inode and socket_at(descriptor) == inode:
+                    os.dup2(nothing.fileno(), descriptor, inheritable=False)
+
+    descriptors = [int(each.name) for each in Path("/proc/self/fd").iterdir()]
+    sockets = {each: socket_at(each) for each in descriptors if each > 2}
+    os.register_at_fork(after_in_child=let_go)
+
+
 class Outpost:
     def __init__(
         self, greeting: control.Greeting, mailbox: int, device: tuple[str, int] | None, cpus: tuple[int, ...]
@@ -53,6 +74,7 @@ class Outpost:
         for thread in Path("/proc/self/task").iterdir() if cpus else ():
             with contextlib.suppress(ProcessLookupError):
                 os.sched_setaffinity(int(thread.name), cpus)
+        _keep_sockets_from_children()
         self.logbook = Logbook()
         self._id, self._run = mailbox, greeting.run
         self._memory = ffi.from_buffer(self.logbook.memory)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import Gate, Journal, apply, eventually, raises, same, script_command, through
+from helpers import PATIENCE, Gate, Journal, apply, eventually, raises, same, script_command, through
 from ray_helpers import host_name, living_actors
 
 import dflowc as df
@@ -111,6 +111,25 @@ def test_a_logbook_is_not_read_until_its_executor_has_died():
         salvaged = pool.submit(salvage, path := executor.stdout.readline().strip(), 0)
         eventually(lambda: not Path(path).exists())
     assert salvaged.result() == (b"late", "")
+
+
+def test_a_crash_is_noticed_though_a_forked_child_lives_on():
+    gate = Gate()
+
+    def crash(_):
+        if os.fork() == 0:
+            try:
+                gate(0)
+            finally:
+                os._exit(0)
+        os.abort()
+
+    with through(crash, placement="ray").start() as run:
+        try:
+            with raises("runtime.executor_died", "SIGABRT"):
+                run(0, timeout=PATIENCE / 2)
+        finally:
+            gate._opened.append(True)
 
 
 def test_without_restarts_a_death_ends_the_run():
