@@ -299,12 +299,17 @@ def test_a_call_that_never_returns_is_killed_by_close(caplog):
     assert "gate did not return, and was killed" in caplog.text and living_actors() == []
 
 
-@pytest.mark.parametrize("ending", ["killed", "exit"])
+@pytest.mark.parametrize("ending", ["killed", "exit", "shutdown"])
 def test_a_driver_that_is_killed_or_ends_with_its_run_open_leaves_no_actor(cluster, ending):
     script = """
         run = df.graph(lambda x: df.pyflow(lambda x: x, placement="ray")(x)).start()
         print(run.stats()["nodes"]["lambda"]["pids"][0], flush=True)
-        run.submit(input())
+        run.submit(ending := input())
+        if ending == "shutdown":
+            import ray
+
+            ray.shutdown()
+            assert "closed" in repr(run) and not ray.is_initialized()
     """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(
@@ -314,7 +319,7 @@ def test_a_driver_that_is_killed_or_ends_with_its_run_open_leaves_no_actor(clust
         assert len(living_actors()) == 1
         if ending == "killed":
             driver.kill()
-        _, errors = driver.communicate("\n", timeout=PATIENCE)
+        _, errors = driver.communicate(f"{ending}\n", timeout=PATIENCE)
     assert ending == "killed" or (driver.returncode == 0 and "Traceback" not in errors), errors
     eventually(lambda: not is_running(pid) and living_actors() == [])
 

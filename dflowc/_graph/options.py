@@ -76,8 +76,10 @@ def _is_env(value: Any) -> bool:
 
 
 def _is_resources(value: Any) -> bool:
-    return isinstance(value, Mapping) and all(
-        _is_name(name) and is_seconds(without_numpy(amount)) for name, amount in value.items()
+    return (
+        isinstance(value, Mapping)
+        and all(_is_name(name) and is_seconds(without_numpy(amount)) for name, amount in value.items())
+        and not any(alias in value and name in value for alias, name in _RESOURCE_NAMES.items())
     )
 
 

@@ -55,9 +55,7 @@ class Run:
         self._devices = [node.placement.device_text for node in plan.nodes]
         self._fleet = Fleet(plan, settings)
         if self._fleet.spans_hosts:
-            # So that it comes before Ray's own hook, which disconnects.
-            atexit.unregister(_close_open_runs)
-            atexit.register(_close_open_runs)
+            _end_before_ray()
         self._machine = Machine(plan, settings, self._fleet.packer)
         self._explainer = Explainer(self._machine, Layout(plan), self._fleet.locate, settings.stall_time)
         self._reporter = Reporter(self._machine, plan, self._explainer, sink.command_for if sink else None)
@@ -382,6 +380,20 @@ def _close_open_runs() -> None:
             run.close(max(0.0, deadline - time.monotonic()))
     finally:
         bridge.bar_workers()
+
+
+def _close_runs_on_ray() -> None:
+    for run in [each for each in list(_open_runs) if each._fleet.spans_hosts]:
+        run.close()
+
+
+def _end_before_ray() -> None:
+    from dflowc._process.hosts.cluster import close_before_shutdown
+
+    close_before_shutdown(_close_runs_on_ray)
+    # The last to be registered is the first to run.
+    atexit.unregister(_close_open_runs)
+    atexit.register(_close_open_runs)
 
 
 os.register_at_fork(after_in_child=_open_runs.clear)

@@ -146,7 +146,7 @@ class RayExecutor(Executor):
         sender.start()
         try:
             self._hear_all()
-        except ray.exceptions.RayError as error:
+        except Exception as error:
             return self._hold_inquest(error, *place)
         finally:
             is_over.set()

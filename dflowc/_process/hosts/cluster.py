@@ -56,6 +56,21 @@ def connect() -> None:
             raise DflowError("io.connection_failed", f"cannot {what}: {summarize(error)}") from error
 
 
+@functools.cache
+def close_before_shutdown(close_runs: Callable[[], None]) -> None:
+    """Ray has no hook for it. A run that was left open would hang, and its next call would start a new cluster."""
+    import ray
+
+    shutdown = ray.shutdown
+
+    @functools.wraps(shutdown)
+    def close_and_shut_down(*args: Any, **kwargs: Any) -> None:
+        close_runs()
+        shutdown(*args, **kwargs)
+
+    ray.shutdown = close_and_shut_down
+
+
 def _await_listener(address: str, seconds: float) -> None:
     """Ray itself would go on trying for a quarter of an hour."""
     host, _, port = address.rpartition(":")
