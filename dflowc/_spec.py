@@ -133,7 +133,9 @@ def layout_of(value: Any) -> tuple[np.dtype[Any] | str, tuple[int, ...]] | None:
         return value.dtype, value.shape
     if any(base.__name__ == "TensorBase" and base.__module__ == "torch._C" for base in type(value).__mro__):
         name = str(value.dtype).removeprefix("torch.")
-        return (np.dtype(name) if name in np.sctypeDict else name), tuple(value.shape)
+        # Not one that a package has added, as importing onnx does with bfloat16.
+        is_numpys = name in np.sctypeDict and np.dtype(name).isbuiltin == 1
+        return (np.dtype(name) if is_numpys else name), tuple(value.shape)
     return None
 
 

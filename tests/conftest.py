@@ -1,6 +1,7 @@
 import dataclasses
 import itertools
 import os
+import signal
 import zlib
 
 import pytest
@@ -8,6 +9,9 @@ import pytest
 import dflowc as df
 from dflowc._graph import program
 from dflowc._graph.builtins import BuiltinCode
+
+# A shell starts a background job with Ctrl-C ignored, and the tests' children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # The placements that nodes get in turn.
 MIXTURES = {

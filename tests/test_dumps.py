@@ -87,6 +87,8 @@ def test_every_value_comes_back_equal_and_of_its_type(tmp_path):
 
 @pytest.mark.heavy
 def test_torch_tensors_come_back(tmp_path):
+    # It gives NumPy a bfloat16, which torch cannot convert to.
+    import onnx  # noqa: F401
     import torch
 
     tensors = [
