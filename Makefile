@@ -24,7 +24,7 @@ test: test-c
 define c_tests
 	$(BIN)/cmake -S runtime_c -B build/$(1) -G Ninja -DDFLOW_TESTS=ON -DCMAKE_BUILD_TYPE=RelWithDebInfo $(2) --log-level=WARNING
 	$(BIN)/cmake --build build/$(1)
-	$(BIN)/ctest --test-dir build/$(1) --output-on-failure
+	$(BIN)/ctest --test-dir build/$(1) --output-on-failure --parallel 2
 endef
 
 test-c: .venv/installed

@@ -127,15 +127,18 @@ def dtypes_overlap(first: str, second: str) -> bool:
     return dtype_matches(family, np.dtype("V1" if is_structured else concrete))
 
 
+def is_numpys_own(dtype_name: str) -> bool:
+    """Not one that a package has added, as importing onnx does with bfloat16 and float8."""
+    return dtype_name in np.sctypeDict and np.dtype(dtype_name).isbuiltin == 1
+
+
 def layout_of(value: Any) -> tuple[np.dtype[Any] | str, tuple[int, ...]] | None:
     """The dtype and shape of an array, a NumPy scalar or a torch tensor."""
     if isinstance(value, np.ndarray | np.number | np.bool_):
         return value.dtype, value.shape
     if any(base.__name__ == "TensorBase" and base.__module__ == "torch._C" for base in type(value).__mro__):
         name = str(value.dtype).removeprefix("torch.")
-        # Not one that a package has added, as importing onnx does with bfloat16.
-        is_numpys = name in np.sctypeDict and np.dtype(name).isbuiltin == 1
-        return (np.dtype(name) if is_numpys else name), tuple(value.shape)
+        return (np.dtype(name) if is_numpys_own(name) else name), tuple(value.shape)
     return None
 
 

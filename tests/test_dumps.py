@@ -96,6 +96,7 @@ def test_torch_tensors_come_back(tmp_path):
         torch.ones(2, dtype=torch.bfloat16),
         torch.ones(1, requires_grad=True),
     ]
+    assert through(same).run(torch.ones(2).to(torch.float8_e5m2)).dtype == torch.float8_e5m2
     record(through(same), tmp_path, tensors)
     dump, messages = recorded(tmp_path, "same")
     for sent, value in zip(tensors, map(dump.value, messages), strict=True):

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from dflowc._spec import is_numpys_own
+
 BFLOAT16 = "bfloat16"
 
 # The arrays under the tensors that were made from messages, by address.
@@ -50,7 +52,7 @@ def to_array(tensor: Any, is_given: bool) -> tuple[np.ndarray | None, Any, str |
     name = str(tensor.dtype).removeprefix("torch.")
     is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout == torch.strided
     is_odd = tensor.requires_grad or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
-    if not is_plain or is_odd or not (name == BFLOAT16 or name in np.sctypeDict):
+    if not is_plain or is_odd or not (name == BFLOAT16 or is_numpys_own(name)):
         return None, owner, None
     return (
         (tensor.view(torch.uint16).numpy(), owner, name)
