@@ -6,6 +6,7 @@ Usage: python soak.py [TRANSACTIONS [SEED]]
 import collections
 import contextlib
 import dataclasses
+import gc
 import logging
 import os
 import random
@@ -84,6 +85,8 @@ def mixture(value):
 
 def resident_bytes(run):
     """Of the process that has most of its own. Shared memory is the pool's, which has its limit."""
+    # An error and its traceback are a cycle, which holds its round's messages.
+    gc.collect()
     sizes = [0]
     for pid in {pid for node in run.stats()["nodes"].values() for pid in node["pids"]}:
         with contextlib.suppress(OSError):

@@ -2,7 +2,7 @@
 
 Usage: python holoscan_chain.py COUNT
 
-The greedy scheduler, its default, is its quickest for such calls.
+It uses Holoscan's default, greedy scheduler.
 """
 
 import itertools
@@ -24,7 +24,7 @@ class Source(Operator):
         spec.output("out")
 
     def compute(self, inputs: Any, outputs: Any, context: Any) -> None:
-        # By reference, and not as a Holoscan tensor, which is slower.
+        # By reference, and not converted to a Holoscan tensor.
         outputs.emit(ITEM, "out", emitter_name="PyObject")
 
 
