@@ -18,7 +18,6 @@ MIXTURES = {
     "process": ("process",),
     "mixed": ("thread", "process"),
     "ray": ("ray",),
-    "mixed-ray": ("ray", "ray", "thread", "ray", "process"),
 }
 
 

@@ -9,6 +9,13 @@
 
 #define DFRT_NEVER INT64_MAX
 
+static inline uint64_t dfrt_smaller(uint64_t first, uint64_t second) {
+  return first < second ? first : second;
+}
+static inline uint64_t dfrt_larger(uint64_t first, uint64_t second) {
+  return first > second ? first : second;
+}
+
 // Nanoseconds on the monotonic clock.
 int64_t dfrt_now(void);
 // The same clock as of the kernel's last tick, and how long a tick is. It is five times as cheap to read.

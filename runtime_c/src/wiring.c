@@ -14,8 +14,6 @@ typedef struct wiring {
   dfrt_stage** last_watched;
 } wiring;
 
-static uint64_t larger(uint64_t first, uint64_t second) { return first > second ? first : second; }
-
 static void begin_order(wiring* state, dfrt_order* order, dfrt_stream* streams, uint32_t count,
                         bool is_counted) {
   order->run = state->run;
@@ -86,9 +84,9 @@ static void wire_in_order(wiring* state, dfrt_stage* stage) {
     const dfrt_stream* stream = crossed != NULL ? &crossed[port] : stream_of(stage, port);
     output.order = stream->order;
     stage->reads_entry |= stream->sender == NULL;
-    output.depth = larger(output.depth, stream->depth);
-    output.slack = larger(output.slack, stream->slack);
-    stage->window_level = (uint32_t)larger(stage->window_level, windows_above(stream));
+    output.depth = dfrt_larger(output.depth, stream->depth);
+    output.slack = dfrt_larger(output.slack, stream->slack);
+    stage->window_level = (uint32_t)dfrt_larger(stage->window_level, windows_above(stream));
   }
   for (uint32_t port = 0; port < stage->input_count; port++) {
     dfrt_stream* stream = crossed != NULL ? &crossed[port] : stream_of(stage, port);
@@ -99,10 +97,10 @@ static void wire_in_order(wiring* state, dfrt_stage* stage) {
   }
   output.order->participants++;
   if (stage->kind == DFRT_WINDOW) {
-    output.order->window_levels = (uint32_t)larger(output.order->window_levels, stage->window_level + 1);
+    output.order->window_levels = (uint32_t)dfrt_larger(output.order->window_levels, stage->window_level + 1);
   }
   const uint64_t depth = output.depth + stage->desc->queue_depth + stage->max_tasks;
-  state->run->capacity = larger(state->run->capacity, depth + state->run->graph->output_depth);
+  state->run->capacity = dfrt_larger(state->run->capacity, depth + state->run->graph->output_depth);
   for (dfrt_stream* stream = stage->outputs; stream < stage->outputs + stage->desc->output_count; stream++) {
     stream->edges = NULL;
     stream->sender = stage;

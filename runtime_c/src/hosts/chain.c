@@ -73,8 +73,6 @@ bool dfrt_stage_expects_trips(const dfrt_stage* stage) {
   return false;
 }
 
-static uint64_t smaller(uint64_t first, uint64_t second) { return first < second ? first : second; }
-
 // Of the node, or of its open chain: how many calls its queues hold, and how many it takes to fill a parcel.
 typedef struct allowance {
   uint64_t queued;
@@ -91,41 +89,39 @@ static allowance allowance_of(const dflow_node* node) {
     most += DFRT_MAILED_CALLS_PER_NODE;
     is_shallow |= member->desc->queue_depth < DFRT_DEEP_QUEUE || !channel->has_answered;
     size += channel->output_size;
-    logged += DFRT_LOGGED_HEADER_BYTES + smaller(channel->output_size, DFRT_MAILED_BYTES);
+    logged += DFRT_LOGGED_HEADER_BYTES + dfrt_smaller(channel->output_size, DFRT_MAILED_BYTES);
     if ((uint64_t)channel->call_time > slowest) slowest = (uint64_t)channel->call_time;
     if (!head->is_chain_open) break;
   }
   const uint64_t room =
-      smaller(DFRT_MAILED_AHEAD_BYTES, node->run->graph->memory_limit / DFRT_MEMORY_AHEAD_DIVISOR);
-  const uint64_t fitting = smaller(room / size, DFRT_LOGGED_AHEAD_BYTES / logged);
-  const uint64_t filling = smaller(smaller(most, DFRT_MAILED_AHEAD_NS / slowest), fitting);
-  return (allowance){smaller(queued, DFRT_MAX_MAILED_CALLS),
-                     is_shallow ? 0 : smaller(filling, DFRT_MAX_MAILED_CALLS)};
+      dfrt_smaller(DFRT_MAILED_AHEAD_BYTES, node->run->graph->memory_limit / DFRT_MEMORY_AHEAD_DIVISOR);
+  const uint64_t fitting = dfrt_smaller(room / size, DFRT_LOGGED_AHEAD_BYTES / logged);
+  const uint64_t filling = dfrt_smaller(dfrt_smaller(most, DFRT_MAILED_AHEAD_NS / slowest), fitting);
+  return (allowance){dfrt_smaller(queued, DFRT_MAX_MAILED_CALLS),
+                     is_shallow ? 0 : dfrt_smaller(filling, DFRT_MAX_MAILED_CALLS)};
 }
-
-static uint64_t larger(uint64_t first, uint64_t second) { return first > second ? first : second; }
 
 bool dfrt_chain_has_credit(const dflow_node* node) {
   const allowance allowed = allowance_of(node);
   const dfrt_channel* channel = node->channel;
   const dfrt_stage* last = node->processors->stage;
-  if (!last->is_chain_open) return node->calls_ahead < larger(allowed.queued, allowed.filling);
+  if (!last->is_chain_open) return node->calls_ahead < dfrt_larger(allowed.queued, allowed.filling);
   // A slow head must not collect what the whole chain may hold. A quick one's count says nothing, since its
   // replies come by way of the others.
   const bool is_slow = !channel->has_answered || channel->call_time > DFRT_MAILED_AHEAD_NS;
   if (is_slow && node->calls_ahead >= dfrt_pipeline_window(node)) return false;
   while (last->follower != NULL) last = last->follower;
-  return last->nodes[node->place].channel->open_legs < larger(allowed.queued, allowed.filling);
+  return last->nodes[node->place].channel->open_legs < dfrt_larger(allowed.queued, allowed.filling);
 }
 
 void dfrt_chain_note_step(dflow_node* node) {
   dfrt_stage *stage = node->processors->stage, *head = stage->chain_head;
   const allowance allowed = allowance_of(node);
-  stage->max_tasks =
-      stage->replica_count * larger(larger(allowed.queued, allowed.filling), stage->desc->queue_depth);
+  stage->max_tasks = stage->replica_count *
+                     dfrt_larger(dfrt_larger(allowed.queued, allowed.filling), stage->desc->queue_depth);
   if (head == NULL || head == stage) {
     // So that map() reads far enough ahead to use it.
-    const uint64_t extra = allowed.filling - smaller(allowed.filling, allowed.queued);
+    const uint64_t extra = allowed.filling - dfrt_smaller(allowed.filling, allowed.queued);
     atomic_fetch_add_explicit(&node->run->credit, extra - node->channel->credit, memory_order_relaxed);
     node->channel->credit = extra;
   }

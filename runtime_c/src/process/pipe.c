@@ -59,17 +59,16 @@ void dfrt_pipe_end(dfrt_pipe* pipe) {
   if (!pipe->is_broken) memcpy(pipe->bytes + pipe->record, &size, sizeof size);
 }
 
-static size_t smaller(size_t first, size_t second) { return first < second ? first : second; }
-
 static void write_what_fits(dfrt_pipe* pipe) {
   dfrt_ring* ring = pipe->ring;
   const uint64_t written = atomic_load_explicit(&ring->written, memory_order_relaxed);
   const size_t wanted = pipe->end - pipe->start;
   // The reader's line is looked at once a lap, and not once a record.
   if (written - pipe->last_read + wanted > DFRT_RING_BYTES) pipe->last_read = atomic_load(&ring->read);
-  const size_t size = smaller(wanted, DFRT_RING_BYTES - smaller(written - pipe->last_read, DFRT_RING_BYTES));
+  const size_t size =
+      dfrt_smaller(wanted, DFRT_RING_BYTES - dfrt_smaller(written - pipe->last_read, DFRT_RING_BYTES));
   if (size == 0) return;
-  const size_t at = written % DFRT_RING_BYTES, first = smaller(size, DFRT_RING_BYTES - at);
+  const size_t at = written % DFRT_RING_BYTES, first = dfrt_smaller(size, DFRT_RING_BYTES - at);
   memcpy(ring->bytes + at, pipe->bytes + pipe->start, first);
   if (first < size) memcpy(ring->bytes, pipe->bytes + pipe->start + first, size - first);
   atomic_store(&ring->written, written + size);
@@ -96,7 +95,7 @@ bool dfrt_pipe_fill(dfrt_pipe* pipe) {
   pipe->is_broken |= size > DFRT_RING_BYTES;
   if (!pipe->is_broken) {
     forget_what_is_done(pipe);
-    const size_t at = read % DFRT_RING_BYTES, first = smaller(size, DFRT_RING_BYTES - at);
+    const size_t at = read % DFRT_RING_BYTES, first = dfrt_smaller(size, DFRT_RING_BYTES - at);
     dfrt_put(pipe, ring->bytes + at, first);
     if (first < size) dfrt_put(pipe, ring->bytes, size - first);
   }

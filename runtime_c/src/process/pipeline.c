@@ -6,21 +6,19 @@
 // thread.
 #include "hosts/chain.h"
 
-static uint64_t smaller(uint64_t first, uint64_t second) { return first < second ? first : second; }
-
 uint64_t dfrt_pipeline_window(const dflow_node* node) {
   const dfrt_channel* channel = node->channel;
   // Until one has returned, nothing is known of what they give.
   if (!channel->has_answered) return 1;
-  uint64_t window = smaller(node->processors->desc->queue_depth, channel->slot_mask + 1);
+  uint64_t window = dfrt_smaller(node->processors->desc->queue_depth, channel->slot_mask + 1);
   // On another host, its next call must be there before the driver hears of the last.
   const uint64_t least = node->desc->is_distant ? 2 : 1;
   if (node->team->count > 1)
-    window = smaller(window, least + DFRT_WORK_AHEAD_NS / (uint64_t)(channel->call_time + 1));
+    window = dfrt_smaller(window, least + DFRT_WORK_AHEAD_NS / (uint64_t)(channel->call_time + 1));
   const uint64_t size = channel->input_size + channel->output_size;
   if (size <= DFRT_INLINE_BYTES) return window;
-  if (node->desc->is_distant) window = smaller(window, least + DFRT_MAILED_AHEAD_BYTES / size);
-  return smaller(window, 1 + node->run->graph->memory_limit / DFRT_MEMORY_AHEAD_DIVISOR / size);
+  if (node->desc->is_distant) window = dfrt_smaller(window, least + DFRT_MAILED_AHEAD_BYTES / size);
+  return dfrt_smaller(window, 1 + node->run->graph->memory_limit / DFRT_MEMORY_AHEAD_DIVISOR / size);
 }
 
 static bool has_credit(const dflow_node* node) {
