@@ -142,14 +142,8 @@ def test_a_file_that_is_cut_before_its_first_frame_is_no_empty_video(clip, tmp_p
 def test_a_file_that_is_no_video_fails_the_start_with_the_bus_and_a_command_that_does_the_same(
     tmp_path, clip
 ):
-    late_index = make_clip(tmp_path / "late.mp4").read_bytes()
     ffmpeg("-f", "lavfi", "-i", "sine=duration=1", tmp_path / "sound.m4a")
-    contents = [
-        b"",
-        b"some text\n" * 50,
-        late_index[: len(late_index) // 2],
-        (tmp_path / "sound.m4a").read_bytes(),
-    ]
+    contents = [b"", b"some text\n" * 50, (tmp_path / "sound.m4a").read_bytes()]
     path = tmp_path / clip.name
     for content in contents:
         path.write_bytes(content)
@@ -158,6 +152,21 @@ def test_a_file_that_is_no_video_fails_the_start_with_the_bus_and_a_command_that
         assert execute("sh", "-c", failed.value.report["command"]).returncode != 0
     path.write_bytes(clip.read_bytes())
     assert execute("sh", "-c", failed.value.report["command"]).returncode == 0
+
+
+def test_a_demuxer_that_fails_at_once_is_heard_however_the_threads_race(tmp_path):
+    late_index = make_clip(tmp_path / "a.mp4").read_bytes()
+    (tmp_path / "a.mp4").write_bytes(late_index[: len(late_index) // 2])
+    graph = reading(tmp_path / "a.mp4")
+    # On one core, the demuxer's thread often runs before decodebin goes on.
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    try:
+        for _ in range(100):
+            with raises("codec.failed", "a.mp4", "error from qtdemux"):
+                graph.start()
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 @pytest.mark.parametrize(

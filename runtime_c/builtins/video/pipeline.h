@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "faults.h"
+#include "lost_errors.h"
 #include "recipe.h"
 
 namespace dflow::video {
@@ -96,6 +97,7 @@ class Pipeline {
     const Ref<GstBus> bus(gst_element_get_bus(root_.get()));
     gst_bus_set_sync_handler(bus.get(), Bus::Hear, new std::shared_ptr<Bus>(bus_),
                              [](gpointer held) { delete static_cast<std::shared_ptr<Bus>*>(held); });
+    ErrorBypass::Install(root_.get());
   }
 
   ~Pipeline() {
