@@ -77,8 +77,9 @@ format: .venv/installed
 	$(BIN)/clang-format -i $(C_FILES)
 
 sanitize: .venv/installed
-	$(call c_tests,asan,'-DDFLOW_SANITIZE=address;undefined')
+	$(call c_tests,asan,'-DDFLOW_SANITIZE=address;undefined' -DDFLOW_RESTLESS=ON)
 	$(call c_tests,tsan,-DDFLOW_SANITIZE=thread)
+	$(call c_tests,restless,-DDFLOW_SANITIZE=thread -DDFLOW_RESTLESS=ON)
 
 # Those that start a peer say that they need tests/isolated. Others download models, and so cannot use it.
 bench: export PEER_PYTHON := build/peers/bin/python

@@ -4,6 +4,7 @@ project(dflow_runtime C)
 
 option(DFLOW_TESTS "Build the C tests" OFF)
 option(DFLOW_BRIDGE "Build the Python extension" OFF)
+option(DFLOW_RESTLESS "Tune for finding races; see src/tuning.h" OFF)
 set(DFLOW_SANITIZE "" CACHE STRING "A list of sanitizers")
 
 set(CMAKE_C_STANDARD 11)
@@ -20,13 +21,17 @@ else()
   # A message passes through a dozen small functions in as many files.
   include(CheckIPOSupported)
   check_ipo_supported(RESULT CMAKE_INTERPROCEDURAL_OPTIMIZATION_RELEASE)
+  # GCC would clear a task or a transaction with `rep stos`, which takes as long to start as a quick call takes.
+  include(CheckCCompilerFlag)
+  check_c_compiler_flag(-mstringop-strategy=libcall has_stringop_strategy)
+  add_compile_options($<$<BOOL:${has_stringop_strategy}>:-mstringop-strategy=libcall>)
 endif()
 
 find_package(Threads REQUIRED)
 file(GLOB_RECURSE runtime_sources CONFIGURE_DEPENDS src/*.c)
 add_library(dflow_runtime OBJECT ${runtime_sources})
 target_include_directories(dflow_runtime PUBLIC include src)
-target_compile_definitions(dflow_runtime PUBLIC _GNU_SOURCE=1)
+target_compile_definitions(dflow_runtime PUBLIC _GNU_SOURCE=1 DFRT_IS_RESTLESS=$<BOOL:${DFLOW_RESTLESS}>)
 target_compile_options(dflow_runtime PRIVATE ${DFLOW_WARNINGS} -Wpedantic)
 target_link_libraries(dflow_runtime PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 

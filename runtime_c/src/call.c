@@ -9,26 +9,27 @@ void dfrt_call_note_exception(const dfrt_task* task) {
                   task->exception_code, task->exception_context_id);
 }
 
-dfrt_verdict dfrt_call(dfrt_processor* processor, dfrt_worker* worker) {
+int32_t dfrt_call_proc(const dflow_proc* proc, dfrt_task* task, dfrt_fusion role) {
+  return role != DFRT_FUSION_NONE
+             ? dfrt_fusion_call(proc, task, role)
+             : proc->call(task->node->self, proc->data, task, task->arguments, task->argument_count);
+}
+
+int32_t dfrt_invoke(dfrt_processor* processor, dfrt_worker* worker) {
   dflow_node* node = processor->node;
   dfrt_task* task = processor->task;
-  const dflow_proc* proc = processor->proc;
   const dfrt_fusion role = processor->stage->fusion;
   node->calls += !processor->has_yielded && !processor->is_polling;
   task->status = DFLOW_STATUS_OK;
-  processor->stage->last_replica = node->place;
-  // This replica is about to be busy with one proc. Others may be able to do the rest.
-  for (dfrt_processor* each = node->processors; processor->stage->replica_count > 1 && each != NULL;
-       each = each->next_of_node) {
-    dfrt_schedule_stage(each->stage);
-  }
-
-  dfrt_enter_code(processor, worker, node->slow_credit == 0);
-  const int32_t status = role != DFRT_FUSION_NONE ? dfrt_fusion_call(proc, task, role)
-                                                  : proc->call(node->self, proc->data, task, task->arguments,
-                                                               task->argument_count);
+  dfrt_enter_code_again(processor, worker, node->slow_credit == 0);
+  const int32_t status = dfrt_call_proc(processor->proc, task, role);
   dfrt_leave_code(processor, worker);
+  return status;
+}
 
+DFRT_APART dfrt_verdict dfrt_judge(dfrt_processor* processor, int32_t status) {
+  dflow_node* node = processor->node;
+  dfrt_task* task = processor->task;
   // Even if what it yielded was refused.
   processor->has_yielded = task->status == DFRT_STATUS_YIELDED;
   if (status != DFLOW_STATUS_OK) task->status = status;
@@ -43,6 +44,16 @@ dfrt_verdict dfrt_call(dfrt_processor* processor, dfrt_worker* worker) {
       (task->status != DFLOW_STATUS_OK && task->status != DFRT_STATUS_YIELDED))
     return DFRT_FAULTED;
   return processor->has_yielded ? DFRT_YIELDED : DFRT_RETURNED;
+}
+
+dfrt_verdict dfrt_call(dfrt_processor* processor, dfrt_worker* worker) {
+  processor->stage->last_replica = processor->node->place;
+  // This replica is about to be busy with one proc. Others may be able to do the rest.
+  if (processor->stage->replica_count > 1) {
+    DFRT_EACH_PROCESSOR(each, processor->node) dfrt_schedule_stage(each->stage);
+  }
+  worker->now = dfrt_coarse_now();
+  return dfrt_judge(processor, dfrt_invoke(processor, worker));
 }
 
 void dfrt_call_abort(dfrt_processor* processor, dfrt_worker* worker) {

@@ -90,7 +90,8 @@ static int64_t earliest(int64_t first, int64_t second) { return first < second ?
 static void* control(void* argument) {
   dfrt_run* run = argument;
   pthread_setname_np(pthread_self(), "dflow-control");
-  int64_t next_watch = dfrt_now() + DFRT_WATCHDOG_NS;
+  int64_t last_busy = dfrt_now();
+  int64_t next_watch = last_busy + DFRT_WATCHDOG_NS;
   int64_t next_tick = DFRT_NEVER;
   uint64_t sequence_at_watch = 0;
 
@@ -105,10 +106,10 @@ static void* control(void* argument) {
     } else if (next_watch <= now) {
       if (run->has_started) rescue_stuck_work(run);
       next_watch = now + earliest(DFRT_WATCHDOG_NS, dfrt_watch_for_stalls(run));
-      const bool is_idle = run->last_sequence == sequence_at_watch && run->live_txns == 0;
+      if (run->last_sequence != sequence_at_watch || run->live_txns > 0) last_busy = now;
       sequence_at_watch = run->last_sequence;
       dfrt_unlock(&run->lock);
-      if (is_idle) dfrt_pool_trim(run->pool, false);
+      if (now - last_busy >= DFRT_IDLE_NS) dfrt_pool_trim(run->pool, false);
       dfrt_acquire(&run->lock);
     } else {
       if (run->is_ticking && next_tick == DFRT_NEVER) next_tick = now + DFRT_TICK_NS;

@@ -34,13 +34,16 @@ static void deliver_across(dfrt_edge* edge, dflow_msg* msg) {
   if (is_end) dfrt_txn_end_once(txn);
 }
 
-static void deliver(dfrt_run* run, dfrt_edge* edge, dflow_msg* msg) {
-  dfrt_stage* reader = edge->reader;
-  // A result that goes to its caller is in no queue.
-  const uint64_t queued = edge->queue.count + (reader != NULL || msg->txn->delivery == DFRT_PULLED);
+static void count_arrival(dfrt_edge* edge, uint64_t queued) {
   edge->arrivals++;
   edge->queued_sum += queued;
   if (queued > edge->most_queued) edge->most_queued = queued;
+}
+
+static void deliver(dfrt_run* run, dfrt_edge* edge, dflow_msg* msg) {
+  dfrt_stage* reader = edge->reader;
+  // A result that goes to its caller is in no queue.
+  count_arrival(edge, edge->queue.count + (reader != NULL || msg->txn->delivery == DFRT_PULLED));
   if (reader == NULL) {
     dfrt_output_receive(run, edge, msg);
   } else if (edge->leaves_order) {
@@ -91,7 +94,12 @@ static void count(dfrt_stream* stream, const dflow_msg* msg) {
   for (int32_t axis = 0; axis < stream->rank; axis++) stream->shape[axis] = msg->shape[axis];
 }
 
-void dfrt_stream_send(dfrt_run* run, dfrt_stream* stream, dflow_msg* msg, dfrt_txn* txn) {
+void dfrt_edge_count_passage(dfrt_edge* edge, const dflow_msg* msg) {
+  count(edge->stream, msg);
+  count_arrival(edge, 1);
+}
+
+DFRT_APART void dfrt_stream_send(dfrt_run* run, dfrt_stream* stream, dflow_msg* msg, dfrt_txn* txn) {
   if (!(msg->marks & DFRT_MARK_EMPTY)) count(stream, msg);
   if (run->tap.is_open && !run->is_stopping) dfrt_tap_copy(run, stream, msg, txn);
   for (dfrt_edge* edge = stream->edges; edge != NULL && !run->is_stopping; edge = edge->next_edge) {

@@ -40,7 +40,7 @@ static int32_t call(const dflow_proc* proc, dfrt_task* task) {
   return proc->call(task->node->self, proc->data, task, task->arguments, task->argument_count);
 }
 
-int32_t dfrt_fusion_call(const dflow_proc* own, dfrt_task* task, dfrt_fusion role) {
+DFRT_APART int32_t dfrt_fusion_call(const dflow_proc* own, dfrt_task* task, dfrt_fusion role) {
   if (role != DFRT_FUSION_FIRST) {
     const dflow_msg* given = task->arguments[0];
     return given->host_kind == DFRT_HOST_FUSED ? stage_outputs(task, given, role == DFRT_FUSION_LAST)

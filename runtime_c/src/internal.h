@@ -88,6 +88,8 @@ void dfrt_stream_send(dfrt_run* run, dfrt_stream* stream, dflow_msg* msg, dfrt_t
 // Sends a message that is nothing but these marks.
 void dfrt_stream_send_marks(dfrt_run* run, dfrt_stream* stream, uint32_t marks, uint32_t label,
                             dfrt_txn* txn);
+// For a message that goes to the stream's only reader without being queued.
+void dfrt_edge_count_passage(dfrt_edge* edge, const dflow_msg* msg);
 bool dfrt_stream_has_room(const dfrt_run* run, const dfrt_stream* stream);
 dflow_msg* dfrt_edge_pop(dfrt_run* run, dfrt_edge* edge);
 // True if it moved anything.
@@ -105,20 +107,30 @@ void dfrt_edge_clear(dfrt_edge* edge);
 // timing.c
 // Around a call or a part of one, as dfrt_worker_begin_call() and dfrt_worker_end_call().
 void dfrt_enter_code(dfrt_processor* processor, dfrt_worker* worker, bool is_quick);
+// The same, while the worker's clock is still right.
+void dfrt_enter_code_again(dfrt_processor* processor, dfrt_worker* worker, bool is_quick);
+// The part of that which is only bookkeeping.
+void dfrt_note_entry(dfrt_processor* processor, const dfrt_worker* worker);
 void dfrt_leave_code(dfrt_processor* processor, dfrt_worker* worker);
+// Of a quick call: only those of C++ are sampled.
+static inline bool dfrt_is_due_for_timing(const dflow_node* node) {
+  return node->untimed_calls >= DFRT_TIMED_CALL_INTERVAL - 1 || node->factory->is_python ||
+         node->run->trace != NULL || node->run->is_guest;
+}
 void dfrt_note_remote_span(const dfrt_task* task, const dfrt_span* span);
 // Of a call whose executor has died in it.
 void dfrt_note_fatal_span(const dfrt_task* task);
 void dfrt_restart_timings(dfrt_timings* timings);
 int64_t dfrt_timings_quantile(const dfrt_timings* timings, double fraction);
 void dfrt_start_clocks(dfrt_run* run);
-// When the run has got its only transaction, or finished its last.
-void dfrt_note_load(dfrt_run* run);
+// When the run has got its only transaction, or finished its last, in this order.
+void dfrt_note_load(const dfrt_order* order);
 // After what may have changed it.
 void dfrt_stage_note_activity(dfrt_stage* stage);
-void dfrt_stage_change_activity(dfrt_stage* stage, dfrt_activity activity);
+void dfrt_stage_change_activity(dfrt_stage* stage, dfrt_activity activity, int64_t now);
 static inline void dfrt_stage_set_activity(dfrt_stage* stage, dfrt_activity activity) {
-  if (activity != stage->activity && !stage->run->is_stopping) dfrt_stage_change_activity(stage, activity);
+  if (activity != stage->activity && !stage->run->is_stopping)
+    dfrt_stage_change_activity(stage, activity, dfrt_coarse_now());
 }
 
 // stats.c
@@ -203,8 +215,9 @@ void dfrt_sort_by_label(dfrt_list* messages);
 bool dfrt_processor_has_work(const dfrt_processor* processor);
 // The sequence number of the transaction that its work is for; 0 for what cannot wait.
 uint64_t dfrt_processor_urgency(const dfrt_processor* processor);
-// Makes at most one call, and releases the lock around it.
-void dfrt_processor_step(dfrt_processor* processor, dfrt_worker* worker);
+// Makes at most one call, and releases the lock around it. A relay may go on to others, and then the worker
+// has the node of the processor that this gives.
+dfrt_processor* dfrt_processor_step(dfrt_processor* processor, dfrt_worker* worker);
 // Moves it to the state that it waits in.
 void dfrt_processor_rest(dfrt_processor* processor);
 void dfrt_processor_clear(dfrt_processor* processor);
@@ -220,6 +233,11 @@ bool dfrt_task_is_unwanted(const dfrt_task* task, bool has_yielded);
 typedef enum dfrt_verdict { DFRT_RETURNED, DFRT_YIELDED, DFRT_PENDING, DFRT_FAULTED } dfrt_verdict;
 // Calls the processor's task, or resumes it.
 dfrt_verdict dfrt_call(dfrt_processor* processor, dfrt_worker* worker);
+// Its two halves. The first needs the worker's clock to be right, and gives the status for the second.
+int32_t dfrt_invoke(dfrt_processor* processor, dfrt_worker* worker);
+dfrt_verdict dfrt_judge(dfrt_processor* processor, int32_t status);
+// The node's code alone. No lock.
+int32_t dfrt_call_proc(const dflow_proc* proc, dfrt_task* task, dfrt_fusion role);
 // Makes what it has raised the node's fault.
 void dfrt_call_note_exception(const dfrt_task* task);
 // Ends a generator that has yielded.
@@ -229,6 +247,12 @@ dfrt_failure* dfrt_call_take_failure(dfrt_processor* processor);
 // Takes the failure of a call that outlasted its run.
 void dfrt_post_late_failure(const dfrt_task* task, dfrt_failure* failure);
 void dfrt_broadcast_exception(const dfrt_task* raiser, dfrt_txn* txn);
+
+// relay.c
+// After the wiring or a node's code has changed.
+void dfrt_find_relays(dfrt_run* run);
+// For a stage that relays and has work. The processor that it has come to, or NULL if it has done nothing.
+dfrt_processor* dfrt_relay(dfrt_processor* processor, dfrt_worker* worker);
 
 // fusion.c
 // Once the stages before it are built. False if it follows no chain, though it says so.
@@ -251,6 +275,10 @@ static inline bool dfrt_is_origin(const dfrt_stage* stage) {
 }
 bool dfrt_origin_has_work(const dfrt_processor* processor);
 void dfrt_origin_step(dfrt_processor* processor, dfrt_worker* worker);
+// Its parts: before the call, after it, and the transaction that waits for what it gave.
+void dfrt_origin_begin_call(dfrt_processor* processor);
+void dfrt_origin_conclude(dfrt_processor* processor, dfrt_verdict verdict);
+dfrt_txn* dfrt_origin_create_txn(const dfrt_task* task);
 // These two are called from a queue proc, without the lock. The first takes the message.
 dflow_code dfrt_origin_send(dfrt_task* task, uint32_t output, dflow_msg* msg);
 dflow_code dfrt_dequeue(dflow_call* call, uint32_t input, double timeout, dflow_msg** msg);
@@ -278,6 +306,8 @@ static inline dfrt_processor* dfrt_task_processor(const dfrt_task* task) {
 // scheduler.c
 // Finds the node a thread, if it has work and no thread.
 void dfrt_schedule(dflow_node* node);
+// The same, when its worker has let go of it.
+void dfrt_schedule_after_step(dflow_node* node);
 // The same for one of its replicas that has work for it.
 void dfrt_schedule_stage(dfrt_stage* stage);
 void dfrt_ensure_worker(dfrt_run* run);
@@ -296,6 +326,8 @@ void dfrt_worker_leave_python(dfrt_worker* worker);
 // Around a node's code: the first releases the lock, and the second takes it again.
 void dfrt_worker_begin_call(dfrt_worker* worker, dflow_node* node, dfrt_task* task, bool is_quick);
 void dfrt_worker_end_call(dfrt_worker* worker);
+// The part of the first that tells the scheduler.
+void dfrt_worker_note_call(dfrt_worker* worker, bool is_quick);
 // Between those two, inside a queue proc: lends the node to its other procs until the processor has work
 // again, the deadline passes or the run halts.
 void dfrt_worker_block(dfrt_worker* worker, dfrt_processor* processor, int64_t deadline);

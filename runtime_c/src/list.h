@@ -22,12 +22,16 @@ static inline void* dfrt_list_first(const dfrt_list* list) { return list->head; 
 
 // At the end, if `next` is NULL.
 static inline void dfrt_list_insert_before(dfrt_list* list, void* next, void* item) {
-  dfrt_link* link = item;
+  dfrt_link** back = next != NULL ? &((dfrt_link*)next)->previous : &list->tail;
+  dfrt_link *link = item, *previous = *back;
   link->next = next;
-  dfrt_link** back = next != NULL ? &link->next->previous : &list->tail;
-  link->previous = *back;
+  link->previous = previous;
   *back = link;
-  *(link->previous != NULL ? &link->previous->next : &list->head) = link;
+  if (previous != NULL) {
+    previous->next = link;
+  } else {
+    list->head = link;
+  }
   list->count++;
 }
 

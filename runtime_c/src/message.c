@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "sync.h"
+#include "tuning.h"
 
 #define DTYPE_SIZE(dtype, name, size) size,
 static const uint8_t dtype_sizes[] = {DFLOW_DTYPES(DTYPE_SIZE)};
@@ -39,7 +40,7 @@ dflow_msg* dfrt_msg_create(dfrt_pool* pool, int32_t type) {
   return msg;
 }
 
-dflow_msg* dfrt_msg_alloc_raw(dfrt_pool* pool, int32_t type, uint64_t size) {
+DFRT_HOT dflow_msg* dfrt_msg_alloc_raw(dfrt_pool* pool, int32_t type, uint64_t size) {
   dflow_msg* msg = dfrt_msg_create(pool, type);
   if (msg == NULL) return NULL;
   msg->buffer = dfrt_buffer_alloc(pool, size);
@@ -168,7 +169,7 @@ bool dfrt_msg_own_items(dflow_msg* list) {
   return is_copied;
 }
 
-dflow_msg* dfrt_msg_clone(dfrt_pool* pool, const dflow_msg* msg) {
+DFRT_HOT dflow_msg* dfrt_msg_clone(dfrt_pool* pool, const dflow_msg* msg) {
   dflow_msg* clone = dfrt_header_alloc(pool);
   if (clone == NULL) return NULL;
   clone->pool = pool;
@@ -193,7 +194,7 @@ dflow_msg* dfrt_msg_retain(dflow_msg* msg) {
   return msg;
 }
 
-void dfrt_msg_release(dflow_msg* msg) {
+DFRT_HOT void dfrt_msg_release(dflow_msg* msg) {
   if (msg == NULL) return;
   // Most headers have one holder, who needs no locked instruction: nobody else can add a reference.
   if (atomic_load_explicit(&msg->references, memory_order_acquire) != 1 &&
@@ -266,10 +267,12 @@ void dfrt_meta_assign(dflow_meta* target, uint32_t fields, const dflow_meta* sou
 }
 
 void dfrt_msg_inherit(dflow_msg* msg, const dflow_meta* meta, dfrt_buffer* extras) {
-  dflow_meta merged = *meta;
-  dfrt_meta_assign(&merged, msg->own_meta, &msg->meta);
   const bool keeps_extras = msg->own_meta & DFRT_META_EXTRAS;
-  msg->meta = merged;
+  if (msg->own_meta == 0) {
+    msg->meta = *meta;
+  } else {
+    dfrt_meta_assign(&msg->meta, ~msg->own_meta, meta);
+  }
   msg->own_meta = 0;
   if (!keeps_extras && msg->extras != extras) {
     dfrt_buffer_release(msg->extras);

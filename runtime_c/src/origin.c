@@ -41,7 +41,7 @@ static bool begin(dfrt_processor* processor) {
   return dfrt_task_set_own_lead(task, &meta, NULL);
 }
 
-static dfrt_txn* create_txn(const dfrt_task* task) {
+dfrt_txn* dfrt_origin_create_txn(const dfrt_task* task) {
   dfrt_txn* txn = dfrt_txn_create(&task->stage->own_order);
   if (txn == NULL) return NULL;
   txn->meta = task->lead->meta;
@@ -62,7 +62,7 @@ static size_t count_staged(const dfrt_task* task) {
 // Takes the failure, if there is one. True if an output has the EOS flag.
 static bool emit(dfrt_task* task, dfrt_failure* failure) {
   dfrt_stage* stage = task->stage;
-  dfrt_txn* txn = count_staged(task) > 0 || failure != NULL ? create_txn(task) : NULL;
+  dfrt_txn* txn = count_staged(task) > 0 || failure != NULL ? dfrt_origin_create_txn(task) : NULL;
   if (txn == NULL) {
     dfrt_failure_release(failure);
     return false;
@@ -116,20 +116,17 @@ static void end(dfrt_processor* processor) {
   processor->task = NULL;
 }
 
-void dfrt_origin_step(dfrt_processor* processor, dfrt_worker* worker) {
+void dfrt_origin_begin_call(dfrt_processor* processor) {
+  const dfrt_order* order = &processor->stage->own_order;
+  processor->state = DFRT_CALL_FLOW_FUNC;
+  if (is_source(processor->stage))
+    processor->task->lead->meta.trans_id = order->last_trans_id + order->waiting.count + 1;
+}
+
+DFRT_APART void dfrt_origin_conclude(dfrt_processor* processor, dfrt_verdict verdict) {
   dfrt_stage* stage = processor->stage;
   dfrt_run* run = stage->run;
-  if (processor->task == NULL && !begin(processor)) return;
   dfrt_task* task = processor->task;
-  processor->state = DFRT_CALL_FLOW_FUNC;
-  if (is_source(stage) && run->is_input_closed) {
-    dfrt_call_abort(processor, worker);
-    if (!run->is_stopping) end(processor);
-    return;
-  }
-  if (is_source(stage))
-    task->lead->meta.trans_id = stage->own_order.last_trans_id + stage->own_order.waiting.count + 1;
-  const dfrt_verdict verdict = dfrt_call(processor, worker);
   seal(stage);
   if (verdict == DFRT_PENDING) return;
   // A source goes on after one bad item, if it can. In a new executor, it or a queue proc begins again.
@@ -147,6 +144,18 @@ void dfrt_origin_step(dfrt_processor* processor, dfrt_worker* worker) {
   const bool has_eos = emit(task, failure);
   task->has_raised = false;
   if (!run->is_stopping && (!goes_on || is_last || (has_eos && !stage->desc->is_generator))) end(processor);
+}
+
+void dfrt_origin_step(dfrt_processor* processor, dfrt_worker* worker) {
+  const dfrt_run* run = processor->stage->run;
+  if (processor->task == NULL && !begin(processor)) return;
+  dfrt_origin_begin_call(processor);
+  if (is_source(processor->stage) && run->is_input_closed) {
+    dfrt_call_abort(processor, worker);
+    if (!run->is_stopping) end(processor);
+  } else {
+    dfrt_origin_conclude(processor, dfrt_call(processor, worker));
+  }
 }
 
 // With the lock. False if the run has halted, or the deadline has passed.
@@ -217,7 +226,7 @@ dflow_code dfrt_origin_send(dfrt_task* task, uint32_t output, dflow_msg* msg) {
   dfrt_worker* worker = leave_call(task);
   if (stage->outputs[output].has_ended) seal(stage);
   if (order->entering == NULL && block(dfrt_task_processor(task), DFRT_FOR_ROOM, DFRT_NEVER)) {
-    dfrt_txn* txn = create_txn(task);
+    dfrt_txn* txn = dfrt_origin_create_txn(task);
     if (txn != NULL) dfrt_order_open(txn);
   }
   const bool is_sent = !run->is_stopping;

@@ -140,6 +140,7 @@ typedef enum dfrt_phase { DFRT_WAITING, DFRT_RUNNING, DFRT_DONE } dfrt_phase;
 struct dflow_call {
   dfrt_link link;
   dfrt_stage* stage;
+  dfrt_list* home;  // the free tasks of the stage that made it
   dfrt_phase phase;
   dflow_node* node;  // the replica that must run it, or that does; else NULL
   dfrt_txn* txn;
@@ -185,6 +186,11 @@ struct dfrt_stage {
   bool is_gated;  // its code is about to be replaced
   dfrt_fusion fusion;
   dfrt_stage* first_fused;  // of its chain
+
+  // See relay.c.
+  bool relays;
+  bool is_relayed_to;
+  dfrt_processor* relays_to;
 
   // Of a chain on other hosts; see hosts/chain.c. The last two are its head's.
   dfrt_stage* chain_head;
@@ -272,6 +278,8 @@ struct dfrt_worker {
   dflow_node* own_node;  // if it serves only that one
   uint32_t lane;         // and which of its own workers it is
   dflow_node* calling;
+  dfrt_task* task;  // of that call
+  int64_t now;      // by the coarse clock, when it last entered or left a node's code
   bool has_ended;
   bool is_idle;
   bool is_brisk;  // it will look at the ready list within microseconds
@@ -319,7 +327,8 @@ struct dflow_node {
   uint64_t calls;
   uint64_t errors;
   uint64_t dropped;
-  uint64_t steps;
+  uint32_t untimed_calls;  // since the last sample
+  bool is_trivial;         // that sample was
 };
 
 // The replicas of one node, with one version of its code.

@@ -173,7 +173,7 @@ static void keep_outputs_in_step(dfrt_task* task) {
   }
 }
 
-void dfrt_processor_conclude(dfrt_processor* processor, bool has_faulted) {
+DFRT_APART void dfrt_processor_conclude(dfrt_processor* processor, bool has_faulted) {
   dfrt_task* task = processor->task;
   dfrt_failure* failure = has_faulted ? dfrt_call_take_failure(processor) : NULL;
   if (processor->node->run->is_stopping) return;
@@ -256,7 +256,7 @@ static void run_batch(dfrt_processor* processor, dfrt_worker* worker) {
   processor->task = NULL;
 }
 
-void dfrt_processor_publish(dfrt_processor* processor) {
+DFRT_APART void dfrt_processor_publish(dfrt_processor* processor) {
   dfrt_stage* stage = processor->stage;
   if (stage->run->is_stopping) return;
   processor->state = DFRT_SCHEDULE_FINISH;
@@ -285,8 +285,11 @@ static void step_in_order(dfrt_processor* processor, dfrt_worker* worker) {
   dfrt_processor_publish(processor);
 }
 
-void dfrt_processor_step(dfrt_processor* processor, dfrt_worker* worker) {
-  if (dfrt_is_origin(processor->stage)) {
+dfrt_processor* dfrt_processor_step(dfrt_processor* processor, dfrt_worker* worker) {
+  dfrt_processor* reached = processor->stage->relays ? dfrt_relay(processor, worker) : NULL;
+  if (reached != NULL) {
+    processor = reached;
+  } else if (dfrt_is_origin(processor->stage)) {
     dfrt_origin_step(processor, worker);
     processor->sequence_at_step = processor->node->run->last_sequence;
   } else if (processor->node->is_pipelined) {
@@ -298,4 +301,5 @@ void dfrt_processor_step(dfrt_processor* processor, dfrt_worker* worker) {
   }
   dfrt_processor_rest(processor);
   if (!dfrt_run_is_simple(processor->node->run)) dfrt_advance(processor->node->run);
+  return processor;
 }

@@ -92,6 +92,7 @@ static void change_places(dfrt_team* predecessor, dfrt_team* successor) {
   dfrt_restart_timings(&successor->nodes->run->timings[successor->nodes->index]);
   dfrt_team_install(successor);
   dfrt_team_serve(successor);
+  dfrt_find_relays(successor->nodes->run);
   DFRT_EACH_REPLICA(node, successor) {
     const dflow_node* former = &predecessor->nodes[node->place];
     node->is_suspended = former->is_suspended;

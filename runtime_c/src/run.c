@@ -125,7 +125,7 @@ static void check_end(dfrt_run* run) {
   dfrt_notify(&run->pull_signal);
 }
 
-void dfrt_advance(dfrt_run* run) {
+DFRT_APART void dfrt_advance(dfrt_run* run) {
   if (!run->has_started || run->is_stopping) return;
   if (dfrt_run_is_simple(run) && run->orders->waiting.count == 0) return;
   for (bool has_moved = true; has_moved;) {
@@ -191,7 +191,7 @@ void dfrt_run_halt(dfrt_run* run) {
   dfrt_notify(&run->pull_signal);
 }
 
-void dfrt_run_fail(dfrt_run* run, dfrt_failure* failure) {
+DFRT_APART void dfrt_run_fail(dfrt_run* run, dfrt_failure* failure) {
   if (run->is_stopping) {
     if (failure != NULL) dfrt_post_failure(run, DFRT_EVENT_UNSEEN, failure);
     return;

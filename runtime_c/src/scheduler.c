@@ -14,13 +14,14 @@
 static _Thread_local struct {
   const dfrt_run* run;
   dfrt_worker* worker;
-  dflow_node* node;
-  dfrt_task* task;
+  dflow_node* node;  // on the loader
 } current;
 
 bool dfrt_is_own_thread(const dfrt_run* run) { return current.run == run; }
-dflow_node* dfrt_current_node(void) { return current.node; }
-dflow_call* dfrt_current_call(void) { return current.task; }
+dflow_node* dfrt_current_node(void) {
+  return current.worker != NULL ? current.worker->calling : current.node;
+}
+dflow_call* dfrt_current_call(void) { return current.worker != NULL ? current.worker->task : NULL; }
 dfrt_worker* dfrt_current_worker(void) { return current.worker; }
 void dfrt_set_current_node(dflow_node* node) { current.node = node; }
 
@@ -43,7 +44,7 @@ void dfrt_wake_all_workers(dfrt_run* run) {
   for (dfrt_worker* worker = run->workers; worker != NULL; worker = worker->next_of_run) wake(worker);
 }
 
-bool dfrt_rouse_worker(dfrt_run* run) {
+DFRT_APART bool dfrt_rouse_worker(dfrt_run* run) {
   if (run->idle_workers.count == 0) return dfrt_start_worker(run, NULL) != NULL;
   wake(dfrt_list_first(&run->idle_workers));
   return true;
@@ -56,7 +57,7 @@ void dfrt_ensure_worker(dfrt_run* run) {
   if (run->brisk_count > 0 || !dfrt_rouse_worker(run)) dfrt_arm_tick(run);
 }
 
-static void enqueue(dflow_node* node, bool is_urgent) {
+DFRT_APART static void enqueue(dflow_node* node, bool is_urgent) {
   dfrt_run* run = node->run;
   if (node->is_scheduled || node->worker != NULL || run->is_stopping) return;
   // Unless a task waits to be packed or copied, which only its own worker may take the time for.
@@ -82,6 +83,12 @@ static void enqueue(dflow_node* node, bool is_urgent) {
 
 // Newest first, so a message goes on while it is in the cache. Full queues keep that from starving a node.
 void dfrt_schedule(dflow_node* node) { enqueue(node, true); }
+
+// A slow node keeps its worker, and the nodes below get another. A quick one follows its message, but first
+// works off a backlog that keeps relays from passing it.
+void dfrt_schedule_after_step(dflow_node* node) {
+  enqueue(node, node->slow_credit > 0 || node->processors->stage->is_relayed_to);
+}
 
 void dfrt_unschedule(dflow_node* node) {
   dfrt_run* run = node->run;
@@ -126,29 +133,30 @@ void dfrt_worker_leave_python(dfrt_worker* worker) {
   worker->is_in_python = false;
 }
 
-void dfrt_worker_begin_call(dfrt_worker* worker, dflow_node* node, dfrt_task* task, bool is_quick) {
-  dfrt_run* run = worker->run;
-  worker->calling = node;
+void dfrt_worker_note_call(dfrt_worker* worker, bool is_quick) {
   worker->calls++;
   set_brisk(worker, is_quick);
-  if (worker->is_brisk) run->brisk_in_call_count++;
-  dfrt_ensure_worker(run);
-  dfrt_unlock(&run->lock);
+  if (worker->is_brisk) worker->run->brisk_in_call_count++;
+  dfrt_ensure_worker(worker->run);
+}
+
+void dfrt_worker_begin_call(dfrt_worker* worker, dflow_node* node, dfrt_task* task, bool is_quick) {
+  worker->calling = node;
+  worker->task = task;
+  dfrt_worker_note_call(worker, is_quick);
+  dfrt_unlock(&worker->run->lock);
 
   if (node->factory->is_python) {
     dfrt_worker_enter_python(worker, is_quick);
   } else if (!node->is_pipelined) {
     dfrt_worker_leave_python(worker);
   }
-  current.node = node;
-  current.task = task;
 }
 
 void dfrt_worker_end_call(dfrt_worker* worker) {
-  current.node = NULL;
-  current.task = NULL;
   dfrt_acquire(&worker->run->lock);
   worker->calling = NULL;
+  worker->task = NULL;
   if (worker->is_brisk) worker->run->brisk_in_call_count--;
   set_brisk(worker, true);
 }
@@ -171,12 +179,10 @@ static dflow_node* take_ready_node(const dfrt_worker* worker) {
 }
 
 void dfrt_worker_step(dfrt_worker* worker, dfrt_processor* processor) {
-  dflow_node* node = processor->node;
-  node->worker = worker;
-  dfrt_processor_step(processor, worker);
+  processor->node->worker = worker;
+  dflow_node* node = dfrt_processor_step(processor, worker)->node;
   node->worker = NULL;
-  // A slow node keeps its worker, and the nodes below get another. A quick one follows its message.
-  enqueue(node, node->slow_credit > 0);
+  dfrt_schedule_after_step(node);
   if (!worker->run->is_stopping) return;
   dfrt_node_retire(node);
   if (node->own_worker_count > 1) dfrt_wake_all_workers(worker->run);
@@ -223,8 +229,22 @@ void dfrt_worker_block(dfrt_worker* worker, dfrt_processor* blocked, int64_t dea
   blocked->state = DFRT_CALL_FLOW_FUNC;
 }
 
+// Two workers that both make trivial calls spend their time on the lock, and are slower than one.
+static bool is_in_the_way(const dfrt_worker* worker) {
+  const dfrt_run* run = worker->run;
+  if (run->brisk_count < 2 || run->ready.count == 0 || run->splits.count > 0) return false;
+  const dflow_node* node = dfrt_list_first(&run->ready);
+  return node->slow_credit == 0 && node->is_trivial;
+}
+
 static void serve_any_node(dfrt_worker* worker) {
   while (!worker->run->is_stopping) {
+    if (is_in_the_way(worker)) {
+      set_brisk(worker, false);
+      dfrt_ensure_worker(worker->run);
+      idle(worker, DFRT_NEVER);
+      continue;
+    }
     dflow_node* node = take_ready_node(worker);
     if (node == NULL && worker->run->splits.count > 0) {
       set_brisk(worker, false);

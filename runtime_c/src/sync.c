@@ -45,7 +45,7 @@ int64_t dfrt_deadline_in(double seconds) {
 double dfrt_wall_time(void) {
   struct timespec now;
   clock_gettime(CLOCK_REALTIME, &now);
-  return (double)now.tv_sec + (double)now.tv_nsec / NS_PER_SECOND;
+  return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
 static void pause_core(void) {
@@ -71,6 +71,11 @@ bool dfrt_spin(dfrt_spinner* spinner, int64_t limit) {
   return true;
 }
 
+DFRT_APART void dfrt_spin_until_free(const dfrt_spin_lock* lock) {
+  for (dfrt_spinner spinner = {0}; atomic_load_explicit(&lock->is_held, memory_order_relaxed);)
+    dfrt_spin(&spinner, DFRT_NEVER);
+}
+
 bool dfrt_spin_for_process(dfrt_spinner* spinner, int64_t limit) {
   const int64_t now = dfrt_now();
   if (spinner->start == 0) spinner->start = now;
@@ -87,16 +92,28 @@ static void sleep_while_equal(atomic_uint* word, unsigned value, int64_t deadlin
           FUTEX_BITSET_MATCH_ANY);
 }
 
-void dfrt_lock_slowly(dfrt_lock* lock) {
+static bool is_free(unsigned state) { return state == DFRT_UNLOCKED || state >= DFRT_PARKED; }
+
+// Gives the state that it was taken from.
+static unsigned take(dfrt_lock* lock) {
+  unsigned state;
   for (int spin = 0; spin < DFRT_LOCK_SPINS; spin++) {
     pause_core();
-    if (atomic_load_explicit(&lock->state, memory_order_relaxed) == DFRT_UNLOCKED && dfrt_try_acquire(lock)) {
-      return;
-    }
+    state = atomic_load_explicit(&lock->state, memory_order_relaxed);
+    if (is_free(state) && dfrt_take_from(lock, state)) return state;
   }
-  while (atomic_exchange_explicit(&lock->state, DFRT_CONTENDED, memory_order_acquire) != DFRT_UNLOCKED) {
+  while (!is_free(state = atomic_exchange_explicit(&lock->state, DFRT_CONTENDED, memory_order_acquire)))
     sleep_while_equal(&lock->state, DFRT_CONTENDED, DFRT_NEVER);
-  }
+  return state;
+}
+
+DFRT_APART void dfrt_lock_slowly(dfrt_lock* lock) {
+  if (take(lock) != DFRT_UNLOCKED) lock->parking->settle(lock->parking);
+}
+
+DFRT_APART void dfrt_settle_and_unlock(dfrt_lock* lock) {
+  lock->parking->settle(lock->parking);
+  dfrt_unlock(lock);
 }
 
 static bool wait_for_epoch(dfrt_signal* signal, dfrt_lock* lock, int64_t deadline, int64_t spin_limit) {

@@ -13,7 +13,11 @@ dfrt_task* dfrt_task_create(dfrt_stage* stage) {
   }
   // The arguments and the lists behind them were left empty.
   dfrt_list* lists = (dfrt_list*)(task->arguments + stage->input_count);
-  *task = (dfrt_task){.stage = stage, .phase = DFRT_RUNNING, .staged = lists, .ready = lists + output_count};
+  *task = (dfrt_task){.stage = stage,
+                      .home = &stage->free_tasks,
+                      .phase = DFRT_RUNNING,
+                      .staged = lists,
+                      .ready = lists + output_count};
   return task;
 }
 
@@ -63,5 +67,5 @@ void dfrt_task_free(dfrt_task* task) {
     dfrt_msg_release_all(&task->staged[index]);
     dfrt_msg_release_all(&task->ready[index]);
   }
-  dfrt_list_prepend(&task->stage->free_tasks, task);
+  dfrt_list_prepend(task->home, task);
 }

@@ -75,48 +75,84 @@ void dfrt_restart_timings(dfrt_timings* timings) {
   memset(timings->buckets, 0, sizeof timings->buckets);
 }
 
-void dfrt_enter_code(dfrt_processor* processor, dfrt_worker* worker, bool is_quick) {
+DFRT_APART static void enter_timed(dfrt_processor* processor, dfrt_worker* worker, bool is_quick) {
   dflow_node* node = processor->node;
-  const dfrt_run* run = node->run;
-  const bool is_sampled = is_quick && !node->factory->is_python && run->trace == NULL && !run->is_guest;
-  const bool is_due = node->steps++ % DFRT_TIMED_CALL_INTERVAL == 0;
-  // An executor times its own.
-  processor->weight = node->channel != NULL ? 0 : !is_sampled ? 1 : is_due ? DFRT_TIMED_CALL_INTERVAL : 0;
-  const dfrt_timings* timings = &run->timings[node->index];
-  const bool reads_cpu =
-      node->channel == NULL && timings->total >= (int64_t)timings->count * DFRT_CPU_TIMED_CALL_NS;
-  // A pending call that is made again, or a source that looks again, is still the same wait.
-  if (processor->backoff == 0 && !processor->is_polling) processor->entered_at = dfrt_coarse_now();
-  processor->is_in_code = true;
-  dfrt_stage_set_activity(processor->stage, DFRT_WORKS);
-
+  const dfrt_timings* timings = &node->run->timings[node->index];
+  const bool reads_cpu = timings->total >= (int64_t)timings->count * DFRT_CPU_TIMED_CALL_NS;
+  // A slow call does not stand for the quick ones before it.
+  processor->weight = is_quick ? node->untimed_calls + 1 : 1;
+  node->untimed_calls = 0;
   dfrt_worker_begin_call(worker, node, processor->task, is_quick);
   processor->span.cpu = reads_cpu ? dfrt_thread_time() : -1;
-  processor->span.start = processor->weight > 0 ? dfrt_now() : dfrt_coarse_now();
+  processor->span.start = dfrt_now();
 }
 
-void dfrt_leave_code(dfrt_processor* processor, dfrt_worker* worker) {
+void dfrt_note_entry(dfrt_processor* processor, const dfrt_worker* worker) {
+  dfrt_stage* stage = processor->stage;
+  // A pending call that is made again, or a source that looks again, is still the same wait.
+  if (processor->backoff == 0 && !processor->is_polling) processor->entered_at = worker->now;
+  processor->is_in_code = true;
+  if (stage->activity != DFRT_WORKS && !stage->run->is_stopping)
+    dfrt_stage_change_activity(stage, DFRT_WORKS, worker->now);
+}
+
+void dfrt_enter_code_again(dfrt_processor* processor, dfrt_worker* worker, bool is_quick) {
+  dflow_node* node = processor->node;
+  dfrt_note_entry(processor, worker);
+  // An executor times its own.
+  if (node->channel != NULL || (is_quick && !dfrt_is_due_for_timing(node))) {
+    node->untimed_calls++;
+    processor->weight = 0;
+    dfrt_worker_begin_call(worker, node, processor->task, is_quick);
+  } else {
+    enter_timed(processor, worker, is_quick);
+  }
+}
+
+void dfrt_enter_code(dfrt_processor* processor, dfrt_worker* worker, bool is_quick) {
+  worker->now = dfrt_coarse_now();
+  dfrt_enter_code_again(processor, worker, is_quick);
+}
+
+DFRT_APART static void record(dfrt_processor* processor, const dfrt_worker* worker) {
   dflow_node* node = processor->node;
   dfrt_run* run = node->run;
   dfrt_span* span = &processor->span;
-  span->elapsed = (processor->weight > 0 ? dfrt_now() : dfrt_coarse_now()) - span->start;
-  if (span->cpu >= 0) span->cpu = dfrt_thread_time() - span->cpu;
-  dfrt_worker_end_call(worker);
-
-  processor->is_in_code = false;
-  if (node->channel != NULL) return;
-  // Such a call is counted whether it was timed or not, and so stands for itself alone.
-  const bool is_long = span->elapsed > run->coarse_margin;
-  if (processor->weight == 0 && !is_long) return;
   if (span->elapsed > (node->factory->is_python ? DFRT_SLOW_PYTHON_CALL_NS : DFRT_SLOW_CALL_NS)) {
     node->slow_credit = DFRT_SLOW_CREDIT;
   } else if (node->slow_credit > 0) {
     node->slow_credit--;
   }
+  node->is_trivial = span->elapsed < DFRT_TRIVIAL_CALL_NS;
   span->process = run->pid;
   span->thread = worker->tid;
-  add(&run->timings[node->index], span, is_long ? 1 : processor->weight);
+  // A long call is counted whether it was timed or not, and so stands for itself alone.
+  add(&run->timings[node->index], span, span->elapsed > run->coarse_margin ? 1 : processor->weight);
   if (run->trace != NULL) dfrt_trace_call(processor->task, span);
+}
+
+DFRT_APART static void leave_timed(dfrt_processor* processor, dfrt_worker* worker) {
+  dfrt_span* span = &processor->span;
+  span->elapsed = dfrt_now() - span->start;
+  if (span->cpu >= 0) span->cpu = dfrt_thread_time() - span->cpu;
+  dfrt_worker_end_call(worker);
+  record(processor, worker);
+}
+
+void dfrt_leave_code(dfrt_processor* processor, dfrt_worker* worker) {
+  if (processor->weight > 0) {
+    leave_timed(processor, worker);
+  } else {
+    dfrt_worker_end_call(worker);
+  }
+  const int64_t start = worker->now;
+  worker->now = dfrt_coarse_now();
+  processor->is_in_code = false;
+  if (worker->now - start > worker->run->coarse_margin && processor->weight == 0 &&
+      processor->node->channel == NULL) {
+    processor->span = (dfrt_span){.start = start, .elapsed = worker->now - start, .cpu = -1};
+    record(processor, worker);
+  }
 }
 
 // A queue proc that has had more on another input is taken to be joining them.
@@ -148,8 +184,7 @@ static dfrt_activity activity_of(const dfrt_stage* stage) {
                                                                            : DFRT_LACKS_INPUT;
 }
 
-void dfrt_stage_change_activity(dfrt_stage* stage, dfrt_activity activity) {
-  const int64_t now = dfrt_coarse_now();
+void dfrt_stage_change_activity(dfrt_stage* stage, dfrt_activity activity, int64_t now) {
   stage->time_spent[stage->activity] += now - stage->since;
   stage->activity = activity;
   stage->since = now;
@@ -168,8 +203,12 @@ void dfrt_start_clocks(dfrt_run* run) {
   }
 }
 
-void dfrt_note_load(dfrt_run* run) {
-  const int64_t now = run->is_stopping ? run->stopped_at : dfrt_now();
+void dfrt_note_load(const dfrt_order* order) {
+  dfrt_run* run = order->run;
+  // A source may make millions a second. The coarse clock lags, and must not turn time back.
+  int64_t now = run->is_stopping ? run->stopped_at : order->origin != NULL ? dfrt_coarse_now() : dfrt_now();
+  if (now < run->load_changed_at) now = run->load_changed_at;
+  if (now < run->started_at) now = run->started_at;
   if (run->live_txns == 0) run->active_ns += now - run->load_changed_at;
   if (run->first_loaded_at == 0) run->first_loaded_at = now;
   run->load_changed_at = now;

@@ -17,7 +17,7 @@ dfrt_txn* dfrt_txn_create(dfrt_order* order) {
                     .is_counted = order->is_counted,
                     .deadline = DFRT_NEVER};
   dfrt_list_append(&order->waiting, txn);
-  if (run->live_txns++ == 0) dfrt_note_load(run);
+  if (run->live_txns++ == 0) dfrt_note_load(txn->order);
   if (run->live_txns > run->stats.most_in_flight) run->stats.most_in_flight = run->live_txns;
   return txn;
 }
@@ -104,7 +104,7 @@ static void finish(dfrt_txn* txn) {
     uint64_t* const counters[] = {&run->stats.finished, &run->stats.dropped, &run->stats.failed};
     ++*counters[txn->outcome];
   }
-  if (--run->live_txns == 0) dfrt_note_load(run);
+  if (--run->live_txns == 0) dfrt_note_load(txn->order);
   run->cancelled_txns -= txn->is_cancelled;
   if (txn->sequence == 0) dfrt_msg_release_all(&txn->messages);
   dfrt_buffer_release(txn->extras);
@@ -118,7 +118,7 @@ static void finish(dfrt_txn* txn) {
   recycle_if_unused(txn);
 }
 
-void dfrt_txn_end_once(dfrt_txn* txn) {
+DFRT_APART void dfrt_txn_end_once(dfrt_txn* txn) {
   if (--txn->open_count > 0) return;
   dfrt_run* run = txn->run;
   dfrt_failure* failure = txn->failure;

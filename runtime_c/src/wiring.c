@@ -162,4 +162,5 @@ void dfrt_wire(dfrt_run* run) {
     connect(&run->streams[graph->outputs[index]], &run->outputs[index], NULL, graph->output_depth, false);
   }
   run->trigger.order->has_trigger = run->trigger.edges != NULL;
+  if (!run->is_stopping) dfrt_find_relays(run);
 }

@@ -34,6 +34,7 @@ class Ops : public dflow::MetaMultiFunc {
     int64_t gate = 0, wanted_inits = 1;
     params.GetAttr("n", n_);
     params.GetAttr("closed_on", closed_on_);
+    params.GetAttr("hold", hold_);
     params.GetAttr("inits", wanted_inits);
     if (params.GetAttr("gate", gate) == FLOW_FUNC_SUCCESS) Meet(Counter(gate), 2);
     if (wanted_inits < 0) throw std::runtime_error("no such device");
@@ -84,6 +85,20 @@ class Ops : public dflow::MetaMultiFunc {
     if (Read(inputs[0]) != 0) Meet(Counter(Read(inputs[0])), static_cast<int>(n_));
     return context.SetOutput(0, inputs[0]);
   }
+  int32_t HoldOn(MetaRunContext& context, const Inputs& inputs) {
+    if (Read(inputs[0]) == n_) Meet(Counter(hold_), 2);
+    return context.SetOutput(0, inputs[0]);
+  }
+  // A sink of what Source gives. n is the address of a count and a sum.
+  int32_t Tally(MetaRunContext&, const Inputs& inputs) {
+    const int64_t value = Read(inputs[0]);
+    const bool is_stamped =
+        inputs[0].GetTransactionId() == static_cast<uint64_t>(value) && inputs[0].GetStartTime() > 0;
+    if (value <= std::exchange(total_, value) || !is_stamped) std::abort();
+    reinterpret_cast<int64_t*>(n_)[0] += 1;
+    reinterpret_cast<int64_t*>(n_)[1] += value;
+    return FLOW_FUNC_SUCCESS;
+  }
   int32_t Source(MetaRunContext& context, const Inputs&) {
     const FlowMsg msg = context.AllocTensorMsg({}, dflow::DataType::kInt64);
     *msg.GetTensor().GetMutableData<int64_t>() = ++total_;
@@ -121,6 +136,7 @@ class Ops : public dflow::MetaMultiFunc {
   int64_t inits_ = 0;
   int64_t built_on_;
   int64_t closed_on_ = 0;
+  int64_t hold_ = 0;
 };
 FLOW_FUNC_REGISTRAR(Ops)
     .RegProcFunc("Add", &Ops::Add)
@@ -133,6 +149,8 @@ FLOW_FUNC_REGISTRAR(Ops)
     .RegProcFunc("Catch", &Ops::Catch)
     .RegProcFunc("Pend", &Ops::Pend)
     .RegProcFunc("Meet", &Ops::MeetOthers)
+    .RegProcFunc("HoldOn", &Ops::HoldOn)
+    .RegProcFunc("Tally", &Ops::Tally)
     .RegProcFunc("Source", &Ops::Source)
     .RegProcFuncWithQ("Forward", &Ops::Forward)
     .RegProcFunc("SumAll", &Ops::SumAll)

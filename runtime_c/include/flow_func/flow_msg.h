@@ -25,6 +25,10 @@ enum FlowFlag : uint32_t { kEos = DFLOW_FLAG_EOS, kSeg = DFLOW_FLAG_SEG };
 
 class Tensor;
 
+namespace detail {
+struct Instance;
+}
+
 class FlowMsg {
  public:
   FlowMsg() = default;
@@ -91,6 +95,7 @@ class FlowMsg {
 
  private:
   friend class Tensor;
+  friend struct detail::Instance;
 
   const dflow_payload& Payload() const { return *detail::api->payload(Handle()); }
   const dflow_meta& Meta() const { return *detail::api->meta(Handle()); }

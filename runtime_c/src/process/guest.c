@@ -262,7 +262,7 @@ static void make_call(lane* self, dfrt_cursor* body) {
   const route onward = {record.sequence, dfrt_take(body, record.stamp.hop_count * sizeof(dfrt_hop))};
   fill_task(self, processor, &record, body);
   dfrt_task* task = processor->task;
-  const uint64_t steps_before = node->steps;
+  processor->span = (dfrt_span){0};
   // On a thread, the items that follow a failed one in its transaction would not be called either.
   bool is_made = begin(self, &record,
                        !record.is_void && (record.sequence == 0 || record.sequence != self->failed_sequence));
@@ -277,7 +277,7 @@ static void make_call(lane* self, dfrt_cursor* body) {
     self->failed_sequence = record.sequence;
   const dfrt_reply_record reply = {.stamp = record.stamp,
                                    .status = status,
-                                   .span = node->steps != steps_before ? processor->span : (dfrt_span){0},
+                                   .span = processor->span,
                                    .has_yielded = processor->has_yielded};
   if (!record.is_void) put_reply(self, is_made ? DFRT_REPLY : DFRT_SKIPPED, task, reply, onward);
   end_task(processor);

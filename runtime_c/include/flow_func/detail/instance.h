@@ -30,20 +30,24 @@ inline std::string ThrownType() {
 
 class RunningScope {
  public:
-  explicit RunningScope(dflow_node* node) : outer_(std::exchange(running, node)) {}
+  explicit RunningScope(dflow_node* node) : slot_(&running) {
+    // Or the compiler would look up the thread's variable a second time, by a call.
+    __asm__("" : "+r"(slot_));
+    outer_ = std::exchange(*slot_, node);
+  }
   RunningScope(const RunningScope&) = delete;
   RunningScope& operator=(const RunningScope&) = delete;
-  ~RunningScope() { running = outer_; }
+  ~RunningScope() { *slot_ = outer_; }
 
  private:
+  dflow_node** slot_;
   dflow_node* outer_;
 };
 
-template <typename Body>
-int32_t Guard(dflow_node* node, const char* step, Body&& body) {
-  const RunningScope scope(node);
+// Inside a catch.
+[[gnu::cold, gnu::noinline]] inline void FailWithThrown(dflow_node* node, const char* step) {
   try {
-    return body();
+    throw;
 #ifdef __GLIBCXX__
   } catch (abi::__forced_unwind&) {
     // An exiting interpreter is ending this thread. Swallowing that would abort the process.
@@ -56,7 +60,17 @@ int32_t Guard(dflow_node* node, const char* step, Body&& body) {
   } catch (...) {
     Fail(node, DFLOW_E_NODE_FAILED, step, " threw " + ThrownType());
   }
-  return FLOW_FUNC_FAILED;
+}
+
+template <typename Body>
+int32_t Guard(dflow_node* node, const char* step, Body&& body) {
+  const RunningScope scope(node);
+  try {
+    return body();
+  } catch (...) {
+    FailWithThrown(node, step);
+    return FLOW_FUNC_FAILED;
+  }
 }
 
 inline void CloseLog(dflow_node* node) {
@@ -77,15 +91,29 @@ struct Instance {
     context.refused_status_ = FLOW_FUNC_SUCCESS;
     const int32_t status = Guard(context.node_, step, [&] {
       const int32_t returned = body();
-      if (returned != FLOW_FUNC_SUCCESS && returned == context.refused_status_) {
-        Fail(context.node_, DFLOW_E_NODE_FAILED, step,
-             " returned " + std::to_string(returned) + ": " + context.refusal_);
-      }
+      if (returned != FLOW_FUNC_SUCCESS && returned == context.refused_status_) FailWithRefusal(step);
       return returned;
     });
     context.call_ = nullptr;
-    inputs.clear();
     return status;
+  }
+
+  // The runtime holds the messages during the call, so the proc's handles only borrow them.
+  template <typename Proc>
+  int32_t RunProc(const char* step, dflow_call* call, dflow_msg* const* messages, uint32_t count,
+                  Proc&& proc) {
+    const int32_t status = Run(step, call, [&] {
+      if (inputs.size() != count) inputs.resize(count);
+      for (FlowMsg& input : inputs) input.msg_ = *messages++;
+      return proc(std::as_const(inputs));
+    });
+    for (FlowMsg& input : inputs) input.msg_ = nullptr;
+    return status;
+  }
+
+  [[gnu::cold, gnu::noinline]] void FailWithRefusal(const char* step) const {
+    Fail(context.node_, DFLOW_E_NODE_FAILED, step,
+         " returned " + std::to_string(context.refused_status_) + ": " + context.refusal_);
   }
 
   // With a context of its own, since other procs of the object run while it waits.
@@ -99,12 +127,6 @@ struct Instance {
       const int32_t status = body(own, queues);
       return status == FLOW_FUNC_ERR_END_OF_STREAM ? FLOW_FUNC_SUCCESS : status;
     });
-  }
-
-  const std::vector<FlowMsg>& Wrap(dflow_msg* const* messages, uint32_t count) {
-    for (uint32_t index = 0; index < count; ++index)
-      inputs.push_back(FlowMsg::Adopt(api->retain(messages[index])));
-    return inputs;
   }
 
   static void Destroy(void* self) {

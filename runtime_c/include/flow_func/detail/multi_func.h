@@ -57,8 +57,8 @@ class Registrar {
                       uint32_t count) {
     auto& instance = InstanceOf<Func>::From(self);
     const auto& proc = *static_cast<const Named<Proc>*>(data);
-    return instance.Run(proc.name.c_str(), call, [&] {
-      return (instance.func.*proc.method)(instance.context, instance.Wrap(inputs, count));
+    return instance.RunProc(proc.name.c_str(), call, inputs, count, [&](auto& messages) {
+      return (instance.func.*proc.method)(instance.context, messages);
     });
   }
 

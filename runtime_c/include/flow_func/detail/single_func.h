@@ -32,7 +32,7 @@ bool RegisterSingleFunc(const std::string& name) {
   const auto proc = [](void* self, const void*, dflow_call* call, dflow_msg* const* inputs, uint32_t count) {
     auto& instance = InstanceOf<Func>::From(self);
     MetaFlowFunc& func = instance.func;
-    return instance.Run("Proc", call, [&] { return func.Proc(instance.Wrap(inputs, count)); });
+    return instance.RunProc("Proc", call, inputs, count, [&](auto& messages) { return func.Proc(messages); });
   };
   ThisLibrary().Register<Func>(name, DFLOW_SINGLE_FUNC, init).AddProc("__call__", proc, nullptr);
   return true;
