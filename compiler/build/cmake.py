@@ -1,21 +1,26 @@
 """Runs CMake and Ninja on a tree of projects."""
 
+import contextlib
 import os
 import re
 import signal
 import subprocess
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from dflowc._errors import DflowError
+from dflowc._errors import DflowError, from_os_error
 from dflowc.compiler.build.toolchain import Compiler, find_cmake, find_ninja
 from dflowc.compiler.build.variants import Variant
+from dflowc.compiler.emit.project import Files, write_files
 
 _STATUS = re.compile(r"\[(\d+)/(\d+)\] ")
 
 
 class BuildFailed(Exception):
-    def __init__(self, output: str, *, is_configuring: bool) -> None:
+    def __init__(self, root: Path, output: str, *, is_configuring: bool) -> None:
+        # Where the tree was, and so how the output names its files.
+        self.root = root
         self.output = output
         self.is_configuring = is_configuring
 
@@ -50,25 +55,38 @@ def _run(command: list[str | Path], on_line: Callable[[str], None], compiler: Co
     return process.returncode
 
 
-def build(
-    source: Path,
-    build_dir: Path,
+@contextlib.contextmanager
+def built(
+    files: Files,
     compiler: Compiler,
-    on_step: Callable[[int, int], None],
     target: str = "all",
+    on_step: Callable[[int, int], None] = lambda done, total: None,
     level: int | None = None,
     variant: Variant = Variant.RELEASE,
-) -> None:
-    lines: list[str] = []
-    configure: list[str | Path] = [find_cmake(), "-S", source, "-B", build_dir, "-G", "Ninja"]
-    configure += [f"-DDFLOW_VARIANT={variant}"]
-    configure += [f"-DDFLOW_LEVELS={level}", "--no-warn-unused-cli"] if level else []
-    if _run(
-        [*configure, f"-DCMAKE_MAKE_PROGRAM={find_ninja()}", "--log-level=WARNING"], lines.append, compiler
-    ):
-        raise BuildFailed("".join(lines), is_configuring=True)
+) -> Iterator[Path]:
+    """A temporary folder with the tree, and with what was built from it under build/. Raises BuildFailed."""
+    definitions = [f"-DDFLOW_VARIANT={variant}", f"-DCMAKE_MAKE_PROGRAM={find_ninja()}"]
+    definitions += [f"-DDFLOW_LEVELS={level}", "--no-warn-unused-cli"] if level else []
+    try:
+        with tempfile.TemporaryDirectory(prefix="dflowc-") as scratch:
+            root = Path(scratch).resolve()
+            write_files(root, files)
+            _configure(root, definitions, compiler)
+            _make(root, target, on_step, compiler)
+            yield root
+    except OSError as error:
+        raise from_os_error(error, f"build in {tempfile.gettempdir()}") from None
 
-    lines.clear()
+
+def _configure(root: Path, definitions: list[str], compiler: Compiler) -> None:
+    lines: list[str] = []
+    command: list[str | Path] = [find_cmake(), "-S", root, "-B", root / "build", "-G", "Ninja"]
+    if _run([*command, *definitions, "--log-level=WARNING"], lines.append, compiler):
+        raise BuildFailed(root, "".join(lines), is_configuring=True)
+
+
+def _make(root: Path, target: str, on_step: Callable[[int, int], None], compiler: Compiler) -> None:
+    lines: list[str] = []
 
     def on_line(line: str) -> None:
         if status := _STATUS.match(line):
@@ -76,8 +94,8 @@ def build(
         else:
             lines.append(line)
 
-    if _run([find_ninja(), "-C", build_dir, target], on_line, compiler):
-        raise BuildFailed("".join(lines), is_configuring=False)
+    if _run([find_ninja(), "-C", root / "build", target], on_line, compiler):
+        raise BuildFailed(root, "".join(lines), is_configuring=False)
 
 
 def included_files(build_dir: Path) -> dict[str, set[Path]]:

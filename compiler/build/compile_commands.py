@@ -4,7 +4,6 @@ import json
 import os
 import shlex
 import subprocess
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -46,20 +45,13 @@ def _of_file(udf: ir.CppUdf, compiler: Compiler) -> list[_Entry]:
 
 def _of_project(udf: ir.CppUdf, compiler: Compiler) -> list[_Entry]:
     """Only CMake knows a project's flags, so a copy is configured as it is for a build."""
-    project = projects.project_of(udf, "udf")
-    with tempfile.TemporaryDirectory(prefix="dflowc-") as scratch:
-        root = Path(scratch).resolve()
-        projects.write_files(root, {**projects.sdk(), **projects.tree_of("udfs", [project])})
-        try:
-            cmake.build(root, root / "build", compiler, lambda done, total: None, "udf_udf-configure")
-        except cmake.BuildFailed as failure:
-            message = f"CMake cannot configure {udf.source}"
-            raise DflowError("build.compile", message, node=udf.id, detail=failure.output) from None
-        exported = [
-            each
-            for path in (root / "build/udf").rglob(DATABASE.name)
-            for each in json.loads(path.read_bytes())
-        ]
+    files = {**projects.sdk(), **projects.tree_of("udfs", [projects.project_of(udf, "udf")])}
+    try:
+        with cmake.built(files, compiler, "udf_udf-configure") as root:
+            exported = [each for path in (root / "build/udf").rglob(DATABASE.name) for _, each in _read(path)]
+    except cmake.BuildFailed as failure:
+        message = f"CMake cannot configure {udf.source}"
+        raise DflowError("build.compile", message, node=udf.id, detail=failure.output) from None
 
     def original(text: str) -> str:
         text = text.replace(str(root / "udf/src"), str(udf.source))

@@ -31,11 +31,8 @@ def _readable(output: str, root: Path, jobs: Sequence[tuple[ir.Udf, Project]]) -
     )
 
 
-def explain(
-    failure: BuildFailed, root: Path, jobs: Sequence[tuple[ir.Udf, Project]], compiler: Compiler
-) -> DflowError:
-    """`root` is the tree that was built."""
-    lines = _readable(failure.output, root, jobs)
+def explain(failure: BuildFailed, jobs: Sequence[tuple[ir.Udf, Project]], compiler: Compiler) -> DflowError:
+    lines = _readable(failure.output, failure.root, jobs)
     detail = "\n".join(lines)
     blamed = re.search(r"(?:FAILED: (?:\[code=\d+\] )?|^  )(udf\d+)/", failure.output, re.MULTILINE)
     udf = next((udf for udf, project in jobs if blamed and project.folder == blamed[1]), None)

@@ -3,11 +3,10 @@
 import dataclasses
 import functools
 import os
-import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from dflowc._errors import DflowError, from_os_error
+from dflowc._errors import DflowError
 from dflowc.compiler import ir
 from dflowc.compiler.build import cache, cmake, diagnostics
 from dflowc.compiler.build.elf import check_library, warn_of_shared_statics
@@ -99,22 +98,12 @@ def _compile(
     keys = {old: _key(udf, compiler, level, variant) for old, udf in udfs.items()}
     what = ", ".join(udf.id for udf in udfs.values())
     progress(0, 0, what)
+    sdk = variant.locate(projects.sdk(), projects.sdk_headers())
+    files = {**sdk, **projects.tree_of("udfs", (each for _, each in jobs))}
     try:
-        with tempfile.TemporaryDirectory(prefix="dflowc-") as scratch:
-            root = Path(scratch).resolve()
-            sdk = variant.locate(projects.sdk(), projects.sdk_headers())
-            projects.write_files(root, {**sdk, **projects.tree_of("udfs", (each for _, each in jobs))})
-            try:
-                cmake.build(
-                    root,
-                    root / "build",
-                    compiler,
-                    lambda done, total: progress(done, total, what),
-                    level=level,
-                    variant=variant,
-                )
-            except cmake.BuildFailed as failure:
-                raise diagnostics.explain(failure, root, jobs, compiler) from None
+        with cmake.built(
+            files, compiler, "all", lambda done, total: progress(done, total, what), level, variant
+        ) as root:
             # A wrapper includes only our headers and the compiler's, and both are in its key.
             has_cpp = any(isinstance(udf, ir.CppUdf) for udf in udfs.values())
             included = cmake.included_files(root / "build") if has_cpp else {}
@@ -122,28 +111,24 @@ def _compile(
                 old: _publish(keys[old], root, project.folder, included if isinstance(udf, ir.CppUdf) else {})
                 for old, (udf, project) in zip(udfs, jobs, strict=True)
             }
-    except OSError as error:
-        raise from_os_error(error, f"build in {tempfile.gettempdir()}") from None
+    except cmake.BuildFailed as failure:
+        raise diagnostics.explain(failure, jobs, compiler) from None
 
 
 def build_graphs(project: projects.Project) -> Path:
     """The library that tells dflow-exec a bundle's graphs."""
     compiler = find_compiler()
     files = {**projects.sdk(), **standalone.runtime_sources(), **projects.tree_of("graphs", [project])}
-    key = cache.digest(text.encode() for text in (_digest(files), compiler.identity))
+    c_settings = repr([os.environ.get(variable) for variable in ("CC", "CFLAGS")])
+    key = cache.digest(text.encode() for text in (_digest(files), compiler.identity, c_settings))
     if library := cache.look_up(key):
         return library
     try:
-        with tempfile.TemporaryDirectory(prefix="dflowc-") as scratch:
-            root = Path(scratch).resolve()
-            projects.write_files(root, files)
-            cmake.build(root, root / "build", compiler, lambda done, total: None, "dflow_graphs")
+        with cmake.built(files, compiler, "dflow_graphs") as root:
             return cache.publish(key, root / "build" / standalone.LIBRARY, set())
     except cmake.BuildFailed as failure:
         message, hint = "the graph for dflow-exec cannot be built", "it needs a C compiler, which CC picks"
         raise DflowError("build.toolchain", message, detail=failure.output, hint=hint) from None
-    except OSError as error:
-        raise from_os_error(error, f"build in {tempfile.gettempdir()}") from None
 
 
 def _publish(key: str, root: Path, folder: str, included: dict[str, set[Path]]) -> Path:
