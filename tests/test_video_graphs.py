@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from cli_helpers import dflowc_here
 from helpers import dflowc, raises, write
 
 import dflowc as df
@@ -30,7 +31,8 @@ def test_describe_shows_the_launch_strings_and_no_path_is_part_of_one():
         ("v4l2:///dev/cam", "v4l2src", "/dev/cam"),
         ("file:///a%20b/c.mp4", "filesrc", "/a b/c.mp4"),
         ("RTSP://camera.invalid/x", "rtspsrc", "rtsp://camera.invalid/x"),
-        ("https://host.invalid:8080/a@b.mp4", "souphttpsrc", "https://host.invalid:8080/a@b.mp4"),
+        ("https://host.invalid/a@b.mp4", "souphttpsrc", "https://host.invalid/a@b.mp4"),
+        (" rtsp://me:pw@camera.invalid/x\r\n", "rtspsrc", "rtsp://me:***@camera.invalid/x"),
     ],
 )
 def test_the_uri_chooses_the_source(uri, element, location):
@@ -51,15 +53,21 @@ def test_the_uri_chooses_the_source(uri, element, location):
             ("x1", "k"),
         ),
         (guard_url, "rtsp://me@a.invalid:pw@h/x", "rtsp://me%40a.invalid:***@h/x", ("pw",)),
+        (guard_url, "rtsp://me:p/w?#@h/x", "rtsp://me:***@h/x", ("p%2Fw%3F%23",)),
+        (guard_url, "rtsp://me:p@w@h/x", "rtsp://me:***@h/x", ("p%40w",)),
+        (guard_url, "rtsp://me:@p/w@127.0.0.1/x", "rtsp://me:***@127.0.0.1/x", ("%40p%2Fw",)),
+        (guard_url, "rtsp://me:1234@h/x", "rtsp://me:***@h/x", ("1234",)),
+        (guard_url, "rtsp://me:@h/x", "rtsp://me:@h/x", ()),
+        (guard_url, "rtsp://h:554/password=p@ss&n=1", "rtsp://h:554/password=***&n=1", ("p@ss",)),
+        (guard_url, "http://h:80/?src=rtsp://me:pw@c/x", "http://h:80/?src=rtsp://me:***@c/x", ("pw",)),
         (
-            guard_url,
-            "http://me:pw@h.invalid/v?to=a@b.invalid",
-            "http://me:***@h.invalid/v?to=a@b.invalid",
-            ("pw",),
+            guard_launch,
+            'a location="rtsp://u:p w@h" ! b c=d@e',
+            'a location="rtsp://u:***@h" ! b c=d@e',
+            ("p%20w",),
         ),
-        (guard_url, "http://me:p@w@h:80/clip@2x.mp4", "http://me:***@h:80/clip@2x.mp4", ("p%40w",)),
+        (guard_launch, "a uri=http://h:80/x ! b text=c@d", "a uri=http://h:80/x ! b text=c@d", ()),
         (guard_url, "http://[::1]:80/clip@2x.mp4", "http://[::1]:80/clip@2x.mp4", ()),
-        (guard_url, "http://h:80?to=a@b", "http://h:80?to=a@b", ()),
         (
             guard_url,
             "http://h/v?accessToken=a&apikey=b&sig=c",
@@ -79,6 +87,25 @@ def test_passwords_are_found(guard, text, shown, passwords):
     assert (str(guard(text)), guard(text).passwords) == (shown, passwords)
 
 
+@pytest.mark.parametrize(
+    "url",
+    [
+        "rtsp://me:123/hunter2@127.0.0.1/x",
+        "rtsp://me:123?a=hunter2@h.invalid/x",
+        "rtsp://me:p@ss.invalid/hunter2@127.0.0.1/x",
+        "rtsp://me:p@ss/hunter2@h.invalid/x",
+        "rtsp://me:@/hunter2@h.invalid/x",
+        "http://me:hunter2@localhost/clip@2x.invalid",
+        "http://me:hunter2@localhost/v?to=a@127.0.0.1",
+    ],
+)
+def test_a_url_that_can_be_read_in_two_ways_is_refused_and_not_shown(url):
+    for wiring in (lambda: df.video.source(url), lambda: df.video.gst_source(f"rtspsrc location={url} ! x")):
+        with raises("misconfig.option", "%2F", "%40") as caught:
+            df.graph(wiring).describe()
+        assert "hunter2" not in repr(caught.value.report)
+
+
 def test_no_password_is_in_a_description_a_picture_or_a_generated_file(tmp_path):
     source = write(
         tmp_path / "cameras.py",
@@ -91,8 +118,11 @@ def test_no_password_is_in_a_description_a_picture_or_a_generated_file(tmp_path)
         """,
     )
     setting = ("--set", "url=rtsp://me:hunter2@camera.invalid/x")
-    texts = [dflowc("show", source, "--format", form, *setting).stdout for form in ("text", "dot")]
-    assert dflowc("build", source, "--emit-only", "-o", tmp_path / "out", *setting).returncode == 0
+    texts = [
+        dflowc_here("show", source, *setting).stdout,
+        dflowc("show", source, "--format", "dot", *setting).stdout,
+    ]
+    assert dflowc_here("build", source, "--emit-only", "-o", tmp_path / "out", *setting).returncode == 0
     texts += [path.read_text() for path in (tmp_path / "out").rglob("*") if path.is_file()]
     assert texts[0].count("rtsp://me:***@camera.invalid/x") == 2 and "hunter2" not in "".join(texts)
 

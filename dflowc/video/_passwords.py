@@ -1,23 +1,46 @@
-"""Takes the passwords out of a URL or a launch string, which is then safe to show and to store."""
+"""Takes the passwords out of a URL or a launch string, which is then safe to show and to store.
+
+People do not escape their passwords, so a URL parser would take a part of one for the host, and show the rest. But
+"rtsp://a:1/b@c" has either the port 1 or the password "1/b", and a wrong guess shows a password or sends it to another
+host. So a URL with an "@" that could still end a password is refused.
+"""
 
 import re
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
-_CLEARLY_A_HOST = r"(?:\[[\w:.%]+\]|[\w-]+(?:\.[\w-]+)+|localhost|[\w-]+(?=:\d))(?::\d+)?(?![^/?#\s])"
-_IN_A_URL = (
-    # "host:8080/a@b" and "host:8080?a=b@c" have a port.
-    r"://(?P<user>[^\s:/?#\[]*):(?!\d+(?:/|\?[^@]*=))"
-    # Up to the host, or else up to the last "@", since people do not escape their passwords.
-    rf"(?P<userinfo>[^\s/?#]+(?=@{_CLEARLY_A_HOST})|{{}}+)@"
-)
+from dflowc._errors import DflowError
+
+_USER = r"://(?P<user>[^\s:/?#\[]*):"
+_CLEARLY_A_HOST = r"(?:\[[\w:.%]+\]|\d+(?:\.\d+){3}|[\w.-]+:\d)"
 # Cameras take them in the query or the path, and elements as properties.
 _NAMED = (
     r"(?:password|passwd|passphrase|token|secret|signature|apikey|(?<![a-z])(?:pass|pwd|pw|key|sig|auth))\s*=\s*"
     r"""(?:"(?P<double>(?:[^"\\]|\\.)+)"|'(?P<single>[^']+)'|(?P<bare>[^\s&;"']+))"""
 )
-_IN_LOCATION = re.compile(f"{_IN_A_URL.format('.')}|{_NAMED}", re.IGNORECASE)
-_IN_LAUNCH = re.compile(_IN_A_URL.format(r"\S") + f"|{_NAMED}", re.IGNORECASE)
+# Stands for a password. No URL or launch string has one.
+_HIDDEN = "\0"
+
+
+class _Syntax:
+    def __init__(self, opening: str, character: str) -> None:
+        """Patterns: of what comes before a URL's "://", and of one character that does not end the URL."""
+
+        def other_than(excluded: str) -> str:
+            return f"(?:(?![{excluded}]){character})"
+
+        userinfo = (
+            # Past a "/" after an "@" only if what came between is no name of a host, and what follows is one.
+            f"{other_than('@')}*@{other_than('.:=')}*(?=@{_CLEARLY_A_HOST})"
+            f"|{other_than('@')}*@{other_than('/?#')}*"
+            f"|{other_than('@')}+"
+        )
+        self.password = re.compile(rf"{opening}{_USER}(?!\d+[/?#])(?P<userinfo>{userinfo})@|{_NAMED}", re.I)
+        self.stray_at = re.compile(f"{opening}{_USER}@?+{character}*(?<!{_HIDDEN})@")
+
+
+_URL = _Syntax("", r"[\s\S]")
+_LAUNCH = _Syntax(r"""(?:(?P<quote>["'])\w+)?""", r"(?(quote)(?!(?P=quote)).|\S)")
 
 
 @dataclass(frozen=True)
@@ -33,9 +56,9 @@ class Guarded:
         return Guarded((*self.pieces[:-1], self.pieces[-1] + text), self.passwords)
 
 
-def _guard(pattern: re.Pattern[str], text: str) -> Guarded:
+def _guard(syntax: _Syntax, text: str) -> Guarded:
     pieces, passwords, end = [], [], 0
-    for match in pattern.finditer(text):
+    for match in syntax.password.finditer(text):
         kind = str(match.lastgroup)
         if kind == "userinfo":
             # The user may be an email address.
@@ -47,12 +70,17 @@ def _guard(pattern: re.Pattern[str], text: str) -> Guarded:
         )
         passwords.append(quote(match[kind], safe="") if is_unescaped else match[kind])
         end = match.end(kind)
-    return Guarded((*pieces, text[end:]), tuple(passwords))
+    pieces.append(text[end:])
+    if syntax.stray_at.search(_HIDDEN.join(pieces)):
+        message = 'a URL has an "@" after a "/", "?" or "#", so it is not clear where its host begins'
+        hint = 'in a password, write those as %2F, %3F and %23; after the host, write "@" as %40'
+        raise DflowError("misconfig.option", message, hint=hint)
+    return Guarded(tuple(pieces), tuple(passwords))
 
 
 def guard_url(url: str) -> Guarded:
-    return _guard(_IN_LOCATION, url)
+    return _guard(_URL, url)
 
 
 def guard_launch(launch: str) -> Guarded:
-    return _guard(_IN_LAUNCH, launch)
+    return _guard(_LAUNCH, launch)

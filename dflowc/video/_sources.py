@@ -44,7 +44,7 @@ def _origin(node: str, uri: Any, transport: str) -> _Origin:
     text = os.fsdecode(uri) if isinstance(uri, os.PathLike) else uri
     # Not shown, since it may hold a password.
     require(is_text(text), node, "uri", type(uri), "a path, a URL or the number of a camera")
-    match = re.match(r"([A-Za-z][\w+.-]*)://(.*)", text, re.DOTALL) if isinstance(uri, str) else None
+    match = re.match(r"([A-Za-z][\w+.-]*)://(.*)", text.strip(), re.DOTALL) if isinstance(uri, str) else None
     scheme, rest = (match[1].lower(), match[2]) if match else ("", text)
     if scheme in ("rtsp", "rtsps"):
         element = f"rtspsrc name=source protocols={transport} latency=100 ! application/x-rtp,media=video"
