@@ -41,7 +41,7 @@ def scaling(path, factor, **options):
 
 def write_archive(path, members):
     """A member is bytes, JSON, or a TarInfo without content."""
-    with tarfile.open(path, "w:gz") as tar:
+    with tarfile.open(path, "w:gz", compresslevel=1) as tar:
         for name, content in members.items():
             if isinstance(content, tarfile.TarInfo):
                 content.name = name

@@ -8,6 +8,7 @@ import tempfile
 
 import numpy as np
 import pytest
+from cli_helpers import dflowc_here
 from helpers import ROOT, dflowc, raises, write
 from model_helpers import save_model, write_archive
 from native_helpers import assert_identical, graph_of, numbers, spec
@@ -74,7 +75,8 @@ def test_a_model_in_batches_on_executors(mean_colour, tmp_path):
             run(BLUE.astype(np.float32))
 
 
-def test_pack_and_run(mean_colour, tmp_path):
+def test_pack_and_run(mean_colour, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     contract = write(
         tmp_path / "c.json", "\ufeff" + json.dumps({k: v for k, v in COLOURS.items() if k != "labels"})
     )
@@ -82,15 +84,15 @@ def test_pack_and_run(mean_colour, tmp_path):
     Image.fromarray(BLUE.copy()).save(tmp_path / "blue.png")
     for name in ("a", "b"):
         assert (
-            dflowc(
-                "pack", mean_colour, contract, "--labels", "labels.txt", "-o", f"{name}.tar.gz", cwd=tmp_path
+            dflowc_here(
+                "pack", mean_colour, contract, "--labels", "labels.txt", "-o", f"{name}.tar.gz"
             ).returncode
             == 0
         )
     assert (tmp_path / "a.tar.gz").read_bytes() == (tmp_path / "b.tar.gz").read_bytes()
     assert dflowc("run", "a.tar.gz", "-i", "blue.png", "-o", "out", cwd=tmp_path).returncode == 0
     assert_blue(json.loads((tmp_path / "out/000001.json").read_bytes()))
-    result = dflowc("pack", mean_colour, contract, cwd=tmp_path)
+    result = dflowc_here("pack", mean_colour, contract)
     assert (
         result.returncode == 1 and "no labels" in result.stderr and not (tmp_path / "colours.tar.gz").exists()
     )
@@ -266,8 +268,8 @@ def member(**fields):
         ({str(number): b"" for number in range(4096)}, "4,096 files"),
         ({"x" * 2**21: b""}, "1 MiB"),
         ({"model.onnx": b"text"}, "not an ONNX model"),
-        ({"contract.json": b'{"name": "a", "name": "b"}'}, "name twice"),
-        ({"contract.json": b"{,}"}, "not JSON"),
+        ({"contract.json": b'{"name": "a", "name": "b"}'}, "'name' is given twice"),
+        ({"contract.json": b"{,}"}, "as JSON: Expecting"),
     ],
 )
 def test_an_archive_that_is_unsafe_or_damaged_is_refused(

@@ -1,27 +1,26 @@
 """`dflowc test`."""
 
 import collections
-import copy
 import dataclasses
 import datetime
 import decimal
+import errno
 import json
 import random
-import sys
 import tarfile
 import threading
 
 import numpy as np
 import pytest
+from cli_helpers import dflowc_here
 from helpers import ROOT, dflowc, raises, write
 from test_values import ARRAYS
 
 import dflowc as df
-from dflowc._cli import main
 from dflowc._graph.testing import goldens
 from dflowc._graph.testing.comparing import Comparer
 from dflowc._graph.testing.snapshots import find, take_snapshot
-from dflowc._run.context import log
+from dflowc.compiler.build.cache import write_whole
 
 
 @dataclasses.dataclass
@@ -119,22 +118,15 @@ PIPELINE = """
 
 
 @pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    """Runs `dflowc test` in this process, and gives its status and all that it printed."""
+def command(tmp_path, monkeypatch):
+    """Runs `dflowc test`, and gives its status and all that it printed."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    for name in ("handlers", "level", "propagate"):
-        monkeypatch.setattr(log, name, copy.copy(getattr(log, name)))
     write(tmp_path / "a-pipeline.py", PIPELINE)
     write(tmp_path / "in.jsonl", "1\n2\n3\n")
 
     def run(*arguments, inputs=("-i", "in.jsonl")):
-        monkeypatch.setattr(
-            sys, "argv", ["dflowc", "test", "a-pipeline.py", *inputs, "--golden", "gold", *arguments]
-        )
-        with pytest.raises(SystemExit) as caught:
-            main()
-        return caught.value.code, "".join(capsys.readouterr())
+        result = dflowc_here("test", "a-pipeline.py", *inputs, "--golden", "gold", *arguments)
+        return result.returncode, result.stdout + result.stderr
 
     return run
 
@@ -179,7 +171,7 @@ def test_a_failure_that_comes_or_goes_is_a_difference(command):
     says(command(), 1, "check no longer fails in transaction 2")
 
 
-def test_an_update_gives_the_same_bytes_and_touches_only_its_own(command, tmp_path):
+def test_an_update_gives_the_same_bytes_and_touches_only_its_own(command, tmp_path, monkeypatch):
     gold = tmp_path / "gold"
     write(gold / goldens.ARRAYS / "mine.npy", "the user's")
     command("--update")
@@ -190,8 +182,14 @@ def test_an_update_gives_the_same_bytes_and_touches_only_its_own(command, tmp_pa
     command("--update")
     assert files_of(gold) == first
 
-    (gold / f".{goldens.INDEX}.new").mkdir()
-    says(command("--update", "--set", "step=3.0"), 1, "cannot write the goldens")
+    def fill_up_at_the_index(path, content):
+        if path.name == goldens.INDEX:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write_whole(path, content)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(goldens, "write_whole", fill_up_at_the_index)
+        says(command("--update", "--set", "step=3.0"), 1, "cannot write the goldens")
     write(tmp_path / "in.jsonl", "1\n{\n")
     says(command("--update"), 1, "io.parse")
     assert files_of(gold) == first

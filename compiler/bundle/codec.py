@@ -12,6 +12,7 @@ from dflowc import _spec
 from dflowc._errors import DflowError, from_os_error
 from dflowc._values import Align, Batch
 from dflowc.compiler import ir
+from dflowc.compiler.bundle.json_file import read_json
 
 FORMAT_VERSION = 1
 MAX_JSON_BYTES = 64 * 2**20
@@ -22,18 +23,21 @@ _T = TypeVar("_T")
 
 def dump(content: Json) -> bytes:
     text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2, allow_nan=False)
+    if len(text) >= MAX_JSON_BYTES:
+        message = f"the bundle would have a JSON file of more than {MAX_JSON_BYTES >> 20} MiB"
+        raise DflowError(
+            "misconfig.option", message, hint="give large data to a C++ UDF as a file, not an attribute"
+        )
     return f"{text}\n".encode()
 
 
 def load(path: Path) -> Json:
     try:
-        if path.stat().st_size > MAX_JSON_BYTES:
-            raise ValueError(f"it is larger than {MAX_JSON_BYTES >> 20} MiB")
-        content = expect(json.loads(path.read_bytes()), dict)
+        content = expect(read_json(path, MAX_JSON_BYTES), dict)
         version = expect(content.get("format_version"), int, "format_version")
     except OSError as error:
         raise from_os_error(error, f"read {path}") from None
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise damaged(path, error) from None
     if not 1 <= version <= FORMAT_VERSION:
         message = f"{path} has format_version {version}, and this dflowc reads up to {FORMAT_VERSION}"

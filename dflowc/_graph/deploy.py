@@ -13,6 +13,7 @@ from dflowc._errors import DflowError, from_os_error
 from dflowc._graph.options import MAX_REPLICAS, check_options, node_fields
 from dflowc._values import Align, Batch
 from dflowc.compiler import ir
+from dflowc.compiler.bundle.json_file import read_json
 
 FORMAT_VERSION = 1
 MAX_BYTES = 2**20
@@ -54,25 +55,12 @@ def parse_ranges(text: Any) -> tuple[int, ...]:
     return tuple(numbers)
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    content: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in content:
-            raise ValueError(f"the key {key!r} is given twice")
-        content[key] = value
-    return content
-
-
 def _read(path: Path) -> Any:
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
-        return json.loads(data, object_pairs_hook=_without_repeats)
+        return read_json(path, MAX_BYTES)
     except OSError as error:
         raise from_os_error(error, f"read the deploy file {path}") from None
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         hint = "it is plain JSON in UTF-8, with no comments and no comma before a closing brace"
         raise DflowError("io.parse", f"{path} is not a deploy file: {error}", hint=hint) from None
 
@@ -141,9 +129,12 @@ def read_deploy(file: Any, graph: ir.Graph) -> Overrides:
     version = content.get("format_version") if isinstance(content, dict) else None
     if type(version) is not int:
         hint = 'begin it with {"format_version": 1, "nodes": {'
-        raise DflowError(
-            "io.parse", f"{path} is not a deploy file: it has no whole format_version", hint=hint
+        found = (
+            "it has no format_version"
+            if version is None
+            else f"its format_version is {json.dumps(version):.40}"
         )
+        raise DflowError("io.parse", f"{path} is not a deploy file: {found}", hint=hint)
     if not 1 <= version <= FORMAT_VERSION:
         message = f"{path} has format_version {version}, and this dflowc reads up to {FORMAT_VERSION}"
         raise DflowError("misconfig.version", message)

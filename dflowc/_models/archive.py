@@ -20,6 +20,7 @@ from dflowc._errors import DflowError, from_os_error
 from dflowc._models import contract as contracts
 from dflowc._models.onnx_file import OnnxFile, read_onnx
 from dflowc._models.session import Session
+from dflowc.compiler.bundle.json_file import read_at_most
 
 CONTRACT, MODEL = "contract.json", "model.onnx"
 MAX_BYTES, MAX_MEMBERS = 8 * 2**30, 4096
@@ -110,12 +111,6 @@ def _root_of(folder: Path) -> Path:
     return root
 
 
-def _read_contract(path: Path) -> bytes:
-    if path.stat().st_size > contracts.MAX_BYTES:
-        raise contracts.Disagreement(f"is larger than {contracts.MAX_BYTES >> 20} MiB")
-    return path.read_bytes()
-
-
 def _unpack_into(path: Path, folder: _Folder) -> Unpacked:
     try:
         with path.open("rb") as source:
@@ -130,7 +125,7 @@ def _unpack_into(path: Path, folder: _Folder) -> Unpacked:
     except OSError as error:
         raise from_os_error(error, f"unpack {path}") from None
     with _blaming(path):
-        contract = contracts.parse(contracts.decode(_read_contract(root / CONTRACT)))
+        contract = contracts.parse(contracts.read(root / CONTRACT))
         try:
             ports = read_onnx(root / MODEL)
         except DflowError as error:
@@ -162,26 +157,35 @@ def unpack(path: Path) -> Unpacked:
 
 def _labels(path: Path) -> list[str]:
     try:
-        return [line.strip() for line in path.read_text(encoding="utf-8-sig").rstrip().split("\n")]
-    except UnicodeError:
-        raise DflowError(
-            "io.parse", f"{path} is not UTF-8 text", hint="save it as UTF-8, a label to a line"
-        ) from None
+        lines = read_at_most(path, contracts.MAX_BYTES).decode("utf-8-sig").rstrip().splitlines()
+    except ValueError as error:
+        problem = "it is not UTF-8" if isinstance(error, UnicodeError) else error
+        hint = "save it as UTF-8, a label to a line"
+        raise DflowError("io.parse", f"{path} is not a file of labels: {problem}", hint=hint) from None
+    labels = [line.strip() for line in lines]
+    if "" in labels:
+        hint = "remove the line, or name its class: each line is one class, in the model's order"
+        raise DflowError("io.parse", f"{path}:{labels.index('') + 1} has no label", hint=hint)
+    return labels
 
 
 def pack(model: Path, contract_file: Path, labels_file: Path | None, target: Path) -> None:
     """Only what would load is packed. The same files give the same bytes."""
-    if not is_archive(target) or target.suffix == ".tar":
+    if not is_archive(target) or target.suffix.lower() == ".tar":
         raise DflowError("misconfig.option", f"the name of an archive ends in .tar.gz, and {target} does not")
     ports = read_onnx(model)
     try:
         with _blaming(contract_file):
-            given = contracts.decode(_read_contract(contract_file))
+            given = contracts.read(contract_file)
             if labels_file is not None and type(given) is dict:
                 if "labels" in given:
                     raise contracts.Disagreement(f"has labels, and {labels_file} has too")
                 given["labels"] = _labels(labels_file)
             contracts.hold_against(contracts.parse(given), ports)
+            if len(contract := f"{json.dumps(given, indent=2)}\n".encode()) > contracts.MAX_BYTES:
+                raise contracts.Disagreement(
+                    f"would be larger than {contracts.MAX_BYTES >> 20} MiB once packed"
+                )
     except OSError as error:
         raise from_os_error(error, f"read {error.filename}") from None
     files = {MODEL: model, **{str(place): model.parent / place for place in ports.data_files}}
@@ -201,7 +205,7 @@ def pack(model: Path, contract_file: Path, labels_file: Path | None, target: Pat
         )
     Session(ports.stamps[0][0], ports.stamps, (), (("CPUExecutionProvider", {}),), 1, 1)
     try:
-        _write(target, f"{json.dumps(given, indent=2)}\n".encode(), files)
+        _write(target, contract, files)
     except OSError as error:
         raise from_os_error(error, f"write {target}") from None
 

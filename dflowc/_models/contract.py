@@ -3,12 +3,14 @@
 import difflib
 import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from dflowc import _spec
 from dflowc._errors import DflowError
 from dflowc._models.onnx_file import OnnxFile
 from dflowc.compiler import ir
+from dflowc.compiler.bundle.json_file import read_json
 
 FORMAT_VERSION = 1
 MAX_BYTES = 64 * 2**20
@@ -173,18 +175,12 @@ def _postprocessing(given: Contract, contract: Contract) -> Contract:
     }
 
 
-def _unique_keys(pairs: list[tuple[str, Any]]) -> Contract:
-    keys = [key for key, _ in pairs]
-    if len(set(keys)) < len(keys):
-        raise Disagreement(f"has the key {next(key for key in keys if keys.count(key) > 1)} twice")
-    return dict(pairs)
-
-
-def decode(content: bytes) -> Any:
+def read(path: Path) -> Any:
+    """Raises OSError too."""
     try:
-        return json.loads(content, object_pairs_hook=_unique_keys)
-    except (ValueError, RecursionError) as error:
-        raise Disagreement(f"is not JSON: {error}") from None
+        return read_json(path, MAX_BYTES)
+    except ValueError as error:
+        raise Disagreement(f"cannot be read as JSON: {error}") from None
 
 
 def parse(given: Any) -> Contract:

@@ -5,8 +5,10 @@ import re
 from pathlib import Path
 
 from dflowc._errors import DflowError, from_os_error
-from dflowc._graph.testing.sealed import reading, seal, unseal
+from dflowc._graph.testing import sealed
+from dflowc._graph.testing.sealed import reading
 from dflowc._graph.testing.snapshots import Arrays, find, name_of
+from dflowc.compiler.build.cache import write_whole
 from dflowc.compiler.bundle.codec import Json
 
 FORMAT_VERSION = 1
@@ -42,33 +44,26 @@ def read_golden(directory: Path) -> tuple[Json, Arrays]:
         if not (directory / INDEX).exists():
             hint = "record them with the same command and --update"
             raise DflowError("io.file_not_found", f"{directory} holds no goldens", hint=hint)
-    content, arrays = unseal(directory / INDEX, FORMAT_VERSION, HINT), ArrayFolder(directory / ARRAYS)
+    content, arrays = sealed.unseal(directory / INDEX, FORMAT_VERSION, HINT), ArrayFolder(directory / ARRAYS)
     with reading(directory / INDEX, HINT):
         for name in set(find(content, "file")):
             arrays[name]
     return content, arrays
 
 
-def _replace(path: Path, content: bytes) -> None:
-    scratch = path.with_name(f".{path.name}.new")
-    try:
-        scratch.write_bytes(content)
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
-
-
 def write_golden(directory: Path, content: Json, arrays: Arrays) -> None:
     """Leaves other files alone, and on an error the old goldens too."""
     folder, wanted = directory / ARRAYS, set(find(content, "file"))
+    if len(index := sealed.seal(content, FORMAT_VERSION)) > sealed.MAX_BYTES:
+        message = f"{directory / INDEX} would be larger than {sealed.MAX_BYTES >> 20} MiB"
+        raise DflowError("misconfig.option", message, hint="record fewer inputs")
     try:
-        (folder if wanted else directory).mkdir(parents=True, exist_ok=True)
         earlier = {path.name for path in folder.glob("*.npy") if _ARRAY_NAME.fullmatch(path.name)}
         unused = wanted - earlier
         try:
             for name in wanted:
-                _replace(folder / name, arrays[name])
-            _replace(directory / INDEX, seal(content, FORMAT_VERSION))
+                write_whole(folder / name, arrays[name])
+            write_whole(directory / INDEX, index)
             unused = earlier - wanted
         finally:
             for name in unused:

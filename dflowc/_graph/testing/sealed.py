@@ -9,6 +9,9 @@ from typing import Any
 
 from dflowc._errors import DflowError, from_os_error, summarize
 from dflowc.compiler.bundle.codec import Json, expect
+from dflowc.compiler.bundle.json_file import read_json
+
+MAX_BYTES = 256 * 2**20
 
 
 def digest(content: Any) -> str:
@@ -35,7 +38,7 @@ def reading(path: Path, hint: str) -> Iterator[None]:
 
 def unseal(path: Path, newest: int, hint: str) -> Json:
     with reading(path, hint):
-        content = expect(json.loads(path.read_bytes()), dict)
+        content = expect(read_json(path, MAX_BYTES), dict)
         if (version := expect(content.get("format_version"), int, "format_version")) > newest:
             message = f"{path} has format_version {version}; the newest that this dflowc knows is {newest}"
             raise DflowError("misconfig.version", message, hint="upgrade dflowc")
