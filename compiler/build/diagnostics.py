@@ -9,6 +9,7 @@ from dflowc._errors import DflowError
 from dflowc.compiler import ir
 from dflowc.compiler.build.cmake import BuildFailed
 from dflowc.compiler.build.toolchain import Compiler
+from dflowc.compiler.build.variants import CODE_SUFFIXES
 from dflowc.compiler.emit.project import INCLUDE_DIR, Project, source_kind
 
 _MAX_LINES = 60
@@ -31,11 +32,17 @@ def _readable(output: str, root: Path, jobs: Sequence[tuple[ir.Udf, Project]]) -
     )
 
 
+def _with_null_bytes(project: Project) -> Path | None:
+    """As in UTF-16, of which a compiler says only that each character is a stray one."""
+    sources = (each for each in project.originals.items() if each[1].suffix.lower() in CODE_SUFFIXES)
+    return next((path for place, path in sources if b"\0" in project.files[place]), None)
+
+
 def explain(failure: BuildFailed, jobs: Sequence[tuple[ir.Udf, Project]], compiler: Compiler) -> DflowError:
     lines = _readable(failure.output, failure.root, jobs)
     detail = "\n".join(lines)
     blamed = re.search(r"(?:FAILED: (?:\[code=\d+\] )?|^  )(udf\d+)/", failure.output, re.MULTILINE)
-    udf = next((udf for udf, project in jobs if blamed and project.folder == blamed[1]), None)
+    udf, project = next((job for job in jobs if blamed and job[1].folder == blamed[1]), (None, None))
     lacks_package = failure.is_configuring and _MISSING_PACKAGE.search(failure.output)
     if udf and ir.is_video(udf) and (lacks_package or "Could NOT find PkgConfig" in failure.output):
         message = f"{udf.id} needs GStreamer's development files, and pkg-config to find them"
@@ -52,6 +59,9 @@ def explain(failure: BuildFailed, jobs: Sequence[tuple[ir.Udf, Project]], compil
             "build.toolchain", f"CMake cannot build with {shlex.join(compiler.command)}", detail=detail
         )
 
+    if project and (path := _with_null_bytes(project)):
+        message = f"{udf.id} does not compile: {path} has null bytes, as UTF-16 does"
+        return DflowError("build.compile", message, node=udf.id, hint="save it as UTF-8")
     if "undefined reference to `operator delete" in detail:
         message = f"{shlex.join(compiler.command)} does not link the C++ library"
         return DflowError(

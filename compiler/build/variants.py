@@ -9,7 +9,7 @@ from dflowc.compiler.emit.escape import cpp_string
 from dflowc.compiler.emit.project import Files
 from dflowc.compiler.emit.sources import FILE_SUFFIXES
 
-_CODE_SUFFIXES = (*FILE_SUFFIXES, ".c", ".h", ".hh", ".hpp", ".hxx", ".h++", ".inl", ".ipp", ".tpp")
+CODE_SUFFIXES = (*FILE_SUFFIXES, ".c", ".h", ".hh", ".hpp", ".hxx", ".h++", ".inl", ".ipp", ".tpp")
 
 
 class Variant(enum.StrEnum):
@@ -27,5 +27,5 @@ class Variant(enum.StrEnum):
         return files | {
             place: f"#line 1 {cpp_string(str(path))}\n".encode() + files[place].removeprefix(codecs.BOM_UTF8)
             for place, path in originals.items()
-            if path.suffix.lower() in _CODE_SUFFIXES
+            if path.suffix.lower() in CODE_SUFFIXES
         }

@@ -114,7 +114,11 @@ def diff_sources(module: ir.Module, directory: Path) -> str:
     for place in sorted(present | set(wanted)):
         path = directory / place
         before, after = read(path) if path.is_file() else None, wanted.get(place)
-        if before != after:
+        if before == after:
+            continue
+        if before and after and before.splitlines() == after.splitlines():
+            lines.append(f"{path} differs only in its line ends\n")
+        else:
             old, new = (
                 (text or b"").decode(errors="replace").splitlines(keepends=True) for text in (before, after)
             )

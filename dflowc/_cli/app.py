@@ -259,7 +259,7 @@ def _expand_inputs(arguments: list[str]) -> list[str]:
             len(expanded) > 1
             and expanded[-2] in ("-i", "--input")
             and not argument.startswith("-")
-            and not argument.endswith(".py")
+            and not argument.lower().endswith(".py")
         ):
             expanded.append("-i")
         expanded.append(argument)

@@ -24,6 +24,10 @@ def _execute(path: Path) -> types.ModuleType:
         source = path.read_bytes()
     except OSError as error:
         raise from_os_error(error, f"read {path}") from None
+    if path.suffix != ".py":
+        # It would run on threads, but its UDFs would be pickled as those of an installed module, by name.
+        hint = "give a file whose name ends in .py, in lower case"
+        raise DflowError("misconfig.option", f"{path} is not named as a Python module is", hint=hint)
     is_free = path.stem.isidentifier() and path.stem not in (*sys.modules, *sys.stdlib_module_names)
     module = types.ModuleType(path.stem if is_free else "dflowc_user_file")
     module.__file__ = str(path.absolute())
