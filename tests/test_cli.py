@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 import pytest
+from cli_helpers import dflowc_here, fails
 from helpers import PATIENCE, dflowc, write
 from PIL import Image
 
@@ -46,24 +47,17 @@ def project(tmp_path, monkeypatch):
     return write(tmp_path / "my_udf.py", PIPELINE)
 
 
-def fails(result, *fragments, status=1):
-    assert result.returncode == status, result
-    assert "dflowc/" not in result.stderr
-    for fragment in fragments:
-        assert fragment in result.stderr
-
-
 def test_build_writes_a_bundle_and_check_finds_it_stale(project, tmp_path):
     assert (
         dflowc("build", "my_udf.py", "--set", "factor=5").stdout
         == "built 2 UDFs and 1 graph in generated/my_udf\n"
     )
     assert df.load("generated/my_udf").run(3) == 15
-    assert dflowc("build", "my_udf.py", "--check").returncode == 0
+    assert dflowc_here("build", "my_udf.py", "--check").returncode == 0
 
     before = (tmp_path / "generated/my_udf/relay/relay.cpp").read_bytes()
     project.write_text(project.read_text().replace("def relay(x):", "def relay(x, extra=1):"))
-    stale = dflowc("build", "my_udf.py", "--check")
+    stale = dflowc_here("build", "my_udf.py", "--check")
     fails(stale, "stale")
     assert "+  ok = ok && frame.Take(1);  // extra" in stale.stdout
     assert (tmp_path / "generated/my_udf/relay/relay.cpp").read_bytes() == before
@@ -76,7 +70,7 @@ def test_emit_only_needs_no_compiler(tmp_path):
         "CMakeLists.txt",
         "config.json",
     }
-    fails(dflowc("run", "out"), "io.file_not_found", "not built")
+    fails(dflowc_here("run", "out"), "io.file_not_found", "not built")
     fails(dflowc("build", "my_udf.py", "-o", "other", env={"CXX": "absent"}), "build.toolchain")
     assert not (tmp_path / "other").exists()
 
@@ -105,7 +99,7 @@ def test_a_file_with_one_udf_loads_as_that_udf(tmp_path):
 def test_a_bad_file_gets_a_coded_error_and_no_bundle(tmp_path, text, fragments):
     if text is not None:
         (tmp_path / "bad.py").write_text(text)
-    fails(dflowc("build", "bad.py"), *fragments)
+    fails(dflowc_here("build", "bad.py"), *fragments)
     assert not (tmp_path / "generated").exists()
 
 
@@ -152,7 +146,7 @@ def test_bad_inputs_cost_the_others_nothing(tmp_path):
         result, "text.npy: io.parse", "text.jpg: codec.failed", "[bold]no[/bold]", "lines.jsonl:2: io.parse"
     )
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["000005.json"]
-    fails(dflowc("run", "my_udf.py", "-i", "absent.npy"), "io.file_not_found")
+    fails(dflowc_here("run", "my_udf.py", "-i", "absent.npy"), "io.file_not_found")
 
 
 def test_a_graph_of_several_inputs_and_outputs(tmp_path):
@@ -170,7 +164,7 @@ def test_a_graph_of_several_inputs_and_outputs(tmp_path):
     "arguments", [["build"], ["fly"], ["run", "my_udf.py"], ["check", "my_udf.py", "--set", "x"]]
 )
 def test_wrong_usage_exits_with_2(arguments):
-    fails(dflowc(*arguments), status=2)
+    fails(dflowc_here(*arguments), status=2)
 
 
 def test_progress_shows_on_a_terminal(tmp_path):

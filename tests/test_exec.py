@@ -1,6 +1,7 @@
 """dflow-exec."""
 
 import io
+import os
 import random
 import shutil
 
@@ -82,14 +83,35 @@ def test_a_bad_file_is_named_and_the_others_go_on(identity, tmp_path):
         "cut short": good[:-1],
         "big-endian": npy(np.arange(4, dtype=">i4")),
         "its dtype": npy(np.array(["text"])),
+        "4,096 bytes": b"\x93NUMPY\1\0\1\x10" + bytes(4097),
         "32 axes": npy(np.ones((1,) * 33)),
     }
     for number, content in enumerate([*bad.values(), good]):
         (tmp_path / f"{number}.npy").write_bytes(content)
     result = dflow_exec(identity, "-i", tmp_path)
-    assert (result.returncode, result.stdout) == (1, "000006: int64[4]\n")
+    assert (result.returncode, result.stdout) == (1, "000007: int64[4]\n")
     for number, (line, words) in enumerate(zip(result.stderr.splitlines(), bad, strict=True)):
         assert line.startswith("io.parse") and f"{number}.npy" in line and words in line
+
+
+def test_an_array_past_the_memory_of_a_run_is_refused_before_it_is_read(identity, tmp_path):
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with (tmp_path / "large.npy").open("wb") as file:
+        np.lib.format.write_array_header_1_0(
+            file, {"descr": "|u1", "fortran_order": False, "shape": (memory,)}
+        )
+        file.truncate(file.tell() + memory)
+    result = dflow_exec(identity, "-i", tmp_path)
+    assert result.returncode == 1 and result.stderr.startswith("resource.memory: cannot read")
+
+
+def test_results_may_not_overwrite_inputs(identity, tmp_path):
+    for number in range(2):
+        np.save(tmp_path / f"{number:06}.npy", number)
+    result = dflow_exec(identity, "-i", tmp_path, "-o", tmp_path)
+    assert result.returncode == 1 and "misconfig.option: -o would overwrite the input" in result.stderr
+    assert np.load(tmp_path / "000001.npy") == 1
+    assert dflow_exec(identity, "-i", tmp_path, "-o", tmp_path / "out").returncode == 0
 
 
 def test_damaged_headers_never_crash_it(identity, tmp_path):

@@ -6,6 +6,7 @@ import shlex
 import sys
 
 import pytest
+from cli_helpers import dflowc_here
 from helpers import dflowc, execute, write
 
 
@@ -32,8 +33,9 @@ def test_the_cpp_starter_has_a_compile_command_before_any_build(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["class", "pipeline", "a/b", "-x", "{{ it's }}"])
-def test_any_name_will_do(tmp_path, name):
-    advice = dflowc("new", "--", name, cwd=tmp_path).stdout.splitlines()[-1]
+def test_any_name_will_do(tmp_path, name, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    advice = dflowc_here("new", "--", name).stdout.splitlines()[-1]
     assert (
         execute("sh", "-c", advice.partition("&&")[0] + "&& test -f pipeline.py", cwd=tmp_path).returncode
         == 0

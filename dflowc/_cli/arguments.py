@@ -14,6 +14,7 @@ from dflowc._graph.program import Program, lower
 from dflowc._graph.source_file import SourceFile
 from dflowc._models import archive
 from dflowc._models.model import Model
+from dflowc.compiler import ir
 from dflowc.compiler.bundle.read import read_module
 
 File = Annotated[
@@ -71,6 +72,10 @@ def open_graph(source: Path, name: str | None, settings: list[str] | None) -> Gr
     if archive.is_archive(source):
         return _part_of(Model(source.absolute()), name).bind(**values)
     return SourceFile(source, values).graph(name)
+
+
+def module_of(graph: Graph) -> ir.Module:
+    return lower(graph.name, [recording_of(graph)], None).module
 
 
 def open_program(source: Path, name: str | None, settings: list[str] | None) -> Program:

@@ -4,7 +4,7 @@ import collections
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,12 @@ from dflowc._run.reporter import ends_the_run
 from dflowc._run.run import Run, is_answering
 from dflowc._values import SKIP
 from dflowc.compiler import ir
+from dflowc.video._sinks import files_written
 
-# Enough to keep a pipeline busy, and few enough for large images.
+# Enough to keep a pipeline busy.
 _IN_FLIGHT = 64
+# Of the run's memory, for the inputs in flight: `submit` would fail where `push` waits, and the nodes need the rest.
+_SHARE_IN_FLIGHT = 1 / 8
 
 # A label, and a function that gives the result or raises.
 Outcome = tuple[str, Callable[[], Any]]
@@ -45,16 +48,20 @@ def _submit(run: Run, number: int, item: inputs.Item) -> Future[Any]:
 
 
 def _in_order(run: Run, items: Iterator[inputs.Item]) -> Iterator[tuple[str, Future[Any]]]:
-    window: collections.deque[tuple[str, Future[Any]]] = collections.deque()
+    window: collections.deque[tuple[str, Future[Any], int]] = collections.deque()
+    room = inputs.memory_limit() * _SHARE_IN_FLIGHT
     try:
         for number, item in enumerate(items, 1):
-            window.append((item.label, _submit(run, number, item)))
+            size = item.array_bytes
+            while window and sum(taken for _, _, taken in window) + size > room:
+                yield window.popleft()[:2]
+            window.append((item.label, _submit(run, number, item), size))
             while window and (len(window) >= _IN_FLIGHT or window[0][1].done()):
-                yield window.popleft()
+                yield window.popleft()[:2]
         while window:
-            yield window.popleft()
+            yield window.popleft()[:2]
     finally:
-        for _, future in window:
+        for _, future, _ in window:
             if not future.cancel():
                 future.exception()
 
@@ -110,9 +117,25 @@ def outcomes(run: Run, items: Iterator[inputs.Item], shape: ir.Graph) -> Iterato
     return _answers(run, items) if is_answering(run) else _samples(run, items, shape)
 
 
-def open_inputs(shape: ir.Graph, paths: Sequence[Path]) -> tuple[Iterator[inputs.Item], int | None]:
-    """And how many there are, if that is known."""
-    files, skipped = inputs.expand(paths)
+def _refuse_to_overwrite(files: Sequence[Path], written: Mapping[Path, str]) -> None:
+    writers = {_identity(path): writer for path, writer in written.items() if path.exists()}
+    for path in files if writers else ():
+        if path.exists() and (writer := writers.get(_identity(path))):
+            hint = "write the results somewhere else"
+            raise DflowError("misconfig.option", f"{writer} would overwrite the input {path}", hint=hint)
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def open_inputs(
+    module: ir.Module, paths: Sequence[Path], earlier_results: Iterable[Path] = ()
+) -> tuple[Iterator[inputs.Item], int | None]:
+    """For the module's one graph; and how many there are, if that is known."""
+    [shape], (files, skipped) = module.graphs, inputs.expand(paths)
+    _refuse_to_overwrite(files, files_written(module) | dict.fromkeys(earlier_results, "-o"))
     names = [port.name for port in shape.inputs]
     if bool(names) != bool(files):
         raise typer.BadParameter(f"{shape.name} takes {', '.join(names) or 'no input'}", param_hint="-i")

@@ -1,7 +1,9 @@
 """Reads the files of `dflowc run -i` as transactions."""
 
+import functools
 import json
 import re
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,6 +15,7 @@ import numpy as np
 
 from dflowc import video
 from dflowc._errors import DflowError, from_os_error
+from dflowc._extras import require_extra
 from dflowc._graph.graphs import graph, recording_of
 from dflowc._graph.revising import plan_for
 from dflowc._run.limits import check_settings
@@ -22,6 +25,13 @@ _IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".
 _VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".mpg", ".mpeg", ".flv", ".ogv")
 _SUFFIXES = (".npy", ".npz", ".jsonl", *_IMAGES, *_VIDEOS)
 _FRAMES_AHEAD = 2
+MAX_LINE = 64 * 2**20
+# What np.load raises for a damaged header or zip file.
+_DAMAGE = (
+    *(ValueError, TypeError, OverflowError, SyntaxError, tokenize.TokenError, EOFError, MemoryError),
+    *(zipfile.BadZipFile, zlib.error, RuntimeError, OSError),
+)
+_UNDECODED = re.compile("[\udc80-\udcff]")
 _KINDS = f"dflowc run reads {', '.join(_SUFFIXES)}"
 
 
@@ -32,6 +42,17 @@ class Item:
     values: tuple[Any, ...] | DflowError
     # Of its transaction.
     meta: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def array_bytes(self) -> int:
+        values = self.values if isinstance(self.values, tuple) else ()
+        parts = (part for value in values for part in (value.values() if type(value) is dict else [value]))
+        return sum(part.nbytes for part in parts if isinstance(part, np.ndarray))
+
+
+def memory_limit() -> int:
+    """That of the run which the items go to."""
+    return check_settings(1, "block", None, None).memory_limit
 
 
 def _natural(path: Path) -> list[Any]:
@@ -86,18 +107,24 @@ def _spread(value: Any, names: Sequence[str], label: str) -> tuple[Any, ...]:
     )
 
 
+def _require_room(path: Path, size: int) -> None:
+    if size > (limit := memory_limit()):
+        message = f"{path} holds {size:,} bytes, and a run may use {limit:,}"
+        raise DflowError("resource.memory", message, hint="split it into smaller files")
+
+
 def _read_arrays(path: Path, names: Sequence[str]) -> Any:
-    try:
-        loaded = np.load(path, allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            return loaded
-        with loaded:
+    _require_room(path, path.stat().st_size)
+    with path.open("rb") as file:
+        try:
+            loaded = np.load(file, allow_pickle=False)
+            if isinstance(loaded, np.ndarray):
+                return loaded
+            _require_room(path, sum(member.file_size for member in loaded.zip.infolist()))
             arrays = dict(loaded)
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        is_foreign = "pickle" in str(error)
-        raise _unreadable(
-            path, "it is no NumPy file, or holds pickled objects" if is_foreign else error
-        ) from None
+        except _DAMAGE as error:
+            problem = "it is no NumPy file, or holds pickled objects" if "pickle" in str(error) else error
+            raise _unreadable(path, problem) from None
     if len(names) == 1 and len(arrays) == 1:
         return next(iter(arrays.values()))
     is_positional = list(arrays) == [f"arr_{index}" for index in range(len(names))]
@@ -105,11 +132,9 @@ def _read_arrays(path: Path, names: Sequence[str]) -> Any:
 
 
 def _read_image(path: Path) -> np.ndarray:
-    try:
-        from PIL import Image, ImageOps, UnidentifiedImageError
-    except ImportError:
-        hint = "install dflowc with its `images` extra, or pip install pillow"
-        raise DflowError("build.plugin_missing", f"reading {path} needs Pillow", hint=hint) from None
+    require_extra("PIL", "images", f"reading {path}")
+    from PIL import Image, ImageOps, UnidentifiedImageError
+
     with path.open("rb") as file:
         try:
             with Image.open(file) as image:
@@ -125,23 +150,33 @@ def _read_image(path: Path) -> np.ndarray:
             raise DflowError("codec.failed", f"cannot decode {path}: {problem}") from None
 
 
-def _read_lines(path: Path, names: Sequence[str]) -> Iterator[Item]:
-    with path.open(encoding="utf-8-sig") as file:
-        for number, line in enumerate(file, 1):
-            label = f"{path}:{number}"
-            if not line.strip():
-                continue
-            try:
-                yield Item(label, _spread(json.loads(line), names, label))
-            except DflowError as error:
-                yield Item(label, error)
-            except (ValueError, RecursionError) as error:
-                problem = (
-                    f"{error.msg} at column {error.colno}"
-                    if isinstance(error, json.JSONDecodeError)
-                    else error
+def _lines_of(path: Path) -> Iterator[tuple[str, str]]:
+    """Each with its label. A line that is too long, or is no text, ends the file."""
+    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        for number, ended in enumerate(iter(functools.partial(file.readline, MAX_LINE + 1), ""), 1):
+            label, line = f"{path}:{number}", ended.removesuffix("\n")
+            if len(line) > MAX_LINE:
+                problem = f"the line has more than {MAX_LINE:,} characters"
+                raise _unreadable(
+                    label, problem, "put each value on a line of its own, and arrays in .npy files"
                 )
-                yield Item(label, _unreadable(label, problem, "each line must be one JSON value, in UTF-8"))
+            if _UNDECODED.search(line):
+                raise _unreadable(label, "it is not UTF-8", "save it as UTF-8")
+            if line.strip():
+                yield label, line
+
+
+def _read_lines(path: Path, names: Sequence[str]) -> Iterator[Item]:
+    for label, line in _lines_of(path):
+        try:
+            yield Item(label, _spread(json.loads(line), names, label))
+        except DflowError as error:
+            yield Item(label, error)
+        except (ValueError, RecursionError) as error:
+            problem = (
+                f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+            )
+            yield Item(label, _unreadable(label, problem, "each line must be one JSON value, in UTF-8"))
 
 
 def _read_frames(path: Path, names: Sequence[str]) -> Iterator[Item]:
@@ -172,7 +207,5 @@ def read_items(files: Sequence[Path], names: Sequence[str]) -> Iterator[Item]:
             yield Item(str(path), _spread(value, names, str(path)))
         except DflowError as error:
             yield Item(str(path), error)
-        except UnicodeDecodeError:
-            yield Item(str(path), _unreadable(path, "it is not UTF-8", "save it as UTF-8"))
         except OSError as error:
             yield Item(str(path), from_os_error(error, f"read {path}"))

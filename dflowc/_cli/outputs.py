@@ -18,11 +18,16 @@ from dflowc.compiler.emit.standalone import output_infixes
 _RESULT_NAME = re.compile(r"\d{6,}(\..+)?\.(npy|json|bin)")
 
 
-def prepare_folder(directory: Path) -> list[Path]:
-    """Makes it, and gives the results that an earlier run left there."""
+def earlier_results(directory: Path) -> set[Path]:
+    try:
+        return {path for path in directory.glob("*") if _RESULT_NAME.fullmatch(path.name)}
+    except OSError as error:
+        raise from_os_error(error, f"write to {directory}") from None
+
+
+def make_folder(directory: Path) -> None:
     try:
         directory.mkdir(parents=True, exist_ok=True)
-        return [path for path in directory.iterdir() if _RESULT_NAME.fullmatch(path.name)]
     except OSError as error:
         raise from_os_error(error, f"write to {directory}") from None
 

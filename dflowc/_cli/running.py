@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dflowc._cli import outputs, terminal
+from dflowc._cli.arguments import module_of
 from dflowc._cli.feeding import open_inputs, outcomes
 from dflowc._errors import DflowError
 from dflowc._graph.graphs import Graph, prepare
@@ -21,8 +22,10 @@ def run_graph(graph: Graph, paths: Sequence[Path], directory: Path | None, deplo
     """True if every transaction succeeded."""
     with terminal.build_progress() as progress:
         shape = prepare(graph, progress)
-    items, total = open_inputs(shape, paths)
-    stale = set(outputs.prepare_folder(directory)) if directory else set()
+    stale = outputs.earlier_results(directory) if directory else set()
+    items, total = open_inputs(module_of(graph), paths, stale)
+    if directory:
+        outputs.make_folder(directory)
 
     done = failed = 0
     with graph.start(deploy=deploy) as run:

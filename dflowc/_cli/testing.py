@@ -9,12 +9,11 @@ from typing import Annotated
 import typer
 
 from dflowc._cli import terminal
-from dflowc._cli.arguments import GraphName, Inputs, Settings, Source, open_graph
+from dflowc._cli.arguments import GraphName, Inputs, Settings, Source, module_of, open_graph
 from dflowc._cli.feeding import open_inputs, outcomes
 from dflowc._cli.tolerances import Atol, Rtol
 from dflowc._errors import DflowError
 from dflowc._graph.graphs import Graph, prepare, recording_of
-from dflowc._graph.program import lower
 from dflowc._graph.revising import plan_for
 from dflowc._graph.testing import goldens
 from dflowc._graph.testing.comparing import Comparer
@@ -34,10 +33,9 @@ def _observe(graph: Graph, paths: Sequence[Path], arrays: Arrays) -> tuple[Json,
     """What every node gave, and the failures of transactions. Any other failure is raised."""
     with terminal.build_progress() as progress:
         shape = prepare(graph, progress)
-    (items, _), recording = open_inputs(shape, paths), recording_of(graph)
-    observer = Observer(
-        resolve(lower(graph.name, [recording], None).module, shape), len(shape.inputs), arrays
-    )
+    module, recording = module_of(graph), recording_of(graph)
+    items, _ = open_inputs(module, paths)
+    observer = Observer(resolve(module, shape), len(shape.inputs), arrays)
     failures = []
     with Run(
         plan_for(recording, {}), limits.check_settings(_QUEUE_DEPTH, "block", None, None), observer

@@ -75,6 +75,14 @@ def file_sink(stream: Stream, path: str | os.PathLike[str], fps: float, **option
     )
 
 
+def files_written(module: ir.Module) -> dict[Path, str]:
+    """Each with the name of its sink. From the IR, so that it holds for a graph from a bundle too."""
+    sinks = {udf.id for udf in module.udfs if udf.name == f"{ir.VIDEO_PREFIX}FileSink"}
+    nodes = (node for graph in module.graphs for node in graph.nodes if node.udf in sinks)
+    locations: dict[str, Any] = {node.name: dict(node.attributes)["location"] for node in nodes}
+    return {Path(*pieces): name for name, pieces in locations.items()}
+
+
 def rtsp_sink(
     stream: Stream, port: int, fps: float, host: str = "127.0.0.1", path: str = "/stream", **options: Any
 ) -> None:

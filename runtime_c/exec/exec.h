@@ -32,6 +32,8 @@ void dfex_preload_sanitizer(const char* library, char** arguments);
 // A file, or a folder's .npy files in natural order.
 bool dfex_add_inputs(dfex_paths* files, const char* path);
 dflow_msg* dfex_read_input(const char* path, dfrt_pool* pool);
+// Complains of an input that lies in the folder under the name of a result.
+bool dfex_spares_inputs(const char* folder, const dfex_paths* files);
 bool dfex_make_folder(const char* path);
 // `stem` is a path without its ending; NULL writes nothing. It prints what the message is.
 void dfex_write_result(const dflow_msg* msg, const char* stem);

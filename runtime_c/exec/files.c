@@ -50,6 +50,24 @@ dflow_msg* dfex_read_input(const char* path, dfrt_pool* pool) {
   return msg;
 }
 
+bool dfex_spares_inputs(const char* folder, const dfex_paths* files) {
+  for (size_t index = 0; index < files->count; index++) {
+    const char *path = files->items[index], *name = basename(path);
+    const size_t digits = strspn(name, "0123456789");
+    if (digits < 6 || name[digits] != '.') continue;
+    char* twin = dfex_format("%s/%s", folder, name);
+    struct stat input, result;
+    const bool is_same = stat(path, &input) == 0 && stat(twin, &result) == 0 &&
+                         input.st_dev == result.st_dev && input.st_ino == result.st_ino;
+    free(twin);
+    if (!is_same) continue;
+    dfex_complain("misconfig.option",
+                  "-o would overwrite the input %s\n  hint: write the results somewhere else", path);
+    return false;
+  }
+  return true;
+}
+
 bool dfex_make_folder(const char* path) {
   char* partial = dfex_format("%s/", path);
   bool is_made = true;

@@ -171,7 +171,8 @@ int main(int count, char** arguments) {
   if (width > 0 ? given == 0 || given % width != 0 : given > 0) {
     dfex_complain("misconfig.graph_shape", "%s takes %zu file(s) for each transaction, and -i gives %zu",
                   self.graph->name, width, given);
-  } else if (self.folder == NULL || dfex_make_folder(self.folder)) {
+  } else if (self.folder == NULL ||
+             (dfex_spares_inputs(self.folder, &self.files) && dfex_make_folder(self.folder))) {
     run_graph(&self);
   }
   return dfex_exit_status();
