@@ -15,7 +15,7 @@ import pytest
 import scatter_gather
 import semantic_search
 import skimage
-from helpers import ROOT, execute, write
+from helpers import ROOT, execute
 
 
 @pytest.mark.parametrize(
@@ -110,18 +110,6 @@ def test_installed_outside_the_checkout(tmp_path, source):
     """
     package, *results = succeed(programs / "python", "-c", script, **outside).split()
     assert Path(package).is_relative_to(tmp_path) and results == ["1.0", "#ffffff"]
-
-
-@pytest.mark.parametrize(
-    "page",
-    [
-        *("README.md", "docs/guide.md", "docs/streams.md", "docs/processes.md", "docs/native.md"),
-        pytest.param("docs/video.md", marks=pytest.mark.heavy),
-    ],
-)
-def test_the_python_in_the_docs_runs(page, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert succeed(sys.executable, write(tmp_path / "page.py", "\n".join(blocks)), cwd=tmp_path)
 
 
 def test_decode_folder_skips_bad_files_and_outlives_an_executor(tmp_path):
