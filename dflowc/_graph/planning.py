@@ -14,7 +14,7 @@ from dflowc._graph.code import Code, ModelCode
 from dflowc._graph.configured import Configured, parts_of
 from dflowc._graph.pickling import dumps
 from dflowc._graph.program import Program
-from dflowc._graph.python import PythonCode
+from dflowc._graph.python_code import PythonCode
 from dflowc._graph.recorder import LiveNode
 from dflowc._graph.saving import blame
 from dflowc._values import SKIP

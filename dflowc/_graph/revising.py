@@ -11,7 +11,8 @@ from dflowc._graph.code import ModelCode
 from dflowc._graph.configured import parts_of
 from dflowc._graph.planning import make_plan
 from dflowc._graph.program import lower
-from dflowc._graph.python import PythonCode, as_configured, pyflow
+from dflowc._graph.python import as_configured, pyflow
+from dflowc._graph.python_code import PythonCode
 from dflowc._graph.recorder import LiveArgument, LiveCall, LiveNode, Recorder, Stream, active
 from dflowc._graph.recording import Recording
 from dflowc.compiler import ir
