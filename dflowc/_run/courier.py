@@ -132,6 +132,15 @@ class Courier:
             reached.wait()
         del self._barriers[token]
 
+    def collect_unread_failures(self) -> None:
+        """Those that nobody has pulled, once nobody will."""
+        while (failure := self._port.take_unread_failure()) is not None:
+            *_, was_noticed, is_excused = failure
+            if is_excused:
+                log.error("%s", self._reporter.from_failure(failure))
+            else:
+                self.unseen.add(self._reporter.from_failure(failure), is_logged=was_noticed)
+
     def join(self, timeout: float | None) -> None:
         if self._thread.is_alive() and threading.current_thread() is not self._thread:
             self._thread.join(timeout)

@@ -8,12 +8,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from dflowc._binding.machine import Machine
-from dflowc._binding.plan import Plan
 from dflowc._errors import DflowError
 from dflowc._insight import waits
 from dflowc._insight.explainer import Explainer
 from dflowc._process.packing import unpack_exception
 from dflowc._raised import describe
+from dflowc._run.names import Names
 
 if TYPE_CHECKING:
     from dflowc._binding._bridge import Failure
@@ -105,15 +105,13 @@ def ends_the_run(error: DflowError) -> bool:
 
 class Reporter:
     def __init__(
-        self, machine: Machine, plan: Plan, explainer: Explainer, command_for: Command | None
+        self, machine: Machine, names: Names, explainer: Explainer, command_for: Command | None
     ) -> None:
         self.machine = machine
         self.explainer = explainer
         self._command_for = command_for
         self.has_told_run_failure = False
-        self._graph = plan.name
-        self._inputs = plan.inputs
-        self._outputs: tuple[int | str, ...] = plan.output_keys or tuple(range(len(plan.outputs)))
+        self._graph, self._inputs, self._outputs = names.graph, names.inputs, names.outputs
 
     def from_failure(self, failure: Failure) -> DflowError:
         error = self._put_into_words(failure)

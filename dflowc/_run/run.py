@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
-import os
-import time
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future
 from types import TracebackType
@@ -23,7 +20,9 @@ from dflowc._process.fleet import Fleet
 from dflowc._run import meta as metadata
 from dflowc._run.context import log
 from dflowc._run.courier import Courier
+from dflowc._run.ending import HURRIED_SECONDS, Crew, end_before_ray, open_runs
 from dflowc._run.mapping import Target, map_in_order
+from dflowc._run.names import Names
 from dflowc._run.replacing import Replacer
 from dflowc._run.reporter import Reporter, ends_the_run
 from dflowc._run.tap import Sink, Tap
@@ -36,11 +35,6 @@ if TYPE_CHECKING:
 _ANNOUNCED, _STREAMED = 1, 2
 # Room for the largest batch.
 _MAX_MAP_WINDOW = 2**21
-# After Ctrl-C, and at exit, nobody wants to wait long for a node that is stuck.
-_HURRIED_CLOSE_SECONDS = 1.0
-_SECONDS_BETWEEN_SIGNALS = 0.05
-
-_open_runs: set[Run] = set()
 
 
 class Run:
@@ -48,17 +42,18 @@ class Run:
 
     def __init__(self, plan: Plan, settings: Settings, sink: Sink | None = None) -> None:
         settings = settings._replace(is_tapped=sink is not None)
-        self._name = plan.name
-        self._inputs = plan.inputs
+        self._names = Names(plan)
         self._check_inputs = plan.check_inputs
-        self._output_keys: tuple[int | str, ...] = plan.output_keys or tuple(range(len(plan.outputs)))
         self._devices = [node.placement.device_text for node in plan.nodes]
         self._fleet = Fleet(plan, settings)
         if self._fleet.spans_hosts:
-            _end_before_ray()
+            end_before_ray()
         self._machine = Machine(plan, settings, self._fleet.packer)
+        self._crew = Crew(plan.name, self._machine, self._fleet)
         self._explainer = Explainer(self._machine, Layout(plan), self._fleet.locate, settings.stall_time)
-        self._reporter = Reporter(self._machine, plan, self._explainer, sink.command_for if sink else None)
+        self._reporter = Reporter(
+            self._machine, self._names, self._explainer, sink.command_for if sink else None
+        )
         self._replacer: Replacer | None = Replacer(plan, settings, self._reporter, self._fleet)
         keys = plan.output_keys if plan.returns == "dict" else None
         # Ctrl-C may come between any two of these lines.
@@ -71,24 +66,24 @@ class Run:
             self._writers: list[Tap | Tracer] = [Tap(self._port, self._machine, sink)] if sink else []
             if settings.trace:
                 self._writers.append(Tracer(self._machine, self._explainer.layout, settings.trace))
-            _open_runs.add(self)
+            open_runs[self] = self._crew
             self._courier.start()
             for writer in self._writers:
                 writer.start()
             self._fleet.start(self._machine, plan)
             self._port.await_start()
         except BaseException as error:
-            if self in _open_runs:
+            if self in open_runs:
                 self._close_after(error)
             elif self._machine.is_started:
                 self._reporter.interrupted(error)
                 self._machine.stop()
-                self._end_threads(_HURRIED_CLOSE_SECONDS)
+                self._crew.end(HURRIED_SECONDS)
             self._fleet.close_files()
             raise
 
     def __repr__(self) -> str:
-        return f"<df.Run of {self._name}, {'open' if self in _open_runs else 'closed'}>"
+        return f"<df.Run of {self._names.graph}, {'open' if self in open_runs else 'closed'}>"
 
     def __call__(self, *values: Any, timeout: float | None = None, **meta: Any) -> Any:
         """Runs one transaction, and gives its result in the shape that the graph returns."""
@@ -131,7 +126,7 @@ class Run:
 
     def pull(self, output: int | str | None = None, timeout: float | None = None) -> Sample | None:
         """The next sample of a pushed transaction, from one output or any. None once the stream has ended."""
-        raw = self._port.pull(None if output is None else self._output_index(output), timeout)
+        raw = self._port.pull(None if output is None else self._names.output_index(output), timeout)
         return None if raw is None else self._sample(raw)
 
     def __iter__(self) -> Iterator[Sample]:
@@ -195,29 +190,29 @@ class Run:
         """Waits until the stream has ended, and raises the first failure that no caller received."""
         self._port.await_end(timeout)
         self._courier.catch_up()
-        self._collect_unread_failures()
+        self._courier.collect_unread_failures()
         self._courier.unseen.raise_first()
 
     def close(self, timeout: float | None = 5.0) -> None:
         """Stops the run. A node that is still in its own code after `timeout` is killed, or on a thread left behind."""
         if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
             raise self._reporter.bad_timeout(timeout)
-        if self not in _open_runs:
+        if self not in open_runs:
             return
         self._machine.stop()
         if self._machine.is_own_thread():
             return
         try:
-            self._end_threads(timeout)
+            self._crew.end(timeout)
         finally:
-            _open_runs.discard(self)
+            open_runs.pop(self, None)
             # It holds the UDFs.
             self._replacer = None
-        patience = timeout if timeout is None else max(timeout, _HURRIED_CLOSE_SECONDS)
+        patience = timeout if timeout is None else max(timeout, HURRIED_SECONDS)
         self._courier.join(patience)
         for writer in self._writers:
             writer.join(patience)
-        self._collect_unread_failures()
+        self._courier.collect_unread_failures()
         if not self._reporter.has_told_run_failure and (failure := self._port.failure()):
             self._courier.unseen.add(self._reporter.from_failure(failure))
 
@@ -254,20 +249,10 @@ class Run:
     def _push(
         self, values: tuple[Any, ...], name: str | None, timeout: float | None, meta: dict[str, Any]
     ) -> int | None:
-        alone = None if name is None else self._input_index(name, len(values))
+        alone = None if name is None else self._names.input_index(name, len(values))
         if self._check_inputs:
             self._check_inputs(values, alone)
         return self._port.push(values, timeout, metadata.pack(meta) if meta else None, alone)
-
-    def _input_index(self, name: str, value_count: int) -> int:
-        if name not in self._inputs:
-            hint = f"its inputs are {', '.join(self._inputs) or 'none'}"
-            raise DflowError("misconfig.option", f"{self._name} has no input {name!r}", hint=hint)
-        if value_count != 1:
-            raise DflowError(
-                "misconfig.graph_shape", f"the input {name} takes one value, but was given {value_count}"
-            )
-        return self._inputs.index(name)
 
     def _stream(self, ticket: bridge.Ticket) -> Generator[Any, None, None]:
         try:
@@ -278,23 +263,11 @@ class Run:
             ticket.cancel(False)
 
     def _sample(self, raw: RawSample) -> Sample:
-        return Sample(raw[0], self._output_keys[raw[1]], *metadata.unpack(raw[2]))
-
-    def _output_index(self, output: int | str) -> int:
-        if output in self._output_keys:
-            return self._output_keys.index(output)
-        if isinstance(output, int) and 0 <= output < len(self._output_keys):
-            return output
-        hint = f"its outputs are {', '.join(map(repr, self._output_keys)) or 'none'}"
-        raise DflowError("misconfig.option", f"{self._name} has no output {output!r}", hint=hint)
+        return Sample(raw[0], self._names.outputs[raw[1]], *metadata.unpack(raw[2]))
 
     def _node_index(self, node: str) -> int:
         self._check_open()
-        names = self._machine.node_names
-        if node not in names:
-            hint = f"its nodes are {', '.join(names) or 'none'}"
-            raise DflowError("misconfig.option", f"{self._name} has no node {node!r}", hint=hint)
-        return names.index(node)
+        return self._names.node_index(node)
 
     def _check_not_inherited(self) -> None:
         if self._machine.is_inherited:
@@ -305,36 +278,6 @@ class Run:
         if self._machine.run_stats().is_stopping:
             raise self._reporter.error("runtime.closed", self._port.failure(), None)
 
-    def _collect_unread_failures(self) -> None:
-        while (failure := self._port.take_unread_failure()) is not None:
-            *_, was_noticed, is_excused = failure
-            if is_excused:
-                log.error("%s", self._reporter.from_failure(failure))
-            else:
-                self._courier.unseen.add(self._reporter.from_failure(failure), is_logged=was_noticed)
-
-    def _join(self, timeout: float | None) -> bool:
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        # Even a timeout of 0 gives idle threads one slice to end in.
-        while not self._machine.join(_SECONDS_BETWEEN_SIGNALS):
-            if time.monotonic() >= deadline:
-                return False
-        return True
-
-    def _end_threads(self, timeout: float | None) -> None:
-        is_joined = False
-        try:
-            is_joined = self._join(timeout)
-        finally:
-            if not is_joined:
-                busy = ", ".join(self._machine.busy_nodes()) or "an Init or a destructor of another run"
-                is_joined = self._fleet.kill() and self._join(_HURRIED_CLOSE_SECONDS)
-                fate = "killed" if is_joined else "left running"
-                log.warning("%s did not return, and was %s when %s closed", busy, fate, self._name)
-                if not is_joined:
-                    self._machine.abandon()
-            self._fleet.close(timeout)
-
     def _close_after(self, error: BaseException) -> None:
         if isinstance(error, KeyboardInterrupt):
             # It may have come outside our own waits, such as in a future's.
@@ -344,7 +287,7 @@ class Run:
             self._fleet.interrupt()
         is_hurried = not isinstance(error, Exception) or getattr(error, "code", None) == "runtime.deadlock"
         if is_hurried:
-            self.close(_HURRIED_CLOSE_SECONDS)
+            self.close(HURRIED_SECONDS)
         else:
             self.close()
 
@@ -367,33 +310,3 @@ def pull_by_transaction(run: Run) -> list[list[Sample]]:
     while (raw := run._port.pull(None, None)) is not None:
         transactions.setdefault(raw[3], []).append(run._sample(raw))
     return list(transactions.values())
-
-
-@atexit.register
-def _close_open_runs() -> None:
-    runs = list(_open_runs)
-    for run in runs:
-        run._machine.stop()
-    deadline = time.monotonic() + _HURRIED_CLOSE_SECONDS
-    try:
-        for run in runs:
-            run.close(max(0.0, deadline - time.monotonic()))
-    finally:
-        bridge.bar_workers()
-
-
-def _close_runs_on_ray() -> None:
-    for run in [each for each in list(_open_runs) if each._fleet.spans_hosts]:
-        run.close()
-
-
-def _end_before_ray() -> None:
-    from dflowc._process.hosts.cluster import close_before_shutdown
-
-    close_before_shutdown(_close_runs_on_ray)
-    # The last to be registered is the first to run.
-    atexit.unregister(_close_open_runs)
-    atexit.register(_close_open_runs)
-
-
-os.register_at_fork(after_in_child=_open_runs.clear)
