@@ -3,6 +3,7 @@
 Streams are numbered: the graph's inputs first, then the outputs of each call in order.
 """
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol
@@ -55,8 +56,8 @@ class Placement(NamedTuple):
 
 class NodePlan(NamedTuple):
     name: str
-    # None for a gather or a merge.
-    library: Path | None
+    # None for a gather or a merge. On its way to another host it is an attachment, which arrives as a str.
+    library: str | os.PathLike[str] | None
     factory: str
     python: PythonTarget | None = None
     # bool, int, float, str, np.dtype, or lists and tuples of them.

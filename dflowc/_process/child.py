@@ -142,9 +142,8 @@ class ChildExecutor(Executor):
             for file, lines in streams.items():
                 lines.read(file.fileno())
                 lines.finish()
-        tail = streams[process.stderr].tail
-        ending = ["the end of its stderr:", *tail] if tail else []
-        return None if self._was_killed else "\n".join([f"its executor (pid {process.pid}) {cause}", *ending])
+        headline = f"its executor (pid {process.pid}) {cause}"
+        return None if self._was_killed else output.obituary(headline, streams[process.stderr].tail)
 
     def _hang_up(self) -> None:
         if self._process is not None:

@@ -28,8 +28,7 @@ class Pickled(NamedTuple):
 class Code(NamedTuple):
     """Nodes that were pickled together."""
 
-    plans: bytes
-    cargo: "Cargo | None"
+    pickled: Pickled
     # Of each: the runtime's description of it, and its replicas.
     nodes: list[tuple[Any, int]]
     # Keeps those descriptions alive.
@@ -114,8 +113,9 @@ class Executor(abc.ABC):
         for desc, replicas in code.nodes:
             place = lib.dfrt_executor_host(self._handle, desc, replica) if replica < replicas else None
             addresses.append((place.offset, place.channel) if place else (0, 0))
-        files = (tuple(code.cargo.crates), tuple(code.cargo.importable)) if code.cargo else ()
-        return control.Assignment(code.plans, replica, addresses, *files)
+        plans, cargo = code.pickled
+        files = (tuple(cargo.crates), tuple(cargo.importable)) if cargo else ()
+        return control.Assignment(plans, replica, addresses, *files)
 
     @abc.abstractmethod
     def _send(self, *messages: Any) -> None:

@@ -6,6 +6,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from dflowc._attachments import Attachment
 from dflowc._binding.description import Description
@@ -46,7 +47,7 @@ def _plan_of_one(plan: Plan, index: int, is_tapped: bool) -> Plan:
     )
     node = plan.nodes[index]
     if node.is_distant and node.library:
-        node = node._replace(library=Attachment(node.library))  # type: ignore[arg-type]
+        node = node._replace(library=Attachment(Path(node.library)))
     return Plan(plan.name, ("",), (node,), calls, (), "nothing")
 
 
@@ -54,7 +55,8 @@ def _connect_to_ray() -> Callable[[Machine, Launch, Code], Executor]:
     from dflowc._process.hosts import cluster
 
     cluster.connect()
-    from dflowc._process.hosts.actor import RayExecutor, Registry
+    from dflowc._process.hosts.actor import RayExecutor
+    from dflowc._process.hosts.line import Registry
 
     return functools.partial(RayExecutor, registry=Registry())
 
@@ -229,7 +231,7 @@ class Fleet:
 
 def _code(plan: Plan, description: Description, indices: Sequence[int], plans: Pickled) -> Code:
     nodes = [(description.graph.nodes + index, plan.nodes[index].replicas) for index in indices]
-    return Code(*plans, nodes, description)
+    return Code(plans, nodes, description)
 
 
 def _let_go_in_child() -> None:

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from dflowc._process.control import NAME_MARK
@@ -74,6 +75,11 @@ def log(fields: dict[str, Any], label: str) -> None:
 
 def log_problem(text: str) -> None:
     logging.getLogger("dflowc").error("%s", text)
+
+
+def obituary(headline: str, stderr: Sequence[str]) -> str:
+    """Its first line is the message of the error, and the rest the detail."""
+    return "\n".join([headline, *(["the end of its stderr:", *stderr] if stderr else [])])
 
 
 def log_restart(label: str, obituary: str) -> None:
