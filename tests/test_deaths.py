@@ -279,6 +279,23 @@ def test_executors_do_not_outlive_a_killed_driver(stuck):
         eventually(lambda: not is_running(executor))
 
 
+def test_what_a_udf_started_does_not_outlive_a_killed_driver_even_one_that_has_forked():
+    command = script_command("""
+        import os, subprocess
+        from helpers import through
+        run = through(lambda _: subprocess.Popen(["sleep", "100"]).pid, placement="process").start()
+        child = run(None)
+        if os.fork() == 0:
+            print(child, flush=True)
+        sys.stdin.read()
+    """)
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as driver:
+        child = int(driver.stdout.readline())
+        assert is_running(child)
+        driver.kill()
+        eventually(lambda: not is_running(child))
+
+
 @pytest.mark.parametrize("stuck", STUCK)
 def test_ctrl_c_comes_back_and_names_the_node(stuck):
     with stuck_driver(stuck) as (driver, executor):

@@ -16,6 +16,7 @@ from typing import Any
 from dflowc._binding.native import lib
 from dflowc._process import control, output
 from dflowc._process.executor import Executor
+from dflowc._process.tripwire import Tripwire
 
 _BOOT = "import sys; sys.path[:] = sys.argv[2:]; from dflowc._guest import main; main(int(sys.argv[1]))"
 # For a process that has closed its socket to finish dying.
@@ -49,6 +50,7 @@ class ChildExecutor(Executor):
     _process: subprocess.Popen[bytes] | None = None
     _socket: socket.socket | None = None
     _sender: threading.Thread | None = None
+    _tripwire: Tripwire | None = None
 
     def dismiss(self) -> None:
         super().dismiss()
@@ -104,6 +106,7 @@ class ChildExecutor(Executor):
                     process_group=0,
                 )
         self.pid = self._process.pid
+        self._tripwire = Tripwire(self.pid)
         self._send(greeting, *assignments)
         if self._is_dismissed:
             (self.kill if self._was_killed else self.dismiss)()
@@ -149,10 +152,12 @@ class ChildExecutor(Executor):
         if self._process is not None:
             self._process.kill()
             self._process.wait()
+        if self._tripwire is not None:
+            self._tripwire.remove()
         if self._socket is not None:
             with contextlib.suppress(OSError):
                 self._socket.shutdown(socket.SHUT_RDWR)
             if self._sender is not None:
                 self._sender.join()
             self._socket.close()
-        self._socket = self._sender = None
+        self._socket = self._sender = self._tripwire = None

@@ -1,0 +1,49 @@
+"""Kills an executor's process group when the driver dies.
+
+The kernel kills an executor with its driver, but not what its UDFs have started, and neither lives to do that. A
+watchdog would be one more process for each run. Instead, the driver holds both ends of a pipe, and each is set to
+send the group SIGKILL when the other closes. A process that has left the group is out of reach.
+"""
+
+import fcntl
+import io
+import os
+import signal
+import threading
+
+# A child that is forked while one is being set or removed would hold it open.
+_lock = threading.RLock()
+_armed: set["Tripwire"] = set()
+
+
+class Tripwire:
+    def __init__(self, group: int) -> None:
+        with _lock:
+            self._ends = list(map(io.FileIO, os.pipe(), "rw"))
+            _armed.add(self)
+        for end in self._ends:
+            fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+            fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+
+    def remove(self) -> None:
+        """Without setting it off."""
+        for end in self._ends:
+            fcntl.fcntl(end, fcntl.F_SETFL, 0)
+        self._close()
+
+    def _close(self) -> None:
+        with _lock:
+            _armed.remove(self)
+            for end in self._ends:
+                end.close()
+
+
+def _let_go_in_child() -> None:
+    """The driver's own ends stay open and set."""
+    _lock._at_fork_reinit()  # type: ignore[attr-defined]
+    for tripwire in list(_armed):
+        tripwire._close()
+
+
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_let_go_in_child)
