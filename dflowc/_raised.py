@@ -15,12 +15,16 @@ class Raised(NamedTuple):
     own_report: dict[str, Any] | None
 
 
+def _raising_module(error: BaseException) -> str:
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return str(modules[-1]) if modules else ""
+
+
 def _is_about_this_call(step: str, error: DflowError) -> bool:
     """And not about a graph that the UDF runs itself."""
     if step == "bridge" or error.code in ("resource.memory", "runtime.deadlock"):
         return True
-    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return bool(modules) and modules[-1].startswith("dflowc.flow_func")
+    return _raising_module(error).startswith(("dflowc.flow_func", "dflowc._binding.checks"))
 
 
 def describe(step: str, error: BaseException) -> Raised:

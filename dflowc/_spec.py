@@ -1,6 +1,7 @@
 """What a port accepts: a dtype and a shape."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,8 @@ _FAMILIES: dict[str, type] = {
 }
 
 Size = int | str
+# The arguments of `from_parts`.
+Parts = tuple[str | None, tuple[Size, ...] | None]
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -65,6 +68,14 @@ def from_parts(dtype: str | None, shape: tuple[Size, ...] | None) -> Spec:
     spec = Spec(None, None if shape is None else " ".join(map(str, shape)))
     spec.__dict__.update(dtype=dtype, _dtype_name=dtype)
     return spec
+
+
+def with_sizes(spec: Spec, named_sizes: Mapping[str, int]) -> Spec:
+    """With these in place of their names."""
+    if not any(size in named_sizes for size in spec._sizes or ()):
+        return spec
+    fixed = (named_sizes.get(size, size) if isinstance(size, str) else size for size in spec._sizes or ())
+    return from_parts(spec._dtype_name, tuple(fixed))
 
 
 def _name_dtype(dtype: Any) -> str | None:

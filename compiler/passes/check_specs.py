@@ -29,8 +29,8 @@ def _follow(wiring: Wiring) -> tuple[list[Spec | None], list[DflowError]]:
             if not _may_meet(of_member(step, port.spec), given, named_sizes):
                 errors.append(_mismatch(step, port, wiring.sources[argument.stream], given, named_sizes))
         for stream in step.outputs:
-            spec = _substitute(known[stream], named_sizes)
-            known[stream] = spec and of_member(step, spec)
+            spec = known[stream]
+            known[stream] = spec and of_member(step, _spec.with_sizes(spec, named_sizes))
     return known, errors
 
 
@@ -61,13 +61,6 @@ def _may_meet(wanted: Spec, given: Spec, named_sizes: dict[str, int]) -> bool:
         elif isinstance(want, int) and given_names.setdefault(have, want) != want:
             return False
     return True
-
-
-def _substitute(spec: Spec | None, named_sizes: dict[str, int]) -> Spec | None:
-    if spec is None or not named_sizes or (sizes := _spec.sizes(spec)) is None:
-        return spec
-    fixed = tuple(named_sizes.get(size, size) if isinstance(size, str) else size for size in sizes)
-    return _spec.from_parts(_spec.dtype_name(spec), fixed)
 
 
 def _at(label: str, location: ir.Location | None) -> str:

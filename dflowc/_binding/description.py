@@ -50,7 +50,7 @@ class Description:
             for index, node in enumerate(plan.nodes)
         ]
         sites = [
-            [NodeSite(node.python) for _ in range(1 if post else node.replicas)]
+            [NodeSite(node.name, node.python) for _ in range(1 if post else node.replicas)]
             if node.python and is_hosted
             else []
             for node, is_hosted in zip(plan.nodes, hosted, strict=True)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
+from dflowc._spec import Parts
 from dflowc._values import Align, Batch
 
 
@@ -96,6 +97,9 @@ class ArgumentPlan(NamedTuple):
     sender: str = ""
     # A batch is a list, and not stacked.
     is_list: bool = False
+    # The name and the spec of its parameter.
+    port: str = ""
+    spec: Parts | None = None
 
 
 class CallPlan(NamedTuple):
@@ -118,6 +122,7 @@ class CallPlan(NamedTuple):
     fusion: str = "none"
     # By output: all its readers are on Ray, so the driver need not fetch its bytes.
     bypasses_driver: tuple[bool, ...] = ()
+    output_specs: tuple[Parts | None, ...] = ()
 
 
 class Plan(NamedTuple):

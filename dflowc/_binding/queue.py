@@ -1,6 +1,6 @@
 """`df.Queue`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 from dflowc._binding.native import bridge
@@ -25,12 +25,15 @@ def dequeue(index: int, timeout: float | None, *, as_value: bool) -> Any:
 class Queue(Generic[_T]):
     """An input that a function reads itself. Annotate a parameter with it, and the function is called once."""
 
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, check: Callable[[Any], None] | None) -> None:
         self._index = index
+        self._check = check
 
     def get(self, timeout: float | None = None) -> _T:
         """The next value. Raises EOFError at the end of the stream, and TimeoutError after `timeout`."""
         value: _T = dequeue(self._index, timeout, as_value=True)
+        if self._check:
+            self._check(value)
         return value
 
     def __iter__(self) -> Iterator[_T]:

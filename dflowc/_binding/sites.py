@@ -4,59 +4,13 @@ import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from dflowc._binding.checks import Complaints, ConstantSizes, queue_check
 from dflowc._binding.hooks import close_generator, unknown_model
 from dflowc._binding.native import bridge
 from dflowc._binding.plan import CallPlan, Driver, NodePlan, PythonTarget
 from dflowc._binding.queue import Queue
 from dflowc._errors import DflowError
-from dflowc._spec import compare, describe_value
 from dflowc._values import SKIP
-
-
-class _Complaints:
-    """Words the errors that the bridge finds in one call."""
-
-    def __init__(self, node: str, call: CallPlan) -> None:
-        self._node = node
-        self._proc = node if call.proc == "__call__" else f"{node}.{call.proc}"
-        self._place = f", {call.location}" if call.location else ""
-        self._senders = [argument.sender for argument in call.arguments if argument.stream is not None]
-        self._output_count = call.output_count
-
-    def mismatch(
-        self,
-        value: Any,
-        is_output: int,
-        index: int,
-        port: str,
-        expected: str,
-        size_name: str | None,
-        size: int,
-    ) -> DflowError:
-        received = describe_value(value)
-        if is_output:
-            which = f"output {index}" if self._output_count > 1 else "its result"
-            message = f"{self._node} returned what its own annotation does not allow"
-            detail = compare((expected, f"{which}{self._place}"), (received, ""))
-        else:
-            message = f"{self._node} cannot take what {self._senders[index]} gives"
-            detail = compare(
-                (expected, f"{self._proc}({port}){self._place}"), (received, self._senders[index])
-            )
-        if size_name is not None:
-            detail += f"\n{size_name} is already {size} in this call"
-        facts = {"expected": expected, "received": received}
-        return DflowError("misconfig.type", message, detail=detail, facts=facts)
-
-    def wrong_count(self, result: Any) -> DflowError:
-        gave = (
-            f"{len(result)} values" if isinstance(result, tuple | list) else f"one {describe_value(result)}"
-        )
-        return DflowError(
-            "runtime.udf_failed",
-            f"{self._proc} has {self._output_count} outputs, but returned {gave}{self._place}",
-            hint=f"return a tuple of {self._output_count}, with df.SKIP where there is nothing",
-        )
 
 
 def make_call_site(node: NodePlan, call: CallPlan) -> bridge.CallSite:
@@ -65,9 +19,9 @@ def make_call_site(node: NodePlan, call: CallPlan) -> bridge.CallSite:
     inputs = tuple((slot, each.parameter) for slot, each in enumerate(arguments) if each.stream is not None)
     if call.kind == "queue":
         for index, (slot, _) in enumerate(inputs):
-            values[slot] = Queue(index)
+            values[slot] = Queue(index, queue_check(node.name, call, index))
     return bridge.CallSite(
-        _Complaints(node.name, call),
+        Complaints(node.name, call),
         tuple(values),
         tuple(argument.keyword for argument in arguments if argument.keyword is not None),
         () if call.kind == "queue" else inputs,
@@ -111,7 +65,8 @@ class Models:
 class NodeSite:
     """One replica of a Python node. If it has a thread of its own, the bridge calls construct() and close() there."""
 
-    def __init__(self, python: PythonTarget) -> None:
+    def __init__(self, name: str, python: PythonTarget) -> None:
+        self._name = name
         self._python = python
         self._calls: list[tuple[CallPlan, bridge.CallSite]] = []
         self._instance: Any = None
@@ -119,7 +74,8 @@ class NodeSite:
 
     def add_call(self, call: CallPlan, site: bridge.CallSite) -> None:
         self._calls.append((call, site))
-        site.function = self._python.target
+        if not isinstance(self._python.target, type):
+            site.function = ConstantSizes(self._name, call).guard(self._python.target)
 
     def construct(self) -> int | None:
         """Gives the status of a low-level class's init, and is called again if that asks for it."""
@@ -130,7 +86,11 @@ class NodeSite:
             self._instance = python.target(*python.args, **python.kwargs)
             for call, site in self._calls:
                 method = getattr(self._instance, call.proc)
-                site.function = _sending_nothing(self._drive().adapt(method)) if call.is_low_level else method
+                site.function = (
+                    _sending_nothing(self._drive().adapt(method))
+                    if call.is_low_level
+                    else ConstantSizes(self._name, call).guard(method)
+                )
         return self._drive().init(getattr(self._instance, python.init_method)) if python.init_method else None
 
     def _drive(self) -> Driver:

@@ -58,6 +58,7 @@ class NativeCode(Code):
 def compile_call(code: Code, proc: ir.Proc, arguments: Sequence[LiveArgument]) -> NativeCode:
     name, function = code.name, code.target
     assert function is not None
+    proc = _with_sizes_of_constants(proc, arguments)
     ports = [proc.parameters[each.parameter] for each in arguments]
     given = [
         Given(port.name, each.keyword, port.spec, isinstance(each.value, Stream), each.value)
@@ -80,6 +81,21 @@ def compile_call(code: Code, proc: ir.Proc, arguments: Sequence[LiveArgument]) -
     return NativeCode(
         ir.NativeUdf(name, name, procs, source_name, kernel.digest(), (), (kernel,), proc.location),
         origin=code.key,
+    )
+
+
+def _with_sizes_of_constants(proc: ir.Proc, arguments: Sequence[LiveArgument]) -> ir.Proc:
+    """A name that a constant fixes is that size for the streams and the results too."""
+    named_sizes: dict[str, int] = {}
+    for each in arguments:
+        if not isinstance(each.value, Stream) and (spec := proc.parameters[each.parameter].spec):
+            _spec.accepts(spec, each.value, named_sizes)
+
+    def fix(port: ir.Port) -> ir.Port:
+        return dataclasses.replace(port, spec=port.spec and _spec.with_sizes(port.spec, named_sizes))
+
+    return dataclasses.replace(
+        proc, parameters=tuple(map(fix, proc.parameters)), outputs=tuple(map(fix, proc.outputs))
     )
 
 

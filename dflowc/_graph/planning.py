@@ -66,6 +66,10 @@ def _node(node: ir.Node, udf: ir.Udf, live: LiveNode, library: Path | None, is_p
     return NodePlan(node.name, library, udf.name, python, attributes, *options, placement, models, language)
 
 
+def _spec_parts(port: ir.Port) -> _spec.Parts | None:
+    return port.spec and (_spec.dtype_name(port.spec), _spec.sizes(port.spec))
+
+
 def _call(
     step: Step,
     node: int,
@@ -84,6 +88,8 @@ def _call(
             step.parameter(each).optional,
             "" if each.stream is None else wiring.sources[each.stream].label,
             step.parameter(each).is_list,
+            step.parameter(each).name,
+            _spec_parts(step.parameter(each)),
         )
         for each, constant in zip(step.call.arguments, constants, strict=True)
     )
@@ -101,6 +107,7 @@ def _call(
         tuple(stream in residents for stream in step.outputs),
         fusion,
         tuple(stream in distant for stream in step.outputs),
+        tuple(map(_spec_parts, step.proc.outputs)),
     )
 
 

@@ -55,7 +55,7 @@ def _from_exception(
             message if message.startswith(node) else f"{node}: {message}",
             node=node,
             trans_id=trans_id,
-            detail=known["detail"] if step == "bridge" else raised.traceback,
+            detail=known["detail"] if step == "bridge" or "expected" in report else raised.traceback,
             hint=known["hint"],
             facts=report,
         )
