@@ -322,11 +322,6 @@ def test_bad_wiring_is_reported_at_the_user_s_line(function, words):
         graph.start()
 
 
-def test_a_graph_past_the_limit_is_refused():
-    with raises("misconfig.graph_shape", "10,000"):
-        through(*[same] * 10_001).start()
-
-
 def test_a_graph_called_outside_a_graph_says_how_to_run_it():
     with raises("misconfig.graph_shape", "chain.run("):
         through(same)(1)

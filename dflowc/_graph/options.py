@@ -14,7 +14,8 @@ from dflowc._run.torch_host import DEVICES
 from dflowc._values import Align, Batch
 from dflowc.compiler import ir
 
-MAX_OUTPUTS = 1024
+# The streams that a call or a graph takes, or gives.
+MAX_PORTS = 1024
 MAX_REPLICAS = 1024
 MAX_BATCH_SIZE = 2**20
 MAX_RESTARTS = 2**31 - 1
@@ -56,8 +57,8 @@ def _is_align(value: Any) -> bool:
 
 def _is_outputs(value: Any) -> bool:
     if isinstance(value, Mapping):
-        return all(isinstance(proc, str) and is_count(count, 0, MAX_OUTPUTS) for proc, count in value.items())
-    return is_count(value, 0, MAX_OUTPUTS)
+        return all(isinstance(proc, str) and is_count(count, 0, MAX_PORTS) for proc, count in value.items())
+    return is_count(value, 0, MAX_PORTS)
 
 
 def _is_name(value: Any) -> bool:
@@ -91,7 +92,7 @@ def _is_models(value: Any) -> bool:
 
 _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "name": (_is_name, "one line of text"),
-    "outputs": (_is_outputs, f"an int from 0 to {MAX_OUTPUTS}, or a dict of those by proc"),
+    "outputs": (_is_outputs, f"an int from 0 to {MAX_PORTS:,}, or a dict of those by proc"),
     "native": (lambda value: isinstance(value, bool), "True or False"),
     "queue_depth": (
         lambda value: is_count(value, 1, MAX_QUEUE_DEPTH),

@@ -191,7 +191,10 @@ class PythonCode(Code):
                 "build.unsupported", f"{self.name} is async, at {location}", node=self.name, hint=hint
             )
         if marks := proc_marks(function):
-            outputs = (ir.Port(),) * (marks[0] if count is None else count)
+            count = marks[0] if count is None else count
+            # Before so many are made.
+            recording.check_port_counts(self.name, 0, count, self.name)
+            outputs = (ir.Port(),) * count
             return ir.Proc(name, (), outputs, location, takes_queues=marks[1], is_low_level=True)
         signature, annotations = signature_of(function), Annotations(function, self.scope)
         is_generator, result = inspect.isgeneratorfunction(plain), signature.return_annotation

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from dflowc._errors import DflowError, is_our_file
 from dflowc._graph.code import Code
-from dflowc._graph.options import Options
+from dflowc._graph.options import MAX_PORTS, Options
 from dflowc.compiler import ir
 
 MAX_CALLS = 10_000
@@ -44,6 +44,13 @@ def find_file(path: Path) -> Path:
 
 def wiring_error(message: str, hint: str | None = None, node: str | None = None) -> DflowError:
     return DflowError("misconfig.graph_shape", f"{message}, at {user_location()}", node=node, hint=hint)
+
+
+def check_port_counts(name: str, inputs: int, outputs: int, node: str | None = None) -> None:
+    for count, kind in ((inputs, "inputs"), (outputs, "outputs")):
+        if count > MAX_PORTS:
+            message = f"{name} has {count:,} {kind}; the limit is {MAX_PORTS:,}"
+            raise wiring_error(message, "send several values as one, such as a tuple", node)
 
 
 class Stream:
@@ -172,6 +179,8 @@ class Recorder:
         if self.nodes.get(node.name) is not node:
             raise wiring_error(f"{node.name} was constructed in another graph", node=node.name)
         self._check_size(len(self.calls))
+        streams = sum(isinstance(each.value, Stream) for each in arguments)
+        check_port_counts(node.name, streams, len(proc.outputs), node.name)
         wired, constants = [], []
         for each in arguments:
             is_stream = isinstance(each.value, Stream)

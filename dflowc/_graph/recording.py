@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dflowc._errors import DflowError, is_our_file, summarize, user_traceback
-from dflowc._graph.recorder import Recorder, Stream, active
+from dflowc._graph.recorder import Recorder, Stream, active, check_port_counts
 from dflowc._origins import is_installed
 from dflowc.compiler import ir
 
@@ -54,6 +54,7 @@ def record(recording: Recording, function: Callable[..., Any], settings: Mapping
     try:
         result = function(*(recorder.new_stream(port.name) for port in recording.inputs), **settings)
         _take_outputs(recording, result)
+        check_port_counts(recording.name, len(recording.inputs), len(recording.outputs))
     except DflowError as error:
         recorder.issues.append(with_user_line(error))
     except Exception as error:

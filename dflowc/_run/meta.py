@@ -44,7 +44,7 @@ def _user_data(name: str, value: Any) -> bytes:
     data = bytes(value)
     if len(data) > MAX_USER_DATA:
         message = f"{name} has {len(data)} bytes; the limit is {MAX_USER_DATA}"
-        raise DflowError("misconfig.option", message, hint="attributes= has no such limit")
+        raise DflowError("misconfig.option", message, hint="attributes= may be longer")
     return data
 
 
