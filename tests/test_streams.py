@@ -188,6 +188,13 @@ def test_run_gives_a_list_of_what_the_sources_made():
     assert graph.run() == [{"x": 0, "even": 0}, {"x": 1, "even": df.SKIP}]
 
 
+def test_below_a_source_and_a_generator_a_result_is_a_list_however_many_items_it_has():
+    graph = df.graph(lambda: (lambda n: (n, count_up(n)))(count_up(3)))
+    assert graph.run() == [(0, []), (1, [0]), (2, [0, 1])]
+    with raises("misconfig.option", "takes no timeout="):
+        graph.run(timeout=1)
+
+
 def test_an_endless_source_is_bounded_and_stops_when_the_input_closes():
     numbers = itertools.count()
     with df.graph(lambda: relay(emit(numbers))).start(queue_depth=2) as run:

@@ -3,6 +3,7 @@
 import difflib
 import functools
 import inspect
+import itertools
 import operator
 import os
 import threading
@@ -27,6 +28,8 @@ from dflowc.compiler import ir
 from dflowc.compiler.build.libraries import Progress, no_progress
 from dflowc.compiler.describe import describe
 from dflowc.compiler.graphviz import to_svg
+from dflowc.compiler.passes.find_items import find_items
+from dflowc.compiler.wiring import resolve
 
 
 @dataclass(frozen=True)
@@ -175,11 +178,17 @@ class Graph:
                 return run(*values, **meta)
             if is_answering(run):
                 return [run(**meta)]
+            if meta:
+                message = f"{self.name} is fed by its sources, so run() takes no {next(iter(meta))}="
+                hint = "to stop it early, use start(), and pull(timeout=...) or close_input()"
+                raise DflowError("misconfig.option", message, hint=hint)
             transactions = pull_by_transaction(run)
         recorded = self._record()
         if recorded.returns == "stream":
             return [sample.value for samples in transactions for sample in samples]
-        return [_shape(recorded, samples) for samples in transactions]
+        module = self._program().module
+        items = find_items(resolve(module, module.graphs[0]))
+        return [_shape(recorded, items, samples) for samples in transactions]
 
     def _program(self) -> Program:
         return lower(self.name, [self._record()], self.name)
@@ -202,11 +211,12 @@ class Graph:
 Graph.__module__ = "dflowc"
 
 
-def _shape(recorded: Recording, samples: list[Sample]) -> Any:
-    """One transaction's samples as the tuple or dict that the graph returns."""
-    keys = recorded.output_keys or range(len(recorded.outputs))
-    lists = {key: [sample.value for sample in samples if sample.output == key] for key in keys}
-    result = {key: values if len(values) > 1 else next(iter(values), SKIP) for key, values in lists.items()}
+def _shape(recorded: Recording, items: set[int], samples: list[Sample]) -> Any:
+    """One transaction's samples as the tuple or dict that the graph returns. `items` are the streams that give lists."""
+    result = {}
+    for key, stream in zip(recorded.output_keys or itertools.count(), recorded.outputs, strict=False):
+        values = [sample.value for sample in samples if sample.output == key]
+        result[key] = values if stream in items or len(values) > 1 else next(iter(values), SKIP)
     return result if recorded.returns == "dict" else tuple(result.values())
 
 
