@@ -364,3 +364,13 @@ def test_windows_side_by_side_time_out_together():
         for value in range(20):
             run.push(np.int64(value))
             assert [each.tolist() for each in run.pull(timeout=PATIENCE).value] == [[value], [value]]
+
+
+def test_the_arguments_of_windows_may_come_from_numpy():
+    @df.graph
+    def graph(x):
+        return df.time_batch(
+            df.count_batch(x, np.int64(2), padding=np.True_), np.float32(1), np.int64(0), np.False_
+        )
+
+    assert graph.validate().ok

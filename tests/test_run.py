@@ -291,6 +291,17 @@ def test_close_is_idempotent_wakes_waiters_and_leaves_a_stuck_node_behind(caplog
         run(1)
 
 
+@pytest.mark.parametrize("timeout", [np.float32(PATIENCE), float("inf")])
+def test_close_takes_any_timeout_that_a_call_takes(timeout):
+    run = through(same).start()
+    assert run(1, timeout=timeout) == 1
+    for bad in (-1, "1", float("nan")):
+        with raises("misconfig.option", "a timeout is"):
+            run.close(bad)
+    run.close(timeout)
+    assert "closed" in repr(run)
+
+
 def test_a_suspended_node_discards_its_input():
     with through(same).start() as run:
         run.suspend("same")

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 from dflowc._binding.native import bridge
+from dflowc._binding.timeouts import check_timeout
 from dflowc._errors import DflowError
 
 _T = TypeVar("_T")
 
 
 def dequeue(index: int, timeout: float | None, *, as_value: bool) -> Any:
-    if timeout is not None and not timeout >= 0:
-        raise DflowError("misconfig.option", f"a timeout is None or seconds from 0, not {timeout!r}")
+    timeout = check_timeout(timeout)
     code, item = bridge.dequeue(index, -1 if timeout is None else timeout, as_value)
     if code == "runtime.closed":
         raise EOFError("the stream has ended")

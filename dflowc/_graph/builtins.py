@@ -75,7 +75,9 @@ def count_batch(
     `batch_size - slide_stride` members stay for the next.
     """
     node = "count_batch"
-    batch_size, timeout, slide_stride = map(without_numpy, (batch_size, timeout, slide_stride))
+    batch_size, timeout, padding, slide_stride = map(
+        without_numpy, (batch_size, timeout, padding, slide_stride)
+    )
     _require(
         is_count(batch_size, 1, MAX_BATCH_SIZE),
         node,
@@ -100,6 +102,7 @@ def time_batch(stream: Stream, window: float, batch_dim: int = -1, drop_remainde
     With a `window` of -1, only the flags and the end of the stream close one. A `batch_dim` of -1 adds a first axis.
     """
     node = "time_batch"
+    batch_dim, drop_remainder = map(without_numpy, (batch_dim, drop_remainder))
     is_span = (
         isinstance(window, numbers.Real) and math.isfinite(window) and (window == -1 or float(window) > 0)
     )

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from dflowc._binding import timeouts
 from dflowc._binding.machine import Machine
 from dflowc._errors import DflowError
 from dflowc._insight import waits
@@ -223,7 +224,7 @@ class Reporter:
         )
 
     def bad_timeout(self, timeout: Any) -> DflowError:
-        return DflowError("misconfig.option", f"a timeout is None or seconds from 0, not {timeout!r}")
+        return timeouts.bad_timeout(timeout)
 
     def forked_error(self) -> DflowError:
         message = f"the run of {self._graph} belongs to the process that this one was forked from"

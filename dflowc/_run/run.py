@@ -12,6 +12,7 @@ import numpy as np
 from dflowc._binding.machine import Machine
 from dflowc._binding.native import bridge
 from dflowc._binding.plan import Plan, Settings
+from dflowc._binding.timeouts import check_timeout
 from dflowc._errors import DflowError
 from dflowc._insight.explainer import Explainer
 from dflowc._insight.layout import Layout
@@ -195,8 +196,7 @@ class Run:
 
     def close(self, timeout: float | None = 5.0) -> None:
         """Stops the run. A node that is still in its own code after `timeout` is killed, or on a thread left behind."""
-        if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
-            raise self._reporter.bad_timeout(timeout)
+        timeout = check_timeout(timeout)
         if self not in open_runs:
             return
         self._machine.stop()
