@@ -83,4 +83,4 @@ if not TYPE_CHECKING:
         raise AttributeError(f"module 'dflowc' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+        return sorted({*(name for name in globals() if name.startswith("__")), *__all__})

@@ -10,7 +10,7 @@ import threading
 
 import numpy as np
 import pytest
-from helpers import apply, raises, relay, same, through
+from helpers import ROOT, apply, raises, relay, same, through
 
 import dflowc as df
 
@@ -371,3 +371,9 @@ def test_a_library_s_class_is_not_changed_and_a_copied_class_still_works():
     decoder = df.pyflow(json.JSONDecoder)
     graph = df.graph(lambda x: Times(json.JSONDecoder().decode("2"))(decoder().decode(x)))
     assert graph.run("21") == Times(2)(21) == 42
+
+
+def test_every_public_name_is_in_the_docs():
+    docs = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    for owner, prefix in [(df, "df."), (through(same), "graph."), (df.Run, "run."), (df.Spec(), "`.")]:
+        assert [name for name in dir(owner) if name[0] != "_" and prefix + name not in docs] == []
