@@ -1,6 +1,7 @@
 """The one exception, and every code it can carry."""
 
 import errno
+import functools
 import traceback
 from collections.abc import Mapping
 from pathlib import Path
@@ -103,6 +104,8 @@ def from_os_error(error: OSError, doing: str) -> DflowError:
     return DflowError(code, f"cannot {doing}: {error.strerror or error}")
 
 
+# It is asked of several frames for each node that is recorded.
+@functools.lru_cache(1024)
 def is_our_file(filename: str) -> bool:
     """Whether a frame of this file is noise in a user's traceback."""
     package = Path(__file__).parent

@@ -67,7 +67,7 @@ def _node(node: ir.Node, udf: ir.Udf, live: LiveNode, library: Path | None, is_p
 
 
 def _spec_parts(port: ir.Port) -> _spec.Parts | None:
-    return port.spec and (_spec.dtype_name(port.spec), _spec.sizes(port.spec))
+    return (_spec.dtype_name(port.spec), _spec.sizes(port.spec)) if port.spec else None
 
 
 def _call(

@@ -51,12 +51,14 @@ def _from_exception(
         report = dict(raised.own_report)
         message = report.pop("message")
         known = {key: report.pop(key) for key in ("code", "node", "trans_id", "detail", "hint")}
+        # A check of ours has no line of the user's to show.
+        is_a_check = step == "bridge" or "expected" in report
         return DflowError(
             known["code"] if code == "runtime.udf_failed" or known["code"] == "runtime.deadlock" else code,
             message if message.startswith(node) else f"{node}: {message}",
             node=node,
             trans_id=trans_id,
-            detail=known["detail"] if step == "bridge" or "expected" in report else raised.traceback,
+            detail=known["detail"] if is_a_check else raised.traceback,
             hint=known["hint"],
             facts=report,
         )
