@@ -16,7 +16,7 @@ from dflowc import _unpickling
 from dflowc._binding.machine import Machine
 from dflowc._binding.native import bridge, lib
 from dflowc._binding.plan import Plan, Post, Settings
-from dflowc._process import control
+from dflowc._process import control, reentry
 from dflowc._process.packing import Packer
 
 _IN_THE_TEXT = ("msg", "args", "exc_info", "exc_text", "stack_info")
@@ -91,6 +91,7 @@ class Host:
         logging.root.addHandler(_ToDriver(send))
         for name, level in greeting.log_levels.items():
             logging.getLogger(name).setLevel(level)
+        reentry.importing_above.update(greeting.importing)
         self._send = send
         self._settings = Settings(1, "block", greeting.memory_limit)
         # Whatever has been imported here, the driver can import too.

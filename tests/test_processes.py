@@ -541,3 +541,31 @@ def test_a_resume_takes_back_what_a_suspension_has_not_yet_discarded():
         run.resume("lambda")
         gate.open()
         assert [future.result() for future in futures] == [1, 2, 3]
+
+
+def test_a_module_may_start_executors_as_it_is_imported_unless_they_import_it(tmp_path):
+    write(
+        tmp_path / "eager.py",
+        """
+        import os
+        from helpers import same, through
+
+        # Should the check fail, the executors' executors stop here.
+        depth = os.environ["DEPTH"] = os.environ.get("DEPTH", "") + "."
+        assert len(depth) < 3
+
+        def importing(_):
+            import eager
+
+        if depth == ".":
+            print(through(same, placement="process").run("works"))
+        through(importing, placement="process").run(1)
+        """,
+    )
+    script = """
+        from helpers import raises
+        with raises("runtime.deadlock", "importing: an executor imports eager"):
+            import eager
+    """
+    result = run_script(script, cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (0, "works\n"), result.stderr

@@ -21,6 +21,7 @@ class Greeting(NamedTuple):
     memory_limit: int
     is_shared: bool
     log_levels: dict[str, int]
+    importing: frozenset[str]
 
 
 class Assignment(NamedTuple):

@@ -14,7 +14,7 @@ from dflowc._binding.machine import Machine
 from dflowc._binding.native import lib
 from dflowc._binding.plan import NodePlan, Plan, Settings
 from dflowc._errors import DflowError
-from dflowc._process import control, output
+from dflowc._process import control, output, reentry
 from dflowc._process.child import ChildExecutor
 from dflowc._process.environment import cpus_of, device_of, environment, own_variables
 from dflowc._process.executor import Code, Executor, Launch, Pickled
@@ -74,6 +74,8 @@ class Fleet:
         self._earlier_restarts: dict[int, int] = {}
         # The project's packages that executors import themselves. All must agree on them.
         self._by_name: set[str] = set()
+        has_executors = any(node.is_remote for node in plan.nodes)
+        self._importing = reentry.check_imports(plan.name) if has_executors else frozenset()
         self.spans_hosts = any(node.is_distant for node in plan.nodes)
         self._make_actor = _connect_to_ray() if self.spans_hosts else None
         known = None
@@ -132,6 +134,7 @@ class Fleet:
             self._settings.memory_limit,
             nodes[0].placement.group is not None,
             output.log_levels(),
+            self._importing,
         )
         label = nodes[0].name if len(nodes) == 1 else f"group {nodes[0].placement.group}"
         restarts = max(node.placement.restarts for node in nodes)
