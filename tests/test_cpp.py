@@ -31,7 +31,7 @@ def test_procs_share_one_object_and_see_their_parameters_and_metadata():
     with graph.start() as run:
         run(np.int64(2))
         total, text = run(np.int64(3), trans_id=8, flags=df.Flag.SEG, start_time=1.5, user_data=b"ab")
-    assert (total, text.decode()) == (b"5", "größe cpu 0 3 2 1 5 8 2 1.5 b")
+    assert (total, text.decode()) == (b"5", "größe cpu 0 3 2 1 5 8 2 1.5 b 0 0 8")
 
 
 def test_attributes_of_every_kind():

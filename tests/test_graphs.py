@@ -10,7 +10,7 @@ import threading
 
 import numpy as np
 import pytest
-from helpers import ROOT, apply, raises, relay, same, through
+from helpers import ROOT, apply, raises, relay, run_script, same, through
 
 import dflowc as df
 
@@ -151,6 +151,7 @@ def test_procs_share_one_object_on_one_thread_from_construction_to_close():
     assert len({thread for _, thread in log} - {threading.get_ident()}) == 1
 
 
+@pytest.mark.any_placement
 def test_a_class_may_keep_an_sqlite_connection():
     @df.pyflow
     class Store:
@@ -377,3 +378,20 @@ def test_every_public_name_is_in_the_docs():
     docs = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     for owner, prefix in [(df, "df."), (through(same), "graph."), (df.Run, "run."), (df.Spec(), "`.")]:
         assert [name for name in dir(owner) if name[0] != "_" and prefix + name not in docs] == []
+
+
+def test_a_file_that_may_not_be_read_is_permission_denied(tmp_path):
+    (tmp_path / "deploy.json").touch(mode=0)
+    script = """
+        import os
+        from helpers import raises, same, through
+        graph = through(same)
+        assert graph.validate().ok
+        if os.geteuid() == 0:
+            # Root may read anything.
+            os.seteuid(65534)
+        with raises("io.permission_denied", "deploy.json"):
+            graph.start(deploy="deploy.json")
+    """
+    result = run_script(script, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr

@@ -1,6 +1,7 @@
 """Each limit of docs/python-api.md: what is at it works, and what is past it is refused."""
 
 import inspect
+import itertools
 
 import numpy as np
 import pytest
@@ -69,9 +70,10 @@ def test_a_graph_that_is_at_the_limits_runs():
 
 
 def test_nodes():
-    assert df.graph(lambda x: [relay(x) for _ in range(10_000)][0]).validate().ok  # noqa: RUF015
+    nodes = []
     with raises("misconfig.graph_shape", "10,000"):
-        through(*[same] * 10_001).start()
+        df.graph(lambda x: nodes.extend(relay(x) for _ in itertools.count())).start()
+    assert len(nodes) == 10_000
 
 
 @pytest.mark.parametrize(

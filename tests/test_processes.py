@@ -569,3 +569,49 @@ def test_a_module_may_start_executors_as_it_is_imported_unless_they_import_it(tm
     """
     result = run_script(script, cwd=tmp_path)
     assert (result.returncode, result.stdout) == (0, "works\n"), result.stderr
+
+
+def test_executors_start_while_another_thread_holds_a_lock_that_they_need(tmp_path, monkeypatch):
+    # A forked executor would find the lock of this import taken, by a thread that it does not have.
+    write(tmp_path / "locked.py", "import sys\ngetattr(sys, 'hold_import', int)(0)\nANSWER = 42\n")
+    gate = Gate()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "hold_import", gate, raising=False)
+
+    def answer(_):
+        import locked
+
+        return locked.ANSWER
+
+    holder = threading.Thread(target=answer, args=(None,))
+    holder.start()
+    try:
+        gate.await_entry()
+        assert through(answer, **PROCESS).run(None, timeout=PATIENCE) == 42
+    finally:
+        gate.open()
+        holder.join()
+        del sys.modules["locked"]
+
+
+def test_a_message_that_a_small_dev_shm_could_not_hold_does_not_go_there():
+    def look(x):
+        return place_in_shared_memory(x), int(x[-1]), "/dev/shm" in Path("/proc/self/maps").read_text()
+
+    place, last, uses_dev_shm = through(same, look, **PROCESS).run(np.ones(65 * BIG, np.uint8))
+    assert place is not None and last == 1 and not uses_dev_shm
+
+
+def test_a_udf_of_a_notebook_runs_in_an_executor_and_from_a_moved_bundle(tmp_path):
+    cells = [
+        "import dataclasses, os\n@dataclasses.dataclass\nclass Point:\n    x: int",
+        "@df.pyflow(placement='process')\ndef move(x):\n    return Point(scale(x)), os.getppid()",
+        "def scale(x):\n    return 3 * x",
+        "graph = df.graph(lambda x: move(x))\nprint(graph.run(2) == (Point(6), os.getpid()))\ngraph.save('bundle')",
+    ]
+    # As a kernel runs them: in __main__, under the names of files that do not exist.
+    script = f"for at, cell in enumerate({cells!r}): exec(compile(cell, f'<cell {{at}}>', 'exec'))"
+    result = run_script(script, cwd=tmp_path)
+    assert result.stdout == "True\n", result.stderr
+    point, parent = df.load((tmp_path / "bundle").rename(tmp_path / "moved")).run(5)
+    assert (point.x, parent) == (15, os.getpid())

@@ -47,7 +47,9 @@ class Kit : public dflow::MetaMultiFunc {
     text << context.GetName() << ' ' << context.GetDevice() << ' ' << context.GetReplica() << ' '
          << context.GetInputNum() << ' ' << context.GetOutputNum() << ' ' << inits_ << ' ' << total_ << ' '
          << in.GetTransactionId() << ' ' << in.GetFlowFlags() << ' ' << in.GetStartTime() << ' '
-         << second_byte;
+         << second_byte << ' ' << in.GetRetCode() << ' ' << in.GetRouteLabel() << ' '
+         << in.GetTensor().GetDataSize();
+    static_assert(FLOW_FUNC_ERR_ATTR_NOT_EXISTS == 164001 && FLOW_FUNC_ERR_ATTR_NOT_EXITS == 164001);
     return context.SetOutput(0, Text(context, text.str()));
   }
 
