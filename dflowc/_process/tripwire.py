@@ -5,6 +5,7 @@ watchdog would be one more process for each run. Instead, the driver holds both 
 send the group SIGKILL when the other closes. A process that has left the group is out of reach.
 """
 
+import contextlib
 import fcntl
 import io
 import os
@@ -21,10 +22,12 @@ class Tripwire:
         with _lock:
             self._ends = list(map(io.FileIO, os.pipe(), "rw"))
             _armed.add(self)
-        for end in self._ends:
-            fcntl.fcntl(end, fcntl.F_SETOWN, -group)
-            fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+        # A run that is closing may have killed it already, before it had any UDF.
+        with contextlib.suppress(ProcessLookupError):
+            for end in self._ends:
+                fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+                fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+                fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
 
     def remove(self) -> None:
         """Without setting it off."""
