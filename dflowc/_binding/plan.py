@@ -3,10 +3,12 @@
 Streams are numbered: the graph's inputs first, then the outputs of each call in order.
 """
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
+from dflowc._spec import Parts
 from dflowc._values import Align, Batch
 
 
@@ -55,8 +57,8 @@ class Placement(NamedTuple):
 
 class NodePlan(NamedTuple):
     name: str
-    # None for a gather or a merge.
-    library: Path | None
+    # None for a gather or a merge. On its way to another host it is an attachment, which arrives as a str.
+    library: str | os.PathLike[str] | None
     factory: str
     python: PythonTarget | None = None
     # bool, int, float, str, np.dtype, or lists and tuples of them.
@@ -95,6 +97,9 @@ class ArgumentPlan(NamedTuple):
     sender: str = ""
     # A batch is a list, and not stacked.
     is_list: bool = False
+    # The name and the spec of its parameter.
+    port: str = ""
+    spec: Parts | None = None
 
 
 class CallPlan(NamedTuple):
@@ -117,6 +122,7 @@ class CallPlan(NamedTuple):
     fusion: str = "none"
     # By output: all its readers are on Ray, so the driver need not fetch its bytes.
     bypasses_driver: tuple[bool, ...] = ()
+    output_specs: tuple[Parts | None, ...] = ()
 
 
 class Plan(NamedTuple):

@@ -14,7 +14,7 @@ from dflowc._graph.code import Code, ModelCode
 from dflowc._graph.configured import Configured, parts_of
 from dflowc._graph.pickling import dumps
 from dflowc._graph.program import Program
-from dflowc._graph.python import PythonCode
+from dflowc._graph.python_code import PythonCode
 from dflowc._graph.recorder import LiveNode
 from dflowc._graph.saving import blame
 from dflowc._values import SKIP
@@ -66,6 +66,10 @@ def _node(node: ir.Node, udf: ir.Udf, live: LiveNode, library: Path | None, is_p
     return NodePlan(node.name, library, udf.name, python, attributes, *options, placement, models, language)
 
 
+def _spec_parts(port: ir.Port) -> _spec.Parts | None:
+    return (_spec.dtype_name(port.spec), _spec.sizes(port.spec)) if port.spec else None
+
+
 def _call(
     step: Step,
     node: int,
@@ -84,6 +88,8 @@ def _call(
             step.parameter(each).optional,
             "" if each.stream is None else wiring.sources[each.stream].label,
             step.parameter(each).is_list,
+            step.parameter(each).name,
+            _spec_parts(step.parameter(each)),
         )
         for each, constant in zip(step.call.arguments, constants, strict=True)
     )
@@ -101,6 +107,7 @@ def _call(
         tuple(stream in residents for stream in step.outputs),
         fusion,
         tuple(stream in distant for stream in step.outputs),
+        tuple(map(_spec_parts, step.proc.outputs)),
     )
 
 

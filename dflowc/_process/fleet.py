@@ -6,6 +6,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from dflowc._attachments import Attachment
 from dflowc._binding.description import Description
@@ -13,7 +14,7 @@ from dflowc._binding.machine import Machine
 from dflowc._binding.native import lib
 from dflowc._binding.plan import NodePlan, Plan, Settings
 from dflowc._errors import DflowError
-from dflowc._process import control, output
+from dflowc._process import control, output, reentry
 from dflowc._process.child import ChildExecutor
 from dflowc._process.environment import cpus_of, device_of, environment, own_variables
 from dflowc._process.executor import Code, Executor, Launch, Pickled
@@ -46,7 +47,7 @@ def _plan_of_one(plan: Plan, index: int, is_tapped: bool) -> Plan:
     )
     node = plan.nodes[index]
     if node.is_distant and node.library:
-        node = node._replace(library=Attachment(node.library))  # type: ignore[arg-type]
+        node = node._replace(library=Attachment(Path(node.library)))
     return Plan(plan.name, ("",), (node,), calls, (), "nothing")
 
 
@@ -54,7 +55,8 @@ def _connect_to_ray() -> Callable[[Machine, Launch, Code], Executor]:
     from dflowc._process.hosts import cluster
 
     cluster.connect()
-    from dflowc._process.hosts.actor import RayExecutor, Registry
+    from dflowc._process.hosts.actor import RayExecutor
+    from dflowc._process.hosts.line import Registry
 
     return functools.partial(RayExecutor, registry=Registry())
 
@@ -72,6 +74,8 @@ class Fleet:
         self._earlier_restarts: dict[int, int] = {}
         # The project's packages that executors import themselves. All must agree on them.
         self._by_name: set[str] = set()
+        has_executors = any(node.is_remote for node in plan.nodes)
+        self._importing = reentry.check_imports(plan.name) if has_executors else frozenset()
         self.spans_hosts = any(node.is_distant for node in plan.nodes)
         self._make_actor = _connect_to_ray() if self.spans_hosts else None
         known = None
@@ -130,6 +134,7 @@ class Fleet:
             self._settings.memory_limit,
             nodes[0].placement.group is not None,
             output.log_levels(),
+            self._importing,
         )
         label = nodes[0].name if len(nodes) == 1 else f"group {nodes[0].placement.group}"
         restarts = max(node.placement.restarts for node in nodes)
@@ -229,7 +234,7 @@ class Fleet:
 
 def _code(plan: Plan, description: Description, indices: Sequence[int], plans: Pickled) -> Code:
     nodes = [(description.graph.nodes + index, plan.nodes[index].replicas) for index in indices]
-    return Code(*plans, nodes, description)
+    return Code(plans, nodes, description)
 
 
 def _let_go_in_child() -> None:

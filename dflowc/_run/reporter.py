@@ -7,13 +7,14 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from dflowc._binding import timeouts
 from dflowc._binding.machine import Machine
-from dflowc._binding.plan import Plan
 from dflowc._errors import DflowError
 from dflowc._insight import waits
 from dflowc._insight.explainer import Explainer
 from dflowc._process.packing import unpack_exception
 from dflowc._raised import describe
+from dflowc._run.names import Names
 
 if TYPE_CHECKING:
     from dflowc._binding._bridge import Failure
@@ -50,12 +51,14 @@ def _from_exception(
         report = dict(raised.own_report)
         message = report.pop("message")
         known = {key: report.pop(key) for key in ("code", "node", "trans_id", "detail", "hint")}
+        # A check of ours has no line of the user's to show.
+        is_a_check = step == "bridge" or "expected" in report
         return DflowError(
             known["code"] if code == "runtime.udf_failed" or known["code"] == "runtime.deadlock" else code,
             message if message.startswith(node) else f"{node}: {message}",
             node=node,
             trans_id=trans_id,
-            detail=known["detail"] if step == "bridge" else raised.traceback,
+            detail=known["detail"] if is_a_check else raised.traceback,
             hint=known["hint"],
             facts=report,
         )
@@ -105,15 +108,13 @@ def ends_the_run(error: DflowError) -> bool:
 
 class Reporter:
     def __init__(
-        self, machine: Machine, plan: Plan, explainer: Explainer, command_for: Command | None
+        self, machine: Machine, names: Names, explainer: Explainer, command_for: Command | None
     ) -> None:
         self.machine = machine
         self.explainer = explainer
         self._command_for = command_for
         self.has_told_run_failure = False
-        self._graph = plan.name
-        self._inputs = plan.inputs
-        self._outputs: tuple[int | str, ...] = plan.output_keys or tuple(range(len(plan.outputs)))
+        self._graph, self._inputs, self._outputs = names.graph, names.inputs, names.outputs
 
     def from_failure(self, failure: Failure) -> DflowError:
         error = self._put_into_words(failure)
@@ -225,7 +226,7 @@ class Reporter:
         )
 
     def bad_timeout(self, timeout: Any) -> DflowError:
-        return DflowError("misconfig.option", f"a timeout is None or seconds from 0, not {timeout!r}")
+        return timeouts.bad_timeout(timeout)
 
     def forked_error(self) -> DflowError:
         message = f"the run of {self._graph} belongs to the process that this one was forked from"
