@@ -81,13 +81,10 @@ sanitize: .venv/installed
 	$(call c_tests,tsan,-DDFLOW_SANITIZE=thread)
 	$(call c_tests,restless,-DDFLOW_SANITIZE=thread -DDFLOW_RESTLESS=ON)
 
-# Those that start a peer say that they need tests/isolated. Others download models, and so cannot use it.
-bench: export PEER_PYTHON := build/peers/bin/python
+# BENCH names some of them, such as BENCH="threads frameworks".
 bench: .venv/examples build/peers
-	$(BIN)/pip install --quiet jax numba
-	status=0; for benchmark in benchmarks/[a-z]*.py; do \
-	  $$(grep -q tests/isolated "$$benchmark" && echo tests/isolated) $(BIN)/python "$$benchmark" || status=1; \
-	done; exit $$status
+	$(BIN)/pip install --quiet jax matplotlib numba
+	PEER_PYTHON=build/peers/bin/python $(BIN)/python benchmarks $(BENCH)
 
 build/peers:
 	$(PYTHON) -m venv $@

@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from _rows import Row, report
+
 Timer = Callable[[], float]
 
 
@@ -39,28 +41,23 @@ def resident_bytes(pid: int | str = "self") -> int:
 
 
 def show(seconds: float) -> str:
-    return (
-        f"{seconds:.2f} s"
-        if seconds > 0.1
-        else f"{seconds * 1e3:.2f} ms"
-        if seconds > 1e-3
-        else f"{seconds * 1e6:.2f} us"
-    )
+    scale, unit = (1, "s") if seconds >= 0.9995 else (1e3, "ms") if seconds >= 0.9995e-3 else (1e6, "µs")
+    return f"{seconds * scale:.3g} {unit}"
 
 
-def at_least(name: str, target: float, baseline: Timer, ours: Timer) -> bool:
-    """Whether ours is `target` times as fast."""
-    theirs, mine = medians(baseline, ours)
-    print(
-        f"{name:28}{show(mine):>10} against {show(theirs):>10}: {theirs / mine:5.2f}x as fast, target at least {target}"
-    )
-    return theirs / mine >= target
+def report_speedup(name: str, against: str, target: float | None, theirs: float, mine: float) -> None:
+    ratio = theirs / mine
+    report(Row(name, show(mine), against, show(theirs), ratio, True, target, ratio >= (target or 0)))
 
 
-def at_most(name: str, target: float, baseline: Timer, ours: Timer, rounds: int = 5) -> bool:
-    """Whether ours takes no more than `target` times as long."""
+def at_least(name: str, against: str, target: float | None, baseline: Timer, ours: Timer) -> None:
+    """Ours is to be `target` times as fast."""
+    report_speedup(name, against, target, *medians(baseline, ours))
+
+
+def at_most(name: str, against: str, target: float, baseline: Timer, ours: Timer, rounds: int = 5) -> None:
+    """Ours is to take no more than `target` times as long."""
     theirs, mine = medians(baseline, ours, rounds=rounds)
-    print(
-        f"{name:28}{show(mine):>10} against {show(theirs):>10}: {mine / theirs:5.2f}x as long, target at most {target}"
+    report(
+        Row(name, show(mine), against, show(theirs), mine / theirs, False, target, mine / theirs <= target)
     )
-    return mine / theirs <= target

@@ -1,7 +1,6 @@
 """The semantic search example serving 32 concurrent callers, with and without df.Batch. It downloads the model."""
 
 import runpy
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from _measure import at_least, timed
 CALLERS = 32
 
 
-def main() -> bool:
+def main() -> None:
     example = runpy.run_path(str(Path(__file__).parent.parent / "examples" / "semantic_search.py"))
     # Queries are short: the first 4 to 11 words of each passage.
     passages = example["read_passages"]()
@@ -24,8 +23,8 @@ def main() -> bool:
         timers = [
             timed(lambda run=run: list(callers.map(run, queries)), len(queries)) for run in (alone, batched)
         ]
-        return at_least(f"{CALLERS} callers, batched", 1, *timers)
+        at_least(f"semantic search for {CALLERS} callers, batched", "without df.Batch", 1, *timers)
 
 
 if __name__ == "__main__":
-    sys.exit(not main())
+    main()

@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from typing import Annotated
@@ -11,9 +10,11 @@ import cmake
 import ninja
 import numpy as np
 from _measure import at_most, medians, show, timed
+from _rows import Row, report
 
 import dflowc as df
 
+ONE_FILE = "a CMake project of one line"
 Image = Annotated[np.ndarray, df.Spec(np.uint8, "h w 3")]
 Planes = Annotated[np.ndarray, df.Spec(np.float32, "3 h w")]
 
@@ -49,17 +50,18 @@ def build_one_file() -> None:
             subprocess.run(command, cwd=folder, check=True, capture_output=True)
 
 
-def main() -> bool:
+def main() -> None:
     with tempfile.TemporaryDirectory() as caches:
 
         def start_cold() -> None:
             os.environ["DFLOWC_CACHE_DIR"] = tempfile.mkdtemp(dir=caches)
             pipeline.start().close()
 
-        is_met = at_most("cold start of three UDFs", 3, timed(build_one_file), timed(start_cold))
-        print(f"{'warm start and close':28}{show(*medians(timed(lambda: pipeline.start().close()))):>10}")
-    return is_met
+        at_most("cold start of three Python UDFs", ONE_FILE, 3, timed(build_one_file), timed(start_cold))
+        report(
+            Row("warm start and close of the same", show(*medians(timed(lambda: pipeline.start().close()))))
+        )
 
 
 if __name__ == "__main__":
-    sys.exit(not main())
+    main()

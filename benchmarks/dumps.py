@@ -6,6 +6,7 @@ import tempfile
 
 import numpy as np
 from _measure import medians, show, timed
+from _rows import Row, report
 
 import dflowc as df
 
@@ -38,14 +39,19 @@ def added(value: object, count: int) -> float:
 
 def main() -> None:
     start = added(None, 0)
-    print(f"{'a start':16}{show(start):>10} more")
+    report(Row("a dump, for a start", f"{show(start)} more"))
     cases = {
         "an int": (1, 20_000),
         "a 1 KB array": (np.zeros(128), 20_000),
         "a 1 MB array": (np.zeros(2**17), 50),
     }
     for name, (value, count) in cases.items():
-        print(f"{name:16}{show((added(value, count) - start) / count / STREAMS):>10} more for each message")
+        report(
+            Row(
+                f"a dump, for {name} on each stream",
+                f"{show((added(value, count) - start) / count / STREAMS)} more",
+            )
+        )
 
 
 if __name__ == "__main__":

@@ -1,13 +1,13 @@
-"""Three stages beside Ray Compiled Graphs, dora-rs, Holoscan and GStreamer. Run it with tests/isolated.
+"""Three stages beside Ray Compiled Graphs, dora-rs, Holoscan and GStreamer.
 
 dora-rs and Holoscan are run by the Python that PEER_PYTHON names, since they bring their own CUDA and Arrow.
 """
 
 import collections
 import os
+import resource
 import statistics
 import subprocess
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -47,67 +47,82 @@ def round_trip(call: Callable[[Any], Any], item: np.ndarray, count: int) -> Call
     return lambda: statistics.median(once() for _ in range(count))
 
 
-def peer(script: str, *arguments: object) -> Callable[[], float]:
+def peer(script: str, *arguments: object, **variables: str) -> Callable[[], float]:
     python = Path(os.environ["PEER_PYTHON"]).absolute()
     # Holoscan needs CUDA's runtime even without a GPU.
     [cuda] = python.parent.parent.glob("lib/*/site-packages/nvidia/cuda_runtime/lib")
-    command, variables = (
-        [python, PEERS / script, *map(str, arguments)],
-        {**os.environ, "LD_LIBRARY_PATH": str(cuda)},
-    )
+    command = [python, PEERS / script, *map(str, arguments)]
+    variables = {**os.environ, "LD_LIBRARY_PATH": str(cuda), **variables}
     return lambda: float(
         subprocess.check_output(command, stderr=subprocess.DEVNULL, env=variables).split()[-1]
     )
 
 
-def against_dora() -> list[bool]:
+def against_dora(name: str, item: np.ndarray, count: int, target: float | None) -> None:
+    # Each node locks its own pool of shared memory and its sender's. Where it may not, dora uses sockets.
+    pool = max(2**20, 2 ** (4 * item.nbytes).bit_length())
+    limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    fits = limit == resource.RLIM_INFINITY or 4 * pool <= limit
+    theirs = peer(
+        "dora_chain.py", item.nbytes, count, **({"DORA_NODE_SHM_POOL_SIZE": str(pool)} if fits else {})
+    )
+    against = "dora-rs" if fits else "dora-rs, without shared memory"
     with stages("process").start() as run:
-        return [
-            at_least(
-                f"{name} trip, dora-rs",
-                target,
-                peer("dora_chain.py", item.nbytes, count),
-                round_trip(run, item, count),
-            )
-            for name, item, count, target in TRIPS
-        ]
+        at_least(f"processes, round trip of {name}", against, target, theirs, round_trip(run, item, count))
 
 
-def against_compiled_graphs(name: str, item: np.ndarray, count: int, target: float) -> bool:
+def against_compiled_graphs(name: str, item: np.ndarray, count: int, target: float) -> None:
     first, second, third = (Stage.remote() for _ in range(3))
     with InputNode() as x:
         graph = third.relay.bind(second.relay.bind(first.relay.bind(x)))
     compiled = graph.experimental_compile(_buffer_size_bytes=item.nbytes + 4096)
     with stages("process").start() as run:
         theirs = round_trip(lambda x: ray.get(compiled.execute(x)).shape, item, count)
-        is_met = at_least(f"{name} trip, Compiled Graphs", target, theirs, round_trip(run, item, count))
+        at_least(
+            f"processes, round trip of {name}",
+            "Ray Compiled Graphs",
+            target,
+            theirs,
+            round_trip(run, item, count),
+        )
     compiled.teardown(kill_actors=True)
-    return is_met
 
 
-def against_holoscan() -> bool:
+def against_holoscan() -> None:
     items = [SMALL] * 100_000
     with stages("thread").start() as run:
         ours = timed(lambda: collections.deque(run.map(items), 0), len(items))
-        return at_least("stream, Holoscan", 25, peer("holoscan_chain.py", 10_000), ours)
+        at_least("threads, stream of 64 B", "Holoscan", 25, peer("holoscan_chain.py", 10_000), ours)
 
 
-def against_gstreamer() -> bool:
+def against_gstreamer(name: str, sinks: int, target: float | None) -> None:
     count = 1_000_000
-    line = f"fakesrc num-buffers={count} sizetype=fixed sizemax=64 ! {'identity ! ' * 3}fakesink enable-last-sample=false"
+    end = "fakesink enable-last-sample=false async=false"
+    ending = end if sinks == 1 else "tee name=t" + f" t. ! {end}" * sinks
+    line = f"fakesrc num-buffers={count} sizetype=fixed sizemax=64 ! {'identity ! ' * 3}{ending}"
     source, sink, stage = (
-        df.cpp_udf(PEERS / "identity.cpp", name, outputs=int(name != "Sink"))
-        for name in ("Source", "Sink", "Identity")
+        df.cpp_udf(PEERS / "identity.cpp", each, outputs=int(each != "Sink"))
+        for each in ("Source", "Sink", "Identity")
     )
-    graph = df.graph(lambda: sink()(stage()(stage()(stage()(source(count=count)())))))
+
+    @df.graph
+    def graph() -> None:
+        passed = stage()(stage()(stage()(source(count=count)())))
+        for _ in range(sinks):
+            sink()(passed)
+
     graph.run()
-    return at_least(
-        "C++ stream, GStreamer", 3, lambda: launch_seconds(line.split()) / count, timed(graph.run, count)
-    )
+    at_least(name, "GStreamer", target, lambda: launch_seconds(line.split()) / count, timed(graph.run, count))
 
 
 if __name__ == "__main__":
-    met = [*against_dora(), against_holoscan(), against_gstreamer()]
+    for trip in TRIPS:
+        against_dora(*trip)
+    # The largest whose pools fit the usual limit of 8 MiB.
+    against_dora("400x400x3", np.ascontiguousarray(FRAME[:400, :400]), 300, None)
+    against_holoscan()
+    against_gstreamer("C++, from a source to a sink", 1, 3)
+    against_gstreamer("C++, from a source to two sinks", 2, None)
     ray.init("local", include_dashboard=False, logging_level="ERROR")
-    met += [against_compiled_graphs(*trip) for trip in TRIPS]
-    sys.exit(not all(met))
+    for trip in TRIPS:
+        against_compiled_graphs(*trip)

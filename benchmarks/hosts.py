@@ -1,7 +1,6 @@
-"""Three stages on Ray, beside plain Ray actors and Ray Compiled Graphs. Run it with tests/isolated."""
+"""Three stages on Ray, beside plain Ray actors and Ray Compiled Graphs."""
 
 import collections
-import sys
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 import ray
 from _measure import at_least, at_most, resident_bytes, timed
+from _rows import Row, report
 from ray.dag import InputNode
 
 import dflowc as df
@@ -58,25 +58,25 @@ def pipelined(submit: Callable[[], Any], count: int, window: int) -> None:
     drain(map(ray.get, waiting))
 
 
-def against_compiled_graphs() -> bool:
+def against_compiled_graphs() -> None:
     first, second, third = (Stage.remote(relay) for _ in range(3))
     with InputNode() as x:
         graph = third.call.bind(second.call.bind(first.call.bind(x)))
     compiled = graph.experimental_compile(_max_inflight_executions=32)
     with chain(relay).start() as run:
-        is_met = at_least(
-            "64 B, Compiled Graphs",
+        at_least(
+            "on Ray, stream of 64 B",
+            "Ray Compiled Graphs",
             5,
             timed(lambda: pipelined(lambda: compiled.execute(SMALL), 2000, 16), 2000),
             timed(lambda: drain(run.map([SMALL] * 50_000)), 50_000),
         )
     compiled.teardown(kill_actors=True)
-    return is_met
 
 
 def against_actors(
-    name: str, function: Callable[[Any], Any], item: np.ndarray, count: int, target: float = 1
-) -> bool:
+    name: str, function: Callable[[Any], Any], item: np.ndarray, count: int, target: float | None = 1
+) -> None:
     first, second, third = (Stage.remote(function) for _ in range(3))
 
     def submit() -> Any:
@@ -84,22 +84,32 @@ def against_actors(
 
     with chain(function).start() as run:
         theirs = timed(lambda: pipelined(submit, count, 16), count)
-        return at_least(
-            f"{name}, actors", target, theirs, timed(lambda: drain(run.map([item] * count)), count)
+        at_least(
+            f"on Ray, {name}",
+            "Ray actors",
+            target,
+            theirs,
+            timed(lambda: drain(run.map([item] * count)), count),
         )
 
 
-def driver_cpu(name: str, item: np.ndarray, count: int) -> bool:
+def driver_cpu(name: str, item: np.ndarray, count: int) -> None:
     def timer(run: df.Run) -> float:
         start = time.process_time()
         drain(run.map([item] * count))
         return (time.process_time() - start) / count
 
     with chain(relay, 2).start() as short, chain(relay, 8).start() as long:
-        return at_most(f"{name}, CPU of 8 stages and 2", 1.25, lambda: timer(short), lambda: timer(long))
+        at_most(
+            f"on Ray, the driver's CPU with 8 stages, {name}",
+            "with 2",
+            1.25,
+            lambda: timer(short),
+            lambda: timer(long),
+        )
 
 
-def behind_a_slow_consumer() -> bool:
+def behind_a_slow_consumer() -> None:
     def used() -> int:
         """The object store is shared, and counts in each process that has touched it."""
         pids = [pid for node in run.stats()["nodes"].values() for pid in node["pids"]]
@@ -111,20 +121,17 @@ def behind_a_slow_consumer() -> bool:
             time.sleep(0.03)
             sizes.append(used())
     early, late = max(sizes[:300]), max(sizes)
-    print(f"behind a slow consumer: {early >> 20} MiB in the first 300 frames, {late >> 20} MiB in all 1,000")
-    return late - early < MOST_GROWTH
+    finding = f"{early >> 20} MiB in the first 300 frames, {late >> 20} MiB in all 1,000"
+    report(Row("on Ray, memory behind a slow consumer", finding, is_met=late - early < MOST_GROWTH))
 
 
 if __name__ == "__main__":
     ray.init("local", include_dashboard=False)
-    met = [
-        against_compiled_graphs(),
-        against_actors("64 B", relay, SMALL, 1000),
-        against_actors("1080p", relay, FRAME, 200),
-        # We copy each input and each result once more than they do.
-        against_actors("new 1080p", invert, FRAME, 200, target=0),
-        driver_cpu("64 B", SMALL, 50_000),
-        driver_cpu("1080p", FRAME, 200),
-        behind_a_slow_consumer(),
-    ]
-    sys.exit(not all(met))
+    against_compiled_graphs()
+    against_actors("stream of 64 B", relay, SMALL, 1000)
+    against_actors("stream of 1080p", relay, FRAME, 200)
+    # We copy each input and each result once more than they do.
+    against_actors("each making 1080p anew", invert, FRAME, 200, target=None)
+    driver_cpu("64 B", SMALL, 50_000)
+    driver_cpu("1080p", FRAME, 200)
+    behind_a_slow_consumer()

@@ -1,6 +1,5 @@
 """A join of two streams against a node that passes one on, with few and with many messages waiting in it."""
 
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +8,7 @@ from _measure import at_most, timed
 import dflowc as df
 
 COUNT = 20_000
+PLAIN = "a node that passes one on"
 
 
 @df.pyflow
@@ -26,14 +26,14 @@ def count_up(n: int) -> Iterator[int]:
     yield from range(n)
 
 
-def in_one_order() -> bool:
+def in_one_order() -> None:
     items = list(range(COUNT))
     with df.graph(lambda x: relay(x)).start() as plain, df.graph(lambda x: first(x, x)).start() as joined:
         timers = [timed(lambda run=run: list(run.map(items)), COUNT) for run in (plain, joined)]
-        return at_most("join, holding few", 2, *timers)
+        at_most("join, holding few", PLAIN, 2, *timers)
 
 
-def with_its_own_gather() -> bool:
+def with_its_own_gather() -> None:
     """The join holds every item until the gather has them all."""
 
     @df.graph
@@ -43,14 +43,15 @@ def with_its_own_gather() -> bool:
         return (first(items, total) if joins else relay(items)), total
 
     with pipeline.bind(joins=False).start() as plain, pipeline.bind(joins=True).start() as joined:
-        return at_most(
+        at_most(
             f"join, holding {COUNT:,} items",
+            PLAIN,
             2,
             *(timed(lambda run=run: run(COUNT), COUNT) for run in (plain, joined)),
         )
 
 
-def across_orders() -> bool:
+def across_orders() -> None:
     """All of one input comes first, and the other in reverse."""
 
     def feed(graph: df.Graph) -> None:
@@ -60,12 +61,15 @@ def across_orders() -> bool:
                     run.push(None, input=name, trans_id=trans_id)
 
     plain, joined = df.graph(lambda a, b: relay(a)), df.graph(lambda a, b: first(a, b))
-    return at_most(
+    at_most(
         f"join, holding {COUNT:,} ids",
+        PLAIN,
         2,
         *(timed(lambda graph=graph: feed(graph), COUNT) for graph in (plain, joined)),
     )
 
 
 if __name__ == "__main__":
-    sys.exit(not all([in_one_order(), with_its_own_gather(), across_orders()]))
+    in_one_order()
+    with_its_own_gather()
+    across_orders()

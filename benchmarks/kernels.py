@@ -13,8 +13,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from _measure import at_most, medians, show, timed
-from build_time import build_one_file
+from _measure import at_most, medians, report_speedup, timed
+from _rows import Row, report
+from build_time import ONE_FILE, build_one_file
 
 import dflowc as df
 
@@ -25,8 +26,6 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 
 import jax  # noqa: E402
 from _kernels import Case, cases  # noqa: E402
-
-PEERS = ("NumPy", "XLA", "Numba", "OpenCV")
 
 
 def graph_of(case: Case) -> df.Graph:
@@ -44,8 +43,8 @@ def repeated(call: Callable[[], Any]) -> Callable[[], float]:
     return lambda: statistics.median(timed(call)() for _ in range(9))
 
 
-def compare(case: Case) -> dict[str, float]:
-    """How many times as fast as each peer we are."""
+def compare(case: Case) -> float:
+    """Gives how many times as fast as XLA we are."""
     compiled, on_device = jax.jit(case.xla), jax.device_put(case.inputs)
     with graph_of(case).start() as run:
         calls = {
@@ -61,9 +60,10 @@ def compare(case: Case) -> dict[str, float]:
                 call(), expected, 0, 1e-6 if name == "ours" else case.tolerance, err_msg=name
             )
         times = dict(zip(calls, medians(*map(repeated, calls.values()), rounds=7), strict=True))
-    ratios = {name: times[name] / times["ours"] for name in PEERS if name in times}
-    print(f"{case.name:20}{show(times['ours']):>10}{''.join(f'{ratio:9.2f}x' for ratio in ratios.values())}")
-    return ratios
+    ours = times.pop("ours")
+    for name, theirs in times.items():
+        report_speedup(case.name, name, 1 if name == "NumPy" else None, theirs, ours)
+    return times["XLA"] / ours
 
 
 def on_all_cores(case: Case) -> None:
@@ -76,19 +76,19 @@ def on_all_cores(case: Case) -> None:
     one, many = medians(*timers, rounds=7)
     for run in runs:
         run.close()
-    print(f"{case.name:20}{show(many):>10} on {len(CORES)} cores: {one / many:5.2f}x as fast as on one")
+    report_speedup(f"{case.name}, on {len(CORES)} cores", "one core", None, one, many)
 
 
-def compiles_quickly(case: Case) -> bool:
+def cold_start(case: Case) -> None:
     def start_cold() -> None:
         with tempfile.TemporaryDirectory() as cache:
             os.environ["DFLOWC_CACHE_DIR"] = cache
             graph_of(case).start().close()
 
-    return at_most(f"cold {case.name}", 3, timed(build_one_file), timed(start_cold))
+    at_most(f"{case.name}, cold start", ONE_FILE, 3, timed(build_one_file), timed(start_cold))
 
 
-def needs_only_its_output(case: Case) -> bool:
+def least_memory(case: Case) -> None:
     """The pool refuses what is past its limit, and a kernel has no other memory but a few KiB of stack."""
     least = sum(each.nbytes for each in (*case.inputs, case.function(*case.inputs)))
     for percent in (102, 110, 125, 150, 200, 400):
@@ -99,24 +99,19 @@ def needs_only_its_output(case: Case) -> bool:
             if error.code != "resource.memory":
                 raise
         else:
-            print(f"{case.name:20} runs in {percent}% of the size of its inputs and output")
-            return percent <= 125
-    return False
+            report(Row(f"{case.name}, memory", f"{percent}% of its inputs and output", is_met=percent <= 125))
+            return
+    raise MemoryError(case.name)
 
 
-def main() -> bool:
+def main() -> None:
     chosen = [case for case in cases() if any(word in case.name for word in sys.argv[1:] or [""])]
-    print(f"{'times as fast as':20}{'ours':>10}{''.join(f'{name:>10}' for name in PEERS)}")
-    ratios = [compare(case) for case in chosen]
-    against_xla = statistics.geometric_mean(each["XLA"] for each in ratios)
-    print(f"geometric mean against XLA: {against_xla:.2f}x, target at least 1")
-    met = [against_xla >= 1, *(each["NumPy"] >= 1 for each in ratios)]
-    for case in chosen:
-        on_all_cores(case)
-    met += map(needs_only_its_output, chosen)
-    met += map(compiles_quickly, chosen)
-    return all(met)
+    mean = statistics.geometric_mean([compare(case) for case in chosen])
+    report(Row("kernels, geometric mean", "", "XLA", ratio=mean, target=1, is_met=mean >= 1))
+    for measure in (on_all_cores, least_memory, cold_start):
+        for case in chosen:
+            measure(case)
 
 
 if __name__ == "__main__":
-    sys.exit(not main())
+    main()

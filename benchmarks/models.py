@@ -31,7 +31,7 @@ def drained(results: Callable[[], Iterable[Any]], count: int) -> Callable[[], fl
     return timed(lambda: list(results()), count)
 
 
-def overhead(path: Path, side: int) -> list[bool]:
+def overhead(path: Path, side: int) -> None:
     """The side of the picture sets how long the model takes. One thread each."""
     image = np.random.default_rng(0).standard_normal((1, 3, side, side), np.float32)
     images, network = [image] * (200 if side < 100 else 20), networks.ResNet18().eval()
@@ -46,22 +46,20 @@ def overhead(path: Path, side: int) -> list[bool]:
             return network(torch.from_numpy(x))
 
     rows = {
-        "session.run": (
+        "an ONNX": (
             lambda x: session.run(None, {"image": x}),
             lambda x: df.onnx_model(path, threads=1)(x),
         ),
-        "forward": (forward, lambda x: df.npu_model(networks.ResNet18, device="cpu")()(x)),
+        "a PyTorch": (forward, lambda x: df.npu_model(networks.ResNet18, device="cpu")()(x)),
     }
-    met = []
     for name, (bare, wire) in rows.items():
         with df.graph(wire).start() as run:
             timers = (
                 drained(functools.partial(each, images), len(images))
                 for each in (functools.partial(map, bare), run.map)
             )
-            met.append(at_most(f"{name} at {side}x{side}", 1.05, *timers, rounds=15))
+            at_most(f"{name} node at {side}x{side}", "the bare model", 1.05, *timers, rounds=15)
     torch.set_num_threads(CORES)
-    return met
 
 
 def decode(jpeg: bytes) -> np.ndarray:
@@ -88,7 +86,7 @@ class Photos(torch.utils.data.Dataset):
         return prepare(self.jpegs[index])
 
 
-def jpeg_to_label(folder: Path) -> list[bool]:
+def jpeg_to_label(folder: Path) -> None:
     jpegs = []
     for name in ("chelsea", "coffee"):
         Image.fromarray(getattr(skimage.data, name)()).resize((1280, 854)).save(
@@ -111,9 +109,9 @@ def jpeg_to_label(folder: Path) -> list[bool]:
             return [at for batch in loader for at in network(batch).argmax(1).tolist()]
 
     peers = {
-        "a loop": lambda: on_onnx(prepare(jpeg)[None] for jpeg in jpegs),
-        "DataLoader, ONNX": lambda: on_onnx(loader),
-        "DataLoader, torch": on_torch,
+        "a loop of Pillow and ONNX Runtime": lambda: on_onnx(prepare(jpeg)[None] for jpeg in jpegs),
+        "a DataLoader and ONNX Runtime": lambda: on_onnx(loader),
+        "a DataLoader and PyTorch": on_torch,
     }
     # Its workers fork, so they start before our threads do.
     answers = [peer() for peer in peers.values()]
@@ -124,16 +122,16 @@ def jpeg_to_label(folder: Path) -> list[bool]:
                 for at, found in zip(answer, run.map(jpegs), strict=True)
             )
         ours = drained(lambda: run.map(jpegs), len(jpegs))
-        return [at_least(f"JPEG, {name}", 1, drained(peer, len(jpegs)), ours) for name, peer in peers.items()]
+        for name, peer in peers.items():
+            at_least("JPEG to label", name, 1, drained(peer, len(jpegs)), ours)
 
 
-def main() -> bool:
+def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        met = jpeg_to_label(Path(folder))
-        return all(
-            [*met, *(each for side in (16, 224) for each in overhead(Path(folder, f"{side}.onnx"), side))]
-        )
+        jpeg_to_label(Path(folder))
+        for side in (16, 224):
+            overhead(Path(folder, f"{side}.onnx"), side)
 
 
 if __name__ == "__main__":
-    sys.exit(not main())
+    main()

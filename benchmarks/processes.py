@@ -1,6 +1,7 @@
 """Executors, beside multiprocessing, one copy, one replica and a bare interpreter."""
 
 import contextlib
+import functools
 import itertools
 import multiprocessing
 import subprocess
@@ -80,47 +81,49 @@ def time_to_start(graph: df.Graph) -> float:
         return time.perf_counter() - start
 
 
-def main() -> bool:
-    results = []
+def against_queues() -> None:
+    queues = "multiprocessing.Queue"
     with contextlib.closing(QueueChain(relay)) as peer, chain(relay, 3).start() as run:
-        target = np.empty_like(FRAME)
-        record = {"id": 1, "text": "a few words"}
-        results += [
-            at_least("process round trip", 6, one_by_one(peer, SMALL, 1000), one_by_one(run, SMALL, 1000)),
-            at_least("process stream", 12, streamed(peer, SMALL, 10_000), streamed(run, SMALL, 10_000)),
-            at_least("stream of dicts", 1, streamed(peer, record, 10_000), streamed(run, record, 10_000)),
-            at_most(
-                "1080p frame",
-                3,
-                one_by_one(lambda x: np.copyto(target, x), FRAME, 100),
-                one_by_one(run, FRAME, 100),
-            ),
-        ]
-    with contextlib.closing(QueueChain(invert)) as peer, chain(invert, 3).start() as run:
-        results.append(
-            at_least(
-                "stream of new 64 KiB arrays", 1, streamed(peer, MEDIUM, 2000), streamed(run, MEDIUM, 2000)
-            )
+        at_least(
+            "processes, round trip of 64 B",
+            queues,
+            6,
+            *(one_by_one(each, SMALL, 1000) for each in (peer, run)),
         )
+        for name, item, target in (("64 B", SMALL, 12), ("small dicts", {"id": 1, "text": "a few words"}, 1)):
+            at_least(
+                f"processes, stream of {name}",
+                queues,
+                target,
+                *(streamed(each, item, 10_000) for each in (peer, run)),
+            )
+        copy = functools.partial(np.copyto, np.empty_like(FRAME))
+        trips = (one_by_one(each, FRAME, 100) for each in (copy, run))
+        at_most("processes, round trip of 1080p", "one copy of it", 3, *trips)
+    with contextlib.closing(QueueChain(invert)) as peer, chain(invert, 3).start() as run:
+        streams = (streamed(each, MEDIUM, 2000) for each in (peer, run))
+        at_least("processes, each making 64 KiB anew", queues, 1, *streams)
+
+
+def two_replicas() -> None:
+    name = "pure Python on two replicas"
     with chain(count_primes, 1).start() as one, chain(count_primes, 1, replicas=2).start() as two:
         # Long rounds, since a virtual machine's idle core takes a while to come up to speed.
         ours = streamed(two, 5000, 1000)
-        results.append(at_least("two replicas", 1.8, streamed(one, 5000, 300), ours))
+        at_least(name, "one replica", 1.8, streamed(one, 5000, 300), ours)
         # What the cores themselves allow.
         with multiprocessing.get_context("spawn").Pool(2) as pool:
             bare = timed(lambda: pool.map(count_primes, [5000] * 1000, chunksize=1), 1000)
-            results.append(at_least("the same, against a Pool", 0.95, bare, ours))
+            at_least(name, "multiprocessing.Pool(2)", 0.95, bare, ours)
+
+
+def start_up() -> None:
     graph, command = chain(relay, 1), [sys.executable, "-c", "import numpy"]
-    results.append(
-        at_most(
-            "executor start",
-            1.5,
-            timed(lambda: subprocess.run(command, check=True)),
-            lambda: time_to_start(graph),
-        )
-    )
-    return all(results)
+    bare = timed(lambda: subprocess.run(command, check=True))
+    at_most("start with one executor", "a Python that imports NumPy", 1.5, bare, lambda: time_to_start(graph))
 
 
 if __name__ == "__main__":
-    sys.exit(not main())
+    against_queues()
+    two_replicas()
+    start_up()

@@ -1,14 +1,15 @@
 """Start-up, time per message and memory of a chain of 1,000 nodes, for each node, against one of 10."""
 
 import collections
-import sys
 
 import numpy as np
 from _measure import at_most, resident_bytes, timed
+from _rows import Row, report
 
 import dflowc as df
 
 FEW, MANY = 10, 1000
+SHORT = "10 nodes"
 ITEM = np.arange(16, dtype=np.float32)
 # What a thousand nodes lose in the processor's caches.
 SLACK = 1.5
@@ -40,13 +41,14 @@ def bytes_per_node(length: int) -> float:
     return used / (2 * MANY)
 
 
-def main() -> bool:
+def main() -> None:
     chain(FEW).run(ITEM)
     # The large one first, since the other may use the memory that it frees.
     many, few = bytes_per_node(MANY), bytes_per_node(FEW)
-    print(f"memory for each node: {many / 1024:.1f} KiB against {few / 1024:.1f} KiB")
+    sizes = f"{many / 1024:.1f} KiB", SHORT, f"{few / 1024:.1f} KiB"
+    report(Row("1,000 nodes, memory for each", *sizes, many / few, False, SLACK, many <= SLACK * few))
     starts = [timed(lambda length=length: chain(length).start().close(), length) for length in (FEW, MANY)]
-    met = [many <= SLACK * few, at_most("start, for each node", SLACK, *starts)]
+    at_most("1,000 nodes, start for each", SHORT, SLACK, *starts)
     with chain(FEW).start() as short, chain(MANY).start() as long:
         calls = 1_000_000
         streams = [
@@ -56,8 +58,8 @@ def main() -> bool:
             )
             for run, length in ((short, FEW), (long, MANY))
         ]
-        return all([*met, at_most("message, for each node", SLACK, *streams)])
+        at_most("1,000 nodes, message for each", SHORT, SLACK, *streams)
 
 
 if __name__ == "__main__":
-    sys.exit(not main())
+    main()

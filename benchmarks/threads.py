@@ -2,7 +2,6 @@
 
 import itertools
 import queue
-import sys
 import threading
 import time
 from collections.abc import Iterable
@@ -52,20 +51,18 @@ class Queues:
         return [self.queues[-1].get() for _ in items]
 
 
-def main() -> bool:
+def main() -> None:
     peer, few, many = Queues(), [ITEM] * 3000, [ITEM] * 20_000
     with df.graph(lambda x: relay(relay(relay(x)))).start() as run:
         trips = [timed(lambda call=call: [call(item) for item in few], len(few)) for call in (peer, run)]
         streams = [timed(lambda each=each: list(each.map(many)), len(many)) for each in (peer, run)]
-        met = [at_least("round trip", 5, *trips), at_least("stream", 4, *streams)]
+        at_least("threads, round trip of 64 B", "queue.Queue", 5, *trips)
+        at_least("threads, stream of 64 B", "queue.Queue", 4, *streams)
     with df.graph(lambda x: nap(nap(nap(nap(nap(nap(x))))))).start() as run:
-        alone, piped = (
-            timed(lambda: list(map(nap, few[:50])), 50),
-            timed(lambda: list(run.map(few[:200])), 200),
-        )
-        met.append(at_least("six sleeping stages", 0.85, alone, piped))
-    return all(met)
+        alone = timed(lambda: list(map(nap, few[:50])), 50)
+        piped = timed(lambda: list(run.map(few[:200])), 200)
+        at_least("six stages that each sleep 5 ms", "one alone", 0.85, alone, piped)
 
 
 if __name__ == "__main__":
-    sys.exit(not main())
+    main()

@@ -1,11 +1,11 @@
 """What a trace adds to each call, with the writing of the file, and that its memory is bounded."""
 
-import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 from _measure import medians, resident_bytes, show, timed
+from _rows import Row, report
 
 import dflowc as df
 
@@ -25,7 +25,7 @@ def drain(run: df.Run) -> None:
         pass
 
 
-def measure(placement: str, path: Path) -> bool:
+def measure(placement: str, path: Path) -> None:
     stage = relay.options(placement=placement)
     graph = df.graph(lambda x: stage(stage(stage(x))))
     before = resident_bytes()
@@ -35,15 +35,15 @@ def measure(placement: str, path: Path) -> bool:
         growth, calls = resident_bytes() - before, STAGES * traced.stats()["finished"]
     with path.open() as lines:
         written = sum(line.startswith('{"ph":"X","name":"relay') for line in lines)
-    print(
-        f"trace on {placement:8}{show(with_trace):>9} a call against {show(without)}: "
-        f"{(with_trace - without) * 1e6:.2f} us more, target under {MOST_SECONDS * 1e6}; "
-        f"{written:,} of {calls:,} calls written, with {growth / 2**20:.0f} MiB more memory"
+    added = with_trace - without
+    finding = (
+        f"{added * 1e6:.2f} µs more a call; {written:,} of {calls:,} written, in {growth / 2**20:.0f} MiB"
     )
-    return with_trace - without < MOST_SECONDS and written == calls and growth < MOST_GROWTH
+    is_met = added < MOST_SECONDS and written == calls and growth < MOST_GROWTH
+    report(Row(f"a trace, placement {placement}", finding, "without", show(without), is_met=is_met))
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        met = [measure(placement, Path(folder, "trace.json")) for placement in ("thread", "process")]
-    sys.exit(not all(met))
+        for placement in ("thread", "process"):
+            measure(placement, Path(folder, "trace.json"))

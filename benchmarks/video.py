@@ -2,12 +2,12 @@
 
 import re
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 from _measure import at_least, launch_seconds, resident_bytes, timed
+from _rows import Row, report
 
 import dflowc as df
 
@@ -41,14 +41,12 @@ def decode(clip: Path) -> None:
     assert len(watch.bind(clip=clip).run()) == FRAMES
 
 
-def is_flat(clip: Path) -> bool:
+def watch_memory(clip: Path) -> None:
     with watch.bind(clip=clip).start() as run:
         sizes = [resident_bytes() for _ in run]
     early, late = max(sizes[: LONG_FRAMES // 10]), max(sizes)
-    print(
-        f"memory: {early >> 20} MiB at most in the first tenth, {late >> 20} MiB in all {len(sizes):,} frames"
-    )
-    return len(sizes) == LONG_FRAMES and late - early < MOST_GROWTH
+    finding = f"{early >> 20} MiB in the first tenth, {late >> 20} MiB in all {len(sizes):,} frames"
+    report(Row("video, memory", finding, is_met=len(sizes) == LONG_FRAMES and late - early < MOST_GROWTH))
 
 
 if __name__ == "__main__":
@@ -57,5 +55,6 @@ if __name__ == "__main__":
         ffmpeg("-f", "lavfi", "-i", "testsrc2=size=1920x1080", "-frames", FRAMES, "-preset", "veryfast", clip)
         ffmpeg("-stream_loop", LONG_FRAMES // FRAMES - 1, "-i", clip, "-c", "copy", long_clip)
         decode(clip)
-        is_fast = at_least("1080p frame", 0.9, lambda: launch(clip), timed(lambda: decode(clip), FRAMES))
-        sys.exit(not (is_flat(long_clip) and is_fast))
+        ours = timed(lambda: decode(clip), FRAMES)
+        at_least("1080p H.264 into Python", "GStreamer, into fakesink", 0.9, lambda: launch(clip), ours)
+        watch_memory(long_clip)

@@ -59,10 +59,9 @@ def shell(script):
 
 
 def check_python(blocks):
-    """A list in a comment after `print` is what it prints, with NumPy's booleans as Python's."""
+    """A list in a comment after `print` is what it prints."""
     script = "\n".join(blocks)
-    output = succeed(sys.executable, write(Path("page.py"), script))
-    printed = re.sub(r"np\.(True|False)_", r"\1", output).splitlines()
+    printed = succeed(sys.executable, write(Path("page.py"), script)).splitlines()
     assert set(re.findall(r"print\(.*\)  # (\[.*\])$", script, re.MULTILINE)) <= set(printed)
 
 

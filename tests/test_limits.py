@@ -123,3 +123,10 @@ def test_a_transaction_that_is_past_a_limit_fails_alone():
 def test_what_is_not_copied_may_be_larger_than_the_memory_limit():
     with through(same, lambda raw: np.ones(len(raw), np.uint8)).start(memory_limit=1 << 20) as run:
         assert len(run(bytes(2 << 20))) == 2 << 20
+
+
+def test_a_batch_of_the_highest_rank_says_that_it_has_no_room_for_an_axis():
+    graph = through(same, batch=df.Batch(2))
+    assert graph.run(np.zeros((1,) * 31)).ndim == 31
+    with raises("misconfig.type", "no room for another axis"):
+        graph.run(np.zeros((1,) * 32))

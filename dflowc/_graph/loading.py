@@ -9,6 +9,7 @@ from typing import Any
 from dflowc._errors import DflowError, summarize, user_traceback
 from dflowc._graph import pickling
 from dflowc._graph.annotations import signature_of
+from dflowc._graph.arguments import input_names
 from dflowc._graph.builtins import BuiltinCode
 from dflowc._graph.code import Code, Stored
 from dflowc._graph.configured import parts_of
@@ -16,7 +17,8 @@ from dflowc._graph.cpp import CppCode
 from dflowc._graph.graphs import Definition, Graph
 from dflowc._graph.native import NativeCode
 from dflowc._graph.options import check_options
-from dflowc._graph.python import PythonCode, as_configured, input_names
+from dflowc._graph.python import as_configured
+from dflowc._graph.python_code import PythonCode
 from dflowc._graph.recorder import LiveArgument, active, wiring_error
 from dflowc.compiler import ir
 from dflowc.compiler.bundle import codec, layout

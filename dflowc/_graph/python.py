@@ -10,23 +10,10 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 from dflowc._errors import DflowError
 from dflowc._graph import recorder as recording
 from dflowc._graph.annotations import local_aliases
-from dflowc._graph.arguments import check_constants, input_names
 from dflowc._graph.configured import Configured, parts_of
 from dflowc._graph.options import Options, check_options
 from dflowc._graph.python_code import PythonCode
 from dflowc._origins import is_installed
-
-__all__ = [
-    "Decorator",
-    "PythonCode",
-    "as_configured",
-    "check_constants",
-    "declare",
-    "input_names",
-    "is_marked_class",
-    "pyflow",
-    "unmarked",
-]
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

@@ -12,10 +12,11 @@ from dflowc._attachments import Attachment
 from dflowc._binding.plan import PythonTarget
 from dflowc._errors import DflowError
 from dflowc._graph import recorder as recording
+from dflowc._graph.arguments import check_constants
 from dflowc._graph.code import ModelCode
 from dflowc._graph.configured import Configured
 from dflowc._graph.options import Options, check_options, is_count, without_numpy
-from dflowc._graph.python import PythonCode, check_constants
+from dflowc._graph.python_code import PythonCode
 from dflowc._graph.recorder import LiveArgument, LiveNode, wiring_error
 from dflowc._models.onnx_file import OnnxFile, read_onnx
 from dflowc._models.session import Providers, Session, bind, missing_provider, runtime

@@ -115,6 +115,10 @@ bool dfrt_batch_pack(dfrt_task* batch) {
       batch->arguments[input] = dfrt_msg_retain(first);
     } else if (first->payload.type == DFLOW_MSG_TENSOR && first->payload.rank < DFLOW_MAX_RANK) {
       batch->arguments[input] = pack_tensor(batch, input);
+    } else if (first->payload.type == DFLOW_MSG_TENSOR) {
+      dfrt_node_failf(batch->node, DFLOW_E_TYPE, "input %u has rank %d, and so no room for another axis",
+                      input, DFLOW_MAX_RANK);
+      return false;
     } else {
       dfrt_node_failf(
           batch->node, DFLOW_E_TYPE,

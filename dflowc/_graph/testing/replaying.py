@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from dflowc._errors import DflowError
 from dflowc._graph.cpp import CppCode
 from dflowc._graph.graphs import Graph, recording_of
-from dflowc._graph.python import PythonCode
+from dflowc._graph.python_code import PythonCode
 from dflowc._graph.recorder import LiveCall
 from dflowc._graph.testing import turns
 from dflowc._graph.testing.bench import Bench, meta_of
