@@ -46,6 +46,16 @@ def test_resize_keeps_the_dtype_and_channels(dtype, shape):
     np.testing.assert_allclose(found, cv2.resize(image, (33, 33)), atol=1e-4 if dtype == "float32" else 1)
 
 
+def test_a_size_may_be_a_numpy_integer_from_the_shape():
+    def halve(image):
+        return vision.resize(image, (np.int64(len(image) // 2), 5), "nearest")
+
+    with graph_of(halve, spec("uint8", "h w 3")).start() as run:
+        assert_identical(run(IMAGES[1]), halve(IMAGES[1]))
+        with raises("runtime.udf_failed", "at least 1"):
+            run(IMAGES[2])
+
+
 def test_letterbox_agrees_with_opencv():
     def frame(image):
         return vision.letterbox(image, (200, 321), fill=(1, 2, 3))

@@ -32,9 +32,9 @@ def _height_and_width(image: Array, size: Any, method: str, function: str) -> tu
         method == "nearest" or image.dtype.kind in "iuf",
         f'{function} takes {image.dtype} only with method="nearest"',
     )
-    for extent in (*image.shape[:2], *pair):
-        require(extent > 0, f"{function} needs a height and a width of at least 1")
     height, width = (each.item() if isinstance(each, np.integer) else each for each in pair)
+    for extent in (*image.shape[:2], height, width):
+        require(extent > 0, f"{function} needs a height and a width of at least 1")
     return height, width
 
 

@@ -107,11 +107,6 @@ class Symbol(np.lib.mixins.NDArrayOperatorsMixin):
     def __format__(self, spec: str) -> str:
         return repr(self)
 
-    def require_at_run_time(self, message: str) -> None:
-        """For df.vision."""
-        assert isinstance(self, Number)
-        require(self.value, message)
-
 
 def number(value: Expr) -> Any:
     if value.op != "const":
@@ -185,6 +180,10 @@ class Number(Symbol):
     @property
     def kind(self) -> type:
         return {"bool": bool, INDEX: int, "float64": float}[self.value.dtype]
+
+    def require_at_run_time(self, message: str) -> None:
+        """For df.vision."""
+        require(self.value, message)
 
     def to_integer(self, rounding: str) -> Any:
         if self.kind is not float:
