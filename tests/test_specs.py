@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING, Annotated, Optional
 
 import numpy as np
 import numpy.typing as npt
 import pytest
-from helpers import raises, relay
+from helpers import execute, raises, relay, write
 
 import dflowc as df
 
@@ -165,6 +166,58 @@ def test_names_that_exist_only_for_type_checking_or_locally():
         assert run(np.array([1, 2]), df.SKIP) == (None, 3)
         with raises("misconfig.type", "int64[2]"):
             run(np.array([1]), 1)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once")
+def test_deferred_annotations_may_name_what_exists_only_for_type_checking(tmp_path):
+    script = write(
+        tmp_path / "deferred.py",
+        """
+        import dataclasses, threading
+        from typing import Annotated
+        import numpy as np
+        import dflowc as df
+
+        UNPICKLABLE = threading.Lock()
+
+        @dataclasses.dataclass
+        class Total:
+            value: Fraction
+
+        def make(Row):
+            def declare():
+                @df.pyflow(placement="process")
+                def split(row: Row, *, by: Fraction = 1) -> tuple[Row, Fraction]:
+                    return row * by, Total(int(row.sum()))
+
+                return split
+
+            return declare()
+
+        split = make(Annotated[np.ndarray, df.Spec(np.int64, "2")])
+
+        @df.pyflow
+        class First:
+            Small = Annotated[np.ndarray, df.Spec(None, "n")]
+
+            def __call__(self, row: Small, total: Fraction) -> Small:
+                return row[: total.value]
+
+        @df.graph
+        def graph(x: Fraction):
+            return First()(*split(x))
+
+        graph.save("bundle")
+        for each in (graph, df.load("bundle")):
+            with each.start() as run:
+                print(run(np.array([1, 2])))
+                for bad in ([1], [1, 0]):
+                    error = run.submit(np.array(bad)).exception()
+                    print(error.code, error.node)
+        """,
+    )
+    result = execute(sys.executable, script, cwd=tmp_path)
+    assert result.stdout == "[1 2]\nmisconfig.type split\nmisconfig.type First\n" * 2, result.stderr
 
 
 @pytest.mark.parametrize(

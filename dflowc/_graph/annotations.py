@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import sys
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -19,6 +20,9 @@ from dflowc._errors import DflowError, summarize
 from dflowc._spec import Spec
 from dflowc._values import Skip
 from dflowc.compiler import ir
+
+if sys.version_info >= (3, 14):
+    import annotationlib
 
 Scope = Mapping[str, Any]
 
@@ -60,6 +64,21 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     except ValueError:
         # Some built-in functions do not say.
         return _ANY_ARGUMENTS
+    except NameError:
+        # From 3.14, annotations are evaluated only now. As text, they are read like postponed ones.
+        if sys.version_info >= (3, 14):
+            return inspect.signature(function, annotation_format=annotationlib.Format.STRING)
+        raise
+
+
+def _enclosed(function: Any) -> dict[str, Any]:
+    """The variables of enclosing scopes that it uses, and that have values."""
+    names = getattr(getattr(function, "__code__", None), "co_freevars", ())
+    found = {}
+    for name, cell in zip(names, getattr(function, "__closure__", None) or (), strict=False):
+        with contextlib.suppress(ValueError):
+            found[name] = cell.cell_contents
+    return found
 
 
 def innermost(function: Any) -> Any:
@@ -125,11 +144,11 @@ class Annotations:
         return types.NoneType if annotation is None else annotation
 
     def _evaluate_text(self, text: str) -> Any:
-        names = _Names({**getattr(self._function, "__globals__", {}), **self._scope})
-        free_names = getattr(getattr(self._function, "__code__", None), "co_freevars", ())
-        for name, cell in zip(free_names, getattr(self._function, "__closure__", None) or (), strict=False):
-            with contextlib.suppress(ValueError):
-                names[name] = cell.cell_contents
+        # From 3.14, annotations have a closure of their own, and in it the body of a method's class.
+        own = _enclosed(getattr(self._function, "__annotate__", None))
+        names = _Names(getattr(self._function, "__globals__", {}))
+        for scope in (self._scope, _enclosed(self._function), own, own.get("__classdict__", {})):
+            names.update(scope)
         try:
             value = eval(text, {}, names)
         except DflowError:

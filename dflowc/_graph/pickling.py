@@ -23,6 +23,9 @@ from dflowc._graph.python import as_configured, is_marked_class, pyflow, unmarke
 from dflowc._graph.recorder import active
 from dflowc._origins import is_installed
 
+if sys.version_info >= (3, 14):
+    import annotationlib
+
 Placer = Callable[[Attachment], PurePosixPath]
 
 # cloudpickle's list of modules to pickle by value is the whole process's.
@@ -87,6 +90,23 @@ def _refuse_late_imports(function: types.FunctionType) -> None:
             )
 
 
+if sys.version_info >= (3, 14):
+
+    def _with_text_annotations(function: types.FunctionType) -> types.FunctionType:
+        copy = types.FunctionType(
+            function.__code__,
+            function.__globals__,
+            function.__name__,
+            function.__defaults__,
+            function.__closure__,
+            function.__kwdefaults__,
+        )
+        for name in ("__module__", "__qualname__", "__doc__", "__dict__"):
+            setattr(copy, name, getattr(function, name))
+        copy.__annotations__ = annotationlib.get_annotations(function, format=annotationlib.Format.STRING)
+        return copy
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, project: dict[str, types.ModuleType], for_bundle: bool) -> None:
         super().__init__(file, protocol=5)
@@ -109,6 +129,19 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             )
         return NotImplemented
 
+    def _reduce_with_cloudpickle(self, value: Any) -> Any:
+        """From 3.14, an annotation may name what exists only for type checking. Such a one goes as text."""
+        if sys.version_info >= (3, 14):
+            if isinstance(value, annotationlib.ForwardRef):
+                # Its own state has all the globals of its module.
+                return annotationlib.ForwardRef, (value.__forward_arg__,)
+            if isinstance(value, types.FunctionType):
+                try:
+                    return super().reducer_override(value)
+                except NameError:
+                    value = _with_text_annotations(value)
+        return super().reducer_override(value)
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.ModuleType) and self._project.get(value.__name__) is value:
             # Filled after it is made, since modules refer to each other.
@@ -120,7 +153,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, functools.cached_property):
             return functools.cached_property, (value.func,), {"attrname": value.attrname}
-        reduced = super().reducer_override(value)
+        reduced = self._reduce_with_cloudpickle(value)
         if reduced is NotImplemented:
             return self._reduce_wrapper(value) if callable(value) and not isinstance(value, type) else reduced
         if isinstance(value, types.FunctionType) and self._for_bundle:
