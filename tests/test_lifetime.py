@@ -4,6 +4,7 @@ import gc
 import signal
 import subprocess
 import sys
+import sysconfig
 import weakref
 from pathlib import Path
 
@@ -130,6 +131,15 @@ def test_print_and_pdb_work_in_a_udf(tmp_path):
     )
     result = execute(sys.executable, script, input="p x * 2\nc\n")
     assert result.stdout.startswith("printed\n") and result.stdout.endswith("(Pdb) 42\n(Pdb) 21\n"), result
+
+
+@pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="the GIL cannot be off")
+def test_a_free_threaded_python_gets_its_gil_back_or_is_refused():
+    script = "print(df.graph(lambda x: df.pyflow(abs)(x)).run(-1), sys._is_gil_enabled())"
+    result = run_script(script, env={"PYTHON_GIL": ""})
+    assert result.stdout == "1 True\n", result.stderr
+    result = run_script(script, env={"PYTHON_GIL": "0"})
+    assert result.stdout == "" and "misconfig.option: dflowc needs the GIL" in result.stderr
 
 
 def _count(folder):

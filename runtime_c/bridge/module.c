@@ -49,3 +49,15 @@ void dfpy_install(void) {
   if (!install()) PyErr_WriteUnraisable(NULL);
   PyGILState_Release(state);
 }
+
+PyObject* dfpy_init_ffi(void);
+
+// cffi tells a free-threaded Python that its extensions need no GIL. This one does: the GIL is what makes a
+// reference count proof that an array has no other writer, and the only lock on a ticket or a window.
+PyMODINIT_FUNC PyInit__ffi(void) {
+  PyObject* module = dfpy_init_ffi();
+#ifdef Py_GIL_DISABLED
+  if (module != NULL && PyUnstable_Module_SetGIL(module, Py_MOD_GIL_USED) < 0) Py_CLEAR(module);
+#endif
+  return module;
+}
