@@ -41,6 +41,21 @@ def test_helpers_closures_tables_and_loops():
     assert_like_numpy(paint, [spec("int32", "n")], [numbers("int32", 40) % 42 - 21])
 
 
+def test_every_form_of_call_is_traced():
+    def build(x):
+        shape, options = [(len(x), 2)], {"dtype": np.int8}
+        return (
+            np.zeros(*shape),
+            np.ones(*shape, **options),
+            np.zeros(shape=len(x)),
+            np.ones(len(x), **options),
+            x.reshape(*x.shape, 1),
+            np.stack(tuple(np.arange(len(x)) * step for step in (1, 2))),
+        )
+
+    assert_like_numpy(build, [Row], [numbers("float32", 5)])
+
+
 def test_sizes_are_python_numbers():
     def measure(x):
         h, w = x.shape

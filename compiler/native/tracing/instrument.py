@@ -52,7 +52,8 @@ def _callable_depth(instruction: Instr) -> int | None:
         case "CALL_KW":
             above = count + 1
         case "CALL_FUNCTION_EX":
-            above = 1 + (count & 1 if isinstance(count, int) else 1)
+            # From 3.14, the keywords have a slot even if there are none.
+            above = 2 if sys.version_info >= (3, 14) else 1 + (count & 1)
         case _:
             return None
     return int(above) + 1 + _SLOT_IS_ABOVE
