@@ -1,6 +1,7 @@
 """An executor's main program on the driver's host. It exits when the driver hangs up."""
 
 import atexit
+import faulthandler
 import io
 import os
 import sys
@@ -13,6 +14,9 @@ from dflowc._process import control
 
 def main(lifeline: int) -> None:
     del sys.argv[1:]
+    if sys.version_info >= (3, 14):
+        # A C stack would push the user's own lines out of the report of a death.
+        faulthandler.enable(c_stack=False)
     os.set_inheritable(lifeline, False)
     atexit.register(bridge.bar_workers)
     reader = control.Reader(lifeline)

@@ -253,6 +253,7 @@ def swallow(x):
         (lambda x: x @ x.T, 0, "two matrices", "BLAS"),
         (lambda x: x + np.random.default_rng().random(), 0, "same value in every call", "stream"),
         (lambda x: x + time.time(), 0, "time()", "stream"),
+        (lambda x: x + time.perf_counter(), 0, "perf_counter()", "stream"),
         (lambda x: x + df.context().trans_id, 0, "context", "stream"),
         (lambda x: np.arange(2**20 + 1)[x.astype(int)], 0, "1,048,576", "stream"),
         (lambda x: functools.reduce(np.add, range(20_001), x), 0, "20,000 operations", "whole arrays"),

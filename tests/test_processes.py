@@ -615,3 +615,21 @@ def test_a_udf_of_a_notebook_runs_in_an_executor_and_from_a_moved_bundle(tmp_pat
     assert result.stdout == "True\n", result.stderr
     point, parent = df.load((tmp_path / "bundle").rename(tmp_path / "moved")).run(5)
     assert (point.x, parent) == (15, os.getpid())
+
+
+def test_a_package_that_a_udf_imports_relatively_in_its_body_is_the_drivers(tmp_path):
+    write(tmp_path / "shop/__init__.py", "")
+    write(tmp_path / "shop/shapes.py", "class Box: ...")
+    udfs = """
+        import dflowc as df
+
+        @df.pyflow(placement="process")
+        def is_box(x):
+            from .shapes import Box
+            return isinstance(x, Box)
+
+        graph = df.graph(lambda x: is_box(x))
+    """
+    write(tmp_path / "shop/udfs.py", udfs)
+    script = "from shop import shapes, udfs; print(udfs.graph.run(shapes.Box()))"
+    assert execute(sys.executable, "-c", script, cwd=tmp_path).stdout == "True\n"

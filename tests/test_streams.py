@@ -425,7 +425,7 @@ def test_a_source_that_runs_no_bytecode_lets_other_threads_run(placement):
 
 
 def test_a_reader_that_waits_does_not_let_its_generator_run_ahead():
-    gate, numbers = Gate(), itertools.count()
+    gate, numbers = Gate(), iter(range(10**9))
     with df.graph(lambda x: emit(apply(x, gate))).start(queue_depth=2) as run:
         samples = run.stream(numbers)
         threading.Timer(0.01, gate.open).start()

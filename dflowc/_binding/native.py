@@ -1,10 +1,18 @@
 """Loads the extension: the runtime through cffi, and the bridge that shares its library."""
 
+import sys
 from pathlib import Path
 
 from dflowc._binding import _ffi, hooks
 from dflowc._binding._ffi import ffi, lib
+from dflowc._errors import DflowError
 from dflowc._values import SKIP
+
+# Importing the extension has turned it on, unless the user forbade that.
+if sys.version_info >= (3, 13) and not sys._is_gil_enabled():
+    raise DflowError(
+        "misconfig.option", "dflowc needs the GIL, which is off", hint="drop PYTHON_GIL=0 or -X gil=0"
+    )
 
 lib.dfpy_install()
 

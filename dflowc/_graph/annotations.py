@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import sys
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -21,13 +20,9 @@ from dflowc._spec import Spec
 from dflowc._values import Skip
 from dflowc.compiler import ir
 
-if sys.version_info >= (3, 14):
-    import annotationlib
-
 Scope = Mapping[str, Any]
 
 _ITERABLES = (collections.abc.Iterator, collections.abc.Iterable, collections.abc.Generator)
-_ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
 
 
 class _Unknown(type):
@@ -56,19 +51,6 @@ def local_aliases(frame: types.FrameType) -> Scope:
         for name, value in frame.f_locals.items()
         if issubclass(type(value), type | Spec | types.ModuleType | int | str) or typing.get_origin(value)
     }
-
-
-def signature_of(function: Callable[..., Any]) -> inspect.Signature:
-    try:
-        return inspect.signature(function)
-    except ValueError:
-        # Some built-in functions do not say.
-        return _ANY_ARGUMENTS
-    except NameError:
-        # From 3.14, annotations are evaluated only now. As text, they are read like postponed ones.
-        if sys.version_info >= (3, 14):
-            return inspect.signature(function, annotation_format=annotationlib.Format.STRING)
-        raise
 
 
 def _enclosed(function: Any) -> dict[str, Any]:

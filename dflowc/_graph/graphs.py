@@ -23,6 +23,7 @@ from dflowc._graph.saving import save
 from dflowc._graph.starting import start
 from dflowc._run import limits
 from dflowc._run.run import Run, is_answering, pull_by_transaction
+from dflowc._signatures import signature_of
 from dflowc._values import SKIP, Sample
 from dflowc.compiler import ir
 from dflowc.compiler.build.libraries import Progress, no_progress
@@ -261,7 +262,7 @@ def graph(function: Callable[..., Any], /) -> Graph:
     plain = function.func if isinstance(function, functools.partial) else function
     name = getattr(plain, "__name__", "graph").strip("<>")
     scope = local_aliases(recording.user_frame())
-    signature = inspect.signature(function)
+    signature = signature_of(function)
     return Graph(
         Definition(function, name, signature, (graph, (function,)), location_of(function), scope), {}
     )

@@ -8,7 +8,6 @@ from typing import Any
 
 from dflowc._errors import DflowError, summarize, user_traceback
 from dflowc._graph import pickling
-from dflowc._graph.annotations import signature_of
 from dflowc._graph.arguments import input_names
 from dflowc._graph.builtins import BuiltinCode
 from dflowc._graph.code import Code, Stored
@@ -20,6 +19,7 @@ from dflowc._graph.options import check_options
 from dflowc._graph.python import as_configured
 from dflowc._graph.python_code import PythonCode
 from dflowc._graph.recorder import LiveArgument, active, wiring_error
+from dflowc._signatures import signature_of
 from dflowc.compiler import ir
 from dflowc.compiler.bundle import codec, layout
 from dflowc.compiler.bundle.read import Bundle, read_bundle

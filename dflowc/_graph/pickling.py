@@ -71,9 +71,12 @@ class _Call:
 
 def _late_imports(code: types.CodeType) -> Iterator[tuple[types.CodeType, str]]:
     """The packages that are imported only when the function runs. "" stands for its own."""
-    for instruction in dis.get_instructions(code) if not is_installed(code.co_filename) else ():
+    instructions = dis.get_instructions(code) if not is_installed(code.co_filename) else ()
+    whole = [each for each in instructions if each.opname != "EXTENDED_ARG"]
+    # An import's level, the number of its dots, is loaded two instructions before it.
+    for level, instruction in zip(whole, whole[2:], strict=False):
         if instruction.opname == "IMPORT_NAME":
-            yield code, instruction.argval.partition(".")[0]
+            yield code, "" if level.argval else instruction.argval.partition(".")[0]
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
             yield from _late_imports(inner)
@@ -159,7 +162,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, types.FunctionType) and self._for_bundle:
             _refuse_late_imports(value)
         elif isinstance(value, types.FunctionType):
-            self.late_imports.update(name for _, name in _late_imports(value.__code__))
+            own = (value.__globals__.get("__package__") or "").partition(".")[0]
+            self.late_imports.update(name or own for _, name in _late_imports(value.__code__))
         if isinstance(value, type):
             _unpickling.complete_classes.add(value)
         if isinstance(value, type) and not is_marked_class(value):

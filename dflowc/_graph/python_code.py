@@ -12,12 +12,13 @@ from dflowc._binding.plan import PythonTarget
 from dflowc._errors import DflowError
 from dflowc._graph import native
 from dflowc._graph import recorder as recording
-from dflowc._graph.annotations import Annotations, Scope, innermost, location_of, signature_of
+from dflowc._graph.annotations import Annotations, Scope, innermost, location_of
 from dflowc._graph.arguments import check_constants, input_names, match_parameters
 from dflowc._graph.code import Code, Stored
 from dflowc._graph.options import Options, output_count
 from dflowc._graph.recorder import Instance, LiveArgument, LiveNode, Recorder, Stream, wiring_error
 from dflowc._run.torch_host import TorchHost, choose_device
+from dflowc._signatures import signature_of
 from dflowc.compiler import ir
 from dflowc.flow_func._wrappers import LowLevel, is_init, proc_marks
 

@@ -56,12 +56,11 @@ def _remove(path: Path, owner: int) -> None:
 
 
 class _Member(tarfile.TarInfo):
-    @classmethod
-    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> "_Member":
-        member = super().frombuf(buf, encoding, errors)
-        if member.type in _HEADERS and member.size > _MAX_HEADER_BYTES:
+    def _proc_member(self, tar: tarfile.TarFile) -> object:
+        """tarfile's hook for subclasses. Its recent releases do not call `frombuf`."""
+        if self.type in _HEADERS and self.size > _MAX_HEADER_BYTES:
             raise tarfile.TarError("a header is past 1 MiB")
-        return member
+        return super()._proc_member(tar)  # type: ignore[misc]
 
 
 @contextlib.contextmanager

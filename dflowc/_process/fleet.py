@@ -3,6 +3,7 @@
 import functools
 import io
 import os
+import tempfile
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -84,7 +85,8 @@ class Fleet:
             self._groups = [(indices, self.pickle_nodes(plan, indices)) for indices in _groups(plan)]
         if self._groups and (pickle := plan.pickle):
             by_name, run = self._by_name, id(self) ^ time.time_ns()
-            with io.FileIO(os.memfd_create("dflowc-classes")) as file:
+            # Not os.memfd_create, which conda's builds of Python lack.
+            with tempfile.TemporaryFile() as file:
                 classes = None if self.spans_hosts else file.fileno()
                 self.packer = Packer(
                     lambda value: pickle(value, set(by_name), None), by_name.__contains__, run, classes

@@ -157,8 +157,10 @@ class Courier:
     def _deliver(self, kind: str, details: Any) -> None:
         match kind:
             case "answer":
-                with self._lock:
-                    answer = self._answers.pop(details, None)
+                # Only if it is not filed yet: a caller that submits in a loop nearly always has the lock.
+                if (answer := self._answers.pop(details, None)) is None:
+                    with self._lock:
+                        answer = self._answers.pop(details, None)
                 if answer is not None:
                     answer.settle()
             case "barrier":

@@ -1,13 +1,13 @@
 """The decorators that make methods low-level, and how those methods are called."""
 
 import contextlib
-import inspect
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from dflowc._binding.native import ffi, lib
 from dflowc._errors import DflowError
+from dflowc._signatures import signature_of
 from dflowc.flow_func._context import FlowMsgQueue, MetaRunContext, current_call
 from dflowc.flow_func._message import FlowMsg, api
 from dflowc.flow_func._statuses import FLOW_FUNC_ERR_END_OF_STREAM
@@ -35,7 +35,7 @@ def proc_wrapper(method: _F | None = None, /, *, outputs: int = 1, queues: bool 
         raise DflowError("misconfig.option", f"outputs must be an int from 0, not {outputs!r}")
 
     def mark(method: _F) -> _F:
-        annotations = (str(each.annotation) for each in inspect.signature(method).parameters.values())
+        annotations = (str(each.annotation) for each in signature_of(method).parameters.values())
         takes_queues = any("FlowMsgQueue" in text for text in annotations) if queues is None else queues
         setattr(method, _PROC, (outputs, takes_queues))
         return method

@@ -37,6 +37,14 @@ from dflowc.compiler.native.tracing.symbols import (
     number_expr,
 )
 
+_CLOCKS = (
+    time.time,
+    time.time_ns,
+    time.monotonic,
+    time.monotonic_ns,
+    time.perf_counter,
+    time.perf_counter_ns,
+)
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
@@ -112,7 +120,7 @@ def _refuse_what_varies(function: Any) -> None:
     is_random = isinstance(getattr(function, "__self__", None), _GENERATORS) or module.startswith(
         "numpy.random"
     )
-    if is_random or function is time.time or (module, name) == ("dflowc", "context"):
+    if is_random or any(function is clock for clock in _CLOCKS) or (module, name) == ("dflowc", "context"):
         hint = "it runs in Python only once, when the graph is recorded: pass such a value in as a stream"
         raise Refusal(f"calls {name}(), which would give the same value in every call", hint)
 
