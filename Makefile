@@ -77,9 +77,8 @@ format: .venv/installed
 	$(BIN)/clang-format -i $(C_FILES)
 
 sanitize: .venv/installed
-	$(call c_tests,asan,'-DDFLOW_SANITIZE=address;undefined' -DDFLOW_RESTLESS=ON)
+	$(call c_tests,asan,'-DDFLOW_SANITIZE=address;undefined')
 	$(call c_tests,tsan,-DDFLOW_SANITIZE=thread)
-	$(call c_tests,restless,-DDFLOW_SANITIZE=thread -DDFLOW_RESTLESS=ON)
 
 # BENCH names some of them, such as BENCH="threads frameworks".
 bench: .venv/examples build/peers

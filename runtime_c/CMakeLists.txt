@@ -4,7 +4,6 @@ project(dflow_runtime C)
 
 option(DFLOW_TESTS "Build the C tests" OFF)
 option(DFLOW_BRIDGE "Build the Python extension" OFF)
-option(DFLOW_RESTLESS "Tune for finding races; see src/tuning.h" OFF)
 set(DFLOW_SANITIZE "" CACHE STRING "A list of sanitizers")
 
 set(CMAKE_C_STANDARD 11)
@@ -31,7 +30,7 @@ find_package(Threads REQUIRED)
 file(GLOB_RECURSE runtime_sources CONFIGURE_DEPENDS src/*.c)
 add_library(dflow_runtime OBJECT ${runtime_sources})
 target_include_directories(dflow_runtime PUBLIC include src)
-target_compile_definitions(dflow_runtime PUBLIC _GNU_SOURCE=1 DFRT_IS_RESTLESS=$<BOOL:${DFLOW_RESTLESS}>)
+target_compile_definitions(dflow_runtime PUBLIC _GNU_SOURCE=1)
 target_compile_options(dflow_runtime PRIVATE ${DFLOW_WARNINGS} -Wpedantic)
 target_link_libraries(dflow_runtime PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 

@@ -20,6 +20,7 @@ from pathlib import Path
 import numpy as np
 
 import dflowc as df
+from dflowc._binding.native import lib
 
 ROUND = 5000
 MOST_GROWTH = 32 << 20
@@ -156,6 +157,8 @@ def soak(count, seed):
 
 
 if __name__ == "__main__":
+    # So that it finds a lost wake-up before the next message makes it good.
+    lib.dfrt_next_tuning.watchdog = 300_000
     logging.getLogger("dflowc").setLevel(logging.CRITICAL)
     start = time.monotonic()
     soak(int(sys.argv[1]) if sys.argv[1:] else 2_000_000, int(sys.argv[2]) if sys.argv[2:] else 0)

@@ -18,6 +18,7 @@ import pytest
 from helpers import PATIENCE
 
 import dflowc as df
+from dflowc._binding.native import lib
 
 SEEDS = range(int(os.environ.get("DFLOWC_TEST_SEEDS", "150")))
 PROCESS_SEEDS = range(len(SEEDS), len(SEEDS) + int(os.environ.get("DFLOWC_TEST_PROCESS_SEEDS", "6")))
@@ -225,6 +226,12 @@ def check_empty(run):
 @pytest.fixture
 def remote(request):
     return "ray" if request.node.get_closest_marker("ray") else "process"
+
+
+@pytest.fixture(autouse=True)
+def vigilant(monkeypatch):
+    """The watchdog is to find a lost wake-up before the next message makes it good."""
+    monkeypatch.setattr(lib.dfrt_next_tuning, "watchdog", 50_000)
 
 
 @pytest.fixture(autouse=True)

@@ -48,10 +48,7 @@ DFRT_APART dfrt_verdict dfrt_judge(dfrt_processor* processor, int32_t status) {
 
 dfrt_verdict dfrt_call(dfrt_processor* processor, dfrt_worker* worker) {
   processor->stage->last_replica = processor->node->place;
-  // This replica is about to be busy with one proc. Others may be able to do the rest.
-  if (processor->stage->replica_count > 1) {
-    DFRT_EACH_PROCESSOR(each, processor->node) dfrt_schedule_stage(each->stage);
-  }
+  dfrt_schedule_other_replicas(processor->node);
   worker->now = dfrt_coarse_now();
   return dfrt_judge(processor, dfrt_invoke(processor, worker));
 }
@@ -63,6 +60,7 @@ void dfrt_call_abort(dfrt_processor* processor, dfrt_worker* worker) {
   // It belongs to the generator's own failure, and must not be taken for one of its clean-up.
   const dfrt_fault earlier = node->fault;
   node->fault = (dfrt_fault){0};
+  dfrt_schedule_other_replicas(node);
   dfrt_worker_begin_call(worker, node, processor->task, false);
   (node->channel != NULL ? dfrt_proxy_abort : dfrt_get_interpreter()->abort)(processor->task);
   dfrt_worker_end_call(worker);

@@ -91,7 +91,7 @@ static void* control(void* argument) {
   dfrt_run* run = argument;
   pthread_setname_np(pthread_self(), "dflow-control");
   int64_t last_busy = dfrt_now();
-  int64_t next_watch = last_busy + DFRT_WATCHDOG_NS;
+  int64_t next_watch = last_busy + run->tuning.watchdog;
   int64_t next_tick = DFRT_NEVER;
   uint64_t sequence_at_watch = 0;
 
@@ -105,7 +105,7 @@ static void* control(void* argument) {
       tick(run);
     } else if (next_watch <= now) {
       if (run->has_started) rescue_stuck_work(run);
-      next_watch = now + earliest(DFRT_WATCHDOG_NS, dfrt_watch_for_stalls(run));
+      next_watch = now + earliest(run->tuning.watchdog, dfrt_watch_for_stalls(run));
       if (run->last_sequence != sequence_at_watch || run->live_txns > 0) last_busy = now;
       sequence_at_watch = run->last_sequence;
       dfrt_unlock(&run->lock);

@@ -310,6 +310,9 @@ void dfrt_schedule(dflow_node* node);
 void dfrt_schedule_after_step(dflow_node* node);
 // The same for one of its replicas that has work for it.
 void dfrt_schedule_stage(dfrt_stage* stage);
+// Whenever a step is about to release the lock: its node may be the one replica that was woken for other
+// work.
+void dfrt_schedule_other_replicas(const dflow_node* node);
 void dfrt_ensure_worker(dfrt_run* run);
 // Wakes an idle worker, or starts one. False if the system has no thread.
 bool dfrt_rouse_worker(dfrt_run* run);

@@ -413,6 +413,7 @@ typedef enum dfrt_feeding { DFRT_NOT_FED, DFRT_FED_WHOLE, DFRT_FED_ALONE } dfrt_
 struct dfrt_run {
   dfrt_lock lock;
   const dfrt_graph_desc* graph;
+  dfrt_tuning tuning;
   dfrt_pool* pool;
   dfrt_list teams;
   dfrt_team** serving;  // by description

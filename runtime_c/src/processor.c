@@ -204,6 +204,7 @@ static void run_task(dfrt_processor* processor, dfrt_worker* worker) {
 
 // Copying may take a while, and touches only what the batch holds.
 static bool without_lock(dfrt_task* batch, bool (*work)(dfrt_task*)) {
+  dfrt_schedule_other_replicas(batch->node);
   dfrt_unlock(&batch->stage->run->lock);
   const bool has_succeeded = work(batch);
   dfrt_acquire(&batch->stage->run->lock);

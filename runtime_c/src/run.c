@@ -4,6 +4,8 @@
 
 #include "internal.h"
 
+dfrt_tuning dfrt_next_tuning = {DFRT_WATCHDOG_NS, DFRT_SLOW_CALL_NS, DFRT_TRIVIAL_CALL_NS};
+
 dfrt_pool* dfrt_run_pool(const dfrt_run* run) { return run->pool; }
 const dfrt_graph_desc* dfrt_run_graph(const dfrt_run* run) { return run->graph; }
 
@@ -25,6 +27,7 @@ dflow_code dfrt_run_create(const dfrt_graph_desc* graph, dfrt_run** created) {
   dfrt_run* run = calloc(1, sizeof *run);
   if (run == NULL) return DFLOW_E_MEMORY;
   run->graph = graph;
+  run->tuning = dfrt_next_tuning;
   run->next_timer = DFRT_NEVER;
   run->tap.is_open = graph->is_tapped;
   run->pid = (uint32_t)getpid();

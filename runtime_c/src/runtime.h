@@ -220,6 +220,14 @@ typedef struct dfrt_edge_stats {
   int64_t shape[DFLOW_MAX_RANK];
 } dfrt_edge_stats;
 
+// Of tuning.h, what tests change, in nanoseconds. Each run takes a copy when it is created.
+typedef struct dfrt_tuning {
+  int64_t watchdog;
+  int64_t slow_call;
+  int64_t trivial_call;
+} dfrt_tuning;
+extern dfrt_tuning dfrt_next_tuning;
+
 const char* dfrt_code_name(dflow_code code);
 const char* dfrt_state_name(dfrt_state state);
 const char* dfrt_dtype_name(dflow_dtype dtype);

@@ -112,6 +112,11 @@ void dfrt_schedule_stage(dfrt_stage* stage) {
   }
 }
 
+void dfrt_schedule_other_replicas(const dflow_node* node) {
+  if (node->team->count == 1) return;
+  DFRT_EACH_PROCESSOR(each, node) dfrt_schedule_stage(each->stage);
+}
+
 void dfrt_demote_blocked_workers(dfrt_run* run) {
   for (dfrt_worker* worker = run->workers; worker != NULL; worker = worker->next_of_run) {
     if (worker->is_brisk && worker->calling != NULL && worker->calls == worker->calls_at_tick) {

@@ -118,12 +118,12 @@ DFRT_APART static void record(dfrt_processor* processor, const dfrt_worker* work
   dflow_node* node = processor->node;
   dfrt_run* run = node->run;
   dfrt_span* span = &processor->span;
-  if (span->elapsed > (node->factory->is_python ? DFRT_SLOW_PYTHON_CALL_NS : DFRT_SLOW_CALL_NS)) {
+  if (span->elapsed > (node->factory->is_python ? DFRT_SLOW_PYTHON_CALL_NS : run->tuning.slow_call)) {
     node->slow_credit = DFRT_SLOW_CREDIT;
   } else if (node->slow_credit > 0) {
     node->slow_credit--;
   }
-  node->is_trivial = span->elapsed < DFRT_TRIVIAL_CALL_NS;
+  node->is_trivial = span->elapsed < run->tuning.trivial_call;
   span->process = run->pid;
   span->thread = worker->tid;
   // A long call is counted whether it was timed or not, and so stands for itself alone.

@@ -6,12 +6,6 @@
 #define DFRT_HOT __attribute__((flatten, hot))
 #define DFRT_APART __attribute__((noinline))
 
-// For tests: even under a sanitizer calls count as trivial, and the watchdog looks before a lost wake-up can
-// be made good by the next message.
-#ifndef DFRT_IS_RESTLESS
-#define DFRT_IS_RESTLESS 0
-#endif
-
 // Waking a sleeping thread costs about 40 us, so a waiter stays awake for about as long. It yields now and
 // then, in case the thread that it waits for needs this core, and otherwise pauses, in case that thread is on
 // its sibling.
@@ -24,10 +18,10 @@
 
 // A call longer than this is worth overlapping with other nodes. Python's bar is higher, since a second
 // worker must also fight for the GIL.
-#define DFRT_SLOW_CALL_NS (DFRT_IS_RESTLESS ? 500000 : 4000)
+#define DFRT_SLOW_CALL_NS 4000
 #define DFRT_SLOW_PYTHON_CALL_NS 30000
 // A call this short takes less than handing the run's lock to another core does.
-#define DFRT_TRIVIAL_CALL_NS (DFRT_IS_RESTLESS ? 500000 : 500)
+#define DFRT_TRIVIAL_CALL_NS 500
 // A node counts as slow until this many timed calls in a row were quick.
 #define DFRT_SLOW_CREDIT 4
 // Two clock reads would be a fifth of a quick C++ call, so only one call in this many is timed. A prime, so
@@ -53,7 +47,7 @@
 
 // How soon a call that was expected to be quick is found blocking, while other nodes wait for a worker.
 #define DFRT_TICK_NS 1000000
-#define DFRT_WATCHDOG_NS (DFRT_IS_RESTLESS ? 300000 : 1500000000)
+#define DFRT_WATCHDOG_NS 1500000000
 
 // Backoff for init-again and proc-pending.
 #define DFRT_FIRST_RETRY_NS 100000

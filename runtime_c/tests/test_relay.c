@@ -47,8 +47,7 @@ static void check_thirds(line* l) {
     if (node > 0) CHECK_EQUAL(l->edges[node - 1].bytes, expected * 8);
   }
   CHECK(stats.active_time <= stats.elapsed);
-  // Only there is it sure that every call counts as trivial.
-  CHECK(!DFRT_IS_RESTLESS || stats.sprints > 0);
+  CHECK(stats.sprints > 0);
   finish(&l->f);
 }
 
@@ -144,6 +143,8 @@ static void suspending_replacing_and_closing_lose_count_of_nothing(void) {
 }
 
 int main(void) {
+  // So that calls are trivial even under a sanitizer.
+  dfrt_next_tuning.slow_call = dfrt_next_tuning.trivial_call = 500000;
   RUN(every_message_is_counted);
   RUN(whoever_looks_sees_the_books_in_order);
   RUN(a_raise_fails_its_own_transaction_and_a_throw_the_run);

@@ -164,8 +164,7 @@ void dfrt_pipeline_step(dfrt_processor* processor, dfrt_worker* worker) {
   const bool may_wait = worker == node->own_worker;
   if (processor->task != NULL) {
     if (!may_wait) return;
-    // It may have been chosen for messages that came since it took this one.
-    if (processor->stage->replica_count > 1) dfrt_schedule_stage(processor->stage);
+    dfrt_schedule_other_replicas(node);
     make_portable(processor->task, worker);
     if (!run->is_stopping) send(processor);
   }
