@@ -96,6 +96,7 @@ void dfrt_output_receive_failure(dfrt_run* run, dfrt_failure* failure) {
     later = link;
   }
   dfrt_list_insert_before(&run->unread_failures, later, failure);
+  dfrt_notify(&run->pull_signal);
 }
 
 void dfrt_republish_outputs(dfrt_run* run) {

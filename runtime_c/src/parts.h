@@ -454,6 +454,7 @@ struct dfrt_run {
   size_t open_exceptions;
   uint64_t last_sequence;
 
+  dfrt_signal memory_signal;  // a transaction has ended
   dfrt_signal pull_signal;
   dfrt_list unread_failures;
   dfrt_list unclaimed_failures;  // borrowed from tickets whose callers may never come for them

@@ -190,6 +190,7 @@ void dfrt_run_halt(dfrt_run* run) {
   dfrt_wake_all_workers(run);
   dfrt_notify(&run->control_signal);
   dfrt_notify(&run->tap.signal);
+  dfrt_notify(&run->memory_signal);
   dfrt_notify(&run->life_signal);
   dfrt_notify(&run->pull_signal);
 }

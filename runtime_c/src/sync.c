@@ -116,7 +116,8 @@ DFRT_APART void dfrt_settle_and_unlock(dfrt_lock* lock) {
   dfrt_unlock(lock);
 }
 
-static bool wait_for_epoch(dfrt_signal* signal, dfrt_lock* lock, int64_t deadline, int64_t spin_limit) {
+static bool wait_for_epoch(dfrt_signal* signal, dfrt_lock* lock, int64_t deadline,
+                           bool (*spin)(dfrt_spinner*, int64_t)) {
   if (deadline != DFRT_NEVER && dfrt_now() >= deadline) return false;
   // Noted under the lock, so a notification that follows the caller's look at its condition is not missed.
   const unsigned epoch = atomic_load_explicit(&signal->epoch, memory_order_relaxed);
@@ -125,7 +126,7 @@ static bool wait_for_epoch(dfrt_signal* signal, dfrt_lock* lock, int64_t deadlin
 
   bool notified = false;
   dfrt_spinner spinner = {0};
-  while (!notified && dfrt_spin(&spinner, spin_limit)) {
+  while (!notified && spin != NULL && spin(&spinner, DFRT_SPIN_NS)) {
     notified = atomic_load_explicit(&signal->epoch, memory_order_relaxed) != epoch;
   }
   if (!notified) {
@@ -142,9 +143,13 @@ static bool wait_for_epoch(dfrt_signal* signal, dfrt_lock* lock, int64_t deadlin
 }
 
 bool dfrt_wait(dfrt_signal* signal, dfrt_lock* lock, int64_t deadline) {
-  return wait_for_epoch(signal, lock, deadline, DFRT_SPIN_NS);
+  return wait_for_epoch(signal, lock, deadline, dfrt_spin);
+}
+
+bool dfrt_wait_for_process(dfrt_signal* signal, dfrt_lock* lock, int64_t deadline) {
+  return wait_for_epoch(signal, lock, deadline, dfrt_spin_for_process);
 }
 
 bool dfrt_sleep(dfrt_signal* signal, dfrt_lock* lock, int64_t deadline) {
-  return wait_for_epoch(signal, lock, deadline, 0);
+  return wait_for_epoch(signal, lock, deadline, NULL);
 }

@@ -120,6 +120,8 @@ typedef struct dfrt_signal {
 
 // With the lock held, which is released meanwhile. False if the deadline passed without a notification.
 bool dfrt_wait(dfrt_signal* signal, dfrt_lock* lock, int64_t deadline);
+// The same, for what other processes will do.
+bool dfrt_wait_for_process(dfrt_signal* signal, dfrt_lock* lock, int64_t deadline);
 // The same without the spinning, for a thread whose delay nobody feels.
 bool dfrt_sleep(dfrt_signal* signal, dfrt_lock* lock, int64_t deadline);
 

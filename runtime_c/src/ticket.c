@@ -31,7 +31,7 @@ dflow_code dfrt_await_memory(dfrt_run* run, uint64_t more_bytes, double timeout)
   dflow_code code = DFLOW_OK;
   dfrt_acquire(&run->lock);
   while (code == DFLOW_OK && has_open_txns(run) && dfrt_is_crowded(run, more_bytes)) {
-    if (!dfrt_wait(&run->pull_signal, &run->lock, deadline)) code = DFLOW_E_TIMEOUT;
+    if (!dfrt_wait(&run->memory_signal, &run->lock, deadline)) code = DFLOW_E_TIMEOUT;
   }
   dfrt_unlock(&run->lock);
   return code;
@@ -141,7 +141,9 @@ dflow_code dfrt_await_answer(dfrt_txn* txn, double timeout, dfrt_answer* taken) 
       dfrt_add_waiter_behind(run);
       dfrt_advance(run);
     }
-    while (!has_news(txn) && dfrt_wait(&txn->signal, &run->lock, deadline)) continue;
+    while (!has_news(txn) &&
+           (run->hub != NULL ? dfrt_wait_for_process : dfrt_wait)(&txn->signal, &run->lock, deadline))
+      continue;
     txn->is_awaited = false;
     if (is_behind) run->waiters_behind--;
   }

@@ -134,7 +134,9 @@ DFRT_APART void dfrt_txn_end_once(dfrt_txn* txn) {
     dfrt_list_append(&run->unclaimed_failures, failure);
   }
   dfrt_txn_answer(txn, txn->failure != NULL ? txn->failure->code : DFLOW_OK);
-  dfrt_notify(&run->pull_signal);
+  dfrt_notify(&run->memory_signal);
+  // Samples may have waited for it. Waking a puller for nothing would cost the workers their lock.
+  if (txn->order->has_outputs) dfrt_notify(&run->pull_signal);
   const dflow_msg* result = dfrt_list_first(&txn->messages);
   if (result != NULL) run->hints[txn->sequence % DFRT_HINT_COUNT] = (dfrt_hint){txn, result, result->buffer};
   if (txn->holds > 0) {
