@@ -36,8 +36,9 @@ def launch_seconds(words: list[str]) -> float:
     return 60 * int(minutes) + float(seconds)
 
 
-def resident_bytes(pid: int | str = "self") -> int:
-    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+def resident_bytes(pid: int | str = "self", with_shared: bool = True) -> int:
+    _, resident, shared, *_ = map(int, Path(f"/proc/{pid}/statm").read_text().split())
+    return (resident if with_shared else resident - shared) * os.sysconf("SC_PAGE_SIZE")
 
 
 def show(seconds: float) -> str:

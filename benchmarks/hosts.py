@@ -15,6 +15,7 @@ import dflowc as df
 
 SMALL = np.arange(16, dtype=np.float32)
 FRAME = np.random.default_rng(0).integers(0, 256, (1080, 1920, 3), np.uint8)
+STORE = "object_store_memory"
 MOST_GROWTH = 5 * FRAME.nbytes
 
 
@@ -110,19 +111,21 @@ def driver_cpu(name: str, item: np.ndarray, count: int) -> None:
 
 
 def behind_a_slow_consumer() -> None:
-    def used() -> int:
-        """The object store is shared, and counts in each process that has touched it."""
+    def used() -> tuple[int, int]:
+        """By the processes, and in the object store. Its pages are shared, and are left out of the former."""
         pids = [pid for node in run.stats()["nodes"].values() for pid in node["pids"]]
-        return max(map(resident_bytes, ["self", *pids]))
+        stored = ray.cluster_resources()[STORE] - ray.available_resources()[STORE]
+        return sum(resident_bytes(pid, with_shared=False) for pid in ["self", *pids]), int(stored)
 
     with chain(invert).start() as run:
         sizes = []
         for _ in run.map(FRAME for _ in range(1000)):
             time.sleep(0.03)
             sizes.append(used())
-    early, late = max(sizes[:300]), max(sizes)
-    finding = f"{early >> 20} MiB in the first 300 frames, {late >> 20} MiB in all 1,000"
-    report(Row("on Ray, memory behind a slow consumer", finding, is_met=late - early < MOST_GROWTH))
+    for name, each in zip(("all processes", "the object store"), zip(*sizes, strict=True), strict=True):
+        early, late = max(each[:300]), max(each)
+        finding = f"{early >> 20} MiB in the first 300 frames, {late >> 20} MiB in all 1,000"
+        report(Row(f"on Ray, {name} behind a slow consumer", finding, is_met=late - early < MOST_GROWTH))
 
 
 if __name__ == "__main__":
