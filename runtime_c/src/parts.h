@@ -322,6 +322,7 @@ struct dflow_node {
   bool is_retired;
   bool is_suspended;
   uint32_t slow_credit;
+  uint32_t lost_turns;  // in the ready list, to nodes of the other language
   dfrt_fault fault;
 
   uint64_t calls;

@@ -167,19 +167,21 @@ void dfrt_worker_end_call(dfrt_worker* worker) {
 }
 
 // A node of the worker's present language comes first, so that the GIL changes hands once for a queue of
-// messages and not twice for each.
+// messages and not twice for each. But not for ever: a source always has more.
 static dflow_node* take_ready_node(const dfrt_worker* worker) {
   dfrt_list* ready = &worker->run->ready;
   dflow_node* chosen = dfrt_list_first(ready);
   int looks = DFRT_READY_LOOKAHEAD;
   DFRT_EACH(dflow_node, node, ready) {
     if (looks-- == 0) break;
-    if (node->factory->is_python == worker->is_in_python) {
+    if (node->factory->is_python == worker->is_in_python || ++node->lost_turns > DFRT_MAX_LOST_TURNS) {
       chosen = node;
       break;
     }
   }
-  if (chosen != NULL) dfrt_list_remove(ready, chosen);
+  if (chosen == NULL) return NULL;
+  dfrt_list_remove(ready, chosen);
+  chosen->lost_turns = 0;
   return chosen;
 }
 

@@ -39,6 +39,8 @@
 
 // How far down the ready list a worker looks for a node of its own language.
 #define DFRT_READY_LOOKAHEAD 4
+// How often a node is passed over for that: enough to empty the queues of several stages.
+#define DFRT_MAX_LOST_TURNS 64
 
 // A split call wakes a helper for this many pieces, since one comes late by about a piece. A few threads use
 // up the bandwidth of memory, which is what most kernels wait for.
