@@ -114,8 +114,9 @@ void dfrt_note_entry(dfrt_processor* processor, const dfrt_worker* worker);
 void dfrt_leave_code(dfrt_processor* processor, dfrt_worker* worker);
 // Of a quick call: only those of C++ are sampled.
 static inline bool dfrt_is_due_for_timing(const dflow_node* node) {
-  return node->untimed_calls >= DFRT_TIMED_CALL_INTERVAL - 1 || node->factory->is_python ||
-         node->run->trace != NULL || node->run->is_guest;
+  const uint32_t interval = node->is_trivial ? DFRT_TIMED_TRIVIAL_CALL_INTERVAL : DFRT_TIMED_CALL_INTERVAL;
+  return node->untimed_calls + 1 >= interval || node->factory->is_python || node->run->trace != NULL ||
+         node->run->is_guest;
 }
 void dfrt_note_remote_span(const dfrt_task* task, const dfrt_span* span);
 // Of a call whose executor has died in it.

@@ -19,8 +19,11 @@ typedef struct sprint {
   dflow_meta meta;     // of the transaction
 } sprint;
 
+// Below a filter, a node may miss the messages that are timed, and then it is not known.
 static bool is_trivial(const dfrt_processor* processor) {
-  return processor->node->is_trivial && processor->node->slow_credit == 0;
+  const dflow_node* node = processor->node;
+  return node->is_trivial && node->slow_credit == 0 &&
+         node->untimed_calls < 16 * DFRT_TIMED_TRIVIAL_CALL_INTERVAL;
 }
 
 static bool may_sprint(const dfrt_processor* source, const dfrt_worker* worker) {
