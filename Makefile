@@ -31,10 +31,12 @@ test-c: .venv/installed
 	$(call c_tests,c)
 
 # The suite again on executors, and on a mixture of executors and threads; and more of what is random.
+MIXED_EVERY ?= 1
+PROCESS_SEEDS ?= 30
 test-processes: .venv/installed
 	$(PYTEST) --placement=process
-	$(PYTEST) --placement=mixed
-	DFLOWC_TEST_SEEDS=0 DFLOWC_TEST_PROCESS_SEEDS=30 $(PYTEST) tests/test_random_graphs.py
+	$(PYTEST) --placement=mixed --every=$(MIXED_EVERY)
+	DFLOWC_TEST_SEEDS=0 DFLOWC_TEST_PROCESS_SEEDS=$(PROCESS_SEEDS) $(PYTEST) tests/test_random_graphs.py
 
 # The tests of Ray itself, and then the shared suite on it: one test in RAY_EVERY, since each actor takes a second to start.
 RAY_EVERY ?= 1
