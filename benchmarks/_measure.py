@@ -51,9 +51,11 @@ def report_speedup(name: str, against: str, target: float | None, theirs: float,
     report(Row(name, show(mine), against, show(theirs), ratio, True, target, ratio >= (target or 0)))
 
 
-def at_least(name: str, against: str, target: float | None, baseline: Timer, ours: Timer) -> None:
+def at_least(
+    name: str, against: str, target: float | None, baseline: Timer, ours: Timer, rounds: int = 5
+) -> None:
     """Ours is to be `target` times as fast."""
-    report_speedup(name, against, target, *medians(baseline, ours))
+    report_speedup(name, against, target, *medians(baseline, ours, rounds=rounds))
 
 
 def at_most(name: str, against: str, target: float, baseline: Timer, ours: Timer, rounds: int = 5) -> None:

@@ -96,7 +96,8 @@ def against_holoscan() -> None:
 
 
 def against_gstreamer(name: str, sinks: int, target: float | None) -> None:
-    count = 1_000_000
+    # Many short rounds, since a core's speed can halve from one second to the next.
+    count, rounds = 300_000, 21
     end = "fakesink enable-last-sample=false async=false"
     ending = end if sinks == 1 else "tee name=t" + f" t. ! {end}" * sinks
     line = f"fakesrc num-buffers={count} sizetype=fixed sizemax=64 ! {'identity ! ' * 3}{ending}"
@@ -111,8 +112,20 @@ def against_gstreamer(name: str, sinks: int, target: float | None) -> None:
         for _ in range(sinks):
             sink()(passed)
 
-    graph.run()
-    at_least(name, "GStreamer", target, lambda: launch_seconds(line.split()) / count, timed(graph.run, count))
+    def ours() -> float:
+        """As with gst-launch, by its own clock, which leaves out its start."""
+        with graph.start() as run:
+            run.wait()
+            return run.stats()["elapsed"] / count
+
+    at_least(
+        name,
+        "GStreamer",
+        target,
+        lambda: launch_seconds(line.split()) / count,
+        ours,
+        rounds,
+    )
 
 
 if __name__ == "__main__":
