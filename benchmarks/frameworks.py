@@ -131,7 +131,7 @@ def against_gstreamer(name: str, sinks: int, target: float | None) -> None:
 if __name__ == "__main__":
     for trip in TRIPS:
         against_dora(*trip)
-    # The largest whose pools fit the usual limit of 8 MiB.
+    # About the largest whose pools fit the usual limit of 8 MiB.
     against_dora("400x400x3", np.ascontiguousarray(FRAME[:400, :400]), 300, None)
     against_holoscan()
     against_gstreamer("C++, from a source to a sink", 1, 3)
