@@ -9,10 +9,11 @@ from typing import Any
 
 from dflowc._binding.native import bridge, lib
 from dflowc._hosting import Host
-from dflowc._process import control
+from dflowc._process import control, signals
 
 
 def main(lifeline: int) -> None:
+    signals.leave_to_driver()
     del sys.argv[1:]
     if sys.version_info >= (3, 14):
         # A C stack would push the user's own lines out of the report of a death.
@@ -27,6 +28,7 @@ def main(lifeline: int) -> None:
             elif isinstance(message, control.Assignment):
                 # On the main thread, which some modules insist on being imported by.
                 host.take(message)
+                signals.reset_handlers()
             else:
                 host.obey(message)
 

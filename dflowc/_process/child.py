@@ -11,16 +11,18 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from typing import Any
 
 from dflowc._binding.native import lib
-from dflowc._process import control, output
+from dflowc._process import control, output, signals
 from dflowc._process.executor import Executor
 from dflowc._process.tripwire import Tripwire
 
 _BOOT = "import sys; sys.path[:] = sys.argv[2:]; from dflowc._guest import main; main(int(sys.argv[1]))"
 # For a process that has closed its socket to finish dying.
 _DYING_SECONDS = 0.5
+_SECONDS_BETWEEN_POLLS = 0.001
 
 # A child that was forked in the middle of a start would hold the executor's end, and hide its death.
 _starting = threading.RLock()
@@ -31,7 +33,22 @@ os.register_at_fork(
 )
 
 
-def _cause_of_death(status: int) -> str:
+def _exit_status(process: subprocess.Popen[bytes], timeout: float | None) -> int | None:
+    """As `process.wait`, but None where that says 0 for a child that something else has reaped."""
+    deadline = None if timeout is None else time.monotonic() + timeout
+    try:
+        while not os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT | os.WNOHANG):
+            if timeout and deadline and time.monotonic() > deadline:
+                raise subprocess.TimeoutExpired(process.args, timeout)
+            time.sleep(_SECONDS_BETWEEN_POLLS)
+    except ChildProcessError:
+        return process.wait() or None
+    return process.wait()
+
+
+def _cause_of_death(status: int | None) -> str:
+    if status is None:
+        return "ended, and how is unknown, because this program ignores SIGCHLD or reaps its children itself"
     if status >= 0:
         return f"exited with status {status}"
     name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
@@ -81,7 +98,7 @@ class ChildExecutor(Executor):
         assignments = list(map(self._assign, self._codes))
         with _starting:
             self._socket, theirs = socket.socketpair()
-            with theirs:
+            with theirs, signals.blocked():
                 self._process = subprocess.Popen(
                     [
                         sys.executable,
@@ -134,11 +151,11 @@ class ChildExecutor(Executor):
                     elif not key.data.read(key.fd):
                         selector.unregister(key.fileobj)
             try:
-                cause = _cause_of_death(process.wait(_DYING_SECONDS))
+                cause = _cause_of_death(status := _exit_status(process, _DYING_SECONDS))
             except subprocess.TimeoutExpired:
                 process.kill()
-                cause = f"closed its socket, and {_cause_of_death(process.wait())}"
-            if process.returncode != 0:
+                cause = f"closed its socket, and {_cause_of_death(status := _exit_status(process, None))}"
+            if status or (status is None and (self._was_killed or not self._is_dismissed)):
                 # What its UDFs started has nobody left to end it.
                 with contextlib.suppress(OSError):
                     os.killpg(process.pid, signal.SIGKILL)

@@ -1,0 +1,58 @@
+"""Executors leave the signals that end a program to the driver, and their deaths are told truly."""
+
+import multiprocessing
+import os
+import signal
+import subprocess
+import time
+
+import pytest
+
+import dflowc as df
+
+ENDING = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+
+
+def in_process(function):
+    udf = df.pyflow(function, placement="process", name="node")
+    return df.graph(lambda x: udf(x))
+
+
+def test_an_executor_outlives_them_from_its_first_instruction(monkeypatch):
+    class SignalledAtOnce(subprocess.Popen):
+        def __init__(self, command, **options):
+            super().__init__(command, **options)
+            for number in ENDING if "dflowc._guest" in " ".join(map(str, command)) else ():
+                self.send_signal(number)
+
+    monkeypatch.setattr(subprocess, "Popen", SignalledAtOnce)
+    with in_process(lambda _: os.getpid()).start() as run:
+        pid = run(0)
+        for number in ENDING:
+            os.kill(pid, number)
+        assert list(run.map(range(20))) == [pid] * 20
+
+
+def test_what_a_udf_starts_or_forks_is_still_ended_by_them():
+    def end_children(_):
+        program = subprocess.Popen(["sleep", "60"])
+        program.terminate()
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+        child.start()
+        child.terminate()
+        child.join()
+        return program.wait(), child.exitcode
+
+    with in_process(end_children).start() as run:
+        assert list(run.map(range(5))) == [(-signal.SIGTERM, -signal.SIGTERM)] * 5
+
+
+def test_a_death_whose_status_was_discarded_is_not_called_a_clean_exit():
+    with in_process(lambda _: os.abort()).start() as run:
+        earlier = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        try:
+            with pytest.raises(df.DflowError, match=r"(?s)ignores SIGCHLD.*Aborted") as caught:
+                run(0)
+        finally:
+            signal.signal(signal.SIGCHLD, earlier)
+    assert caught.value.code == "runtime.executor_died"
