@@ -45,10 +45,15 @@ class Sample:
 
 @dataclass(frozen=True)
 class Batch:
-    """The option that calls a node on up to `max_size` messages at once, waiting at most `timeout` for more."""
+    """The option that calls a node on up to `max_size` messages at once, waiting at most `timeout` for more.
+
+    `retry` says whether the members of a batch that failed are tried again, each alone. None does so only where it
+    cannot repeat an effect: in a function with outputs, or a model.
+    """
 
     max_size: int
     timeout: float = 0.0
+    retry: bool | None = None
 
 
 @dataclass(frozen=True)

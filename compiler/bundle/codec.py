@@ -177,7 +177,7 @@ def _node_to_json(node: ir.Node) -> Json:
         queue_depth=node.queue_depth,
         catch_exceptions=node.catch_exceptions,
         replicas=node.replicas if node.replicas > 1 else None,
-        batch=node.batch and dataclasses.asdict(node.batch),
+        batch=node.batch and {k: v for k, v in dataclasses.asdict(node.batch).items() if v is not None},
         align=node.align and dataclasses.asdict(node.align),
         balance=node.balance,
         placement=node.placement if node.placement != "thread" else None,

@@ -42,7 +42,10 @@ def is_seconds(value: Any) -> bool:
 
 def _is_batch(value: Any) -> bool:
     return (
-        isinstance(value, Batch) and is_count(value.max_size, 1, MAX_BATCH_SIZE) and is_seconds(value.timeout)
+        isinstance(value, Batch)
+        and is_count(value.max_size, 1, MAX_BATCH_SIZE)
+        and is_seconds(value.timeout)
+        and isinstance(value.retry, bool | None)
     )
 
 
