@@ -237,12 +237,23 @@ def test_a_join_that_keeps_giving_up_is_not_waiting_for_long(is_fed_alone):
         gate.open()
 
 
-def verdict(graph, busy, *, cores=8, cpu_share=1.0, call_time=0.01, full_output=0.0, **run_figures):
+def verdict(
+    graph,
+    busy,
+    *,
+    cores=8,
+    quota=None,
+    cpu_share=1.0,
+    starved=0.0,
+    call_time=0.01,
+    full_output=0.0,
+    **run_figures,
+):
     """On figures that are given, as they would be after 10 s: what a real run measures depends on the machine."""
     with graph.start() as run:
         run(np.zeros(2, np.float32))
     snapshot = explainer_of(run).snapshot()
-    snapshot.cores, snapshot.active_span = cores, 10.0
+    snapshot.cores, snapshot.cpu_quota, snapshot.active_span = cores, quota, 10.0
     snapshot.working_time = run_figures.get("active_time", 10.0)
     snapshot.run = SimpleNamespace(
         **{"most_in_flight": 16, "unadmitted_for": -1, "dropped": 0, **run_figures}
@@ -252,7 +263,7 @@ def verdict(graph, busy, *, cores=8, cpu_share=1.0, call_time=0.01, full_output=
     ]
     snapshot.full_shares[-1] = full_output / snapshot.working_time
     for node in snapshot.nodes:
-        node.cpu_share, node.mean_call_time = cpu_share, call_time
+        node.cpu_share, node.sleep_share, node.mean_call_time = cpu_share, 1 - cpu_share - starved, call_time
     return "\n".join(find_bottleneck(snapshot))
 
 
@@ -277,6 +288,24 @@ def verdict(graph, busy, *, cores=8, cpu_share=1.0, call_time=0.01, full_output=
             ["the threads of relay_2 take turns"],
             "replicas=",
         ),
+        (
+            {},
+            (0.1, 9.9),
+            {"cpu_share": 0.2, "starved": 0.8},
+            ["computes, and it is starved", "80%"],
+            "replicas",
+        ),
+        ({}, (0.1, 9.9), {"cpu_share": 0.5, "starved": 0.5}, ["starved of a core"], "replicas"),
+        ({}, (9, 9.9), {"cpu_share": 0.1, "starved": 0.4}, ["starved of a core"], "replicas"),
+        ({}, (0.1, 9.9), {"cpu_share": 0.25, "cores": 1, "quota": 0.25}, ["quota of 0.25 CPU"], "replicas"),
+        (
+            {"replicas": 4},
+            (0.1, 39),
+            {"cpu_share": 0.25, "cores": 1},
+            ["it computes, and no core"],
+            "replicas",
+        ),
+        ({}, (2.5, 9.9), {"cpu_share": 0.01, "starved": 0.4}, ["mostly waits", "replicas=4"], "starved"),
         ({}, (4, 6), {"most_in_flight": 1}, ["relay_2 is busy 60%", "run.map()"], "replicas"),
         ({}, (1, 1.1), {"call_time": 3e-7}, ["passing messages on", "df.Batch"], "replicas"),
         (

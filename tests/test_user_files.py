@@ -178,14 +178,14 @@ def test_a_json_line_has_a_limit():
 
 
 def test_arrays_past_the_memory_of_a_run_are_refused_before_they_are_read(monkeypatch):
-    monkeypatch.setattr(limits, "_default_memory_limit", lambda: MIB)
+    monkeypatch.setattr(limits, "default_memory_limit", lambda: MIB)
     np.savez_compressed("a.npz", np.zeros(MIB))
     result, _ = run_on("a.npz", sparse("b.npy", 2**36))
     fails(result, "resource.memory: a.npz holds 8,388,736 bytes", "resource.memory: b.npy holds")
 
 
 def test_large_inputs_wait_for_room(monkeypatch):
-    monkeypatch.setattr(limits, "_default_memory_limit", lambda: 16 * MIB)
+    monkeypatch.setattr(limits, "default_memory_limit", lambda: 16 * MIB)
     items = (inputs.Item(str(number), (np.full(MIB, number, np.uint8),)) for number in range(40))
     # A batch that is not full waits, as a slow node would, so inputs pile up for as long as they are fed.
     graph = through(lambda arrays: [int(each[0]) for each in arrays], batch=df.Batch(64, timeout=0.01))

@@ -5,11 +5,14 @@ from dflowc._insight.tables import duration, listing
 
 # Below this share of the time, something is not what the run waits for.
 _LIMITING_SHARE = 0.5
-# A call that uses less of a core than this is waiting, and not computing.
+# A call that would use less of a core than this, if one were free, is waiting and not computing.
 _COMPUTING_SHARE = 0.3
+# A call that is ready to run without a core for this share of its time is starved.
+_STARVED_SHARE = 0.3
 # Handing a message on takes about a microsecond, which matters beside a call this short.
 _SHORT_CALL_SECONDS = 5e-6
 _FULL_CORE = 0.85
+_TRACE_OF_A_CORE = 0.02
 _SATURATED_SHARE = 0.75
 # The coarse clock needs a few ticks before idle time means anything.
 _MEASURABLE_SECONDS = 0.05
@@ -21,6 +24,65 @@ def _cores_used(snapshot: Snapshot, node: int) -> float:
     stats = snapshot.nodes[node]
     busy = snapshot.busy_shares[node] * snapshot.layout.nodes[node].replicas
     return float(busy * (min(stats.cpu_share, 1) if stats.cpu_share >= 0 else stats.max_call_time > 0))
+
+
+def _cores_used_here(snapshot: Snapshot) -> float:
+    nodes = enumerate(snapshot.layout.nodes)
+    return sum(_cores_used(snapshot, index) for index, node in nodes if not node.is_distant)
+
+
+def _starved_share(snapshot: Snapshot, node: int) -> float:
+    """Of its calls' time, how much went to waiting for a core: neither computing nor asleep."""
+    stats = snapshot.nodes[node]
+    return max(1 - float(stats.cpu_share + stats.sleep_share), 0) if stats.sleep_share >= 0 else 0.0
+
+
+def _is_waiting(snapshot: Snapshot, node: int) -> bool:
+    """Whether its calls are mostly asleep. Time without a core is left out, since that is not their doing."""
+    return bool(0 <= snapshot.nodes[node].cpu_share < _COMPUTING_SHARE * (1 - _starved_share(snapshot, node)))
+
+
+def _interpreters(snapshot: Snapshot) -> dict[str | None, list[int]]:
+    """The nodes that share a GIL: the driver's under None, and each group's under its name."""
+    interpreters: dict[str | None, list[int]] = {}
+    for index, node in enumerate(snapshot.layout.nodes):
+        if node.language in ("function", "class") and (node.group or not node.is_remote):
+            interpreters.setdefault(node.group if node.is_remote else None, []).append(index)
+    return interpreters
+
+
+def _sleeps_for_a_starved_gil(snapshot: Snapshot, node: int) -> bool:
+    """A thread sleeps while it waits for the GIL, also when the holder of the GIL is waiting for a core."""
+    nodes = snapshot.layout.nodes
+    peers = next((each for each in _interpreters(snapshot).values() if node in each), [])
+    wanted = sum(
+        _cores_used(snapshot, each)
+        + snapshot.busy_shares[each] * nodes[each].replicas * _starved_share(snapshot, each)
+        for each in peers
+    )
+    # A node that really sleeps uses next to no CPU, however late the scheduler wakes it.
+    computes = snapshot.nodes[node].cpu_share >= _TRACE_OF_A_CORE
+    return bool(computes and wanted >= _FULL_CORE and _starved_share(snapshot, node) >= _STARVED_SHARE / 2)
+
+
+def _shortage(snapshot: Snapshot, node: int) -> tuple[str, str] | None:
+    """If it computes and cannot get a core, what is said of it and what would give it one."""
+    is_here = not snapshot.layout.nodes[node].is_distant
+    used, quota = _cores_used_here(snapshot), snapshot.cpu_quota
+    if is_here and quota is not None and used >= _FULL_CORE * quota:
+        return f"the run uses all of its cgroup's quota of {quota:.3g} CPU", "a higher CPU quota"
+    if is_here and used >= _FULL_CORE * snapshot.cores:
+        return "no core is left for another replica", "less work in each call, or more cores"
+    share = _starved_share(snapshot, node)
+    if _sleeps_for_a_starved_gil(snapshot, node) or (
+        share >= _STARVED_SHARE and not _is_waiting(snapshot, node)
+    ):
+        more = "more cores" if quota is None or not is_here else "more cores or a higher CPU quota"
+        return (
+            f"it is starved of a core for {share:.0%} of each call",
+            f"{more}, or less other work on its host",
+        )
+    return None
 
 
 def _takes_and_gives_tensors(snapshot: Snapshot, node: int) -> bool:
@@ -62,9 +124,17 @@ def _ways_to_fill(snapshot: Snapshot, node: int) -> list[str]:
 
 def _advice(snapshot: Snapshot, node: int) -> tuple[str, list[str]]:
     """What its calls spend their time on, and what to try."""
-    shape, stats = snapshot.layout.nodes[node], snapshot.nodes[node]
+    shape, shortage = snapshot.layout.nodes[node], _shortage(snapshot, node)
     calls = [snapshot.layout.calls[index] for index in shape.calls]
-    is_waiting = 0 <= stats.cpu_share < _COMPUTING_SHARE
+    cheaper = _native_hint(snapshot, node)
+    if shape.language == "model":
+        cheaper += _batch_hint(snapshot, node, "since a model does more for less in a batch")
+    if shortage is not None and shape.language != "video":
+        problem, remedy = shortage
+        # Beside others that use up the cores, a node that only sleeps is still not said to compute.
+        computes = snapshot.nodes[node].cpu_share >= _TRACE_OF_A_CORE or not _is_waiting(snapshot, node)
+        return f"it computes, and {problem}" if computes else problem, [*cheaper, remedy]
+    is_waiting = _is_waiting(snapshot, node)
     doing = "it mostly waits, and does not compute" if is_waiting else "it computes"
     if any(call.kind == "source" for call in calls):
         return doing, [] if is_waiting else ["moving its work to a node below it, which can have replicas"]
@@ -74,9 +144,6 @@ def _advice(snapshot: Snapshot, node: int) -> tuple[str, list[str]]:
     if shape.language == "video":
         return "it encodes", ["smaller or fewer frames"]
 
-    cheaper = _native_hint(snapshot, node)
-    if shape.language == "model":
-        cheaper += _batch_hint(snapshot, node, "since a model does more for less in a batch")
     if snapshot.run.most_in_flight == 1 and not any(call.is_generator for call in snapshot.layout.calls):
         overlap = "run.map() or run.submit(), since one transaction at a time lets nothing overlap"
         return doing, [overlap, *([] if is_waiting else cheaper)]
@@ -91,8 +158,7 @@ def _advice(snapshot: Snapshot, node: int) -> tuple[str, list[str]]:
         replicas = _replicas_to_keep_up(snapshot, node, max(_MOST_REPLICAS_ADVISED, 2 * shape.replicas))
         return doing, [*cheaper, f"replicas={replicas}, if the cluster has cores to spare"]
     needs_process = shape.language in ("function", "class") and not shape.is_remote
-    cores_used = sum(_cores_used(snapshot, each) for each in range(len(snapshot.layout.nodes)))
-    if cores_used >= _FULL_CORE * snapshot.cores or (shape.replicas >= snapshot.cores and not needs_process):
+    if snapshot.cores == 1 or (shape.replicas >= snapshot.cores and not needs_process):
         return f"{doing}, and no core is left for another replica", cheaper or [
             "less work in each call, or more cores"
         ]
@@ -108,13 +174,12 @@ def _lines(headline: str, hints: list[str]) -> list[str]:
 def _the_gil(snapshot: Snapshot) -> list[str] | None:
     """Threads that together use one core, and that each seem busy with far less, are taking turns."""
     nodes = snapshot.layout.nodes
-    # By interpreter: the driver's, or a group's.
-    interpreters: dict[str | None, dict[int, float]] = {}
-    for index, node in enumerate(nodes):
-        if node.language in ("function", "class") and (node.group or not node.is_remote):
-            cores = _cores_used(snapshot, index) / (node.replicas if node.is_remote else 1)
-            interpreters.setdefault(node.group if node.is_remote else None, {})[index] = cores
-    for group, used in interpreters.items() if snapshot.cores > 1 and snapshot.run.most_in_flight > 1 else ():
+    may_overlap = snapshot.cores > 1 and snapshot.run.most_in_flight > 1
+    for group, peers in _interpreters(snapshot).items() if may_overlap else ():
+        used = {
+            each: _cores_used(snapshot, each) / (nodes[each].replicas if nodes[each].is_remote else 1)
+            for each in peers
+        }
         first, *others = sorted(used, key=lambda index: -used[index])
         each_thread = used[first] / (nodes[first].replicas if group is None else 1)
         if not _FULL_CORE <= sum(used.values()) <= 2 - _FULL_CORE or each_thread > _SATURATED_SHARE:
@@ -161,7 +226,7 @@ def _busiest(snapshot: Snapshot) -> int:
     def rank(node: int) -> tuple[float, bool]:
         share, stats = snapshot.busy_shares[node], snapshot.nodes[node]
         is_source = layout.calls[layout.nodes[node].calls[0]].kind == "source"
-        is_waiting = is_source and (0 <= stats.cpu_share < _COMPUTING_SHARE or not stats.max_call_time)
+        is_waiting = is_source and (_is_waiting(snapshot, node) or not stats.max_call_time)
         return (_SATURATED_SHARE * share if is_waiting else share), stats.is_busy
 
     return max(range(len(layout.nodes)), key=rank)

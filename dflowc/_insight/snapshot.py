@@ -1,10 +1,11 @@
 """A run's figures at one moment."""
 
-import os
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from dflowc._binding import resources
 from dflowc._binding.machine import Machine, dtype_name, state_name
 from dflowc._binding.native import lib
 from dflowc._insight.layout import Layout
@@ -52,7 +53,6 @@ class Snapshot:
     def __init__(self, machine: Machine, layout: Layout, earlier: "Totals | None" = None) -> None:
         """Shares are of the time since `earlier`."""
         self.layout = layout
-        self.cores = len(os.sched_getaffinity(0))
         self.run, self.nodes, self.calls, self.edges = machine.all_stats(len(layout.calls), len(layout.edges))
         everyone = range(len(layout.nodes))
         self.totals = Totals(
@@ -73,6 +73,14 @@ class Snapshot:
         starved = (recent.input_waits - max(elapsed - self.working_time, 0)) / self.working_time
         # In a short run, the error of the coarse clock could be the most of it.
         self.input_shares = np.minimum(starved, 1 - self.busy_shares - self.room_shares).clip(0, 1)
+
+    @functools.cached_property
+    def cores(self) -> int:
+        return resources.cpu_count()
+
+    @functools.cached_property
+    def cpu_quota(self) -> float | None:
+        return resources.cpu_quota()
 
     def input_wait(self, node: int) -> float:
         """It has nothing to do only while none of its procs has."""

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from dflowc import _spec
+from dflowc._binding.resources import cpu_count
 from dflowc._errors import DflowError
 from dflowc._extras import require_extra
 from dflowc._spec import Spec
@@ -40,7 +41,7 @@ def bind(names: Sequence[str], args: tuple[Any, ...], kwargs: Mapping[str, Any])
 def _share_of_cores(replicas: int) -> int:
     # An executor is told its share.
     told = os.environ.get("OMP_NUM_THREADS", "")
-    return int(told) if told.isdecimal() else max(1, len(os.sched_getaffinity(0)) // replicas)
+    return int(told) if told.isdecimal() else max(1, cpu_count() // replicas)
 
 
 class Session:

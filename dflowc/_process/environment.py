@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 
 from dflowc._binding.plan import NodePlan
+from dflowc._binding.resources import cpu_count
 from dflowc._errors import DflowError
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_NUM_THREADS")
@@ -53,5 +54,5 @@ def environment(nodes: Sequence[NodePlan], replica: int) -> dict[str, str]:
     if any(name in variables for name in _THREAD_VARIABLES):
         return variables
     # Each library would otherwise start a thread for every core in every replica.
-    share = len(cpus_of(nodes) or os.sched_getaffinity(0)) // max(node.replicas for node in nodes)
+    share = cpu_count(cpus_of(nodes)) // max(node.replicas for node in nodes)
     return variables | dict.fromkeys(_THREAD_VARIABLES, str(max(share, 1)))

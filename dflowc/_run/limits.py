@@ -1,34 +1,23 @@
 """The arguments of `start()`, and their defaults."""
 
-import contextlib
 import numbers
 import os
 from pathlib import Path
 from typing import Any
 
 from dflowc._binding.plan import Settings
+from dflowc._binding.resources import default_memory_limit
 from dflowc._errors import DflowError
 
 MAX_QUEUE_DEPTH = 2**20
 STALL_SECONDS = 5.0
 OVERFLOWS = ("block", "drop_newest", "drop_oldest", "latest")
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def _check_count(name: str, value: Any, limit: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 1 <= int(value) <= limit:
         raise DflowError("misconfig.option", f"{name} must be an int from 1 to {limit:,}, not {value!r}")
     return int(value)
-
-
-def _default_memory_limit() -> int:
-    """Half of what the machine or the container has."""
-    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for path in _CGROUP_LIMITS:
-        # Only one version of cgroups is mounted, and "max" is no limit.
-        with contextlib.suppress(OSError, ValueError):
-            sizes.append(int(Path(path).read_bytes()))
-    return min(sizes) // 2
 
 
 def path_setting(name: str, value: Any) -> Path | None:
@@ -46,7 +35,7 @@ def check_settings(queue_depth: Any, overflow: Any, memory_limit: Any, trace: An
         raise DflowError(
             "misconfig.option", f"overflow must be one of {', '.join(OVERFLOWS)}, not {overflow!r}"
         )
-    memory_limit = _default_memory_limit() if memory_limit is None else memory_limit
+    memory_limit = default_memory_limit() if memory_limit is None else memory_limit
     return Settings(
         _check_count("queue_depth", queue_depth, MAX_QUEUE_DEPTH),
         overflow,

@@ -55,7 +55,7 @@ const dfex_graph* dfex_load_graph(const char* bundle, const char* name, char** a
     dfex_preload_sanitizer(nodes[index].library, arguments);
   }
   graph.desc.nodes = nodes;
-  graph.desc.memory_limit = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE) / 2;
+  graph.desc.memory_limit = dfrt_default_memory_limit();
   if (graph.wants_processes) fputs("dflow-exec starts no executors: every node runs on a thread\n", stderr);
   return &graph;
 }

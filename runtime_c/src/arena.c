@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "runtime.h"
 #include "snapshot.h"
 #include "sync.h"
 #include "tuning.h"
@@ -80,9 +81,9 @@ dfrt_arena* dfrt_arena_create(uint64_t memory_limit) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, install_fork_handlers);
 
-  const uint64_t physical = (uint64_t)sysconf(_SC_PHYS_PAGES) * page_size();
-  const uint64_t size = whole_pages(DFRT_ARENA_SLACK * (memory_limit < physical ? memory_limit : physical) +
-                                    DFRT_ARENA_RING_BYTES);
+  const uint64_t usable = dfrt_usable_memory("");
+  const uint64_t size =
+      whole_pages(DFRT_ARENA_SLACK * dfrt_smaller(memory_limit, usable) + DFRT_ARENA_RING_BYTES);
   dfrt_arena* arena = calloc(1, sizeof *arena);
   span* all = malloc(sizeof *all);
   dfrt_acquire(&lock);

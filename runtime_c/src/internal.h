@@ -264,8 +264,7 @@ void dfrt_fusion_end(dfrt_stage* stage);
 int32_t dfrt_fusion_call(const dflow_proc* own, dfrt_task* task, dfrt_fusion role);
 
 // split.c
-// These two need no lock.
-uint32_t dfrt_count_cores(void);
+// It needs no lock.
 void dfrt_split(dflow_call* call, uint64_t count, void (*work)(void* context, uint64_t piece), void* context);
 // With the run's oldest split. It releases the lock meanwhile.
 void dfrt_help(dfrt_worker* worker);

@@ -31,7 +31,8 @@ typedef struct dflow_call dfrt_task;
 typedef struct dfrt_span {
   int64_t start;
   int64_t elapsed;
-  int64_t cpu;  // or -1
+  int64_t cpu;        // or -1
+  int64_t run_delay;  // how long it was ready to run without a core, or -1
   uint32_t process;
   uint32_t thread;
 } dfrt_span;
@@ -45,7 +46,9 @@ typedef struct dfrt_timings {
   int64_t most;
   int64_t cpu;
   int64_t total_with_cpu;  // of the calls whose CPU time was read
-  dfrt_copies copies;      // written without the lock
+  int64_t sleep;
+  int64_t total_with_sleep;  // of the calls whose run delay was read too
+  dfrt_copies copies;        // written without the lock
   uint64_t buckets[DFRT_BUCKET_COUNT];
 } dfrt_timings;
 

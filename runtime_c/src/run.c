@@ -33,7 +33,10 @@ dflow_code dfrt_run_create(const dfrt_graph_desc* graph, dfrt_run** created) {
   run->pid = (uint32_t)getpid();
   run->coarse_margin = 3 * dfrt_coarse_resolution() / 2;
   run->trace = graph->is_traced ? dfrt_trace_create() : NULL;
-  run->core_count = dfrt_count_cores();
+  const dfrt_cpus cpus = dfrt_usable_cpus("");
+  run->core_count = cpus.count;
+  dfrt_set_spin_time(cpus.is_rationed && cpus.quota < DFRT_CPUS_TO_SPIN ? DFRT_RATIONED_SPIN_NS
+                                                                        : DFRT_SPIN_NS);
   run->pool = dfrt_pool_create(graph->memory_limit);
   run->spare_failure =
       dfrt_failure_create(DFLOW_E_MEMORY, DFRT_NO_NODE, "the system has run out of memory or threads", NULL);

@@ -173,9 +173,10 @@ typedef struct dfrt_node_stats {
   double mean_call_time;
   double p99_call_time;
   double max_call_time;
-  double busy_time;  // over all its replicas, with the calls that are under way
-  double cpu_share;  // of its long calls, or -1 if it has had none
-  bool is_busy;      // in its own code
+  double busy_time;    // over all its replicas, with the calls that are under way
+  double cpu_share;    // of its long calls, or -1 if it has had none
+  double sleep_share;  // of a sample of those: neither on a core nor waiting for one. -1 if that is unknown
+  bool is_busy;        // in its own code
 } dfrt_node_stats;
 
 // What a call of the graph is doing. A join that has some of its inputs lacks a partner.
@@ -328,6 +329,17 @@ uint64_t dfrt_busy_python_thread(dfrt_run* run, uint32_t node, uint32_t replica)
 // Once started: how many transactions the graph's longest path may come to hold.
 uint64_t dfrt_run_capacity(const dfrt_run* run);
 bool dfrt_is_own_thread(const dfrt_run* run);
+
+// What this process may use, given the machine, its affinity and its cgroups. /proc and /sys are looked for
+// under `root`, which is "" except in tests.
+typedef struct dfrt_cpus {
+  uint32_t count;    // threads that can compute at once: its cores, or its quota rounded up if that is less
+  double quota;      // in CPUs, or infinity
+  bool is_rationed;  // the quota is less than its cores could give
+} dfrt_cpus;
+dfrt_cpus dfrt_usable_cpus(const char* root);
+uint64_t dfrt_usable_memory(const char* root);
+uint64_t dfrt_default_memory_limit(void);
 
 // For UDFs that use the C ABI from Python.
 const dflow_api* dfrt_api(void);

@@ -2,8 +2,6 @@
 //
 // The caller takes pieces like any helper, so it never waits for one to wake: only for pieces that have
 // begun.
-#include <sched.h>
-
 #include "internal.h"
 
 typedef struct split {
@@ -15,13 +13,6 @@ typedef struct split {
   uint32_t wanted_helpers;     // it is in the run's list while this is not 0
   uint32_t helpers;
 } split;
-
-uint32_t dfrt_count_cores(void) {
-  cpu_set_t allowed;
-  // It fails only on a machine with more cores than the set holds.
-  const int count = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : CPU_SETSIZE;
-  return (uint32_t)count;
-}
 
 static uint64_t take_pieces(split* job) {
   uint64_t done = 0;

@@ -103,6 +103,8 @@ static void read_timings(dfrt_node_stats* stats, const dfrt_timings* timings) {
   stats->copied_bytes = atomic_load(&timings->copies.bytes);
   stats->cpu_share =
       timings->total_with_cpu > 0 ? (double)timings->cpu / (double)timings->total_with_cpu : -1;
+  stats->sleep_share =
+      timings->total_with_sleep > 0 ? (double)timings->sleep / (double)timings->total_with_sleep : -1;
   stats->busy_time = seconds(timings->earlier_total + timings->total);
   if (timings->count == 0) return;
   stats->min_call_time = seconds(timings->least);

@@ -1,8 +1,11 @@
 #include "sync.h"
 
+#include <fcntl.h>
 #include <linux/futex.h>
 #include <pthread.h>
 #include <sched.h>
+#include <stdlib.h>
+#include <string.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
@@ -32,6 +35,16 @@ int64_t dfrt_coarse_now(void) { return ask(clock_gettime, CLOCK_MONOTONIC_COARSE
 int64_t dfrt_coarse_resolution(void) { return ask(clock_getres, CLOCK_MONOTONIC_COARSE); }
 int64_t dfrt_thread_time(void) { return ask(clock_gettime, CLOCK_THREAD_CPUTIME_ID); }
 
+int64_t dfrt_thread_run_delay(void) {
+  const int file = open("/proc/thread-self/schedstat", O_RDONLY | O_CLOEXEC);
+  if (file < 0) return -1;
+  // The file has the time on a core, the time in a run queue, and the number of time slices.
+  char text[80] = {0};
+  const char* second = read(file, text, sizeof text - 1) > 0 ? strchr(text, ' ') : NULL;
+  close(file);
+  return second != NULL ? strtoll(second, NULL, 10) : -1;
+}
+
 int64_t dfrt_nanoseconds(double seconds) {
   const double century = 100.0 * 365 * 24 * 3600;
   return seconds >= 0 && seconds < century ? (int64_t)(seconds * NS_PER_SECOND) : DFRT_NEVER;
@@ -54,6 +67,14 @@ static void pause_core(void) {
 #elif defined(__aarch64__)
   __asm__ volatile("yield");
 #endif
+}
+
+// Relaxed: any value that it has had is safe to use.
+static _Atomic int64_t spin_time = DFRT_SPIN_NS;
+
+int64_t dfrt_spin_time(void) { return atomic_load_explicit(&spin_time, memory_order_relaxed); }
+void dfrt_set_spin_time(int64_t nanoseconds) {
+  atomic_store_explicit(&spin_time, nanoseconds, memory_order_relaxed);
 }
 
 bool dfrt_spin(dfrt_spinner* spinner, int64_t limit) {
@@ -126,7 +147,7 @@ static bool wait_for_epoch(dfrt_signal* signal, dfrt_lock* lock, int64_t deadlin
 
   bool notified = false;
   dfrt_spinner spinner = {0};
-  while (!notified && spin != NULL && spin(&spinner, DFRT_SPIN_NS)) {
+  while (!notified && spin != NULL && spin(&spinner, dfrt_spin_time())) {
     notified = atomic_load_explicit(&signal->epoch, memory_order_relaxed) != epoch;
   }
   if (!notified) {

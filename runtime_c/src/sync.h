@@ -23,6 +23,8 @@ int64_t dfrt_coarse_now(void);
 int64_t dfrt_coarse_resolution(void);
 // Nanoseconds of CPU that this thread has used. A system call.
 int64_t dfrt_thread_time(void);
+// Nanoseconds for which this thread has been ready to run without a core, or -1 if the kernel does not say.
+int64_t dfrt_thread_run_delay(void);
 // DFRT_NEVER if `seconds` is negative or beyond the clock.
 int64_t dfrt_nanoseconds(double seconds);
 int64_t dfrt_deadline_in(double seconds);
@@ -42,6 +44,10 @@ bool dfrt_spin(dfrt_spinner* spinner, int64_t limit);
 
 // The same, for what another process will do. Those often outnumber the cores, so it yields at once.
 bool dfrt_spin_for_process(dfrt_spinner* spinner, int64_t limit);
+
+// How long the waiters of this process spin before they sleep. It depends on the process's CPU quota.
+int64_t dfrt_spin_time(void);
+void dfrt_set_spin_time(int64_t nanoseconds);
 
 // A holder may park a lock with its work unfinished. Whoever else takes it then finishes that work first.
 typedef struct dfrt_parking {

@@ -45,6 +45,11 @@ static void add(dfrt_timings* timings, const dfrt_span* span, uint32_t weight) {
   if (span->cpu < 0) return;
   timings->cpu += span->cpu;
   timings->total_with_cpu += span->elapsed;
+  if (span->run_delay < 0) return;
+  // Both are read outside the span, so together they can exceed it.
+  if (span->elapsed - span->cpu > span->run_delay)
+    timings->sleep += span->elapsed - span->cpu - span->run_delay;
+  timings->total_with_sleep += span->elapsed;
 }
 
 void dfrt_note_remote_span(const dfrt_task* task, const dfrt_span* span) {
@@ -64,25 +69,35 @@ void dfrt_note_fatal_span(const dfrt_task* task) {
   const dfrt_processor* processor = dfrt_task_processor(task);
   const int64_t elapsed = dfrt_coarse_now() - processor->entered_at;
   // On the track of its last call, if it had one.
-  dfrt_note_remote_span(
-      task, &(dfrt_span){dfrt_now() - elapsed, elapsed, -1, processor->span.process, processor->span.thread});
+  dfrt_note_remote_span(task, &(dfrt_span){dfrt_now() - elapsed, elapsed, -1, -1, processor->span.process,
+                                           processor->span.thread});
 }
 
 void dfrt_restart_timings(dfrt_timings* timings) {
   timings->earlier_total += timings->total;
   timings->total = timings->least = timings->most = timings->cpu = timings->total_with_cpu = 0;
+  timings->sleep = timings->total_with_sleep = 0;
   timings->count = 0;
   memset(timings->buckets, 0, sizeof timings->buckets);
+}
+
+// The first call is, and then one in so many that they are DFRT_RUN_DELAY_INTERVAL_NS apart on average.
+static bool is_due_for_run_delay(const dfrt_timings* timings) {
+  if (timings->count == 0) return true;
+  const uint64_t mean = (uint64_t)timings->total / timings->count;
+  return timings->count % (1 + DFRT_RUN_DELAY_INTERVAL_NS / mean) == 0;
 }
 
 DFRT_APART static void enter_timed(dfrt_processor* processor, dfrt_worker* worker, bool is_quick) {
   dflow_node* node = processor->node;
   const dfrt_timings* timings = &node->run->timings[node->index];
   const bool reads_cpu = timings->total >= (int64_t)timings->count * DFRT_CPU_TIMED_CALL_NS;
+  const bool reads_run_delay = reads_cpu && is_due_for_run_delay(timings);
   // A slow call does not stand for the quick ones before it.
   processor->weight = is_quick ? node->untimed_calls + 1 : 1;
   node->untimed_calls = 0;
   dfrt_worker_begin_call(worker, node, processor->task, is_quick);
+  processor->span.run_delay = reads_run_delay ? dfrt_thread_run_delay() : -1;
   processor->span.cpu = reads_cpu ? dfrt_thread_time() : -1;
   processor->span.start = dfrt_now();
 }
@@ -135,6 +150,7 @@ DFRT_APART static void leave_timed(dfrt_processor* processor, dfrt_worker* worke
   dfrt_span* span = &processor->span;
   span->elapsed = dfrt_now() - span->start;
   if (span->cpu >= 0) span->cpu = dfrt_thread_time() - span->cpu;
+  if (span->run_delay >= 0) span->run_delay = dfrt_thread_run_delay() - span->run_delay;
   dfrt_worker_end_call(worker);
   record(processor, worker);
 }
@@ -150,7 +166,7 @@ void dfrt_leave_code(dfrt_processor* processor, dfrt_worker* worker) {
   processor->is_in_code = false;
   if (worker->now - start > worker->run->coarse_margin && processor->weight == 0 &&
       processor->node->channel == NULL) {
-    processor->span = (dfrt_span){.start = start, .elapsed = worker->now - start, .cpu = -1};
+    processor->span = (dfrt_span){.start = start, .elapsed = worker->now - start, .cpu = -1, .run_delay = -1};
     record(processor, worker);
   }
 }

@@ -12,6 +12,10 @@
 #define DFRT_PAUSE_NS 3000
 #define DFRT_PAUSES_PER_LOOK 4
 #define DFRT_SPIN_NS 60000
+// Under a CPU quota too small for a waiter and the thread that it waits for, spinning spends the time that
+// the work needs. A waiter then spins only for about the CPU time that sleeping and waking would take.
+#define DFRT_CPUS_TO_SPIN 2
+#define DFRT_RATIONED_SPIN_NS 10000
 
 // The run's lock is held for tens of nanoseconds; a longer wait means that its holder lost its core.
 #define DFRT_LOCK_SPINS 400
@@ -31,6 +35,8 @@
 #define DFRT_TIMED_TRIVIAL_CALL_INTERVAL 61
 // A node whose calls take this long on average has their CPU time read too, which takes a microsecond.
 #define DFRT_CPU_TIMED_CALL_NS 100000
+// To read how long a call waited for a core takes about 10 us, so it is read once in this much call time.
+#define DFRT_RUN_DELAY_INTERVAL_NS 2000000
 // Call times are counted in 8 buckets to each doubling, up to 20 hours.
 #define DFRT_BUCKET_BITS 3
 #define DFRT_BUCKET_COUNT 352

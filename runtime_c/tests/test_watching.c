@@ -87,7 +87,8 @@ static void percentiles_are_within_a_bucket_of_the_truth(void) {
   start(&f);
   const dfrt_task task = {.stage = f.run->stages, .node = f.run->stages->nodes};
   dfrt_acquire(&f.run->lock);
-  for (int64_t ns = 1; ns <= 100000; ns++) dfrt_note_remote_span(&task, &(dfrt_span){1, ns * 1000, -1, 0, 0});
+  for (int64_t ns = 1; ns <= 100000; ns++)
+    dfrt_note_remote_span(&task, &(dfrt_span){1, ns * 1000, -1, -1, 0, 0});
   dfrt_unlock(&f.run->lock);
   const dfrt_node_stats stats = dfrt_read_node_stats(f.run, 0);
   CHECK_EQUAL(1e6 * stats.min_call_time + 0.5, 1);

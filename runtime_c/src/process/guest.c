@@ -45,7 +45,7 @@ static dfrt_record_kind next_record(lane* self, dfrt_cursor* body) {
       dfrt_unlock(&self->node->run->lock);
       dfrt_worker_leave_python(self->worker);
       dfrt_uplink_set_backlog(DFRT_IDLE);
-      dfrt_bell_await(&self->memory->bell, has_news, &self->memory->ring, DFRT_SPIN_NS);
+      dfrt_bell_await(&self->memory->bell, has_news, &self->memory->ring, dfrt_spin_time());
       dfrt_acquire(&self->node->run->lock);
     }
     const bool has_made_room = dfrt_pipe_fill(&self->pipe);

@@ -75,7 +75,7 @@ static void* pump(void* argument) {
     // A stop that it made itself must not keep it awake.
     if (run->is_stopping && !run->is_over) atomic_store(&hub->is_woken, false);
     dfrt_unlock(&run->lock);
-    dfrt_bell_await(dfrt_pump_bell(hub), has_news, hub, DFRT_SPIN_NS);
+    dfrt_bell_await(dfrt_pump_bell(hub), has_news, hub, dfrt_spin_time());
     dfrt_acquire(&run->lock);
   }
   if (--run->live_threads == 0) dfrt_notify(&run->life_signal);

@@ -92,7 +92,7 @@ static void flush(bool is_idle) {
   while (uplink.pipe->start < uplink.pipe->end) {
     const bool is_done = dfrt_pipe_flush(uplink.pipe);
     dfrt_bell_ring(dfrt_uplink_address(0));
-    if (!is_done) dfrt_bell_await(&uplink.memory->bell, has_room, &uplink.memory->ring, DFRT_SPIN_NS);
+    if (!is_done) dfrt_bell_await(&uplink.memory->bell, has_room, &uplink.memory->ring, dfrt_spin_time());
   }
 }
 
@@ -219,7 +219,7 @@ static uint64_t ask_for_blocks(uint64_t size) {
   return_spares();
   put_record(DFRT_BORROW, &(dfrt_borrow_record){size, 1 + spare_count}, sizeof(dfrt_borrow_record));
   flush(true);
-  dfrt_bell_await(&uplink.memory->bell, is_answered, &before, DFRT_SPIN_NS);
+  dfrt_bell_await(&uplink.memory->bell, is_answered, &before, dfrt_spin_time());
   uplink.spare_count = uplink.memory->loan_count;
   memcpy(uplink.spares, uplink.memory->loans, uplink.spare_count * sizeof(dfrt_loan));
   return uplink.memory->used_bytes;
