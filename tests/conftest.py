@@ -84,13 +84,18 @@ def private_cache(tmp_path_factory):
 def healthy_runs(monkeypatch):
     """Every run of every test must account for its transactions, and need no rescue."""
     closed = []
-    close = df.Run.close
 
-    def close_and_note(run, *args, **kwargs):
-        close(run, *args, **kwargs)
-        closed.append(run.stats())
+    def noting(end):
+        def end_and_note(run, *args, **kwargs):
+            try:
+                end(run, *args, **kwargs)
+            finally:
+                closed.append(run.stats())
 
-    monkeypatch.setattr(df.Run, "close", close_and_note)
+        return end_and_note
+
+    for name in ("close", "__exit__"):
+        monkeypatch.setattr(df.Run, name, noting(getattr(df.Run, name)))
     yield
     for stats in closed:
         assert stats["debug"]["rescues"] == 0

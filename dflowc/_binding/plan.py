@@ -165,3 +165,5 @@ class Settings(NamedTuple):
     is_tapped: bool = False
     # After this long, a wait is told as a stall; 0 for never.
     stall_time: float = 0.0
+    # What becomes of a transaction's failure that no caller receives: "raise" at the run's end, or only "log".
+    errors: str = "raise"

@@ -164,9 +164,22 @@ class Graph:
         deploy: str | os.PathLike[str] | None = None,
         trace: str | os.PathLike[str] | None = None,
         dump: str | os.PathLike[str] | None = None,
+        *,
+        errors: str = "raise",
     ) -> Run:
-        """Validates, builds what is not cached, loads and initialises the nodes."""
-        settings = limits.check_settings(queue_depth, overflow, memory_limit, trace)
+        """Validates, builds what is not cached, loads and initialises the nodes.
+
+        Args:
+            queue_depth: How many messages each queue holds, unless its node says otherwise.
+            overflow: What happens to a transaction that finds no room: "block", "drop_newest", "drop_oldest" or "latest".
+            memory_limit: The bytes that the run may hold. By default, half of what the process may use.
+            deploy: A deploy file, which overrides the options of nodes by name.
+            trace: A file to write a trace to.
+            dump: A folder to record every message in.
+            errors: What becomes of a failed transaction that no caller received. With "raise", leaving the `with`
+                block raises the first. With "log" it is only logged, for jobs that skip bad records on purpose.
+        """
+        settings = limits.check_settings(queue_depth, overflow, memory_limit, trace, errors)
         return start(self._record(), settings, deploy, dump)
 
     def run(self, *values: Any, **meta: Any) -> Any:

@@ -53,12 +53,14 @@ class Tracer:
             self._report(error)
         self._thread.start()
 
-    def join(self, timeout: float | None) -> None:
-        """Once the run is over."""
+    def join(self, timeout: float) -> bool:
+        """Once the run is over. Says whether the trace is complete."""
         if self._thread.is_alive():
             self._thread.join(timeout)
-        if self._thread.is_alive():
-            _log.warning("the trace was still being written when the run closed")
+        return not self._thread.is_alive()
+
+    def describe(self) -> str:
+        return "the trace to be written"
 
     def _write(self) -> None:
         error, lost = self._machine.write_trace(self._file, self._names)

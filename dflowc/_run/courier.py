@@ -4,43 +4,27 @@ import itertools
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dflowc._binding.native import bridge
 from dflowc._errors import DflowError
 from dflowc._run.context import log
-from dflowc._run.reporter import Reporter
+from dflowc._run.failures import UnseenFailures
+from dflowc._run.reporter import DROPS, Reporter
 
-# Counted, and raised only to their own caller.
-_DROPS = ("runtime.timeout", "runtime.closed", "runtime.suspended", "runtime.dropped")
-
-
-class Unseen:
-    """Failures that no caller received. Each is logged, and the first is kept to be raised."""
-
-    def __init__(self) -> None:
-        self._first: dict[None, DflowError] = {}
-        # After Ctrl-C, which is passed on to the UDFs.
-        self.is_interrupted = False
-
-    def add(self, error: DflowError, *, is_logged: bool = False) -> None:
-        if self.is_interrupted and isinstance(error.__cause__, KeyboardInterrupt):
-            return
-        if not is_logged:
-            log.error("%s", error)
-        # One atomic step and no lock, since a finaliser may get here at any moment.
-        self._first.setdefault(None, error)
-
-    def raise_first(self) -> None:
-        if (error := self._first.pop(None, None)) is not None:
-            raise error
+if TYPE_CHECKING:
+    from dflowc._binding._bridge import Failure
 
 
 class _Answer(Future[Any]):
     """A future that cancels its transaction, and knows whether anyone has looked at its failure."""
 
-    def __init__(self, ticket: bridge.Ticket, unseen: Unseen, check_thread: Callable[[], None]) -> None:
+    def __init__(
+        self, run: object, ticket: bridge.Ticket, unseen: UnseenFailures, check_thread: Callable[[], None]
+    ) -> None:
         super().__init__()
+        # A run that is no longer reachable ends.
+        self._run = run
         self._check_thread = check_thread
         self._ticket: bridge.Ticket | None = ticket
         self._unseen = unseen
@@ -84,7 +68,7 @@ class _Answer(Future[Any]):
         try:
             result = ticket.result()
         except Exception as error:
-            if isinstance(error, DflowError) and error.code not in _DROPS:
+            if isinstance(error, DflowError) and error.code not in DROPS:
                 self._unread_error = error
             # Its traceback would keep this frame, and so this future, alive.
             self.set_exception(error.with_traceback(None))
@@ -93,8 +77,8 @@ class _Answer(Future[Any]):
 
 
 class Courier:
-    def __init__(self, port: bridge.Port, reporter: Reporter) -> None:
-        self.unseen = Unseen()
+    def __init__(self, port: bridge.Port, reporter: Reporter, unseen: UnseenFailures) -> None:
+        self.unseen = unseen
         self._port = port
         self._reporter = reporter
         self._tokens = itertools.count()
@@ -103,28 +87,32 @@ class Courier:
         self._barriers: dict[int, threading.Event] = {}
         self._thread = threading.Thread(target=self._serve, name="dflowc-courier", daemon=True)
 
+    @property
+    def is_current(self) -> bool:
+        return threading.get_ident() == self._thread.ident and self._thread.is_alive()
+
     def start(self) -> None:
         self._thread.start()
 
-    def announce(self, submit: Callable[[int], bridge.Ticket]) -> Future[Any]:
+    def announce(self, run: object, submit: Callable[[int], bridge.Ticket]) -> Future[Any]:
         """The future of the ticket that `submit` makes for a token."""
         token = next(self._tokens)
         # The answer may come before the future is filed.
         with self._lock:
-            answer = self._answers[token] = _Answer(submit(token), self.unseen, self._check_thread)
+            answer = self._answers[token] = _Answer(run, submit(token), self.unseen, self._check_thread)
         return answer
 
     def _check_thread(self) -> None:
         if self._reporter.machine.is_own_thread():
             raise self._reporter.error("runtime.deadlock", None, None)
-        if threading.current_thread() is self._thread:
+        if self.is_current:
             raise DflowError(
                 "runtime.deadlock", "a future's callback waits for another future of the same run"
             )
 
     def catch_up(self) -> None:
         """Returns when every event so far has been dealt with."""
-        if threading.current_thread() is self._thread:
+        if self.is_current:
             return
         token = next(self._tokens)
         reached = self._barriers[token] = threading.Event()
@@ -135,15 +123,24 @@ class Courier:
     def collect_unread_failures(self) -> None:
         """Those that nobody has pulled, once nobody will."""
         while (failure := self._port.take_unread_failure()) is not None:
-            *_, was_noticed, is_excused = failure
-            if is_excused:
-                log.error("%s", self._reporter.from_failure(failure))
-            else:
-                self.unseen.add(self._reporter.from_failure(failure), is_logged=was_noticed)
+            self._add_unseen(failure)
 
-    def join(self, timeout: float | None) -> None:
-        if self._thread.is_alive() and threading.current_thread() is not self._thread:
+    def _add_unseen(self, failure: "Failure") -> None:
+        *_, was_noticed, is_excused, _, sequence = failure
+        error = self._reporter.from_failure(failure)
+        if is_excused:
+            log.error("%s", error)
+        else:
+            self.unseen.add(error, is_logged=was_noticed, sequence=sequence)
+
+    def join(self, timeout: float) -> bool:
+        """Once the run is over. Says whether every event has been dealt with."""
+        if self._thread.is_alive():
             self._thread.join(timeout)
+        return not self._thread.is_alive()
+
+    def describe(self) -> str:
+        return "a future's callback"
 
     def _serve(self) -> None:
         while (event := self._port.next_event()) is not None:
@@ -168,7 +165,7 @@ class Courier:
             case "stall":
                 self._reporter.explainer.log_stall()
             case "unseen":
-                self.unseen.add(self._reporter.from_failure(details))
+                self._add_unseen(details)
             case "notice":
                 log.error("%s", self._reporter.from_failure(details))
             case "log":

@@ -1,82 +1,278 @@
-"""How the threads and executors of a run are ended, and the runs that must be closed before Python or Ray ends."""
+"""The state machine that ends a run, whatever asks for it.
 
-import atexit
-import os
+    OPEN -> DRAINING -> CLOSING -> DELIVERING -> CLOSED
+
+`finish()` goes through every state, and waits as long as each takes. `cancel()`, `stop()` and a termination signal skip
+or cut short DRAINING, and set a deadline for CLOSING. Each request can only hurry the end, so they may come in any order.
+
+One thread of the run's own takes the steps. Whoever asks, be it a `with` block, a UDF, a finaliser or the program's exit,
+only leaves a request and may then wait. So no step is taken twice, or left half done by an exception in the caller.
+"""
+
+import contextlib
+import enum
+import math
+import queue
+import threading
 import time
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
 
 from dflowc._binding.machine import Machine
 from dflowc._binding.native import bridge
+from dflowc._insight.tracing import Tracer
 from dflowc._process.fleet import Fleet
+from dflowc._run import open_runs
 from dflowc._run.context import log
+from dflowc._run.courier import Courier
+from dflowc._run.replacing import Replacer
+from dflowc._run.reporter import Reporter
+from dflowc._run.tap import Tap
 
-# After Ctrl-C, and at exit, nobody wants to wait long for a node that is stuck.
-HURRIED_SECONDS = 1.0
-_SECONDS_BETWEEN_SIGNALS = 0.05
+# What a cancelled run gives a call to return, each close() to finish, and an executor to exit.
+GRACE_SECONDS = 5.0
+# A wait without a deadline says after this long what it is for.
+WARNING_SECONDS = 5.0
+# For a node that has been interrupted or killed to be gone.
+_LAST_SECONDS = 1.0
+_SLICE_SECONDS = 0.05
+# How often an open run looks for a termination signal, whose handler cannot wake a Python thread.
+_IDLE_SECONDS = 0.2
 
 
-class Crew(NamedTuple):
-    """All that runs the nodes of one graph."""
+class State(enum.IntEnum):
+    OPEN = enum.auto()
+    # The input is closed, and admitted work is finishing.
+    DRAINING = enum.auto()
+    # Nothing is admitted or called any more, and the nodes and executors are closing.
+    CLOSING = enum.auto()
+    # Futures, logs, the dump and the trace are getting what is left.
+    DELIVERING = enum.auto()
+    CLOSED = enum.auto()
 
-    graph: str
-    machine: Machine
-    fleet: Fleet
 
-    def end(self, timeout: float | None) -> None:
-        """Once the machine has stopped. What is still in its own code after `timeout` is killed or abandoned."""
-        is_joined = False
+class Ending:
+    """Owns all that a run must end. It does not refer to the `df.Run`, which can therefore become unreachable."""
+
+    def __init__(self, graph: str, machine: Machine, fleet: Fleet, reporter: Reporter) -> None:
+        self.graph = graph
+        self.spans_hosts = fleet.spans_hosts
+        self.state = State.OPEN
+        # The start sets these as it makes them.
+        self.port: bridge.Port | None = None
+        self.courier: Courier | None = None
+        self.writers: list[Tap | Tracer] = []
+        # It holds the UDFs, so it is let go of when the nodes have closed.
+        self.replacer: Replacer | None = None
+        # Of `run.stream()`, while they have more to give.
+        self.streams: set[bridge.Ticket] = set()
+        self.was_requested = False
+        # Nobody is left to raise its failures to.
+        self.is_orphaned = False
+        self._machine = machine
+        self._fleet = fleet
+        self._reporter = reporter
+        self._requests: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._is_cancelled = self._is_stopped = False
+        self._deadline = math.inf
+        # While CLOSING: how many nodes have begun to close, when the last one did, and when one was last at it.
+        self._closes_begun = 0
+        self._close_began = self._close_seen = 0.0
+        # Locks and not events, which a KeyboardInterrupt or a signal handler could leave locked inside.
+        self._reached = {State.DELIVERING: threading.Lock(), State.CLOSED: threading.Lock()}
+        for lock in self._reached.values():
+            lock.acquire()
+        self._turn = threading.Lock()
+
+    def start(self) -> None:
+        threading.Thread(target=self._serve, name="dflowc-ending", daemon=True).start()
+
+    def undo_start(self, error: BaseException) -> None:
+        """Ends a run whose start raised `error`, perhaps before `start()`."""
+        self.cancel(error)
+        self._serve()
+        self.wait()
+
+    def finish(self) -> None:
+        """Sources stop, admitted work finishes, and each close() takes as long as it needs. Safe in a finaliser."""
+        self._wake()
+
+    def cancel(self, cause: BaseException | None = None) -> None:
+        """Work is given up, and each close() gets the grace period. Ctrl-C is passed on to the calls under way."""
+        if (
+            isinstance(cause, KeyboardInterrupt)
+            and self._machine.is_started
+            and self.state < State.DELIVERING
+        ):
+            self._reporter.interrupted(cause)
+            self._interrupt_calls()
+        self._is_cancelled = True
+        self._halt()
+
+    def stop(self, timeout: float | None) -> None:
+        """Work is given up, and all nodes together have `timeout` to close."""
+        if timeout is not None:
+            self._deadline = min(self._deadline, time.monotonic() + timeout)
+        self._halt()
+
+    def cancel_streams(self) -> None:
+        for ticket in self.streams.copy():
+            ticket.cancel(False)
+
+    def wait(self) -> None:
+        """Until the run is closed. An exception here, such as Ctrl-C, cancels it; a further Ctrl-C gives up at once."""
+        if self._machine.is_started and self._machine.is_own_thread():
+            return
+        # A future's callback cannot wait for the callbacks after it.
+        goal = State.DELIVERING if self.courier and self.courier.is_current else State.CLOSED
+        raised: BaseException | None = None
+        start = time.monotonic()
+        while self.state < goal:
+            try:
+                if self._reached[goal].acquire(timeout=_SLICE_SECONDS):
+                    self._reached[goal].release()
+                elif self.state == State.DRAINING:
+                    self._reporter.still_waiting(time.monotonic() - start)
+            except BaseException as error:
+                if isinstance(error, KeyboardInterrupt) and self._is_cancelled:
+                    self.stop(0)
+                self.cancel(error)
+                raised = raised or error
+        if raised is not None:
+            raise raised
+
+    def _halt(self) -> None:
+        self._is_stopped = True
+        if self._machine.is_started:
+            self._machine.stop()
+        self._wake()
+
+    def _wake(self) -> None:
+        self.was_requested = True
+        self._requests.put(None)
+
+    def _interrupt_calls(self) -> None:
+        if self.port is not None and self.courier is not None:
+            self.courier.unseen.is_interrupted = True
+            self.port.interrupt_udfs()
+            self._fleet.interrupt()
+
+    def _enter(self, state: State) -> None:
+        self.state = state
+        if state in self._reached:
+            self._reached[state].release()
+
+    def _serve(self) -> None:
+        if not self._turn.acquire(blocking=False):
+            return
+        # Each later step is taken even if an earlier one raises.
+        with contextlib.ExitStack() as later:
+            later.callback(self._enter, State.CLOSED)
+            later.callback(open_runs.remove, self)
+            later.callback(self._deliver)
+            later.callback(self._fleet.close_files)
+            if self._machine.is_started:
+                later.callback(self._close)
+                self._await_request()
+                self._drain()
+
+    def _heed_signal(self) -> None:
+        if bridge.poll_termination() and not self._is_cancelled:
+            self.cancel()
+
+    def _await_request(self) -> None:
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return self._requests.get(timeout=_IDLE_SECONDS)
+            self._heed_signal()
+
+    def _drain(self) -> None:
+        if not self._is_stopped and (port := self.port) is not None:
+            self._enter(State.DRAINING)
+            self._machine.close_input()
+            # A run that is cancelled or fails meanwhile has nothing left to wait for.
+            self._await(port.await_wanted, lambda: math.inf, lambda: f"{self._busy()} to finish")
+
+    def _close(self) -> None:
+        self._enter(State.CLOSING)
+        self._machine.stop()
         try:
-            is_joined = self._join(timeout)
+            if not self._await_nodes():
+                self._machine.abandon()
         finally:
-            if not is_joined:
-                busy = ", ".join(self.machine.busy_nodes()) or "an Init or a destructor of another run"
-                is_joined = self.fleet.kill() and self._join(HURRIED_SECONDS)
-                fate = "killed" if is_joined else "left running"
-                log.warning("%s did not return, and was %s when %s closed", busy, fate, self.graph)
-                if not is_joined:
-                    self.machine.abandon()
-            self.fleet.close(timeout)
+            is_patient = self._is_stopped and not self._is_cancelled and self._deadline == math.inf
+            left = min(max(self._deadline - time.monotonic(), 0), GRACE_SECONDS)
+            self._fleet.close(None if is_patient else left)
+            self.replacer = None
 
-    def _join(self, timeout: float | None) -> bool:
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        # Even a timeout of 0 gives idle threads one slice to end in.
-        while not self.machine.join(_SECONDS_BETWEEN_SIGNALS):
-            if time.monotonic() >= deadline:
+    def _await_nodes(self) -> bool:
+        """Says whether all have closed."""
+        self._close_began = self._close_seen = time.monotonic()
+        if self._await(self._machine.join, self._closing_deadline, lambda: f"{self._busy()} to close"):
+            return True
+        busy, fate, is_joined = self._busy(), "interrupted", False
+        if time.monotonic() < self._deadline:
+            # A call that loops in Python stands between its node and its close().
+            self._interrupt_calls()
+            is_joined = self._await(self._machine.join, lambda: self._closing_deadline(_LAST_SECONDS))
+        if not is_joined:
+            busy, is_joined = self._busy(), self._fleet.kill() and self._machine.join(_LAST_SECONDS)
+            fate = "killed" if is_joined else "left running"
+        log.warning("%s did not return, and was %s when %s closed", busy, fate, self.graph)
+        return is_joined
+
+    def _closing_deadline(self, extra_for_calls: float = 0) -> float:
+        """A node's close() begins once its last call has returned, so each has a grace period of its own."""
+        stats, now = self._machine.run_stats(), time.monotonic()
+        if stats.closes_begun > self._closes_begun:
+            self._closes_begun, self._close_began = stats.closes_begun, now
+        if self._is_cancelled:
+            return min(self._deadline, self._close_began + GRACE_SECONDS + extra_for_calls)
+        if self._is_stopped:
+            return self._deadline
+        if stats.closes_under_way or not self._machine.busy_nodes():
+            self._close_seen = now
+            return math.inf
+        # What is left are calls whose transactions timed out or were cancelled, and one may never return.
+        return max(self._close_began + GRACE_SECONDS, self._close_seen + _LAST_SECONDS) + extra_for_calls
+
+    def _deliver(self) -> None:
+        self._enter(State.DELIVERING)
+        if self.port is None or self.courier is None:
+            return
+        start = time.monotonic()
+
+        def deadline() -> float:
+            limit = min(self._deadline, start + GRACE_SECONDS) if self._is_cancelled else self._deadline
+            return max(limit, start + _LAST_SECONDS)
+
+        for part in (self.courier, *self.writers):
+            if not self._await(part.join, deadline, part.describe):
+                log.warning("%s closed without waiting for %s", self.graph, part.describe())
+        self.courier.collect_unread_failures()
+        if not self._reporter.has_told_run_failure and (failure := self.port.failure()):
+            self.courier.unseen.add(self._reporter.from_failure(failure))
+        if self.is_orphaned and self.courier.unseen.take_first():
+            bridge.fail_at_exit(1)
+
+    def _busy(self) -> str:
+        return ", ".join(self._machine.busy_nodes()) or "an Init or a destructor of another run"
+
+    def _await(
+        self,
+        attempt: Callable[[float], bool],
+        deadline: Callable[[], float],
+        awaited: Callable[[], str] | None = None,
+    ) -> bool:
+        """Repeats `attempt` until it succeeds or the deadline, which may move, has passed. It is made at least once."""
+        warn_at = time.monotonic() + WARNING_SECONDS
+        while not attempt(_SLICE_SECONDS):
+            self._heed_signal()
+            now, limit = time.monotonic(), deadline()
+            if now >= limit:
                 return False
+            if awaited and now >= warn_at and limit == math.inf:
+                warn_at = math.inf
+                log.warning(
+                    "%s is ending, and still waits for %s; Ctrl-C stops the wait", self.graph, awaited()
+                )
         return True
-
-
-class _Run(Protocol):
-    def close(self, timeout: float | None = ...) -> None: ...
-
-
-open_runs: dict[_Run, Crew] = {}
-os.register_at_fork(after_in_child=open_runs.clear)
-
-
-@atexit.register
-def _close_open_runs() -> None:
-    runs = open_runs.copy()
-    for crew in runs.values():
-        crew.machine.stop()
-    deadline = time.monotonic() + HURRIED_SECONDS
-    try:
-        for run in runs:
-            run.close(max(0.0, deadline - time.monotonic()))
-    finally:
-        bridge.bar_workers()
-
-
-def _close_runs_on_ray() -> None:
-    for run, crew in open_runs.copy().items():
-        if crew.fleet.spans_hosts:
-            run.close()
-
-
-def end_before_ray() -> None:
-    from dflowc._process.hosts.cluster import close_before_shutdown
-
-    close_before_shutdown(_close_runs_on_ray)
-    # The last to be registered is the first to run.
-    atexit.unregister(_close_open_runs)
-    atexit.register(_close_open_runs)

@@ -30,16 +30,21 @@ def path_setting(name: str, value: Any) -> Path | None:
     return Path(os.fsdecode(value)).absolute()
 
 
-def check_settings(queue_depth: Any, overflow: Any, memory_limit: Any, trace: Any) -> Settings:
-    if overflow not in OVERFLOWS:
-        raise DflowError(
-            "misconfig.option", f"overflow must be one of {', '.join(OVERFLOWS)}, not {overflow!r}"
-        )
+def _check_choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise DflowError("misconfig.option", f"{name} must be one of {', '.join(choices)}, not {value!r}")
+    return value
+
+
+def check_settings(
+    queue_depth: Any, overflow: Any, memory_limit: Any, trace: Any, errors: Any = "raise"
+) -> Settings:
     memory_limit = default_memory_limit() if memory_limit is None else memory_limit
     return Settings(
         _check_count("queue_depth", queue_depth, MAX_QUEUE_DEPTH),
-        overflow,
+        _check_choice("overflow", overflow, OVERFLOWS),
         _check_count("memory_limit", memory_limit, 2**63),
         path_setting("trace", trace),
         stall_time=STALL_SECONDS,
+        errors=_check_choice("errors", errors, ("raise", "log")),
     )

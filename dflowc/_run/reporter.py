@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal as signals
 import sys
 import threading
 from collections.abc import Callable
@@ -9,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from dflowc._binding import timeouts
 from dflowc._binding.machine import Machine
-from dflowc._errors import DflowError
+from dflowc._binding.native import bridge
+from dflowc._errors import HINTS, DflowError
 from dflowc._insight import waits
 from dflowc._insight.explainer import Explainer
 from dflowc._process.packing import unpack_exception
@@ -34,6 +36,8 @@ _VERBS = {
     "runtime.suspended": "dropped the transaction",
     "runtime.dropped": "dropped the transaction",
 }
+# No failures: they are counted, and raised only to their own caller.
+DROPS = ("runtime.timeout", "runtime.closed", "runtime.suspended", "runtime.dropped")
 _REPLAYED = ("runtime.udf_failed", "runtime.node_failed", "runtime.executor_died")
 _MOST_CAUSES = 4
 
@@ -51,10 +55,14 @@ def _from_exception(
         report = dict(raised.own_report)
         message = report.pop("message")
         known = {key: report.pop(key) for key in ("code", "node", "trans_id", "detail", "hint")}
+        # It may come from another run that the UDF called, and says nothing of how this one fares.
+        for key in ("ends_run", "ends_source", "failures"):
+            report.pop(key, None)
+        keeps_code = code == "runtime.udf_failed" and known["code"] not in DROPS
         # A check of ours has no line of the user's to show.
         is_a_check = step == "bridge" or "expected" in report
         return DflowError(
-            known["code"] if code == "runtime.udf_failed" or known["code"] == "runtime.deadlock" else code,
+            known["code"] if keeps_code or known["code"] == "runtime.deadlock" else code,
             message if message.startswith(node) else f"{node}: {message}",
             node=node,
             trans_id=trans_id,
@@ -120,6 +128,10 @@ class Reporter:
         error = self._put_into_words(failure)
         if failure[5]:
             self.has_told_run_failure = error.report["ends_run"] = True
+        if failure[8]:
+            error.report["ends_source"] = True
+            if error.report["hint"] == HINTS["runtime.udf_failed"]:
+                error.report["hint"] = "the source has ended, so the rest of its data is lost"
         error.report["explain"] = self.explainer.for_a_failure()
         if (
             self._command_for
@@ -131,7 +143,7 @@ class Reporter:
         return error
 
     def _put_into_words(self, failure: Failure) -> DflowError:
-        code, index, trans_id, raw_text, cause, is_fatal, _, _ = failure
+        code, index, trans_id, raw_text, cause, is_fatal, *_ = failure
         text = raw_text.decode(errors="replace")
         if index is None:
             return DflowError(code, text, trans_id=trans_id)
@@ -158,6 +170,8 @@ class Reporter:
         match code:
             case "runtime.timeout":
                 return self.timeout(what, trans_id)
+            case "runtime.closed" if number := bridge.termination_signal():
+                message = f"the run of {self._graph} is closed, since the program got {signals.Signals(number).name}"
             case "runtime.closed" if not self.machine.run_stats().is_stopping:
                 message = f"the input of {self._graph} is closed"
             case "runtime.closed":

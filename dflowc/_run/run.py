@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future
 from types import TracebackType
@@ -19,9 +20,10 @@ from dflowc._insight.layout import Layout
 from dflowc._insight.tracing import Tracer
 from dflowc._process.fleet import Fleet
 from dflowc._run import meta as metadata
-from dflowc._run.context import log
+from dflowc._run import open_runs
 from dflowc._run.courier import Courier
-from dflowc._run.ending import HURRIED_SECONDS, Crew, end_before_ray, open_runs
+from dflowc._run.ending import Ending, State
+from dflowc._run.failures import UnseenFailures
 from dflowc._run.mapping import Target, map_in_order
 from dflowc._run.names import Names
 from dflowc._run.replacing import Replacer
@@ -41,6 +43,8 @@ _MAX_MAP_WINDOW = 2**21
 class Run:
     """A started graph; see `Graph.start`. Every method is safe from any thread."""
 
+    _has_started = _is_in_with_block = False
+
     def __init__(self, plan: Plan, settings: Settings, sink: Sink | None = None) -> None:
         settings = settings._replace(is_tapped=sink is not None)
         self._names = Names(plan)
@@ -48,43 +52,49 @@ class Run:
         self._devices = [node.placement.device_text for node in plan.nodes]
         self._fleet = Fleet(plan, settings)
         if self._fleet.spans_hosts:
-            end_before_ray()
+            open_runs.end_before_ray()
         self._machine = Machine(plan, settings, self._fleet.packer)
-        self._crew = Crew(plan.name, self._machine, self._fleet)
         self._explainer = Explainer(self._machine, Layout(plan), self._fleet.locate, settings.stall_time)
         self._reporter = Reporter(
             self._machine, self._names, self._explainer, sink.command_for if sink else None
         )
-        self._replacer: Replacer | None = Replacer(plan, settings, self._reporter, self._fleet)
+        self._unseen = UnseenFailures(skips_records=settings.errors == "log")
+        self._ending = ending = Ending(plan.name, self._machine, self._fleet, self._reporter)
+        ending.replacer = Replacer(plan, settings, self._reporter, self._fleet)
         keys = plan.output_keys if plan.returns == "dict" else None
         # Ctrl-C may come between any two of these lines.
         try:
+            open_runs.add(ending)
             address = self._machine.start()
-            self._port = bridge.Port(
+            ending.port = self._port = bridge.Port(
                 self._reporter, address, plan.returns == "tuple", keys, plan.list_outputs
             )
-            self._courier = Courier(self._port, self._reporter)
-            self._writers: list[Tap | Tracer] = [Tap(self._port, self._machine, sink)] if sink else []
+            ending.courier = self._courier = Courier(self._port, self._reporter, self._unseen)
+            if sink:
+                ending.writers.append(Tap(self._port, self._machine, sink))
             if settings.trace:
-                self._writers.append(Tracer(self._machine, self._explainer.layout, settings.trace))
-            open_runs[self] = self._crew
+                ending.writers.append(Tracer(self._machine, self._explainer.layout, settings.trace))
             self._courier.start()
-            for writer in self._writers:
+            for writer in ending.writers:
                 writer.start()
             self._fleet.start(self._machine, plan)
+            ending.start()
             self._port.await_start()
+            self._has_started = True
         except BaseException as error:
-            if self in open_runs:
-                self._close_after(error)
-            elif self._machine.is_started:
-                self._reporter.interrupted(error)
-                self._machine.stop()
-                self._crew.end(HURRIED_SECONDS)
-            self._fleet.close_files()
+            ending.undo_start(error)
             raise
 
+    def __del__(self) -> None:
+        if self._has_started and not self._ending.was_requested and not self._machine.is_inherited:
+            self._ending.is_orphaned = True
+            self._ending.finish()
+            message = f"the run of {self._names.graph} was never closed; start it in a `with` block"
+            warnings.warn(message, ResourceWarning, stacklevel=2)
+
     def __repr__(self) -> str:
-        return f"<df.Run of {self._names.graph}, {'open' if self in open_runs else 'closed'}>"
+        is_open = self._ending.state < State.DELIVERING and not self._machine.is_inherited
+        return f"<df.Run of {self._names.graph}, {'open' if is_open else 'closed'}>"
 
     def __call__(self, *values: Any, timeout: float | None = None, **meta: Any) -> Any:
         """Runs one transaction, and gives its result in the shape that the graph returns."""
@@ -94,7 +104,9 @@ class Run:
 
     def submit(self, *values: Any, timeout: float | None = None, **meta: Any) -> Future[Any]:
         """The same as a future. It never blocks. Cancelling the future cancels the transaction."""
-        return self._courier.announce(lambda token: self._submit(values, timeout, meta, _ANNOUNCED, token))
+        return self._courier.announce(
+            self, lambda token: self._submit(values, timeout, meta, _ANNOUNCED, token)
+        )
 
     def stream(
         self, *values: Any, timeout: float | None = None, **meta: Any
@@ -131,20 +143,26 @@ class Run:
         return None if raw is None else self._sample(raw)
 
     def __iter__(self) -> Iterator[Sample]:
-        """Pulls until the stream ends or the run is closed. A failed transaction is logged."""
+        """Pulls until the stream ends or the run is closed.
+
+        It goes on after a failed transaction, which is logged now, and raised by `wait()` or on leaving `with`.
+        """
         while True:
             try:
                 sample = self.pull()
             except DflowError as error:
-                if error.code == "runtime.closed":
-                    return
+                # After a termination signal, the program must not take its data for complete.
+                if error.code == "runtime.closed" and not bridge.termination_signal():
+                    break
                 if error.trans_id is None or ends_the_run(error):
                     raise
-                log.error("%s", error)
+                self._unseen.add(error)
                 continue
             if sample is None:
-                return
+                break
             yield sample
+        if self._unseen.has_dead_source and not self._is_in_with_block:
+            self._unseen.raise_first()
 
     def alloc(self, shape: int | tuple[int, ...], dtype: Any) -> np.ndarray:
         """An uninitialised array that is sent without a copy, and is read-only from then on."""
@@ -162,7 +180,7 @@ class Run:
 
         The arguments are a class's constructor's, or a function's constants.
         """
-        replacer, index = self._replacer, self._node_index(node)
+        replacer, index = self._ending.replacer, self._node_index(node)
         assert replacer is not None
         self._devices[index] = replacer.replace(self._port, index, udf, args, kwargs).placement.device_text
 
@@ -192,31 +210,21 @@ class Run:
         self._port.await_end(timeout)
         self._courier.catch_up()
         self._courier.collect_unread_failures()
-        self._courier.unseen.raise_first()
+        self._unseen.raise_first()
 
     def close(self, timeout: float | None = 5.0) -> None:
-        """Stops the run. A node that is still in its own code after `timeout` is killed, or on a thread left behind."""
+        """Stops the run at once, giving up what is unfinished, and closes its nodes.
+
+        A node that is still in its own code after `timeout` seconds is killed, or on a thread left behind.
+        With None, it may take any time.
+        """
         timeout = check_timeout(timeout)
-        if self not in open_runs:
-            return
-        self._machine.stop()
-        if self._machine.is_own_thread():
-            return
-        try:
-            self._crew.end(timeout)
-        finally:
-            open_runs.pop(self, None)
-            # It holds the UDFs.
-            self._replacer = None
-        patience = timeout if timeout is None else max(timeout, HURRIED_SECONDS)
-        self._courier.join(patience)
-        for writer in self._writers:
-            writer.join(patience)
-        self._courier.collect_unread_failures()
-        if not self._reporter.has_told_run_failure and (failure := self._port.failure()):
-            self._courier.unseen.add(self._reporter.from_failure(failure))
+        if not self._machine.is_inherited:
+            self._ending.stop(timeout)
+            self._ending.wait()
 
     def __enter__(self) -> Self:
+        self._is_in_with_block = True
         return self
 
     def __exit__(
@@ -224,20 +232,16 @@ class Run:
     ) -> None:
         if self._machine.is_inherited:
             return
-        if error is not None:
-            self._close_after(error)
+        # A program that reports success must not have lost what it pushed.
+        if error is not None and not (isinstance(error, SystemExit) and error.code in (None, 0)):
+            self._ending.cancel(error)
+            self._ending.wait()
             return
-        was_told = self._reporter.has_told_run_failure
-        try:
-            self._machine.close_input()
-            self._port.await_wanted()
-        except BaseException as late:
-            is_known = isinstance(late, DflowError) and (was_told or late.code == "runtime.closed")
-            if not is_known:
-                self._close_after(late)
-                raise
-        self.close()
-        self._courier.unseen.raise_first()
+        self._ending.finish()
+        self._ending.wait()
+        if bridge.termination_signal():
+            raise self._reporter.error("runtime.closed", None, None)
+        self._unseen.raise_first()
 
     def _submit(
         self, values: tuple[Any, ...], timeout: float | None, meta: dict[str, Any], delivery: int, token: int
@@ -256,11 +260,13 @@ class Run:
 
     def _stream(self, ticket: bridge.Ticket) -> Generator[Any, None, None]:
         try:
+            self._ending.streams.add(ticket)
             yield None
             while (raw := ticket.next_sample()) is not None:
                 yield self._sample(raw)
         finally:
             ticket.cancel(False)
+            self._ending.streams.discard(ticket)
 
     def _sample(self, raw: RawSample) -> Sample:
         return Sample(raw[0], self._names.outputs[raw[1]], *metadata.unpack(raw[2]))
@@ -277,19 +283,6 @@ class Run:
         self._check_not_inherited()
         if self._machine.run_stats().is_stopping:
             raise self._reporter.error("runtime.closed", self._port.failure(), None)
-
-    def _close_after(self, error: BaseException) -> None:
-        if isinstance(error, KeyboardInterrupt):
-            # It may have come outside our own waits, such as in a future's.
-            self._reporter.interrupted(error)
-            self._courier.unseen.is_interrupted = True
-            self._port.interrupt_udfs()
-            self._fleet.interrupt()
-        is_hurried = not isinstance(error, Exception) or getattr(error, "code", None) == "runtime.deadlock"
-        if is_hurried:
-            self.close(HURRIED_SECONDS)
-        else:
-            self.close()
 
 
 Run.__module__ = "dflowc"

@@ -66,12 +66,14 @@ class Tap:
     def start(self) -> None:
         self._thread.start()
 
-    def join(self, timeout: float | None) -> None:
-        """After the run has stopped."""
+    def join(self, timeout: float) -> bool:
+        """Once the run is over. Says whether the dump is complete."""
         if self._thread.is_alive():
             self._thread.join(timeout)
-        if self._thread.is_alive():
-            log.warning("the dump was still being written when the run closed")
+        return not self._thread.is_alive()
+
+    def describe(self) -> str:
+        return "the dump to be written"
 
     def _has_stream_ended(self) -> bool:
         # To ask a run that has failed would count as telling its caller.

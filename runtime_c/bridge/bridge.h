@@ -134,6 +134,9 @@ PyObject* dfpy_take_tapped(dfpy_port* port, PyObject* nothing);
 // mail.c
 extern PyMethodDef dfpy_mail_methods[];
 
+// termination.c
+extern PyMethodDef dfpy_termination_methods[];
+
 // window.c
 extern PyTypeObject dfpy_window_type;
 

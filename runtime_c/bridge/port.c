@@ -259,8 +259,14 @@ static dflow_code attempt_start(void* run, double timeout) { return dfrt_await_s
 static dflow_code attempt_end(void* run, double timeout) { return dfrt_await_end(run, timeout); }
 static dflow_code attempt_wanted(void* run, double timeout) { return dfrt_await_wanted(run, timeout); }
 
-static PyObject* port_await_wanted(dfpy_port* port, PyObject* Py_UNUSED(nothing)) {
-  return await_run(port, attempt_wanted, Py_None);
+// False if the timeout passed. A run that has stopped has nothing left that is wanted.
+static PyObject* port_await_wanted(dfpy_port* port, PyObject* timeout_object) {
+  double timeout;
+  dflow_code code;
+  if (!parse_timeout(port, timeout_object, &timeout) ||
+      !dfpy_wait(port, attempt_wanted, port->run, timeout, &code))
+    return NULL;
+  return PyBool_FromLong(code != DFLOW_E_TIMEOUT);
 }
 
 static PyObject* port_await_start(dfpy_port* port, PyObject* Py_UNUSED(nothing)) {
@@ -336,13 +342,15 @@ static PyObject* port_next_event(dfpy_port* port, PyObject* Py_UNUSED(nothing)) 
   }
 }
 
-// Raises KeyboardInterrupt in every UDF that is running Python. The GIL keeps each in its call meanwhile.
+// Raises KeyboardInterrupt in every UDF that is running Python, but for those that are closing. The GIL keeps
+// each in its call meanwhile.
 static PyObject* port_interrupt_udfs(dfpy_port* port, PyObject* Py_UNUSED(nothing)) {
   for (uint32_t node = 0; node < dfrt_run_graph(port->run)->node_count; node++) {
     const uint32_t replicas = dfrt_run_graph(port->run)->nodes[node].replicas;
     for (uint32_t replica = 0; replica < replicas; replica++) {
       const uint64_t thread = dfrt_busy_python_thread(port->run, node, replica);
-      if (thread != 0) PyThreadState_SetAsyncExc((unsigned long)thread, PyExc_KeyboardInterrupt);
+      if (thread != 0 && !dfrt_has_begun_to_close(port->run, node, replica))
+        PyThreadState_SetAsyncExc((unsigned long)thread, PyExc_KeyboardInterrupt);
     }
   }
   Py_RETURN_NONE;
@@ -362,7 +370,7 @@ PyTypeObject dfpy_port_type = {
             DFPY_METHOD("pull", port_pull, METH_FASTCALL),
             DFPY_METHOD("alloc", port_alloc, METH_FASTCALL),
             DFPY_METHOD("await_start", port_await_start, METH_NOARGS),
-            DFPY_METHOD("await_wanted", port_await_wanted, METH_NOARGS),
+            DFPY_METHOD("await_wanted", port_await_wanted, METH_O),
             DFPY_METHOD("await_end", port_await_end, METH_O),
             DFPY_METHOD("await_replacement", port_await_replacement, METH_NOARGS),
             DFPY_METHOD("has_use_for_more", port_has_use_for_more, METH_O),

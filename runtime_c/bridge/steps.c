@@ -114,7 +114,12 @@ static int32_t run_node_step(dflow_node* node, dflow_code code, const char* meth
 }
 
 static int32_t construct(dflow_node* node) { return run_node_step(node, DFLOW_E_INIT_FAILED, "construct"); }
-static int32_t close_node(dflow_node* node) { return run_node_step(node, DFLOW_E_UDF_FAILED, "close"); }
+
+static int32_t close_node(dflow_node* node) {
+  // A KeyboardInterrupt that came too late for the node's last call must not cut its close() short.
+  PyThreadState_SetAsyncExc(PyThread_get_thread_ident(), NULL);
+  return run_node_step(node, DFLOW_E_UDF_FAILED, "close");
+}
 
 static const uint32_t* parameters(dflow_call* call) { return ((call_site*)dfrt_call_host(call))->parameters; }
 

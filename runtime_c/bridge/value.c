@@ -233,11 +233,12 @@ static PyObject* cause_of(const dfrt_failure* failure) {
 PyObject* dfpy_failure_tuple(dfrt_failure* failure) {
   if (failure == NULL) Py_RETURN_NONE;
   PyObject* tuple = Py_BuildValue(
-      "sNNyNNNN", dfrt_code_name(failure->code),
+      "sNNyNNNNNK", dfrt_code_name(failure->code),
       failure->node != DFRT_NO_NODE ? PyLong_FromUnsignedLong(failure->node) : Py_NewRef(Py_None),
       failure->has_trans_id ? PyLong_FromUnsignedLongLong(failure->trans_id) : Py_NewRef(Py_None),
       failure->message, cause_of(failure), PyBool_FromLong(failure->is_fatal),
-      PyBool_FromLong(failure->was_noticed), PyBool_FromLong(failure->is_excused));
+      PyBool_FromLong(failure->was_noticed), PyBool_FromLong(failure->is_excused),
+      PyBool_FromLong(failure->ends_source), (unsigned long long)failure->sequence);
   dfrt_failure_release(failure);
   dfpy_drop_released();
   return tuple;

@@ -39,6 +39,7 @@ typedef struct dfrt_failure {
   uint32_t node;
   bool has_trans_id;
   bool is_fatal;     // it is the run's, and not one transaction's
+  bool ends_source;  // its source gives nothing more
   bool was_noticed;  // as an event
   bool is_unclaimed;
   bool was_taken;   // while it was

@@ -288,6 +288,8 @@ void dfrt_node_load(dflow_node* node);
 // On the node's own worker; these release the lock around the node's code.
 bool dfrt_node_attach(dflow_node* node, dfrt_worker* worker);
 void dfrt_node_detach(dflow_node* node, dfrt_worker* worker);
+// Whether it has got as far as its close() or its destructor, here or in its executor.
+bool dfrt_node_has_begun_to_close(const dflow_node* node);
 static inline bool dfrt_node_is_wanted(const dflow_node* node) {
   return !node->run->is_stopping && !node->team->is_dismissed;
 }
@@ -418,6 +420,7 @@ dfrt_channel* dfrt_channel_create(dflow_node* node);
 void dfrt_channel_free(dfrt_channel* channel);
 // Tells whoever waits for it that the node is no longer wanted.
 void dfrt_channel_interrupt(dfrt_channel* channel);
+bool dfrt_channel_has_begun_to_close(const dfrt_channel* channel);
 // Waits for its executor's Init. False, and perhaps a fault, if it will not serve.
 bool dfrt_proxy_open(dflow_node* node);
 void dfrt_proxy_close(dflow_node* node);

@@ -185,7 +185,7 @@ static void unload_job(void* argument) {
   dflow_node* node = argument;
   dfrt_run* run = node->run;
   dfrt_acquire(&run->lock);
-  node->is_on_loader = true;
+  node->is_on_loader = node->has_begun_to_close = true;
   dfrt_unlock(&run->lock);
 
   dfrt_set_current_node(node);
@@ -274,6 +274,7 @@ bool dfrt_node_attach(dflow_node* node, dfrt_worker* worker) {
 }
 
 void dfrt_node_detach(dflow_node* node, dfrt_worker* worker) {
+  node->has_begun_to_close = true;
   if (node->channel != NULL) {
     node->worker = worker;
     dfrt_proxy_close(node);
@@ -285,6 +286,11 @@ void dfrt_node_detach(dflow_node* node, dfrt_worker* worker) {
   node->errors++;
   dfrt_post_failure(node->run, DFRT_EVENT_UNSEEN,
                     dfrt_failure_from_fault(node, DFLOW_E_UDF_FAILED, "close", status));
+}
+
+bool dfrt_node_has_begun_to_close(const dflow_node* node) {
+  return node->has_begun_to_close &&
+         (node->channel == NULL || dfrt_channel_has_begun_to_close(node->channel));
 }
 
 dfrt_processor* dfrt_node_next_processor(const dflow_node* node, const dfrt_worker* worker) {

@@ -141,6 +141,7 @@ DFRT_APART void dfrt_origin_conclude(dfrt_processor* processor, dfrt_verdict ver
   const bool is_last = task->ends_source && is_source(stage);
   processor->is_polling =
       is_source(stage) && !stage->desc->is_generator && failure == NULL && count_staged(task) == 0;
+  if (failure != NULL) failure->ends_source = is_source(stage) && (!goes_on || is_last);
   const bool has_eos = emit(task, failure);
   task->has_raised = false;
   if (!run->is_stopping && (!goes_on || is_last || (has_eos && !stage->desc->is_generator))) end(processor);

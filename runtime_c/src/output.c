@@ -85,8 +85,9 @@ void dfrt_output_receive(dfrt_run* run, dfrt_edge* edge, dflow_msg* msg) {
 void dfrt_output_receive_failure(dfrt_run* run, dfrt_failure* failure) {
   if (run->graph->output_count == 0) {
     // Nobody has a reason to pull, so it is told at once, and holds nothing up.
-    dfrt_post_failure(run, DFRT_EVENT_NOTICE, failure);
-    if (run->unread_failures.count >= DFRT_MAX_UNREAD_FAILURES) return;
+    const bool is_kept = run->unread_failures.count < DFRT_MAX_UNREAD_FAILURES;
+    dfrt_post_failure(run, is_kept ? DFRT_EVENT_NOTICE : DFRT_EVENT_UNSEEN, failure);
+    if (!is_kept) return;
     dfrt_failure_retain(failure);
   }
   // Another order's may have been admitted later and ended sooner.

@@ -322,6 +322,7 @@ struct dflow_node {
   bool is_scheduled;
   bool is_loading;    // the loader has a job for it, to bring it up or down
   bool is_on_loader;  // and is in that job
+  bool has_begun_to_close;
   bool is_retired;
   bool is_suspended;
   uint32_t slow_credit;

@@ -148,6 +148,9 @@ typedef struct dfrt_run_stats {
   uint64_t copies;  // by callers
   uint64_t copied_bytes;
   uint64_t most_in_flight;
+  // After a stop: the replicas that have got as far as their close(), and those that are still in it.
+  uint64_t closes_begun;
+  uint64_t closes_under_way;
   double elapsed;         // from the start to now, or to the stop
   double active_time;     // of that, with a transaction under way
   double active_span;     // from the first such moment to the last
@@ -326,6 +329,7 @@ dfrt_run_stats dfrt_read_stats(dfrt_run* run, dfrt_node_stats* nodes, dfrt_call_
                                dfrt_edge_stats* edges);
 // The pthread that is in this replica's Python code, or 0.
 uint64_t dfrt_busy_python_thread(dfrt_run* run, uint32_t node, uint32_t replica);
+bool dfrt_has_begun_to_close(dfrt_run* run, uint32_t node, uint32_t replica);
 // Once started: how many transactions the graph's longest path may come to hold.
 uint64_t dfrt_run_capacity(const dfrt_run* run);
 bool dfrt_is_own_thread(const dfrt_run* run);

@@ -45,10 +45,19 @@ static int64_t unadmitted_since(const dfrt_run* run) {
   return since;
 }
 
+static void count_closes(dfrt_run* run, dfrt_run_stats* stats) {
+  DFRT_EACH_NODE(node, run) {
+    if (!dfrt_node_has_begun_to_close(node)) continue;
+    stats->closes_begun++;
+    stats->closes_under_way += node->worker != NULL || node->is_on_loader;
+  }
+}
+
 static dfrt_run_stats read_run(dfrt_run* run) {
   const int64_t now = run->is_stopping ? run->stopped_at : dfrt_now(), unadmitted = unadmitted_since(run);
   dfrt_run_stats stats = run->stats;
   stats.is_stopping = run->is_stopping;
+  if (run->is_stopping) count_closes(run, &stats);
   stats.is_input_closed = run->input_orders->is_exhausted;
   stats.is_answering = run->is_answering;
   stats.is_fed_alone = run->feeding == DFRT_FED_ALONE;
@@ -270,6 +279,13 @@ int64_t dfrt_watch_for_stalls(dfrt_run* run) {
     dfrt_post_event(run, &run->stall_event);
   }
   return soonest;
+}
+
+bool dfrt_has_begun_to_close(dfrt_run* run, uint32_t index, uint32_t replica) {
+  dfrt_acquire(&run->lock);
+  const bool has_begun = dfrt_node_has_begun_to_close(&run->serving[index]->nodes[replica]);
+  dfrt_unlock(&run->lock);
+  return has_begun;
 }
 
 uint64_t dfrt_busy_python_thread(dfrt_run* run, uint32_t index, uint32_t replica) {

@@ -315,6 +315,11 @@ bool dfrt_channel_was_closing(const dfrt_channel* channel) {
   return atomic_load(&channel->lanes->memory->is_closing);
 }
 
+// The executor is told to close while it may still be in a call.
+bool dfrt_channel_has_begun_to_close(const dfrt_channel* channel) {
+  return channel->executor == NULL || dfrt_channel_was_closing(channel);
+}
+
 bool dfrt_channel_is_in_code(const dfrt_channel* channel) {
   for (const dfrt_lane* lane = channel->lanes; lane < channel->lanes + channel->lane_count; lane++) {
     if (lane->processor != NULL && !lane->has_reply && is_claimed(channel, lane, 0)) return true;

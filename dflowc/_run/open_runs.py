@@ -1,0 +1,128 @@
+"""The process's open runs, which must end before it does: at exit, on a termination signal, and before Ray shuts down."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import signal
+import sys
+import threading
+from typing import NamedTuple, Protocol
+
+from dflowc._binding.native import bridge
+from dflowc._errors import DflowError
+
+
+class _Ending(Protocol):
+    spans_hosts: bool
+    is_orphaned: bool
+
+    def finish(self) -> None: ...
+    def cancel(self, cause: BaseException | None = None) -> None: ...
+    def cancel_streams(self) -> None: ...
+    def wait(self) -> None: ...
+
+
+class _Origin(NamedTuple):
+    """How things stood when a run was started."""
+
+    is_in_a_udf: bool
+    uncaught: BaseException | None
+
+
+_runs: dict[_Ending, _Origin] = {}
+_lock = threading.RLock()
+_has_left = threading.Event()
+
+
+def _forget_in_child() -> None:
+    _runs.clear()
+    _lock._at_fork_reinit()  # type: ignore[attr-defined]
+
+
+os.register_at_fork(after_in_child=_forget_in_child)
+
+
+def _uncaught() -> BaseException | None:
+    """The last exception that reached the top level. At a prompt, that does not end the program."""
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
+def add(ending: _Ending) -> None:
+    if _has_left.is_set():
+        hint = "import dflowc before you register the exit hook that uses it"
+        raise DflowError("runtime.closed", "no run can start, since Python is exiting", hint=hint)
+    with _lock:
+        _runs[ending] = _Origin(bridge.current() is not None, _uncaught())
+        bridge.defer_termination()
+        # The last hook runs first, so what the program set up before the run, such as Ray or a temporary folder,
+        # is still there while the run finishes.
+        atexit.unregister(_finish_at_exit)
+        atexit.register(_finish_at_exit)
+
+
+def remove(ending: _Ending) -> None:
+    """After a termination signal, the last call does not return."""
+    with _lock:
+        _runs.pop(ending, None)
+        if _runs:
+            return
+        if bridge.termination_signal():
+            # What the nodes printed as they closed would die in these buffers.
+            for stream in (sys.stdout, sys.stderr):
+                with contextlib.suppress(Exception):
+                    stream.flush()
+        bridge.resume_termination()
+
+
+def _finish_in_turn(runs: dict[_Ending, _Origin]) -> None:
+    """Newest first, as nested `with` blocks would. A run that a UDF started comes after those that may be using it."""
+    uncaught, newest_first = _uncaught(), reversed(runs)
+    for ending, origin in runs.items():
+        if uncaught is not origin.uncaught:
+            ending.cancel(uncaught)
+    try:
+        for ending in sorted(newest_first, key=lambda each: runs[each].is_in_a_udf):
+            # Nobody will read them, and one may be endless.
+            ending.cancel_streams()
+            ending.finish()
+            ending.wait()
+    except BaseException as error:
+        for ending in runs:
+            ending.cancel(error)
+        for ending in runs:
+            ending.wait()
+        raise
+
+
+def _finish_at_exit() -> None:
+    try:
+        runs = _runs.copy()
+        for ending in runs:
+            ending.is_orphaned = True
+        _finish_in_turn(runs)
+    except BaseException as error:
+        # Python only prints an exception in an exit hook, and would report success.
+        bridge.fail_at_exit(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1)
+        raise
+
+
+@atexit.register
+def _leave_python() -> None:
+    """After the program's own exit hooks, which may have started runs too."""
+    try:
+        _finish_at_exit()
+    finally:
+        _has_left.set()
+        bridge.bar_workers()
+
+
+def end_before_ray() -> None:
+    from dflowc._process.hosts.cluster import close_before_shutdown
+
+    close_before_shutdown(_finish_runs_on_ray)
+
+
+def _finish_runs_on_ray() -> None:
+    _finish_in_turn({ending: origin for ending, origin in _runs.copy().items() if ending.spans_hosts})
