@@ -145,7 +145,7 @@ def test_bad_inputs_cost_the_others_nothing(tmp_path):
     fails(
         result, "text.npy: io.parse", "text.jpg: codec.failed", "[bold]no[/bold]", "lines.jsonl:2: io.parse"
     )
-    assert [path.name for path in (tmp_path / "out").iterdir()] == ["000005.json"]
+    assert [path.name for path in (tmp_path / "out").glob("0*")] == ["000005.json"]
     fails(dflowc_here("run", "my_udf.py", "-i", "absent.npy"), "io.file_not_found")
 
 
@@ -154,7 +154,7 @@ def test_a_graph_of_several_inputs_and_outputs(tmp_path):
     np.savez(tmp_path / "pair.npz", b=np.array(2), a=np.array(1))
     assert dflowc("build", "pair.py").returncode == 0
     assert dflowc("run", "generated/pair", "-i", "pair.npz", "-o", "out").returncode == 0
-    assert {path.name: np.load(path) for path in (tmp_path / "out").iterdir()} == {
+    assert {path.name: np.load(path) for path in (tmp_path / "out").glob("0*")} == {
         "000001.a.npy": 1,
         "000001.b.npy": 2,
     }
@@ -210,7 +210,7 @@ def test_run_writes_each_sample_of_a_graph_that_does_not_answer(tmp_path):
     write(tmp_path / "lines.jsonl", '"é"\n2\noops\n3\n4\n')
     result = dflowc("run", "pairs.py", "-i", "lines.jsonl", "-o", "out", env={"PYTHONIOENCODING": "ascii"})
     fails(result, "lines.jsonl:3: io.parse")
-    assert [json.loads(path.read_text()) for path in sorted((tmp_path / "out").iterdir())] == [
+    assert [json.loads(path.read_text()) for path in sorted((tmp_path / "out").glob("0*"))] == [
         ["é", 2],
         [3, 4],
     ]

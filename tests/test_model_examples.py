@@ -38,7 +38,9 @@ def test_resnet18_names_the_cat_and_the_coffee_with_the_logits_of_pytorch(archiv
         "run", archive, "-i", PHOTOS / "chelsea.png", PHOTOS / "coffee.png", "-o", tmp_path / "out"
     )
     assert result.returncode == 0, result.stderr
-    cat, coffee = (json.loads(path.read_bytes())[0]["label"] for path in sorted((tmp_path / "out").iterdir()))
+    cat, coffee = (
+        json.loads(path.read_bytes())[0]["label"] for path in sorted((tmp_path / "out").glob("0*"))
+    )
     assert "cat" in cat and coffee == "espresso"
 
     model, network = (

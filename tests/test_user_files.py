@@ -186,11 +186,14 @@ def test_arrays_past_the_memory_of_a_run_are_refused_before_they_are_read(monkey
 
 def test_large_inputs_wait_for_room(monkeypatch):
     monkeypatch.setattr(limits, "default_memory_limit", lambda: 16 * MIB)
-    items = (inputs.Item(str(number), (np.full(MIB, number, np.uint8),)) for number in range(40))
+    items = (
+        inputs.Item(inputs.Origin(str(number)), number, (np.full(MIB, number, np.uint8),))
+        for number in range(40)
+    )
     # A batch that is not full waits, as a slow node would, so inputs pile up for as long as they are fed.
     graph = through(lambda arrays: [int(each[0]) for each in arrays], batch=df.Batch(64, timeout=0.01))
     with graph.start() as run:
-        results = [take() for _, take in feeding._answers(run, items)]
+        results = [each.take() for each in feeding._answers(run, items)]
     assert results == list(range(40)) and run.stats()["nodes"]["lambda"]["calls"] >= 20
 
 

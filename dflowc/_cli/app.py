@@ -23,12 +23,14 @@ from dflowc._cli.arguments import (
     Inputs,
     Settings,
     Source,
+    graph_identity,
     open_graph,
     open_program,
     parse_settings,
 )
 from dflowc._cli.doctor import examine
 from dflowc._cli.replaying import replay
+from dflowc._cli.result_writer import OutputOptions
 from dflowc._cli.running import run_graph
 from dflowc._cli.starter import CPP_SOURCE, create_starter
 from dflowc._cli.testing import test
@@ -163,13 +165,26 @@ def run(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="DIR", help="Write each result there.")
     ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Remove the earlier results in DIR.")
+    ] = False,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Skip the inputs whose results in DIR are complete.")
+    ] = False,
     settings: Settings = None,
     deploy: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A deploy file, which places the nodes.")
     ] = None,
 ) -> None:
     """Run a graph, or a model archive, on files, one transaction each."""
-    if not run_graph(open_graph(source, graph, settings), inputs or [], output, deploy):
+    if overwrite and resume:
+        raise typer.BadParameter("choose one of them", param_hint="--overwrite, --resume")
+    if (overwrite or resume) and output is None:
+        raise typer.BadParameter("it needs -o DIR", param_hint="--resume" if resume else "--overwrite")
+    opened = open_graph(source, graph, settings)
+    identity = graph_identity(source, opened, settings)
+    options = OutputOptions(output, overwrite, resume, identity) if output else None
+    if not run_graph(opened, inputs or [], options, deploy):
         raise typer.Exit(1)
 
 

@@ -74,6 +74,13 @@ def open_graph(source: Path, name: str | None, settings: list[str] | None) -> Gr
     return SourceFile(source, values).graph(name)
 
 
+def graph_identity(source: Path, graph: Graph, settings: list[str] | None) -> str:
+    """Such as `pipeline.py:detect --set size=640`. It leaves out the code, which may be mended between two runs."""
+    values = dict(pair.split("=", 1) for pair in settings or ())
+    words = [f"--set {name}={text}" for name, text in sorted(values.items())]
+    return " ".join([f"{source.resolve().name}:{graph.name}", *words])
+
+
 def module_of(graph: Graph) -> ir.Module:
     return lower(graph.name, [recording_of(graph)], None).module
 

@@ -4,10 +4,10 @@ import collections
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import typer
 
@@ -24,8 +24,12 @@ _IN_FLIGHT = 64
 # Of the run's memory, for the inputs in flight: `submit` would fail where `push` waits, and the nodes need the rest.
 _SHARE_IN_FLIGHT = 1 / 8
 
-# A label, and a function that gives the result or raises.
-Outcome = tuple[str, Callable[[], Any]]
+
+class Outcome(NamedTuple):
+    origin: inputs.Origin
+    number: int
+    # Gives the result, or raises.
+    take: Callable[[], Any]
 
 
 def _values(item: inputs.Item) -> tuple[Any, ...]:
@@ -34,56 +38,58 @@ def _values(item: inputs.Item) -> tuple[Any, ...]:
     return item.values
 
 
+def _meta(item: inputs.Item) -> dict[str, Any]:
+    return {"trans_id": item.number, "attributes": {"source": item.origin.label}, **item.meta}
+
+
 def _failed(error: DflowError) -> Future[Any]:
     future: Future[Any] = Future()
     future.set_exception(error)
     return future
 
 
-def _submit(run: Run, number: int, item: inputs.Item) -> Future[Any]:
+def _submit(run: Run, item: inputs.Item) -> Future[Any]:
     try:
-        return run.submit(*_values(item), trans_id=number, attributes={"source": item.label}, **item.meta)
+        return run.submit(*_values(item), **_meta(item))
     except DflowError as error:
         return _failed(error)
 
 
-def _in_order(run: Run, items: Iterator[inputs.Item]) -> Iterator[tuple[str, Future[Any]]]:
-    window: collections.deque[tuple[str, Future[Any], int]] = collections.deque()
+def _answers(run: Run, items: Iterator[inputs.Item]) -> Iterator[Outcome]:
+    window: collections.deque[tuple[Outcome, Future[Any], int]] = collections.deque()
     room = inputs.memory_limit() * _SHARE_IN_FLIGHT
     try:
-        for number, item in enumerate(items, 1):
+        for item in items:
             size = item.array_bytes
             while window and sum(taken for _, _, taken in window) + size > room:
-                yield window.popleft()[:2]
-            window.append((item.label, _submit(run, number, item), size))
+                yield window.popleft()[0]
+            future = _submit(run, item)
+            window.append((Outcome(item.origin, item.number, future.result), future, size))
             while window and (len(window) >= _IN_FLIGHT or window[0][1].done()):
-                yield window.popleft()[:2]
+                yield window.popleft()[0]
         while window:
-            yield window.popleft()[:2]
+            yield window.popleft()[0]
     finally:
         for _, future, _ in window:
             if not future.cancel():
                 future.exception()
 
 
-def _answers(run: Run, items: Iterator[inputs.Item]) -> Iterator[Outcome]:
-    for label, future in _in_order(run, items):
-        yield label, future.result
-
-
-def _samples(run: Run, items: Iterator[inputs.Item], shape: ir.Graph) -> Iterator[Outcome]:
+def _samples(
+    run: Run, items: Iterator[inputs.Item], shape: ir.Graph
+) -> Iterator[tuple[str, Callable[[], Any]]]:
     """For a graph in which a transaction has no one result: each sample, as the only output of a result of its own."""
-    refused: collections.deque[Outcome] = collections.deque()
+    refused: collections.deque[tuple[str, Callable[[], Any]]] = collections.deque()
 
     def feed() -> None:
         try:
-            for number, item in enumerate(items, 1):
+            for item in items:
                 try:
-                    run.push(*_values(item), trans_id=number, attributes={"source": item.label}, **item.meta)
+                    run.push(*_values(item), **_meta(item))
                 except DflowError as error:
                     if ends_the_run(error):
                         return
-                    refused.append((item.label, _failed(error).result))
+                    refused.append((item.origin.label, _failed(error).result))
         finally:
             run.close_input()
 
@@ -114,10 +120,13 @@ def _same(value: Any) -> Any:
 
 def outcomes(run: Run, items: Iterator[inputs.Item], shape: ir.Graph) -> Iterator[Outcome]:
     """Feeds the run, whatever the kind of its graph."""
-    return _answers(run, items) if is_answering(run) else _samples(run, items, shape)
+    if is_answering(run):
+        return _answers(run, items)
+    samples = enumerate(_samples(run, items, shape), 1)
+    return (Outcome(inputs.Origin(label), number, take) for number, (label, take) in samples)
 
 
-def _refuse_to_overwrite(files: Sequence[Path], written: Mapping[Path, str]) -> None:
+def refuse_to_overwrite(files: Sequence[Path], written: Mapping[Path, str]) -> None:
     writers = {_identity(path): writer for path, writer in written.items() if path.exists()}
     for path in files if writers else ():
         if path.exists() and (writer := writers.get(_identity(path))):
@@ -130,16 +139,24 @@ def _identity(path: Path) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def open_inputs(
-    module: ir.Module, paths: Sequence[Path], earlier_results: Iterable[Path] = ()
-) -> tuple[Iterator[inputs.Item], int | None]:
-    """For the module's one graph; and how many there are, if that is known."""
+def find_inputs(module: ir.Module, paths: Sequence[Path]) -> list[Path]:
+    """The files to feed to the module's one graph."""
     [shape], (files, skipped) = module.graphs, inputs.expand(paths)
-    _refuse_to_overwrite(files, files_written(module) | dict.fromkeys(earlier_results, "-o"))
+    refuse_to_overwrite(files, files_written(module))
     names = [port.name for port in shape.inputs]
     if bool(names) != bool(files):
         raise typer.BadParameter(f"{shape.name} takes {', '.join(names) or 'no input'}", param_hint="-i")
     if skipped:
         print(f"skipping {terminal.count(len(skipped), 'other file')}, such as {skipped[0]}", file=sys.stderr)
-    items = inputs.read_items(files, names) if names else iter([inputs.Item(shape.name, ())])
-    return items, len(files) if all(map(inputs.is_one_item, files)) else None
+    return files
+
+
+def items_for(
+    shape: ir.Graph, files: Sequence[Path], numbering: inputs.Numbering | None = None
+) -> Iterator[inputs.Item]:
+    """A graph that takes no input has one transaction."""
+    if shape.inputs:
+        return inputs.read_items(files, [port.name for port in shape.inputs], numbering)
+    origin = inputs.NO_INPUT._replace(label=shape.name)
+    number = numbering(origin) if numbering else 1
+    return iter([inputs.Item(origin, number, ())] if number else [])

@@ -1,19 +1,23 @@
 """Reads the files of `dflowc run -i` as transactions."""
 
+import contextlib
 import functools
+import hashlib
+import itertools
 import json
 import re
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dflowc import video
+from dflowc._cli import index
 from dflowc._errors import DflowError, from_os_error
 from dflowc._extras import require_extra
 from dflowc._graph.graphs import graph, recording_of
@@ -26,6 +30,8 @@ _VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".mpg", ".mpe
 _SUFFIXES = (".npy", ".npz", ".jsonl", *_IMAGES, *_VIDEOS)
 _FRAMES_AHEAD = 2
 MAX_LINE = 64 * 2**20
+# Hashing a larger file would delay its first transaction noticeably.
+MAX_HASHED = 64 * 2**20
 # What np.load raises for a damaged header or zip file.
 _DAMAGE = (
     *(ValueError, TypeError, OverflowError, SyntaxError, tokenize.TokenError, EOFError, MemoryError),
@@ -35,9 +41,28 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 _KINDS = f"dflowc run reads {', '.join(_SUFFIXES)}"
 
 
+class Origin(NamedTuple):
+    """Where a transaction's input comes from."""
+
+    label: str
+    file: Path | None = None
+    # The line or frame, from 1; 0 for a whole file.
+    part: int = 0
+    # It changes when the input does. Empty if it was not asked for, or the input cannot be read twice.
+    digest: str = ""
+
+
+# Of the one transaction of a graph that takes no input.
+NO_INPUT = Origin("no input", digest="none")
+
+# Gives the number of an input's transaction, or None to leave the input out.
+Numbering = Callable[[Origin], int | None]
+
+
 @dataclass(frozen=True)
 class Item:
-    label: str
+    origin: Origin
+    number: int
     # One for each input of the graph, or why there are none.
     values: tuple[Any, ...] | DflowError
     # Of its transaction.
@@ -57,7 +82,12 @@ def memory_limit() -> int:
 
 def _natural(path: Path) -> list[Any]:
     """So that frame2 comes before frame10."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", path.name))]
+    return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]+)", path.name))]
+
+
+def _is_shown(path: Path) -> bool:
+    """The index is left out, so that one run's results can be the next one's inputs."""
+    return not path.name.startswith(".") and not index.is_index(path)
 
 
 def expand(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
@@ -66,15 +96,14 @@ def expand(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
     for path in paths:
         try:
             path.stat()
-            children = sorted(path.iterdir(), key=_natural) if path.is_dir() else None
+            shown = sorted(filter(_is_shown, path.iterdir()), key=_natural) if path.is_dir() else None
         except OSError as error:
             raise from_os_error(error, f"read {path}") from None
-        if children is None:
+        if shown is None:
             if path.suffix.lower() not in _SUFFIXES:
                 raise DflowError("io.parse", f"{path} is of no kind that can be read", hint=_KINDS)
             files.append(path)
             continue
-        shown = [child for child in children if not child.name.startswith(".")]
         known = {child for child in shown if child.suffix.lower() in _SUFFIXES and not child.is_dir()}
         if not known:
             raise DflowError("io.file_not_found", f"{path} holds no file that can be read", hint=_KINDS)
@@ -127,7 +156,7 @@ def _read_arrays(path: Path, names: Sequence[str]) -> Any:
             raise _unreadable(path, problem) from None
     if len(names) == 1 and len(arrays) == 1:
         return next(iter(arrays.values()))
-    is_positional = list(arrays) == [f"arr_{index}" for index in range(len(names))]
+    is_positional = list(arrays) == [f"arr_{place}" for place in range(len(names))]
     return list(arrays.values()) if is_positional else arrays
 
 
@@ -150,8 +179,28 @@ def _read_image(path: Path) -> np.ndarray:
             raise DflowError("codec.failed", f"cannot decode {path}: {problem}") from None
 
 
-def _lines_of(path: Path) -> Iterator[tuple[str, str]]:
-    """Each with its label. A line that is too long, or is no text, ends the file."""
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+def _digest_of(path: Path) -> str:
+    """Empty for a pipe, and for a file that cannot be read, whose reader then says why."""
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            if (status := path.stat()).st_size > MAX_HASHED:
+                return f"{status.st_size}@{status.st_mtime_ns}"
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+    return ""
+
+
+def _frame_origin(video_file: Origin, number: int) -> Origin:
+    digest = video_file.digest and f"{video_file.digest}:{number}"
+    return Origin(f"{video_file.label}:{number}", video_file.file, number, digest)
+
+
+def _lines_of(path: Path, with_digests: bool) -> Iterator[tuple[Origin, str]]:
+    """A line that is too long, or is no text, ends the file."""
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         for number, ended in enumerate(iter(functools.partial(file.readline, MAX_LINE + 1), ""), 1):
             label, line = f"{path}:{number}", ended.removesuffix("\n")
@@ -162,24 +211,21 @@ def _lines_of(path: Path) -> Iterator[tuple[str, str]]:
                 )
             if _UNDECODED.search(line):
                 raise _unreadable(label, "it is not UTF-8", "save it as UTF-8")
-            if line.strip():
-                yield label, line
+            if text := line.strip():
+                yield Origin(label, path, number, _hash(text.encode()) if with_digests else ""), line
 
 
-def _read_lines(path: Path, names: Sequence[str]) -> Iterator[Item]:
-    for label, line in _lines_of(path):
-        try:
-            yield Item(label, _spread(json.loads(line), names, label))
-        except DflowError as error:
-            yield Item(label, error)
-        except (ValueError, RecursionError) as error:
-            problem = (
-                f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            )
-            yield Item(label, _unreadable(label, problem, "each line must be one JSON value, in UTF-8"))
+def _parse_line(line: str, names: Sequence[str], label: str) -> tuple[Any, ...] | DflowError:
+    try:
+        return _spread(json.loads(line), names, label)
+    except DflowError as error:
+        return error
+    except (ValueError, RecursionError) as error:
+        problem = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+        return _unreadable(label, problem, "each line must be one JSON value, in UTF-8")
 
 
-def _read_frames(path: Path, names: Sequence[str]) -> Iterator[Item]:
+def _read_frames(path: Path, whole: Origin, names: Sequence[str], numbering: Numbering) -> Iterator[Item]:
     # Its own run is no part of what the user has asked to trace or dump.
     try:
         plan = plan_for(recording_of(graph(lambda: video.source(path))), {})
@@ -187,25 +233,59 @@ def _read_frames(path: Path, names: Sequence[str]) -> Iterator[Item]:
             plan, check_settings(_FRAMES_AHEAD, "block", None, None)._replace(trace=None, stall_time=0)
         ) as run:
             while (frame := run.pull()) is not None:
-                label = f"{path}:{frame.trans_id}"
-                meta = {name: getattr(frame, name) for name in ("start_time", "end_time", "flags")}
-                yield Item(label, _spread(frame.value, names, label), meta)
+                origin = _frame_origin(whole, frame.trans_id)
+                values = _spread(frame.value, names, origin.label)
+                if (number := numbering(origin)) is not None:
+                    meta = {name: getattr(frame, name) for name in ("start_time", "end_time", "flags")}
+                    yield Item(origin, number, values, meta)
     except DflowError as error:
         # Nor is its failure that of one of the user's nodes, or the end of the user's run.
         told: dict[str, Any] = {name: error.report.get(name) for name in ("detail", "hint", "command")}
         raise DflowError(error.code, error.report["message"], **told) from None
 
 
-def read_items(files: Sequence[Path], names: Sequence[str]) -> Iterator[Item]:
-    """A file or line that cannot be read is an item too, so that it costs the others nothing."""
+def _read_file(path: Path, names: Sequence[str], numbering: Numbering, with_digests: bool) -> Iterator[Item]:
+    suffix, number = path.suffix.lower(), None
+    whole = Origin(str(path), path, 0, _digest_of(path) if with_digests and suffix != ".jsonl" else "")
+    try:
+        if suffix == ".jsonl":
+            for origin, line in _lines_of(path, with_digests):
+                if (line_number := numbering(origin)) is not None:
+                    yield Item(origin, line_number, _parse_line(line, names, origin.label))
+        elif suffix in _VIDEOS:
+            yield from _read_frames(path, whole, names, numbering)
+        elif (number := numbering(whole)) is not None:
+            value = _read_image(path) if suffix in _IMAGES else _read_arrays(path, names)
+            yield Item(whole, number, _spread(value, names, whole.label))
+    except (DflowError, OSError) as error:
+        if number := number or numbering(whole):
+            yield Item(
+                whole,
+                number,
+                error if isinstance(error, DflowError) else from_os_error(error, f"read {path}"),
+            )
+
+
+def read_items(
+    files: Sequence[Path], names: Sequence[str], numbering: Numbering | None = None
+) -> Iterator[Item]:
+    """A file or line that cannot be read is an item too, so that it costs the others nothing.
+
+    Without `numbering`, they are numbered from 1 and their origins have no digest.
+    """
+    counter = itertools.count(1)
     for path in files:
-        try:
-            if not is_one_item(path):
-                yield from (_read_frames if path.suffix.lower() in _VIDEOS else _read_lines)(path, names)
-                continue
-            value = _read_image(path) if path.suffix.lower() in _IMAGES else _read_arrays(path, names)
-            yield Item(str(path), _spread(value, names, str(path)))
-        except DflowError as error:
-            yield Item(str(path), error)
-        except OSError as error:
-            yield Item(str(path), from_os_error(error, f"read {path}"))
+        yield from _read_file(path, names, numbering or (lambda _: next(counter)), numbering is not None)
+
+
+def origins_in(path: Path, frames: Iterable[int]) -> Iterator[Origin]:
+    """Those that `read_items` will give, without decoding anything. Of a video, only the `frames` asked for.
+
+    A line that ends its file ends these too, and is left for `read_items` to report.
+    """
+    if path.suffix.lower() == ".jsonl":
+        with contextlib.suppress(DflowError):
+            yield from (origin for origin, _ in _lines_of(path, True))
+        return
+    whole = Origin(str(path), path, 0, _digest_of(path))
+    yield from [whole] if is_one_item(path) else (_frame_origin(whole, number) for number in frames)

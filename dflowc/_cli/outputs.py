@@ -1,43 +1,41 @@
-"""Writes the results of `dflowc run -o`."""
+"""Turns a result of `dflowc run -o` into the names and contents of its files."""
 
 import dataclasses
 import io
 import json
-import re
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from dflowc._errors import DflowError, from_os_error
+from dflowc._errors import DflowError
 from dflowc._spec import layout_of
 from dflowc._values import SKIP
 from dflowc.compiler import ir
 from dflowc.compiler.emit.standalone import output_infixes
 
-_RESULT_NAME = re.compile(r"\d{6,}(\..+)?\.(npy|json|bin)")
-
-
-def earlier_results(directory: Path) -> set[Path]:
-    try:
-        return {path for path in directory.glob("*") if _RESULT_NAME.fullmatch(path.name)}
-    except OSError as error:
-        raise from_os_error(error, f"write to {directory}") from None
-
-
-def make_folder(directory: Path) -> None:
-    try:
-        directory.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise from_os_error(error, f"write to {directory}") from None
-
 
 def _jsonable(value: Any) -> Any:
-    if isinstance(value, np.generic) or layout_of(value) is not None:
-        return value.tolist()
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return dataclasses.asdict(value)
+    # A long double's tolist() is itself.
+    if isinstance(value, np.floating):
+        return float(value)
+    if isinstance(value, np.generic | np.ndarray) or layout_of(value) is not None:
+        if not isinstance(plain := value.tolist(), np.generic):
+            return plain
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     raise TypeError(f"a {type(value).__name__} is neither an array, bytes nor JSON")
+
+
+_ENCODER = json.JSONEncoder(default=_jsonable)
+
+
+def _strict_json(value: Any) -> str:
+    """JSON has no NaN or infinity, and `json` has no hook for writing floats, but it has one for reading these."""
+    text = _ENCODER.encode(value)
+    if "NaN" in text or "Infinity" in text:
+        return _ENCODER.encode(json.loads(text, parse_constant=lambda _: None))
+    return text
 
 
 def _encode(value: Any) -> tuple[str, bytes]:
@@ -48,33 +46,31 @@ def _encode(value: Any) -> tuple[str, bytes]:
     if type(value) is np.ndarray and not value.dtype.hasobject:
         np.save(file := io.BytesIO(), value)
         return "npy", file.getvalue()
-    return "json", f"{json.dumps(value, default=_jsonable)}\n".encode()
+    return "json", f"{_strict_json(value)}\n".encode()
 
 
-def _parts(graph: ir.Graph, result: Any) -> dict[str, Any]:
-    """By what follows the number in a file's name."""
-    values = (
-        [result]
-        if graph.returns == "stream"
-        else result.values()
-        if graph.returns == "dict"
-        else result or ()
-    )
-    return dict(zip(output_infixes(graph), values, strict=True))
+class ResultEncoder:
+    def __init__(self, graph: ir.Graph) -> None:
+        self._returns = graph.returns
+        self._infixes = output_infixes(graph)
 
+    def _values(self, result: Any) -> Sequence[Any]:
+        if self._returns == "stream":
+            return [result]
+        return list(result.values()) if self._returns == "dict" else result or ()
 
-def write_result(directory: Path, number: int, graph: ir.Graph, result: Any) -> list[Path]:
-    written = []
-    for infix, value in _parts(graph, result).items():
-        if value is SKIP:
-            continue
-        try:
-            suffix, content = _encode(value)
-            written.append(directory / f"{number:06}{infix}.{suffix}")
-            written[-1].write_bytes(content)
-        except (TypeError, ValueError) as error:
-            hint = "return arrays, bytes, or values that JSON can hold"
-            raise DflowError("misconfig.type", f"cannot write result {number}: {error}", hint=hint) from None
-        except OSError as error:
-            raise from_os_error(error, f"write {written[-1]}") from None
-    return written
+    def files(self, number: int, result: Any) -> dict[str, bytes]:
+        """The content of each file, by its name."""
+        files = {}
+        for infix, value in zip(self._infixes, self._values(result), strict=True):
+            if value is SKIP:
+                continue
+            try:
+                suffix, content = _encode(value)
+            except (TypeError, ValueError, RecursionError) as error:
+                hint = "return arrays, bytes, or values that JSON can hold"
+                raise DflowError(
+                    "misconfig.type", f"cannot write result {number}: {error}", hint=hint
+                ) from None
+            files[f"{number:06}{infix}.{suffix}"] = content
+        return files

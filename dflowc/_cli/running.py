@@ -1,50 +1,72 @@
 """`dflowc run`."""
 
+import contextlib
 import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from dflowc._cli import outputs, terminal
+from dflowc._cli import inputs, terminal
 from dflowc._cli.arguments import module_of
-from dflowc._cli.feeding import open_inputs, outcomes
+from dflowc._cli.feeding import find_inputs, items_for, outcomes
+from dflowc._cli.result_folder import ResultFolder
+from dflowc._cli.result_writer import OutputOptions, ResultWriter
 from dflowc._errors import DflowError
 from dflowc._graph.graphs import Graph, prepare
 from dflowc._insight.bottleneck import find_bottleneck
 from dflowc._insight.tables import figures
 from dflowc._run.reporter import ends_the_run
 from dflowc._run.run import explainer_of, is_answering
+from dflowc.compiler import ir
 
 _MOST_ROWS = 100
 
 
-def run_graph(graph: Graph, paths: Sequence[Path], directory: Path | None, deploy: Path | None) -> bool:
+def run_graph(graph: Graph, paths: Sequence[Path], output: OutputOptions | None, deploy: Path | None) -> bool:
     """True if every transaction succeeded."""
     with terminal.build_progress() as progress:
         shape = prepare(graph, progress)
-    stale = outputs.earlier_results(directory) if directory else set()
-    items, total = open_inputs(module_of(graph), paths, stale)
-    if directory:
-        outputs.make_folder(directory)
+    module = module_of(graph)
+    files = find_inputs(module, paths)
+    if output is None:
+        return _run(graph, shape, files, None, deploy)
+    with contextlib.closing(ResultFolder(output.directory)) as folder:
+        return _run(graph, shape, files, ResultWriter(output, folder, module, files), deploy)
 
+
+def _run(
+    graph: Graph, shape: ir.Graph, files: Sequence[Path], writer: ResultWriter | None, deploy: Path | None
+) -> bool:
+    items = items_for(shape, files, writer.numbering if writer else None)
+    total = (
+        len(files) - (writer.numbering.complete if writer else 0)
+        if all(map(inputs.is_one_item, files))
+        else None
+    )
     done = failed = 0
     with graph.start(deploy=deploy) as run:
         answers, explainer = is_answering(run), explainer_of(run)
+        if writer:
+            writer.begin(answers)
         start = time.perf_counter()
         with terminal.run_progress(
             graph.name, total if answers else None, lambda rows: figures(explainer.snapshot(), rows)
         ) as advance:
-            for done, (label, take) in enumerate(outcomes(run, items, shape), 1):
+            for outcome in outcomes(run, items, shape):
+                label = outcome.origin.label
+                done += 1
                 try:
-                    result = take()
-                    if directory:
-                        stale.difference_update(outputs.write_result(directory, done, shape, result))
+                    result = outcome.take()
+                    if writer:
+                        writer.write(outcome, result)
                     print(f"{label}: {'done' if shape.returns == 'nothing' else terminal.brief(result)}")
                 except DflowError as error:
                     if ends_the_run(error):
                         raise
                     failed += 1
                     terminal.print_error(error, f"{label}: ")
+                    if writer:
+                        writer.write_failure(outcome, error)
                 except KeyboardInterrupt:
                     busy = [
                         name for name, node in run.stats()["nodes"].items() if node["state"] == "CallFlowFunc"
@@ -61,9 +83,6 @@ def run_graph(graph: Graph, paths: Sequence[Path], directory: Path | None, deplo
     print(
         f"{terminal.count(done, 'transaction' if answers else 'result')} in {elapsed:.2f} s, {failed} failed"
     )
-    if stale:
-        print(
-            f"{directory} also holds {terminal.count(len(stale), 'result')} of an earlier run",
-            file=sys.stderr,
-        )
+    if writer:
+        writer.print_summary()
     return failed == 0

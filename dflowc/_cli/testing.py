@@ -10,7 +10,7 @@ import typer
 
 from dflowc._cli import terminal
 from dflowc._cli.arguments import GraphName, Inputs, Settings, Source, module_of, open_graph
-from dflowc._cli.feeding import open_inputs, outcomes
+from dflowc._cli.feeding import find_inputs, items_for, outcomes
 from dflowc._cli.tolerances import Atol, Rtol
 from dflowc._errors import DflowError
 from dflowc._graph.graphs import Graph, prepare, recording_of
@@ -34,13 +34,13 @@ def _observe(graph: Graph, paths: Sequence[Path], arrays: Arrays) -> tuple[Json,
     with terminal.build_progress() as progress:
         shape = prepare(graph, progress)
     module, recording = module_of(graph), recording_of(graph)
-    items, _ = open_inputs(module, paths)
+    items = items_for(shape, find_inputs(module, paths))
     observer = Observer(resolve(module, shape), len(shape.inputs), arrays)
     failures = []
     with Run(
         plan_for(recording, {}), limits.check_settings(_QUEUE_DEPTH, "block", None, None), observer
     ) as run:
-        for label, take in outcomes(run, items, shape):
+        for origin, _, take in outcomes(run, items, shape):
             try:
                 take()
             except DflowError as error:
@@ -48,7 +48,7 @@ def _observe(graph: Graph, paths: Sequence[Path], arrays: Arrays) -> tuple[Json,
                     failures.append(error)
                 # Several messages on an output are no one result, but are compared like any others.
                 elif error.code != "misconfig.graph_shape" or error.trans_id is None:
-                    error.add_note(f"  the test stopped at {label}")
+                    error.add_note(f"  the test stopped at {origin.label}")
                     raise
     return observer.content(failures), failures
 
