@@ -235,6 +235,8 @@ static dflow_api api = {
     .wrap_tensor = wrap_tensor,
     .set_attributes = set_attributes,
     .end_source = end_source,
+    .hold = dfrt_hold,
+    .settle = dfrt_settle,
 };
 
 const dflow_api* dfrt_api(void) { return &api; }

@@ -198,6 +198,10 @@ bool dfrt_batch_split(dfrt_task* batch);
 // Takes a list of like tensors. NULL if there is no memory.
 dflow_msg* dfrt_batch_stack(dflow_node* node, dflow_msg* list);
 
+// hold.c; no lock. These are dflow_api's hold() and settle().
+dflow_hold* dfrt_hold(dflow_call* call);
+void dfrt_settle(dflow_call* call, dflow_hold* hold, dflow_code code, const char* message);
+
 // stall.c
 // The order in which backpressure, or the end of the stream, has stopped what would come by this edge; or
 // NULL.

@@ -20,7 +20,7 @@ extern "C" {
 #endif
 
 enum {
-  DFLOW_ABI_VERSION = 1,
+  DFLOW_ABI_VERSION = 2,
   DFLOW_MAX_RANK = 32,
   DFLOW_MAX_USER_DATA = 64,
 };
@@ -94,6 +94,8 @@ enum { DFLOW_FLAG_EOS = 1, DFLOW_FLAG_SEG = 2 };
 typedef struct dflow_msg dflow_msg;    // a header of one's own and a counted, shared buffer
 typedef struct dflow_node dflow_node;  // valid from create() until destroy() returns, on any thread
 typedef struct dflow_call dflow_call;  // valid until the proc returns, on one thread at a time
+
+typedef struct dflow_hold dflow_hold;  // a transaction that a window keeps from finishing
 
 typedef struct dflow_payload {
   int32_t type;  // DFLOW_MSG_*
@@ -295,6 +297,14 @@ typedef struct dflow_api {
   bool (*set_attributes)(dflow_msg* msg, const char* json, uint64_t size);
   // In a source: this call is its last, whatever it gives.
   void (*end_source)(dflow_call* call);
+
+  // Since version 2, for the built-in windows, which may learn only in a later call that a member cannot go
+  // out. hold() leaves the outcome of this call's transaction open; it gives NULL in any other node.
+  dflow_hold* (*hold)(dflow_call* call);
+  // Ends a hold, in any call of the same node. DFLOW_OK keeps the member, DFLOW_E_DROPPED counts it as
+  // dropped, and any other code fails its transaction with `message`. With a NULL hold, only the node counts
+  // it.
+  void (*settle)(dflow_call* call, dflow_hold* hold, dflow_code code, const char* message);
 } dflow_api;
 
 typedef struct dflow_proc {
