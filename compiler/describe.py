@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from dflowc.compiler import ir
+from dflowc.compiler import ir, options
 from dflowc.compiler.native import printing, steps
 from dflowc.compiler.passes.fuse_kernels import find_fused
 from dflowc.compiler.wiring import Step, resolve
@@ -82,13 +82,10 @@ def _kind(step: Step, fused_into: str | None) -> str:
 
 def describe_options(node: ir.Node, leaving_out: Collection[str]) -> list[str]:
     """Those that are not at their defaults."""
-    default = ir.Node("", "")
-    options = {
-        name: getattr(node, name)
-        for name in ir.NODE_OPTIONS
-        if name not in (*leaving_out, "env", "resources")
-    }
+    hidden = (*leaving_out, "env", "resources")
     # Its values may be secrets.
     words = [f"env={' '.join(dict(node.env))}"] if node.env else []
     words += [f"{name}={amount:g}" for name, amount in node.resources]
-    return words + [f"{name}={value!r}" for name, value in options.items() if value != getattr(default, name)]
+    return words + [
+        f"{name}={value!r}" for name, value in options.from_fields(node).items() if name not in hidden
+    ]

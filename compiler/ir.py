@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeGuard
 
 from dflowc._spec import Spec
-from dflowc._values import Align, Batch
+from dflowc.compiler.options import NodeOptions
 
 if TYPE_CHECKING:
     from dflowc.compiler.native.tensors import Kernel
@@ -21,8 +21,6 @@ CALL = "__call__"
 WINDOWS = {"count_batch": "_BuiltIn_CountBatch", "time_batch": "_BuiltIn_TimeBatch"}
 # And how those of the video nodes begin.
 VIDEO_PREFIX = "_BuiltIn_Video"
-BALANCES = ("stream", "scatter", "gather")
-PLACEMENTS = ("thread", "process", "ray")
 
 # Those that C++ knows.
 DTYPES = (
@@ -52,6 +50,8 @@ class Port:
     optional: bool = False
     # Annotated `list[...]`.
     is_list: bool = False
+    # The X of `list[X]`, if it has a spec to check.
+    item: "Port | None" = None
 
 
 @dataclass(frozen=True)
@@ -143,46 +143,14 @@ class Dtype:
 AttributeValue = bool | int | float | str | Dtype | tuple["AttributeValue", ...]
 
 
-# The fields of a node that are its options.
-NODE_OPTIONS = (
-    "queue_depth",
-    "catch_exceptions",
-    "replicas",
-    "batch",
-    "align",
-    "balance",
-    "placement",
-    "group",
-    "restarts",
-    "env",
-    "resources",
-    "device",
-)
-
-
 @dataclass(frozen=True)
-class Node:
+class Node(NodeOptions):
     name: str
     udf: str
     # Of a C++ node, sorted by name.
     attributes: tuple[tuple[str, AttributeValue], ...] = ()
-    queue_depth: int | None = None
-    catch_exceptions: bool = False
-    replicas: int = 1
-    batch: Batch | None = None
-    align: Align | None = None
-    balance: str | None = None
-    placement: str = "thread"
-    group: str | None = None
-    restarts: int = 0
-    # Sorted by name.
-    env: tuple[tuple[str, str], ...] = ()
-    # Of a PyTorch module: a kind, or "auto".
-    device: str | None = None
     # The names that it may run.
     models: tuple[str, ...] = ()
-    # Of Ray, sorted by name.
-    resources: tuple[tuple[str, float], ...] = ()
     # Only a deploy file gives these two.
     devices: tuple[int, ...] = ()
     cpus: tuple[int, ...] = ()

@@ -4,6 +4,8 @@ import enum
 from dataclasses import dataclass
 from typing import Any, Final
 
+MAX_QUEUE_DEPTH = 2**20
+
 
 class Skip(enum.Enum):
     """The type of `df.SKIP`, for annotations such as `-> np.ndarray | df.Skip`."""

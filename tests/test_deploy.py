@@ -91,7 +91,7 @@ def test_a_file_may_bring_a_node_back_to_a_thread_and_give_it_a_batch(deploy):
         ('{"format_version": 1, "nodes": {"look": {}, "look": {}}}', "io.parse", "'look' is given twice"),
         ('{"format_version": 1, "node": {}}', "misconfig.option", "did you mean nodes?"),
         ('{"nodes": {}}', "io.parse", "format_version"),
-        ('{"format_version": 2}', "misconfig.version", "reads up to 1"),
+        ('{"format_version": 3}', "misconfig.version", "reads up to 2"),
         ("", "io.parse", "line 1"),
         pytest.param("[" * 100_000, "io.parse", "nested too deeply", id="deep"),
         pytest.param(" " * (2**20 + 1), "io.parse", "larger than 1 MiB", id="large"),

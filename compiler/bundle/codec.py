@@ -1,28 +1,29 @@
-"""The IR as the JSON of a bundle, and back. See docs/bundle.md for the format."""
+"""The IR as the JSON of a bundle, and back. Decoding raises ValueError for what does not fit `schema.py`."""
 
-import dataclasses
+import hashlib
 import json
 import math
-import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+import msgspec
+
 from dflowc import _spec
 from dflowc._errors import DflowError, from_os_error
-from dflowc._values import Align, Batch
-from dflowc.compiler import ir
+from dflowc.compiler import ir, options
+from dflowc.compiler.bundle import schema
 from dflowc.compiler.bundle.json_file import read_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_JSON_BYTES = 64 * 2**20
 
 Json = dict[str, Any]
 _T = TypeVar("_T")
 
 
-def dump(content: Json) -> bytes:
-    text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2, allow_nan=False)
+def dump(content: msgspec.Struct) -> bytes:
+    versioned = {"format_version": FORMAT_VERSION, **msgspec.to_builtins(content)}
+    text = json.dumps(versioned, indent=2, allow_nan=False)
     if len(text) >= MAX_JSON_BYTES:
         message = f"the bundle would have a JSON file of more than {MAX_JSON_BYTES >> 20} MiB"
         raise DflowError(
@@ -39,15 +40,37 @@ def load(path: Path) -> Json:
         raise from_os_error(error, f"read {path}") from None
     except ValueError as error:
         raise damaged(path, error) from None
-    if not 1 <= version <= FORMAT_VERSION:
+    if version < 1:
+        raise damaged(path, f"there is no format_version {version}")
+    if version > FORMAT_VERSION:
         message = f"{path} has format_version {version}, and this dflowc reads up to {FORMAT_VERSION}"
         raise DflowError("misconfig.version", message)
     return content
 
 
+def _without(content: Json, *keys: str) -> Json:
+    return {key: value for key, value in content.items() if key not in keys}
+
+
+def decode(content: Json, kind: type[_T]) -> _T:
+    return msgspec.convert(_without(content, "format_version"), kind)
+
+
+def content_digest(content: Json) -> str:
+    """Of what a graph.json or config.json says, whatever its encoding, spacing and order of keys.
+
+    The options of nodes are left out: nothing under build/ that Python loads depends on them.
+    """
+    fixed = _without(content, "format_version")
+    if "graphs" in fixed:
+        fixed["graphs"] = [
+            {**graph, "nodes": [_without(node, *options.DEFAULTS) for node in graph["nodes"]]}
+            for graph in fixed["graphs"]
+        ]
+    return hashlib.sha256(json.dumps(fixed, sort_keys=True).encode()).hexdigest()
+
+
 def damaged(path: Path, problem: object) -> DflowError:
-    if isinstance(problem, KeyError):
-        problem = f"{problem} is missing"
     return DflowError("io.parse", f"{path} is damaged: {problem}", hint="build the bundle again")
 
 
@@ -57,207 +80,153 @@ def expect(value: Any, kind: type[_T], what: str = "") -> _T:
     return value
 
 
-def _optional(value: Any, kind: type[_T]) -> _T | None:
-    return None if value is None else expect(value, kind)
+def _encode_port(port: ir.Port) -> schema.Port:
+    spec = schema.Spec(_spec.dtype_name(port.spec), _spec.sizes(port.spec)) if port.spec else None
+    item = _encode_port(port.item) if port.item else None
+    return schema.Port(port.name, spec, port.optional, port.is_list, item)
 
 
-def _flag(content: Json, name: str) -> bool:
-    return expect(content.get(name, False), bool)
+def _decode_spec(stored: schema.Spec) -> _spec.Spec:
+    try:
+        spec = _spec.from_parts(stored.dtype, stored.shape)
+    except DflowError as error:
+        raise ValueError(error.report["message"]) from None
+    if _spec.sizes(spec) != stored.shape:
+        raise ValueError(f"{stored.shape!r:.80} is not a shape")
+    return spec
 
 
-def _without_defaults(**fields: Any) -> Json:
-    return {name: value for name, value in fields.items() if value is not None and value is not False}
+def _decode_port(port: schema.Port) -> ir.Port:
+    spec = _decode_spec(port.spec) if port.spec else None
+    item = _decode_port(port.item) if port.item else None
+    return ir.Port(port.name, spec, port.optional, port.is_list, item)
 
 
-def folder_from_json(entry: Json) -> str:
-    folder = expect(entry["folder"], str)
-    if not re.fullmatch(r"\w+", folder, re.ASCII):
-        raise ValueError(f"{folder!r} is not the name of a folder")
-    return folder
-
-
-def _port_to_json(port: ir.Port) -> Json:
-    spec = port.spec and {"dtype": _spec.dtype_name(port.spec), "shape": _spec.sizes(port.spec)}
-    return _without_defaults(name=port.name or None, spec=spec, optional=port.optional, list=port.is_list)
-
-
-def _port_from_json(port: Json) -> ir.Port:
-    spec = port.get("spec")
-    if spec is not None:
-        shape = _optional(spec["shape"], list)
-        spec = _spec.from_parts(_optional(spec["dtype"], str), None if shape is None else tuple(shape))
-    return ir.Port(expect(port.get("name", ""), str), spec, _flag(port, "optional"), _flag(port, "list"))
-
-
-def udf_to_json(udf: ir.Udf) -> Json:
-    procs = [
-        {
-            "name": proc.name,
-            "parameters": [_port_to_json(port) for port in proc.parameters],
-            "outputs": [_port_to_json(port) for port in proc.outputs],
-            **_without_defaults(
-                generator=proc.is_generator, queues=proc.takes_queues, low_level=proc.is_low_level
-            ),
-        }
+def encode_udf(udf: ir.Udf) -> schema.Config:
+    procs = tuple(
+        schema.Proc(
+            proc.name,
+            tuple(map(_encode_port, proc.parameters)),
+            tuple(map(_encode_port, proc.outputs)),
+            proc.is_generator,
+            proc.takes_queues,
+            proc.is_low_level,
+        )
         for proc in udf.procs
-    ]
-    if isinstance(udf, ir.CppUdf):
-        return {"name": udf.name, "kind": "cpp", "source": udf.source.name, "procs": procs}
-    if isinstance(udf, ir.BuiltinUdf):
-        return {"name": udf.name, "kind": "builtin", "procs": procs}
-    if isinstance(udf, ir.NativeUdf):
-        fused = [dataclasses.asdict(link) for link in udf.fused]
-        native = _without_defaults(source=udf.source_name, digest=udf.digest, fused=fused or None)
-        return {"name": udf.name, "kind": "native", **native, "procs": procs}
-    kind = "python_class" if udf.is_class else "python_function"
-    return {"name": udf.name, "kind": kind, "source": udf.source_name, "procs": procs}
+    )
+    fields: Json
+    match udf:
+        case ir.CppUdf():
+            fields = {"kind": "cpp", "source": udf.source.name}
+        case ir.BuiltinUdf():
+            fields = {"kind": "builtin"}
+        case ir.NativeUdf():
+            fused = tuple(schema.Link(link.digest, link.feeds) for link in udf.fused)
+            fields = {"kind": "native", "source": udf.source_name, "digest": udf.digest, "fused": fused}
+        case ir.PythonUdf():
+            fields = {
+                "kind": "python_class" if udf.is_class else "python_function",
+                "source": udf.source_name,
+            }
+    return schema.Config(name=udf.name, procs=procs, **fields)
 
 
-def udf_from_json(udf_id: str, config: Json, library: Path) -> ir.Udf:
-    name = expect(config["name"], str)
+def decode_udf(udf_id: str, config: schema.Config, library: Path) -> ir.Udf:
     procs = tuple(
         ir.Proc(
-            expect(proc["name"], str),
-            tuple(map(_port_from_json, proc["parameters"])),
-            tuple(map(_port_from_json, proc["outputs"])),
+            proc.name,
+            tuple(map(_decode_port, proc.parameters)),
+            tuple(map(_decode_port, proc.outputs)),
             None,
-            *(_flag(proc, name) for name in ("generator", "queues", "low_level")),
+            proc.generator,
+            proc.queues,
+            proc.low_level,
         )
-        for proc in config["procs"]
+        for proc in config.procs
     )
-    if config["kind"] == "cpp":
-        return ir.CppUdf(udf_id, name, procs, library)
-    if config["kind"] == "builtin" and name in ("gather", "merge"):
-        return ir.BuiltinUdf(udf_id, name, procs)
-    if config["kind"] == "native":
-        [_] = procs
-        fused = tuple(
-            ir.Link(expect(link["digest"], str), tuple(expect(feed, int) for feed in link["feeds"]))
-            for link in expect(config.get("fused", []), list)
-        )
-        return ir.NativeUdf(
-            udf_id, name, procs, expect(config["source"], str), expect(config["digest"], str), fused
-        )
-    is_class = {"python_class": True, "python_function": False}[config["kind"]]
-    return ir.PythonUdf(udf_id, name, is_class, procs, expect(config["source"], str))
+    match config:
+        case schema.Config(kind="builtin", name="gather" | "merge", source=None, digest=None, fused=()):
+            return ir.BuiltinUdf(udf_id, config.name, procs)
+        case schema.Config(kind="cpp", source=str(), digest=None, fused=()):
+            return ir.CppUdf(udf_id, config.name, procs, library)
+        case schema.Config(kind="native", source=str(source), digest=str(digest)):
+            fused = tuple(ir.Link(link.digest, link.feeds) for link in config.fused)
+            return ir.NativeUdf(udf_id, config.name, procs, source, digest, fused)
+        case schema.Config(
+            kind="python_class" | "python_function", source=str(source), digest=None, fused=()
+        ):
+            return ir.PythonUdf(udf_id, config.name, config.kind == "python_class", procs, source)
+    raise ValueError(f"its name, source, digest or fused is not that of a {config.kind} UDF")
 
 
-def _attribute_to_json(value: ir.AttributeValue) -> Any:
+def _encode_attribute(value: ir.AttributeValue) -> Any:
     match value:
         case ir.Dtype(name):
             return {"dtype": name}
         case float() if not math.isfinite(value):
             return {"float": str(value)}
         case tuple():
-            return [_attribute_to_json(item) for item in value]
+            return [_encode_attribute(item) for item in value]
     return value
 
 
-def _attribute_from_json(value: Any) -> ir.AttributeValue:
+def _decode_attribute(value: Any) -> ir.AttributeValue:
     match value:
         case {"dtype": str(name)} if name in ir.DTYPES:
             return ir.Dtype(name)
         case {"float": str(text)}:
             return float(text)
         case list():
-            return tuple(map(_attribute_from_json, value))
-        case bool() | float() | str():
+            return tuple(map(_decode_attribute, value))
+        case bool() | float():
+            return value
+        case str():
+            # This raises for text that C++ could not be given.
+            value.encode(errors="surrogateescape")
             return value
         case int() if -(2**63) <= value < 2**63:
             return value
     raise ValueError(f"{value!r:.40} is not an attribute")
 
 
-def _node_to_json(node: ir.Node) -> Json:
-    attributes = {name: _attribute_to_json(value) for name, value in node.attributes}
-    return _without_defaults(
-        name=node.name,
-        udf=node.udf,
-        attributes=attributes or None,
-        queue_depth=node.queue_depth,
-        catch_exceptions=node.catch_exceptions,
-        replicas=node.replicas if node.replicas > 1 else None,
-        batch=node.batch and {k: v for k, v in dataclasses.asdict(node.batch).items() if v is not None},
-        align=node.align and dataclasses.asdict(node.align),
-        balance=node.balance,
-        placement=node.placement if node.placement != "thread" else None,
-        group=node.group,
-        restarts=node.restarts or None,
-        env=dict(node.env) or None,
-        device=node.device,
-        models=node.models or None,
-        resources=dict(node.resources) or None,
-    )
+def _encode_node(node: ir.Node) -> Json:
+    attributes = {name: _encode_attribute(value) for name, value in node.attributes}
+    fields: Json = msgspec.to_builtins(schema.Node(node.name, node.udf, attributes, node.models))
+    return fields | options.from_fields(node)
 
 
-def _node_from_json(node: Json) -> ir.Node:
-    attributes: Mapping[str, Any] = node.get("attributes", {})
-    return ir.Node(
-        expect(node["name"], str),
-        expect(node["udf"], str),
-        tuple((name, _attribute_from_json(value)) for name, value in attributes.items()),
-        _optional(node.get("queue_depth"), int),
-        _flag(node, "catch_exceptions"),
-        expect(node.get("replicas", 1), int),
-        Batch(**node["batch"]) if "batch" in node else None,
-        Align(**node["align"]) if "align" in node else None,
-        _optional(node.get("balance"), str),
-        expect(node.get("placement", "thread"), str),
-        _optional(node.get("group"), str),
-        expect(node.get("restarts", 0), int),
-        tuple((name, expect(text, str)) for name, text in expect(node.get("env", {}), dict).items()),
-        _optional(node.get("device"), str),
-        tuple(expect(name, str) for name in expect(node.get("models", []), list)),
-        tuple(
-            (name, expect(amount, float)) for name, amount in expect(node.get("resources", {}), dict).items()
-        ),
-    )
-
-
-def _call_to_json(call: ir.Call) -> Json:
-    arguments = [
-        _without_defaults(stream=each.stream, parameter=each.parameter, keyword=each.keyword)
-        for each in call.arguments
-    ]
-    return {"node": call.node, "proc": call.proc, "arguments": arguments}
-
-
-def _call_from_json(call: Json) -> ir.Call:
-    arguments = tuple(
-        ir.Argument(
-            _optional(each.get("stream"), int),
-            expect(each["parameter"], int),
-            _optional(each.get("keyword"), str),
+def _decode_node(content: Json) -> ir.Node:
+    try:
+        options.require_known(content, (*schema.Node.__struct_fields__, *options.DEFAULTS), "key")
+        node = msgspec.convert(_without(content, *options.DEFAULTS), schema.Node)
+        given = options.check(_without(content, "udf", "attributes", "models"), is_json=True)
+        attributes = tuple(
+            (name, _decode_attribute(node.attributes[name])) for name in sorted(node.attributes)
         )
-        for each in call["arguments"]
+    except ValueError as error:
+        raise ValueError(f"in the node {content.get('name')!r:.80}, {error}") from None
+    return ir.Node(node.name, node.udf, attributes, node.models, **options.to_fields(given))
+
+
+def encode_graph(graph: ir.Graph) -> schema.Graph:
+    calls = tuple(
+        schema.Call(call.node, call.proc, tuple(schema.Argument(**vars(each)) for each in call.arguments))
+        for call in graph.calls
     )
-    return ir.Call(expect(call["node"], str), expect(call["proc"], str), arguments)
+    nodes = tuple(map(_encode_node, graph.nodes))
+    inputs = tuple(map(_encode_port, graph.inputs))
+    return schema.Graph(graph.name, inputs, nodes, calls, graph.outputs, graph.returns, graph.output_keys)
 
 
-def graph_to_json(graph: ir.Graph) -> Json:
-    return _without_defaults(
-        name=graph.name,
-        inputs=[_port_to_json(port) for port in graph.inputs],
-        nodes=[_node_to_json(node) for node in graph.nodes],
-        calls=[_call_to_json(call) for call in graph.calls],
-        outputs=graph.outputs,
-        returns=graph.returns,
-        output_keys=graph.output_keys or None,
+def decode_graph(graph: schema.Graph) -> ir.Graph:
+    calls = tuple(
+        ir.Call(
+            call.node,
+            call.proc,
+            tuple(ir.Argument(each.stream, each.parameter, each.keyword) for each in call.arguments),
+        )
+        for call in graph.calls
     )
-
-
-def graph_from_json(graph: Json) -> ir.Graph:
-    outputs = tuple(expect(stream, int) for stream in graph["outputs"])
-    keys = tuple(expect(key, str) for key in graph.get("output_keys", ()))
-    counts = {"nothing": 0, "stream": 1, "tuple": len(outputs), "dict": len(keys)}
-    if counts[graph["returns"]] != len(outputs):
-        raise ValueError(f"{len(outputs)} outputs cannot be returned as {graph['returns']}")
-    return ir.Graph(
-        expect(graph["name"], str),
-        tuple(map(_port_from_json, graph["inputs"])),
-        tuple(map(_node_from_json, graph["nodes"])),
-        tuple(map(_call_from_json, graph["calls"])),
-        outputs,
-        graph["returns"],
-        keys,
-    )
+    nodes = tuple(map(_decode_node, graph.nodes))
+    inputs = tuple(map(_decode_port, graph.inputs))
+    return ir.Graph(graph.name, inputs, nodes, calls, graph.outputs, graph.returns, graph.output_keys)

@@ -4,7 +4,7 @@ import itertools
 from pathlib import PurePosixPath
 
 from dflowc.compiler import ir
-from dflowc.compiler.bundle import codec
+from dflowc.compiler.bundle import codec, schema
 from dflowc.compiler.emit import standalone
 from dflowc.compiler.emit.escape import slug
 from dflowc.compiler.emit.project import Files, project_of, tree_of
@@ -34,19 +34,23 @@ def folders_of(module: ir.Module) -> dict[str, str]:
     return folders
 
 
+def description_files(module: ir.Module) -> Files:
+    """graph.json, and each UDF's config.json."""
+    folders = folders_of(module)
+    entries = tuple(schema.UdfEntry(udf_id, folder) for udf_id, folder in folders.items())
+    index = schema.GraphFile(module.name, module.main, entries, tuple(map(codec.encode_graph, module.graphs)))
+    return {
+        **{PurePosixPath(folders[udf.id], CONFIG): codec.dump(codec.encode_udf(udf)) for udf in module.udfs},
+        PurePosixPath(GRAPH): codec.dump(index),
+    }
+
+
 def source_files(module: ir.Module) -> Files:
     folders = folders_of(module)
-    index = {
-        "name": module.name,
-        "main": module.main,
-        "udfs": [{"id": udf_id, "folder": folder} for udf_id, folder in folders.items()],
-        "graphs": [codec.graph_to_json(graph) for graph in module.graphs],
-    }
     projects = [project_of(udf, folders[udf.id]) for udf in module.udfs]
     projects += [standalone.project(module, folders)] if standalone.is_standalone(module) else []
     return {
         **tree_of(module.name, projects),
-        **{PurePosixPath(folders[udf.id], CONFIG): codec.dump(codec.udf_to_json(udf)) for udf in module.udfs},
+        **description_files(module),
         PurePosixPath(".gitignore"): f"/{BUILD}/\n/{SDK}/\n".encode(),
-        PurePosixPath(GRAPH): codec.dump(index),
     }

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,10 +10,13 @@ from dflowc._errors import DflowError, from_os_error
 from dflowc.compiler import ir
 from dflowc.compiler.build.cache import file_digest
 from dflowc.compiler.build.elf import check_library
-from dflowc.compiler.bundle import codec, layout
+from dflowc.compiler.bundle import codec, layout, schema, verify
+from dflowc.compiler.emit import standalone
 from dflowc.compiler.emit.project import library_path
 from dflowc.compiler.emit.sources import read
-from dflowc.compiler.wiring import resolve
+
+# Only dflow-exec needs these, so a bundle that Python loads may be without them.
+_STANDALONE_FILES = (f"{layout.BUILD}/{standalone.PROGRAM}", f"{layout.BUILD}/{standalone.LIBRARY}")
 
 
 @dataclass(frozen=True)
@@ -23,79 +26,158 @@ class Bundle:
     libraries: dict[str, Path]
     # None if it has no Python UDF.
     objects: bytes | None
+    # Of the files that a start reads: the libraries, and the files that `objects` refers to.
+    digests: Mapping[Path, str]
+
+    def require_unchanged(self) -> None:
+        """Another build's library would not fit the module that was read."""
+        for path, digest in self.digests.items():
+            if _digest(path) != digest:
+                message = f"{path} has changed since its bundle was loaded"
+                raise DflowError("io.parse", message, hint="call df.load again")
+
+
+@dataclass(frozen=True)
+class _Description:
+    """What graph.json and the config.json files say."""
+
+    module: ir.Module
+    # By UDF id.
+    folders: dict[str, str]
+    # Each file's `codec.content_digest`, by its place in the bundle.
+    digests: dict[str, str]
 
 
 @contextlib.contextmanager
-def _decoding(path: Path) -> Iterator[codec.Json]:
-    content = codec.load(path)
+def _blaming(path: Path) -> Iterator[None]:
     try:
-        yield content
-    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        yield
+    except (ValueError, RecursionError) as error:
         raise codec.damaged(path, error) from None
-    except DflowError as error:
-        if error.code != "misconfig.option":
-            raise
-        raise codec.damaged(path, error.report["message"]) from None
 
 
-def read_module(directory: Path) -> tuple[ir.Module, dict[str, Path]]:
-    """The module, and where each of its libraries would be."""
+def _digest(path: Path) -> str:
+    try:
+        return file_digest(path)
+    except OSError as error:
+        raise from_os_error(error, f"read {path}") from None
+
+
+def _read_description(directory: Path) -> _Description:
     if not (directory / layout.GRAPH).exists():
         problem = f"has no {layout.GRAPH}" if directory.is_dir() else "is not a folder"
         hint = "give the folder that `dflowc build` or graph.save() wrote"
         raise DflowError("io.file_not_found", f"{directory} is not a bundle: it {problem}", hint=hint)
-    udfs, libraries = [], {}
-    with _decoding(directory / layout.GRAPH) as index:
-        for entry in index["udfs"]:
-            udf_id, folder = codec.expect(entry["id"], str), codec.folder_from_json(entry)
-            libraries[udf_id] = library_path(directory / layout.BUILD, folder)
-            with _decoding(directory / folder / layout.CONFIG) as config:
-                udfs.append(codec.udf_from_json(udf_id, config, libraries[udf_id]))
-            if isinstance(udfs[-1], ir.BuiltinUdf):
-                del libraries[udf_id]
-        graphs = tuple(map(codec.graph_from_json, index["graphs"]))
-        module = ir.Module(codec.expect(index["name"], str), tuple(udfs), graphs, index["main"])
-        if module.main not in (None, *(graph.name for graph in graphs)):
-            raise ValueError(f"there is no graph {module.main!r}")
-        for graph in graphs:
-            resolve(module, graph)
-            if {node.name for node in graph.nodes} != {call.node for call in graph.calls}:
-                raise ValueError(f"a node of {graph.name} is never called")
-    return module, libraries
+    with _blaming(directory / layout.GRAPH):
+        index = codec.decode(content := codec.load(directory / layout.GRAPH), schema.GraphFile)
+        verify.require_unique((entry.id for entry in index.udfs), "UDF")
+        verify.require_unique((entry.folder for entry in index.udfs), "folder")
+        udfs, digests = [], {layout.GRAPH: codec.content_digest(content)}
+        for entry in index.udfs:
+            verify.require((directory / entry.folder).is_dir(), f"there is no folder {entry.folder}")
+            place = f"{entry.folder}/{layout.CONFIG}"
+            with _blaming(directory / place):
+                config = codec.decode(content := codec.load(directory / place), schema.Config)
+                library = library_path(directory / layout.BUILD, entry.folder)
+                udfs.append(codec.decode_udf(entry.id, config, library))
+                verify.verify_udf(udfs[-1])
+                digests[place] = codec.content_digest(content)
+        module = ir.Module(index.name, tuple(udfs), tuple(map(codec.decode_graph, index.graphs)), index.main)
+        verify.verify_module(module)
+    return _Description(module, {entry.id: entry.folder for entry in index.udfs}, digests)
+
+
+def read_module(directory: Path) -> ir.Module:
+    """Of a bundle that need not be built."""
+    return _read_description(directory).module
+
+
+def _read_manifest(directory: Path, has_python: bool) -> schema.Manifest:
+    with _blaming(directory / layout.MANIFEST):
+        manifest = codec.decode(content := codec.load(directory / layout.MANIFEST), schema.Manifest)
+        verify.require(manifest.built_from or content["format_version"] == 1, "it has no built_from")
+    if has_python and manifest.python != sys.implementation.cache_tag:
+        raise DflowError(
+            "misconfig.version",
+            f"{directory} holds code pickled by {manifest.python}, and this is {sys.implementation.cache_tag}",
+            hint="load it with that Python, or build it again with this one",
+        )
+    return manifest
+
+
+def _check_files(
+    directory: Path, manifest: schema.Manifest, needed: list[Path], is_rebuilt: bool
+) -> dict[Path, str]:
+    """Compares files with the manifest, and gives their digests. `needed` are the pickle and the libraries."""
+    listed = {directory / place: digest for place, digest in manifest.sha256.items()}
+    for path in needed:
+        if path not in listed:
+            raise codec.damaged(
+                directory / layout.MANIFEST, f"it does not list {path.relative_to(directory)}"
+            )
+    digests = {}
+    for place, digest in manifest.sha256.items():
+        path = directory / place
+        is_compiled = place in _STANDALONE_FILES or place == str(
+            library_path(Path(layout.BUILD), path.parent.name)
+        )
+        if (is_compiled and is_rebuilt) or (place in _STANDALONE_FILES and not path.exists()):
+            continue
+        if (is_compiled or place == layout.OBJECTS) and path not in needed and place not in _STANDALONE_FILES:
+            raise codec.damaged(directory / layout.GRAPH, f"nothing in it uses {place}")
+        if not path.is_file():
+            raise codec.damaged(directory / layout.MANIFEST, f"it lists {place}, which is missing")
+        if _digest(path) != digest:
+            raise codec.damaged(path, "it is not the file that was built")
+        if place not in (layout.OBJECTS, *_STANDALONE_FILES):
+            digests[path] = digest
+    return digests
+
+
+def _check_description(directory: Path, description: _Description, built_from: dict[str, str] | None) -> None:
+    """That the libraries and the pickle were built from this description."""
+    if built_from is not None:
+        for place in {**description.digests, **built_from}:
+            if description.digests.get(place) != built_from.get(place):
+                raise codec.damaged(directory / place, f"it is not what {layout.MANIFEST} was built from")
+        return
+    # With no digests to compare, the generated sources are the record of what was compiled.
+    for udf in description.module.udfs:
+        folder = description.folders[udf.id]
+        source = directory / folder / f"{folder}.cpp"
+        if isinstance(udf, ir.PythonUdf | ir.NativeUdf) and source.exists():
+            with _blaming(directory / folder / layout.CONFIG):
+                verify.verify_source(udf, read(source).decode(errors="replace").replace("\r\n", "\n"))
 
 
 def read_bundle(directory: Path) -> Bundle:
     directory = directory.absolute()
-    module, libraries = read_module(directory)
+    description = _read_description(directory)
+    module = description.module
+    libraries = {
+        udf.id: library_path(directory / layout.BUILD, description.folders[udf.id])
+        for udf in module.udfs
+        if not isinstance(udf, ir.BuiltinUdf)
+    }
     has_python = ir.needs_python(module)
-    pickles = [directory / layout.OBJECTS] if has_python else []
-    for path in (*pickles, *libraries.values()):
+    needed = [*([directory / layout.OBJECTS] if has_python else []), *libraries.values()]
+    for path in needed:
         if not path.exists():
             hint = "run `dflowc build` without --emit-only; git does not keep a bundle's build/ folder"
             raise DflowError("io.file_not_found", f"the bundle is not built: {path} is missing", hint=hint)
 
-    # Libraries that were built again with plain CMake are not those of the manifest.
+    # Libraries that were built again with plain CMake are not those of the manifest. If there is no pickle either,
+    # the manifest may be missing, or left from older sources.
     is_rebuilt = (directory / layout.BUILD / "CMakeCache.txt").exists()
-    if hashed := pickles if is_rebuilt else [*pickles, *libraries.values()]:
-        _check_manifest(directory, hashed, has_python)
+    manifest = _read_manifest(directory, has_python) if has_python or (needed and not is_rebuilt) else None
+    digests = _check_files(directory, manifest, needed, is_rebuilt) if manifest else {}
+    _check_description(directory, description, manifest.built_from if manifest else None)
     for udf_id, library in libraries.items():
-        check_library(library, udf_id)
-    return Bundle(directory, module, libraries, read(pickles[0]) if pickles else None)
-
-
-def _check_manifest(directory: Path, paths: list[Path], has_python: bool) -> None:
-    with _decoding(directory / layout.MANIFEST) as manifest:
-        if has_python and manifest["python"] != sys.implementation.cache_tag:
-            raise DflowError(
-                "misconfig.version",
-                f"{directory} holds code pickled by {manifest['python']}, and this is {sys.implementation.cache_tag}",
-                hint="load it with that Python, or build it again with this one",
-            )
-        attached = [directory / name for name in manifest["sha256"] if name.startswith(f"{layout.ATTACHED}/")]
-        for path in (*paths, *attached):
-            try:
-                found = file_digest(path)
-            except OSError as error:
-                raise from_os_error(error, f"read {path}") from None
-            if found != manifest["sha256"][str(path.relative_to(directory))]:
-                raise codec.damaged(path, "it is not the file that was built")
+        try:
+            check_library(library, udf_id)
+        except DflowError as error:
+            if error.code != "build.load":
+                raise
+            raise codec.damaged(directory, error.report["message"]) from None
+        digests[library] = digests.get(library) or _digest(library)
+    return Bundle(directory, module, libraries, read(needed[0]) if has_python else None, digests)

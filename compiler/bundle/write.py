@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import fcntl
 import hashlib
+import json
 import os
 import sys
 import tempfile
@@ -12,7 +13,7 @@ from pathlib import Path, PurePosixPath
 
 from dflowc._errors import DflowError, from_os_error
 from dflowc.compiler import ir
-from dflowc.compiler.bundle import codec, layout
+from dflowc.compiler.bundle import codec, layout, schema
 from dflowc.compiler.emit import standalone
 from dflowc.compiler.emit.project import Files, library_path, sdk, write_files
 from dflowc.compiler.emit.sources import read
@@ -28,10 +29,12 @@ def built_files(module: ir.Module, libraries: Mapping[str, Path], others: Files)
         if udf_id in libraries
     }
     files |= others
-    manifest = {
-        "python": sys.implementation.cache_tag,
-        "sha256": {str(place): hashlib.sha256(content).hexdigest() for place, content in files.items()},
-    }
+    described = layout.description_files(module)
+    manifest = schema.Manifest(
+        sys.implementation.cache_tag,
+        {str(place): hashlib.sha256(content).hexdigest() for place, content in files.items()},
+        {str(place): codec.content_digest(json.loads(content)) for place, content in described.items()},
+    )
     return {**files, PurePosixPath(layout.MANIFEST): codec.dump(manifest)}
 
 

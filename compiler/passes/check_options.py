@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dflowc._errors import DflowError
-from dflowc.compiler import ir
+from dflowc.compiler import ir, options
 from dflowc.compiler.wiring import Step, Wiring
 
 
@@ -14,14 +14,16 @@ def check_options(wiring: Wiring) -> list[DflowError]:
         if step.node.group is not None:
             groups.setdefault(step.node.group, []).append(step.node)
     problems = {
-        (step.node.name, problem): step.node.location
+        (step.node.name, problem): step.node
         for step in wiring.steps
         for problem in (*_problems(step, joins), *_disagreements(step.node, groups[step.node.group]))
     }
-    return [
-        DflowError("misconfig.option", f"{node}: {problem}{f', at {place}' if place else ''}", node=node)
-        for (node, problem), place in problems.items()
-    ]
+    return [option_issue(node, problem) for (_, problem), node in problems.items()]
+
+
+def option_issue(node: ir.Node, problem: str) -> DflowError:
+    place = f", at {node.location}" if node.location else ""
+    return DflowError("misconfig.option", f"{node.name}: {problem}{place}", node=node.name)
 
 
 def _disagreements(node: ir.Node, group: list[ir.Node]) -> Iterator[str]:
@@ -40,10 +42,21 @@ def _disagreements(node: ir.Node, group: list[ir.Node]) -> Iterator[str]:
             return
 
 
+def _spreading_options(node: ir.Node, is_built_in: bool) -> list[str]:
+    given = options.from_fields(node)
+    names = [name for name in ("replicas", "batch", "balance", "catch_exceptions") if name in given]
+    # A video node may have one device, for its executor.
+    return ["devices"] if len(node.devices) > (0 if is_built_in else 1) else names
+
+
 def _problems(step: Step, joins: set[str]) -> Iterator[str]:
     node = step.node
     is_low_level = isinstance(step.udf, ir.CppUdf) or step.proc.is_low_level
-    if step.kind in ("source", "queue") and (node.replicas > 1 or node.batch):
+    is_built_in = step.kind in ("window", "gather", "merge")
+    # Each of these nodes keeps one state for its whole stream, which replicas or a batch would split.
+    if (is_built_in or ir.is_video(step.udf)) and (refused := _spreading_options(node, is_built_in)):
+        yield f"a {step.kind if is_built_in else 'video node'} can have no {refused[0]}"
+    elif step.kind in ("source", "queue") and (node.replicas > 1 or node.batch):
         yield f"a {'source' if step.kind == 'source' else 'Queue function'} can have no replicas or batch"
     elif node.batch and (step.proc.is_generator or not step.streams):
         yield "only a call that takes streams and returns can have a batch"
@@ -51,12 +64,12 @@ def _problems(step: Step, joins: set[str]) -> Iterator[str]:
         yield f'{"env" if node.env else "cpus"} is for an executor, so it needs placement="process" or "ray"'
     if node.resources and node.placement != "ray":
         yield 'resources are Ray\'s, so they need placement="ray"'
-    if node.placement != "thread" and (isinstance(step.udf, ir.BuiltinUdf) or step.kind == "window"):
+    if node.placement != "thread" and is_built_in:
         yield "a built-in node runs in the driver"
     if node.device and not isinstance(step.udf, ir.PythonUdf):
         yield "device is for a @df.npu_model class"
-    if node.models and isinstance(step.udf, ir.NativeUdf):
-        yield "a native function cannot run models"
+    if node.models and (is_built_in or isinstance(step.udf, ir.NativeUdf)):
+        yield f"a {step.kind if is_built_in else 'native function'} cannot run models"
     if node.align and node.name not in joins:
         yield "align is for a call with several streams"
     if node.balance in ("scatter", "gather") and not is_low_level:

@@ -89,7 +89,7 @@ def open_program(source: Path, name: str | None, settings: list[str] | None) -> 
     """The named graph; or every graph of a Python file or a bundle; or what `open_graph` would choose."""
     names = [name]
     if name is None and source.is_dir():
-        names = [graph.name for graph in read_module(source)[0].graphs] or names
+        names = [graph.name for graph in read_module(source).graphs] or names
     elif name is None and not archive.is_archive(source):
         return SourceFile(source, parse_settings(settings)).program()
     graphs = {each: open_graph(source, each, settings) for each in names}

@@ -1,17 +1,14 @@
 """The nodes that come with the runtime: gather, merge and the two windows."""
 
-import math
-import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dflowc._errors import DflowError
 from dflowc._graph import recorder as recording
 from dflowc._graph.code import Code
-from dflowc._graph.options import MAX_BATCH_SIZE, Options, is_count, is_seconds, without_numpy
+from dflowc._graph.options import Options, given_to
 from dflowc._graph.recorder import LiveArgument, Stream, wiring_error
-from dflowc._spec import MAX_RANK
 from dflowc.compiler import ir
+from dflowc.compiler.options import window_attributes
 
 _PROC = ir.Proc(ir.CALL, (), (ir.Port(),))
 
@@ -47,9 +44,10 @@ def _add(name: str, streams: Sequence[Stream], **attributes: Any) -> Stream:
     return stream
 
 
-def _require(holds: bool, node: str, name: str, value: Any, wanted: str) -> None:
-    if not holds:
-        raise DflowError("misconfig.option", f"{node}: {name} must be {wanted}, not {value!r}", node=node)
+def _add_window(kind: str, stream: Stream, **arguments: Any) -> Stream:
+    with given_to(kind):
+        attributes = window_attributes(kind, arguments)
+    return _add(kind, [stream], **attributes)
 
 
 def gather(stream: Stream) -> Stream:
@@ -74,25 +72,13 @@ def count_batch(
     A timeout, EOS, SEG and the end of the stream give a short window, padded with zeros if `padding`. With a stride,
     `batch_size - slide_stride` members stay for the next.
     """
-    node = "count_batch"
-    batch_size, timeout, padding, slide_stride = map(
-        without_numpy, (batch_size, timeout, padding, slide_stride)
-    )
-    _require(
-        is_count(batch_size, 1, MAX_BATCH_SIZE),
-        node,
-        "batch_size",
-        batch_size,
-        f"from 1 to {MAX_BATCH_SIZE:,}",
-    )
-    _require(
-        is_count(slide_stride, 0, batch_size), node, "slide_stride", slide_stride, "from 0 to batch_size"
-    )
-    _require(timeout is None or is_seconds(timeout), node, "timeout", timeout, "None or seconds from 0")
-    _require(isinstance(padding, bool), node, "padding", padding, "True or False")
-    seconds = -1.0 if timeout is None else float(timeout)
-    return _add(
-        node, [stream], batch_size=batch_size, timeout=seconds, padding=padding, slide_stride=slide_stride
+    return _add_window(
+        "count_batch",
+        stream,
+        batch_size=batch_size,
+        timeout=timeout,
+        padding=padding,
+        slide_stride=slide_stride,
     )
 
 
@@ -101,15 +87,9 @@ def time_batch(stream: Stream, window: float, batch_dim: int = -1, drop_remainde
 
     With a `window` of -1, only the flags and the end of the stream close one. A `batch_dim` of -1 adds a first axis.
     """
-    node = "time_batch"
-    batch_dim, drop_remainder = map(without_numpy, (batch_dim, drop_remainder))
-    is_span = (
-        isinstance(window, numbers.Real) and math.isfinite(window) and (window == -1 or float(window) > 0)
+    return _add_window(
+        "time_batch", stream, window=window, batch_dim=batch_dim, drop_remainder=drop_remainder
     )
-    _require(is_span, node, "window", window, "seconds above 0, or -1")
-    _require(is_count(batch_dim, -1, MAX_RANK - 1), node, "batch_dim", batch_dim, "an axis, or -1")
-    _require(isinstance(drop_remainder, bool), node, "drop_remainder", drop_remainder, "True or False")
-    return _add(node, [stream], window=float(window), batch_dim=batch_dim, drop_remainder=drop_remainder)
 
 
 gather.__module__ = merge.__module__ = count_batch.__module__ = time_batch.__module__ = "dflowc"

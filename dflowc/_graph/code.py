@@ -1,7 +1,7 @@
 """What a node runs, whatever its language, and how a graph's function gets at its procs."""
 
 import abc
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,10 @@ class Code(abc.ABC):
     def device(self, node: ir.Node) -> str:
         """The kind that it runs on."""
         return "cpu"
+
+    def option_problems(self, node: ir.Node) -> Iterator[str]:
+        """Why this code cannot have the node's options, whether code, a deploy file or a bundle gave them."""
+        yield from ()
 
     def alone(self, options: Options) -> "Code":
         """What to build for it when no graph calls it."""

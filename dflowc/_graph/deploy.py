@@ -1,35 +1,21 @@
 """The deploy file, whose entries override the options of a graph's nodes."""
 
+import contextlib
 import dataclasses
-import difflib
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from dflowc._errors import DflowError, from_os_error
-from dflowc._graph.options import MAX_REPLICAS, check_options, node_fields
-from dflowc._values import Align, Batch
-from dflowc.compiler import ir
+from dflowc.compiler import ir, options
 from dflowc.compiler.bundle.json_file import read_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_BYTES = 2**20
 _MAX_NUMBER = 2**16 - 1
-_OPTIONS = (
-    "placement",
-    "group",
-    "replicas",
-    "restarts",
-    "env",
-    "resources",
-    "queue_depth",
-    "batch",
-    "align",
-    "balance",
-)
 _RANGES = ("devices", "cpus")
 
 # By node, the fields of its IR to change.
@@ -74,51 +60,43 @@ class _Checker:
     ) -> DflowError:
         return DflowError("misconfig.option", f"{self._path}, at {place}: {problem}", hint=hint, node=node)
 
-    def keys(self, place: str, content: Any, known: Iterable[str], noun: str) -> dict[str, Any]:
+    @contextlib.contextmanager
+    def _at(self, place: str, node: str | None = None) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise self.refuse(place, error, getattr(error, "hint", None), node) from None
+
+    def keys(self, place: str, content: Any, known: Collection[str], noun: str) -> dict[str, Any]:
         if not isinstance(content, dict):
             raise self.refuse(place, f"expected an object, found {json.dumps(content):.40}")
-        known = list(known)
-        for key in content:
-            if key not in known:
-                close = difflib.get_close_matches(key, known, n=1)
-                hint = f"did you mean {close[0]}?" if close else f"there are: {', '.join(known)}"
-                raise self.refuse(place, f"there is no {noun} {key!r}", hint)
+        with self._at(place):
+            options.require_known(content, known, noun)
         return content
 
     def entry(self, node: str, content: Any, placement: str) -> dict[str, Any]:
         place = f"nodes.{node}"
         fields: dict[str, Any] = {}
-        for key, value in self.keys(place, content, (*_OPTIONS, *_RANGES), "key").items():
-            try:
-                fields |= self._field(f"{place}.{key}", key, value)
-            except (ValueError, TypeError) as error:
-                raise self.refuse(f"{place}.{key}", error, node=node) from None
+        for key, value in self.keys(place, content, (*options.DEPLOYABLE, *_RANGES), "key").items():
+            with self._at(f"{place}.{key}", node):
+                if key in _RANGES:
+                    fields[key] = parse_ranges(value)
+                else:
+                    fields |= options.to_fields(options.check({key: value}, is_json=True))
         allowed = os.sched_getaffinity(0)
         if fields.get("placement", placement) != "ray" and (missing := set(fields.get("cpus", ())) - allowed):
             listed = ", ".join(map(str, sorted(allowed)))
             problem = f"CPU {min(missing)} is not among those that this process may use: {listed}"
             raise self.refuse(f"{place}.cpus", problem, node=node)
         count = len(fields.get("devices", ()))
-        if count and (fields.setdefault("replicas", count) != count or count > MAX_REPLICAS):
-            problem = f"{count} devices cannot have {min(fields['replicas'], MAX_REPLICAS)} replicas"
+        if count and (fields.setdefault("replicas", count) != count or count > options.MAX_REPLICAS):
+            problem = f"{count} devices cannot have {min(fields['replicas'], options.MAX_REPLICAS)} replicas"
             raise self.refuse(place, problem, "each device gets one replica", node)
         if fields.get("placement") == "thread":
             fields.setdefault("env", ())
         if fields.get("placement", "ray") != "ray":
             fields.setdefault("resources", ())
         return fields
-
-    def _field(self, place: str, key: str, value: Any) -> dict[str, Any]:
-        if key in _RANGES:
-            return {key: parse_ranges(value)}
-        if value is None:
-            return {key: getattr(ir.Node("", ""), key)}
-        if kind := {"batch": Batch, "align": Align}.get(key):
-            value = kind(**self.keys(place, value, (each.name for each in dataclasses.fields(kind)), "key"))
-        try:
-            return node_fields(check_options({key: value}, ""))
-        except DflowError as error:
-            raise ValueError(error.report["message"].removeprefix(": ")) from None
 
 
 def read_deploy(file: Any, graph: ir.Graph) -> Overrides:
@@ -128,7 +106,7 @@ def read_deploy(file: Any, graph: ir.Graph) -> Overrides:
     content, checker = _read(path), _Checker(path)
     version = content.get("format_version") if isinstance(content, dict) else None
     if type(version) is not int:
-        hint = 'begin it with {"format_version": 1, "nodes": {'
+        hint = f'begin it with {{"format_version": {FORMAT_VERSION}, "nodes": {{'
         found = (
             "it has no format_version"
             if version is None

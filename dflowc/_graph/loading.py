@@ -15,7 +15,6 @@ from dflowc._graph.configured import parts_of
 from dflowc._graph.cpp import CppCode
 from dflowc._graph.graphs import Definition, Graph
 from dflowc._graph.native import NativeCode
-from dflowc._graph.options import check_options
 from dflowc._graph.python import as_configured
 from dflowc._graph.python_code import PythonCode
 from dflowc._graph.recorder import LiveArgument, active, wiring_error
@@ -23,6 +22,7 @@ from dflowc._signatures import signature_of
 from dflowc.compiler import ir
 from dflowc.compiler.bundle import codec, layout
 from dflowc.compiler.bundle.read import Bundle, read_bundle
+from dflowc.compiler.options import from_fields
 
 _Parameter = inspect.Parameter
 
@@ -76,16 +76,8 @@ def _replay(graph: ir.Graph, codes: dict[str, Code], objects: dict[str, Any]) ->
         assert recorder is not None
         nodes = {}
         for node in graph.nodes:
-            stored = {name: getattr(node, name) for name in ("name", *ir.NODE_OPTIONS)}
-            options = check_options(
-                {
-                    **stored,
-                    "env": dict(node.env),
-                    "resources": dict(node.resources),
-                    "models": values.get("models", {}).get(node.name),
-                },
-                node.name,
-            )
+            models = values.get("models", {}).get(node.name)
+            options = {**from_fields(node), "name": node.name, "models": models}
             live = nodes[node.name] = recorder.add_node(codes[node.udf], options)
             live.attributes = node.attributes
             live.args, live.kwargs = values["constructors"].get(node.name, ((), {}))

@@ -14,7 +14,7 @@ from dflowc.compiler.build.libraries import Progress, build_libraries
 from dflowc.compiler.build.sanitizer import require_runtime
 from dflowc.compiler.build.variants import Variant
 from dflowc.compiler.emit.project import source_kind
-from dflowc.compiler.passes.check_options import check_options
+from dflowc.compiler.passes.check_options import check_options, option_issue
 from dflowc.compiler.passes.check_specs import check_specs
 from dflowc.compiler.passes.fuse_kernels import fuse_kernels
 from dflowc.compiler.passes.insert_windows import insert_windows
@@ -39,6 +39,11 @@ class Program:
                 *check_specs(wiring),
                 *(() if recording.issues else check_options(wiring)),
             ]
+            found += (
+                option_issue(node, problem)
+                for node in graph.nodes
+                for problem in self.codes[node.udf].option_problems(node)
+            )
         for udf in self.module.udfs:
             try:
                 if isinstance(udf, ir.CppUdf):

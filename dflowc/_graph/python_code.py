@@ -15,11 +15,12 @@ from dflowc._graph import recorder as recording
 from dflowc._graph.annotations import Annotations, Scope, innermost, location_of
 from dflowc._graph.arguments import check_constants, input_names, match_parameters
 from dflowc._graph.code import Code, Stored
-from dflowc._graph.options import Options, output_count
+from dflowc._graph.options import Options, given_to, output_count
 from dflowc._graph.recorder import Instance, LiveArgument, LiveNode, Recorder, Stream, wiring_error
 from dflowc._run.torch_host import TorchHost, choose_device
 from dflowc._signatures import signature_of
 from dflowc.compiler import ir
+from dflowc.compiler.options import require_known
 from dflowc.flow_func._wrappers import LowLevel, is_init, proc_marks
 
 
@@ -45,10 +46,7 @@ class PythonCode(Code):
             return self.target(*args, **kwargs)
         if options.get("native"):
             self._require_plain_function(options)
-        if options.get("device") and not self._is_torch_module():
-            raise DflowError(
-                "misconfig.option", f"{self.name}: device is for a @df.npu_model class", node=self.name
-            )
+        self._require_procs(options.get("outputs"))
         node = recorder.add_node(self, options)
         if not self.is_class and recording.holds_stream(self.target):
             hint = "pass the stream as an argument: a function that closes over one gets no values from it"
@@ -66,6 +64,17 @@ class PythonCode(Code):
                 wiring_error(f"{node.name} cannot be constructed: {error}", node=node.name)
             )
         return Instance(node, self._call)
+
+    def option_problems(self, node: ir.Node) -> Iterator[str]:
+        if node.device and not self._is_torch_module():
+            yield "device is for a @df.npu_model class"
+
+    def _require_procs(self, outputs: int | Mapping[str, int] | None) -> None:
+        """A misspelt proc in `outputs=` would leave the real one with one output, which holds its whole tuple."""
+        if isinstance(outputs, Mapping):
+            procs = [name for name in self._methods() if name not in vars(object)]
+            with given_to(self.name):
+                require_known(outputs, procs if self.is_class else [ir.CALL], "proc for outputs= called")
 
     def _require_plain_function(self, options: Options) -> None:
         proc = None if self.is_class else self.proc(ir.CALL, options)
@@ -137,6 +146,7 @@ class PythonCode(Code):
         return {name: method for name, method in found if method is not None}
 
     def default_procs(self, options: Options) -> list[ir.Proc]:
+        self._require_procs(options.get("outputs"))
         names = [ir.CALL]
         if self.is_class and self._method(ir.CALL) is None:
             left_out = ("close", "options", self.init_method())

@@ -14,8 +14,9 @@ from typing import Any, NoReturn
 
 from dflowc._errors import DflowError, is_our_file
 from dflowc._graph.code import Code
-from dflowc._graph.options import MAX_PORTS, Options
+from dflowc._graph.options import Options
 from dflowc.compiler import ir
+from dflowc.compiler.options import MAX_PORTS
 
 MAX_CALLS = 10_000
 

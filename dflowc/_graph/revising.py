@@ -1,7 +1,8 @@
 """Plans a graph for its start, and again with one node's code replaced."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from dflowc._binding.plan import Plan
@@ -40,6 +41,10 @@ class _Substitute:
         self._options = {**node.options, "name": node.name, "native": own_options.get("native")}
         device = own_options.get("device")
         self._options["device"] = (node.options.get("device") or device) if device == "auto" else device
+        if isinstance(outputs := node.options.get("outputs"), Mapping) and self._code.target:
+            # The new code need not have the procs that the graph does not call.
+            kept = filter(functools.partial(hasattr, self._code.target), outputs)
+            self._options["outputs"] = {proc: outputs[proc] for proc in kept}
         self._options |= {
             name: own_options[name] for name in ("outputs", "models") if own_options.get(name) is not None
         }

@@ -15,15 +15,16 @@ from dflowc._graph import recorder as recording
 from dflowc._graph.arguments import check_constants
 from dflowc._graph.code import ModelCode
 from dflowc._graph.configured import Configured
-from dflowc._graph.options import Options, check_options, is_count, without_numpy
+from dflowc._graph.options import Options, check_options, given_to
 from dflowc._graph.python_code import PythonCode
 from dflowc._graph.recorder import LiveArgument, LiveNode, wiring_error
 from dflowc._models.onnx_file import OnnxFile, read_onnx
 from dflowc._models.session import Providers, Session, bind, missing_provider, runtime
 from dflowc.compiler import ir
+from dflowc.compiler.options import count
 
 _CPU = "CPUExecutionProvider"
-_MAX_THREADS = 1024
+_THREADS = count(1, 1024)
 _DEVICES = {_CPU: "cpu", "CUDAExecutionProvider": "cuda", "TensorrtExecutionProvider": "cuda"}
 
 
@@ -76,12 +77,13 @@ class OnnxCode(PythonCode, ModelCode):
     def port_names(self) -> tuple[list[str], ...]:
         return self.fixed_inputs(), [port.name for port in self._ports.outputs]
 
-    def _option_problems(self, options: Options) -> Iterator[str]:
-        yield from (f"takes no {name}=" for name in ("native", "device", "outputs") if options.get(name))
-        for port in (*self._ports.inputs, *self._ports.outputs) if options.get("batch") else ():
+    def option_problems(self, node: ir.Node) -> Iterator[str]:
+        if node.device:
+            yield "an ONNX model takes no device="
+        for port in (*self._ports.inputs, *self._ports.outputs) if node.batch else ():
             sizes = _spec.sizes(port.spec) if port.spec else None
             if sizes is not None and not (sizes and isinstance(sizes[0], str)):
-                yield f"can have no batch unless it is exported with an open first axis: {port.name} is {port.spec}"
+                yield f"a batch needs a model that is exported with an open first axis: {port.name} is {port.spec}"
                 return
 
     def use(self, options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -89,8 +91,8 @@ class OnnxCode(PythonCode, ModelCode):
         if (recorder := recording.active.get()) is None:
             return Outputs.of(names, self._own_session.run(*args, **kwargs))
         node, proc = recorder.add_node(self, options), self.proc(ir.CALL, options)
-        for problem in self._option_problems(options):
-            message = f"{node.name} is an ONNX model, which {problem}, at {node.location}"
+        for name in filter(options.get, ("native", "outputs")):
+            message = f"{node.name} is an ONNX model, which takes no {name}=, at {node.location}"
             recorder.issues.append(DflowError("misconfig.option", message, node=node.name))
         try:
             values = bind(self.fixed_inputs(), args, kwargs)
@@ -137,9 +139,8 @@ def _providers(given: Any) -> Providers:
 
 
 def model_of(file: Attachment, ports: OnnxFile, providers: Any, threads: Any, options: Options) -> Configured:
-    threads = without_numpy(threads)
-    if threads is not None and not is_count(threads, 1, _MAX_THREADS):
-        raise DflowError("misconfig.option", f"threads is an int from 1 to {_MAX_THREADS:,}, not {threads!r}")
+    with given_to(file.path.stem):
+        threads = None if threads is None else _THREADS.check("threads", threads)
     code = OnnxCode(
         dataclasses.replace(file, companions=ports.data_files, stamps=ports.stamps),
         ports,

@@ -1,11 +1,18 @@
 // The windows behind df.count_batch and df.time_batch. They are ordinary UDFs, which the runtime also calls
 // to flush.
+//
+// A tensor that does not fit its window is a "misfit". It may be one odd item or the first of a new shape,
+// and only a later tensor tells which, so it is set aside until then. With windows of four:
+//
+//   A A B A A    the window's shape goes on: B fails, and AAAA goes out
+//   A A B B      the shape has changed: AA goes out short, and BB begins the next window
+//   B A A        the same, so an odd item that opens a window goes out alone
 #include <flow_func/meta_flow_func.h>
 
 #include <algorithm>
 #include <cstring>
-#include <deque>
-#include <map>
+#include <set>
+#include <unordered_map>
 
 namespace {
 
@@ -14,10 +21,22 @@ using dflow::detail::api;
 using dflow::detail::Error;
 using Shape = std::vector<int64_t>;
 
+// Bounds what a stream keeps when no two of its tensors are alike. Beyond it, the oldest misfit fails.
+constexpr size_t kMaxMisfits = 8;
+
+struct Member {
+  FlowMsg msg;
+  dflow_hold* hold;  // of its transaction, if it may yet fail or be dropped
+};
+using Members = std::vector<Member>;
+
 struct Window {
-  std::deque<FlowMsg> members;
+  Members members;
+  Members misfits;     // since the last member, no two of them alike
   size_t fresh = 0;    // members that have not gone out yet
-  int64_t opened = 0;  // when the first of those came
+  int64_t opened = 0;  // when the first of those, or of the misfits, came
+
+  bool IsWaiting() const { return fresh > 0 || !misfits.empty(); }
 };
 
 // One window for each stream_id.
@@ -25,16 +44,17 @@ class Windows : public dflow::MetaFlowFunc {
  public:
   int32_t Proc(const std::vector<FlowMsg>& inputs) final {
     dflow_call* call = context_->Handle();
-    if (!inputs.empty()) Add(inputs[0]);
+    if (!inputs.empty() && Admit(inputs[0])) Add(inputs[0]);
     switch (api->flush_reason(call)) {
       case DFLOW_FLUSH_STREAM:
-        Flush(windows_.find(api->call_meta(call)->stream_id));
+        Flush(api->call_meta(call)->stream_id);
         break;
       case DFLOW_FLUSH_DUE:
-        if (Deadline() <= api->call_time(call)) Flush(Oldest());
+        if (Deadline() <= api->call_time(call)) Flush(waiting_.begin()->second);
         break;
       case DFLOW_FLUSH_ANY:
-        while (!windows_.empty() && !Flush(Oldest())) continue;
+        while (!waiting_.empty() && !Flush(waiting_.begin()->second)) continue;
+        if (waiting_.empty()) windows_.clear();
         break;
       case DFLOW_FLUSH_NONE:
         break;
@@ -44,163 +64,233 @@ class Windows : public dflow::MetaFlowFunc {
   }
 
  protected:
-  // Gives the window out if it is complete, and drops the members that do not stay.
-  virtual void Grown(Window& window) = 0;
-  // False if it gives nothing.
-  virtual bool EmitShort(Window& window) = 0;
+  virtual bool IsComplete(const Members& members) const = 0;
 
-  // `length` is that of a new first axis, and is padded with zeros.
-  void Emit(Window& window, int64_t length) {
-    // Even if there is no memory for it, so that one failure does not come back with every later member.
-    window.fresh = 0;
-    const std::deque<FlowMsg> members = std::exchange(window.members, {});
-    Shape shape = members.front().GetTensor().GetShape();
+  double timeout_ = -1;
+  int64_t axis_ = -1;
+  size_t padded_length_ = 0;  // of a short window's new first axis
+  size_t staying_count_ = 0;  // of a complete window's members, for the next
+  bool drops_short_ = false;
+
+ private:
+  static std::string Describe(const FlowMsg& msg) {
+    const dflow_payload& payload = *api->payload(msg.Handle());
+    return dflow::detail::Describe(payload.dtype, static_cast<size_t>(payload.rank), payload.shape);
+  }
+
+  dflow_hold* Hold() { return api->hold(context_->Handle()); }
+
+  void Settle(Member& member, dflow_code code, const char* message = "") {
+    if (member.hold != nullptr || code != DFLOW_OK)
+      api->settle(context_->Handle(), std::exchange(member.hold, nullptr), code, message);
+  }
+
+  // Fails a message that no window could take. Throwing would also lose its transaction's other items.
+  bool Admit(const FlowMsg& msg) {
+    std::string problem;
+    try {
+      const size_t rank = msg.GetTensor().GetShape().size();
+      if (axis_ < 0 ? rank < DFLOW_MAX_RANK : static_cast<size_t>(axis_) < rank) return true;
+      problem = Describe(msg) +
+                (axis_ < 0 ? " has no room for another axis" : " has no axis " + std::to_string(axis_));
+    } catch (const Error& not_a_tensor) {
+      problem = not_a_tensor.what();
+    }
+    api->settle(context_->Handle(), Hold(), DFLOW_E_TYPE, problem.c_str());
+    return false;
+  }
+
+  bool AreAlike(const FlowMsg& first, const FlowMsg& second) const {
+    const dflow_payload &a = *api->payload(first.Handle()), &b = *api->payload(second.Handle());
+    bool are_alike = a.rank == b.rank && api->have_one_dtype(first.Handle(), second.Handle());
+    for (int32_t axis = 0; are_alike && axis < a.rank; ++axis)
+      are_alike = axis == axis_ || a.shape[axis] == b.shape[axis];
+    return are_alike;
+  }
+
+  // Fails the oldest `count` of them.
+  void FailMisfits(Window& window, size_t count) {
+    const auto end = window.misfits.begin() + static_cast<ptrdiff_t>(count);
+    for (auto misfit = window.misfits.begin(); misfit != end; ++misfit) {
+      const std::string message =
+          Describe(misfit->msg) + " cannot join a window of " + Describe(window.members.front().msg);
+      Settle(*misfit, DFLOW_E_TYPE, message.c_str());
+    }
+    window.misfits.erase(window.misfits.begin(), end);
+  }
+
+  void Add(const FlowMsg& msg) {
+    const int64_t stream = msg.GetStreamId();
+    Window& window = windows_[stream];
+    if (window.IsWaiting()) waiting_.erase({window.opened, stream});
+    Place(window, msg);
+    if (window.IsWaiting()) waiting_.emplace(window.opened, stream);
+    if (window.members.empty()) windows_.erase(stream);
+  }
+
+  void Place(Window& window, const FlowMsg& msg) {
+    Members& misfits = window.misfits;
+    const auto is_like = [&](const Member& other) { return AreAlike(msg, other.msg); };
+    if (window.members.empty() || is_like(window.members.front())) {
+      FailMisfits(window, misfits.size());
+    } else if (const auto twin = std::find_if(misfits.begin(), misfits.end(), is_like);
+               twin != misfits.end()) {
+      Member first = std::move(*twin);
+      misfits.erase(twin);
+      FailMisfits(window, misfits.size());
+      EmitShort(window);
+      Append(window, std::move(first));
+    } else {
+      NoteArrival(window);
+      misfits.push_back({msg, Hold()});
+      if (misfits.size() > kMaxMisfits) FailMisfits(window, 1);
+      return;
+    }
+    Append(window, {msg, drops_short_ ? Hold() : nullptr});
+  }
+
+  void NoteArrival(Window& window) {
+    if (!window.IsWaiting()) window.opened = api->call_time(context_->Handle());
+  }
+
+  void Append(Window& window, Member member) {
+    if (!drops_short_) Settle(member, DFLOW_OK);
+    NoteArrival(window);
+    window.members.push_back(std::move(member));
+    ++window.fresh;
+    if (!IsComplete(window.members)) return;
+    Emit(window);
+    window.members.erase(window.members.begin(),
+                         window.members.end() - static_cast<ptrdiff_t>(staying_count_));
+  }
+
+  // Empties the window. False if nothing went out.
+  bool EmitShort(Window& window) {
+    const bool is_dropped = drops_short_ && window.fresh > 0 && !IsComplete(window.members);
+    if (is_dropped) SettleFresh(window, DFLOW_E_DROPPED);
+    const bool has_emitted = window.fresh > 0 && Emit(window);
+    window.members.clear();
+    return has_emitted;
+  }
+
+  void SettleFresh(Window& window, dflow_code code) {
+    for (; window.fresh > 0; --window.fresh)
+      Settle(window.members[window.members.size() - window.fresh], code);
+  }
+
+  // Without memory for it, this call's transaction fails and the members are dropped. The stream goes on.
+  bool Emit(Window& window) {
+    try {
+      context_->SetOutput(0, Join(window.members));
+    } catch (const Error& error) {
+      SettleFresh(window, DFLOW_E_DROPPED);
+      api->settle(context_->Handle(), Hold(), error.code, error.what());
+      return false;
+    }
+    SettleFresh(window, DFLOW_OK);
+    return true;
+  }
+
+  FlowMsg Join(const Members& members) {
+    Shape shape = members.front().msg.GetTensor().GetShape();
     int64_t runs = 1;
     if (axis_ < 0) {
-      shape.insert(shape.begin(), length);
+      shape.insert(shape.begin(), static_cast<int64_t>(std::max(members.size(), padded_length_)));
     } else {
       const size_t axis = static_cast<size_t>(axis_);
       for (size_t before = 0; before < axis; ++before) runs *= shape[before];
       shape[axis] = 0;
-      for (const FlowMsg& member : members) shape[axis] += member.GetTensor().GetShape()[axis];
+      for (const Member& member : members) shape[axis] += member.msg.GetTensor().GetShape()[axis];
     }
-    const auto larger = [](const FlowMsg& a, const FlowMsg& b) {
-      return a.GetTensor().GetDataSize() < b.GetTensor().GetDataSize();
+    const auto smaller = [](const Member& a, const Member& b) {
+      return a.msg.GetTensor().GetDataSize() < b.msg.GetTensor().GetDataSize();
     };
     const FlowMsg joined =
-        context_->AllocLike(*std::max_element(members.begin(), members.end(), larger), shape);
+        context_->AllocLike(std::max_element(members.begin(), members.end(), smaller)->msg, shape);
     char* target = static_cast<char*>(joined.GetTensor().GetMutableData());
     char* const end = target + joined.GetTensor().GetDataSize();
     for (int64_t run = 0; run < runs; ++run) {
-      for (const FlowMsg& member : members) {
-        const dflow_payload& payload = *api->payload(member.Handle());
+      for (const Member& member : members) {
+        const dflow_payload& payload = *api->payload(member.msg.Handle());
         const size_t size = payload.size / static_cast<size_t>(runs);
         target = std::copy_n(static_cast<const char*>(payload.data) + static_cast<size_t>(run) * size, size,
                              target);
       }
     }
     std::fill(target, end, 0);
-    api->copy_meta(joined.Handle(), members.back().Handle());
-    joined.SetStartTime(members.front().GetStartTime());
-    context_->SetOutput(0, joined);
+    api->copy_meta(joined.Handle(), members.back().msg.Handle());
+    joined.SetStartTime(members.front().msg.GetStartTime());
+    return joined;
   }
 
-  double timeout_ = -1;
-  int64_t axis_ = -1;
-
- private:
-  using Entry = std::map<int64_t, Window>::iterator;
-
-  static std::string Describe(const FlowMsg& msg) {
-    const dflow_payload& payload = *api->payload(msg.Handle());
-    return dflow::detail::Describe(payload.dtype, static_cast<size_t>(payload.rank), payload.shape);
-  }
-
-  void Check(const FlowMsg& member, const FlowMsg* earlier) const {
-    Shape shape = member.GetTensor().GetShape();
-    if (axis_ < 0 ? shape.size() == DFLOW_MAX_RANK : static_cast<size_t>(axis_) >= shape.size()) {
-      throw Error(DFLOW_E_TYPE, Describe(member) + (axis_ < 0 ? " has no room for another axis"
-                                                              : " has no axis " + std::to_string(axis_)));
+  // Forgets the stream. False if nothing went out.
+  bool Flush(int64_t stream) {
+    auto entry = windows_.extract(stream);
+    if (entry.empty()) return false;
+    Window& window = entry.mapped();
+    if (window.IsWaiting()) waiting_.erase({window.opened, stream});
+    // A lone member is as likely to be the odd one as its misfits are, so then each goes out by itself.
+    if (window.members.size() > 1) FailMisfits(window, window.misfits.size());
+    bool has_emitted = EmitShort(window);
+    for (Member& misfit : window.misfits) {
+      window.members.push_back(std::move(misfit));
+      window.fresh = 1;
+      has_emitted |= EmitShort(window);
     }
-    if (earlier == nullptr) return;
-    const Shape wanted = earlier->GetTensor().GetShape();
-    if (axis_ >= 0) shape[static_cast<size_t>(axis_)] = wanted[static_cast<size_t>(axis_)];
-    if (shape != wanted || !api->have_one_dtype(member.Handle(), earlier->Handle())) {
-      throw Error(DFLOW_E_TYPE, Describe(member) + " cannot join a window of " + Describe(*earlier));
-    }
+    return has_emitted;
   }
 
-  void Add(const FlowMsg& member) {
-    const Entry found = windows_.find(member.GetStreamId());
-    Check(member, found != windows_.end() && !found->second.members.empty() ? &found->second.members.front()
-                                                                            : nullptr);
-    Window& window = windows_[member.GetStreamId()];
-    if (window.fresh++ == 0) window.opened = api->call_time(context_->Handle());
-    window.members.push_back(member);
-    Grown(window);
-    if (window.members.empty()) windows_.erase(member.GetStreamId());
+  int64_t Deadline() const {
+    if (waiting_.empty() || timeout_ >= 1e9) return INT64_MAX;
+    return waiting_.begin()->first + static_cast<int64_t>(timeout_ * 1e9);
   }
 
-  // The next window starts afresh.
-  bool Flush(Entry entry) {
-    if (entry == windows_.end()) return false;
-    Window window = std::move(entry->second);
-    windows_.erase(entry);
-    return window.fresh > 0 && EmitShort(window);
-  }
-
-  Entry Oldest() {
-    return std::min_element(windows_.begin(), windows_.end(), [](const auto& a, const auto& b) {
-      return std::pair(a.second.fresh == 0, a.second.opened) <
-             std::pair(b.second.fresh == 0, b.second.opened);
-    });
-  }
-
-  int64_t Deadline() {
-    const Entry oldest = Oldest();
-    const bool is_waiting = oldest != windows_.end() && oldest->second.fresh > 0 && timeout_ < 1e9;
-    return is_waiting ? oldest->second.opened + static_cast<int64_t>(timeout_ * 1e9) : INT64_MAX;
-  }
-
-  std::map<int64_t, Window> windows_;
+  std::unordered_map<int64_t, Window> windows_;
+  std::set<std::pair<int64_t, int64_t>> waiting_;  // (opened, stream) of each window that is waiting
 };
 
 class CountBatch final : public Windows {
  public:
   int32_t Init() override {
+    bool pads = false;
+    uint32_t stride = 0;
     context_->GetAttr("timeout", timeout_);
-    context_->GetAttr("padding", pads_);
-    context_->GetAttr("slide_stride", stride_);
+    context_->GetAttr("padding", pads);
+    context_->GetAttr("slide_stride", stride);
     const int32_t status = context_->GetAttr("batch_size", size_);
-    return status == FLOW_FUNC_SUCCESS && (size_ == 0 || stride_ > size_) ? FLOW_FUNC_ERR_PARAM_INVALID
-                                                                          : status;
+    if (status != FLOW_FUNC_SUCCESS) return status;
+    if (size_ == 0 || stride > size_) return FLOW_FUNC_ERR_PARAM_INVALID;
+    padded_length_ = pads ? size_ : 0;
+    staying_count_ = stride > 0 ? size_ - stride : 0;
+    return FLOW_FUNC_SUCCESS;
   }
 
  private:
-  void Grown(Window& window) override {
-    if (window.members.size() < size_) return;
-    std::deque<FlowMsg> staying(window.members.begin() + (stride_ > 0 ? stride_ : size_),
-                                window.members.end());
-    Emit(window, size_);
-    window.members = std::move(staying);
-  }
-
-  bool EmitShort(Window& window) override {
-    Emit(window, pads_ ? size_ : static_cast<int64_t>(window.members.size()));
-    return true;
-  }
+  bool IsComplete(const Members& members) const override { return members.size() >= size_; }
 
   uint32_t size_ = 0;
-  uint32_t stride_ = 0;
-  bool pads_ = false;
 };
 
 class TimeBatch final : public Windows {
  public:
   int32_t Init() override {
     context_->GetAttr("batch_dim", axis_);
-    context_->GetAttr("drop_remainder", drops_remainder_);
-    return context_->GetAttr("window", span_);
+    context_->GetAttr("drop_remainder", drops_short_);
+    const int32_t status = context_->GetAttr("window", span_);
+    // Without a span, no window is short.
+    drops_short_ = drops_short_ && span_ >= 0;
+    return status;
   }
 
  private:
-  void Grown(Window& window) override {
+  bool IsComplete(const Members& members) const override {
     // Ten frames of 0.1 s make a second, though their sums are a rounding short of it.
-    const double start = window.members.front().GetStartTime(), end = window.members.back().GetEndTime();
+    const double start = members.front().msg.GetStartTime(), end = members.back().msg.GetEndTime();
     const double rounding = 1e-9 + 4 * std::numeric_limits<double>::epsilon() * std::max(end, -start);
-    if (span_ >= 0 && end - start + rounding >= span_)
-      Emit(window, static_cast<int64_t>(window.members.size()));
-  }
-
-  bool EmitShort(Window& window) override {
-    // Without a span, no window is short.
-    if (drops_remainder_ && span_ >= 0) return false;
-    Emit(window, static_cast<int64_t>(window.members.size()));
-    return true;
+    return span_ >= 0 && end - start + rounding >= span_;
   }
 
   double span_ = -1;
-  bool drops_remainder_ = false;
 };
 
 }  // namespace
