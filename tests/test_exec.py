@@ -136,7 +136,7 @@ def test_windows_are_numbered_as_they_come_and_a_failure_names_its_file(tmp_path
     assert result.returncode == 1 and result.stderr.startswith(
         f"misconfig.type: Scale failed on {tmp_path}/1.npy"
     )
-    assert [np.load(path).tolist() for path in sorted((tmp_path / "out").iterdir())] == [[[0], [4]], [[6]]]
+    assert [np.load(path).tolist() for path in sorted((tmp_path / "out").glob("0*"))] == [[[0], [4]], [[6]]]
 
 
 def test_wrong_usage_and_a_bundle_that_needs_python(identity, tmp_path):

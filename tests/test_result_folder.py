@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cli_helpers import dflowc_here, fails
+from cli_helpers import contents, dflowc_here, entries, fails, on_a_small_disk, strict
 from helpers import PATIENCE, ROOT, execute, write
 
 from dflowc._cli import inputs
@@ -40,7 +40,7 @@ PIPELINE = """
 
     @df.graph
     def two(x):
-        return {"a": apply(x, str), "b": apply(x, eval)}
+        return {"a": apply(x, str), "b": apply(x, lambda text: eval(text))}
 
     @df.graph
     def windows(x):
@@ -88,18 +88,6 @@ def calls():
     return sorted(map(int, Path("calls").read_text().split()))
 
 
-def strict(text):
-    return json.loads(text, parse_constant=pytest.fail)
-
-
-def entries(folder=OUT):
-    return [strict(line) for line in (folder / "index.jsonl").read_text().splitlines()]
-
-
-def contents(folder=OUT):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
 def results(folder=OUT):
     """By source. The folder must hold nothing but the index and what it lists."""
     listed = entries(folder)
@@ -118,12 +106,12 @@ def test_the_index_has_a_line_for_each_transaction():
     Path("in.jsonl").write_text("1\n\n2\n{oops\n")
     Path("fail-2").touch()
     assert run().returncode == 1
-    assert [(each["number"], each["source"], each["outcome"], each["files"]) for each in entries()] == [
+    assert [(each["number"], each["source"], each["outcome"], each["files"]) for each in entries(OUT)] == [
         (1, "in.jsonl:1", "done", {"000001.json": 3}),
         (2, "in.jsonl:3", "failed", {}),
         (3, "in.jsonl:4", "failed", {}),
     ]
-    assert [each["error"]["code"] for each in entries()[1:]] == ["runtime.udf_failed", "io.parse"]
+    assert [each["error"]["code"] for each in entries(OUT)[1:]] == ["runtime.udf_failed", "io.parse"]
 
 
 def test_earlier_results_are_refused_and_overwrite_removes_only_them():
@@ -132,13 +120,17 @@ def test_earlier_results_are_refused_and_overwrite_removes_only_them():
     users = {"notes.txt": b"a", "202401.json": b"b", "20240101.npy": b"c", "000002.checked.json": b"d"}
     for name, content in users.items():
         (OUT / name).write_bytes(content)
-    before = contents()
+    before = contents(OUT)
     lines(7)
     fails(run(), "misconfig.option", "--overwrite", "--resume")
     fails(run("--overwrite", graph="Broken"), "no weights")
-    assert contents() == before and calls() == []
+    assert contents(OUT) == before and calls() == []
     assert run("--overwrite").returncode == 0
-    assert contents() == {**users, "000001.json": b"70\n", "index.jsonl": (OUT / "index.jsonl").read_bytes()}
+    assert contents(OUT) == {
+        **users,
+        "000001.json": b"70\n",
+        "index.jsonl": (OUT / "index.jsonl").read_bytes(),
+    }
 
 
 def test_results_without_an_index_can_be_overwritten_but_not_resumed():
@@ -161,7 +153,7 @@ def test_a_users_own_index_is_never_replaced(flags):
     lines(1)
     write(OUT / "index.jsonl", '{"mine": 1}\n')
     fails(run(*flags), "is not an index")
-    assert contents() == {"index.jsonl": b'{"mine": 1}\n'}
+    assert contents(OUT) == {"index.jsonl": b'{"mine": 1}\n'}
 
 
 def test_the_flags_need_a_folder_and_exclude_each_other():
@@ -179,21 +171,15 @@ def test_one_runs_results_are_the_next_ones_inputs():
 def test_a_transaction_with_an_output_that_cannot_be_written_writes_none():
     lines("1", "object()")
     fails(run(graph="two"), "cannot write result 2")
-    assert sorted(contents()) == ["000001.a.json", "000001.b.json", "index.jsonl"]
+    assert sorted(contents(OUT)) == ["000001.a.json", "000001.b.json", "index.jsonl"]
 
 
 def test_a_full_disk_leaves_no_part_of_a_result():
-    if execute("unshare", "-rm", "true").returncode != 0:
-        pytest.skip("needs a mount namespace")
     lines("bytes(100_000)", "bytes(100_000)", "1")
-    OUT.mkdir()
-    script = 'mount -t tmpfs -o size=150k tmpfs out && { "$@"; cp -r out copy; }'
-    result = execute(
-        "unshare", "-rm", "sh", "-c", script, "-", sys.executable, "-m", "dflowc", *arguments(graph="two")
-    )
+    result = on_a_small_disk(OUT, sys.executable, "-m", "dflowc", *arguments(graph="two"))
     assert "in.jsonl:2: resource.memory" in result.stderr
-    assert [each["outcome"] for each in entries(Path("copy"))] == ["done", "failed", "done"]
-    assert [name for name in contents(Path("copy")) if "000002" in name] == []
+    assert [each["outcome"] for each in entries(OUT)] == ["done", "failed", "done"]
+    assert [name for name in contents(OUT) if "000002" in name] == []
 
 
 def test_an_index_that_cannot_be_written_ends_the_run_and_takes_the_result_back(monkeypatch):
@@ -224,7 +210,7 @@ def test_a_second_run_is_refused_and_resume_goes_on_after_a_kill():
     Path("hold-20").unlink()
     assert run("--resume").returncode == 0
     assert calls() == list(range(20, 101)) and results() == by_line(*range(10, 1010, 10))
-    assert [each["number"] for each in entries()] == list(range(1, 101))
+    assert [each["number"] for each in entries(OUT)] == list(range(1, 101))
 
 
 def test_resume_repeats_what_is_failed_missing_cut_short_or_torn():
@@ -238,7 +224,7 @@ def test_resume_repeats_what_is_failed_missing_cut_short_or_torn():
     os.truncate(OUT / "index.jsonl", (OUT / "index.jsonl").stat().st_size - 30)
     assert run("--resume").returncode == 0
     assert calls() == [2, 3, 4, 6] and results() == by_line(10, 20, 30, 40, 50, 60)
-    assert all(each["source"] == f"in.jsonl:{each['number']}" for each in entries())
+    assert all(each["source"] == f"in.jsonl:{each['number']}" for each in entries(OUT))
     assert "skipped 6 inputs" in run("--resume").stdout and calls() == []
 
 
@@ -312,24 +298,24 @@ def test_resume_goes_on_inside_a_video_and_repeats_one_that_changed():
     write(Path("a-job.py"), "import dflowc as df\nmain = df.graph(lambda x: x)\n")
     film("6")
     run(given=["a.mp4"])
-    whole = contents()
+    whole = contents(OUT)
     (OUT / "index.jsonl").write_bytes(b"".join(whole["index.jsonl"].splitlines(keepends=True)[:4]))
-    assert "2 transactions" in run("--resume", given=["a.mp4"]).stdout and contents() == whole
+    assert "2 transactions" in run("--resume", given=["a.mp4"]).stdout and contents(OUT) == whole
     film("3")
-    assert "3 transactions" in run("--resume", given=["a.mp4"]).stdout and len(contents()) == 4
+    assert "3 transactions" in run("--resume", given=["a.mp4"]).stdout and len(contents(OUT)) == 4
 
 
 def test_resume_is_refused_where_it_cannot_be_right():
     lines(1, 2)
     run()
-    before = contents()
+    before = contents(OUT)
     os.mkfifo("pipe.jsonl")
     fails(run("--resume", graph="windows"), "cannot resume", "is a window")
     fails(run("--resume", graph="counted", given=()), "cannot resume: counter is a source")
     fails(run("--resume", graph="two"), "holds results of a-job.py:main")
     fails(run("--resume", "--set", "unused=1"), "this is a-job.py:main --set unused=1")
     fails(run("--resume", given=["pipe.jsonl"]), "not a regular file")
-    assert contents() == before
+    assert contents(OUT) == before
 
 
 def test_an_index_of_version_1_is_resumed_and_a_newer_one_refused():
@@ -355,10 +341,6 @@ def test_json_has_null_for_nan_and_the_infinities():
         "np.array([float('nan'), 'a'], object)": [None, "a"],
         "__import__('dataclasses').make_dataclass('Box', ['score'])(np.nan)": {"score": None},
     }
-    write(
-        Path("a-job.py"),
-        Path("a-job.py").read_text().replace("apply(x, eval)", "apply(x, lambda x: eval(x))"),
-    )
     lines(*cases)
     assert run(graph="two").returncode == 0
     assert [strict(path.read_text()) for path in sorted(OUT.glob("*.b.json"))] == list(cases.values())

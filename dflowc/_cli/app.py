@@ -295,8 +295,11 @@ def main() -> None:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    # As from `docker stop`. Runs are then closed, and so video files finished.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # As from `docker stop`, or a closed terminal. Runs are then closed, and so video files finished.
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        # nohup ignores SIGHUP.
+        if signal.getsignal(ending) is not signal.SIG_IGN:
+            signal.signal(ending, lambda number, _: sys.exit(128 + number))
     try:
         app(_expand_inputs(sys.argv[1:]), prog_name="dflowc")
     except DflowError as error:

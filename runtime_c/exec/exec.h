@@ -2,6 +2,8 @@
 #ifndef DFEX_EXEC_H_
 #define DFEX_EXEC_H_
 
+#include <pthread.h>
+
 #include "exchange.h"
 #include "graphs.h"
 
@@ -10,15 +12,25 @@ typedef struct dfex_paths {
   size_t count;
 } dfex_paths;
 
+typedef struct dfex_complaint {
+  const char* code;
+  char message[1024];  // its first line
+} dfex_complaint;
+
 // report.c
 // Prints a coded error, which makes the exit status 1.
 void dfex_complain(const char* code, const char* format, ...) __attribute__((format(printf, 2, 3)));
 void dfex_complain_of_file(const char* verb, const char* path);
 // Takes the failure. `source` is the file that it came from, or NULL.
 void dfex_complain_of_failure(const dfrt_graph_desc* graph, dfrt_failure* failure, const char* source);
+// The calling thread's, for the index.
+const dfex_complaint* dfex_last_complaint(void);
+// Makes it the last complaint, and prints nothing.
+void dfex_note_complaint(const char* code, const char* message);
 int dfex_exit_status(void);
 // Exits if it is NULL.
 void* dfex_need(void* allocated);
+void dfex_start_thread(pthread_t* thread, void* (*work)(void*), void* argument);
 char* dfex_format(const char* format, ...) __attribute__((format(printf, 1, 2)));
 
 // bundle.c. Exits where it fails. `arguments` are for the bundle's own dflow-exec, if this one does not fit
@@ -29,13 +41,21 @@ const dfex_graph* dfex_load_graph(const char* bundle, const char* name, char** a
 void dfex_preload_sanitizer(const char* library, char** arguments);
 
 // files.c
+// Makes room for one more in an array of `count` items that only this function has allocated.
+void* dfex_grow(void* items, size_t count, size_t item_size);
+// Takes the path.
+void dfex_paths_add(dfex_paths* paths, char* path);
+void dfex_paths_clear(dfex_paths* paths);
 // A file, or a folder's .npy files in natural order.
 bool dfex_add_inputs(dfex_paths* files, const char* path);
 dflow_msg* dfex_read_input(const char* path, dfrt_pool* pool);
-// Complains of an input that lies in the folder under the name of a result.
-bool dfex_spares_inputs(const char* folder, const dfex_paths* files);
-bool dfex_make_folder(const char* path);
-// `stem` is a path without its ending; NULL writes nothing. It prints what the message is.
-void dfex_write_result(const dflow_msg* msg, const char* stem);
+
+// signals.c
+// From here on, SIGINT, SIGTERM, SIGHUP and SIGPIPE are noted and do not end the program.
+void dfex_catch_signals(void);
+// Starts a thread that stops the run once one has come.
+void dfex_stop_on_signal(dfrt_run* run);
+// For when the nodes are closed. If a signal has come, it now has its usual effect.
+void dfex_end_watching(void);
 
 #endif  // DFEX_EXEC_H_

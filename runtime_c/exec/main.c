@@ -1,30 +1,18 @@
-// One thread feeds the files, one prints the logs, and the first takes the results.
-#include <inttypes.h>
-#include <pthread.h>
+// The arguments of dflow-exec, and the life of its run.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "exec.h"
+#include "job.h"
 
-#define USAGE "usage: dflow-exec BUNDLE [--graph NAME] [-i PATH ...] [-o DIR]\n"
+#define USAGE "usage: dflow-exec BUNDLE [--graph NAME] [-i PATH ...] [-o DIR [--overwrite | --resume]]\n"
 #define WRONG_USAGE 2
-#define FOR_EVER (-1.0)
-
-typedef struct job {
-  const char* bundle;
-  const char* graph_name;
-  const char* folder;
-  dfex_paths files;
-  const dfex_graph* graph;
-  dfrt_run* run;
-} job;
 
 static bool is_flag(const char* word, const char* brief, const char* full) {
   return strcmp(word, brief) == 0 || strcmp(word, full) == 0;
 }
 
-static void parse_arguments(char** words, job* self) {
+static void parse_arguments(char** words, dfex_job* self) {
   bool is_input = false, is_understood = true;
   for (; is_understood && *words != NULL; words++) {
     const bool is_option = **words == '-';
@@ -32,10 +20,14 @@ static void parse_arguments(char** words, job* self) {
     if (is_flag(*words, "-h", "--help")) {
       fputs(USAGE "Runs a bundle of C++ and built-in nodes on .npy files, or folders of them.\n", stdout);
       exit(EXIT_SUCCESS);
+    } else if (strcmp(*words, "--overwrite") == 0) {
+      self->overwrites = true;
+    } else if (strcmp(*words, "--resume") == 0) {
+      self->resumes = true;
     } else if (is_option && (words[1] == NULL || *words[1] == '-')) {
       is_understood = false;
     } else if (is_flag(*words, "-o", "--output")) {
-      self->folder = *++words;
+      self->folder.path = *++words;
     } else if (strcmp(*words, "--graph") == 0) {
       self->graph_name = *++words;
     } else if (is_input) {
@@ -45,135 +37,90 @@ static void parse_arguments(char** words, job* self) {
       self->bundle = *words;
     }
   }
-  if (is_understood && self->bundle != NULL) return;
+  const bool flags_fit = self->overwrites + self->resumes <= (self->folder.path != NULL);
+  if (is_understood && flags_fit && self->bundle != NULL) return;
   fputs(USAGE, stderr);
   exit(WRONG_USAGE);
 }
 
-// Each transaction takes one file for each input, and its number is its id.
-static void* feed(void* argument) {
-  const job* self = argument;
-  const size_t width = self->graph->desc.input_count;
-  dflow_code code = DFLOW_OK;
-  for (size_t first = 0; code == DFLOW_OK && first < self->files.count; first += width) {
-    dfrt_list inputs = {0};
-    dfrt_await_memory(self->run, 0, FOR_EVER);
-    for (size_t index = first; index < first + width; index++) {
-      dflow_msg* msg = dfex_read_input(self->files.items[index], dfrt_run_pool(self->run));
-      if (msg != NULL) dfrt_list_append(&inputs, msg);
-    }
-    if (inputs.count < width) {
-      dfrt_msg_release_all(&inputs);
-      continue;
-    }
-    const dfrt_request request = {.delivery = DFRT_PULLED,
-                                  .timeout = FOR_EVER,
-                                  .meta_fields = DFLOW_META_TRANS_ID,
-                                  .meta.trans_id = first / width + 1};
-    dfrt_txn* ticket;
-    if ((code = dfrt_submit(self->run, &request, &inputs, &ticket)) != DFLOW_OK) break;
-    dfrt_answer answer;
-    dfrt_await_answer(ticket, FOR_EVER, &answer);
-    dfrt_failure_release(answer.failure);
-    dfrt_release_ticket(ticket);
-  }
-  if (width > 0) dfrt_run_close_input(self->run);
-  return NULL;
-}
-
-static const char* source_of(const job* self, uint64_t trans_id) {
-  const size_t width = self->graph->desc.input_count;
-  return width > 0 && trans_id - 1 < self->files.count / width ? self->files.items[(trans_id - 1) * width]
-                                                               : NULL;
-}
-
-static void report(const job* self, dfrt_failure* failure) {
-  dfex_complain_of_failure(&self->graph->desc, failure,
-                           failure->has_trans_id ? source_of(self, failure->trans_id) : NULL);
-}
-
 static void* print_events(void* argument) {
-  const job* self = argument;
+  const dfex_job* self = argument;
   const dfrt_graph_desc* graph = &self->graph->desc;
-  for (dfrt_event event; dfrt_next_event(self->run, FOR_EVER, &event) == DFLOW_OK; free(event.text)) {
+  for (dfrt_event event; dfrt_next_event(self->run, DFEX_FOR_EVER, &event) == DFLOW_OK; free(event.text)) {
     if (event.kind == DFRT_EVENT_LOG && event.level >= DFLOW_LOG_WARNING)
       fprintf(stderr, "[%s] %s\n", event.node != DFRT_NO_NODE ? graph->nodes[event.node].name : "dflow-exec",
               event.text);
-    if (event.failure != NULL) report(self, event.failure);
+    if (event.failure != NULL) dfex_report(self, event.failure);
   }
   return NULL;
 }
 
-static void write_sample(const job* self, const dflow_msg* sample, uint64_t number, bool is_one_of_several) {
-  const char* infix = self->graph->infixes[sample->output];
-  char* name = is_one_of_several
-                   ? dfex_format("%06" PRIu64 "%s.%" PRIu32, number, infix, sample->meta.data_label)
-                   : dfex_format("%06" PRIu64 "%s", number, infix);
-  char* stem = self->folder != NULL ? dfex_format("%s/%s", self->folder, name) : NULL;
-  printf("%s: ", name);
-  dfex_write_result(sample, stem);
-  puts("");
-  free(stem);
-  free(name);
+// Whether -o may be used as asked. It numbers the transactions anew for --resume, and changes no file.
+static bool check_folder(dfex_job* self) {
+  dfex_folder* folder = &self->folder;
+  char* bundle = dfex_need(realpath(self->bundle, NULL));
+  char* graph = dfex_format("dflow-exec %s:%s", basename(bundle), self->graph->name);
+  folder->graph = dfex_json_text(graph);
+  free(graph);
+  free(bundle);
+  if (!dfex_open_folder(folder) || !dfex_spares_inputs(folder, &self->files)) return false;
+  if (self->resumes)
+    return dfex_is_resumable(&self->graph->desc) &&
+           dfex_plan_resume(folder, &self->files, self->count, self->numbers);
+  if (self->overwrites || !dfex_has_results(folder)) return true;
+  dfex_complain("misconfig.option",
+                "%s holds results of an earlier run\n  hint: add --resume to go on with them, or --overwrite "
+                "to remove them",
+                folder->path);
+  return false;
 }
 
-static void take_results(const job* self) {
-  const bool is_answering = dfrt_read_run_stats(self->run).is_answering;
-  dflow_msg* sample;
-  dfrt_failure* failure;
-  for (uint64_t count = 0; dfrt_pull(self->run, DFRT_ANY_OUTPUT, FOR_EVER, &sample, &failure) == DFLOW_OK;) {
-    if (sample == NULL && failure == NULL) return;
-    if (sample != NULL) {
-      // A UDF may have changed the id, and two results must not share a file.
-      const bool is_numbered = is_answering && source_of(self, sample->meta.trans_id) != NULL;
-      count++;
-      write_sample(self, sample, is_numbered ? sample->meta.trans_id : count,
-                   is_numbered && sample->marks & DFRT_MARK_ITEM);
-      dfrt_msg_release(sample);
-    } else if (failure->was_noticed) {
-      dfrt_failure_release(failure);
-    } else {
-      report(self, failure);
-    }
+// Called once the run has started, so that a graph which cannot start costs no earlier result.
+static bool begin_folder(dfex_job* self) {
+  // Only its library knows that a proc takes queues.
+  if (self->resumes && !dfrt_read_run_stats(self->run).is_answering) {
+    dfex_complain("misconfig.option",
+                  "cannot resume: the graph has a Queue function, so a result does not belong to one input");
+    return false;
   }
+  return dfex_begin_results(&self->folder);
 }
 
-static void start_thread(pthread_t* thread, void* (*work)(void*), job* self) {
-  if (pthread_create(thread, NULL, work, self) != 0) dfex_need(NULL);
-}
-
-static void run_graph(job* self) {
+static void run_graph(dfex_job* self) {
+  dfex_catch_signals();
   const dflow_code code = dfrt_run_create(&self->graph->desc, &self->run);
   if (code != DFLOW_OK) {
     dfex_complain(dfrt_code_name(code), "the runtime refused the graph");
     return;
   }
-  pthread_t feeder, printer;
-  start_thread(&printer, print_events, self);
-  if (dfrt_await_start(self->run, FOR_EVER) == DFLOW_OK) {
-    start_thread(&feeder, feed, self);
-    take_results(self);
-    pthread_join(feeder, NULL);
-  }
+  dfex_stop_on_signal(self->run);
+  pthread_t printer;
+  dfex_start_thread(&printer, print_events, self);
+  if (dfrt_await_start(self->run, DFEX_FOR_EVER) == DFLOW_OK &&
+      (self->folder.path == NULL || begin_folder(self)))
+    dfex_run_inputs(self);
   dfrt_failure* failure = dfrt_run_failure(self->run);
-  if (failure != NULL) report(self, failure);
+  if (failure != NULL) dfex_report(self, failure);
   dfrt_run_stop(self->run);
-  dfrt_run_join(self->run, FOR_EVER);
+  dfrt_run_join(self->run, DFEX_FOR_EVER);
   pthread_join(printer, NULL);
+  dfex_end_watching();
   dfrt_run_destroy(self->run);
 }
 
 int main(int count, char** arguments) {
-  static job self;
+  static dfex_job self;
   parse_arguments(arguments + (count > 0), &self);
   self.graph = dfex_load_graph(self.bundle, self.graph_name, arguments);
   const size_t width = self.graph->desc.input_count, given = self.files.count;
   if (width > 0 ? given == 0 || given % width != 0 : given > 0) {
     dfex_complain("misconfig.graph_shape", "%s takes %zu file(s) for each transaction, and -i gives %zu",
                   self.graph->name, width, given);
-  } else if (self.folder == NULL ||
-             (dfex_spares_inputs(self.folder, &self.files) && dfex_make_folder(self.folder))) {
-    run_graph(&self);
+    return EXIT_FAILURE;
   }
+  self.count = width > 0 ? given / width : 0;
+  self.numbers = dfex_need(calloc(self.count + 1, sizeof *self.numbers));
+  for (size_t position = 0; position < self.count; position++) self.numbers[position] = position + 1;
+  if (self.folder.path == NULL || check_folder(&self)) run_graph(&self);
   return dfex_exit_status();
 }

@@ -7,11 +7,25 @@
 #include "exec.h"
 
 static atomic_bool has_failed;
+static _Thread_local dfex_complaint last_complaint;
+
+const dfex_complaint* dfex_last_complaint(void) { return &last_complaint; }
+
+void dfex_note_complaint(const char* code, const char* message) {
+  last_complaint.code = code;
+  snprintf(last_complaint.message, sizeof last_complaint.message, "%.*s", (int)strcspn(message, "\n"),
+           message);
+}
 
 int dfex_exit_status(void) { return has_failed ? EXIT_FAILURE : EXIT_SUCCESS; }
 
 void dfex_complain(const char* code, const char* format, ...) {
   va_list arguments;
+  char message[sizeof last_complaint.message];
+  va_start(arguments, format);
+  vsnprintf(message, sizeof message, format, arguments);
+  va_end(arguments);
+  dfex_note_complaint(code, message);
   va_start(arguments, format);
   flockfile(stderr);
   fprintf(stderr, "%s: ", code);
@@ -23,9 +37,9 @@ void dfex_complain(const char* code, const char* format, ...) {
 }
 
 void dfex_complain_of_file(const char* verb, const char* path) {
-  const char* code = errno == EACCES || errno == EPERM || errno == EROFS ? "io.permission_denied"
-                     : errno == ENOSPC || errno == EDQUOT                ? "resource.memory"
-                                                                         : "io.file_not_found";
+  const char* code = errno == EACCES || errno == EPERM || errno == EROFS    ? "io.permission_denied"
+                     : errno == ENOSPC || errno == EDQUOT || errno == EFBIG ? "resource.memory"
+                                                                            : "io.file_not_found";
   dfex_complain(code, "cannot %s %s: %s", verb, path, strerror(errno));
 }
 
@@ -40,6 +54,10 @@ void* dfex_need(void* allocated) {
   if (allocated != NULL) return allocated;
   dfex_complain("resource.memory", "the system has run out of memory");
   exit(EXIT_FAILURE);
+}
+
+void dfex_start_thread(pthread_t* thread, void* (*work)(void*), void* argument) {
+  if (pthread_create(thread, NULL, work, argument) != 0) dfex_need(NULL);
 }
 
 char* dfex_format(const char* format, ...) {
