@@ -32,7 +32,7 @@ add_library(dflow_runtime OBJECT ${runtime_sources})
 target_include_directories(dflow_runtime PUBLIC include src)
 target_compile_definitions(dflow_runtime PUBLIC _GNU_SOURCE=1)
 target_compile_options(dflow_runtime PRIVATE ${DFLOW_WARNINGS} -Wpedantic)
-target_link_libraries(dflow_runtime PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(dflow_runtime PUBLIC Threads::Threads ${CMAKE_DL_LIBS} m)
 
 if(DFLOW_BRIDGE OR SKBUILD)
   add_subdirectory(bridge)

@@ -1,58 +1,107 @@
 """Runs CMake and Ninja on a tree of projects."""
 
 import contextlib
-import os
+import functools
 import re
+import shlex
 import signal
 import subprocess
-import tempfile
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from dflowc._errors import DflowError, from_os_error
+from dflowc._errors import DflowError
+from dflowc.compiler.build import environment
+from dflowc.compiler.build.inputs import Inputs, find_inputs
+from dflowc.compiler.build.scratch import plain_path, scratch_folder
 from dflowc.compiler.build.toolchain import Compiler, find_cmake, find_ninja
 from dflowc.compiler.build.variants import Variant
-from dflowc.compiler.emit.project import Files, write_files
+from dflowc.compiler.emit.files import Files, write_files
 
 _STATUS = re.compile(r"\[(\d+)/(\d+)\] ")
+# In a program that ignores SIGCHLD every exit status reads as 0, so a failure is also known by these.
+_FAILURE = re.compile(r"CMake Error|ninja: (build stopped|error|fatal)")
 
 
 class BuildFailed(Exception):
-    def __init__(self, root: Path, output: str, *, is_configuring: bool) -> None:
+    def __init__(self, root: Path, output: str, status: int, *, is_configuring: bool) -> None:
         # Where the tree was, and so how the output names its files.
         self.root = root
         self.output = output
+        # Of CMake or Ninja: negative if a signal ended it.
+        self.status = status
         self.is_configuring = is_configuring
 
 
-def _run(command: list[str | Path], on_line: Callable[[str], None], compiler: Compiler | None = None) -> int:
-    environment = {**os.environ, "NINJA_STATUS": "[%f/%t] ", "CLICOLOR_FORCE": "0"}
-    if compiler is not None:
-        program, *arguments = compiler.command
-        environment["CXX"] = " ".join([f'"{program}"', *arguments]) if arguments else program
-    try:
-        process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            env=environment,
-            encoding="utf-8",
-            errors="surrogateescape",
-        )
-    except OSError as error:
-        raise DflowError("build.toolchain", f"cannot run {command[0]}: {error.strerror}") from None
-    with process:
-        assert process.stdout is not None
+@dataclass(frozen=True)
+class Tree:
+    """A temporary folder with the sources, and with what is built from them under build/."""
+
+    root: Path
+    environment: Mapping[str, str]
+    ninja: Path
+    started_ns: int
+
+    def run(
+        self,
+        command: Sequence[str | Path],
+        on_step: Callable[[int, int], None] = lambda done, total: None,
+        *,
+        is_configuring: bool = False,
+    ) -> list[str]:
+        """The lines that the command prints, but for Ninja's progress. Raises BuildFailed."""
+        lines = []
+        with self._start(command) as process:
+            assert process.stdout is not None
+            try:
+                for line in process.stdout:
+                    if status := _STATUS.match(line):
+                        on_step(int(status[1]), int(status[2]))
+                    else:
+                        lines.append(line)
+            except BaseException:
+                # Ninja ends its compilers on this signal, and would leave them running on a harder one.
+                process.send_signal(signal.SIGINT)
+                process.wait()
+                raise
+        is_status_lost = signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN
+        if process.returncode or (is_status_lost and any(map(_FAILURE.match, lines))):
+            raise BuildFailed(self.root, "".join(lines), process.returncode, is_configuring=is_configuring)
+        return [line.removesuffix("\n") for line in lines]
+
+    def _start(self, command: Sequence[str | Path]) -> "subprocess.Popen[str]":
+        # Ninja and the compiler wait for their own children, which they cannot if they inherit an ignored SIGCHLD.
+        is_ignored = signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN
         try:
-            for line in process.stdout:
-                on_line(line)
-        except BaseException:
-            # Ninja ends its compilers on this signal, and would leave them running on a harder one.
-            process.send_signal(signal.SIGINT)
-            process.wait()
-            raise
-    return process.returncode
+            return subprocess.Popen(
+                command,
+                cwd=self.root,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                env=self.environment,
+                encoding="utf-8",
+                errors="surrogateescape",
+                umask=0o022,
+                preexec_fn=functools.partial(signal.signal, signal.SIGCHLD, signal.SIG_DFL)
+                if is_ignored
+                else None,
+            )
+        except OSError as error:
+            raise DflowError("build.toolchain", f"cannot run {command[0]}: {error.strerror}") from None
+
+    def inputs_of(self, library: Path) -> Inputs:
+        def tool(folder: Path, arguments: list[str]) -> list[str]:
+            try:
+                return self.run([self.ninja, "-C", folder, "-t", *arguments])
+            except BuildFailed:
+                # A nested build that is not CMake's may have no target "all".
+                if (folder / "CMakeCache.txt").exists():
+                    raise
+                return []
+
+        return find_inputs(self.root, library, self.environment, tool, self.started_ns)
 
 
 @contextlib.contextmanager
@@ -63,54 +112,22 @@ def built(
     on_step: Callable[[int, int], None] = lambda done, total: None,
     level: int | None = None,
     variant: Variant = Variant.RELEASE,
-) -> Iterator[Path]:
-    """A temporary folder with the tree, and with what was built from it under build/. Raises BuildFailed."""
-    definitions = [f"-DDFLOW_VARIANT={variant}", f"-DCMAKE_MAKE_PROGRAM={find_ninja()}"]
-    definitions += [f"-DDFLOW_LEVELS={level}", "--no-warn-unused-cli"] if level else []
-    try:
-        with tempfile.TemporaryDirectory(prefix="dflowc-") as scratch:
-            root = Path(scratch).resolve()
-            write_files(root, files)
-            _configure(root, definitions, compiler)
-            _make(root, target, on_step, compiler)
-            yield root
-    except OSError as error:
-        raise from_os_error(error, f"build in {tempfile.gettempdir()}") from None
+    settings: Mapping[str, str] | None = None,
+) -> Iterator[Tree]:
+    """Builds the target, with the variables `settings` beside the compiler's. Raises BuildFailed."""
+    with scratch_folder() as root:
+        write_files(root, files)
+        (root / "tmp").mkdir()
+        program, *arguments = compiler.command
+        cmake, ninja, cxx = (plain_path(path, root) for path in (find_cmake(), find_ninja(), Path(program)))
+        variables = environment.complete({**compiler.settings, **(settings or {})})
+        variables["CXX"] = f'"{cxx}" {shlex.join(arguments)}' if arguments else str(cxx)
+        variables["TMPDIR"] = str(root / "tmp")
+        tree = Tree(root, variables, ninja, time.time_ns())
 
-
-def _configure(root: Path, definitions: list[str], compiler: Compiler) -> None:
-    lines: list[str] = []
-    command: list[str | Path] = [find_cmake(), "-S", root, "-B", root / "build", "-G", "Ninja"]
-    if _run([*command, *definitions, "--log-level=WARNING"], lines.append, compiler):
-        raise BuildFailed(root, "".join(lines), is_configuring=True)
-
-
-def _make(root: Path, target: str, on_step: Callable[[int, int], None], compiler: Compiler) -> None:
-    lines: list[str] = []
-
-    def on_line(line: str) -> None:
-        if status := _STATUS.match(line):
-            on_step(int(status[1]), int(status[2]))
-        else:
-            lines.append(line)
-
-    if _run([find_ninja(), "-C", root / "build", target], on_line, compiler):
-        raise BuildFailed(root, "".join(lines), is_configuring=False)
-
-
-def included_files(build_dir: Path) -> dict[str, set[Path]]:
-    """What each object file was compiled from, by its path under `build_dir`. Nested builds are included."""
-    found: dict[str, set[Path]] = {}
-    for ninja_file in build_dir.rglob("build.ninja"):
-        folder = ninja_file.parent
-        lines: list[str] = []
-        _run([find_ninja(), "-C", folder, "-t", "deps"], lines.append)
-        current: set[Path] = set()
-        for line in lines:
-            if line.startswith("    "):
-                current.add(Path(os.path.normpath(folder / line[4:].rstrip("\n"))))
-            elif ": #deps" in line:
-                current = found.setdefault(
-                    str((folder / line.split(": #deps")[0]).relative_to(build_dir)), set()
-                )
-    return found
+        options = [f"-DDFLOW_VARIANT={variant}", "-DDFLOW_LIST_INPUTS=ON", f"-DCMAKE_MAKE_PROGRAM={ninja}"]
+        options += [f"-DDFLOW_LEVELS={level}"] if level else []
+        options += ["-G", "Ninja", "--no-warn-unused-cli", "--log-level=WARNING"]
+        tree.run([cmake, "-S", root, "-B", root / "build", *options], is_configuring=True)
+        tree.run([ninja, "-d", "keepdepfile", "-C", root / "build", target], on_step)
+        yield tree

@@ -10,7 +10,7 @@ from typing import Any
 
 from dflowc._errors import DflowError, from_os_error
 from dflowc.compiler import ir
-from dflowc.compiler.build import cmake
+from dflowc.compiler.build import cmake, environment
 from dflowc.compiler.build.cache import write_whole
 from dflowc.compiler.build.toolchain import Compiler, find_compiler
 from dflowc.compiler.emit import project as projects
@@ -45,9 +45,12 @@ def _of_file(udf: ir.CppUdf, compiler: Compiler) -> list[_Entry]:
 
 def _of_project(udf: ir.CppUdf, compiler: Compiler) -> list[_Entry]:
     """Only CMake knows a project's flags, so a copy is configured as it is for a build."""
-    files = {**projects.sdk(), **projects.tree_of("udfs", [projects.project_of(udf, "udf")])}
+    project = projects.project_of(udf, "udf")
+    files = {**projects.sdk(), **projects.tree_of("udfs", [project])}
+    settings = environment.project_settings(project.files)
     try:
-        with cmake.built(files, compiler, "udf_udf-configure") as root:
+        with cmake.built(files, compiler, "udf_udf-configure", settings=settings) as tree:
+            root = tree.root
             exported = [each for path in (root / "build/udf").rglob(DATABASE.name) for _, each in _read(path)]
     except cmake.BuildFailed as failure:
         message = f"CMake cannot configure {udf.source}"
@@ -59,7 +62,9 @@ def _of_project(udf: ir.CppUdf, compiler: Compiler) -> list[_Entry]:
 
     entries = []
     for each in exported:
-        arguments = list(map(original, shlex.split(each["command"])))
+        # clangd does not know the flag with which our builds have GCC list its headers.
+        words = (word for word in shlex.split(each["command"]) if word != "-fno-canonical-system-headers")
+        arguments = list(map(original, words))
         # Its object file would go in the folder that is gone.
         del arguments[arguments.index("-o") : arguments.index("-o") + 2]
         entries.append(_entry(Path(original(each["file"])), arguments))

@@ -6,10 +6,11 @@ import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from dflowc._errors import DflowError
 from dflowc.compiler import ir
-from dflowc.compiler.build import cache, cmake, diagnostics
+from dflowc.compiler.build import cache, cmake, diagnostics, environment, vendoring
 from dflowc.compiler.build.elf import check_library, warn_of_shared_statics
+from dflowc.compiler.build.inputs import Inputs, linked_files
+from dflowc.compiler.build.scratch import scratch_folder
 from dflowc.compiler.build.toolchain import Compiler, find_compiler, processor_level
 from dflowc.compiler.build.variants import Variant
 from dflowc.compiler.emit import project as projects
@@ -17,6 +18,7 @@ from dflowc.compiler.emit import standalone
 
 # Steps done, steps in all (0 while that is unknown), and what is being built.
 Progress = Callable[[int, int, str], None]
+_Settings = tuple[tuple[str, str], ...]
 
 
 def no_progress(done: int, total: int, what: str) -> None:
@@ -24,12 +26,16 @@ def no_progress(done: int, total: int, what: str) -> None:
 
 
 def _digest(files: projects.Files) -> str:
-    return cache.digest(part for place, text in sorted(files.items()) for part in (os.fsencode(place), text))
+    return cache.digest(
+        part
+        for place, content in sorted(files.items())
+        for part in (os.fsencode(place), type(content).__name__.encode(), content)
+    )
 
 
 @functools.cache
 def _sdk_digest() -> str:
-    return _digest({**projects.sdk(), **projects.tree_of("", [])})
+    return f"{cache.FORMAT_VERSION}-{_digest({**projects.sdk(), **projects.tree_of('', [])})}"
 
 
 def _anonymous(udf: ir.Udf) -> ir.Udf:
@@ -46,12 +52,19 @@ def _project(udf: ir.Udf, folder: str, variant: Variant) -> projects.Project:
     return dataclasses.replace(project, files=variant.locate(project.files, project.originals))
 
 
-def _key(udf: ir.Udf, compiler: Compiler, level: int | None, variant: Variant) -> str:
+def _settings(udf: ir.Udf, project: projects.Project) -> dict[str, str]:
+    """The variables that this UDF's build gets beside the compiler's."""
+    if not (isinstance(udf, ir.CppUdf) and projects.source_kind(udf) == "project"):
+        return {}
+    return environment.project_settings(project.files)
+
+
+def _key(udf: ir.Udf, compiler: Compiler, level: int | None, variant: Variant) -> tuple[str, _Settings]:
     project = _project(_anonymous(udf), "udf", variant)
+    settings = tuple(_settings(udf, project).items())
     levels = str(level) if isinstance(udf, ir.NativeUdf) else ""
-    return cache.digest(
-        text.encode() for text in (_digest(project.files), _sdk_digest(), compiler.identity, levels, variant)
-    )
+    parts = (_digest(project.files), _sdk_digest(), compiler.identity, repr(settings), levels, variant)
+    return cache.digest(map(str.encode, parts)), settings
 
 
 def build_libraries(
@@ -70,7 +83,8 @@ def build_libraries(
     has_kernels = any(isinstance(udf, ir.NativeUdf) for udf in udfs)
     level = processor_level() if has_kernels and not is_portable else None
     libraries: dict[str, Path] = {}
-    missing: dict[Variant, dict[str, list[ir.Udf]]] = {}
+    # One build takes all the UDFs that have the same variant and variables.
+    missing: dict[tuple[Variant, _Settings], dict[str, list[ir.Udf]]] = {}
     compiler = functools.cache(find_compiler)
     for udf in udfs:
         if isinstance(udf, ir.BuiltinUdf):
@@ -79,59 +93,70 @@ def build_libraries(
         if isinstance(udf, ir.CppUdf) and projects.is_prebuilt(udf):
             check_library(udf.source, udf.id)
             warn_of_shared_statics(udf.source)
-            libraries[udf.id] = udf.source
-        elif library := cache.look_up(key := _key(udf, compiler(), level, own)):
+            libraries[udf.id] = _movable(udf.source) if is_portable else udf.source
+            continue
+        key, settings = _key(udf, compiler(), level, own)
+        if library := cache.look_up(key):
             libraries[udf.id] = library
         else:
-            missing.setdefault(own, {}).setdefault(key, []).append(udf)
-    for own, by_key in missing.items():
-        built = _compile({key: same[0] for key, same in by_key.items()}, compiler(), level, own, progress)
+            missing.setdefault((own, settings), {}).setdefault(key, []).append(udf)
+    for (own, settings), by_key in missing.items():
+        first = {key: same[0] for key, same in by_key.items()}
+        built = _compile(first, compiler(), level, own, dict(settings), progress)
         libraries.update({udf.id: built[key] for key, same in by_key.items() for udf in same})
     return libraries
 
 
+def _movable(library: Path) -> Path:
+    """A library that the user built, in a form that can be copied with its companions alone."""
+    if not vendoring.has_neighbours(library):
+        return library
+    with scratch_folder() as root:
+        vendoring.copy_with_neighbours(library, root / "library.so")
+        return cache.publish(cache.digest([os.fsencode(library)]), root / "library.so", None)
+
+
 def _compile(
-    udfs: dict[str, ir.Udf], compiler: Compiler, level: int | None, variant: Variant, progress: Progress
+    udfs: dict[str, ir.Udf],
+    compiler: Compiler,
+    level: int | None,
+    variant: Variant,
+    settings: dict[str, str],
+    progress: Progress,
 ) -> dict[str, Path]:
     jobs = [(udf, _project(udf, f"udf{index}", variant)) for index, udf in enumerate(udfs.values())]
-    # A source that was saved again since its key was taken would be cached under the wrong one.
-    keys = {old: _key(udf, compiler, level, variant) for old, udf in udfs.items()}
+    # If a source was saved again since its key was taken, it is unknown which version the job has.
+    edited = {key for key, udf in udfs.items() if _key(udf, compiler, level, variant)[0] != key}
     what = ", ".join(udf.id for udf in udfs.values())
     progress(0, 0, what)
     sdk = variant.locate(projects.sdk(), projects.sdk_headers())
     files = {**sdk, **projects.tree_of("udfs", (each for _, each in jobs))}
+    libraries = {}
     try:
         with cmake.built(
-            files, compiler, "all", lambda done, total: progress(done, total, what), level, variant
-        ) as root:
-            # A wrapper includes only our headers and the compiler's, and both are in its key.
-            has_cpp = any(isinstance(udf, ir.CppUdf) for udf in udfs.values())
-            included = cmake.included_files(root / "build") if has_cpp else {}
-            return {
-                old: _publish(keys[old], root, project.folder, included if isinstance(udf, ir.CppUdf) else {})
-                for old, (udf, project) in zip(udfs, jobs, strict=True)
-            }
+            files, compiler, "all", lambda done, total: progress(done, total, what), level, variant, settings
+        ) as tree:
+            for key, (udf, project) in zip(udfs, jobs, strict=True):
+                library = projects.library_path(tree.root / "build", project.folder)
+                # A wrapper or a kernel includes only our headers and the compiler's, and both are in its key.
+                inputs = tree.inputs_of(library) if isinstance(udf, ir.CppUdf) else Inputs()
+                if ir.is_users_cpp(udf):
+                    vendoring.vendor(library, linked_files(library), [tree.root, udf.source])
+                libraries[key] = cache.publish(key, library, None if key in edited else inputs)
     except cmake.BuildFailed as failure:
         raise diagnostics.explain(failure, jobs, compiler) from None
+    return libraries
 
 
 def build_graphs(project: projects.Project) -> Path:
     """The library that tells dflow-exec a bundle's graphs."""
     compiler = find_compiler()
     files = {**projects.sdk(), **standalone.runtime_sources(), **projects.tree_of("graphs", [project])}
-    c_settings = repr([os.environ.get(variable) for variable in ("CC", "CFLAGS")])
-    key = cache.digest(text.encode() for text in (_digest(files), compiler.identity, c_settings))
+    key = cache.digest(text.encode() for text in (_digest(files), _sdk_digest(), compiler.identity))
     if library := cache.look_up(key):
         return library
     try:
-        with cmake.built(files, compiler, "dflow_graphs") as root:
-            return cache.publish(key, root / "build" / standalone.LIBRARY, set())
+        with cmake.built(files, compiler, "dflow_graphs") as tree:
+            return cache.publish(key, tree.root / "build" / standalone.LIBRARY, Inputs())
     except cmake.BuildFailed as failure:
-        message, hint = "the graph for dflow-exec cannot be built", "it needs a C compiler, which CC picks"
-        raise DflowError("build.toolchain", message, detail=failure.output, hint=hint) from None
-
-
-def _publish(key: str, root: Path, folder: str, included: dict[str, set[Path]]) -> Path:
-    ours = (paths for target, paths in included.items() if target.startswith(f"{folder}/"))
-    outside = {path for paths in ours for path in paths if not path.is_relative_to(root)}
-    return cache.publish(key, projects.library_path(root / "build", folder), outside)
+        raise diagnostics.explain_graphs(failure) from None

@@ -8,13 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dflowc._errors import DflowError
+from dflowc.compiler.build import environment
 
 _COMPILERS = ("c++", "g++", "clang++")
-# What else changes the library that comes out.
-_VARIABLES = (
-    *("CXXFLAGS", "LDFLAGS", "CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH"),
-    *("PKG_CONFIG_PATH", "CMAKE_PREFIX_PATH", "CMAKE_TOOLCHAIN_FILE"),
-)
+# The compiler or CMake finds these on the PATH.
+_HELPERS = ("as", "ld", "pkg-config")
 _V3 = {"avx2", "fma", "bmi1", "bmi2"}
 _LEVEL_FLAGS = {1: set(), 3: _V3, 4: {*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}}
 _INSTALL_HINT = "install g++ or clang++ (Debian: apt install g++), or name a C++17 compiler in CXX"
@@ -23,8 +21,24 @@ _INSTALL_HINT = "install g++ or clang++ (Debian: apt install g++), or name a C++
 @dataclass(frozen=True)
 class Compiler:
     command: tuple[str, ...]
+    # The variables that it is run with; see environment.py.
+    settings: dict[str, str]
     # Differs whenever the compiler or its settings do.
     identity: str
+
+
+def _describe(command: tuple[str, ...]) -> Compiler:
+    settings = environment.settings()
+    # After a launcher such as ccache comes the real compiler.
+    words = (*command, *settings.get("CC", "").split(), *_HELPERS)
+    programs = [found for word in words if (found := shutil.which(word))]
+    if Path(command[0]).resolve().name == "ccache":
+        # A link to ccache that is named like a compiler runs the next program of that name.
+        named = (shutil.which(Path(command[0]).name, path=folder) for folder in os.get_exec_path())
+        programs += filter(None, named)
+    files = filter(os.path.isfile, map(Path, (*programs, settings.get("CMAKE_TOOLCHAIN_FILE", ""))))
+    stamps = [((status := file.stat()).st_size, status.st_mtime_ns) for file in files]
+    return Compiler(command, settings, repr((command[1:], str(Path(command[0]).resolve()), stamps, settings)))
 
 
 def find_compiler() -> Compiler:
@@ -38,13 +52,7 @@ def find_compiler() -> Compiler:
         ) from None
     for name, *arguments in candidates or [[name] for name in _COMPILERS]:
         if path := shutil.which(name):
-            # After a launcher such as ccache comes the real compiler.
-            programs = [Path(found).resolve() for word in (path, *arguments) if (found := shutil.which(word))]
-            stamps = [
-                (str(program), program.stat().st_size, program.stat().st_mtime_ns) for program in programs
-            ]
-            settings = [os.environ.get(variable) for variable in _VARIABLES]
-            return Compiler((str(Path(path).absolute()), *arguments), repr((stamps, arguments, settings)))
+            return _describe((str(Path(path).absolute()), *arguments))
     problem = (
         f"CXX={chosen} is not a program" if chosen else f"none of {', '.join(_COMPILERS)} is on the PATH"
     )
@@ -73,3 +81,13 @@ def find_ninja() -> Path:
     import ninja
 
     return Path(ninja.BIN_DIR, "ninja")
+
+
+def find_patchelf() -> Path:
+    from importlib import metadata
+
+    # The package has no module, only the program.
+    installed = (file for each in metadata.distributions(name="patchelf") for file in each.files or ())
+    if program := next((file for file in installed if file.name == "patchelf"), None):
+        return Path(program.locate()).resolve()
+    raise DflowError("build.plugin_missing", "patchelf is not installed", hint="pip install patchelf")

@@ -6,10 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
 from dflowc.compiler.emit.escape import cpp_string
-from dflowc.compiler.emit.project import Files
-from dflowc.compiler.emit.sources import FILE_SUFFIXES
-
-CODE_SUFFIXES = (*FILE_SUFFIXES, ".c", ".h", ".hh", ".hpp", ".hxx", ".h++", ".inl", ".ipp", ".tpp")
+from dflowc.compiler.emit.files import Files
+from dflowc.compiler.emit.sources import CODE_SUFFIXES
 
 
 class Variant(enum.StrEnum):

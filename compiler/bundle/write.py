@@ -13,9 +13,11 @@ from pathlib import Path, PurePosixPath
 
 from dflowc._errors import DflowError, from_os_error
 from dflowc.compiler import ir
+from dflowc.compiler.build.vendoring import companions
 from dflowc.compiler.bundle import codec, layout, schema
 from dflowc.compiler.emit import standalone
-from dflowc.compiler.emit.project import Files, library_path, sdk, write_files
+from dflowc.compiler.emit.files import Executable, Files, Folder, Symlink, write_files
+from dflowc.compiler.emit.project import library_path, sdk
 from dflowc.compiler.emit.sources import read
 
 PROGRAM = PurePosixPath(layout.BUILD, standalone.PROGRAM)
@@ -23,11 +25,12 @@ PROGRAM = PurePosixPath(layout.BUILD, standalone.PROGRAM)
 
 def built_files(module: ir.Module, libraries: Mapping[str, Path], others: Files) -> Files:
     """What goes under build/: the libraries, the other files, and their hashes."""
-    files = {
-        PurePosixPath(library_path(Path(layout.BUILD), folder)): read(libraries[udf_id])
-        for udf_id, folder in layout.folders_of(module).items()
-        if udf_id in libraries
-    }
+    files: Files = {}
+    for udf_id, folder in layout.folders_of(module).items():
+        if library := libraries.get(udf_id):
+            place = PurePosixPath(library_path(Path(layout.BUILD), folder))
+            files[place] = read(library)
+            files |= {place.parent / name: read(path) for name, path in companions(library).items()}
     files |= others
     described = layout.description_files(module)
     manifest = schema.Manifest(
@@ -103,21 +106,35 @@ def _swap(directory: Path, scratch: Path, earlier: set[str], entries: set[str]) 
         (scratch / "new" / name).replace(directory / name)
 
 
+def _entry_at(path: Path) -> bytes | None:
+    if path.is_symlink():
+        return Symlink(os.fsencode(path.readlink()))
+    if not path.is_file():
+        return None
+    return Executable(read(path)) if path.stat().st_mode & 0o100 else read(path)
+
+
 def diff_sources(module: ir.Module, directory: Path) -> str:
     """A unified diff from the sources that are there to those that would be written. Empty if there is none."""
-    wanted = layout.source_files(module)
+    # Git keeps no empty folder.
+    wanted = {
+        place: each for place, each in layout.source_files(module).items() if not isinstance(each, Folder)
+    }
     folders = _earlier_entries(directory) - {layout.BUILD, layout.SDK}
     present = {
         PurePosixPath(path.relative_to(directory))
         for name in folders
         for path in (directory / name).rglob("*")
-        if path.is_file()
+        if path.is_file() or path.is_symlink()
     }
     lines: list[str] = []
     for place in sorted(present | set(wanted)):
         path = directory / place
-        before, after = read(path) if path.is_file() else None, wanted.get(place)
+        before, after = _entry_at(path), wanted.get(place)
         if before == after:
+            # Some file systems call every file executable, so only a lost mode counts.
+            if type(after) is not type(before) and type(after) is not bytes:
+                lines.append(f"{path} differs only in its mode\n")
             continue
         if before and after and before.splitlines() == after.splitlines():
             lines.append(f"{path} differs only in its line ends\n")

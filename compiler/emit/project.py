@@ -1,7 +1,6 @@
 """A UDF's CMake project, and the tree that builds several of them together."""
 
 import functools
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -9,15 +8,16 @@ from pathlib import Path, PurePosixPath
 from dflowc._errors import DflowError
 from dflowc.compiler import ir
 from dflowc.compiler.emit import sources
+from dflowc.compiler.emit.files import Files as Files
+from dflowc.compiler.emit.files import Folder, Symlink
+from dflowc.compiler.emit.files import write_files as write_files
 from dflowc.compiler.emit.kernel.source import kernel_source
 from dflowc.compiler.emit.render import PACKAGE, render
 from dflowc.compiler.emit.wrapper import wrapper_source
 
-# Contents by relative path.
-Files = dict[PurePosixPath, bytes]
-
 INCLUDE_DIR = PACKAGE / "include"
 CMAKE_LISTS = PurePosixPath("CMakeLists.txt")
+_CMAKE_MODULES = ("dflow.cmake", "adopt.cmake", "flags.cmake")
 
 
 @dataclass(frozen=True)
@@ -49,35 +49,54 @@ def source_kind(udf: ir.CppUdf) -> sources.SourceKind:
 def project_of(udf: ir.Udf, folder: str) -> Project:
     main = PurePosixPath(f"{folder}.cpp")
     if isinstance(udf, ir.PythonUdf):
-        return Project(folder, {main: wrapper_source(udf), CMAKE_LISTS: _cmake_lists(folder, ".", ())})
+        return Project(
+            folder, {main: wrapper_source(udf), CMAKE_LISTS: _cmake_lists(folder, ".", (), is_ours=True)}
+        )
     if isinstance(udf, ir.BuiltinUdf):
         return Project(folder, {CMAKE_LISTS: render("builtin.cmake")})
     if isinstance(udf, ir.NativeUdf) and udf.kernels:
         return Project(folder, {main: kernel_source(udf), CMAKE_LISTS: render("kernel.cmake", folder=folder)})
     if isinstance(udf, ir.NativeUdf):
         return Project(folder, {CMAKE_LISTS: render("prebuilt.cmake", folder=folder)})
-    generated: Files = {}
     match source_kind(udf):
         case "library":
             return Project(folder, {CMAKE_LISTS: render("prebuilt.cmake", folder=folder)})
         case "project":
-            originals = {"src" / place: path for place, path in sources.of_project(udf.source).items()}
-            lists = render("external.cmake", folder=folder, name=udf.name, pkg_config=udf.pkg_config)
+            return _of_cmake_project(udf, folder)
         case "file":
-            (place, source), *headers = sources.with_headers(udf.source).items()
-            # Under a name of ours, since CMake loses track of the headers of a source with an odd path.
-            included = PurePosixPath(f"{folder}_source.cpp")
-            if place.parent.name:
-                generated[main] = render("include.cpp", source=included)
-            originals = {place.parent / included if generated else main: source, **dict(headers)}
-            lists = _cmake_lists(folder, str(place.parent), udf.pkg_config)
-    files = {place: sources.read(path) for place, path in originals.items()}
-    return Project(folder, {**files, **generated, CMAKE_LISTS: lists}, originals)
+            return _of_file(udf, folder)
+
+
+def _of_cmake_project(udf: ir.CppUdf, folder: str) -> Project:
+    copy = sources.of_project(udf.source)
+    files = {"src" / place: content for place, content in copy.items()}
+    files[CMAKE_LISTS] = render("external.cmake", folder=folder, name=udf.name, pkg_config=udf.pkg_config)
+    regular = (place for place, content in copy.items() if not isinstance(content, Symlink | Folder))
+    return Project(folder, files, {"src" / place: udf.source / place for place in regular})
+
+
+def _of_file(udf: ir.CppUdf, folder: str) -> Project:
+    found, files = sources.with_headers(udf.source)
+    (place, source), *headers = found.items()
+    main = PurePosixPath(f"{folder}.cpp")
+    if place.parent.name:
+        # Under a name of ours, since CMake loses track of the headers of a source with an odd path.
+        included = PurePosixPath(f"{folder}_source.cpp")
+        files[main] = render("include.cpp", source=included)
+        main = place.parent / included
+    originals = {main: source, **dict(headers)}
+    files |= {each: sources.read(path) for each, path in originals.items()}
+    files[CMAKE_LISTS] = _cmake_lists(
+        folder, str(place.parent), udf.pkg_config, is_ours=not ir.is_users_cpp(udf)
+    )
+    return Project(folder, files, originals)
 
 
 @functools.lru_cache(maxsize=1024)
-def _cmake_lists(folder: str, source_folder: str, pkg_config: tuple[str, ...]) -> bytes:
-    return render("udf.cmake", folder=folder, source_folder=source_folder, pkg_config=pkg_config)
+def _cmake_lists(folder: str, source_folder: str, pkg_config: tuple[str, ...], *, is_ours: bool) -> bytes:
+    return render(
+        "udf.cmake", folder=folder, source_folder=source_folder, pkg_config=pkg_config, is_ours=is_ours
+    )
 
 
 def tree_of(name: str, projects: Iterable[Project]) -> Files:
@@ -101,12 +120,5 @@ def sdk_headers() -> Mapping[PurePosixPath, Path]:
 @functools.cache
 def sdk() -> Files:
     headers = {place: path.read_bytes() for place, path in sdk_headers().items()}
-    modules = {PurePosixPath("sdk", name): render(f"sdk/{name}") for name in ("dflow.cmake", "adopt.cmake")}
+    modules = {PurePosixPath("sdk", name): render(f"sdk/{name}") for name in _CMAKE_MODULES}
     return {**headers, **modules}
-
-
-def write_files(root: Path, files: Files) -> None:
-    for place, content in files.items():
-        path = root / os.fspath(place)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)

@@ -17,6 +17,7 @@ from dflowc._insight.explainer import Explainer
 from dflowc._process.packing import unpack_exception
 from dflowc._raised import describe
 from dflowc._run.names import Names
+from dflowc.compiler.build.load_hints import load_hint
 
 if TYPE_CHECKING:
     from dflowc._binding._bridge import Failure
@@ -159,6 +160,8 @@ class Reporter:
             lines.pop().removeprefix(start) if lines and lines[-1].startswith(start) else None
             for start in ("reproduce: ", "hint: ")
         )
+        if code == "build.load":
+            hint = hint or load_hint(first_line)
         return DflowError(
             code, message, node=node, trans_id=trans_id, detail="\n".join(lines), hint=hint, command=command
         )

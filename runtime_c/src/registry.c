@@ -1,6 +1,7 @@
 // Loaded libraries, and the three tables of their factories: single funcs, multi-funcs, and multi-funcs with
 // queues. Entries are keyed by library and name, so two libraries may register the same name.
 #include <dlfcn.h>
+#include <fenv.h>
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -94,7 +95,12 @@ dfrt_library* dfrt_library_open(const char* path, const dflow_api* api, dfrt_loa
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, install_fork_handler);
 
+  // A library that was linked with -ffast-math turns on flush-to-zero as it loads. Every thread that this one
+  // starts would inherit that, and compute other results.
+  fenv_t mode;
+  fegetenv(&mode);
   void* handle = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+  fesetenv(&mode);
   if (handle == NULL) return refuse(error, DFLOW_E_LOAD, "%s", dlerror());
   const dflow_library* contents = read_contents(handle, api, error);
   dfrt_library* library = NULL;
