@@ -124,19 +124,6 @@ def test_settings_are_bound_into_a_new_graph_and_nested_graphs_are_inlined():
         assert list(run.stats()["nodes"]) == ["add", "add_2"]
 
 
-def test_a_graph_is_recorded_once_on_first_use():
-    calls = []
-
-    @df.graph
-    def graph(x):
-        calls.append(x)
-        return relay(x)
-
-    assert calls == []
-    assert graph.validate().ok and graph.run(1) == graph.run(1)
-    assert [type(stream) for stream in calls] == [df.Stream]
-
-
 def test_procs_share_one_object_on_one_thread_from_construction_to_close():
     log = []
 

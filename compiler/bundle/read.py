@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dflowc._errors import DflowError, from_os_error
+from dflowc._stamps import Stamps, stamps_of
 from dflowc.compiler import ir
 from dflowc.compiler.build.cache import file_digest
 from dflowc.compiler.build.elf import check_library
@@ -28,11 +29,14 @@ class Bundle:
     objects: bytes | None
     # Of the files that a start reads: the libraries, and the files that `objects` refers to.
     digests: Mapping[Path, str]
+    # Of the same files. One whose stamp is unchanged need not be hashed again.
+    stamps: Stamps
 
     def require_unchanged(self) -> None:
         """Another build's library would not fit the module that was read."""
-        for path, digest in self.digests.items():
-            if _digest(path) != digest:
+        now = stamps_of(self.digests)
+        for (path, digest), stamp, old_stamp in zip(self.digests.items(), now, self.stamps, strict=True):
+            if stamp != old_stamp and _digest(path) != digest:
                 message = f"{path} has changed since its bundle was loaded"
                 raise DflowError("io.parse", message, hint="call df.load again")
 
@@ -180,4 +184,5 @@ def read_bundle(directory: Path) -> Bundle:
                 raise
             raise codec.damaged(directory, error.report["message"]) from None
         digests[library] = digests.get(library) or _digest(library)
-    return Bundle(directory, module, libraries, read(needed[0]) if has_python else None, digests)
+    objects = read(directory / layout.OBJECTS) if has_python else None
+    return Bundle(directory, module, libraries, objects, digests, stamps_of(digests))

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from dflowc._graph.graphs import Graph, recording_of
+from dflowc._graph.graphs import Graph, hold, recording_of
 from dflowc._graph.loading import choose, load
 from dflowc._graph.program import Program, lower
 from dflowc._graph.source_file import SourceFile
@@ -68,10 +68,10 @@ def open_graph(source: Path, name: str | None, settings: list[str] | None) -> Gr
     """From a Python file, a bundle or a model archive."""
     values = parse_settings(settings)
     if source.is_dir():
-        return load(source, name).bind(**values)
+        return hold(load(source, name).bind(**values))
     if archive.is_archive(source):
-        return _part_of(Model(source.absolute()), name).bind(**values)
-    return SourceFile(source, values).graph(name)
+        return hold(_part_of(Model(source.absolute()), name).bind(**values))
+    return hold(SourceFile(source, values).graph(name))
 
 
 def graph_identity(source: Path, graph: Graph, settings: list[str] | None) -> str:

@@ -6,7 +6,6 @@ import inspect
 import itertools
 import operator
 import os
-import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -93,12 +92,13 @@ class Definition:
 class Graph:
     """A pipeline. Made by `@df.graph` or `df.load`."""
 
-    def __init__(self, definition: Definition, settings: Mapping[str, Any]) -> None:
+    def __init__(self, definition: Definition, settings: Mapping[str, Any], *, is_held: bool = False) -> None:
         self.name = definition.name
         self.__doc__ = definition.function.__doc__
         self._definition = definition
         self._settings = settings
-        self._lock = threading.RLock()
+        # See `hold`.
+        self._is_held = is_held
         self._recording: Recording | None = None
 
     def __repr__(self) -> str:
@@ -167,7 +167,7 @@ class Graph:
         *,
         errors: str = "raise",
     ) -> Run:
-        """Validates, builds what is not cached, loads and initialises the nodes.
+        """Runs the graph's function, validates, builds what is not cached, loads and initialises the nodes.
 
         Args:
             queue_depth: How many messages each queue holds, unless its node says otherwise.
@@ -180,15 +180,17 @@ class Graph:
                 block raises the first. With "log" it is only logged, for jobs that skip bad records on purpose.
         """
         settings = limits.check_settings(queue_depth, overflow, memory_limit, trace, errors)
-        return start(self._record(), settings, deploy, dump)
+        return start(self._record_for_start(), settings, deploy, dump)
 
     def run(self, *values: Any, **meta: Any) -> Any:
         """Starts the graph, runs one transaction and closes it.
 
         A graph without inputs runs until its sources end, and its results come as a list.
         """
-        with self.start() as run:
-            if values or self._record().inputs:
+        held = hold(self)
+        recorded = held._record()
+        with held.start() as run:
+            if values or recorded.inputs:
                 return run(*values, **meta)
             if is_answering(run):
                 return [run(**meta)]
@@ -197,10 +199,9 @@ class Graph:
                 hint = "to stop it early, use start(), and pull(timeout=...) or close_input()"
                 raise DflowError("misconfig.option", message, hint=hint)
             transactions = pull_by_transaction(run)
-        recorded = self._record()
         if recorded.returns == "stream":
             return [sample.value for samples in transactions for sample in samples]
-        module = self._program().module
+        module = lower(self.name, [recorded], self.name).module
         items = find_items(resolve(module, module.graphs[0]))
         return [_shape(recorded, items, samples) for samples in transactions]
 
@@ -215,10 +216,13 @@ class Graph:
         return program
 
     def _record(self) -> Recording:
-        with self._lock:
-            recorded = self._recording or _record_anew(self._definition, self._settings)
-            # A failure may have had a passing cause, such as a file that is there by now.
-            self._recording = None if recorded.issues else recorded
+        recorded = self._recording or _record_anew(self._definition, self._settings)
+        self._recording = recorded if self._is_held else None
+        return recorded
+
+    def _record_for_start(self) -> Recording:
+        """A run has its constants and constructor arguments to itself."""
+        recorded, self._recording = self._record(), None
         return recorded
 
 
@@ -282,6 +286,14 @@ def graph(function: Callable[..., Any], /) -> Graph:
 
 
 graph.__module__ = "dflowc"
+
+
+def hold(graph: Graph) -> Graph:
+    """The same graph, for a caller that looks at it before starting it.
+
+    It keeps its recording until a start takes that, so that its function still runs only once for that start.
+    """
+    return graph if graph._is_held else Graph(graph._definition, graph._settings, is_held=True)
 
 
 # For the command line.

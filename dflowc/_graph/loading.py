@@ -1,95 +1,55 @@
 """`df.load`. A bundle's graph becomes a function that makes the stored calls again, so it is a graph like any other."""
 
+import dataclasses
 import inspect
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from dflowc._errors import DflowError, summarize, user_traceback
-from dflowc._graph import pickling
+from dflowc._errors import DflowError
 from dflowc._graph.arguments import input_names
-from dflowc._graph.builtins import BuiltinCode
-from dflowc._graph.code import Code, Stored
+from dflowc._graph.code import Code
 from dflowc._graph.configured import parts_of
-from dflowc._graph.cpp import CppCode
-from dflowc._graph.graphs import Definition, Graph
-from dflowc._graph.native import NativeCode
+from dflowc._graph.graphs import Definition, Graph, definition_of
 from dflowc._graph.python import as_configured
 from dflowc._graph.python_code import PythonCode
 from dflowc._graph.recorder import LiveArgument, active, wiring_error
+from dflowc._graph.stored_objects import StoredObjects, load_objects
 from dflowc._signatures import signature_of
 from dflowc.compiler import ir
-from dflowc.compiler.bundle import codec, layout
-from dflowc.compiler.bundle.read import Bundle, read_bundle
+from dflowc.compiler.bundle.read import read_bundle
 from dflowc.compiler.options import from_fields
 
 _Parameter = inspect.Parameter
-
-
-def _unpickle(bundle: Bundle) -> dict[str, Any]:
-    if bundle.objects is None:
-        return {"udfs": {}, "graphs": {}}
-    try:
-        objects: dict[str, Any] = pickling.loads(bundle.objects, bundle.directory)
-    except Exception as error:
-        if isinstance(error, DflowError):
-            raise
-        hint = "install the packages that its UDFs import, in the versions that it was built with"
-        message = f"the Python UDFs of {bundle.directory} cannot be loaded: {summarize(error)}"
-        raise DflowError("build.load", message, detail=user_traceback(error), hint=hint) from error
-    return objects
-
-
-def _code(bundle: Bundle, udf: ir.Udf, objects: dict[str, Any]) -> Code:
-    if isinstance(udf, ir.BuiltinUdf):
-        return BuiltinCode(udf.name)
-    stored = Stored(udf, bundle.libraries[udf.id])
-    if isinstance(udf, ir.CppUdf):
-        return CppCode(stored.library, udf.name, (), stored)
-    if isinstance(udf, ir.NativeUdf):
-        return NativeCode(udf, stored)
-    public = objects["udfs"][udf.id]
-    configured = as_configured(public)
-    loaded = parts_of(configured)[0] if configured else None
-    code = (loaded if isinstance(loaded, PythonCode) else PythonCode(public, {})).stored_as(stored)
-    code.public = public
-    return code
 
 
 def positional_inputs(count: int) -> list[inspect.Parameter]:
     return [_Parameter(f"input_{index}", _Parameter.POSITIONAL_ONLY) for index in range(count)]
 
 
-def _replay(graph: ir.Graph, codes: dict[str, Code], objects: dict[str, Any]) -> Callable[..., Any]:
-    blank = {"constructors": {}, "constants": [(None,) * len(call.arguments) for call in graph.calls]}
-    values: dict[str, Any] = objects["graphs"][graph.name] if objects["graphs"] else blank
-    calls = [
-        (call, list(zip(call.arguments, constants, strict=True)))
-        for call, constants in zip(graph.calls, values["constants"], strict=True)
-    ]
-
+def _replay(graph: ir.Graph, take_objects: Callable[[], StoredObjects]) -> Callable[..., Any]:
     def replay(*inputs: Any) -> Any:
         if len(inputs) != len(graph.inputs):
             raise wiring_error(f"{graph.name} takes {len(graph.inputs)} input(s), but is given {len(inputs)}")
         recorder = active.get()
         assert recorder is not None
-        nodes = {}
+        objects, nodes = take_objects(), {}
+        values = objects.values[graph.name]
         for node in graph.nodes:
-            models = values.get("models", {}).get(node.name)
-            options = {**from_fields(node), "name": node.name, "models": models}
-            live = nodes[node.name] = recorder.add_node(codes[node.udf], options)
+            options = {**from_fields(node), "name": node.name, "models": values.models.get(node.name)}
+            live = nodes[node.name] = recorder.add_node(objects.codes[node.udf], options)
             live.attributes = node.attributes
-            live.args, live.kwargs = values["constructors"].get(node.name, ((), {}))
+            live.args, live.kwargs = values.constructors[node.name]
         streams = list(inputs)
-        for call, pairs in calls:
+        for call, constants in zip(graph.calls, values.constants, strict=True):
             live = nodes[call.node]
             procs = live.code.stored.udf.procs if live.code.stored else live.code.default_procs({})
             arguments = [
                 LiveArgument(
                     constant if each.stream is None else streams[each.stream], each.parameter, each.keyword
                 )
-                for each, constant in pairs
+                for each, constant in zip(call.arguments, constants, strict=True)
             ]
             streams += recorder.add_call(
                 live, next(proc for proc in procs if proc.name == call.proc), arguments
@@ -162,19 +122,31 @@ def load(directory: str | os.PathLike[str], name: str | None = None) -> Graph:
     graphs, udfs = {graph.name: graph for graph in module.graphs}, {udf.id: udf for udf in module.udfs}
     name = choose(name, module.main, list(graphs), list(udfs), directory)
     recipe = (load, (str(bundle.directory), name))
-    objects = _unpickle(bundle)
-    try:
-        codes = {udf.id: _code(bundle, udf, objects) for udf in module.udfs}
-        if name not in graphs:
-            return one_node(codes[name], list(udfs[name].procs), _needed_options(codes[name]), recipe)
-        function = _replay(graphs[name], codes, objects)
-    except (LookupError, ValueError) as error:
-        raise codec.damaged(bundle.directory / layout.GRAPH, f"it disagrees with {layout.OBJECTS}") from error
-    inputs = graphs[name].inputs
-    return Graph(
-        Definition(function, name, inspect.Signature(positional_inputs(len(inputs))), recipe, ports=inputs),
-        {},
-    )
+    # Unpickled now, so that a bundle that cannot load fails here. The first recording then uses these.
+    unused = [load_objects(bundle)]
+
+    def take_objects() -> StoredObjects:
+        bundle.require_unchanged()
+        try:
+            return unused.pop()
+        except IndexError:
+            return load_objects(bundle)
+
+    if name in graphs:
+        inputs = graphs[name].inputs
+        signature = inspect.Signature(positional_inputs(len(inputs)))
+        return Graph(
+            Definition(_replay(graphs[name], take_objects), name, signature, recipe, ports=inputs), {}
+        )
+
+    def define(objects: StoredObjects) -> Definition:
+        code = objects.codes[name]
+        return definition_of(one_node(code, list(udfs[name].procs), _needed_options(code), recipe))
+
+    def call(*streams: Any, **settings: Any) -> Any:
+        return define(take_objects()).function(*streams, **settings)
+
+    return Graph(dataclasses.replace(define(unused[0]), function=call), {})
 
 
 load.__module__ = "dflowc"

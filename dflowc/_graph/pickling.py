@@ -10,7 +10,7 @@ import pickle
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -216,11 +216,11 @@ def decorate_loaded_classes() -> None:
             pyflow(**options)(cls)
 
 
-def loads(data: bytes, bundle: Path | None = None) -> Any:
+def loads(data: bytes, bundle: Path | None = None, udf_classes: Collection[str] | None = None) -> Any:
     # A graph's function may load a bundle, whose objects are not nodes.
     token = active.set(None)
     try:
-        value = _unpickling.loads(data, bundle=bundle)
+        value = _unpickling.loads(data, bundle=bundle, udf_classes=udf_classes)
         decorate_loaded_classes()
     finally:
         active.reset(token)

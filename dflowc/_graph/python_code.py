@@ -48,13 +48,10 @@ class PythonCode(Code):
             self._require_plain_function(options)
         self._require_procs(options.get("outputs"))
         node = recorder.add_node(self, options)
-        if not self.is_class and recording.holds_stream(self.target):
-            hint = "pass the stream as an argument: a function that closes over one gets no values from it"
-            recorder.issues.append(wiring_error(f"{node.name} holds a stream", hint, node.name))
         if not self.is_class:
             return self._call(recorder, node, ir.CALL, args, kwargs)
         node.args, node.kwargs = args, kwargs
-        if recording.holds_stream((args, kwargs)):
+        if any(isinstance(each, Stream) for each in (*args, *kwargs.values())):
             hint = f"construct it with its settings, then call it with streams: {self.name}(...)(stream)"
             raise wiring_error(f"the constructor of {node.name} is given a stream", hint, node.name)
         try:

@@ -1,13 +1,11 @@
 """Records the nodes and calls that a graph's function makes."""
 
 import contextvars
-import dataclasses
-import functools
-import gc
 import itertools
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
@@ -22,6 +20,8 @@ MAX_CALLS = 10_000
 
 # A thread starts with it unset, so it is off inside UDFs.
 active: contextvars.ContextVar["Recorder | None"] = contextvars.ContextVar("dflowc.recorder", default=None)
+# By id, every stream that still exists.
+live_streams: "weakref.WeakValueDictionary[int, Stream]" = weakref.WeakValueDictionary()
 
 
 def user_frame() -> types.FrameType:
@@ -55,17 +55,42 @@ def check_port_counts(name: str, inputs: int, outputs: int, node: str | None = N
 
 
 class Stream:
-    """The messages that will flow from one output. It exists only while a graph is recorded."""
+    """The messages that will flow from one output. It exists only while a graph is recorded.
 
-    __slots__ = ("_index", "_label", "_recorder")
+    It has no value, so it refuses each conversion that Python would otherwise answer with a meaningless constant.
+    """
+
+    __slots__ = ("__weakref__", "_index", "_label", "_recorder")
 
     def __init__(self, recorder: "Recorder", index: int, label: str) -> None:
         self._recorder = recorder
         self._index = index
         self._label = label
+        live_streams[id(self)] = self
+
+    def _refuse(self, use: str) -> NoReturn:
+        hint = "a stream has no value while the graph is wired: do this in a @df.pyflow function; repr() shows a stream"
+        raise wiring_error(f"the stream from {self._label} cannot be {use}", hint)
 
     def __repr__(self) -> str:
-        return f"<df.Stream from {self._label}>"
+        text = f"<df.Stream from {self._label}>"
+        self._recorder.stream_texts.add(text)
+        return text
+
+    def __str__(self) -> NoReturn:
+        self._refuse("made text")
+
+    def __format__(self, format_spec: str) -> NoReturn:
+        self._refuse("made text")
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        self._refuse("pickled")
+
+    def __copy__(self) -> "Stream":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "Stream":
+        return self
 
     def __bool__(self) -> NoReturn:
         raise wiring_error(
@@ -74,10 +99,10 @@ class Stream:
         )
 
     def __eq__(self, other: object) -> bool:
-        return self is other if isinstance(other, Stream) else bool(self)
+        return self is other or bool(self)
 
-    def __hash__(self) -> int:
-        return id(self)
+    def __hash__(self) -> NoReturn:
+        self._refuse("a key of a dict or a member of a set")
 
     def __iter__(self) -> Iterator["Stream"]:
         raise wiring_error(
@@ -92,26 +117,6 @@ class Stream:
 
 
 Stream.__module__ = "dflowc"
-
-
-def holds_stream(value: Any, depth: int = 4) -> bool:
-    if isinstance(value, Stream):
-        return True
-    return depth > 0 and any(holds_stream(item, depth - 1) for item in _contents(value))
-
-
-def _contents(value: Any) -> Iterable[Any]:
-    match value:
-        case list() | tuple() | set():
-            return value
-        case dict():
-            return value.values()
-        case functools.partial():
-            return value.args, value.keywords
-        case types.FunctionType():
-            return gc.get_referents(*value.__closure__ or ())
-    is_record = dataclasses.is_dataclass(value) and not isinstance(value, type)
-    return [getattr(value, each.name, None) for each in dataclasses.fields(value)] if is_record else ()
 
 
 @dataclass(eq=False)
@@ -154,6 +159,8 @@ class Recorder:
         self.issues: list[DflowError] = []
         # The functions of the graphs that were inlined.
         self.inlined: set[Callable[..., Any]] = set()
+        # What repr() has given for its streams.
+        self.stream_texts: set[str] = set()
         self._stream_numbers = itertools.count()
         self._repeats: dict[str, int] = {}
 
@@ -185,10 +192,6 @@ class Recorder:
         wired, constants = [], []
         for each in arguments:
             is_stream = isinstance(each.value, Stream)
-            if not is_stream and holds_stream(each.value):
-                message = f"{node.name} is given streams inside a {type(each.value).__name__}"
-                hint = "pass each stream as an argument of its own, e.g. f(*streams)"
-                self.issues.append(wiring_error(message, hint, node.name))
             wired.append(
                 ir.Argument(self.index_of(each.value) if is_stream else None, each.parameter, each.keyword)
             )

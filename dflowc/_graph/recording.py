@@ -1,4 +1,4 @@
-"""Runs a graph's function once, to see what it wires."""
+"""Runs a graph's function, to see what it wires."""
 
 import re
 import traceback
@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from dflowc._errors import DflowError, is_our_file, summarize, user_traceback
 from dflowc._graph.recorder import Recorder, Stream, active, check_port_counts
+from dflowc._graph.stray_streams import find_stray_streams
 from dflowc._origins import is_installed
 from dflowc.compiler import ir
 
@@ -52,14 +53,16 @@ def record(recording: Recording, function: Callable[..., Any], settings: Mapping
     recorder = recording.recorder
     token = active.set(recorder)
     try:
-        result = function(*(recorder.new_stream(port.name) for port in recording.inputs), **settings)
-        _take_outputs(recording, result)
+        inputs = (recorder.new_stream(port.name) for port in recording.inputs)
+        # No variable here may keep a stream alive: see find_stray_streams.
+        _take_outputs(recording, function(*inputs, **settings))
         check_port_counts(recording.name, len(recording.inputs), len(recording.outputs))
     except DflowError as error:
         recorder.issues.append(with_user_line(error))
     except Exception as error:
         recorder.issues.append(_from_exception(recording, error))
     else:
+        recorder.issues += find_stray_streams(recorder)
         called = {call.node for call in recorder.calls}
         for node in recorder.nodes.values():
             if node not in called:
@@ -76,7 +79,7 @@ def _from_exception(recording: Recording, error: Exception) -> DflowError:
     hint = None
     if isinstance(error, RecursionError):
         hint = "a graph has no cycles, and cannot contain itself"
-    elif "Stream" in str(error):
+    elif "Stream" in summarize(error):
         hint = "a stream has no value while the graph is wired: compute inside a @df.pyflow function"
     issue = DflowError(
         "misconfig.graph_shape",

@@ -10,7 +10,7 @@ from typing import Any
 from dflowc._errors import DflowError, from_os_error, summarize, user_traceback
 from dflowc._graph.code import Code
 from dflowc._graph.configured import Configured, parts_of
-from dflowc._graph.graphs import Graph, definition_of, is_template, recording_of
+from dflowc._graph.graphs import Graph, definition_of, hold, is_template, recording_of
 from dflowc._graph.loading import choose, one_node
 from dflowc._graph.options import Options
 from dflowc._graph.program import Program, lower
@@ -66,7 +66,9 @@ class SourceFile:
             seen.add(id(value))
             if isinstance(value, Graph):
                 takes = definition_of(value).takes
-                self._graphs[name] = value.bind(**{key: each for key, each in settings.items() if takes(key)})
+                self._graphs[name] = hold(
+                    value.bind(**{key: settings[key] for key in filter(takes, settings)})
+                )
             elif configured := as_configured(value):
                 self._udfs[name] = parts_of(configured)
         if not self._graphs and not self._udfs:
@@ -107,6 +109,8 @@ class SourceFile:
     def graph(self, name: str | None) -> Graph:
         name = choose(name, None if name else self._main(), list(self._graphs), list(self._udfs), self._path)
         if name in self._graphs:
-            return self._graphs[name].bind(**self._settings)
+            # Only to refuse a setting that it lacks: the others are bound, and it may be recorded already.
+            self._graphs[name].bind(**self._settings)
+            return self._graphs[name]
         code, options = self._udfs[name]
         return one_node(code, code.default_procs(options), dict(options), None).bind(**self._settings)

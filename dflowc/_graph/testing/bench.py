@@ -23,7 +23,7 @@ from dflowc._graph.testing.records import ITEM
 from dflowc._graph.testing.turns import Turn
 from dflowc._run import limits
 from dflowc._run.run import Run
-from dflowc._values import SKIP, Batch
+from dflowc._values import MAX_QUEUE_DEPTH, SKIP, Batch
 from dflowc.flow_func._message import make_list, to_message
 
 _QUEUE_DEPTH = 16
@@ -91,7 +91,7 @@ def _alone(node: LiveNode, calls: Sequence[Call]) -> LiveNode:
         options["batch"] = Batch(batch.max_size)
     if any(call.kind == "queue" and len(call.inputs) > 1 for call in calls):
         # Its inputs now come from one sender, which one that is not being read must not hold back.
-        options["queue_depth"] = limits.MAX_QUEUE_DEPTH
+        options["queue_depth"] = MAX_QUEUE_DEPTH
     is_window = calls[0].kind == "window"
     attributes = tuple(
         (name, -1.0 if is_window and name == "timeout" else each) for name, each in node.attributes

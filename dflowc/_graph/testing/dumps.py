@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from dflowc._errors import DflowError, from_os_error, summarize
 from dflowc._graph import pickling
-from dflowc._graph.graphs import Graph
+from dflowc._graph.graphs import Graph, hold
 from dflowc._graph.loading import load
 from dflowc._graph.testing import payloads, records
 from dflowc._graph.testing.records import Kind
@@ -92,7 +92,7 @@ class Dump:
         with reading(bundle, _HINT):
             if records.code_digest(bundle) != self._index["code"]:
                 raise ValueError("it is not the code that was saved")
-        return load(bundle)
+        return hold(load(bundle))
 
     def read(self, streams: Collection[int]) -> dict[int, list[Message]]:
         """Checks every record, and gives the messages of these streams."""
