@@ -21,7 +21,8 @@ from dflowc._process import control
 from dflowc._process.environment import device_variables
 from dflowc._process.hosts import cargo, cluster
 from dflowc._process.hosts.logbook import Logbook
-from dflowc._process.hosts.parcels import Mailbox, Outgoing, Parcel, drain
+from dflowc._process.hosts.parcels import DRIVER, Mailbox, Outgoing, Parcel, Receipt, drain
+from dflowc._process.hosts.redelivery import Arrivals, Report, Reports
 
 # How long other executors' parcels wait for one of ours to go with, and so how far the driver's view can lag.
 _CARRYING_SECONDS = 0.025
@@ -84,7 +85,11 @@ class Outpost:
             for each in (("stdout", 1), ("stderr", 2))
         )
         self._host = Host(greeting, self._mailbox.post)
-        self._next_numbers: dict[int, int] = {}
+        self._arrivals, self._reports = Arrivals(), Reports()
+        # Each time that the driver loses its connection, it numbers the next one higher.
+        self._connection = self._last_reported_to = 0
+        # The mailboxes that the driver last said it had heard from.
+        self._living: set[int] = set()
         self._followers: dict[int, Any] = {}
         # By follower, the number of the last parcel that it was sent.
         self._last_passed: dict[int, int] = {}
@@ -97,55 +102,70 @@ class Outpost:
         self._shipments: queue.SimpleQueue[cargo.Shipment] = queue.SimpleQueue()
         threading.Thread(target=self._load, name="dflowc-cargo", daemon=True).start()
 
-    def _is_new(self, parcel: Parcel) -> bool:
-        is_new = parcel.number >= self._next_numbers.get(parcel.sender, 0)
-        if is_new:
-            self._next_numbers[parcel.sender] = parcel.number + 1
-            self._heard = parcel.heard
-        return is_new
-
     def deliver(self, parcel: Parcel) -> None:
         """From the driver."""
-        if not self._is_new(parcel):
-            return
         with _dying_of_failure():
-            self._mailbox.fetch(parcel.enclosures)
-            lib.dfrt_outpost_deliver(parcel.records, len(parcel.records))
-            for note in parcel.notes:
-                if isinstance(note, control.Assignment):
-                    self._assignments.put(note)
-                elif isinstance(note, cargo.Shipment):
-                    self._shipments.put(note)
-                elif isinstance(note, control.Dismissal):
-                    self._is_dismissed = True
-                    self._mailbox.hurry()
-                elif note is not None:
-                    self._host.obey(note)
+            for each in self._arrivals.accept(DRIVER, parcel.number - 1, parcel.number, parcel):
+                self._open(each)
+
+    def _open(self, parcel: Parcel) -> None:
+        for buried in self._living - parcel.heard.keys():
+            self._arrivals.give_up_on(buried)
+        self._living, self._heard = set(parcel.heard), parcel.heard
+        self._mailbox.fetch(parcel.enclosures)
+        lib.dfrt_outpost_deliver(parcel.records, len(parcel.records))
+        for note in parcel.notes:
+            if isinstance(note, control.Assignment):
+                self._assignments.put(note)
+            elif isinstance(note, cargo.Shipment):
+                self._shipments.put(note)
+            elif isinstance(note, control.Dismissal):
+                self._is_dismissed = True
+                self._mailbox.hurry()
+            elif isinstance(note, Receipt):
+                self._reports.confirm(note.reports)
+            else:
+                self._host.obey(note)
 
     def overhear(self, parcel: Parcel, carried: list[Parcel] | None, previous: int) -> None:
         """From the executor before it in a chain. With `carried`, it is to take those and this one to the driver."""
-        # Ray stores a large parcel, and skips it if its sender has died. The driver then sends those calls,
-        # and later ones must not overtake them.
-        is_after_gap = previous >= self._next_numbers.get(parcel.sender, 0)
-        if is_after_gap or not self._is_new(parcel):
-            return
+        # Ray stores a large parcel, and skips it if its sender has died. The driver then sends those calls, and later
+        # ones stay behind the gap for good.
         with _dying_of_failure():
-            if carried is not None:
-                self._carried.extend((*carried, parcel))
-                self._mailbox.hurry(_CARRYING_SECONDS)
-            self._mailbox.fetch([each for each in parcel.enclosures if each.follower == self._id])
-            lib.dfrt_outpost_overhear(parcel.records, len(parcel.records))
+            for each, others in self._arrivals.accept(
+                parcel.sender, previous, parcel.number, (parcel, carried)
+            ):
+                self._heard = each.heard
+                if others is not None:
+                    self._carried.extend((*others, each))
+                    self._mailbox.hurry(_CARRYING_SECONDS)
+                self._mailbox.fetch([one for one in each.enclosures if one.follower == self._id])
+                lib.dfrt_outpost_overhear(each.records, len(each.records))
 
-    def report(self) -> list[Parcel] | None:
-        """Sends to other executors until there is something for the driver. None once it is dismissed."""
-        while not self._is_dismissed:
+    def reconnect(self, connection: int) -> None:
+        """Ends the calls of `report` from earlier connections, whose replies nobody will read."""
+        self._connection = max(self._connection, connection)
+        self._mailbox.hurry()
+
+    def report(self, connection: int, received: int) -> Report | None:
+        """Sends to other executors until there is something for the driver. None once it is dismissed.
+
+        `received` is how many reports the driver has had. The first of a new connection repeats the others.
+        """
+        self._reports.confirm(received)
+        if connection > self._last_reported_to:
+            self._last_reported_to = connection
+            return self._reports.unconfirmed()
+        while connection == self._connection:
+            if self._is_dismissed:
+                self.logbook.remove()
+                break
             while self._entrusted and self._entrusted[0].number < self._heard.get(self._id, 0):
                 self._entrusted.popleft()
             if (outgoing := self._mailbox.take(self._heard)) and (parcels := self._dispatch(outgoing)):
-                return parcels
+                return self._reports.add(parcels)
             # It keeps stored objects alive.
             del outgoing
-        self.logbook.remove()
         return None
 
     def _dispatch(self, outgoing: Outgoing) -> list[Parcel]:

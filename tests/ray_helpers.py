@@ -48,7 +48,7 @@ class Cluster:
             patch.setenv("CXX", "/no/compiler")
             resources = dict.fromkeys((name, *others), 1)
             return self._cluster.add_node(
-                num_cpus=2, object_store_memory=1 << 30, resources=resources, **options
+                object_store_memory=1 << 30, resources=resources, **{"num_cpus": 2, **options}
             )
 
     def kill(self, host):

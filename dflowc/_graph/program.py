@@ -65,7 +65,8 @@ class Program:
         """By UDF id. Portable ones are for a bundle, and the others for this process to load."""
         stored = {udf_id: code.stored.library for udf_id, code in self.codes.items() if code.stored}
         missing = (udf for udf in self.module.udfs if udf.id not in stored)
-        libraries = stored | build_libraries(missing, progress, is_portable=is_portable, variant=variant)
+        for_any_cpu = is_portable or self._sends_kernels_to_ray()
+        libraries = stored | build_libraries(missing, progress, is_portable=for_any_cpu, variant=variant)
         if not is_portable:
             self._require_sanitizers(libraries)
         return libraries
@@ -73,6 +74,12 @@ class Program:
     def to_dot(self) -> str:
         outputs = {udf_id: code.port_names()[1] for udf_id, code in self.codes.items()}
         return to_dot(self.module, {udf_id: names for udf_id, names in outputs.items() if names})
+
+    def _sends_kernels_to_ray(self) -> bool:
+        """A host may have an older processor than this one."""
+        kernels = {udf.id for udf in self.module.udfs if isinstance(udf, ir.NativeUdf)}
+        nodes = (node for graph in self.module.graphs for node in graph.nodes)
+        return any(node.udf in kernels and node.placement == "ray" for node in nodes)
 
     def _require_sanitizers(self, libraries: Mapping[str, Path]) -> None:
         nodes = (node for graph in self.module.graphs for node in graph.nodes)

@@ -1,6 +1,7 @@
 """An executor that is a Ray actor, as the driver sees it: its life, from its placing to its end."""
 
 import contextlib
+import functools
 import threading
 import time
 from typing import Any
@@ -18,6 +19,11 @@ from dflowc._process.hosts.line import Line, Registry
 
 _SECONDS_BETWEEN_LOOKS = 0.05
 _DYING_SECONDS = 1.0
+
+
+def _repeated(method: Any, *arguments: Any) -> Any:
+    """Calls an actor's method, and has Ray call it again if the connection drops."""
+    return method.options(max_task_retries=-1).remote(*arguments)
 
 
 class RayExecutor(Executor):
@@ -68,7 +74,7 @@ class RayExecutor(Executor):
             assert self._line is not None
             name = cluster.actor_name(launch.greeting.run, self._line.id)
             self._actor = cluster.create_actor(name, launch.resources, launch.environment, self._suspect)
-            if not self._await(introduction := self._actor.introduce.remote(), deadline):
+            if not self._await(introduction := _repeated(self._actor.introduce), deadline):
                 if self._is_unwanted():
                     return None
                 raise cluster.no_room(launch.resources, self._patience)
@@ -92,8 +98,8 @@ class RayExecutor(Executor):
         launch, actor = self._launch, self._actor
         facts, self.host, node, self.pid = introduction
         cluster.check_host(facts, self.host)
-        path = ray.get(actor.settle.remote(launch.greeting, self._line.id, launch.device, launch.cpus))
-        before, theirs, after = time.monotonic_ns(), ray.get(actor.clock.remote()), time.monotonic_ns()
+        path = ray.get(_repeated(actor.settle, launch.greeting, self._line.id, launch.device, launch.cpus))
+        before, theirs, after = time.monotonic_ns(), ray.get(_repeated(actor.clock)), time.monotonic_ns()
         # Within the round trip, it is likely the same clock.
         lib.dfrt_executor_set_clock(
             self._handle, 0 if before <= theirs <= after else theirs - (before + after) // 2
@@ -113,7 +119,7 @@ class RayExecutor(Executor):
         assert line is not None
         with line.sending(self._actor):
             try:
-                line.listen(self._actor)
+                line.listen(self._actor, functools.partial(self._reconnect, place[0]))
             except Exception as error:
                 return self._hold_inquest(line, error, *place)
         # Behind the last parcel. Ray would complain of one that was cut off.
@@ -123,6 +129,24 @@ class RayExecutor(Executor):
         while line.has_stored_messages and not self._is_unwanted():
             time.sleep(_SECONDS_BETWEEN_LOOKS)
         return None
+
+    def _reconnect(self, node: str, connection: int) -> bool:
+        """After a dropped connection. False if its host is gone or stays out of reach. Raises if the actor has died."""
+        deadline = time.monotonic() + self._patience
+        attempt = None
+        while not self._was_killed and time.monotonic() < deadline:
+            attempt = attempt or self._actor.reconnect.remote(connection)
+            try:
+                ray.get(attempt, timeout=_DYING_SECONDS)
+                return True
+            except ray.exceptions.ActorUnavailableError:
+                attempt = None
+                time.sleep(_SECONDS_BETWEEN_LOOKS)
+            except ray.exceptions.GetTimeoutError:
+                pass
+            if cluster.has_stopped(node):
+                break
+        return False
 
     def _refuse(self, error: BaseException) -> str | None:
         if self._was_killed:

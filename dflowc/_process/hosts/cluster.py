@@ -18,6 +18,7 @@ from dflowc._extras import require_extra
 PATIENCE_VARIABLE = "DFLOWC_RAY_TIMEOUT"
 _PLACEMENT_SECONDS = 30.0
 _SECONDS_BETWEEN_KNOCKS = 0.25
+_KNOCK_SECONDS = 1.0
 # Ray takes these as arguments of their own.
 _ARGUMENTS = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
 
@@ -132,18 +133,22 @@ def _actor_class() -> Any:
     facts = _facts
 
     class Executor:
+        _outpost: Any = None
+
         def introduce(self) -> tuple[dict[str, str], str, str, int]:
             node = ray.get_runtime_context().get_node_id()
             return facts(), f"{platform.node()} ({ray.util.get_node_ip_address()})", node, os.getpid()
 
         def settle(self, *arguments: Any) -> Any:
-            self._outpost = importlib.import_module("dflowc._outpost").Outpost(*arguments)
+            # The call is repeated if its reply was lost.
+            if self._outpost is None:
+                self._outpost = importlib.import_module("dflowc._outpost").Outpost(*arguments)
             return self._outpost.logbook.path
 
         def clock(self) -> int:
             return time.monotonic_ns()
 
-        # Ray keeps a caller's calls in order, and repeats one whose connection broke.
+        # Ray repeats a call whose connection broke, perhaps after later ones. The outpost restores their order.
         @ray.method(max_task_retries=-1)  # type: ignore[untyped-decorator]
         def deliver(self, parcel: Any) -> None:
             self._outpost.deliver(parcel)
@@ -154,8 +159,11 @@ def _actor_class() -> Any:
 
         # Not a generator: Ray can free an object whose reference is inside one of a generator's items.
         @ray.method(concurrency_group="reporting")  # type: ignore[untyped-decorator]
-        def report(self) -> Any:
-            return self._outpost.report()
+        def report(self, connection: int, received: int) -> Any:
+            return self._outpost.report(connection, received)
+
+        def reconnect(self, connection: int) -> None:
+            self._outpost.reconnect(connection)
 
     return ray.remote(concurrency_groups={"reporting": 1}, enable_task_events=False)(Executor)
 
@@ -175,11 +183,51 @@ def is_alive(host: str) -> bool:
     return host in _living_hosts()
 
 
+def has_stopped(host: str) -> bool:
+    """Whether Ray's daemon on the host is known to be gone. Ray's own health checks can take many seconds to say so."""
+    import ray
+
+    node = next((each for each in ray.nodes() if each["NodeID"] == host and each["Alive"]), None)
+    if node is None:
+        return True
+    try:
+        socket.create_connection(
+            (node["NodeManagerAddress"], node["NodeManagerPort"]), _KNOCK_SECONDS
+        ).close()
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    return False
+
+
 def _hosts_with(resources: Mapping[str, float]) -> set[str]:
     hosts = _living_hosts().items()
     return {
         host for host, own in hosts if all(own.get(key, 0) >= amount for key, amount in resources.items())
     }
+
+
+def _needs_host_with_cpus(resources: Mapping[str, float]) -> bool:
+    """False where the user has chosen: with an amount of "CPU", even 0, or with a resource that few hosts have."""
+    return resources.keys() <= {"memory"}
+
+
+def _hosts_to_avoid(resources: Mapping[str, float], suspect: str | None) -> set[str]:
+    """Those without CPUs, which is how a head is kept free of work, and the suspect: each if another host will do."""
+    without_cpus = {host for host, own in _living_hosts().items() if not own.get("CPU")}
+    fitting, avoided = _hosts_with(resources), set[str]()
+    if _needs_host_with_cpus(resources) or ("CPU" not in resources and fitting - without_cpus):
+        avoided |= without_cpus
+    if suspect is not None and fitting - avoided - {suspect}:
+        avoided.add(suspect)
+    return avoided
+
+
+def _as_literal(text: str) -> str:
+    """Ray expands $NAME and ${NAME} in a variable, and has no escape. It then deletes each ${NAME} that is not set.
+
+    One of those after each dollar sign keeps that from being read as a reference, and leaves the text as it was.
+    """
+    return text.replace("$", "$${DFLOWC_NEVER_SET}")
 
 
 def create_actor(
@@ -189,17 +237,21 @@ def create_actor(
 
     It avoids the `suspect` if it can: Ray goes on choosing a host that has gone, until it has noticed.
     """
-    is_avoided = suspect is not None and _hosts_with(resources) - {suspect}
+    avoided = _hosts_to_avoid(resources, suspect)
     options = {argument: resources[key] for key, argument in _ARGUMENTS.items() if key in resources}
+    # By Ray's default an actor needs a free CPU to start, and then gives it back. That could wait for ever beside
+    # nodes that reserve CPUs, but it is what makes an autoscaler add the first worker.
+    if not _needs_host_with_cpus(resources) or _hosts_with(resources) - avoided:
+        options.setdefault("num_cpus", 0)
     return (
         _actor_class()
         .options(
             name=name,
-            resources={key: amount for key, amount in resources.items() if key not in _ARGUMENTS},
-            runtime_env={"env_vars": dict(env)} if env else None,
+            resources={key: amount for key, amount in resources.items() if key not in _ARGUMENTS} or None,
+            runtime_env={"env_vars": {key: _as_literal(text) for key, text in env.items()}} if env else None,
             scheduling_strategy="SPREAD",
-            label_selector={"ray.io/node-id": f"!{suspect}"} if is_avoided else None,
-            **{"num_cpus": 0, **options},
+            label_selector={"ray.io/node-id": f"!in({','.join(sorted(avoided))})"} if avoided else None,
+            **options,
         )
         .remote()
     )
@@ -213,7 +265,9 @@ def no_room(resources: Mapping[str, float], seconds: float) -> DflowError:
 
     hosts = _living_hosts().values()
     most = {key: max((host.get(key, 0) for host in hosts), default=0) for key in resources}
-    if not resources:
+    if _needs_host_with_cpus(resources) and not any(host.get("CPU") for host in hosts):
+        why = 'no host has CPUs; resources={"CPU": 0} allows a host without any'
+    elif not resources:
         why = "its actor did not start"
     elif _hosts_with(resources):
         why = f"it needs {show(resources)}, and the whole cluster has only {show(ray.available_resources())} free"

@@ -12,7 +12,7 @@ import ray
 from dflowc._binding.native import lib
 from dflowc._errors import summarize
 from dflowc._process import control, output
-from dflowc._process.hosts.parcels import DRIVER, Held, Mailbox, Parcel
+from dflowc._process.hosts.parcels import DRIVER, Held, Mailbox, Parcel, Receipt
 
 
 class Registry:
@@ -46,6 +46,8 @@ class Line:
         self._early: dict[int, Parcel] = {}
         self._next_number = 0
         self._is_sealed = False
+        # How many of the actor's reports have come.
+        self._reports = 0
         registry.by_mailbox[self.id] = self
 
     @property
@@ -68,17 +70,28 @@ class Line:
             self.mailbox.post()
             sender.join()
 
-    def listen(self, actor: Any) -> None:
-        """Until it has been dismissed. Raises if it dies."""
+    def listen(self, actor: Any, reconnect: Callable[[int], bool]) -> None:
+        """Until it has been dismissed. Raises if it dies, or if `reconnect` cannot reach it again."""
+        connection = 0
+        while True:
+            try:
+                return self._read_reports(actor, connection)
+            except ray.exceptions.ActorUnavailableError:
+                connection += 1
+                if not reconnect(connection):
+                    raise
+
+    def _read_reports(self, actor: Any, connection: int) -> None:
         # The next is there before the last is answered, so the actor never waits to be asked.
-        asked = collections.deque([actor.report.remote(), actor.report.remote()])
-        while (parcels := ray.get(asked.popleft())) is not None:
+        asked = collections.deque(actor.report.remote(connection, self._reports) for _ in range(2))
+        while (report := ray.get(asked.popleft())) is not None:
+            self._reports, parcels = report
             while parcels:
                 if line := self._registry.by_mailbox.get(parcels[0].sender):
                     line._receive(parcels[0])
                 # It keeps stored objects alive.
                 del parcels[0]
-            asked.append(actor.report.remote())
+            asked.append(actor.report.remote(connection, self._reports))
         ray.get(asked.pop())
 
     def seal(self) -> None:
@@ -95,13 +108,13 @@ class Line:
         self._registry.heard.pop(self.id, None)
 
     def _carry(self, actor: Any, is_over: threading.Event) -> None:
-        told = 0
+        told = confirmed = 0
         try:
             while not is_over.is_set():
                 outgoing = self.mailbox.take(self._registry.heard)
-                if outgoing is None and told < self._next_number:
+                if outgoing is None and (told < self._next_number or confirmed < self._reports):
                     # When the stream pauses, nothing else would tell it to let go of what it has kept.
-                    self.mailbox.post(None)
+                    self.mailbox.post(Receipt(confirmed := self._reports))
                 elif outgoing and outgoing.parcel:
                     told = outgoing.parcel.heard.get(self.id, 0)
                     actor.deliver.remote(outgoing.parcel)

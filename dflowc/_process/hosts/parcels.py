@@ -39,7 +39,7 @@ class Enclosure(NamedTuple):
 
 class Parcel(NamedTuple):
     sender: int
-    # From 0. One may come twice, and an executor's come to the driver in any order.
+    # From 0. They may come twice, and in any order.
     number: int
     records: bytes
     enclosures: list[Enclosure]
@@ -47,6 +47,12 @@ class Parcel(NamedTuple):
     notes: list[Any]
     # By mailbox, how many of its parcels the driver has had. It goes down a chain with the calls.
     heard: dict[int, int]
+
+
+class Receipt(NamedTuple):
+    """Tells an actor how many of its reports the driver has had, so that it need not keep them."""
+
+    reports: int
 
 
 @dataclass(eq=False)
