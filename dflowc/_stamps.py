@@ -19,7 +19,5 @@ def stamps_of(paths: Iterable[Path]) -> Stamps:
 def require_unchanged(stamps: Stamps) -> None:
     for then, now in zip(stamps, stamps_of(Path(each[0]) for each in stamps), strict=True):
         if then != now:
-            hint = (
-                "call df.onnx_model or df.load again; while a run is open, write a new model under a new name"
-            )
+            hint = "call df.onnx_model or df.load again"
             raise DflowError("io.parse", f"{then[0]} has changed since it was first read", hint=hint)

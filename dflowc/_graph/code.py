@@ -69,5 +69,9 @@ class ModelCode(Code):
     """What `models=` takes. As a node, it is called with its streams like a function."""
 
     @abc.abstractmethod
+    def load(self) -> object:
+        """Loads it now for calls from ordinary code, which would otherwise do so at the first one."""
+
+    @abc.abstractmethod
     def opener(self, replicas: int) -> Callable[[], Any]:
         """Loads it, in any process."""

@@ -8,6 +8,7 @@ from typing import Any
 from dflowc._binding.plan import Plan
 from dflowc._errors import DflowError
 from dflowc._graph import deploy
+from dflowc._graph.called_models import load_called_models
 from dflowc._graph.code import ModelCode
 from dflowc._graph.configured import parts_of
 from dflowc._graph.planning import make_plan
@@ -112,9 +113,9 @@ def plan_for(recording: Recording, overrides: deploy.Overrides) -> Plan:
     program = lower(recording.name, [recording], recording.name)
     program = dataclasses.replace(program, module=deploy.apply(program.module, overrides))
     program.require_valid()
-    return make_plan(program, program.libraries(no_progress, is_portable=False))._replace(
-        revise=_reviser(recording, overrides)
-    )
+    plan = make_plan(program, program.libraries(no_progress, is_portable=False))
+    load_called_models(plan)
+    return plan._replace(revise=_reviser(recording, overrides))
 
 
 def _reviser(recording: Recording, overrides: deploy.Overrides) -> Callable[..., Plan]:

@@ -64,6 +64,9 @@ class OnnxCode(PythonCode, ModelCode):
     def _own_session(self) -> Session:
         return self.opener(1)()
 
+    def load(self) -> Session:
+        return self._own_session
+
     def opener(self, replicas: int) -> Callable[[], Session]:
         return functools.partial(Session, *self._arguments(replicas))
 

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from dflowc import _spec
+from dflowc._attachments import Attachment
 from dflowc._binding.resources import cpu_count
 from dflowc._errors import DflowError
 from dflowc._extras import require_extra
+from dflowc._process.pinning import Pins
 from dflowc._spec import Spec
 from dflowc._stamps import Stamps, require_unchanged
 
@@ -56,10 +58,14 @@ class Session:
     ) -> None:
         """`specs` are those of its inputs."""
         ort, path = runtime(), os.fspath(model)
-        # A copy on another host was checked as it was sent.
+        # An executor's copy was checked as it was made.
         files = files if path == files[0][0] else ()
         self._specs = specs
         require_unchanged(files)
+        # ONNX Runtime maps external weights, so it would see them rewritten. An executor is given a copy already.
+        self._pins = Pins()
+        if isinstance(model, Attachment) and model.companions:
+            path = os.fspath(self._pins.pin(model))
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads or _share_of_cores(replicas)
         # Between calls, its threads would spin on the cores that other nodes need.
@@ -72,7 +78,13 @@ class Session:
             )
         except Exception as error:
             first, _, rest = str(error).partition("\n")
-            raise DflowError("io.parse", f"ONNX Runtime cannot load {path}: {first}", detail=rest) from None
+            raise DflowError(
+                "io.parse", f"ONNX Runtime cannot load {os.fspath(model)}: {first}", detail=rest
+            ) from None
+        finally:
+            # The mapping outlives the copy, which is kept only for other replicas to share.
+            if replicas == 1:
+                self._pins.release()
         require_unchanged(files)
         for name, _ in providers:
             if name not in self._session.get_providers():

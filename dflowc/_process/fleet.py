@@ -7,9 +7,8 @@ import tempfile
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
-from dflowc._attachments import Attachment
+from dflowc._attachments import pickled_as
 from dflowc._binding.description import Description
 from dflowc._binding.machine import Machine
 from dflowc._binding.native import lib
@@ -20,6 +19,7 @@ from dflowc._process.child import ChildExecutor
 from dflowc._process.environment import cpus_of, device_of, environment, own_variables
 from dflowc._process.executor import Code, Executor, Launch, Pickled
 from dflowc._process.packing import Packer
+from dflowc._process.pinning import Pins
 
 # An interpreter needs this long to exit, whatever `close(timeout=)` says.
 _EXIT_SECONDS = 1.0
@@ -46,10 +46,7 @@ def _plan_of_one(plan: Plan, index: int, is_tapped: bool) -> Plan:
         for call in plan.calls
         if call.node == index
     )
-    node = plan.nodes[index]
-    if node.is_distant and node.library:
-        node = node._replace(library=Attachment(Path(node.library)))
-    return Plan(plan.name, ("",), (node,), calls, (), "nothing")
+    return Plan(plan.name, ("",), (plan.nodes[index],), calls, (), "nothing")
 
 
 def _connect_to_ray() -> Callable[[Machine, Launch, Code], Executor]:
@@ -63,9 +60,10 @@ def _connect_to_ray() -> Callable[[Machine, Launch, Code], Executor]:
 
 
 class Fleet:
-    def __init__(self, plan: Plan, settings: Settings) -> None:
+    def __init__(self, plan: Plan, settings: Settings, pins: Pins) -> None:
         """Raises for what cannot be sent, before anything is started."""
         self.packer: Packer | None = None
+        self.pins = pins
         self._settings = settings
         self._names = [node.name for node in plan.nodes]
         self._arena: io.FileIO | None = None
@@ -99,11 +97,14 @@ class Fleet:
         plans = [_plan_of_one(plan, index, self._settings.is_tapped) for index in indices]
         try:
             if not plan.nodes[indices[0]].is_distant:
-                return Pickled(plan.pickle(plans, self._by_name, None))
+                with pickled_as(self.pins.pin):
+                    return Pickled(plan.pickle(plans, self._by_name, None))
             from dflowc._process.hosts.cargo import Cargo
 
             cargo = Cargo()
-            pickled = Pickled(plan.pickle(plans, self._by_name, cargo.place), cargo)
+            pickled = Pickled(
+                plan.pickle(plans, self._by_name, lambda each: cargo.place(self.pins.pin(each))), cargo
+            )
             cargo.add_packages(self._by_name)
             return pickled
         except DflowError:
@@ -232,6 +233,7 @@ class Fleet:
             self._arena.close()
         if self.packer is not None:
             self.packer.close()
+        self.pins.release()
 
 
 def _code(plan: Plan, description: Description, indices: Sequence[int], plans: Pickled) -> Code:

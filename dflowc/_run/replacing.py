@@ -30,7 +30,8 @@ class Replacer:
             raise self._refusal(name)
         with self._lock:
             assert self._plan.revise is not None
-            self._swap(port, index, self._plan.revise(name, udf, args, kwargs))
+            revised = self._plan.revise(name, udf, args, kwargs)
+            self._swap(port, index, self._fleet.pins.pin_revision(self._plan, revised, index))
             return self._plan.nodes[index]
 
     def _refusal(self, name: str) -> DflowError:

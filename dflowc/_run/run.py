@@ -19,6 +19,7 @@ from dflowc._insight.explainer import Explainer
 from dflowc._insight.layout import Layout
 from dflowc._insight.tracing import Tracer
 from dflowc._process.fleet import Fleet
+from dflowc._process.pinning import Pins
 from dflowc._run import meta as metadata
 from dflowc._run import open_runs
 from dflowc._run.courier import Courier
@@ -50,10 +51,16 @@ class Run:
         self._names = Names(plan)
         self._check_inputs = plan.check_inputs
         self._devices = [node.placement.device_text for node in plan.nodes]
-        self._fleet = Fleet(plan, settings)
+        pins = Pins()
+        try:
+            plan = pins.pin_libraries(plan)
+            self._fleet = Fleet(plan, settings, pins)
+            self._machine = Machine(plan, settings, self._fleet.packer)
+        except BaseException:
+            pins.release()
+            raise
         if self._fleet.spans_hosts:
             open_runs.end_before_ray()
-        self._machine = Machine(plan, settings, self._fleet.packer)
         self._explainer = Explainer(self._machine, Layout(plan), self._fleet.locate, settings.stall_time)
         self._reporter = Reporter(
             self._machine, self._names, self._explainer, sink.command_for if sink else None

@@ -7,6 +7,7 @@ import ast
 import fcntl
 import functools
 import importlib.util
+import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -75,7 +76,6 @@ class Cargo:
         self.crates: dict[str, tuple[tuple[str, ...], Stamps]] = {}
         # The crates to put on sys.path.
         self.importable: list[str] = []
-        self._attachments: list[Attachment] = []
 
     def _add(self, files: Mapping[str, Path]) -> str:
         crate = tuple(files), stamps_of(files.values())
@@ -84,10 +84,10 @@ class Cargo:
 
     def place(self, attachment: Attachment) -> PurePosixPath:
         """Where a host will have it, from its `folder()`."""
-        require_unchanged(attachment.stamps)
-        self._attachments.append(attachment)
-        names = (attachment.path.name, *map(str, attachment.companions))
-        return PurePosixPath(self._add({name: attachment.path.parent / name for name in names}), names[0])
+        files = attachment.files()
+        top = os.path.commonpath([file.parent for file in files])
+        named = {str(file.relative_to(top)): file for file in files}
+        return PurePosixPath(self._add(named), files[0].relative_to(top))
 
     def add_packages(self, names: Iterable[str]) -> None:
         """With all of the project's that they import."""

@@ -1,0 +1,193 @@
+"""Copies of files that nothing but this process will change or delete.
+
+An open descriptor or a hard link would not do: `cp` rewrites a file in place, under whoever has it mapped. The copies
+lie in one temporary folder, which exists only while there is any. The process holds a lock on it, so the next process
+can tell and remove a folder whose owner was killed.
+"""
+
+import atexit
+import contextlib
+import fcntl
+import logging
+import os
+import shutil
+import tempfile
+import threading
+import weakref
+from collections.abc import Collection, Hashable, Iterator
+from pathlib import Path
+
+from dflowc._errors import from_os_error
+
+_PREFIX = "dflowc-pinned-"
+
+
+class _Folder:
+    """A new folder, which is removed with the last reference to this object."""
+
+    _owner: int | None = None
+
+    def __init__(self, path: Path) -> None:
+        path.mkdir(mode=0o700)
+        self.path, self._owner = path, os.getpid()
+
+    def remove(self) -> None:
+        # A forked child leaves its parent's folders alone.
+        if self._owner == os.getpid():
+            self._owner = None
+            shutil.rmtree(self.path, ignore_errors=True)
+
+    def __del__(self) -> None:
+        if self._owner is not None:
+            self.remove()
+
+
+class _Root(_Folder):
+    _lock: int | None = None
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._lock = os.open(path, os.O_RDONLY)
+        fcntl.flock(self._lock, fcntl.LOCK_SH)
+        # Another process may have taken it for abandoned before it was locked.
+        path.stat()
+
+    def remove(self) -> None:
+        super().remove()
+        if self._lock is not None:
+            lock, self._lock = self._lock, None
+            os.close(lock)
+
+
+class Copy(_Folder):
+    """Some files, laid out among themselves as the originals are."""
+
+    def __init__(self, root: _Root, name: str, files: Collection[Path], linked: Collection[Path]) -> None:
+        self._root = root
+        super().__init__(root.path / name)
+        self._top = Path(os.path.commonpath([*(file.parent for file in files), *linked]))
+        for folder in {*(file.parent for file in files), *linked} - {self._top}:
+            self.path_of(folder).mkdir(parents=True, exist_ok=True)
+        for file in files:
+            status, copy = file.stat(), self.path_of(file)
+            shutil.copyfile(file, copy)
+            # The digests that are sent to Ray's hosts are remembered by path and time.
+            os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
+        for folder in {above for each in linked for above in (each, *each.parents)}:
+            for entry in _entries(folder) if folder.is_relative_to(self._top) else ():
+                with contextlib.suppress(FileExistsError):
+                    self.path_of(entry).symlink_to(entry)
+
+    def path_of(self, original: Path) -> Path:
+        return self.path / original.relative_to(self._top)
+
+
+def _entries(folder: Path) -> list[Path]:
+    with contextlib.suppress(PermissionError):
+        return list(folder.iterdir())
+    return []
+
+
+def _places() -> Iterator[Path]:
+    """Where the folder may go. A hardened system mounts the temporary folder noexec, or has none to write to."""
+    with contextlib.suppress(OSError):
+        yield Path(tempfile.gettempdir())
+    from dflowc.compiler.build.cache import cache_dir
+
+    yield cache_dir()
+
+
+def _remove_abandoned(place: Path) -> None:
+    for folder in place.glob(f"{_PREFIX}*"):
+        # It is another user's, or its owner is alive.
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            stack.callback(os.close, lock)
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(folder)
+
+
+class _Store:
+    """The copies of this process. Runs that use the same files at the same time share one."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.roots: weakref.WeakValueDictionary[Path, _Root] = weakref.WeakValueDictionary()
+        self.copies: weakref.WeakValueDictionary[Hashable, Copy] = weakref.WeakValueDictionary()
+        # The same files get the same path each time. dlopen() knows a library by its path, and would load one that
+        # cannot be unloaded once more for each run.
+        self._root_names: dict[Path, str] = {}
+        self._copy_names: dict[Hashable, str] = {}
+
+    def _root_in(self, place: Path) -> _Root:
+        if (root := self.roots.get(place)) is not None:
+            return root
+        if os.statvfs(place).f_flag & os.ST_NOEXEC:
+            raise OSError(f"{place} is mounted noexec")
+        if place not in self._root_names:
+            _remove_abandoned(place)
+        while root is None:
+            name = self._root_names.setdefault(place, _PREFIX + os.urandom(8).hex())
+            try:
+                root = self.roots[place] = _Root(place / name)
+            except (FileExistsError, FileNotFoundError):
+                del self._root_names[place]
+                place.stat()
+        return root
+
+    def copy_to(self, place: Path, key: Hashable, files: Collection[Path], linked: Collection[Path]) -> Copy:
+        root = self._root_in(place)
+        name = self._copy_names.setdefault(key, str(len(self._copy_names)))
+        # Another thread may still be removing the last copy of these files.
+        name += f"-{os.urandom(4).hex()}" if (root.path / name).exists() else ""
+        return Copy(root, name, files, linked)
+
+
+_store = _Store()
+
+
+def _forget_parent() -> None:
+    global _store
+    _store = _Store()
+
+
+os.register_at_fork(after_in_child=_forget_parent)
+
+
+@atexit.register
+def _remove_all() -> None:
+    """Registered before the hook that ends open runs, so it runs after that. An abandoned run still has copies."""
+    for root in list(_store.roots.values()):
+        root.remove()
+
+
+def _identity(files: Collection[Path]) -> Hashable:
+    try:
+        statuses = {file: file.stat() for file in files}
+    except OSError as error:
+        raise from_os_error(error, f"read {error.filename}") from None
+    return tuple((file, each.st_ino, each.st_size, each.st_ctime_ns) for file, each in statuses.items())
+
+
+def private_copy(files: Collection[Path], linked: Collection[Path] = ()) -> Copy | None:
+    """Copies the files, whose paths are absolute. What else is in the `linked` folders appears as symbolic links.
+
+    If there is no room for them anywhere, it warns and gives None.
+    """
+    key, problems = _identity(files), []
+    with _store.lock:
+        if (copy := _store.copies.get(key)) is not None:
+            return copy
+        for place in _places():
+            try:
+                copy = _store.copies[key] = _store.copy_to(place, key, files, linked)
+            except OSError as error:
+                problems.append(str(error))
+            else:
+                return copy
+    logging.getLogger("dflowc").warning(
+        "%s must not change while it is in use, since it cannot be copied (%s); set TMPDIR to a folder with room",
+        next(iter(files)),
+        "; ".join(problems),
+    )
+    return None
