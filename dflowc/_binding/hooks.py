@@ -1,21 +1,37 @@
 """What the bridge calls back into Python for: its rare paths, and the words of its errors."""
 
+import contextlib
 import functools
+import inspect
 import io
 import math
 import operator
 import pickle
+import traceback
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from dflowc._binding.tensors import from_array, to_array
+from dflowc._binding.plain_data import copy_contents, kind_of, list_contents, refill, snapshot_array_like
+from dflowc._binding.tensors import clone_on_device, from_array, to_array
 from dflowc._errors import DflowError, summarize
 from dflowc._spec import MAX_RANK, dtype_matches, layout_of
 
 # The bridge calls them here too.
-__all__ = ["dtype_matches", "from_array", "to_array"]
+__all__ = [
+    "clone_on_device",
+    "copy_contents",
+    "dtype_matches",
+    "from_array",
+    "kind_of",
+    "list_contents",
+    "refill",
+    "snapshot_array_like",
+    "to_array",
+]
+
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 _encodings: dict[tuple[Any, ...], bytes] = {}
 
@@ -41,16 +57,12 @@ def array_layout(shape: Any, dtype: Any) -> tuple[np.dtype[Any], tuple[int, ...]
     return descr, sizes, math.prod(sizes) * descr.itemsize
 
 
-def copy_shaped(value: Any) -> Any:
-    return value.copy() if isinstance(value, np.ndarray) else value.clone()
-
-
-def pack_shaped(value: Any, needs_copy: bool) -> tuple[Any, np.dtype[Any] | str, tuple[int, ...]]:
+def checked_layout(value: Any) -> tuple[np.dtype[Any] | str, tuple[int, ...]]:
     layout = layout_of(value)
     assert layout is not None
     if len(layout[1]) > MAX_RANK:
         raise rank_error(len(layout[1]))
-    return copy_shaped(value) if needs_copy else value, *layout
+    return layout
 
 
 def _pickle_dtype(dtype: Any) -> bytes:
@@ -87,7 +99,7 @@ def decode_dtype(encoded: bytes) -> Any:
 
 
 def unpack(parts: list[np.ndarray]) -> Any:
-    """As on a thread, the arrays inside an object are writable: copies, if its bytes have another reader."""
+    """Arrays are copied if the bytes have another reader, since those inside other objects must be writable."""
     arrays = [part if part.flags.writeable else part.copy() for part in parts[1:]]
     return pickle.loads(parts[0].data, buffers=arrays)
 
@@ -96,6 +108,24 @@ def unpickling_error(cause: Exception) -> DflowError:
     message = f"an object from another process cannot be unpickled: {summarize(cause)}"
     error = DflowError("build.pickle", message, hint="check that pickle.loads(pickle.dumps(x)) works")
     error.__cause__ = cause
+    return error
+
+
+def without_locals(error: BaseException) -> BaseException:
+    """Clears the finished frames in its traceback, which would keep a call's arrays for as long as the error."""
+    errors, seen = [error], set()
+    while errors:
+        each = errors.pop()
+        if id(each) in seen:
+            continue
+        seen.add(id(each))
+        for frame, _ in traceback.walk_tb(each.__traceback__):
+            # Clearing would close a generator that has caught the error and is still in use.
+            if not frame.f_code.co_flags & _RESUMABLE:
+                with contextlib.suppress(RuntimeError):
+                    frame.clear()
+        errors += [other for other in (each.__cause__, each.__context__) if other is not None]
+        errors += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
     return error
 
 

@@ -1,6 +1,7 @@
 """The Python side of nodes and calls, as the bridge sees them."""
 
 import contextlib
+import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,9 +14,26 @@ from dflowc._errors import DflowError
 from dflowc._values import SKIP
 
 
+def _names_torch(code: object) -> bool:
+    """Whether a function, or a method of a class, mentions torch, as one does that imports it in its body."""
+    if isinstance(code, type):
+        members = (member for base in code.__mro__ for member in vars(base).values())
+        return any(_names_torch(member) for member in members if isinstance(member, types.FunctionType))
+    if isinstance(code, types.FunctionType):
+        return _names_torch(code.__code__) or _names_torch(getattr(code, "__wrapped__", None))
+    if isinstance(code, types.CodeType):
+        return any(name.partition(".")[0] == "torch" for name in code.co_names) or any(
+            map(_names_torch, code.co_consts)
+        )
+    return False
+
+
 def make_call_site(node: NodePlan, call: CallPlan) -> bridge.CallSite:
     arguments = () if call.is_low_level else call.arguments
     values = [argument.constant for argument in arguments]
+    # Its first input would be shared already by the time that the import runs.
+    if node.python and any(map(_names_torch, (node.python.target, *values))):
+        bridge.expect_torch()
     inputs = tuple((slot, each.parameter) for slot, each in enumerate(arguments) if each.stream is not None)
     if call.kind == "queue":
         for index, (slot, _) in enumerate(inputs):

@@ -1,9 +1,10 @@
 """Torch tensors as messages. The bridge calls these only once it has met one, so torch is never imported for less.
 
 A plain tensor on the CPU travels as a tensor message, so it is batched, read by C++ and shared between processes as an
-array is. Any other goes by reference.
+array is. Any other travels as an object.
 """
 
+import copy
 import functools
 import sys
 import weakref
@@ -15,7 +16,7 @@ from dflowc._spec import is_numpys_own
 
 BFLOAT16 = "bfloat16"
 
-# The arrays under the tensors that were made from messages, by address.
+# The arrays under the tensors that were made from messages, by the identity of the storage that alone holds each.
 _shown: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 
 
@@ -28,11 +29,34 @@ def _references_of_an_unshared_storage() -> int:
     return sys.getrefcount(storage)
 
 
-def _owner(tensor: Any) -> Any:
+def is_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_dense(tensor: Any) -> bool:
+    import torch
+
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
+def clone(tensor: Any) -> Any:
+    import torch
+
+    # A Parameter's clone() is a plain tensor.
+    return copy.deepcopy(tensor) if isinstance(tensor, torch.nn.Parameter) else tensor.clone()
+
+
+def clone_on_device(value: Any) -> Any:
+    """Copies a tensor on an accelerator, which a snapshot would leave as it is."""
+    return clone(value) if is_tensor(value) and not value.is_cpu else value
+
+
+def owner_of(tensor: Any) -> Any:
     """What keeps its memory, if nothing else can write there; else None."""
     import torch
 
-    if tensor.layout != torch.strided or tensor.is_nested:
+    if not is_dense(tensor):
         return None
     storage = tensor.untyped_storage()
     # The tensor and `storage` are two users. torch has no public count.
@@ -41,30 +65,31 @@ def _owner(tensor: Any) -> Any:
     if sys.getrefcount(storage) > _references_of_an_unshared_storage():
         return None
     # Memory that torch cannot resize is someone else's: ours, or that of an array that may still be written.
-    return tensor if storage.resizable() else _shown.get(storage.data_ptr())
+    return tensor if storage.resizable() else _shown.get(storage._cdata)
 
 
 def to_array(tensor: Any, is_given: bool) -> tuple[np.ndarray | None, Any, str | None]:
     """Its bytes as an array, if it is plain; the owner of them, if no copy is needed; and a dtype that NumPy lacks."""
     import torch
 
-    owner = _owner(tensor) if is_given else None
+    owner = owner_of(tensor) if is_given else None
     name = str(tensor.dtype).removeprefix("torch.")
     is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout == torch.strided
     is_odd = tensor.requires_grad or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
     if not is_plain or is_odd or not (name == BFLOAT16 or is_numpys_own(name)):
         return None, owner, None
-    return (
-        (tensor.view(torch.uint16).numpy(), owner, name)
-        if name == BFLOAT16
-        else (tensor.numpy(), owner, None)
-    )
+    plain = tensor.view(torch.uint16) if name == BFLOAT16 else tensor
+    # numpy() is quicker, but makes the storage unresizable for good, which a sender who keeps it would notice.
+    array = np.from_dlpack(plain) if owner is None else plain.numpy()
+    return array, owner, name if name == BFLOAT16 else None
 
 
 def from_array(array: np.ndarray, dtype: np.dtype[Any] | str) -> Any:
     """The array is writable, and nothing else has it."""
     import torch
 
-    tensor = torch.from_numpy(array)
-    _shown[tensor.untyped_storage().data_ptr()] = array
+    # A message may come to hold the array, but never this view, so the entry ends with the storage.
+    view = array.view()
+    tensor = torch.from_numpy(view)
+    _shown[tensor.untyped_storage()._cdata] = view
     return tensor.view(torch.bfloat16) if isinstance(dtype, str) else tensor

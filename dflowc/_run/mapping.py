@@ -4,7 +4,6 @@ import contextlib
 import contextvars
 import queue
 import threading
-import traceback
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
@@ -138,7 +137,5 @@ def map_in_order(
             except DflowError as error:
                 if not return_exceptions or ends_the_run(error):
                     raise
-                # Many may be kept, and their frames would keep their inputs.
-                traceback.clear_frames(error.__cause__.__traceback__ if error.__cause__ else None)
                 failure = error
             yield failure

@@ -79,29 +79,51 @@ PyObject* dfpy_descr_of(const dflow_msg* msg) {
 }
 
 // Takes the references to the descr and the buffer.
-static PyObject* wrap(PyArray_Descr* descr, int rank, const int64_t* shape, dfrt_buffer* buffer, void* data,
-                      bool is_writable) {
+static PyObject* wrap_strided(PyArray_Descr* descr, int rank, const int64_t* shape, const npy_intp* strides,
+                              dfrt_buffer* buffer, void* data, bool is_writable) {
   memory* base = PyObject_New(memory, &dfpy_memory_type);
   if (base == NULL) {
     Py_DECREF(descr);
     dfrt_buffer_release(buffer);
     return NULL;
   }
-  if (buffer->storage == DFRT_SHARED) atomic_store_explicit(&buffer->is_shown, true, memory_order_relaxed);
+  if (buffer->storage == DFRT_SHARED)
+    atomic_fetch_or_explicit(&buffer->flags, DFRT_BUFFER_SHOWN, memory_order_relaxed);
   base->buffer = buffer;
   base->data = data;
   base->is_writable = is_writable;
   base->is_loan = false;
   PyArrayObject* array =
-      (PyArrayObject*)PyArray_NewFromDescr(&PyArray_Type, descr, rank, (const npy_intp*)shape, NULL, data,
+      (PyArrayObject*)PyArray_NewFromDescr(&PyArray_Type, descr, rank, (const npy_intp*)shape, strides, data,
                                            is_writable ? NPY_ARRAY_WRITEABLE : 0, NULL);
   if (array == NULL) {
     Py_DECREF(base);
     return NULL;
   }
-  base->size = PyArray_NBYTES(array);
+  base->size = PyArray_ISONESEGMENT(array) ? PyArray_NBYTES(array) : 0;
   if (PyArray_SetBaseObject(array, (PyObject*)base) < 0) Py_CLEAR(array);
   return (PyObject*)array;
+}
+
+static PyObject* wrap(PyArray_Descr* descr, int rank, const int64_t* shape, dfrt_buffer* buffer, void* data,
+                      bool is_writable) {
+  return wrap_strided(descr, rank, shape, NULL, buffer, data, is_writable);
+}
+
+// Another array over the same elements, which the buffer keeps alive. Takes the reference to the buffer.
+static PyObject* rewrap(PyArrayObject* array, dfrt_buffer* buffer, bool is_writable) {
+  return wrap_strided((PyArray_Descr*)Py_NewRef(PyArray_DESCR(array)), PyArray_NDIM(array),
+                      PyArray_DIMS(array), PyArray_STRIDES(array), buffer, PyArray_DATA(array), is_writable);
+}
+
+// A view that cannot be made writable. Takes the array, and accepts NULL.
+static PyObject* freeze(dfrt_pool* pool, PyObject* array, bool has_other_readers) {
+  dfrt_buffer* buffer = array != NULL ? dfpy_hold(pool, array) : NULL;
+  // Each reader has its own buffer for the array, so the buffer's count does not see the others.
+  if (buffer != NULL) buffer->is_immutable = has_other_readers;
+  PyObject* view = buffer != NULL ? rewrap((PyArrayObject*)array, buffer, false) : NULL;
+  Py_XDECREF(array);
+  return view;
 }
 
 static PyObject* wrap_message(const dflow_msg* msg, bool is_writable) {
@@ -115,32 +137,33 @@ static PyObject* wrap_message(const dflow_msg* msg, bool is_writable) {
 
 PyObject* dfpy_view(const dflow_msg* msg) { return wrap_message(msg, false); }
 
-PyObject* dfpy_own_array(const dflow_msg* msg) {
-  if (dfrt_buffer_is_private(msg->buffer)) return wrap_message(msg, true);
+PyObject* dfpy_view_of_copy(const dflow_msg* msg) {
+  return freeze(msg->pool, dfpy_own_array(msg, false), false);
+}
+
+PyObject* dfpy_own_array(const dflow_msg* msg, bool may_take) {
+  if (may_take) return wrap_message(msg, true);
   dfrt_count_copy(msg->pool, NULL, msg->payload.size);
   PyObject* view = dfpy_view(msg);
   if (view != NULL) Py_SETREF(view, PyArray_NewCopy((PyArrayObject*)view, NPY_CORDER));
   return view;
 }
 
-static PyObject* wrap_bytes(const dflow_msg* msg, void* data, bool is_writable) {
-  return wrap((PyArray_Descr*)Py_NewRef(descrs[DFLOW_UINT8]), 1, &(int64_t){(int64_t)msg->payload.size},
-              dfrt_buffer_retain(msg->buffer), data, is_writable);
-}
-
-PyObject* dfpy_packed_bytes(const dflow_msg* msg) {
-  return wrap_bytes(msg, msg->buffer->bytes, dfrt_buffer_is_private(msg->buffer));
+PyObject* dfpy_view_of_bytes(dfrt_buffer* buffer, void* data, uint64_t size, bool is_writable) {
+  return wrap((PyArray_Descr*)Py_NewRef(descrs[DFLOW_UINT8]), 1, &(int64_t){(int64_t)size},
+              dfrt_buffer_retain(buffer), data, is_writable);
 }
 
 PyObject* dfpy_view_of_buffer(dfrt_buffer* buffer) {
-  return wrap((PyArray_Descr*)Py_NewRef(descrs[DFLOW_UINT8]), 1, &(int64_t){(int64_t)buffer->size},
-              dfrt_buffer_retain(buffer), buffer->bytes, false);
+  return dfpy_view_of_bytes(buffer, buffer->bytes, buffer->size, false);
 }
 
 PyObject* dfpy_mutable_view(dflow_msg* msg) {
   void* data = dfrt_msg_mutable_data(msg);
   if (data == NULL) return dfpy_refuse_memory(msg->pool, msg->payload.size);
-  return msg->payload.type == DFLOW_MSG_TENSOR ? wrap_message(msg, true) : wrap_bytes(msg, data, true);
+  return msg->payload.type == DFLOW_MSG_TENSOR
+             ? wrap_message(msg, true)
+             : dfpy_view_of_bytes(msg->buffer, data, msg->payload.size, true);
 }
 
 PyObject* dfpy_alloc_array(dfrt_pool* pool, PyObject* shape, PyObject* dtype) {
@@ -162,6 +185,21 @@ PyObject* dfpy_alloc_array(dfrt_pool* pool, PyObject* shape, PyObject* dtype) {
   return array;
 }
 
+static bool is_torch_expected;
+
+void dfpy_expect_torch(void) { is_torch_expected = true; }
+
+bool dfpy_may_use_torch(void) {
+  static PyObject* name;
+  if (is_torch_expected) return true;
+  if (name == NULL && (name = PyUnicode_InternFromString("torch")) == NULL) {
+    PyErr_Clear();
+    return true;
+  }
+  const PyObject* module = PyDict_GetItem(PyImport_GetModuleDict(), name);
+  return is_torch_expected = module != NULL && module != Py_None;
+}
+
 static bool is_only_ours(PyObject* object) {
   return Py_REFCNT(object) == 1 &&
          (!PyArray_Check(object) || ((PyArrayObject_fields*)object)->weakreflist == NULL);
@@ -180,26 +218,85 @@ static PyObject* find_root(PyArrayObject* array, bool* is_exclusive) {
   }
 }
 
+// The buffer whose bytes the root shows, or NULL.
+static dfrt_buffer* buffer_of(PyObject* root) {
+  return Py_IS_TYPE(root, &dfpy_memory_type) ? ((memory*)root)->buffer : NULL;
+}
+
+static bool owns_its_data(PyObject* root) {
+  return PyArray_CheckExact(root) && PyArray_CHKFLAGS((PyArrayObject*)root, NPY_ARRAY_OWNDATA);
+}
+
+// Whether it is a read-only view of a buffer. One that was made of a loan before that was sent is not.
+static bool is_frozen(PyArrayObject* array, PyObject* root) {
+  return buffer_of(root) != NULL && !((memory*)root)->is_writable && !PyArray_ISWRITEABLE(array);
+}
+
+// An array from alloc() is sent without a copy, and so becomes read-only to a sender who still has it.
+static void seal_loan(PyArrayObject* array, PyObject* root) {
+  if (buffer_of(root) == NULL || !((memory*)root)->is_loan || PyArray_BASE(array) != root) return;
+  PyArray_CLEARFLAGS(array, NPY_ARRAY_WRITEABLE);
+  ((memory*)root)->is_writable = ((memory*)root)->is_loan = false;
+}
+
+// A slice keeps the whole of its base alive.
+static uint64_t bytes_kept_by(PyArrayObject* array, PyObject* root) {
+  return (uint64_t)PyArray_NBYTES(PyArray_Check(root) ? (PyArrayObject*)root : array);
+}
+
+static PyObject* copy_array(dfpy_walk* walk, PyArrayObject* array) {
+  const uint64_t size = (uint64_t)PyArray_NBYTES(array);
+  walk->copied_bytes += size;
+  if (walk->purpose == DFPY_TO_SEND && walk->copied_bytes > dfrt_pool_read_stats(walk->pool).limit)
+    return dfpy_refuse_beyond_limit(walk->pool, walk->copied_bytes);
+  walk->bytes += size;
+  dfrt_count_copy(walk->pool, NULL, size);
+  return PyArray_NewCopy(array, NPY_ANYORDER);
+}
+
+static PyObject* array_to_keep(dfpy_walk* walk, PyArrayObject* array, PyObject* root, bool is_exclusive) {
+  dfrt_buffer* buffer = buffer_of(root);
+  if (is_exclusive && PyArray_ISWRITEABLE(array) && (buffer == NULL || dfrt_buffer_exempt(buffer)))
+    return Py_NewRef(array);
+  if (is_exclusive && buffer != NULL && PyArray_ISONESEGMENT(array) && dfrt_buffer_is_private(buffer) &&
+      dfrt_buffer_exempt(buffer))
+    return rewrap(array, dfrt_buffer_retain(buffer), true);
+  return copy_array(walk, array);
+}
+
+PyObject* dfpy_snapshot_array(dfpy_walk* walk, PyArrayObject* array, bool is_given) {
+  bool is_exclusive = is_given;
+  PyObject* root = find_root(array, &is_exclusive);
+  dfrt_buffer* buffer = buffer_of(root);
+  is_exclusive = is_exclusive && (buffer != NULL || owns_its_data(root));
+  if (walk->purpose == DFPY_TO_KEEP) return array_to_keep(walk, array, root, is_exclusive);
+
+  const bool may_share = !walk->must_not_share && !dfpy_may_use_torch();
+  if (walk->purpose == DFPY_TO_SEND && !is_given) seal_loan(array, root);
+  if (walk->purpose == DFPY_TO_READ && !is_frozen(array, root) && (is_exclusive || may_share))
+    return freeze(walk->pool, Py_NewRef(array), !is_exclusive);
+  if (!is_exclusive && !(may_share && is_frozen(array, root))) {
+    PyObject* copy = copy_array(walk, array);
+    return walk->purpose == DFPY_TO_READ ? freeze(walk->pool, copy, false) : copy;
+  }
+  if (buffer == NULL || !dfrt_buffer_is_counted(buffer)) walk->bytes += bytes_kept_by(array, root);
+  // Even a read-only array can be given another shape or dtype in place.
+  return is_exclusive ? Py_NewRef(array) : rewrap(array, dfrt_buffer_retain(buffer), false);
+}
+
 // Leaves the buffer NULL if something could still write to the array, which must then be copied.
 static bool adopt(dfrt_pool* pool, PyArrayObject* array, bool is_given, dfrt_buffer** buffer) {
   if (!PyArray_IS_C_CONTIGUOUS(array) || !PyArray_ISALIGNED(array)) return true;
   bool is_exclusive = is_given;
   PyObject* root = find_root(array, &is_exclusive);
   if (Py_IS_TYPE(root, &dfpy_memory_type)) {
-    memory* base = (memory*)root;
-    if (base->is_loan && !is_given && PyArray_BASE(array) == root) {
-      PyArray_CLEARFLAGS(array, NPY_ARRAY_WRITEABLE);
-      base->is_writable = base->is_loan = false;
-    }
-    // A view that was made of a loan before it was sent is still writable.
-    if (is_exclusive || (!base->is_writable && !PyArray_ISWRITEABLE(array))) {
-      *buffer = dfrt_buffer_retain(base->buffer);
-    }
-  } else if (is_exclusive && PyArray_CheckExact(root) &&
-             PyArray_CHKFLAGS((PyArrayObject*)root, NPY_ARRAY_OWNDATA)) {
-    *buffer = dfpy_hold(pool, root);
-    return *buffer != NULL;
+    if (!is_given) seal_loan(array, root);
+    if (is_exclusive || (is_frozen(array, root) && !dfpy_may_use_torch()))
+      *buffer = dfrt_buffer_retain(buffer_of(root));
+  } else if (is_exclusive && owns_its_data(root) && (*buffer = dfpy_hold(pool, root)) == NULL) {
+    return false;
   }
+  if (*buffer != NULL) dfpy_charge(*buffer, bytes_kept_by(array, root));
   return true;
 }
 
@@ -223,6 +320,7 @@ static bool adopt_from(dfrt_pool* pool, PyArrayObject* array, PyObject* owner, d
   PyObject* root = PyArray_CheckExact(owner) ? find_root((PyArrayObject*)owner, &(bool){false}) : owner;
   *buffer = Py_IS_TYPE(root, &dfpy_memory_type) ? dfrt_buffer_retain(((memory*)root)->buffer)
                                                 : dfpy_hold(pool, root);
+  if (*buffer != NULL) dfpy_charge(*buffer, bytes_kept_by(array, root));
   return *buffer != NULL;
 }
 

@@ -40,7 +40,31 @@ void dfpy_bar_workers(void);
 dfrt_buffer* dfpy_hold(dfrt_pool* pool, PyObject* object);
 // The same, with a copy of these bytes.
 dfrt_buffer* dfpy_hold_with(dfrt_pool* pool, PyObject* object, PyObject* bytes);
+// Borrowed: the object of a buffer from dfpy_hold(). NULL, with no exception, for any other buffer.
+PyObject* dfpy_held_object(const dfrt_buffer* buffer);
+// Counts the memory of such a buffer's object against the limit.
+void dfpy_charge(dfrt_buffer* buffer, uint64_t size);
 void dfpy_drop_released(void);
+
+// snapshot.c. The purposes differ only in what becomes of the arrays inside a value.
+typedef enum dfpy_purpose {
+  DFPY_TO_SEND,  // for a message: one that something else can write to is copied
+  DFPY_TO_OWN,   // the same, for a message's only reader
+  DFPY_TO_READ,  // for one of several readers: they are shared, and read-only
+  DFPY_TO_KEEP,  // for the caller: they are writable, and do not count against the memory limit
+} dfpy_purpose;
+
+typedef struct dfpy_walk {
+  dfrt_pool* pool;
+  dfpy_purpose purpose;
+  bool must_not_share;
+  uint64_t bytes;  // that the snapshot keeps alive, and that are not counted elsewhere
+  uint64_t copied_bytes;
+} dfpy_walk;
+
+// A value whose plain data nothing else can change. `is_given` if the caller's one reference is about to be
+// dropped: then whatever only that reference leads to is reused.
+PyObject* dfpy_snapshot(dfpy_walk* walk, PyObject* value, bool is_given);
 
 // array.c
 extern PyTypeObject dfpy_memory_type;
@@ -56,22 +80,34 @@ dflow_msg* dfpy_array_to_message(dfrt_pool* pool, PyArrayObject* array, bool is_
 // The same for an array that nothing else can write to for as long as `owner`, which has its memory, lives.
 dflow_msg* dfpy_owned_array_to_message(dfrt_pool* pool, PyArrayObject* array, PyObject* owner);
 PyObject* dfpy_view(const dflow_msg* msg);
-PyObject* dfpy_own_array(const dflow_msg* msg);
-// The bytes of a packed object, which are writable if nothing else reads them.
-PyObject* dfpy_packed_bytes(const dflow_msg* msg);
+PyObject* dfpy_view_of_copy(const dflow_msg* msg);
+// A writable array: over the message's own buffer if `may_take`, and else a copy.
+PyObject* dfpy_own_array(const dflow_msg* msg, bool may_take);
+PyObject* dfpy_view_of_bytes(dfrt_buffer* buffer, void* data, uint64_t size, bool is_writable);
 // All its bytes, read-only.
 PyObject* dfpy_view_of_buffer(dfrt_buffer* buffer);
 // Copies a shared buffer first. A raw message shows as uint8.
 PyObject* dfpy_mutable_view(dflow_msg* msg);
+// What stands for an array inside a snapshot.
+PyObject* dfpy_snapshot_array(dfpy_walk* walk, PyArrayObject* array, bool is_given);
+// torch writes to an array even if it is read-only, so where it may be used, readers share no arrays.
+bool dfpy_may_use_torch(void);
+// For code that will import it later.
+void dfpy_expect_torch(void);
+
+// Whether it is an array that a buffer can hold.
+static inline bool dfpy_is_plain_array(PyObject* value) {
+  return PyArray_CheckExact(value) && !PyDataType_REFCHK(PyArray_DESCR((PyArrayObject*)value));
+}
 
 // value.c
-dflow_msg* dfpy_to_message(dfrt_pool* pool, PyObject* value, bool is_given);
-// A result is writable, and an input of a UDF is not.
-PyObject* dfpy_to_value(dflow_msg* msg, bool is_result);
-// A tensor message as a torch tensor, which is a copy if the buffer has another reader.
-PyObject* dfpy_to_torch(const dflow_msg* msg);
+enum {
+  DFPY_GIVEN = 1,    // the sender's one reference is about to be dropped
+  DFPY_PICKLED = 2,  // an object is pickled before its sender goes on, so it needs no snapshot
+};
+dflow_msg* dfpy_to_message(dfrt_pool* pool, PyObject* value, unsigned sending);
 // The result of a batch, as a message that the runtime can split.
-dflow_msg* dfpy_batch_to_message(dfrt_pool* pool, PyObject* value, bool is_given);
+dflow_msg* dfpy_batch_to_message(dfrt_pool* pool, PyObject* value, unsigned sending);
 // (trans_id, user_data, attributes, start_time, end_time, flags, stream_id, data_label, route_label)
 PyObject* dfpy_meta_tuple(const dflow_msg* msg);
 // Takes the failure: (code, node, trans_id, message, cause, is_fatal, was_noticed, is_excused). None for
@@ -79,16 +115,26 @@ PyObject* dfpy_meta_tuple(const dflow_msg* msg);
 PyObject* dfpy_failure_tuple(dfrt_failure* failure);
 // Raises the coded error, and returns NULL.
 void* dfpy_refuse_memory(dfrt_pool* pool, uint64_t size);
+// The same for a size that the limit could never hold.
+void* dfpy_refuse_beyond_limit(dfrt_pool* pool, uint64_t size);
 // Raises the exception, which it takes, unless that is NULL. Returns NULL.
 void* dfpy_raise(PyObject* exception);
 // Clears the exception that is set, and returns it.
 PyObject* dfpy_catch(void);
 
+// reading.c. A result is the caller's own, and its message must not be read again. Otherwise the message
+// stays as it is, and the value's arrays are read-only.
+PyObject* dfpy_to_value(dflow_msg* msg, bool is_result);
+// For a call that reads the message once, and so may take what nobody else reads. `site` stands for its
+// replica. With `wants_tensor`, an array arrives as a torch tensor.
+PyObject* dfpy_to_input(dflow_msg* msg, const dflow_call* call, PyObject* site, bool wants_tensor);
+
 // packing.c: objects on their way to another process.
 bool dfpy_init_packing(void);
 // `node` is named in errors.
 bool dfpy_pack(PyObject* packer, const char* node, dflow_msg* msg);
-PyObject* dfpy_unpack(const dflow_msg* msg);
+// Its large arrays lie in the message's buffer if `may_take`, and else are copies.
+PyObject* dfpy_unpack(const dflow_msg* msg, bool may_take);
 bool dfpy_pack_for_node(dflow_node* node, dflow_msg* msg);
 dfrt_buffer* dfpy_pack_cause(dflow_node* node, const char* step, const dfrt_buffer* cause);
 

@@ -27,7 +27,8 @@ static PyObject* current_models(PyObject* Py_UNUSED(module), PyObject* Py_UNUSED
 dflow_msg* dfpy_run_model(dflow_node* node, const char* name, dflow_msg* inputs) {
   PyObject* results =
       PyObject_CallMethod(dfrt_node_models(node), "run_list", "sN", name, dfpy_to_value(inputs, false));
-  dflow_msg* outputs = results != NULL ? dfpy_batch_to_message(dfrt_node_pool(node), results, true) : NULL;
+  dflow_msg* outputs =
+      results != NULL ? dfpy_batch_to_message(dfrt_node_pool(node), results, DFPY_GIVEN) : NULL;
   Py_XDECREF(results);
   if (outputs == NULL) dfpy_fail(node, DFLOW_E_UDF_FAILED, "call");
   return outputs;
@@ -49,7 +50,7 @@ static PyObject* dequeue(PyObject* Py_UNUSED(module), PyObject* args) {
   dflow_msg* msg;
   const dflow_code code = dfrt_api()->dequeue(call, input, timeout, &msg);
   if (msg == NULL || !as_value) return Py_BuildValue("sN", dfrt_code_name(code), PyLong_FromVoidPtr(msg));
-  PyObject* value = dfpy_to_value(msg, false);
+  PyObject* value = dfpy_to_input(msg, call, NULL, false);
   dfrt_msg_release(msg);
   return Py_BuildValue("sN", dfrt_code_name(code), value);
 }
@@ -68,7 +69,7 @@ static PyObject* set_output(PyObject* Py_UNUSED(module), PyObject* args) {
 static PyObject* to_message(PyObject* Py_UNUSED(module), PyObject* value) {
   const dflow_node* node = dfrt_current_node();
   if (node == NULL) return dfpy_raise(PyObject_CallMethod(dfpy_hooks, "outside_call_error", NULL));
-  dflow_msg* msg = dfpy_to_message(dfrt_node_pool(node), value, false);
+  dflow_msg* msg = dfpy_to_message(dfrt_node_pool(node), value, 0);
   return msg != NULL ? PyLong_FromVoidPtr(msg) : NULL;
 }
 
@@ -81,7 +82,13 @@ static PyObject* to_mutable(PyObject* Py_UNUSED(module), PyObject* address) {
   return dfpy_mutable_view(PyLong_AsVoidPtr(address));
 }
 
+static PyObject* expect_torch(PyObject* Py_UNUSED(module), PyObject* Py_UNUSED(nothing)) {
+  dfpy_expect_torch();
+  Py_RETURN_NONE;
+}
+
 PyMethodDef dfpy_call_methods[] = {
+    DFPY_METHOD("expect_torch", expect_torch, METH_NOARGS),
     DFPY_METHOD("current", current, METH_NOARGS),
     DFPY_METHOD("alloc", alloc, METH_FASTCALL),
     DFPY_METHOD("dequeue", dequeue, METH_VARARGS),

@@ -88,21 +88,22 @@ bool dfpy_pack_for_node(dflow_node* node, dflow_msg* msg) {
          dfpy_fail(node, DFLOW_E_UDF_FAILED, "bridge");
 }
 
-static PyObject* split(const dflow_msg* msg, PyObject* whole) {
+// Each part has a base of its own, so that its count of references tells whether it can be sent on uncopied.
+static PyObject* split(const dflow_msg* msg, bool is_writable) {
   const uint64_t* sizes = msg->buffer->bytes;
   const uint64_t count = *sizes++;
   PyObject* parts = PyList_New((Py_ssize_t)count);
   for (uint64_t index = 0, at = (1 + count) * sizeof count; parts != NULL && index < count;
        at = aligned(at) + sizes[index++]) {
     PyObject* part =
-        PySequence_GetSlice(whole, (Py_ssize_t)aligned(at), (Py_ssize_t)(aligned(at) + sizes[index]));
+        dfpy_view_of_bytes(msg->buffer, (char*)msg->buffer->bytes + aligned(at), sizes[index], is_writable);
     PyList_SET_ITEM(parts, (Py_ssize_t)index, part);
     if (part == NULL) Py_CLEAR(parts);
   }
   return parts;
 }
 
-PyObject* dfpy_unpack(const dflow_msg* msg) {
+PyObject* dfpy_unpack(const dflow_msg* msg, bool may_take) {
   const uint64_t* sizes = msg->buffer->bytes;
   PyObject* value = NULL;
   if (sizes[0] == 1) {
@@ -111,9 +112,7 @@ PyObject* dfpy_unpack(const dflow_msg* msg) {
     if (view != NULL) value = PyObject_CallOneArg(loads, view);
     Py_XDECREF(view);
   } else {
-    PyObject* whole = dfpy_packed_bytes(msg);
-    PyObject* parts = whole != NULL ? split(msg, whole) : NULL;
-    Py_XDECREF(whole);
+    PyObject* parts = split(msg, may_take);
     if (parts != NULL) value = PyObject_CallMethod(dfpy_hooks, "unpack", "(N)", parts);
   }
   if (value != NULL || !PyErr_ExceptionMatches(PyExc_Exception)) return value;

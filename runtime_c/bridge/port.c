@@ -1,6 +1,7 @@
 // A caller's way in and out of a run. These are native methods and not cffi calls, since they are made once
 // for each message and handle Python objects.
 #include "bridge.h"
+#include "tuning.h"
 
 // How often a wait comes back to see to signals.
 #define SLICE_SECONDS 0.05
@@ -105,22 +106,35 @@ static bool parse_meta(PyObject* meta, dfrt_request* request) {
   return true;
 }
 
-// Here, while this thread has the GIL, and not on another that would have to fight for it.
-static dflow_msg* pack_if_remote(dfpy_port* port, uint32_t input, dflow_msg* msg) {
-  if (msg == NULL || msg->payload.type != DFLOW_MSG_OBJECT || !dfrt_input_is_remote(port->run, input) ||
-      dfpy_pack(dfrt_run_graph(port->run)->packer, NULL, msg)) {
+// push() and map() wait for memory first. Any other caller is refused a snapshot that passes the limit, as it
+// is an array.
+static bool has_room(dfrt_pool* pool, const dflow_msg* msg, const dfrt_request* request) {
+  if (msg->payload.size <= DFRT_INLINE_BYTES || request->delivery == DFRT_PULLED || request->is_patient)
+    return true;
+  const dfrt_pool_stats stats = dfrt_pool_read_stats(pool);
+  if (stats.used_bytes <= stats.limit || msg->payload.size > stats.limit) return true;
+  dfrt_buffer_discharge(msg->buffer);
+  return dfpy_refuse_beyond_limit(pool, msg->payload.size);
+}
+
+static dflow_msg* to_input(dfpy_port* port, uint32_t input, PyObject* value, const dfrt_request* request) {
+  dfrt_pool* pool = dfrt_run_pool(port->run);
+  const bool is_remote = dfrt_input_is_remote(port->run, input);
+  dflow_msg* msg = dfpy_to_message(pool, value, is_remote ? DFPY_PICKLED : 0);
+  // Pickled here, while this thread has the GIL, and not on another that would have to fight for it.
+  if (msg == NULL || msg->payload.type != DFLOW_MSG_OBJECT ||
+      (is_remote ? dfpy_pack(dfrt_run_graph(port->run)->packer, NULL, msg) : has_room(pool, msg, request))) {
     return msg;
   }
   dfrt_msg_release(msg);
   return NULL;
 }
 
-static bool pack_inputs(dfpy_port* port, PyObject* values, uint32_t first_input, dfrt_list* inputs) {
-  dfrt_pool* pool = dfrt_run_pool(port->run);
+static bool pack_inputs(dfpy_port* port, PyObject* values, const dfrt_request* request, dfrt_list* inputs) {
   for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(values); index++) {
     PyObject* value = PyTuple_GET_ITEM(values, index);
-    dflow_msg* msg = dfpy_to_message(pool, value == dfpy_skip ? Py_None : value, false);
-    msg = pack_if_remote(port, first_input + (uint32_t)index, msg);
+    dflow_msg* msg =
+        to_input(port, request->input + (uint32_t)index, value == dfpy_skip ? Py_None : value, request);
     if (msg == NULL) {
       dfrt_msg_release_all(inputs);
       return false;
@@ -141,7 +155,7 @@ dfrt_txn* dfpy_submit(dfpy_port* port, PyObject* const* args, dfrt_request* requ
   }
   dfpy_drop_released();
   dfrt_list inputs = {0};
-  if (!pack_inputs(port, args[0], request->input, &inputs)) return NULL;
+  if (!pack_inputs(port, args[0], request, &inputs)) return NULL;
   dfpy_claim_gil(patience);
   dfrt_txn* txn;
   const dflow_code code = dfrt_submit(port->run, request, &inputs, &txn);
@@ -184,7 +198,7 @@ static PyObject* port_push(dfpy_port* port, PyObject* const* args, Py_ssize_t Py
   double timeout;
   dflow_code code = DFLOW_OK;
   if (!parse_timeout(port, args[1], &timeout)) return NULL;
-  if (wanted.bytes > 0 && !dfpy_wait(port, attempt_memory, &wanted, timeout, &code)) return NULL;
+  if (!dfpy_wait(port, attempt_memory, &wanted, timeout, &code)) return NULL;
   if (code != DFLOW_OK) Py_RETURN_NONE;
 
   dfrt_request request = {.delivery = DFRT_PULLED, .is_alone = args[3] != Py_None};

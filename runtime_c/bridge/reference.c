@@ -7,6 +7,8 @@
 static _Atomic(dfrt_buffer*) released;
 
 static void queue_for_drop(dfrt_buffer* buffer) {
+  // Now, since a sender that waits for memory is woken before the drop.
+  dfrt_buffer_discharge(buffer);
   buffer->next = atomic_load_explicit(&released, memory_order_relaxed);
   // Release: the thread that takes the queue must see `next`.
   while (!atomic_compare_exchange_weak_explicit(&released, &buffer->next, buffer, memory_order_release,
@@ -29,6 +31,15 @@ dfrt_buffer* dfpy_hold_with(dfrt_pool* pool, PyObject* object, PyObject* bytes) 
   buffer->owner = Py_NewRef(object);
   buffer->drop = queue_for_drop;
   return buffer;
+}
+
+PyObject* dfpy_held_object(const dfrt_buffer* buffer) {
+  return buffer->storage == DFRT_HOSTED && buffer->drop == queue_for_drop ? buffer->owner : NULL;
+}
+
+void dfpy_charge(dfrt_buffer* buffer, uint64_t size) {
+  // A library's own memory, such as a decoder's frames, is bounded by that library.
+  if (dfpy_held_object(buffer) != NULL) dfrt_buffer_charge(buffer, size);
 }
 
 void dfpy_drop_released(void) {

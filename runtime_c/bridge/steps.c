@@ -126,8 +126,7 @@ static const uint32_t* parameters(dflow_call* call) { return ((call_site*)dfrt_c
 static bool view(dflow_call* call, uint32_t input, dflow_msg* msg) {
   call_site* site = dfrt_call_host(call);
   if (site->generator != NULL) return true;
-  const bool is_for_torch = site->wants_tensors && msg->payload.type == DFLOW_MSG_TENSOR;
-  site->arguments[site->slots[input]] = is_for_torch ? dfpy_to_torch(msg) : dfpy_to_value(msg, false);
+  site->arguments[site->slots[input]] = dfpy_to_input(msg, call, (PyObject*)site, site->wants_tensors);
   return site->arguments[site->slots[input]] != NULL || fail_in_bridge(call);
 }
 
@@ -195,8 +194,10 @@ static bool adopt(dflow_call* call, uint32_t output, dflow_msg** msg) {
     value = PyTuple_GET_ITEM(value, output);
   }
   if (value != dfpy_skip) {
+    const unsigned sending =
+        (is_given ? DFPY_GIVEN : 0) | (dfrt_output_is_pickled(call, output) ? DFPY_PICKLED : 0);
     *msg = (site->is_batched ? dfpy_batch_to_message : dfpy_to_message)(dfrt_node_pool(dfrt_call_node(call)),
-                                                                        value, is_given);
+                                                                        value, sending);
     if (*msg == NULL) return fail_in_bridge(call);
     // Not where it is sent at once, and another thread could have it before the wrapper lets go.
     if (site->is_generator || site->input_count > 0) (*msg)->marks = DFRT_MARK_GIVEN;

@@ -1,4 +1,4 @@
-// Python values to messages and back, such that each arrives as the type that was sent.
+// Python values to messages, such that each arrives as the type that was sent. The way back is in reading.c.
 #include "bridge.h"
 
 void* dfpy_raise(PyObject* exception) {
@@ -23,6 +23,13 @@ void* dfpy_refuse_memory(dfrt_pool* pool, uint64_t size) {
   const dfrt_pool_stats stats = dfrt_pool_read_stats(pool);
   return dfpy_raise(PyObject_CallMethod(dfpy_hooks, "memory_error", "KKK", (unsigned long long)size,
                                         (unsigned long long)stats.used_at_refusal,
+                                        (unsigned long long)stats.limit));
+}
+
+void* dfpy_refuse_beyond_limit(dfrt_pool* pool, uint64_t size) {
+  const dfrt_pool_stats stats = dfrt_pool_read_stats(pool);
+  return dfpy_raise(PyObject_CallMethod(dfpy_hooks, "memory_error", "KKK", (unsigned long long)size,
+                                        (unsigned long long)stats.used_bytes,
                                         (unsigned long long)stats.limit));
 }
 
@@ -52,14 +59,24 @@ static dflow_msg* scalar_to_message(dfrt_pool* pool, PyObject* scalar) {
   return msg;
 }
 
-// It goes by reference, as one that nothing else can write to. Its dtype and shape are for specs.
-static dflow_msg* shaped_to_message(dfrt_pool* pool, PyObject* value, bool needs_copy) {
-  PyObject* packed = PyObject_CallMethod(dfpy_hooks, "pack_shaped", "Oi", value, needs_copy);
+static dflow_msg* object_to_message(dfrt_pool* pool, PyObject* value, unsigned sending) {
+  if (sending & DFPY_PICKLED) return refer_to(pool, DFLOW_MSG_OBJECT, value);
+  dfpy_walk walk = {.pool = pool, .purpose = DFPY_TO_SEND};
+  PyObject* snapshot = dfpy_snapshot(&walk, value, sending & DFPY_GIVEN);
+  dflow_msg* msg = snapshot != NULL ? refer_to(pool, DFLOW_MSG_OBJECT, snapshot) : NULL;
+  Py_XDECREF(snapshot);
+  if (msg != NULL) dfrt_buffer_charge(msg->buffer, msg->payload.size = walk.bytes);
+  return msg;
+}
+
+// It travels as an object, with its dtype and shape beside it for specs.
+static dflow_msg* shaped_to_message(dfrt_pool* pool, PyObject* value, unsigned sending) {
+  PyObject* packed = PyObject_CallMethod(dfpy_hooks, "checked_layout", "(O)", value);
   if (packed == NULL) return NULL;
-  PyObject* dtype = PyTuple_GET_ITEM(packed, 1);
+  PyObject* dtype = PyTuple_GET_ITEM(packed, 0);
   int64_t shape[DFLOW_MAX_RANK];
-  const int rank = PyArray_IntpFromSequence(PyTuple_GET_ITEM(packed, 2), (npy_intp*)shape, DFLOW_MAX_RANK);
-  dflow_msg* msg = rank < 0 ? NULL : refer_to(pool, DFLOW_MSG_OBJECT, PyTuple_GET_ITEM(packed, 0));
+  const int rank = PyArray_IntpFromSequence(PyTuple_GET_ITEM(packed, 1), (npy_intp*)shape, DFLOW_MAX_RANK);
+  dflow_msg* msg = rank < 0 ? NULL : object_to_message(pool, value, sending);
   if (msg != NULL) {
     msg->host_kind = DFRT_HOST_SHAPED;
     msg->payload.dtype = PyArray_DescrCheck(dtype) ? dfpy_dtype_of((PyArray_Descr*)dtype) : DFLOW_DTYPE_OTHER;
@@ -73,14 +90,6 @@ static dflow_msg* shaped_to_message(dfrt_pool* pool, PyObject* value, bool needs
   return msg;
 }
 
-// One element of a structured array, which is a view of it.
-static dflow_msg* record_to_message(dfrt_pool* pool, PyObject* record) {
-  PyObject* copy = PyObject_CallMethod(record, "copy", NULL);
-  dflow_msg* msg = copy != NULL ? refer_to(pool, DFLOW_MSG_OBJECT, copy) : NULL;
-  Py_XDECREF(copy);
-  return msg;
-}
-
 // By name, so that torch need not be imported to be told apart.
 static bool is_torch_tensor(PyObject* value) {
   for (const PyTypeObject* type = Py_TYPE(value); type != NULL; type = type->tp_base) {
@@ -89,14 +98,23 @@ static bool is_torch_tensor(PyObject* value) {
   return false;
 }
 
-static dflow_msg* torch_to_message(dfrt_pool* pool, PyObject* tensor, bool is_given) {
+// A snapshot leaves a tensor on an accelerator as it is, but one that is sent by itself is copied.
+static dflow_msg* odd_tensor_to_message(dfrt_pool* pool, PyObject* tensor, unsigned sending, bool is_own) {
+  if (is_own || (sending & DFPY_PICKLED)) return shaped_to_message(pool, tensor, sending);
+  PyObject* copy = PyObject_CallMethod(dfpy_hooks, "clone_on_device", "(O)", tensor);
+  dflow_msg* msg = copy != NULL ? shaped_to_message(pool, copy, 0) : NULL;
+  Py_XDECREF(copy);
+  return msg;
+}
+
+static dflow_msg* torch_to_message(dfrt_pool* pool, PyObject* tensor, unsigned sending) {
   // (array, owner, dtype), each of which may be None.
-  PyObject* parts =
-      PyObject_CallMethod(dfpy_hooks, "to_array", "Oi", tensor, is_given && Py_REFCNT(tensor) == 1);
+  PyObject* parts = PyObject_CallMethod(dfpy_hooks, "to_array", "Oi", tensor,
+                                        (sending & DFPY_GIVEN) && Py_REFCNT(tensor) == 1);
   if (parts == NULL) return NULL;
   PyObject *array = PyTuple_GET_ITEM(parts, 0), *owner = PyTuple_GET_ITEM(parts, 1),
            *dtype = PyTuple_GET_ITEM(parts, 2);
-  dflow_msg* msg = array == Py_None ? shaped_to_message(pool, tensor, owner == Py_None)
+  dflow_msg* msg = array == Py_None ? odd_tensor_to_message(pool, tensor, sending, owner != Py_None)
                                     : dfpy_owned_array_to_message(pool, (PyArrayObject*)array,
                                                                   owner != Py_None ? owner : NULL);
   if (msg != NULL && array != Py_None) msg->host_kind = DFRT_HOST_TORCH;
@@ -111,32 +129,24 @@ static dflow_msg* torch_to_message(dfrt_pool* pool, PyObject* tensor, bool is_gi
   return msg;
 }
 
-PyObject* dfpy_to_torch(const dflow_msg* msg) {
-  PyObject* array = dfpy_own_array(msg);
-  return array != NULL ? PyObject_CallMethod(dfpy_hooks, "from_array", "NO", array, dfpy_descr_of(msg))
-                       : NULL;
-}
-
 static bool is_number_scalar(PyObject* value) {
   return PyArray_CheckAnyScalarExact(value) &&
          (PyArray_IsScalar(value, Number) || PyArray_IsScalar(value, Bool));
 }
 
-dflow_msg* dfpy_to_message(dfrt_pool* pool, PyObject* value, bool is_given) {
-  if (PyArray_CheckExact(value) && !PyDataType_REFCHK(PyArray_DESCR((PyArrayObject*)value))) {
-    return dfpy_array_to_message(pool, (PyArrayObject*)value, is_given);
-  }
+dflow_msg* dfpy_to_message(dfrt_pool* pool, PyObject* value, unsigned sending) {
+  if (dfpy_is_plain_array(value))
+    return dfpy_array_to_message(pool, (PyArrayObject*)value, sending & DFPY_GIVEN);
   if (value == Py_None) return refer_to(pool, DFLOW_MSG_NONE, value);
   if (PyBytes_CheckExact(value)) return bytes_to_message(pool, value);
   if (PyArray_IsScalar(value, Generic) && is_number_scalar(value)) return scalar_to_message(pool, value);
-  if (PyArray_IsScalar(value, Void)) return record_to_message(pool, value);
-  if (PyArray_Check(value)) return shaped_to_message(pool, value, true);
-  if (is_torch_tensor(value)) return torch_to_message(pool, value, is_given);
-  return refer_to(pool, DFLOW_MSG_OBJECT, value);
+  if (PyArray_Check(value)) return shaped_to_message(pool, value, sending);
+  if (is_torch_tensor(value)) return torch_to_message(pool, value, sending);
+  return object_to_message(pool, value, sending);
 }
 
-static dflow_msg* items_to_message(dfrt_pool* pool, PyObject* sequence, bool is_given) {
-  const bool is_ours = is_given && Py_REFCNT(sequence) == 1;
+static dflow_msg* items_to_message(dfrt_pool* pool, PyObject* sequence, unsigned sending) {
+  const bool is_ours = (sending & DFPY_GIVEN) && Py_REFCNT(sequence) == 1;
   // A tuple, since another thread could change a list meanwhile.
   PyObject* items = PySequence_Tuple(sequence);
   if (items == NULL) return NULL;
@@ -145,7 +155,8 @@ static dflow_msg* items_to_message(dfrt_pool* pool, PyObject* sequence, bool is_
   if (list == NULL) dfpy_refuse_memory(pool, sizeof(void*) * (size_t)PyTuple_GET_SIZE(items));
   for (Py_ssize_t index = 0; list != NULL && index < PyTuple_GET_SIZE(items); index++) {
     PyObject* item = PyTuple_GET_ITEM(items, index);
-    dflow_msg* msg = dfpy_to_message(pool, item == dfpy_skip ? Py_None : item, is_ours);
+    dflow_msg* msg =
+        dfpy_to_message(pool, item == dfpy_skip ? Py_None : item, is_ours ? sending : sending & DFPY_PICKLED);
     if (msg == NULL) {
       dfrt_msg_release(list);
       list = NULL;
@@ -158,12 +169,12 @@ static dflow_msg* items_to_message(dfrt_pool* pool, PyObject* sequence, bool is_
   return list;
 }
 
-dflow_msg* dfpy_batch_to_message(dfrt_pool* pool, PyObject* value, bool is_given) {
-  if (PyList_Check(value) || PyTuple_Check(value)) return items_to_message(pool, value, is_given);
-  dflow_msg* whole = dfpy_to_message(pool, value, is_given);
+dflow_msg* dfpy_batch_to_message(dfrt_pool* pool, PyObject* value, unsigned sending) {
+  if (PyList_Check(value) || PyTuple_Check(value)) return items_to_message(pool, value, sending);
+  dflow_msg* whole = dfpy_to_message(pool, value, sending);
   if (whole == NULL || whole->host_kind != DFRT_HOST_SHAPED || whole->payload.rank == 0) return whole;
   // Its rows, under its own dtype and shape for the spec to see.
-  dflow_msg* rows = items_to_message(pool, value, false);
+  dflow_msg* rows = items_to_message(pool, value, sending & DFPY_PICKLED);
   if (rows != NULL) {
     rows->payload.dtype = whole->payload.dtype;
     rows->annex = dfrt_buffer_retain(whole->annex);
@@ -171,46 +182,6 @@ dflow_msg* dfpy_batch_to_message(dfrt_pool* pool, PyObject* value, bool is_given
   }
   dfrt_msg_release(whole);
   return rows;
-}
-
-static PyObject* list_to_value(dflow_msg* msg, bool is_result) {
-  if (!dfrt_msg_own_items(msg)) return dfpy_refuse_memory(msg->pool, msg->buffer->size);
-  PyObject* list = PyList_New((Py_ssize_t)dfrt_msg_item_count(msg));
-  for (Py_ssize_t index = 0; list != NULL && index < PyList_GET_SIZE(list); index++) {
-    PyObject* item = dfpy_to_value(dfrt_msg_item(msg, (size_t)index), is_result);
-    PyList_SET_ITEM(list, index, item);
-    if (item == NULL) Py_CLEAR(list);
-  }
-  return list;
-}
-
-static PyObject* raw_to_bytes(const dflow_msg* msg) {
-  if (msg->buffer->storage == DFRT_HOSTED) return Py_NewRef(msg->buffer->owner);
-  return PyBytes_FromStringAndSize(msg->payload.data, (Py_ssize_t)msg->payload.size);
-}
-
-PyObject* dfpy_to_value(dflow_msg* msg, bool is_result) {
-  switch (msg->payload.type) {
-    case DFLOW_MSG_TENSOR:
-      if (msg->host_kind == DFRT_HOST_TORCH) return dfpy_to_torch(msg);
-      if (msg->host_kind == DFRT_HOST_SCALAR && msg->payload.rank == 0) {
-        PyObject* descr = dfpy_descr_of(msg);
-        return descr != NULL ? PyArray_Scalar((void*)msg->payload.data, (PyArray_Descr*)descr, NULL) : NULL;
-      }
-      return is_result ? dfpy_own_array(msg) : dfpy_view(msg);
-    case DFLOW_MSG_TENSOR_LIST:
-      return list_to_value(msg, is_result);
-    case DFLOW_MSG_NONE:
-      Py_RETURN_NONE;
-    case DFLOW_MSG_OBJECT:
-      if (dfrt_msg_is_packed(msg)) return dfpy_unpack(msg);
-      if (msg->host_kind == DFRT_HOST_SHAPED && !dfrt_buffer_is_private(msg->buffer)) {
-        return PyObject_CallMethod(dfpy_hooks, "copy_shaped", "(O)", msg->buffer->owner);
-      }
-      return Py_NewRef(msg->buffer->owner);
-    default:
-      return raw_to_bytes(msg);
-  }
 }
 
 PyObject* dfpy_meta_tuple(const dflow_msg* msg) {
@@ -227,7 +198,7 @@ static PyObject* cause_of(const dfrt_failure* failure) {
   const dfrt_buffer* cause = failure->cause;
   if (cause == NULL) Py_RETURN_NONE;
   return cause->size > 0 ? PyBytes_FromStringAndSize(cause->bytes, (Py_ssize_t)cause->size)
-                         : Py_NewRef(cause->owner);
+                         : PyObject_CallMethod(dfpy_hooks, "without_locals", "(O)", cause->owner);
 }
 
 PyObject* dfpy_failure_tuple(dfrt_failure* failure) {

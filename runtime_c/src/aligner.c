@@ -2,6 +2,9 @@
 //
 // Every edge carries every transaction of its order, in that order, and a transaction's items in the order of
 // their labels. So a stage only ever looks at the heads of its queues, however much they hold.
+#include <inttypes.h>
+#include <stdio.h>
+
 #include "internal.h"
 
 static dflow_msg* head_of(const dfrt_input* input) {
@@ -65,10 +68,10 @@ static void give_up(dfrt_stage* stage) {
   }
 }
 
-static void drop_transaction(dfrt_stage* stage) {
+static void fail_transaction(dfrt_stage* stage, dflow_code code, const char* message) {
   stage->has_failed = true;
-  dfrt_failure* failure = dfrt_need(stage->run, dfrt_failure_create(DFLOW_E_DROPPED, stage->nodes->index,
-                                                                    "an input did not come in time", NULL));
+  dfrt_failure* failure =
+      dfrt_need(stage->run, dfrt_failure_create(code, stage->nodes->index, message, NULL));
   if (failure == NULL) return;
   failure->has_trans_id = true;
   failure->trans_id = stage->txn->meta.trans_id;
@@ -112,6 +115,16 @@ static dflow_msg* take_item(dfrt_stage* stage, dfrt_input* input, uint32_t label
   return head != NULL && head->meta.data_label == label ? pop(stage, input) : NULL;
 }
 
+// A header of its own for each item's call, so that one call's changes to it do not reach the next.
+static dflow_msg* reuse_whole(dfrt_run* run, dflow_msg* whole) {
+  if (whole->reuse == NULL && (whole->reuse = dfrt_need(run, dfrt_reuse_create(0))) == NULL) return NULL;
+  dflow_msg* argument = dfrt_need(run, dfrt_msg_clone(run->pool, whole));
+  if (argument == NULL) return NULL;
+  argument->is_shared = true;
+  argument->reuse = dfrt_reuse_retain(whole->reuse);
+  return argument;
+}
+
 static bool prepare_join(dfrt_stage* stage, dfrt_task* task, bool is_late) {
   dfrt_run* run = stage->run;
   const bool fills_gaps = is_late && !stage->nodes->desc->align_drops;
@@ -125,8 +138,7 @@ static bool prepare_join(dfrt_stage* stage, dfrt_task* task, bool is_late) {
     if (input->whole == NULL) {
       argument = take_item(stage, input, task->label);
     } else if (task->is_for_item) {
-      // A header of its own, so that one call's changes to it do not reach the next.
-      argument = dfrt_need(run, dfrt_msg_clone(run->pool, input->whole));
+      argument = reuse_whole(run, input->whole);
     } else {
       argument = take_whole(input);
     }
@@ -147,7 +159,7 @@ static bool prepare_join(dfrt_stage* stage, dfrt_task* task, bool is_late) {
     return is_complete && task->lead != NULL;
   }
   stage->nodes->dropped++;
-  if (!task->is_for_item) drop_transaction(stage);
+  if (!task->is_for_item) fail_transaction(stage, DFLOW_E_DROPPED, "an input did not come in time");
   return false;
 }
 
@@ -162,14 +174,33 @@ static void prepare_merge(dfrt_stage* stage, dfrt_task* task) {
   }
 }
 
+// No waiting frees what a gather holds, so its transaction fails once that alone passes the memory limit.
+static void gather_item(dfrt_stage* stage, dflow_msg* item) {
+  dfrt_run* run = stage->run;
+  const uint64_t limit = run->graph->memory_limit;
+  if (item->buffer != NULL && dfrt_buffer_has(item->buffer, DFRT_BUFFER_CHARGED))
+    stage->gathered_bytes += item->payload.size;
+  dfrt_list_append(&stage->gathered, item);
+  if (!stage->has_failed && stage->gathered_bytes > limit && stage->gathered.count > 1 &&
+      dfrt_pool_read_stats(run->pool).used_bytes > limit) {
+    char message[160];
+    snprintf(message, sizeof message, "%zu items have passed the memory_limit of %" PRIu64 " bytes",
+             stage->gathered.count, limit);
+    stage->nodes->errors++;
+    fail_transaction(stage, DFLOW_E_MEMORY, message);
+  }
+  if (stage->has_failed && !run->is_stopping) dfrt_msg_release_all(&stage->gathered);
+}
+
 static void prepare_gather(dfrt_stage* stage, dfrt_task* task) {
   dfrt_run* run = stage->run;
   dfrt_input* input = stage->inputs;
   if (input->whole != NULL) dfrt_list_append(&stage->gathered, take_whole(input));
   while (head_of(input) != NULL) {
     dflow_msg* item = pop(stage, input);
-    if (item != NULL) dfrt_list_append(&stage->gathered, item);
+    if (item != NULL) gather_item(stage, item);
   }
+  if (run->is_stopping) return;
   task->is_for_item = false;
   task->label = 0;
   const dfrt_txn* txn = stage->txn;
@@ -217,6 +248,7 @@ void dfrt_aligner_reset(dfrt_stage* stage) {
     input->has_ended = false;
   }
   dfrt_msg_release_all(&stage->gathered);
+  stage->gathered_bytes = 0;
   stage->txn = NULL;
   stage->has_seen_items = stage->has_failed = false;
   stage->first_wanted_label = 0;

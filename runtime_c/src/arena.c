@@ -38,7 +38,9 @@ static void snapshot_before_fork(void) {
   dfrt_acquire(&lock);
   DFRT_EACH(dfrt_arena, arena, &arenas) {
     DFRT_EACH(block, each, &arena->blocks) {
-      each->snapshot = each->buffer.is_shown ? dfrt_snapshot_take(each->span.start, each->span.size) : NULL;
+      each->snapshot = dfrt_buffer_has(&each->buffer, DFRT_BUFFER_SHOWN)
+                           ? dfrt_snapshot_take(each->span.start, each->span.size)
+                           : NULL;
     }
   }
 }

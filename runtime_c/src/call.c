@@ -86,6 +86,9 @@ dfrt_failure* dfrt_call_take_failure(dfrt_processor* processor) {
   dfrt_task* task = processor->task;
   const char* step = strcmp(processor->desc->proc, "__call__") == 0 ? "Proc" : processor->desc->proc;
   dfrt_task_discard_staged(task);
+  // The exception, or the caller's own traceback, may keep the inputs for as long as the caller keeps the
+  // error.
+  for (uint32_t index = 0; index < task->argument_count; index++) dfrt_msg_exempt(task->arguments[index]);
   dfrt_failure* failure =
       dfrt_need(run, dfrt_failure_from_fault(node, DFLOW_E_NODE_FAILED, step, task->status));
   if (failure == NULL) return NULL;

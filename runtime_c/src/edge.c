@@ -5,7 +5,7 @@
 static bool has_room(const dfrt_run* run, const dfrt_edge* edge, const dflow_msg* msg) {
   const dfrt_stage* reader = edge->reader;
   if (reader == NULL) return dfrt_output_has_room(run, edge, msg);
-  if (edge->queue.count < (edge->is_tight ? 1 : edge->capacity)) return true;
+  if (edge->queue.count < dfrt_edge_capacity(edge)) return true;
   if (edge->leaves_order || reader->input_count == 1 || dfrt_aligner_missing(reader) == NULL) return false;
   // One more than its cache holds is what makes an aligner give up.
   if (reader->nodes->desc->align_max_cache > 0 && dfrt_edge_cached(edge) <= edge->capacity) return true;
@@ -59,16 +59,20 @@ static void deliver(dfrt_run* run, dfrt_edge* edge, dflow_msg* msg) {
   }
 }
 
-// What an executor makes counts against the memory limit, where a thread's own arrays would not. So a full
-// pool holds it back, before it makes it fail.
+// When memory is short, a queue of large messages holds one, so that their sender waits and does not fail.
 static bool must_save_memory(dfrt_run* run, const dfrt_edge* edge, const dflow_msg* msg) {
-  return edge->stream->sender != NULL && msg->payload.size > DFRT_INLINE_BYTES && edge->reader != NULL &&
-         !edge->leaves_order && edge->reader->nodes->desc->align_max_cache == 0 && dfrt_is_crowded(run, 0);
+  if (msg->payload.size <= DFRT_INLINE_BYTES || edge->leaves_order) return false;
+  // A caller waits for memory itself, and may push several inputs before it pulls their results.
+  const bool is_from_caller = edge->stream->order->origin == NULL;
+  const bool may_wait = edge->reader == NULL ? !is_from_caller || (msg->marks & DFRT_MARK_ITEM)
+                                             : (!is_from_caller || edge->stream->sender != NULL) &&
+                                                   edge->reader->nodes->desc->align_max_cache == 0;
+  return may_wait && dfrt_is_crowded(run, 0);
 }
 
 static void send(dfrt_run* run, dfrt_edge* edge, dflow_msg* msg) {
   dfrt_stage* sender = edge->stream->sender;
-  if (run->hub != NULL && edge->held.count == 0) edge->is_tight = must_save_memory(run, edge, msg);
+  if (edge->held.count == 0) edge->is_tight = must_save_memory(run, edge, msg);
   if (edge->skipped_txns > 0) {
     if (msg->marks & DFRT_MARK_END) edge->skipped_txns--;
     edge->dropped += !(msg->marks & DFRT_MARK_EMPTY);
@@ -108,6 +112,7 @@ DFRT_APART void dfrt_stream_send(dfrt_run* run, dfrt_stream* stream, dflow_msg* 
       send(run, edge, msg);
       return;
     }
+    msg->is_shared = true;
     dflow_msg* clone = dfrt_need(run, dfrt_msg_clone(run->pool, msg));
     if (clone == NULL) break;
     clone->txn = txn;

@@ -39,6 +39,10 @@ dfrt_pool* dfrt_node_pool(const dflow_node* node);
 const dflow_params* dfrt_node_params(const dflow_node* node);
 void* dfrt_call_host(const dflow_call* call);
 dflow_node* dfrt_call_node(const dflow_call* call);
+// Whether this process is an executor.
+bool dfrt_call_is_remote(const dflow_call* call);
+// Whether objects on this output are pickled as soon as the call has returned or yielded.
+bool dfrt_output_is_pickled(const dflow_call* call, uint32_t output);
 // A packed exception. It does not count against the memory limit, of which it may be telling.
 dfrt_buffer* dfrt_cause_copy(dfrt_pool* pool, const void* bytes, uint64_t size);
 // As dflow_api's fail(), with an exception, which it takes. The first of a call stands.

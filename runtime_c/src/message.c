@@ -33,6 +33,8 @@ dflow_msg* dfrt_msg_create(dfrt_pool* pool, int32_t type) {
   msg->pool = pool;
   atomic_init(&msg->references, 1);
   msg->marks = msg->own_meta = msg->host_kind = 0;
+  msg->is_shared = msg->is_handed_over = false;
+  msg->reuse = NULL;
   msg->meta = (dflow_meta){0};
   msg->leg = NULL;
   msg->extras = msg->annex = msg->buffer = msg->former = NULL;
@@ -177,6 +179,9 @@ DFRT_HOT dflow_msg* dfrt_msg_clone(dfrt_pool* pool, const dflow_msg* msg) {
   clone->marks = msg->marks;
   clone->own_meta = msg->own_meta;
   clone->host_kind = msg->host_kind;
+  clone->is_shared = msg->is_shared;
+  clone->is_handed_over = false;
+  clone->reuse = NULL;
   clone->meta = msg->meta;
   clone->extras = dfrt_buffer_retain(msg->extras);
   clone->annex = dfrt_buffer_retain(msg->annex);
@@ -205,11 +210,41 @@ DFRT_HOT void dfrt_msg_release(dflow_msg* msg) {
   dfrt_buffer_release(msg->former);
   dfrt_buffer_release(msg->annex);
   dfrt_buffer_release(msg->extras);
+  if (msg->reuse != NULL) dfrt_reuse_release(msg->reuse);
   dfrt_header_recycle(msg->pool, msg);
 }
 
 void dfrt_msg_release_all(dfrt_list* messages) {
   while (messages->count > 0) dfrt_msg_release(dfrt_list_pop(messages));
+}
+
+void dfrt_msg_exempt(const dflow_msg* msg) {
+  if (msg == NULL || msg->buffer == NULL) return;
+  dfrt_buffer_exempt(msg->buffer);
+  for (size_t index = 0; msg->payload.type == DFLOW_MSG_TENSOR_LIST && index < dfrt_msg_item_count(msg);
+       index++)
+    dfrt_msg_exempt(dfrt_msg_item(msg, index));
+}
+
+dfrt_reuse* dfrt_reuse_create(uint64_t id) {
+  static atomic_ullong last_id;
+  dfrt_reuse* reuse = calloc(1, sizeof *reuse);
+  if (reuse == NULL) return NULL;
+  atomic_init(&reuse->references, 1);
+  reuse->id = id != 0 ? id : atomic_fetch_add(&last_id, 1) + 1;
+  return reuse;
+}
+
+dfrt_reuse* dfrt_reuse_retain(dfrt_reuse* reuse) {
+  if (reuse != NULL) atomic_fetch_add_explicit(&reuse->references, 1, memory_order_relaxed);
+  return reuse;
+}
+
+DFRT_APART void dfrt_reuse_release(dfrt_reuse* reuse) {
+  if (reuse == NULL || atomic_fetch_sub_explicit(&reuse->references, 1, memory_order_acq_rel) != 1) return;
+  dfrt_msg_release(atomic_load(&reuse->portable));
+  dfrt_buffer_release(reuse->values);
+  free(reuse);
 }
 
 void dfrt_msg_set_shape(dflow_msg* msg, int32_t rank, const int64_t* shape) {

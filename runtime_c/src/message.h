@@ -39,6 +39,15 @@ typedef struct dfrt_extras {
   char attributes[];  // encoded by the host
 } dfrt_extras;
 
+// What the calls of one transaction share when a join gives each of them the same message, so that it is
+// copied or pickled once and not for each call.
+typedef struct dfrt_reuse {
+  atomic_uint references;
+  uint64_t id;                   // by which an executor knows it again
+  _Atomic(dflow_msg*) portable;  // the message in a form that another process can read, or NULL
+  dfrt_buffer* values;           // the host's copy for each replica, or NULL
+} dfrt_reuse;
+
 struct dflow_msg {
   dfrt_link link;
   dfrt_pool* pool;
@@ -54,8 +63,11 @@ struct dflow_msg {
   struct dfrt_leg* leg;  // if its reader has been sent it already; see hosts/trip.c
   uint32_t output;       // of the graph; or its stream, before its transaction is admitted and in the tap
 
-  uint32_t own_meta;   // the DFLOW_META_* fields that it does not inherit
-  uint32_t host_kind;  // how the host turns it back into the value that was sent
+  uint32_t own_meta;    // the DFLOW_META_* fields that it does not inherit
+  uint8_t host_kind;    // how the host turns it back into the value that was sent
+  bool is_shared;       // it has been given to several readers, even if the others are done with it by now
+  bool is_handed_over;  // a resident object, to which the driver has no other reader
+  dfrt_reuse* reuse;    // or NULL. A clone has none
   dflow_meta meta;
   dfrt_buffer* extras;  // a dfrt_extras, or NULL
   dfrt_buffer* annex;   // a dtype that dflow_dtype lacks, in the host's encoding; or NULL
@@ -91,6 +103,24 @@ dflow_msg* dfrt_msg_retain(dflow_msg* msg);
 // Accepts NULL.
 void dfrt_msg_release(dflow_msg* msg);
 void dfrt_msg_release_all(dfrt_list* messages);
+// Stops counting its buffers against the memory limit. Accepts NULL.
+void dfrt_msg_exempt(const dflow_msg* msg);
+
+// With an id of 0 it gets a new one. NULL if there is no memory.
+dfrt_reuse* dfrt_reuse_create(uint64_t id);
+// Both accept NULL.
+dfrt_reuse* dfrt_reuse_retain(dfrt_reuse* reuse);
+void dfrt_reuse_release(dfrt_reuse* reuse);
+
+// True if nothing else holds its header, as a batch does to try its members again.
+static inline bool dfrt_msg_has_one_holder(const dflow_msg* msg) {
+  return atomic_load_explicit(&msg->references, memory_order_acquire) == 1;
+}
+
+// True if nothing else can read its payload, now or later.
+static inline bool dfrt_msg_is_private(const dflow_msg* msg) {
+  return dfrt_msg_has_one_holder(msg) && (msg->is_handed_over || dfrt_buffer_is_private(msg->buffer));
+}
 
 // Whether its dtype, shape and size agree.
 bool dfrt_msg_is_consistent(const dflow_msg* msg);

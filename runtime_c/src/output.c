@@ -31,10 +31,11 @@ static bool starves_a_puller(const dfrt_run* run, const dfrt_edge* full) {
 bool dfrt_output_has_room(const dfrt_run* run, const dfrt_edge* edge, const dflow_msg* msg) {
   // A caller who waits for this very message has nothing in the way.
   if (run->waiters_behind > (msg != NULL && msg->txn->is_awaited)) return true;
-  if (msg == NULL || is_sample(msg)) return edge->queue.count < edge->capacity || starves_a_puller(run, edge);
+  if (msg == NULL || is_sample(msg))
+    return edge->queue.count < dfrt_edge_capacity(edge) || starves_a_puller(run, edge);
   const dfrt_txn* txn = msg->txn;
-  return (msg->marks & DFRT_MARK_EMPTY) || txn->is_cancelled || txn->messages.count < edge->capacity ||
-         run->puller_count > 0;
+  return (msg->marks & DFRT_MARK_EMPTY) || txn->is_cancelled ||
+         txn->messages.count < dfrt_edge_capacity(edge) || run->puller_count > 0;
 }
 
 bool dfrt_outputs_hold_back(const dfrt_order* order) {
@@ -44,7 +45,7 @@ bool dfrt_outputs_hold_back(const dfrt_order* order) {
   // And a caller who waits for the end waits for the sources.
   if (!run->is_answering && run->waiters_behind > 0) return false;
   for (const dfrt_edge* edge = run->outputs; edge < run->outputs + run->graph->output_count; edge++) {
-    const bool is_over = edge->queue.count + (edge->stream->sender == NULL) > edge->capacity;
+    const bool is_over = edge->queue.count + (edge->stream->sender == NULL) > dfrt_edge_capacity(edge);
     if (is_over && edge->stream->order == order && !starves_a_puller(run, edge)) return true;
   }
   return run->unread_failures.count >= DFRT_MAX_UNREAD_FAILURES;

@@ -75,6 +75,8 @@ typedef struct dfrt_edge {
   int64_t held_ns;
 } dfrt_edge;
 
+static inline size_t dfrt_edge_capacity(const dfrt_edge* edge) { return edge->is_tight ? 1 : edge->capacity; }
+
 typedef struct dfrt_stream {
   dfrt_edge* edges;
   dfrt_stage* sender;  // NULL where transactions enter an order
@@ -217,6 +219,7 @@ struct dfrt_stage {
   bool has_failed;
   uint32_t first_wanted_label;
   dfrt_list gathered;
+  uint64_t gathered_bytes;  // of those that are charged
 
   dfrt_list tasks;  // in order
   dfrt_list free_tasks;

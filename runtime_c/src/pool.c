@@ -22,7 +22,9 @@ struct dfrt_pool {
   bool has_creator;
   bool caches;
   uint64_t peak_bytes;
-  dfrt_pool_stats stats;
+  dfrt_pool_stats stats;  // its used_bytes are without the charges
+  atomic_ullong charged_bytes;
+  uint64_t exempt_arena_bytes;
   // Newest first: its pages are mapped, and likely in the cache.
   dfrt_buffer* free_buffers[CLASS_COUNT][DFRT_SHARED + 1];
   dfrt_arena* arena;
@@ -142,8 +144,9 @@ void dfrt_pool_release(dfrt_pool* pool) {
 
 dfrt_pool_stats dfrt_pool_read_stats(dfrt_pool* pool) {
   dfrt_spin_acquire(&pool->lock);
-  const dfrt_pool_stats stats = pool->stats;
+  dfrt_pool_stats stats = pool->stats;
   dfrt_spin_unlock(&pool->lock);
+  stats.used_bytes += atomic_load_explicit(&pool->charged_bytes, memory_order_relaxed);
   return stats;
 }
 
@@ -233,17 +236,55 @@ dfrt_buffer* dfrt_buffer_foreign(dfrt_pool* pool, dfrt_storage storage, void* ow
   return buffer;
 }
 
+void dfrt_buffer_charge(dfrt_buffer* buffer, uint64_t size) {
+  if (size == 0 || dfrt_buffer_has(buffer, DFRT_BUFFER_CHARGED)) return;
+  buffer->size = size;
+  atomic_fetch_add_explicit(&buffer->pool->charged_bytes, size, memory_order_relaxed);
+  // Release: whoever discharges it must see the size.
+  atomic_fetch_or_explicit(&buffer->flags, DFRT_BUFFER_CHARGED, memory_order_release);
+}
+
+void dfrt_buffer_discharge(dfrt_buffer* buffer) {
+  // Of two threads that get here, only the one that clears the flag subtracts.
+  if (dfrt_buffer_has(buffer, DFRT_BUFFER_CHARGED) &&
+      atomic_fetch_and(&buffer->flags, (uint8_t)~DFRT_BUFFER_CHARGED) & DFRT_BUFFER_CHARGED) {
+    atomic_fetch_sub_explicit(&buffer->pool->charged_bytes, buffer->size, memory_order_relaxed);
+  }
+}
+
+bool dfrt_buffer_exempt(dfrt_buffer* buffer) {
+  dfrt_pool* pool = buffer->pool;
+  dfrt_buffer_discharge(buffer);
+  if (buffer->size_class == 0 || pool->fork_count != dfrt_fork_count) return true;
+  const uint64_t arena_bytes = buffer->storage == DFRT_SHARED ? buffer->size : 0;
+  dfrt_spin_acquire(&pool->lock);
+  const bool was_exempt = dfrt_buffer_has(buffer, DFRT_BUFFER_EXEMPT);
+  // The arena has a fixed size, and most of what it has beyond the limit is for rounding and gaps.
+  const bool has_room = pool->exempt_arena_bytes + arena_bytes <= pool->stats.limit / 2;
+  if (!was_exempt && has_room) {
+    atomic_fetch_or_explicit(&buffer->flags, DFRT_BUFFER_EXEMPT, memory_order_relaxed);
+    pool->stats.used_bytes -= buffer->size;
+    pool->exempt_arena_bytes += arena_bytes;
+  }
+  dfrt_spin_unlock(&pool->lock);
+  return was_exempt || has_room;
+}
+
 DFRT_HOT void dfrt_buffer_recycle(dfrt_buffer* buffer) {
   dfrt_pool* pool = buffer->pool;
   if (pool->fork_count != dfrt_fork_count) return;
+  dfrt_buffer_discharge(buffer);
+  const bool is_exempt = dfrt_buffer_has(buffer, DFRT_BUFFER_EXEMPT);
   // A foreign header has none of the bytes that it stood for.
   if (buffer->size_class == 0) buffer->size = 0;
   if (buffer->size_class == 0 || buffer->storage != DFRT_SHARED) buffer->storage = DFRT_ON_HEAP;
-  atomic_store_explicit(&buffer->is_shown, false, memory_order_relaxed);
+  atomic_store_explicit(&buffer->flags, 0, memory_order_relaxed);
   expose(buffer, 0);
   const uint64_t size = buffer->size;
   dfrt_spin_acquire(&pool->lock);
-  if (pool->caches) {
+  if (is_exempt && buffer->storage == DFRT_SHARED) pool->exempt_arena_bytes -= size;
+  // What a caller has kept may be far more than the run ever needs again.
+  if (pool->caches && (!is_exempt || pool->stats.cached_bytes + size <= cache_budget(pool))) {
     dfrt_buffer** list = &pool->free_buffers[buffer->size_class][buffer->storage];
     buffer->next = *list;
     *list = buffer;
@@ -255,7 +296,7 @@ DFRT_HOT void dfrt_buffer_recycle(dfrt_buffer* buffer) {
     dfrt_spin_acquire(&pool->lock);
   }
   pool->stats.live_buffers--;
-  pool->stats.used_bytes -= size;
+  if (!is_exempt) pool->stats.used_bytes -= size;
   unlock_or_free(pool);
 }
 

@@ -21,6 +21,12 @@ typedef enum dfrt_storage {
   DFRT_RESIDENT,  // what stayed in an executor
 } dfrt_storage;
 
+enum {
+  DFRT_BUFFER_SHOWN = 1,    // the host has an array over it
+  DFRT_BUFFER_CHARGED = 2,  // its `size` bytes are not the pool's, but count against the limit
+  DFRT_BUFFER_EXEMPT = 4,   // it has left the run, and no longer counts
+};
+
 typedef struct dfrt_buffer {
   _Alignas(64) struct dfrt_buffer* next;  // while free, or while its owner waits to be dropped
   dfrt_pool* pool;
@@ -37,15 +43,15 @@ typedef struct dfrt_buffer {
   };
   uint8_t size_class;
   uint8_t storage;
-  bool is_immutable;     // not writable even by its only reader
-  atomic_bool is_shown;  // the host has an array over it
+  bool is_immutable;  // not writable even by its only reader
+  atomic_uchar flags;
 } dfrt_buffer;
 
 typedef struct dfrt_pool_stats {
   uint64_t limit;
   uint64_t live_buffers;
   uint64_t live_messages;
-  uint64_t used_bytes;
+  uint64_t used_bytes;  // allocated or charged, and not exempt
   uint64_t cached_bytes;
   uint64_t allocations;      // from the system
   uint64_t used_at_refusal;  // by the whole run
@@ -81,6 +87,23 @@ dfrt_buffer* dfrt_buffer_alloc_local(dfrt_pool* pool, uint64_t size);
 dfrt_buffer* dfrt_buffer_foreign(dfrt_pool* pool, dfrt_storage storage, void* owner,
                                  void (*drop)(dfrt_buffer*));
 void dfrt_buffer_recycle(dfrt_buffer* buffer);
+
+// Counts the memory that a foreign buffer keeps alive, unless it is counted already. That memory exists, so
+// refusing it would free nothing: a charge makes senders wait, and never makes an allocation fail.
+void dfrt_buffer_charge(dfrt_buffer* buffer, uint64_t size);
+void dfrt_buffer_discharge(dfrt_buffer* buffer);
+// Stops counting a buffer that a caller now keeps. False if it is in the arena, which has no room for more of
+// those.
+bool dfrt_buffer_exempt(dfrt_buffer* buffer);
+
+static inline bool dfrt_buffer_has(const dfrt_buffer* buffer, unsigned flag) {
+  return atomic_load_explicit(&buffer->flags, memory_order_relaxed) & flag;
+}
+
+static inline bool dfrt_buffer_is_counted(const dfrt_buffer* buffer) {
+  return buffer->size_class > 0 ? !dfrt_buffer_has(buffer, DFRT_BUFFER_EXEMPT)
+                                : dfrt_buffer_has(buffer, DFRT_BUFFER_CHARGED);
+}
 
 // Memory for one dflow_msg, uninitialised.
 void* dfrt_header_alloc(dfrt_pool* pool);

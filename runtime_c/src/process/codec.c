@@ -11,7 +11,8 @@ typedef enum form { WITHOUT_DATA, COPIED, LENT, ITEMS } form;
 // Then come its shape, its extras, its annex, and by its form: the bytes; a loan; or the items.
 typedef struct header {
   dflow_meta meta;
-  uint64_t size;  // or the number of items
+  uint64_t size;      // or the number of items
+  uint64_t reuse_id;  // or 0
   uint32_t extras_size;
   uint32_t annex_size;  // and 1, if it has one
   uint32_t own_meta;
@@ -20,7 +21,9 @@ typedef struct header {
   uint8_t dtype;
   int8_t rank;
   uint8_t marks;
-  uint32_t host_kind;
+  uint8_t host_kind;
+  uint8_t is_shared;
+  uint16_t is_handed_over;
 } header;
 
 static bool is_list(const dflow_msg* msg) { return msg->payload.type == DFLOW_MSG_TENSOR_LIST; }
@@ -52,14 +55,15 @@ static bool make_items_portable(dfrt_worker* worker, dflow_node* node, dflow_msg
     // Whoever made the list may still hold the header.
     dflow_msg* item = dfrt_msg_clone(list->pool, items[index]);
     if (item == NULL) return refuse_memory(node, sizeof *item);
+    item->reuse = dfrt_reuse_retain(items[index]->reuse);
+    item->is_shared |= !dfrt_msg_has_one_holder(items[index]);
     dfrt_msg_release(items[index]);
     if (!dfrt_make_portable(worker, node, items[index] = item, keeps_objects)) return false;
   }
   return true;
 }
 
-bool dfrt_make_portable(dfrt_worker* worker, dflow_node* node, dflow_msg* msg, bool keeps_objects) {
-  if (dfrt_is_portable(node, msg, keeps_objects)) return true;
+static bool convert(dfrt_worker* worker, dflow_node* node, dflow_msg* msg, bool keeps_objects) {
   if (is_list(msg)) return make_items_portable(worker, node, msg, keeps_objects);
   if (dfrt_msg_is_live_object(msg)) {
     dfrt_worker_enter_python(worker, true);
@@ -73,6 +77,24 @@ bool dfrt_make_portable(dfrt_worker* worker, dflow_node* node, dflow_msg* msg, b
   if (msg->payload.data != NULL) msg->payload.data = copy->bytes;
   dfrt_buffer_release(msg->buffer);
   msg->buffer = copy;
+  return true;
+}
+
+bool dfrt_make_portable(dfrt_worker* worker, dflow_node* node, dflow_msg* msg, bool keeps_objects) {
+  if (dfrt_is_portable(node, msg, keeps_objects)) return true;
+  const dflow_msg* earlier = msg->reuse != NULL ? atomic_load(&msg->reuse->portable) : NULL;
+  if (earlier != NULL) {
+    dfrt_buffer_release(msg->buffer);
+    msg->buffer = dfrt_buffer_retain(earlier->buffer);
+    msg->payload.data = earlier->payload.data;
+    msg->payload.size = earlier->payload.size;
+    return true;
+  }
+  if (!convert(worker, node, msg, keeps_objects)) return false;
+  // Another replica may have done the same meanwhile.
+  dflow_msg *kept = msg->reuse != NULL ? dfrt_msg_clone(msg->pool, msg) : NULL, *none = NULL;
+  if (kept != NULL && !atomic_compare_exchange_strong(&msg->reuse->portable, &none, kept))
+    dfrt_msg_release(kept);
   return true;
 }
 
@@ -95,7 +117,10 @@ void dfrt_put_message(dfrt_pipe* pipe, const dfrt_codec* codec, const dflow_msg*
                        .dtype = (uint8_t)msg->payload.dtype,
                        .rank = (int8_t)msg->payload.rank,
                        .marks = (uint8_t)(msg->marks & (DFRT_MARK_PLACED | DFRT_MARK_SKIP)),
-                       .host_kind = msg->host_kind};
+                       .host_kind = msg->host_kind,
+                       .reuse_id = msg->reuse != NULL ? msg->reuse->id : 0,
+                       .is_shared = msg->is_shared || (msg->buffer != NULL && !dfrt_msg_has_one_holder(msg)),
+                       .is_handed_over = dfrt_msg_is_live_object(msg) && dfrt_msg_is_private(msg)};
   dfrt_put(pipe, &head, sizeof head);
   if (head.rank > 0) dfrt_put(pipe, msg->shape, (size_t)head.rank * sizeof *msg->shape);
   if (msg->extras != NULL) dfrt_put(pipe, msg->extras->bytes, msg->extras->size);
@@ -168,7 +193,8 @@ static dflow_msg* get_message(reading* state, int nesting) {
   dfrt_pool* pool = state->codec->pool;
   dflow_msg* msg =
       head.form == ITEMS ? dfrt_msg_create_list(pool, head.size) : dfrt_msg_create(pool, head.type);
-  state->lacks_memory |= msg == NULL;
+  state->lacks_memory |=
+      msg == NULL || (head.reuse_id != 0 && (msg->reuse = dfrt_reuse_create(head.reuse_id)) == NULL);
   for (size_t index = 0; head.form == ITEMS && index < head.size && !state->is_damaged; index++) {
     dflow_msg* item = get_message(state, nesting + 1);
     if (item != NULL) dfrt_msg_set_item(msg, index, item);
@@ -184,6 +210,9 @@ static dflow_msg* get_message(reading* state, int nesting) {
   msg->own_meta = head.own_meta;
   msg->marks = head.marks;
   msg->host_kind = head.host_kind;
+  msg->is_shared = head.is_shared;
+  // The driver has only a name for the object, and finds out itself whether that has other readers.
+  msg->is_handed_over = head.is_handed_over && buffer != NULL && buffer->storage == DFRT_HOSTED;
   msg->extras = extras;
   msg->annex = annex;
   msg->payload.dtype = (dflow_dtype)head.dtype;

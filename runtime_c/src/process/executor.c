@@ -17,13 +17,16 @@ static bool lend_buffer(dfrt_executor* executor, dfrt_buffer* buffer, dfrt_loan*
 }
 
 static bool lend(void* side, const dflow_msg* msg, dfrt_loan* loan) {
-  return lend_buffer(side, msg->buffer, loan);
+  const bool is_lent = lend_buffer(side, msg->buffer, loan);
+  loan->is_private &= dfrt_msg_has_one_holder(msg);
+  return is_lent;
 }
 
 // On any thread, with or without the lock.
 static void queue_to_forget(dfrt_buffer* buffer) {
   const dfrt_executor* executor = buffer->owner;
   dfrt_hub* hub = executor->hub;
+  dfrt_buffer_discharge(buffer);
   buffer->next = atomic_load(&hub->forgotten);
   while (!atomic_compare_exchange_weak(&hub->forgotten, &buffer->next, buffer)) continue;
   dfrt_bell_ring(dfrt_pump_bell(executor->hub));
@@ -40,9 +43,11 @@ dfrt_buffer* dfrt_executor_name_resident(dfrt_executor* executor, const dfrt_loa
 
 static dfrt_buffer* resolve(const dfrt_codec* codec, const dfrt_loan* loan) {
   dfrt_executor* executor = codec->side;
-  return loan->resident != DFRT_NO_HANDLE
-             ? dfrt_executor_name_resident(executor, loan)
-             : dfrt_buffer_retain(dfrt_table_get(&executor->loans, loan->handle));
+  if (loan->resident == DFRT_NO_HANDLE)
+    return dfrt_buffer_retain(dfrt_table_get(&executor->loans, loan->handle));
+  dfrt_buffer* resident = dfrt_executor_name_resident(executor, loan);
+  if (resident != NULL) dfrt_buffer_charge(resident, loan->size);
+  return resident;
 }
 
 void dfrt_executor_forget(dfrt_buffer* resident) {

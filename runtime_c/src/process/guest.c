@@ -79,6 +79,12 @@ static bool keeps_objects(const dfrt_task* task, uint32_t output) {
   return by_output != NULL && by_output[output];
 }
 
+bool dfrt_call_is_remote(const dflow_call* call) { return call->stage->run->is_guest; }
+
+bool dfrt_output_is_pickled(const dflow_call* call, uint32_t output) {
+  return dfrt_call_is_remote(call) && !keeps_objects(call, output);
+}
+
 static bool has_portable_outputs(const dfrt_task* task) {
   for (uint32_t output = 0; output < task->stage->desc->output_count; output++) {
     DFRT_EACH(dflow_msg, msg, &task->staged[output]) {
@@ -191,6 +197,22 @@ static dfrt_processor* get_call(lane* self, dfrt_cursor* body, dfrt_call_record*
   return node->run->stages[record->proc].processors;
 }
 
+// Each call brings its own header for a message that a join reuses. Those of one transaction share the record
+// that the input has kept, which holds this replica's copy of the value.
+static void recognize_reuse(dfrt_input* input, dflow_msg* msg) {
+  if (msg->reuse == NULL) {
+    for (size_t index = 0; msg->payload.type == DFLOW_MSG_TENSOR_LIST && index < dfrt_msg_item_count(msg);
+         index++)
+      recognize_reuse(input, dfrt_msg_item(msg, index));
+    return;
+  }
+  if (input->whole == NULL && (input->whole = dfrt_msg_create(msg->pool, DFLOW_MSG_NONE)) == NULL) return;
+  dfrt_reuse** kept = &input->whole->reuse;
+  const bool is_known = *kept != NULL && (*kept)->id == msg->reuse->id;
+  dfrt_reuse_release(is_known ? msg->reuse : *kept);
+  msg->reuse = *kept = dfrt_reuse_retain(is_known ? *kept : msg->reuse);
+}
+
 static void fill_task(lane* self, dfrt_processor* processor, const dfrt_call_record* record,
                       dfrt_cursor* body) {
   if (processor->task == NULL && (processor->task = dfrt_task_create(processor->stage)) == NULL)
@@ -207,7 +229,10 @@ static void fill_task(lane* self, dfrt_processor* processor, const dfrt_call_rec
   if (!record->is_resumed) task->argument_count = record->argument_count;
   for (uint32_t index = 0; index < record->argument_count; index++) {
     task->arguments[index] = get_message(self, body);
-    if (task->arguments[index] != NULL) task->arguments[index]->own_meta = 0;
+    if (task->arguments[index] != NULL) {
+      task->arguments[index]->own_meta = 0;
+      recognize_reuse(&processor->stage->inputs[index], task->arguments[index]);
+    }
     if (index == record->lead) task->lead = task->arguments[index];
   }
   task->is_exception_unread = record->has_exception;

@@ -188,6 +188,7 @@ static bool lend(void* side, const dflow_msg* msg, dfrt_loan* loan) {
   dfrt_buffer* buffer = msg->buffer;
   if (buffer->storage == DFRT_HOSTED) {
     loan->resident = dfrt_uplink_keep(dfrt_buffer_retain(buffer));
+    loan->size = buffer->size;
     return loan->resident != DFRT_NO_HANDLE;
   }
   // Its readers are elsewhere now, where our count does not see them.
