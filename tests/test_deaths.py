@@ -23,7 +23,6 @@ from helpers import (
     eventually,
     is_running,
     raises,
-    run_script,
     same,
     script_command,
     through,
@@ -303,19 +302,6 @@ def test_ctrl_c_comes_back_and_names_the_node(stuck):
         _, errors = driver.communicate(timeout=PATIENCE)
     assert driver.returncode == -signal.SIGINT and "interrupted while waiting for spin" in errors
     assert not is_running(executor)
-
-
-@pytest.mark.parametrize("body", ["return x", "while True: pass"])
-def test_a_script_may_end_with_its_run_open_and_busy(body):
-    result = run_script(f"""
-        from helpers import same, through
-        def work(x):
-            {body}
-        run = through(same, work, placement="process").start()
-        futures = [run.submit(np.zeros(900)) for _ in range(20000)]
-    """)
-    assert result.returncode == 0
-    assert all("did not return" in line for line in result.stderr.splitlines()), result.stderr
 
 
 def pattern(number):

@@ -207,6 +207,21 @@ def test_an_uncaught_exception_cancels_an_open_run_and_an_unread_stream_does_not
     assert (result.returncode, result.stdout, result.stderr) == (0, "0\n", "")
 
 
+def test_a_source_that_is_blocked_for_good_does_not_hold_the_exit_up():
+    result = run_script("""
+        import threading
+        from dflowc._run import ending
+        ending.GRACE_SECONDS = ending._LAST_SECONDS = 0.1
+        is_blocked = threading.Event()
+        def listen():
+            is_blocked.set()
+            yield threading.Event().wait()
+        run = df.graph(lambda: df.pyflow(listen)()).start()
+        is_blocked.wait()
+    """)
+    assert result.returncode == 0 and "listen did not return" in result.stderr
+
+
 @contextlib.contextmanager
 def running(program, until):
     """Gives the process once it has printed a line that ends so."""

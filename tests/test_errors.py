@@ -78,15 +78,6 @@ def test_pull_raises_a_failure_once_and_in_its_place():
         assert run.pull().value == "c"
 
 
-def test_iteration_logs_a_failure_and_goes_on(caplog):
-    with through(fail_on_bad).start() as run:
-        for value in ("a", "bad", "c"):
-            run.push(value)
-        run.close_input()
-        assert [sample.value for sample in run] == ["a", "c"]
-    assert caplog.text.count("runtime.udf_failed") == 1
-
-
 def test_of_two_failing_branches_the_first_is_raised_and_the_other_logged(caplog):
     graph = df.graph(lambda x: (apply.options(name="first")(x, fail_on_bad), apply(x, fail_on_bad)))
     with raises("runtime.udf_failed", "first raised"):

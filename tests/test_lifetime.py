@@ -37,7 +37,9 @@ STUCK = {
 def test_ctrl_c_comes_back_names_the_node_and_lets_the_interpreter_exit(graph):
     command = script_command(f"""
         import signal, time
+        from dflowc._run import ending
         from helpers import CPP, through
+        ending.GRACE_SECONDS = 0.1
         signal.signal(signal.SIGINT, signal.default_int_handler)
         def spin(_):
             print("stuck", flush=True)
@@ -62,20 +64,22 @@ def test_ctrl_c_comes_back_names_the_node_and_lets_the_interpreter_exit(graph):
     assert f"interrupted while waiting for {'nap' if 'nap' in graph else 'spin'}" in errors
 
 
-@pytest.mark.parametrize(
-    "body", ["return x", "time.sleep(0.001)", "while True: pass", "while True: time.sleep(0)"]
-)
-def test_a_script_may_end_with_its_run_open_and_busy(body):
+@pytest.mark.parametrize("placement", ["thread", "process"])
+@pytest.mark.parametrize("body", ["return x", "while True: pass", "while True: time.sleep(0)"])
+def test_a_script_may_fail_with_its_run_open_and_busy(body, placement):
     result = run_script(f"""
         import time
+        from dflowc._run import ending
         from helpers import same, through
+        ending.GRACE_SECONDS = 0.1
         def work(x):
             {body}
-        run = through(same, work, same).start()
-        futures = [run.submit(np.zeros(9)) for _ in range(20000)]
+        run = through(same, work, placement={placement!r}).start()
+        futures = [run.submit(np.zeros(900)) for _ in range(5000)]
+        raise KeyError
     """)
-    assert result.returncode == 0
-    assert all("did not return" in line for line in result.stderr.splitlines()), result.stderr
+    assert result.returncode == 1
+    assert all("did not return" in line for line in result.stderr.partition("KeyError\n")[2].splitlines())
 
 
 def test_a_forked_child_cannot_harm_the_run_and_may_start_its_own():

@@ -217,7 +217,9 @@ def test_wait_outwaits_a_source_and_raises_its_failure():
 
 
 def test_a_failure_below_a_merge_counts_against_its_source_s_transaction(caplog):
-    with df.graph(lambda: apply(df.merge(count_up(3), emit([5])), lambda x: 1 // x)).start() as run:
+    with df.graph(lambda: apply(df.merge(count_up(3), emit([5])), lambda x: 1 // x)).start(
+        errors="log"
+    ) as run:
         assert sorted(values(run)) == [0, 0, 1]
     assert (run.stats()["finished"], run.stats()["failed"]) == (3, 1)
 

@@ -19,6 +19,7 @@ from collections.abc import Callable
 
 from dflowc._binding.machine import Machine
 from dflowc._binding.native import bridge
+from dflowc._binding.plan import Plan
 from dflowc._insight.tracing import Tracer
 from dflowc._process.fleet import Fleet
 from dflowc._run import open_runs
@@ -53,8 +54,10 @@ class State(enum.IntEnum):
 class Ending:
     """Owns all that a run must end. It does not refer to the `df.Run`, which can therefore become unreachable."""
 
-    def __init__(self, graph: str, machine: Machine, fleet: Fleet, reporter: Reporter) -> None:
-        self.graph = graph
+    def __init__(self, plan: Plan, machine: Machine, fleet: Fleet, reporter: Reporter) -> None:
+        self.graph = plan.name
+        self._sources = {plan.nodes[call.node].name for call in plan.calls if call.kind == "source"}
+        self._holds_data = any(call.kind in ("window", "queue") for call in plan.calls)
         self.spans_hosts = fleet.spans_hosts
         self.state = State.OPEN
         # The start sets these as it makes them.
@@ -72,7 +75,7 @@ class Ending:
         self._fleet = fleet
         self._reporter = reporter
         self._requests: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._is_cancelled = self._is_stopped = False
+        self._is_cancelled = self._is_stopped = self._has_interrupted = False
         self._deadline = math.inf
         # While CLOSING: how many nodes have begun to close, when the last one did, and when one was last at it.
         self._closes_begun = 0
@@ -152,7 +155,7 @@ class Ending:
 
     def _interrupt_calls(self) -> None:
         if self.port is not None and self.courier is not None:
-            self.courier.unseen.is_interrupted = True
+            self._has_interrupted = self.courier.unseen.is_interrupted = True
             self.port.interrupt_udfs()
             self._fleet.interrupt()
 
@@ -190,7 +193,23 @@ class Ending:
             self._enter(State.DRAINING)
             self._machine.close_input()
             # A run that is cancelled or fails meanwhile has nothing left to wait for.
-            self._await(port.await_wanted, lambda: math.inf, lambda: f"{self._busy()} to finish")
+            start = time.monotonic()
+            self._await(
+                port.await_wanted,
+                lambda: start + GRACE_SECONDS if self._waits_in_vain() else math.inf,
+                lambda: f"{self._busy()} to finish",
+            )
+
+    def _waits_in_vain(self) -> bool:
+        """Whether all that is left is a source that is blocked on its next item, which nobody is there to want."""
+        if not self.is_orphaned or self._holds_data:
+            return False
+        busy, stats = set(self._machine.busy_nodes()), self._machine.run_stats()
+        return (
+            bool(busy)
+            and busy <= self._sources
+            and stats.pushed == stats.finished + stats.failed + stats.dropped
+        )
 
     def _close(self) -> None:
         self._enter(State.CLOSING)
@@ -210,7 +229,7 @@ class Ending:
         if self._await(self._machine.join, self._closing_deadline, lambda: f"{self._busy()} to close"):
             return True
         busy, fate, is_joined = self._busy(), "interrupted", False
-        if time.monotonic() < self._deadline:
+        if time.monotonic() < self._deadline and not self._has_interrupted:
             # A call that loops in Python stands between its node and its close().
             self._interrupt_calls()
             is_joined = self._await(self._machine.join, lambda: self._closing_deadline(_LAST_SECONDS))

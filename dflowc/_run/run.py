@@ -66,7 +66,7 @@ class Run:
             self._machine, self._names, self._explainer, sink.command_for if sink else None
         )
         self._unseen = UnseenFailures(skips_records=settings.errors == "log")
-        self._ending = ending = Ending(plan.name, self._machine, self._fleet, self._reporter)
+        self._ending = ending = Ending(plan, self._machine, self._fleet, self._reporter)
         ending.replacer = Replacer(plan, settings, self._reporter, self._fleet)
         keys = plan.output_keys if plan.returns == "dict" else None
         # Ctrl-C may come between any two of these lines.
