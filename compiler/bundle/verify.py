@@ -54,7 +54,7 @@ def verify_udf(udf: ir.Udf) -> None:
         is_marked = proc.is_generator or proc.takes_queues or proc.is_low_level
         require(isinstance(udf, ir.PythonUdf) or not is_marked, f"{proc.name} has a flag of Python procs")
         require(not (proc.is_low_level and proc.is_generator), f"{proc.name} is low-level and a generator")
-        if proc.is_low_level or isinstance(udf, ir.CppUdf):
+        if proc.is_low_level or ir.is_users_cpp(udf):
             require(not proc.parameters, f"{proc.name} takes only streams, so it can have no parameters")
     if isinstance(udf, ir.NativeUdf):
         [proc] = udf.procs
@@ -100,6 +100,7 @@ def _verify_python_arguments(step: Step) -> None:
 def _verify_call(step: Step) -> None:
     arguments, parameters = step.call.arguments, step.proc.parameters
     require(len(step.streams) <= options.MAX_PORTS, f"has more than {options.MAX_PORTS:,} inputs")
+    require(step.streams or not step.proc.takes_queues, "takes queues, but has no stream")
     if isinstance(step.udf, ir.NativeUdf):
         # Its constants are compiled in, and their parameters have no spec.
         fed = [each.parameter for each in arguments if each.stream is not None]
@@ -110,6 +111,8 @@ def _verify_call(step: Step) -> None:
     else:
         is_plain = all(each.stream is not None and each == ir.Argument(each.stream) for each in arguments)
         require(is_plain, "takes only streams, by position")
+    if ir.is_video(step.udf):
+        require(len(arguments) == len(parameters), f"has {len(arguments)} inputs")
     if _is_builtin(step.udf):
         require(len(arguments) == 1 or (arguments and step.kind == "merge"), f"has {len(arguments)} inputs")
 
@@ -130,7 +133,6 @@ def _verify_graph(module: ir.Module, graph: ir.Graph) -> None:
         f"its outputs and output_keys cannot be returned as {graph.returns}",
     )
     require_unique(graph.output_keys, "output key")
-    require_unique((port.name for port in graph.inputs), "input")
     require_unique((node.name for node in graph.nodes), "node")
     try:
         wiring = resolve(module, graph)

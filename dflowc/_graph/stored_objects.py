@@ -104,6 +104,10 @@ def _call_problems(step: Step, code: Code, constants: tuple[Any, ...]) -> Iterat
         yield "has a constant where a stream is given"
     if not isinstance(code, PythonCode) or isinstance(code, ModelCode) or step.proc.is_low_level:
         return
+    for each, value in zip(arguments, constants, strict=True):
+        port = step.parameter(each)
+        if each.stream is None and value is None and port.spec and not port.optional:
+            yield f"has no constant for {port.name}"
     signature = signature_of(code.function(step.proc.name))
     # A function of an installed package may have gained parameters since the bundle was built.
     if list(signature.parameters) == [port.name for port in step.proc.parameters]:

@@ -1,11 +1,30 @@
 // Finds a bundle's graph, and makes it ready to run from where the bundle is now.
 #include <dlfcn.h>
+#include <elf.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "exec.h"
+
+// dlopen() dies of SIGBUS on a library that is cut short. Linkers put the table of sections last, so a file
+// that holds all of that table is whole. Any other fault is left for dlopen() to report.
+static void require_whole(const char* library) {
+  FILE* file = fopen(library, "rbe");
+  if (file == NULL) return;
+  Elf64_Ehdr header;
+  struct stat status;
+  const bool is_short =
+      fread(&header, sizeof header, 1, file) == 1 && memcmp(header.e_ident, ELFMAG, SELFMAG) == 0 &&
+      fstat(fileno(file), &status) == 0 &&
+      (uint64_t)status.st_size < header.e_shoff + (uint64_t)header.e_shnum * header.e_shentsize;
+  fclose(file);
+  if (!is_short) return;
+  dfex_complain("io.parse", "%s is cut short\n  hint: build the bundle again, or copy it again", library);
+  exit(EXIT_FAILURE);
+}
 
 static const dfex_graphs* open_graphs(const char* bundle, char** arguments) {
   char* path = dfex_format("%s/build/dflow-graphs/graphs.so", bundle);
@@ -17,6 +36,7 @@ static const dfex_graphs* open_graphs(const char* bundle, char** arguments) {
                   bundle);
     exit(EXIT_FAILURE);
   }
+  require_whole(path);
   dfex_preload_sanitizer(path, arguments);
   void* library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
   const dfex_graphs* graphs = library != NULL ? dlsym(library, "dflow_graphs") : NULL;
@@ -52,6 +72,7 @@ const dfex_graph* dfex_load_graph(const char* bundle, const char* name, char** a
     nodes[index] = graph.desc.nodes[index];
     if (nodes[index].library == NULL) continue;
     nodes[index].library = dfex_format("%s/%s", bundle, nodes[index].library);
+    require_whole(nodes[index].library);
     dfex_preload_sanitizer(nodes[index].library, arguments);
   }
   graph.desc.nodes = nodes;
