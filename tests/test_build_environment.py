@@ -3,6 +3,7 @@
 import platform
 import shlex
 import shutil
+import subprocess
 import tempfile
 from typing import Annotated
 
@@ -113,10 +114,13 @@ def test_odd_paths_everywhere(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(odd))
     for name, path in {"TMPDIR": odd, "DFLOWC_CACHE_DIR": odd / "cache", "CXX": odd / "bin/c++"}.items():
         monkeypatch.setenv(name, str(path))
-    write(odd / "answer.h", "#define ANSWER 6\n")
+    far = write(tmp_path / "a\\ b$x#\\y/far.h", "#define FAR 6\n")
+    monkeypatch.setenv("CPATH", str(far.parent))
+    write(odd / "answer.h", "#include <far.h>\n#define ANSWER FAR\n")
     source = write(odd / ODD / "udf.cpp", f'#include "../answer.h"\n{CONSTANT}')
     constant(source).save(odd / "bundle")
-    assert answer(df.load(odd / "bundle")) == 6
+    monkeypatch.delattr(subprocess, "Popen")
+    assert answer(df.load(odd / "bundle")) == answer(constant(source)) == 6
 
 
 @pytest.mark.parametrize(

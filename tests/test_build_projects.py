@@ -116,6 +116,17 @@ def test_a_static_library_outside_the_project_is_watched(tmp_path, monkeypatch):
     assert answer(graph) == 2
 
 
+def test_the_members_of_a_thin_archive_are_watched(tmp_path):
+    graph = constant(
+        project(tmp_path / "project", CALLS_VALUE, f"target_link_libraries(mine PRIVATE {tmp_path}/thin.a)")
+    )
+    for value in (1, 2):
+        compile_to(tmp_path / "value.o", f"int Value() {{ return {value}; }}", "-c")
+        if value == 1:
+            assert execute("ar", "rcsT", "thin.a", "value.o", cwd=tmp_path).returncode == 0
+        assert answer(graph) == value
+
+
 def test_a_project_gets_the_variables_it_names_and_its_outside_cmake_files_are_watched(tmp_path, monkeypatch):
     rules = f'include({tmp_path}/base.cmake)\ntarget_compile_definitions(mine PRIVATE "ANSWER=${{base}}+$ENV{{MORE}}")'
     graph = constant(project(tmp_path / "project", CONSTANT, rules))

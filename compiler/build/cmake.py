@@ -14,7 +14,7 @@ from pathlib import Path
 from dflowc._errors import DflowError
 from dflowc.compiler.build import environment
 from dflowc.compiler.build.inputs import Inputs, find_inputs
-from dflowc.compiler.build.scratch import plain_path, scratch_folder
+from dflowc.compiler.build.scratch import is_nearly_full, plain_path, scratch_folder
 from dflowc.compiler.build.toolchain import Compiler, find_cmake, find_ninja
 from dflowc.compiler.build.variants import Variant
 from dflowc.compiler.emit.files import Files, write_files
@@ -32,6 +32,8 @@ class BuildFailed(Exception):
         # Of CMake or Ninja: negative if a signal ended it.
         self.status = status
         self.is_configuring = is_configuring
+        # Noted before the tree is removed. CMake does not say so when a write fails.
+        self.is_disk_full = is_nearly_full(root)
 
 
 @dataclass(frozen=True)
@@ -127,7 +129,7 @@ def built(
 
         options = [f"-DDFLOW_VARIANT={variant}", "-DDFLOW_LIST_INPUTS=ON", f"-DCMAKE_MAKE_PROGRAM={ninja}"]
         options += [f"-DDFLOW_LEVELS={level}"] if level else []
-        options += ["-G", "Ninja", "--no-warn-unused-cli", "--log-level=WARNING"]
+        options += ["-G", "Ninja", "--log-level=WARNING"]
         tree.run([cmake, "-S", root, "-B", root / "build", *options], is_configuring=True)
         tree.run([ninja, "-d", "keepdepfile", "-C", root / "build", target], on_step)
         yield tree

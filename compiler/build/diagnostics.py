@@ -60,8 +60,8 @@ def _machine_fault(failure: BuildFailed, detail: str) -> DflowError | None:
     """The cause, if it lies neither in the code nor in the choice of compiler."""
     output, folder = _EXCERPT.sub("", failure.output), failure.root.parent
     elsewhere = "set TMPDIR to another folder"
-    if full := _DISK_FULL.search(output):
-        message = f"cannot build in {folder}: {full[0]}"
+    if (full := _DISK_FULL.search(output)) or failure.is_disk_full:
+        message = f"cannot build in {folder}: {full[0] if full else 'No space left on device'}"
         return DflowError("resource.memory", message, detail=detail, hint=f"free some space, or {elsewhere}")
     if _NO_MEMORY.search(output):
         hint = "allow the build more memory, or build a bundle on a larger machine"

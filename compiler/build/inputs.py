@@ -20,7 +20,9 @@ _Name = TypeVar("_Name", str, Path)
 _SYSTEM_HEADERS = ("/usr/local/include", "/usr/include")
 _SYSTEM_LIBRARIES = ("/usr/local/lib",)
 _DEPFILE_WORD = re.compile(r"(?:\\[ #]|\S)+")
-_DEPFILE_ESCAPE = re.compile(r"\\([ #:])|\$(\$)")
+# Backslashes are doubled only where they come before a space.
+_DEPFILE_ESCAPE = re.compile(r"(\\*)\1\\( )|\\([#:])|\$(\$)")
+_THIN_ARCHIVE = b"!<thin>\n"
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ def present(folder: str, names: Iterable[str]) -> set[str]:
 
 
 def _unescaped(word: str) -> str:
-    return _DEPFILE_ESCAPE.sub(lambda match: match[1] or match[2], word)
+    return _DEPFILE_ESCAPE.sub(r"\1\2\3\4", word)
 
 
 def _text(path: Path) -> str:
@@ -60,6 +62,14 @@ def linked_files(library: Path) -> list[Path]:
     paths = (start / spelling for name in targets for spelling in (name, _unescaped(name)))
     # Link-time optimisation adds temporary files, which are gone.
     return list(dict.fromkeys(path for path in paths if path.is_file()))
+
+
+def _thin_members(path: Path) -> list[Path]:
+    """A thin archive holds only the paths of its object files, and GNU ld does not list those."""
+    with path.open("rb") as file:
+        index = file.read() if file.read(len(_THIN_ARCHIVE)) == _THIN_ARCHIVE else b""
+    members = (path.parent / os.fsdecode(name) for name in re.findall(rb"([^\n\0]+)/(?=\n)", index))
+    return list(filter(os.path.isfile, members))
 
 
 def _compiled_files(build_dir: Path, objects_dir: Path) -> Iterator[Path]:
@@ -154,4 +164,5 @@ def find_inputs(
         for folder, each in names.items()
         if (left := each - present(folder, each) - {".."})
     }
-    return Inputs(frozenset(read | linked | packages), absent, since_ns)
+    members = {member for path in linked for member in _thin_members(path)}
+    return Inputs(frozenset(read | linked | members | packages), absent, since_ns)

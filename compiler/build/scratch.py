@@ -11,9 +11,11 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from dflowc._errors import from_os_error
+from dflowc._errors import DflowError, from_os_error
 
 _SYSTEM_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
+# Less than any build needs.
+_FEW_BYTES, _FEW_FILES = 512 << 10, 16
 _PLAIN = re.compile(r"[A-Za-z0-9_./+-]+")
 
 
@@ -23,6 +25,13 @@ def is_plain(path: Path) -> bool:
 
 def is_noexec(path: Path) -> bool:
     return bool(os.statvfs(path).f_flag & os.ST_NOEXEC)
+
+
+def is_nearly_full(path: Path) -> bool:
+    """A file system that has no limit gives 0 as its totals."""
+    disk = os.statvfs(path)
+    lacks_bytes = disk.f_blocks > 0 and disk.f_bavail * disk.f_frsize < _FEW_BYTES
+    return lacks_bytes or (disk.f_files > 0 and disk.f_favail < _FEW_FILES)
 
 
 def _parent() -> Path:
@@ -40,6 +49,9 @@ def scratch_folder() -> Iterator[Path]:
     try:
         where = str(parent := _parent())
         with tempfile.TemporaryDirectory(prefix="dflowc-", dir=parent) as name:
+            if not os.access(name, os.R_OK | os.W_OK | os.X_OK):
+                message = f"cannot build in {where}: the umask denies this user access to its own new folders"
+                raise DflowError("io.permission_denied", message, hint="use a umask such as 022 or 077")
             yield Path(name)
     except OSError as error:
         raise from_os_error(error, f"build in {where} (set TMPDIR)") from None

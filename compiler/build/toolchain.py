@@ -27,18 +27,24 @@ class Compiler:
     identity: str
 
 
+@functools.lru_cache(16)
+def _find_helpers(search_path: str | None) -> list[str]:
+    return [found for name in _HELPERS if (found := shutil.which(name, path=search_path))]
+
+
 def _describe(command: tuple[str, ...]) -> Compiler:
     settings = environment.settings()
     # After a launcher such as ccache comes the real compiler.
-    words = (*command, *settings.get("CC", "").split(), *_HELPERS)
+    words = (*command, *settings.get("CC", "").split())
     programs = [found for word in words if (found := shutil.which(word))]
-    if Path(command[0]).resolve().name == "ccache":
+    programs += _find_helpers(os.environ.get("PATH"))
+    if (real := Path(command[0]).resolve()).name == "ccache":
         # A link to ccache that is named like a compiler runs the next program of that name.
         named = (shutil.which(Path(command[0]).name, path=folder) for folder in os.get_exec_path())
         programs += filter(None, named)
     files = filter(os.path.isfile, map(Path, (*programs, settings.get("CMAKE_TOOLCHAIN_FILE", ""))))
     stamps = [((status := file.stat()).st_size, status.st_mtime_ns) for file in files]
-    return Compiler(command, settings, repr((command[1:], str(Path(command[0]).resolve()), stamps, settings)))
+    return Compiler(command, settings, repr((command[1:], str(real), stamps, settings)))
 
 
 def find_compiler() -> Compiler:

@@ -17,6 +17,7 @@ from dflowc._graph.graphs import graph
 from dflowc._graph.python import pyflow
 from dflowc.compiler import graphviz
 from dflowc.compiler.build import cache, toolchain
+from dflowc.compiler.build.scratch import is_noexec, scratch_folder
 from dflowc.compiler.emit.render import render
 from dflowc.video._requirements import find_missing
 
@@ -39,13 +40,18 @@ def _cache() -> str:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise from_os_error(error, f"write to {folder} (set DFLOWC_CACHE_DIR)") from None
+    if is_noexec(folder):
+        hint = "set DFLOWC_CACHE_DIR to a folder on another file system"
+        raise DflowError(
+            "io.permission_denied", f"{folder} is mounted noexec, so no library loads from it", hint=hint
+        )
     return str(folder)
 
 
 def _trial() -> str:
     # With a cache of its own, so that it proves the compiler and not an earlier build.
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["DFLOWC_CACHE_DIR"] = scratch
+    with scratch_folder() as scratch:
+        os.environ["DFLOWC_CACHE_DIR"] = str(scratch)
         source = Path(scratch, "relay.cpp")
         source.write_bytes(render("relay.cpp"))
         relay, negate = cpp_udf(source, "Relay"), pyflow(np.negative)
