@@ -107,6 +107,7 @@ class ResultFolder:
         if in_the_way := self._users_files.intersection(files):
             message = f"{self.path / min(in_the_way)} is not a result, and would be replaced"
             raise DflowError("misconfig.option", message, hint="move it, and run again with --resume")
+        size_before = self._index_size
         try:
             try:
                 self._place(files)
@@ -118,7 +119,8 @@ class ResultFolder:
         except BaseException:
             # What cannot be undone has no whole line, so the next run removes it.
             with contextlib.suppress(OSError):
-                os.ftruncate(self._index, self._index_size)
+                os.ftruncate(self._index, size_before)
+                self._index_size = size_before
                 self._remove(files)
             raise
 
