@@ -58,6 +58,9 @@ def main() -> None:
         streams = [timed(lambda each=each: list(each.map(many)), len(many)) for each in (peer, run)]
         at_least("threads, round trip of 64 B", "queue.Queue", 5, *trips)
         at_least("threads, stream of 64 B", "queue.Queue", 4, *streams)
+        rows = [{"id": index, "name": "a row", "score": 0.5, "tags": ["a", "b"]} for index in range(20_000)]
+        streams = [timed(lambda each=each: list(each.map(rows)), len(rows)) for each in (peer, run)]
+        at_least("threads, stream of small dicts", "queue.Queue", 5, *streams)
     with df.graph(lambda x: nap(nap(nap(nap(nap(nap(x))))))).start() as run:
         alone = timed(lambda: list(map(nap, few[:50])), 50)
         piped = timed(lambda: list(run.map(few[:200])), 200)

@@ -112,3 +112,24 @@ def test_kept_errors_do_not_count(where, way):
             with raises("runtime.udf_failed") as caught:
                 send(SCRATCH)
             errors.append(caught.value)
+
+
+def test_an_error_frees_a_finished_generator_and_leaves_a_suspended_one_alone():
+    def catching():
+        try:
+            raise KeyError
+        except KeyError as error:
+            yield error
+        yield "still going"
+
+    @df.pyflow
+    def fail(_):
+        yield len(scratch := df.context().alloc(MIB, np.uint8))
+        raise ValueError(len(scratch)) from next(suspended)
+
+    suspended = catching()
+    with df.graph(lambda x: fail(x)).start() as run:
+        with raises("runtime.udf_failed") as caught:
+            run(None)
+        eventually(lambda: used(run) == 0)
+    assert isinstance(caught.value.__cause__, ValueError) and next(suspended) == "still going"

@@ -350,6 +350,7 @@ def test_other_objects_inside_go_by_reference():
     assert found is not others and list(map(id, found)) == list(map(id, others))
 
 
+@pytest.mark.shares_memory
 def test_a_dlpack_object_that_cannot_copy_itself_arrives_as_an_array():
     class Stubborn(Exported):
         def __deepcopy__(self, memo):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import inspect
 import io
 import math
@@ -120,8 +121,9 @@ def without_locals(error: BaseException) -> BaseException:
             continue
         seen.add(id(each))
         for frame, _ in traceback.walk_tb(each.__traceback__):
-            # Clearing would close a generator that has caught the error and is still in use.
-            if not frame.f_code.co_flags & _RESUMABLE:
+            # Clearing would close a generator that has caught the error and is still in use. The collector
+            # tracks a generator's frame only once the generator has finished.
+            if not frame.f_code.co_flags & _RESUMABLE or gc.is_tracked(frame):
                 with contextlib.suppress(RuntimeError):
                     frame.clear()
         errors += [other for other in (each.__cause__, each.__context__) if other is not None]
