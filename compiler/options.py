@@ -68,7 +68,7 @@ class Option:
     # A condition that the type cannot express.
     holds: Callable[[Any], bool] = lambda value: True
     # The class that code gives it as, such as df.Batch. A file has an object of the same fields.
-    record: type | None = None
+    record: type[Any] | None = None
 
     def check(self, name: str, given: Any, *, is_json: bool = False) -> Any:
         """The value as code would give it, in plain Python types. Raises OptionError."""

@@ -44,7 +44,9 @@ def _disagreements(node: ir.Node, group: list[ir.Node]) -> Iterator[str]:
 
 def _spreading_options(node: ir.Node, is_built_in: bool) -> list[str]:
     given = options.from_fields(node)
-    names = [name for name in ("replicas", "batch", "balance", "catch_exceptions") if name in given]
+    names: list[str] = [
+        name for name in ("replicas", "batch", "balance", "catch_exceptions") if name in given
+    ]
     # A video node may have one device, for its executor.
     return ["devices"] if len(node.devices) > (0 if is_built_in else 1) else names
 
