@@ -10,6 +10,8 @@ import pytest
 from helpers import execute, through
 
 from dflowc._binding.native import lib
+from dflowc._graph import program
+from dflowc.compiler.build import cmake
 
 MIB = 1 << 20
 PHYSICAL = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -137,6 +139,21 @@ def test_runs_executors_models_and_explain_keep_to_the_cgroup(tmp_path):
     )
     done = execute("unshare", "-rm", "sh", "-c", script, tmp_path, sys.executable, "-c", IN_A_CGROUP)
     assert done.stdout.split() == ["1", "1", "0.5", "resource.memory"], done.stderr
+
+
+def test_a_build_runs_as_many_jobs_as_there_are_usable_cpus(tmp_path, monkeypatch):
+    commands, run = [], cmake.Tree.run
+    monkeypatch.setattr(
+        cmake.Tree,
+        "run",
+        lambda tree, command, *args, **kwargs: (
+            commands.append(command) or run(tree, command, *args, **kwargs)
+        ),
+    )
+    monkeypatch.setattr(program, "cpu_count", lambda: 7)
+    monkeypatch.setenv("DFLOWC_CACHE_DIR", str(tmp_path))
+    assert through(abs).run(-1) == 1
+    assert "-DDFLOW_JOBS=7" in commands[0] and "-j7" in commands[1]
 
 
 @pytest.mark.parametrize("placement", ["thread", "process"])

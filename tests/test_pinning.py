@@ -156,6 +156,14 @@ def test_an_executor_restarts_after_the_cache_is_deleted(tmp_path, monkeypatch, 
         assert run(7) == 7
 
 
+def test_a_node_is_replaced_after_the_bundle_is_deleted(tmp_path):
+    through(same, abs).save(tmp_path / "bundle")
+    with df.load(tmp_path / "bundle").start() as run:
+        shutil.rmtree(tmp_path / "bundle")
+        run.replace("same", lambda x, _: x * 2)
+        assert run(-2) == 4
+
+
 def test_runs_share_copies_until_the_last_has_closed(copies):
     with through(same, **placed("process")).start() as run:
         assert through(same).run(1) == 1

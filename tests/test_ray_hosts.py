@@ -10,10 +10,12 @@ from typing import Annotated
 
 import numpy as np
 import pytest
-from helpers import Journal, raises, same, through
+from helpers import Journal, eventually, raises, same, through
+from model_helpers import scaling
 from ray_helpers import host_name
 
 import dflowc as df
+from dflowc.compiler.build import cache
 
 pytestmark = pytest.mark.ray
 
@@ -35,6 +37,15 @@ def test_a_kernel_runs_on_a_host_with_an_older_processor(cluster):
     assert df.graph(lambda x: affine(x)).run(np.float32([1, 2])).tolist() == [3, 5]
     libraries = [each.read_bytes() for each in (cluster.caches["head"] / "shipped").rglob("*.so")]
     assert any(b"FactoryOfLevelILi1E" in each for each in libraries)
+
+
+def test_cleaning_a_hosts_cache_spares_what_a_run_is_using(cluster, tmp_path, monkeypatch):
+    model = df.onnx_model(scaling(tmp_path / "m.onnx", 3))
+    with through(lambda x: model(x), placement="ray", resources={"head": 0.1}).start() as run:
+        monkeypatch.setenv("DFLOWC_CACHE_DIR", str(cluster.caches["head"]))
+        cache.clean()
+        assert run(np.ones((1, 4), np.float32)).tolist() == [[3] * 4]
+    eventually(lambda: cache.clean() and not any(cluster.caches["head"].rglob("*.onnx")))
 
 
 def test_actors_keep_off_a_host_without_cpus_unless_they_need_it(cluster):

@@ -5,6 +5,7 @@ known only after building, so the entry holds one subfolder for each state of th
 file appears by rename, and the record comes last, so neither a crash nor a concurrent build shows half an entry.
 """
 
+import fcntl
 import hashlib
 import json
 import os
@@ -138,15 +139,35 @@ def write_whole(target: Path, content: bytes) -> None:
         draft.replace(target)
 
 
+def hold(entry: Path) -> None:
+    """Keeps `clean` from removing this entry until the process ends."""
+    fcntl.flock(os.open(entry, os.O_RDONLY), fcntl.LOCK_SH)
+
+
+def _remove_unless_held(entry: Path) -> bool:
+    lock = os.open(entry, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            # NFS cannot lock a folder exclusively.
+            if isinstance(error, BlockingIOError):
+                return False
+        shutil.rmtree(entry)
+        return True
+    finally:
+        os.close(lock)
+
+
 def clean() -> tuple[int, int]:
-    """Removes every entry, and nothing else that the folder may hold. Gives their number and their bytes."""
+    """Removes every entry that is not held, and nothing else in the folder. Gives their number and their bytes."""
     count = size = 0
     try:
         for entry in [*_entries().glob("*"), *(cache_dir() / SHIPPED).glob("*")]:
             if _KEY.fullmatch(entry.name):
-                count += 1
-                size += sum(path.stat().st_size for path in entry.rglob("*") if path.is_file())
-                shutil.rmtree(entry)
+                own = sum(path.stat().st_size for path in entry.rglob("*") if path.is_file())
+                if _remove_unless_held(entry):
+                    count, size = count + 1, size + own
     except OSError as error:
         raise from_os_error(error, f"empty the cache {cache_dir()}") from None
     return count, size

@@ -115,8 +115,9 @@ def built(
     level: int | None = None,
     variant: Variant = Variant.RELEASE,
     settings: Mapping[str, str] | None = None,
+    jobs: int = 1,
 ) -> Iterator[Tree]:
-    """Builds the target, with the variables `settings` beside the compiler's. Raises BuildFailed."""
+    """Builds the target, `jobs` steps at once, with `settings` beside the compiler's variables. Raises BuildFailed."""
     with scratch_folder() as root:
         write_files(root, files)
         (root / "tmp").mkdir()
@@ -128,8 +129,9 @@ def built(
         tree = Tree(root, variables, ninja, time.time_ns())
 
         options = [f"-DDFLOW_VARIANT={variant}", "-DDFLOW_LIST_INPUTS=ON", f"-DCMAKE_MAKE_PROGRAM={ninja}"]
+        options += [f"-DDFLOW_JOBS={jobs}"]
         options += [f"-DDFLOW_LEVELS={level}"] if level else []
         options += ["-G", "Ninja", "--log-level=WARNING"]
         tree.run([cmake, "-S", root, "-B", root / "build", *options], is_configuring=True)
-        tree.run([ninja, "-d", "keepdepfile", "-C", root / "build", target], on_step)
+        tree.run([ninja, "-d", "keepdepfile", f"-j{jobs}", "-C", root / "build", target], on_step)
         yield tree

@@ -73,11 +73,13 @@ def build_libraries(
     *,
     is_portable: bool = False,
     variant: Variant = Variant.RELEASE,
+    jobs: int = 1,
 ) -> dict[str, Path]:
     """Paths by UDF id. If nothing is missing, it starts no process.
 
     Unless they must be portable, kernels are built for this processor alone, in a third of the time.
     The variant is for the user's own C++: generated code has no line of theirs to stop at.
+    `jobs` is how many compilers may run at once.
     """
     udfs = list(udfs)
     has_kernels = any(isinstance(udf, ir.NativeUdf) for udf in udfs)
@@ -102,7 +104,7 @@ def build_libraries(
             missing.setdefault((own, settings), {}).setdefault(key, []).append(udf)
     for (own, settings), by_key in missing.items():
         first = {key: same[0] for key, same in by_key.items()}
-        built = _compile(first, compiler(), level, own, dict(settings), progress)
+        built = _compile(first, compiler(), level, own, dict(settings), progress, jobs)
         libraries.update({udf.id: built[key] for key, same in by_key.items() for udf in same})
     return libraries
 
@@ -123,6 +125,7 @@ def _compile(
     variant: Variant,
     settings: dict[str, str],
     progress: Progress,
+    parallel: int,
 ) -> dict[str, Path]:
     jobs = [(udf, _project(udf, f"udf{index}", variant)) for index, udf in enumerate(udfs.values())]
     # If a source was saved again since its key was taken, it is unknown which version the job has.
@@ -134,7 +137,14 @@ def _compile(
     libraries = {}
     try:
         with cmake.built(
-            files, compiler, "all", lambda done, total: progress(done, total, what), level, variant, settings
+            files,
+            compiler,
+            "all",
+            lambda done, total: progress(done, total, what),
+            level,
+            variant,
+            settings,
+            parallel,
         ) as tree:
             for key, (udf, project) in zip(udfs, jobs, strict=True):
                 library = projects.library_path(tree.root / "build", project.folder)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from dflowc._errors import DflowError, from_os_error
 
-_SYSTEM_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
+SYSTEM_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 # Less than any build needs.
 _FEW_BYTES, _FEW_FILES = 512 << 10, 16
 _PLAIN = re.compile(r"[A-Za-z0-9_./+-]+")
@@ -36,7 +36,7 @@ def is_nearly_full(path: Path) -> bool:
 
 def _parent() -> Path:
     """TMPDIR, unless its name is odd or programs cannot run in it, and one of the system's folders is better."""
-    folders = (Path(name).resolve() for name in (tempfile.gettempdir(), *_SYSTEM_FOLDERS))
+    folders = (Path(name).resolve() for name in (tempfile.gettempdir(), *SYSTEM_FOLDERS))
     usable = [folder for folder in folders if os.access(folder, os.W_OK | os.X_OK)]
     default = Path(tempfile.gettempdir())
     return min(usable, key=lambda folder: (not is_plain(folder), is_noexec(folder)), default=default)

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from dflowc._binding.resources import cpu_count
 from dflowc._errors import DflowError
 from dflowc._graph.code import Code
 from dflowc._graph.options import Options, node_fields
@@ -60,13 +61,32 @@ class Program:
             raise first
 
     def libraries(
-        self, progress: Progress, *, is_portable: bool, variant: Variant = Variant.RELEASE
+        self,
+        progress: Progress,
+        *,
+        is_portable: bool,
+        variant: Variant = Variant.RELEASE,
+        only: str | None = None,
     ) -> dict[str, Path]:
-        """By UDF id. Portable ones are for a bundle, and the others for this process to load."""
-        stored = {udf_id: code.stored.library for udf_id, code in self.codes.items() if code.stored}
-        missing = (udf for udf in self.module.udfs if udf.id not in stored)
-        for_any_cpu = is_portable or self._sends_kernels_to_ray()
-        libraries = stored | build_libraries(missing, progress, is_portable=for_any_cpu, variant=variant)
+        """By UDF id. Portable ones are for a bundle, and the others for this process to load.
+
+        `only` names the one node whose library is wanted.
+        """
+        wanted = {udf.id for udf in self.module.udfs}
+        if only is not None:
+            wanted = {node.udf for graph in self.module.graphs for node in graph.nodes if node.name == only}
+        stored = {
+            each: code.stored.library for each, code in self.codes.items() if code.stored and each in wanted
+        }
+        missing = [udf for udf in self.module.udfs if udf.id in wanted and udf.id not in stored]
+        # A host of a Ray cluster may have an older processor than this one.
+        portable = {udf.id for udf in missing} if is_portable else self._kernels_on_ray()
+        libraries = dict(stored)
+        for is_for_any_cpu in (False, True):
+            if udfs := [udf for udf in missing if (udf.id in portable) == is_for_any_cpu]:
+                libraries |= build_libraries(
+                    udfs, progress, is_portable=is_for_any_cpu, variant=variant, jobs=cpu_count()
+                )
         if not is_portable:
             self._require_sanitizers(libraries)
         return libraries
@@ -75,11 +95,10 @@ class Program:
         outputs = {udf_id: code.port_names()[1] for udf_id, code in self.codes.items()}
         return to_dot(self.module, {udf_id: names for udf_id, names in outputs.items() if names})
 
-    def _sends_kernels_to_ray(self) -> bool:
-        """A host may have an older processor than this one."""
+    def _kernels_on_ray(self) -> set[str]:
         kernels = {udf.id for udf in self.module.udfs if isinstance(udf, ir.NativeUdf)}
         nodes = (node for graph in self.module.graphs for node in graph.nodes)
-        return any(node.udf in kernels and node.placement == "ray" for node in nodes)
+        return kernels & {node.udf for node in nodes if node.placement == "ray"}
 
     def _require_sanitizers(self, libraries: Mapping[str, Path]) -> None:
         nodes = (node for graph in self.module.graphs for node in graph.nodes)

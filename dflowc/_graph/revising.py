@@ -108,12 +108,12 @@ def _record_again(old: Recording, name: str, substitute: _Substitute) -> Recordi
     return dataclasses.replace(old, recorder=recorder)
 
 
-def plan_for(recording: Recording, overrides: deploy.Overrides) -> Plan:
-    """Validates, and builds what is not cached."""
+def plan_for(recording: Recording, overrides: deploy.Overrides, only: str | None = None) -> Plan:
+    """Validates, and builds what is not cached. With `only`, no other node gets a library: theirs may be gone."""
     program = lower(recording.name, [recording], recording.name)
     program = dataclasses.replace(program, module=deploy.apply(program.module, overrides))
     program.require_valid()
-    plan = make_plan(program, program.libraries(no_progress, is_portable=False))
+    plan = make_plan(program, program.libraries(no_progress, is_portable=False, only=only))
     load_called_models(plan)
     return plan._replace(revise=_reviser(recording, overrides))
 
@@ -121,6 +121,6 @@ def plan_for(recording: Recording, overrides: deploy.Overrides) -> Plan:
 def _reviser(recording: Recording, overrides: deploy.Overrides) -> Callable[..., Plan]:
     def revise(name: str, udf: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan:
         substitute = _Substitute(recording.recorder.nodes[name], udf, args, kwargs)
-        return plan_for(_record_again(recording, name, substitute), overrides)
+        return plan_for(_record_again(recording, name, substitute), overrides, only=name)
 
     return revise

@@ -17,7 +17,7 @@ import weakref
 from collections.abc import Collection, Hashable, Iterator
 from pathlib import Path
 
-from dflowc._errors import from_os_error
+from dflowc._errors import DflowError, from_os_error
 
 _PREFIX = "dflowc-pinned-"
 
@@ -92,9 +92,13 @@ def _places() -> Iterator[Path]:
     """Where the folder may go. A hardened system mounts the temporary folder noexec, or has none to write to."""
     with contextlib.suppress(OSError):
         yield Path(tempfile.gettempdir())
+    # Executors import this module, and should not pay for these.
     from dflowc.compiler.build.cache import cache_dir
+    from dflowc.compiler.build.scratch import SYSTEM_FOLDERS
 
-    yield cache_dir()
+    yield from map(Path, SYSTEM_FOLDERS)
+    with contextlib.suppress(DflowError):
+        yield cache_dir()
 
 
 def _remove_abandoned(place: Path) -> None:
