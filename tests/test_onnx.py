@@ -113,6 +113,11 @@ def test_a_batch_needs_an_open_first_axis(folder):
         df.graph(lambda x: df.onnx_model(folder / "pair.onnx", batch=df.Batch(4))(x, x)).validate().issues
     )
     assert issue.code == "misconfig.option" and "total is int64[]" in issue.message
+    (folder / "deploy.json").write_text(
+        '{"format_version": 2, "nodes": {"pair": {"batch": {"max_size": 4}}}}'
+    )
+    with raises("misconfig.option", "total is int64[]"):
+        df.graph(lambda x: df.onnx_model(folder / "pair.onnx")(x, x)).start(deploy=folder / "deploy.json")
 
 
 def test_runs_of_different_models_start_and_close_independently(folder):
