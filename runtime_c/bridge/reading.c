@@ -64,10 +64,13 @@ static PyObject* read_object(dflow_msg* msg, reader how) {
   } else if (may_take(msg, how)) {
     value = msg->buffer->owner;
     msg->buffer->owner = Py_NewRef(Py_None);
-  } else if (msg->host_kind == DFRT_HOST_SHAPED) {
-    value = PyObject_CallMethod(dfpy_hooks, "clone_on_device", "(O)", msg->buffer->owner);
+    // Unless an earlier reader has views of its arrays, it is still as the sender's walk left it.
+    if (walk.purpose == DFPY_TO_OWN && !dfrt_buffer_has(msg->buffer, DFRT_BUFFER_SHOWN)) return value;
   } else {
-    return dfpy_snapshot(&walk, msg->buffer->owner, false);
+    atomic_fetch_or_explicit(&msg->buffer->flags, DFRT_BUFFER_SHOWN, memory_order_relaxed);
+    value = msg->host_kind == DFRT_HOST_SHAPED
+                ? PyObject_CallMethod(dfpy_hooks, "clone_on_device", "(O)", msg->buffer->owner)
+                : Py_NewRef(msg->buffer->owner);
   }
   if (value != NULL) Py_SETREF(value, dfpy_snapshot(&walk, value, true));
   return value;
