@@ -116,6 +116,14 @@ def test_a_static_library_outside_the_project_is_watched(tmp_path, monkeypatch):
     assert answer(graph) == 2
 
 
+def test_an_edited_project_does_not_keep_the_statics_of_its_earlier_build(tmp_path):
+    rules = "add_library(helper STATIC helper.cpp)\ntarget_link_libraries(mine PRIVATE helper)"
+    graph = constant(project(tmp_path, CALLS_VALUE, rules))
+    for value in (1, 2):
+        write(tmp_path / "helper.cpp", f"inline int shared = {value};\nint Value() {{ return shared; }}")
+        assert answer(graph) == value
+
+
 def test_the_members_of_a_thin_archive_are_watched(tmp_path):
     graph = constant(
         project(tmp_path / "project", CALLS_VALUE, f"target_link_libraries(mine PRIVATE {tmp_path}/thin.a)")

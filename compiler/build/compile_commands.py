@@ -17,6 +17,8 @@ from dflowc.compiler.emit import project as projects
 
 # clangd looks for this in each folder above a file.
 DATABASE = Path("build", "compile_commands.json")
+# Our builds give these to GCC, and clangd does not know them.
+_GCC_FLAGS = ("-fno-canonical-system-headers", "-fno-gnu-unique")
 
 _Entry = dict[str, Any]
 
@@ -62,8 +64,7 @@ def _of_project(udf: ir.CppUdf, compiler: Compiler) -> list[_Entry]:
 
     entries = []
     for each in exported:
-        # clangd does not know the flag with which our builds have GCC list its headers.
-        words = (word for word in shlex.split(each["command"]) if word != "-fno-canonical-system-headers")
+        words = (word for word in shlex.split(each["command"]) if word not in _GCC_FLAGS)
         arguments = list(map(original, words))
         # Its object file would go in the folder that is gone.
         del arguments[arguments.index("-o") : arguments.index("-o") + 2]
