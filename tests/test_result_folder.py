@@ -344,3 +344,9 @@ def test_json_has_null_for_nan_and_the_infinities():
     lines(*cases)
     assert run(graph="two").returncode == 0
     assert [strict(path.read_text()) for path in sorted(OUT.glob("*.b.json"))] == list(cases.values())
+
+
+def test_a_new_project_that_does_not_fit_the_disk_leaves_no_file():
+    script = 'head -c 140k /dev/zero > out/filler && "$0" -m dflowc new out/project'
+    assert "resource.memory" in on_a_small_disk(OUT, "sh", "-c", script, sys.executable).stderr
+    assert contents(OUT / "project") == {}

@@ -31,6 +31,13 @@ def create_starter(folder: Path, *, is_cpp: bool) -> None:
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             problem = "is not empty" if folder.is_dir() else "is a file"
             raise DflowError("misconfig.option", f"{folder} {problem}", hint="choose a new or empty folder")
-        write_files(folder, _files(folder.resolve().name, is_cpp))
+        files = _files(folder.resolve().name, is_cpp)
+        try:
+            write_files(folder, files)
+        except BaseException:
+            # Half a project would make the next try refuse the folder.
+            for place in files:
+                (folder / place).unlink(missing_ok=True)
+            raise
     except OSError as error:
         raise from_os_error(error, f"create {folder}") from None
