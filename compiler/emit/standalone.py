@@ -10,6 +10,7 @@ from dflowc.compiler import ir
 from dflowc.compiler.emit.escape import cpp_string, slug
 from dflowc.compiler.emit.project import CMAKE_LISTS, Files, Project, library_path
 from dflowc.compiler.emit.render import PACKAGE, render
+from dflowc.compiler.passes.find_retries import find_retries
 from dflowc.compiler.passes.fuse_kernels import fusion_roles
 from dflowc.compiler.wiring import resolve
 
@@ -89,14 +90,16 @@ def _attribute(value: ir.AttributeValue) -> _Attribute:
     return _Attribute("LIST", items=tuple(map(_attribute, value)))
 
 
-def _node(node: ir.Node, udf: ir.Udf, folder: str) -> _Node:
+def _node(node: ir.Node, udf: ir.Udf, folder: str, is_retried: bool) -> _Node:
     options: dict[str, object] = {"replicas": node.replicas}
     if node.catch_exceptions:
         options["catches_exceptions"] = "true"
     if node.balance:
         options["balance"] = f"DFRT_BALANCE_{node.balance.upper()}"
     if batch := node.batch:
-        options.update(batch_size=batch.max_size, batch_timeout=float(batch.timeout))
+        options.update(
+            batch_size=batch.max_size, batch_timeout=float(batch.timeout), retries_batch=int(is_retried)
+        )
     if align := node.align:
         timeout = -1 if align.timeout is None else float(align.timeout)
         options.update(align_max_cache=align.max_cache, align_timeout=timeout, align_drops=int(align.drop))
@@ -110,6 +113,7 @@ def _graph(module: ir.Module, graph: ir.Graph, folders: Mapping[str, str]) -> _G
     indices = {node.name: index for index, node in enumerate(graph.nodes)}
     wiring = resolve(module, graph)
     fusion = fusion_roles(wiring, graph.outputs)
+    retried = find_retries(wiring, graph.outputs)
     calls = [
         _Call(
             indices[step.node.name],
@@ -125,7 +129,7 @@ def _graph(module: ir.Module, graph: ir.Graph, folders: Mapping[str, str]) -> _G
     return _Graph(
         graph.name,
         len(graph.inputs),
-        [_node(node, udfs[node.udf], folders[node.udf]) for node in graph.nodes],
+        [_node(node, udfs[node.udf], folders[node.udf], node.name in retried) for node in graph.nodes],
         calls,
         graph.outputs,
         output_infixes(graph),

@@ -2,6 +2,7 @@
 
 from dflowc import _spec
 from dflowc._errors import DflowError
+from dflowc._port_spec import PortSpec
 from dflowc._spec import Spec
 from dflowc.compiler import ir
 from dflowc.compiler.wiring import Source, Step, Wiring
@@ -12,26 +13,49 @@ def check_specs(wiring: Wiring) -> list[DflowError]:
 
 
 def known_specs(wiring: Wiring) -> list[Spec | None]:
-    """By stream, of one message."""
-    return _follow(wiring)[0]
+    """By stream, of one message that is an array."""
+    return [each.spec if each and each.depth == 0 else None for each in _follow(wiring)[0]]
 
 
-def _follow(wiring: Wiring) -> tuple[list[Spec | None], list[DflowError]]:
-    known = [source.port.spec for source in wiring.sources]
+def spec_of(port: ir.Port) -> PortSpec | None:
+    """Its own spec, or else that of the items of its list."""
+    if port.spec is not None:
+        return PortSpec((_spec.dtype_name(port.spec), _spec.sizes(port.spec)), (port.optional,))
+    item = spec_of(port.item) if port.item else None
+    return PortSpec(item.parts, (port.optional, *item.allows_none)) if item else None
+
+
+def _follow(wiring: Wiring) -> tuple[list[PortSpec | None], list[DflowError]]:
+    known = [spec_of(source.port) for source in wiring.sources]
     errors = []
     for step in wiring.steps:
         named_sizes: dict[str, int] = {}
         for argument in step.call.arguments:
             port = step.parameter(argument)
-            given = None if argument.stream is None else known[argument.stream]
-            if argument.stream is None or port.spec is None or given is None:
+            declared, given = spec_of(port), None if argument.stream is None else known[argument.stream]
+            if argument.stream is None or declared is None or given is None:
                 continue
-            if not _may_meet(of_member(step, port.spec), given, named_sizes):
-                errors.append(_mismatch(step, port, wiring.sources[argument.stream], given, named_sizes))
+            wanted = declared.of_member() if step.node.batch else declared
+            # An array may stand for the list of its rows, which only the run can tell.
+            if wanted.depth > given.depth:
+                continue
+            # The names in a list are each item's own.
+            sizes = dict(named_sizes) if wanted.depth else named_sizes
+            if wanted.depth < given.depth or not _may_meet(wanted.spec, given.spec, sizes):
+                errors.append(_mismatch(step, port, wiring.sources[argument.stream], given, sizes))
         for stream in step.outputs:
-            spec = known[stream]
-            known[stream] = spec and of_member(step, _spec.with_sizes(spec, named_sizes))
+            known[stream] = _given_by(step, known[stream], named_sizes)
+        if step.kind == "gather" and (item := known[step.streams[0]]):
+            known[step.outputs[0]] = PortSpec(item.parts, (False, *item.allows_none))
     return known, errors
+
+
+def _given_by(step: Step, declared: PortSpec | None, named_sizes: dict[str, int]) -> PortSpec | None:
+    if declared is None:
+        return None
+    sized = _spec.with_sizes(declared.spec, named_sizes)
+    given = declared._replace(parts=(_spec.dtype_name(sized), _spec.sizes(sized)))
+    return given.of_member() if step.node.batch else given
 
 
 def of_member(step: Step, spec: Spec) -> Spec:
@@ -68,23 +92,26 @@ def _at(label: str, location: ir.Location | None) -> str:
 
 
 def _mismatch(
-    step: Step, port: ir.Port, source: Source, given: Spec, named_sizes: dict[str, int]
+    step: Step, port: ir.Port, source: Source, given: PortSpec, named_sizes: dict[str, int]
 ) -> DflowError:
-    assert port.spec is not None
+    wanted = spec_of(port)
+    assert wanted is not None
     lines = [
         _spec.compare(
-            (str(port.spec), _at(f"{step.label}({port.name})", step.proc.location)),
+            (str(wanted), _at(f"{step.label}({port.name})", step.proc.location)),
             (str(given), _at(source.label, source.location)),
         ),
         *(f"{name} is {size} in this call" for name, size in named_sizes.items()),
         *([f"wired at {step.call.location}"] if step.call.location else []),
     ]
-    way = "x.astype(...)" if _dtypes_differ(port.spec, given) else "x.reshape(...) or x.transpose(...)"
+    way = "x.astype(...)" if _dtypes_differ(wanted.spec, given.spec) else "x.reshape(...) or x.transpose(...)"
+    if given.depth > wanted.depth:
+        way = "np.stack(x)"
     return DflowError(
         "misconfig.type",
         f"{step.label} cannot take what {source.label} gives",
         node=step.node.name,
         detail="\n".join(lines),
         hint=f"convert between them, e.g. with {way}",
-        facts={"expected": str(port.spec), "received": str(given)},
+        facts={"expected": str(wanted), "received": str(given)},
     )

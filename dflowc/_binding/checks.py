@@ -1,15 +1,29 @@
-"""The checks of a call that its wrapper cannot make, since it sees neither constants nor what a queue gives."""
+"""The checks of a call that its wrapper cannot make: it sees no constants, no items of lists, and nothing of a queue."""
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 from dflowc._binding.hooks import close_generator
+from dflowc._binding.native import bridge
 from dflowc._binding.plan import CallPlan
 from dflowc._errors import DflowError
-from dflowc._spec import Parts, accepts, compare, describe_value, from_parts, layout_of
+from dflowc._port_spec import Mismatch, PortSpec, is_sequence
+from dflowc._spec import compare, describe_value
+from dflowc._values import SKIP, Skip
 
 Check = Callable[[Any], None]
+Sizes = dict[str, int]
+
+
+class _Port(NamedTuple):
+    spec: PortSpec
+    is_output: bool
+    # Among the call's streams or outputs.
+    number: int
+    # Among its arguments or results.
+    slot: int
+    name: str = ""
 
 
 class Complaints:
@@ -32,7 +46,14 @@ class Complaints:
         size_name: str | None,
         size: int,
     ) -> DflowError:
-        received = describe_value(value)
+        """For the bridge."""
+        return self._mismatch(Mismatch(value, "", size_name, size), bool(is_output), index, port, expected)
+
+    def at_port(self, port: _Port, found: Mismatch) -> DflowError:
+        return self._mismatch(found, port.is_output, port.number, port.name, str(port.spec))
+
+    def _mismatch(self, found: Mismatch, is_output: bool, index: int, port: str, expected: str) -> DflowError:
+        received = found.received
         if is_output:
             which = f"output {index}" if self._output_count > 1 else "its result"
             message = f"{self._node} returned what its own annotation does not allow"
@@ -42,8 +63,8 @@ class Complaints:
             detail = compare(
                 (expected, f"{self._proc}({port}){self._place}"), (received, self._senders[index])
             )
-        if size_name is not None:
-            detail += f"\n{size_name} is already {size} in this call"
+        if found.size_name is not None:
+            detail += f"\n{found.size_name} is already {found.size} in this call"
         facts = {"expected": expected, "received": received}
         return DflowError("misconfig.type", message, detail=detail, facts=facts)
 
@@ -57,84 +78,135 @@ class Complaints:
             hint=f"return a tuple of {self._output_count}, with df.SKIP where there is nothing",
         )
 
+    def refuse_non_iterator(self, result: Any) -> NoReturn:
+        raise DflowError(
+            "misconfig.type",
+            f"{self._proc} is a generator under its decorator, but returned {describe_value(result)}{self._place}",
+            hint="call it from a plain function that returns that value, or from one that does `yield from` it",
+        )
+
+    def refuse_if_ambiguous(self, result: tuple[Any, ...] | list[Any]) -> Skip | None:
+        """Fails each member of a batch whose result could list either its outputs or its members.
+
+        That is a tuple for one output, or a list of sequences for several. Gives df.SKIP to send in its place.
+        """
+        if self._output_count == 1:
+            message = f"{self._proc} has one output, but returned a tuple for its batch{self._place}"
+            hint = (
+                "for several outputs, annotate it -> tuple[A, B]; for one item for each member, return a list"
+            )
+        elif any(isinstance(each, tuple | list) for each in result):
+            message = f"{self._proc} has {self._output_count} outputs, but returned a list for its batch{self._place}"
+            hint = f"return a tuple of {self._output_count}, each an array or a list with an item for each member"
+        else:
+            return None
+        error = DflowError("runtime.udf_failed", message, hint=hint)
+        for member in range(bridge.batch_size()):
+            bridge.refuse_member(member, error, False)
+        return SKIP
+
+
+def _input_ports(call: CallPlan) -> list[_Port]:
+    streams = [(slot, each) for slot, each in enumerate(call.arguments) if each.stream is not None]
+    return [
+        _Port(PortSpec(each.spec, (each.optional,)), False, number, slot, each.port)
+        for number, (slot, each) in enumerate(streams)
+        if each.spec is not None
+    ]
+
 
 def queue_check(node: str, call: CallPlan, index: int) -> Check | None:
     """For each value that a Queue function reads from this input."""
-    argument = [each for each in call.arguments if each.stream is not None][index]
-    if argument.spec is None:
+    port = next((each for each in _input_ports(call) if each.number == index), None)
+    if port is None:
         return None
-    spec, complaints = from_parts(*argument.spec), Complaints(node, call)
+    complaints = Complaints(node, call)
 
     def check(value: Any) -> None:
-        if not (accepts(spec, value, {}) or (value is None and argument.optional)):
-            raise complaints.mismatch(value, False, index, argument.port, str(spec), None, 0)
+        if found := port.spec.find_mismatch(value, {}):
+            raise complaints.at_port(port, found)
 
     return check
 
 
-class ConstantSizes:
-    """Holds the streams and results of a call to the named sizes that its constants have fixed."""
+class CallChecks:
+    """Holds a call to the specs inside its lists, and to the named sizes that its constants have fixed."""
 
     def __init__(self, node: str, call: CallPlan) -> None:
         self._call = call
         self._complaints = Complaints(node, call)
-        self._sizes: dict[str, int] = {}
+        self._constant_sizes: Sizes = {}
         for each in call.arguments:
             if each.stream is None and each.spec is not None:
-                accepts(from_parts(*each.spec), each.constant, self._sizes)
-        streams = [(slot, each) for slot, each in enumerate(call.arguments) if each.stream is not None]
-        self._inputs = [
-            (slot, check)
-            for index, (slot, each) in enumerate(streams)
-            if (check := self._check_of(each.spec, False, index, each.port))
+                PortSpec(each.spec, (each.optional,)).find_mismatch(each.constant, self._constant_sizes)
+        inputs = [] if call.kind == "queue" else _input_ports(call)
+        outputs = [
+            _Port(PortSpec(spec, (False,)), True, at, at) for at, spec in enumerate(call.output_specs) if spec
         ]
-        self._outputs = [
-            (index, check)
-            for index, spec in enumerate(call.output_specs)
-            if (check := self._check_of(spec, True, index, ""))
-        ]
+        # Arrays come before lists, since they fix names for the lists' items.
+        self._inputs, self._outputs = (
+            sorted(ports, key=lambda port: port.spec.depth) for ports in (inputs, outputs)
+        )
 
     def guard(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """The function itself, unless a constant shares a name with a stream or a result."""
-        return functools.partial(self._checked_call, function) if self._inputs or self._outputs else function
-
-    def _check_of(self, parts: Parts | None, is_output: bool, index: int, port: str) -> Check | None:
-        if parts is None or not (shape := parts[1]):
-            return None
-        fixed = [
-            (axis, name, self._sizes[name])
-            for axis, name in enumerate(shape)
-            if isinstance(name, str) and name in self._sizes
-        ]
-
-        def check(value: Any) -> None:
-            # Anything else that is wrong with it is for the wrapper to find.
-            if (layout := layout_of(value)) is None or len(layout[1]) != len(shape):
-                return
-            for axis, name, size in fixed:
-                if layout[1][axis] != size:
-                    expected = str(from_parts(*parts))
-                    raise self._complaints.mismatch(value, is_output, index, port, expected, name, size)
-
-        return check if fixed else None
+        """The function itself, if its wrapper checks all that there is to check."""
+        is_needed = any(
+            port.spec.depth > 0 or not self._constant_sizes.keys().isdisjoint(port.spec.parts[1] or ())
+            for port in (*self._inputs, *self._outputs)
+        )
+        return functools.partial(self._checked_call, function) if is_needed else function
 
     def _checked_call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        values = (*args, *kwargs.values())
-        for slot, check in self._inputs:
-            check(values[slot])
+        sizes = dict(self._constant_sizes)
+        # In a batch, a name is one size across the items that belong to one member.
+        members: list[Sizes] = [{} for _ in range(bridge.batch_size())]
+        if not self._check(self._inputs, (*args, *kwargs.values()), sizes, members):
+            # The runtime fails the members that were refused, and calls again with the others.
+            raise DflowError("misconfig.type", "a member of the batch does not meet its spec")
         result = function(*args, **kwargs)
-        return self._checked_items(iter(result)) if self._call.is_generator else self._checked(result)
+        check = functools.partial(self._checked_result, sizes, members)
+        if not self._call.is_generator:
+            return check(result)
+        return _checked_items(check, result) if isinstance(result, Iterator) else result
 
-    def _checked(self, result: Any) -> Any:
+    def _checked_result(self, sizes: Sizes, members: list[Sizes], result: Any) -> Any:
         results = result if self._call.output_count > 1 else (result,)
         if isinstance(results, tuple | list) and len(results) == self._call.output_count:
-            for index, check in self._outputs:
-                check(results[index])
+            self._check(self._outputs, results, dict(sizes), members)
         return result
 
-    def _checked_items(self, items: Iterator[Any]) -> Iterator[Any]:
-        try:
-            # Nothing here keeps an item, which would make it a copy.
-            yield from map(self._checked, items)
-        finally:
-            close_generator(items)
+    def _check(self, ports: list[_Port], values: Any, sizes: Sizes, members: list[Sizes]) -> bool:
+        """False if it has refused some members of a batch. Any other mismatch is raised."""
+        are_all_good = True
+        for port in ports:
+            value = values[port.slot]
+            if members and port.spec.depth > 0:
+                are_all_good &= self._check_members(port, value, sizes, members)
+                continue
+            found = None if value is SKIP else port.spec.find_mismatch(value, sizes)
+            # Anything else that is wrong with an array is for the wrapper to find.
+            if found and (port.spec.depth > 0 or found.size_name is not None):
+                raise self._complaints.at_port(port, found)
+        return are_all_good
+
+    def _check_members(self, port: _Port, items: Any, sizes: Sizes, members: list[Sizes]) -> bool:
+        # The runtime refuses a result that has not one item for each member.
+        if not is_sequence(items) or len(items) != len(members):
+            return True
+        port, are_all_good = port._replace(spec=port.spec.of_member()), True
+        for index, (item, own_sizes) in enumerate(zip(items, members, strict=True)):
+            if port.is_output and (item is SKIP or isinstance(item, BaseException)):
+                continue
+            own_sizes.update(sizes)
+            if found := port.spec.find_mismatch(item, own_sizes):
+                bridge.refuse_member(index, self._complaints.at_port(port, found), not port.is_output)
+                are_all_good = False
+        return are_all_good
+
+
+def _checked_items(check: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any]:
+    try:
+        # Nothing here keeps an item, which would make it a copy.
+        yield from map(check, items)
+    finally:
+        close_generator(items)

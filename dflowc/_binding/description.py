@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from dflowc._binding import contexts
 from dflowc._binding.native import ffi, lib
 from dflowc._binding.plan import CallPlan, NodePlan, Plan, Post, Settings
 from dflowc._binding.sites import Models, NodeSite, make_call_site
@@ -42,7 +43,8 @@ class Description:
         only: int | None = None,
     ) -> None:
         """With `only`, no other node of it will be loaded."""
-        self._memory: list[Any] = [packer]
+        context = contexts.snapshot()
+        self._memory: list[Any] = [packer, context]
         self._hosts: list[object] = []
         self._post = post
         hosted = [
@@ -50,7 +52,7 @@ class Description:
             for index, node in enumerate(plan.nodes)
         ]
         sites = [
-            [NodeSite(node.name, node.python) for _ in range(1 if post else node.replicas)]
+            [NodeSite(node.name, node.python, context) for _ in range(1 if post else node.replicas)]
             if node.python and is_hosted
             else []
             for node, is_hosted in zip(plan.nodes, hosted, strict=True)
@@ -71,6 +73,7 @@ class Description:
                 "memory_limit": settings.memory_limit,
                 "overflow": getattr(lib, f"DFRT_{settings.overflow.upper()}"),
                 "packer": ffi.cast("void*", id(packer)),
+                "context": ffi.cast("void*", id(context)),
                 "address": post[:2] if post else (0, 0),
                 "is_tapped": settings.is_tapped,
                 "is_traced": settings.trace is not None,
@@ -119,7 +122,11 @@ class Description:
             self._hosts.append(models := Models(node.name, node.models))
             fields["models"] = ffi.cast("void*", id(models))
         if batch := node.batch:
-            fields.update(batch_size=batch.max_size, batch_timeout=batch.timeout)
+            fields.update(
+                batch_size=batch.max_size,
+                batch_timeout=batch.timeout,
+                retries_batch=node.language in ("function", "model") if batch.retry is None else batch.retry,
+            )
         if align := node.align:
             timeout = -1 if align.timeout is None else align.timeout
             fields.update(align_max_cache=align.max_cache, align_timeout=timeout, align_drops=align.drop)

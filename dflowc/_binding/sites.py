@@ -3,9 +3,11 @@
 import contextlib
 import types
 from collections.abc import Callable, Mapping
+from contextvars import Context
 from typing import Any
 
-from dflowc._binding.checks import Complaints, ConstantSizes, queue_check
+from dflowc._binding import contexts
+from dflowc._binding.checks import CallChecks, Complaints, queue_check
 from dflowc._binding.hooks import close_generator, unknown_model
 from dflowc._binding.native import bridge
 from dflowc._binding.plan import CallPlan, Driver, NodePlan, PythonTarget
@@ -83,9 +85,12 @@ class Models:
 class NodeSite:
     """One replica of a Python node. If it has a thread of its own, the bridge calls construct() and close() there."""
 
-    def __init__(self, name: str, python: PythonTarget) -> None:
+    def __init__(self, name: str, python: PythonTarget, start_context: Context) -> None:
         self._name = name
         self._python = python
+        self._start_context = start_context
+        # That of the constructor and of close(), which may reset what the constructor set.
+        self._context = contexts.copy_of(start_context)
         self._calls: list[tuple[CallPlan, bridge.CallSite]] = []
         self._instance: Any = None
         self._driver: Driver | None = None
@@ -93,10 +98,17 @@ class NodeSite:
     def add_call(self, call: CallPlan, site: bridge.CallSite) -> None:
         self._calls.append((call, site))
         if not isinstance(self._python.target, type):
-            site.function = ConstantSizes(self._name, call).guard(self._python.target)
+            site.function = CallChecks(self._name, call).guard(self._python.target)
 
     def construct(self) -> int | None:
         """Gives the status of a low-level class's init, and is called again if that asks for it."""
+        status = self._context.run(self._construct)
+        if overrides := contexts.changes(self._start_context, self._context):
+            for _, site in self._calls:
+                site.overrides = overrides
+        return status
+
+    def _construct(self) -> int | None:
         python = self._python
         if not isinstance(python.target, type):
             return None
@@ -107,7 +119,7 @@ class NodeSite:
                 site.function = (
                     _sending_nothing(self._drive().adapt(method))
                     if call.is_low_level
-                    else ConstantSizes(self._name, call).guard(method)
+                    else CallChecks(self._name, call).guard(method)
                 )
         return self._drive().init(getattr(self._instance, python.init_method)) if python.init_method else None
 
@@ -121,8 +133,12 @@ class NodeSite:
         instance, self._instance = self._instance, None
         with contextlib.ExitStack() as steps:
             if callable(close := getattr(instance, "close", None)):
-                steps.callback(close)
+                steps.callback(self._context.run, close)
             for _, site in self._calls:
-                steps.callback(close_generator, site.generator)
+                steps.callback(
+                    (self._context if site.context is None else site.context).run,
+                    close_generator,
+                    site.generator,
+                )
                 site.function = None
                 del site.generator

@@ -8,7 +8,7 @@ import functools
 import inspect
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any
 
 import numpy as np
@@ -23,6 +23,9 @@ from dflowc.compiler import ir
 Scope = Mapping[str, Any]
 
 _ITERABLES = (collections.abc.Iterator, collections.abc.Iterable, collections.abc.Generator)
+_SEQUENCES = (list, collections.abc.Sequence, collections.abc.MutableSequence, collections.abc.Collection)
+# Where reading a recursive alias, such as `type Tree = list[Tree]`, stops.
+_MAX_LIST_DEPTH = 8
 
 
 class _Unknown(type):
@@ -73,6 +76,19 @@ def innermost(function: Any) -> Any:
     return function
 
 
+def layers(function: Any) -> Iterator[Any]:
+    """What a call of it may go through, from the outermost decorator to `innermost(function)`."""
+    wrappers: list[Any] = []
+    inner = inspect.unwrap(function, stop=wrappers.append)
+    for layer in (*wrappers, inner):
+        if isinstance(layer, functools.partial):
+            yield from layers(layer.func)
+        elif inspect.isroutine(layer) or inspect.isclass(layer):
+            yield layer
+        elif callable(layer):
+            yield from layers(type(layer).__call__)
+
+
 def location_of(function: Any) -> ir.Location | None:
     code = getattr(innermost(function), "__code__", None)
     return ir.Location(code.co_filename, code.co_firstlineno) if code else None
@@ -84,8 +100,17 @@ class Annotations:
         self._scope = scope
 
     def parameter(self, parameter: inspect.Parameter) -> ir.Port:
+        if self.is_queue(parameter):
+            return self._queue_port(parameter)
         is_list = self._origins(parameter.annotation) in ([list], [collections.abc.Sequence])
         return dataclasses.replace(self._port(parameter.name, parameter.annotation), is_list=is_list)
+
+    def _queue_port(self, parameter: inspect.Parameter) -> ir.Port:
+        """Of each value that it reads. The spec may be around the df.Queue, or in its brackets."""
+        port = self._port(parameter.name, parameter.annotation)
+        [queue] = (each for each in self._members(parameter.annotation) if each is not types.NoneType)
+        inner = self._port(parameter.name, next(iter(typing.get_args(queue)), Any))
+        return inner if port.spec is None and (inner.spec or inner.item) else port
 
     def is_queue(self, parameter: inspect.Parameter) -> bool:
         return self._origins(parameter.annotation) == [Queue]
@@ -157,9 +182,20 @@ class Annotations:
             return [member for argument in arguments for member in self._members(argument, specs)]
         return [] if annotation is Skip else [annotation]
 
-    def _port(self, name: str, annotation: Any) -> ir.Port:
+    def _item_port(self, annotation: Any, depth: int) -> ir.Port | None:
+        """Of the X in list[X], Sequence[X] or tuple[X, ...], if it has a spec at any depth."""
+        origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+        is_sequence = origin in _SEQUENCES or (origin is tuple and arguments[1:] == (...,))
+        if not (is_sequence and arguments) or depth == _MAX_LIST_DEPTH:
+            return None
+        item = self._port("", arguments[0], depth + 1)
+        return item if item.spec or item.item else None
+
+    def _port(self, name: str, annotation: Any, depth: int = 0) -> ir.Port:
         specs: list[Spec] = []
         members = self._members(annotation, specs)
+        # A batch may return an exception in a member's place.
+        members = [member for member in members if not (depth and _is_exception(member))]
         types_ = [member for member in members if member is not types.NoneType]
         is_optional = len(types_) < len(members)
         is_one_type = len(types_) == 1 or typing.get_origin(self._evaluate(annotation)) is Annotated
@@ -169,7 +205,15 @@ class Annotations:
         dtype = next((found for spec in reversed(specs) if (found := _spec.dtype_name(spec))), None)
         shape = next((sizes for spec in reversed(specs) if (sizes := _spec.sizes(spec)) is not None), None)
         has_spec = len(specs) > 1 or dtype is not None
-        return ir.Port(name, _spec.from_parts(dtype, shape) if has_spec else None, is_optional)
+        if has_spec:
+            return ir.Port(name, _spec.from_parts(dtype, shape), is_optional)
+        return ir.Port(
+            name, None, is_optional, item=self._item_port(types_[0], depth) if len(types_) == 1 else None
+        )
+
+
+def _is_exception(annotation: Any) -> bool:
+    return isinstance(annotation, type) and issubclass(annotation, BaseException)
 
 
 def _array_dtype(annotation: Any) -> type | None:

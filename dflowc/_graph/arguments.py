@@ -8,6 +8,7 @@ from dflowc._errors import DflowError
 from dflowc._graph import recorder as recording
 from dflowc._graph.recorder import LiveArgument, LiveNode, Stream
 from dflowc.compiler import ir
+from dflowc.compiler.passes.check_specs import spec_of
 
 
 def input_names(parameters: list[inspect.Parameter]) -> list[str]:
@@ -39,12 +40,12 @@ def check_constants(node: LiveNode, proc: ir.Proc, arguments: list[LiveArgument]
     named_sizes: dict[str, int] = {}
     for argument in arguments:
         port, value = proc.parameters[argument.parameter], argument.value
-        if port.spec is None or isinstance(value, Stream) or (value is None and port.optional):
+        if (spec := spec_of(port)) is None or isinstance(value, Stream):
             continue
-        if not _spec.accepts(port.spec, value, named_sizes):
+        if found := spec.find_mismatch(value, named_sizes):
             detail = _spec.compare(
-                (str(port.spec), f"{node.name}({port.name}), {proc.location}"),
-                (_spec.describe_value(value), f"a constant, {recording.user_location()}"),
+                (str(spec), f"{node.name}({port.name}), {proc.location}"),
+                (found.received, f"a constant, {recording.user_location()}"),
             )
             message = f"{node.name} cannot take the constant for {port.name}"
             errors.append(DflowError("misconfig.type", message, node=node.name, detail=detail))

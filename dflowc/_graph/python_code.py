@@ -12,7 +12,7 @@ from dflowc._binding.plan import PythonTarget
 from dflowc._errors import DflowError
 from dflowc._graph import native
 from dflowc._graph import recorder as recording
-from dflowc._graph.annotations import Annotations, Scope, innermost, location_of
+from dflowc._graph.annotations import Annotations, Scope, innermost, layers, location_of
 from dflowc._graph.arguments import check_constants, input_names, match_parameters
 from dflowc._graph.code import Code, Stored
 from dflowc._graph.options import Options, given_to, output_count
@@ -192,8 +192,9 @@ class PythonCode(Code):
     def _read_proc(self, name: str, count: int | None) -> ir.Proc:
         function = self.function(name)
         location = location_of(function)
-        plain = innermost(function)
-        if inspect.iscoroutinefunction(plain) or inspect.isasyncgenfunction(plain):
+        # A decorator may be a generator or async where the function under it is not, and the reverse.
+        chain = list(layers(function))
+        if any(inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each) for each in chain):
             hint = "write a plain function, which has a thread to block; await run.submit() to call the graph"
             raise DflowError(
                 "build.unsupported", f"{self.name} is async, at {location}", node=self.name, hint=hint
@@ -205,7 +206,7 @@ class PythonCode(Code):
             outputs = (ir.Port(),) * count
             return ir.Proc(name, (), outputs, location, takes_queues=marks[1], is_low_level=True)
         signature, annotations = signature_of(function), Annotations(function, self.scope)
-        is_generator, result = inspect.isgeneratorfunction(plain), signature.return_annotation
+        is_generator, result = any(map(inspect.isgeneratorfunction, chain)), signature.return_annotation
         return ir.Proc(
             name,
             tuple(map(annotations.parameter, signature.parameters.values())),

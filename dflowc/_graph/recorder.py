@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
+from dflowc._binding.contexts import private_variable
 from dflowc._errors import DflowError, is_our_file
 from dflowc._graph.code import Code
 from dflowc._graph.options import Options
@@ -18,8 +19,8 @@ from dflowc.compiler.options import MAX_PORTS
 
 MAX_CALLS = 10_000
 
-# A thread starts with it unset, so it is off inside UDFs.
-active: contextvars.ContextVar["Recorder | None"] = contextvars.ContextVar("dflowc.recorder", default=None)
+# It is off inside UDFs, also those of a run that a graph's function starts.
+active: contextvars.ContextVar["Recorder | None"] = private_variable("dflowc.recorder")
 # By id, every stream that still exists.
 live_streams: "weakref.WeakValueDictionary[int, Stream]" = weakref.WeakValueDictionary()
 

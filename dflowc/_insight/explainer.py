@@ -53,7 +53,7 @@ class Explainer:
     def explain(self, snapshot: Snapshot | None = None, *, may_wait: bool = True) -> str:
         """Unless it `may_wait`, no executor is asked where it is."""
         snapshot = snapshot or self.snapshot()
-        verdict = "\n".join(self.verdict(snapshot, may_wait=may_wait))
+        verdict = "\n".join([*self.verdict(snapshot, may_wait=may_wait), *self._retries(snapshot)])
         return f"{verdict}\n\n{figures(snapshot, _MOST_ROWS)}".rstrip()
 
     def verdict(self, snapshot: Snapshot, *, may_wait: bool) -> list[str]:
@@ -66,6 +66,15 @@ class Explainer:
         if not told:
             return find_bottleneck(snapshot)
         return [line for cause in told[:_MOST_CAUSES] for line in self._story(snapshot, cause, may_wait)]
+
+    def _retries(self, snapshot: Snapshot) -> list[str]:
+        nodes = zip(self.layout.nodes, snapshot.nodes, strict=True)
+        retried = [node.name for node, stats in nodes if stats.retries]
+        if not retried:
+            return []
+        return [
+            f"retried: batches of {listing(retried)} failed and ran again member by member; the log says why"
+        ]
 
     def for_a_failure(self) -> str:
         start = time.monotonic()

@@ -6,7 +6,7 @@ from dflowc._insight.snapshot import Snapshot
 
 _MOST_NAMES = 4
 # Columns that are left out when they would hold only zeros.
-_OPTIONAL = ("dropped", "copied", "bytes")
+_OPTIONAL = ("retries", "dropped", "copied", "bytes")
 
 
 def duration(seconds: float) -> str:
@@ -58,7 +58,10 @@ def node_table(snapshot: Snapshot, most: int) -> list[str]:
     }
     columns = {
         "node": [snapshot.layout.nodes[index].name for index in chosen],
-        **{name: [str(getattr(each, name)) for each in stats] for name in ("calls", "errors", "dropped")},
+        **{
+            name: [str(getattr(each, name)) for each in stats]
+            for name in ("calls", "errors", "retries", "dropped")
+        },
         **times,
         **{name: [f"{share[index]:.0%}" for index in chosen] for name, share in shares.items()},
         "copied": [size(each.copied_bytes) if each.copies else "0" for each in stats],

@@ -1,13 +1,15 @@
 """What a UDF can ask about the call that it is in."""
 
+import functools
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
 
 from dflowc._binding import hooks
 from dflowc._binding.native import bridge
+from dflowc._errors import DflowError
 from dflowc._run import meta
 from dflowc._values import Flag
 
@@ -34,6 +36,11 @@ class Context:
     log: logging.Logger
     _models: Any = field(default=None, repr=False, compare=False)
 
+    @property
+    def members(self) -> tuple["Context", ...]:
+        """In a batch, the context of each member, in their order. Elsewhere, only this one."""
+        return (self,)
+
     def alloc(self, shape: int | tuple[int, ...], dtype: Any) -> np.ndarray:
         """An uninitialised array that is sent without a copy, if the UDF returns it and keeps no reference."""
         array = bridge.alloc(shape, dtype)
@@ -50,16 +57,50 @@ class Context:
         return results
 
 
+# The fields that come from a message, and those that come from the node.
+_METADATA = tuple(each.name for each in fields(Context))[: len(_NO_META)]
+_PLACE = tuple(each.name for each in fields(Context))[len(_NO_META) :]
+
+
+class _BatchContext(Context):
+    """Leaves the metadata fields unset, so that reading one comes to `__getattr__`, which asks the members."""
+
+    _metas: list[Any]
+
+    def __init__(self, metas: list[Any], place: tuple[Any, ...]) -> None:
+        for name, value in (("_metas", metas), *zip(_PLACE, place, strict=True)):
+            object.__setattr__(self, name, value)
+
+    @functools.cached_property
+    def members(self) -> tuple[Context, ...]:
+        place = [getattr(self, name) for name in _PLACE]
+        return tuple(Context(*meta.unpack(raw), *place) for raw in self._metas)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _METADATA:
+            raise AttributeError(f"'Context' object has no attribute {name!r}")
+        first, *others = (getattr(member, name) for member in self.members)
+        if any(other != first for other in others):
+            raise DflowError(
+                "misconfig.graph_shape",
+                f"the members of this batch differ in {name}: read it from each of df.context().members",
+            )
+        return first
+
+    def __repr__(self) -> str:
+        return f"Context(members={self.members!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Context) and self.members == other.members
+
+
 def context() -> Context:
     """The context of the UDF that this thread is running. Outside a run, it has defaults."""
     node, replica, device, raw = bridge.current() or (None, 0, "cpu", None)
-    return Context(
-        *meta.unpack(raw or _NO_META),
-        replica,
-        device,
-        log.getChild(node) if node else log,
-        bridge.current_models(),
-    )
+    place = (replica, device, log.getChild(node) if node else log, bridge.current_models())
+    if (metas := bridge.batch_members()) is not None:
+        return _BatchContext(metas, place)
+    return Context(*meta.unpack(raw or _NO_META), *place)
 
 
 Context.__module__ = context.__module__ = "dflowc"

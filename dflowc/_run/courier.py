@@ -168,6 +168,11 @@ class Courier:
                 self._add_unseen(details)
             case "notice":
                 log.error("%s", self._reporter.from_failure(details))
+            case "retry":
+                # Without its hint, which speaks of a transaction that has failed.
+                report = self._reporter.from_failure(details).report
+                why = f"{report['message']}\n{report['detail']}".rstrip()
+                log.warning("a batch failed, so its members are tried again alone: %s", why)
             case "log":
                 node, level, text = details
                 names = self._reporter.machine.node_names

@@ -1,15 +1,16 @@
 """`run.map`: a window of transactions in flight, read in order."""
 
 import contextlib
-import contextvars
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from contextvars import Context
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
+from dflowc._binding import contexts
 from dflowc._binding.native import bridge
 from dflowc._errors import DflowError
 from dflowc._run.reporter import ends_the_run
@@ -30,6 +31,8 @@ class Target:
     # Raises once the run has stopped.
     check_open: Callable[[], None]
     window_size: int
+    # That of map()'s caller, wherever its results are read.
+    context: Context = field(default_factory=contexts.snapshot)
 
 
 class _IterableFailed(Exception):
@@ -44,7 +47,7 @@ class _Feeder:
         self._slots: queue.SimpleQueue[bridge.Ticket | Exception | None] = queue.SimpleQueue()
         self._room: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._is_wanted = True
-        run = contextvars.copy_context().run
+        run = target.context.run
         threading.Thread(target=run, args=(self._feed, items), name="dflowc-map", daemon=True).start()
 
     def _submit(self, values: tuple[Any, ...]) -> bridge.Ticket | Exception:
@@ -121,7 +124,7 @@ def map_in_order(
     items = zip(*iterables, strict=False)
     is_in_memory = all(type(iterable) in _IN_MEMORY for iterable in iterables)
     results = (
-        bridge.Window(target.port, items, target.check_inputs, target.window_size)
+        bridge.Window(target.port, items, target.check_inputs, target.window_size, target.context)
         if is_in_memory
         else _Feeder(target, items)
     )

@@ -149,6 +149,20 @@ void dfpy_abort_call(dflow_call* call);
 dflow_msg* dfpy_run_model(dflow_node* node, const char* name, dflow_msg* inputs);
 extern PyMethodDef dfpy_call_methods[];
 
+// batch.c
+// Fails each member whose place in the result has an exception, and gives what is left to send. `owner` is
+// the call site's.
+PyObject* dfpy_screen_batch(dflow_call* call, PyObject* owner, PyObject* result, uint32_t output_count);
+extern PyMethodDef dfpy_batch_methods[];
+
+// context.c
+PyObject* dfpy_snapshot_context(void);
+bool dfpy_context_is_empty(PyObject* context);
+// Leaves the context for a new call in `context`, which holds NULL or an empty one to reuse. `overrides` is a
+// dict of variables, or NULL.
+bool dfpy_prepare_context(const dflow_call* call, PyObject* overrides, PyObject** context);
+extern PyMethodDef dfpy_context_methods[];
+
 // port.c
 typedef struct dfpy_port {
   PyObject ob_base;
@@ -162,8 +176,10 @@ typedef struct dfpy_port {
 
 extern PyTypeObject dfpy_port_type;
 
-// `args` are a tuple of values, a timeout and the packed metadata.
-dfrt_txn* dfpy_submit(dfpy_port* port, PyObject* const* args, dfrt_request* request, int patience);
+// `args` are a tuple of values, a timeout and the packed metadata. `context` is a snapshot, or NULL to take
+// one.
+dfrt_txn* dfpy_submit(dfpy_port* port, PyObject* const* args, PyObject* context, dfrt_request* request,
+                      int patience);
 
 typedef dflow_code (*dfpy_attempt)(void* context, double timeout);
 // Repeats the attempt without the GIL until it does not time out, or `timeout` passes, and leaves its code.

@@ -33,6 +33,8 @@ static bool install(void) {
   PyObject* module = PyModule_Create(&definition);
   const bool is_installed =
       module != NULL && PyModule_AddFunctions(module, dfpy_call_methods) == 0 &&
+      PyModule_AddFunctions(module, dfpy_batch_methods) == 0 &&
+      PyModule_AddFunctions(module, dfpy_context_methods) == 0 &&
       PyModule_AddFunctions(module, dfpy_mail_methods) == 0 &&
       PyModule_AddFunctions(module, dfpy_termination_methods) == 0 && PyType_Ready(&dfpy_memory_type) == 0 &&
       PyModule_AddType(module, &dfpy_port_type) == 0 && PyModule_AddType(module, &dfpy_window_type) == 0 &&

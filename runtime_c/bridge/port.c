@@ -145,7 +145,19 @@ static bool pack_inputs(dfpy_port* port, PyObject* values, const dfrt_request* r
   return true;
 }
 
-dfrt_txn* dfpy_submit(dfpy_port* port, PyObject* const* args, dfrt_request* request, int patience) {
+// A transaction without a context of its own gets the graph's, which will do if both are empty.
+static bool hold_context(dfpy_port* port, PyObject* snapshot, dfrt_buffer** held) {
+  PyObject* context = snapshot != NULL ? Py_NewRef(snapshot) : dfpy_snapshot_context();
+  if (context == NULL) return false;
+  const bool is_needed =
+      !dfpy_context_is_empty(context) || !dfpy_context_is_empty(dfrt_run_graph(port->run)->context);
+  *held = is_needed ? dfpy_hold(dfrt_run_pool(port->run), context) : NULL;
+  Py_DECREF(context);
+  return !is_needed || *held != NULL;
+}
+
+dfrt_txn* dfpy_submit(dfpy_port* port, PyObject* const* args, PyObject* context, dfrt_request* request,
+                      int patience) {
   if (!is_in_parent(port) || !parse_timeout(port, args[1], &request->timeout) ||
       !parse_meta(args[2], request)) {
     return NULL;
@@ -156,16 +168,21 @@ dfrt_txn* dfpy_submit(dfpy_port* port, PyObject* const* args, dfrt_request* requ
   dfpy_drop_released();
   dfrt_list inputs = {0};
   if (!pack_inputs(port, args[0], request, &inputs)) return NULL;
+  if (!hold_context(port, context, &request->context)) {
+    dfrt_msg_release_all(&inputs);
+    return NULL;
+  }
   dfpy_claim_gil(patience);
   dfrt_txn* txn;
   const dflow_code code = dfrt_submit(port->run, request, &inputs, &txn);
+  dfrt_buffer_release(request->context);
   return code == DFLOW_OK ? txn : dfpy_port_raise(port, code, NULL, NULL);
 }
 
 static bool submit_and_await(dfpy_port* port, PyObject* const* args, dfrt_request* request,
                              dfrt_answer* answer) {
   const int patience = request->delivery == DFRT_PULLED ? DFPY_BRIEF_PATIENCE_NS : DFPY_CALLER_PATIENCE_NS;
-  dfrt_txn* txn = dfpy_submit(port, args, request, patience);
+  dfrt_txn* txn = dfpy_submit(port, args, NULL, request, patience);
   if (txn == NULL) return false;
   const bool is_answered = dfpy_await_answer(port, txn, answer);
   dfrt_release_ticket(txn);
@@ -218,7 +235,7 @@ static PyObject* port_submit(dfpy_port* port, PyObject* const* args, Py_ssize_t 
   // Only map() asks for a ticket that it will wait on, and it paces itself.
   request.is_patient = request.delivery == DFRT_AWAITED;
   const int patience = request.delivery == DFRT_AWAITED ? DFPY_CALLER_PATIENCE_NS : DFPY_BRIEF_PATIENCE_NS;
-  dfrt_txn* txn = dfpy_submit(port, args, &request, patience);
+  dfrt_txn* txn = dfpy_submit(port, args, NULL, &request, patience);
   return txn != NULL ? dfpy_ticket_new(port, txn) : NULL;
 }
 
@@ -346,6 +363,8 @@ static PyObject* port_next_event(dfpy_port* port, PyObject* Py_UNUSED(nothing)) 
       free(event.text);
       return line;
     }
+    case DFRT_EVENT_RETRY:
+      return Py_BuildValue("sN", "retry", dfpy_failure_tuple(event.failure));
     case DFRT_EVENT_STALL:
       return Py_BuildValue("sO", "stall", Py_None);
     case DFRT_EVENT_BARRIER:

@@ -21,12 +21,16 @@ typedef struct call_site {
   int is_batched;
   int wants_tensors;
   PyObject* generator;  // between two of its items
+  PyObject* context;    // that generator's; else NULL, or an empty one to reuse
+  PyObject* overrides;  // a dict of the context variables that the node's constructor set, or NULL
 } call_site;
 
 static void call_site_dealloc(PyObject* self) {
   call_site* site = (call_site*)self;
   Py_XDECREF(site->function);
   Py_XDECREF(site->generator);
+  Py_XDECREF(site->context);
+  Py_XDECREF(site->overrides);
   Py_XDECREF(site->owner);
   Py_XDECREF(site->constants);
   Py_XDECREF(site->keywords);
@@ -83,6 +87,8 @@ PyTypeObject dfpy_call_site_type = {
     .tp_dealloc = call_site_dealloc,
     .tp_members = (PyMemberDef[]){{"function", T_OBJECT_EX, offsetof(call_site, function), 0, NULL},
                                   {"generator", T_OBJECT, offsetof(call_site, generator), 0, NULL},
+                                  {"context", T_OBJECT, offsetof(call_site, context), READONLY, NULL},
+                                  {"overrides", T_OBJECT, offsetof(call_site, overrides), 0, NULL},
                                   {0}},
 };
 
@@ -146,9 +152,12 @@ static PyObject* call_function(call_site* site) {
 // df.SKIP when it has no more.
 static PyObject* next_item(dflow_call* call, call_site* site) {
   if (site->generator == NULL) {
-    PyObject* iterable = call_function(site);
-    site->generator = iterable != NULL ? PyObject_GetIter(iterable) : NULL;
-    Py_XDECREF(iterable);
+    site->generator = call_function(site);
+    // A decorator has made a plain function of it. Iterating would turn a dict into its keys.
+    if (site->generator != NULL && !PyIter_Check(site->generator)) {
+      Py_XDECREF(PyObject_CallMethod(site->owner, "refuse_non_iterator", "(O)", site->generator));
+      Py_CLEAR(site->generator);
+    }
     if (site->generator == NULL) return NULL;
   }
   PyObject* item = PyIter_Next(site->generator);
@@ -162,16 +171,34 @@ static PyObject* next_item(dflow_call* call, call_site* site) {
 
 void dfpy_abort_call(dflow_call* call) {
   call_site* site = dfrt_call_host(call);
-  PyObject* result = PyObject_CallMethod(dfpy_hooks, "close_generator", "(O)", site->generator);
+  PyObject* result = NULL;
+  if (PyContext_Enter(site->context) == 0) {
+    result = PyObject_CallMethod(dfpy_hooks, "close_generator", "(O)", site->generator);
+    PyContext_Exit(site->context);
+  }
   if (result == NULL) fail_in_udf(call);
   Py_XDECREF(result);
   Py_CLEAR(site->generator);
+  Py_CLEAR(site->context);
+}
+
+// Each call has a context of its own, which a generator keeps until it ends.
+static PyObject* call_in_context(dflow_call* call, call_site* site) {
+  if (site->generator == NULL && !dfpy_prepare_context(call, site->overrides, &site->context)) return NULL;
+  if (PyContext_Enter(site->context) < 0) return NULL;
+  PyObject* result = site->is_generator ? next_item(call, site) : call_function(site);
+  if (PyContext_Exit(site->context) < 0) Py_CLEAR(result);
+  if (site->generator == NULL && (result == NULL || !dfpy_context_is_empty(site->context)))
+    Py_CLEAR(site->context);
+  return result;
 }
 
 static bool invoke(dflow_call* call, uint32_t output_count) {
   call_site* site = dfrt_call_host(call);
   site->output_count = output_count;
-  site->result = site->is_generator ? next_item(call, site) : call_function(site);
+  site->result = call_in_context(call, site);
+  if (site->result != NULL && site->is_batched)
+    Py_SETREF(site->result, dfpy_screen_batch(call, site->owner, site->result, output_count));
   if (site->result == NULL) return fail_in_udf(call);
   drop_inputs(site);
   if (output_count == 0) Py_CLEAR(site->result);

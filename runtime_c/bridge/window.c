@@ -11,8 +11,9 @@ typedef struct slot {
 typedef struct window {
   PyVarObject ob_base;
   dfpy_port* port;
-  PyObject* items;  // gives a tuple of values for each; NULL once it has ended
-  PyObject* check;  // raises for values that the graph refuses; or None
+  PyObject* items;    // gives a tuple of values for each; NULL once it has ended
+  PyObject* check;    // raises for values that the graph refuses; or None
+  PyObject* context;  // a snapshot of that of map()'s caller
   Py_ssize_t first;
   Py_ssize_t count;
   slot slots[];
@@ -43,20 +44,24 @@ static void window_dealloc(PyObject* object) {
   window* self = (window*)object;
   Py_DECREF(window_close(self, NULL));
   Py_XDECREF(self->check);
+  Py_XDECREF(self->context);
   Py_XDECREF(self->port);
   Py_TYPE(object)->tp_free(object);
 }
 
-// Window(port, items, check, size)
+// Window(port, items, check, size, context)
 static PyObject* window_new(PyTypeObject* type, PyObject* args, PyObject* Py_UNUSED(kwargs)) {
-  PyObject *port, *items, *check;
+  PyObject *port, *items, *check, *context;
   Py_ssize_t size;
-  if (!PyArg_ParseTuple(args, "O!OOn", &dfpy_port_type, &port, &items, &check, &size)) return NULL;
+  if (!PyArg_ParseTuple(args, "O!OOnO!", &dfpy_port_type, &port, &items, &check, &size, &PyContext_Type,
+                        &context))
+    return NULL;
   window* self = (window*)type->tp_alloc(type, size);
   if (self == NULL) return NULL;
   self->port = (dfpy_port*)Py_NewRef(port);
   self->items = Py_NewRef(items);
   self->check = Py_NewRef(check);
+  self->context = Py_NewRef(context);
   return (PyObject*)self;
 }
 
@@ -67,8 +72,8 @@ static dfrt_txn* submit(const window* self, PyObject* values) {
     Py_DECREF(checked);
   }
   PyObject* const args[] = {values, Py_None, Py_None};
-  return dfpy_submit(self->port, args, &(dfrt_request){.delivery = DFRT_AWAITED, .is_patient = true},
-                     DFPY_CALLER_PATIENCE_NS);
+  return dfpy_submit(self->port, args, self->context,
+                     &(dfrt_request){.delivery = DFRT_AWAITED, .is_patient = true}, DFPY_CALLER_PATIENCE_NS);
 }
 
 static bool fill(window* self) {

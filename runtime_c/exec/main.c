@@ -50,7 +50,13 @@ static void* print_events(void* argument) {
     if (event.kind == DFRT_EVENT_LOG && event.level >= DFLOW_LOG_WARNING)
       fprintf(stderr, "[%s] %s\n", event.node != DFRT_NO_NODE ? graph->nodes[event.node].name : "dflow-exec",
               event.text);
-    if (event.failure != NULL) dfex_report(self, event.failure);
+    if (event.kind == DFRT_EVENT_RETRY) {
+      fprintf(stderr, "[%s] a batch failed, so its members are tried again alone: %s\n",
+              graph->nodes[event.failure->node].name, event.failure->message);
+      dfrt_failure_release(event.failure);
+    } else if (event.failure != NULL) {
+      dfex_report(self, event.failure);
+    }
   }
   return NULL;
 }

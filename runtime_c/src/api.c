@@ -14,6 +14,12 @@ uint32_t dfrt_call_input_count(const dflow_call* call) { return call->stage->des
 void dfrt_call_set_status(dflow_call* call, int32_t status) { call->status = status; }
 dflow_node* dfrt_call_node(const dflow_call* call) { return call->node; }
 
+void* dfrt_call_context(const dflow_call* call) {
+  return call->context != NULL ? call->context->owner : call->stage->run->graph->context;
+}
+
+const dflow_call* dfrt_call_next_member(const dflow_call* call) { return call->next_member; }
+
 dflow_msg* dfrt_call_argument(const dflow_call* call, uint32_t index) {
   return index < call->argument_count ? call->arguments[index] : NULL;
 }

@@ -148,19 +148,32 @@ static dflow_msg* slice(dfrt_pool* pool, const dflow_msg* whole, uint32_t index)
   return row;
 }
 
-static bool check_length(const dfrt_task* batch, const dfrt_list* staged) {
-  const dflow_msg* whole = dfrt_list_first(staged);
-  int64_t length = -1;
-  if (whole->payload.type == DFLOW_MSG_TENSOR_LIST) length = (int64_t)dfrt_msg_item_count(whole);
-  if (whole->payload.type == DFLOW_MSG_TENSOR && whole->payload.rank > 0) length = whole->shape[0];
-  if (staged->count > 1 || length < 0) {
+// -1 unless it is an array or a list.
+static int64_t length_of(const dflow_msg* whole) {
+  if (whole->payload.type == DFLOW_MSG_TENSOR_LIST) return (int64_t)dfrt_msg_item_count(whole);
+  return whole->payload.type == DFLOW_MSG_TENSOR && whole->payload.rank > 0 ? whole->shape[0] : -1;
+}
+
+bool dfrt_batch_check_kinds(const dfrt_task* batch) {
+  for (uint32_t output = 0; output < batch->stage->desc->output_count; output++) {
+    const dfrt_list* staged = &batch->staged[output];
+    const dflow_msg* whole = dfrt_list_first(staged);
+    if (whole == NULL || (staged->count == 1 && length_of(whole) >= 0)) continue;
     dfrt_node_failf(batch->node, DFLOW_E_UDF_FAILED,
-                    "the result of a batch must be one array or list, with an item for each member");
-  } else if (length != batch->member_count) {
+                    "the result of a batch must be one array or list, with an item for each member%s",
+                    whole->payload.type == DFLOW_MSG_NONE ? "\nhint: annotate a sink with -> None" : "");
+    return false;
+  }
+  return true;
+}
+
+static bool check_length(const dfrt_task* batch, const dfrt_list* staged) {
+  const int64_t length = length_of(dfrt_list_first(staged));
+  if (length != batch->member_count) {
     dfrt_node_failf(batch->node, DFLOW_E_UDF_FAILED, "it gave %" PRId64 " results for a batch of %u", length,
                     batch->member_count);
   }
-  return staged->count == 1 && length == batch->member_count;
+  return length == batch->member_count;
 }
 
 bool dfrt_batch_split(dfrt_task* batch) {

@@ -20,6 +20,7 @@ typedef enum dfrt_event_kind {
   DFRT_EVENT_NOTICE,   // a failure to log now, which a caller may still receive
   DFRT_EVENT_BARRIER,  // every event from before dfrt_post_barrier() with this token has been given
   DFRT_EVENT_STALL,    // something has waited for the graph's `stall_time`
+  DFRT_EVENT_RETRY,    // the failure of a batch whose members are tried again alone
 } dfrt_event_kind;
 
 typedef struct dfrt_event {
@@ -75,6 +76,7 @@ typedef struct dfrt_request {
   uint32_t user_data_size;
   const char* attributes;
   uint32_t attributes_size;
+  dfrt_buffer* context;  // borrowed, or NULL; see dfrt_call_context()
 } dfrt_request;
 
 typedef struct dfrt_answer {

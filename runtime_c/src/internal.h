@@ -192,11 +192,23 @@ void dfrt_stage_clear(dfrt_stage* stage);
 bool dfrt_batch_is_ready(const dfrt_stage* stage, const dflow_node* node);
 // A task for the call, with the members that it stands for.
 dfrt_task* dfrt_batch_collect(dfrt_stage* stage, dflow_node* node);
-// These two need no lock, and record a fault where they fail.
+// These three need no lock, and record a fault where they fail.
 bool dfrt_batch_pack(dfrt_task* batch);
+// Whether each result is a sequence, of whatever length.
+bool dfrt_batch_check_kinds(const dfrt_task* batch);
 bool dfrt_batch_split(dfrt_task* batch);
 // Takes a list of like tensors. NULL if there is no memory.
 dflow_msg* dfrt_batch_stack(dflow_node* node, dflow_msg* list);
+
+// members.c
+// Makes the list of its members a batch's lead. Records a fault where it fails.
+bool dfrt_members_create(dfrt_task* batch);
+// Whether the call is a batch in which a member has a fault of its own.
+bool dfrt_members_have_faults(const dfrt_task* task);
+// Takes the list that an executor has sent back, with its faults.
+void dfrt_members_adopt(dfrt_task* batch, dflow_msg* members);
+// Finishes each member, or has it wait for another call. `failure` is the whole batch's, or NULL.
+void dfrt_members_conclude(dfrt_task* batch, dfrt_failure* failure, bool may_retry);
 
 // hold.c; no lock. These are dflow_api's hold() and settle().
 dflow_hold* dfrt_hold(dflow_call* call);
@@ -230,6 +242,8 @@ void dfrt_processor_clear(dfrt_processor* processor);
 // after a call or in place of one; and the sending of what is done.
 dfrt_task* dfrt_processor_claim(dfrt_processor* processor);
 void dfrt_processor_conclude(dfrt_processor* processor, bool has_faulted);
+// Takes the failure.
+void dfrt_task_fail(dfrt_task* task, dfrt_failure* failure);
 void dfrt_task_dismiss(dfrt_task* task, bool is_suspended);
 void dfrt_processor_publish(dfrt_processor* processor);
 bool dfrt_task_is_unwanted(const dfrt_task* task, bool has_yielded);

@@ -32,6 +32,22 @@ void dfrt_set_interpreter(const dfrt_interpreter* interpreter);
 
 // The message that the call's outputs inherit from.
 const dflow_msg* dfrt_call_lead(const dflow_call* call);
+// The context of the caller that began its transaction, or else the graph's.
+void* dfrt_call_context(const dflow_call* call);
+// The first member of a batch, or the one after a member; else NULL, as always in an executor.
+const dflow_call* dfrt_call_next_member(const dflow_call* call);
+
+// Why one member of a batch fails alone.
+typedef enum dfrt_member_fault {
+  DFRT_RETURNED_ERROR = 1,  // the UDF gave an exception in its place
+  DFRT_BAD_RESULT,          // a check refused what the UDF gave for it
+  DFRT_BAD_INPUT,           // a check refused it, and fails the call before the UDF is called
+} dfrt_member_fault;
+// Of a batch, a list of messages that have only each member's metadata; else NULL.
+const dflow_msg* dfrt_call_members(const dflow_call* call);
+// Inside. Takes the exception. A member's first fault stands.
+void dfrt_call_fail_member(dflow_call* call, size_t index, dfrt_member_fault fault, dfrt_buffer* cause);
+
 void* dfrt_node_host(const dflow_node* node);
 void* dfrt_node_models(const dflow_node* node);
 void* dfrt_node_packer(const dflow_node* node);

@@ -69,6 +69,7 @@ static dfrt_txn* create_child(dfrt_stage* stage, dfrt_txn** parents, uint32_t co
   child->meta = has_data ? lead->meta : lead->txn->meta;
   child->meta.data_label = child->meta.route_label = 0;
   child->extras = dfrt_buffer_retain(has_data ? lead->extras : lead->txn->extras);
+  child->context = dfrt_buffer_retain(lead->txn->context);
   return child;
 }
 

@@ -149,8 +149,9 @@ struct dflow_call {
   dfrt_phase phase;
   dflow_node* node;  // the replica that must run it, or that does; else NULL
   dfrt_txn* txn;
-  dflow_msg* lead;  // what its outputs inherit from; borrowed from the arguments, or its own
-  dflow_msg* own_lead;
+  dflow_msg* lead;       // what its outputs inherit from; borrowed from the arguments, or its own
+  dflow_msg* own_lead;   // of a batch, a list with each member's metadata and verdict
+  dfrt_buffer* context;  // its transaction's, which a halt may free while the call runs
   uint32_t argument_count;
   uint32_t label;
   bool is_for_item;
@@ -334,6 +335,7 @@ struct dflow_node {
 
   uint64_t calls;
   uint64_t errors;
+  uint64_t retries;
   uint64_t dropped;
   uint32_t untimed_calls;  // since the last sample
   bool is_trivial;         // that sample was
@@ -387,7 +389,8 @@ struct dfrt_txn {
   dflow_code code;
   dflow_meta meta;
   dfrt_buffer* extras;
-  dfrt_list messages;  // until it is admitted, each with its stream in `output`; then its results
+  dfrt_buffer* context;  // the host's snapshot of its caller's context, or NULL
+  dfrt_list messages;    // until it is admitted, each with its stream in `output`; then its results
   dfrt_failure* failure;
   int64_t admitted;  // only in an order that has windows
   int64_t deadline;

@@ -94,7 +94,7 @@ static void deliver_exception(dfrt_processor* processor, dfrt_worker* worker) {
   run->open_exceptions--;
 }
 
-static void fail_task(dfrt_task* task, dfrt_failure* failure) {
+void dfrt_task_fail(dfrt_task* task, dfrt_failure* failure) {
   *(dfrt_is_drop(failure->code) ? &task->node->dropped : &task->node->errors) += 1;
   task->has_failed = true;
   dfrt_txn_fail(task->txn, failure);
@@ -108,7 +108,7 @@ void dfrt_task_dismiss(dfrt_task* task, bool is_suspended) {
     if (failure == NULL) return;
     failure->has_trans_id = true;
     failure->trans_id = task->lead->meta.trans_id;
-    fail_task(task, failure);
+    dfrt_task_fail(task, failure);
   } else {
     node->dropped += task->txn->is_cancelled;
     // Nothing below may take the hole for a skipped message.
@@ -177,7 +177,7 @@ DFRT_APART void dfrt_processor_conclude(dfrt_processor* processor, bool has_faul
   dfrt_task* task = processor->task;
   dfrt_failure* failure = has_faulted ? dfrt_call_take_failure(processor) : NULL;
   if (processor->node->run->is_stopping) return;
-  if (failure != NULL) fail_task(task, failure);
+  if (failure != NULL) dfrt_task_fail(task, failure);
   if (failure != NULL && task->has_raised) dfrt_broadcast_exception(task, task->txn);
   dfrt_task_commit(task);
   dfrt_task_finish(task);
@@ -211,47 +211,24 @@ static bool without_lock(dfrt_task* batch, bool (*work)(dfrt_task*)) {
   return has_succeeded;
 }
 
-// False if the run has failed.
-static bool fail_member(const dfrt_task* batch, dfrt_task* member, const dfrt_failure* failure) {
-  dfrt_run* run = batch->stage->run;
-  dfrt_failure* own = dfrt_need(run, dfrt_failure_create(failure->code, failure->node, failure->message,
-                                                         dfrt_buffer_retain(failure->cause)));
-  if (own == NULL) return false;
-  own->has_trans_id = true;
-  own->trans_id = member->lead->meta.trans_id;
-  own->label = failure->label;
-  fail_task(member, own);
-  if (batch->has_raised) dfrt_broadcast_exception(batch, member->txn);
-  return !run->is_stopping;
-}
-
 static void run_batch(dfrt_processor* processor, dfrt_worker* worker) {
   const dfrt_run* run = processor->node->run;
   dfrt_task* batch = processor->task;
-  const bool is_packed = batch->arguments[0] != NULL || without_lock(batch, dfrt_batch_pack);
+  const bool is_packed =
+      batch->arguments[0] != NULL || (dfrt_members_create(batch) && without_lock(batch, dfrt_batch_pack));
   dfrt_verdict verdict = !is_packed         ? DFRT_FAULTED
                          : run->is_stopping ? DFRT_PENDING
                                             : dfrt_call(processor, worker);
   if (verdict == DFRT_PENDING) return;
-  if (verdict == DFRT_RETURNED && !dfrt_batch_split(batch)) verdict = DFRT_FAULTED;
+  // Such a result, like the None of a sink that lacks its annotation, would be no better for one member.
+  const bool is_wrong_kind = verdict == DFRT_RETURNED && !dfrt_batch_check_kinds(batch);
+  if (is_wrong_kind || (verdict == DFRT_RETURNED && !dfrt_batch_split(batch))) verdict = DFRT_FAULTED;
   dfrt_failure* failure = verdict == DFRT_FAULTED ? dfrt_call_take_failure(processor) : NULL;
   if (run->is_stopping) return;
 
-  // Each is tried again by itself, so that only the bad one fails; but not at the price of another executor.
-  const bool is_retried =
-      failure != NULL && batch->member_count > 1 && failure->code != DFLOW_E_EXECUTOR_DIED;
-  for (dfrt_task* member = batch->next_member; member != NULL; member = member->next_member) {
-    if (failure != NULL) dfrt_task_discard_staged(member);
-    if (failure != NULL && !is_retried && !fail_member(batch, member, failure)) break;
-    if (is_retried) {
-      member->phase = DFRT_WAITING;
-      member->is_alone = true;
-      processor->stage->waiting_tasks++;
-    } else {
-      dfrt_task_commit(member);
-      dfrt_task_finish(member);
-    }
-  }
+  // A batch that could not be put together has called nothing, so trying again repeats no effect.
+  const bool may_retry = !is_packed || (processor->node->desc->retries_batch && !is_wrong_kind);
+  dfrt_members_conclude(batch, failure, may_retry);
   dfrt_failure_release(failure);
   dfrt_task_free(batch);
   processor->task = NULL;

@@ -170,6 +170,7 @@ static dfrt_processor* relay_from_queue(dfrt_processor* processor, dfrt_worker* 
   dfrt_task* task = dfrt_relay_create_task(stage);
   if (task == NULL) return processor;
   task->txn = head->txn;
+  task->context = dfrt_buffer_retain(head->txn->context);
   dfrt_relay_aim(task, processor, head);
   dfrt_relay_begin(processor, worker, task);
   dfrt_edge_pop(run, &stage->inputs->edge);

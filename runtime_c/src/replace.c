@@ -98,6 +98,7 @@ static void change_places(dfrt_team* predecessor, dfrt_team* successor) {
     node->is_suspended = former->is_suspended;
     node->calls = former->calls;
     node->errors = former->errors;
+    node->retries = former->retries;
     node->dropped = former->dropped;
     DFRT_EACH_PROCESSOR(each, node) dfrt_processor_rest(each);
   }

@@ -45,6 +45,7 @@ typedef struct dfrt_node_desc {
   dfrt_balance balance;
   uint32_t batch_size;
   double batch_timeout;
+  bool retries_batch;  // after a batch has failed, each member is called again alone
   uint32_t align_max_cache;
   double align_timeout;
   bool align_drops;
@@ -108,6 +109,7 @@ typedef struct dfrt_graph_desc {
   uint64_t memory_limit;
   dfrt_overflow overflow;
   void* packer;          // the interpreter's, for objects that leave the process
+  void* context;         // the interpreter's, for calls whose transaction brings none
   dfrt_address address;  // in an executor, where a run is one node that takes its calls from the driver
   bool is_tapped;        // see dfrt_tap_take()
   bool is_traced;        // see dfrt_trace_write()
@@ -167,6 +169,7 @@ typedef struct dfrt_node_stats {
   dfrt_state state;
   uint64_t calls;
   uint64_t errors;
+  uint64_t retries;  // members of failed batches that were tried again alone
   uint64_t dropped;
   uint64_t queued;
   uint64_t copies;

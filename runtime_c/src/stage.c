@@ -56,6 +56,7 @@ void dfrt_stage_prepare(dfrt_stage* stage) {
     dfrt_trip_meet(task);
     return;
   }
+  task->context = dfrt_buffer_retain(task->txn->context);
   task->phase = DFRT_WAITING;
   stage->waiting_tasks++;
   const dfrt_node_desc* desc = stage->nodes->desc;

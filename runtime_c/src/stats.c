@@ -130,6 +130,7 @@ static dfrt_node_stats read_node(const dfrt_run* run, uint32_t index, int64_t no
   DFRT_EACH_REPLICA(node, run->serving[index]) {
     stats.calls += node->calls;
     stats.errors += node->errors;
+    stats.retries += node->retries;
     stats.dropped += node->dropped;
     stats.is_busy |= node->worker != NULL || node->is_on_loader || node->calls_ahead > 0;
     stats.queued += node->calls_ahead > 0 ? node->calls_ahead - 1 : 0;

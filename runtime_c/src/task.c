@@ -67,5 +67,6 @@ void dfrt_task_free(dfrt_task* task) {
     dfrt_msg_release_all(&task->staged[index]);
     dfrt_msg_release_all(&task->ready[index]);
   }
+  dfrt_buffer_release(task->context);
   dfrt_list_prepend(task->home, task);
 }

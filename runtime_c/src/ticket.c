@@ -55,6 +55,7 @@ static dflow_code check_request(dfrt_run* run, const dfrt_request* request, size
 static void fill(dfrt_txn* txn, const dfrt_request* request, dfrt_list* inputs, double now) {
   txn->delivery = request->delivery;
   txn->is_patient = request->is_patient;
+  txn->context = dfrt_buffer_retain(request->context);
   txn->has_trans_id = request->meta_fields & DFLOW_META_TRANS_ID;
   txn->meta.start_time = txn->meta.end_time = now;
   dfrt_meta_assign(&txn->meta, request->meta_fields, &request->meta);

@@ -108,6 +108,7 @@ static void finish(dfrt_txn* txn) {
   run->cancelled_txns -= txn->is_cancelled;
   if (txn->sequence == 0) dfrt_msg_release_all(&txn->messages);
   dfrt_buffer_release(txn->extras);
+  dfrt_buffer_release(txn->context);
   dfrt_txn_move(txn, NULL);
   // A halted run finishes each by itself.
   for (uint32_t index = 0; index < txn->parent_count && !run->is_stopping; index++) {

@@ -44,6 +44,7 @@ static void replicas_and_batches_keep_the_order_and_fail_only_the_bad_member(voi
   const uint32_t negated = add_op(&f, "NegateBatch", 8, items, NO_STREAM);
   last_node(&f)->replicas = 2;
   last_node(&f)->batch_size = 5;
+  last_node(&f)->retries_batch = true;
   last_node(&f)->batch_timeout = 0.0001;
   add_output(&f, add_op(&f, "SumAll", 0, add_built_in(&f, DFRT_GATHER, negated, NO_STREAM), NO_STREAM));
   start(&f);

@@ -88,7 +88,7 @@ def _alone(node: LiveNode, calls: Sequence[Call]) -> LiveNode:
     if options.get("balance") != "stream":
         options["replicas"] = None
     if batch := options.get("batch"):
-        options["batch"] = Batch(batch.max_size)
+        options["batch"] = Batch(batch.max_size, retry=batch.retry)
     if any(call.kind == "queue" and len(call.inputs) > 1 for call in calls):
         # Its inputs now come from one sender, which one that is not being read must not hold back.
         options["queue_depth"] = MAX_QUEUE_DEPTH

@@ -64,10 +64,11 @@ void dfrt_lane_send(dfrt_channel* channel, dfrt_lane* lane, dfrt_record_kind kin
   dfrt_lane_flush(channel, lane);
 }
 
-static void put_lead(dfrt_pipe* pipe, const dfrt_codec* codec, const dflow_msg* lead) {
+static void put_lead(dfrt_pipe* pipe, const dfrt_codec* codec, const dfrt_task* task) {
+  const dflow_msg *lead = task->lead, *members = dfrt_call_members(task);
   dflow_msg bare = {
       .meta = lead->meta, .extras = lead->extras, .payload = {.type = DFLOW_MSG_NONE, .rank = -1}};
-  dfrt_put_message(pipe, codec, &bare);
+  dfrt_put_message(pipe, codec, members != NULL ? members : &bare);
 }
 
 bool dfrt_lane_put_call(dfrt_channel* channel, dfrt_lane* lane, const dfrt_task* task,
@@ -92,7 +93,7 @@ bool dfrt_lane_put_call(dfrt_channel* channel, dfrt_lane* lane, const dfrt_task*
   dfrt_pipe_begin(pipe, DFRT_CALL, 0, 0);
   dfrt_put(pipe, &record, sizeof record);
   if (trip != NULL) dfrt_trip_put_route(trip, pipe);
-  if (record.lead == record.argument_count) put_lead(pipe, &executor->codec, task->lead);
+  if (record.lead == record.argument_count) put_lead(pipe, &executor->codec, task);
   for (uint32_t index = 0; index < record.argument_count; index++)
     dfrt_put_message(pipe, &executor->codec, task->arguments[index]);
   dfrt_pipe_end(pipe);
@@ -123,6 +124,8 @@ void dfrt_reply_apply(dfrt_reply* reply, dfrt_task* task) {
   for (dflow_msg* msg; (msg = dfrt_list_pop(&reply->outputs)) != NULL;) {
     if (msg->output < task->stage->desc->output_count) {
       dfrt_list_append(&task->staged[msg->output], msg);
+    } else if (msg->output == DFRT_MEMBERS_OUTPUT) {
+      dfrt_members_adopt(task, msg);
     } else {
       dfrt_msg_release(msg);
     }

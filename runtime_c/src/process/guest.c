@@ -156,6 +156,8 @@ static void put_reply(lane* self, dfrt_record_kind kind, dfrt_task* task, dfrt_r
   make_reply_portable(self, task);
   for (uint32_t output = 0; output < output_count; output++)
     record.output_count += (uint32_t)task->staged[output].count;
+  const bool has_member_faults = dfrt_members_have_faults(task);
+  record.output_count += has_member_faults;
   dfrt_copies* copies = &self->node->run->timings->copies;
   if (atomic_load_explicit(&copies->count, memory_order_relaxed) > 0) {
     record.copies = atomic_exchange(&copies->count, 0);
@@ -184,6 +186,10 @@ static void put_reply(lane* self, dfrt_record_kind kind, dfrt_task* task, dfrt_r
     dfrt_put(pipe, onward.hops, record.stamp.hop_count * sizeof next);
   }
   put_outputs(self, pipe, task, next.mailbox);
+  if (has_member_faults) {
+    dfrt_put(pipe, &(uint32_t){DFRT_MEMBERS_OUTPUT}, sizeof(uint32_t));
+    dfrt_put_message(pipe, &self->codec, dfrt_call_members(task));
+  }
   dfrt_uplink_end(record.passing == DFRT_PASSED);
   dfrt_task_discard_staged(task);
   if (fault->code != DFLOW_OK) dfrt_fault_clear(fault);

@@ -113,6 +113,9 @@ typedef struct dfrt_borrow_record {
   uint64_t count;  // beyond the first, for the calls that are waiting, if there is room to spare
 } dfrt_borrow_record;
 
+// In place of an output's index: the members of a batch, some of which have faults.
+#define DFRT_MEMBERS_OUTPUT UINT32_MAX
+
 typedef struct dfrt_reply_record {
   dfrt_stamp stamp;
   int32_t status;
