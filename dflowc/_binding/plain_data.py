@@ -95,7 +95,8 @@ def copy_contents(container: Any) -> Any:
     else:
         _fill(result, base, _contents(container, base))
     if base is collections.defaultdict:
-        base.default_factory.__set__(result, base.default_factory.__get__(container))
+        factory = vars(base)["default_factory"]
+        factory.__set__(result, factory.__get__(container))
     return result
 
 
