@@ -14,7 +14,6 @@ from dflowc._process import control, signals
 
 def main(lifeline: int) -> None:
     signals.leave_to_driver()
-    del sys.argv[1:]
     if sys.version_info >= (3, 14):
         # A C stack would push the user's own lines out of the report of a death.
         faulthandler.enable(c_stack=False)

@@ -3,6 +3,7 @@
 Each import here delays every start.
 """
 
+import functools
 import io
 import logging
 import marshal
@@ -18,6 +19,8 @@ from dflowc._binding.native import bridge, lib
 from dflowc._binding.plan import Plan, Post, Settings
 from dflowc._process import control, reentry
 from dflowc._process.packing import Packer
+from dflowc._process.seeding import ExecutorGenerators
+from dflowc._process.settings import DriverSettings
 
 _IN_THE_TEXT = ("msg", "args", "exc_info", "exc_text", "stack_info")
 
@@ -72,15 +75,15 @@ class _ToDriver(logging.Handler):
             self.handleError(record)
 
 
-def _dumps(value: Any) -> bytes:
-    from dflowc._graph.pickling import dumps
+def _dumps(greeting: control.Greeting, value: Any) -> bytes:
+    from dflowc._graph.pickling import for_executor
 
-    return dumps(value, set())
+    return for_executor(value, known=greeting.modules, only_known=greeting.classes is None).data
 
 
-def _classes_of_nodes(plans: list[Plan]) -> list[type]:
+def _classes_of_nodes(sent: tuple[list[Plan], DriverSettings]) -> list[type]:
     """A class that replaces itself must have what the driver has changed in it since."""
-    targets = [node.python.target for plan in plans for node in plan.nodes if node.python]
+    targets = [node.python.target for plan in sent[0] for node in plan.nodes if node.python]
     return [base for target in targets if isinstance(target, type) for base in target.__mro__]
 
 
@@ -94,8 +97,15 @@ class Host:
         reentry.importing_above.update(greeting.importing)
         self._send = send
         self._settings = Settings(1, "block", greeting.memory_limit)
-        # Whatever has been imported here, the driver can import too.
-        self._packer = Packer(_dumps, lambda package: True, greeting.run, greeting.classes)
+        # A module may read its program's arguments as it is imported.
+        sys.argv[:] = greeting.argv
+        self._generators: list[ExecutorGenerators] = []
+        self._packer = Packer(
+            functools.partial(_dumps, greeting),
+            greeting.run,
+            greeting.classes,
+            lambda generators: self._generators[0].reseed(generators),
+        )
         self._ports: dict[bridge.Port, Machine] = {}
 
     def obey(self, message: control.Inquiry | type[KeyboardInterrupt]) -> None:
@@ -121,24 +131,35 @@ class Host:
             for at, address in enumerate(assignment.addresses)
             if address[0]
         ]
+        if not wanted:
+            return
         try:
-            plans = (
-                _unpickling.loads(assignment.plans, _classes_of_nodes, unload(assignment)) if wanted else []
-            )
+            plans, settings = self._load(assignment, unload(assignment))
         except BaseException as error:
             for _, post in wanted:
                 self._report(post, False, "build.load", b"load", error)
                 lib.dfrt_guest_close(post.channel)
             return
         for at, post in wanted:
-            threading.Thread(target=self._run, args=(plans[at], post), daemon=True).start()
+            threading.Thread(target=self._run, args=(plans[at], post, settings), daemon=True).start()
+
+    def _load(self, assignment: control.Assignment, folder: Any) -> tuple[list[Plan], DriverSettings]:
+        if assignment.other_modules:
+            _unpickling.load(assignment.other_modules, bundle=folder)
+        (plans, settings), objects = _unpickling.load(
+            assignment.plans, "overwrite", _classes_of_nodes, folder
+        )
+        settings.apply_to_process()
+        self._generators.append(ExecutorGenerators(assignment.seeds, objects, not self._generators))
+        return plans, settings
 
     def _report(self, post: Post, is_late: bool, code: str, text: bytes, cause: Any) -> None:
         packed = b"" if cause is None else self._packer.pack_exception(text.decode(errors="replace"), cause)
         lib.dfrt_guest_fail(post.channel, is_late, code.encode(), text, packed, len(packed))
 
-    def _run(self, plan: Plan, post: Post) -> None:
+    def _run(self, plan: Plan, post: Post, settings: DriverSettings) -> None:
         try:
+            settings.apply_to_thread()
             machine = Machine(plan, self._settings, self._packer, post)
             port = bridge.Port(None, machine.start(), False, None, ())
         except Exception as error:
@@ -147,6 +168,8 @@ class Host:
             self._ports[port] = machine
             machine.join(-1)
             del self._ports[port]
+            for generators in self._generators:
+                generators.report(self._send)
             if failure := port.failure():
                 self._report(post, False, failure[0], failure[3], failure[4])
             while event := port.next_event():

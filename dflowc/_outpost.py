@@ -208,7 +208,6 @@ class Outpost:
     def _unload(self, assignment: control.Assignment) -> Any:
         for digest in assignment.crates:
             cargo.obtain(digest, self._ask)
-        sys.path[:0] = [str(cargo.folder() / digest) for digest in assignment.importable]
         return cargo.folder()
 
     def _load(self) -> None:

@@ -227,7 +227,7 @@ def test_the_generated_sources_of_the_examples_are_the_golden_ones(example):
     )
 
 
-def test_cached_helpers_go_into_the_bundle_and_a_late_import_is_refused(tmp_path):
+def test_cached_helpers_go_into_the_bundle_and_so_do_late_imports(tmp_path):
     write(tmp_path / "src/helper.py", "import functools\n@functools.cache\ndef model():\n    return [40]\n")
     write(
         tmp_path / "src/mine.py",
@@ -246,12 +246,15 @@ def test_cached_helpers_go_into_the_bundle_and_a_late_import_is_refused(tmp_path
                 return x + self.amount
         """,
     )
-    write(tmp_path / "src/late.py", "import dflowc as df\n@df.pyflow\ndef relay(x):\n    import helper\n")
+    write(
+        tmp_path / "src/late.py",
+        "import dflowc as df\n@df.pyflow\ndef relay(x):\n    import helper\n    return helper.model()\n",
+    )
     assert dflowc("build", "src/mine.py", cwd=tmp_path).returncode == 0
-    refusal = dflowc("build", "src/late.py", cwd=tmp_path).stderr
-    assert "build.pickle" in refusal and "imports helper in its body" in refusal
+    assert dflowc("build", "src/late.py", cwd=tmp_path).returncode == 0
     shutil.rmtree(tmp_path / "src")
     assert df.load(tmp_path / "generated/mine").run(1) == 42
+    assert df.load(tmp_path / "generated/late").run(1) == [40]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import subprocess
+import sys
 import time
 
 import numpy as np
@@ -78,7 +79,7 @@ def test_libraries_models_and_modules_are_sent_once_to_a_host_without_a_compiler
     def late(x):
         import late_package
 
-        assert str(tmp_path) not in late_package.__file__
+        assert str(tmp_path) not in sys.path
         return x * late_package.FACTOR
 
     path = scaling(tmp_path / "m.onnx", 3, save_as_external_data=True, size_threshold=0, location="weights")
@@ -93,7 +94,7 @@ def test_libraries_models_and_modules_are_sent_once_to_a_host_without_a_compiler
         for _ in range(2):
             assert graph.run(np.ones((1, 4), np.float32)).tolist() == [[60] * 4]
     crates = [each.name for each in (cluster.caches["bare"] / "shipped").iterdir()]
-    assert sorted(shipped) == sorted(crates) and len(crates) >= 6
+    assert sorted(shipped) == sorted(crates) and len(crates) >= 4
     assert any((cluster.caches["bare"] / "shipped").glob("*/weights"))
 
 

@@ -5,7 +5,7 @@ Streams are numbered: the graph's inputs first, then the outputs of each call in
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
 from dflowc._spec import Parts
@@ -125,6 +125,18 @@ class CallPlan(NamedTuple):
     output_specs: tuple[Parts | None, ...] = ()
 
 
+class Pickle(NamedTuple):
+    """Code for an executor."""
+
+    data: bytes
+    # The project's modules that it may import.
+    modules: frozenset[str]
+    # The random generators in it, in the order in which loading gives them.
+    generators: list[Any]
+    # What it uses of libraries, such as "numpy.random.rand".
+    library_names: set[str]
+
+
 class Plan(NamedTuple):
     name: str
     inputs: tuple[str, ...]
@@ -140,10 +152,10 @@ class Plan(NamedTuple):
     list_outputs: tuple[bool, ...] = ()
     # What sends each stream, for messages.
     stream_labels: tuple[str, ...] = ()
-    # Pickles code by value, but for a set of packages, to which it may add. The function places attachments.
-    pickle: Callable[[Any, set[str], Callable[[Any], PurePosixPath] | None], bytes] | None = None
+    # `_graph.pickling.for_executor`.
+    pickle: Callable[..., Pickle] | None = None
     # After that has failed for the named nodes, raises the error that says why.
-    blame: Callable[[Exception, Sequence[str], set[str]], NoReturn] | None = None
+    blame: Callable[[Exception, Sequence[str]], NoReturn] | None = None
     # The same plan with other code for one node: (name, udf, args, kwargs).
     revise: Callable[[str, Any, tuple[Any, ...], dict[str, Any]], "Plan"] | None = None
 

@@ -1,212 +1,276 @@
-"""Pickles UDFs so that they load without the user's source tree, and with no private name of ours in them."""
+"""Pickles UDFs for executors, bundles and dumps. `_unpickling` describes the layout.
 
-import contextlib
-import dis
+Functions go by value, so they are the code that this process runs. A project module goes as its source, and the
+process that loads the pickle imports it: its functions get that module's globals, and its classes go by name. The
+main script and the file of a command are never imported, so their classes and globals are copied.
+"""
+
 import functools
+import hashlib
 import io
-import marshal
-import operator
-import pickle
+import random
 import sys
-import threading
 import types
-from collections.abc import Callable, Collection, Iterator
+import uuid
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import cloudpickle
-
-from dflowc import _unpickling
+from dflowc import _importing, _unpickling
 from dflowc._attachments import Attachment
-from dflowc._graph.configured import parts_of
-from dflowc._graph.python import as_configured, is_marked_class, pyflow, unmarked
+from dflowc._binding.plan import Pickle
+from dflowc._graph.bytecode import uses_of
+from dflowc._graph.copying import CopyingPickler, by_value
+from dflowc._graph.module_state import ModuleState, Rebuilt, cells_of
+from dflowc._graph.project import Project
+from dflowc._graph.python import is_marked_class, pyflow
 from dflowc._graph.recorder import active
-from dflowc._origins import is_installed
-
-if sys.version_info >= (3, 14):
-    import annotationlib
+from dflowc._process import seeding
+from dflowc._unpickling import rebuild, type_name
 
 Placer = Callable[[Attachment], PurePosixPath]
 
-# cloudpickle's list of modules to pickle by value is the whole process's.
-_registry_lock = threading.RLock()
+# Each process has its own of these, and a copy would be cut off from it: a module and the object's name there.
+_PER_PROCESS = (
+    ("os", "environ"),
+    ("random", "_inst"),
+    ("numpy.random.mtrand", "_rand"),
+    ("torch", "default_generator"),
+)
+_FUNCTION_ATTRIBUTES = (
+    *("__name__", "__qualname__", "__module__", "__doc__"),
+    *("__annotations__", "__defaults__", "__kwdefaults__"),
+)
+_PROCESS_TOKEN = uuid.uuid4().hex
 
 
-def _project_modules() -> dict[str, types.ModuleType]:
-    """Modules whose source is neither Python's own nor installed."""
-    return {
-        name: module
-        for name, module in list(sys.modules.items())
-        if isinstance(module, types.ModuleType)
-        and isinstance(file := vars(module).get("__file__"), str)
-        and file.endswith(".py")
-        and not is_installed(file)
-        and name.partition(".")[0] != "dflowc"
-        and name == module.__name__
-    }
+class _Discard:
+    def write(self, data: Any) -> None:
+        pass
 
 
-@contextlib.contextmanager
-def _by_value(modules: dict[str, types.ModuleType]) -> Iterator[None]:
-    with _registry_lock:
-        added = set(modules) - cloudpickle.list_registry_pickle_by_value()
-        for name in added:
-            cloudpickle.register_pickle_by_value(modules[name])
+class _Job:
+    """What the picklers of one value share."""
+
+    def __init__(self, project: Project, may_import: Callable[[str], bool], is_stored: bool) -> None:
+        self.state = ModuleState(project, self._is_picklable, may_import)
+        self.copied = project.with_source()
+        self.is_stored = is_stored
+        self.classes: dict[str, type] = {}
+        self.per_process = {
+            id(found): (module, name)
+            for module, name in _PER_PROCESS
+            if (found := getattr(sys.modules.get(module), name, None)) is not None
+        }
+
+    def _is_picklable(self, value: Any) -> bool:
         try:
-            yield
-        finally:
-            for name in added:
-                cloudpickle.unregister_pickle_by_value(modules[name])
+            _Pickler(_Discard(), self, on_trial=value, buffer_callback=lambda buffer: None).dump(value)
+        except Exception:
+            return False
+        return True
 
 
-class _Call:
-    """Unpickles as the result of a call."""
+class _Pickler(CopyingPickler):
+    """With `on_trial`, it only finds out whether that value can be pickled, and notes nothing."""
 
-    def __init__(self, function: Any, **kwargs: Any) -> None:
-        self._call = functools.partial(function, **kwargs)
+    def __init__(self, file: Any, job: _Job, on_trial: Any = None, **options: Any) -> None:
+        super().__init__(file, job.copied, **options)
+        self.generators: list[Any] = []
+        self._job, self._state, self._on_trial = job, job.state, on_trial
+        self._is_real = on_trial is None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._call, ()
-
-
-def _late_imports(code: types.CodeType) -> Iterator[tuple[types.CodeType, str]]:
-    """The packages that are imported only when the function runs. "" stands for its own."""
-    instructions = dis.get_instructions(code) if not is_installed(code.co_filename) else ()
-    whole = [each for each in instructions if each.opname != "EXTENDED_ARG"]
-    # An import's level, the number of its dots, is loaded two instructions before it.
-    for level, instruction in zip(whole, whole[2:], strict=False):
-        if instruction.opname == "IMPORT_NAME":
-            yield code, "" if level.argval else instruction.argval.partition(".")[0]
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _late_imports(inner)
-
-
-def _refuse_late_imports(function: types.FunctionType) -> None:
-    """Those of the project would be missing from the bundle."""
-    for code, name in _late_imports(function.__code__):
-        folder = Path(code.co_filename).parent
-        if not name or (folder / f"{name}.py").is_file() or (folder / name / "__init__.py").is_file():
-            where = f"{code.co_name} imports {name or 'its own package'} in its body"
-            raise pickle.PicklingError(
-                f"{where}; import it at the top of the file, so that it goes into the bundle"
-            )
-
-
-if sys.version_info >= (3, 14):
-
-    def _with_text_annotations(function: types.FunctionType) -> types.FunctionType:
-        copy = types.FunctionType(
-            function.__code__,
-            function.__globals__,
-            function.__name__,
-            function.__defaults__,
-            function.__closure__,
-            function.__kwdefaults__,
-        )
-        for name in ("__module__", "__qualname__", "__doc__", "__dict__"):
-            setattr(copy, name, getattr(function, name))
-        copy.__annotations__ = annotationlib.get_annotations(function, format=annotationlib.Format.STRING)
-        return copy
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, project: dict[str, types.ModuleType], for_bundle: bool) -> None:
-        super().__init__(file, protocol=5)
-        self.decorated_classes: list[tuple[type, dict[str, Any]]] = []
-        self.late_imports: set[str] = set()
-        self._project = project
-        self._for_bundle = for_bundle
-
-    def _reduce_wrapper(self, value: Any) -> Any:
-        """Some wrappers of functions are pickled by name, which needs the module that they are in."""
-        if isinstance(value, types.FunctionType) or not hasattr(value, "__wrapped__"):
-            return NotImplemented
-        if getattr(value, "__module__", None) not in (*self._project, "__main__"):
-            return NotImplemented
-        if hasattr(value, "cache_parameters"):
-            return operator.call, (_Call(functools.lru_cache, **value.cache_parameters()), value.__wrapped__)
-        if self._for_bundle and isinstance(value.__reduce_ex__(5), str):
-            raise pickle.PicklingError(
-                f"{value!r} can be pickled only by name, and its module is not installed"
-            )
-        return NotImplemented
-
-    def _reduce_with_cloudpickle(self, value: Any) -> Any:
-        """From 3.14, an annotation may name what exists only for type checking. Such a one goes as text."""
-        if sys.version_info >= (3, 14):
-            if isinstance(value, annotationlib.ForwardRef):
-                # Its own state has all the globals of its module.
-                return annotationlib.ForwardRef, (value.__forward_arg__,)
-            if isinstance(value, types.FunctionType):
-                try:
-                    return super().reducer_override(value)
-                except NameError:
-                    value = _with_text_annotations(value)
-        return super().reducer_override(value)
+    def dump_with_patches(self, value: Any) -> None:
+        self.dump(value)
+        while patches := self._state.take_patches():
+            self.dump(patches)
+        for each in ([], list(self.decorated_classes), list(self.generators)):
+            self.dump(each)
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, types.ModuleType) and self._project.get(value.__name__) is value:
-            # Filled after it is made, since modules refer to each other.
-            left_out = ("__builtins__", "__loader__", "__spec__")
-            contents = {name: item for name, item in vars(value).items() if name not in left_out}
-            return types.ModuleType, (value.__name__,), contents
-        if isinstance(value, types.CodeType):
-            # cloudpickle drops the file's name, which a traceback needs.
-            return marshal.loads, (marshal.dumps(value),)
-        if isinstance(value, functools.cached_property):
-            return functools.cached_property, (value.func,), {"attrname": value.attrname}
-        reduced = self._reduce_with_cloudpickle(value)
-        if reduced is NotImplemented:
-            return self._reduce_wrapper(value) if callable(value) and not isinstance(value, type) else reduced
-        if isinstance(value, types.FunctionType) and self._for_bundle:
-            _refuse_late_imports(value)
-        elif isinstance(value, types.FunctionType):
-            own = (value.__globals__.get("__package__") or "").partition(".")[0]
-            self.late_imports.update(name or own for _, name in _late_imports(value.__code__))
-        if isinstance(value, type):
-            _unpickling.complete_classes.add(value)
-        if isinstance(value, type) and not is_marked_class(value):
+        state = self._state
+        if value is rebuild or type(value) is Rebuilt:
+            return NotImplemented
+        if (reduced := self._reduce_per_process(value)) is not None:
             return reduced
-        if (configured := as_configured(value)) is None:
-            return reduced
-        code, options = parts_of(configured)
-        if not isinstance(value, type):
-            return functools.partial(pyflow, **options), (code.target,)
-        self.decorated_classes.append((value, dict(options)))
-        make, arguments, (attributes, slots), *rest = reduced
-        return make, arguments, (unmarked(value, attributes), slots), *rest
+        if module := state.module_name(value):
+            if self._is_real:
+                state.note_whole_module(module)
+            return rebuild, ("module", module)
+        if issubclass(type(value), type) and (place := state.place_of_class(value)):
+            return rebuild, ("named_class", place, self._note_class(value, place) if self._is_real else None)
+        if value is not self._on_trial and (place := state.place_of_global(value)):
+            if not state.is_picklable(value):
+                return self._reference(place, value).__reduce__()
+            if not self._is_real:
+                return tuple, ()
+            # It may pickle itself by name.
+            state.modules.add(place[0])
+        if seeding.is_generator(value):
+            self.generators.append(value)
+        reduced = super().reducer_override(value)
+        if type(value) is types.FunctionType and reduced is not NotImplemented and len(reduced) > 2:
+            return self._reduce_function(value, reduced)
+        return reduced
+
+    def _reduce_per_process(self, value: Any) -> Any:
+        if found := self._job.per_process.get(id(value)):
+            if self._is_real:
+                self._state.library_names.add(f"{found[0]}.random")
+            return getattr, (Rebuilt("module", found[0]), found[1])
+        if type(value) is random.SystemRandom:
+            return random.SystemRandom, ()
+        if (namespace := _importing.namespace_of_importlib(value)) is not None:
+            module = Rebuilt("importlib", namespace)
+            return (getattr, (module, "import_module")) if callable(value) else module.__reduce__()
+        return None
+
+    def _reference(self, place: _unpickling.Place, value: Any) -> Rebuilt:
+        if self._is_real:
+            self._state.note_parts(place, value)
+        return Rebuilt("imported", place, type_name(value))
+
+    def _note_class(self, cls: type, place: _unpickling.Place) -> str | None:
+        """Gives the token by which this process would know it in a bundle."""
+        self._state.note_class(cls, place)
+        self.note_decorated(cls)
+        if not self._job.is_stored:
+            return None
+        self._job.classes[token := f"{_PROCESS_TOKEN}:{id(cls)}"] = cls
+        return token
+
+    def _copied_global(self, value: Any) -> Any:
+        """`note_function` has seen which parts of a module are used. A dict never reaches `reducer_override`."""
+        if module := self._state.module_name(value):
+            self._state.modules.add(module)
+            return Rebuilt("module", module)
+        place = self._state.place_of_global(value) if type(value) in (dict, list, tuple, set) else None
+        return self._reference(place, value) if place and not self._state.is_picklable(value) else value
+
+    def _reduce_function(self, function: types.FunctionType, reduced: tuple[Any, ...]) -> Any:
+        """`reduced` is cloudpickle's, which would give the function a copy of its globals and the plain builtins."""
+        _, (code, copied_globals, *_), (own, slots), *_ = reduced
+        if self._is_real:
+            self._state.note_function(function)
+        if home := self._state.home_of(function):
+            names, values = Rebuilt("globals", home), {}
+        else:
+            used = dict.fromkeys(path[0] for path in uses_of(code).paths if path[0] in function.__globals__)
+            names, values = (
+                copied_globals,
+                {name: self._copied_global(function.__globals__[name]) for name in used},
+            )
+        attributes = {**{name: slots[name] for name in _FUNCTION_ATTRIBUTES}, "__dict__": own}
+        submodules = [
+            each
+            for each in slots["_cloudpickle_submodules"]
+            if each.__name__ not in self._state.project.modules
+        ]
+        if self._is_real:
+            self._state.modules.update(
+                filter(None, map(self._state.module_name, slots["_cloudpickle_submodules"]))
+            )
+        arguments = ("function", code, names, _importing.namespace_of_function(function))
+        state = (attributes, cells_of(function), values, submodules)
+        return rebuild, arguments, state, None, None, functools.partial(rebuild, "fill")
 
 
 class _PlacingPickler(_Pickler):
-    place: Placer | None
+    """For a pickle that leaves this host."""
 
-    def persistent_id(self, value: Any) -> str | None:
-        return str(self.place(value)) if self.place and type(value) is Attachment else None
+    place: Placer
+    # By id: the objects that are in the bundle's patches, with their numbers there.
+    shared: Mapping[int, tuple[int, Any]] = {}
+
+    def persistent_id(self, value: Any) -> str | int | tuple[()] | None:
+        if type(value) is Attachment:
+            return str(self.place(value))
+        if value is rebuild:
+            return ()
+        return self.shared[id(value)][0] if id(value) in self.shared else None
 
 
-def dumps(value: Any, by_name: set[str] | None = None, place: Placer | None = None) -> bytes:
-    """Two pickles with one memo: the value, and the classes in it that are to be decorated again.
+def _pickler(file: Any, job: _Job, place: Placer | None) -> _Pickler:
+    if place is None:
+        return _Pickler(file, job)
+    pickler = _PlacingPickler(file, job)
+    pickler.place = place
+    return pickler
 
-    `by_name` is None for a bundle. An executor can import the project's packages, and where a function's body does
-    so, a copy by value would be a second, different module. Such packages are added to it, and go by name.
-    `place` gives the path that the pickle has for an attachment, from the folder that is given to `loads`.
-    """
-    file = io.BytesIO()
-    project = {
-        name: module
-        for name, module in _project_modules().items()
-        if name.partition(".")[0] not in (by_name or ())
-    }
-    with _by_value(project):
-        pickler = (_Pickler if place is None else _PlacingPickler)(file, project, by_name is None)
-        pickler.place = place
+
+def copy(value: Any) -> bytes:
+    """With all of the project's code by value, so that loading it imports none."""
+    file, modules = io.BytesIO(), Project().with_source()
+    with by_value(modules):
+        pickler = CopyingPickler(file, modules)
         pickler.dump(value)
         pickler.dump(list(pickler.decorated_classes))
-    if by_name is None:
-        return file.getvalue()
-    by_name |= pickler.late_imports
-    return dumps(value, by_name, place) if pickler.late_imports & project.keys() else file.getvalue()
+    return file.getvalue()
+
+
+def _copy_picklable(values: dict[str, Any]) -> bytes:
+    def is_picklable(value: Any) -> bool:
+        try:
+            return bool(copy(value))
+        except Exception:
+            return False
+
+    return copy({name: value for name, value in values.items() if is_picklable(value)})
+
+
+def _sources(job: _Job, is_moved: bool, others: Collection[str] = ()) -> dict[str, tuple[Any, ...]]:
+    state = job.state
+    found = state.project.sources({*state.modules, *others}, state.statements, _copy_picklable)
+    for name, each in found.items() if is_moved else ():
+        found[name] = each._replace(is_moved=True, library=each.library and Attachment(Path(each.library)))
+    return {name: tuple(each) for name, each in found.items()}
+
+
+def _header(job: _Job, place: Placer | None, *fields: Any) -> bytes:
+    file = io.BytesIO()
+    _pickler(file, job, place).dump((_unpickling.HEADER_MARK, *fields))
+    return file.getvalue()
+
+
+def for_executor(
+    value: Any,
+    place: Placer | None = None,
+    *,
+    carry: Collection[str] = (),
+    known: Collection[str] | None = None,
+    only_known: bool = False,
+) -> Pickle:
+    """`place` is for another host. It gives an attachment's path from the folder that is given to `load`.
+
+    The modules in `carry` go along even if the value needs none of them. `known` is given for code inside a
+    message: the modules that every executor has, which are left out. With `only_known`, any other's code is copied.
+    """
+    job = _Job(Project(), lambda name: not only_known or name in (known or ()), is_stored=False)
+    job.state.checks_imports = known is None
+    file = io.BytesIO()
+    with by_value(job.copied):
+        (pickler := _pickler(file, job, place)).dump_with_patches(value)
+    sources = _sources(job, place is not None, carry)
+    header = _header(
+        job, place, {name: each for name, each in sources.items() if name not in (known or ())}, "", (), b""
+    )
+    return Pickle(header + file.getvalue(), frozenset(sources), pickler.generators, job.state.library_names)
+
+
+def for_bundle(value: Any, place: Placer) -> bytes:
+    """The patches are a pickle of their own, because a process applies them once and may load the value often."""
+    job = _Job(Project(), lambda name: True, is_stored=True)
+    patches, file = io.BytesIO(), io.BytesIO()
+    with by_value(job.copied):
+        _pickler(_Discard(), job, None).dump(value)
+        (first := _pickler(patches, job, place)).dump_with_patches(None)
+        second: Any = _pickler(file, job, place)
+        second.shared = {key: each for key, each in first.memo.copy().items() if type(each[1]) is not str}
+        second.dump_with_patches(value)
+    sources = _sources(job, is_moved=True)
+    digest = hashlib.sha256(_header(job, place, sources) + patches.getvalue()).hexdigest()[:16]
+    _unpickling.saved_classes.update(job.classes)
+    return _header(job, place, sources, digest, list(job.classes), patches.getvalue()) + file.getvalue()
 
 
 def decorate_loaded_classes() -> None:
@@ -220,7 +284,7 @@ def loads(data: bytes, bundle: Path | None = None, udf_classes: Collection[str] 
     # A graph's function may load a bundle, whose objects are not nodes.
     token = active.set(None)
     try:
-        value = _unpickling.loads(data, bundle=bundle, udf_classes=udf_classes)
+        value = _unpickling.load(data, bundle=bundle, udf_classes=udf_classes).value
         decorate_loaded_classes()
     finally:
         active.reset(token)

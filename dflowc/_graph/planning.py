@@ -12,7 +12,7 @@ from dflowc._binding.plan import ArgumentPlan, CallPlan, NodePlan, Placement, Pl
 from dflowc._errors import DflowError
 from dflowc._graph.code import Code, ModelCode
 from dflowc._graph.configured import Configured, parts_of
-from dflowc._graph.pickling import dumps
+from dflowc._graph.pickling import for_executor
 from dflowc._graph.program import Program
 from dflowc._graph.python_code import PythonCode
 from dflowc._graph.recorder import LiveNode
@@ -175,6 +175,6 @@ def make_plan(program: Program, libraries: Mapping[str, Path]) -> Plan:
         _input_checker(graph),
         tuple(stream in items for stream in graph.outputs),
         tuple(source.label for source in wiring.sources),
-        dumps,
+        for_executor,
         functools.partial(blame, program),
     )

@@ -1,6 +1,5 @@
 """Builds a program into a bundle."""
 
-import types
 from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, NoReturn
@@ -83,17 +82,14 @@ def _suspects(
                 )
 
 
-def blame(
-    program: Program, whole: Exception, nodes: Collection[str] | None, by_name: set[str] | None
-) -> NoReturn:
+def blame(program: Program, whole: Exception, nodes: Collection[str] | None) -> NoReturn:
     """Names the smallest part of these nodes, or of any, that cannot be pickled."""
     for node, what, location, part in _suspects(program, nodes):
         try:
-            pickling.dumps(part, by_name)
+            pickling.for_executor(part)
         except Exception as error:
             message = f"{what} cannot be pickled, at {location}: {summarize(error)}"
-            may_import = by_name is not None and isinstance(part, types.ModuleType)
-            hint = "import it inside the function, and the executor imports it itself" if may_import else None
+            hint = "make it in a class's constructor, or as a global of a module that your script imports"
             raise DflowError("build.pickle", message, node=node, hint=hint) from error
     raise DflowError("build.pickle", f"the UDFs cannot be pickled: {summarize(whole)}") from whole
 
@@ -118,9 +114,9 @@ def _what_runs_it(program: Program) -> Files:
             return places.setdefault(each, PurePosixPath(layout.ATTACHED, str(len(places)), each.path.name))
 
         try:
-            objects = pickling.dumps(_objects(program), None, place)
+            objects = pickling.for_bundle(_objects(program), place)
         except Exception as error:
-            blame(program, error, None, None)
+            blame(program, error, None)
         return {PurePosixPath(layout.OBJECTS): objects, **_attached(places)}
     if not standalone.is_standalone(module):
         return {}

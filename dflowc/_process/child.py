@@ -17,6 +17,7 @@ from typing import Any
 from dflowc._binding.native import lib
 from dflowc._process import control, output, signals
 from dflowc._process.executor import Executor
+from dflowc._process.settings import interpreter_options
 from dflowc._process.tripwire import Tripwire
 
 _BOOT = "import sys; sys.path[:] = sys.argv[2:]; from dflowc._guest import main; main(int(sys.argv[1]))"
@@ -102,6 +103,7 @@ class ChildExecutor(Executor):
                 self._process = subprocess.Popen(
                     [
                         sys.executable,
+                        *interpreter_options(),
                         "-u",
                         "-X",
                         "faulthandler",

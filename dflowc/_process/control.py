@@ -7,6 +7,8 @@ import os
 import pickle
 from typing import Any, NamedTuple
 
+from dflowc._process.seeding import Seeds
+
 # Around a node's name at the start of a line, in an executor that has several.
 NAME_MARK = "\0"
 _SIZE_BYTES = 8
@@ -22,17 +24,22 @@ class Greeting(NamedTuple):
     is_shared: bool
     log_levels: dict[str, int]
     importing: frozenset[str]
+    # The project's modules that every executor of the run is sent.
+    modules: frozenset[str]
+    argv: list[str]
 
 
 class Assignment(NamedTuple):
-    # A pickle of plans, each of one node.
+    # A pickle of plans, each of one node, and of the driver's settings.
     plans: bytes
+    # A pickle of the project's modules that only the run's other nodes use, whose objects may come here too.
+    other_modules: bytes
+    seeds: Seeds
     replica: int
     # For each plan, the offset and the channel where its calls come; the offset is 0 if it is not wanted.
     addresses: list[tuple[int, int]]
-    # On another host: the digests of the files that they need, and of those that go on sys.path.
+    # On another host: the digests of the files that they need.
     crates: tuple[str, ...] = ()
-    importable: tuple[str, ...] = ()
 
 
 class Printed(NamedTuple):

@@ -1,5 +1,6 @@
 """The environment that an executor starts in."""
 
+import itertools
 import os
 from collections.abc import Sequence
 
@@ -18,12 +19,16 @@ def cpus_of(nodes: Sequence[NodePlan]) -> tuple[int, ...]:
 
 def _device(node: str, number: int, variable: str) -> str:
     """Devices are counted among those that this process may use, as a job scheduler would want."""
-    if not (visible := os.environ.get(variable)):
+    if (visible := os.environ.get(variable)) is None:
         return str(number)
-    if number >= len(names := visible.split(",")):
-        message = f"{node} is given device {number}, but {variable} is {visible}"
-        raise DflowError("misconfig.option", message, node=node, hint="count those devices from 0")
-    return names[number].strip()
+    # A negative number hides the devices from there on, as an empty value hides them all.
+    listed = (name.strip() for name in visible.split(","))
+    names = list(itertools.takewhile(lambda name: name and name[0] != "-" and name != "NoDevFiles", listed))
+    if number >= len(names):
+        message = f"{node} is given device {number}, but {variable} is {visible!r}"
+        hint = "count those devices from 0" if names else f"that hides every device; unset {variable}"
+        raise DflowError("misconfig.option", message, node=node, hint=hint)
+    return names[number]
 
 
 def device_variables(node: str, number: int) -> dict[str, str]:

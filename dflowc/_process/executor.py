@@ -11,6 +11,7 @@ from dflowc._binding.machine import Machine
 from dflowc._binding.native import ffi, lib
 from dflowc._errors import DflowError
 from dflowc._process import control, output
+from dflowc._process.seeding import Drawn, DriverGenerators
 
 if TYPE_CHECKING:
     from dflowc._process.hosts.cargo import Cargo
@@ -21,6 +22,10 @@ _ANSWER_SECONDS = 0.5
 
 class Pickled(NamedTuple):
     plans: bytes
+    other_modules: bytes
+    # The run's random generators, and the number by which they know these plans.
+    generators: DriverGenerators
+    number: int
     # For another host.
     cargo: "Cargo | None" = None
 
@@ -56,6 +61,7 @@ class Executor(abc.ABC):
         self._machine = machine
         self._launch = launch
         self._codes = [code]
+        self._generators = code.pickled.generators
         self._lock = threading.RLock()
         self._is_dismissed = self._was_killed = False
         self._inquiries: dict[str, queue.SimpleQueue[str | None]] = {}
@@ -113,9 +119,10 @@ class Executor(abc.ABC):
         for desc, replicas in code.nodes:
             place = lib.dfrt_executor_host(self._handle, desc, replica) if replica < replicas else None
             addresses.append((place.offset, place.channel) if place else (0, 0))
-        plans, cargo = code.pickled
-        files = (tuple(cargo.crates), tuple(cargo.importable)) if cargo else ()
-        return control.Assignment(plans, replica, addresses, *files)
+        plans, other_modules, generators, number, cargo = code.pickled
+        seeds = generators.seeds((number, replica, self.restarts))
+        crates = tuple(cargo.crates) if cargo else ()
+        return control.Assignment(plans, other_modules, seeds, replica, addresses, crates)
 
     @abc.abstractmethod
     def _send(self, *messages: Any) -> None:
@@ -136,6 +143,8 @@ class Executor(abc.ABC):
     def _hear(self, record: Any) -> None:
         if isinstance(record, control.Inquiry):
             self._inquiries[record.node].put(record.place)
+        elif isinstance(record, Drawn):
+            self._generators.note(record)
         else:
             output.log(record, self._launch.label)
 

@@ -3,16 +3,18 @@
 import functools
 import io
 import os
+import sys
 import tempfile
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any
 
 from dflowc._attachments import pickled_as
 from dflowc._binding.description import Description
 from dflowc._binding.machine import Machine
 from dflowc._binding.native import lib
-from dflowc._binding.plan import NodePlan, Plan, Settings
+from dflowc._binding.plan import NodePlan, Pickle, Plan, Settings
 from dflowc._errors import DflowError
 from dflowc._process import control, output, reentry
 from dflowc._process.child import ChildExecutor
@@ -20,6 +22,11 @@ from dflowc._process.environment import cpus_of, device_of, environment, own_var
 from dflowc._process.executor import Code, Executor, Launch, Pickled
 from dflowc._process.packing import Packer
 from dflowc._process.pinning import Pins
+from dflowc._process.seeding import DriverGenerators
+from dflowc._process.settings import DriverSettings, interpreter_variables
+
+if TYPE_CHECKING:
+    from dflowc._process.hosts.cargo import Cargo
 
 # An interpreter needs this long to exit, whatever `close(timeout=)` says.
 _EXIT_SECONDS = 1.0
@@ -59,6 +66,12 @@ def _connect_to_ray() -> Callable[[Machine, Launch, Code], Executor]:
     return functools.partial(RayExecutor, registry=Registry())
 
 
+def _new_cargo() -> "Cargo":
+    from dflowc._process.hosts.cargo import Cargo
+
+    return Cargo()
+
+
 class Fleet:
     def __init__(self, plan: Plan, settings: Settings, pins: Pins) -> None:
         """Raises for what cannot be sent, before anything is started."""
@@ -71,46 +84,57 @@ class Fleet:
         # By node, and then by replica.
         self._hosts: dict[int, list[Executor]] = {}
         self._earlier_restarts: dict[int, int] = {}
-        # The project's packages that executors import themselves. All must agree on them.
-        self._by_name: set[str] = set()
+        self._generators = DriverGenerators()
+        # The project's modules that the run began with. Every executor is sent them all.
+        self._modules: frozenset[str] = frozenset()
         has_executors = any(node.is_remote for node in plan.nodes)
         self._importing = reentry.check_imports(plan.name) if has_executors else frozenset()
         self.spans_hosts = any(node.is_distant for node in plan.nodes)
         self._make_actor = _connect_to_ray() if self.spans_hosts else None
-        known = None
-        while known != self._by_name:
-            known = set(self._by_name)
-            self._groups = [(indices, self.pickle_nodes(plan, indices)) for indices in _groups(plan)]
+        groups = _groups(plan)
+        self._groups = list(zip(groups, self._pickle_groups(plan, groups) if groups else (), strict=True))
         if self._groups and (pickle := plan.pickle):
-            by_name, run = self._by_name, id(self) ^ time.time_ns()
+            run = id(self) ^ time.time_ns()
+            dumps = functools.partial(pickle, known=self._modules, only_known=self.spans_hosts)
             # Not os.memfd_create, which conda's builds of Python lack.
             with tempfile.TemporaryFile() as file:
                 classes = None if self.spans_hosts else file.fileno()
-                self.packer = Packer(
-                    lambda value: pickle(value, set(by_name), None), by_name.__contains__, run, classes
-                )
+                self.packer = Packer(lambda value: dumps(value).data, run, classes)
             _open_fleets.add(self)
 
     def pickle_nodes(self, plan: Plan, indices: Sequence[int]) -> Pickled:
-        """In one pickle, so that what the nodes share stays shared."""
-        assert plan.pickle is not None and plan.blame is not None
-        plans = [_plan_of_one(plan, index, self._settings.is_tapped) for index in indices]
-        try:
-            if not plan.nodes[indices[0]].is_distant:
-                with pickled_as(self.pins.pin):
-                    return Pickled(plan.pickle(plans, self._by_name, None))
-            from dflowc._process.hosts.cargo import Cargo
+        return self._pickle_groups(plan, [indices])[0]
 
-            cargo = Cargo()
-            pickled = Pickled(
-                plan.pickle(plans, self._by_name, lambda each: cargo.place(self.pins.pin(each))), cargo
-            )
-            cargo.add_packages(self._by_name)
-            return pickled
-        except DflowError:
-            raise
-        except Exception as error:
-            plan.blame(error, [plan.nodes[index].name for index in indices], self._by_name)
+    def _pickle_groups(self, plan: Plan, groups: Sequence[Sequence[int]]) -> list[Pickled]:
+        """The nodes of a group go in one pickle, so that what they share stays shared."""
+        assert plan.blame is not None
+        settings = DriverSettings.capture()
+        cargoes = [_new_cargo() if plan.nodes[indices[0]].is_distant else None for indices in groups]
+        pickles = []
+        for indices, cargo in zip(groups, cargoes, strict=True):
+            plans = [_plan_of_one(plan, index, self._settings.is_tapped) for index in indices]
+            try:
+                pickles.append(self._pickle(plan, (plans, settings), cargo))
+            except DflowError:
+                raise
+            except Exception as error:
+                plan.blame(error, [plan.nodes[index].name for index in indices])
+        if self.packer is None:
+            self._modules = self._modules.union(*(each.modules for each in pickles))
+        numbers = self._generators.add([(each.generators, each.library_names) for each in pickles])
+        pickled = []
+        for each, number, cargo in zip(pickles, numbers, cargoes, strict=True):
+            lacking = self._modules - each.modules
+            others = self._pickle(plan, None, cargo, lacking).data if lacking else b""
+            pickled.append(Pickled(each.data, others, self._generators, number, cargo))
+        return pickled
+
+    def _pickle(self, plan: Plan, value: Any, cargo: "Cargo | None", carry: Collection[str] = ()) -> Pickle:
+        assert plan.pickle is not None
+        if cargo is not None:
+            return plan.pickle(value, lambda each: cargo.place(self.pins.pin(each)), carry=carry)
+        with pickled_as(self.pins.pin):
+            return plan.pickle(value, carry=carry)
 
     def start(self, machine: Machine, plan: Plan) -> None:
         if not self._groups:
@@ -138,6 +162,8 @@ class Fleet:
             nodes[0].placement.group is not None,
             output.log_levels(),
             self._importing,
+            self._modules,
+            list(sys.argv),
         )
         label = nodes[0].name if len(nodes) == 1 else f"group {nodes[0].placement.group}"
         restarts = max(node.placement.restarts for node in nodes)
@@ -146,7 +172,9 @@ class Fleet:
         make = self._make_actor if self._make_actor and is_distant else ChildExecutor
         executors = []
         for replica in range(max(node.replicas for node in nodes)):
-            variables = own_variables(nodes) if is_distant else environment(nodes, replica)
+            variables = (
+                interpreter_variables() | own_variables(nodes) if is_distant else environment(nodes, replica)
+            )
             launch = Launch(
                 label,
                 replica,
@@ -226,6 +254,7 @@ class Fleet:
             self.kill()
             for executor in self._executors:
                 executor.join(_EXIT_SECONDS)
+            self._generators.catch_up()
             self.close_files()
 
     def close_files(self) -> None:

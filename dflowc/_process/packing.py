@@ -1,11 +1,11 @@
 """Pickles the objects and exceptions that pass between processes.
 
-A class of the user's project travels by value, but only once: it is appended to a file that the processes of a run
-share, and messages name its place there. In a run that spans hosts, each message has the class itself.
+A class of the user's project needs its definition: its code, or its module with the globals that it uses. That
+travels only once: it is appended to a file that the processes of a run share, and messages name its place there. In
+a run that spans hosts, each message has the definition itself.
 """
 
 import contextlib
-import functools
 import io
 import os
 import pickle
@@ -16,7 +16,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from dflowc import _raised, _unpickling
+from dflowc import _importing, _raised, _unpickling
 from dflowc._errors import DflowError, summarize
 from dflowc._origins import is_installed
 
@@ -26,16 +26,16 @@ _OUT_OF_BAND_BYTES = 4096
 _packers: weakref.WeakValueDictionary[int, "Packer"] = weakref.WeakValueDictionary()
 
 
-def is_importable(value: Any, goes_by_name: Callable[[str], bool]) -> bool:
-    """Whether another process would find this very class, function or module under its name."""
+def is_importable(value: Any) -> bool:
+    """Whether another process would find this very class, function or module by its name alone."""
     is_module = isinstance(value, types.ModuleType)
     name = value.__name__ if is_module else value.__module__
     found = module = sys.modules.get(name)
     if module is None or name == "__main__":
         return False
     file = vars(module).get("__file__") or ""
-    package = name.partition(".")[0]
-    if file.endswith(".py") and not (is_installed(file) or package == "dflowc" or goes_by_name(package)):
+    is_own = file.endswith((".py", ".pyc")) and not (is_installed(file) or name.partition(".")[0] == "dflowc")
+    if is_own or name in _importing.sources:
         return False
     for part in () if is_module else value.__qualname__.split("."):
         found = getattr(found, part, None)
@@ -46,10 +46,12 @@ def class_at(run: int, offset: int, size: int) -> type:
     return _packers[run].load_class(offset, size)
 
 
-@functools.lru_cache(1024)
-def class_from(definition: bytes) -> type:
-    cls: type = _unpickling.loads(definition)
-    return cls
+def class_from(run: int, definition: bytes) -> type:
+    return _packers[run].define_class(definition)
+
+
+def code_from(run: int, definition: bytes) -> Any:
+    return _packers[run].load(definition).value
 
 
 class _Pickler(pickle.Pickler):
@@ -62,23 +64,27 @@ class _Pickler(pickle.Pickler):
             return self.packer.reduce_class(value)
         return (
             NotImplemented
-            if is_importable(value, self.packer.goes_by_name)
-            else (_unpickling.loads, (self.packer.dumps(value),))
+            if is_importable(value)
+            else (code_from, (self.packer.run, self.packer.dumps(value)))
         )
 
 
 class Packer:
-    """One for each run and process. `dumps` pickles code by value, but for the packages that go by name."""
+    """One for each run and process. `dumps` pickles the project's code.
+
+    An executor gives `reseed`, for the random generators that come with a class.
+    """
 
     def __init__(
         self,
         dumps: Callable[[Any], bytes],
-        goes_by_name: Callable[[str], bool],
         run: int,
         classes: int | None,
+        reseed: Callable[[list[Any]], None] | None = None,
     ) -> None:
         self.dumps = dumps
-        self.goes_by_name = goes_by_name
+        self._reseed = reseed
+        self._defined: dict[bytes, type] = {}
         self.run = run
         self._lock = threading.RLock()
         # A description of its own, whose position no other process moves.
@@ -97,20 +103,30 @@ class Packer:
 
     def reduce_class(self, cls: type) -> Any:
         if cls not in self._reductions:
-            self._reductions[cls] = (
-                NotImplemented if is_importable(cls, self.goes_by_name) else self._publish(cls)
-            )
+            self._reductions[cls] = NotImplemented if is_importable(cls) else self._publish(cls)
         return self._reductions[cls]
 
     def _publish(self, cls: type) -> Any:
         definition = self.dumps(cls)
         with self._lock:
             if self.file is None or self.file.closed:
-                return class_from, (definition,)
+                return class_from, (self.run, definition)
             self.file.write(definition)
             offset = self.file.tell() - len(definition)
         self._classes[offset] = cls
         return class_at, (self.run, offset, len(definition))
+
+    def load(self, definition: bytes) -> _unpickling.Loaded:
+        """The driver's modules are the originals, which no executor's values may change."""
+        return _unpickling.load(definition, "once" if self._reseed else "ignore")
+
+    def define_class(self, definition: bytes) -> type:
+        if definition not in self._defined:
+            cls, generators = self.load(definition)
+            if self._reseed:
+                self._reseed(generators)
+            self._defined[definition] = cls
+        return self._defined[definition]
 
     def load_class(self, offset: int, size: int) -> type:
         if offset not in self._classes:
@@ -120,7 +136,7 @@ class Packer:
                 data = (
                     self._content[offset:][:size] if is_kept else os.pread(self.file.fileno(), size, offset)
                 )
-            cls = self._classes[offset] = _unpickling.loads(data)
+            cls = self._classes[offset] = self.define_class(data)
             self._reductions.setdefault(cls, (class_at, (self.run, offset, size)))
         return self._classes[offset]
 

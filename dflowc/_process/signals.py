@@ -10,8 +10,9 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
+from typing import Any
 
-_DEFAULTS = {
+_DEFAULTS: dict[signal.Signals, Any] = {
     signal.SIGTERM: signal.SIG_DFL,
     signal.SIGHUP: signal.SIG_DFL,
     signal.SIGINT: signal.default_int_handler,

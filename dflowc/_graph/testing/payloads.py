@@ -75,8 +75,8 @@ class Encoder:
 
     @staticmethod
     def _by_value(code: Any) -> bytes | None:
-        if not is_importable(code, lambda package: False):
-            return pickling.dumps(code, set())
+        if not is_importable(code):
+            return pickling.copy(code)
         if getattr(code, "__module__", "").startswith("dflowc._"):
             raise pickle.PicklingError(f"{code.__qualname__} is private to dflowc")
         return None

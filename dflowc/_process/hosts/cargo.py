@@ -1,23 +1,20 @@
-"""The files that nodes need: libraries, models, and the project's modules that go by name.
+"""The files that nodes need: libraries, models and the project's extension modules.
 
 They go in crates, which are named by their content. A host asks for those that its cache lacks.
 """
 
-import ast
 import fcntl
 import functools
-import importlib.util
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import ray
 
 from dflowc._attachments import Attachment
-from dflowc._origins import is_installed
 from dflowc._stamps import Stamps, require_unchanged, stamps_of
 from dflowc.compiler.build import cache
 
@@ -41,41 +38,11 @@ def _digest(names: tuple[str, ...], stamps: Stamps) -> str:
     )
 
 
-def _imports(source: Path) -> Iterator[str]:
-    try:
-        tree = ast.parse(source.read_bytes())
-    except (SyntaxError, ValueError):
-        # Whoever imports it will be told.
-        return
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (each.name.partition(".")[0] for each in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module and node.level == 0:
-            yield node.module.partition(".")[0]
-
-
-def _files_of_package(name: str) -> dict[str, Path]:
-    """Nothing for one that is installed, as it must be on the hosts too."""
-    spec = importlib.util.find_spec(name) if name not in ("", "__main__", "dflowc") else None
-    if spec is not None and (folders := spec.submodule_search_locations):
-        return {
-            str(name / path.relative_to(folder)): path
-            for folder in folders
-            if not is_installed(f"{folder}/")
-            for pattern in ("*.py", "*.so")
-            for path in sorted(Path(folder).rglob(pattern))
-        }
-    is_own = spec is not None and spec.has_location and spec.origin and not is_installed(spec.origin)
-    return {Path(str(spec.origin)).name: Path(str(spec.origin))} if spec and is_own else {}
-
-
 class Cargo:
     """The driver's side, for the nodes of one pickle."""
 
     def __init__(self) -> None:
         self.crates: dict[str, tuple[tuple[str, ...], Stamps]] = {}
-        # The crates to put on sys.path.
-        self.importable: list[str] = []
 
     def _add(self, files: Mapping[str, Path]) -> str:
         crate = tuple(files), stamps_of(files.values())
@@ -88,17 +55,6 @@ class Cargo:
         top = os.path.commonpath([file.parent for file in files])
         named = {str(file.relative_to(top)): file for file in files}
         return PurePosixPath(self._add(named), files[0].relative_to(top))
-
-    def add_packages(self, names: Iterable[str]) -> None:
-        """With all of the project's that they import."""
-        waiting, seen = sorted(names), set()
-        while waiting:
-            if (name := waiting.pop()) not in seen and (files := _files_of_package(name)):
-                self.importable.append(self._add(files))
-                waiting += [
-                    each for path in files.values() if path.suffix == ".py" for each in _imports(path)
-                ]
-            seen.add(name)
 
     def ship(self, digest: str) -> Shipment:
         names, stamps = self.crates[digest]
