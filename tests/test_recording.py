@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import pickle
+import threading
 import types
 from pathlib import Path
 from typing import Annotated
@@ -37,6 +38,44 @@ def test_each_start_runs_the_function_once_and_gets_its_own_arguments():
     with graph.start() as first, graph.start() as second:
         assert [first("a"), first("b"), second("c")] == [1, 2, 1]
     assert graph.run("d") == 1 and len(recordings) == 3
+
+
+@dataclasses.dataclass
+class State:
+    counts: np.ndarray
+    table: np.ndarray
+    function: object = abs
+
+
+@df.pyflow(replicas=2, balance="stream")
+class Tally:
+    def __init__(self, history, state, lock=None):
+        self.history, self.state = history, state
+
+    def __call__(self, _):
+        self.history["calls"].append(None)
+        self.state.counts += 1
+        return len(self.history["calls"]), int(self.state.counts[0]), id(self.state.table)
+
+
+def tallies(graph):
+    with graph.start() as run:
+        return [run(0, stream_id=stream) for stream in (0, 1, 0, 1)]
+
+
+@pytest.mark.parametrize("placement", ["thread", "process"])
+def test_each_replica_has_its_own_plain_arguments(placement):
+    (table := np.zeros(3)).flags.writeable = False
+    tally = Tally.options(placement=placement)
+    found = tallies(df.graph(lambda x: tally({"calls": []}, state=State(np.zeros(1), table))(x)))
+    assert [each[:2] for each in found] == [(1, 1), (1, 1), (2, 2), (2, 2)]
+    assert placement != "thread" or {each[2] for each in found} == {id(table)}
+
+
+def test_replicas_that_are_given_a_lock_share_their_arguments():
+    history = {"calls": []}
+    tallies(df.graph(lambda x: Tally(history, State(np.zeros(1), None), threading.Lock())(x)))
+    assert len(history["calls"]) == 4
 
 
 def test_run_records_a_graph_of_sources_once():

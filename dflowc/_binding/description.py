@@ -10,6 +10,7 @@ import numpy as np
 from dflowc._binding import contexts
 from dflowc._binding.native import ffi, lib
 from dflowc._binding.plan import CallPlan, NodePlan, Plan, Post, Settings
+from dflowc._binding.replica_arguments import replica_targets
 from dflowc._binding.sites import Models, NodeSite, make_call_site
 from dflowc._errors import from_os_error
 
@@ -52,7 +53,10 @@ class Description:
             for index, node in enumerate(plan.nodes)
         ]
         sites = [
-            [NodeSite(node.name, node.python, context) for _ in range(1 if post else node.replicas)]
+            [
+                NodeSite(node.name, each, context)
+                for each in replica_targets(node, 1 if post else node.replicas)
+            ]
             if node.python and is_hosted
             else []
             for node, is_hosted in zip(plan.nodes, hosted, strict=True)

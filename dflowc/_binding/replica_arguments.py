@@ -1,0 +1,53 @@
+"""Gives each replica on a thread its own copy of its constructor's plain data, as a replica in an executor has."""
+
+import copy
+import gc
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from dflowc._binding import tensors
+from dflowc._binding.plain_data import Kind, kind_of
+from dflowc._binding.plan import NodePlan, PythonTarget
+
+
+def _is_copied(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        # No replica can change a read-only array, and a mapped file is shared between processes too.
+        return value.flags.writeable and not isinstance(value, np.memmap) and not value.dtype.hasobject
+    kind = kind_of(type(value))
+    if kind is Kind.ARRAY_LIKE:
+        return tensors.is_tensor(value) and value.is_cpu and value.is_leaf
+    # deepcopy asks for attributes that such a class, like a dict whose keys are attributes, may answer with any error.
+    return kind is not Kind.OTHER and not hasattr(type(value), "__getattr__")
+
+
+def _shared_parts(arguments: Any) -> Iterator[Any]:
+    """What the plain data holds that is not to be copied."""
+    seen, pending = set(), [arguments]
+    while pending:
+        value = pending.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if not _is_copied(value):
+            yield value
+        elif kind_of(type(value)) is not Kind.ARRAY_LIKE:
+            pending += gc.get_referents(value)
+
+
+def replica_targets(node: NodePlan, count: int) -> list[PythonTarget]:
+    """One for each of the node's `count` replicas in this process."""
+    python = node.python
+    assert python is not None
+    if count == 1 or node.language != "class":
+        return [python] * count
+    arguments = python.args, dict(python.kwargs)
+    shared = {id(value): value for value in _shared_parts(arguments)}
+    # A lock says that the replicas are meant to share their arguments. No executor could be given one.
+    if any(type(value).__module__ in ("_thread", "threading") for value in shared.values()):
+        return [python] * count
+    # deepcopy takes what is in its memo for a copy that it has made already.
+    copies = (copy.deepcopy(arguments, dict(shared)) for _ in range(count))
+    return [python._replace(args=args, kwargs=kwargs) for args, kwargs in copies]
