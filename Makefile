@@ -9,7 +9,7 @@ C_FILES := $(shell find runtime_c examples benchmarks tests -name '*.[ch]' -o -n
 # Public-domain and CC0 photographs that come with scikit-image.
 PHOTOS := astronaut.png coffee.png chelsea.png rocket.jpg hubble_deep_field.jpg
 
-.PHONY: demo test test-c test-processes test-ray test-heavy test-all soak golden pictures lint format sanitize bench clean
+.PHONY: demo test test-c test-processes test-ray test-heavy test-floors test-all soak golden pictures lint format sanitize bench clean
 
 demo: .venv/installed
 	$(BIN)/dflowc build examples/photo_stats.py -o build/demo
@@ -49,6 +49,18 @@ test-all: test test-heavy
 # Downloads models, PyTorch and packages for fresh environments, and needs the programs that .ci/run installs.
 test-heavy: .venv/examples
 	$(PYTEST) --dist=loadfile -m heavy
+
+# A sample of the tests that uses each dependency, with the lowest versions that pyproject.toml allows.
+FLOORS := build/floors
+FLOOR_TESTS ?= $(addprefix tests/test_,dependencies.py result_folder.py onnx.py bundle.py cli.py::test_doctor \
+  cli.py::test_progress_shows_on_a_terminal native.py::test_helpers_closures_tables_and_loops \
+  build_projects.py::test_a_built_library_takes_its_neighbours_into_a_bundle)
+test-floors:
+	$(PYTHON) -m venv --clear $(FLOORS)
+	$(PYTHON) tests/floors.py images onnx > $(FLOORS)/pins.txt
+	$(FLOORS)/bin/pip install --quiet --no-compile --requirement $(FLOORS)/pins.txt pytest pytest-timeout pytest-xdist
+	. $(FLOORS)/bin/activate && pip install --quiet --no-build-isolation --no-deps --editable .
+	. $(FLOORS)/bin/activate && env -u DFLOWC_CACHE_DIR pytest --numprocesses=auto --maxprocesses=8 $(FLOOR_TESTS)
 
 SOAK_TRANSACTIONS ?= 2000000
 soak: .venv/installed
