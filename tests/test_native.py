@@ -171,12 +171,11 @@ def test_batches_and_replicas():
         assert_identical(np.stack(list(run.map(rows))), rows - rows.max(axis=1, keepdims=True))
 
 
-def test_it_is_run_once_and_an_edit_is_compiled():
-    calls = []
+def test_it_is_not_run_for_each_message_and_an_edit_is_compiled(capsys):
     for factor in (2, 3):
-        graph = graph_of(lambda x, factor=factor: calls.append(factor) or x * factor, Row)
-        assert [graph.run(np.float32([1]))[0] for _ in range(2)] == [factor] * 2
-    assert calls == [2, 3]
+        with graph_of(lambda x, factor=factor: print(factor) or x * factor, Row).start() as run:
+            assert [run(np.float32([1]))[0] for _ in range(2)] == [factor] * 2
+    assert capsys.readouterr().out.split() == ["2", "3"]
 
 
 def test_any_name_is_safe():

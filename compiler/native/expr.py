@@ -113,6 +113,7 @@ def size(name: str) -> Expr:
     return Expr("size", INDEX, attr=name, known=_COUNT)
 
 
+@functools.lru_cache(maxsize=1024)
 def variable(name: str) -> Expr:
     return Expr("variable", INDEX, attr=name, known=_COUNT)
 

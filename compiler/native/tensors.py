@@ -141,12 +141,12 @@ class Builder:
 
     def require(self, check: Check) -> None:
         """Unless an earlier check has made sure of it."""
-        if not self._is_sure(check.holds):
+        if not self.is_sure(check.holds):
             self.checks[check] = None
             self._sure |= set() if check.witness else {check.holds}
 
-    def _is_sure(self, holds: Expr) -> bool:
-        if holds.op == "bitwise_or" and any(map(self._is_sure, holds.args)):
+    def is_sure(self, holds: Expr) -> bool:
+        if holds.op == "bitwise_or" and any(map(self.is_sure, holds.args)):
             return True
         return bool(holds.fixed) or holds in self._sure
 

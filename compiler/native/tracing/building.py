@@ -13,25 +13,29 @@ from dflowc.compiler.native.tensors import axis as own_axis
 from dflowc.compiler.native.tracing import views
 from dflowc.compiler.native.tracing.operands import (
     as_axes,
+    as_element,
     as_shape,
     as_size,
     broadcast,
     broadcast_to,
-    cast,
     common_dtype,
     converted,
     dtype_name,
     not_negative,
+    require_rank,
     traced,
+    weak_kind,
 )
-from dflowc.compiler.native.tracing.session import Refusal, builder, require, shape_parts
-from dflowc.compiler.native.tracing.symbols import Traced, holds_symbol, implements
+from dflowc.compiler.native.tracing.session import Refusal, builder, require, require_few, shape_parts
+from dflowc.compiler.native.tracing.symbols import Traced, holds_symbol, implements, number
 from dflowc.compiler.native.tracing.ufuncs import astype
 
 
 @implements(np.array)
 def _array(object: Any, dtype: Any = None, *, copy: bool | None = True, ndmin: int = 0) -> Traced:
-    x = traced(object)
+    require_rank(ndmin)
+    is_direct = dtype is None or isinstance(object, Traced)
+    x = traced(object) if is_direct else Traced(converted(object, dtype_name(dtype)))
     x = views.expand_dims(x, tuple(range(ndmin - x.ndim))) if ndmin > x.ndim else x
     x = Traced(x.tensor) if x.is_scalar else x
     return astype(x, x.dtype if dtype is None else dtype, copy=bool(copy))
@@ -70,14 +74,26 @@ def _arange(start: Any = 0, stop: Any = None, step: Any = 1, dtype: Any = None) 
             "calls np.arange with a step that is 0 or not fixed", "write start + np.arange(n) * step"
         )
     count = sizes.larger(-sizes.divided(first - end, pace), 0)
-    return astype(
-        Traced(builder().formula(first + own_axis(0) * pace, (count,))), "int64" if dtype is None else dtype
-    )
+    kinds: list[Any] = [np.int64, *(traced(each).dtype for each in (start, stop, step) if each is not None)]
+    to = dtype_name(np.result_type(*kinds) if dtype is None else dtype)
+    if to == "bool":
+        raise Refusal("calls np.arange for bools", "write np.arange(n) > 0")
+    if np.dtype(to).kind != "f" or (first, pace) == (ZERO, ONE):
+        # The first value must fit the dtype, and the rest wrap around.
+        converted(number(first), to)
+        return astype(Traced(builder().formula(first + own_axis(0) * pace, (count,))), to)
+    # NumPy rounds the first two values, and steps by their difference.
+    working = np.promote_types(to, np.float32)
+    origin, second = (astype(astype(number(each), to), working) for each in (first, first + pace))
+    places = astype(Traced(builder().formula(own_axis(0), (count,))), working)
+    return astype(origin + places * (second - origin), to)
 
 
 @implements(np.full)
 def full(shape: Any, fill_value: Any, dtype: Any = None) -> Traced:
-    value = traced(fill_value).tensor if dtype is None else converted(fill_value, dtype_name(dtype))
+    # Only a Python int must fit the dtype. Anything else is made an array, and then cast.
+    given = fill_value if weak_kind(fill_value) is int else traced(fill_value)
+    value = traced(given).tensor if dtype is None else converted(given, dtype_name(dtype))
     return Traced(broadcast_to(value, as_shape(shape)))
 
 
@@ -104,6 +120,7 @@ def _result_type(*values: Any) -> np.dtype[Any]:
 
 @implements(np.meshgrid)
 def _meshgrid(*xi: Any, indexing: str = "xy") -> tuple[Traced, ...]:
+    require_rank(len(xi))
     lines = [views.ravel(each) for each in xi]
     order = [1, 0, *range(2, len(xi))] if {"xy": len(xi) > 1, "ij": False}[indexing] else range(len(xi))
     shape = tuple(lines[at].tensor.shape[0] for at in order)
@@ -124,6 +141,7 @@ def _joined(parts: Sequence[Tensor], at: int) -> Tensor:
 
 @implements(np.concatenate)
 def concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Traced:
+    require_few(len(arrays))
     parts = [views.ravel(each) if axis is None else traced(each) for each in arrays]
     if not parts or any(each.ndim != parts[0].ndim for each in parts):
         raise ValueError("need at least one array, and all of the same number of dimensions")
@@ -139,17 +157,28 @@ def concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Trac
         )
         for other in (other for other in range(len(first)) if other != at):
             require(scalars.apply("equal", first[other], shape[other]), *message)
-    to = common_dtype(*parts) if dtype is None else dtype
+    # A Python number takes the dtype of the arrays.
+    to = (
+        common_dtype(*(each if weak_kind(each) else part for each, part in zip(arrays, parts, strict=True)))
+        if dtype is None
+        else dtype
+    )
+    parts = [
+        views.ravel(Traced(converted(each, dtype_name(to)))) if weak_kind(each) and dtype is None else part
+        for each, part in zip(arrays, parts, strict=True)
+    ]
     return Traced(_joined([astype(each, to, casting="same_kind").tensor for each in parts], at))
 
 
 @implements(np.stack)
 def _stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Traced:
+    require_few(len(arrays))
     return concatenate([views.expand_dims(each, axis) for each in arrays], axis, dtype=dtype)
 
 
 def _stack_along(at: int, added: dict[int, tuple[int, ...]], tup: Any) -> Traced:
     """`added` has the axes to give an array of each rank that is too low."""
+    require_few(len(tup))
     parts = [views.expand_dims(each, added.get(traced(each).ndim, ())) for each in tup]
     return concatenate(parts, min(at, parts[0].ndim - 1))
 
@@ -164,6 +193,7 @@ def _pairs(value: Any, rank: int) -> list[list[Any]]:
     """Before and after each axis, from any of the forms that np.pad takes."""
 
     def spread(each: Any, count: int) -> list[Any]:
+        require_rank(len(each) if is_many(each) else 1)
         items = list(each) if is_many(each) else [each]
         if len(items) not in (1, count):
             raise ValueError(f"{len(items)} pad widths or values, where there must be 1 or {count}")
@@ -186,9 +216,12 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values:
         given = {as_axes(at, result.rank)[0]: widths for at, widths in pad_width.items()}
         pad_width = [_pairs(given.get(at, 0), 1)[0] for at in range(result.rank)]
     widths = [[not_negative(as_size(each)) for each in pair] for pair in _pairs(pad_width, result.rank)]
+    # NumPy makes one array of the values, which promotes them together.
+    values = _pairs(constant_values, result.rank)
+    common = traced(values).tensor.dtype
     fills = [
-        [cast(traced(each).tensor, result.dtype) for each in pair]
-        for pair in _pairs(constant_values, result.rank)
+        [as_element(Traced(converted(each, common), is_scalar=True), result.dtype) for each in pair]
+        for pair in values
     ]
     # Later axes own the corners. If that makes no difference, the other order leaves whole rows to fill.
     is_one_value = len({each for pair in fills for each in pair}) == 1

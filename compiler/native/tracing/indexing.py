@@ -9,6 +9,7 @@ from dflowc.compiler.native import scalars, sizes
 from dflowc.compiler.native.expr import INDEX, ONE, ZERO, Expr, const, product
 from dflowc.compiler.native.tensors import FOUND, Tensor, axes, axis, lookup
 from dflowc.compiler.native.tracing import views
+from dflowc.compiler.native.tracing.arithmetic import LARGEST_SIZE, require_simple
 from dflowc.compiler.native.tracing.operands import (
     as_axes,
     as_size,
@@ -19,6 +20,7 @@ from dflowc.compiler.native.tracing.operands import (
     filled,
     forbid,
     known_size,
+    require_rank,
     traced,
 )
 from dflowc.compiler.native.tracing.session import Refusal, builder, require
@@ -36,6 +38,9 @@ def _sliced(key: slice, extent: Expr) -> tuple[Expr, int, Expr]:
         raise Refusal("slices with a step that is not fixed", "index with np.arange(n) * step")
     if step == 0:
         raise ValueError("slice step cannot be zero")
+    require_simple(extent)
+    # A longer step selects the same elements, and its products could overflow.
+    step = max(-LARGEST_SIZE, min(step, LARGEST_SIZE))
     first, last = (ZERO, extent) if step > 0 else (extent - 1, const(-1))
     if key.start is not None:
         at = as_size(key.start)
@@ -107,6 +112,7 @@ def _spelled_out(keys: list[Any], rank: int) -> list[Any]:
 def _getitem(a: Any, key: Any) -> Traced:
     x = traced(a)
     given = list(key) if isinstance(key, tuple) else [key]
+    require_rank(len(given) // 2)
     keys = [
         each
         if each is None or each is Ellipsis or isinstance(each, slice)

@@ -1,4 +1,4 @@
-"""Gives a copy of a function's code that asks two hooks before each call and each subscript.
+"""Gives a copy of a function's code that asks hooks before each call and subscript, and at a few other places.
 
 Bytecode, since a prompt or a pickle has no source. A hook is asked by subscripting it, which takes the same instruction
 in every version, and what it answers takes the place of the callable or the container on the stack.
@@ -8,7 +8,7 @@ import functools
 import sys
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from bytecode import Bytecode, Instr
 
@@ -27,6 +27,15 @@ class Hook:
 
     def __getitem__(self, value: Any) -> Any:
         return self._answer(value)
+
+
+class Hooks(NamedTuple):
+    calls: Hook
+    subscripts: Hook
+    # Asked about the left side of `is True` and `is False`.
+    identities: Hook
+    # Asked about None, at the end of each exception handler.
+    handlers: Hook
 
 
 def _ask(hook: Hook, depth: int) -> list[Instr]:
@@ -65,6 +74,10 @@ def _container_depth(instruction: Instr) -> int | None:
     return {"STORE_SUBSCR": 2, "BINARY_SLICE": 3, "STORE_SLICE": 3}.get(instruction.name)
 
 
+def _loads_bool(item: Any) -> bool:
+    return isinstance(item, Instr) and item.name == "LOAD_CONST" and isinstance(item.arg, bool)
+
+
 def _with_bound_method(instruction: Instr) -> Iterator[Instr]:
     """So that a method is one callable, where CPython would keep its object apart."""
     name, arg = instruction.name, instruction.arg
@@ -81,7 +94,7 @@ def _with_bound_method(instruction: Instr) -> Iterator[Instr]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _instrumented(code: types.CodeType, file: str, calls: Hook, subscripts: Hook) -> types.CodeType:
+def _instrumented(code: types.CodeType, file: str, hooks: Hooks) -> types.CodeType:
     """`file` tells apart codes that are otherwise equal."""
     program = Bytecode.from_code(code)
     changed: list[Any] = []
@@ -90,18 +103,29 @@ def _instrumented(code: types.CodeType, file: str, calls: Hook, subscripts: Hook
             changed.append(item)
             continue
         if isinstance(item.arg, types.CodeType):
-            item.arg = instrumented(item.arg, calls, subscripts)
+            item.arg = instrumented(item.arg, hooks)
         # The names of keywords must stay right before their call.
         steps = [changed.pop()] if changed and getattr(changed[-1], "name", "") == "KW_NAMES" else []
-        for hook, depth in ((calls, _callable_depth(item)), (subscripts, _container_depth(item))):
+        is_truth_test = item.name == "IS_OP" and _loads_bool(changed[-1])
+        for hook, depth in (
+            (hooks.calls, _callable_depth(item)),
+            (hooks.subscripts, _container_depth(item)),
+            (hooks.identities, 2 * is_truth_test),
+        ):
             steps = [*_ask(hook, depth), *steps] if depth else steps
-        for step in (*steps, *_with_bound_method(item)):
+        steps += _with_bound_method(item)
+        if item.name == "POP_EXCEPT":
+            steps += [Instr("LOAD_CONST", None), *_ask(hooks.handlers, 1), Instr("POP_TOP")]
+        for step in steps:
             step.location = item.location
             changed.append(step)
     program[:] = changed
     return program.to_code()
 
 
-def instrumented(code: types.CodeType, calls: Hook, subscripts: Hook) -> types.CodeType:
-    is_done = any(each is calls or each is subscripts for each in code.co_consts)
-    return code if is_done else _instrumented(code, code.co_filename, calls, subscripts)
+def is_instrumented(code: types.CodeType) -> bool:
+    return any(isinstance(each, Hook) for each in code.co_consts)
+
+
+def instrumented(code: types.CodeType, hooks: Hooks) -> types.CodeType:
+    return code if is_instrumented(code) else _instrumented(code, code.co_filename, hooks)

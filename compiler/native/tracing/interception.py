@@ -2,50 +2,47 @@
 
 `table[indices]`, `np.zeros((h, w))`, `len(x)` and `min(h, w)` never ask their argument what to do. Patching NumPy would
 change it for every thread, and look-alikes among the globals would fail `is`. So the function, and each Python function
-that it calls, runs on its own globals and values, and only its calls and subscripts come here first.
+that it calls, runs on its own globals and values, and its calls and subscripts come here first.
 """
 
 import functools
 import inspect
 import math
 import operator
-import random
 import sys
-import time
 import types
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from dflowc._errors import is_our_file
 from dflowc._origins import is_installed
 from dflowc.compiler.native import scalars
 from dflowc.compiler.native.expr import const
 from dflowc.compiler.native.tensors import DTYPES
-from dflowc.compiler.native.tracing.instrument import Hook, instrumented
+from dflowc.compiler.native.tracing.effects import DIAGNOSTICS
+from dflowc.compiler.native.tracing.instrument import Hook, Hooks, instrumented
 from dflowc.compiler.native.tracing.operands import converted, traced
-from dflowc.compiler.native.tracing.session import Refusal, require
+from dflowc.compiler.native.tracing.session import Refusal, active, is_ours, operation, require
+from dflowc.compiler.native.tracing.state import PLAIN_TYPES
 from dflowc.compiler.native.tracing.symbols import (
     FUNCTIONS,
     Number,
+    Symbol,
     Traced,
     assignment,
     call,
     holds_symbol,
     number,
     number_expr,
+    subscript,
 )
 
-_CLOCKS = (
-    time.time,
-    time.time_ns,
-    time.monotonic,
-    time.monotonic_ns,
-    time.perf_counter,
-    time.perf_counter_ns,
-)
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+# These look at their caller's frame, so nothing may stand between.
+_NEED_CALLER = (super, locals, globals, vars, dir, eval, exec, print, warnings.warn, sys._getframe)
+# Their methods are pure, and take a symbol as they would its value, or else ask it for that value.
+_CONTAINERS = frozenset({list, dict, set, tuple, str})
 
 
 class _Table:
@@ -55,7 +52,7 @@ class _Table:
         self._array = array
 
     def __getitem__(self, key: Any) -> Any:
-        return FUNCTIONS[operator.getitem](self._array, key) if holds_symbol(key) else self._array[key]
+        return subscript(self._array, key) if holds_symbol(key) else self._array[key]
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if holds_symbol((key, value)):
@@ -82,9 +79,12 @@ def _len(value: Any) -> Any:
 def _extreme(plain: Callable[..., Any], op: str, *args: Any, **kwargs: Any) -> Any:
     values = args[0] if len(args) == 1 else args
     found = [number_expr(each) for each in values]
-    if None in found or kwargs:
+    if None in found or kwargs or any(each != each for each in values if type(each) is float):
         return plain(*args, **kwargs)
-    dtype = "float64" if any(each and each.dtype == "float64" for each in found) else "int64"
+    dtypes = {each.dtype for each in found if each}
+    if dtypes == {"bool"}:
+        return functools.reduce(operator.and_ if op == "minimum" else operator.or_, values)
+    dtype = "float64" if "float64" in dtypes else "int64"
     return number(
         functools.reduce(functools.partial(scalars.apply, op), (scalars.cast(x, dtype) for x in found if x))
     )
@@ -96,37 +96,77 @@ def _sqrt(value: Any) -> Any:
     return number(scalars.apply("sqrt", value.value))
 
 
+def _isinstance(value: Any, kinds: Any) -> bool:
+    if not isinstance(value, Symbol):
+        return isinstance(value, kinds)
+    return isinstance(value.example(), kinds)
+
+
+def _hasattr(value: Any, name: str) -> bool:
+    return hasattr(value.example() if isinstance(value, Symbol) else value, name)
+
+
+def _getattr(value: Any, name: str, *default: Any) -> Any:
+    if not isinstance(value, Symbol):
+        return getattr(value, name, *default)
+    return getattr(value, name) if _hasattr(value, name) else getattr(value.example(), name, *default)
+
+
+def _type(*args: Any) -> Any:
+    return args[0].__class__ if len(args) == 1 else type(*args)
+
+
 # What to call in their place, when a symbol is among the arguments.
 _ON_SYMBOLS: dict[Any, Callable[..., Any]] = {
     len: _len,
-    type: operator.attrgetter("__class__"),
-    min: functools.partial(_extreme, min, "minimum"),
-    max: functools.partial(_extreme, max, "maximum"),
-    math.sqrt: _sqrt,
-    **{kind: functools.partial(_python_number, kind) for kind in (int, float)},
-    **{np.dtype(name).type: functools.partial(_numpy_scalar, name) for name in DTYPES},
+    type: _type,
+    isinstance: _isinstance,
+    hasattr: _hasattr,
+    getattr: _getattr,
+    sys.getsizeof: lambda *args: int(args[0]),
+    min: operation(functools.partial(_extreme, min, "minimum")),
+    max: operation(functools.partial(_extreme, max, "maximum")),
+    math.sqrt: operation(_sqrt),
+    **{kind: operation(functools.partial(_python_number, kind)) for kind in (int, float)},
+    **{np.dtype(name).type: operation(functools.partial(_numpy_scalar, name)) for name in DTYPES},
 }
 
 
-def _either(plain: Callable[..., Any], symbolic: Callable[..., Any]) -> Callable[..., Any]:
-    def choose(*args: Any, **kwargs: Any) -> Any:
-        return (symbolic if holds_symbol((*args, *kwargs.values())) else plain)(*args, **kwargs)
+def _opaque(function: Callable[..., Any], symbolic: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    """Wraps code that is not instrumented. `symbolic` is called in its place if a symbol is among the arguments."""
 
-    return choose
+    # The profile hook knows this name, and keeps watching whatever is called from here.
+    def call_opaque(*args: Any, **kwargs: Any) -> Any:
+        values = (*args, *kwargs.values()) if kwargs else args
+        if not PLAIN_TYPES.issuperset(map(type, values)):
+            if symbolic is not None and holds_symbol(values):
+                return symbolic(*args, **kwargs)
+            args = _callbacks_checked(function, args, values)
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            # It may have rejected a symbol for its type, where it would have taken the real value.
+            if holds_symbol(values) and not isinstance(error, StopIteration):
+                active.get().error = active.get().error or error
+            raise
+
+    return call_opaque
 
 
-def _refuse_what_varies(function: Any) -> None:
-    module, name = str(getattr(function, "__module__", "")), getattr(function, "__name__", "")
-    is_random = isinstance(getattr(function, "__self__", None), _GENERATORS) or module.startswith(
-        "numpy.random"
-    )
-    if is_random or any(function is clock for clock in _CLOCKS) or (module, name) == ("dflowc", "context"):
-        hint = "it runs in Python only once, when the graph is recorded: pass such a value in as a stream"
-        raise Refusal(f"calls {name}(), which would give the same value in every call", hint)
+def _callbacks_checked(function: Any, args: tuple[Any, ...], values: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Gives the arguments to use. No hook sees compiled code call compiled code, as in map(os.urandom, sizes)."""
+    for each in values:
+        if type(each) is types.BuiltinFunctionType:
+            active.get().effects.note_call(each)
+    return (intercepted(args[0]), *args[1:]) if function is map and args else args
+
+
+def _package(function: types.FunctionType) -> str:
+    return str(function.__globals__.get("__name__")).partition(".")[0]
 
 
 def _is_foreign(function: types.FunctionType) -> bool:
-    package = str(function.__globals__.get("__name__")).partition(".")[0]
+    package = _package(function)
     # A user's module may have the name of one of Python's.
     return package in ("numpy", "dflowc") or (
         package in sys.stdlib_module_names and is_installed(function.__code__.co_filename)
@@ -135,19 +175,36 @@ def _is_foreign(function: types.FunctionType) -> bool:
 
 def intercepted(function: Any) -> Any:
     """What to call in its place."""
-    if not callable(function):
+    # Instrumented code can outlive its trace, in a function that the trace has cached.
+    if not callable(function) or (session := active.get(None)) is None:
         return function
-    _refuse_what_varies(function)
+    owner = type(function.__self__) if type(function) is types.BuiltinFunctionType else None
+    if owner in _CONTAINERS:
+        return function
+    if owner is types.ModuleType or type(function) is type:
+        # These never change, and a Python loop may call one many times.
+        if (known := session.intercepted.get(function)) is None:
+            known = session.intercepted[function] = _substitute(function)
+        return known
+    return _substitute(function)
+
+
+def _substitute(function: Any) -> Any:
+    if any(function is each for each in _NEED_CALLER):
+        return function
     symbolic = _on_symbols(function)
-    return _in_python(function) if symbolic is None else _either(function, symbolic)
+    if symbolic is None and (written := _in_python(function)) is not None:
+        return written
+    active.get().effects.note_call(function)
+    return _opaque(function, symbolic)
 
 
 def _on_symbols(function: Any) -> Callable[..., Any] | None:
     owner = function.__self__ if isinstance(function, types.BuiltinMethodType) else None
     if isinstance(owner, np.ufunc):
-        return lambda *args, **kwargs: FUNCTIONS[np.ufunc](owner, function.__name__, args, kwargs)
+        return operation(lambda *args, **kwargs: FUNCTIONS[np.ufunc](owner, function.__name__, args, kwargs))
     if isinstance(owner, np.ndarray):
-        return lambda *args, **kwargs: getattr(traced(owner), function.__name__)(*args, **kwargs)
+        return operation(lambda *args, **kwargs: getattr(traced(owner), function.__name__)(*args, **kwargs))
     # A callable object of the user's may have no hash.
     has_own_hash = any("__hash__" in vars(base) for base in type(function).__mro__[:-1])
     if has_own_hash and not isinstance(function, types.BuiltinFunctionType):
@@ -158,6 +215,7 @@ def _on_symbols(function: Any) -> Callable[..., Any] | None:
 
 
 def _in_python(function: Any) -> Any:
+    """What to call in place of a callable that is written in Python. None for any other."""
     if isinstance(function, types.MethodType):
         return types.MethodType(intercepted(function.__func__), function.__self__)
     if type(function) is functools.partial:
@@ -165,18 +223,36 @@ def _in_python(function: Any) -> Any:
     if not isinstance(function, types.FunctionType):
         method = inspect.getattr_static(type(function), "__call__", None)
         is_written = isinstance(method, types.FunctionType) and not isinstance(function, type)
-        return types.MethodType(_in_python(method), function) if is_written else function
-    if is_our_file(function.__code__.co_filename) and hasattr(function, "__wrapped__"):
+        return types.MethodType(_in_python(method), function) if is_written else None
+    if (function.__module__, function.__name__) == ("dflowc", "context"):
+        hint = "it does not run in Python for each message: pass such a value in as a stream"
+        raise Refusal("calls context(), which would give the same value in every call", hint)
+    if is_ours(function.__code__.co_filename) and hasattr(function, "__wrapped__"):
         return intercepted(function.__wrapped__)
-    if (
-        _is_foreign(function)
-        or (code := instrumented(function.__code__, _CALLS, _SUBSCRIPTS)) is function.__code__
-    ):
+    if _is_foreign(function):
+        # A logger looks at its caller's frame.
+        return function if _package(function) in DIAGNOSTICS else _opaque(function)
+    if (code := instrumented(function.__code__, _HOOKS)) is function.__code__:
         return function
     copy = types.FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
 
 
-_CALLS = Hook(intercepted)
-_SUBSCRIPTS = Hook(lambda value: _Table(value) if type(value) is np.ndarray else value)
+def _known_identity(value: Any) -> Any:
+    """`(n > 3) is True` is a branch on n."""
+    return bool(value) if type(value) is Number and value.kind is bool else value
+
+
+def _raise_refusal(_: None) -> None:
+    """Stops a function that has caught a refusal, which might otherwise try again for ever."""
+    if (session := active.get(None)) and session.refusal:
+        raise session.refusal
+
+
+_HOOKS = Hooks(
+    calls=Hook(intercepted),
+    subscripts=Hook(lambda value: _Table(value) if type(value) is np.ndarray else value),
+    identities=Hook(_known_identity),
+    handlers=Hook(_raise_refusal),
+)

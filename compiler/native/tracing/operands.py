@@ -1,5 +1,7 @@
 """Turns the arguments of a NumPy call into tensors, sizes and axes."""
 
+import functools
+import itertools
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -17,10 +19,13 @@ from dflowc.compiler.native.tracing.session import (
     Refusal,
     builder,
     require,
+    require_few,
     shape_parts,
 )
 from dflowc.compiler.native.tracing.symbols import FUNCTIONS, Number, Traced, holds_symbol
 
+# NumPy's own limit.
+MAX_AXES = 64
 _NOTHING = -(2**63)
 
 
@@ -40,18 +45,39 @@ def traced(value: Any) -> Traced:
     if isinstance(value, Number):
         return Traced(builder().formula(value.value), is_scalar=True)
     if holds_symbol(value):
-        stacked: Traced = FUNCTIONS[np.stack](value)
-        return stacked
-    if isinstance(value, np.ma.MaskedArray | np.matrix):
+        # np.array promotes two at a time, which can give another dtype than np.result_type.
+        dtypes = [traced(each).dtype for each in _leaves(value)]
+        return Traced(converted(value, functools.reduce(np.promote_types, dtypes).name))
+    # A subclass may compute in its own way, as a masked array or a matrix does.
+    if isinstance(value, np.ndarray) and type(value) not in (np.ndarray, np.memmap):
         raise Refusal(f"uses a {type(value).__name__}", "use a plain array")
     array = np.asarray(value)
     dtype_name(array.dtype.newbyteorder("="))
     tensor = builder().constant(array)
     stored = tensor.operands[0] if tensor.operands else tensor
-    if stored.op == "constant" and stored.attr.size > MAX_CONSTANT_ELEMENTS:
-        problem = f"uses a constant of {stored.attr.size:,} elements; the limit is {MAX_CONSTANT_ELEMENTS:,}"
+    require_small_constant(stored.attr.size if stored.op == "constant" else 1)
+    if isinstance(value, np.ndarray):
+        return Traced(tensor, constant=value)
+    return Traced(tensor, is_scalar=True)
+
+
+def require_small_constant(count: int) -> None:
+    if count > MAX_CONSTANT_ELEMENTS:
+        problem = f"uses a constant of {count:,} elements; the limit is {MAX_CONSTANT_ELEMENTS:,}"
         raise Refusal(problem, "constants are compiled in: pass a large one as a stream")
-    return Traced(tensor, is_scalar=not isinstance(value, np.ndarray))
+
+
+def _leaves(value: Any) -> list[Any]:
+    """The items of nested lists. A list without symbols counts as one."""
+    found: list[Any] = []
+    pending = [value]
+    while pending:
+        if isinstance(item := pending.pop(), list | tuple) and holds_symbol(item):
+            require_few(len(found) + len(pending) + len(item))
+            pending += item[::-1]
+        else:
+            found.append(item)
+    return found
 
 
 def weak_kind(value: Any) -> type | None:
@@ -71,7 +97,13 @@ def cast(tensor: Tensor, dtype: str) -> Tensor:
 
 
 def converted(value: Any, dtype: str) -> Tensor:
-    """A Python int must fit."""
+    """As np.array(value, dtype) makes it: a list's items go straight to that dtype, and a Python int must fit."""
+    if isinstance(value, list | tuple) and holds_symbol(value):
+        require_few(len(_leaves(value)))
+        stacked: Traced = FUNCTIONS[np.stack]([Traced(as_element(each, dtype)) for each in value])
+        return stacked.tensor
+    if isinstance(value, Number) and value.kind is float and np.dtype(dtype).kind in "iu":
+        value = value.to_integer("trunc")
     if (
         isinstance(value, Number)
         and value.kind is int
@@ -84,10 +116,27 @@ def converted(value: Any, dtype: str) -> Tensor:
             scalars.apply("less_equal", value.value, high),
         ):
             require(holds, "Python integer ", value.value, f" out of bounds for {dtype}")
-    elif weak_kind(value) and not isinstance(value, Number):
+    elif isinstance(value, list | tuple) or (weak_kind(value) and not isinstance(value, Number)):
         with np.errstate(all="ignore"):
             value = np.array(value, dtype)
     return cast(traced(value).tensor, dtype)
+
+
+def as_element(value: Any, dtype: str) -> Tensor:
+    """As `array[i] = value` would store it. Unlike a cast, that fails if a signed integer cannot hold a NumPy scalar."""
+    if isinstance(value, np.generic) and not holds_symbol(value):
+        return traced(np.array([value], dtype)[0]).tensor
+    is_checked = isinstance(value, Traced) and value.is_scalar and np.dtype(dtype).kind == "i"
+    if is_checked and not np.can_cast(value.dtype, dtype):
+        span = np.iinfo(dtype)
+        whole = np.trunc(value.astype(np.float64)) if value.dtype.kind == "f" else value
+        fits = (whole >= span.min) & (whole < span.max + 1)
+        message = f"a scalar of {value.dtype} is out of bounds for {dtype}"
+        if fits.tensor.op == "formula":
+            require(fits.tensor.attr, message)
+        else:
+            forbid((~fits).tensor, filled(ZERO), message)
+    return converted(value, dtype)
 
 
 def known_size(value: Any) -> Expr | None:
@@ -109,7 +158,14 @@ def as_size(value: Any) -> Expr:
 
 def as_sizes(value: Any) -> list[Expr]:
     is_many = isinstance(value, Iterable) and getattr(value, "ndim", 1) > 0
-    return [as_size(each) for each in (value if is_many else [value])]
+    found = list(itertools.islice(value, MAX_AXES + 1)) if is_many else [value]
+    require_rank(len(found))
+    return [as_size(each) for each in found]
+
+
+def require_rank(rank: int) -> None:
+    if rank > MAX_AXES:
+        raise ValueError(f"an array has at most {MAX_AXES} dimensions")
 
 
 def as_shape(value: Any) -> Shape:

@@ -39,6 +39,7 @@ def _total(reducer: str, a: Any, axis: Any = None, dtype: Any = None, *, keepdim
     if (
         type(a) is tuple
         and axis is dtype is None
+        and not keepdims
         and all(type(each) is int or getattr(each, "kind", None) is int for each in a)
     ):
         # Of a shape, so that it can be a size.
@@ -132,6 +133,8 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
     x = traced(x)
     if ord is not None and not (ord == 2 and len(as_axes(axis, x.ndim)) == 1):
         raise Refusal(f"takes a norm of order {ord!r}", "write it with np.abs, sum and max")
+    if axis is not None and len(as_axes(axis, x.ndim)) not in (1, 2):
+        raise ValueError("Improper number of dimensions to norm.")
     result, working = _float_dtypes(x, None)
     return np.sqrt(_total("sum", np.square(x.astype(working)), axis, keepdims=keepdims)).astype(result)
 

@@ -1,5 +1,6 @@
 """What a traced function holds in place of arrays and of their sizes."""
 
+import functools
 import inspect
 import operator
 import weakref
@@ -8,11 +9,12 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from dflowc.compiler.native import scalars, sizes
+from dflowc.compiler.native import scalars
 from dflowc.compiler.native.expr import INDEX, Expr, const, product
 from dflowc.compiler.native.printing import expr_text, type_text
-from dflowc.compiler.native.tensors import Tensor
-from dflowc.compiler.native.tracing.session import Refusal, builder, require
+from dflowc.compiler.native.tensors import Tensor, fingerprint
+from dflowc.compiler.native.tracing.arithmetic import arithmetic
+from dflowc.compiler.native.tracing.session import Refusal, active, builder, operation, require, user_frames
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -28,6 +30,8 @@ _HINTS = {
         ("einsum", "tensordot", "inner", "outer"), "write it with broadcasting, * and sum(axis=...)"
     ),
 }
+# NumPy looks for these on any operand, before it turns to __array_ufunc__ or __array__.
+_PROBED_BY_NUMPY = ("__array_priority__", "__array_struct__", "__array_interface__")
 _METHODS = {
     *("all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var"),
     *("astype", "clip", "dot", "ravel", "repeat", "round", "squeeze", "swapaxes", "take"),
@@ -54,24 +58,37 @@ def _is_default(keyword: str, value: Any) -> bool:
     return keyword == "like" or (keyword in ("out", "device") and value is None)
 
 
+_signature = functools.cache(inspect.signature)
+
+
+@operation
 def call(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
     name = f"{function.__module__}.{function.__name__}".replace("numpy.", "np.")
     if function not in FUNCTIONS:
         raise not_covered(name)
     kwargs = {key: value for key, value in kwargs.items() if not _is_default(key, value)}
     try:
-        inspect.signature(FUNCTIONS[function]).bind(*args, **kwargs)
+        _signature(FUNCTIONS[function]).bind(*args, **kwargs)
     except TypeError as error:
-        takes = ", ".join(inspect.signature(FUNCTIONS[function]).parameters)
+        takes = ", ".join(_signature(FUNCTIONS[function]).parameters)
         raise Refusal(f"calls {name} in a way that is not covered: {error}", f"it takes ({takes})") from None
     return FUNCTIONS[function](*args, **kwargs)
+
+
+@operation
+def subscript(array: Any, key: Any) -> Any:
+    return FUNCTIONS[operator.getitem](array, key)
 
 
 def holds_symbol(value: Any) -> bool:
     if isinstance(value, slice):
         return holds_symbol((value.start, value.stop, value.step))
     if isinstance(value, list | tuple):
-        return any(map(holds_symbol, value))
+        # Looking at the types first keeps a long list of numbers quick.
+        kinds = set(map(type, value))
+        if any(issubclass(kind, Symbol) for kind in kinds):
+            return True
+        return any(issubclass(kind, list | tuple | slice) for kind in kinds) and any(map(holds_symbol, value))
     return isinstance(value, Symbol)
 
 
@@ -79,6 +96,11 @@ class Symbol(np.lib.mixins.NDArrayOperatorsMixin):
     _what = ""
     _conversion_hint = ""
 
+    def example(self) -> Any:
+        """A real value of the type that it stands for."""
+        raise NotImplementedError
+
+    @operation
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *args: Any, **kwargs: Any) -> Any:
         return FUNCTIONS[np.ufunc](ufunc, method, args, kwargs)
 
@@ -104,8 +126,34 @@ class Symbol(np.lib.mixins.NDArrayOperatorsMixin):
             f"use only NumPy on it, {_LEAVE_IT}",
         )
 
+    def __hash__(self) -> int:
+        hash(self.example())
+        return self.__index__()
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        self.__array__()
+
     def __format__(self, spec: str) -> str:
         return repr(self)
+
+    def __repr__(self) -> str:
+        """A placeholder, which may be printed, logged or raised. Any other use is refused when the function returns."""
+        session, frame = active.get(None), next(user_frames(), None)
+        if session and frame and not session.effects.is_in_diagnostic:
+            problem = f"makes text of {self._what}, which is not known until it runs"
+            hint = "use the value itself; such text can only go straight into print() or a log call"
+            session.texts[frame.f_code, frame.f_lineno] = Refusal(problem, hint, is_final=False)
+        return self._text()
+
+    def _text(self) -> str:
+        raise NotImplementedError
+
+    def _lacks(self, name: str) -> BaseException:
+        """The error for an attribute that the symbol does not have."""
+        example = self.example()
+        if hasattr(example, name) and name not in _PROBED_BY_NUMPY:
+            return not_covered(f"{type(example).__name__}.{name}")
+        return AttributeError(f"{type(example).__name__!r} object has no attribute {name!r}")
 
 
 def number(value: Expr) -> Any:
@@ -118,45 +166,25 @@ def number_expr(value: Any) -> Expr | None:
     """Of a Python number, or one that stands for it."""
     if isinstance(value, Number):
         return value.value
-    if type(value) is int and not -(2**63) <= value < 2**63:
+    if isinstance(value, Symbol | np.generic) or not isinstance(value, int | float):
         return None
-    dtype = {bool: "bool", int: INDEX, float: "float64"}.get(type(value))
-    return const(value, dtype) if dtype else None
-
-
-def _arithmetic(op: str, first: Expr, second: Expr) -> Expr:
-    is_float = "float64" in (first.dtype, second.dtype) or (op == "power" and (second.fixed or 0) < 0)
-    is_logic = first.dtype == second.dtype == "bool" and op.startswith("bitwise")
-    dtype = "float64" if is_float or op == "divide" else "bool" if is_logic else INDEX
-    if op in ("divide", "floor_divide", "remainder"):
-        require(scalars.apply("not_equal", second, const(0, second.dtype)), "a size is divided by zero")
-    first, second = scalars.cast(first, dtype), scalars.cast(second, dtype)
-    if dtype == INDEX:
-        match op:
-            case "add":
-                return first + second
-            case "subtract":
-                return first - second
-            case "multiply":
-                return first * second
-            case "floor_divide":
-                return sizes.divided(first, second)
-            case "remainder":
-                return first - sizes.divided(first, second) * second
-            case "power" if second.fixed is not None:
-                return product([first] * second.fixed)
-            case "power":
-                require(scalars.apply("greater_equal", second, const(0)), "an exponent is ", second)
-    return scalars.apply(op, first, second)
+    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+        raise Refusal("combines a size with an int of more than 64 bits", "use a float, or a smaller int")
+    return const(value, "bool" if isinstance(value, bool) else INDEX if isinstance(value, int) else "float64")
 
 
 def _operator(op: str, *, is_reflected: bool = False) -> Callable[["Number", Any], Any]:
+    @operation
     def method(self: "Number", other: Any) -> Any:
         if isinstance(other, list | tuple):
             return int(self)
         if (value := number_expr(other)) is None:
+            if op == "power":
+                return FUNCTIONS[operator.pow](
+                    operator.pow, *((other, self) if is_reflected else (self, other))
+                )
             return getattr(np, op)(*((other, self) if is_reflected else (self, other)))
-        return number(_arithmetic(op, *((value, self.value) if is_reflected else (self.value, value))))
+        return number(arithmetic(op, *((value, self.value) if is_reflected else (self.value, value))))
 
     return method
 
@@ -170,8 +198,19 @@ class Number(Symbol):
     def __init__(self, value: Expr) -> None:
         self.value = value
 
-    def __repr__(self) -> str:
+    def _text(self) -> str:
         return expr_text(self.value)
+
+    def example(self) -> Any:
+        return self.kind()
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise self._lacks(name)
+
+    def __copy__(self, memo: Any = None) -> "Number":
+        return self
+
+    __deepcopy__ = __copy__
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -185,6 +224,7 @@ class Number(Symbol):
         """For df.vision."""
         require(self.value, message)
 
+    @operation
     def to_integer(self, rounding: str) -> Any:
         if self.kind is not float:
             return number(scalars.cast(self.value, INDEX))
@@ -221,6 +261,9 @@ class Number(Symbol):
     def __divmod__(self, other: Any) -> Any:
         return self // other, self % other
 
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
 
 for _name, _op in {
     **{"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "floordiv": "floor_divide"},
@@ -243,18 +286,34 @@ class Traced(Symbol):
     )
 
     def __init__(
-        self, tensor: Tensor, *, base: "Traced | None" = None, is_scalar: bool = False, is_input: bool = False
+        self,
+        tensor: Tensor,
+        *,
+        base: "Traced | None" = None,
+        is_scalar: bool = False,
+        is_input: bool = False,
+        constant: np.ndarray[Any, Any] | None = None,
     ) -> None:
-        """`base` is the array whose memory NumPy would, or might, let it share."""
+        """`base` is the array whose memory NumPy would, or might, let it share. `constant` is the real array that it is."""
         self._tensor = tensor
         self._builder = builder()
         self.is_scalar = is_scalar and tensor.rank == 0
         base = None if base is None or base.is_scalar or self.is_scalar else base
         self._is_input: bool = is_input if base is None else base._is_input
+        self._constant: np.ndarray[Any, Any] | None = constant if base is None else base._constant
+        if (
+            base is not None
+            and (viewed := base._constant) is not None
+            and id(viewed) not in active.get().viewed
+        ):
+            active.get().viewed[id(viewed)] = viewed, fingerprint(viewed)
         self._sharers: list[weakref.ref[Traced]] = [] if base is None else base._sharers
         self._sharers.append(weakref.ref(self))
 
-    def __repr__(self) -> str:
+    def example(self) -> Any:
+        return self.dtype.type() if self.is_scalar else np.zeros((1,) * self.ndim, self.dtype)
+
+    def _text(self) -> str:
         return f"<traced {type_text(self._tensor.dtype, self._tensor.shape)}>"
 
     @property  # type: ignore[misc]
@@ -273,11 +332,16 @@ class Traced(Symbol):
     def overwrite(self, tensor: Tensor) -> None:
         if self._is_input:
             raise Refusal("changes its input, which is read-only", "make a new array: x = x + 1")
-        if sum(each() is not None for each in self._sharers) > 1:
+        if self._constant is not None or sum(each() is not None for each in self._sharers) > 1:
             raise Refusal(
                 "changes an array that shares its memory with another", "make a new array: x = x + 1"
             )
         self._tensor = tensor
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("shape", "dtype", "strides", "flat", "real"):
+            raise Refusal(f"assigns to an array's {name}", "make a new array, with reshape or astype")
+        super().__setattr__(name, value)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -309,30 +373,58 @@ class Traced(Symbol):
     def reshape(self, *shape: Any, **kwargs: Any) -> Any:
         return call(np.reshape, (self, shape[0] if len(shape) == 1 else shape), kwargs)
 
-    def item(self) -> Any:
-        if self.ndim > 0 or self.tensor.op != "formula":
+    @operation
+    def item(self, *index: Any) -> Any:
+        if index or self.ndim > 0 or self.tensor.op != "formula" or self.dtype == np.uint64:
             raise not_covered("ndarray.item")
         return number(
             scalars.cast(self.tensor.attr, {"f": "float64", "b": "bool"}.get(self.dtype.kind, INDEX))
         )
 
+    @operation
     def flatten(self, order: str = "C") -> Any:
         return self.ravel(order=order).copy()
 
+    @operation
     def copy(self, order: str = "C") -> "Traced":
         return Traced(self.tensor, is_scalar=self.is_scalar)
 
     def __getattr__(self, name: str) -> Any:
         if name in _METHODS:
             return lambda *args, **kwargs: call(getattr(np, name), (self, *args), kwargs)
-        if not name.startswith("_") and hasattr(np.ndarray, name):
+        if hasattr(np.ndarray, name) and not self.is_scalar and name not in _PROBED_BY_NUMPY:
             raise not_covered(f"ndarray.{name}")
-        raise AttributeError(f"an array has no attribute {name!r}")
+        raise self._lacks(name)
 
+    def __copy__(self, memo: Any = None) -> "Traced":
+        return self.copy()
+
+    __deepcopy__ = __copy__
+
+    def __mul__(self, other: Any) -> Any:
+        return self._times(other, self, other)
+
+    def __rmul__(self, other: Any) -> Any:
+        return self._times(other, other, self)
+
+    def __imul__(self, other: Any) -> Any:
+        return self * other if self.is_scalar else super().__imul__(other)
+
+    def _times(self, other: Any, left: Any, right: Any) -> Any:
+        # A scalar times a list repeats the list.
+        return int(self) if self.is_scalar and isinstance(other, list | tuple) else np.multiply(left, right)
+
+    @operation
     def __pow__(self, exponent: Any) -> Any:
-        # As ndarray does it, which shows in the dtype of a bool's square.
-        is_square = type(exponent) is int and exponent == 2 and not self.is_scalar
-        return np.square(self) if is_square else np.power(self, exponent)
+        return FUNCTIONS[operator.pow](operator.pow, self, exponent)
+
+    @operation
+    def __rpow__(self, base: Any) -> Any:
+        return FUNCTIONS[operator.pow](operator.pow, base, self)
+
+    @operation
+    def __ipow__(self, exponent: Any) -> Any:
+        return FUNCTIONS[operator.pow](operator.pow if self.is_scalar else operator.ipow, self, exponent)
 
     def __len__(self) -> int:
         if self.ndim == 0:
@@ -340,10 +432,17 @@ class Traced(Symbol):
         return operator.index(self.shape[0])
 
     def __iter__(self) -> Iterator[Any]:
-        return (self[at] for at in range(len(self)))
+        # A named size is refused only once an element is asked for, since np.iterable() just calls iter().
+        if self.ndim == 0:
+            raise TypeError("iteration over a 0-d array")
+        return self._rows()
+
+    def _rows(self) -> Iterator[Any]:
+        for at in range(len(self)):
+            yield self[at]
 
     def __getitem__(self, key: Any) -> Any:
-        return FUNCTIONS[operator.getitem](self, key)
+        return subscript(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise assignment()

@@ -1,5 +1,6 @@
 """Traces one call of a function into a kernel."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,13 +12,14 @@ from dflowc._spec import MAX_RANK, Spec
 from dflowc.compiler.native import scalars
 from dflowc.compiler.native.expr import Expr, const, size
 from dflowc.compiler.native.printing import type_text
-from dflowc.compiler.native.tensors import DTYPES, Builder, Kernel
+from dflowc.compiler.native.tensors import DTYPES, Kernel
 
 # They register what they implement.
 from dflowc.compiler.native.tracing import building, indexing, reductions, session, ufuncs, views  # noqa: F401
+from dflowc.compiler.native.tracing.effects import Effects
 from dflowc.compiler.native.tracing.interception import intercepted
 from dflowc.compiler.native.tracing.operands import traced
-from dflowc.compiler.native.tracing.session import Refusal, require
+from dflowc.compiler.native.tracing.session import Refusal, Session, require
 from dflowc.compiler.native.tracing.symbols import Traced
 
 
@@ -35,30 +37,87 @@ class Given:
 def trace(
     name: str, function: Callable[..., Any], given: Sequence[Given], outputs: Sequence[Spec | None]
 ) -> Kernel:
-    """Raises a Refusal, or what the function raises."""
-    builder = Builder()
-    token = session.active.set(builder)
+    """Raises a Refusal, or what the function raises.
+
+    Most functions run once. One that has an effect runs again, because a first call may fill a cache: the second must
+    have none, and give the same kernel. One that could fail under a `try` or `with` runs again with that failure
+    injected, which must not be caught.
+    """
+
+    def run(current: Session) -> Kernel:
+        token = session.active.set(current)
+        try:
+            return _kernel(name, function, given, outputs)
+        finally:
+            session.active.reset(token)
+
+    def refuse_caught_errors(current: Session) -> None:
+        for number, refusal in current.guarded.values():
+            probe = Session(Effects(is_strict=False), fail_at=number)
+            with contextlib.suppress(Exception, Refusal):
+                run(probe)
+            if probe.has_returned or probe.refusal:
+                raise refusal
+
+    current = Session(Effects(is_strict=False))
     try:
-        values = [
-            _input(each, given[:at]) if each.is_stream else each.constant for at, each in enumerate(given)
-        ]
-        inputs = tuple(value.tensor for value, each in zip(values, given, strict=True) if each.is_stream)
-        results = _results(_call_traced(intercepted(function), values, given), len(outputs))
-        named = {extent.attr: extent for each in inputs for extent in each.shape if extent.op == "size"}
-        for at, (result, spec) in enumerate(zip(results, outputs, strict=True)):
-            _require_spec(result, spec, f"output {at}" if len(outputs) > 1 else "its result", named)
-        tensors = tuple(each.tensor for each in results)
-        return Kernel(name, inputs, tensors, tuple(each.is_scalar for each in results), tuple(builder.checks))
-    finally:
-        session.active.reset(token)
+        kernel = run(current)
+    except Refusal as refusal:
+        if refusal.code == "misconfig.type":
+            refuse_caught_errors(current)
+        raise
+    if current.effects.found:
+        current = Session(Effects(is_strict=True))
+        if run(current).digest() != kernel.digest():
+            raise Refusal(
+                "computes something else in its second call than in its first",
+                "native code keeps no state: pass what changes in as a stream",
+            )
+    refuse_caught_errors(current)
+    return kernel
 
 
-def _call_traced(function: Callable[..., Any], values: list[Any], given: Sequence[Given]) -> Any:
+def _kernel(
+    name: str, function: Callable[..., Any], given: Sequence[Given], outputs: Sequence[Spec | None]
+) -> Kernel:
+    values = [_input(each, given[:at]) if each.is_stream else each.constant for at, each in enumerate(given)]
+    inputs = tuple(value.tensor for value, each in zip(values, given, strict=True) if each.is_stream)
+    results = _results(_call_watched(function, values, given), len(outputs))
+    named = {extent.attr: extent for each in inputs for extent in each.shape if extent.op == "size"}
+    for at, (result, spec) in enumerate(zip(results, outputs, strict=True)):
+        _require_spec(result, spec, f"output {at}" if len(outputs) > 1 else "its result", named)
+    tensors, checks = tuple(each.tensor for each in results), tuple(session.builder().checks)
+    return Kernel(name, inputs, tensors, tuple(each.is_scalar for each in results), checks)
+
+
+def _call_watched(function: Callable[..., Any], values: list[Any], given: Sequence[Given]) -> Any:
+    current = session.active.get()
+    current.effects.state.watch("its own state", function)
+    for each in given:
+        if not each.is_stream:
+            current.effects.state.watch(each.parameter, each.constant)
     pairs = list(zip(values, given, strict=True))
-    return function(
-        *(value for value, each in pairs if each.keyword is None),
-        **{each.keyword: value for value, each in pairs if each.keyword is not None},
-    )
+    args = [value for value, each in pairs if each.keyword is None]
+    kwargs = {each.keyword: value for value, each in pairs if each.keyword is not None}
+    function = intercepted(function)
+    try:
+        with current.effects.watching():
+            returned = _call_traced(function, args, kwargs)
+    except (Exception, Refusal):
+        # A handler may have turned the refusal into another error.
+        if current.refusal is None:
+            raise
+    if current.refusal is not None:
+        raise current.refusal
+    current.has_returned = True
+    current.finish()
+    current.effects.finish()
+    return returned
+
+
+def _call_traced(function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Its frame marks where the user's frames begin."""
+    return function(*args, **kwargs)
 
 
 def _input(given: Given, earlier: Sequence[Given]) -> Traced:

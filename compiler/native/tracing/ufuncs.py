@@ -1,12 +1,14 @@
 """Element by element. NumPy itself is asked for the dtypes."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from dflowc.compiler.native import scalars
+from dflowc.compiler.native import scalars, sizes
 from dflowc.compiler.native.expr import const
 from dflowc.compiler.native.ranges import is_within, limits
 from dflowc.compiler.native.tensors import FOUND, Tensor
@@ -23,7 +25,15 @@ from dflowc.compiler.native.tracing.operands import (
     weak_kind,
 )
 from dflowc.compiler.native.tracing.session import Refusal, builder
-from dflowc.compiler.native.tracing.symbols import FUNCTIONS, Traced, call, implements, not_covered
+from dflowc.compiler.native.tracing.symbols import (
+    FUNCTIONS,
+    Number,
+    Traced,
+    call,
+    implements,
+    not_covered,
+    number,
+)
 
 _DIRECT = (
     *(
@@ -78,12 +88,19 @@ def _logaddexp(x: Tensor, y: Tensor) -> Tensor:
     return elementwise("add", elementwise("maximum", x, y), rest)
 
 
+def _fixed_exponent(exponent: Tensor) -> Any:
+    is_fixed = exponent.op == "formula" and exponent.rank == 0 and exponent.attr.op == "const"
+    return exponent.attr.attr if is_fixed else None
+
+
 def _power(base: Tensor, exponent: Tensor) -> Tensor:
-    fixed = exponent.attr.attr if exponent.op == "formula" and exponent.rank == 0 else None
-    fixed = fixed if fixed is not None and exponent.attr.op == "const" else None
-    is_float = base.range is None
-    if is_float and fixed in (0.5, -1):
-        return elementwise("sqrt", base) if fixed == 0.5 else elementwise("divide", _like(base, 1), base)
+    """As C's pow(), which differs from sqrt() at -0.0 and at minus infinity."""
+    fixed, is_float = _fixed_exponent(exponent), base.range is None
+    if is_float and fixed == 0.5:
+        root = elementwise("absolute", elementwise("sqrt", base))
+        return elementwise("where", elementwise("isinf", base), _like(base, math.inf), root)
+    if is_float and fixed == -1:
+        return elementwise("divide", _like(base, 1), base)
     if fixed in range(1 + (2 if is_float else _MAX_UNROLLED_POWER)):
         result = builder().formula(const(1, base.dtype), base.shape)
         for turn in range(int(fixed or 0)):
@@ -150,7 +167,49 @@ def _compare_integers(name: str, first: Any, second: Any) -> Tensor:
     return elementwise("where", elementwise("less", signed, _like(signed, 0)), filled(if_negative), unsigned)
 
 
-def _result(ufunc: np.ufunc, args: tuple[Any, ...], dtype: Any, out: Any, casting: Any) -> Tensor:
+def _example(operand: Any, value: float) -> Any:
+    """A real operand of the same type, dtype and rank, filled with the value."""
+    if kind := weak_kind(operand):
+        return value if kind is float else 1
+    x = traced(operand)
+    filling = x.dtype.type(value if x.dtype.kind == "f" else 1)
+    shape = [1 if each.fixed == 1 else 2 for each in x.tensor.shape]
+    return filling if x.is_scalar else np.full(shape, filling)
+
+
+def _takes_root(function: Callable[..., Any], base: Any, exponent: Any) -> bool:
+    """Whether NumPy computes a power of 0.5 as sqrt(). That depends on its version, the dtype and what is a scalar."""
+    with np.errstate(all="ignore"):
+        return bool(np.isnan(function(_example(base, -math.inf), _example(exponent, 0.5))).any())
+
+
+def _power_or_root(
+    function: Callable[..., Any], args: tuple[Any, ...], base: Tensor, exponent: Tensor
+) -> Tensor:
+    fixed = _fixed_exponent(exponent)
+    is_single = all(each.fixed == 1 for each in exponent.shape)
+    if base.range or not is_single or fixed not in (0.5, None) or not _takes_root(function, *args):
+        return compute("power", base, exponent)
+    root = compute("sqrt", base)
+    if fixed == 0.5:
+        return root
+    is_half = compute("equal", exponent, _like(exponent, 0.5))
+    return elementwise("where", is_half, root, compute("power", base, exponent))
+
+
+@implements(operator.pow)
+def _power_operator(function: Callable[..., Any], base: Any, exponent: Any) -> Any:
+    """`function` is operator.pow or operator.ipow, which take shortcuts that np.power does not."""
+    out = {"out": (base,)} if function is operator.ipow else {}
+    # The shortcut shows in the dtype of a bool's square.
+    if type(exponent) is int and exponent == 2 and isinstance(base, np.ndarray):
+        return _call(np.square, "__call__", (base,), out)
+    return _call(np.power, "__call__", (base, exponent), out, operator.pow)
+
+
+def _result(
+    ufunc: np.ufunc, args: tuple[Any, ...], dtype: Any, out: Any, casting: Any, written: Callable[..., Any]
+) -> Tensor:
     name = _ALIASES.get(ufunc.__name__, ufunc.__name__)
     if name not in (*_DIRECT, *_COMPOSED, *_OF_BOOLS):
         raise not_covered(f"{'np.' * hasattr(np, name)}{name}")
@@ -162,11 +221,15 @@ def _result(ufunc: np.ufunc, args: tuple[Any, ...], dtype: Any, out: Any, castin
         return compute(name, *(traced(each).tensor for each in args))
     signature = (None,) * ufunc.nin + (None if dtype is None else np.dtype(dtype),)
     *loop, _ = ufunc.resolve_dtypes((*kinds, out), signature=signature, casting=casting)
-    return compute(name, *(converted(each, dtype_name(to)) for each, to in zip(args, loop, strict=True)))
+    operands = [converted(each, dtype_name(to)) for each, to in zip(args, loop, strict=True)]
+    return _power_or_root(written, args, *operands) if name == "power" else compute(name, *operands)
 
 
 @implements(np.ufunc)
-def _call(ufunc: np.ufunc, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call(
+    ufunc: np.ufunc, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], written: Any = None
+) -> Any:
+    """`written` is the operator that the user wrote, where that differs from its ufunc."""
     if method == "reduce" and ufunc in _REDUCTIONS:
         return call(_REDUCTIONS[ufunc], args, kwargs if len(args) > 1 else {"axis": 0, **kwargs})
     if method != "__call__":
@@ -181,7 +244,14 @@ def _call(ufunc: np.ufunc, method: str, args: tuple[Any, ...], kwargs: dict[str,
     if not isinstance(target, Traced | None):
         raise Refusal("changes a constant array by what it is given", "make a new array: total = total + x")
     out = None if target is None else target.dtype
-    result = _result(ufunc, args, kwargs.get("dtype"), out, kwargs.get("casting", "same_kind"))
+    result = _result(
+        ufunc,
+        args,
+        kwargs.get("dtype"),
+        out,
+        kwargs.get("casting", "same_kind"),
+        written or functools.partial(ufunc, dtype=kwargs.get("dtype")),
+    )
     if target is None:
         return Traced(result, is_scalar=True)
     target.overwrite(broadcast_to(cast(result, target.tensor.dtype), target.tensor.shape))
@@ -224,6 +294,10 @@ def _clip(
     if x.dtype.kind in "iu" and (span := limits(x.tensor.dtype)):
         low = None if type(low) is int and low <= span[0] else low
         high = None if type(high) is int and high >= span[1] else high
+        if isinstance(low, Number) and low.kind is int:
+            low = number(sizes.larger(low.value, span[0]))
+        if isinstance(high, Number) and high.kind is int:
+            high = number(sizes.smaller(high.value, span[1])) if span[1] < 2**63 else high
     bounds = {name: each for name, each in (("maximum", low), ("minimum", high)) if each is not None}
     dtype = common_dtype(x, *bounds.values())
     result = cast(x.tensor, dtype)
@@ -243,7 +317,10 @@ def _round(a: Any, decimals: int = 0) -> Any:
         return Traced(x.tensor, is_scalar=True)
     if decimals == 0:
         return np.rint(x)
-    scale = 10.0 ** abs(decimals)
+    if x.dtype == bool:
+        raise TypeError("bools cannot be rounded to decimals")
+    # NumPy multiplies the tens together, which rounds differently from 10.0 ** n. 309 of them are infinite.
+    scale = math.prod([10.0] * min(abs(decimals), 309))
     return (np.rint(x * scale) / scale if decimals > 0 else np.rint(x / scale) * scale).astype(x.dtype)
 
 

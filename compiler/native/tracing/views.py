@@ -1,6 +1,7 @@
 """Functions that only rearrange one array."""
 
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from dflowc.compiler.native.sizes import Shape
 from dflowc.compiler.native.tensors import axes as own_axes
 from dflowc.compiler.native.tracing import operands
 from dflowc.compiler.native.tracing.operands import as_axes, as_shape, as_size, as_sizes, not_negative, traced
-from dflowc.compiler.native.tracing.session import Refusal, builder, require, shape_parts
+from dflowc.compiler.native.tracing.session import Refusal, builder, require, require_few, shape_parts
 from dflowc.compiler.native.tracing.symbols import Traced, implements
 
 
@@ -88,7 +89,9 @@ def _squeeze(a: Any, axis: Any = None) -> Traced:
 def expand_dims(a: Any, axis: Any) -> Traced:
     x = traced(a)
     rank = x.ndim + (len(axis) if isinstance(axis, tuple | list) else 1)
+    operands.require_rank(rank)
     added, kept = as_axes(axis, rank), iter(x.tensor.shape)
+    x = Traced(x.tensor) if x.is_scalar else x
     return reshaped(x, [ONE if at in added else next(kept) for at in range(rank)])
 
 
@@ -112,6 +115,10 @@ def _repeat(a: Any, repeats: Any, axis: int | None = None) -> Traced:
     x = ravel(a) if axis is None or np.ndim(a) == 0 else traced(a)
     [at] = as_axes(axis or 0, x.ndim)
     if np.ndim(repeats) > 0:
+        length = operator.index(x.shape[at])
+        operands.require_small_constant(
+            max(length, int(np.sum(repeats)) * (length if np.size(repeats) == 1 else 1))
+        )
         return traced(np.take(x, np.repeat(np.arange(x.shape[at]), repeats), at))
     count = not_negative(as_size(repeats))
     shape, index = list(x.tensor.shape), own_axes(x.ndim)
@@ -133,7 +140,10 @@ def _split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
     x = traced(ary)
     [at] = as_axes(axis, x.ndim)
     cuts = indices_or_sections
+    require_few(int(cuts) if isinstance(cuts, int | np.integer) else len(cuts))
     if isinstance(cuts, int | np.integer):
+        if cuts <= 0:
+            raise ValueError("number sections must be larger than 0.")
         extent, step = x.tensor.shape[at], x.shape[at] // int(cuts)
         require(
             scalars.apply("equal", extent, as_size(step * int(cuts))), "cannot split ", extent, f" in {cuts}"
