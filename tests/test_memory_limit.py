@@ -27,6 +27,7 @@ def test_a_push_waits_and_a_submit_is_refused_while_the_run_is_full(make):
     gate = Gate()
     with through(lambda x: gate(0)).start(queue_depth=64, memory_limit=8 * MIB) as run:
         assert sum(run.try_push(make()) for _ in range(20)) in (4, 5)
+        assert run.try_push({"small": 1})
         with raises("resource.memory", "memory_limit of 8,388,608"):
             for _ in range(5):
                 run.submit(make())

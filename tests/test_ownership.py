@@ -412,3 +412,22 @@ def test_a_reused_buffer_in_a_tuple_is_as_safe_as_by_itself():
 
     found = df.graph(lambda n: df.gather(df.pyflow(frames)(n))).run(20)
     assert [(index, frame[0]) for index, frame in found] == [(index, index) for index in range(20)]
+
+
+@pytest.mark.ray
+@pytest.mark.parametrize("make", [np.asarray, lambda array: {"rows": array}])
+def test_a_value_that_a_join_reuses_goes_to_another_host_once(make, monkeypatch):
+    import ray
+
+    @df.pyflow(placement="ray")
+    def look_up(item, table):
+        return table if item == 9 else int((table["rows"] if isinstance(table, dict) else table)[item])
+
+    stored, put = [], ray.put
+    with df.graph(lambda n, table: look_up(count_up.options(placement="thread")(n), table)).start() as run:
+        monkeypatch.setattr(ray, "put", lambda value, **options: stored.append(1) or put(value, **options))
+        for start in range(2):
+            *found, table = run(10, make(np.arange(start, 200_000)))
+            assert found == list(range(start, start + 9))
+            assert (table["rows"] if isinstance(table, dict) else table)[0] == start
+        assert len(stored) == 2

@@ -48,10 +48,11 @@ void dfpy_drop_released(void);
 
 // snapshot.c. The purposes differ only in what becomes of the arrays inside a value.
 typedef enum dfpy_purpose {
-  DFPY_TO_SEND,  // for a message: one that something else can write to is copied
-  DFPY_TO_OWN,   // the same, for a message's only reader
-  DFPY_TO_READ,  // for one of several readers: they are shared, and read-only
-  DFPY_TO_KEEP,  // for the caller: they are writable, and do not count against the memory limit
+  DFPY_TO_SEND,     // for a message: one that something else can write to is copied
+  DFPY_TO_OWN,      // the same, for a message's only reader
+  DFPY_TO_READ,     // for one of several readers: they are shared, and read-only
+  DFPY_TO_KEEP,     // for the caller: they are writable, and do not count against the memory limit
+  DFPY_TO_MEASURE,  // for its bytes alone: they are left as they are
 } dfpy_purpose;
 
 typedef struct dfpy_walk {

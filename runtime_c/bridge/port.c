@@ -204,18 +204,33 @@ static dflow_code attempt_memory(void* context, double timeout) {
   return dfrt_await_memory(((demand*)context)->run, ((demand*)context)->bytes, timeout);
 }
 
+// The bytes that pushing these values would add. A container is walked only when memory is short, and a small
+// one counts as nothing: it may be what an earlier transaction needs in order to finish.
+static bool measure(PyObject* values, demand* wanted) {
+  for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(values); index++) {
+    PyObject* value = PyTuple_GET_ITEM(values, index);
+    if (PyArray_CheckExact(value)) {
+      wanted->bytes += (uint64_t)PyArray_NBYTES((PyArrayObject*)value);
+    } else if (dfrt_is_crowded(wanted->run, 0)) {
+      dfpy_walk walk = {.pool = dfrt_run_pool(wanted->run), .purpose = DFPY_TO_MEASURE};
+      PyObject* snapshot = dfpy_snapshot(&walk, value, false);
+      if (snapshot == NULL) return false;
+      Py_DECREF(snapshot);
+      if (walk.bytes > DFRT_INLINE_BYTES) wanted->bytes += walk.bytes;
+    }
+  }
+  return true;
+}
+
 // push(values, timeout, meta, the index of an input that is fed alone or None) gives the id, or None if the
 // timeout passed.
 static PyObject* port_push(dfpy_port* port, PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
   demand wanted = {port->run, 0};
-  for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(args[0]); index++) {
-    PyObject* value = PyTuple_GET_ITEM(args[0], index);
-    if (PyArray_CheckExact(value)) wanted.bytes += (uint64_t)PyArray_NBYTES((PyArrayObject*)value);
-  }
   double timeout;
   dflow_code code = DFLOW_OK;
-  if (!parse_timeout(port, args[1], &timeout)) return NULL;
-  if (!dfpy_wait(port, attempt_memory, &wanted, timeout, &code)) return NULL;
+  if (!is_in_parent(port) || !parse_timeout(port, args[1], &timeout) || !measure(args[0], &wanted))
+    return NULL;
+  if (wanted.bytes > 0 && !dfpy_wait(port, attempt_memory, &wanted, timeout, &code)) return NULL;
   if (code != DFLOW_OK) Py_RETURN_NONE;
 
   dfrt_request request = {.delivery = DFRT_PULLED, .is_alone = args[3] != Py_None};

@@ -29,6 +29,7 @@ enum {
   DFRT_HOST_TORCH,   // a tensor that was torch's
   DFRT_HOST_FUSED,   // a list of results on their way down a fused chain; no host sees it
   DFRT_HOST_UNSTACKED,  // a list of a batch's members, which its executor is to stack
+  DFRT_HOST_REPEATED,   // a header alone, for a reused message that the executor has been sent already
 };
 
 // The caller's user data and attributes, shared by all the messages that inherit them.

@@ -38,8 +38,10 @@ void dfrt_channel_detach(dfrt_channel* channel) {
   channel->block = NULL;
   channel->begun_number = 0;
   channel->node->is_down = true;
-  for (uint32_t index = 0; index < channel->lane_count; index++)
-    dfrt_pipe_reset(&channel->lanes[index].pipe, NULL);
+  for (dfrt_lane* lane = channel->lanes; lane < channel->lanes + channel->lane_count; lane++) {
+    dfrt_pipe_reset(&lane->pipe, NULL);
+    memset(lane->reuse_ids, 0, sizeof lane->reuse_ids);
+  }
   dfrt_notify(&channel->signal);
 }
 
@@ -71,6 +73,23 @@ static void put_lead(dfrt_pipe* pipe, const dfrt_codec* codec, const dfrt_task* 
   dfrt_put_message(pipe, codec, members != NULL ? members : &bare);
 }
 
+// Another host keeps a message that a join reuses, so its payload crosses the network once.
+static void put_argument(const dfrt_channel* channel, dfrt_lane* lane, uint32_t input, const dflow_msg* msg) {
+  const dfrt_codec* codec = &channel->executor->codec;
+  if (msg->reuse != NULL && channel->node->desc->is_distant) {
+    uint64_t* last_id = &lane->reuse_ids[input % DFRT_REMEMBERED_INPUTS];
+    if (*last_id == msg->reuse->id) {
+      const dflow_msg repeated = {.host_kind = DFRT_HOST_REPEATED,
+                                  .reuse = msg->reuse,
+                                  .payload = {.type = DFLOW_MSG_NONE, .rank = -1}};
+      dfrt_put_message(&lane->pipe, codec, &repeated);
+      return;
+    }
+    *last_id = msg->reuse->id;
+  }
+  dfrt_put_message(&lane->pipe, codec, msg);
+}
+
 bool dfrt_lane_put_call(dfrt_channel* channel, dfrt_lane* lane, const dfrt_task* task,
                         dfrt_call_record record, const dfrt_trip* trip) {
   const dfrt_executor* executor = channel->executor;
@@ -95,7 +114,7 @@ bool dfrt_lane_put_call(dfrt_channel* channel, dfrt_lane* lane, const dfrt_task*
   if (trip != NULL) dfrt_trip_put_route(trip, pipe);
   if (record.lead == record.argument_count) put_lead(pipe, &executor->codec, task);
   for (uint32_t index = 0; index < record.argument_count; index++)
-    dfrt_put_message(pipe, &executor->codec, task->arguments[index]);
+    put_argument(channel, lane, index, task->arguments[index]);
   dfrt_pipe_end(pipe);
   return true;
 }

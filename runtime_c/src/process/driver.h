@@ -60,12 +60,15 @@ typedef struct dfrt_reply {
   dfrt_list outputs;
 } dfrt_reply;
 
+#define DFRT_REMEMBERED_INPUTS 8
+
 typedef struct dfrt_lane {
   dfrt_lane_memory* memory;
   dfrt_pipe pipe;
   dfrt_reply reply;
   dfrt_processor* processor;  // that is waiting for the reply, or NULL
   bool has_reply;
+  uint64_t reuse_ids[DFRT_REMEMBERED_INPUTS];  // of the reused message that each input was last sent
 } dfrt_lane;
 
 typedef struct dfrt_slot {

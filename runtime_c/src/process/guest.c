@@ -203,6 +203,10 @@ static dfrt_processor* get_call(lane* self, dfrt_cursor* body, dfrt_call_record*
   return node->run->stages[record->proc].processors;
 }
 
+static bool is_kept(const dfrt_input* input, const dflow_msg* msg) {
+  return input->whole != NULL && input->whole->reuse->id == msg->reuse->id;
+}
+
 // Each call brings its own header for a message that a join reuses. Those of one transaction share the record
 // that the input has kept, which holds this replica's copy of the value.
 static void recognize_reuse(dfrt_input* input, dflow_msg* msg) {
@@ -212,11 +216,36 @@ static void recognize_reuse(dfrt_input* input, dflow_msg* msg) {
       recognize_reuse(input, dfrt_msg_item(msg, index));
     return;
   }
-  if (input->whole == NULL && (input->whole = dfrt_msg_create(msg->pool, DFLOW_MSG_NONE)) == NULL) return;
-  dfrt_reuse** kept = &input->whole->reuse;
-  const bool is_known = *kept != NULL && (*kept)->id == msg->reuse->id;
-  dfrt_reuse_release(is_known ? msg->reuse : *kept);
-  msg->reuse = *kept = dfrt_reuse_retain(is_known ? *kept : msg->reuse);
+  if (is_kept(input, msg)) {
+    dfrt_reuse_release(msg->reuse);
+    msg->reuse = dfrt_reuse_retain(input->whole->reuse);
+    return;
+  }
+  dfrt_msg_release(input->whole);
+  // Shared memory is lent again for each call, and would count against the limit for as long as it was kept.
+  input->whole =
+      dfrt_outpost != NULL ? dfrt_msg_clone(msg->pool, msg) : dfrt_msg_create(msg->pool, DFLOW_MSG_NONE);
+  if (input->whole == NULL) dfrt_uplink_give_up("the executor has run out of memory");
+  input->whole->reuse = dfrt_reuse_retain(msg->reuse);
+}
+
+// NULL, with a fault, as get_message().
+static dflow_msg* get_argument(lane* self, dfrt_input* input, dfrt_cursor* body) {
+  dflow_msg* msg = get_message(self, body);
+  if (msg == NULL) return NULL;
+  if (msg->host_kind == DFRT_HOST_REPEATED) {
+    dflow_msg* repeated = msg;
+    msg = is_kept(input, repeated) ? dfrt_msg_clone(repeated->pool, input->whole) : NULL;
+    dfrt_msg_release(repeated);
+    if (msg == NULL) {
+      dfrt_node_fail(self->node, DFLOW_E_EXECUTOR_DIED, DFRT_LOST_PAYLOAD, NULL);
+      return NULL;
+    }
+    msg->reuse = dfrt_reuse_retain(input->whole->reuse);
+  }
+  msg->own_meta = 0;
+  recognize_reuse(input, msg);
+  return msg;
 }
 
 static void fill_task(lane* self, dfrt_processor* processor, const dfrt_call_record* record,
@@ -234,11 +263,7 @@ static void fill_task(lane* self, dfrt_processor* processor, const dfrt_call_rec
   }
   if (!record->is_resumed) task->argument_count = record->argument_count;
   for (uint32_t index = 0; index < record->argument_count; index++) {
-    task->arguments[index] = get_message(self, body);
-    if (task->arguments[index] != NULL) {
-      task->arguments[index]->own_meta = 0;
-      recognize_reuse(&processor->stage->inputs[index], task->arguments[index]);
-    }
+    task->arguments[index] = get_argument(self, &processor->stage->inputs[index], body);
     if (index == record->lead) task->lead = task->arguments[index];
   }
   task->is_exception_unread = record->has_exception;
