@@ -7,6 +7,7 @@ import pytest
 from helpers import ROOT, raises, through
 
 import dflowc as df
+from dflowc._graph.deploy import read_deploy
 
 FIXTURE = ROOT / "tests" / "fixtures" / "deploy-1.json"
 
@@ -39,6 +40,12 @@ def test_each_device_gets_a_replica_that_sees_it_however_the_file_was_saved(enco
     with through(look, replicas=8).start(deploy=path) as run:
         assert set(run.map(range(30))) == {(at, *[device] * 3, "größe") for at, device in enumerate("341")}
         assert run.stats()["nodes"]["look"]["device"] == "3,4,1"
+
+
+def test_a_file_of_format_2_gives_a_batch_its_retry():
+    graph = through(look)._program().module.graphs[0]
+    overrides = read_deploy(FIXTURE.with_name("deploy-2.json"), graph)
+    assert overrides == {"look": {**read_deploy(FIXTURE, graph)["look"], "batch": df.Batch(4, retry=False)}}
 
 
 def test_devices_are_counted_among_those_that_the_driver_may_use(deploy, monkeypatch):

@@ -424,13 +424,14 @@ def test_damage_is_found_and_a_cut_keeps_what_came_before(tmp_path):
         (run / name).write_bytes(good)
     shutil.rmtree(run / "code")
     index = json.loads((run / "dump.json").read_text())
-    (run / "dump.json").write_text(json.dumps(index | {"format_version": 2}))
+    (run / "dump.json").write_text(json.dumps(index | {"format_version": 3}))
     with raises("misconfig.version"):
         find_dump(tmp_path, "same")
 
 
-def test_a_dump_of_format_1_replays(tmp_path):
-    with tarfile.open(ROOT / "tests" / "fixtures" / "dump-1.tar.gz") as archive:
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_dump_of_each_format_version_replays(version, tmp_path):
+    with tarfile.open(ROOT / "tests" / "fixtures" / f"dump-{version}.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
     result = dflowc("replay", "dump", "--node", "weigh", "--code", "pipeline.py", cwd=tmp_path)
     assert result.returncode == 0 and result.stdout.endswith("\n5 equal\n"), result

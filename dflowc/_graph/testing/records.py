@@ -12,7 +12,7 @@ from typing import BinaryIO
 from dflowc._graph.testing.sealed import digest
 from dflowc.compiler.bundle import codec, layout
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 INDEX, MESSAGES, CODE = "dump.json", "messages.bin", "code"
 
 # The size of a record's body and its CRC-32. Then comes the CRC-32 of those two, without which a damaged size
