@@ -12,6 +12,9 @@ from native_helpers import assert_like_numpy, graph_of, spec
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
+# NumPy 2.0 raises for a bound that the dtype cannot hold.
+CLIPS_BOUNDS = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
+
 
 class Level(enum.IntEnum):
     HIGH = 3
@@ -49,7 +52,7 @@ def test_lists_and_python_numbers_are_promoted_as_numpy_does():
         sizes = (
             small * (n + Level.HIGH),
             small * divmod(50, n)[0],
-            np.clip(small, -n, n * 100),
+            np.clip(small, -n, n * 100) if CLIPS_BOUNDS else small,
             np.array(max(n > 3, False)),
             np.arange(2049, 2049 + n, dtype=np.float16),
             np.arange(np.uint64(n)),
