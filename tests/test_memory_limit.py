@@ -134,3 +134,14 @@ def test_an_error_frees_a_finished_generator_and_leaves_a_suspended_one_alone():
             run(None)
         eventually(lambda: used(run) == 0)
     assert isinstance(caught.value.__cause__, ValueError) and next(suspended) == "still going"
+
+
+def refuse(row):
+    raise ValueError(row)
+
+
+@pytest.mark.parametrize("fail", [lambda row: row.shape, refuse])
+def test_an_array_that_the_exception_itself_holds_does_not_count(fail):
+    with through(lambda frame: {"frame": frame}, fail).start(memory_limit=4 * MIB) as run:
+        errors = list(run.map([SCRATCH] * 10, return_exceptions=True))
+    assert {error.code for error in errors} == {"runtime.udf_failed"}

@@ -112,9 +112,9 @@ def unpickling_error(cause: Exception) -> DflowError:
     return error
 
 
-def without_locals(error: BaseException) -> BaseException:
-    """Clears the finished frames in its traceback, which would keep a call's arrays for as long as the error."""
-    errors, seen = [error], set()
+def clear_locals(error: BaseException) -> list[Any]:
+    """Clears the finished frames in the tracebacks of an error and its causes. Gives the values that they still hold."""
+    errors, seen, held = [error], set(), list[Any]()
     while errors:
         each = errors.pop()
         if id(each) in seen:
@@ -128,7 +128,8 @@ def without_locals(error: BaseException) -> BaseException:
                     frame.clear()
         errors += [other for other in (each.__cause__, each.__context__) if other is not None]
         errors += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
-    return error
+        held += each.args, vars(each), each.obj if isinstance(each, AttributeError) else None
+    return held
 
 
 def rank_error(rank: int) -> DflowError:

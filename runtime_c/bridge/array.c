@@ -265,13 +265,14 @@ static PyObject* array_to_keep(dfpy_walk* walk, PyArrayObject* array, PyObject* 
 }
 
 PyObject* dfpy_snapshot_array(dfpy_walk* walk, PyArrayObject* array, bool is_given) {
-  if (walk->purpose == DFPY_TO_MEASURE) {
-    walk->bytes += (uint64_t)PyArray_NBYTES(array);
-    return Py_NewRef(array);
-  }
   bool is_exclusive = is_given;
   PyObject* root = find_root(array, &is_exclusive);
   dfrt_buffer* buffer = buffer_of(root);
+  if (walk->purpose == DFPY_TO_EXEMPT && buffer != NULL) dfrt_buffer_exempt(buffer);
+  if (walk->purpose >= DFPY_TO_MEASURE) {
+    walk->bytes += (uint64_t)PyArray_NBYTES(array);
+    return Py_NewRef(array);
+  }
   is_exclusive = is_exclusive && (buffer != NULL || owns_its_data(root));
   if (walk->purpose == DFPY_TO_KEEP) return array_to_keep(walk, array, root, is_exclusive);
 

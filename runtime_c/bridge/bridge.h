@@ -53,6 +53,7 @@ typedef enum dfpy_purpose {
   DFPY_TO_READ,     // for one of several readers: they are shared, and read-only
   DFPY_TO_KEEP,     // for the caller: they are writable, and do not count against the memory limit
   DFPY_TO_MEASURE,  // for its bytes alone: they are left as they are
+  DFPY_TO_EXEMPT,   // the same, but they stop counting against the memory limit
 } dfpy_purpose;
 
 typedef struct dfpy_walk {

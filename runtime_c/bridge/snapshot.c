@@ -189,7 +189,7 @@ static PyObject* snapshot_array_like(dfpy_walk* walk, PyObject* value, bool is_e
   // A snapshot's own is known to share no memory. Of a sender's, the hook has to find that out.
   PyObject* answer =
       PyObject_CallMethod(dfpy_hooks, "snapshot_array_like", "Oii", value,
-                          is_exclusive || walk->purpose == DFPY_TO_MEASURE, walk->purpose == DFPY_TO_SEND);
+                          is_exclusive || walk->purpose >= DFPY_TO_MEASURE, walk->purpose == DFPY_TO_SEND);
   if (answer == NULL) return NULL;
   PyObject* snapshot = Py_NewRef(PyTuple_GET_ITEM(answer, 0));
   const uint64_t size = PyLong_AsUnsignedLongLong(PyTuple_GET_ITEM(answer, 1));

@@ -197,8 +197,16 @@ PyObject* dfpy_meta_tuple(const dflow_msg* msg) {
 static PyObject* cause_of(const dfrt_failure* failure) {
   const dfrt_buffer* cause = failure->cause;
   if (cause == NULL) Py_RETURN_NONE;
-  return cause->size > 0 ? PyBytes_FromStringAndSize(cause->bytes, (Py_ssize_t)cause->size)
-                         : PyObject_CallMethod(dfpy_hooks, "without_locals", "(O)", cause->owner);
+  if (cause->size > 0) return PyBytes_FromStringAndSize(cause->bytes, (Py_ssize_t)cause->size);
+  // The caller may keep the exception, so nothing that it holds may count against the memory limit.
+  PyObject* held = PyObject_CallMethod(dfpy_hooks, "clear_locals", "(O)", cause->owner);
+  if (held != NULL)
+    Py_SETREF(held, dfpy_snapshot(&(dfpy_walk){.pool = cause->pool, .purpose = DFPY_TO_EXEMPT}, held, false));
+  if (held == NULL && !PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
+  // An odd value in the exception must not hide the failure itself.
+  if (held == NULL) PyErr_WriteUnraisable(cause->owner);
+  Py_XDECREF(held);
+  return Py_NewRef(cause->owner);
 }
 
 PyObject* dfpy_failure_tuple(dfrt_failure* failure) {

@@ -237,9 +237,10 @@ dfrt_buffer* dfrt_buffer_foreign(dfrt_pool* pool, dfrt_storage storage, void* ow
 }
 
 void dfrt_buffer_charge(dfrt_buffer* buffer, uint64_t size) {
-  // Less than its own header, which does not count either, is not worth the atomic operations.
-  if (size < sizeof(dflow_msg) || dfrt_buffer_has(buffer, DFRT_BUFFER_CHARGED)) return;
+  if (dfrt_buffer_has(buffer, DFRT_BUFFER_CHARGED)) return;
   buffer->size = size;
+  // Less than its own header, which does not count either, is not worth the atomic operations.
+  if (size < sizeof(dflow_msg)) return;
   atomic_fetch_add_explicit(&buffer->pool->charged_bytes, size, memory_order_relaxed);
   // Release: whoever discharges it must see the size.
   atomic_fetch_or_explicit(&buffer->flags, DFRT_BUFFER_CHARGED, memory_order_release);
