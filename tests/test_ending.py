@@ -165,6 +165,26 @@ def test_a_program_that_ends_with_its_run_open_loses_nothing(program):
     assert (result.returncode, result.stdout, result.stderr) == (0, "1\n" * 10 + "closing\nclosed\n", "")
 
 
+def test_a_multiprocessing_worker_that_ends_with_its_run_open_loses_nothing():
+    result = run_script(f"""{SINK}
+    import multiprocessing
+    context = multiprocessing.get_context("fork")
+    results = context.Queue()
+    def forward(x):
+        results.put(x)
+        return x
+    def work():
+        run = df.graph(lambda x: Save()(df.pyflow(forward)(x))).start()
+        run(1)
+        feed = lambda: (threading.main_thread().join(), [run.push(1) for _ in range(9)])
+        threading.Thread(target=feed).start()
+    worker = context.Process(target=work)
+    worker.start(), worker.join()
+    print(worker.exitcode, sum(results.get(timeout={PATIENCE}) for _ in range(10)))
+    """)
+    assert (result.stdout, result.stderr) == ("1\n" * 10 + "closing\nclosed\n0 10\n", "")
+
+
 def test_at_exit_a_run_finishes_before_the_older_run_and_the_folder_that_it_uses():
     result = run_script(f"""{SINK}
     import tempfile
@@ -281,6 +301,38 @@ def test_a_signal_closes_every_run_even_if_it_comes_twice():
         until="ready",
     )
     assert status in (-signal.SIGTERM, -signal.SIGHUP) and printed.count("closed") == 2
+
+
+def test_no_run_starts_after_a_signal_so_none_can_put_it_off():
+    result = run_script("""
+        import signal, threading
+        from helpers import same, through
+        has_tried = threading.Event()
+        class Waits:
+            def __call__(self, x): ...
+            def close(self): has_tried.wait()
+        run = df.graph(lambda x: df.pyflow(Waits)()(x)).start()
+        signal.raise_signal(signal.SIGTERM)
+        try:
+            later = through(same).start()
+        except df.DflowError as error:
+            print(error.code, "SIGTERM" in str(error))
+        has_tried.set()
+    """)
+    assert (result.returncode, result.stdout) == (-signal.SIGTERM, "runtime.closed True\n"), result.stderr
+
+
+def test_a_signal_closes_the_nodes_after_a_passing_handler_has_been_removed():
+    result = run_script(f"""{SINK}
+    from helpers import eventually
+    caught = lambda: next(line for line in open("/proc/self/status") if line.startswith("SigCgt"))
+    with df.graph(lambda x: Save()(x)).start():
+        before = caught()
+        signal.signal(signal.SIGTERM, signal.signal(signal.SIGTERM, print))
+        eventually(lambda: caught() == before)
+        signal.raise_signal(signal.SIGTERM)
+    """)
+    assert (result.returncode, result.stdout) == (-signal.SIGTERM, "closing\nclosed\n"), result.stderr
 
 
 def test_the_programs_own_handlers_are_left_alone_and_ours_go_with_the_last_run():

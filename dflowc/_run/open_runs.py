@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import os
 import signal
 import sys
@@ -54,12 +55,18 @@ def add(ending: _Ending) -> None:
         hint = "import dflowc before you register the exit hook that uses it"
         raise DflowError("runtime.closed", "no run can start, since Python is exiting", hint=hint)
     with _lock:
+        # The signal takes effect when no run is open, so runs that overlap would put it off for ever.
+        if number := bridge.termination_signal():
+            message = f"no run can start, since the program got {signal.Signals(number).name}"
+            raise DflowError("runtime.closed", message)
         _runs[ending] = _Origin(bridge.current() is not None, _uncaught())
         bridge.defer_termination()
         # The last hook runs first, so what the program set up before the run, such as Ray or a temporary folder,
         # is still there while the run finishes.
         atexit.unregister(_finish_at_exit)
         atexit.register(_finish_at_exit)
+        if (multiprocessing := sys.modules.get("multiprocessing")) and multiprocessing.parent_process():
+            _register_worker_exit(os.getpid())
 
 
 def remove(ending: _Ending) -> None:
@@ -106,6 +113,24 @@ def _finish_at_exit() -> None:
         # Python only prints an exception in an exit hook, and would report success.
         bridge.fail_at_exit(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1)
         raise
+
+
+@functools.cache
+def _register_worker_exit(pid: int) -> None:
+    """Once for each worker of multiprocessing.
+
+    Before Python 3.12.4, a worker closes its queues before the exit hooks run, and a forked one never runs them.
+    """
+    from multiprocessing.util import Finalize
+
+    Finalize(None, _finish_at_worker_exit, exitpriority=sys.maxsize)
+
+
+def _finish_at_worker_exit() -> None:
+    if _runs:
+        # Threads that are no daemons may still be using a run. Python waits for them by this call, but only later.
+        threading._shutdown()  # type: ignore[attr-defined]
+        _finish_at_exit()
 
 
 @atexit.register

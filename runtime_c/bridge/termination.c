@@ -51,6 +51,16 @@ static void note_signal(int number, siginfo_t* info, void* Py_UNUSED(context)) {
   if (atomic_compare_exchange_strong(&pending, &none, number)) restart_backstop(number);
 }
 
+// The caller holds the GIL, so signal.signal() cannot come between the look and the change.
+static void replace_default_actions(void) {
+  const struct sigaction ours = {.sa_sigaction = note_signal, .sa_flags = SA_SIGINFO | SA_RESTART};
+  for (size_t index = 0; index < SIGNAL_COUNT; index++) {
+    struct sigaction present;
+    sigaction(signals[index], NULL, &present);
+    if (present.sa_handler == SIG_DFL) sigaction(signals[index], &ours, NULL);
+  }
+}
+
 static PyObject* defer_termination(PyObject* Py_UNUSED(module), PyObject* Py_UNUSED(nothing)) {
   if (owner != getpid()) {
     for (size_t index = 0; index < SIGNAL_COUNT; index++) {
@@ -61,12 +71,7 @@ static PyObject* defer_termination(PyObject* Py_UNUSED(module), PyObject* Py_UNU
     atomic_store(&pending, 0);
     owner = getpid();
   }
-  const struct sigaction ours = {.sa_sigaction = note_signal, .sa_flags = SA_SIGINFO | SA_RESTART};
-  for (size_t index = 0; index < SIGNAL_COUNT; index++) {
-    struct sigaction present;
-    sigaction(signals[index], NULL, &present);
-    if (present.sa_handler == SIG_DFL) sigaction(signals[index], &ours, NULL);
-  }
+  replace_default_actions();
   Py_RETURN_NONE;
 }
 
@@ -90,6 +95,8 @@ static PyObject* termination_signal(PyObject* Py_UNUSED(module), PyObject* Py_UN
 
 // The same, for an ending thread, which by asking shows that the closing goes on.
 static PyObject* poll_termination(PyObject* Py_UNUSED(module), PyObject* Py_UNUSED(nothing)) {
+  // A library that had a handler for a while, such as asyncio, puts back the default action and not ours.
+  replace_default_actions();
   const int number = pending_signal();
   restart_backstop(number);
   return PyLong_FromLong(number);
