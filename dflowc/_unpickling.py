@@ -115,9 +115,18 @@ class _Rebuilder:
             raise pickle.UnpicklingError(f"importing {place[0]} does not define the class {place[1][-1][1]}")
         return found
 
-    def function(self, code: types.CodeType, names: dict[str, Any], namespace: str) -> types.FunctionType:
+    def cell(self) -> types.CellType:
+        return types.CellType()
+
+    def function(
+        self,
+        code: types.CodeType,
+        names: dict[str, Any],
+        namespace: str,
+        cells: tuple[types.CellType, ...] = (),
+    ) -> types.FunctionType:
         names.setdefault("__builtins__", _importing.builtins_for(self.namespace + namespace))
-        return types.FunctionType(code, names, closure=tuple(types.CellType() for _ in code.co_freevars))
+        return types.FunctionType(code, names, closure=cells or tuple(self.cell() for _ in code.co_freevars))
 
     def fill(self, function: types.FunctionType, state: tuple[Any, ...]) -> None:
         attributes, cells, names, _imported_submodules = state

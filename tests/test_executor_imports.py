@@ -158,6 +158,25 @@ def test_a_class_that_only_messages_bring_has_the_drivers_globals_and_leaves_the
     assert printed(tmp_path, script) == ["11 True 10"]
 
 
+def test_closures_share_their_variables_and_a_module_of_graphs_loads_no_compiler(tmp_path):
+    counting = """
+        import sys, dflowc as df
+        def counter(count=0):
+            def add():
+                nonlocal count
+                count += 1
+            return add, lambda: count
+        add, read = counter()
+        @df.pyflow(placement="process")
+        def look(_):
+            add()
+            return read(), {"jinja2", "dflowc.compiler.native.tracing", "dflowc._run.run"} & sys.modules.keys()
+        graph = df.graph(lambda x: look(x))
+    """
+    project(tmp_path, counting=counting)
+    assert printed(tmp_path, "import counting; print(counting.graph.run(0))") == ["(1, set())"]
+
+
 def test_a_restart_runs_the_code_that_the_run_began_with(tmp_path):
     work = """
         import os

@@ -1,35 +1,43 @@
-"""`df.graph` and `df.Graph`."""
+"""`df.graph` and `df.Graph`.
+
+An executor imports this with any module that defines a graph. The compiler and the driver's half of the runtime
+would double its start, so there they are imported only by the methods that need them.
+"""
+
+from __future__ import annotations
 
 import difflib
 import functools
+import importlib
 import inspect
 import itertools
 import operator
 import os
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dflowc._errors import DflowError
 from dflowc._graph import recorder as recording
 from dflowc._graph.annotations import Annotations, Scope, local_aliases, location_of
-from dflowc._graph.pickling import decorate_loaded_classes
-from dflowc._graph.program import Program, lower
+from dflowc._graph.python import decorate_loaded_classes
 from dflowc._graph.recorder import Recorder
 from dflowc._graph.recording import Recording, record
-from dflowc._graph.saving import save
-from dflowc._graph.starting import start
-from dflowc._run import limits
-from dflowc._run.run import Run, is_answering, pull_by_transaction
 from dflowc._signatures import signature_of
 from dflowc._values import SKIP, Sample
 from dflowc.compiler import ir
-from dflowc.compiler.build.libraries import Progress, no_progress
-from dflowc.compiler.describe import describe
-from dflowc.compiler.graphviz import to_svg
-from dflowc.compiler.passes.find_items import find_items
 from dflowc.compiler.wiring import resolve
+
+if TYPE_CHECKING:
+    from dflowc._graph.program import Program
+    from dflowc._run.run import Run
+    from dflowc.compiler.build.libraries import Progress
+
+# Outside an executor they are imported now, since a program may drop its privileges before it starts a graph.
+if "dflowc._hosting" not in sys.modules:
+    importlib.import_module("dflowc._graph.starting")
 
 
 @dataclass(frozen=True)
@@ -52,7 +60,7 @@ class Report:
     issues: list[Issue]
 
     @classmethod
-    def of(cls, errors: list[DflowError]) -> "Report":
+    def of(cls, errors: list[DflowError]) -> Report:
         keys = ("code", "node", "message", "hint", "detail")
         return cls([Issue(*(error.report[key] for key in keys)) for error in errors])
 
@@ -118,7 +126,7 @@ class Graph:
         recorder.inlined.add(self._definition.function)
         return self._definition.function(*args, **{**self._settings, **settings})
 
-    def bind(self, /, **values: Any) -> "Graph":
+    def bind(self, /, **values: Any) -> Graph:
         """A new graph, with these settings fixed."""
         known = list(self._definition.settings)
         for name in values:
@@ -136,6 +144,8 @@ class Graph:
 
     def describe(self) -> str:
         """The nodes and their wiring, as text."""
+        from dflowc.compiler.describe import describe
+
         module = self._wired_program().module
         return describe(module, module.graphs[0])
 
@@ -145,6 +155,8 @@ class Graph:
 
     def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
         """What a notebook shows: the picture, or else as much as there is and the reason."""
+        from dflowc.compiler.graphviz import to_svg
+
         text = repr(self)
         try:
             text = self.describe()
@@ -154,6 +166,9 @@ class Graph:
 
     def save(self, directory: str | os.PathLike[str]) -> None:
         """Builds a bundle that `df.load` opens, wherever it is moved."""
+        from dflowc._graph.saving import save
+        from dflowc.compiler.build.libraries import no_progress
+
         save(self._program(), Path(directory), no_progress)
 
     def start(
@@ -179,6 +194,9 @@ class Graph:
             errors: What becomes of a failed transaction that no caller received. With "raise", leaving the `with`
                 block raises the first. With "log" it is only logged, for jobs that skip bad records on purpose.
         """
+        from dflowc._graph.starting import start
+        from dflowc._run import limits
+
         settings = limits.check_settings(queue_depth, overflow, memory_limit, trace, errors)
         return start(self._record_for_start(), settings, deploy, dump)
 
@@ -187,6 +205,10 @@ class Graph:
 
         A graph without inputs runs until its sources end, and its results come as a list.
         """
+        from dflowc._graph.program import lower
+        from dflowc._run.run import is_answering, pull_by_transaction
+        from dflowc.compiler.passes.find_items import find_items
+
         held = hold(self)
         recorded = held._record()
         with held.start() as run:
@@ -206,6 +228,8 @@ class Graph:
         return [_shape(recorded, items, samples) for samples in transactions]
 
     def _program(self) -> Program:
+        from dflowc._graph.program import lower
+
         return lower(self.name, [self._record()], self.name)
 
     def _wired_program(self) -> Program:

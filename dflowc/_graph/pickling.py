@@ -23,7 +23,7 @@ from dflowc._graph.bytecode import uses_of
 from dflowc._graph.copying import CopyingPickler, by_value
 from dflowc._graph.module_state import ModuleState, Rebuilt, cells_of
 from dflowc._graph.project import Project
-from dflowc._graph.python import is_marked_class, pyflow
+from dflowc._graph.python import decorate_loaded_classes
 from dflowc._graph.recorder import active
 from dflowc._process import seeding
 from dflowc._unpickling import rebuild, type_name
@@ -79,6 +79,7 @@ class _Pickler(CopyingPickler):
         self.generators: list[Any] = []
         self._job, self._state, self._on_trial = job, job.state, on_trial
         self._is_real = on_trial is None
+        self._cells: dict[int, tuple[Rebuilt, types.CellType]] = {}
 
     def dump_with_patches(self, value: Any) -> None:
         self.dump(value)
@@ -170,7 +171,12 @@ class _Pickler(CopyingPickler):
             self._state.modules.update(
                 filter(None, map(self._state.module_name, slots["_cloudpickle_submodules"]))
             )
-        arguments = ("function", code, names, _importing.namespace_of_function(function))
+        # Functions that share a variable through `nonlocal` must go on sharing it.
+        cells = tuple(
+            self._cells.setdefault(id(each), (Rebuilt("cell"), each))[0]
+            for each in function.__closure__ or ()
+        )
+        arguments = ("function", code, names, _importing.namespace_of_function(function), cells)
         state = (attributes, cells_of(function), values, submodules)
         return rebuild, arguments, state, None, None, functools.partial(rebuild, "fill")
 
@@ -271,13 +277,6 @@ def for_bundle(value: Any, place: Placer) -> bytes:
     digest = hashlib.sha256(_header(job, place, sources) + patches.getvalue()).hexdigest()[:16]
     _unpickling.saved_classes.update(job.classes)
     return _header(job, place, sources, digest, list(job.classes), patches.getvalue()) + file.getvalue()
-
-
-def decorate_loaded_classes() -> None:
-    while _unpickling.undecorated_classes:
-        cls, options = _unpickling.undecorated_classes.pop()
-        if not is_marked_class(cls):
-            pyflow(**options)(cls)
 
 
 def loads(data: bytes, bundle: Path | None = None, udf_classes: Collection[str] | None = None) -> Any:

@@ -7,6 +7,7 @@ import types
 from collections.abc import Callable
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
+from dflowc import _unpickling
 from dflowc._errors import DflowError
 from dflowc._graph import recorder as recording
 from dflowc._graph.annotations import local_aliases
@@ -160,3 +161,10 @@ def pyflow(udf: Any = None, /, **options: Any) -> Any:
 
 
 pyflow.__module__ = "dflowc"
+
+
+def decorate_loaded_classes() -> None:
+    while _unpickling.undecorated_classes:
+        cls, options = _unpickling.undecorated_classes.pop()
+        if not is_marked_class(cls):
+            pyflow(**options)(cls)

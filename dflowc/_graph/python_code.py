@@ -6,11 +6,10 @@ import inspect
 import types
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dflowc._binding.plan import PythonTarget
 from dflowc._errors import DflowError
-from dflowc._graph import native
 from dflowc._graph import recorder as recording
 from dflowc._graph.annotations import Annotations, Scope, innermost, layers, location_of
 from dflowc._graph.arguments import check_constants, input_names, match_parameters
@@ -22,6 +21,9 @@ from dflowc._signatures import signature_of
 from dflowc.compiler import ir
 from dflowc.compiler.options import require_known
 from dflowc.flow_func._wrappers import LowLevel, is_init, proc_marks
+
+if TYPE_CHECKING:
+    from dflowc._graph.native import NativeCode
 
 
 def _name_of(target: Any) -> str:
@@ -88,7 +90,13 @@ class PythonCode(Code):
         stream = Recorder().new_stream("input")
         parameters = list(signature_of(self.target).parameters.values())
         arguments = [LiveArgument(stream, at) for at in range(len(input_names(parameters)))]
-        return native.compile_call(self, self.proc(ir.CALL, options), arguments)
+        return self._compile(self.proc(ir.CALL, options), arguments)
+
+    def _compile(self, proc: ir.Proc, arguments: list[LiveArgument]) -> "NativeCode":
+        # Imported here, so that an executor that imports a module of UDFs does not load the compiler.
+        from dflowc._graph.native import compile_call
+
+        return compile_call(self, proc, arguments)
 
     def stored_as(self, stored: Stored) -> "PythonCode":
         code = copy.copy(self)
@@ -248,7 +256,7 @@ class PythonCode(Code):
             recorder.issues += self._check_queues(node, name, arguments) if proc.takes_queues else ()
             if node.options.get("native") and not mismatches:
                 try:
-                    node.code = traced = native.compile_call(self, proc, arguments)
+                    node.code = traced = self._compile(proc, arguments)
                 except DflowError as error:
                     recorder.issues.append(error)
                 else:
