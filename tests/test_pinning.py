@@ -172,6 +172,22 @@ def test_runs_share_copies_until_the_last_has_closed(copies):
     assert not copies()
 
 
+def test_a_copy_that_is_being_removed_is_not_handed_out(tmp_path, copies, monkeypatch):
+    file, remove, taken = write(tmp_path / "weights", "1"), shutil.rmtree, []
+
+    def take_and_remove(*args, **kwargs):
+        """As another thread might."""
+        if not taken:
+            taken.append(private_copies.private_copy([file]))
+        remove(*args, **kwargs)
+
+    monkeypatch.setattr(shutil, "rmtree", take_and_remove)
+    private_copies.private_copy([file])
+    assert taken[0].path_of(file).read_text() == "1"
+    taken[0] = None
+    assert not copies()
+
+
 def test_a_start_that_fails_leaves_no_copy(copies):
     with tempfile.TemporaryFile("w") as file, raises("build.pickle") as kept:
         through(lambda x: file.write(x), placement="process").start()

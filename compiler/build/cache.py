@@ -6,6 +6,7 @@ file appears by rename, and the record comes last, so neither a crash nor a conc
 """
 
 import fcntl
+import functools
 import hashlib
 import json
 import os
@@ -139,6 +140,7 @@ def write_whole(target: Path, content: bytes) -> None:
         draft.replace(target)
 
 
+@functools.cache
 def hold(entry: Path) -> None:
     """Keeps `clean` from removing this entry until the process ends."""
     fcntl.flock(os.open(entry, os.O_RDONLY), fcntl.LOCK_SH)

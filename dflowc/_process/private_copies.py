@@ -23,48 +23,52 @@ _PREFIX = "dflowc-pinned-"
 
 
 class _Folder:
-    """A new folder, which is removed with the last reference to this object."""
+    """A new folder, which is removed with the last reference to this object.
+
+    Nothing may refer to it weakly: a weak reference still works during `__del__`, and would hand another thread a
+    folder that is being removed. `_Root` and `Copy` wrap one, and are what the store refers to.
+    """
 
     _owner: int | None = None
+    _lock: int | None = None
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, parent: "_Root | None" = None) -> None:
         path.mkdir(mode=0o700)
-        self.path, self._owner = path, os.getpid()
+        self._path, self._parent, self._owner = path, parent, os.getpid()
+
+    def lock(self) -> None:
+        self._lock = os.open(self._path, os.O_RDONLY)
+        fcntl.flock(self._lock, fcntl.LOCK_SH)
 
     def remove(self) -> None:
+        owner, self._owner = self._owner, None
         # A forked child leaves its parent's folders alone.
-        if self._owner == os.getpid():
-            self._owner = None
-            shutil.rmtree(self.path, ignore_errors=True)
+        if owner == os.getpid():
+            shutil.rmtree(self._path, ignore_errors=True)
+            if self._lock is not None:
+                os.close(self._lock)
 
     def __del__(self) -> None:
         if self._owner is not None:
             self.remove()
 
 
-class _Root(_Folder):
-    _lock: int | None = None
+class _Root:
+    """The folder that holds the copies."""
 
     def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        self._lock = os.open(path, os.O_RDONLY)
-        fcntl.flock(self._lock, fcntl.LOCK_SH)
+        self.path, self.folder = path, _Folder(path)
+        self.folder.lock()
         # Another process may have taken it for abandoned before it was locked.
         path.stat()
 
-    def remove(self) -> None:
-        super().remove()
-        if self._lock is not None:
-            lock, self._lock = self._lock, None
-            os.close(lock)
 
-
-class Copy(_Folder):
+class Copy:
     """Some files, laid out among themselves as the originals are."""
 
     def __init__(self, root: _Root, name: str, files: Collection[Path], linked: Collection[Path]) -> None:
-        self._root = root
-        super().__init__(root.path / name)
+        self.path = root.path / name
+        self._folder = _Folder(self.path, root)
         self._top = Path(os.path.commonpath([*(file.parent for file in files), *linked]))
         for folder in {*(file.parent for file in files), *linked} - {self._top}:
             self.path_of(folder).mkdir(parents=True, exist_ok=True)
@@ -162,7 +166,7 @@ os.register_at_fork(after_in_child=_forget_parent)
 def _remove_all() -> None:
     """Registered before the hook that ends open runs, so it runs after that. An abandoned run still has copies."""
     for root in list(_store.roots.values()):
-        root.remove()
+        root.folder.remove()
 
 
 def _identity(files: Collection[Path]) -> Hashable:

@@ -73,13 +73,18 @@ def folder() -> Path:
 def obtain(digest: str, ask: Callable[[Wanted], Shipment]) -> None:
     """On a host. Of its executors that want one crate at once, one asks and the others wait."""
     crate = folder() / digest
-    if crate.is_dir():
-        return
+    if not crate.is_dir():
+        _fetch(crate, ask)
+    # A model or a library may be opened at any time in the run.
+    cache.hold(crate)
+
+
+def _fetch(crate: Path, ask: Callable[[Wanted], Shipment]) -> None:
     folder().mkdir(parents=True, exist_ok=True)
     with crate.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not crate.is_dir():
-            _unpack(ask(Wanted(digest)), crate)
+            _unpack(ask(Wanted(crate.name)), crate)
         crate.with_suffix(".lock").unlink(missing_ok=True)
 
 
