@@ -109,7 +109,7 @@ class Complaints:
 def _input_ports(call: CallPlan) -> list[_Port]:
     streams = [(slot, each) for slot, each in enumerate(call.arguments) if each.stream is not None]
     return [
-        _Port(PortSpec(each.spec, (each.optional,)), False, number, slot, each.port)
+        _Port(each.spec, False, number, slot, each.port)
         for number, (slot, each) in enumerate(streams)
         if each.spec is not None
     ]
@@ -138,11 +138,9 @@ class CallChecks:
         self._constant_sizes: Sizes = {}
         for each in call.arguments:
             if each.stream is None and each.spec is not None:
-                PortSpec(each.spec, (each.optional,)).find_mismatch(each.constant, self._constant_sizes)
+                each.spec.find_mismatch(each.constant, self._constant_sizes)
         inputs = [] if call.kind == "queue" else _input_ports(call)
-        outputs = [
-            _Port(PortSpec(spec, (False,)), True, at, at) for at, spec in enumerate(call.output_specs) if spec
-        ]
+        outputs = [_Port(spec, True, at, at) for at, spec in enumerate(call.output_specs) if spec]
         # Arrays come before lists, since they fix names for the lists' items.
         self._inputs, self._outputs = (
             sorted(ports, key=lambda port: port.spec.depth) for ports in (inputs, outputs)

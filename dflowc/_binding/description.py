@@ -129,7 +129,7 @@ class Description:
             fields.update(
                 batch_size=batch.max_size,
                 batch_timeout=batch.timeout,
-                retries_batch=node.language in ("function", "model") if batch.retry is None else batch.retry,
+                retries_batch=bool(batch.retry),
             )
         if align := node.align:
             timeout = -1 if align.timeout is None else align.timeout

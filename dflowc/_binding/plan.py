@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
-from dflowc._spec import Parts
+from dflowc._port_spec import PortSpec
 from dflowc._values import Align, Batch
 
 
@@ -65,6 +65,7 @@ class NodePlan(NamedTuple):
     attributes: Mapping[str, Any] = {}
     catch_exceptions: bool = False
     replicas: int = 1
+    # Its `retry` is never None.
     batch: Batch | None = None
     align: Align | None = None
     balance: str | None = None
@@ -99,7 +100,7 @@ class ArgumentPlan(NamedTuple):
     is_list: bool = False
     # The name and the spec of its parameter.
     port: str = ""
-    spec: Parts | None = None
+    spec: PortSpec | None = None
 
 
 class CallPlan(NamedTuple):
@@ -122,7 +123,7 @@ class CallPlan(NamedTuple):
     fusion: str = "none"
     # By output: all its readers are on Ray, so the driver need not fetch its bytes.
     bypasses_driver: tuple[bool, ...] = ()
-    output_specs: tuple[Parts | None, ...] = ()
+    output_specs: tuple[PortSpec | None, ...] = ()
 
 
 class Pickle(NamedTuple):

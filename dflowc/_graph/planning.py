@@ -1,5 +1,6 @@
 """From a program of one graph, and its libraries, to what the runtime is given."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -19,8 +20,10 @@ from dflowc._graph.recorder import LiveNode
 from dflowc._graph.saving import blame
 from dflowc._values import SKIP
 from dflowc.compiler import ir
+from dflowc.compiler.passes.check_specs import spec_of
 from dflowc.compiler.passes.find_items import find_items
 from dflowc.compiler.passes.find_residents import find_distant, find_residents
+from dflowc.compiler.passes.find_retries import find_retries
 from dflowc.compiler.passes.fuse_kernels import fusion_roles
 from dflowc.compiler.wiring import Step, Wiring, resolve
 
@@ -37,17 +40,24 @@ def _opener(model: Configured, replicas: int) -> Callable[[], Any]:
     return code.opener(replicas)
 
 
+def _is_model(node: ir.Node, code: Code) -> bool:
+    return isinstance(code, ModelCode) or node.device is not None
+
+
 def _language(node: ir.Node, udf: ir.Udf, code: Code) -> str:
-    if isinstance(code, ModelCode) or node.device is not None:
+    if _is_model(node, code):
         return "model"
     if ir.is_video(udf):
         return "video"
     return ("class" if udf.is_class else "function") if isinstance(udf, ir.PythonUdf) else "compiled"
 
 
-def _node(node: ir.Node, udf: ir.Udf, live: LiveNode, library: Path | None, is_pinned: bool) -> NodePlan:
+def _node(
+    node: ir.Node, udf: ir.Udf, live: LiveNode, library: Path | None, is_pinned: bool, is_retried: bool
+) -> NodePlan:
     attributes = {name: _attribute(value) for name, value in (*node.attributes, *live.secrets.items())}
-    options = (node.catch_exceptions, node.replicas, node.batch, node.align, node.balance)
+    batch = node.batch and dataclasses.replace(node.batch, retry=is_retried)
+    options = (node.catch_exceptions, node.replicas, batch, node.align, node.balance)
     code, device = live.code, live.code.device(node)
     placement = Placement(
         node.placement,
@@ -64,10 +74,6 @@ def _node(node: ir.Node, udf: ir.Udf, live: LiveNode, library: Path | None, is_p
     models = {name: _opener(live.options["models"][name], node.replicas) for name in node.models}
     language = _language(node, udf, code)
     return NodePlan(node.name, library, udf.name, python, attributes, *options, placement, models, language)
-
-
-def _spec_parts(port: ir.Port) -> _spec.Parts | None:
-    return (_spec.dtype_name(port.spec), _spec.sizes(port.spec)) if port.spec else None
 
 
 def _call(
@@ -89,7 +95,7 @@ def _call(
             "" if each.stream is None else wiring.sources[each.stream].label,
             step.parameter(each).is_list,
             step.parameter(each).name,
-            _spec_parts(step.parameter(each)),
+            spec_of(step.parameter(each)),
         )
         for each, constant in zip(step.call.arguments, constants, strict=True)
     )
@@ -107,12 +113,12 @@ def _call(
         tuple(stream in residents for stream in step.outputs),
         fusion,
         tuple(stream in distant for stream in step.outputs),
-        tuple(map(_spec_parts, step.proc.outputs)),
+        tuple(map(spec_of, step.proc.outputs)),
     )
 
 
 def _input_checker(graph: ir.Graph) -> Callable[[tuple[Any, ...], int | None], None] | None:
-    checked = [(index, port, port.spec) for index, port in enumerate(graph.inputs) if port.spec is not None]
+    checked = [(index, port, spec) for index, port in enumerate(graph.inputs) if (spec := spec_of(port))]
 
     def check(values: tuple[Any, ...], alone: int | None) -> None:
         named_sizes: dict[str, int] = {}
@@ -121,11 +127,9 @@ def _input_checker(graph: ir.Graph) -> Callable[[tuple[Any, ...], int | None], N
             checked if len(values) == (len(graph.inputs) if alone is None else 1) else ()
         ):
             value = given.get(index, SKIP)
-            if not (
-                _spec.accepts(spec, value, named_sizes) or value is SKIP or (value is None and port.optional)
-            ):
+            if value is not SKIP and (found := spec.find_mismatch(value, named_sizes)):
                 place = f", {graph.location}" if graph.location else ""
-                expected, received = str(spec), _spec.describe_value(value)
+                expected, received = str(spec), found.received
                 raise DflowError(
                     "misconfig.type",
                     f"{graph.name} cannot take this value for {port.name}",
@@ -144,6 +148,8 @@ def make_plan(program: Program, libraries: Mapping[str, Path]) -> Plan:
     residents, pinned = find_residents(wiring, graph.outputs)
     distant = find_distant(wiring, graph.outputs)
     fusion = fusion_roles(wiring, graph.outputs)
+    models = {node.name for node in graph.nodes if _is_model(node, recording.recorder.nodes[node.name].code)}
+    retried = find_retries(wiring, graph.outputs, models)
     return Plan(
         graph.name,
         tuple(port.name for port in graph.inputs),
@@ -154,6 +160,7 @@ def make_plan(program: Program, libraries: Mapping[str, Path]) -> Plan:
                 recording.recorder.nodes[node.name],
                 libraries.get(node.udf),
                 node.name in pinned,
+                node.name in retried,
             )
             for node in graph.nodes
         ),
