@@ -11,6 +11,7 @@ from helpers import eventually, execute, raises, run_script, same, through, writ
 from model_helpers import scaling
 
 import dflowc as df
+from dflowc._binding.native import ffi
 from dflowc._process import private_copies
 
 ROW = np.ones((1, 4), np.float32)
@@ -186,6 +187,16 @@ def test_a_copy_that_is_being_removed_is_not_handed_out(tmp_path, copies, monkey
     assert taken[0].path_of(file).read_text() == "1"
     taken[0] = None
     assert not copies()
+
+
+def test_a_library_has_the_same_name_in_every_run(tmp_path, copies):
+    names = set()
+    for number in range(3):
+        with through(same).start() as run:
+            names.add(name := ffi.string(run._machine.description.graph.nodes[0].library))
+            # The next copy then cannot get this one's inode.
+            os.link(name, tmp_path / str(number))
+    assert len(names) == 1
 
 
 def test_a_start_that_fails_leaves_no_copy(copies):

@@ -21,14 +21,15 @@ def _loadable_name(library: Path) -> bytes:
     """A name for the file as it is now.
 
     dlopen() answers a name that it knows with the old mapping, even after dlclose(). A copy under a new name would
-    break `$ORIGIN`, so each later file at one path is spelled with one more "./".
+    break `$ORIGIN`, so each later file at one path is spelled with one more "./". A run's private copy keeps
+    its original's time, so it has the same name in every run.
     """
     try:
         status = library.stat()
     except OSError as error:
         raise from_os_error(error, f"load {library}") from None
     versions = _versions_by_path.setdefault(library, {})
-    version = versions.setdefault((status.st_ino, status.st_mtime_ns, status.st_size), len(versions))
+    version = versions.setdefault((status.st_mtime_ns, status.st_size), len(versions))
     return os.fsencode(f"{library.parent}/{'./' * version}{library.name}")
 
 
