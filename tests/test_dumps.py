@@ -5,6 +5,7 @@ import datetime
 import json
 import logging
 import os
+import platform
 import random
 import shlex
 import shutil
@@ -434,4 +435,15 @@ def test_a_dump_of_each_format_version_replays(version, tmp_path):
     with tarfile.open(ROOT / "tests" / "fixtures" / f"dump-{version}.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
     result = dflowc("replay", "dump", "--node", "weigh", "--code", "pipeline.py", cwd=tmp_path)
+    assert result.returncode == 0 and result.stdout.endswith("\n5 equal\n"), result
+
+
+@pytest.mark.skipif(
+    (sys.implementation.cache_tag, platform.machine()) != ("cpython-311", "x86_64"),
+    reason="it was built there",
+)
+def test_a_dump_of_format_2_replays_with_its_own_code_and_that_code_s_classes(tmp_path):
+    shutil.unpack_archive(ROOT / "tests" / "fixtures" / "dump-2.tar.gz", tmp_path, filter="data")
+    (tmp_path / "pipeline.py").unlink()
+    result = dflowc("replay", "dump", "--node", "weigh", cwd=tmp_path)
     assert result.returncode == 0 and result.stdout.endswith("\n5 equal\n"), result

@@ -17,6 +17,7 @@ from dflowc._cli.tolerances import Atol, Rtol
 from dflowc._errors import DflowError
 from dflowc._graph.testing.dumps import find_dump
 from dflowc._graph.testing.replaying import Outcome, Replay, Verdict, recorded_calls
+from dflowc._importing import NAMESPACE_PREFIX
 
 
 def _chooser(texts: list[str]) -> Callable[[int], bool]:
@@ -37,6 +38,15 @@ def _modules_with(script: Path) -> dict[str, ModuleType]:
     file = str(script.absolute())
     own = [each for each in modules.values() if getattr(each, "__dict__", {}).get("__file__") == file]
     return modules | {"__main__": own[-1]} if own else modules
+
+
+def _modules_of_bundle() -> dict[str, ModuleType]:
+    """Those that the dump's bundle has imported, by the names that they had in the recorded run.
+
+    The recorded values must have the classes that the bundle's UDFs know, or `isinstance` would fail.
+    """
+    bundled = (name for name in list(sys.modules) if name.startswith(NAMESPACE_PREFIX))
+    return {name.partition(".")[2]: sys.modules[name] for name in bundled}
 
 
 def _print(verdict: Verdict) -> None:
@@ -77,8 +87,7 @@ def replay(
     dump = find_dump(folder, node)
     calls = recorded_calls(dump, node)
     source = dump.graph() if code is None else open_graph(code, graph, settings)
-    if code is not None:
-        dump.modules = _modules_with(code)
+    dump.modules = _modules_of_bundle() if code is None else _modules_with(code)
     replayed = Replay(dump, source, calls, rtol, atol)
     # This process stands in for its executor.
     os.environ.update(replayed.node.options.get("env") or {})
