@@ -120,6 +120,23 @@ def test_a_native_function_is_traced_again_with_its_globals_as_they_are_now():
     assert graph.run(np.ones(2, np.float32)).tolist() == [5, 2]
 
 
+def test_code_can_be_profiled_after_a_class_has_closed():
+    """Tracing a native function sets a profile function, and now follows the close of the run before."""
+    script = """
+        import sys
+
+        @df.pyflow
+        class Same:
+            def __call__(self, x):
+                return x
+
+        df.graph(lambda x: Same()(x)).run(1)
+        sys.setprofile(lambda *event: None)
+        print((lambda: "done")())
+        """
+    assert run_script(script).stdout == "done\n"
+
+
 def test_the_runs_of_a_loaded_bundle_share_nothing(tmp_path):
     script = """
         import dataclasses
