@@ -72,8 +72,8 @@ def test_a_failed_transaction_has_a_line_and_no_file(program):
 
 def test_earlier_results_are_refused_and_overwrite_removes_only_them(program):
     run(program)
-    users = ["000002.checked.json", "202401.json", "notes.txt"]
-    for name in (*users, "000009.bin"):
+    users = ["000002.checked.json", "000004.checked.json", "000009.bin", "202401.json", "notes.txt"]
+    for name in (*users, "000004.bin"):
         (OUT / name).touch()
     before = contents(OUT)
     Path("in/1.npy").unlink()

@@ -133,6 +133,21 @@ def test_earlier_results_are_refused_and_overwrite_removes_only_them():
     }
 
 
+@pytest.mark.parametrize("option", ["--overwrite", "--resume"])
+def test_numbered_files_of_the_user_stay(option):
+    data_set = [OUT / f"00000{number}.npy" for number in range(6)]
+    for path in data_set:
+        write(path, "mine")
+    lines(1, 2)
+    assert run().returncode == 0
+    added = [OUT / name for name in ("000002.truth.json", "000003.truth.json", "000500.json")]
+    for path in (*added, OUT / "000003.json"):
+        write(path, "mine")
+    assert run(option).returncode == 0
+    assert all(path.read_text() == "mine" for path in (*data_set, *added))
+    assert not (OUT / "000003.json").exists()
+
+
 def test_results_without_an_index_can_be_overwritten_but_not_resumed():
     lines(1)
     write(OUT / "000004.json", "0")

@@ -14,20 +14,29 @@ from pathlib import Path
 from dflowc._cli import index
 from dflowc._errors import DflowError, from_os_error
 
-_RESULT_NAME = re.compile(r"(\d{6}|[1-9]\d{6,18})(\.\w+)*\.(npy|json|bin)", re.ASCII)
+_RESULT_NAME = re.compile(r"(\d{6}|[1-9]\d{6,18})((?:\.\w+)*\.(?:npy|json|bin))", re.ASCII)
 _DRAFT = ".dflowc-draft-"
 # From here on a number has no leading zero, and a name such as 202401.json may well be a user's.
 _FIRST_UNPADDED = 100_000
 
 
-def _results_among(numbers: Mapping[str, int], entries: Sequence[index.Entry]) -> set[str]:
-    """Which of the files that are named like results a run wrote: those in the index, and those that lack a line."""
+def _results_among(names: Iterable[str], entries: Sequence[index.Entry], has_index: bool) -> set[str]:
+    """The files that a run wrote: those in the index, and those whose line a kill or a power cut may have lost."""
+    named = sorted(
+        (int(match[1]), match[2], name) for name in names if (match := _RESULT_NAME.fullmatch(name))
+    )
     listed = {name for entry in entries for name in entry.files}
-    known, unlisted = {entry.number for entry in entries}, set()
-    for number in sorted(set(numbers.values()) - known - {0}):
-        if number < _FIRST_UNPADDED or number - 1 in known or number - 1 in unlisted:
-            unlisted.add(number)
-    return {name for name, number in numbers.items() if name in listed or number in unlisted}
+    known = {0, *(entry.number for entry in entries)}
+    # No run wrote such a file, so all with its ending are a user's, such as labels beside the results.
+    users_endings = {ending for number, ending, name in named if number in known and name not in listed}
+    results = {name for _, _, name in named if name in listed}
+    highest = max(known)
+    for number, ending, name in named:
+        may_be_result = number <= highest + 1 or (not has_index and number < _FIRST_UNPADDED)
+        if may_be_result and number not in known and ending not in users_endings:
+            results.add(name)
+            highest = max(highest, number)
+    return results
 
 
 def _write_all(descriptor: int, content: bytes) -> None:
@@ -68,9 +77,8 @@ class ResultFolder:
                 raise DflowError("misconfig.option", message, hint="move it, or choose another folder")
             self.entries = index.read(self.path / index.NAME)
         names = [name for name in is_folder if not is_folder[name]]
-        numbers = {name: int(match[1]) for name in names if (match := _RESULT_NAME.fullmatch(name))}
         # The names of the files of earlier runs.
-        self.results = _results_among(numbers, self.entries)
+        self.results = _results_among(names, self.entries, self.has_index)
         self._drafts = [name for name in names if name.startswith(_DRAFT)]
         self._users_files = is_folder.keys() - self.results
 

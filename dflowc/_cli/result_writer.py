@@ -37,6 +37,9 @@ class ResultWriter:
             self.numbering.resume(files, options.graph)
         elif folder.has_results and not options.overwrite:
             hint = "add --resume to go on with them, or --overwrite to remove them"
+            if not folder.has_index:
+                names = f"{terminal.count(len(folder.results), 'file')}, such as {min(folder.results)}"
+                hint = f"it has no {index.NAME}, so they are told by their names alone: --overwrite removes {names}"
             raise DflowError("misconfig.option", f"{folder.path} holds results of an earlier run", hint=hint)
 
     def begin(self, is_answering: bool) -> None:

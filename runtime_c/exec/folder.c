@@ -47,35 +47,56 @@ static int by_number(const struct dirent** left, const struct dirent** right) {
   return (first > second) - (first < second);
 }
 
-static bool lists(const dfex_entry* entry, const char* name) {
-  for (size_t index = 0; index < entry->files.count; index++) {
-    if (strcmp(entry->files.items[index], name) == 0) return true;
+static bool holds(const dfex_paths* names, const char* name) {
+  for (size_t index = 0; index < names->count; index++) {
+    if (strcmp(names->items[index], name) == 0) return true;
   }
   return false;
 }
 
-// A run wrote the files that the index lists, and those named like results whose number has no line.
+// A run wrote the files that the index lists, and those whose line a kill or a power cut may have lost.
+static void choose_results(dfex_folder* folder, const dfex_paths* named) {
+  dfex_paths users_endings = {0};
+  for (size_t index = 0; index < named->count; index++) {
+    const char *name = named->items[index], *ending = strchr(name, '.');
+    const dfex_entry* entry = dfex_find_entry(folder, number_of(name));
+    if (entry != NULL && holds(&entry->files, name)) {
+      dfex_paths_add(&folder->results, dfex_format("%s", name));
+    } else if ((entry != NULL || number_of(name) == 0) && !holds(&users_endings, ending)) {
+      // No run wrote this file, so all with its ending are a user's, such as labels beside the results.
+      dfex_paths_add(&users_endings, dfex_format("%s", ending));
+    }
+  }
+  uint64_t highest = folder->entry_count > 0 ? folder->entries[folder->entry_count - 1].number : 0;
+  for (size_t index = 0; index < named->count; index++) {
+    const char* name = named->items[index];
+    const uint64_t number = number_of(name);
+    const bool may_be_result = number <= highest + 1 || (!folder->has_index && number < FIRST_UNPADDED);
+    if (may_be_result && dfex_find_entry(folder, number) == NULL &&
+        !holds(&users_endings, strchr(name, '.'))) {
+      dfex_paths_add(&folder->results, dfex_format("%s", name));
+      if (number > highest) highest = number;
+    }
+  }
+  dfex_paths_clear(&users_endings);
+}
+
 static bool find_results(dfex_folder* folder) {
   struct dirent** children;
   const int count = scandir(folder->path, &children, NULL, by_number);
   if (count < 0) return complain_of(folder, "read", "");
   regex_t pattern;
   if (regcomp(&pattern, RESULT_NAME, REG_EXTENDED | REG_NOSUB) != 0) dfex_need(NULL);
-  uint64_t last_unlisted = 0;
+  dfex_paths named = {0};
   for (int index = 0; index < count; free(children[index++])) {
     const char* name = children[index]->d_name;
     if (children[index]->d_type == DT_DIR) continue;
     if (strncmp(name, DRAFT, strlen(DRAFT)) == 0)
       dfex_paths_add(&folder->drafts, dfex_format("%s", name + strlen(DRAFT)));
-    const uint64_t number = number_of(name);
-    if (number == 0 || regexec(&pattern, name, 0, NULL, 0) != 0) continue;
-    const dfex_entry* entry = dfex_find_entry(folder, number);
-    const bool is_unlisted = entry == NULL && (number < FIRST_UNPADDED || number - last_unlisted <= 1 ||
-                                               dfex_find_entry(folder, number - 1) != NULL);
-    if (is_unlisted) last_unlisted = number;
-    if (is_unlisted || (entry != NULL && lists(entry, name)))
-      dfex_paths_add(&folder->results, dfex_format("%s", name));
+    if (regexec(&pattern, name, 0, NULL, 0) == 0) dfex_paths_add(&named, dfex_format("%s", name));
   }
+  choose_results(folder, &named);
+  dfex_paths_clear(&named);
   regfree(&pattern);
   free(children);
   return true;
