@@ -37,6 +37,10 @@ def _array(object: Any, dtype: Any = None, *, copy: bool | None = True, ndmin: i
     is_direct = dtype is None or isinstance(object, Traced)
     x = traced(object) if is_direct else Traced(converted(object, dtype_name(dtype)))
     x = views.expand_dims(x, tuple(range(ndmin - x.ndim))) if ndmin > x.ndim else x
+    if copy is False and (
+        not isinstance(object, Traced) or object.is_scalar or (dtype is not None and x.dtype != dtype)
+    ):
+        raise ValueError("Unable to avoid copy while creating an array as requested.")
     x = Traced(x.tensor) if x.is_scalar else x
     return astype(x, x.dtype if dtype is None else dtype, copy=bool(copy))
 

@@ -25,9 +25,10 @@ from dflowc.compiler.native.tracing.symbols import holds_symbol
 
 # Compiled modules whose results depend only on their arguments, without any leading underscore.
 _PURE_MODULES = frozenset({
-    "abc", "array", "ast", "binascii", "bisect", "blake2", "builtins", "cmath", "codecs", "collections", "datetime",
-    "decimal", "functools", "hashlib", "heapq", "itertools", "json", "math", "numpy", "opcode", "operator", "pickle",
-    "re", "sre", "statistics", "string", "struct", "sys", "types", "typing", "unicodedata", "warnings", "weakref", "zlib",
+    "abc", "array", "ast", "binascii", "bisect", "blake2", "builtins", "cmath", "codecs", "collections", "csv",
+    "datetime", "decimal", "functools", "hashlib", "heapq", "itertools", "json", "math", "numpy", "opcode", "operator",
+    "pickle", "re", "sre", "statistics", "string", "struct", "sys", "types", "typing", "unicodedata", "warnings",
+    "weakref", "zlib",
 })  # fmt: skip
 _IMPURE_NAMES = frozenset({"input", "now", "today", "utcnow", "fromfile", "tofile", "dump"})
 # Of other modules: paths as text, and locks.
@@ -35,7 +36,11 @@ _PURE_NAMES = frozenset({"fspath", "_path_normpath", "_path_splitroot_ex", "allo
 _LOCK_NAMES = frozenset({"acquire", "release", "__enter__", "__exit__"})
 # What these do is not looked at. It cannot reach the result.
 DIAGNOSTICS = frozenset({"logging", "warnings", "_py_warnings", "pprint", "traceback"})
+# These keep settings, or guard a repr against recursion, in context variables and by thread.
+_KEEP_BY_THREAD = ("numpy._core.", "dataclasses", "reprlib")
 _UNSEEN = frozenset({"importlib", "_frozen_importlib"})
+# An `assert` raises too, but its span holds its condition.
+_LOADS_OF_ASSERT = ("LOAD_ASSERTION_ERROR", "LOAD_COMMON_CONSTANT")
 _TRACER = __name__.rpartition(".tracing.")[0]
 
 _STREAM_HINT = (
@@ -93,6 +98,8 @@ class Effects:
         self.state = State()
         self._is_strict = is_strict
         self._seen: set[tuple[int, int]] = set()
+        # Seeded generators and in-memory files that this run has made, by id. Every call would make the same.
+        self._local: dict[int, Any] = {}
         # These two spare a Python loop from classifying the same code in every turn.
         self._tracer_codes: dict[int, types.CodeType] = {}
         self._pure: set[tuple[type, str | None, str]] = set()
@@ -123,9 +130,20 @@ class Effects:
             # Python 3.11's cProfile can be put back only by itself.
             sys.setprofile(previous) if previous is None or callable(previous) else previous.enable()
 
+    def note_local(self, value: Any) -> None:
+        self._local[id(value)] = value
+
+    def is_local(self, value: Any) -> bool:
+        return id(value) in self._local
+
+    def is_local_method(self, function: Any) -> bool:
+        """`seed` is left out, since without an argument it reads the system's entropy."""
+        is_method = isinstance(function, types.MethodType | types.BuiltinMethodType)
+        return is_method and self.is_local(function.__self__) and function.__name__ != "seed"
+
     def note_call(self, function: Any) -> None:
         """`function` is compiled code. The profile hook sees only some kinds of that."""
-        if not _is_pure(function) and not _is_diagnostic(function):
+        if not (_is_pure(function) or _is_diagnostic(function) or self.is_local_method(function)):
             name = getattr(function, "__name__", type(function).__name__)
             self._note(f"calls {name}(), which would give the same value in every call")
 
@@ -185,9 +203,8 @@ class Effects:
             _excuse_texts(frame)
         elif _is_pure(function):
             self._pure.add((type(function.__self__), function.__module__, function.__qualname__))
-        # NumPy keeps its error and print settings in context variables, and by thread.
         elif not (
-            str(frame.f_globals.get("__name__")).startswith("numpy._core.")
+            str(frame.f_globals.get("__name__")).startswith(_KEEP_BY_THREAD)
             and _module_of(function) in ("_contextvars", "_thread")
         ):
             self.note_call(function)
@@ -205,11 +222,33 @@ def _needs_instrumenting(code: types.CodeType) -> str | None:
     """What it has that would go wrong on symbols, because Python itself called it, as a constructor or a property."""
     if is_instrumented(code):
         return None
-    if "type" in code.co_names:
+    if "type" in code.co_names and _may_ask_type_of_symbol(code):
         return "type()"
     steps = itertools.pairwise(each.opname for each in dis.get_instructions(code) if code.co_exceptiontable)
     has_try = any(first == "PUSH_EXC_INFO" and second != "WITH_EXCEPT_START" for first, second in steps)
     return "an exception handler" if has_try or "suppress" in code.co_names else None
+
+
+def _may_ask_type_of_symbol(code: types.CodeType) -> bool:
+    """Not so for `type(self)`, an attribute such as `dtype.type`, or the message of a `raise`."""
+    steps = list(dis.get_instructions(code))
+    raises = [each.positions for each in steps if each.opname == "RAISE_VARARGS" and each.positions]
+    asserts = {each.positions for each in steps if each.opname in _LOADS_OF_ASSERT}
+    for load, argument, after in zip(steps, steps[1:], steps[2:], strict=False):
+        if (load.opname, load.argval) == ("LOAD_GLOBAL", "type"):
+            is_of_self = argument.argval == "self" and after.opname in ("PRECALL", "CALL")
+            is_raised = any(_is_within(load.positions, each) for each in raises if each not in asserts)
+            if not is_of_self and not is_raised:
+                return True
+    return False
+
+
+def _is_within(inner: Any, outer: Any) -> bool:
+    return None not in (*inner, *outer) and (
+        (outer.lineno, outer.col_offset)
+        <= (inner.lineno, inner.col_offset)
+        < (outer.end_lineno, outer.end_col_offset)
+    )
 
 
 def _require_no_symbols(frame: types.FrameType, construct: str) -> None:

@@ -51,7 +51,14 @@ def _ask(hook: Hook, depth: int) -> list[Instr]:
     return [Instr(*step) for step in steps]
 
 
-def _callable_depth(instruction: Instr) -> int | None:
+def _is_decorator_call(call: Instr, previous: Any) -> bool:
+    """Only a decorator's call ends on a line above its operand."""
+    if not isinstance(previous, Instr) or call.location is None or previous.location is None:
+        return False
+    return 0 < (call.location.end_lineno or 0) < (previous.location.lineno or 0)
+
+
+def _callable_depth(instruction: Instr, previous: Any) -> int | None:
     count: Any = instruction.arg
     match instruction.name:
         case "PRECALL":
@@ -65,7 +72,9 @@ def _callable_depth(instruction: Instr) -> int | None:
             above = 2 if sys.version_info >= (3, 14) else 1 + (count & 1)
         case _:
             return None
-    return int(above) + 1 + _SLOT_IS_ABOVE
+    # What is decorated takes the slot for `self`, and lies above its decorator in every version.
+    has_slot_above = _SLOT_IS_ABOVE or (above == 0 and _is_decorator_call(instruction, previous))
+    return int(above) + 1 + has_slot_above
 
 
 def _container_depth(instruction: Instr) -> int | None:
@@ -108,7 +117,7 @@ def _instrumented(code: types.CodeType, file: str, hooks: Hooks) -> types.CodeTy
         steps = [changed.pop()] if changed and getattr(changed[-1], "name", "") == "KW_NAMES" else []
         is_truth_test = item.name == "IS_OP" and _loads_bool(changed[-1])
         for hook, depth in (
-            (hooks.calls, _callable_depth(item)),
+            (hooks.calls, _callable_depth(item, changed[-1] if changed else None)),
             (hooks.subscripts, _container_depth(item)),
             (hooks.identities, 2 * is_truth_test),
         ):

@@ -5,10 +5,13 @@ change it for every thread, and look-alikes among the globals would fail `is`. S
 that it calls, runs on its own globals and values, and its calls and subscripts come here first.
 """
 
+import contextlib
 import functools
 import inspect
+import io
 import math
 import operator
+import random
 import sys
 import types
 import warnings
@@ -43,6 +46,12 @@ from dflowc.compiler.native.tracing.symbols import (
 _NEED_CALLER = (super, locals, globals, vars, dir, eval, exec, print, warnings.warn, sys._getframe)
 # Their methods are pure, and take a symbol as they would its value, or else ask it for that value.
 _CONTAINERS = frozenset({list, dict, set, tuple, str})
+
+_MEMORY_FILES = (io.StringIO, io.BytesIO)
+# By name, because importing numpy.random would slow every start.
+_NUMPY_GENERATORS = frozenset({
+    "default_rng", "Generator", "RandomState", "SeedSequence", "MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64",
+})  # fmt: skip
 
 
 class _Table:
@@ -173,6 +182,28 @@ def _is_foreign(function: types.FunctionType) -> bool:
     )
 
 
+def _rewrapped(wrapper: types.FunctionType) -> types.FunctionType:
+    """A library's decorator, such as np.errstate, would call the user's function without its instrumentation."""
+    wrapped = getattr(wrapper, "__wrapped__", None)
+    if not isinstance(wrapped, types.FunctionType) or not wrapper.__closure__:
+        return wrapper
+    cells = list(wrapper.__closure__)
+    for at, cell in enumerate(cells):
+        # An empty cell raises.
+        with contextlib.suppress(ValueError):
+            if cell.cell_contents is wrapped:
+                cells[at] = types.CellType(intercepted(wrapped))
+    return _copy_of(wrapper, wrapper.__code__, tuple(cells))
+
+
+def _copy_of(
+    function: types.FunctionType, code: types.CodeType, closure: tuple[types.CellType, ...] | None
+) -> types.FunctionType:
+    copy = types.FunctionType(code, function.__globals__, None, function.__defaults__, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
 def intercepted(function: Any) -> Any:
     """What to call in its place."""
     # Instrumented code can outlive its trace, in a function that the trace has cached.
@@ -192,11 +223,39 @@ def intercepted(function: Any) -> Any:
 def _substitute(function: Any) -> Any:
     if any(function is each for each in _NEED_CALLER):
         return function
+    if _is_generator_maker(function) or any(function is each for each in _MEMORY_FILES):
+        return functools.partial(_make_local, function)
+    if active.get().effects.is_local_method(function):
+        return _opaque(function)
     symbolic = _on_symbols(function)
     if symbolic is None and (written := _in_python(function)) is not None:
         return written
     active.get().effects.note_call(function)
     return _opaque(function, symbolic)
+
+
+def _is_generator_maker(function: Any) -> bool:
+    module = sys.modules.get("numpy.random")
+    return function is random.Random or (
+        module is not None and any(function is getattr(module, name) for name in _NUMPY_GENERATORS)
+    )
+
+
+def _is_seed(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(map(_is_seed, value))
+    return (value is not None and type(value) in PLAIN_TYPES) or active.get().effects.is_local(value)
+
+
+def _make_local(maker: Any, *args: Any, **kwargs: Any) -> Any:
+    """Makes a generator or an in-memory file. Using it is no effect if it starts the same in every call."""
+    effects = active.get().effects
+    seed = args[0] if args else kwargs.get("seed", kwargs.get("entropy"))
+    if maker not in _MEMORY_FILES and not _is_seed(seed):
+        effects.note_call(maker)
+        return maker(*args, **kwargs)
+    effects.note_local(made := _opaque(maker)(*args, **kwargs))
+    return made
 
 
 def _on_symbols(function: Any) -> Callable[..., Any] | None:
@@ -231,12 +290,10 @@ def _in_python(function: Any) -> Any:
         return intercepted(function.__wrapped__)
     if _is_foreign(function):
         # A logger looks at its caller's frame.
-        return function if _package(function) in DIAGNOSTICS else _opaque(function)
+        return function if _package(function) in DIAGNOSTICS else _opaque(_rewrapped(function))
     if (code := instrumented(function.__code__, _HOOKS)) is function.__code__:
         return function
-    copy = types.FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
+    return _copy_of(function, code, function.__closure__)
 
 
 def _known_identity(value: Any) -> Any:

@@ -9,6 +9,7 @@ import ctypes
 import gc
 import io
 import operator
+import random
 import sys
 import types
 import zlib
@@ -78,6 +79,9 @@ class State:
                 self.names |= {value.lower()} & {"now", "today"}
             if kind in PLAIN_TYPES or issubclass(kind, _STATELESS) or value in self:
                 continue
+            # A dataclass's repr notes in this set that it is running, which may be just when the set is first seen.
+            if name == "repr_running":
+                continue
             if value is sys.stdout or value is sys.stderr or value is sys.modules:
                 continue
             if (namespace := namespace_of(value)) is not None:
@@ -92,7 +96,16 @@ class State:
 
 
 def _is_same(before: Any, now: Any) -> bool:
-    return before is now or (type(before) is type(now) and type(now) in PLAIN_TYPES and bool(before == now))
+    """An equal constant in place of another is no change, as when a method stores its settings in each call."""
+    kind = type(now)
+    if before is now or type(before) is not kind:
+        return before is now
+    if kind in (list, tuple):
+        is_flat = PLAIN_TYPES.issuperset(map(type, now))
+        return is_flat and len(before) == len(now) and all(map(_is_same, before, now))
+    if kind is np.ndarray:
+        return (before.dtype, before.shape) == (now.dtype, now.shape) and before.tobytes() == now.tobytes()
+    return kind in PLAIN_TYPES and bool(before == now)
 
 
 def namespace_of(value: Any) -> Mapping[str, Any] | None:
@@ -135,6 +148,8 @@ def _contents(value: Any) -> Any:
         return zlib.crc32(value)
     if kind.__module__.startswith("numpy.random") and hasattr(kind, "__getstate__"):
         return repr(value.bit_generator.state if hasattr(kind, "bit_generator") else value.__getstate__())
+    if kind is random.Random:
+        return value.getstate()
     if issubclass(kind, Iterator):
         # Iterators have no common way to tell their position, and many cannot be pickled. It is in their C struct.
         header = object.__basicsize__
