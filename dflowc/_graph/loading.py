@@ -37,7 +37,8 @@ def _replay(graph: ir.Graph, take_objects: Callable[[], StoredObjects]) -> Calla
         objects, nodes = take_objects(), {}
         values = objects.values[graph.name]
         for node in graph.nodes:
-            options = {**from_fields(node), "name": node.name, "models": values.models.get(node.name)}
+            stored = {"name": node.name, "placement": node.placement, "models": values.models.get(node.name)}
+            options = from_fields(node) | stored
             live = nodes[node.name] = recorder.add_node(objects.codes[node.udf], options)
             live.attributes = node.attributes
             live.args, live.kwargs = values.constructors[node.name]
