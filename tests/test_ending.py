@@ -397,6 +397,24 @@ def test_ctrl_c_stops_the_wait_for_a_close(program, status):
     assert (ended, printed) == (status, "") and "Save did not return" in errors
 
 
+def test_an_interrupt_that_a_blocked_udf_never_takes_does_not_hang_a_later_profiler():
+    result = run_script("""
+        import contextlib, threading
+        from dflowc._run import ending
+        from helpers import eventually, same, through
+        ending.GRACE_SECONDS = 0.05
+        def block(_):
+            threading.Event().wait()
+        with contextlib.suppress(KeyboardInterrupt), through(block).start() as run:
+            run.push(1)
+            eventually(lambda: "Condition.wait" in run.explain())
+            raise KeyboardInterrupt
+        sys.setprofile(lambda *_: None)
+        print(same(2))
+    """)
+    assert (result.returncode, result.stdout) == (0, "2\n")
+
+
 def test_errors_must_be_known():
     with raises("misconfig.option", "raise, log"):
         through(same).start(errors="ignore")

@@ -35,6 +35,8 @@ PyThreadState* dfpy_release_gil(void);
 // Without the GIL.
 void dfpy_take_gil(PyThreadState* state, int patience);
 void dfpy_bar_workers(void);
+// Forgets an exception that was sent to this thread, and that it has not raised yet.
+void dfpy_discard_interrupt(void);
 
 // reference.c. A buffer that holds a reference to the object, and may be released without the GIL.
 dfrt_buffer* dfpy_hold(dfrt_pool* pool, PyObject* object);

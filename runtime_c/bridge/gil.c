@@ -78,9 +78,25 @@ static void enter(bool is_quick) {
   dfpy_drop_released();
 }
 
+// Lets a pending KeyboardInterrupt be raised in an empty piece of code. PyThreadState_SetAsyncExc(id, NULL)
+// would leave CPython 3.11's eval breaker set, and the next thread with a profile or trace function would
+// then spin for ever.
+void dfpy_discard_interrupt(void) {
+  if (PyThreadState_Get()->async_exc == NULL) return;
+  // Not PyRun_String(), which notes a KeyboardInterrupt as unhandled, and so changes the program's exit
+  // status.
+  PyObject* code = Py_CompileString("None", "<dflowc>", Py_eval_input);
+  PyObject* globals = code != NULL ? PyDict_New() : NULL;
+  if (globals != NULL) Py_XDECREF(PyEval_EvalCode(code, globals, globals));
+  Py_XDECREF(globals);
+  Py_XDECREF(code);
+  PyErr_Clear();
+}
+
 static void end_thread(void) {
   if (atomic_load(&are_workers_barred)) return;
   PyEval_RestoreThread(worker.state);
+  dfpy_discard_interrupt();
   PyGILState_Release(PyGILState_UNLOCKED);
 }
 

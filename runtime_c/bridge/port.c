@@ -401,6 +401,10 @@ static PyObject* port_interrupt_udfs(dfpy_port* port, PyObject* Py_UNUSED(nothin
         PyThreadState_SetAsyncExc((unsigned long)thread, PyExc_KeyboardInterrupt);
     }
   }
+  // A UDF that is blocked for good would leave the eval breaker set; see dfpy_discard_interrupt(). Taking one
+  // here clears it, and CPython sets it again for each UDF that gets the GIL back.
+  PyThreadState_SetAsyncExc(PyThread_get_thread_ident(), PyExc_KeyboardInterrupt);
+  dfpy_discard_interrupt();
   Py_RETURN_NONE;
 }
 

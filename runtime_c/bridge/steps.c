@@ -121,24 +121,9 @@ static int32_t run_node_step(dflow_node* node, dflow_code code, const char* meth
 
 static int32_t construct(dflow_node* node) { return run_node_step(node, DFLOW_E_INIT_FAILED, "construct"); }
 
-// Lets a pending KeyboardInterrupt be raised in an empty piece of code. PyThreadState_SetAsyncExc(id, NULL)
-// would leave CPython 3.11's eval breaker set, and the next thread with a profile or trace function would
-// then spin for ever.
-static void discard_pending_interrupt(void) {
-  if (PyThreadState_Get()->async_exc == NULL) return;
-  // Not PyRun_String(), which notes a KeyboardInterrupt as unhandled, and so changes the program's exit
-  // status.
-  PyObject* code = Py_CompileString("None", "<dflowc>", Py_eval_input);
-  PyObject* globals = code != NULL ? PyDict_New() : NULL;
-  if (globals != NULL) Py_XDECREF(PyEval_EvalCode(code, globals, globals));
-  Py_XDECREF(globals);
-  Py_XDECREF(code);
-  PyErr_Clear();
-}
-
 static int32_t close_node(dflow_node* node) {
   // A KeyboardInterrupt that came too late for the node's last call must not cut its close() short.
-  discard_pending_interrupt();
+  dfpy_discard_interrupt();
   return run_node_step(node, DFLOW_E_UDF_FAILED, "close");
 }
 
