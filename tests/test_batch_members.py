@@ -37,15 +37,10 @@ class Stateful:
         return body(items)
 
 
-def unread(x, body, batch):
-    function.options(batch=batch)(x, body)
-
-
 KINDS = {
     "function": lambda x, body, batch: function.options(batch=batch)(x, body),
     "class": lambda x, body, batch: Stateful.options(batch=batch)()(x, body),
     "sink": lambda x, body, batch: sink.options(batch=batch)(x, body),
-    "unread": unread,
     "two outputs": lambda x, body, batch: two_outputs.options(batch=batch)(x, body),
 }
 
@@ -73,7 +68,6 @@ def failed(outcomes):
         ("class", True, True),
         ("sink", None, False),
         ("sink", True, True),
-        ("unread", None, False),
     ],
 )
 def test_members_are_tried_again_only_where_no_effect_is_repeated(kind, retry, is_retried, caplog):

@@ -113,7 +113,7 @@ def _graph(module: ir.Module, graph: ir.Graph, folders: Mapping[str, str]) -> _G
     indices = {node.name: index for index, node in enumerate(graph.nodes)}
     wiring = resolve(module, graph)
     fusion = fusion_roles(wiring, graph.outputs)
-    retried = find_retries(wiring, graph.outputs)
+    retried = find_retries(wiring)
     calls = [
         _Call(
             indices[step.node.name],

@@ -6,18 +6,17 @@ from dflowc.compiler import ir
 from dflowc.compiler.wiring import Wiring
 
 
-def find_retries(wiring: Wiring, outputs: Collection[int], models: Collection[str] = ()) -> set[str]:
+def find_retries(wiring: Wiring, models: Collection[str] = ()) -> set[str]:
     """Unless `df.Batch(retry=)` says otherwise, those where a second call is unlikely to repeat an effect.
 
-    They are the `models`, and functions with an output that is read. Any other function is there for its effect,
+    They are the `models`, and functions with outputs. A sink is there for its effect,
     and a class, as every C++ UDF is, may have changed its state.
     """
-    read = {*outputs, *(stream for step in wiring.steps for stream in step.streams)}
     found = set()
     for step in wiring.steps:
         node, udf = step.node, step.udf
         is_function = isinstance(udf, ir.NativeUdf) or (isinstance(udf, ir.PythonUdf) and not udf.is_class)
-        is_safe = node.name in models or (is_function and not read.isdisjoint(step.outputs))
+        is_safe = node.name in models or (is_function and len(step.outputs) > 0)
         if node.batch and (is_safe if node.batch.retry is None else node.batch.retry):
             found.add(node.name)
     return found

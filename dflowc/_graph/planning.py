@@ -149,7 +149,7 @@ def make_plan(program: Program, libraries: Mapping[str, Path]) -> Plan:
     distant = find_distant(wiring, graph.outputs)
     fusion = fusion_roles(wiring, graph.outputs)
     models = {node.name for node in graph.nodes if _is_model(node, recording.recorder.nodes[node.name].code)}
-    retried = find_retries(wiring, graph.outputs, models)
+    retried = find_retries(wiring, models)
     return Plan(
         graph.name,
         tuple(port.name for port in graph.inputs),
