@@ -303,13 +303,14 @@ def test_a_call_that_never_returns_is_killed_by_close(caplog):
 @pytest.mark.parametrize("ending", ["killed", "exit", "shutdown"])
 def test_a_driver_that_is_killed_or_ends_with_its_run_open_leaves_no_actor(cluster, ending):
     script = """
+        import ray
+        from ray import shutdown
+
         run = df.graph(lambda x: df.pyflow(lambda x: x, placement="ray")(x)).start()
         print(run.stats()["nodes"]["lambda"]["pids"][0], flush=True)
         run.submit(ending := input())
         if ending == "shutdown":
-            import ray
-
-            ray.shutdown()
+            shutdown()
             assert "closed" in repr(run) and not ray.is_initialized()
     """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

@@ -59,17 +59,20 @@ def connect() -> None:
 
 @functools.cache
 def close_before_shutdown(close_runs: Callable[[], None]) -> None:
-    """Ray has no hook for it. A run that was left open would hang, and its next call would start a new cluster."""
-    import ray
+    """Ray has no hook for it. A run that was left open would hang, and its next call would start a new cluster.
 
-    shutdown = ray.shutdown
+    It wraps the step with which `ray.shutdown` begins, since `from ray import shutdown` may have copied that itself.
+    """
+    from ray._private import worker
 
-    @functools.wraps(shutdown)
-    def close_and_shut_down(*args: Any, **kwargs: Any) -> None:
+    disconnect = worker.disconnect
+
+    @functools.wraps(disconnect)
+    def close_and_disconnect(*args: Any, **kwargs: Any) -> None:
         close_runs()
-        shutdown(*args, **kwargs)
+        disconnect(*args, **kwargs)
 
-    ray.shutdown = close_and_shut_down
+    worker.disconnect = close_and_disconnect
 
 
 def _await_listener(address: str, seconds: float) -> None:
