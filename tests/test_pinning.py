@@ -218,3 +218,15 @@ def test_with_no_room_for_copies_a_run_warns_and_goes_on(tmp_path, monkeypatch, 
     monkeypatch.setattr(private_copies, "_places", lambda: [tmp_path / "missing"])
     assert through(same).run(1) == 1
     assert "cannot be copied" in caplog.text and "TMPDIR" in caplog.text
+
+
+def test_what_a_library_writes_beside_itself_outlasts_its_copy(tmp_path, copies):
+    library, table = write(tmp_path / "lib/udf.so", "code"), write(tmp_path / "lib/table", "old")
+    copy = private_copies.private_copy([library], [library.parent, tmp_path])
+    beside = copy.path_of(library.parent)
+    write(beside / "log", "new"), write(beside / "../cache/entry", "deep")
+    write(beside / "table.tmp", "replaced").replace(beside / "table")
+    library.unlink()
+    del copy
+    found = [each.read_text() for each in (tmp_path / "lib/log", tmp_path / "cache/entry", table)]
+    assert found == ["new", "deep", "replaced"] and not library.exists() and copies() == []

@@ -8,13 +8,14 @@ can tell and remove a folder whose owner was killed.
 import atexit
 import contextlib
 import fcntl
+import functools
 import logging
 import os
 import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from pathlib import Path
 
 from dflowc._errors import DflowError, from_os_error
@@ -35,6 +36,7 @@ class _Folder:
     def __init__(self, path: Path, parent: "_Root | None" = None) -> None:
         path.mkdir(mode=0o700)
         self._path, self._parent, self._owner = path, parent, os.getpid()
+        self.before_removal: Callable[[], None] = lambda: None
 
     def lock(self) -> None:
         self._lock = os.open(self._path, os.O_RDONLY)
@@ -44,6 +46,7 @@ class _Folder:
         owner, self._owner = self._owner, None
         # A forked child leaves its parent's folders alone.
         if owner == os.getpid():
+            self.before_removal()
             shutil.rmtree(self._path, ignore_errors=True)
             if self._lock is not None:
                 os.close(self._lock)
@@ -81,13 +84,38 @@ class Copy:
             for entry in _entries(folder) if folder.is_relative_to(self._top) else ():
                 with contextlib.suppress(FileExistsError):
                     self.path_of(entry).symlink_to(entry)
+        if linked:
+            made = {entry for folder, _, _ in os.walk(self.path) for entry in Path(folder).iterdir()}
+            own = {entry for entry in made if not entry.is_symlink()}
+            self._folder.before_removal = functools.partial(_move_back, self.path, self._top, own)
+
+    def remove(self) -> None:
+        self._folder.remove()
 
     def path_of(self, original: Path) -> Path:
         return self.path / original.relative_to(self._top)
 
 
+def _move_back(folder: Path, original: Path, own: Collection[Path]) -> None:
+    """Moves what a library has written beside its copy to where it was meant to go. `own` are the copy's entries."""
+    for entry in _entries(folder):
+        target = original / entry.name
+        try:
+            if entry in own:
+                if entry.is_dir():
+                    _move_back(entry, target, own)
+            elif entry.is_symlink():
+                continue
+            elif entry.is_dir():
+                shutil.copytree(entry, target, symlinks=True, dirs_exist_ok=True)
+            elif entry.is_file():
+                shutil.move(entry, target)
+        except OSError as error:
+            logging.getLogger("dflowc").warning("%s, which a library wrote, is lost: %s", target, error)
+
+
 def _entries(folder: Path) -> list[Path]:
-    with contextlib.suppress(PermissionError):
+    with contextlib.suppress(PermissionError, FileNotFoundError):
         return list(folder.iterdir())
     return []
 
@@ -165,6 +193,8 @@ os.register_at_fork(after_in_child=_forget_parent)
 @atexit.register
 def _remove_all() -> None:
     """Registered before the hook that ends open runs, so it runs after that. An abandoned run still has copies."""
+    for copy in list(_store.copies.values()):
+        copy.remove()
     for root in list(_store.roots.values()):
         root.folder.remove()
 
