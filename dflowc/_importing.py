@@ -31,8 +31,8 @@ class Source(NamedTuple):
     library: Any = None
     # For a script, which is never run again: a pickle of the globals that other modules import from it.
     values: bytes | None = None
-    # In a bundle or on another host, so the files that it reads as it is imported may be missing.
-    is_moved: bool = False
+    # It is in a bundle or on another host, and its globals get saved values, so its import may skip a missing file.
+    may_lack_files: bool = False
 
 
 # By full name.
@@ -105,46 +105,12 @@ def namespace_of_function(function: types.FunctionType) -> str:
     return importer.namespace if isinstance(importer, _Import) else ""
 
 
-def _run_where_files_may_be_missing(source: Source, code: types.CodeType, names: dict[str, Any]) -> None:
-    """Skips each statement that needs a missing file, or a name that a skipped statement would have set.
-
-    `LABELS = read("labels.txt")` then does no harm, because the globals in use get their saved values afterwards.
-    """
-    import __future__
-
-    import ast
-    import logging
-
-    future_flags = code.co_flags & __future__.annotations.compiler_flag
-    has_skipped = False
-    for at, statement in enumerate(ast.parse(source.text or "", code.co_filename).body):
-        if at and isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant):
-            # Alone, a string would become the module's docstring.
-            continue
-        try:
-            exec(compile(ast.Module([statement], []), code.co_filename, "exec", future_flags, True), names)
-        except Exception as error:
-            is_missing = (
-                isinstance(error, FileNotFoundError) or vars(error).get("code") == "io.file_not_found"
-            )
-            lacking = error.name if isinstance(error, ImportError) else _owner_of_missing_name(error)
-            if not (is_missing or lacking in _incomplete or (has_skipped and isinstance(error, NameError))):
-                raise
-            has_skipped = True
-            _incomplete.add(names["__name__"])
-            if not isinstance(statement, ast.Assign | ast.AnnAssign | ast.ImportFrom):
-                logging.getLogger("dflowc").warning(
-                    "%s:%d is skipped, because a file that the module reads is not here: %s",
-                    *(code.co_filename, statement.lineno, error),
-                )
+# By id: each object whose set-up was skipped for a missing file, and that error's text.
+incomplete_objects: dict[int, tuple[object, str]] = {}
 
 
-def _owner_of_missing_name(error: Exception) -> str | None:
-    return getattr(error.obj, "__name__", None) if isinstance(error, AttributeError) else None
-
-
-# The modules of which a statement was skipped.
-_incomplete: set[str] = set()
+def why_incomplete(value: object) -> str | None:
+    return incomplete_objects.get(id(value), (None, None))[1]
 
 
 class _Finder:
@@ -184,8 +150,10 @@ class _Finder:
         names["__builtins__"] = builtins_for(namespace)
         if source.values is not None:
             names.update(self.load_values(source.values))
-        elif source.code is not None and source.is_moved and source.text is not None:
-            _run_where_files_may_be_missing(source, marshal.loads(source.code), names)
+        elif source.code is not None and source.may_lack_files and source.text is not None:
+            from dflowc._missing_files import run_module
+
+            run_module(source.text, marshal.loads(source.code), names, incomplete_objects)
         elif source.code is not None:
             exec(marshal.loads(source.code), names)
         # The module may have added builtins, as gettext.install does.

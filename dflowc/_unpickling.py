@@ -21,8 +21,9 @@ from dflowc import _importing
 
 HEADER_MARK = "modules"
 
-# From an object to one of its parts: an attribute, a dict's or a list's item, or a closure's cell.
-Step = tuple[Literal["attribute", "item", "cell"], Any]
+# From an object to one of its parts: an attribute, a dict's or a list's item, a closure's cell, or an overload of a
+# `singledispatch` function. The last step of a patch may also be all of a dict's keys, or all of a list's items.
+Step = tuple[Literal["attribute", "item", "cell", "overload", "keys", "items"], Any]
 # A module's name, and the steps from it to an object.
 Place = tuple[str, tuple[Step, ...]]
 # What a load does with its modules and patches. The process that has the originals ignores them.
@@ -60,6 +61,11 @@ def _part(owner: Any, step: Step) -> Any:
         if kind == "attribute":
             own = getattr(owner, "__dict__", {})
             return own[key] if key in own else getattr(owner, key)
+        if kind == "overload":
+            return owner.registry[key]
+        if isinstance(owner, dict) and key not in owner:
+            # A defaultdict would make the item.
+            return _MISSING
         return owner[key] if kind == "item" else owner.__closure__[key].cell_contents
     except (AttributeError, LookupError, TypeError, ValueError):
         return _MISSING
@@ -71,6 +77,16 @@ def _set_part(owner: Any, step: Step, value: Any) -> None:
         owner[key] = value
     elif kind == "cell":
         owner.__closure__[key].cell_contents = value
+    elif kind == "overload":
+        owner.register(key, value)
+    elif kind == "keys":
+        # A node that is already running may be reading the dict, so it changes only if it must.
+        if list(owner) != list(kept := {each: owner[each] for each in value if each in owner}):
+            owner.clear()
+            for each, item in kept.items():
+                owner[each] = item
+    elif kind == "items":
+        owner[:] = [each for each in value if each is not _MISSING]
     elif isinstance(owner, type):
         type.__setattr__(owner, key, value)
     else:
@@ -99,14 +115,24 @@ class _Rebuilder:
 
     def imported(self, place: Place, expected: str) -> Any:
         """An object that cannot be pickled, so the import must have made one like it."""
-        if type_name(found := self.find(place)) != expected:
-            name = ".".join([place[0], *(str(key) for _, key in place[1])])
+        found, name = self.find(place), ".".join([place[0], *(str(key) for _, key in place[1])])
+        if cause := _importing.why_incomplete(found):
+            raise pickle.UnpicklingError(
+                f"{name} cannot be pickled, and its set-up needs a file that is not here ({cause});"
+                " keep the file's content in a global, and make the object from that in a constructor"
+            )
+        if type_name(found) != expected:
             made = "does not set it" if found is _MISSING else f"makes it a {type_name(found)}"
             raise pickle.UnpicklingError(
                 f"{name} is a {expected}, which cannot be pickled, and importing {place[0]} {made};"
                 " make it as the module is imported, or in a constructor"
             )
         return found
+
+    def imported_part(self, place: Place, expected: str) -> Any:
+        """Like `imported`, but the import may leave it out or unset, as it does a connection made at first use."""
+        found = self.find(place)
+        return found if found is None or type(found) is object else self.imported(place, expected)
 
     def named_class(self, place: Place, token: str | None) -> Any:
         if token is not None and token in self._own_classes:
@@ -144,7 +170,8 @@ class _Rebuilder:
         owners = [self.find((module, steps[:-1])) for (module, steps), _ in patches]
         for owner, ((module, steps), value) in zip(owners, patches, strict=True):
             place = (self.namespace + module, steps)
-            if owner is _MISSING or owner is None or (patching == "once" and place in _patched):
+            is_absent = owner is _MISSING or owner is None or value is _MISSING
+            if is_absent or (patching == "once" and place in _patched):
                 continue
             _patched.add(place)
             _set_part(owner, steps[-1], value)

@@ -276,3 +276,93 @@ def test_a_package_is_installed_wherever_an_installer_recorded_its_files(tmp_pat
     write(tmp_path / listing, text)
     assert is_installed(str(tmp_path / "thing/core.py")) == expected
     assert not is_installed(str(tmp_path / "app.py"))
+
+
+def test_what_lies_beside_a_lock_and_what_a_late_import_uses_get_the_drivers_values(tmp_path):
+    state = """
+        import functools, threading
+        class Box:
+            __slots__ = ("lock", "size")
+            def __init__(self):
+                self.lock, self.size = threading.Lock(), 1
+        BOX, BOXES, RATE = Box(), [Box(), 1], 1
+        TABLE = {"lock": threading.Lock(), ("a", 1): 1, "gone": 1}
+        @functools.singledispatch
+        def kind(x):
+            return "any"
+    """
+    project(tmp_path, state=state, late="import later", later="import state\nRATE = 2 * state.RATE")
+    script = """
+        import state
+        state.BOX.size = state.BOXES[0].size = state.TABLE["a", 1] = state.RATE = 4
+        state.BOXES.append(5)
+        del state.TABLE["gone"]
+        state.kind.register(str, lambda x: "str")
+        def look(_):
+            import late
+            table = list(state.TABLE.items())[1:]
+            return state.BOX.size, state.BOXES[0].size, state.BOXES[1:], table, state.kind(""), late.later.RATE
+        graph_of(look).save("bundle")
+        print(in_process(look), df.load("bundle").run(0), look(0), sep="\\n")
+    """
+    assert printed(tmp_path, script) == ["(4, 4, [1, 5], [(('a', 1), 4)], 'str', 8)"] * 3
+
+
+def test_a_missing_data_file_gives_the_saved_value_or_an_error(tmp_path):
+    data = """
+        import pathlib, sqlite3
+        FILE = pathlib.Path(__file__).with_name("rows.txt")
+        DB = sqlite3.connect(":memory:", check_same_thread=False)
+        DB.execute("create table rows (name)")
+        def fill():
+            return DB.executemany("insert into rows values (?)", FILE.read_text().split()).rowcount
+        COUNT = fill()
+        class Label:
+            NAMES = FILE.read_text().split()
+            def __call__(self, x):
+                return self.NAMES[x], COUNT
+        def query(_):
+            return DB.execute("select count(*) from rows").fetchone()
+        def late(_):
+            import scale
+            return scale.SCALE
+    """
+    project(tmp_path / "src", data=data, scale="SCALE = 1\nSCALE = len(open('rows.txt').read())")
+    write(tmp_path / "src/rows.txt", "a b")
+    script = (
+        "import data\nfor each in 'Label', 'query', 'late': graph_of(vars(data)[each]).save('../' + each)"
+    )
+    printed(tmp_path / "src", script)
+    shutil.rmtree(tmp_path / "src")
+    script = """
+        for each in "Label", "query", "late":
+            try:
+                print(df.load(each).run(1))
+            except df.DflowError as error:
+                print(error.code == "build.load", "rows.txt" in str(error))
+    """
+    assert printed(tmp_path, script) == ["('b', 2)", "True True", "False True"]
+
+
+def test_a_part_that_cannot_be_pickled_may_be_made_late_but_not_be_of_another_class(tmp_path):
+    stores = """
+        import threading
+        class Memory:
+            def __init__(self):
+                self.lock = threading.Lock()
+        class Disk(Memory): ...
+        STORES = {"main": Memory()}
+        def name(key):
+            return type(STORES.setdefault(key, Disk())).__name__
+    """
+    project(tmp_path, stores=stores)
+    script = """
+        import stores
+        print(stores.name("late"), in_process(stores.name, "late"))
+        stores.STORES["main"] = stores.Disk()
+        try:
+            in_process(stores.name, "main")
+        except df.DflowError as error:
+            print(error.code, "stores.STORES.main is a Disk" in str(error))
+    """
+    assert printed(tmp_path, script) == ["Disk Disk", "build.load True"]

@@ -145,3 +145,28 @@ def test_torch_gets_its_dtype_and_seeds_when_a_udf_imports_it():
         assert graph_of(imports_late, "process").run(0) == (False, expected[0])
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+def test_an_executor_does_not_repeat_a_node_on_a_thread():
+    draw = seeded_draws()
+    here, there = df.pyflow(draw, name="here"), df.pyflow(draw, name="there", placement="process")
+    first, second = df.graph(lambda x: (here(x), there(x))).run(0)
+    assert first == seeded_draws()(0) and not set(first) & set(second)
+
+
+def test_a_thread_with_a_generator_of_its_own_leaves_the_drivers_to_the_executor():
+    own = df.pyflow(lambda x: np.random.default_rng(x).random() + random.Random(x).random())
+    draw = df.pyflow(seeded_draws(), placement="process")
+    assert df.graph(lambda x: draw(own(x))).run(0) == seeded_draws()(0)
+
+
+def test_a_bundle_keeps_a_seed_and_seeds_an_unseeded_generator_anew(tmp_path):
+    unseeded = np.random.default_rng(), np.random.RandomState()
+    seeded = np.random.default_rng(1), np.random.default_rng(0x8C3C_010C_B475_4C90_5776_BDAC_5EE7_501)
+
+    def draw(_):
+        return [each.random() for each in unseeded], [each.random() for each in seeded]
+
+    graph_of(draw, "thread").save(tmp_path / "bundle")
+    first, second = (df.load(tmp_path / "bundle").run(0) for _ in range(2))
+    assert not set(first[0]) & set(second[0]) and first[1] == second[1] == draw(0)[1]

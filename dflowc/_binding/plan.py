@@ -4,7 +4,7 @@ Streams are numbered: the graph's inputs first, then the outputs of each call in
 """
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
@@ -159,6 +159,8 @@ class Plan(NamedTuple):
     blame: Callable[[Exception, Sequence[str]], NoReturn] | None = None
     # The same plan with other code for one node: (name, udf, args, kwargs).
     revise: Callable[[str, Any, tuple[Any, ...], dict[str, Any]], "Plan"] | None = None
+    # `_graph.reachable.used_on_threads`.
+    used_on_threads: Callable[["Plan"], Iterable[Any]] | None = None
 
 
 class Post(NamedTuple):

@@ -47,6 +47,17 @@ def cells_of(function: types.FunctionType) -> dict[int, Any]:
     return contents
 
 
+def _inside(place: Place, step: Step) -> Place:
+    return place[0], (*place[1], step)
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """Those in its `__dict__` and in its slots."""
+    state: Any = object.__getstate__(value)
+    own, slots = state if isinstance(state, tuple) else (state, {})
+    return {**(own or {}), **slots}
+
+
 def _is_dunder(name: object) -> bool:
     return isinstance(name, str) and name.startswith("__") and name.endswith("__")
 
@@ -172,16 +183,24 @@ class ModuleState:
             self._assigned.update((home, name) for name in uses.assigned)
             if _OWN_REFLECTION.intersection(uses.paths):
                 self.note_whole_module(home)
-        namespace, package = _importing.namespace_of_function(function), names.get("__package__")
+        namespace = _importing.namespace_of_function(function)
+        self._note_imports(function.__code__, names.get("__package__"), namespace)
+
+    def _note_imports(self, code: types.CodeType, package: str | None, namespace: str) -> None:
+        uses = uses_of(code)
         statements = [(absolute_name(each, package, namespace), each.names) for each in uses.imports]
         if uses.names & DYNAMIC_IMPORTS:
-            named = self.project.named_by(strings_of(function.__code__), package, namespace)
+            named = self.project.named_by(strings_of(code), package, namespace)
             statements += [(name, ()) for name in named]
         self.statements.update(statements)
-        for module, _ in statements:
+        for module, parts in statements:
             self.library_names.update(f"{module}.{name}" for name in uses.names)
             for each in {module, module.removeprefix(namespace).partition(".")[0]}:
                 self._note_names(_importing.full_name(namespace, each), uses.names)
+            # A module that this process has yet to import uses the globals of those that it has imported.
+            for name, late_code, late_package in self.project.not_loaded(module, parts):
+                if self._is_new((name, "not loaded")):
+                    self._note_imports(late_code, late_package, _importing.namespace_of(name))
 
     def _note_names(self, module: str, names: frozenset[str]) -> None:
         """For a module that is imported in a function's body: any of the function's names may be a global of it."""
@@ -234,7 +253,7 @@ class ModuleState:
         self._alive.append(cls)
         patched = dict(_class_attributes(cls))
         for name, value in patched.items():
-            self._note((place[0], (*place[1], ("attribute", name))), value)
+            self._note(_inside(place, ("attribute", name)), value)
         for name, value in vars(cls).copy().items():
             if name not in patched and not (_is_dunder(name) and not isinstance(value, _METHODS)):
                 self._note_callbacks(value)
@@ -265,16 +284,34 @@ class ModuleState:
             parts = [(("cell", at), each) for at, each in cells_of(value).items()]
             defaults = {"__defaults__": value.__defaults__, "__kwdefaults__": value.__kwdefaults__}
             parts += [(("attribute", name), each) for name, each in (vars(value) | defaults).items()]
+        elif type(value) is types.FunctionType and {"registry", "dispatch"} <= vars(value).keys():
+            parts = [(("overload", kind), each) for kind, each in vars(value)["registry"].items()]
         elif issubclass(type(value), dict):
-            parts = [(("item", key), each) for key, each in dict.items(value) if type(key) in _ATOMS]
-        elif (cls := self.place_of_class(type(value))) or type(value) is types.SimpleNamespace:
-            parts = [(("attribute", name), each) for name, each in getattr(value, "__dict__", {}).items()]
+            parts = [(("item", key), each) for key, each in dict.items(value) if self.is_picklable(key)]
+        elif issubclass(type(value), list):
+            self._note_list(place, value)
+        if (cls := self.place_of_class(type(value))) or type(value) is types.SimpleNamespace:
+            parts += [(("attribute", name), each) for name, each in _attributes(value).items()]
             if cls:
                 self.note_class(type(value), cls)
         for step, part in parts:
-            self._note((place[0], (*place[1], step)), part)
+            self._note(inner := _inside(place, step), part)
+            if self.checks_imports and not self.is_picklable(part) and self.place_of_class(type(part)):
+                # The program may have put an object of another class in its place.
+                self._patches.append((inner, Rebuilt("imported_part", inner, _unpickling.type_name(part))))
+        if issubclass(type(value), dict) and all(map(self.is_picklable, dict.keys(value))):
+            self._patches.append((_inside(place, ("keys", None)), list(value)))
         if not parts or type(value) is types.FunctionType:
             self._note_callbacks(value)
+
+    def _note_list(self, place: Place, value: list[Any]) -> None:
+        """One patch has all its items, since its length may have changed."""
+        items = list(value)
+        for at, item in enumerate(items):
+            if not self.is_picklable(item):
+                self.note_parts(inner := _inside(place, ("item", at)), item)
+                items[at] = Rebuilt("imported_part", inner, _unpickling.type_name(item))
+        self._patches.append((_inside(place, ("items", None)), items))
 
     def _note_callbacks(self, value: Any) -> None:
         """Finds the project's code inside an object that stays as it is, since that code uses globals too."""

@@ -108,6 +108,8 @@ class _Pickler(CopyingPickler):
             # It may pickle itself by name.
             state.modules.add(place[0])
         if seeding.is_generator(value):
+            if self._job.is_stored and (fresh := seeding.reduce_unseeded(value, state.project.mentions)):
+                return fresh
             self.generators.append(value)
         reduced = super().reducer_override(value)
         if type(value) is types.FunctionType and reduced is not NotImplemented and len(reduced) > 2:
@@ -228,7 +230,8 @@ def _sources(job: _Job, is_moved: bool, others: Collection[str] = ()) -> dict[st
     state = job.state
     found = state.project.sources({*state.modules, *others}, state.statements, _copy_picklable)
     for name, each in found.items() if is_moved else ():
-        found[name] = each._replace(is_moved=True, library=each.library and Attachment(Path(each.library)))
+        library = each.library and Attachment(Path(each.library))
+        found[name] = each._replace(may_lack_files=name in state.project.modules, library=library)
     return {name: tuple(each) for name, each in found.items()}
 
 

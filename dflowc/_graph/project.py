@@ -3,6 +3,7 @@
 import contextlib
 import importlib.machinery
 import importlib.util
+import linecache
 import marshal
 import pkgutil
 import sys
@@ -76,6 +77,10 @@ def _parents(name: str) -> Iterator[str]:
         yield name
 
 
+def _package_of(name: str, pin: _Pin) -> str:
+    return name if pin.source.folders is not None else name.rpartition(".")[0]
+
+
 def absolute_name(statement: Import, package: str | None, namespace: str) -> str:
     """Empty if a relative import leads nowhere."""
     with contextlib.suppress(ImportError):
@@ -138,6 +143,18 @@ class Project:
     def defines(self, module: str, name: str) -> bool:
         pin = self._find(module)
         return pin is not None and name in pin.names
+
+    def mentions(self, number: int) -> bool:
+        """Whether the source of a loaded module has this number, in decimal or hexadecimal."""
+        files = (vars(module).get("__file__") or "" for module in self.with_source().values())
+        texts = ("".join(linecache.getlines(file)).lower().replace("_", "") for file in files)
+        return any(str(number) in text or f"{number:x}" in text for text in texts)
+
+    def not_loaded(self, module: str, parts: Iterable[str]) -> Iterator[tuple[str, types.CodeType, str]]:
+        """The name, code and package of each module that `from module import parts` would be the first to run."""
+        for name in (*_parents(module), module, *(f"{module}.{part}" for part in parts)):
+            if name not in self.modules and (pin := self._find(name)) and pin.source.code:
+                yield name, marshal.loads(pin.source.code), _package_of(name, pin)
 
     def _find(self, name: str) -> _Pin | None:
         """None unless it is a project module. Nothing is imported."""
@@ -232,8 +249,7 @@ class Project:
         return dict(sorted(found.items()))
 
     def _needs(self, name: str, pin: _Pin) -> Iterator[tuple[str, tuple[str, ...]]]:
-        package = name if pin.source.folders is not None else name.rpartition(".")[0]
-        namespace = _importing.namespace_of(name)
+        package, namespace = _package_of(name, pin), _importing.namespace_of(name)
         yield from ((parent, ()) for parent in _parents(name))
         yield from ((absolute_name(each, package, namespace), each.names) for each in pin.imports)
         if pin.strings is not None:

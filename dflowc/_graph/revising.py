@@ -15,6 +15,7 @@ from dflowc._graph.planning import make_plan
 from dflowc._graph.program import lower
 from dflowc._graph.python import as_configured, pyflow
 from dflowc._graph.python_code import PythonCode
+from dflowc._graph.reachable import used_on_threads
 from dflowc._graph.recorder import LiveArgument, LiveCall, LiveNode, Recorder, Stream, active
 from dflowc._graph.recording import Recording
 from dflowc.compiler import ir
@@ -115,7 +116,7 @@ def plan_for(recording: Recording, overrides: deploy.Overrides, only: str | None
     program.require_valid()
     plan = make_plan(program, program.libraries(no_progress, is_portable=False, only=only))
     load_called_models(plan)
-    return plan._replace(revise=_reviser(recording, overrides))
+    return plan._replace(revise=_reviser(recording, overrides), used_on_threads=used_on_threads)
 
 
 def _reviser(recording: Recording, overrides: deploy.Overrides) -> Callable[..., Plan]:

@@ -92,6 +92,8 @@ class Fleet:
         self.spans_hosts = any(node.is_distant for node in plan.nodes)
         self._make_actor = _connect_to_ray() if self.spans_hosts else None
         groups = _groups(plan)
+        if groups and plan.used_on_threads:
+            self._generators.leave_to_threads(plan.used_on_threads(plan))
         self._groups = list(zip(groups, self._pickle_groups(plan, groups) if groups else (), strict=True))
         if self._groups and (pickle := plan.pickle):
             run = id(self) ^ time.time_ns()

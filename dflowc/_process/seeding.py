@@ -11,7 +11,7 @@ import pickle
 import re
 import sys
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dflowc._process.import_hooks import loaded, when_imported
@@ -45,6 +45,30 @@ def _kind(value: Any) -> str | None:
 def is_generator(value: Any) -> bool:
     """A NumPy `Generator` is not one itself, but holds a `BitGenerator`."""
     return type(value).__module__ != "builtins" and _kind(value) is not None
+
+
+def reduce_unseeded(generator: Any, is_written: Callable[[int], bool]) -> tuple[Any, ...] | None:
+    """For a NumPy generator that the system seeded: how to pickle it so that each load seeds it anew.
+
+    The system's seed has 128 random bits. `is_written` tells it from a seed of that size in the program's text.
+    """
+    bits = generator._bit_generator if _kind(generator) == "RandomState" else generator
+    seed = getattr(getattr(bits, "seed_seq", None), "entropy", None)
+    if not (isinstance(seed, int) and 96 < seed.bit_length() <= 128) or is_written(seed):
+        return None
+    return type(generator), () if bits is generator else (bits,)
+
+
+def _generators_behind(value: Any) -> Iterator[Any]:
+    """Those that it is, holds, or draws from when it is called."""
+    if type(value).__name__ in ("method", "builtin_function_or_method"):
+        if re.search(_DRAWS, value.__name__) and value.__module__ == "torch":
+            yield sys.modules["torch"].default_generator
+        value = value.__self__
+    if is_generator(value):
+        yield value
+    if str(type(value).__module__).startswith("numpy.random") and hasattr(value, "_bit_generator"):
+        yield value._bit_generator
 
 
 def _state_of(generator: Any) -> bytes:
@@ -129,7 +153,12 @@ class DriverGenerators:
         self._continued: list[set[Key]] = []
         # By id: each generator with the state that the run found it in.
         self._initial: dict[int, tuple[Any, bytes]] = {}
+        self._on_threads: dict[int, Any] = {}
         self._drawn: dict[Identity, Mapping[Key, bytes]] = {}
+
+    def leave_to_threads(self, used: Iterable[Any]) -> None:
+        """No executor continues a generator among what the nodes on threads use, or both would draw the same."""
+        self._on_threads = {id(each): each for value in used for each in _generators_behind(value)}
 
     def add(self, pickles: Sequence[tuple[Sequence[Any], Collection[str]]]) -> list[int]:
         """Takes each pickle's generator objects and the library names that its code uses, and gives its number."""
@@ -144,7 +173,7 @@ class DriverGenerators:
             for key, generator in generators.items():
                 if id(generator) not in self._initial and heirs.get(str(key), at) == at:
                     self._initial[id(generator)] = generator, _state_of(generator)
-                    continued.add(key)
+                    continued |= set() if id(generator) in self._on_threads else {key}
             self._objects.append(generators)
             self._global_states.append(states)
             self._continued.append(continued)
