@@ -106,7 +106,11 @@ static form form_of(const dfrt_codec* codec, const dflow_msg* msg) {
   return has_bytes && msg->payload.size <= codec->copied_bytes ? COPIED : LENT;
 }
 
-void dfrt_put_message(dfrt_pipe* pipe, const dfrt_codec* codec, const dflow_msg* msg) {
+// An item has one holder, its list, however many readers that list has. So `is_in_shared_list` tells of
+// those.
+static void put_message(dfrt_pipe* pipe, const dfrt_codec* codec, const dflow_msg* msg,
+                        bool is_in_shared_list) {
+  const bool has_other_readers = is_in_shared_list || (msg->buffer != NULL && !dfrt_msg_is_private(msg));
   const header head = {.meta = msg->meta,
                        .size = is_list(msg) ? dfrt_msg_item_count(msg) : msg->payload.size,
                        .extras_size = msg->extras != NULL ? (uint32_t)msg->extras->size : 0,
@@ -120,19 +124,24 @@ void dfrt_put_message(dfrt_pipe* pipe, const dfrt_codec* codec, const dflow_msg*
                        .host_kind = msg->host_kind,
                        .reuse_id = msg->reuse != NULL ? msg->reuse->id : 0,
                        .is_shared = msg->is_shared || (msg->buffer != NULL && !dfrt_msg_has_one_holder(msg)),
-                       .is_handed_over = dfrt_msg_is_live_object(msg) && dfrt_msg_is_private(msg)};
+                       .is_handed_over = dfrt_msg_is_live_object(msg) && !has_other_readers};
   dfrt_put(pipe, &head, sizeof head);
   if (head.rank > 0) dfrt_put(pipe, msg->shape, (size_t)head.rank * sizeof *msg->shape);
   if (msg->extras != NULL) dfrt_put(pipe, msg->extras->bytes, msg->extras->size);
   if (msg->annex != NULL) dfrt_put(pipe, msg->annex->bytes, msg->annex->size);
   if (head.form == COPIED && head.size > 0) dfrt_put(pipe, dfrt_msg_bytes(msg), head.size);
   for (size_t index = 0; head.form == ITEMS && index < head.size; index++)
-    dfrt_put_message(pipe, codec, dfrt_msg_item(msg, index));
+    put_message(pipe, codec, dfrt_msg_item(msg, index), has_other_readers);
   if (head.form != LENT) return;
   dfrt_loan loan = {.resident = DFRT_NO_HANDLE,
                     .start = (uintptr_t)dfrt_msg_bytes(msg) - (uintptr_t)msg->buffer->bytes};
   pipe->is_broken |= !codec->lend(codec->side, msg, &loan);
+  loan.is_private &= !has_other_readers;
   dfrt_put(pipe, &loan, sizeof loan);
+}
+
+void dfrt_put_message(dfrt_pipe* pipe, const dfrt_codec* codec, const dflow_msg* msg) {
+  put_message(pipe, codec, msg, false);
 }
 
 // Reading goes on after a lack of memory, so that every loan in the record is seen and returned.

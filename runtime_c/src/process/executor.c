@@ -17,9 +17,7 @@ static bool lend_buffer(dfrt_executor* executor, dfrt_buffer* buffer, dfrt_loan*
 }
 
 static bool lend(void* side, const dflow_msg* msg, dfrt_loan* loan) {
-  const bool is_lent = lend_buffer(side, msg->buffer, loan);
-  loan->is_private &= dfrt_msg_has_one_holder(msg);
-  return is_lent;
+  return lend_buffer(side, msg->buffer, loan);
 }
 
 // On any thread, with or without the lock.
