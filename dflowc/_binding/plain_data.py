@@ -100,15 +100,34 @@ def copy_contents(container: Any) -> Any:
     return result
 
 
+def _object_fields(array: np.ndarray) -> list[np.ndarray]:
+    """Plain views of the parts of an array that hold objects."""
+    plain = np.asarray(array)
+    if plain.dtype.names is None:
+        return [plain] if plain.dtype == object else []
+    return [field for name in plain.dtype.names for field in _object_fields(plain[name])]
+
+
+def _fill_objects(array: np.ndarray, contents: list[Any]) -> None:
+    items = iter(contents)
+    for field in _object_fields(array):
+        field[...] = np.fromiter(items, object, field.size).reshape(field.shape)
+
+
 def list_contents(container: Any) -> tuple[Any, list[Any]]:
+    if isinstance(container, np.ndarray):
+        return container, [item for field in _object_fields(container) for item in field.flat]
     return container, _contents(container, _native_base(type(container)))
 
 
 def refill(refills: list[tuple[Any, list[Any]]]) -> None:
     for container, contents in refills:
-        base = _native_base(type(container))
-        base.clear(container)
-        _fill(container, base, contents)
+        if isinstance(container, np.ndarray):
+            _fill_objects(container, contents)
+        else:
+            base = _native_base(type(container))
+            base.clear(container)
+            _fill(container, base, contents)
 
 
 def _snapshot_dlpack(value: Any, is_own: bool) -> tuple[Any, int]:

@@ -185,7 +185,19 @@ static bool is_only_owner(PyObject* value, kind of) {
   return of != KIND_OBJECTS || PyArray_CHKFLAGS((PyArrayObject*)value, NPY_ARRAY_OWNDATA | NPY_ARRAY_CARRAY);
 }
 
-static PyObject* snapshot_array_like(dfpy_walk* walk, PyObject* value, bool is_exclusive) {
+// Some contents cannot be replaced where they are: a key, or an object in a masked or structured array. They
+// are walked as a list, and put back at the end, when each key is complete and has its final hash.
+static bool refill_later(walker* self, PyObject* container) {
+  if (self->refills == NULL && (self->refills = PyList_New(0)) == NULL) return false;
+  PyObject* refill = PyObject_CallMethod(dfpy_hooks, "list_contents", "(O)", container);
+  const bool is_noted = refill != NULL && PyList_Append(self->refills, refill) == 0 &&
+                        push(self, (pending){PyTuple_GET_ITEM(refill, 1), KIND_LIST, false});
+  Py_XDECREF(refill);
+  return is_noted;
+}
+
+static PyObject* snapshot_array_like(walker* self, PyObject* value, bool is_exclusive) {
+  dfpy_walk* walk = self->walk;
   // A snapshot's own is known to share no memory. Of a sender's, the hook has to find that out.
   PyObject* answer =
       PyObject_CallMethod(dfpy_hooks, "snapshot_array_like", "Oii", value,
@@ -196,6 +208,9 @@ static PyObject* snapshot_array_like(dfpy_walk* walk, PyObject* value, bool is_e
   Py_DECREF(answer);
   walk->bytes += size;
   if (snapshot != value) dfrt_count_copy(walk->pool, NULL, size);
+  const bool has_objects =
+      PyArray_Check(snapshot) && PyDataType_REFCHK(PyArray_DESCR((PyArrayObject*)snapshot));
+  if (has_objects && walk->purpose < DFPY_TO_MEASURE && !refill_later(self, snapshot)) Py_CLEAR(snapshot);
   return snapshot;
 }
 
@@ -214,7 +229,7 @@ static PyObject* visit(walker* self, PyObject* value, bool is_given) {
     if (!find_kind(value, &of)) return NULL;
     if (of == KIND_OTHER) return Py_NewRef(value);
     is_exclusive = is_given && is_only_owner(value, of);
-    snapshot = of == KIND_ARRAY_LIKE ? snapshot_array_like(self->walk, value, is_exclusive)
+    snapshot = of == KIND_ARRAY_LIKE                      ? snapshot_array_like(self, value, is_exclusive)
                : is_exclusive || is_tuple_of_atoms(value) ? Py_NewRef(value)
                                                           : copy_shallowly(value, of);
   }
@@ -250,17 +265,6 @@ static bool note_key(walker* self, PyObject* key, bool* has_any) {
   if (!count_child(self, key) && !is_tuple_of_atoms(key) && !find_kind(key, &of)) return false;
   *has_any |= of != KIND_OTHER;
   return true;
-}
-
-// A key cannot be replaced where it is. So the items are walked as a list, and put back at the end, when each
-// key is complete and has its final hash.
-static bool refill_later(walker* self, PyObject* container) {
-  if (self->refills == NULL && (self->refills = PyList_New(0)) == NULL) return false;
-  PyObject* refill = PyObject_CallMethod(dfpy_hooks, "list_contents", "(O)", container);
-  const bool is_noted = refill != NULL && PyList_Append(self->refills, refill) == 0 &&
-                        push(self, (pending){PyTuple_GET_ITEM(refill, 1), KIND_LIST, false});
-  Py_XDECREF(refill);
-  return is_noted;
 }
 
 static bool fill_dict(walker* self, PyObject* dict, bool is_exclusive) {
