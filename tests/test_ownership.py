@@ -225,6 +225,45 @@ def test_random_values_that_are_yielded_reach_gathers_batches_and_queues_as_sent
             assert [run.pull().value for _ in range(2)] == [describe(make(seed))] * 2, seed
 
 
+def test_two_readers_of_a_gather_in_its_items_executor_both_get_them():
+    in_group = {"placement": "process", "group": "one"}
+
+    @df.graph
+    def readers(n):
+        rows = df.gather(apply.options(**in_group)(count_up(n), lambda n: {"n": n}))
+        first = apply.options(**in_group)(rows, lambda rows: [row.pop("n") for row in rows])
+        return first, then.options(**in_group)(rows, first, list)
+
+    assert readers.run(2) == ([0, 1], [{"n": 0}, {"n": 1}])
+
+
+@pytest.mark.parametrize("kind", ["masked", "structured"])
+def test_containers_inside_any_array_of_objects_are_copied(kind):
+    lists = objects([0], [1])
+    sent = np.ma.array(lists, mask=[0, 1]) if kind == "masked" else np.rec.fromarrays([[7, 8], lists])
+
+    def inner(array):
+        return array.data if kind == "masked" else array["f1"]
+
+    def change(array):
+        inner(array)[0].append(9)
+        return inner(array).tolist()
+
+    changed, kept = df.graph(lambda x: (apply(x, change), x)).run(sent)
+    assert changed == [[0, 9], [1]]
+    assert inner(kept).tolist() == inner(sent).tolist() == [[0], [1]]
+    assert type(kept) is type(sent) and kept.tolist() == sent.tolist()
+
+
+def test_a_class_with_slots_comes_back_from_an_executor():
+    @dataclasses.dataclass(slots=True)
+    class Row:
+        n: int
+        tags: list
+
+    assert through(lambda n: Row(n, ["a"]), placement="process").run(1) == Row(1, ["a"])
+
+
 def test_a_kept_part_of_a_fresh_result_is_copied():
     buffer, history = np.zeros(2), []
 

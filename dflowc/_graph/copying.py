@@ -64,6 +64,21 @@ if sys.version_info >= (3, 14):
         return copy
 
 
+def _with_slots(cls: type, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
+    """cloudpickle sets `__slots__` only after it has made the class, too late for it to have any effect.
+
+    The copy's instances would have a `__dict__`, and the original class could not unpickle them.
+    """
+    make, arguments, *rest = reduced
+    # typing.NamedTuple refuses __slots__.
+    has_slots = "__slots__" in vars(cls) and not issubclass(cls, tuple)
+    if not has_slots or make is not cloudpickle.cloudpickle._make_skeleton_class:
+        return reduced
+    metaclass, name, bases, namespace, *others = arguments
+    namespace = {**namespace, "__slots__": vars(cls)["__slots__"]}
+    return make, (metaclass, name, bases, namespace, *others), *rest
+
+
 class CopyingPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """For use inside `by_value(modules)`."""
 
@@ -127,6 +142,7 @@ class CopyingPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if not isinstance(value, type):
             return reduced
         _unpickling.complete_classes.add(value)
+        reduced = _with_slots(value, reduced)
         if not is_marked_class(value):
             return reduced
         self.note_decorated(value)
