@@ -111,6 +111,16 @@ def test_closing_a_run_counts_an_item_that_was_set_aside_as_dropped():
     assert (run.stats()["finished"], run.stats()["dropped"]) == (1, 1)
 
 
+def test_closing_a_run_counts_the_members_that_never_went_out():
+    run = df.graph(lambda x: df.count_batch(x, 3, slide_stride=2)).start()
+    for item in items("aaaa"):
+        run.push(item)
+    run.push(np.zeros(2), stream_id=1)
+    eventually(lambda: run.stats()["finished"] == 5)
+    run.close()
+    assert run.stats()["nodes"]["count_batch"]["dropped"] == 2
+
+
 def test_open_streams_go_out_oldest_first_and_finished_ones_keep_nothing():
     with df.graph(lambda x: df.count_batch(x, 3)).start() as run:
         for stream in range(100):

@@ -25,7 +25,7 @@ static void report(const dflow_node* node, const dfrt_txn* txn, dflow_code code,
 }
 
 void dfrt_settle(dflow_call* call, dflow_hold* hold, dflow_code code, const char* message) {
-  dflow_node* node = call->node;
+  dflow_node* node = call != NULL ? call->node : dfrt_current_node();
   dfrt_run* run = node->run;
   dfrt_txn* txn = (dfrt_txn*)hold;
   const dfrt_outcome outcome = code == DFLOW_OK     ? DFRT_FINISHED

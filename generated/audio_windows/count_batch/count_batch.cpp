@@ -42,6 +42,14 @@ struct Window {
 // One window for each stream_id.
 class Windows : public dflow::MetaFlowFunc {
  public:
+  // A run that is closed or cancelled flushes nothing, so what still waits is counted as dropped.
+  ~Windows() override {
+    for (const auto& [stream, window] : windows_) {
+      for (size_t left = window.fresh + window.misfits.size(); left > 0; --left)
+        api->settle(nullptr, nullptr, DFLOW_E_DROPPED, "");
+    }
+  }
+
   int32_t Proc(const std::vector<FlowMsg>& inputs) final {
     dflow_call* call = context_->Handle();
     if (!inputs.empty() && Admit(inputs[0])) Add(inputs[0]);

@@ -303,7 +303,7 @@ typedef struct dflow_api {
   dflow_hold* (*hold)(dflow_call* call);
   // Ends a hold, in any call of the same node. DFLOW_OK keeps the member, DFLOW_E_DROPPED counts it as
   // dropped, and any other code fails its transaction with `message`. With a NULL hold, only the node counts
-  // it.
+  // it; then the call may be NULL too, as in destroy().
   void (*settle)(dflow_call* call, dflow_hold* hold, dflow_code code, const char* message);
 } dflow_api;
 
