@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import address, apply, relay, run_script, same, through
+from helpers import address, apply, count_up, relay, run_script, same, through
 
 import dflowc as df
 
@@ -43,12 +43,25 @@ def test_an_operation_in_place_reaches_no_other_reader(torch, where):
             assert value[0] == 0
 
 
-def test_the_same_holds_where_the_udf_imports_torch_itself():
+def test_the_same_holds_for_the_items_of_a_gather_in_shared_memory(torch):
+    @df.graph
+    def siblings(n):
+        tensors = df.gather(apply.options(placement="process")(count_up(n), lambda _: torch.zeros(5000)))
+        changed = apply.options(placement="process")(tensors, lambda each: float(each[0].add_(1)[0]))
+        return changed, then(tensors, changed, lambda each: float(each[0][0]))
+
+    with siblings.start() as run:
+        assert run(2) == (1, 0)
+
+
+def test_the_same_holds_where_a_helper_of_the_udf_imports_torch():
     result = run_script("""
-        @df.pyflow
-        def change(x):
+        def add_one(x):
             import torch
             torch.from_numpy(x).add_(1)
+        @df.pyflow
+        def change(x):
+            add_one(x)
             return 0
         print(df.graph(lambda x: df.pyflow(lambda x, _: x[0])(x, change(x))).run(np.zeros(5000)))
     """)

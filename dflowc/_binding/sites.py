@@ -1,7 +1,6 @@
 """The Python side of nodes and calls, as the bridge sees them."""
 
 import contextlib
-import types
 from collections.abc import Callable, Mapping
 from contextvars import Context
 from typing import Any
@@ -12,29 +11,15 @@ from dflowc._binding.hooks import close_generator, unknown_model
 from dflowc._binding.native import bridge
 from dflowc._binding.plan import CallPlan, Driver, NodePlan, PythonTarget
 from dflowc._binding.queue import Queue
+from dflowc._binding.torch_use import may_import_torch
 from dflowc._errors import DflowError
 from dflowc._values import SKIP
-
-
-def _names_torch(code: object) -> bool:
-    """Whether a function, or a method of a class, mentions torch, as one does that imports it in its body."""
-    if isinstance(code, type):
-        members = (member for base in code.__mro__ for member in vars(base).values())
-        return any(_names_torch(member) for member in members if isinstance(member, types.FunctionType))
-    if isinstance(code, types.FunctionType):
-        return _names_torch(code.__code__) or _names_torch(getattr(code, "__wrapped__", None))
-    if isinstance(code, types.CodeType):
-        return any(name.partition(".")[0] == "torch" for name in code.co_names) or any(
-            map(_names_torch, code.co_consts)
-        )
-    return False
 
 
 def make_call_site(node: NodePlan, call: CallPlan) -> bridge.CallSite:
     arguments = () if call.is_low_level else call.arguments
     values = [argument.constant for argument in arguments]
-    # Its first input would be shared already by the time that the import runs.
-    if node.python and any(map(_names_torch, (node.python.target, *values))):
+    if node.python and may_import_torch((node.python.target, *values)):
         bridge.expect_torch()
     inputs = tuple((slot, each.parameter) for slot, each in enumerate(arguments) if each.stream is not None)
     if call.kind == "queue":
