@@ -101,7 +101,7 @@ def builtins_for(namespace: str) -> dict[str, Any]:
 
 
 def namespace_of_function(function: types.FunctionType) -> str:
-    importer = function.__builtins__.get("__import__")
+    importer = function.__builtins__.get("__import__")  # type: ignore[attr-defined]
     return importer.namespace if isinstance(importer, _Import) else ""
 
 

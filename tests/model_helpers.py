@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import tarfile
 
 import numpy as np
@@ -52,3 +53,10 @@ def write_archive(path, members):
             member.size = len(data)
             tar.addfile(member, io.BytesIO(data))
     return path
+
+
+def names_a_private_module(bundle):
+    """As a string of its pickle, which is how that imports one. A carried module's source may mention any."""
+    return (
+        re.search(rb"\x8c.dflowc\._", (bundle / "build/objects.pickle").read_bytes(), re.DOTALL) is not None
+    )

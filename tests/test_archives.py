@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from cli_helpers import dflowc_here
 from helpers import ROOT, dflowc, raises, write
-from model_helpers import save_model, write_archive
+from model_helpers import names_a_private_module, save_model, write_archive
 from native_helpers import assert_identical, graph_of, numbers, spec
 from PIL import Image
 
@@ -61,7 +61,7 @@ def test_a_classifier_whole_and_in_parts(mean_colour, tmp_path, nothing_is_left)
     use(df.Model(archive_of(mean_colour, COLOURS, tmp_path)))
     gc.collect()
     assert list(nothing_is_left.iterdir()) == []
-    assert b"dflowc._" not in (tmp_path / "bundle/build/objects.pickle").read_bytes()
+    assert not names_a_private_module(tmp_path / "bundle")
     assert_blue(df.load(tmp_path / "bundle").run(BLUE))
 
 

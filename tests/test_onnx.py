@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from helpers import CPP, apply, raises, run_script
-from model_helpers import save_model, scaling
+from model_helpers import names_a_private_module, save_model, scaling
 
 import dflowc as df
 from dflowc import flow_func as ff
@@ -179,7 +179,7 @@ def test_model_files_go_into_the_bundle(folder, tmp_path, kind):
     graph.save(tmp_path / "bundle")
     shutil.rmtree(own)
     moved = (tmp_path / "bundle").rename(tmp_path / "moved")
-    assert b"dflowc._" not in (moved / "build/objects.pickle").read_bytes()
+    assert not names_a_private_module(moved)
     df.load(moved).save(tmp_path / "again")
     for bundle in (moved, tmp_path / "again"):
         assert df.load(bundle).run(X, user_data=b"triple")[0, 0] == 3

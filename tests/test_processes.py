@@ -1,5 +1,6 @@
 """Executors: what crosses to them, where they run, and what comes back."""
 
+import contextlib
 import ctypes
 import dataclasses
 import gc
@@ -52,8 +53,12 @@ def shared_bytes():
 
 
 def memfds():
-    links = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
-    return [path for path in links if str(path.readlink()).startswith("/memfd:dflowc ")][:1]
+    for path in Path("/proc/self/fd").iterdir():
+        # The runtime's monitor opens and closes files of its own meanwhile.
+        with contextlib.suppress(FileNotFoundError):
+            if str(path.readlink()).startswith("/memfd:dflowc "):
+                return [path]
+    return []
 
 
 def test_each_replica_has_an_executor_unless_a_group_shares_them():

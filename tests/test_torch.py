@@ -7,6 +7,7 @@ from typing import Annotated
 import numpy as np
 import pytest
 from helpers import apply, raises, relay, same, through
+from model_helpers import names_a_private_module
 from native_helpers import graph_of, spec
 
 import dflowc as df
@@ -156,7 +157,7 @@ def test_a_module_takes_dlpack_batches_and_new_weights_and_is_saved(torch, Scale
         lambda x: apply(Scale.options(batch=df.Batch(4, 0.01), replicas=2)(3)(x), torch.Tensor.tolist)
     )
     graph.save(tmp_path)
-    assert b"dflowc._" not in (tmp_path / "build/objects.pickle").read_bytes()
+    assert not names_a_private_module(tmp_path)
     rows = torch.arange(20.0).reshape(10, 2).bfloat16()
     with df.load(tmp_path).start() as run:
         assert list(run.map(rows)) == (rows * 3).tolist()

@@ -79,6 +79,8 @@ class ResultFolder:
         names = [name for name in is_folder if not is_folder[name]]
         # The names of the files of earlier runs.
         self.results = _results_among(names, self.entries, self.has_index)
+        # Those and any others with such a name, which a result of this run could need.
+        self.named_like_results = [name for name in names if _RESULT_NAME.fullmatch(name)]
         self._drafts = [name for name in names if name.startswith(_DRAFT)]
         self._users_files = is_folder.keys() - self.results
 

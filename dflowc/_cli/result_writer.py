@@ -31,7 +31,9 @@ class ResultWriter:
         self._options, self._folder = options, folder
         self._encoder = ResultEncoder(module.graphs[0])
         self.numbering = resuming.Numbering(folder)
-        refuse_to_overwrite(files, {folder.path / name: "-o" for name in (*folder.results, index.NAME)})
+        refuse_to_overwrite(
+            files, {folder.path / name: "-o" for name in (*folder.named_like_results, index.NAME)}
+        )
         if options.resume:
             resuming.require_resumable(module)
             self.numbering.resume(files, options.graph)

@@ -87,16 +87,14 @@ static bool find_results(dfex_folder* folder) {
   if (count < 0) return complain_of(folder, "read", "");
   regex_t pattern;
   if (regcomp(&pattern, RESULT_NAME, REG_EXTENDED | REG_NOSUB) != 0) dfex_need(NULL);
-  dfex_paths named = {0};
   for (int index = 0; index < count; free(children[index++])) {
     const char* name = children[index]->d_name;
     if (children[index]->d_type == DT_DIR) continue;
     if (strncmp(name, DRAFT, strlen(DRAFT)) == 0)
       dfex_paths_add(&folder->drafts, dfex_format("%s", name + strlen(DRAFT)));
-    if (regexec(&pattern, name, 0, NULL, 0) == 0) dfex_paths_add(&named, dfex_format("%s", name));
+    if (regexec(&pattern, name, 0, NULL, 0) == 0) dfex_paths_add(&folder->named, dfex_format("%s", name));
   }
-  choose_results(folder, &named);
-  dfex_paths_clear(&named);
+  choose_results(folder, &folder->named);
   regfree(&pattern);
   free(children);
   return true;
@@ -132,11 +130,11 @@ typedef struct file_id {
 static int by_id(const void* left, const void* right) { return memcmp(left, right, sizeof(file_id)); }
 
 bool dfex_spares_inputs(const dfex_folder* folder, const dfex_paths* inputs) {
-  file_id* ids = dfex_need(calloc(folder->results.count + 1, sizeof *ids));
+  file_id* ids = dfex_need(calloc(folder->named.count + 1, sizeof *ids));
   size_t count = 0;
   struct stat status;
-  for (size_t index = 0; index < folder->results.count; index++) {
-    if (fstatat(folder->descriptor, folder->results.items[index], &status, 0) == 0)
+  for (size_t index = 0; index < folder->named.count; index++) {
+    if (fstatat(folder->descriptor, folder->named.items[index], &status, 0) == 0)
       ids[count++] = (file_id){status.st_dev, status.st_ino};
   }
   qsort(ids, count, sizeof *ids, by_id);

@@ -37,6 +37,7 @@ typedef struct dfex_folder {
   dfex_entry* entries;  // sorted by number
   size_t entry_count;
   dfex_paths results;  // the names of earlier runs' files
+  dfex_paths named;    // those and any others with such a name
   dfex_paths drafts;   // the names that the result being written will have
   dfex_paths sizes;    // and their sizes, as text
 } dfex_folder;
