@@ -1,6 +1,8 @@
 """The settings of the interpreter and of libraries that change what a UDF computes, which executors take from the driver."""
 
 import contextlib
+import contextvars
+import decimal
 import sys
 import warnings
 from typing import Any, NamedTuple
@@ -49,8 +51,8 @@ class DriverSettings(NamedTuple):
     locales: dict[str, str]
     numpy_errors: dict[str, Any]
     numpy_printing: dict[str, Any]
-    # None where the driver has not imported the library.
-    decimal_context: Any
+    decimal_context: decimal.Context
+    # None where the driver has not imported it.
     torch: tuple[str, str, bool, bool] | None
 
     @classmethod
@@ -58,7 +60,7 @@ class DriverSettings(NamedTuple):
         """As the calling thread has them."""
         import locale
 
-        decimal, torch = loaded("decimal"), loaded("torch")
+        torch = loaded("torch")
         errors: dict[str, Any] = dict(np.geterr())
         locales = {name: locale.setlocale(getattr(locale, name)) for name in _LOCALE_CATEGORIES}
         # From Python 3.14, `catch_warnings` may keep its filters in a context variable.
@@ -70,7 +72,7 @@ class DriverSettings(NamedTuple):
             {name: value for name, value in locales.items() if value != "C"},
             errors | ({"call": np.geterrcall()} if {"call", "log"} & set(errors.values()) else {}),
             dict(np.get_printoptions()),
-            decimal and decimal.getcontext().copy(),
+            _decimal_context(),
             torch
             and (
                 str(torch.get_default_dtype()).removeprefix("torch."),
@@ -107,13 +109,24 @@ class DriverSettings(NamedTuple):
             torch.use_deterministic_algorithms(is_deterministic, warn_only=only_warns)
 
     def apply_to_thread(self) -> None:
-        """These are context variables. A run gives its UDFs those of the thread that starts it."""
-        errors = dict(self.numpy_errors)
-        np.seterrcall(errors.pop("call", None))
-        np.seterr(**errors)
-        np.set_printoptions(**self.numpy_printing)
-        if self.decimal_context is not None:
-            sys.modules["decimal"].setcontext(self.decimal_context.copy())
+        """These are context variables. A run gives its UDFs those of the thread that starts it.
+
+        Only those that differ are set, since a context with any variable in it is copied for every call.
+        """
+        if self.numpy_errors != np.geterr():
+            errors = dict(self.numpy_errors)
+            np.seterrcall(errors.pop("call", None))
+            np.seterr(**errors)
+        if self.numpy_printing != np.get_printoptions():
+            np.set_printoptions(**self.numpy_printing)
+        # Decimal contexts have no ==, but show all their settings.
+        if repr(self.decimal_context) != repr(_decimal_context()):
+            decimal.setcontext(self.decimal_context.copy())
+
+
+def _decimal_context() -> decimal.Context:
+    """A copy of this thread's. Asking for it directly would set its variable in a thread that has none."""
+    return contextvars.copy_context().run(decimal.getcontext).copy()
 
 
 def _matmul_precision(torch: Any) -> str:
