@@ -91,5 +91,5 @@ def examine() -> bool:
         for package, parts in missing.items():
             print(f"{'':17}{', '.join(parts)}: apt install {package}")
     else:
-        print(f"ok      {'video':9}GStreamer has all that df.video uses (optional)")
+        print(f"ok      {'video':9}FFmpeg and GStreamer have all that df.video uses (optional)")
     return is_healthy

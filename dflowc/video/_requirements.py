@@ -5,6 +5,10 @@ import subprocess
 
 # By the Debian package that has them.
 _LIBRARIES = {
+    **{
+        f"{name}-dev": (name,)
+        for name in ("libavformat", "libavcodec", "libavfilter", "libavutil", "libswscale")
+    },
     "libgstreamer-plugins-base1.0-dev": ("gstreamer-app-1.0", "gstreamer-video-1.0"),
     "libgstrtspserver-1.0-dev": ("gstreamer-rtsp-server-1.0",),
 }
@@ -12,7 +16,7 @@ _ELEMENTS = {
     "gstreamer1.0-plugins-base": ("appsink", "appsrc", "decodebin", "videoconvert"),
     "gstreamer1.0-plugins-good": (
         *("souphttpsrc", "rtspsrc", "v4l2src", "videoflip", "qtdemux", "matroskademux"),
-        *("mp4mux", "matroskamux", "webmmux", "vp8enc", "rtph264pay", "rtph264depay", "rtph265depay"),
+        *("rtph264pay", "rtph264depay", "rtph265depay"),
     ),
     "gstreamer1.0-plugins-bad": ("h264parse", "h265parse"),
     "gstreamer1.0-plugins-ugly": ("x264enc",),

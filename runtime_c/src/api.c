@@ -173,6 +173,12 @@ static bool set_attributes(dflow_msg* msg, const char* json, uint64_t size) {
   return true;
 }
 
+static const char* attributes(const dflow_msg* msg, uint64_t* size) {
+  const dfrt_extras* extras = msg->extras != NULL ? dfrt_msg_extras(msg) : NULL;
+  *size = extras != NULL ? extras->attributes_size : 0;
+  return extras != NULL ? extras->attributes : "";
+}
+
 static void end_source(dflow_call* call) { call->ends_source = true; }
 
 static dflow_flush flush_reason(const dflow_call* call) { return call->flush; }
@@ -243,6 +249,7 @@ static dflow_api api = {
     .end_source = end_source,
     .hold = dfrt_hold,
     .settle = dfrt_settle,
+    .attributes = attributes,
 };
 
 const dflow_api* dfrt_api(void) { return &api; }

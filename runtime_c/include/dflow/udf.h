@@ -305,6 +305,10 @@ typedef struct dflow_api {
   // dropped, and any other code fails its transaction with `message`. With a NULL hold, only the node counts
   // it; then the call may be NULL too, as in destroy().
   void (*settle)(dflow_call* call, dflow_hold* hold, dflow_code code, const char* message);
+
+  // Since version 2. The message's attributes as a JSON object of strings, which is not NUL-terminated. Its
+  // size is 0 if there are none.
+  const char* (*attributes)(const dflow_msg* msg, uint64_t* size);
 } dflow_api;
 
 typedef struct dflow_proc {
