@@ -71,7 +71,7 @@ def _kind(step: Step, fused_into: str | None) -> str:
     elif isinstance(step.udf, ir.NativeUdf):
         words = ["native", f"fused into {fused_into}" if fused_into else step.node.placement]
     elif ir.is_video(step.udf):
-        words = ["GStreamer", step.node.placement]
+        words = [ir.video_library(step.udf), step.node.placement]
     else:
         words = (
             [f"C++ {step.udf.name}", step.node.placement] if isinstance(step.udf, ir.CppUdf) else ["built in"]

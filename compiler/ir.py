@@ -217,5 +217,10 @@ def is_video(udf: Udf) -> bool:
     return isinstance(udf, CppUdf) and udf.name.startswith(VIDEO_PREFIX)
 
 
+def video_library(udf: Udf) -> str:
+    """What a video node is built on."""
+    return "FFmpeg" if isinstance(udf, CppUdf) and "libavformat" in udf.pkg_config else "GStreamer"
+
+
 def find_proc(udf: Udf, name: str) -> Proc:
     return {proc.name: proc for proc in udf.procs}[name]

@@ -103,7 +103,7 @@ def explain(failure: BuildFailed, jobs: Sequence[tuple[ir.Udf, Project]], compil
     udf, project = next((job for job in jobs if blamed and job[1].folder == blamed[1]), (None, None))
     lacks_package = failure.is_configuring and _MISSING_PACKAGE.search(failure.output)
     if udf and ir.is_video(udf) and (lacks_package or "Could NOT find PkgConfig" in failure.output):
-        message = f"{udf.id} needs GStreamer's development files, and pkg-config to find them"
+        message = f"{udf.id} needs {ir.video_library(udf)}'s development files, and pkg-config to find them"
         hint = "`dflowc doctor` says what is missing, and how to install it"
         return DflowError("build.plugin_missing", message, node=udf.id, detail=detail, hint=hint)
     if lacks_package:

@@ -1,4 +1,4 @@
-"""`df.video.source` and `df.video.gst_source`."""
+"""`df.video.source`, `df.video.frames` and `df.video.gst_source`."""
 
 import json
 import os
@@ -10,7 +10,10 @@ from urllib.parse import unquote_to_bytes
 
 import numpy as np
 
-from dflowc._graph.recorder import Stream
+from dflowc._errors import DflowError
+from dflowc._graph.python import pyflow
+from dflowc._graph.recorder import Stream, wiring_error
+from dflowc._run.context import context
 from dflowc._spec import Spec
 from dflowc.compiler import ir
 from dflowc.video._node import (
@@ -26,6 +29,8 @@ from dflowc.video._node import (
 from dflowc.video._passwords import Guarded, guard_launch, guard_url
 
 _SPECS = {"RGB": Spec(np.uint8, "h w 3"), "NV12": Spec(np.uint8, "rows w")}
+_FFMPEG = ("libavformat", "libavcodec", "libavfilter", "libswscale", "libavutil")
+_LONGEST_SIDE = 16384
 # Sound is not decoded.
 _DECODE = "decodebin name=decoder caps=video/x-raw(ANY) expose-all-streams=false"
 _NOTHING = Guarded(("",))
@@ -64,21 +69,48 @@ def _origin(node: str, uri: Any, transport: str) -> _Origin:
         if scheme
         else str(Path(text).expanduser())
     )
-    return _Origin("file", "filesrc name=source", "location", Guarded((path,)))
+    return _Origin("file", "", "", Guarded((path,)))
 
 
-def _ending(format: str, is_upright: bool, realtime: bool) -> tuple[str, str]:
+class _Output(NamedTuple):
+    """What the frames are to be. A height, width or fps of 0 keeps the stream's own."""
+
+    format: str
+    height: int
+    width: int
+    fps: float
+
+    def port(self) -> ir.Port:
+        return ir.Port(spec=_SPECS[self.format])
+
+
+def _check_output(node: str, format: Any, size: Any, fps: Any) -> _Output:
+    require(isinstance(format, str) and format in _SPECS, node, "format", format, '"RGB" or "NV12"')
+    is_size = (
+        isinstance(size, tuple | list)
+        and len(size) == 2
+        and all(isinstance(side, int | np.integer) and is_number(side, 1, _LONGEST_SIDE) for side in size)
+    )
+    require(size is None or is_size, node, "size", size, f"(height, width), each from 1 to {_LONGEST_SIDE}")
+    require(
+        fps is None or is_number(fps, 1e-6, 1000), node, "fps", fps, "frames a second, above 0 and up to 1000"
+    )
+    height, width = size or (0, 0)
+    return _Output(format, int(height), int(width), float(fps or 0))
+
+
+def _ending(output: _Output, is_upright: bool, realtime: bool) -> tuple[str, str]:
     """What converts the frames, and the sink that takes them."""
     turn = " ! videoflip name=turn video-direction=auto" if is_upright else ""
     sink = f"appsink name=frames max-buffers=4 enable-last-sample=false sync={str(realtime).lower()}"
-    return f" ! videoconvert name=convert ! video/x-raw,format={format}{turn} ! ", sink
+    return f" ! videoconvert name=convert ! video/x-raw,format={output.format}{turn} ! ", sink
 
 
 def _add_source(
     node: str,
     launch: Guarded,
     origin: _Origin,
-    format: str,
+    output: _Output,
     realtime: bool,
     reconnect: bool,
     timeout: float | None,
@@ -86,7 +118,6 @@ def _add_source(
     attributes: Mapping[str, str] | None,
     options: dict[str, Any],
 ) -> Stream:
-    require(isinstance(format, str) and format in _SPECS, node, "format", format, '"RGB" or "NV12"')
     for name, flag in (("realtime", realtime), ("reconnect", reconnect)):
         require(isinstance(flag, bool), node, name, flag, "True or False")
     require(
@@ -99,27 +130,28 @@ def _add_source(
     )
     require(attributes is None or is_texts, node, "attributes", attributes, "a dict of str to str")
 
-    conversion, sink = _ending(format, origin.kind in ("file", "http"), realtime)
-    shown = f"{launch}{conversion}fakesink"
-    command = (
-        with_property(shown, "source", origin.property, str(origin.location))
-        if origin.property
-        else shown.split()
-    )
-    code = VideoCode(node, "source.cpp", "Source", ir.Proc(ir.CALL, (), (ir.Port(spec=_SPECS[format]),)))
-    stream: Stream = add_node(
-        code,
-        [],
-        options,
-        launch.then(conversion + sink),
-        origin.location,
-        command,
-        property=origin.property,
-        attributes=json.dumps({"source": str(origin.location) or str(launch), **(attributes or {})}),
-        timeout=float(timeout or 0),
-        reconnect=reconnect,
+    proc = ir.Proc(ir.CALL, (), (output.port(),))
+    settings: dict[str, Any] = {
+        **output._asdict(),
+        "attributes": json.dumps({"source": str(origin.location) or str(launch), **(attributes or {})}),
         **({} if stream_id is None else {"stream_id": int(stream_id)}),
-    )
+    }
+    if origin.kind == "file":
+        code = VideoCode(node, "file_source.cpp", "FileSource", proc, _FFMPEG)
+        command = []
+        settings |= {"realtime": realtime}
+    else:
+        code = VideoCode(node, "source.cpp", "Source", proc)
+        conversion, sink = _ending(output, origin.kind == "http", realtime)
+        shown = f"{launch}{conversion}fakesink"
+        command = (
+            with_property(shown, "source", origin.property, str(origin.location))
+            if origin.property
+            else shown.split()
+        )
+        launch = launch.then(conversion + sink)
+        settings |= {"property": origin.property, "timeout": float(timeout or 0), "reconnect": reconnect}
+    stream: Stream = add_node(code, [], options, launch, origin.location, command, **settings)
     return stream
 
 
@@ -127,6 +159,8 @@ def source(
     uri: str | os.PathLike[str] | int,
     *,
     format: str = "RGB",
+    size: tuple[int, int] | None = None,
+    fps: float | None = None,
     realtime: bool = False,
     reconnect: bool = False,
     timeout: float | None = 10.0,
@@ -137,8 +171,10 @@ def source(
 ) -> Stream:
     """The frames of a file, an HTTP or RTSP URL, or a V4L2 camera, one transaction each.
 
+    `format` is "RGB" or "NV12". `size` scales them to (height, width), and `fps` takes them at that rate.
     `realtime` gives them no faster than they would play. With `reconnect`, a stream that fails or ends is opened
-    again, and its next frame has `df.Flag.SEG`. `timeout` is how long one may be silent.
+    again, and its next frame has `df.Flag.SEG`. `timeout` is how long one may be silent. `transport` is "tcp" or
+    "udp", for RTSP. `stream_id` and `attributes` are set on each frame. `options` are the node's, such as `name`.
     """
     node = "video_source"
     require(transport in ("tcp", "udp"), node, "transport", transport, '"tcp" or "udp"')
@@ -147,17 +183,52 @@ def source(
         raise refuse(node, "reconnect is for cameras and URLs, and this is a file")
     if origin.kind == "file":
         claim_file(node, str(origin.location))
-    launch = Guarded((f"{origin.element} ! {_DECODE}",))
-    timeout = None if origin.kind == "file" else timeout
+    launch = _NOTHING if origin.kind == "file" else Guarded((f"{origin.element} ! {_DECODE}",))
+    output = _check_output(node, format, size, fps)
     return _add_source(
-        node, launch, origin, format, realtime, reconnect, timeout, stream_id, attributes, options
+        node, launch, origin, output, realtime, reconnect, timeout, stream_id, attributes, options
     )
+
+
+@pyflow
+def video_path(path: Any) -> bytes:
+    """What the C++ node of `frames` takes, since it cannot read a Python object: a path, a zero, and JSON."""
+    if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
+        raise DflowError("misconfig.type", f"df.video.frames takes paths, as str or Path, not {path!r:.80}")
+    text = os.fsdecode(path)
+    attributes = json.dumps({**context().attributes, "source": text})
+    return os.fsencode(Path(text).expanduser()) + b"\0" + attributes.encode()
+
+
+def frames(
+    paths: Stream,
+    *,
+    format: str = "RGB",
+    size: tuple[int, int] | None = None,
+    fps: float | None = None,
+    **options: Any,
+) -> Stream:
+    """The frames of each file in `paths`, a stream of str or Path, as the items of that path's transaction.
+
+    Each has its time in the file and the path as `attributes["source"]`, and a file's last has `df.Flag.EOS`.
+    `format`, `size`, `fps` and `options` are as for `source`.
+    """
+    node = "video_frames"
+    if not isinstance(paths, Stream):
+        raise wiring_error(f"{node} takes a stream of paths", "df.video.source takes one path", node)
+    output = _check_output(node, format, size, fps)
+    proc = ir.Proc(ir.CALL, (ir.Port("path"),), (output.port(),), is_generator=True)
+    code = VideoCode(node, "file_source.cpp", "Frames", proc, _FFMPEG)
+    stream: Stream = add_node(code, [video_path(paths)], options, _NOTHING, _NOTHING, [], **output._asdict())
+    return stream
 
 
 def gst_source(
     launch: str,
     *,
     format: str = "RGB",
+    size: tuple[int, int] | None = None,
+    fps: float | None = None,
     realtime: bool = False,
     reconnect: bool = False,
     timeout: float | None = None,
@@ -170,6 +241,7 @@ def gst_source(
     require(is_text(launch), node, "launch", type(launch), "a launch string that is not empty")
     origin = _Origin("launch", "", "", _NOTHING)
     guarded = guard_launch(launch.strip())
+    output = _check_output(node, format, size, fps)
     return _add_source(
-        node, guarded, origin, format, realtime, reconnect, timeout, stream_id, attributes, options
+        node, guarded, origin, output, realtime, reconnect, timeout, stream_id, attributes, options
     )

@@ -181,6 +181,14 @@ static const char* attributes(const dflow_msg* msg, uint64_t* size) {
 
 static void end_source(dflow_call* call) { call->ends_source = true; }
 
+static void yield(dflow_call* call) {
+  if (call->stage->desc->is_generator) call->status = DFRT_STATUS_YIELDED;
+}
+
+static bool is_resumed(const dflow_call* call) { return dfrt_task_processor(call)->has_yielded; }
+
+static uint32_t cpu_count(void) { return dfrt_usable_cpus("").count; }
+
 static dflow_flush flush_reason(const dflow_call* call) { return call->flush; }
 
 static int64_t call_time(const dflow_call* call) { return call->time; }
@@ -250,6 +258,9 @@ static dflow_api api = {
     .hold = dfrt_hold,
     .settle = dfrt_settle,
     .attributes = attributes,
+    .yield = yield,
+    .is_resumed = is_resumed,
+    .cpu_count = cpu_count,
 };
 
 const dflow_api* dfrt_api(void) { return &api; }

@@ -57,6 +57,8 @@ void dfrt_call_abort(dfrt_processor* processor, dfrt_worker* worker) {
   dflow_node* node = processor->node;
   if (!processor->has_yielded) return;
   processor->has_yielded = false;
+  // A generator in C++ learns of it in its next call, which is not resumed.
+  if (node->channel == NULL && !node->factory->is_python) return;
   // It belongs to the generator's own failure, and must not be taken for one of its clean-up.
   const dfrt_fault earlier = node->fault;
   node->fault = (dfrt_fault){0};

@@ -12,18 +12,6 @@ namespace dflow::video {
 constexpr char kInstallHint[] =
     "install the GStreamer plugin that has it; `dflowc doctor` says which are missing";
 
-struct Fault {
-  dflow_code code = DFLOW_OK;
-  std::string what;
-  std::string hint;
-};
-
-inline dflow_code CodeOfErrno(int number) {
-  if (number == EACCES || number == EPERM || number == EROFS) return DFLOW_E_PERMISSION_DENIED;
-  if (number == ENOSPC || number == EDQUOT || number == EFBIG) return DFLOW_E_MEMORY;
-  return DFLOW_E_FILE_NOT_FOUND;
-}
-
 inline bool IsOfClass(GstObject* element, const char* word) {
   const char* words = GST_IS_ELEMENT(element)
                           ? gst_element_get_metadata(GST_ELEMENT(element), GST_ELEMENT_METADATA_KLASS)

@@ -2,8 +2,6 @@
 #ifndef DFLOW_VIDEO_GST_H_
 #define DFLOW_VIDEO_GST_H_
 
-#include <dlfcn.h>
-#include <flow_func/meta_flow_func.h>
 #include <gst/gst.h>
 
 #include <chrono>
@@ -12,13 +10,9 @@
 #include <string>
 #include <thread>
 
+#include "node.h"
+
 namespace dflow::video {
-
-using Clock = std::chrono::steady_clock;
-using Seconds = std::chrono::duration<double>;
-
-// The first line says what went wrong, and the rest is detail.
-using Error = detail::Error;
 
 struct Unref {
   void operator()(GstSample* sample) const { gst_sample_unref(sample); }
@@ -36,13 +30,7 @@ using Ref = std::unique_ptr<T, Unref>;
 inline std::string TakeText(gchar* text) { return text != nullptr ? Ref<gchar>(text).get() : std::string(); }
 
 inline void StartGStreamer() {
-  // Its threads, and frames that outlive their run, call back into this library after the last node has
-  // closed.
-  Dl_info self;
-  if (dladdr(reinterpret_cast<void*>(&StartGStreamer), &self) == 0 ||
-      dlopen(self.dli_fname, RTLD_NOW | RTLD_NOLOAD | RTLD_NODELETE) == nullptr) {
-    throw Error(DFLOW_E_LOAD, "its library cannot be kept loaded");
-  }
+  KeepLibraryLoaded();
   // The process is the user's, and so are its signals.
   gst_segtrap_set_enabled(false);
   GError* error = nullptr;
@@ -60,15 +48,6 @@ void FinishOrLeave(const char* what, Work work) {
   std::thread(std::move(task)).detach();
   if (done.wait_for(std::chrono::seconds(2)) != std::future_status::ready)
     FLOW_FUNC_LOG_WARN("%s did not stop within 2 s, and is left to do so", what);
-}
-
-// Python gives every attribute, so a missing one is a bundle that was edited.
-template <typename T>
-T Attribute(const MetaParams& params, const char* name) {
-  T value{};
-  if (params.GetAttr(name, value) != FLOW_FUNC_SUCCESS)
-    throw Error(DFLOW_E_OPTION, std::string("its attribute ") + name + " is missing or of another type");
-  return value;
 }
 
 }  // namespace dflow::video

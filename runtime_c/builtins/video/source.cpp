@@ -8,7 +8,6 @@
 
 #include "frames.h"
 #include "pipeline.h"
-#include "truncation.h"
 
 namespace dflow::video {
 namespace {
@@ -24,10 +23,7 @@ double ToSeconds(GstClockTime time) { return static_cast<double>(time) / GST_SEC
 class Connection {
  public:
   Connection(const Recipe& recipe, const std::string& property, double timeout)
-      : location_(recipe.location),
-        pipeline_(recipe),
-        sink_(GST_APP_SINK(pipeline_.Element("frames"))),
-        timeout_(timeout) {
+      : pipeline_(recipe), sink_(GST_APP_SINK(pipeline_.Element("frames"))), timeout_(timeout) {
     if (!property.empty())
       g_object_set(pipeline_.Element("source"), property.c_str(), recipe.location.c_str(), nullptr);
     is_live_ = pipeline_.Play();
@@ -58,9 +54,8 @@ class Connection {
     if (fault.code != DFLOW_OK) {
       if (has_given_ && !is_drained && silence_ < kDrainTime) return false;
     } else if (is_drained && news.has_ended) {
-      fault = news.has_lost_connection
-                  ? Fault{DFLOW_E_CONNECTION_FAILED, "the connection was lost", kReconnectHint}
-                  : CheckWhole(location_);
+      if (news.has_lost_connection)
+        fault = {DFLOW_E_CONNECTION_FAILED, "the connection was lost", kReconnectHint};
     } else if (timeout_ > 0 && silence_.count() > timeout_) {
       fault = {DFLOW_E_CONNECTION_FAILED, TakeText(g_strdup_printf("no frame came for %g s", timeout_)),
                "check that it is sending, or allow it a longer timeout="};
@@ -74,7 +69,6 @@ class Connection {
  private:
   static constexpr char kReconnectHint[] = "reconnect=True waits for the server to come back";
 
-  const std::string& location_;
   Pipeline pipeline_;
   GstAppSink* sink_;
   double timeout_;

@@ -8,8 +8,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
-
-#include "faults.h"
+#include <string>
 
 namespace dflow::video {
 
@@ -20,7 +19,8 @@ class Outline {
   // 0 if its container does not say, as when its writer never finished it.
   uint64_t PromisedSize() {
     if (Text(0) == "RIFF")
-      return Number(4, 4) != 0xFFFFFFFF ? 8 + uint64_t{GUINT32_SWAP_LE_BE(Number(4, 4))} : 0;
+      return Number(4, 4) != 0xFFFFFFFF ? 8 + uint64_t{__builtin_bswap32(static_cast<uint32_t>(Number(4, 4)))}
+                                        : 0;
     if (Number(0, 4) == kEbmlHeader) return EndOfElement(EndOfElement(0));
     uint64_t end = 0;
     for (uint64_t size = 0; Text(4) == "ftyp" && IsBox(Text(end + 4)); end += size) {
@@ -66,14 +66,14 @@ class Outline {
   std::ifstream file_;
 };
 
-inline Fault CheckWhole(const std::string& path) {
+// Empty unless the file is shorter than it says.
+inline std::string Shortfall(const std::string& path) {
   std::error_code is_no_file;
   const uint64_t size = std::filesystem::file_size(path, is_no_file);
   const uint64_t promised = is_no_file ? 0 : Outline(path).PromisedSize();
   if (is_no_file || promised <= size) return {};
-  return {DFLOW_E_CODEC_FAILED,
-          "it ends after " + std::to_string(size) + " of " + std::to_string(promised) + " bytes",
-          "it has been cut short; the frames up to there were given"};
+  return "it has been cut short, and ends after " + std::to_string(size) + " of " + std::to_string(promised) +
+         " bytes";
 }
 
 }  // namespace dflow::video

@@ -309,6 +309,15 @@ typedef struct dflow_api {
   // Since version 2. The message's attributes as a JSON object of strings, which is not NUL-terminated. Its
   // size is 0 if there are none.
   const char* (*attributes)(const dflow_msg* msg, uint64_t* size);
+
+  // Since version 2, for the built-in generators. After yield(), what this call has set goes out as one item
+  // of its transaction, and the proc is called again with the same inputs when there is room. It is not, if
+  // the transaction has failed or was cancelled meanwhile; so is_resumed() says whether a call goes on from
+  // the last.
+  void (*yield)(dflow_call* call);
+  bool (*is_resumed)(const dflow_call* call);
+  // How many threads of this process can compute at once, within its affinity and its cgroup's quota.
+  uint32_t (*cpu_count)(void);
 } dflow_api;
 
 typedef struct dflow_proc {
