@@ -52,7 +52,7 @@ test-heavy: .venv/examples
 
 # A sample of the tests that uses each dependency, with the lowest versions that pyproject.toml allows.
 FLOORS := build/floors
-FLOOR_TESTS ?= $(addprefix tests/test_,dependencies.py result_folder.py onnx.py bundle.py cli.py::test_doctor \
+FLOOR_TESTS ?= $(addprefix tests/test_,dependencies.py images.py result_folder.py onnx.py bundle.py cli.py::test_doctor \
   cli.py::test_progress_shows_on_a_terminal native.py::test_helpers_closures_tables_and_loops \
   build_projects.py::test_a_built_library_takes_its_neighbours_into_a_bundle)
 test-floors:

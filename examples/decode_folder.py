@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
 from rich.progress import track
 
 import dflowc as df
@@ -22,8 +21,7 @@ REPLICAS = max(2, min(len(os.sched_getaffinity(0)), 8))
 
 @df.pyflow(placement="process", replicas=REPLICAS, restarts=3)
 def decode(path: Path) -> np.ndarray:
-    with Image.open(path) as image:
-        return np.asarray(ImageOps.exif_transpose(image).convert("RGB"))
+    return df.vision.read_image(path)
 
 
 @df.pyflow(placement="process", restarts=3)

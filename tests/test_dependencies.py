@@ -1,12 +1,10 @@
 """What older releases of our dependencies get wrong. `make test-floors` runs it with the lowest that are allowed."""
 
-import numpy as np
 import pytest
 from cli_helpers import dflowc_here, fails
 from helpers import raises, same, through, write
-from PIL import Image
 
-from dflowc._cli import inputs, terminal
+from dflowc._cli import terminal
 
 COMMANDS = ["new", "build", "pack", "run", "check", "show", "test", "replay"]
 
@@ -20,12 +18,6 @@ def test_help_is_shown(command):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_missing_argument_is_wrong_usage(command):
     fails(dflowc_here(command), "Missing argument", status=2)
-
-
-def test_a_png_of_16_bits_is_read(tmp_path):
-    Image.fromarray(np.array([[0, 0x8000, 0xFFFF]], np.uint16)).save(path := tmp_path / "deep.png")
-    [item] = inputs.read_items([path], ["image"])
-    assert item.values[0].tolist() == [[[0] * 3, [128] * 3, [255] * 3]]
 
 
 def test_a_progress_bar_writes_nothing_into_a_pipe(capsys):

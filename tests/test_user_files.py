@@ -203,7 +203,7 @@ def test_an_image_has_a_limit():
     content[16:24] = struct.pack(">II", 20_000, 9_000)
     content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
     Path("a.png").write_bytes(content)
-    fails(run_on("a.png")[0], "codec.failed", "178956970 pixels")
+    fails(run_on("a.png")[0], "codec.failed", "178,956,970 pixels")
 
 
 @pytest.mark.filterwarnings("ignore")

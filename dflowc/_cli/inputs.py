@@ -19,15 +19,14 @@ import numpy as np
 from dflowc import video
 from dflowc._cli import index
 from dflowc._errors import DflowError, from_os_error
-from dflowc._extras import require_extra
 from dflowc._graph.graphs import graph, recording_of
 from dflowc._graph.revising import plan_for
+from dflowc._images import reading as images
 from dflowc._run.limits import check_settings
 from dflowc._run.run import Run
 
-_IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 _VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".mpg", ".mpeg", ".flv", ".ogv")
-_SUFFIXES = (".npy", ".npz", ".jsonl", *_IMAGES, *_VIDEOS)
+_SUFFIXES = (".npy", ".npz", ".jsonl", *images.SUFFIXES, *_VIDEOS)
 _FRAMES_AHEAD = 2
 MAX_LINE = 64 * 2**20
 # Hashing a larger file would delay its first transaction noticeably.
@@ -160,25 +159,6 @@ def _read_arrays(path: Path, names: Sequence[str]) -> Any:
     return list(arrays.values()) if is_positional else arrays
 
 
-def _read_image(path: Path) -> np.ndarray:
-    require_extra("PIL", "images", f"reading {path}")
-    from PIL import Image, ImageOps, UnidentifiedImageError
-
-    with path.open("rb") as file:
-        try:
-            with Image.open(file) as image:
-                upright = ImageOps.exif_transpose(image)
-                if upright.mode.startswith("I;16"):
-                    # Pillow would clip it to white.
-                    upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-                if upright.mode in ("I", "F"):
-                    raise ValueError("its pixels have 32 bits; save it as .npy")
-                return np.asarray(upright.convert("RGB"))
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            problem = "it is not an image" if isinstance(error, UnidentifiedImageError) else error
-            raise DflowError("codec.failed", f"cannot decode {path}: {problem}") from None
-
-
 def _hash(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
@@ -255,7 +235,7 @@ def _read_file(path: Path, names: Sequence[str], numbering: Numbering, with_dige
         elif suffix in _VIDEOS:
             yield from _read_frames(path, whole, names, numbering)
         elif (number := numbering(whole)) is not None:
-            value = _read_image(path) if suffix in _IMAGES else _read_arrays(path, names)
+            value = images.read_image(path) if suffix in images.SUFFIXES else _read_arrays(path, names)
             yield Item(whole, number, _spread(value, names, whole.label))
     except (DflowError, OSError) as error:
         if number := number or numbering(whole):

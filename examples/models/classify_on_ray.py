@@ -6,14 +6,12 @@ The nodes are its own, on this machine. By default it takes photographs that com
 """
 
 import collections
-import io
 import os
 import sys
 from pathlib import Path
 
 import numpy as np
 import skimage.data
-from PIL import Image, ImageOps
 
 import dflowc as df
 
@@ -22,8 +20,7 @@ DEPLOY = Path(__file__).with_name("two_hosts.json")
 
 @df.pyflow
 def decode(file: bytes) -> np.ndarray:
-    with Image.open(io.BytesIO(file)) as image:
-        return np.asarray(ImageOps.exif_transpose(image).convert("RGB"))
+    return df.vision.read_image(file)
 
 
 @df.graph

@@ -1,0 +1,1 @@
+"""Image files as arrays. Only `reading` may be imported without the `images` extra."""
