@@ -60,3 +60,12 @@ def names_a_private_module(bundle):
     return (
         re.search(rb"\x8c.dflowc\._", (bundle / "build/objects.pickle").read_bytes(), re.DOTALL) is not None
     )
+
+
+def from_text(path, text, metadata=None):
+    """Saves a graph that is written in ONNX's text syntax."""
+    opsets = '"" : 19, "ai.onnx.ml" : 3, "com.microsoft" : 1'
+    model = onnx.parser.parse_model(f"<ir_version: 9, opset_import: [{opsets}]> model {text}")
+    helper.set_model_props(model, metadata or {})
+    onnx.save(model, path)
+    return path

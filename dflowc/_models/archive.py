@@ -19,7 +19,7 @@ from dflowc._attachments import Attachment
 from dflowc._errors import DflowError, from_os_error
 from dflowc._models import contract as contracts
 from dflowc._models.onnx_file import OnnxFile, read_onnx
-from dflowc._models.session import Session
+from dflowc._models.session import CPU, Session
 from dflowc.compiler.bundle.json_file import read_at_most
 
 CONTRACT, MODEL = "contract.json", "model.onnx"
@@ -202,7 +202,7 @@ def pack(model: Path, contract_file: Path, labels_file: Path | None, target: Pat
         raise DflowError(
             "misconfig.option", f"{target} is one of the files to pack", hint="choose another with -o"
         )
-    Session(ports.stamps[0][0], ports.stamps, (), (("CPUExecutionProvider", {}),), 1, 1)
+    Session(ports.stamps[0][0], ports.stamps, (), ((CPU, {}),), 1, 1)
     try:
         _write(target, contract, files)
     except OSError as error:

@@ -8,6 +8,7 @@ from typing import Any
 
 from dflowc import _spec
 from dflowc._errors import DflowError
+from dflowc._models.heads import misreading
 from dflowc._models.onnx_file import OnnxFile
 from dflowc.compiler import ir
 from dflowc.compiler.bundle.json_file import read_json
@@ -264,17 +265,20 @@ def hold_against(contract: Contract, model: OnnxFile) -> Contract:
     for name in (*names.values(), *post["quantization"]):
         if name not in outputs:
             raise Disagreement(f"must name outputs of the model for its head, which are {', '.join(outputs)}")
+    post = {**post, **names}
+    if problem := misreading(post, len(contract["labels"]), model):
+        raise Disagreement(problem)
     for key, wanted in head_shapes(contract).items():
-        spec = outputs[names[key]]
-        sizes = _spec.sizes(spec) if spec else None
+        spec, sizes = outputs[names[key]], model.declared[names[key]]
         if sizes is not None and not fits(sizes, (1, *wanted)):
             labels = f"{len(contract['labels'])} labels and a {post['kind']} head"
             raise Disagreement(
-                f"has {labels}, so {names[key]} must be {shape_text((1, *wanted))}, but it is {spec}"
+                f"has {labels}, so {names[key]} must be {shape_text((1, *wanted))}, but it is "
+                f"{shape_text(size or None for size in sizes)}"
             )
         is_float = bool(spec) and str(spec).startswith("float")
         if is_float == bool(post["quantization"].get(names[key])):
             raise Disagreement(
                 f"must {'not ' * is_float}have a quantization for the output {names[key]}, which is {spec}"
             )
-    return {**contract, "postprocessing": {**post, **names}}
+    return {**contract, "postprocessing": post}

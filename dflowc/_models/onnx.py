@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dflowc import _spec
 from dflowc._attachments import Attachment
 from dflowc._binding.plan import PythonTarget
 from dflowc._errors import DflowError
@@ -18,14 +17,15 @@ from dflowc._graph.configured import Configured
 from dflowc._graph.options import Options, check_options, given_to
 from dflowc._graph.python_code import PythonCode
 from dflowc._graph.recorder import LiveArgument, LiveNode, wiring_error
+from dflowc._models.onnx_batch import batch_problem
 from dflowc._models.onnx_file import OnnxFile, read_onnx
-from dflowc._models.session import Providers, Session, bind, missing_provider, runtime
+from dflowc._models.onnx_values import bind
+from dflowc._models.session import CPU, Providers, Session, missing_provider, runtime
 from dflowc.compiler import ir
 from dflowc.compiler.options import count
 
-_CPU = "CPUExecutionProvider"
 _THREADS = count(1, 1024)
-_DEVICES = {_CPU: "cpu", "CUDAExecutionProvider": "cuda", "TensorrtExecutionProvider": "cuda"}
+_DEVICES = {CPU: "cpu", "CUDAExecutionProvider": "cuda", "TensorrtExecutionProvider": "cuda"}
 
 
 class Outputs(tuple[Any, ...]):
@@ -71,8 +71,7 @@ class OnnxCode(PythonCode, ModelCode):
         return functools.partial(Session, *self._arguments(replicas))
 
     def _arguments(self, replicas: int) -> tuple[Any, ...]:
-        specs = [port.spec for port in self._ports.inputs]
-        return self._file, self._ports.stamps, specs, self._providers, self._threads, replicas
+        return self._file, self._ports.stamps, self._ports.feeds, self._providers, self._threads, replicas
 
     def fixed_inputs(self) -> list[str]:
         return [port.name for port in self._ports.inputs]
@@ -83,14 +82,21 @@ class OnnxCode(PythonCode, ModelCode):
     def option_problems(self, node: ir.Node) -> Iterator[str]:
         if node.device:
             yield "an ONNX model takes no device="
-        for port in (*self._ports.inputs, *self._ports.outputs) if node.batch else ():
-            sizes = _spec.sizes(port.spec) if port.spec else None
-            if sizes is not None and not (sizes and isinstance(sizes[0], str)):
-                yield f"a batch needs a model that is exported with an open first axis: {port.name} is {port.spec}"
-                return
+        if node.batch and self._batch_problem:
+            yield self._batch_problem
+
+    @functools.cached_property
+    def _batch_problem(self) -> str | None:
+        return batch_problem(self._ports)
 
     def use(self, options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         names = [port.name for port in self._ports.outputs]
+        for name in self._ports.initialized.intersection(kwargs):
+            raise DflowError(
+                "misconfig.graph_shape",
+                f"{name} of {self.name} has an initializer, so it is a weight and cannot be given",
+                hint="to make it an input, export the model without that initializer",
+            )
         if (recorder := recording.active.get()) is None:
             return Outputs.of(names, self._own_session.run(*args, **kwargs))
         node, proc = recorder.add_node(self, options), self.proc(ir.CALL, options)
@@ -98,7 +104,7 @@ class OnnxCode(PythonCode, ModelCode):
             message = f"{node.name} is an ONNX model, which takes no {name}=, at {node.location}"
             recorder.issues.append(DflowError("misconfig.option", message, node=node.name))
         try:
-            values = bind(self.fixed_inputs(), args, kwargs)
+            values = bind(self._ports.feeds, args, kwargs)
         except TypeError as error:
             raise wiring_error(f"{node.name} cannot be called so: {error}", node=node.name) from None
         arguments = [LiveArgument(value, at) for at, value in enumerate(values)]
@@ -126,7 +132,7 @@ class OnnxCode(PythonCode, ModelCode):
 
 
 def _providers(given: Any) -> Providers:
-    entries = [given] if isinstance(given, str) else [_CPU] if given is None else given
+    entries = [given] if isinstance(given, str) else [CPU] if given is None else given
     try:
         pairs = tuple((each, {}) if isinstance(each, str) else (each[0], dict(each[1])) for each in entries)
     except (TypeError, ValueError, LookupError):
@@ -138,7 +144,8 @@ def _providers(given: Any) -> Providers:
     for name, _ in pairs:
         if name not in runtime().get_available_providers():
             raise missing_provider(name, "is not in this ONNX Runtime")
-    return pairs
+    # ONNX Runtime's own list of available providers starts with this one, which runs no operator of ONNX.
+    return tuple(pair for pair in pairs if pair[0] != "AzureExecutionProvider") or pairs
 
 
 def model_of(file: Attachment, ports: OnnxFile, providers: Any, threads: Any, options: Options) -> Configured:
@@ -161,7 +168,9 @@ def onnx_model(
 ) -> Configured:
     """A UDF that runs the model on ONNX Runtime. Its ports and their specs are the model's.
 
-    A relative `path` is looked for beside the calling file, and then in the working folder.
+    A relative `path` is looked for beside the calling file, and then in the working folder. `providers` are ONNX
+    Runtime's execution providers in order of preference, each a name or `(name, options)`. `threads` is how many
+    threads each replica computes on. `options` are those of any node.
     """
     if not isinstance(path, str | os.PathLike):
         raise DflowError("misconfig.option", f"onnx_model takes a path, not {path!r:.60}")

@@ -1,7 +1,7 @@
 """What an ONNX file says of itself, read without its weights being put to use."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -9,6 +9,8 @@ from typing import Any
 from dflowc import _spec
 from dflowc._errors import DflowError, from_os_error
 from dflowc._extras import require_extra
+from dflowc._models.onnx_graph import OnnxGraph, Shape, shape_of, subgraphs, tensor_type, without_optional
+from dflowc._models.onnx_values import Input, Kind
 from dflowc._stamps import Stamps, stamps_of
 from dflowc.compiler import ir
 
@@ -17,6 +19,14 @@ from dflowc.compiler import ir
 class OnnxFile:
     inputs: tuple[ir.Port, ...]
     outputs: tuple[ir.Port, ...]
+    # The same inputs, as a session needs them.
+    feeds: tuple[Input, ...]
+    # Inputs that have an initializer. They count as weights, and so are not among `inputs`.
+    initialized: frozenset[str]
+    # The shapes that the exporter wrote for the outputs, which may be wrong.
+    declared: Mapping[str, Shape | None]
+    metadata: Mapping[str, str]
+    graph: OnnxGraph
     # Of weights that lie beside it.
     data_files: tuple[PurePosixPath, ...]
     # Of it, and of those.
@@ -43,39 +53,131 @@ def read_onnx(path: Path) -> OnnxFile:
             else "export it, or download it, again"
         )
         raise DflowError("io.parse", f"{path} is not an ONNX model, or is cut short", hint=hint)
+    return _describe(path, model, stamps)
+
+
+def _describe(path: Path, model: Any, stamps: Stamps) -> OnnxFile:
     graph, taken = model.graph, set[str]()
-    weights = {each.name for each in graph.initializer}
-    inputs = tuple(_port(onnx, each, taken) for each in graph.input if each.name not in weights)
-    outputs = tuple(_port(onnx, each, taken) for each in graph.output)
-    data_files = tuple(sorted({_data_file(path, each) for each in _stored_apart(graph)}))
-    return OnnxFile(
-        inputs, outputs, data_files, stamps + stamps_of(path.parent / each for each in data_files)
+    weights = {
+        each.name for each in (*graph.initializer, *(each.values for each in graph.sparse_initializer))
+    }
+    given = [each for each in graph.input if each.name not in weights]
+    initialized = frozenset(each.name for each in graph.input) & weights
+    for value in (*given, *graph.output):
+        _require_supported(path, value.name, value.type)
+    data_files = tuple(sorted({_data_file(path, each) for each in _stored_apart(graph, *model.functions)}))
+    inputs = tuple(_input_port(each, taken) for each in given)
+    feeds = tuple(
+        Input(port.name, _kind(each.type), (port.item or port).spec, port.optional)
+        for each, port in zip(given, inputs, strict=True)
+    )
+    declared = {each.name: shape_of(each) for each in graph.output}
+    operators = OnnxGraph(model, {each.name: shape_of(each) for each in given})
+    inferred = operators.infer_shapes()
+    outputs = tuple(
+        _port(each, _confirmed(declared[each.name], inferred.get(each.name)), taken) for each in graph.output
+    )
+    metadata = {each.key: each.value for each in model.metadata_props}
+    stamps += stamps_of(path.parent / each for each in data_files)
+    return OnnxFile(inputs, outputs, feeds, initialized, declared, metadata, operators, data_files, stamps)
+
+
+def _dtype_name(tensor: Any) -> str:
+    """NumPy's name for the type of a tensor's elements, or "string", or else ONNX's name in lower case."""
+    import onnx
+
+    names = {number: name.lower() for name, number in onnx.TensorProto.DataType.items()}
+    name = names.get(tensor.elem_type, f"type {tensor.elem_type}")
+    return {"float": "float32", "double": "float64"}.get(name, name)
+
+
+def _require_supported(path: Path, name: str, value_type: Any) -> None:
+    """ONNX Runtime loads a model with such a port, and then fails each call or gives the raw bits."""
+    match field := value_type.WhichOneof("value"):
+        case None:
+            return None
+        case "sequence_type" | "optional_type":
+            return _require_supported(path, name, getattr(value_type, field).elem_type)
+        case "map_type":
+            return _require_supported(path, name, value_type.map_type.value_type)
+        case "tensor_type":
+            if (what := _dtype_name(value_type.tensor_type)) in (*ir.DTYPES, "string", "undefined"):
+                return None
+        case _:
+            what = field.removesuffix("_type").replace("_", " ")
+    raise DflowError(
+        "misconfig.type",
+        f"{name} of {path.name} is {what}, which ONNX Runtime cannot exchange as a NumPy array",
+        hint="export the model with dense inputs and outputs of NumPy's dtypes, such as float32; inside, it may use any",
     )
 
 
-def _port(onnx: Any, value: Any, taken: set[str]) -> ir.Port:
+def _kind(value_type: Any) -> Kind:
+    value_type = without_optional(value_type)
+    is_sequence = value_type.HasField("sequence_type")
+    item = value_type.sequence_type.elem_type if is_sequence else value_type
+    if not item.HasField("tensor_type"):
+        return "other"
+    if _dtype_name(item.tensor_type) == "string":
+        return "string_sequence" if is_sequence else "strings"
+    return "sequence" if is_sequence else "tensor"
+
+
+def _confirmed(declared: Shape | None, inferred: Shape | None) -> Shape | None:
+    """As much of an output's declared shape as its operators bear out."""
+    if declared is None or inferred is None or len(declared) != len(inferred):
+        return None
+    return tuple(
+        size if isinstance(size, str) or size == found else ""
+        for size, found in zip(declared, inferred, strict=True)
+    )
+
+
+def _input_port(value: Any, taken: set[str]) -> ir.Port:
+    is_optional = value.type.HasField("optional_type")
+    match _kind(value.type):
+        case "strings":
+            # The runtime cannot stack Python's strings, so a batch of them comes as a list.
+            return ir.Port(value.name, optional=is_optional, is_list=True)
+        case "sequence":
+            # ONNX Runtime does not hold a sequence's items to their declared shape.
+            dtype = _dtype_name(without_optional(value.type).sequence_type.elem_type.tensor_type)
+            item = ir.Port(spec=_spec.from_parts(dtype, None)) if dtype in ir.DTYPES else None
+            return ir.Port(value.name, optional=is_optional, is_list=True, item=item)
+    return _port(value, shape_of(value), taken)
+
+
+def _port(value: Any, shape: Shape | None, taken: set[str]) -> ir.Port:
     """Each open size gets a name of its own: exporters use one name for sizes that differ, and nothing checks them."""
-    tensor = value.type.tensor_type
-    if not value.type.HasField("tensor_type") or not tensor.elem_type:
-        return ir.Port(value.name)
+    tensor, is_optional = tensor_type(value.type), value.type.HasField("optional_type")
+    if not tensor.elem_type:
+        return ir.Port(value.name, optional=is_optional)
     sizes: list[int | str] = []
-    for dim in tensor.shape.dim:
-        name = stem = re.sub(r"^(?=\d)|\W+", "_", dim.dim_param, flags=re.ASCII) or "n"
+    for size in shape or ():
+        if isinstance(size, int):
+            sizes.append(size)
+            continue
+        name = stem = re.sub(r"^(?=\d)|\W+", "_", size, flags=re.ASCII) or "n"
         while name in taken:
             name = f"{stem}_{len(taken)}" if name == stem else f"{name}_"
-        sizes.append(dim.dim_value if dim.dim_value > 0 else name)
-        taken |= set() if dim.dim_value > 0 else {name}
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
-    shape = tuple(sizes) if tensor.HasField("shape") else None
-    return ir.Port(value.name, _spec.from_parts(dtype if dtype in ir.DTYPES else None, shape))
+        sizes.append(name)
+        taken.add(name)
+    dtype = _dtype_name(tensor)
+    spec = _spec.from_parts(dtype if dtype in ir.DTYPES else None, None if shape is None else tuple(sizes))
+    return ir.Port(value.name, spec, is_optional)
 
 
-def _stored_apart(graph: Any) -> Iterator[Any]:
-    attributes = [each for node in graph.node for each in node.attribute]
-    tensors = [*graph.initializer, *(tensor for each in attributes for tensor in (each.t, *each.tensors))]
+def _stored_apart(graph: Any, *functions: Any) -> Iterator[Any]:
+    nodes = [node for each in (graph, *functions) for node in each.node]
+    attributes = [each for node in nodes for each in node.attribute]
+    tensors = [
+        *graph.initializer,
+        *(tensor for each in graph.sparse_initializer for tensor in (each.values, each.indices)),
+        *(tensor for each in attributes for tensor in (each.t, *each.tensors)),
+    ]
     yield from (each for each in tensors if each.data_location == each.EXTERNAL)
-    for each in attributes:
-        for inner in (*each.graphs, *([each.g] if each.HasField("g") else [])):
+    for node in nodes:
+        for inner in subgraphs(node):
             yield from _stored_apart(inner)
 
 

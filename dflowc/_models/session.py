@@ -1,20 +1,18 @@
-"""An ONNX model as it runs. Executors import this, and nothing else of the package."""
+"""An ONNX model as it runs. Executors import this and onnx_values.py, and nothing else of the package."""
 
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from dflowc import _spec
 from dflowc._attachments import Attachment
 from dflowc._binding.resources import cpu_count
 from dflowc._errors import DflowError
 from dflowc._extras import require_extra
+from dflowc._models.onnx_values import Input, bind
 from dflowc._process.pinning import Pins
-from dflowc._spec import Spec
 from dflowc._stamps import Stamps, require_unchanged
 
+CPU = "CPUExecutionProvider"
 # Each with its options.
 Providers = tuple[tuple[str, Mapping[str, Any]], ...]
 
@@ -30,16 +28,6 @@ def missing_provider(name: str, why: str) -> DflowError:
     return DflowError("build.plugin_missing", f"the provider {name} {why}", hint=hint)
 
 
-def bind(names: Sequence[str], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
-    """One value for each input, in the model's order. Raises TypeError."""
-    given = dict(zip(names, args, strict=False))
-    if len(args) > len(names) or sorted([*given, *kwargs]) != sorted(names):
-        raise TypeError(
-            f"it takes ({', '.join(names)}), and is given ({', '.join([*['_'] * len(args), *kwargs])})"
-        )
-    return [given[name] if name in given else kwargs[name] for name in names]
-
-
 def _share_of_cores(replicas: int) -> int:
     # An executor is told its share.
     told = os.environ.get("OMP_NUM_THREADS", "")
@@ -51,16 +39,16 @@ class Session:
         self,
         model: str | os.PathLike[str],
         files: Stamps,
-        specs: Sequence[Spec | None],
+        inputs: Sequence[Input],
         providers: Providers,
         threads: int | None,
         replicas: int,
     ) -> None:
-        """`specs` are those of its inputs."""
         ort, path = runtime(), os.fspath(model)
         # An executor's copy was checked as it was made.
         files = files if path == files[0][0] else ()
-        self._specs = specs
+        self._inputs = inputs
+        self._converters = [(each.name, each.converter()) for each in inputs]
         require_unchanged(files)
         # ONNX Runtime maps external weights, so it would see them rewritten. An executor is given a copy already.
         self._pins = Pins()
@@ -72,6 +60,9 @@ class Session:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         # Its failures are raised, so its log would say each twice.
         options.log_severity_level = 4
+        preferred = providers[0][0]
+        if preferred != CPU:
+            options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         try:
             self._session = ort.InferenceSession(
                 path, options, [(name, dict(settings)) for name, settings in providers], enable_fallback=False
@@ -89,28 +80,31 @@ class Session:
         for name, _ in providers:
             if name not in self._session.get_providers():
                 raise missing_provider(name, "did not start")
-        self._inputs = [each.name for each in self._session.get_inputs()]
+        if preferred != CPU:
+            self._require_used(preferred)
         self._outputs = [each.name for each in self._session.get_outputs()]
+
+    def _require_used(self, provider: str) -> None:
+        """ONNX Runtime silently gives the CPU every operator that the providers before it decline."""
+        if all(each.ep_name != provider for each in self._session.get_provider_graph_assignment_info()):
+            raise DflowError(
+                "misconfig.option",
+                f"the provider {provider} takes none of the model's operators",
+                hint="remove it from providers=, or export the model with operators and dtypes that it supports",
+            )
 
     def run(self, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """For a caller that is not a node, and so has had no specs checked. ONNX Runtime would convert a list."""
         values = bind(self._inputs, args, kwargs)
-        for name, spec, value in zip(self._inputs, self._specs, values, strict=True):
-            if spec is not None and not _spec.accepts(spec, value, {}):
-                raise DflowError(
-                    "misconfig.type", f"the model takes {spec} for {name}, not {_spec.describe_value(value)}"
-                )
+        for port, value in zip(self._inputs, values, strict=True):
+            port.check(value)
         return tuple(self._compute(values))
 
     def __call__(self, *args: Any) -> Any:
         results = self._compute(args)
-        return results if len(results) > 1 else results[0]
+        return tuple(results) if len(results) > 1 else results[0]
 
     def _compute(self, values: Sequence[Any]) -> Any:
         """It reads the arrays where they are, and lets go of the GIL."""
-        return self._session.run(self._outputs, dict(zip(self._inputs, map(_as_array, values), strict=True)))
-
-
-def _as_array(value: Any) -> Any:
-    """A scalar, or a torch tensor on the CPU, in the same dtype."""
-    return np.asarray(value) if hasattr(value, "__array__") else value
+        feed = {name: convert(value) for (name, convert), value in zip(self._converters, values, strict=True)}
+        return self._session.run(self._outputs, feed)

@@ -35,6 +35,38 @@ def choose_device(wanted: str, node: str) -> str:
     return wanted
 
 
+def _training_operator(program: Any) -> str | None:
+    """The first dropout or normalisation in an exported program that was recorded in training mode."""
+    for node in program.graph.nodes:
+        if (schema := getattr(node.target, "_schema", None)) is None:
+            continue
+        given = dict(zip((each.name for each in schema.arguments), node.args, strict=False)) | node.kwargs
+        # Without running statistics, a normalisation uses those of its input in either mode.
+        has_effect = given.get("p") or given.get("dropout") or given.get("running_mean") is not None
+        if has_effect and any(given.get(flag) is True for flag in ("train", "training", "use_input_stats")):
+            return str(schema.name)
+    return None
+
+
+def _set_eval_mode(module: Any) -> None:
+    """`module.eval()`, but for the programs from `torch.export` in it, whose mode is fixed and whose train() raises."""
+    import torch
+
+    with contextlib.ExitStack() as restore:
+        for name, part in module.named_modules():
+            if not (isinstance(part, torch.fx.GraphModule) and "train" in vars(part)):
+                continue
+            if operator := _training_operator(part):
+                raise DflowError(
+                    "misconfig.option",
+                    f"{type(module).__name__}.{name} was exported in training mode, which its {operator} cannot leave",
+                    hint="call eval() on the model, and export it again",
+                )
+            # Without the instance's own train(), that of its class applies, which only sets a flag.
+            restore.callback(setattr, part, "train", vars(part).pop("train"))
+        module.eval()
+
+
 class TorchHost:
     """Its methods are the module's, with each array on the module's device."""
 
@@ -52,7 +84,10 @@ class TorchHost:
         if index is not None:
             getattr(torch, kind).set_device(index)
         with self._device:
-            self._module = cls(*args, **kwargs).to(self._device).eval()
+            self._module = cls(*args, **kwargs)
+            # A module's own to() or train() may return nothing.
+            self._module.to(self._device)
+            _set_eval_mode(self._module)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call(self._module, *args, **kwargs)
