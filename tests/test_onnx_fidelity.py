@@ -1,5 +1,7 @@
 """An ONNX node gives what ONNX Runtime alone gives, or is refused at the start."""
 
+import types
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -157,6 +159,32 @@ def test_a_provider_that_takes_no_operator(model):
         graph_of(path, providers=["AzureExecutionProvider"]).start()
     with graph_of(path, providers=["AzureExecutionProvider", "CPUExecutionProvider"]).start() as run:
         assert run.stats()["nodes"]["m"]["device"] == "cpu"
+
+
+def test_replicas_on_threads_get_their_own_devices(model, tmp_path, monkeypatch):
+    asked = []
+
+    class Recording(onnxruntime.InferenceSession):
+        """Stands in for CUDA, and computes on the CPU."""
+
+        def __init__(self, path, options, providers, **keywords):
+            asked.extend(settings["device_id"] for _, settings in providers)
+            super().__init__(path, options, ["CPUExecutionProvider"], **keywords)
+
+        def get_providers(self):
+            return [cuda]
+
+        def get_provider_graph_assignment_info(self):
+            return [types.SimpleNamespace(ep_name=cuda)]
+
+    cuda, deploy = "CUDAExecutionProvider", tmp_path / "deploy.json"
+    monkeypatch.setattr(onnxruntime, "InferenceSession", Recording)
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [cuda])
+    deploy.write_text('{"format_version": 2, "nodes": {"m": {"placement": "thread", "devices": "1,3"}}}')
+    with graph_of(model("(float[n] x) => (float[n] y) { y = Relu(x) }"), providers=[cuda]).start(
+        deploy=deploy
+    ):
+        assert sorted(asked) == ["1", "3"]
 
 
 # Shape inference does not know this operator.

@@ -20,12 +20,12 @@ from dflowc._graph.recorder import LiveArgument, LiveNode, wiring_error
 from dflowc._models.onnx_batch import batch_problem
 from dflowc._models.onnx_file import OnnxFile, read_onnx
 from dflowc._models.onnx_values import bind
-from dflowc._models.session import CPU, Providers, Session, missing_provider, runtime
+from dflowc._models.session import CPU, CUDA_PROVIDERS, Providers, Session, missing_provider, runtime
 from dflowc.compiler import ir
 from dflowc.compiler.options import count
 
 _THREADS = count(1, 1024)
-_DEVICES = {CPU: "cpu", "CUDAExecutionProvider": "cuda", "TensorrtExecutionProvider": "cuda"}
+_DEVICES = {CPU: "cpu", **dict.fromkeys(CUDA_PROVIDERS, "cuda")}
 
 
 class Outputs(tuple[Any, ...]):
@@ -121,7 +121,8 @@ class OnnxCode(PythonCode, ModelCode):
         return ir.Proc(ir.CALL, self._ports.inputs, outputs, self._location)
 
     def python_target(self, live: LiveNode, node: ir.Node, device: str) -> PythonTarget:
-        return PythonTarget(Session, self._arguments(node.replicas))
+        selects_device = bool(node.devices) and node.placement == "thread"
+        return PythonTarget(Session, (*self._arguments(node.replicas), selects_device))
 
     def device(self, node: ir.Node) -> str:
         name = self._providers[0][0]

@@ -10,9 +10,11 @@ from dflowc._errors import DflowError
 from dflowc._extras import require_extra
 from dflowc._models.onnx_values import Input, bind
 from dflowc._process.pinning import Pins
+from dflowc._run.context import context
 from dflowc._stamps import Stamps, require_unchanged
 
 CPU = "CPUExecutionProvider"
+CUDA_PROVIDERS = ("CUDAExecutionProvider", "TensorrtExecutionProvider")
 # Each with its options.
 Providers = tuple[tuple[str, Mapping[str, Any]], ...]
 
@@ -34,6 +36,13 @@ def _share_of_cores(replicas: int) -> int:
     return int(told) if told.isdecimal() else max(1, cpu_count() // replicas)
 
 
+def _on_device(providers: Providers, number: str) -> Providers:
+    return tuple(
+        (name, {**settings, "device_id": number} if name in CUDA_PROVIDERS else settings)
+        for name, settings in providers
+    )
+
+
 class Session:
     def __init__(
         self,
@@ -43,7 +52,11 @@ class Session:
         providers: Providers,
         threads: int | None,
         replicas: int,
+        selects_device: bool = False,
     ) -> None:
+        """`selects_device` is for a replica on a thread that a deploy file gives a device. An executor sees only its own."""
+        if selects_device:
+            providers = _on_device(providers, context().device.rpartition(":")[2])
         ort, path = runtime(), os.fspath(model)
         # An executor's copy was checked as it was made.
         files = files if path == files[0][0] else ()
