@@ -22,6 +22,8 @@ ROWS, COLUMNS = np.mgrid[:35, :51]
 PICTURE = np.dstack([ROWS * 7, COLUMNS * 5, 250 - ROWS * 2 - COLUMNS * 3]).astype(np.uint8)
 NOISE = np.random.default_rng(0).integers(0, 256, PICTURE.shape, np.uint8)
 FORMATS = ["jpeg", "png", "tiff", "bmp", "gif", "webp", "avif", "ppm"]
+# The first row and column of each pass of an interlaced PNG, and its steps.
+ADAM7 = [(0, 0, 8, 8), (0, 4, 8, 8), (4, 0, 8, 4), (0, 2, 4, 4), (2, 0, 4, 2), (0, 1, 2, 2), (1, 0, 2, 1)]
 # What makes the stored pixels upright, from the EXIF standard.
 TURNS = {
     1: lambda x: x,
@@ -60,8 +62,8 @@ def retagged(content, **tags):
     return file.getvalue()
 
 
-def png(rows, width, bits, colour_type, height=None):
-    header = struct.pack(">IIBBBBB", width, height or len(rows), bits, colour_type, 0, 0, 0)
+def png(rows, width, bits, colour_type, height=None, interlace=0):
+    header = struct.pack(">IIBBBBB", width, height or len(rows), bits, colour_type, 0, 0, interlace)
     data = zlib.compress(b"".join(b"\0" + row.tobytes() for row in rows))
     return b"\x89PNG\r\n\x1a\n" + b"".join(
         struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
@@ -174,6 +176,10 @@ def test_png_of_each_depth(bits):
     for colour_type, channels in [(0, 1), (4, 2), (2, 3), (6, 4)] if bits >= 8 else [(0, 1)]:
         samples, expected = ramp(2**bits - 1, channels)
         check(png(packed(samples, bits), 51, bits, colour_type), expected, 1)
+        rows = [row for y, x, down, across in ADAM7 for row in packed(samples[y::down, x::across], bits)]
+        check(png(rows, 51, bits, colour_type, height=35, interlace=1), expected, 1)
+        with raises("codec.failed", "Not enough image data"):
+            read_image(png(rows[:-1], 51, bits, colour_type, height=35, interlace=1))
 
 
 def test_a_png_may_end_in_any_value():

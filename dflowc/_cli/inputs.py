@@ -25,7 +25,12 @@ from dflowc._images import reading as images
 from dflowc._run.limits import check_settings
 from dflowc._run.run import Run
 
-_VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".mpg", ".mpeg", ".flv", ".ogv")
+_VIDEOS = (
+    *(".mp4", ".m4v", ".mov", ".qt", ".3gp", ".3g2", ".f4v", ".mkv", ".webm", ".avi"),
+    *(".divx", ".wmv", ".asf", ".flv", ".ogv", ".ts", ".mts", ".m2ts", ".m2t", ".mpg"),
+    *(".mpeg", ".m1v", ".m2v", ".vob", ".mxf", ".dv", ".nut", ".rm", ".rmvb", ".y4m"),
+    *(".ivf", ".h264", ".264", ".h265", ".265", ".hevc", ".mjpeg", ".mjpg"),
+)
 _SUFFIXES = (".npy", ".npz", ".jsonl", *images.SUFFIXES, *_VIDEOS)
 _FRAMES_AHEAD = 2
 MAX_LINE = 64 * 2**20
@@ -208,7 +213,8 @@ def _parse_line(line: str, names: Sequence[str], label: str) -> tuple[Any, ...] 
 def _read_frames(path: Path, whole: Origin, names: Sequence[str], numbering: Numbering) -> Iterator[Item]:
     # Its own run is no part of what the user has asked to trace or dump.
     try:
-        plan = plan_for(recording_of(graph(lambda: video.source(path))), {})
+        # The path is absolute, or a name that begins with ~ would be taken for a home folder.
+        plan = plan_for(recording_of(graph(lambda: video.source(path.absolute()))), {})
         with Run(
             plan, check_settings(_FRAMES_AHEAD, "block", None, None)._replace(trace=None, stall_time=0)
         ) as run:

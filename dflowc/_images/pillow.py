@@ -74,8 +74,11 @@ def _jpeg_pixels(image: ImageFile.ImageFile, file: BinaryIO) -> np.ndarray:
 
 def _png_pixels(image: Any, file: BinaryIO) -> np.ndarray:
     """Pillow skips the pixels' checksums, and leaves rows black if the data holds too few."""
-    corner = (image.width - 1, image.height - 1)
-    image.load_prepare()
+    # Mark the pixel that is decoded last. Interlacing ends with the odd rows.
+    ends_early = image.info.get("interlace") and image.height % 2 and image.height > 1
+    corner = (image.width - 1, image.height - (2 if ends_early else 1))
+    # This only allocates the pixels. The PNG plugin's override may not be called twice.
+    ImageFile.ImageFile.load_prepare(image)
     image.im.putpixel(corner, _MARKER_PIXEL)
     marker = image.im.getpixel(corner)
     pixels = _pixels(image)
