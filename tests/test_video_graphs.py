@@ -10,17 +10,12 @@ from dflowc.video._passwords import guard_launch, guard_url
 
 
 def test_describe_shows_the_launch_strings_and_no_path_is_part_of_one():
-    graph = df.graph(lambda: df.video.file_sink(df.video.source("a ! b.mp4"), "out.WEBM", 25))
+    url = "http://host.invalid/a!b.mp4"
+    graph = df.graph(lambda: df.video.file_sink(df.video.source(url), "a ! b.WEBM"))
     lines = [line.strip() for line in graph.describe().splitlines()]
-    assert lines[1].startswith("video_source() -> uint8[h w 3]") and lines[2] == "a ! b.mp4"
-    assert lines[3] == (
-        "filesrc name=source ! decodebin name=decoder caps=video/x-raw(ANY) expose-all-streams=false"
-        " ! videoconvert name=convert ! video/x-raw,format=RGB ! videoflip name=turn video-direction=auto"
-        " ! appsink name=frames max-buffers=4 enable-last-sample=false sync=false"
-    )
-    assert lines[5] == "out.WEBM" and lines[6].endswith(
-        "webmmux name=muxer ! filesink name=sink buffer-mode=unbuffered"
-    )
+    assert lines[1].startswith("video_source() -> uint8[h w 3]") and lines[2] == url
+    assert lines[3].startswith("souphttpsrc name=source") and "a!b" not in lines[3]
+    assert "FFmpeg" in lines[4] and lines[5] == "a ! b.WEBM"
 
 
 @pytest.mark.parametrize(
@@ -29,7 +24,6 @@ def test_describe_shows_the_launch_strings_and_no_path_is_part_of_one():
         (2, "v4l2src", "/dev/video2"),
         ("/dev/video0", "v4l2src", "/dev/video0"),
         ("v4l2:///dev/cam", "v4l2src", "/dev/cam"),
-        ("file:///a%20b/c.mp4", "filesrc", "/a b/c.mp4"),
         ("RTSP://camera.invalid/x", "rtspsrc", "rtsp://camera.invalid/x"),
         ("https://host.invalid/a@b.mp4", "souphttpsrc", "https://host.invalid/a@b.mp4"),
         (" rtsp://me:pw@camera.invalid/x\r\n", "rtspsrc", "rtsp://me:***@camera.invalid/x"),
@@ -38,6 +32,11 @@ def test_describe_shows_the_launch_strings_and_no_path_is_part_of_one():
 def test_the_uri_chooses_the_source(uri, element, location):
     lines = df.graph(lambda: df.video.source(uri)).describe().splitlines()
     assert (lines[2].strip(), lines[3].split()[0]) == (location, element)
+
+
+def test_a_file_url_is_a_path():
+    lines = df.graph(lambda: df.video.source("file:///a%20b/c.mp4")).describe().splitlines()
+    assert "FFmpeg" in lines[1] and lines[2].strip() == "/a b/c.mp4"
 
 
 @pytest.mark.parametrize(
@@ -177,12 +176,12 @@ def test_a_native_function_takes_its_types_from_a_source():
     )
 
 
-def test_without_gstreamer_the_start_and_the_doctor_say_what_is_missing(tmp_path):
+def test_without_the_libraries_the_start_and_the_doctor_say_what_is_missing(tmp_path):
     source = write(
         tmp_path / "clip.py", "import dflowc as df\nclip = df.graph(lambda: df.video.source('a.mp4'))"
     )
     hidden = {"PKG_CONFIG_LIBDIR": str(tmp_path), "PKG_CONFIG_PATH": "", "DFLOWC_CACHE_DIR": str(tmp_path)}
     failed = dflowc("run", source, env=hidden).stderr
-    assert "build.plugin_missing: video_source needs GStreamer's development files" in failed
+    assert "build.plugin_missing: video_source needs FFmpeg's development files" in failed
     doctor = dflowc("doctor", env=hidden)
     assert doctor.returncode == 0 and "absent  video" in doctor.stdout and "apt install" in doctor.stdout

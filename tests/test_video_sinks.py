@@ -70,29 +70,25 @@ def test_a_wrong_frame_fails_alone(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.webm"])
-def test_a_frame_that_is_too_small_for_the_container_fails_alone(tmp_path, name):
+def test_the_smallest_frame_at_the_lowest_rate_is_written(tmp_path, name):
     with writing(tmp_path / name, 0.01).start() as run:
-        with raises("misconfig.type", "no side under 15", "uint8[14 64 3]"):
-            run(gradient(0, 14))
-        run(gradient(0, 15, 15))
-    assert len(decode(tmp_path / name, 16, 16)) == 1
+        list(run.map([gradient(0, 1, 1)] * 2))
+    assert len(decode(tmp_path / name, 2, 2)) == 2 and float(probe(tmp_path / name)["duration"]) == 200
 
 
 def test_a_run_without_frames_leaves_the_file_alone_and_a_bad_path_fails_the_start(tmp_path):
     (tmp_path / "a.mp4").write_text("earlier")
     writing(tmp_path / "a.mp4").start().close()
     assert (tmp_path / "a.mp4").read_text() == "earlier"
-    with raises("io.file_not_found", "No such file") as failed:
+    with raises("io.file_not_found", "No such file"):
         writing(tmp_path / "none" / "a.mp4").start()
-    (tmp_path / "none").mkdir()
-    assert execute("sh", "-c", failed.value.report["command"]).returncode == 0
 
 
-@pytest.mark.parametrize("count", [1, 200])
-def test_a_full_disk_is_a_failure_even_if_it_shows_only_at_the_end(tmp_path, count):
-    (tmp_path / "a.mkv").symlink_to("/dev/full")
+@pytest.mark.parametrize(("name", "count"), [("a.mkv", 1), ("a.mp4", 200)])
+def test_a_full_disk_is_a_failure(tmp_path, name, count):
+    (tmp_path / name).symlink_to("/dev/full")
     noise = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)
-    with raises("resource.memory", "a.mkv"), writing(tmp_path / "a.mkv").start() as run:
+    with raises("resource.memory", name), writing(tmp_path / name).start() as run:
         list(run.map([noise] * count))
 
 
@@ -157,7 +153,7 @@ def serving(graph, frame):
 
     def feed():
         while not stop.wait(0.01):
-            run(frame, timeout=PATIENCE)
+            run(frame, attributes={"pixel_aspect_ratio": "2:1"}, timeout=PATIENCE)
 
     with graph.start() as run:
         (feeder := threading.Thread(target=feed)).start()
@@ -196,6 +192,7 @@ def test_several_clients_come_and_go_and_two_sinks_share_a_port():
             assert list(map(frames_seen, clients)) == [20, 20, 20]
         found = [probe(each, "-rtsp_transport", "tcp") for each in (url, f"{url}/small")]
         assert [(each["codec_name"], each["width"]) for each in found] == [("h264", 64), ("h264", 32)]
+        assert found[0]["sample_aspect_ratio"] == "2:1"
         with reading(url).start() as viewer:
             assert np.abs(np.int16(viewer.pull(timeout=PATIENCE).value) - gradient(20)).mean() < 6
         with raises("io.connection_failed", "hint: try the other transport="):

@@ -107,7 +107,7 @@ def add_node(
     node = recorder.add_node(code, check_options(options, code.name))
     # Quoted, the word would start a history search in some shells, and is harder to read.
     line = " ".join(word if word == "!" else shlex.quote(word) for word in ("gst-launch-1.0", *command))
-    attributes |= {"launch": launch.pieces, "location": location.pieces, "command": line}
+    attributes |= {"launch": launch.pieces, "location": location.pieces, "command": line if command else ""}
     node.attributes = tuple(sorted(attributes.items()))
     node.secrets = {"passwords": launch.passwords + location.passwords}
     return recording.as_result(recorder.add_call(node, code.proc, [LiveArgument(each) for each in streams]))

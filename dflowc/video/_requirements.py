@@ -13,7 +13,7 @@ _LIBRARIES = {
     "libgstrtspserver-1.0-dev": ("gstreamer-rtsp-server-1.0",),
 }
 _ELEMENTS = {
-    "gstreamer1.0-plugins-base": ("appsink", "appsrc", "decodebin", "videoconvert"),
+    "gstreamer1.0-plugins-base": ("appsink", "appsrc", "decodebin", "videoconvert", "videoscale"),
     "gstreamer1.0-plugins-good": (
         *("souphttpsrc", "rtspsrc", "v4l2src", "videoflip", "qtdemux", "matroskademux"),
         *("rtph264pay", "rtph264depay", "rtph265depay"),

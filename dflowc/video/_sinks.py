@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from dflowc._graph import recorder as recording
 from dflowc._graph.recorder import Stream
 from dflowc._spec import Spec
 from dflowc.compiler import ir
@@ -19,24 +20,18 @@ from dflowc.video._node import (
     is_text,
     refuse,
     require,
-    with_property,
 )
 from dflowc.video._passwords import Guarded
 
 _PROC = ir.Proc(ir.CALL, (ir.Port("frame", Spec(np.uint8, "h w 3")),), ())
 _TO_I420 = "videoconvert name=convert ! video/x-raw,format=I420"
-# Of constant quality. It holds back no frame, so a file is finished at once and a viewer sees no delay.
+# Of constant quality. It holds back no frame, so a viewer sees no delay.
 _H264 = (
     "x264enc name=encoder speed-preset=veryfast tune=zerolatency pass=qual quantizer=21 vbv-buf-capacity=0"
 )
-_CONTAINERS = {
-    # In fragments until it is finished, so that a file whose process was killed still plays.
-    ".mp4": f"{_TO_I420} ! {_H264} ! mp4mux name=muxer fragment-duration=1000 fragment-mode=first-moov-then-finalise",
-    ".mkv": f"{_TO_I420} ! {_H264} ! matroskamux name=muxer",
-    # VP8 is BT.601 at every size, and HD would otherwise be converted to BT.709.
-    ".webm": f"{_TO_I420},colorimetry=bt601 ! vp8enc name=encoder deadline=1 cpu-used=4 threads=4"
-    " bits-per-pixel=0.2 max-quantizer=32 ! webmmux name=muxer",
-}
+# FFmpeg's names of them.
+_CONTAINERS = {".mp4": "mp4", ".mkv": "matroska", ".webm": "webm"}
+_FFMPEG = ("libavformat", "libavcodec", "libswscale", "libavutil")
 # As a byte stream, each key frame begins with its parameter sets. The payloader's own config-interval would put
 # them between its slices too, where FFmpeg takes them for the end of the frame.
 _TO_RTP = "video/x-h264,stream-format=byte-stream ! rtph264pay name=pay0 pt=96"
@@ -48,8 +43,13 @@ def _check_fps(node: str, fps: Any) -> float:
     return float(fps)
 
 
-def file_sink(stream: Stream, path: str | os.PathLike[str], fps: float, **options: Any) -> None:
-    """Writes RGB frames to an .mp4, .mkv or .webm file, which is finished when the run closes."""
+def file_sink(stream: Stream, path: str | os.PathLike[str], fps: float | None = None, **options: Any) -> None:
+    """Writes the RGB frames of `stream` to an .mp4, .mkv or .webm file, which is finished when the run closes.
+
+    With `{stem}` in `path`, each clip gets a file of its own, named after its `attributes["source"]` and finished
+    at its EOS. Frames keep their own times, unless `fps` gives them a fixed rate. `options` are the node's, such
+    as `name`.
+    """
     node = "file_sink"
     text = os.fsdecode(path) if isinstance(path, os.PathLike) else path
     is_known = is_text(text) and Path(text).suffix.lower() in _CONTAINERS
@@ -58,20 +58,18 @@ def file_sink(stream: Stream, path: str | os.PathLike[str], fps: float, **option
         raise refuse(node, "it can have no restarts, since each would overwrite its file")
     target = Path(text).expanduser()
     claim_file(node, str(target))
-    # A buffer would keep the last seconds of a quiet picture from a file whose process is killed.
-    encoding = f"{_CONTAINERS[target.suffix.lower()]} ! filesink name=sink buffer-mode=unbuffered"
-    # Beside the file, which the command must not overwrite.
-    trial = str(target.with_stem(f"{target.stem}-trial"))
+    recorder = recording.active.get()
+    codes = [each.code for each in recorder.nodes.values()] if recorder else []
     add_node(
-        VideoCode(node, "file_sink.cpp", "FileSink", _PROC),
+        VideoCode(node, "file_sink.cpp", "FileSink", _PROC, _FFMPEG),
         [stream],
         options,
-        Guarded((f"appsrc name=frames format=time ! {encoding}",)),
+        Guarded(("",)),
         Guarded((str(target),)),
-        with_property(f"{_TEST_FRAMES} ! {encoding}", "sink", "location", trial),
-        fps=_check_fps(node, fps),
-        # Its muxer takes no side under 16, to which 15 is rounded.
-        shortest_side=1 if target.suffix.lower() == ".mkv" else 15,
+        [],
+        format=_CONTAINERS[target.suffix.lower()],
+        fps=0.0 if fps is None else _check_fps(node, fps),
+        reads_paths=any(isinstance(code, VideoCode) and code.name == "video_frames" for code in codes),
     )
 
 
@@ -86,7 +84,10 @@ def files_written(module: ir.Module) -> dict[Path, str]:
 def rtsp_sink(
     stream: Stream, port: int, fps: float, host: str = "127.0.0.1", path: str = "/stream", **options: Any
 ) -> None:
-    """Serves RGB frames as H.264 at rtsp://host:port/path, to any number of clients, and waits for none."""
+    """Serves RGB frames as H.264 at rtsp://host:port/path, to any number of clients, and waits for none.
+
+    `stream` has the frames, and `fps` is the rate that the stream declares. `options` are the node's, such as `name`.
+    """
     node = "rtsp_sink"
     require(
         isinstance(port, int | np.integer) and is_number(port, 1, 65535),

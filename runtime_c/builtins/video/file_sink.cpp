@@ -1,97 +1,86 @@
-// df.video.file_sink: frames into an appsrc, an encoder and a container.
-#include <gst/app/gstappsrc.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
-#include "frames.h"
-#include "pipeline.h"
+// df.video.file_sink: frames into one file, or into a file for each clip.
+#include "av_log.h"
+#include "video_file.h"
 
 namespace dflow::video {
 namespace {
 
-// Enough to keep the encoder busy, and few enough to be finished quickly after Ctrl-C.
-constexpr guint64 kMostWaitingFrames = 2;
-constexpr Seconds kLookForRoom{0.001};
-constexpr Seconds kLongestFinish{30.0};
+// In seconds. Below this, a time fits in 64 bits of any container's ticks.
+constexpr double kLatestTime = 1e12;
 
 class FileSink : public MetaFlowFunc {
  public:
-  // The file is opened for the first frame, so that a run that fails to start leaves an earlier one as it
-  // was.
+  // A file is opened for its first frame, so that a run that fails to start leaves an earlier one as it was.
   int32_t Init() override {
-    StartGStreamer();
-    recipe_ = Recipe(*context_);
+    KeepLibraryLoaded();
+    RouteLogs();
+    const auto format = Attribute<std::string>(*context_, "format");
+    const auto location = Attribute<std::vector<std::string>>(*context_, "location");
+    for (const Container& each : kContainers) {
+      if (format == each.format) container_ = &each;
+    }
+    if (container_ == nullptr || location.size() != 1)
+      throw Error(DFLOW_E_OPTION, "its format or location is not valid");
+    FindEncoder(container_->codec);
     fps_ = Attribute<double>(*context_, "fps");
-    shortest_side_ = Attribute<int64_t>(*context_, "shortest_side");
-    pipeline_ = std::make_unique<Pipeline>(recipe_);
-    source_ = GST_APP_SRC(pipeline_->Element("frames"));
-    g_object_set(pipeline_->Element("sink"), "location", recipe_.location.c_str(), nullptr);
-    if (const int number = WhyUnwritable(recipe_.location.c_str()))
-      throw pipeline_->Failure({CodeOfErrno(number), g_strerror(number), ""});
+    paths_.emplace(location[0], container_->format, Attribute<bool>(*context_, "reads_paths"));
     return FLOW_FUNC_SUCCESS;
   }
 
   int32_t Proc(const std::vector<FlowMsg>& inputs) override {
-    const RgbFrame frame(inputs[0], fps_);
-    if (frame.ShorterSide() < shortest_side_) {
-      throw Error(DFLOW_E_TYPE, "its container takes no side under " + std::to_string(shortest_side_) +
-                                    ", and this is " + frame.Describe() + "\nhint: write an .mkv file");
+    const FlowMsg& msg = inputs[0];
+    const RgbFrame frame(msg);
+    paths_->NoteClip(frame.Source());
+    // Merged sources take turns, and must not finish each other's files.
+    std::unique_ptr<VideoFile>& file = files_[paths_->HasStem() ? msg.GetStreamId() : 0];
+    if (file != nullptr && paths_->HasStem() && file->Source() != frame.Source()) Finish(file);
+    Attempt([&] { Write(file, frame, msg.GetStartTime(), msg.GetEndTime()); });
+    if (file != nullptr && (msg.GetFlowFlags() & kEos)) {
+      file->EndClip();
+      if (paths_->HasStem()) Finish(file);
     }
-    if (shape_.empty()) {
-      shape_ = frame.Describe();
-      gst_app_src_set_caps(source_, frame.Caps().get());
-      pipeline_->Play();
-    } else if (frame.Describe() != shape_) {
-      throw Error(DFLOW_E_TYPE, "a file's frames have one size: the first was " + shape_ + ", and this is " +
-                                    frame.Describe() + "\nhint: resize them, e.g. with df.vision.resize");
-    }
-    Ref<GstBuffer> buffer = frame.ToBuffer();
-    buffer->pts = frame.TimeOf(count_);
-    buffer->duration = frame.TimeOf(count_ + 1) - buffer->pts;
-    // An appsrc that blocks would do so for ever once the encoder has failed.
-    const guint64 room = kMostWaitingFrames * gst_buffer_get_size(buffer.get());
-    for (Seconds pause{}; Check(pause), gst_app_src_get_current_level_bytes(source_) >= room;)
-      pause = kLookForRoom;
-    gst_app_src_push_buffer(source_, buffer.release());
-    ++count_;
-    pipeline_->LogWarnings();
+    if (file == nullptr) files_.erase(msg.GetStreamId());
+    if (failure_) throw *std::exchange(failure_, {});
     return FLOW_FUNC_SUCCESS;
   }
 
   ~FileSink() override {
-    if (count_ == 0 || has_failed_) return;
-    gst_app_src_end_of_stream(source_);
-    Bus::News news = pipeline_->Await(kLongestFinish);
-    if (news.fault.code == DFLOW_OK && !news.has_ended)
-      news.fault = {DFLOW_E_CODEC_FAILED, "it was not finished in 30 s", ""};
-    if (news.fault.code != DFLOW_OK)
-      detail::api->fail(detail::running, news.fault.code, pipeline_->Failure(news.fault).what());
+    for (auto& [stream, file] : files_) {
+      if (file != nullptr) Finish(file);
+    }
+    if (failure_) detail::api->fail(detail::running, failure_->code, failure_->what());
   }
 
  private:
-  // An errno, or 0.
-  static int WhyUnwritable(const char* path) {
-    struct stat status;
-    if (stat(path, &status) == 0)
-      return S_ISDIR(status.st_mode) ? EISDIR : access(path, W_OK) == 0 ? 0 : errno;
-    if (errno != ENOENT) return errno;
-    const Ref<gchar> folder(g_path_get_dirname(path));
-    return access(folder.get(), W_OK | X_OK) == 0 ? 0 : errno;
+  void Write(std::unique_ptr<VideoFile>& file, const RgbFrame& frame, double start, double end) {
+    if (fps_ == 0 && !(std::abs(start) < kLatestTime && std::abs(end) < kLatestTime))
+      throw Error(DFLOW_E_TYPE,
+                  "the frame's start_time or end_time is no time in seconds\nhint: give the sink an fps");
+    if (file == nullptr) file = std::make_unique<VideoFile>(*container_, fps_, *paths_, frame, end - start);
+    file->Write(frame, start, end);
   }
 
-  void Check(Seconds pause) {
-    const Fault fault = pipeline_->Await(pause).fault;
-    if ((has_failed_ = fault.code != DFLOW_OK)) throw pipeline_->Failure(fault);
+  void Finish(std::unique_ptr<VideoFile>& file) {
+    Attempt([&] { std::exchange(file, nullptr)->Finish(); });
   }
 
-  Recipe recipe_;
+  // Keeps a failure for the end of the call, since one file's must not cost another file a frame.
+  template <typename Step>
+  void Attempt(Step step) {
+    try {
+      step();
+    } catch (const Error& error) {
+      if (failure_) FLOW_FUNC_LOG_ERROR("%s", failure_->what());
+      failure_ = error;
+    }
+  }
+
+  const Container* container_ = nullptr;
   double fps_ = 0;
-  int64_t shortest_side_ = 0;
-  std::unique_ptr<Pipeline> pipeline_;
-  GstAppSrc* source_ = nullptr;
-  std::string shape_;
-  uint64_t count_ = 0;
-  bool has_failed_ = false;
+  std::optional<OutputPaths> paths_;
+  // By stream_id.
+  std::map<int64_t, std::unique_ptr<VideoFile>> files_;
+  std::optional<Error> failure_;
 };
 
 }  // namespace

@@ -94,55 +94,6 @@ inline FlowMsg ToTensor(const MetaContext& context, const GstVideoInfo& info, Re
   return msg;
 }
 
-// What a sink takes. Its sides are made even, as H.264 needs.
-class RgbFrame {
- public:
-  RgbFrame(const FlowMsg& msg, double fps) : tensor_(msg.GetTensor()), shape_(tensor_.GetShape()) {
-    constexpr int64_t kLongestSide = 16384;
-    const auto is_side = [&](size_t axis) { return shape_[axis] > 0 && shape_[axis] <= kLongestSide; };
-    if (tensor_.GetDataType() != DataType::kUint8 || shape_.size() != 3 || shape_[2] != 3 || !is_side(0) ||
-        !is_side(1))
-      throw Error(DFLOW_E_TYPE,
-                  "a frame is RGB, uint8[h w 3], with sides from 1 to 16384, and this is " + Describe());
-    gst_video_info_set_format(&info_, GST_VIDEO_FORMAT_RGB, static_cast<guint>(GST_ROUND_UP_2(shape_[1])),
-                              static_cast<guint>(GST_ROUND_UP_2(shape_[0])));
-    gst_util_double_to_fraction(fps, &info_.fps_n, &info_.fps_d);
-  }
-
-  std::string Describe() const {
-    return detail::Describe(static_cast<dflow_dtype>(tensor_.GetDataType()), shape_.size(), shape_.data());
-  }
-  int64_t ShorterSide() const { return std::min(shape_[0], shape_[1]); }
-  Ref<GstCaps> Caps() const {
-    return Ref<GstCaps>(gst_video_info_to_caps(const_cast<GstVideoInfo*>(&info_)));
-  }
-
-  // When the frame of this number begins, at the given rate.
-  GstClockTime TimeOf(uint64_t number) const {
-    return gst_util_uint64_scale(number, static_cast<guint64>(info_.fps_d) * GST_SECOND,
-                                 static_cast<guint64>(info_.fps_n));
-  }
-
-  // A copy, which is a small part of what encoding costs, and keeps the run's memory out of the encoder's
-  // hands.
-  Ref<GstBuffer> ToBuffer() const {
-    Ref<GstBuffer> buffer(gst_buffer_new_allocate(nullptr, info_.size, nullptr));
-    const Frame frame = Map(info_, buffer.get(), GST_MAP_WRITE);
-    const size_t row_bytes = static_cast<size_t>(shape_[1]) * 3;
-    CopyPlane(tensor_.GetData<uint8_t>(), {static_cast<size_t>(shape_[0]), row_bytes, row_bytes},
-              static_cast<uint8_t*>(frame->data[0]),
-              {static_cast<size_t>(info_.height), static_cast<size_t>(info_.width) * 3,
-               static_cast<size_t>(info_.stride[0])},
-              3);
-    return buffer;
-  }
-
- private:
-  Tensor tensor_;
-  std::vector<int64_t> shape_;
-  GstVideoInfo info_;
-};
-
 }  // namespace dflow::video
 
 #endif  // DFLOW_VIDEO_FRAMES_H_

@@ -4,8 +4,11 @@
 // left out, so a call never waits.
 #include <gst/app/gstappsrc.h>
 
+#include <tuple>
+
 #include "frames.h"
 #include "pipeline.h"
+#include "rgb_frame.h"
 #include "rtsp_server.h"
 
 namespace dflow::video {
@@ -65,6 +68,24 @@ GType FactoryType() {
   return type;
 }
 
+GstVideoInfo InfoOf(const RgbFrame& frame, double fps) {
+  GstVideoInfo info;
+  gst_video_info_set_format(&info, GST_VIDEO_FORMAT_RGB, static_cast<guint>(frame.Width()),
+                            static_cast<guint>(frame.Height()));
+  gst_util_double_to_fraction(fps, &info.fps_n, &info.fps_d);
+  std::tie(info.par_n, info.par_d) = frame.PixelAspectRatio();
+  return info;
+}
+
+// A copy, which is a small part of what encoding costs, and keeps the run's memory out of the encoder's
+// hands.
+Ref<GstBuffer> ToBuffer(const RgbFrame& frame, const GstVideoInfo& info) {
+  Ref<GstBuffer> buffer(gst_buffer_new_allocate(nullptr, info.size, nullptr));
+  const Frame mapped = Map(info, buffer.get(), GST_MAP_WRITE);
+  frame.CopyTo(static_cast<uint8_t*>(mapped->data[0]), static_cast<size_t>(info.stride[0]));
+  return buffer;
+}
+
 class RtspSink : public MetaFlowFunc {
  public:
   int32_t Init() override {
@@ -89,12 +110,14 @@ class RtspSink : public MetaFlowFunc {
   }
 
   int32_t Proc(const std::vector<FlowMsg>& inputs) override {
-    const RgbFrame frame(inputs[0], fps_);
+    const RgbFrame frame(inputs[0]);
+    GstVideoInfo info = InfoOf(frame, fps_);
     const Ref<GstAppSrc> source = feed_->Source();
     const guint64 room = kMostWaitingFrames * inputs[0].GetTensor().GetDataSize();
     if (source == nullptr || gst_app_src_get_current_level_bytes(source.get()) >= room)
       return FLOW_FUNC_SUCCESS;
-    const Ref<GstSample> sample(gst_sample_new(frame.ToBuffer().get(), frame.Caps().get(), nullptr, nullptr));
+    const Ref<GstCaps> caps(gst_video_info_to_caps(&info));
+    const Ref<GstSample> sample(gst_sample_new(ToBuffer(frame, info).get(), caps.get(), nullptr, nullptr));
     // It refuses only while its clients are coming or going.
     gst_app_src_push_sample(source.get(), sample.get());
     return FLOW_FUNC_SUCCESS;
