@@ -24,7 +24,7 @@ class Input(NamedTuple):
         return _CONVERTERS[self.kind]
 
     def check(self, value: Any) -> None:
-        if self.spec is None:
+        if self.spec is None or (self.kind == "tensor" and _spec.accepts(self.spec, value, {})):
             return
         allows_none = (self.is_optional, False) if self.kind == "sequence" else (self.is_optional,)
         wanted = PortSpec((_spec.dtype_name(self.spec), _spec.sizes(self.spec)), allows_none)
@@ -36,6 +36,8 @@ class Input(NamedTuple):
 
 def bind(inputs: Sequence[Input], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
     """One value for each input, in the model's order, with None for an optional one that is left out. Raises TypeError."""
+    if len(args) == len(inputs) and not kwargs:
+        return list(args)
     names = [each.name for each in inputs]
     given = dict(zip(names, args, strict=False), **kwargs)
     if (
