@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import ROOT, execute, raises, run_script
+from helpers import ROOT, dflowc, execute, raises, run_script, write
 from video_helpers import decode, ffmpeg, make_clip, probe
 
 import dflowc as df
@@ -149,6 +149,18 @@ def test_one_file_joins_clips_and_does_not_replace_one_that_comes_later(tmp_path
         list(run.map(clips))
     assert clips[1].read_bytes() == original
     assert times_of(tmp_path / "b.partial.mp4") == pytest.approx(np.arange(10) / 25)
+
+
+def test_the_command_gives_each_input_clip_a_copy(tmp_path):
+    make_clip(tmp_path / "a.avi", "-vf", "setsar=2", seconds=0.2)
+    write(
+        tmp_path / "copier.py",
+        "import dflowc as df\ncopy = df.graph(lambda x: df.video.file_sink(x, 'out/{stem}.mkv'))",
+    )
+    done = dflowc("run", "copier.py", "-i", "a.avi", cwd=tmp_path)
+    assert done.returncode == 0 and names_in(tmp_path / "out") == ["a.mkv"], done.stderr
+    assert times_of(tmp_path / "out/a.mkv") == pytest.approx(np.arange(5) / 25)
+    assert probe(tmp_path / "out/a.mkv")["sample_aspect_ratio"] == "2:1"
 
 
 def test_the_example_annotates_mixed_clips_with_their_own_timing(tmp_path):

@@ -108,10 +108,10 @@ def _samples(
             return
         parts = {key: sample.value if key == sample.output else SKIP for key in keys}
         result = {"stream": sample.value, "dict": parts}.get(shape.returns, tuple(parts.values()))
-        yield (
-            sample.attributes.get("source", f"transaction {sample.trans_id}"),
-            functools.partial(_same, result),
-        )
+        label = sample.attributes.get("source", f"transaction {sample.trans_id}")
+        if shape.inputs and "frame" in sample.attributes:
+            label += f":{sample.attributes['frame']}"
+        yield label, functools.partial(_same, result)
 
 
 def _same(value: Any) -> Any:

@@ -223,7 +223,8 @@ def _read_frames(path: Path, whole: Origin, names: Sequence[str], numbering: Num
                 values = _spread(frame.value, names, origin.label)
                 if (number := numbering(origin)) is not None:
                     meta = {name: getattr(frame, name) for name in ("start_time", "end_time", "flags")}
-                    yield Item(origin, number, values, meta)
+                    attributes = {**frame.attributes, "source": whole.label, "frame": str(origin.part)}
+                    yield Item(origin, number, values, {**meta, "attributes": attributes})
     except DflowError as error:
         # Nor is its failure that of one of the user's nodes, or the end of the user's run.
         told: dict[str, Any] = {name: error.report.get(name) for name in ("detail", "hint", "command")}
