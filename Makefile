@@ -96,7 +96,7 @@ sanitize: .venv/installed
 
 # BENCH names some of them, such as BENCH="threads frameworks".
 bench: .venv/examples build/peers
-	$(BIN)/pip install --quiet jax matplotlib numba
+	$(BIN)/pip install --quiet av jax matplotlib numba
 	PEER_PYTHON=build/peers/bin/python $(BIN)/python benchmarks $(BENCH)
 
 build/peers:

@@ -41,7 +41,7 @@ def server(tmp_path_factory):
 @pytest.mark.parametrize("placement", ["thread", "process"])
 def test_a_file_gives_every_frame_with_its_time_and_the_last_is_flagged(clip, placement):
     samples = samples_of(reading(clip, stream_id=7, attributes={"room": "größe"}, placement=placement))
-    assert np.abs(np.int16([each.value for each in samples]) - decode(clip, 48, 64)).mean() < 6
+    assert np.abs(np.int16([each.value for each in samples]) - decode(clip, 48, 64)).max() == 0
     times = [(each.start_time, each.end_time) for each in samples]
     assert np.allclose(times, [(number / 25, (number + 1) / 25) for number in range(25)])
     assert [each.flags for each in samples] == [0] * 24 + [df.Flag.EOS]
@@ -105,12 +105,38 @@ def test_frames_are_not_copied_and_may_be_kept_beyond_the_run(format):
     assert not np.array_equal(kept[0][0], kept[20][0])
 
 
-def test_a_video_that_was_filmed_on_its_side_is_upright(clip, tmp_path):
-    ffmpeg("-i", clip, "-c", "copy", "-metadata:s:v", "rotate=90", tmp_path / "side.mp4")
-    assert (
-        np.abs(np.int16(reading(tmp_path / "side.mp4").run()) - decode(tmp_path / "side.mp4", 64, 48)).mean()
-        < 6
-    )
+@pytest.mark.parametrize("colorimetry", ["bt709", "bt601", "bt2020", "1:4:0:0", "1:3:5:1"])
+def test_a_launch_string_gives_nv12_as_bt601_at_the_size_and_rate_that_are_asked_for(colorimetry):
+    caps = f"video/x-raw,format=I420,width=64,height=48,framerate=30/1,colorimetry={colorimetry}"
+    launch = f"videotestsrc num-buffers=30 pattern=solid-color foreground-color=0xff30b050 ! {caps}"
+
+    def read(format):
+        return samples_of(df.graph(lambda: df.video.gst_source(launch, format=format, size=(24, 16), fps=10)))
+
+    rgb, nv12 = read("RGB"), read("NV12")
+    assert np.abs(np.int16(rgb[0].value) - df.vision.nv12_to_rgb(nv12[0].value)).max() <= 4
+    assert np.allclose([each.start_time for each in nv12], np.arange(10) / 10)
+    assert rgb[0].value.shape == (24, 16, 3) and rgb[0].attributes["pixel_aspect_ratio"] == "2:1"
+
+
+def test_a_live_frame_that_waited_for_a_slow_start_is_not_from_the_future():
+    @df.pyflow
+    class Slow:
+        def __init__(self):
+            time.sleep(0.5)
+
+        def __call__(self, frame):
+            return time.time()
+
+    camera = "videotestsrc is-live=true ! video/x-raw,width=16,height=16,framerate=50/1"
+    with df.graph(lambda: Slow()(df.video.gst_source(camera))).start() as run:
+        samples = [run.pull(timeout=PATIENCE) for _ in range(40)]
+    assert all(each.start_time < each.value + 0.02 for each in samples)
+
+
+def test_realtime_gives_a_file_no_faster_than_it_plays(clip):
+    began = time.monotonic()
+    assert len(reading(clip, realtime=True).run()) == 25 and time.monotonic() - began >= 0.96
 
 
 @pytest.mark.parametrize("suffix", ["mp4", "mkv", "webm", "avi", "ts"])
@@ -139,15 +165,13 @@ def test_a_file_that_is_cut_before_its_first_frame_is_no_empty_video(clip, tmp_p
         reading(tmp_path / "a.mp4").start()
 
 
-def test_a_file_that_is_no_video_fails_the_start_with_the_bus_and_a_command_that_does_the_same(
-    tmp_path, clip
-):
+def test_a_file_that_is_no_video_fails_the_start_with_a_command_that_does_the_same(tmp_path, clip):
     ffmpeg("-f", "lavfi", "-i", "sine=duration=1", tmp_path / "sound.m4a")
     contents = [b"", b"some text\n" * 50, (tmp_path / "sound.m4a").read_bytes()]
     path = tmp_path / clip.name
     for content in contents:
         path.write_bytes(content)
-        with raises("codec.failed", clip.name, "error from") as failed:
+        with raises("codec.failed", clip.name, "cannot be read as video") as failed:
             reading(path).start()
         assert execute("sh", "-c", failed.value.report["command"]).returncode != 0
     path.write_bytes(clip.read_bytes())
@@ -157,13 +181,13 @@ def test_a_file_that_is_no_video_fails_the_start_with_the_bus_and_a_command_that
 def test_a_demuxer_that_fails_at_once_is_heard_however_the_threads_race(tmp_path):
     late_index = make_clip(tmp_path / "a.mp4").read_bytes()
     (tmp_path / "a.mp4").write_bytes(late_index[: len(late_index) // 2])
-    graph = reading(tmp_path / "a.mp4")
+    graph = df.graph(lambda: df.video.gst_source(f"filesrc location={tmp_path}/a.mp4 ! decodebin"))
     # On one core, the demuxer's thread often runs before decodebin goes on.
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, [min(cores)])
     try:
         for _ in range(100):
-            with raises("codec.failed", "a.mp4", "error from qtdemux"):
+            with raises("codec.failed", "error from qtdemux"):
                 graph.start()
     finally:
         os.sched_setaffinity(0, cores)
@@ -176,7 +200,7 @@ def test_a_demuxer_that_fails_at_once_is_heard_however_the_threads_race(tmp_path
         (
             lambda: df.video.source("none.mp4", placement="process"),
             "io.file_not_found",
-            "reproduce: gst-launch",
+            "reproduce: ffmpeg",
         ),
         (lambda: df.video.source("/dev/video9999"), "io.file_not_found", "/dev/video9999"),
         (
@@ -211,7 +235,9 @@ def test_a_missing_decoder_and_a_barred_file_are_named(clip, tmp_path):
     source = write(
         tmp_path / "a.py", f"import dflowc as df\ng = df.graph(lambda: df.video.source({str(path)!r}))"
     )
-    said = dflowc("run", source, env={"GST_PLUGIN_FEATURE_RANK": "avdec_h264:0,openh264dec:0"}).stderr
+    with web_server(tmp_path) as address:
+        remote = write(tmp_path / "b.py", source.read_text().replace(str(tmp_path), f"http://{address}"))
+        said = dflowc("run", remote, env={"GST_PLUGIN_FEATURE_RANK": "avdec_h264:0,openh264dec:0"}).stderr
     assert "build.plugin_missing" in said and "H.264" in said
     path.chmod(0)
     # Root may read anything.
@@ -224,7 +250,8 @@ def test_a_missing_decoder_and_a_barred_file_are_named(clip, tmp_path):
 def test_http(clip, tmp_path):
     (tmp_path / "a.mp4").write_bytes(clip.read_bytes())
     with web_server(tmp_path) as address:
-        assert np.array_equal(reading(f"http://{address}/a.mp4").run(), reading(clip).run())
+        assert np.abs(np.int16(reading(f"http://{address}/a.mp4").run()) - reading(clip).run()).mean() < 6
+        assert np.shape(reading(f"http://{address}/a.mp4", size=(20, 30), fps=5).run()) == (5, 20, 30, 3)
         with raises("io.file_not_found", "me:***@") as failed:
             reading(f"http://me:hunter2@{address}/b.mp4").start()
     assert "hunter2" not in str(failed.value.report)

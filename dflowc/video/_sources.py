@@ -10,7 +10,6 @@ from urllib.parse import unquote_to_bytes
 
 import numpy as np
 
-from dflowc._errors import DflowError
 from dflowc._graph.python import pyflow
 from dflowc._graph.recorder import Stream, wiring_error
 from dflowc._run.context import context
@@ -43,6 +42,11 @@ class _Origin(NamedTuple):
     location: Guarded
 
 
+def _expand_home(path: str) -> str:
+    # Path.expanduser() would raise for a file that is named like "~clip.mp4".
+    return str(Path(os.path.expanduser(path)))  # noqa: PTH111
+
+
 def _origin(node: str, uri: Any, transport: str) -> _Origin:
     if isinstance(uri, int) and not isinstance(uri, bool) and uri >= 0:
         uri = f"/dev/video{uri}"
@@ -64,11 +68,7 @@ def _origin(node: str, uri: Any, transport: str) -> _Origin:
         raise refuse(
             node, f"it cannot read {scheme}://", "df.video.gst_source takes any of GStreamer's sources"
         )
-    path = (
-        os.fsdecode(unquote_to_bytes(rest.removeprefix("localhost")))
-        if scheme
-        else str(Path(text).expanduser())
-    )
+    path = os.fsdecode(unquote_to_bytes(rest.removeprefix("localhost"))) if scheme else _expand_home(text)
     return _Origin("file", "", "", Guarded((path,)))
 
 
@@ -101,9 +101,16 @@ def _check_output(node: str, format: Any, size: Any, fps: Any) -> _Output:
 
 def _ending(output: _Output, is_upright: bool, realtime: bool) -> tuple[str, str]:
     """What converts the frames, and the sink that takes them."""
-    turn = " ! videoflip name=turn video-direction=auto" if is_upright else ""
+    convert, caps = "videoconvert name=convert", f"video/x-raw,format={output.format}"
+    scale = ["videoscale name=dflowc_scale method=catrom add-borders=false"] if output.height else []
+    sized = f"{caps},width={output.width},height={output.height}" if output.height else caps
+    if is_upright:
+        steps = [convert, caps, "videoflip name=turn video-direction=auto", *scale, sized]
+    else:
+        # Scaling first leaves fewer pixels to convert.
+        steps = [*scale, convert, sized]
     sink = f"appsink name=frames max-buffers=4 enable-last-sample=false sync={str(realtime).lower()}"
-    return f" ! videoconvert name=convert ! video/x-raw,format={output.format}{turn} ! ", sink
+    return f" ! {' ! '.join(steps)} ! ", sink
 
 
 def _add_source(
@@ -194,10 +201,10 @@ def source(
 def video_path(path: Any) -> bytes:
     """What the C++ node of `frames` takes, since it cannot read a Python object: a path, a zero, and JSON."""
     if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
-        raise DflowError("misconfig.type", f"df.video.frames takes paths, as str or Path, not {path!r:.80}")
+        raise TypeError(f"df.video.frames takes paths, as str or Path, not {path!r:.80}")
     text = os.fsdecode(path)
     attributes = json.dumps({**context().attributes, "source": text})
-    return os.fsencode(Path(text).expanduser()) + b"\0" + attributes.encode()
+    return os.fsencode(_expand_home(text)) + b"\0" + attributes.encode()
 
 
 def frames(

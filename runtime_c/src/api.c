@@ -164,8 +164,10 @@ static void copy_meta(dflow_msg* msg, const dflow_msg* source) {
 }
 
 static bool set_attributes(dflow_msg* msg, const char* json, uint64_t size) {
-  dfrt_buffer* extras =
-      size <= UINT32_MAX ? dfrt_extras_create(msg->pool, NULL, 0, json, (uint32_t)size) : NULL;
+  if (size > UINT32_MAX) return false;
+  const dfrt_extras* old = msg->extras != NULL ? dfrt_msg_extras(msg) : NULL;
+  dfrt_buffer* extras = dfrt_extras_create(msg->pool, old != NULL ? old->user_data : NULL,
+                                           old != NULL ? old->user_data_size : 0, json, (uint32_t)size);
   if (extras == NULL) return false;
   dfrt_buffer_release(msg->extras);
   msg->extras = extras;

@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
 #include <mutex>
 #include <string_view>
 
@@ -48,7 +49,7 @@ bool MentionsAny(std::string_view line, const char* const (&phrases)[kCount]) {
 // Keeps the first line that its filter accepts. It must outlive the context, whose threads call it.
 class LogListener {
  public:
-  using Filter = bool (*)(int level, std::string_view line);
+  using Filter = std::function<bool(int level, std::string_view line)>;
 
   void Attach(const AVClass*& context_class) {
     class_ = {*context_class, Hear, this};
@@ -58,7 +59,7 @@ class LogListener {
 
   void SetFilter(Filter filter) {
     const std::lock_guard lock(mutex_);
-    filter_ = filter;
+    filter_ = std::move(filter);
   }
 
   // Empty if there is none.

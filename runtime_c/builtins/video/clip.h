@@ -23,7 +23,8 @@ class Clip {
   double NextStart() const { return upcoming_.start; }
 
   // Empty after the last. A damaged file throws instead, and none of its frames has EOS.
-  FlowMsg Next(const MetaContext& context) {
+  // Other metadata is that of `request`, if there is one.
+  FlowMsg Next(const MetaContext& context, const FlowMsg& request = {}) {
     if (upcoming_.frame == nullptr) {
       ThrowIfDamaged();
       return {};
@@ -31,6 +32,7 @@ class Clip {
     // Choosing first hands the decoder's threads their next packet, to work on during the conversion.
     const Picture picture = std::exchange(upcoming_, Choose());
     FlowMsg frame = converter_.Convert(context, *picture.frame);
+    if (request) detail::api->copy_meta(frame.Handle(), request.Handle());
     frame.SetStartTime(picture.start);
     frame.SetEndTime(picture.end);
     given_end_ = picture.end;

@@ -4,7 +4,7 @@
 
 #include "filters.h"
 #include "output.h"
-#include "planes.h"
+#include "yuv420.h"
 
 namespace dflow::video {
 
@@ -16,18 +16,25 @@ class Converter {
   FlowMsg Convert(const MetaContext& context, AVFrame& frame) {
     Orientation orientation = Orient(track_, frame);
     Measure(frame, orientation.swaps_sides);
+    const auto [height, width] =
+        orientation.swaps_sides ? std::pair(width_, height_) : std::pair(height_, width_);
+    const bool is_resized = height != frame.height || width != frame.width;
     std::vector<Filter>& filters = orientation.filters;
-    const Filter scale = {"scale", std::to_string(width_) + ":" + std::to_string(height_) + ":flags=bicubic"};
-    filters.push_back(scale);
-    if (!is_rgb_ && IsBt601(frame)) {
-      filters.push_back({"format", "nv12"});
-    } else {
-      filters.push_back({"format", "rgb24"});
-      if (!is_rgb_)
-        filters.insert(
-            filters.end(),
-            {{"scale", "flags=area+accurate_rnd:out_color_matrix=bt601:out_range=tv"}, {"format", "nv12"}});
+    if (Yuv420Converter::Takes(frame, height, width)) {
+      const Owned<AVFrame> turned = filters.empty() ? nullptr : turning_.Apply(filters, frame);
+      const AVFrame& upright = turned != nullptr ? *turned : frame;
+      if (Yuv420Converter::Takes(upright, height_, width_)) {
+        if (!quick_ || !quick_->WasMadeFor(upright)) quick_.emplace(upright, is_rgb_, height_, width_);
+        return quick_->Convert(context, upright);
+      }
     }
+    // All else goes through the filters that the ffmpeg program would use.
+    if (is_resized)
+      filters.push_back({"scale", std::to_string(width_) + ":" + std::to_string(height_) + ":flags=bicubic"});
+    if (is_rgb_ || !IsBt601(frame)) filters.push_back({"format", "rgb24"});
+    if (!is_rgb_ && !IsBt601(frame))
+      filters.push_back({"scale", "flags=area+accurate_rnd:out_color_matrix=bt601:out_range=tv"});
+    if (!is_rgb_) filters.push_back({"format", "nv12"});
     const Owned<AVFrame> result = chain_.Apply(std::move(filters), frame);
     return CopyToTensor(context, is_rgb_, height_, width_, result->data, result->linesize);
   }
@@ -59,6 +66,8 @@ class Converter {
   int height_;
   int width_;
   PixelAspect aspect_;
+  FilterChain turning_;
+  std::optional<Yuv420Converter> quick_;
   FilterChain chain_;
 };
 

@@ -25,7 +25,7 @@ class Demuxer {
     const AVRational rate = av_guess_frame_rate(input_.get(), track_, nullptr);
     if (rate.num > 0 && rate.den > 0) period_ = av_q2d(av_inv_q(rate));
     // Only this demuxer passes over damaged chunks without a word.
-    if (IsFormat("avi")) indexed_packets_ = CountIndexEntries();
+    if (IsFormat("avi")) indexed_ = IndexedPositions();
   }
 
   const AVStream& Track() const { return *track_; }
@@ -58,6 +58,7 @@ class Demuxer {
   static constexpr size_t kLookAhead = 3;
   // As ffmpeg's -dts_delta_threshold.
   static constexpr double kLongestGap = 10;
+  static constexpr char kMissingFrames[] = "frames that its index lists are missing";
 
   // The protocol whitelist keeps playlists from the network. DASH and IMF ignore it in some releases, SDP and
   // RTP describe nothing but the network, scripts run code, and "tty" would take any text file for a film.
@@ -94,7 +95,7 @@ class Demuxer {
     // beginning.
     av_dict_set(&options, "pattern_type", "none", 0);
     av_dict_set(&options, "live_start_index", "0", 0);
-    av_dict_set(&options, "m3u8_hold_counters", "1", 0);
+    av_dict_set(&options, "m3u8_hold_counters", "2", 0);
     // The prefix keeps a name with a colon from being read as a URL.
     int status = avformat_open_input(&input, ("file:" + path_).c_str(), nullptr, &options);
     av_dict_free(&options);
@@ -105,7 +106,12 @@ class Demuxer {
                   "it is text, a script or a list of network streams, and no video file");
     if (status < 0) Refuse(complaint.empty() ? AvErrorText(status) : complaint);
     // A header may have harmless errors, but the packets that are read from here on count.
-    log_.SetFilter(TellsOfLoss);
+    log_.SetFilter([this](int level, std::string_view line) {
+      if (!TellsOfLoss(level, line)) return false;
+      if (input_ != nullptr && input_->pb != nullptr)
+        damaged_at_ = std::min(damaged_at_, avio_tell(input_->pb));
+      return true;
+    });
     status = avformat_find_stream_info(input, nullptr);
     if (status < 0 && input->nb_streams == 0) Refuse(AvErrorText(status));
     early_complaint_ = log_.Take();
@@ -131,15 +137,21 @@ class Demuxer {
       if (score > best) std::tie(best, track_) = std::pair(score, track);
     }
     if (track_ == nullptr) Refuse("it has no video track");
+    if (track_->codecpar->codec_id == AV_CODEC_ID_NONE) Refuse("its codec is unknown");
     track_->discard = AVDISCARD_DEFAULT;
   }
 
-  int CountIndexEntries() const {
+  // Where in the file the index puts each packet.
+  std::vector<int64_t> IndexedPositions() const {
+    std::vector<int64_t> positions;
 #if LIBAVFORMAT_VERSION_MAJOR >= 59
-    return avformat_index_get_entries_count(track_);
+    while (const AVIndexEntry* entry = avformat_index_get_entry(track_, static_cast<int>(positions.size())))
+      positions.push_back(entry->pos);
 #else
-    return track_->nb_index_entries;
+    for (int index = 0; index < track_->nb_index_entries; ++index)
+      positions.push_back(track_->index_entries[index].pos);
 #endif
+    return positions;
   }
 
   void Read() {
@@ -147,21 +159,30 @@ class Demuxer {
     const int status = av_read_frame(input_.get(), packet.get());
     if (std::string complaint = log_.Take(); !complaint.empty()) return End(complaint);
     if (status == AVERROR(EAGAIN)) return;
-    if (status == AVERROR_EOF && input_->pb != nullptr && input_->pb->error < 0)
-      return End(AvErrorText(input_->pb->error));
-    if (status < 0) return End(status == AVERROR_EOF ? "" : AvErrorText(status));
+    if (status < 0) return End(status == AVERROR_EOF ? ComplaintAtEnd() : AvErrorText(status));
     if (packet->stream_index != track_->index) return;
-    ++packets_;
+    if (packet->pos >= damaged_at_ && !early_complaint_.empty()) return End(early_complaint_);
+    if (++packets_ < indexed_.size() && packet->pos >= indexed_[packets_]) return End(kMissingFrames);
+    read_to_ = packet->pos + packet->size;
     Retime(*packet);
     ahead_.push_back(std::move(packet));
+  }
+
+  std::string ComplaintAtEnd() const {
+    if (input_->pb != nullptr && input_->pb->error < 0 && input_->pb->error != AVERROR_EOF)
+      return AvErrorText(input_->pb->error);
+    if (packets_ < indexed_.size()) return kMissingFrames;
+    if (IsFormat("yuv4mpegpipe") && read_to_ < avio_size(input_->pb)) return "its last frame is cut short";
+    return early_complaint_;
   }
 
   void End(const std::string& complaint) {
     has_ended_ = true;
     damage_ = Shortfall(path_);
-    if (damage_.empty()) damage_ = complaint.empty() ? early_complaint_ : complaint;
-    if (damage_.empty() && packets_ < indexed_packets_)
-      damage_ = std::to_string(indexed_packets_ - packets_) + " of the frames in its index cannot be found";
+    if (damage_.empty()) damage_ = complaint;
+    // Damage that is noticed between two packets has usually begun inside the first, where no decoder may
+    // notice.
+    if (!complaint.empty() && !ahead_.empty()) ahead_.pop_back();
   }
 
   // Times count from the start of the file. In a broadcast format they go on smoothly where the clock jumps.
@@ -201,11 +222,13 @@ class Demuxer {
   int64_t offset_ = 0;
   int64_t next_dts_ = AV_NOPTS_VALUE;
   std::deque<Owned<AVPacket>> ahead_;
-  int64_t packets_ = 0;
-  int64_t indexed_packets_ = 0;
+  size_t packets_ = 0;
+  std::vector<int64_t> indexed_;
+  int64_t read_to_ = 0;
   bool has_ended_ = false;
   // From the packets that were read to learn the formats, which may lie anywhere in the first seconds.
   std::string early_complaint_;
+  int64_t damaged_at_ = INT64_MAX;
   std::string damage_;
 };
 

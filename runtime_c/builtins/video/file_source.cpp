@@ -93,7 +93,7 @@ class Frames : public MetaFlowFunc {
     try {
       return NamingFile(path_, [&] {
         if (is_first) clip_.emplace(path_, options_);
-        return Give();
+        return Give(inputs[0]);
       });
     } catch (const Error&) {
       clip_.reset();
@@ -113,8 +113,8 @@ class Frames : public MetaFlowFunc {
     attributes_ = text.substr(end + 1);
   }
 
-  int32_t Give() {
-    const FlowMsg frame = clip_->Next(*context_);
+  int32_t Give(const FlowMsg& request) {
+    const FlowMsg frame = clip_->Next(*context_, request);
     Label(frame, options_, attributes_, clip_->Aspect());
     if (frame.GetFlowFlags() & kEos) {
       clip_.reset();

@@ -58,6 +58,7 @@ class FilterChain {
     filters_.clear();
     graph_.reset(Allocated(avfilter_graph_alloc()));
     graph_->nb_threads = static_cast<int>(detail::api->cpu_count());
+    graph_->scale_sws_opts = Allocated(av_strdup("flags=bicubic"));
     last_ = nullptr;
     for (const Filter& each : filters) {
       const AVFilter* type = avfilter_get_by_name(each.name.c_str());

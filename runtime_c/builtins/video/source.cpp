@@ -1,4 +1,4 @@
-// df.video.source and df.video.gst_source: frames from an appsink.
+// df.video.source of a camera or a URL, and df.video.gst_source: frames from an appsink.
 //
 // No call waits long, so that the run can always end. A failure at the start fails the start. A later one is
 // one failed transaction, after the frames that came before it, and ends only this source.
@@ -6,31 +6,51 @@
 
 #include <optional>
 
+#include "bt601.h"
 #include "frames.h"
+#include "output.h"
 #include "pipeline.h"
+#include "thinning.h"
 
 namespace dflow::video {
 namespace {
 
-constexpr Seconds kLongestCall{0.05};
 // After an error, frames that were decoded before it may still be on their way.
 constexpr Seconds kDrainTime{0.5};
 constexpr Seconds kFirstBackoff{0.1}, kLongestBackoff{5.0};
 
 double ToSeconds(GstClockTime time) { return static_cast<double>(time) / GST_SECOND; }
 
+YuvColours ColoursOf(const GstVideoInfo& info) {
+  YuvColours colours;
+  // It leaves them as they are if the matrix is unknown.
+  gst_video_color_matrix_get_Kr_Kb(info.colorimetry.matrix, &colours.red, &colours.blue);
+  colours.is_full_range = info.colorimetry.range == GST_VIDEO_COLOR_RANGE_0_255;
+  return colours;
+}
+
 // One try at a stream, from connecting to its end.
 class Connection {
  public:
-  Connection(const Recipe& recipe, const std::string& property, double timeout)
+  Connection(const Recipe& recipe, const std::string& property, double timeout, const OutputOptions& options)
       : pipeline_(recipe), sink_(GST_APP_SINK(pipeline_.Element("frames"))), timeout_(timeout) {
     if (!property.empty())
       g_object_set(pipeline_.Element("source"), property.c_str(), recipe.location.c_str(), nullptr);
+    if (options.fps > 0)
+      Thinning::Install(pipeline_.Element(options.height > 0 ? "dflowc_scale" : "convert"), options.fps);
     is_live_ = pipeline_.Play();
   }
 
   bool IsLive() const { return is_live_; }
   bool HasGivenFrames() const { return has_given_; }
+
+  // How long ago a live source captured this frame, which may have waited while other nodes started.
+  double AgeOf(GstSample* sample) const {
+    const GstClockTime now = gst_element_get_current_running_time(GST_ELEMENT(sink_));
+    const GstClockTime then = gst_segment_to_running_time(gst_sample_get_segment(sample), GST_FORMAT_TIME,
+                                                          gst_sample_get_buffer(sample)->pts);
+    return is_live_ && GST_CLOCK_TIME_IS_VALID(now) && then < now ? ToSeconds(now - then) : 0;
+  }
 
   // Time in which the graph did not ask for a frame is no silence of the stream's.
   void Resume() { last_look_ = Clock::now(); }
@@ -118,8 +138,8 @@ class Source : public MetaFlowFunc {
     attributes_ = Attribute<std::string>(*context_, "attributes");
     timeout_ = Attribute<double>(*context_, "timeout");
     reconnects_ = Attribute<bool>(*context_, "reconnect");
-    if (int64_t id; context_->GetAttr("stream_id").GetVal(id) == FLOW_FUNC_SUCCESS) stream_id_ = id;
-    connection_ = std::make_unique<Connection>(recipe_, property_, timeout_);
+    options_ = OutputOptions(*context_);
+    connection_ = std::make_unique<Connection>(recipe_, property_, timeout_, options_);
   }
 
   // Fails the start for what is known to be wrong already, and will stay so.
@@ -150,7 +170,8 @@ class Source : public MetaFlowFunc {
 
   bool Reconnect() {
     std::this_thread::sleep_for(std::min<Seconds>(retry_at_ - Clock::now(), kLongestCall));
-    if (Clock::now() >= retry_at_) connection_ = std::make_unique<Connection>(recipe_, property_, timeout_);
+    if (Clock::now() >= retry_at_)
+      connection_ = std::make_unique<Connection>(recipe_, property_, timeout_, options_);
     return connection_ != nullptr;
   }
 
@@ -168,9 +189,12 @@ class Source : public MetaFlowFunc {
                           : info.fps_n > 0 ? static_cast<double>(info.fps_d) / info.fps_n
                                            : 0;
     const double start = GST_CLOCK_TIME_IS_VALID(time) ? ToSeconds(time) : last_end_;
-    last_end_ = start + length;
+    last_end_ = start + std::max(length, options_.fps > 0 ? 1 / options_.fps : 0);
     // A live stream begins at 0 on each connection. The wall clock goes on, and is the same for all cameras.
-    if (!clock_offset_) clock_offset_ = IsLive() ? 1e-6 * static_cast<double>(g_get_real_time()) - start : 0;
+    if (!clock_offset_)
+      clock_offset_ =
+          IsLive() ? 1e-6 * static_cast<double>(g_get_real_time()) - connection_->AgeOf(sample.get()) - start
+                   : 0;
     // The appsink keeps this sample to use again, and with it a reference that would make the buffer
     // read-only.
     sample.reset();
@@ -178,9 +202,8 @@ class Source : public MetaFlowFunc {
     const FlowMsg frame = ToTensor(*context_, info, std::move(buffer));
     frame.SetStartTime(*clock_offset_ + start);
     frame.SetEndTime(*clock_offset_ + last_end_);
-    if (stream_id_) frame.SetStreamId(*stream_id_);
-    if (!detail::api->set_attributes(frame.Handle(), attributes_.data(), attributes_.size()))
-      throw Error(DFLOW_E_MEMORY, "memory_limit leaves no room for a frame");
+    if (!options_.is_rgb) ConvertToBt601(frame, ColoursOf(info));
+    Label(frame, options_, attributes_, {std::max(info.par_n, 1), std::max(info.par_d, 1)});
     if (std::exchange(has_gap_, false)) {
       frame.SetFlowFlags(kSeg);
       FLOW_FUNC_LOG_INFO("reconnected");
@@ -197,7 +220,7 @@ class Source : public MetaFlowFunc {
   Recipe recipe_;
   std::string property_;
   std::string attributes_;
-  std::optional<int64_t> stream_id_;
+  OutputOptions options_;
   double timeout_ = 0;
   bool reconnects_ = false;
 

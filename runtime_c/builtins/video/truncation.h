@@ -1,7 +1,7 @@
 // Whether a file was cut short. Most demuxers then end as if it were whole.
 //
-// Durations cannot tell, since the sound may be longer than the picture. But MP4, Matroska and AVI begin each
-// part with its size, so this looks for a part that ends beyond the file.
+// Durations cannot tell, since the sound may be longer than the picture. But MP4, Matroska, AVI and Ogg begin
+// each part with its size, so this looks for a part that ends beyond the file.
 #ifndef DFLOW_VIDEO_TRUNCATION_H_
 #define DFLOW_VIDEO_TRUNCATION_H_
 
@@ -23,6 +23,7 @@ class Outline {
                                         : 0;
     if (Number(0, 4) == kEbmlHeader) return EndOfElement(EndOfElement(0));
     uint64_t end = 0;
+    while (Text(end) == "OggS") end = EndOfPage(end);
     for (uint64_t size = 0; Text(4) == "ftyp" && IsBox(Text(end + 4)); end += size) {
       size = Number(end, 4) == 1 ? Number(end + 8, 8) : Number(end, 4);
       if (size < 8 || end + size < end) return 0;
@@ -61,6 +62,13 @@ class Outline {
     const size_t width = static_cast<size_t>(__builtin_clz(first)) - 23;
     const uint64_t mask = (uint64_t{1} << 7 * width) - 1, size = Number(start + 4, width) & mask;
     return size != mask ? start + 4 + width + size : 0;
+  }
+
+  // An Ogg page's header ends in the number of its segments, and a byte follows for the size of each.
+  uint64_t EndOfPage(uint64_t start) {
+    uint64_t end = start + 27;
+    for (const char size : Text(start + 27, Number(start + 26, 1))) end += 1u + static_cast<uint8_t>(size);
+    return end;
   }
 
   std::ifstream file_;

@@ -292,8 +292,8 @@ typedef struct dflow_api {
   // As alloc_tensor(), over memory that it then owns. After NULL, that is still the caller's.
   dflow_msg* (*wrap_tensor)(dflow_node* node, dflow_dtype dtype, int32_t rank, const int64_t* shape,
                             const dflow_foreign* memory);
-  // A JSON object of strings, in place of the attributes and user data that it would inherit. False without
-  // memory.
+  // A JSON object of strings. The message then inherits neither attributes nor user data, but keeps user data
+  // that it has. False without memory.
   bool (*set_attributes)(dflow_msg* msg, const char* json, uint64_t size);
   // In a source: this call is its last, whatever it gives.
   void (*end_source)(dflow_call* call);
