@@ -28,7 +28,7 @@ from dflowc.video._node import (
 from dflowc.video._passwords import Guarded, guard_launch, guard_url
 
 _SPECS = {"RGB": Spec(np.uint8, "h w 3"), "NV12": Spec(np.uint8, "rows w")}
-_FFMPEG = ("libavformat", "libavcodec", "libavfilter", "libswscale", "libavutil")
+_FFMPEG = ("libavformat", "libavcodec", "libavfilter", "libavutil")
 _LONGEST_SIDE = 16384
 # Sound is not decoded.
 _DECODE = "decodebin name=decoder caps=video/x-raw(ANY) expose-all-streams=false"

@@ -11,9 +11,7 @@
 #include <cstring>
 #include <vector>
 
-#ifdef __x86_64__
-#include <immintrin.h>
-#endif
+#include "avx2.h"
 
 namespace dflow::video {
 
@@ -80,11 +78,8 @@ class PlaneShrinker {
   }
 
 #ifndef __x86_64__
-  static bool IsAvailable() { return false; }
   void Shrink(const uint8_t*, int, uint8_t*, int) {}
 #else
-  static bool IsAvailable() { return __builtin_cpu_supports("avx2"); }
-
   void Shrink(const uint8_t* source, int source_stride, uint8_t* target, int target_stride) {
     const int16_t* weights = rows_.weights.data();
     for (int row : rows_.starts) {
@@ -103,10 +98,6 @@ class PlaneShrinker {
  private:
   // The bits of fraction that the line keeps between the two passes.
   static constexpr int kFraction = 6;
-
-  [[gnu::target("avx2")]] static __m256i Load(const void* data) {
-    return _mm256_loadu_si256(static_cast<const __m256i*>(data));
-  }
 
   [[gnu::target("avx2")]] static __m256i AddProducts(__m256i sum, __m256i samples, __m256i weights) {
     return _mm256_add_epi32(sum, _mm256_madd_epi16(samples, weights));
@@ -136,8 +127,8 @@ class PlaneShrinker {
       for (__m256i& sum : sums) sum = _mm256_srai_epi32(sum, kShift);
       const __m256i left = _mm256_packs_epi32(sums[0], sums[1]), right = _mm256_packs_epi32(sums[2], sums[3]);
       // Unpacking and packing work on each 128-bit half alone.
-      _mm256_storeu_si256(line++, _mm256_permute2x128_si256(left, right, 0x20));
-      _mm256_storeu_si256(line++, _mm256_permute2x128_si256(left, right, 0x31));
+      Store(line++, _mm256_permute2x128_si256(left, right, 0x20));
+      Store(line++, _mm256_permute2x128_si256(left, right, 0x31));
     }
   }
 
