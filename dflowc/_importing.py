@@ -12,7 +12,7 @@ import marshal
 import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 NAMESPACE_PREFIX = "_bundle_"
 
@@ -101,7 +101,7 @@ def builtins_for(namespace: str) -> dict[str, Any]:
 
 
 def namespace_of_function(function: types.FunctionType) -> str:
-    importer = function.__builtins__.get("__import__")  # type: ignore[attr-defined]
+    importer = cast(Any, function).__builtins__.get("__import__")
     return importer.namespace if isinstance(importer, _Import) else ""
 
 
