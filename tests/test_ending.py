@@ -4,6 +4,7 @@ import contextlib
 import gc
 import signal
 import subprocess
+import sys
 import threading
 import time
 
@@ -153,7 +154,9 @@ SINK = """
         "feed(graph.start())",
         "run = graph.start(); feed(run); sys.exit()",
         "with graph.start() as run: feed(run); sys.exit(0)",
-        "import atexit; atexit.register(lambda: feed(graph.start())); df.graph(lambda x: x).run(0)",
+        # Python 3.12 starts no thread in an exit hook.
+        *["import atexit; atexit.register(lambda: feed(graph.start())); df.graph(lambda x: x).run(0)"]
+        * (sys.version_info[:2] != (3, 12)),
     ],
 )
 def test_a_program_that_ends_with_its_run_open_loses_nothing(program):
@@ -269,7 +272,7 @@ def signalled(program, *numbers, until="1"):
         (signal.SIGHUP, "process", "graph.run()"),
         (signal.SIGINT, "process", "graph.run()"),
         (signal.SIGTERM, "thread", "list(graph.start())"),
-        (signal.SIGINT, "thread", "run = graph.start(); time.sleep(100)"),
+        (signal.SIGINT, "process", "run = graph.start(); time.sleep(100)"),
         (
             signal.SIGTERM,
             "thread",

@@ -85,10 +85,9 @@ class ChildExecutor(Executor):
         """On a thread, since the executor may read nothing until what it prints has been read."""
         if self._socket is not None:
             arguments = (self._socket, b"".join(map(control.encode, messages)), self._sender)
-            self._sender = threading.Thread(
-                target=_send_after, args=arguments, name="dflowc-sender", daemon=True
-            )
-            self._sender.start()
+            sender = threading.Thread(target=_send_after, args=arguments, name="dflowc-sender", daemon=True)
+            sender.start()
+            self._sender = sender
 
     def _spawn(self) -> None:
         launch = self._launch

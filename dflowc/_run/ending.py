@@ -157,7 +157,9 @@ class Ending:
         if self.port is not None and self.courier is not None:
             self._has_interrupted = self.courier.unseen.is_interrupted = True
             self.port.interrupt_udfs()
-            self._fleet.interrupt()
+            # Python 3.12 starts no thread at exit. The executors' calls then return by themselves, or are killed.
+            with contextlib.suppress(RuntimeError):
+                self._fleet.interrupt()
 
     def _enter(self, state: State) -> None:
         self.state = state
