@@ -317,3 +317,11 @@ def test_a_folder_is_read_by_content_and_past_its_bad_files(tmp_path):
     assert [error.code for error in bad] == ["codec.failed"] * 2 and "2.tif" in str(bad[0])
     with raises("io.file_not_found", "5.png"):
         read_image(tmp_path / "5.png")
+
+
+def test_a_damaged_comment_after_a_png_s_pixels_is_harmless():
+    content = saved(NOISE, "png")
+    comment = struct.pack(">I", 3) + b"tEXta\0b" + bytes(4)
+    np.testing.assert_array_equal(read_image(content[:-12] + comment + content[-12:]), NOISE)
+    with raises("codec.failed", "checksum"):
+        read_image(content[:-16] + bytes(4) + content[-12:])

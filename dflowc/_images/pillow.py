@@ -87,9 +87,12 @@ def _png_pixels(image: Any, file: BinaryIO) -> np.ndarray:
         # The last row was never decoded, or matches by chance. libpng raises if it is missing.
         imagecodecs.png_decode(file.read())
     else:
-        # A wrong checksum is a SyntaxError. An OSError only means that the file ends after its last pixel.
-        with contextlib.suppress(OSError):
+        try:
             type(image)(file).verify()
+        except (OSError, SyntaxError) as error:
+            # Other errors concern what follows the last pixel, such as a comment or the file's end.
+            if "bad header checksum in b'IDAT'" in str(error):
+                raise
     return pixels
 
 
