@@ -136,8 +136,10 @@ def test_an_optional_may_be_none_or_left_out(model):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8e4m3fn", "float8e5m2", "int4"])
 @pytest.mark.parametrize("ports", ["({}[n] x) => (float[n] y)", "(float[n] x) => (seq({}[n]) y)"])
 def test_a_dtype_that_numpy_lacks_is_refused(model, dtype, ports):
-    with raises("misconfig.type", dtype):
-        df.onnx_model(model(ports.format(dtype) + "{ y = Identity(x) }"))
+    path = model(ports.format(dtype) + "{ y = Identity(x) }")
+    for use in (graph_of(path).start, lambda: df.onnx_model(path)(ROWS)):
+        with raises("misconfig.type", dtype):
+            use()
 
 
 @pytest.mark.parametrize("is_sparse", [False, True])
@@ -189,6 +191,8 @@ def test_replicas_on_threads_get_their_own_devices(model, tmp_path, monkeypatch)
 
 # Shape inference does not know this operator.
 OPAQUE = "com.microsoft.Gelu"
+# As in PyTorch's exports, operators compute the widths.
+PADDED = "<int64[4] w = {0, 1, 0, -1}> { widths = Abs(w)  padded = Pad(x, widths)"
 FOUND = "m = Cast<to = 9>(x)  f = Flatten<axis = 0>(m)  s = Squeeze(f)"
 
 
@@ -222,6 +226,11 @@ FOUND = "m = Cast<to = 9>(x)  f = Flatten<axis = 0>(m)  s = Squeeze(f)"
             "(float[b,1,1] x) => (float[b,1,1,1] y) <float[1,1,1] w = {1}> { y = RNN<hidden_size = 1>(x, w, w) }",
             "RNN works across",
         ),
+        (f"(float[b,k] x) => (float[?,?] y) {PADDED} y = Relu(padded) }}", None),
+        (
+            f"(float[b,k] x) => (float[b,?] y) {PADDED} y = Softmax<axis = 0>(padded) }}",
+            "Softmax works across",
+        ),
         ("(float[b,3] x) => (float[other,3] y) { y = Relu(x) }", None),
         ("(float[b,3] x) => (float[1,3] y) { y = Relu(x) }", None),
         ("(float[b,k] x) => (float[?,?] y) { y = Flatten(x) }", None),
@@ -238,6 +247,21 @@ def test_a_batch_needs_one_row_for_each_member(model, text, reason):
         return
     with graph.start() as run:
         np.testing.assert_array_equal(list(run.map(ROWS)), bare(path, x=ROWS)[0])
+
+
+def test_a_bundle_opens_although_its_model_is_now_refused(model, tmp_path, monkeypatch):
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("dflowc._models.onnx.batch_problem", lambda _: None)
+        earlier_release.setattr("dflowc._models.onnx_file._unsupported_type", lambda _: None)
+        mixing = model("(float[b,3] x) => (float[b,3] y) { y = Softmax<axis = 0>(x) }")
+        graph_of(mixing, batch=BATCH).save(tmp_path / "option")
+        graph_of(model("(float[b,3] x) => (bfloat16[b,3] y) { y = Cast<to = 16>(x) }")).save(
+            tmp_path / "type"
+        )
+    for code, reason in (("option", "Softmax works across"), ("type", "bfloat16")):
+        graph = df.load(tmp_path / code)
+        with raises(f"misconfig.{code}", reason):
+            graph.start()
 
 
 def archive(path, **head):
@@ -275,8 +299,10 @@ END_TO_END = """(float[1,3,2,4] x) => (float[1,4,6] y) <int64[3] s = {1, 4, 6}, 
     ],
 )
 def test_a_yolo_head_that_would_be_misread_is_refused(model, text, metadata, reason):
+    opened = df.Model(archive(model(text, **metadata), kind="yolo", layout="boxes_first"))
+    assert opened.inference.validate().ok
     with raises("io.parse", reason):
-        df.Model(archive(model(text, **metadata), kind="yolo", layout="boxes_first"))
+        opened.graph.start()
 
 
 def test_metadata_that_agrees_with_the_contract_is_accepted(model):
@@ -288,7 +314,7 @@ def test_an_activation_is_not_applied_twice(model):
     text = """(float[1,3,2,4] x) => (float[1,2] y) <int64[2] at = {0, 1}> {
         flat = Flatten(x)  two = Gather<axis = 1>(flat, at)  p = %s(two)  y = Identity(p) }"""
     with raises("io.parse", "through Softmax already"):
-        df.Model(archive(model(text % "Softmax"), kind="classification", activation="softmax"))
+        df.Model(archive(model(text % "Softmax"), kind="classification", activation="softmax")).graph.start()
     for operator, activation in (("Softmax", "none"), ("LogSoftmax", "softmax")):
         path = archive(model(text % operator), kind="classification", activation=activation)
         assert df.Model(path).contract["postprocessing"]["activation"] == activation

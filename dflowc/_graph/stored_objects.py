@@ -134,7 +134,9 @@ def _check_graph(module: ir.Module, graph: ir.Graph, objects: StoredObjects) -> 
         )
         is_constructed = isinstance(code, PythonCode) and code.is_class
         require(is_constructed or not any(values.constructors[node.name]), f"{node.name} is a Python class")
-        for problem in (*code.option_problems(node), *_call_problems(step, code, constants)):
+        # Whether a model suits its options is no sign of damage, and is checked when the graph starts.
+        option_problems = () if isinstance(code, ModelCode) else code.option_problems(node)
+        for problem in (*option_problems, *_call_problems(step, code, constants)):
             raise ValueError(f"{step.label}: {problem}")
 
 

@@ -18,6 +18,7 @@ from typing import IO
 from dflowc._attachments import Attachment
 from dflowc._errors import DflowError, from_os_error
 from dflowc._models import contract as contracts
+from dflowc._models.heads import misreading
 from dflowc._models.onnx_file import OnnxFile, read_onnx
 from dflowc._models.session import CPU, Session
 from dflowc.compiler.bundle.json_file import read_at_most
@@ -63,13 +64,24 @@ class _Member(tarfile.TarInfo):
         return super()._proc_member(tar)  # type: ignore[misc]
 
 
+def _contract_error(path: Path, problem: object) -> DflowError:
+    hint = "correct the contract, and pack the model again; docs/models.md has the format"
+    return DflowError("io.parse", f"the contract of {path} {problem}", hint=hint)
+
+
 @contextlib.contextmanager
 def _blaming(path: Path) -> Iterator[None]:
     try:
         yield
     except contracts.Disagreement as error:
-        hint = "correct the contract, and pack the model again; docs/models.md has the format"
-        raise DflowError("io.parse", f"the contract of {path} {error}", hint=hint) from None
+        raise _contract_error(path, error) from None
+
+
+def require_readable_head(path: Path, contract: contracts.Contract, model: OnnxFile) -> None:
+    """Raises if the postprocessing would misread the model. The rest of such an archive can still be used."""
+    post = contract["postprocessing"]
+    if post and (problem := misreading(post, len(contract["labels"]), model)):
+        raise _contract_error(path, problem)
 
 
 def _members(tar: tarfile.TarFile) -> Iterator[tuple[PurePosixPath, tarfile.TarInfo]]:
@@ -173,6 +185,8 @@ def pack(model: Path, contract_file: Path, labels_file: Path | None, target: Pat
     if not is_archive(target) or target.suffix.lower() == ".tar":
         raise DflowError("misconfig.option", f"the name of an archive ends in .tar.gz, and {target} does not")
     ports = read_onnx(model)
+    for type_error in ports.type_errors():
+        raise type_error
     try:
         with _blaming(contract_file):
             given = contracts.read(contract_file)
@@ -180,7 +194,7 @@ def pack(model: Path, contract_file: Path, labels_file: Path | None, target: Pat
                 if "labels" in given:
                     raise contracts.Disagreement(f"has labels, and {labels_file} has too")
                 given["labels"] = _labels(labels_file)
-            contracts.hold_against(contracts.parse(given), ports)
+            require_readable_head(contract_file, contracts.hold_against(contracts.parse(given), ports), ports)
             if len(contract := f"{json.dumps(given, indent=2)}\n".encode()) > contracts.MAX_BYTES:
                 raise contracts.Disagreement(
                     f"would be larger than {contracts.MAX_BYTES >> 20} MiB once packed"

@@ -8,7 +8,6 @@ from typing import Any
 
 from dflowc import _spec
 from dflowc._errors import DflowError
-from dflowc._models.heads import misreading
 from dflowc._models.onnx_file import OnnxFile
 from dflowc.compiler import ir
 from dflowc.compiler.bundle.json_file import read_json
@@ -265,9 +264,6 @@ def hold_against(contract: Contract, model: OnnxFile) -> Contract:
     for name in (*names.values(), *post["quantization"]):
         if name not in outputs:
             raise Disagreement(f"must name outputs of the model for its head, which are {', '.join(outputs)}")
-    post = {**post, **names}
-    if problem := misreading(post, len(contract["labels"]), model):
-        raise Disagreement(problem)
     for key, wanted in head_shapes(contract).items():
         spec, sizes = outputs[names[key]], model.declared[names[key]]
         if sizes is not None and not fits(sizes, (1, *wanted)):
@@ -281,4 +277,4 @@ def hold_against(contract: Contract, model: OnnxFile) -> Contract:
             raise Disagreement(
                 f"must {'not ' * is_float}have a quantization for the output {names[key]}, which is {spec}"
             )
-    return {**contract, "postprocessing": post}
+    return {**contract, "postprocessing": {**post, **names}}

@@ -39,6 +39,7 @@ class Model:
         self._contract = contract = unpacked.contract
         self._name = name = options.get("name") or contract["name"]
         self._udf = model_of(unpacked.file, unpacked.ports, providers, threads, {**options, "name": name})
+        self._model = unpacked.ports
         self._output_names = [port.name for port in unpacked.ports.outputs]
         self._is_detector = (contract["postprocessing"] or {}).get("kind") not in (None, "classification")
         is_batched = options.get("batch") is not None
@@ -94,6 +95,7 @@ class Model:
     def _postprocess(self, *streams: Any) -> Any:
         if (post := self._contract["postprocessing"]) is None:
             return _one_or_all(streams)
+        archive.require_readable_head(self._path, self._contract, self._model)
         head = [streams[self._output_names.index(post[key])] for key in head_shapes(self._contract)]
         udf = pyflow(Model.interpret, name=f"{self._name}_postprocess")
         return udf(*head, *streams[len(self._output_names) :], contract=self._contract)

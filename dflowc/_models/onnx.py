@@ -71,6 +71,8 @@ class OnnxCode(PythonCode, ModelCode):
         return functools.partial(Session, *self._arguments(replicas))
 
     def _arguments(self, replicas: int) -> tuple[Any, ...]:
+        for error in self._ports.type_errors():
+            raise error
         return self._file, self._ports.stamps, self._ports.feeds, self._providers, self._threads, replicas
 
     def fixed_inputs(self) -> list[str]:
@@ -108,7 +110,7 @@ class OnnxCode(PythonCode, ModelCode):
         except TypeError as error:
             raise wiring_error(f"{node.name} cannot be called so: {error}", node=node.name) from None
         arguments = [LiveArgument(value, at) for at, value in enumerate(values)]
-        recorder.issues += check_constants(node, proc, arguments)
+        recorder.issues += (*self._ports.type_errors(), *check_constants(node, proc, arguments))
         return Outputs.of(names, recorder.add_call(node, proc, arguments))
 
     def default_procs(self, options: Options) -> list[ir.Proc]:

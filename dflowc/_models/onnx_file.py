@@ -27,10 +27,17 @@ class OnnxFile:
     declared: Mapping[str, Shape | None]
     metadata: Mapping[str, str]
     graph: OnnxGraph
+    # Why it cannot be run, if an input or output has a type that NumPy lacks.
+    unsupported: str | None
     # Of weights that lie beside it.
     data_files: tuple[PurePosixPath, ...]
     # Of it, and of those.
     stamps: Stamps
+
+    def type_errors(self) -> list[DflowError]:
+        """Reading does not raise these, since a bundle or an archive that holds such a model must still open."""
+        hint = "export the model with dense inputs and outputs of NumPy's dtypes, such as float32; inside, it may use any"
+        return [DflowError("misconfig.type", self.unsupported, hint=hint)] if self.unsupported else []
 
 
 def read_onnx(path: Path) -> OnnxFile:
@@ -63,23 +70,31 @@ def _describe(path: Path, model: Any, stamps: Stamps) -> OnnxFile:
     }
     given = [each for each in graph.input if each.name not in weights]
     initialized = frozenset(each.name for each in graph.input) & weights
-    for value in (*given, *graph.output):
-        _require_supported(path, value.name, value.type)
+    unsupported = next(
+        (
+            f"{each.name} of {path.name} is {what}, which ONNX Runtime cannot exchange as a NumPy array"
+            for each in (*given, *graph.output)
+            if (what := _unsupported_type(each.type))
+        ),
+        None,
+    )
     data_files = tuple(sorted({_data_file(path, each) for each in _stored_apart(graph, *model.functions)}))
     inputs = tuple(_input_port(each, taken) for each in given)
     feeds = tuple(
         Input(port.name, _kind(each.type), (port.item or port).spec, port.optional)
         for each, port in zip(given, inputs, strict=True)
     )
-    declared = {each.name: shape_of(each) for each in graph.output}
-    operators = OnnxGraph(model, {each.name: shape_of(each) for each in given})
+    declared = {each.name: shape_of(each.type) for each in graph.output}
+    operators = OnnxGraph(model, {each.name: shape_of(each.type) for each in given})
     inferred = operators.infer_shapes()
     outputs = tuple(
         _port(each, _confirmed(declared[each.name], inferred.get(each.name)), taken) for each in graph.output
     )
     metadata = {each.key: each.value for each in model.metadata_props}
     stamps += stamps_of(path.parent / each for each in data_files)
-    return OnnxFile(inputs, outputs, feeds, initialized, declared, metadata, operators, data_files, stamps)
+    return OnnxFile(
+        inputs, outputs, feeds, initialized, declared, metadata, operators, unsupported, data_files, stamps
+    )
 
 
 def _dtype_name(tensor: Any) -> str:
@@ -91,25 +106,19 @@ def _dtype_name(tensor: Any) -> str:
     return {"float": "float32", "double": "float64"}.get(name, name)
 
 
-def _require_supported(path: Path, name: str, value_type: Any) -> None:
+def _unsupported_type(value_type: Any) -> str | None:
     """ONNX Runtime loads a model with such a port, and then fails each call or gives the raw bits."""
     match field := value_type.WhichOneof("value"):
         case None:
             return None
         case "sequence_type" | "optional_type":
-            return _require_supported(path, name, getattr(value_type, field).elem_type)
+            return _unsupported_type(getattr(value_type, field).elem_type)
         case "map_type":
-            return _require_supported(path, name, value_type.map_type.value_type)
+            return _unsupported_type(value_type.map_type.value_type)
         case "tensor_type":
-            if (what := _dtype_name(value_type.tensor_type)) in (*ir.DTYPES, "string", "undefined"):
-                return None
-        case _:
-            what = field.removesuffix("_type").replace("_", " ")
-    raise DflowError(
-        "misconfig.type",
-        f"{name} of {path.name} is {what}, which ONNX Runtime cannot exchange as a NumPy array",
-        hint="export the model with dense inputs and outputs of NumPy's dtypes, such as float32; inside, it may use any",
-    )
+            dtype = _dtype_name(value_type.tensor_type)
+            return None if dtype in (*ir.DTYPES, "string", "undefined") else dtype
+    return str(field).removesuffix("_type").replace("_", " ")
 
 
 def _kind(value_type: Any) -> Kind:
@@ -144,7 +153,7 @@ def _input_port(value: Any, taken: set[str]) -> ir.Port:
             dtype = _dtype_name(without_optional(value.type).sequence_type.elem_type.tensor_type)
             item = ir.Port(spec=_spec.from_parts(dtype, None)) if dtype in ir.DTYPES else None
             return ir.Port(value.name, optional=is_optional, is_list=True, item=item)
-    return _port(value, shape_of(value), taken)
+    return _port(value, shape_of(value.type), taken)
 
 
 def _port(value: Any, shape: Shape | None, taken: set[str]) -> ir.Port:

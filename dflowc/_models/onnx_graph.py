@@ -3,8 +3,12 @@
 ONNX Runtime takes the declared shape of an output as a hint only, so nothing may be decided from that alone.
 """
 
+import contextlib
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+import numpy as np
 
 # A number, the name of an open size, or "" for an open size that has no name.
 Size = int | str
@@ -12,6 +16,8 @@ Shape = tuple[Size, ...]
 
 # Shape inference reads the values of small constants, such as a Reshape's target. Larger ones are weights.
 _MAX_CONSTANT_BYTES = 2**12
+# Enough for any list of sizes, axes or pads.
+_MAX_FOLDED_ITEMS = 64
 
 _READS_ONLY_SHAPE = {"Shape", "Size"}
 # Operators whose outputs have sizes that depend on the values of some inputs, with the positions of those.
@@ -50,9 +56,9 @@ def tensor_type(value_type: Any) -> Any:
     return without_optional(value_type).tensor_type
 
 
-def shape_of(value: Any) -> Shape | None:
+def shape_of(value_type: Any) -> Shape | None:
     """None if the value is no tensor, or its rank is not known."""
-    tensor = tensor_type(value.type)
+    tensor = tensor_type(value_type)
     if not tensor.HasField("shape"):
         return None
     return tuple(dim.dim_value if dim.dim_value > 0 else dim.dim_param for dim in tensor.shape.dim)
@@ -103,6 +109,63 @@ def _replace_weights_by_inputs(graph: Any) -> None:
     )
 
 
+def _is_static(value_type: Any) -> bool:
+    tensor = tensor_type(value_type)
+    return tensor.HasField("shape") and all(dim.HasField("dim_value") for dim in tensor.shape.dim)
+
+
+def _sizes(value_type: Any) -> list[int]:
+    return [dim.dim_value for dim in tensor_type(value_type).shape.dim]
+
+
+def _infer_through_constants(model: Any, types: dict[str, Any]) -> None:
+    """Completes `types` by constant folding.
+
+    Exporters compute a Reshape's target or a Pad's widths with operators, most of which ONNX's inference does not evaluate.
+    """
+    from onnx import defs, helper, numpy_helper, shape_inference
+    from onnx.reference import ReferenceEvaluator
+
+    opsets = {each.domain: each.version for each in model.opset_import}
+    constants = {each.name: each for each in model.graph.initializer}
+    types |= {
+        name: helper.make_tensor_type_proto(each.data_type, each.dims) for name, each in constants.items()
+    }
+
+    def is_known(name: str) -> bool:
+        return name in types and _is_static(types[name])
+
+    def evaluate(node: Any) -> Any:
+        if node.op_type == "Shape":
+            # It has the right shape, and takes no memory.
+            feed = {name: np.broadcast_to(0, _sizes(types[name])) for name in node.input}
+        else:
+            feed = {name: numpy_helper.to_array(constants[name]) for name in node.input if name}
+        return ReferenceEvaluator(node, opsets).run(None, feed)
+
+    for node in model.graph.node:
+        # Each operator raises errors of its own for what it cannot handle, and its outputs then stay unknown.
+        with contextlib.suppress(Exception), np.errstate(all="ignore"):
+            if not all(map(is_known, node.output)):
+                read = {name: types[name] for name in _names_read(node) if name in types}
+                schema = defs.get_schema(node.op_type, opsets[node.domain], node.domain)
+                found = shape_inference.infer_node_outputs(
+                    schema, node, read, constants, opset_imports=list(model.opset_import)
+                )
+                types |= {name: each for name, each in found.items() if _is_static(each)}
+            has_values = is_known if node.op_type == "Shape" else constants.__contains__
+            if (
+                all(map(has_values, filter(None, node.input)))
+                and all(
+                    is_known(name) and math.prod(_sizes(types[name])) <= _MAX_FOLDED_ITEMS
+                    for name in node.output
+                )
+                and not any(subgraphs(node))
+            ):
+                for name, value in zip(node.output, evaluate(node), strict=True):
+                    constants[name] = numpy_helper.from_array(np.asarray(value), name)
+
+
 class OnnxGraph:
     """A model's operators, without its weights and its declared shapes."""
 
@@ -140,7 +203,10 @@ class OnnxGraph:
             # Nothing is known then. Whether the model is valid is for ONNX Runtime to say.
             return {}
         values = (*graph.input, *graph.value_info, *graph.output)
-        return {each.name: shape for each in values if (shape := shape_of(each)) is not None}
+        types = {each.name: each.type for each in values}
+        if others and not all(_is_static(each) for each in types.values()):
+            _infer_through_constants(model, types)
+        return {name: shape for name, each in types.items() if (shape := shape_of(each)) is not None}
 
     def producer(self, name: str) -> Any:
         """The node that gives this value, or None for an input or a weight."""
