@@ -26,6 +26,8 @@ def test_padded_and_shared_frames_pass_under_the_sanitizers(tmp_path):
             df.video.file_sink(df.video.gst_source(odd), "odd.mkv", 25)
             df.video.file_sink(df.video.source("even.mp4"), "copies/{{stem}}.mp4")
             df.video.gst_source(odd, format="NV12")
+            df.video.source("even.mp4", size=(18, 34), fps=10)
+            df.video.source("even.mp4", size=(18, 34), format="NV12")
             df.video.file_sink(frame := df.video.source("even.mp4"), "even.webm", 25)
             df.video.rtsp_sink(frame, {free_port()}, 25)
     """

@@ -69,6 +69,12 @@ def test_a_file_that_is_larger_than_the_memory_limit_passes_under_backpressure(c
         assert run.submit(clips[0]).result(PATIENCE) == [(480, 640, 3)] * 200
 
 
+def test_a_saved_graph_gives_the_same_frames(clips, tmp_path):
+    df.graph(lambda paths: df.video.frames(paths)).save(tmp_path / "bundle")
+    with df.load(tmp_path / "bundle").start() as run:
+        assert np.array_equal(run.submit(clips[0]).result(PATIENCE), decode(clips[0], 48, 64))
+
+
 @pytest.mark.parametrize(
     "option", [{"size": 3}, {"size": (0, 4)}, {"size": (2.5, 4)}, {"fps": 0}, {"fps": "1"}]
 )

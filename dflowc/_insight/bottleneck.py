@@ -142,7 +142,8 @@ def _advice(snapshot: Snapshot, node: int) -> tuple[str, list[str]]:
         return doing, ["moving its work to a plain node, which can have replicas"]
 
     if shape.language == "video":
-        return "it encodes", ["smaller or fewer frames"]
+        work = "decodes" if any(call.is_generator for call in calls) else "encodes"
+        return f"it {work}", ["smaller or fewer frames"]
 
     if snapshot.run.most_in_flight == 1 and not any(call.is_generator for call in snapshot.layout.calls):
         overlap = "run.map() or run.submit(), since one transaction at a time lets nothing overlap"
