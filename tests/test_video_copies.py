@@ -126,6 +126,21 @@ def test_a_copy_replaces_only_an_earlier_copy_of_its_own_clip(tmp_path, suffix, 
     assert f"is written to {tmp_path}/a-2.{suffix}" in caplog.text
 
 
+def test_an_earlier_copy_that_the_run_reads_after_its_clip_is_put_back(tmp_path):
+    graph, copy = writing(tmp_path / "{stem}_new.mp4"), tmp_path / "a_new.mp4"
+    with graph.start() as run:
+        send(run, 1, "a.avi")
+    with graph.start() as run:
+        send(run, 2, "a.avi", flags=df.Flag.EOS)
+        assert levels_of(copy) == [2]
+        for _ in range(2):
+            with raises("misconfig.option", "a_new.partial.mp4"):
+                send(run, 0, copy)
+        send(run, 3, "b.avi")
+    found = {path.stem: levels_of(path) for path in tmp_path.iterdir()}
+    assert found == {"a_new": [1], "a_new.partial": [2], "b_new": [3]}
+
+
 @pytest.mark.parametrize(("name", "count"), [("a.mp4", 200), ("a.mp4", 10), ("a.mkv", 10)])
 def test_a_write_that_fails_midway_or_at_the_end_is_a_coded_error(tmp_path, name, count):
     script = f"""

@@ -2,7 +2,8 @@
 //
 // A sink learns of a clip only when its frames come, so any file that exists may be a clip still to be read.
 // A path with {stem} therefore replaces only an earlier run's copy of the same clip, which it knows by a mark
-// in the file. Where clips come by their paths, a file is also replaced only once the new one is finished.
+// in the file. Where clips come by their paths, a file is also replaced only once the new one is finished,
+// and a copy that has been replaced is kept until the run closes, in case it is one of those clips.
 #ifndef DFLOW_VIDEO_OUTPUT_PATHS_H_
 #define DFLOW_VIDEO_OUTPUT_PATHS_H_
 
@@ -90,14 +91,30 @@ class OutputPaths {
     if (access(existing.c_str(), W_OK) != 0) CheckFile(AVERROR(errno), pattern);
   }
 
+  OutputPaths(const OutputPaths&) = delete;
+  OutputPaths& operator=(const OutputPaths&) = delete;
+
+  ~OutputPaths() {
+    for (const fs::path& path : replaced_) unlink(BackupOf(path).c_str());
+  }
+
   bool HasStem() const { return pattern_.find(kStem) != std::string::npos; }
 
-  // Notes that the run reads `source`.
+  // Notes that the run reads `source`. If the sink has replaced that file, it puts the file back and throws,
+  // since the frames may be those of either version.
   void NoteClip(const std::string& source) {
     if (source.empty() || source == last_source_) return;
-    last_source_ = source;
     const fs::path clip = Resolved(source);
     if (HasStem() || clip == Resolved(folder_ / pattern_)) clips_.insert(clip);
+    if (replaced_.erase(clip) > 0) {
+      const fs::path draft = CreateDraft(clip);
+      Rename(clip, draft);
+      Rename(BackupOf(clip), clip);
+      restored_[clip] = draft;
+    }
+    if (const auto found = restored_.find(clip); found != restored_.end())
+      throw WouldOverwrite(clip, ", so the new copy is " + found->second.string());
+    last_source_ = source;
   }
 
   // For the frames of `source`.
@@ -133,10 +150,13 @@ class OutputPaths {
   }
 
   // Puts a finished file in its place.
-  void Commit(const Output& output) const {
+  void Commit(const Output& output) {
     if (output.draft == output.path) return;
     if (clips_.count(output.path) > 0)
       throw WouldOverwrite(output.path, ", so its frames are in " + output.draft.string());
+    // The user may have deleted the old copy in the meantime.
+    if (HasStem() && std::rename(output.path.c_str(), BackupOf(output.path).c_str()) == 0)
+      replaced_.insert(output.path);
     Rename(output.draft, output.path);
   }
 
@@ -175,6 +195,9 @@ class OutputPaths {
     return mark;
   }
 
+  // The name is the same in every run, so that the next run removes what a killed one has left.
+  static fs::path BackupOf(const fs::path& copy) { return copy.parent_path() / ("." + MarkOf(copy)); }
+
   std::string ReadMark(const fs::path& path) const {
     Owned<AVFormatContext> file;
     if (OpenWritten(path, format_, file) < 0) return "";
@@ -195,6 +218,9 @@ class OutputPaths {
   fs::path folder_;
   std::string last_source_;
   std::set<fs::path> clips_, written_;
+  // Earlier runs' copies that have a backup, and those that were put back, each with its new copy.
+  std::set<fs::path> replaced_;
+  std::map<fs::path, fs::path> restored_;
   // For each stem, how many of its first numbered names are in those sets.
   std::map<std::string, int> used_up_;
 };
