@@ -166,6 +166,23 @@ def test_one_file_joins_clips_and_does_not_replace_one_that_comes_later(tmp_path
     assert times_of(tmp_path / "b.partial.mp4") == pytest.approx(np.arange(10) / 25)
 
 
+def test_the_clips_of_merged_frames_nodes_each_stay_in_one_file(tmp_path):
+    clips = [make_clip(tmp_path / f"{stem}.avi", seconds=1) for stem in "abcd"]
+
+    @df.graph
+    def copy(left, right):
+        df.video.file_sink(
+            df.merge(df.video.frames(left), df.video.frames(right)), tmp_path / "out/{stem}.mkv"
+        )
+
+    with copy.start() as run:
+        for future in [run.submit(*clips[:2]), run.submit(*clips[2:])]:
+            future.result()
+    assert {path.stem: len(times_of(path)) for path in (tmp_path / "out").iterdir()} == dict.fromkeys(
+        "abcd", 25
+    )
+
+
 def test_the_command_gives_each_input_clip_a_copy(tmp_path):
     make_clip(tmp_path / "a.avi", "-vf", "setsar=2", seconds=0.2)
     write(

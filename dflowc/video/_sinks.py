@@ -69,7 +69,7 @@ def file_sink(stream: Stream, path: str | os.PathLike[str], fps: float | None = 
         [],
         format=_CONTAINERS[target.suffix.lower()],
         fps=0.0 if fps is None else _check_fps(node, fps),
-        reads_paths=any(isinstance(code, VideoCode) and code.name == "video_frames" for code in codes),
+        frames_nodes=sum(isinstance(code, VideoCode) and code.name == "video_frames" for code in codes),
     )
 
 

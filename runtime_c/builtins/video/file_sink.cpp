@@ -23,7 +23,9 @@ class FileSink : public MetaFlowFunc {
       throw Error(DFLOW_E_OPTION, "its format or location is not valid");
     FindEncoder(container_->codec);
     fps_ = Attribute<double>(*context_, "fps");
-    paths_.emplace(location[0], container_->format, Attribute<bool>(*context_, "reads_paths"));
+    const auto frames_nodes = Attribute<int32_t>(*context_, "frames_nodes");
+    paths_.emplace(location[0], container_->format, frames_nodes > 0);
+    clips_at_once_ = static_cast<size_t>(std::max(frames_nodes, 1));
     return FLOW_FUNC_SUCCESS;
   }
 
@@ -31,27 +33,46 @@ class FileSink : public MetaFlowFunc {
     const FlowMsg& msg = inputs[0];
     const RgbFrame frame(msg);
     paths_->NoteClip(frame.Source());
-    // Merged sources take turns, and must not finish each other's files.
-    std::unique_ptr<VideoFile>& file = files_[paths_->HasStem() ? msg.GetStreamId() : 0];
-    if (file != nullptr && paths_->HasStem() && file->Source() != frame.Source()) Finish(file);
+    const int64_t stream = paths_->HasStem() ? msg.GetStreamId() : 0;
+    OpenFiles& files = files_[stream];
+    std::unique_ptr<VideoFile> file = TakeFile(frame.Source(), files);
     Attempt([&] { Write(file, frame, msg.GetStartTime(), msg.GetEndTime()); });
     if (file != nullptr && (msg.GetFlowFlags() & kEos)) {
       file->EndClip();
       if (paths_->HasStem()) Finish(file);
     }
-    if (file == nullptr) files_.erase(msg.GetStreamId());
+    if (file != nullptr) files.push_back(std::move(file));
+    if (files.empty()) files_.erase(stream);
     if (failure_) throw *std::exchange(failure_, {});
     return FLOW_FUNC_SUCCESS;
   }
 
   ~FileSink() override {
-    for (auto& [stream, file] : files_) {
-      if (file != nullptr) Finish(file);
+    for (auto& [stream, files] : files_) {
+      for (std::unique_ptr<VideoFile>& file : files) Finish(file);
     }
     if (failure_) detail::api->fail(detail::running, failure_->code, failure_->what());
   }
 
  private:
+  // The one that was written last is last.
+  using OpenFiles = std::vector<std::unique_ptr<VideoFile>>;
+
+  // NULL for a new clip. If that leaves no room, the clip that has waited longest has ended without an EOS.
+  std::unique_ptr<VideoFile> TakeFile(const std::string& source, OpenFiles& files) {
+    auto found = std::find_if(files.begin(), files.end(), [&](const auto& file) {
+      return !paths_->HasStem() || file->Source() == source;
+    });
+    if (found == files.end()) {
+      if (files.size() < clips_at_once_) return nullptr;
+      found = files.begin();
+      Finish(*found);
+    }
+    std::unique_ptr<VideoFile> file = std::move(*found);
+    files.erase(found);
+    return file;
+  }
+
   void Write(std::unique_ptr<VideoFile>& file, const RgbFrame& frame, double start, double end) {
     if (fps_ == 0 && !(std::abs(start) < kLatestTime && std::abs(end) < kLatestTime))
       throw Error(DFLOW_E_TYPE,
@@ -78,8 +99,10 @@ class FileSink : public MetaFlowFunc {
   const Container* container_ = nullptr;
   double fps_ = 0;
   std::optional<OutputPaths> paths_;
-  // By stream_id.
-  std::map<int64_t, std::unique_ptr<VideoFile>> files_;
+  // Merged clips take turns, and must not finish each other's files. Sources have a stream_id each, but the
+  // clips of df.video.frames nodes share that of their transaction.
+  std::map<int64_t, OpenFiles> files_;
+  size_t clips_at_once_ = 1;
   std::optional<Error> failure_;
 };
 
