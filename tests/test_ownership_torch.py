@@ -112,3 +112,13 @@ def test_tensors_inside_keep_their_types_and_those_on_other_devices_go_by_refere
         assert reference is elsewhere and list(map(type, found)) == list(map(type, sent))
         assert found[0].data_ptr() != sent[0].data_ptr()
         assert found[2].values.data_ptr() != sent[2].values.data_ptr()
+
+
+def test_with_torch_a_kept_error_does_not_hold_an_allocated_input_against_the_limit(torch):
+    errors = []
+    with df.graph(lambda x: df.pyflow(lambda _: 1 / 0)(x)).start(memory_limit=4 << 20) as run:
+        for _ in range(8):
+            with pytest.raises(df.DflowError) as caught:
+                run(run.alloc(1 << 20, np.uint8))
+            errors.append(caught.value)
+    assert {error.code for error in errors} == {"runtime.udf_failed"}

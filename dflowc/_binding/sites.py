@@ -1,6 +1,7 @@
 """The Python side of nodes and calls, as the bridge sees them."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Mapping
 from contextvars import Context
 from typing import Any
@@ -19,14 +20,17 @@ from dflowc._values import SKIP
 def make_call_site(node: NodePlan, call: CallPlan) -> bridge.CallSite:
     arguments = () if call.is_low_level else call.arguments
     values = [argument.constant for argument in arguments]
+    complaints = Complaints(node.name, call)
     if node.python and may_import_torch((node.python.target, *values)):
-        bridge.expect_torch()
+        # Only while the site lives, so that later runs share arrays again.
+        bridge.expect_torch(1)
+        weakref.finalize(complaints, bridge.expect_torch, -1).atexit = False
     inputs = tuple((slot, each.parameter) for slot, each in enumerate(arguments) if each.stream is not None)
     if call.kind == "queue":
         for index, (slot, _) in enumerate(inputs):
             values[slot] = Queue(index, queue_check(node.name, call, index))
     return bridge.CallSite(
-        Complaints(node.name, call),
+        complaints,
         tuple(values),
         tuple(argument.keyword for argument in arguments if argument.keyword is not None),
         () if call.kind == "queue" else inputs,

@@ -185,19 +185,20 @@ PyObject* dfpy_alloc_array(dfrt_pool* pool, PyObject* shape, PyObject* dtype) {
   return array;
 }
 
-static bool is_torch_expected;
+// The calls of open runs that may import torch.
+static long torch_expectations;
 
-void dfpy_expect_torch(void) { is_torch_expected = true; }
+void dfpy_expect_torch(long change) { torch_expectations += change; }
 
 bool dfpy_may_use_torch(void) {
   static PyObject* name;
-  if (is_torch_expected) return true;
+  if (torch_expectations > 0) return true;
   if (name == NULL && (name = PyUnicode_InternFromString("torch")) == NULL) {
     PyErr_Clear();
     return true;
   }
   const PyObject* module = PyDict_GetItem(PyImport_GetModuleDict(), name);
-  return is_torch_expected = module != NULL && module != Py_None;
+  return module != NULL && module != Py_None;
 }
 
 static bool is_only_ours(PyObject* object) {
@@ -237,6 +238,8 @@ static void seal_loan(PyArrayObject* array, PyObject* root) {
   if (buffer_of(root) == NULL || !((memory*)root)->is_loan || PyArray_BASE(array) != root) return;
   PyArray_CLEARFLAGS(array, NPY_ARRAY_WRITEABLE);
   ((memory*)root)->is_writable = ((memory*)root)->is_loan = false;
+  // Then a copy is sent after all, and the run has no more use for this one.
+  if (dfpy_may_use_torch()) dfrt_buffer_exempt(buffer_of(root));
 }
 
 // A slice keeps the whole of its base alive.

@@ -97,7 +97,7 @@ PyObject* dfpy_snapshot_array(dfpy_walk* walk, PyArrayObject* array, bool is_giv
 // torch writes to an array even if it is read-only, so where it may be used, readers share no arrays.
 bool dfpy_may_use_torch(void);
 // For code that will import it later.
-void dfpy_expect_torch(void);
+void dfpy_expect_torch(long change);
 
 // Whether it is an array that a buffer can hold.
 static inline bool dfpy_is_plain_array(PyObject* value) {

@@ -82,13 +82,13 @@ static PyObject* to_mutable(PyObject* Py_UNUSED(module), PyObject* address) {
   return dfpy_mutable_view(PyLong_AsVoidPtr(address));
 }
 
-static PyObject* expect_torch(PyObject* Py_UNUSED(module), PyObject* Py_UNUSED(nothing)) {
-  dfpy_expect_torch();
+static PyObject* expect_torch(PyObject* Py_UNUSED(module), PyObject* change) {
+  dfpy_expect_torch(PyLong_AsLong(change));
   Py_RETURN_NONE;
 }
 
 PyMethodDef dfpy_call_methods[] = {
-    DFPY_METHOD("expect_torch", expect_torch, METH_NOARGS),
+    DFPY_METHOD("expect_torch", expect_torch, METH_O),
     DFPY_METHOD("current", current, METH_NOARGS),
     DFPY_METHOD("alloc", alloc, METH_FASTCALL),
     DFPY_METHOD("dequeue", dequeue, METH_VARARGS),
