@@ -5,7 +5,17 @@ from pathlib import Path
 import matplotlib.figure
 from _rows import Row
 
-PEERS = ("queue.Queue", "multiprocessing.Queue", "Ray", "dora-rs", "Holoscan", "GStreamer", "XLA")
+PEERS = (
+    "queue.Queue",
+    "multiprocessing.Queue",
+    "Ray",
+    "dora-rs",
+    "Holoscan",
+    "GStreamer",
+    "XLA",
+    "PyAV",
+    "OpenCV",
+)
 WIN, LOSS = "#2a7ab0", "#c8503c"
 
 

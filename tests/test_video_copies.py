@@ -210,7 +210,7 @@ def test_the_example_annotates_mixed_clips_with_their_own_timing(tmp_path):
     }
     ffmpeg("-ss", 0.3, "-i", made["film"], "-c", "copy", made["trimmed"])
     (clips / "junk.mp4").write_text("no video")
-    done = execute(sys.executable, ROOT / "examples/annotate_clips.py", clips, copies)
+    done = execute(sys.executable, ROOT / "examples/video/annotate_clips.py", clips, copies)
     assert done.returncode == 1 and "junk.mp4" in done.stderr and "7 of 8 clips" in done.stdout, done.stderr
     assert names_in(copies) == sorted(f"{stem}.mp4" for stem in made)
     for stem, clip in made.items():
