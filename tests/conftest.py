@@ -10,8 +10,9 @@ import dflowc as df
 from dflowc._graph import program
 from dflowc._graph.builtins import BuiltinCode
 
-# A shell starts a background job with Ctrl-C ignored, and the tests' children would inherit that.
+# A shell starts a background job with Ctrl-C ignored, nohup ignores SIGHUP, and the tests' children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 # The placements that nodes get in turn.
 MIXTURES = {
