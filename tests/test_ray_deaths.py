@@ -187,12 +187,17 @@ def test_whichever_actors_are_killed_each_transaction_has_one_outcome_and_no_cal
         for _ in range(3):
             before = run.stats()["finished"] + rng.randrange(100, 500)
             eventually(lambda before=before: run.stats()["finished"] > before)
-            pids = sorted({pid for node in run.stats()["nodes"].values() for pid in node["pids"]})
-            for pid in rng.sample(pids, count := rng.choice([1, 1, 2])):
+            victims = rng.sample(sorted(pids()), rng.choice([1, 1, 2]))
+            for pid in victims:
                 os.kill(pid, signal.SIGKILL)
-            kills.append(count)
+            kills.append(len(victims))
+            # A dead actor's pid is shown until its successor has one, and its node's state need not say that it is down.
+            eventually(lambda victims=victims: pids().isdisjoint(victims))
             eventually(lambda: sum(restarts.values()) >= sum(kills) if (restarts := by_group()) else False)
             eventually(lambda: all(node["state"] != "InitFlowFunc" for node in run.stats()["nodes"].values()))
+
+    def pids():
+        return {pid for node in run.stats()["nodes"].values() for pid in node["pids"]}
 
     def by_group():
         return {
