@@ -270,12 +270,23 @@ static bool note_key(walker* self, PyObject* key, bool* has_any) {
 static bool fill_dict(walker* self, PyObject* dict, bool is_exclusive) {
   PyObject *key, *child;
   bool has_plain_keys = false;
+  // Most values are atoms, so the second pass covers only the stretch of the dict that has other values.
+  Py_ssize_t first = 0, remaining = 0;
+  uint64_t atom_bytes = 0;
   for (Py_ssize_t at = 0; PyDict_Next(dict, &at, &key, &child);) {
     if (!note_key(self, key, &has_plain_keys)) return false;
+    if (!is_atom(child)) {
+      remaining++;
+      continue;
+    }
+    atom_bytes += bytes_of_atom(child);
+    if (remaining == 0) first = at;
   }
   if (has_plain_keys) return refill_later(self, dict);
-  for (Py_ssize_t at = 0; PyDict_Next(dict, &at, &key, &child);) {
-    if (count_child(self, child)) continue;
+  self->walk->bytes += atom_bytes + ITEM_BYTES * (uint64_t)PyDict_GET_SIZE(dict);
+  for (Py_ssize_t at = first; remaining > 0 && PyDict_Next(dict, &at, &key, &child);) {
+    if (is_atom(child)) continue;
+    remaining--;
     PyObject* snapshot = visit(self, child, is_exclusive);
     const bool is_set = snapshot != NULL && (snapshot == child || PyDict_SetItem(dict, key, snapshot) == 0);
     Py_XDECREF(snapshot);
