@@ -146,6 +146,20 @@ static PyObject** slot_of(PyObject* instance, const PyMemberDef* member) {
 
 static bool has_dict(PyObject* instance) { return Py_TYPE(instance)->tp_dictoffset != 0; }
 
+static int set_dict(PyObject* instance, PyObject* attributes) {
+#ifdef Py_TPFLAGS_INLINE_VALUES
+  // In early releases of CPython 3.13, PyObject_GenericSetDict() leaves attributes that are stored inside the
+  // instance in force, and they hide the new dict. The __dict__ descriptor does not.
+  if (PyType_HasFeature(Py_TYPE(instance), Py_TPFLAGS_INLINE_VALUES)) {
+    PyObject* name = PyUnicode_InternFromString("__dict__");
+    const int status = name != NULL ? PyObject_GenericSetAttr(instance, name, attributes) : -1;
+    Py_XDECREF(name);
+    return status;
+  }
+#endif
+  return PyObject_GenericSetDict(instance, attributes, NULL);
+}
+
 // As a subclass's own __new__, __init__, __setattr__ and __copy__ could do anything, none of them is called.
 static PyObject* copy_contents(PyObject* value, kind of) {
   if (PyDict_CheckExact(value)) return PyDict_Copy(value);
@@ -170,7 +184,7 @@ static PyObject* copy_shallowly(PyObject* value, kind of) {
   if (!has_dict(value)) return copy;
   // Shared for now. It is a child like any other.
   PyObject* attributes = PyObject_GenericGetDict(value, NULL);
-  if (attributes == NULL || PyObject_GenericSetDict(copy, attributes, NULL) < 0) Py_CLEAR(copy);
+  if (attributes == NULL || set_dict(copy, attributes) < 0) Py_CLEAR(copy);
   Py_XDECREF(attributes);
   return copy;
 }
@@ -314,8 +328,7 @@ static bool fill_attributes(walker* self, PyObject* instance, bool is_exclusive)
   // The instance keeps it, and one more reference would hide that nothing else does.
   Py_DECREF(attributes);
   PyObject* snapshot = visit(self, attributes, is_exclusive);
-  const bool is_set =
-      snapshot != NULL && (snapshot == attributes || PyObject_GenericSetDict(instance, snapshot, NULL) == 0);
+  const bool is_set = snapshot != NULL && (snapshot == attributes || set_dict(instance, snapshot) == 0);
   Py_XDECREF(snapshot);
   return is_set;
 }
