@@ -79,7 +79,7 @@ def test_a_script_may_fail_with_its_run_open_and_busy(body, placement):
         raise KeyError
     """)
     assert result.returncode == 1
-    assert all("did not return" in line for line in result.stderr.partition("KeyError\n")[2].splitlines())
+    assert all("did not return" in line for line in result.stderr.rpartition("KeyError\n")[2].splitlines())
 
 
 def test_a_forked_child_cannot_harm_the_run_and_may_start_its_own():
