@@ -5,17 +5,15 @@ call has run, that call's inputs would be shared already.
 """
 
 import contextlib
-import dis
 import functools
 import importlib.util
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
+from dflowc._bytecode import imports_of, nested
 from dflowc._origins import is_installed
-
-_IMPORT_NAME = dis.opmap["IMPORT_NAME"]
 
 
 def _is_project(module_name: object) -> bool:
@@ -23,20 +21,6 @@ def _is_project(module_name: object) -> bool:
         return False
     file = getattr(sys.modules.get(module_name), "__file__", None)
     return module_name.partition(".")[0] not in sys.stdlib_module_names and not (file and is_installed(file))
-
-
-def _code_within(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _code_within(constant)
-
-
-def _imports(code: types.CodeType) -> list[str]:
-    # Disassembling is slow, and few functions import anything.
-    if _IMPORT_NAME not in code.co_code[::2]:
-        return []
-    return [each.argval for each in dis.get_instructions(code) if each.opcode == _IMPORT_NAME]
 
 
 class _Search:
@@ -57,14 +41,13 @@ class _Search:
                 pending += [(part, is_root) for part in self._parts(value, is_root)]
                 continue
             pending.append((getattr(value, "__wrapped__", None), is_root))
-            codes = list(_code_within(value.__code__))
-            names = {name for code in codes for name in code.co_names}
+            names = {name for code in nested(value.__code__) for name in code.co_names}
             is_own = self._is_project(value.__module__)
             if (is_own or is_root) and any(name.partition(".")[0] == "torch" for name in names):
                 return True
             if not is_own:
                 continue
-            imports = [name for code in codes for name in _imports(code)]
+            imports = [statement.module for statement in imports_of(value.__code__)]
             # What a module imports in its turn cannot be known before it is loaded.
             if any(
                 name not in sys.modules and name.partition(".")[0] not in sys.stdlib_module_names

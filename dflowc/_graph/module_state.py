@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from dflowc import _importing, _unpickling
-from dflowc._graph.bytecode import uses_of
+from dflowc._bytecode import uses_of
 from dflowc._graph.project import DYNAMIC_IMPORTS, Project, absolute_name, strings_of
 from dflowc._graph.python import is_marked_class, unmarked
 from dflowc._unpickling import Place, Step

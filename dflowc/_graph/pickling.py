@@ -19,7 +19,7 @@ from typing import Any
 from dflowc import _importing, _unpickling
 from dflowc._attachments import Attachment
 from dflowc._binding.plan import Pickle
-from dflowc._graph.bytecode import uses_of
+from dflowc._bytecode import uses_of
 from dflowc._graph.copying import CopyingPickler, by_value
 from dflowc._graph.module_state import ModuleState, Rebuilt, cells_of
 from dflowc._graph.project import Project

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from dflowc import _importing
-from dflowc._graph.bytecode import Import, imports_of, nested
+from dflowc._bytecode import Import, imports_of, nested
 from dflowc._importing import Source
 from dflowc._origins import is_installed
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from dflowc._binding.plan import Plan
-from dflowc._graph.bytecode import uses_of
+from dflowc._bytecode import uses_of
 from dflowc._graph.code import ModelCode
 from dflowc._graph.configured import Configured, parts_of
 from dflowc._origins import is_installed
