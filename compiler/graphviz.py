@@ -2,7 +2,7 @@
 
 import subprocess
 
-from dflowc._errors import DflowError
+from dflowc.compiler.errors import DflowError
 
 INSTALL_HINT = "install Graphviz (Debian: apt install graphviz)"
 

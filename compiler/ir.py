@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeGuard
 
-from dflowc._spec import Spec
 from dflowc.compiler.options import NodeOptions
+from dflowc.compiler.specs import Spec
 
 if TYPE_CHECKING:
     from dflowc.compiler.native.tensors import Kernel

@@ -15,8 +15,8 @@ import msgspec
 import numpy as np
 from msgspec import Meta
 
-from dflowc._spec import MAX_RANK
-from dflowc._values import MAX_QUEUE_DEPTH, Align, Batch
+from dflowc.compiler.specs import MAX_RANK
+from dflowc.compiler.values import MAX_QUEUE_DEPTH, Align, Batch
 
 # The streams that a call or a graph takes, or gives.
 MAX_PORTS = 1024

@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from dflowc._spec import Spec
 from dflowc.compiler import ir
 from dflowc.compiler.describe import describe_options
 from dflowc.compiler.emit.render import render
 from dflowc.compiler.passes.check_specs import known_specs, of_member
 from dflowc.compiler.passes.find_items import find_items
 from dflowc.compiler.passes.fuse_kernels import find_fused
+from dflowc.compiler.specs import Spec
 from dflowc.compiler.wiring import Step, Wiring, resolve
 
 # The names of a model's outputs, by its UDF's id.

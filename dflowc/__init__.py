@@ -5,21 +5,21 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dflowc import video, vision
+    from dflowc._api.graphs import Graph, graph
+    from dflowc._api.loading import load
     from dflowc._binding.queue import Queue
-    from dflowc._errors import DflowError
-    from dflowc._graph.builtins import count_batch, gather, merge, time_batch
-    from dflowc._graph.cpp import cpp_udf, get_include
-    from dflowc._graph.graphs import Graph, graph
-    from dflowc._graph.loading import load
-    from dflowc._graph.python import pyflow
-    from dflowc._graph.recorder import Stream
     from dflowc._models.model import Model
     from dflowc._models.npu import npu_model
     from dflowc._models.onnx import onnx_model
     from dflowc._run.context import Context, context
     from dflowc._run.run import Run
-    from dflowc._spec import Spec
-    from dflowc._values import SKIP, Align, Batch, Flag, Sample, Skip
+    from dflowc._udf.builtins import count_batch, gather, merge, time_batch
+    from dflowc._udf.cpp import cpp_udf, get_include
+    from dflowc._udf.python import pyflow
+    from dflowc._udf.recorder import Stream
+    from dflowc.compiler.errors import DflowError
+    from dflowc.compiler.specs import Spec
+    from dflowc.compiler.values import SKIP, Align, Batch, Flag, Sample, Skip
 
 __all__ = [
     "SKIP",
@@ -55,20 +55,20 @@ __all__ = [
 # Each is imported on first use, so that an executor starts without the compiler.
 _NAMES_BY_MODULE = {
     "_binding.queue": ("Queue",),
-    "_errors": ("DflowError",),
-    "_graph.builtins": ("count_batch", "gather", "merge", "time_batch"),
-    "_graph.cpp": ("cpp_udf", "get_include"),
-    "_graph.graphs": ("Graph", "graph"),
-    "_graph.loading": ("load",),
-    "_graph.python": ("pyflow",),
-    "_graph.recorder": ("Stream",),
+    "compiler.errors": ("DflowError",),
+    "_udf.builtins": ("count_batch", "gather", "merge", "time_batch"),
+    "_udf.cpp": ("cpp_udf", "get_include"),
+    "_api.graphs": ("Graph", "graph"),
+    "_api.loading": ("load",),
+    "_udf.python": ("pyflow",),
+    "_udf.recorder": ("Stream",),
     "_models.model": ("Model",),
     "_models.npu": ("npu_model",),
     "_models.onnx": ("onnx_model",),
     "_run.context": ("Context", "context"),
     "_run.run": ("Run",),
-    "_spec": ("Spec",),
-    "_values": ("SKIP", "Align", "Batch", "Flag", "Sample", "Skip"),
+    "compiler.specs": ("Spec",),
+    "compiler.values": ("SKIP", "Align", "Batch", "Flag", "Sample", "Skip"),
 }
 
 if not TYPE_CHECKING:

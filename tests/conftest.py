@@ -8,7 +8,7 @@ import pytest
 
 import dflowc as df
 from dflowc._graph import program
-from dflowc._graph.builtins import BuiltinCode
+from dflowc._udf.builtins import BuiltinCode
 
 # A shell starts a background job with Ctrl-C ignored, nohup ignores SIGHUP, and the tests' children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

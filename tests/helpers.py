@@ -85,7 +85,7 @@ class Journal:
 
 def catch_up():
     """The gate's file is quicker than Ray. This waits for what the driver and its actors have sent each other."""
-    from dflowc._process.fleet import _open_fleets
+    from dflowc._remote.pool import _open_fleets
 
     for fleet in list(_open_fleets):
         for actor in (each for each in fleet._executors if each.host and not each.join(0)):

@@ -76,7 +76,7 @@ def living_actors():
 
 def count_parcels(monkeypatch):
     """Those with calls in them that the driver sends, by mailbox."""
-    from dflowc._process.hosts.parcels import Mailbox
+    from dflowc._remote.ray.message_batches import Mailbox
 
     counts, take = collections.Counter(), Mailbox.take
 

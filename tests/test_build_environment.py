@@ -13,7 +13,7 @@ from helpers import CMAKE, execute, raises, run_script, script_command, write
 from test_build import BUILD, CONSTANT, answer, constant
 
 import dflowc as df
-from dflowc._graph.saving import save
+from dflowc._bundle.saving import save
 from dflowc.compiler.build import cmake, toolchain
 from dflowc.compiler.build.libraries import no_progress
 

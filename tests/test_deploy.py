@@ -7,7 +7,7 @@ import pytest
 from helpers import ROOT, raises, through
 
 import dflowc as df
-from dflowc._graph.deploy import read_deploy
+from dflowc._launch.deploy import read_deploy
 
 FIXTURE = ROOT / "tests" / "fixtures" / "deploy-1.json"
 

@@ -20,7 +20,7 @@ from model_helpers import save_model
 from PIL import Image
 
 import dflowc as df
-from dflowc._graph.deploy import read_deploy
+from dflowc._launch.deploy import read_deploy
 from dflowc.compiler import ir
 
 # They need PyTorch or models, GStreamer, or gdb.

@@ -37,9 +37,9 @@ from helpers import (
 from test_values import ARRAYS
 
 import dflowc as df
-from dflowc._graph.testing.dumping import begin_dump
-from dflowc._graph.testing.dumps import find_dump
-from dflowc._graph.testing.replaying import Replay, recorded_calls
+from dflowc._dump.dumping import begin_dump
+from dflowc._testing.dumps import find_dump
+from dflowc._testing.replaying import Replay, recorded_calls
 
 
 def recorded(folder, node):

@@ -7,7 +7,7 @@ import textwrap
 import pytest
 from helpers import execute, write
 
-from dflowc._origins import is_installed
+from dflowc.compiler.origins import is_installed
 
 PRELUDE = """
 import dflowc as df

@@ -22,7 +22,7 @@ def test_an_executor_outlives_them_from_its_first_instruction(monkeypatch):
     class SignalledAtOnce(subprocess.Popen):
         def __init__(self, command, **options):
             super().__init__(command, **options)
-            for number in ENDING if "dflowc._guest" in " ".join(map(str, command)) else ():
+            for number in ENDING if "dflowc._remote.local_executor" in " ".join(map(str, command)) else ():
                 self.send_signal(number)
 
     monkeypatch.setattr(subprocess, "Popen", SignalledAtOnce)

@@ -10,7 +10,7 @@ import pytest
 from helpers import PATIENCE, ROOT, Gate, eventually, execute, fail_on_bad, pair, raises, relay, same, through
 
 import dflowc as df
-from dflowc._insight.bottleneck import find_bottleneck
+from dflowc._observe.bottleneck import find_bottleneck
 from dflowc._run import limits
 from dflowc._run.run import explainer_of
 

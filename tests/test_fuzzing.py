@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dflowc as df
-from dflowc._graph.deploy import parse_ranges
-from dflowc._spec import parse_shape
+from dflowc._launch.deploy import parse_ranges
+from dflowc.compiler.specs import parse_shape
 
 fuzzed = settings(max_examples=400, derandomize=True, database=None, deadline=None)
 

@@ -17,9 +17,9 @@ from helpers import ROOT, dflowc, raises, write
 from test_values import ARRAYS
 
 import dflowc as df
-from dflowc._graph.testing import goldens
-from dflowc._graph.testing.comparing import Comparer
-from dflowc._graph.testing.snapshots import find, take_snapshot
+from dflowc._testing import goldens
+from dflowc._testing.comparing import Comparer
+from dflowc._testing.snapshots import find, take_snapshot
 from dflowc.compiler.build.cache import write_whole
 
 

@@ -11,7 +11,7 @@ from bundle_mutations import replaced
 from helpers import raises, relay, run_script, same, write
 
 import dflowc as df
-from dflowc._graph.saving import save
+from dflowc._bundle.saving import save
 from dflowc.compiler.build.libraries import no_progress
 
 
@@ -131,4 +131,7 @@ def test_a_batch_that_was_pickled_before_retry_existed_has_its_default():
 
 
 def test_an_executor_starts_without_the_schema():
-    assert run_script("import sys, dflowc._guest; print('msgspec' in sys.modules)").stdout == "False\n"
+    assert (
+        run_script("import sys, dflowc._remote.local_executor; print('msgspec' in sys.modules)").stdout
+        == "False\n"
+    )

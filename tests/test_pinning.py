@@ -12,7 +12,7 @@ from model_helpers import scaling
 
 import dflowc as df
 from dflowc._binding.native import ffi
-from dflowc._process import private_copies
+from dflowc._remote import private_copies
 
 ROW = np.ones((1, 4), np.float32)
 PLACEMENTS = ["thread", "process", pytest.param("ray", marks=pytest.mark.ray)]

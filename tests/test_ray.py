@@ -67,7 +67,7 @@ def test_resources_choose_the_host_and_env_and_devices_reach_the_actor(other, tm
 def test_libraries_models_and_modules_are_sent_once_to_a_host_without_a_compiler(
     cluster, tmp_path, monkeypatch
 ):
-    from dflowc._process.hosts.cargo import Cargo
+    from dflowc._remote.artifacts import Cargo
 
     write(tmp_path / "late_package/__init__.py", "from .part import FACTOR")
     write(tmp_path / "late_package/part.py", "import late_sibling\nFACTOR = late_sibling.TEN")
@@ -102,7 +102,7 @@ def test_libraries_models_and_modules_are_sent_once_to_a_host_without_a_compiler
     ("name", "ours"), [("architecture", "riscv64"), ("Python", "CPython 3.99"), ("dflowc", "99")]
 )
 def test_a_host_that_is_unlike_the_driver_is_refused_by_name(name, ours, monkeypatch):
-    from dflowc._process.hosts import cluster
+    from dflowc._remote.ray import cluster
 
     cluster._actor_class()
     facts = cluster._facts()

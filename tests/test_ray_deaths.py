@@ -98,10 +98,10 @@ def test_a_parcel_that_is_lost_with_its_sender_is_not_overtaken_by_the_next():
 
 
 def test_a_logbook_is_not_read_until_its_executor_has_died():
-    from dflowc._process.hosts.logbook import salvage
+    from dflowc._remote.ray.journal import salvage
 
     script = """
-        from dflowc._process.hosts.logbook import Logbook
+        from dflowc._remote.ray.journal import Logbook
         print((logbook := Logbook()).path, flush=True)
         sys.stdin.read()
         logbook.memory[:12] = (4).to_bytes(8, "little") + b"late"

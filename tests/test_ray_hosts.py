@@ -49,7 +49,7 @@ def test_cleaning_a_hosts_cache_spares_what_a_run_is_using(cluster, tmp_path, mo
 
 
 def test_actors_keep_off_a_host_without_cpus_unless_they_need_it(cluster):
-    from dflowc._process.hosts import cluster as placing
+    from dflowc._remote.ray import cluster as placing
 
     with cluster.host("idle", num_cpus=0) as idle:
         # More actors than the cluster has CPUs.
@@ -61,7 +61,7 @@ def test_actors_keep_off_a_host_without_cpus_unless_they_need_it(cluster):
 
 
 def test_with_no_cpus_anywhere_the_start_says_so(monkeypatch):
-    from dflowc._process.hosts import cluster
+    from dflowc._remote.ray import cluster
 
     hosts = {host: {**own, "CPU": 0} for host, own in cluster._living_hosts().items()}
     monkeypatch.setattr(cluster, "_living_hosts", lambda: hosts)
@@ -131,7 +131,7 @@ def test_a_lost_host_is_found_before_rays_health_checks_say_so(cluster, monkeypa
         cluster.host("brief") as brief,
         through(same, placement="ray", resources={"brief": 1}).start() as run,
     ):
-        from dflowc._process.hosts.cluster import has_stopped
+        from dflowc._remote.ray.cluster import has_stopped
 
         nodes = ray.nodes()
         assert not has_stopped(brief.node_id)

@@ -18,9 +18,10 @@ from PIL import Image
 
 import dflowc as df
 from dflowc._cli import feeding, inputs
-from dflowc._graph.testing import goldens, sealed
-from dflowc._graph.testing.dumps import find_dump
+from dflowc._dump import sealed
 from dflowc._run import limits
+from dflowc._testing import goldens
+from dflowc._testing.dumps import find_dump
 from dflowc.compiler.bundle import codec
 
 MIB = 2**20

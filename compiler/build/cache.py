@@ -19,9 +19,9 @@ from pathlib import Path
 
 import platformdirs
 
-from dflowc._errors import DflowError, from_os_error
 from dflowc.compiler.build.inputs import Inputs, present
 from dflowc.compiler.build.vendoring import companions, is_shared_library
+from dflowc.compiler.errors import DflowError, from_os_error
 
 # What drivers on other hosts have sent, in folders that are named as entries are.
 SHIPPED = "shipped"

@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dflowc._errors import DflowError
 from dflowc.compiler.build import environment
 from dflowc.compiler.build.inputs import Inputs, find_inputs
 from dflowc.compiler.build.scratch import is_nearly_full, plain_path, scratch_folder
 from dflowc.compiler.build.toolchain import Compiler, find_cmake, find_ninja
 from dflowc.compiler.build.variants import Variant
 from dflowc.compiler.emit.files import Files, write_files
+from dflowc.compiler.errors import DflowError
 
 _STATUS = re.compile(r"\[(\d+)/(\d+)\] ")
 # In a program that ignores SIGCHLD every exit status reads as 0, so a failure is also known by these.

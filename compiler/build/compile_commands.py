@@ -8,12 +8,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from dflowc._errors import DflowError, from_os_error
 from dflowc.compiler import ir
 from dflowc.compiler.build import cmake, environment
 from dflowc.compiler.build.cache import write_whole
 from dflowc.compiler.build.toolchain import Compiler, find_compiler
 from dflowc.compiler.emit import project as projects
+from dflowc.compiler.errors import DflowError, from_os_error
 
 # clangd looks for this in each folder above a file.
 DATABASE = Path("build", "compile_commands.json")

@@ -6,13 +6,13 @@ import signal
 from collections.abc import Sequence
 from pathlib import Path
 
-from dflowc._errors import DflowError
 from dflowc.compiler import ir
 from dflowc.compiler.build.cmake import BuildFailed
 from dflowc.compiler.build.scratch import is_noexec, is_plain
 from dflowc.compiler.build.toolchain import Compiler
 from dflowc.compiler.emit.project import INCLUDE_DIR, Project, source_kind
 from dflowc.compiler.emit.sources import CODE_SUFFIXES
+from dflowc.compiler.errors import DflowError
 
 _MAX_LINES = 60
 _FLAGS = ("CXXFLAGS", "LDFLAGS", "CMAKE_TOOLCHAIN_FILE")

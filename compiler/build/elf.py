@@ -7,8 +7,8 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path
 
-from dflowc._errors import DflowError, from_os_error
 from dflowc.compiler.emit.sources import read
+from dflowc.compiler.errors import DflowError, from_os_error
 
 # A 64-bit little-endian header, as far as the table of sections, which linkers put last.
 _HEADER = struct.Struct("<4s36xQ10xHH")

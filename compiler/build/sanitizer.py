@@ -9,8 +9,8 @@ import shlex
 import sys
 from pathlib import Path
 
-from dflowc._errors import DflowError
 from dflowc.compiler.build.elf import needed_libraries
+from dflowc.compiler.errors import DflowError
 
 # In an error's report: the variables with which the same command would work.
 ENVIRONMENT = "sanitizer_environment"

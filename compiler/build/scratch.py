@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from dflowc._errors import DflowError, from_os_error
+from dflowc.compiler.errors import DflowError, from_os_error
 
 SYSTEM_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 # Less than any build needs.

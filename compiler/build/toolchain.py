@@ -7,8 +7,8 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from dflowc._errors import DflowError
 from dflowc.compiler.build import environment
+from dflowc.compiler.errors import DflowError
 
 _COMPILERS = ("c++", "g++", "clang++")
 # The compiler or CMake finds these on the PATH.

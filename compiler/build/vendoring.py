@@ -13,10 +13,10 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-from dflowc._errors import DflowError
 from dflowc.compiler.build.elf import needed_libraries
 from dflowc.compiler.build.toolchain import find_patchelf
 from dflowc.compiler.emit.sources import read
+from dflowc.compiler.errors import DflowError
 
 FOLDER = "dflow-libs"
 _SHARED_NAME = re.compile(r"\.so(\.|$)")

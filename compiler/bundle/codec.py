@@ -8,11 +8,10 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from dflowc import _spec
-from dflowc._errors import DflowError, from_os_error
-from dflowc.compiler import ir, options
+from dflowc.compiler import ir, options, specs
 from dflowc.compiler.bundle import schema
 from dflowc.compiler.bundle.json_file import read_json
+from dflowc.compiler.errors import DflowError, from_os_error
 
 FORMAT_VERSION = 2
 MAX_JSON_BYTES = 64 * 2**20
@@ -81,17 +80,17 @@ def expect(value: Any, kind: type[_T], what: str = "") -> _T:
 
 
 def _encode_port(port: ir.Port) -> schema.Port:
-    spec = schema.Spec(_spec.dtype_name(port.spec), _spec.sizes(port.spec)) if port.spec else None
+    spec = schema.Spec(specs.dtype_name(port.spec), specs.sizes(port.spec)) if port.spec else None
     item = _encode_port(port.item) if port.item else None
     return schema.Port(port.name, spec, port.optional, port.is_list, item)
 
 
-def _decode_spec(stored: schema.Spec) -> _spec.Spec:
+def _decode_spec(stored: schema.Spec) -> specs.Spec:
     try:
-        spec = _spec.from_parts(stored.dtype, stored.shape)
+        spec = specs.from_parts(stored.dtype, stored.shape)
     except DflowError as error:
         raise ValueError(error.report["message"]) from None
-    if _spec.sizes(spec) != stored.shape:
+    if specs.sizes(spec) != stored.shape:
         raise ValueError(f"{stored.shape!r:.80} is not a shape")
     return spec
 

@@ -6,8 +6,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from dflowc._errors import DflowError, from_os_error
-from dflowc._stamps import Stamps, stamps_of
 from dflowc.compiler import ir
 from dflowc.compiler.build.cache import file_digest
 from dflowc.compiler.build.elf import check_library
@@ -15,6 +13,8 @@ from dflowc.compiler.bundle import codec, layout, schema, verify
 from dflowc.compiler.emit import standalone
 from dflowc.compiler.emit.project import library_path
 from dflowc.compiler.emit.sources import read
+from dflowc.compiler.errors import DflowError, from_os_error
+from dflowc.compiler.stamps import Stamps, stamps_of
 
 # Only dflow-exec needs these, so a bundle that Python loads may be without them.
 _STANDALONE_FILES = (f"{layout.BUILD}/{standalone.PROGRAM}", f"{layout.BUILD}/{standalone.LIBRARY}")

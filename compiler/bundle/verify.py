@@ -7,8 +7,7 @@ import collections
 import re
 from collections.abc import Hashable, Iterable
 
-from dflowc import _spec
-from dflowc.compiler import ir, options
+from dflowc.compiler import ir, options, specs
 from dflowc.compiler.emit.wrapper import wrapper_source
 from dflowc.compiler.passes.check_options import check_options
 from dflowc.compiler.passes.check_specs import check_specs
@@ -74,7 +73,7 @@ def verify_source(udf: ir.PythonUdf | ir.NativeUdf, source: str) -> None:
     require(len(kernels) == 1 + bool(udf.fused), "it does not have the kernels of its source")
     name, *compiled = kernels[0]
     for ports, text in zip((udf.procs[0].parameters, udf.procs[0].outputs), compiled, strict=True):
-        dtypes = [_spec.dtype_name(port.spec) for port in ports if port.spec]
+        dtypes = [specs.dtype_name(port.spec) for port in ports if port.spec]
         require(dtypes == _DTYPE.findall(text), "its ports are not those of its kernel")
     require(name == udf.name, f"its kernel is called {name}")
     require(kernels[-1][0].count(" + ") == len(udf.fused), "fused is not the chain that was compiled")

@@ -11,7 +11,6 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
-from dflowc._errors import DflowError, from_os_error
 from dflowc.compiler import ir
 from dflowc.compiler.build.vendoring import companions
 from dflowc.compiler.bundle import codec, layout, schema
@@ -19,6 +18,7 @@ from dflowc.compiler.emit import standalone
 from dflowc.compiler.emit.files import Executable, Files, Folder, Symlink, write_files
 from dflowc.compiler.emit.project import library_path, sdk
 from dflowc.compiler.emit.sources import read
+from dflowc.compiler.errors import DflowError, from_os_error
 
 PROGRAM = PurePosixPath(layout.BUILD, standalone.PROGRAM)
 

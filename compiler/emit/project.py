@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from dflowc._errors import DflowError
 from dflowc.compiler import ir
 from dflowc.compiler.emit import sources
 from dflowc.compiler.emit.files import Files as Files
@@ -14,6 +13,7 @@ from dflowc.compiler.emit.files import write_files as write_files
 from dflowc.compiler.emit.kernel.source import kernel_source
 from dflowc.compiler.emit.render import PACKAGE, render
 from dflowc.compiler.emit.wrapper import wrapper_source
+from dflowc.compiler.errors import DflowError
 
 INCLUDE_DIR = PACKAGE / "include"
 CMAKE_LISTS = PurePosixPath("CMakeLists.txt")

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
-from dflowc._errors import DflowError, from_os_error
 from dflowc.compiler.emit.files import Executable, Files, Folder, Symlink
+from dflowc.compiler.errors import DflowError, from_os_error
 
 SourceKind = Literal["file", "project", "library"]
 

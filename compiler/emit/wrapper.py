@@ -3,8 +3,7 @@
 import functools
 from dataclasses import dataclass
 
-from dflowc import _spec
-from dflowc.compiler import ir
+from dflowc.compiler import ir, specs
 from dflowc.compiler.emit.escape import slug
 from dflowc.compiler.emit.render import render
 
@@ -47,14 +46,14 @@ def _port(port: ir.Port, constant: str, size_names: dict[str, int]) -> _Port:
     if port.spec is None:
         return _Port(port.name, None)
     axes = None
-    if (sizes := _spec.sizes(port.spec)) is not None:
+    if (sizes := specs.sizes(port.spec)) is not None:
         axes = tuple(
             _Axis(size_names.setdefault(size, len(size_names)), size)
             if isinstance(size, str)
             else _Axis(size, None)
             for size in sizes
         )
-    name = _spec.dtype_name(port.spec)
+    name = specs.dtype_name(port.spec)
     dtype = f"DFLOW_{name.upper()}" if name in ir.DTYPES else "DFLOW_DTYPE_OTHER"
     return _Port(port.name, _Check(constant, str(port.spec), dtype, name, axes, port.optional))
 

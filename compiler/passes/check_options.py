@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from dflowc._errors import DflowError
 from dflowc.compiler import ir, options
+from dflowc.compiler.errors import DflowError
 from dflowc.compiler.wiring import Step, Wiring
 
 

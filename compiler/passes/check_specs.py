@@ -1,10 +1,9 @@
 """Finds edges whose two specs no message could meet. Sizes that are known flow down through names."""
 
-from dflowc import _spec
-from dflowc._errors import DflowError
-from dflowc._port_spec import PortSpec
-from dflowc._spec import Spec
-from dflowc.compiler import ir
+from dflowc.compiler import ir, specs
+from dflowc.compiler.errors import DflowError
+from dflowc.compiler.port_spec import PortSpec
+from dflowc.compiler.specs import Spec
 from dflowc.compiler.wiring import Source, Step, Wiring
 
 
@@ -20,7 +19,7 @@ def known_specs(wiring: Wiring) -> list[Spec | None]:
 def spec_of(port: ir.Port) -> PortSpec | None:
     """Its own spec, or else that of the items of its list."""
     if port.spec is not None:
-        return PortSpec((_spec.dtype_name(port.spec), _spec.sizes(port.spec)), (port.optional,))
+        return PortSpec((specs.dtype_name(port.spec), specs.sizes(port.spec)), (port.optional,))
     item = spec_of(port.item) if port.item else None
     return PortSpec(item.parts, (port.optional, *item.allows_none)) if item else None
 
@@ -53,26 +52,26 @@ def _follow(wiring: Wiring) -> tuple[list[PortSpec | None], list[DflowError]]:
 def _given_by(step: Step, declared: PortSpec | None, named_sizes: dict[str, int]) -> PortSpec | None:
     if declared is None:
         return None
-    sized = _spec.with_sizes(declared.spec, named_sizes)
-    given = declared._replace(parts=(_spec.dtype_name(sized), _spec.sizes(sized)))
+    sized = specs.with_sizes(declared.spec, named_sizes)
+    given = declared._replace(parts=(specs.dtype_name(sized), specs.sizes(sized)))
     return given.of_member() if step.node.batch else given
 
 
 def of_member(step: Step, spec: Spec) -> Spec:
     """A batched node's specs describe the batch."""
-    sizes = _spec.sizes(spec)
-    return _spec.from_parts(_spec.dtype_name(spec), sizes[1:]) if step.node.batch and sizes else spec
+    sizes = specs.sizes(spec)
+    return specs.from_parts(specs.dtype_name(spec), sizes[1:]) if step.node.batch and sizes else spec
 
 
 def _dtypes_differ(wanted: Spec, given: Spec) -> bool:
-    first, second = _spec.dtype_name(wanted), _spec.dtype_name(given)
-    return first is not None and second is not None and not _spec.dtypes_overlap(first, second)
+    first, second = specs.dtype_name(wanted), specs.dtype_name(given)
+    return first is not None and second is not None and not specs.dtypes_overlap(first, second)
 
 
 def _may_meet(wanted: Spec, given: Spec, named_sizes: dict[str, int]) -> bool:
     if _dtypes_differ(wanted, given):
         return False
-    wanted_sizes, given_sizes = _spec.sizes(wanted), _spec.sizes(given)
+    wanted_sizes, given_sizes = specs.sizes(wanted), specs.sizes(given)
     if wanted_sizes is None or given_sizes is None:
         return True
     if len(wanted_sizes) != len(given_sizes):
@@ -97,7 +96,7 @@ def _mismatch(
     wanted = spec_of(port)
     assert wanted is not None
     lines = [
-        _spec.compare(
+        specs.compare(
             (str(wanted), _at(f"{step.label}({port.name})", step.proc.location)),
             (str(given), _at(source.label, source.location)),
         ),

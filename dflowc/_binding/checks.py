@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, NoReturn
 from dflowc._binding.hooks import close_generator
 from dflowc._binding.native import bridge
 from dflowc._binding.plan import CallPlan
-from dflowc._errors import DflowError
-from dflowc._port_spec import Mismatch, PortSpec, is_sequence
-from dflowc._spec import compare, describe_value
-from dflowc._values import SKIP, Skip
+from dflowc.compiler.errors import DflowError
+from dflowc.compiler.port_spec import Mismatch, PortSpec, is_sequence
+from dflowc.compiler.specs import compare, describe_value
+from dflowc.compiler.values import SKIP, Skip
 
 Check = Callable[[Any], None]
 Sizes = dict[str, int]

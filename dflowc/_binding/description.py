@@ -12,7 +12,7 @@ from dflowc._binding.native import ffi, lib
 from dflowc._binding.plan import CallPlan, NodePlan, Plan, Post, Settings
 from dflowc._binding.replica_arguments import replica_targets
 from dflowc._binding.sites import Models, NodeSite, make_call_site
-from dflowc._errors import from_os_error
+from dflowc.compiler.errors import from_os_error
 
 _versions_by_path: dict[Path, dict[tuple[int, ...], int]] = {}
 

@@ -16,8 +16,8 @@ import numpy as np
 
 from dflowc._binding.plain_data import copy_contents, kind_of, list_contents, refill, snapshot_array_like
 from dflowc._binding.tensors import clone_on_device, from_array, to_array
-from dflowc._errors import DflowError, summarize
-from dflowc._spec import MAX_RANK, dtype_matches, layout_of
+from dflowc.compiler.errors import DflowError, summarize
+from dflowc.compiler.specs import MAX_RANK, dtype_matches, layout_of
 
 # The bridge calls them here too.
 __all__ = [

@@ -7,7 +7,7 @@ from typing import Any
 from dflowc._binding.description import Description
 from dflowc._binding.native import ffi, lib
 from dflowc._binding.plan import Plan, Post, Settings
-from dflowc._errors import DflowError
+from dflowc.compiler.errors import DflowError
 
 # Whose threads may be running, and so reading their descriptions. One that was abandoned stays here for good.
 _unjoined: set["Machine"] = set()

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from dflowc._binding import _ffi, hooks
 from dflowc._binding._ffi import ffi, lib
-from dflowc._errors import DflowError
-from dflowc._values import SKIP
+from dflowc.compiler.errors import DflowError
+from dflowc.compiler.values import SKIP
 
 # Importing the extension has turned it on, unless the user forbade that.
 if sys.version_info >= (3, 13) and not sys._is_gil_enabled():

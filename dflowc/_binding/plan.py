@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
-from dflowc._port_spec import PortSpec
-from dflowc._values import Align, Batch
+from dflowc.compiler.port_spec import PortSpec
+from dflowc.compiler.values import Align, Batch
 
 
 class Driver(Protocol):
@@ -153,13 +153,13 @@ class Plan(NamedTuple):
     list_outputs: tuple[bool, ...] = ()
     # What sends each stream, for messages.
     stream_labels: tuple[str, ...] = ()
-    # `_graph.pickling.for_executor`.
+    # `_pickling.pickling.for_executor`.
     pickle: Callable[..., Pickle] | None = None
     # After that has failed for the named nodes, raises the error that says why.
     blame: Callable[[Exception, Sequence[str]], NoReturn] | None = None
     # The same plan with other code for one node: (name, udf, args, kwargs).
     revise: Callable[[str, Any, tuple[Any, ...], dict[str, Any]], "Plan"] | None = None
-    # `_graph.reachable.used_on_threads`.
+    # `_launch.reachable.used_on_threads`.
     used_on_threads: Callable[["Plan"], Iterable[Any]] | None = None
 
 

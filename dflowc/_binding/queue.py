@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar
 
 from dflowc._binding.native import bridge
 from dflowc._binding.timeouts import check_timeout
-from dflowc._errors import DflowError
+from dflowc.compiler.errors import DflowError
 
 _T = TypeVar("_T")
 

@@ -13,8 +13,8 @@ from dflowc._binding.native import bridge
 from dflowc._binding.plan import CallPlan, Driver, NodePlan, PythonTarget
 from dflowc._binding.queue import Queue
 from dflowc._binding.torch_use import may_import_torch
-from dflowc._errors import DflowError
-from dflowc._values import SKIP
+from dflowc.compiler.errors import DflowError
+from dflowc.compiler.values import SKIP
 
 
 def make_call_site(node: NodePlan, call: CallPlan) -> bridge.CallSite:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from dflowc._spec import is_numpys_own
+from dflowc.compiler.specs import is_numpys_own
 
 BFLOAT16 = "bfloat16"
 

@@ -4,7 +4,7 @@ import numbers
 import threading
 from typing import Any
 
-from dflowc._errors import DflowError
+from dflowc.compiler.errors import DflowError
 
 
 def bad_timeout(timeout: Any) -> DflowError:

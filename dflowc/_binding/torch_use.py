@@ -12,8 +12,8 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-from dflowc._bytecode import imports_of, nested
-from dflowc._origins import is_installed
+from dflowc._base.bytecode import imports_of, nested
+from dflowc.compiler.origins import is_installed
 
 
 def _is_project(module_name: object) -> bool:

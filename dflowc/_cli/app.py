@@ -16,6 +16,8 @@ from typing import Annotated
 
 import typer
 
+from dflowc._api.graphs import Report
+from dflowc._bundle.saving import save
 from dflowc._cli import terminal
 from dflowc._cli.arguments import (
     File,
@@ -32,12 +34,9 @@ from dflowc._cli.doctor import examine
 from dflowc._cli.replaying import replay
 from dflowc._cli.result_writer import OutputOptions
 from dflowc._cli.running import run_graph
+from dflowc._cli.source_file import SourceFile
 from dflowc._cli.starter import CPP_SOURCE, create_starter
 from dflowc._cli.testing import test
-from dflowc._errors import DflowError
-from dflowc._graph.graphs import Report
-from dflowc._graph.saving import save
-from dflowc._graph.source_file import SourceFile
 from dflowc._models import archive
 from dflowc.compiler import graphviz, ir
 from dflowc.compiler.build import cache, sanitizer
@@ -46,6 +45,7 @@ from dflowc.compiler.build.variants import Variant
 from dflowc.compiler.bundle.write import diff_sources
 from dflowc.compiler.describe import describe, describe_kernels
 from dflowc.compiler.emit.project import is_prebuilt
+from dflowc.compiler.errors import DflowError
 
 app = typer.Typer(
     help="Compile and run streaming pipelines of Python and C++ functions.",

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
-from dflowc._graph.graphs import Graph, hold, recording_of
-from dflowc._graph.loading import choose, load
+from dflowc._api.graphs import Graph, hold, recording_of
+from dflowc._api.loading import choose, load
+from dflowc._cli.source_file import SourceFile
 from dflowc._graph.program import Program, lower
-from dflowc._graph.source_file import SourceFile
 from dflowc._models import archive
 from dflowc._models.model import Model
 from dflowc.compiler import ir

@@ -11,14 +11,14 @@ from pathlib import Path
 
 import numpy as np
 
-from dflowc._errors import DflowError, from_os_error
-from dflowc._graph.cpp import cpp_udf, get_include
-from dflowc._graph.graphs import graph
-from dflowc._graph.python import pyflow
+from dflowc._api.graphs import graph
+from dflowc._udf.cpp import cpp_udf, get_include
+from dflowc._udf.python import pyflow
 from dflowc.compiler import graphviz
 from dflowc.compiler.build import cache, toolchain
 from dflowc.compiler.build.scratch import is_noexec, scratch_folder
 from dflowc.compiler.emit.render import render
+from dflowc.compiler.errors import DflowError, from_os_error
 from dflowc.video._requirements import find_missing
 
 

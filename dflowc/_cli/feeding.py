@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import typer
 
 from dflowc._cli import inputs, terminal
-from dflowc._errors import DflowError
 from dflowc._run.reporter import ends_the_run
 from dflowc._run.run import Run, is_answering
-from dflowc._values import SKIP
 from dflowc.compiler import ir
+from dflowc.compiler.errors import DflowError
+from dflowc.compiler.values import SKIP
 from dflowc.video._sinks import files_written
 
 # Enough to keep a pipeline busy.

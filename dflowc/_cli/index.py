@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-from dflowc._errors import DflowError
+from dflowc.compiler.errors import DflowError
 
 NAME = "index.jsonl"
 FORMAT_VERSION = 1

@@ -17,13 +17,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dflowc import video
+from dflowc._api.graphs import graph, recording_of
 from dflowc._cli import index
-from dflowc._errors import DflowError, from_os_error
-from dflowc._graph.graphs import graph, recording_of
-from dflowc._graph.revising import plan_for
-from dflowc._images import reading as images
+from dflowc._launch.revising import plan_for
 from dflowc._run.limits import check_settings
 from dflowc._run.run import Run
+from dflowc.compiler.errors import DflowError, from_os_error
+from dflowc.vision._decoding import reading as images
 
 _VIDEOS = (
     *(".mp4", ".m4v", ".mov", ".qt", ".3gp", ".3g2", ".f4v", ".mkv", ".webm", ".avi"),

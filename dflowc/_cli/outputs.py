@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from dflowc._errors import DflowError
-from dflowc._spec import layout_of
-from dflowc._values import SKIP
 from dflowc.compiler import ir
 from dflowc.compiler.emit.standalone import output_infixes
+from dflowc.compiler.errors import DflowError
+from dflowc.compiler.specs import layout_of
+from dflowc.compiler.values import SKIP
 
 
 def _jsonable(value: Any) -> Any:

@@ -11,13 +11,13 @@ from typing import Annotated
 
 import typer
 
+from dflowc._base.importing import NAMESPACE_PREFIX
 from dflowc._cli import terminal
 from dflowc._cli.arguments import GraphName, Settings, open_graph
 from dflowc._cli.tolerances import Atol, Rtol
-from dflowc._errors import DflowError
-from dflowc._graph.testing.dumps import find_dump
-from dflowc._graph.testing.replaying import Outcome, Replay, Verdict, recorded_calls
-from dflowc._importing import NAMESPACE_PREFIX
+from dflowc._testing.dumps import find_dump
+from dflowc._testing.replaying import Outcome, Replay, Verdict, recorded_calls
+from dflowc.compiler.errors import DflowError
 
 
 def _chooser(texts: list[str]) -> Callable[[int], bool]:

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from dflowc._cli import index
-from dflowc._errors import DflowError, from_os_error
+from dflowc.compiler.errors import DflowError, from_os_error
 
 _RESULT_NAME = re.compile(r"(\d{6}|[1-9]\d{6,18})((?:\.\w+)*\.(?:npy|json|bin))", re.ASCII)
 _DRAFT = ".dflowc-draft-"

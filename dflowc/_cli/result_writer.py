@@ -10,8 +10,8 @@ from dflowc._cli import index, resuming, terminal
 from dflowc._cli.feeding import Outcome, refuse_to_overwrite
 from dflowc._cli.outputs import ResultEncoder
 from dflowc._cli.result_folder import ResultFolder
-from dflowc._errors import DflowError
 from dflowc.compiler import ir
+from dflowc.compiler.errors import DflowError
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ import msgspec
 
 from dflowc._cli import index, inputs
 from dflowc._cli.result_folder import ResultFolder
-from dflowc._errors import DflowError, from_os_error
 from dflowc.compiler import ir
+from dflowc.compiler.errors import DflowError, from_os_error
 from dflowc.compiler.wiring import resolve
 from dflowc.video._sinks import files_written
 

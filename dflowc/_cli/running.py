@@ -6,18 +6,18 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from dflowc._api.graphs import Graph, prepare
 from dflowc._cli import inputs, terminal
 from dflowc._cli.arguments import module_of
 from dflowc._cli.feeding import find_inputs, items_for, outcomes
 from dflowc._cli.result_folder import ResultFolder
 from dflowc._cli.result_writer import OutputOptions, ResultWriter
-from dflowc._errors import DflowError
-from dflowc._graph.graphs import Graph, prepare
-from dflowc._insight.bottleneck import find_bottleneck
-from dflowc._insight.tables import figures
+from dflowc._observe.bottleneck import find_bottleneck
+from dflowc._observe.tables import figures
 from dflowc._run.reporter import ends_the_run
 from dflowc._run.run import explainer_of, is_answering
 from dflowc.compiler import ir
+from dflowc.compiler.errors import DflowError
 
 _MOST_ROWS = 100
 

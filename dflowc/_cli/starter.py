@@ -5,9 +5,9 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from dflowc._errors import DflowError, from_os_error
 from dflowc.compiler.emit.project import Files, write_files
 from dflowc.compiler.emit.render import render
+from dflowc.compiler.errors import DflowError, from_os_error
 
 CPP_SOURCE = "smooth.cpp"
 

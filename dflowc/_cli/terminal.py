@@ -11,9 +11,9 @@ from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 from rich.text import Text
 
-from dflowc import _spec
-from dflowc._errors import summarize
+from dflowc.compiler import specs
 from dflowc.compiler.build import libraries
+from dflowc.compiler.errors import summarize
 
 _SHOWN_ELEMENTS = 8
 _SHOWN_CHARACTERS = 400
@@ -76,7 +76,7 @@ def brief(value: Any) -> str:
     """One line."""
     if isinstance(value, np.ndarray):
         elements = f" {value.tolist()}" if value.size <= _SHOWN_ELEMENTS else ""
-        return _spec.describe_value(value) + elements
+        return specs.describe_value(value) + elements
     if isinstance(value, dict):
         return ", ".join(f"{key}={brief(item)}" for key, item in value.items())
     if isinstance(value, tuple):

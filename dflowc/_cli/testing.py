@@ -8,22 +8,22 @@ from typing import Annotated
 
 import typer
 
+from dflowc._api.graphs import Graph, prepare, recording_of
 from dflowc._cli import terminal
 from dflowc._cli.arguments import GraphName, Inputs, Settings, Source, module_of, open_graph
 from dflowc._cli.feeding import find_inputs, items_for, outcomes
 from dflowc._cli.tolerances import Atol, Rtol
-from dflowc._errors import DflowError
-from dflowc._graph.graphs import Graph, prepare, recording_of
-from dflowc._graph.revising import plan_for
-from dflowc._graph.testing import goldens
-from dflowc._graph.testing.comparing import Comparer
-from dflowc._graph.testing.observing import Finding, Observer, findings
-from dflowc._graph.testing.sealed import reading
-from dflowc._graph.testing.snapshots import Arrays, find
+from dflowc._dump.sealed import reading
+from dflowc._launch.revising import plan_for
 from dflowc._run import limits
 from dflowc._run.reporter import ends_the_run
 from dflowc._run.run import Run
+from dflowc._testing import goldens
+from dflowc._testing.comparing import Comparer
+from dflowc._testing.observing import Finding, Observer, findings
+from dflowc._testing.snapshots import Arrays, find
 from dflowc.compiler.bundle.codec import Json
+from dflowc.compiler.errors import DflowError
 from dflowc.compiler.wiring import resolve
 
 _QUEUE_DEPTH = 16

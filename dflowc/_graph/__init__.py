@@ -1,1 +1,1 @@
-"""The front end: decorators, the recording of graphs, and the way from there to a run or a bundle."""
+"""Runs a graph's function to record its wiring, and lowers the recording to IR."""

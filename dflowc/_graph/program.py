@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dflowc._binding.resources import cpu_count
-from dflowc._errors import DflowError
-from dflowc._graph.code import Code
-from dflowc._graph.options import Options, node_fields
 from dflowc._graph.recording import Recording
+from dflowc._udf.code import Code
+from dflowc._udf.options import Options, node_fields
 from dflowc.compiler import ir
 from dflowc.compiler.build.libraries import Progress, build_libraries
 from dflowc.compiler.build.sanitizer import require_runtime
 from dflowc.compiler.build.variants import Variant
 from dflowc.compiler.emit.project import source_kind
+from dflowc.compiler.errors import DflowError
 from dflowc.compiler.passes.check_options import check_options, option_issue
 from dflowc.compiler.passes.check_specs import check_specs
 from dflowc.compiler.passes.fuse_kernels import fuse_kernels

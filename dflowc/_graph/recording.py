@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from dflowc._errors import DflowError, is_our_file, summarize, user_traceback
-from dflowc._graph.recorder import Recorder, Stream, active, check_port_counts
 from dflowc._graph.stray_streams import find_stray_streams
-from dflowc._origins import is_installed
+from dflowc._udf.recorder import Recorder, Stream, active, check_port_counts
 from dflowc.compiler import ir
+from dflowc.compiler.errors import DflowError, is_our_file, summarize, user_traceback
+from dflowc.compiler.origins import is_installed
 
 
 @dataclass

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from dflowc._errors import DflowError
-from dflowc._graph.recorder import Recorder, Stream, live_streams
+from dflowc._udf.recorder import Recorder, Stream, live_streams
 from dflowc.compiler import ir
+from dflowc.compiler.errors import DflowError
 
 # These lead to most of the program, and to streams that were merely passed or logged there.
 _OPAQUE = (types.ModuleType, types.FrameType, types.TracebackType, logging.Logger)

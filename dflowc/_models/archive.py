@@ -15,13 +15,13 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from dflowc._attachments import Attachment
-from dflowc._errors import DflowError, from_os_error
+from dflowc._base.attachments import Attachment
 from dflowc._models import contract as contracts
 from dflowc._models.heads import misreading
 from dflowc._models.onnx_file import OnnxFile, read_onnx
 from dflowc._models.session import CPU, Session
 from dflowc.compiler.bundle.json_file import read_at_most
+from dflowc.compiler.errors import DflowError, from_os_error
 
 CONTRACT, MODEL = "contract.json", "model.onnx"
 MAX_BYTES, MAX_MEMBERS = 8 * 2**30, 4096

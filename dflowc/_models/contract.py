@@ -6,11 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from dflowc import _spec
-from dflowc._errors import DflowError
 from dflowc._models.onnx_file import OnnxFile
-from dflowc.compiler import ir
+from dflowc.compiler import ir, specs
 from dflowc.compiler.bundle.json_file import read_json
+from dflowc.compiler.errors import DflowError
 
 FORMAT_VERSION = 1
 MAX_BYTES = 64 * 2**20
@@ -242,13 +241,13 @@ def hold_against(contract: Contract, model: OnnxFile) -> Contract:
         raise Disagreement(f"must list the model's inputs in their order: {', '.join(ports)}")
     for each in contract["inputs"]:
         spec = ports[each["name"]].spec
-        sizes = _spec.sizes(spec) if spec else None
+        sizes = specs.sizes(spec) if spec else None
         is_open = sizes is not None and any(
             isinstance(a, int) and b is None for a, b in zip(sizes, each["shape"], strict=False)
         )
         if (
             not spec
-            or _spec.dtype_name(spec) != each["dtype"]
+            or specs.dtype_name(spec) != each["dtype"]
             or is_open
             or not (sizes is None or fits(sizes, each["shape"]))
         ):

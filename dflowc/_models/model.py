@@ -8,17 +8,16 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dflowc import _spec
-from dflowc._attachments import Attachment
-from dflowc._errors import DflowError
-from dflowc._graph.graphs import Definition, Graph
-from dflowc._graph.loading import positional_inputs
-from dflowc._graph.python import pyflow
-from dflowc._graph.recorder import find_file, wiring_error
+from dflowc._api.graphs import Definition, Graph
+from dflowc._api.loading import positional_inputs
+from dflowc._base.attachments import Attachment
 from dflowc._models import archive, postprocessing, preprocessing
 from dflowc._models.contract import head_shapes
 from dflowc._models.onnx import model_of
-from dflowc.compiler import ir
+from dflowc._udf.python import pyflow
+from dflowc._udf.recorder import find_file, wiring_error
+from dflowc.compiler import ir, specs
+from dflowc.compiler.errors import DflowError
 
 
 class Model:
@@ -49,7 +48,7 @@ class Model:
         )
 
         tensors = [_port(each, is_batched) for each in contract["inputs"]]
-        image = [ir.Port("image", _spec.Spec("uint8", "h w 3"))] if contract["preprocessing"] else tensors
+        image = [ir.Port("image", specs.Spec("uint8", "h w 3"))] if contract["preprocessing"] else tensors
         outputs = [*map(ir.Port, self._output_names), *[ir.Port("size")] * self._is_detector]
         self.preprocess = self._graph("preprocess", self._preprocess, image)
         self.inference = self._graph("inference", self._udf, tensors)
@@ -109,7 +108,7 @@ class Model:
 def _port(entry: dict[str, Any], is_batched: bool) -> ir.Port:
     stem = "".join(filter(str.isalnum, entry["name"].encode("ascii", "ignore").decode()))
     sizes = tuple(size or f"_{stem}_{at}" for at, size in enumerate(entry["shape"]))
-    return ir.Port(entry["name"], _spec.from_parts(entry["dtype"], sizes[is_batched:]))
+    return ir.Port(entry["name"], specs.from_parts(entry["dtype"], sizes[is_batched:]))
 
 
 def _one_or_all(streams: tuple[Any, ...]) -> Any:

@@ -3,9 +3,9 @@
 import functools
 from typing import Any, TypeVar, overload
 
-from dflowc._errors import DflowError
-from dflowc._extras import require_extra
-from dflowc._graph.python import Decorator, declare
+from dflowc._base.extras import require_extra
+from dflowc._udf.python import Decorator, declare
+from dflowc.compiler.errors import DflowError
 
 _C = TypeVar("_C", bound=type)
 

@@ -7,21 +7,21 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dflowc._attachments import Attachment
+from dflowc._base.attachments import Attachment
 from dflowc._binding.plan import PythonTarget
-from dflowc._errors import DflowError
-from dflowc._graph import recorder as recording
-from dflowc._graph.arguments import check_constants
-from dflowc._graph.code import ModelCode
-from dflowc._graph.configured import Configured
-from dflowc._graph.options import Options, check_options, given_to
-from dflowc._graph.python_code import PythonCode
-from dflowc._graph.recorder import LiveArgument, LiveNode, wiring_error
 from dflowc._models.onnx_batch import batch_problem
 from dflowc._models.onnx_file import OnnxFile, read_onnx
 from dflowc._models.onnx_values import bind
 from dflowc._models.session import CPU, CUDA_PROVIDERS, Providers, Session, missing_provider, runtime
+from dflowc._udf import recorder as recording
+from dflowc._udf.arguments import check_constants
+from dflowc._udf.code import ModelCode
+from dflowc._udf.configured import Configured
+from dflowc._udf.options import Options, check_options, given_to
+from dflowc._udf.python_code import PythonCode
+from dflowc._udf.recorder import LiveArgument, LiveNode, wiring_error
 from dflowc.compiler import ir
+from dflowc.compiler.errors import DflowError
 from dflowc.compiler.options import count
 
 _THREADS = count(1, 1024)

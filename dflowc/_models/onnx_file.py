@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from dflowc import _spec
-from dflowc._errors import DflowError, from_os_error
-from dflowc._extras import require_extra
+from dflowc._base.extras import require_extra
 from dflowc._models.onnx_graph import OnnxGraph, Shape, shape_of, subgraphs, tensor_type, without_optional
 from dflowc._models.onnx_values import Input, Kind
-from dflowc._stamps import Stamps, stamps_of
-from dflowc.compiler import ir
+from dflowc.compiler import ir, specs
+from dflowc.compiler.errors import DflowError, from_os_error
+from dflowc.compiler.stamps import Stamps, stamps_of
 
 
 @dataclass(frozen=True)
@@ -151,7 +150,7 @@ def _input_port(value: Any, taken: set[str]) -> ir.Port:
         case "sequence":
             # ONNX Runtime does not hold a sequence's items to their declared shape.
             dtype = _dtype_name(without_optional(value.type).sequence_type.elem_type.tensor_type)
-            item = ir.Port(spec=_spec.from_parts(dtype, None)) if dtype in ir.DTYPES else None
+            item = ir.Port(spec=specs.from_parts(dtype, None)) if dtype in ir.DTYPES else None
             return ir.Port(value.name, optional=is_optional, is_list=True, item=item)
     return _port(value, shape_of(value.type), taken)
 
@@ -172,7 +171,7 @@ def _port(value: Any, shape: Shape | None, taken: set[str]) -> ir.Port:
         sizes.append(name)
         taken.add(name)
     dtype = _dtype_name(tensor)
-    spec = _spec.from_parts(dtype if dtype in ir.DTYPES else None, None if shape is None else tuple(sizes))
+    spec = specs.from_parts(dtype if dtype in ir.DTYPES else None, None if shape is None else tuple(sizes))
     return ir.Port(value.name, spec, is_optional)
 
 

@@ -5,10 +5,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from dflowc import _spec
-from dflowc._errors import DflowError
-from dflowc._port_spec import PortSpec
-from dflowc._spec import Spec
+from dflowc.compiler import specs
+from dflowc.compiler.errors import DflowError
+from dflowc.compiler.port_spec import PortSpec
+from dflowc.compiler.specs import Spec
 
 Kind = Literal["tensor", "strings", "sequence", "string_sequence", "other"]
 
@@ -24,10 +24,10 @@ class Input(NamedTuple):
         return _CONVERTERS[self.kind]
 
     def check(self, value: Any) -> None:
-        if self.spec is None or (self.kind == "tensor" and _spec.accepts(self.spec, value, {})):
+        if self.spec is None or (self.kind == "tensor" and specs.accepts(self.spec, value, {})):
             return
         allows_none = (self.is_optional, False) if self.kind == "sequence" else (self.is_optional,)
-        wanted = PortSpec((_spec.dtype_name(self.spec), _spec.sizes(self.spec)), allows_none)
+        wanted = PortSpec((specs.dtype_name(self.spec), specs.sizes(self.spec)), allows_none)
         if found := wanted.find_mismatch(value, {}):
             raise DflowError(
                 "misconfig.type", f"the model takes {wanted} for {self.name}, not {found.received}"

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from dflowc import vision
-from dflowc._errors import DflowError
 from dflowc._models.contract import Contract, fits, head_shapes, shape_text
 from dflowc._models.preprocessing import input_size
+from dflowc.compiler.errors import DflowError
 
 Found = list[dict[str, Any]]
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from dflowc import vision
 from dflowc._models.contract import Contract
-from dflowc._spec import Spec
+from dflowc.compiler.specs import Spec
 
 Image = Annotated[np.ndarray, Spec(np.uint8, "h w 3")]
 

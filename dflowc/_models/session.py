@@ -4,14 +4,14 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dflowc._attachments import Attachment
+from dflowc._base.attachments import Attachment
+from dflowc._base.extras import require_extra
 from dflowc._binding.resources import cpu_count
-from dflowc._errors import DflowError
-from dflowc._extras import require_extra
 from dflowc._models.onnx_values import Input, bind
-from dflowc._process.pinning import Pins
+from dflowc._remote.pinning import Pins
 from dflowc._run.context import context
-from dflowc._stamps import Stamps, require_unchanged
+from dflowc.compiler.errors import DflowError
+from dflowc.compiler.stamps import Stamps, require_unchanged
 
 CPU = "CPUExecutionProvider"
 CUDA_PROVIDERS = ("CUDAExecutionProvider", "TensorrtExecutionProvider")

@@ -9,9 +9,9 @@ import numpy as np
 
 from dflowc._binding import hooks
 from dflowc._binding.native import bridge
-from dflowc._errors import DflowError
 from dflowc._run import meta
-from dflowc._values import Flag
+from dflowc.compiler.errors import DflowError
+from dflowc.compiler.values import Flag
 
 log = logging.getLogger("dflowc")
 

@@ -20,11 +20,11 @@ from collections.abc import Callable
 from dflowc._binding.machine import Machine
 from dflowc._binding.native import bridge
 from dflowc._binding.plan import Plan
-from dflowc._insight.tracing import Tracer
-from dflowc._process.fleet import Fleet
+from dflowc._observe.tracing import Tracer
+from dflowc._remote.pool import Fleet
 from dflowc._run import open_runs
 from dflowc._run.context import log
-from dflowc._run.courier import Courier
+from dflowc._run.dispatcher import Courier
 from dflowc._run.replacing import Replacer
 from dflowc._run.reporter import Reporter
 from dflowc._run.tap import Tap

@@ -7,8 +7,8 @@ from typing import Any
 
 from dflowc._binding.plan import Settings
 from dflowc._binding.resources import default_memory_limit
-from dflowc._errors import DflowError
-from dflowc._values import MAX_QUEUE_DEPTH
+from dflowc.compiler.errors import DflowError
+from dflowc.compiler.values import MAX_QUEUE_DEPTH
 
 STALL_SECONDS = 5.0
 OVERFLOWS = ("block", "drop_newest", "drop_oldest", "latest")

@@ -12,8 +12,8 @@ import numpy as np
 
 from dflowc._binding import contexts
 from dflowc._binding.native import bridge
-from dflowc._errors import DflowError
 from dflowc._run.reporter import ends_the_run
+from dflowc.compiler.errors import DflowError
 
 # Taking an item from one of these never waits.
 _IN_MEMORY = (list, tuple, range, np.ndarray, str, bytes, dict, set, frozenset)

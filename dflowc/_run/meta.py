@@ -8,8 +8,8 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from dflowc._errors import DflowError
-from dflowc._values import Flag
+from dflowc.compiler.errors import DflowError
+from dflowc.compiler.values import Flag
 
 if TYPE_CHECKING:
     from dflowc._binding._bridge import Meta, PackedMeta

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from dflowc._binding.plan import Plan
-from dflowc._errors import DflowError
+from dflowc.compiler.errors import DflowError
 
 
 class Names:

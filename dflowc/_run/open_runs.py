@@ -12,7 +12,7 @@ import threading
 from typing import NamedTuple, Protocol
 
 from dflowc._binding.native import bridge
-from dflowc._errors import DflowError
+from dflowc.compiler.errors import DflowError
 
 
 class _Ending(Protocol):
@@ -144,7 +144,7 @@ def _leave_python() -> None:
 
 
 def end_before_ray() -> None:
-    from dflowc._process.hosts.cluster import close_before_shutdown
+    from dflowc._remote.ray.cluster import close_before_shutdown
 
     close_before_shutdown(_finish_runs_on_ray)
 

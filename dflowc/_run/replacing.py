@@ -6,10 +6,10 @@ from typing import Any
 from dflowc._binding.description import Description
 from dflowc._binding.native import bridge
 from dflowc._binding.plan import NodePlan, Plan, Settings
-from dflowc._errors import DflowError
-from dflowc._insight.layout import Layout
-from dflowc._process.fleet import Fleet
+from dflowc._observe.layout import Layout
+from dflowc._remote.pool import Fleet
 from dflowc._run.reporter import Reporter
+from dflowc.compiler.errors import DflowError
 
 
 class Replacer:

@@ -8,16 +8,16 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from dflowc._base.raised import describe
 from dflowc._binding import timeouts
 from dflowc._binding.machine import Machine
 from dflowc._binding.native import bridge
-from dflowc._errors import HINTS, DflowError
-from dflowc._insight import waits
-from dflowc._insight.explainer import Explainer
-from dflowc._process.packing import unpack_exception
-from dflowc._raised import describe
+from dflowc._observe import waits
+from dflowc._observe.explainer import Explainer
+from dflowc._remote.packing import unpack_exception
 from dflowc._run.names import Names
 from dflowc.compiler.build.load_hints import load_hint
+from dflowc.compiler.errors import HINTS, DflowError
 
 if TYPE_CHECKING:
     from dflowc._binding._bridge import Failure

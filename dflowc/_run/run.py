@@ -14,15 +14,14 @@ from dflowc._binding.machine import Machine
 from dflowc._binding.native import bridge
 from dflowc._binding.plan import Plan, Settings
 from dflowc._binding.timeouts import check_timeout
-from dflowc._errors import DflowError
-from dflowc._insight.explainer import Explainer
-from dflowc._insight.layout import Layout
-from dflowc._insight.tracing import Tracer
-from dflowc._process.fleet import Fleet
-from dflowc._process.pinning import Pins
+from dflowc._observe.explainer import Explainer
+from dflowc._observe.layout import Layout
+from dflowc._observe.tracing import Tracer
+from dflowc._remote.pinning import Pins
+from dflowc._remote.pool import Fleet
 from dflowc._run import meta as metadata
 from dflowc._run import open_runs
-from dflowc._run.courier import Courier
+from dflowc._run.dispatcher import Courier
 from dflowc._run.ending import Ending, State
 from dflowc._run.failures import UnseenFailures
 from dflowc._run.mapping import Target, map_in_order
@@ -30,7 +29,8 @@ from dflowc._run.names import Names
 from dflowc._run.replacing import Replacer
 from dflowc._run.reporter import Reporter, ends_the_run
 from dflowc._run.tap import Sink, Tap
-from dflowc._values import Sample
+from dflowc.compiler.errors import DflowError
+from dflowc.compiler.values import Sample
 
 if TYPE_CHECKING:
     from dflowc._binding._bridge import RawSample

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from dflowc._binding.machine import Machine
 from dflowc._binding.native import bridge
-from dflowc._errors import DflowError, summarize
 from dflowc._run.context import log
+from dflowc.compiler.errors import DflowError, summarize
 
 if TYPE_CHECKING:
     from dflowc._binding._bridge import Meta, RawTapped

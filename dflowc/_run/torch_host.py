@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from dflowc._errors import DflowError
-from dflowc._extras import require_extra
+from dflowc._base.extras import require_extra
 from dflowc._run.context import context
+from dflowc.compiler.errors import DflowError
 
 # In the order of preference.
 DEVICES = ("npu", "cuda", "cpu")

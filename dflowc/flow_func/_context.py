@@ -8,7 +8,7 @@ import numpy as np
 from dflowc._binding import hooks
 from dflowc._binding.native import bridge, ffi, lib
 from dflowc._binding.queue import dequeue
-from dflowc._errors import DflowError
+from dflowc.compiler.errors import DflowError
 from dflowc.flow_func._balance import BalanceConfig, OutOptions
 from dflowc.flow_func._message import (
     FlowBufferFactory,

@@ -8,8 +8,8 @@ import numpy as np
 
 from dflowc._binding import hooks
 from dflowc._binding.native import bridge, ffi, lib
-from dflowc._errors import DflowError
-from dflowc._values import Flag
+from dflowc.compiler.errors import DflowError
+from dflowc.compiler.values import Flag
 from dflowc.flow_func._statuses import FLOW_FUNC_ERR_PARAM_INVALID, FLOW_FUNC_SUCCESS
 
 api = lib.dfrt_api()

@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
-from dflowc._errors import DflowError
+from dflowc.compiler.errors import DflowError
 
 _USER = r"://(?P<user>[^\s:/?#\[]*):"
 _CLEARLY_A_HOST = r"(?:\[[\w:.%]+\]|\d+(?:\.\d+){3}|[\w.-]+:\d)"

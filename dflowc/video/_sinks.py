@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from dflowc._graph import recorder as recording
-from dflowc._graph.recorder import Stream
-from dflowc._spec import Spec
+from dflowc._udf import recorder as recording
+from dflowc._udf.recorder import Stream
 from dflowc.compiler import ir
+from dflowc.compiler.specs import Spec
 from dflowc.video._node import (
     PACKAGES,
     VideoCode,

@@ -10,11 +10,11 @@ from urllib.parse import unquote_to_bytes
 
 import numpy as np
 
-from dflowc._graph.python import pyflow
-from dflowc._graph.recorder import Stream, wiring_error
 from dflowc._run.context import context
-from dflowc._spec import Spec
+from dflowc._udf.python import pyflow
+from dflowc._udf.recorder import Stream, wiring_error
 from dflowc.compiler import ir
+from dflowc.compiler.specs import Spec
 from dflowc.video._node import (
     VideoCode,
     add_node,

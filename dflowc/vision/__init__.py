@@ -1,7 +1,7 @@
 """Images and boxes, in plain NumPy. All but `nms` and `read_image` also work inside a native function."""
 
-from dflowc._images.reading import read_image
 from dflowc.vision._boxes import decode_boxes, nms
+from dflowc.vision._decoding.reading import read_image
 from dflowc.vision._images import letterbox, nv12_to_rgb, resize
 
 __all__ = ["decode_boxes", "letterbox", "nms", "nv12_to_rgb", "read_image", "resize"]

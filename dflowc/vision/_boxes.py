@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dflowc._errors import DflowError
+from dflowc.compiler.errors import DflowError
 from dflowc.vision._images import Array, fitted_size, require
 
 HEADS = ("yolo", "ssd", "detr")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dflowc._errors import DflowError
+from dflowc.compiler.errors import DflowError
 
 Array = np.ndarray[Any, Any]
 

@@ -16,12 +16,12 @@ from typing import Any
 
 import numpy as np
 
-from dflowc._origins import is_installed
 from dflowc.compiler.native.tracing import session
 from dflowc.compiler.native.tracing.instrument import is_instrumented
 from dflowc.compiler.native.tracing.session import Refusal
 from dflowc.compiler.native.tracing.state import State, namespace_of
 from dflowc.compiler.native.tracing.symbols import holds_symbol
+from dflowc.compiler.origins import is_installed
 
 # Compiled modules whose results depend only on their arguments, without any leading underscore.
 _PURE_MODULES = frozenset({

@@ -20,7 +20,6 @@ from typing import Any
 
 import numpy as np
 
-from dflowc._origins import is_installed
 from dflowc.compiler.native import scalars
 from dflowc.compiler.native.expr import const
 from dflowc.compiler.native.tensors import DTYPES
@@ -41,6 +40,7 @@ from dflowc.compiler.native.tracing.symbols import (
     number_expr,
     subscript,
 )
+from dflowc.compiler.origins import is_installed
 
 # These look at their caller's frame, so nothing may stand between.
 _NEED_CALLER = (super, locals, globals, vars, dir, eval, exec, print, warnings.warn, sys._getframe)

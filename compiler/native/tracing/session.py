@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
-from dflowc._errors import is_our_file, summarize
-from dflowc._origins import is_installed
+from dflowc.compiler.errors import is_our_file, summarize
 from dflowc.compiler.native.expr import Expr
 from dflowc.compiler.native.printing import expr_text
 from dflowc.compiler.native.tensors import Builder, Check, Tensor, fingerprint
+from dflowc.compiler.origins import is_installed
 
 if TYPE_CHECKING:
     from dflowc.compiler.native.tracing.effects import Effects

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dflowc import _spec
-from dflowc._spec import MAX_RANK, Spec
+from dflowc.compiler import specs
 from dflowc.compiler.native import scalars
 from dflowc.compiler.native.expr import Expr, const, size
 from dflowc.compiler.native.printing import type_text
@@ -21,6 +20,7 @@ from dflowc.compiler.native.tracing.interception import intercepted
 from dflowc.compiler.native.tracing.operands import traced
 from dflowc.compiler.native.tracing.session import Refusal, Session, require
 from dflowc.compiler.native.tracing.symbols import Traced
+from dflowc.compiler.specs import MAX_RANK, Spec
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ def _call_traced(function: Callable[..., Any], args: list[Any], kwargs: dict[str
 
 
 def _input(given: Given, earlier: Sequence[Given]) -> Traced:
-    dtype, shape = (_spec.dtype_name(given.spec), _spec.sizes(given.spec)) if given.spec else (None, None)
+    dtype, shape = (specs.dtype_name(given.spec), specs.sizes(given.spec)) if given.spec else (None, None)
     if dtype not in DTYPES or shape is None:
         problem = (
             f"takes {given.parameter} as {given.spec}" if given.spec else f"has no spec for {given.parameter}"
@@ -156,8 +156,8 @@ def _results(returned: Any, count: int) -> list[Traced]:
 def _require_spec(result: Traced, spec: Spec | None, which: str, named: dict[str, Expr]) -> None:
     if spec is None:
         return
-    dtype, wanted, shape = _spec.dtype_name(spec), _spec.sizes(spec), result.tensor.shape
-    is_possible = (dtype is None or _spec.dtype_matches(dtype, result.dtype)) and (
+    dtype, wanted, shape = specs.dtype_name(spec), specs.sizes(spec), result.tensor.shape
+    is_possible = (dtype is None or specs.dtype_matches(dtype, result.dtype)) and (
         wanted is None or len(wanted) == len(shape)
     )
     conditions = [

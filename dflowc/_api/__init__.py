@@ -1,0 +1,1 @@
+"""`df.Graph` and `df.load`, which tie recording, saving and launching together."""

@@ -1,1 +1,0 @@
-"""Dumps, replays and goldens. See docs/testing.md for the formats."""

@@ -1,0 +1,127 @@
+"""`run.explain()`, and what timeouts, failures and the log say with it."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from dflowc._base import stacks
+from dflowc._binding.machine import Machine
+from dflowc._binding.native import lib
+from dflowc._observe import waits
+from dflowc._observe.bottleneck import find_bottleneck
+from dflowc._observe.layout import Layout
+from dflowc._observe.snapshot import Snapshot, Totals
+from dflowc._observe.tables import figures, listing
+from dflowc._observe.waits import Cause
+
+# A wait is "stuck" after this long, and a call also not before it is this many times its node's 99th percentile.
+_STUCK_SECONDS = 1.0
+_STUCK_FACTOR = 3
+_MOST_ROWS = 20
+_MOST_CAUSES = 3
+_MOST_WAITS = 8
+# Where transactions fail by the thousand, explaining them gets no more than this share of the time.
+_FAILURES_SHARE = 0.02
+
+_OWN_DOING = ("running", "pending", "source")
+
+# From a node and a replica to where its executor is in that node's code.
+Locator = Callable[[int, int], str | None]
+
+
+class Explainer:
+    def __init__(self, machine: Machine, layout: Layout, locate_remote: Locator, stall_time: float) -> None:
+        self.layout = layout
+        self._machine = machine
+        self._locate_remote = locate_remote
+        self._stall_time = stall_time
+        self._told: set[tuple[str, int]] = set()
+        self._recent = (0.0, "")
+        self._at_replacement: Totals | None = None
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self._machine, self.layout, self._at_replacement)
+
+    def note_replacement(self, layout: Layout) -> None:
+        """What limited the old code says nothing of the new."""
+        self.layout = layout
+        snapshot = self.snapshot()
+        # That the run was idle while the new code was built is not the caller's doing.
+        snapshot.totals.times[-1] += snapshot.run.idle_for
+        self._at_replacement = snapshot.totals
+
+    def explain(self, snapshot: Snapshot | None = None, *, may_wait: bool = True) -> str:
+        """Unless it `may_wait`, no executor is asked where it is."""
+        snapshot = snapshot or self.snapshot()
+        verdict = "\n".join([*self.verdict(snapshot, may_wait=may_wait), *self._retries(snapshot)])
+        return f"{verdict}\n\n{figures(snapshot, _MOST_ROWS)}".rstrip()
+
+    def verdict(self, snapshot: Snapshot, *, may_wait: bool) -> list[str]:
+        nodes = zip(self.layout.nodes, snapshot.nodes, strict=True)
+        if failed := [node.name for node, stats in nodes if stats.state == lib.DFRT_PROC_ERROR]:
+            return [f"failed: {listing(failed)} ended the run"]
+        causes = waits.find_causes(snapshot)
+        is_at_rest = not any(cause.kind in _OWN_DOING for cause in causes)
+        told = [cause for cause in causes if is_at_rest or self._is_stuck(snapshot, cause)]
+        if not told:
+            return find_bottleneck(snapshot)
+        return [line for cause in told[:_MOST_CAUSES] for line in self._story(snapshot, cause, may_wait)]
+
+    def _retries(self, snapshot: Snapshot) -> list[str]:
+        nodes = zip(self.layout.nodes, snapshot.nodes, strict=True)
+        retried = [node.name for node, stats in nodes if stats.retries]
+        if not retried:
+            return []
+        return [
+            f"retried: batches of {listing(retried)} failed and ran again member by member; the log says why"
+        ]
+
+    def for_a_failure(self) -> str:
+        start = time.monotonic()
+        if start >= self._recent[0]:
+            text = self.explain(may_wait=False)
+            self._recent = start + (time.monotonic() - start) / _FAILURES_SHARE, text
+        return self._recent[1]
+
+    def log_stall(self) -> None:
+        snapshot = self.snapshot()
+        stalled = {
+            (cause.kind, cause.index): cause
+            for cause in waits.find_causes(snapshot)
+            # The waits behind one cause begin at about the same time, and only the oldest has been counted out.
+            if cause.age >= 0.9 * self._stall_time
+        }
+        if new := [cause for key, cause in stalled.items() if key not in self._told][:_MOST_CAUSES]:
+            self._told.update(stalled)
+            story = "\n".join(line for cause in new for line in self._story(snapshot, cause, True))
+            logging.getLogger("dflowc").warning(
+                "%s has stalled\n%s\n\n%s", self.layout.name, story, figures(snapshot, _MOST_ROWS)
+            )
+
+    def _is_stuck(self, snapshot: Snapshot, cause: Cause) -> bool:
+        is_call = cause.kind in _OWN_DOING
+        usual = snapshot.nodes[self.layout.calls[cause.index].node].p99_call_time if is_call else 0
+        return bool(cause.age > max(_STUCK_SECONDS, _STUCK_FACTOR * usual))
+
+    def _story(self, snapshot: Snapshot, cause: Cause, may_wait: bool) -> list[str]:
+        state = "stuck" if self._is_stuck(snapshot, cause) else "waiting"
+        waiters = [wait.waiter for wait in cause.waits.values()]
+        verb = "waits" if len(waiters) == 1 else "wait"
+        behind = f"; {listing(waiters)} {verb} for it" if waiters and cause.kind != "cycle" else ""
+        details = [
+            self._place(snapshot, cause, may_wait),
+            *map(str, list(cause.waits.values())[:_MOST_WAITS]),
+        ]
+        return [
+            f"{state}: {waits.in_words(snapshot, cause)}{behind}",
+            *(f"  {line}" for line in details if line),
+            f"  hint: {cause.hint}",
+        ]
+
+    def _place(self, snapshot: Snapshot, cause: Cause, may_wait: bool) -> str | None:
+        if cause.kind not in _OWN_DOING:
+            return None
+        node, replica = self.layout.calls[cause.index].node, snapshot.calls[cause.index].replica
+        if self.layout.nodes[node].is_remote:
+            return self._locate_remote(node, replica) if may_wait else None
+        return stacks.locate(self._machine.python_thread(node, replica))

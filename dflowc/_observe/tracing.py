@@ -1,0 +1,80 @@
+"""`trace=`. The runtime writes the file, on a thread that this lends it."""
+
+import fcntl
+import itertools
+import json
+import logging
+import os
+import threading
+from pathlib import Path
+
+from dflowc._binding.machine import Machine
+from dflowc._observe.layout import Layout
+from dflowc.compiler.errors import from_os_error
+
+_log = logging.getLogger("dflowc")
+
+
+def _claim(path: Path) -> int:
+    """Opens it, empty. While another run is writing there, it is `name-2.json` and so on."""
+    for number in itertools.count(1):
+        free = path if number == 1 else path.with_stem(f"{path.stem}-{number}")
+        file = os.open(free, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK, 0o666)
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.fstat(file).st_size > 0:
+                os.ftruncate(file, 0)
+        except OSError as error:
+            os.close(file)
+            if not isinstance(error, BlockingIOError):
+                raise
+        else:
+            break
+    if free != path:
+        _log.warning("another run is tracing to %s, so this one traces to %s", path, free)
+    return file
+
+
+class Tracer:
+    def __init__(self, machine: Machine, layout: Layout, path: Path) -> None:
+        self._machine = machine
+        self._path = path
+        self._names = [
+            json.dumps(name)[1:-1] for name in (*(call.label for call in layout.calls), layout.name)
+        ]
+        self._file = -1
+        self._thread = threading.Thread(target=self._write, name="dflowc-trace", daemon=True)
+
+    def start(self) -> None:
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = _claim(self._path)
+        except OSError as error:
+            self._report(error)
+        self._thread.start()
+
+    def join(self, timeout: float) -> bool:
+        """Once the run is over. Says whether the trace is complete."""
+        if self._thread.is_alive():
+            self._thread.join(timeout)
+        return not self._thread.is_alive()
+
+    def describe(self) -> str:
+        return "the trace to be written"
+
+    def _write(self) -> None:
+        error, lost = self._machine.write_trace(self._file, self._names)
+        if self._file >= 0:
+            # A forked child shares the lock, and closing would leave it there.
+            fcntl.flock(self._file, fcntl.LOCK_UN)
+            os.close(self._file)
+        if error:
+            self._report(OSError(error, os.strerror(error)))
+        elif lost:
+            _log.warning("%d events came too fast to be written to the trace %s", lost, self._path)
+
+    def _report(self, error: OSError) -> None:
+        _log.error(
+            "%s\n  the run goes on, and the trace ends here",
+            from_os_error(error, f"write the trace {self._path}"),
+        )

@@ -1,0 +1,102 @@
+"""The files that nodes need: libraries, models and the project's extension modules.
+
+They go in crates, which are named by their content. A host asks for those that its cache lacks.
+"""
+
+import fcntl
+import functools
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+import ray
+
+from dflowc._base.attachments import Attachment
+from dflowc.compiler.build import cache
+from dflowc.compiler.stamps import Stamps, require_unchanged, stamps_of
+
+_PIECE_BYTES = 32 << 20
+
+
+class Wanted(NamedTuple):
+    digest: str
+
+
+class Shipment(NamedTuple):
+    # By name, the pieces of each file, in the object store; or why they cannot be sent.
+    files: dict[str, list[Any]] | str
+
+
+@functools.lru_cache(1024)
+def _digest(names: tuple[str, ...], stamps: Stamps) -> str:
+    return cache.digest(
+        f"{name}/{cache.file_digest(Path(path))}".encode(errors="surrogateescape")
+        for name, (path, _, _) in zip(names, stamps, strict=True)
+    )
+
+
+class Cargo:
+    """The driver's side, for the nodes of one pickle."""
+
+    def __init__(self) -> None:
+        self.crates: dict[str, tuple[tuple[str, ...], Stamps]] = {}
+
+    def _add(self, files: Mapping[str, Path]) -> str:
+        crate = tuple(files), stamps_of(files.values())
+        self.crates[digest := _digest(*crate)] = crate
+        return digest
+
+    def place(self, attachment: Attachment) -> PurePosixPath:
+        """Where a host will have it, from its `folder()`."""
+        files = attachment.files()
+        top = os.path.commonpath([file.parent for file in files])
+        named = {str(file.relative_to(top)): file for file in files}
+        return PurePosixPath(self._add(named), files[0].relative_to(top))
+
+    def ship(self, digest: str) -> Shipment:
+        names, stamps = self.crates[digest]
+        files = {}
+        for name, (path, _, _) in zip(names, stamps, strict=True):
+            with Path(path).open("rb") as file:
+                files[name] = list(map(ray.put, iter(functools.partial(file.read, _PIECE_BYTES), b"")))
+        require_unchanged(stamps)
+        return Shipment(files)
+
+
+def folder() -> Path:
+    return cache.cache_dir() / cache.SHIPPED
+
+
+def obtain(digest: str, ask: Callable[[Wanted], Shipment]) -> None:
+    """On a host. Of its executors that want one crate at once, one asks and the others wait."""
+    crate = folder() / digest
+    if not crate.is_dir():
+        _fetch(crate, ask)
+    # A model or a library may be opened at any time in the run.
+    cache.hold(crate)
+
+
+def _fetch(crate: Path, ask: Callable[[Wanted], Shipment]) -> None:
+    folder().mkdir(parents=True, exist_ok=True)
+    with crate.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not crate.is_dir():
+            _unpack(ask(Wanted(crate.name)), crate)
+        crate.with_suffix(".lock").unlink(missing_ok=True)
+
+
+def _unpack(shipment: Shipment, crate: Path) -> None:
+    if isinstance(shipment.files, str):
+        raise OSError(shipment.files)
+    draft = Path(tempfile.mkdtemp(dir=crate.parent))
+    try:
+        for name, pieces in shipment.files.items():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            with (draft / name).open("wb") as file:
+                file.writelines(map(ray.get, pieces))
+        draft.rename(crate)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

@@ -1,0 +1,181 @@
+"""An executor that is a child of the driver.
+
+The kernel kills it when the thread that started it ends, so that thread outlives it.
+"""
+
+import contextlib
+import os
+import selectors
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from typing import Any
+
+from dflowc._binding.native import lib
+from dflowc._remote import control, output, signals
+from dflowc._remote.executor import Executor
+from dflowc._remote.parent_watch import Tripwire
+from dflowc._remote.settings import interpreter_options
+
+_BOOT = "import sys; sys.path[:] = sys.argv[2:]; from dflowc._remote.local_executor import main; main(int(sys.argv[1]))"
+# For a process that has closed its socket to finish dying.
+_DYING_SECONDS = 0.5
+_SECONDS_BETWEEN_POLLS = 0.001
+
+# A child that was forked in the middle of a start would hold the executor's end, and hide its death.
+_starting = threading.RLock()
+os.register_at_fork(
+    before=_starting.acquire,
+    after_in_parent=_starting.release,
+    after_in_child=_starting._at_fork_reinit,  # type: ignore[attr-defined]
+)
+
+
+def _exit_status(process: subprocess.Popen[bytes], timeout: float | None) -> int | None:
+    """As `process.wait`, but None where that says 0 for a child that something else has reaped."""
+    deadline = None if timeout is None else time.monotonic() + timeout
+    try:
+        while not os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT | os.WNOHANG):
+            if timeout and deadline and time.monotonic() > deadline:
+                raise subprocess.TimeoutExpired(process.args, timeout)
+            time.sleep(_SECONDS_BETWEEN_POLLS)
+    except ChildProcessError:
+        return process.wait() or None
+    return process.wait()
+
+
+def _cause_of_death(status: int | None) -> str:
+    if status is None:
+        return "ended, and how is unknown, because this program ignores SIGCHLD or reaps its children itself"
+    if status >= 0:
+        return f"exited with status {status}"
+    name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
+    return f"was killed by {name}"
+
+
+def _send_after(connection: socket.socket, data: bytes, earlier: threading.Thread | None) -> None:
+    if earlier is not None:
+        earlier.join()
+    # If the executor has died, the end of its socket says so.
+    with contextlib.suppress(OSError):
+        connection.sendall(data, socket.MSG_NOSIGNAL)
+
+
+class ChildExecutor(Executor):
+    _process: subprocess.Popen[bytes] | None = None
+    _socket: socket.socket | None = None
+    _sender: threading.Thread | None = None
+    _tripwire: Tripwire | None = None
+
+    def dismiss(self) -> None:
+        super().dismiss()
+        if (connection := self._socket) is not None:
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_WR)
+
+    def kill(self) -> None:
+        super().kill()
+        if (process := self._process) is not None:
+            process.kill()
+
+    def _send(self, *messages: Any) -> None:
+        """On a thread, since the executor may read nothing until what it prints has been read."""
+        if self._socket is not None:
+            arguments = (self._socket, b"".join(map(control.encode, messages)), self._sender)
+            sender = threading.Thread(target=_send_after, args=arguments, name="dflowc-sender", daemon=True)
+            sender.start()
+            self._sender = sender
+
+    def _spawn(self) -> None:
+        launch = self._launch
+        # A child has the cores of the thread that starts it, from its first instruction.
+        if launch.cpus:
+            os.sched_setaffinity(0, launch.cpus)
+        greeting = launch.greeting._replace(offset=lib.dfrt_executor_offset(self._handle))
+        assignments = list(map(self._assign, self._codes))
+        with _starting:
+            self._socket, theirs = socket.socketpair()
+            with theirs, signals.blocked():
+                self._process = subprocess.Popen(
+                    [
+                        sys.executable,
+                        *interpreter_options(),
+                        "-u",
+                        "-X",
+                        "faulthandler",
+                        "-c",
+                        _BOOT,
+                        str(theirs.fileno()),
+                        *map(str, sys.path),
+                    ],
+                    env=launch.environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.PIPE,
+                    pass_fds=[
+                        each
+                        for each in (theirs.fileno(), greeting.arena, greeting.classes)
+                        if each is not None
+                    ],
+                    # Ctrl-C is for the driver to act on.
+                    process_group=0,
+                )
+        self.pid = self._process.pid
+        self._tripwire = Tripwire(self.pid)
+        self._send(greeting, *assignments)
+        if self._is_dismissed:
+            (self.kill if self._was_killed else self.dismiss)()
+
+    def _listen(self) -> str | None:
+        """Until the process ends. Gives its obituary, unless it was meant to."""
+        process, connection, label = self._process, self._socket, self._launch.label
+        assert process and process.stdout and process.stderr and connection
+        streams = {
+            process.stdout: output.Lines("stdout", label),
+            process.stderr: output.Lines("stderr", label),
+        }
+        reader = control.Reader(connection.fileno())
+        with selectors.PollSelector() as selector, process.stdout, process.stderr:
+            selector.register(connection, selectors.EVENT_READ)
+            for file, lines in streams.items():
+                os.set_blocking(file.fileno(), False)
+                selector.register(file, selectors.EVENT_READ, lines)
+            records: list[Any] | None = []
+            while records is not None:
+                for key, _ in selector.select():
+                    if key.data is None:
+                        for record in (records := reader.read()) or ():
+                            self._hear(record)
+                    elif not key.data.read(key.fd):
+                        selector.unregister(key.fileobj)
+            try:
+                cause = _cause_of_death(status := _exit_status(process, _DYING_SECONDS))
+            except subprocess.TimeoutExpired:
+                process.kill()
+                cause = f"closed its socket, and {_cause_of_death(status := _exit_status(process, None))}"
+            if status or (status is None and (self._was_killed or not self._is_dismissed)):
+                # What its UDFs started has nobody left to end it.
+                with contextlib.suppress(OSError):
+                    os.killpg(process.pid, signal.SIGKILL)
+            for file, lines in streams.items():
+                lines.read(file.fileno())
+                lines.finish()
+        headline = f"its executor (pid {process.pid}) {cause}"
+        return None if self._was_killed else output.obituary(headline, streams[process.stderr].tail)
+
+    def _hang_up(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._process.wait()
+        if self._tripwire is not None:
+            self._tripwire.remove()
+        if self._socket is not None:
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+            if self._sender is not None:
+                self._sender.join()
+            self._socket.close()
+        self._socket = self._sender = self._tripwire = None

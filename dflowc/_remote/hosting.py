@@ -1,0 +1,175 @@
+"""What every executor does: it runs the nodes that the driver assigns, and passes on what they log.
+
+Each import here delays every start.
+"""
+
+import functools
+import io
+import logging
+import marshal
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, TextIO
+
+from dflowc._base import unpickling
+from dflowc._binding.machine import Machine
+from dflowc._binding.native import bridge, lib
+from dflowc._binding.plan import Plan, Post, Settings
+from dflowc._remote import control, reentry
+from dflowc._remote.packing import Packer
+from dflowc._remote.seeding import ExecutorGenerators
+from dflowc._remote.settings import DriverSettings
+
+_IN_THE_TEXT = ("msg", "args", "exc_info", "exc_text", "stack_info")
+
+
+def _current_node() -> str | None:
+    current = bridge.current()
+    return current[0] if current else None
+
+
+class _MarkedLines(io.TextIOWrapper):
+    """Says which node wrote each line."""
+
+    def __init__(self, stream: TextIO) -> None:
+        super().__init__(stream.buffer, stream.encoding, stream.errors, write_through=True)
+        self._unfinished = threading.local()
+
+    def write(self, text: str) -> int:
+        if (node := _current_node()) is None:
+            return super().write(text)
+        *lines, self._unfinished.text = (getattr(self._unfinished, "text", "") + text).split("\n")
+        super().write("".join(f"{control.NAME_MARK}{node}{control.NAME_MARK}{line}\n" for line in lines))
+        return len(text)
+
+    def flush(self) -> None:
+        if getattr(self._unfinished, "text", ""):
+            self.write("\n")
+
+
+def _as_data(value: Any) -> Any:
+    """Python's own data as it is, and anything else as text, since the driver may not be able to load it."""
+    try:
+        return marshal.loads(marshal.dumps(value))
+    except ValueError:
+        return str(value)
+
+
+class _ToDriver(logging.Handler):
+    def __init__(self, send: Callable[[Any], None]) -> None:
+        super().__init__()
+        self._pid = os.getpid()
+        self._send = send
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if os.getpid() != self._pid:
+            print(self.format(record), file=sys.stderr)
+            return
+        try:
+            text = self.format(record)
+            fields = {key: _as_data(value) for key, value in vars(record).items() if key not in _IN_THE_TEXT}
+            self._send({**fields, "msg": text, "node": _current_node()})
+        except Exception:
+            self.handleError(record)
+
+
+def _dumps(greeting: control.Greeting, value: Any) -> bytes:
+    from dflowc._pickling.pickling import for_executor
+
+    return for_executor(value, known=greeting.modules, only_known=greeting.classes is None).data
+
+
+def _classes_of_nodes(sent: tuple[list[Plan], DriverSettings]) -> list[type]:
+    """A class that replaces itself must have what the driver has changed in it since."""
+    targets = [node.python.target for plan in sent[0] for node in plan.nodes if node.python]
+    return [base for target in targets if isinstance(target, type) for base in target.__mro__]
+
+
+class Host:
+    def __init__(self, greeting: control.Greeting, send: Callable[[Any], None]) -> None:
+        if greeting.is_shared:
+            sys.stdout, sys.stderr = _MarkedLines(sys.stdout), _MarkedLines(sys.stderr)
+        logging.root.addHandler(_ToDriver(send))
+        for name, level in greeting.log_levels.items():
+            logging.getLogger(name).setLevel(level)
+        reentry.importing_above.update(greeting.importing)
+        self._send = send
+        self._settings = Settings(1, "block", greeting.memory_limit)
+        # A module may read its program's arguments as it is imported.
+        sys.argv[:] = greeting.argv
+        self._generators: list[ExecutorGenerators] = []
+        self._packer = Packer(
+            functools.partial(_dumps, greeting),
+            greeting.run,
+            greeting.classes,
+            lambda generators: self._generators[0].reseed(generators),
+        )
+        self._ports: dict[bridge.Port, Machine] = {}
+
+    def obey(self, message: control.Inquiry | type[KeyboardInterrupt]) -> None:
+        if isinstance(message, control.Inquiry):
+            self._answer(message)
+        else:
+            for port in list(self._ports):
+                port.interrupt_udfs()
+
+    def _answer(self, inquiry: control.Inquiry) -> None:
+        from dflowc._base.stacks import locate
+
+        machines = [each for each in list(self._ports.values()) if each.node_names == (inquiry.node,)]
+        places = (locate(machine.python_thread(0, 0)) for machine in machines)
+        self._send(inquiry._replace(place=next(filter(None, places), None)))
+
+    def take(
+        self, assignment: control.Assignment, unload: Callable[[control.Assignment], Any] = lambda _: None
+    ) -> None:
+        """`unload` gets the files that it needs, and gives their folder."""
+        wanted = [
+            (at, Post(*address, assignment.replica))
+            for at, address in enumerate(assignment.addresses)
+            if address[0]
+        ]
+        if not wanted:
+            return
+        try:
+            plans, settings = self._load(assignment, unload(assignment))
+        except BaseException as error:
+            for _, post in wanted:
+                self._report(post, False, "build.load", b"load", error)
+                lib.dfrt_guest_close(post.channel)
+            return
+        for at, post in wanted:
+            threading.Thread(target=self._run, args=(plans[at], post, settings), daemon=True).start()
+
+    def _load(self, assignment: control.Assignment, folder: Any) -> tuple[list[Plan], DriverSettings]:
+        if assignment.other_modules:
+            unpickling.load(assignment.other_modules, bundle=folder)
+        (plans, settings), objects = unpickling.load(assignment.plans, "overwrite", _classes_of_nodes, folder)
+        settings.apply_to_process()
+        self._generators.append(ExecutorGenerators(assignment.seeds, objects, not self._generators))
+        return plans, settings
+
+    def _report(self, post: Post, is_late: bool, code: str, text: bytes, cause: Any) -> None:
+        packed = b"" if cause is None else self._packer.pack_exception(text.decode(errors="replace"), cause)
+        lib.dfrt_guest_fail(post.channel, is_late, code.encode(), text, packed, len(packed))
+
+    def _run(self, plan: Plan, post: Post, settings: DriverSettings) -> None:
+        try:
+            settings.apply_to_thread()
+            machine = Machine(plan, self._settings, self._packer, post)
+            port = bridge.Port(None, machine.start(), False, None, ())
+        except Exception as error:
+            self._report(post, False, "build.load", b"load", error)
+        else:
+            self._ports[port] = machine
+            machine.join(-1)
+            del self._ports[port]
+            for generators in self._generators:
+                generators.report(self._send)
+            if failure := port.failure():
+                self._report(post, False, failure[0], failure[3], failure[4])
+            while event := port.next_event():
+                self._report(post, True, event[1][0], event[1][3], event[1][4])
+        lib.dfrt_guest_close(post.channel)

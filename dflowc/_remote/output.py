@@ -1,0 +1,87 @@
+"""Passes on what an executor prints and logs, marked with the node."""
+
+import collections
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from dflowc._remote.control import NAME_MARK
+
+_TAIL_LINES = 30
+_LONGEST_LINE = 1 << 16
+
+
+class Lines:
+    """One of its two streams. `name` is that of ours, which is looked up for each line since it may be swapped."""
+
+    def __init__(self, name: str, label: str) -> None:
+        self.tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
+        self._name = name
+        self._label = label
+        self._unfinished = b""
+
+    def read(self, descriptor: int) -> bool:
+        """From one that does not block. False at the end."""
+        try:
+            chunk = os.read(descriptor, 1 << 20)
+        except BlockingIOError:
+            return True
+        self.add(chunk)
+        return bool(chunk)
+
+    def add(self, chunk: bytes) -> None:
+        *lines, self._unfinished = (self._unfinished + chunk).split(b"\n")
+        self._show(lines)
+        if len(self._unfinished) > _LONGEST_LINE:
+            self.finish()
+
+    def finish(self) -> None:
+        self._show([self._unfinished] if self._unfinished else [])
+        self._unfinished = b""
+
+    def _show(self, lines: list[bytes]) -> None:
+        for line in lines:
+            label, text = self._label, line.decode(errors="replace")
+            if text.startswith(NAME_MARK):
+                label, _, text = text[1:].partition(NAME_MARK)
+            self.tail.append(text)
+            # A stream that is missing, closed or broken must not end the watch over the executor.
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                getattr(sys, self._name).write(f"[{label}] {text}\n")
+                getattr(sys, self._name).flush()
+
+
+def log_levels() -> dict[str, int]:
+    """So that an executor sends only what would be shown."""
+    loggers = {**logging.root.manager.loggerDict, "": logging.root}
+    return {name: each.level for name, each in loggers.items() if isinstance(each, logging.Logger)}
+
+
+def log(fields: dict[str, Any], label: str) -> None:
+    record = logging.makeLogRecord(fields)
+    node = fields["node"] or label
+    if record.name != f"dflowc.{node}":
+        record.msg = f"[{node}] {record.msg}"
+    try:
+        if (logger := logging.getLogger(record.name)).isEnabledFor(record.levelno):
+            logger.handle(record)
+    except Exception:
+        # A filter's own fault, which must not end the watch over the executor.
+        logging.Handler().handleError(record)
+
+
+def log_problem(text: str) -> None:
+    logging.getLogger("dflowc").error("%s", text)
+
+
+def obituary(headline: str, stderr: Sequence[str]) -> str:
+    """Its first line is the message of the error, and the rest the detail."""
+    return "\n".join([headline, *(["the end of its stderr:", *stderr] if stderr else [])])
+
+
+def log_restart(label: str, obituary: str) -> None:
+    """An executor may die while it has no transaction to fail."""
+    logging.getLogger("dflowc").warning("%s: %s; starting it again", label, obituary.partition("\n")[0])

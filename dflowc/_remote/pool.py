@@ -1,0 +1,282 @@
+"""All executors of one run: which node is in which, and their start and end."""
+
+import functools
+import io
+import os
+import sys
+import tempfile
+import time
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any
+
+from dflowc._base.attachments import pickled_as
+from dflowc._binding.description import Description
+from dflowc._binding.machine import Machine
+from dflowc._binding.native import lib
+from dflowc._binding.plan import NodePlan, Pickle, Plan, Settings
+from dflowc._remote import control, output, reentry
+from dflowc._remote.child import ChildExecutor
+from dflowc._remote.environment import cpus_of, device_of, environment, own_variables
+from dflowc._remote.executor import Code, Executor, Launch, Pickled
+from dflowc._remote.packing import Packer
+from dflowc._remote.pinning import Pins
+from dflowc._remote.seeding import DriverGenerators
+from dflowc._remote.settings import DriverSettings, interpreter_variables
+from dflowc.compiler.errors import DflowError
+
+if TYPE_CHECKING:
+    from dflowc._remote.artifacts import Cargo
+
+# An interpreter needs this long to exit, whatever `close(timeout=)` says.
+_EXIT_SECONDS = 1.0
+
+_open_fleets: weakref.WeakSet["Fleet"] = weakref.WeakSet()
+
+
+def _groups(plan: Plan) -> list[list[int]]:
+    """The nodes that share executors."""
+    groups: dict[str | int, list[int]] = {}
+    for index, node in enumerate(plan.nodes):
+        if node.is_remote:
+            groups.setdefault(node.placement.group or index, []).append(index)
+    return list(groups.values())
+
+
+def _plan_of_one(plan: Plan, index: int, is_tapped: bool) -> Plan:
+    calls = tuple(
+        call._replace(
+            node=0,
+            arguments=tuple(each._replace(stream=each.stream and 0) for each in call.arguments),
+            bypasses_driver=() if is_tapped else call.bypasses_driver,
+        )
+        for call in plan.calls
+        if call.node == index
+    )
+    return Plan(plan.name, ("",), (plan.nodes[index],), calls, (), "nothing")
+
+
+def _connect_to_ray() -> Callable[[Machine, Launch, Code], Executor]:
+    from dflowc._remote.ray import cluster
+
+    cluster.connect()
+    from dflowc._remote.ray.actor import RayExecutor
+    from dflowc._remote.ray.connection import Registry
+
+    return functools.partial(RayExecutor, registry=Registry())
+
+
+def _new_cargo() -> "Cargo":
+    from dflowc._remote.artifacts import Cargo
+
+    return Cargo()
+
+
+class Fleet:
+    def __init__(self, plan: Plan, settings: Settings, pins: Pins) -> None:
+        """Raises for what cannot be sent, before anything is started."""
+        self.packer: Packer | None = None
+        self.pins = pins
+        self._settings = settings
+        self._names = [node.name for node in plan.nodes]
+        self._arena: io.FileIO | None = None
+        self._executors: list[Executor] = []
+        # By node, and then by replica.
+        self._hosts: dict[int, list[Executor]] = {}
+        self._earlier_restarts: dict[int, int] = {}
+        self._generators = DriverGenerators()
+        # The project's modules that the run began with. Every executor is sent them all.
+        self._modules: frozenset[str] = frozenset()
+        has_executors = any(node.is_remote for node in plan.nodes)
+        self._importing = reentry.check_imports(plan.name) if has_executors else frozenset()
+        self.spans_hosts = any(node.is_distant for node in plan.nodes)
+        self._make_actor = _connect_to_ray() if self.spans_hosts else None
+        groups = _groups(plan)
+        if groups and plan.used_on_threads:
+            self._generators.leave_to_threads(plan.used_on_threads(plan))
+        self._groups = list(zip(groups, self._pickle_groups(plan, groups) if groups else (), strict=True))
+        if self._groups and (pickle := plan.pickle):
+            run = id(self) ^ time.time_ns()
+            dumps = functools.partial(pickle, known=self._modules, only_known=self.spans_hosts)
+            # Not os.memfd_create, which conda's builds of Python lack.
+            with tempfile.TemporaryFile() as file:
+                classes = None if self.spans_hosts else file.fileno()
+                self.packer = Packer(lambda value: dumps(value).data, run, classes)
+            _open_fleets.add(self)
+
+    def pickle_nodes(self, plan: Plan, indices: Sequence[int]) -> Pickled:
+        return self._pickle_groups(plan, [indices])[0]
+
+    def _pickle_groups(self, plan: Plan, groups: Sequence[Sequence[int]]) -> list[Pickled]:
+        """The nodes of a group go in one pickle, so that what they share stays shared."""
+        assert plan.blame is not None
+        settings = DriverSettings.capture()
+        cargoes = [_new_cargo() if plan.nodes[indices[0]].is_distant else None for indices in groups]
+        pickles = []
+        for indices, cargo in zip(groups, cargoes, strict=True):
+            plans = [_plan_of_one(plan, index, self._settings.is_tapped) for index in indices]
+            try:
+                pickles.append(self._pickle(plan, (plans, settings), cargo))
+            except DflowError:
+                raise
+            except Exception as error:
+                plan.blame(error, [plan.nodes[index].name for index in indices])
+        if self.packer is None:
+            self._modules = self._modules.union(*(each.modules for each in pickles))
+        numbers = self._generators.add([(each.generators, each.library_names) for each in pickles])
+        pickled = []
+        for each, number, cargo in zip(pickles, numbers, cargoes, strict=True):
+            lacking = self._modules - each.modules
+            others = self._pickle(plan, None, cargo, lacking).data if lacking else b""
+            pickled.append(Pickled(each.data, others, self._generators, number, cargo))
+        return pickled
+
+    def _pickle(self, plan: Plan, value: Any, cargo: "Cargo | None", carry: Collection[str] = ()) -> Pickle:
+        assert plan.pickle is not None
+        if cargo is not None:
+            return plan.pickle(value, lambda each: cargo.place(self.pins.pin(each)), carry=carry)
+        with pickled_as(self.pins.pin):
+            return plan.pickle(value, carry=carry)
+
+    def start(self, machine: Machine, plan: Plan) -> None:
+        if not self._groups:
+            return
+        # A restart may need it while the run is closing its own.
+        self._arena = io.FileIO(os.dup(lib.dfrt_arena_descriptor(machine.handle)))
+        for indices, plans in self._groups:
+            executors = self._launch(
+                machine,
+                [plan.nodes[index] for index in indices],
+                _code(plan, machine.description, indices, plans),
+            )
+            self._hosts |= {index: executors[: plan.nodes[index].replicas] for index in indices}
+        self._groups = []
+
+    def _launch(self, machine: Machine, nodes: list[NodePlan], code: Code) -> list[Executor]:
+        assert self.packer and self._arena
+        greeting = control.Greeting(
+            self._arena.fileno(),
+            0,
+            self.packer.file.fileno() if self.packer.file else None,
+            self.packer.run,
+            os.getpid(),
+            self._settings.memory_limit,
+            nodes[0].placement.group is not None,
+            output.log_levels(),
+            self._importing,
+            self._modules,
+            list(sys.argv),
+        )
+        label = nodes[0].name if len(nodes) == 1 else f"group {nodes[0].placement.group}"
+        restarts = max(node.placement.restarts for node in nodes)
+        resources = {key: amount for node in nodes for key, amount in node.placement.resources}
+        is_distant = nodes[0].is_distant
+        make = self._make_actor if self._make_actor and is_distant else ChildExecutor
+        executors = []
+        for replica in range(max(node.replicas for node in nodes)):
+            variables = (
+                interpreter_variables() | own_variables(nodes) if is_distant else environment(nodes, replica)
+            )
+            launch = Launch(
+                label,
+                replica,
+                variables,
+                cpus_of(nodes),
+                restarts,
+                greeting,
+                device_of(nodes, replica),
+                resources,
+            )
+            executors.append(make(machine, launch, code))
+        self._executors = [each for each in self._executors if not each.join(0)] + executors
+        for executor in executors:
+            executor.start()
+        return executors
+
+    def host_successor(
+        self, machine: Machine, plan: Plan, index: int, description: Description, plans: Pickled
+    ) -> list[Executor]:
+        """New code gets executors of its own, where its crash cannot reach the old.
+
+        But a group stays together, and the cluster may not have a node's resources twice.
+        """
+        code = _code(plan, description, [index], plans)
+        node = plan.nodes[index]
+        if node.placement.group is None and not (node.is_distant and node.placement.resources):
+            return self._launch(machine, [node], code)
+        for executor in self._hosts[index]:
+            executor.add(code)
+        return self._hosts[index]
+
+    def settle_succession(self, index: int, successors: list[Executor], has_succeeded: bool) -> None:
+        former = self._hosts[index]
+        if successors is former:
+            return
+        if has_succeeded:
+            self._earlier_restarts[index] = self.restarts(index)
+            self._hosts[index] = successors
+        for executor in former if has_succeeded else successors:
+            (executor.dismiss if has_succeeded else executor.kill)()
+
+    def pids(self, index: int) -> list[int]:
+        """Empty for a node that runs on threads."""
+        return [each.pid for each in self._hosts.get(index, ()) if each.pid]
+
+    def hosts(self, index: int) -> list[str]:
+        """Empty for a node on the driver's."""
+        return [each.host for each in self._hosts.get(index, ()) if each.host]
+
+    def locate(self, index: int, replica: int) -> str:
+        return self._hosts[index][replica].locate(self._names[index])
+
+    def restarts(self, index: int) -> int:
+        return self._earlier_restarts.get(index, 0) + sum(
+            each.restarts for each in self._hosts.get(index, ())
+        )
+
+    def interrupt(self) -> None:
+        for executor in self._executors:
+            executor.interrupt()
+
+    def kill(self) -> bool:
+        """Says whether there was any."""
+        for executor in self._executors:
+            executor.kill()
+        return bool(self._executors)
+
+    def close(self, timeout: float | None) -> None:
+        """When their nodes have closed."""
+        deadline = None if timeout is None else time.monotonic() + max(timeout, _EXIT_SECONDS)
+        try:
+            for executor in self._executors:
+                executor.dismiss()
+            for executor in self._executors:
+                executor.join(deadline and max(0.0, deadline - time.monotonic()))
+        finally:
+            self.kill()
+            for executor in self._executors:
+                executor.join(_EXIT_SECONDS)
+            self._generators.catch_up()
+            self.close_files()
+
+    def close_files(self) -> None:
+        if self._arena is not None:
+            self._arena.close()
+        if self.packer is not None:
+            self.packer.close()
+        self.pins.release()
+
+
+def _code(plan: Plan, description: Description, indices: Sequence[int], plans: Pickled) -> Code:
+    nodes = [(description.graph.nodes + index, plan.nodes[index].replicas) for index in indices]
+    return Code(plans, nodes, description)
+
+
+def _let_go_in_child() -> None:
+    """It would keep all of the shared memory alive."""
+    for fleet in _open_fleets:
+        if fleet._arena is not None:
+            fleet._arena.close()
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)

@@ -1,0 +1,52 @@
+"""What is learned of a Ray actor after its death."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from dflowc._remote import output
+from dflowc._remote.ray import cluster, journal
+
+# For a task to start on the host of an actor that has died.
+_SALVAGE_SECONDS = 5.0
+# As faulthandler words them.
+_SIGNALS = {
+    "Segmentation fault": "SIGSEGV",
+    "Aborted": "SIGABRT",
+    "Bus error": "SIGBUS",
+    "Illegal instruction": "SIGILL",
+    "Floating": "SIGFPE",
+}
+
+
+class Remains(NamedTuple):
+    """From its logbook."""
+
+    # Those that the driver has not heard. None if they have been overwritten.
+    records: bytes | None
+    traceback: str
+
+
+def salvage(node: str, path: str, heard_bytes: int, *, may_wait: bool) -> Remains | None:
+    """None if its host does not answer."""
+    if not (ray.is_initialized() and cluster.is_alive(node)):
+        return None
+    there = NodeAffinitySchedulingStrategy(node, soft=False)
+    task = ray.remote(journal.salvage).options(num_cpus=0, max_retries=0, scheduling_strategy=there)
+    # Even if it is not waited for, it removes the file.
+    salvaged = task.remote(path, heard_bytes)
+    with contextlib.suppress(ray.exceptions.RayError):
+        return Remains(*ray.get(salvaged, timeout=_SALVAGE_SECONDS if may_wait else 0))
+    return None
+
+
+def obituary(actor: str, remains: Remains | None, stderr: Iterable[str], error: Exception) -> str:
+    traceback = remains.traceback if remains else ""
+    first_line = traceback.partition("\n")[0]
+    signal = next((name for words, name in _SIGNALS.items() if words in first_line), None)
+    cause = f"was killed by {signal}" if signal else "died" if remains else "was lost with its host"
+    text = output.obituary(f"{actor} {cause}", [*stderr, *traceback.splitlines()])
+    return text if signal else f"{text}\nRay says: {error}"

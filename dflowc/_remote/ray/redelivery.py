@@ -1,0 +1,64 @@
+"""What lets an actor outlive a dropped connection with no parcel lost, repeated or out of order.
+
+Ray repeats a call to the actor whose connection broke, but later calls may overtake it, and the first attempt may have
+run too. A reply that was on its way is simply lost.
+"""
+
+import collections
+import threading
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from dflowc._remote.ray.message_batches import Parcel
+
+_Item = TypeVar("_Item")
+
+# How many reports the actor has made, and the parcels of the last or of all that may have been lost.
+Report = tuple[int, list[Parcel]]
+
+
+class Arrivals:
+    """Puts each sender's parcels back in order, each once."""
+
+    def __init__(self) -> None:
+        self._last: dict[int, int] = {}
+        # By sender, and then by the number of the parcel that each follows.
+        self._early: collections.defaultdict[int, dict[int, tuple[int, Any]]] = collections.defaultdict(dict)
+
+    def accept(self, sender: int, previous: int, number: int, item: _Item) -> Iterator[_Item]:
+        """Yields the items whose turn has come. `previous` is the number that the sender sent before, or -1."""
+        early, last = self._early[sender], self._last.get(sender, -1)
+        if number > last:
+            early[previous] = number, item
+        while last in early:
+            last, due = early.pop(last)
+            self._last[sender] = last
+            yield due
+
+    def give_up_on(self, sender: int) -> None:
+        """The sender has died, so a gap in its parcels will never be filled."""
+        self._early.pop(sender, None)
+
+
+class Reports:
+    """The replies to the driver, each kept until the driver confirms it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._kept: collections.deque[list[Parcel]] = collections.deque()
+        self._count = 0
+
+    def add(self, parcels: list[Parcel]) -> Report:
+        with self._lock:
+            self._kept.append(parcels)
+            self._count += 1
+            return self._count, parcels
+
+    def confirm(self, received: int) -> None:
+        with self._lock:
+            while len(self._kept) > self._count - received:
+                self._kept.popleft()
+
+    def unconfirmed(self) -> Report:
+        with self._lock:
+            return self._count, [parcel for parcels in self._kept for parcel in parcels]

@@ -1,0 +1,180 @@
+"""Carries a run's events to Python, on a thread of its own: futures' results, log lines and unseen failures."""
+
+import itertools
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
+
+from dflowc._binding.native import bridge
+from dflowc._run.context import log
+from dflowc._run.failures import UnseenFailures
+from dflowc._run.reporter import DROPS, Reporter
+from dflowc.compiler.errors import DflowError
+
+if TYPE_CHECKING:
+    from dflowc._binding._bridge import Failure
+
+
+class _Answer(Future[Any]):
+    """A future that cancels its transaction, and knows whether anyone has looked at its failure."""
+
+    def __init__(
+        self, run: object, ticket: bridge.Ticket, unseen: UnseenFailures, check_thread: Callable[[], None]
+    ) -> None:
+        super().__init__()
+        # A run that is no longer reachable ends.
+        self._run = run
+        self._check_thread = check_thread
+        self._ticket: bridge.Ticket | None = ticket
+        self._unseen = unseen
+        self._unread_error: DflowError | None = None
+
+    def cancel(self) -> bool:
+        is_cancelled = super().cancel()
+        if is_cancelled and (ticket := self._ticket) is not None:
+            ticket.cancel(False)
+        return is_cancelled
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._check_wait(timeout)
+        error = super().exception(timeout)
+        self._unread_error = None
+        return error
+
+    def result(self, timeout: float | None = None) -> Any:
+        self._check_wait(timeout)
+        try:
+            return super().result(timeout)
+        except DflowError:
+            self._unread_error = None
+            raise
+        finally:
+            # The error's traceback has this frame, and would make a cycle that keeps the inputs alive.
+            del self
+
+    def _check_wait(self, timeout: float | None) -> None:
+        if self._ticket is not None and timeout != 0 and not self.done():
+            self._check_thread()
+
+    def __del__(self) -> None:
+        if self._unread_error is not None:
+            self._unseen.add(self._unread_error)
+
+    def settle(self) -> None:
+        ticket, self._ticket = self._ticket, None
+        if ticket is None or not self.set_running_or_notify_cancel():
+            return
+        try:
+            result = ticket.result()
+        except Exception as error:
+            if isinstance(error, DflowError) and error.code not in DROPS:
+                self._unread_error = error
+            # Its traceback would keep this frame, and so this future, alive.
+            self.set_exception(error.with_traceback(None))
+        else:
+            self.set_result(result)
+
+
+class Courier:
+    def __init__(self, port: bridge.Port, reporter: Reporter, unseen: UnseenFailures) -> None:
+        self.unseen = unseen
+        self._port = port
+        self._reporter = reporter
+        self._tokens = itertools.count()
+        self._lock = threading.RLock()
+        self._answers: dict[int, _Answer] = {}
+        self._barriers: dict[int, threading.Event] = {}
+        self._thread = threading.Thread(target=self._serve, name="dflowc-courier", daemon=True)
+
+    @property
+    def is_current(self) -> bool:
+        return threading.get_ident() == self._thread.ident and self._thread.is_alive()
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def announce(self, run: object, submit: Callable[[int], bridge.Ticket]) -> Future[Any]:
+        """The future of the ticket that `submit` makes for a token."""
+        token = next(self._tokens)
+        # The answer may come before the future is filed.
+        with self._lock:
+            answer = self._answers[token] = _Answer(run, submit(token), self.unseen, self._check_thread)
+        return answer
+
+    def _check_thread(self) -> None:
+        if self._reporter.machine.is_own_thread():
+            raise self._reporter.error("runtime.deadlock", None, None)
+        if self.is_current:
+            raise DflowError(
+                "runtime.deadlock", "a future's callback waits for another future of the same run"
+            )
+
+    def catch_up(self) -> None:
+        """Returns when every event so far has been dealt with."""
+        if self.is_current:
+            return
+        token = next(self._tokens)
+        reached = self._barriers[token] = threading.Event()
+        if self._reporter.machine.post_barrier(token):
+            reached.wait()
+        del self._barriers[token]
+
+    def collect_unread_failures(self) -> None:
+        """Those that nobody has pulled, once nobody will."""
+        while (failure := self._port.take_unread_failure()) is not None:
+            self._add_unseen(failure)
+
+    def _add_unseen(self, failure: "Failure") -> None:
+        *_, was_noticed, is_excused, _, sequence = failure
+        error = self._reporter.from_failure(failure)
+        if is_excused:
+            log.error("%s", error)
+        else:
+            self.unseen.add(error, is_logged=was_noticed, sequence=sequence)
+
+    def join(self, timeout: float) -> bool:
+        """Once the run is over. Says whether every event has been dealt with."""
+        if self._thread.is_alive():
+            self._thread.join(timeout)
+        return not self._thread.is_alive()
+
+    def describe(self) -> str:
+        return "a future's callback"
+
+    def _serve(self) -> None:
+        while (event := self._port.next_event()) is not None:
+            try:
+                self._deliver(*event)
+            except BaseException:
+                # A callback's SystemExit must not leave every later future unanswered.
+                log.exception("a callback of a future raised")
+            del event
+
+    def _deliver(self, kind: str, details: Any) -> None:
+        match kind:
+            case "answer":
+                # Only if it is not filed yet: a caller that submits in a loop nearly always has the lock.
+                if (answer := self._answers.pop(details, None)) is None:
+                    with self._lock:
+                        answer = self._answers.pop(details, None)
+                if answer is not None:
+                    answer.settle()
+            case "barrier":
+                self._barriers[details].set()
+            case "stall":
+                self._reporter.explainer.log_stall()
+            case "unseen":
+                self._add_unseen(details)
+            case "notice":
+                log.error("%s", self._reporter.from_failure(details))
+            case "retry":
+                # Without its hint, which speaks of a transaction that has failed.
+                report = self._reporter.from_failure(details).report
+                why = f"{report['message']}\n{report['detail']}".rstrip()
+                log.warning("a batch failed, so its members are tried again alone: %s", why)
+            case "log":
+                node, level, text = details
+                names = self._reporter.machine.node_names
+                logger = log.getChild(names[node]) if node < len(names) else log
+                logger.log(level, "%s", text.decode(errors="replace"))

@@ -1,0 +1,1 @@
+"""UDFs: their decorators, their ports and options, and how a call of one is recorded."""

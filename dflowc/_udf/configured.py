@@ -1,0 +1,34 @@
+"""A UDF with options."""
+
+import functools
+from typing import Any
+
+from dflowc._udf.code import Code
+from dflowc._udf.options import Options, check_options
+
+
+class Configured:
+    """What `udf.options(...)` and `df.cpp_udf(...)` give. It is called as the UDF is."""
+
+    def __init__(self, code: Code, options: Options) -> None:
+        self._code = code
+        self._options = options
+
+    def __repr__(self) -> str:
+        options = "".join(f", {name}={value!r}" for name, value in self._options.items())
+        return f"<UDF {self._code.name}{options}>"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._code.use(self._options, args, kwargs)
+
+    def options(self, **options: Any) -> "Configured":
+        """The same UDF with these options changed."""
+        return Configured(self._code, {**self._options, **check_options(options, self._code.name)})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        function, arguments, keywords = self._code.recipe()
+        return functools.partial(function, **keywords, **self._options), arguments
+
+
+def parts_of(udf: Configured) -> tuple[Code, Options]:
+    return udf._code, udf._options

@@ -1,0 +1,89 @@
+"""Tells an image's format from its first bytes, and has it decoded or refused with the cause."""
+
+import io
+import os
+import re
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from dflowc._base.extras import require_extra
+from dflowc.compiler.errors import DflowError, from_os_error
+from dflowc.vision._decoding.pixels import Unsupported
+
+SUFFIXES = (
+    *(".png", ".apng", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
+    *(".pbm", ".pgm", ".ppm", ".pnm"),
+)
+_SIGNATURE_BYTES = 32
+_FORMATS = {
+    "JPEG": rb"\xff\xd8\xff",
+    "PNG": rb"\x89PNG",
+    "TIFF": rb"II[*+]\x00|MM\x00[*+]",
+    "BMP": rb"BM",
+    "GIF": rb"GIF8[79]a",
+    "WebP": rb"RIFF....WEBP",
+    "AVIF": rb"....ftyp(....)*avi[fs]",
+    "PNM": rb"P[1-6f]\s",
+}
+# What is often found under an image's name.
+_OTHER_CONTENTS = {
+    "empty": rb"\Z",
+    "a HEIF image, which is not supported": rb"....ftyp(hei|hev|mif1|msf1)",
+    "a JPEG XL image, which is not supported": rb"\xff\x0a|....JXL ",
+    "a JPEG 2000 image, which is not supported": rb"\xff\x4f\xff\x51|....jP  ",
+    "an MP4 or QuickTime file, not an image": rb"....ftyp",
+    "a PDF or PostScript document, not an image": rb"%PDF|%!PS",
+    "HTML, SVG or other XML text": rb"(\xef\xbb\xbf)?\s*<[!?a-zA-Z]",
+    "a Git LFS pointer, whose image has not been fetched": rb"version https://git-lfs",
+}
+
+
+def read_image(source: str | os.PathLike[str] | bytes | bytearray | memoryview) -> np.ndarray:
+    """The first frame of an image file, upright, as read-only `uint8[h w 3]` RGB. Needs the `images` extra.
+
+    `source` is the file's path, or its bytes. The format is told from the content, whatever the name.
+    A file that is damaged or not supported raises `codec.failed`, with the cause.
+    """
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _decode(io.BytesIO(source), "the image")
+    path = Path(source)
+    try:
+        with path.open("rb") as file:
+            return _decode(file if file.seekable() else io.BytesIO(file.read()), str(path))
+    except OSError as error:
+        raise from_os_error(error, f"read {path}") from None
+
+
+def _match(signatures: dict[str, bytes], start: bytes) -> str | None:
+    return next((name for name, pattern in signatures.items() if re.match(pattern, start, re.DOTALL)), None)
+
+
+def _decode(file: BinaryIO, label: str) -> np.ndarray:
+    start = file.read(_SIGNATURE_BYTES)
+    file.seek(0)
+    if (kind := _match(_FORMATS, start)) is None:
+        content = _match(_OTHER_CONTENTS, start) or "not an image of a known format"
+        hint = f"the formats that can be read are {', '.join(_FORMATS)}"
+        raise DflowError("codec.failed", f"cannot decode {label}: it is {content}", hint=hint)
+    for package in ("PIL", "imagecodecs", "tifffile" if kind == "TIFF" else "simplejpeg"):
+        require_extra(package, "images", f"reading {label}")
+    if kind == "TIFF":
+        from dflowc.vision._decoding import tiff
+    else:
+        from dflowc.vision._decoding import pillow
+    try:
+        pixels = tiff.decode(file) if kind == "TIFF" else pillow.decode(file, kind)
+    except Unsupported as error:
+        raise DflowError("codec.failed", f"cannot decode {label}: {error}", hint=error.hint) from None
+    except MemoryError:
+        raise DflowError("resource.memory", f"cannot decode {label}: out of memory") from None
+    except Exception as error:
+        # The libraries raise errors of every class for a damaged file: KeyError, struct.error and so on.
+        cause = " ".join(str(error).split()) or type(error).__name__
+        message = f"cannot decode {label}: damaged or unsupported {kind}: {cause}"
+        raise DflowError("codec.failed", message) from None
+    # Pillow's arrays are read-only unless they are copied, and every format should behave alike.
+    pixels.flags.writeable = False
+    return pixels
