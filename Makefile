@@ -36,7 +36,7 @@ PROCESS_SEEDS ?= 30
 test-processes: .venv/installed
 	$(PYTEST) --placement=process
 	$(PYTEST) --placement=mixed --every=$(MIXED_EVERY)
-	DFLOWC_TEST_SEEDS=0 DFLOWC_TEST_PROCESS_SEEDS=$(PROCESS_SEEDS) $(PYTEST) tests/test_random_graphs.py
+	DFLOWC_TEST_SEEDS=0 DFLOWC_TEST_PROCESS_SEEDS=$(PROCESS_SEEDS) $(PYTEST) tests/flow/test_random_graphs.py
 
 # The tests of Ray itself, and then the shared suite on it: one test in RAY_EVERY, since each actor takes a second to start.
 RAY_EVERY ?= 1
@@ -52,9 +52,10 @@ test-heavy: .venv/examples
 
 # A sample of the tests that uses each dependency, with the lowest versions that pyproject.toml allows.
 FLOORS := build/floors
-FLOOR_TESTS ?= $(addprefix tests/test_,dependencies.py images.py result_folder.py onnx.py bundle.py cli.py::test_doctor \
-  cli.py::test_progress_shows_on_a_terminal native.py::test_helpers_closures_tables_and_loops \
-  build_projects.py::test_a_built_library_takes_its_neighbours_into_a_bundle)
+FLOOR_TESTS ?= $(addprefix tests/,cli/test_dependencies.py cli/test_result_folder.py cli/test_cli.py::test_doctor \
+  cli/test_cli.py::test_progress_shows_on_a_terminal vision/test_images.py models/test_onnx.py bundle/test_bundle.py \
+  compiler/native/test_native.py::test_helpers_closures_tables_and_loops \
+  compiler/build/test_build_projects.py::test_a_built_library_takes_its_neighbours_into_a_bundle)
 test-floors:
 	$(PYTHON) -m venv --clear $(FLOORS)
 	$(PYTHON) tests/floors.py images onnx > $(FLOORS)/pins.txt

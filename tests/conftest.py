@@ -66,7 +66,7 @@ def placement(request, monkeypatch):
 
 @pytest.fixture(scope="session")
 def cluster(private_cache, tmp_path_factory):
-    from ray_helpers import Cluster
+    from support.cluster import Cluster
 
     with Cluster(tmp_path_factory) as started:
         yield started

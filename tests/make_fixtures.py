@@ -9,7 +9,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from helpers import ROOT, run_script, write
+from support.helpers import ROOT, run_script, write
 
 FIXTURES = ROOT / "tests" / "fixtures"
 
@@ -69,7 +69,10 @@ def make_bundle(folder):
 
 
 def make_native(folder):
-    run(f"from test_native_fusion import chain; chain.save({str(folder / 'bundle')!r})", ROOT / "tests")
+    run(
+        f"from test_native_fusion import chain; chain.save({str(folder / 'bundle')!r})",
+        ROOT / "tests/compiler/native",
+    )
     pack(folder, "native-2.tar.gz")
 
 

@@ -1,0 +1,1 @@
+"""What tests of several areas share. Test modules never import each other."""

@@ -1,0 +1,23 @@
+"""Arrays of every awkward layout and dtype."""
+
+import numpy as np
+
+GRID = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
+ARRAYS = {
+    "transposed": GRID.T,
+    "reversed": GRID[::-1, :, ::-2],
+    "broadcast": np.broadcast_to(GRID[0, 0], (5, 4)),
+    "0-d": np.array(7),
+    "empty": np.zeros((3, 0, 2)),
+    "rank 32": np.ones((1,) * 31 + (2,)),
+    "big-endian": GRID.astype(">f8").T,
+    "datetime": np.array(["2020-01-01", "NaT"], "M8[D]"),
+    "string": np.array(["größe", ""]),
+    "structured": np.array([(1, 2.5, b"x")], [("a", "u1"), ("b", "f8"), ("c", "S3")]),
+    "unaligned": np.frombuffer(bytes(range(33)), np.float32, offset=1),
+    "long double": np.array([1.5], np.longdouble),
+    "long long": np.array([1], np.longlong),
+    "masked": np.ma.masked_array([1, 2, 3], mask=[False, True, False]),
+    "object": np.array([{"a": 1}, None], object),
+    "variable string": np.array(["a", "long" * 20], np.dtypes.StringDType()),
+}

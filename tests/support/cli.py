@@ -1,0 +1,64 @@
+"""The command in this process, which saves starting Python and lets a test lower a limit."""
+
+import contextlib
+import copy
+import io
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from dflowc._cli import main
+from dflowc._run.context import log
+from support.helpers import execute
+
+
+def dflowc_here(*arguments):
+    command, output, errors = ["dflowc", *map(str, arguments)], io.StringIO(), io.StringIO()
+    with contextlib.ExitStack() as stack:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            stack.callback(signal.signal, number, signal.getsignal(number))
+        stack.callback(log.setLevel, log.level)
+        patch = stack.enter_context(pytest.MonkeyPatch.context())
+        patch.setattr(sys, "argv", command)
+        for owner, name in ((sys, "path"), (log, "handlers"), (log, "propagate")):
+            patch.setattr(owner, name, copy.copy(getattr(owner, name)))
+        with (
+            contextlib.redirect_stdout(output),
+            contextlib.redirect_stderr(errors),
+            pytest.raises(SystemExit) as end,
+        ):
+            main()
+    return subprocess.CompletedProcess(command, end.value.code, output.getvalue(), errors.getvalue())
+
+
+def fails(result, *fragments, status=1):
+    assert result.returncode == status, result
+    assert "dflowc/" not in result.stderr
+    for fragment in fragments:
+        assert fragment in result.stderr
+
+
+def strict(text):
+    return json.loads(text, parse_constant=pytest.fail)
+
+
+def entries(folder):
+    return [strict(line) for line in (folder / "index.jsonl").read_bytes().splitlines()]
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def on_a_small_disk(folder, *command):
+    """Runs the command with 150 KiB mounted on the new folder, which has the same files afterwards."""
+    if execute("unshare", "-rm", "true").returncode != 0:
+        pytest.skip("needs a mount namespace")
+    folder.mkdir()
+    script = 'mount -t tmpfs -o size=150k tmpfs "$0" && { "$@"; cp -r "$0" "$0-copy"; }'
+    result = execute("unshare", "-rm", "sh", "-c", script, folder, *command)
+    folder.with_name(f"{folder.name}-copy").replace(folder)
+    return result

@@ -1,0 +1,135 @@
+"""UDFs for test graphs, and ways to watch and hold them.
+
+Executors import this module, so it does not import pytest, which would slow their start.
+"""
+
+import base64
+import os
+import pickle
+import tempfile
+import time
+import weakref
+from pathlib import Path
+
+import dflowc as df
+
+# For a wait that must succeed.
+PATIENCE = 60
+
+
+@df.pyflow
+def relay(x):
+    return x
+
+
+@df.pyflow
+def apply(x, function):
+    """Runs any function through one wrapper, so that a test compiles nothing."""
+    return function(x)
+
+
+def through(*functions, **options):
+    """A chain of nodes that call these functions. Each is named after its function."""
+
+    @df.graph
+    def chain(x):
+        for function in functions:
+            x = apply.options(name=function.__name__.strip("<>"), **options)(x, function)
+        return x
+
+    return chain
+
+
+def same(x):
+    return x
+
+
+def fail_on_bad(x):
+    if x == "bad":
+        raise ValueError("a bad item")
+    return x
+
+
+@df.pyflow
+def pair(x, y):
+    return x, y
+
+
+@df.pyflow
+def count_up(n):
+    yield from (type(n)(number) for number in range(n))
+
+
+@df.pyflow
+def emit(iterable):
+    yield from iterable
+
+
+def values(run):
+    return [sample.value for sample in run]
+
+
+class Journal:
+    """A list that a UDF can append to from any process."""
+
+    def __init__(self):
+        descriptor, self._path = tempfile.mkstemp(prefix="dflowc-test-")
+        os.close(descriptor)
+        weakref.finalize(self, os.unlink, self._path)
+
+    def append(self, value):
+        with Path(self._path).open("ab", buffering=0) as file:
+            file.write(base64.b64encode(pickle.dumps(value)) + b"\n")
+
+    def __iter__(self):
+        return (
+            pickle.loads(base64.b64decode(line)) for line in Path(self._path).read_bytes().split(b"\n")[:-1]
+        )
+
+    def __bool__(self):
+        return Path(self._path).stat().st_size > 0
+
+    def __eq__(self, other):
+        return list(self) == list(other)
+
+    def __repr__(self):
+        return repr(list(self))
+
+
+def catch_up():
+    """The gate's file is quicker than Ray. This waits for what the driver and its actors have sent each other."""
+    from dflowc._remote.pool import _open_fleets
+
+    for fleet in list(_open_fleets):
+        for actor in (each for each in fleet._executors if each.host and not each.join(0)):
+            actor.locate("")
+
+
+class Gate:
+    """A function that holds its caller, in any process, until it is opened."""
+
+    __name__ = "gate"
+
+    def __init__(self):
+        self.seen = Journal()
+        self._opened = Journal()
+
+    def __call__(self, x):
+        self.seen.append(x)
+        eventually(lambda: self._opened)
+        return x
+
+    def await_entry(self):
+        eventually(lambda: self.seen)
+        catch_up()
+
+    def open(self):
+        catch_up()
+        self._opened.append(True)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)

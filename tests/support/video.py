@@ -1,0 +1,92 @@
+"""Clips, servers and outside clients. Everything stays on loopback."""
+
+import contextlib
+import functools
+import http.server
+import json
+import socket
+import subprocess
+import threading
+
+import numpy as np
+
+import dflowc as df
+from support.helpers import CPP, execute
+from support.udfs import PATIENCE
+
+ENCODERS = {
+    "h264": "x264enc tune=zerolatency speed-preset=ultrafast key-int-max=5 ! rtph264pay name=pay0",
+    "h265": "x265enc tune=zerolatency speed-preset=ultrafast key-int-max=5 log-level=0 ! rtph265pay name=pay0",
+}
+
+
+def ffmpeg(*arguments, data=None):
+    command = ["ffmpeg", "-v", "error", "-y", *map(str, arguments)]
+    return subprocess.run(command, input=data, capture_output=True, check=True, timeout=PATIENCE).stdout
+
+
+def make_clip(path, *options, size="64x48", seconds=1):
+    ffmpeg("-f", "lavfi", "-i", f"testsrc2=size={size}:rate=25:duration={seconds}", *options, path)
+    return path
+
+
+def decode(path, height, width):
+    raw = ffmpeg("-i", path, "-fps_mode", "passthrough", "-f", "rawvideo", "-pix_fmt", "rgb24", "-")
+    return np.frombuffer(raw, np.uint8).reshape(-1, height, width, 3)
+
+
+def probe(target, *options):
+    done = execute("ffprobe", "-v", "error", "-of", "json", "-show_streams", "-show_format", *options, target)
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    return found["streams"][0] | found["format"]
+
+
+def reading(uri, **options):
+    return df.graph(lambda: df.video.source(uri, **options))
+
+
+def samples_of(graph):
+    with graph.start() as run:
+        return list(iter(run.pull, None))
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def build_server(folder):
+    flags = execute("pkg-config", "--cflags", "--libs", "gstreamer-rtsp-server-1.0").stdout.split()
+    subprocess.run(["cc", CPP / "rtsp_server.c", "-o", folder / "rtsp_server", *flags], check=True)
+    return folder / "rtsp_server"
+
+
+@contextlib.contextmanager
+def rtsp_camera(program, port, *login, codec="h264", colour="red"):
+    frames = f"videotestsrc is-live=true pattern={colour} ! video/x-raw,format=I420,width=96,height=64,framerate=50/1"
+    command = [program, str(port), f"( {frames} ! {ENCODERS[codec]} )", *login]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stdout.readline() == "listening\n"
+            yield server
+        finally:
+            server.kill()
+
+
+class _Quiet(http.server.SimpleHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+
+@contextlib.contextmanager
+def web_server(folder):
+    with http.server.ThreadingHTTPServer(
+        ("127.0.0.1", 0), functools.partial(_Quiet, directory=folder)
+    ) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            yield f"127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
