@@ -18,7 +18,7 @@ _TYPES = {
 }
 _RUN_KEYS = ("pushed", "finished", "failed", "dropped", "copies", "copied_bytes", "elapsed", "active_time")
 _DEBUG_KEYS = (
-    *("workers", "wakeups", "sprints", "helped_pieces", "rescues"),
+    *("workers", "wakeups", "helped_pieces", "rescues"),
     *("live_buffers", "live_messages", "used_bytes", "cached_bytes", "allocations"),
 )
 _NODE_KEYS = (

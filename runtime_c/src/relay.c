@@ -6,7 +6,59 @@
 //
 // Whenever the lock is released, the run is in a state that the general way could have left it in. So nothing
 // else need know of a relay, and whatever is unusual about a message or a call is left to the general way.
-#include "relay.h"
+#include "internal.h"
+
+static bool may_begin(const dfrt_processor* processor) {
+  const dfrt_stage* stage = processor->stage;
+  return stage->tasks.count == 0 && stage->txn == NULL && !stage->is_gated && !processor->node->is_suspended;
+}
+
+// Whether a message that came now would be its next call.
+static bool is_idle(const dfrt_processor* reader) {
+  const dfrt_stage* stage = reader->stage;
+  return stage->inputs->edge.queue.count + stage->held_count == 0 && reader->node->worker == NULL &&
+         !reader->node->is_scheduled && may_begin(reader);
+}
+
+// Whether a source's next transaction would be admitted as it is, given an idle reader.
+static bool may_admit(const dfrt_processor* source) {
+  const dfrt_order* order = &source->stage->own_order;
+  return !source->node->is_suspended && order->waiting.count == 0 && !order->has_dropped_seg &&
+         !dfrt_outputs_hold_back(order);
+}
+
+static bool has_simply_returned(const dfrt_task* task, int32_t status) {
+  return (status | task->status | task->has_raised | (int32_t)task->node->fault.code) == 0;
+}
+
+// The one plain message that the call has given, or else NULL.
+static dflow_msg* only_output(const dfrt_task* task) {
+  dflow_msg* msg = dfrt_list_first(task->staged);
+  return task->staged->count == 1 && msg->marks == 0 ? msg : NULL;
+}
+
+// The same of a source, unless that may be its last.
+static dflow_msg* only_item(const dfrt_task* task) {
+  dflow_msg* msg = only_output(task);
+  return msg != NULL && !(msg->own_meta & DFLOW_META_FLAGS) && !task->ends_source ? msg : NULL;
+}
+
+// Makes that message what the stage sends.
+static dflow_msg* take_output(dfrt_task* task, const dflow_meta* meta, dfrt_buffer* extras) {
+  dflow_msg* msg = dfrt_list_first(task->staged);
+  *task->staged = (dfrt_list){0};
+  dfrt_msg_inherit(msg, meta, extras);
+  msg->meta.data_label = 0;
+  msg->marks = DFRT_MARK_END;
+  return msg;
+}
+
+// All that the call itself reads.
+static void aim(dfrt_task* task, const dfrt_processor* processor, dflow_msg* argument) {
+  task->stage = processor->stage;
+  task->node = processor->node;
+  task->lead = task->arguments[0] = argument;
+}
 
 static bool may_relay(const dfrt_stage* stage) {
   const dflow_node* node = stage->nodes;
@@ -39,10 +91,10 @@ void dfrt_find_relays(dfrt_run* run) {
 static dfrt_processor* idle_reader(const dfrt_processor* sender) {
   dfrt_processor* reader = sender->stage->relays_to;
   const bool may_leave = sender->node->slow_credit == 0 && !sender->stage->is_gated;
-  return reader != NULL && may_leave && dfrt_relay_is_idle(reader) ? reader : NULL;
+  return reader != NULL && may_leave && is_idle(reader) ? reader : NULL;
 }
 
-dfrt_task* dfrt_relay_create_task(dfrt_stage* stage) {
+static dfrt_task* create_task(dfrt_stage* stage) {
   dfrt_task* task = dfrt_task_create(stage);
   if (task == NULL) return NULL;
   task->argument_count = 1;
@@ -50,14 +102,14 @@ dfrt_task* dfrt_relay_create_task(dfrt_stage* stage) {
   return task;
 }
 
-void dfrt_relay_begin(dfrt_processor* processor, dfrt_worker* worker, dfrt_task* task) {
+static void begin(dfrt_processor* processor, dfrt_worker* worker, dfrt_task* task) {
   dfrt_list_append(&processor->stage->tasks, task);
   processor->task = task;
   processor->state = DFRT_CALL_FLOW_FUNC;
   processor->node->worker = worker;
 }
 
-void dfrt_relay_admit(dfrt_processor* source, dfrt_txn* txn) {
+static void admit(dfrt_processor* source, dfrt_txn* txn) {
   dfrt_order_open(txn);
   // This seals it.
   txn->order->entering = NULL;
@@ -69,14 +121,14 @@ void dfrt_relay_admit(dfrt_processor* source, dfrt_txn* txn) {
 
 static void hand_over(dfrt_processor* reader, dfrt_worker* worker, dfrt_task* task, dflow_msg* msg) {
   dfrt_edge_count_passage(&reader->stage->inputs->edge, msg);
-  dfrt_relay_aim(task, reader, msg);
-  dfrt_relay_begin(reader, worker, task);
+  aim(task, reader, msg);
+  begin(reader, worker, task);
 }
 
 static void pass_on(dfrt_processor* sender, dfrt_processor* reader, dfrt_worker* worker) {
   dfrt_stage* stage = sender->stage;
   dfrt_task* task = dfrt_list_pop(&stage->tasks);
-  dflow_msg* msg = dfrt_take_output(task, &task->lead->meta, task->lead->extras);
+  dflow_msg* msg = take_output(task, &task->lead->meta, task->lead->extras);
   dfrt_msg_release(task->lead);
   // The reader has yet to end the transaction, so this is not its last end.
   task->txn->open_count--;
@@ -98,7 +150,7 @@ static void send_and_end(dfrt_processor* processor) {
   dfrt_task* task = processor->task;
   dfrt_txn* txn = task->txn;
   dflow_msg* msg =
-      stage->desc->output_count > 0 ? dfrt_take_output(task, &task->lead->meta, task->lead->extras) : NULL;
+      stage->desc->output_count > 0 ? take_output(task, &task->lead->meta, task->lead->extras) : NULL;
   dfrt_task_finish(task);
   processor->task = NULL;
   if (msg != NULL) dfrt_stream_send(stage->run, stage->outputs, msg, txn);
@@ -110,8 +162,8 @@ static void send_and_end(dfrt_processor* processor) {
 // After a call: the reader that has been handed its output, or else NULL.
 static dfrt_processor* conclude(dfrt_processor* processor, dfrt_worker* worker, int32_t status) {
   const dfrt_task* task = processor->task;
-  if (!dfrt_has_simply_returned(task, status) || worker->run->is_stopping ||
-      (processor->stage->desc->output_count > 0 && dfrt_only_output(task) == NULL)) {
+  if (!has_simply_returned(task, status) || worker->run->is_stopping ||
+      (processor->stage->desc->output_count > 0 && only_output(task) == NULL)) {
     const dfrt_verdict verdict = dfrt_judge(processor, status);
     if (verdict != DFRT_PENDING) dfrt_processor_conclude(processor, verdict == DFRT_FAULTED);
     dfrt_processor_publish(processor);
@@ -129,18 +181,18 @@ static dfrt_processor* conclude(dfrt_processor* processor, dfrt_worker* worker, 
 // The same, after a source's.
 static dfrt_processor* conclude_source(dfrt_processor* source, dfrt_worker* worker, int32_t status) {
   dfrt_task* producing = source->task;
-  const bool is_usual = dfrt_has_simply_returned(producing, status) && !worker->run->is_stopping &&
-                        dfrt_only_item(producing) != NULL && dfrt_relay_may_admit(source);
+  const bool is_usual = has_simply_returned(producing, status) && !worker->run->is_stopping &&
+                        only_item(producing) != NULL && may_admit(source);
   dfrt_processor* reader = is_usual ? idle_reader(source) : NULL;
   if (reader == NULL) {
     dfrt_origin_conclude(source, dfrt_judge(source, status));
     return NULL;
   }
   dfrt_txn* txn = dfrt_origin_create_txn(producing);
-  dfrt_task* task = txn != NULL ? dfrt_relay_create_task(reader->stage) : NULL;
+  dfrt_task* task = txn != NULL ? create_task(reader->stage) : NULL;
   if (task == NULL) return NULL;
-  dfrt_relay_admit(source, task->txn = txn);
-  hand_over(reader, worker, task, dfrt_take_output(producing, &txn->meta, txn->extras));
+  admit(source, task->txn = txn);
+  hand_over(reader, worker, task, take_output(producing, &txn->meta, txn->extras));
   return reader;
 }
 
@@ -165,14 +217,13 @@ static dfrt_processor* relay_from_queue(dfrt_processor* processor, dfrt_worker* 
   dfrt_stage* stage = processor->stage;
   dfrt_run* run = stage->run;
   dflow_msg* head = dfrt_list_first(&stage->inputs->edge.queue);
-  if (!dfrt_relay_may_begin(processor) || head->marks != DFRT_MARK_END || head->txn->is_cancelled)
-    return NULL;
-  dfrt_task* task = dfrt_relay_create_task(stage);
+  if (!may_begin(processor) || head->marks != DFRT_MARK_END || head->txn->is_cancelled) return NULL;
+  dfrt_task* task = create_task(stage);
   if (task == NULL) return processor;
   task->txn = head->txn;
   task->context = dfrt_buffer_retain(head->txn->context);
-  dfrt_relay_aim(task, processor, head);
-  dfrt_relay_begin(processor, worker, task);
+  aim(task, processor, head);
+  begin(processor, worker, task);
   dfrt_edge_pop(run, &stage->inputs->edge);
   if (stage->reads_entry || !dfrt_run_is_simple(run)) dfrt_advance(run);
   return run->is_stopping ? processor : call_and_carry_on(processor, worker);
@@ -183,9 +234,7 @@ static dfrt_processor* relay_from_source(dfrt_processor* source, dfrt_worker* wo
       source->backoff > 0)
     return NULL;
   dfrt_origin_begin_call(source);
-  const dfrt_sprint_end end = dfrt_sprint(source, worker);
-  if (end.processor == NULL) return call_and_carry_on(source, worker);
-  return end.is_unconcluded ? carry_on(end.processor, worker, end.status) : end.processor;
+  return call_and_carry_on(source, worker);
 }
 
 dfrt_processor* dfrt_relay(dfrt_processor* processor, dfrt_worker* worker) {

@@ -113,28 +113,14 @@ static void sleep_while_equal(atomic_uint* word, unsigned value, int64_t deadlin
           FUTEX_BITSET_MATCH_ANY);
 }
 
-static bool is_free(unsigned state) { return state == DFRT_UNLOCKED || state >= DFRT_PARKED; }
-
-// Gives the state that it was taken from.
-static unsigned take(dfrt_lock* lock) {
-  unsigned state;
+DFRT_APART void dfrt_lock_slowly(dfrt_lock* lock) {
   for (int spin = 0; spin < DFRT_LOCK_SPINS; spin++) {
     pause_core();
-    state = atomic_load_explicit(&lock->state, memory_order_relaxed);
-    if (is_free(state) && dfrt_take_from(lock, state)) return state;
+    if (atomic_load_explicit(&lock->state, memory_order_relaxed) == DFRT_UNLOCKED && dfrt_try_acquire(lock))
+      return;
   }
-  while (!is_free(state = atomic_exchange_explicit(&lock->state, DFRT_CONTENDED, memory_order_acquire)))
+  while (atomic_exchange_explicit(&lock->state, DFRT_CONTENDED, memory_order_acquire) != DFRT_UNLOCKED)
     sleep_while_equal(&lock->state, DFRT_CONTENDED, DFRT_NEVER);
-  return state;
-}
-
-DFRT_APART void dfrt_lock_slowly(dfrt_lock* lock) {
-  if (take(lock) != DFRT_UNLOCKED) lock->parking->settle(lock->parking);
-}
-
-DFRT_APART void dfrt_settle_and_unlock(dfrt_lock* lock) {
-  lock->parking->settle(lock->parking);
-  dfrt_unlock(lock);
 }
 
 static bool wait_for_epoch(dfrt_signal* signal, dfrt_lock* lock, int64_t deadline,

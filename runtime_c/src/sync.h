@@ -49,51 +49,29 @@ bool dfrt_spin_for_process(dfrt_spinner* spinner, int64_t limit);
 int64_t dfrt_spin_time(void);
 void dfrt_set_spin_time(int64_t nanoseconds);
 
-// A holder may park a lock with its work unfinished. Whoever else takes it then finishes that work first.
-typedef struct dfrt_parking {
-  void (*settle)(struct dfrt_parking* parking);
-} dfrt_parking;
-
 typedef struct dfrt_lock {
   atomic_uint state;
-  dfrt_parking* parking;  // its holder's, if that may park it
 } dfrt_lock;
 
-// To the last is added the id of the thread, so that none takes back what another has parked since.
-enum { DFRT_UNLOCKED, DFRT_LOCKED, DFRT_CONTENDED, DFRT_PARKED };
+enum { DFRT_UNLOCKED, DFRT_LOCKED, DFRT_CONTENDED };
 
 void dfrt_lock_slowly(dfrt_lock* lock);
 void dfrt_wake(atomic_uint* word, int threads);
 
-static inline bool dfrt_take_from(dfrt_lock* lock, unsigned state) {
+static inline bool dfrt_try_acquire(dfrt_lock* lock) {
+  unsigned state = DFRT_UNLOCKED;
   return atomic_compare_exchange_strong_explicit(&lock->state, &state, DFRT_LOCKED, memory_order_acquire,
                                                  memory_order_relaxed);
 }
 
 static inline void dfrt_acquire(dfrt_lock* lock) {
-  if (!dfrt_take_from(lock, DFRT_UNLOCKED)) dfrt_lock_slowly(lock);
+  if (!dfrt_try_acquire(lock)) dfrt_lock_slowly(lock);
 }
 
 static inline void dfrt_unlock(dfrt_lock* lock) {
   if (atomic_exchange_explicit(&lock->state, DFRT_UNLOCKED, memory_order_release) == DFRT_CONTENDED) {
     dfrt_wake(&lock->state, 1);
   }
-}
-
-void dfrt_settle_and_unlock(dfrt_lock* lock);
-
-static inline void dfrt_park(dfrt_lock* lock, unsigned thread) {
-  unsigned expected = DFRT_LOCKED;
-  // A sleeper must be woken, and would not find it parked.
-  if (!atomic_compare_exchange_strong_explicit(&lock->state, &expected, DFRT_PARKED + thread,
-                                               memory_order_release, memory_order_relaxed)) {
-    dfrt_settle_and_unlock(lock);
-  }
-}
-
-// False if its work has been settled, or is being. Then the caller does not have the lock.
-static inline bool dfrt_unpark(dfrt_lock* lock, unsigned thread) {
-  return dfrt_take_from(lock, DFRT_PARKED + thread);
 }
 
 // For a few instructions at a time. Letting go is a plain store, where a dfrt_lock needs a locked one.

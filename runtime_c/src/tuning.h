@@ -31,7 +31,7 @@
 // Two clock reads would be a fifth of a quick C++ call, so only one call in this many is timed. A prime, so
 // that a pattern in the calls does not keep step with it.
 #define DFRT_TIMED_CALL_INTERVAL 17
-// To time a trivial call takes longer than to make it. This is also how many messages a sprint has at most.
+// To time a trivial call takes longer than to make it.
 #define DFRT_TIMED_TRIVIAL_CALL_INTERVAL 61
 // A node whose calls take this long on average has their CPU time read too, which takes a microsecond.
 #define DFRT_CPU_TIMED_CALL_NS 100000

@@ -1,4 +1,4 @@
-// Lines of quick nodes from a source to a sink, where relays and sprints must look like the general way.
+// Lines of quick nodes from a source to a sink, where relays must look like the general way.
 #include <sched.h>
 
 #include "harness.h"
@@ -47,7 +47,6 @@ static void check_thirds(line* l) {
     if (node > 0) CHECK_EQUAL(l->edges[node - 1].bytes, expected * 8);
   }
   CHECK(stats.active_time <= stats.elapsed);
-  CHECK(stats.sprints > 0);
   finish(&l->f);
 }
 
@@ -96,7 +95,6 @@ static void a_call_that_blocks_holds_up_nothing_above_it(void) {
   set_attr(&l.f, 2, "hold", (intptr_t)&gate);
   start(&l.f);
   await_count(&gate, 1);
-  // Not by looking, which would itself end a sprint: the pool is under a lock of its own.
   while (dfrt_pool_read_stats(dfrt_run_pool(l.f.run)).live_buffers < 2 * DEPTH) sched_yield();
   look(&l);
   CHECK(l.calls[2].call_age >= 0);
