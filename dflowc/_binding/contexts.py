@@ -2,7 +2,7 @@
 
 Each call runs in a copy of the context that its transaction was submitted in, or else that the run was started in.
 So what a call sets reaches neither its caller nor another call. What a class's constructor sets is laid over each of
-its calls' contexts. runtime_c/bridge/context.c does the part that each message pays for.
+its calls' contexts. runtime_c/python/context.c does the part that each message pays for.
 """
 
 import decimal

@@ -1,4 +1,4 @@
-"""How much memory and CPU this process may use. runtime_c/src/resources.c reads its affinity and its cgroups."""
+"""How much memory and CPU this process may use. runtime_c/src/base/resources.c reads its affinity and its cgroups."""
 
 import math
 from collections.abc import Collection

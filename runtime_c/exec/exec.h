@@ -4,8 +4,8 @@
 
 #include <pthread.h>
 
-#include "exchange.h"
 #include "graphs.h"
+#include "run/exchange.h"
 
 typedef struct dfex_paths {
   char** items;

@@ -4,7 +4,7 @@
 
 #include <math.h>
 
-#include "runtime.h"
+#include "host/runtime.h"
 
 typedef struct dfex_graph {
   const char* name;

@@ -4,7 +4,7 @@
 
 #include <stdio.h>
 
-#include "message.h"
+#include "memory/message.h"
 
 typedef struct dfex_problem {
   const char* code;

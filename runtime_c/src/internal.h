@@ -7,8 +7,8 @@
 #ifndef DFRT_INTERNAL_H_
 #define DFRT_INTERNAL_H_
 
+#include "base/tuning.h"
 #include "parts.h"
-#include "tuning.h"
 
 // graph.c; no lock.
 dflow_code dfrt_graph_build(dfrt_run* run);

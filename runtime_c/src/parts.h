@@ -8,11 +8,11 @@
 
 #include <pthread.h>
 
-#include "exchange.h"
-#include "interpreter.h"
-#include "loader.h"
-#include "sync.h"
-#include "tuning.h"
+#include "base/sync.h"
+#include "base/tuning.h"
+#include "local/interpreter.h"
+#include "local/loader.h"
+#include "run/exchange.h"
 
 typedef struct dfrt_stage dfrt_stage;
 typedef struct dfrt_order dfrt_order;

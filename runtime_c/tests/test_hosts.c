@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #include "harness.h"
-#include "hosts/mail.h"
+#include "remote/transport/mail.h"
 
 enum { STAGES = 3, LARGE = 10000, SOCKET = 100, MAX_ENCLOSURES = DFRT_MAX_MAILED_CALLS };
 

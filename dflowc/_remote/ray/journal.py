@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 _COUNT_BYTES = 8
-# runtime_c/src/hosts/mail.h has what goes with these two.
+# runtime_c/src/remote/transport/mail.h has what goes with these two.
 _RING_BYTES = 8 << 20
 _PIECE_BYTES = 64 << 10
 _SIZE = _COUNT_BYTES + _RING_BYTES

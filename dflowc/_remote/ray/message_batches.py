@@ -1,4 +1,4 @@
-"""What Ray carries between the driver and executors, and between executors. runtime_c/src/hosts/mail.h has the scheme."""
+"""What Ray carries between the driver and executors, and between executors. runtime_c/src/remote/transport/mail.h has the scheme."""
 
 import collections
 from collections.abc import Callable, Iterator

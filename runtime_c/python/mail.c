@@ -1,0 +1,73 @@
+// Parcels for other hosts, as Python values. A mailbox is given by its address.
+#include "remote/transport/mail.h"
+
+#include "bridge.h"
+
+static PyObject* content_of(dfrt_buffer* buffer) {
+  return buffer->storage == DFRT_VIEW ? dfpy_view_of_buffer(buffer) : Py_NewRef(buffer->owner);
+}
+
+static PyObject* enclosures_of(const dfrt_parcel* parcel) {
+  PyObject* tuples = PyList_New((Py_ssize_t)parcel->enclosures.count);
+  Py_ssize_t index = 0;
+  DFRT_EACH(dfrt_enclosure, each, &parcel->enclosures) {
+    if (tuples == NULL) break;
+    PyObject* tuple = Py_BuildValue("KNNI", (unsigned long long)each->key, content_of(each->buffer),
+                                    PyBool_FromLong(each->is_for_driver), each->follower);
+    PyList_SET_ITEM(tuples, index++, tuple);
+    if (tuple == NULL) Py_CLEAR(tuples);
+  }
+  return tuples;
+}
+
+static PyObject* followers_of(const dfrt_parcel* parcel) {
+  PyObject* ids = PyList_New(parcel->followers.first_free);
+  for (uint32_t at = 0; ids != NULL && at < parcel->followers.first_free; at++) {
+    PyObject* id = PyLong_FromVoidPtr(dfrt_table_get(&parcel->followers, at));
+    PyList_SET_ITEM(ids, at, id);
+    if (id == NULL) Py_CLEAR(ids);
+  }
+  return ids;
+}
+
+// take_mail(mailbox, timeout) -> (records, enclosures, followers, wants resending), or None
+static PyObject* take_mail(PyObject* Py_UNUSED(module), PyObject* args) {
+  unsigned long long mailbox;
+  double timeout;
+  if (!PyArg_ParseTuple(args, "Kd", &mailbox, &timeout)) return NULL;
+  dfpy_drop_released();
+  dfrt_parcel parcel;
+  PyThreadState* state = dfpy_release_gil();
+  const bool is_due = dfrt_mailbox_take((dfrt_mailbox*)(uintptr_t)mailbox, timeout, &parcel);
+  dfpy_take_gil(state, 0);
+  if (!is_due) Py_RETURN_NONE;
+  const dfrt_pipe* records = &parcel.records;
+  PyObject* mail = records->is_broken
+                       ? PyErr_NoMemory()
+                       : Py_BuildValue("y#NNN", records->end > 0 ? records->bytes : "",
+                                       (Py_ssize_t)records->end, enclosures_of(&parcel),
+                                       followers_of(&parcel), PyBool_FromLong(parcel.wants_resending));
+  dfrt_parcel_clear(&parcel);
+  return mail;
+}
+
+// receive_enclosure(mailbox, key, owner, size, address). The address is 0 if it has not been fetched.
+static PyObject* receive_enclosure(PyObject* Py_UNUSED(module), PyObject* args) {
+  unsigned long long place, key, size, address;
+  PyObject* owner;
+  if (!PyArg_ParseTuple(args, "KKOKK", &place, &key, &owner, &size, &address)) return NULL;
+  dfrt_mailbox* mailbox = (dfrt_mailbox*)(uintptr_t)place;
+  dfrt_buffer* buffer = dfpy_hold(mailbox->pool, owner);
+  if (buffer == NULL) return NULL;
+  buffer->storage = address != 0 ? DFRT_FETCHED : DFRT_STORED;
+  if (address != 0) buffer->bytes = (void*)(uintptr_t)address;
+  buffer->size = size;
+  buffer->is_immutable = true;
+  return dfrt_mailbox_receive(mailbox, key, buffer) ? Py_NewRef(Py_None) : PyErr_NoMemory();
+}
+
+PyMethodDef dfpy_mail_methods[] = {
+    DFPY_METHOD("take_mail", take_mail, METH_VARARGS),
+    DFPY_METHOD("receive_enclosure", receive_enclosure, METH_VARARGS),
+    {0},
+};

@@ -1,0 +1,36 @@
+// One sparse memfd that the driver and all executors of a run map whole, so that an offset names the same
+// bytes everywhere. Only the driver hands out its pages, and keeps its books in private memory: an executor
+// may be killed at any instruction. Safe from any thread.
+#ifndef DFRT_ARENA_H_
+#define DFRT_ARENA_H_
+
+#include "base/list.h"
+#include "memory/pool.h"
+
+struct dfrt_arena {
+  dfrt_link link;
+  char* base;
+  uint64_t size;
+  int descriptor;  // -1 once it is closed
+  dfrt_list gaps;  // by address
+  dfrt_list blocks;
+};
+
+// NULL if the system refuses.
+dfrt_arena* dfrt_arena_create(uint64_t memory_limit);
+// An executor's view, for good. It closes the descriptor.
+char* dfrt_arena_map(int descriptor, uint64_t* size);
+// Gives back the address space of all but its blocks, which may outlive the run by far.
+void dfrt_arena_close(dfrt_arena* arena);
+// When it has no block left.
+void dfrt_arena_destroy(dfrt_arena* arena);
+
+// Pages of zeros, under a header of which only `bytes` is set. NULL if there is no room, or it is closed.
+dfrt_buffer* dfrt_arena_take(dfrt_arena* arena, uint64_t size);
+void dfrt_arena_give(dfrt_buffer* block);
+
+static inline uint64_t dfrt_arena_offset(const dfrt_arena* arena, const void* address) {
+  return (uint64_t)((const char*)address - arena->base);
+}
+
+#endif  // DFRT_ARENA_H_

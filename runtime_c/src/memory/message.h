@@ -1,0 +1,159 @@
+// A message: a header that belongs to one reader, and a buffer that all readers share.
+#ifndef DFRT_MESSAGE_H_
+#define DFRT_MESSAGE_H_
+
+#include "base/list.h"
+#include "memory/pool.h"
+
+// On an edge, each transaction is any number of data messages and then its end: a mark on the last of them,
+// or a message that is nothing but marks.
+enum {
+  DFRT_MARK_END = 1,
+  DFRT_MARK_EMPTY = 2,      // no data
+  DFRT_MARK_FAILED = 4,     // with the end: a node above failed this transaction
+  DFRT_MARK_ITEM = 8,       // one of several, told apart by data_label; with EMPTY, a gap among them
+  DFRT_MARK_PLACED = 16,    // not yet on an edge: its sender chose its labels
+  DFRT_MARK_GIVEN = 64,     // not on an edge: made only to be sent, so its header need not be copied
+  DFRT_MARK_SKIP = 32,      // not on an edge: it stands for df.SKIP
+  DFRT_MARK_CARRIED = 128,  // in the tap: its transaction is a carrier
+};
+
+// In own_meta, beside the ABI's fields.
+enum { DFRT_META_LABELS = 1 << 16, DFRT_META_EXTRAS = 1 << 17 };
+
+enum {
+  DFRT_HOST_PLAIN,
+  DFRT_HOST_SCALAR,  // a tensor of rank 0 that was a NumPy scalar
+  DFRT_HOST_SHAPED,  // an array that cannot be a read-only view: of a subclass, of objects, or an odd one of
+                     // torch's
+  DFRT_HOST_TORCH,   // a tensor that was torch's
+  DFRT_HOST_FUSED,   // a list of results on their way down a fused chain; no host sees it
+  DFRT_HOST_UNSTACKED,  // a list of a batch's members, which its executor is to stack
+  DFRT_HOST_REPEATED,   // a header alone, for a reused message that the executor has been sent already
+};
+
+// The caller's user data and attributes, shared by all the messages that inherit them.
+typedef struct dfrt_extras {
+  uint32_t user_data_size;
+  uint32_t attributes_size;
+  uint8_t user_data[DFLOW_MAX_USER_DATA];
+  char attributes[];  // encoded by the host
+} dfrt_extras;
+
+// What the calls of one transaction share when a join gives each of them the same message, so that it is
+// copied or pickled once and not for each call.
+typedef struct dfrt_reuse {
+  atomic_uint references;
+  uint64_t id;                   // by which an executor knows it again
+  _Atomic(dflow_msg*) portable;  // the message in a form that another process can read, or NULL
+  dfrt_buffer* values;           // the host's copy for each replica, or NULL
+} dfrt_reuse;
+
+struct dflow_msg {
+  dfrt_link link;
+  dfrt_pool* pool;
+  atomic_uint references;
+
+  // Its place in the flow.
+  uint32_t marks;
+  struct dfrt_txn* txn;  // only while on an edge
+  union {
+    int64_t arrived;    // at a join that may give up
+    uint64_t sequence;  // of its transaction, once it has left the graph
+  };
+  struct dfrt_leg* leg;  // if its reader has been sent it already; see hosts/trip.c
+  uint32_t output;       // of the graph; or its stream, before its transaction is admitted and in the tap
+
+  uint32_t own_meta;    // the DFLOW_META_* fields that it does not inherit
+  uint8_t host_kind;    // how the host turns it back into the value that was sent
+  bool is_shared;       // it has been given to several readers, even if the others are done with it by now
+  bool is_handed_over;  // a resident object, to which the driver has no other reader
+  dfrt_reuse* reuse;    // or NULL. A clone has none
+  dflow_meta meta;
+  dfrt_buffer* extras;  // a dfrt_extras, or NULL
+  dfrt_buffer* annex;   // a dtype that dflow_dtype lacks, in the host's encoding; or NULL
+  dfrt_buffer* buffer;
+  dfrt_buffer* former;  // the buffer before a copy for writing, which its holder may still be reading
+  dflow_payload payload;
+  int64_t shape[DFLOW_MAX_RANK];
+};
+
+// Those that make a message return NULL if there is no memory for it.
+
+// A message of this type with no data, dtype or shape.
+dflow_msg* dfrt_msg_create(dfrt_pool* pool, int32_t type);
+dflow_msg* dfrt_msg_alloc_raw(dfrt_pool* pool, int32_t type, uint64_t size);
+dflow_msg* dfrt_msg_alloc_tensor(dfrt_pool* pool, dflow_dtype dtype, int32_t rank, const int64_t* shape);
+dflow_msg* dfrt_msg_wrap_tensor(dfrt_pool* pool, dflow_dtype dtype, int32_t rank, const int64_t* shape,
+                                const dflow_foreign* memory);
+// A tensor of the same dtype as `model`, whatever that is. The model must have elements, or the new one none.
+dflow_msg* dfrt_msg_alloc_like(dfrt_pool* pool, const dflow_msg* model, int32_t rank, const int64_t* shape);
+bool dfrt_msg_dtypes_equal(const dflow_msg* first, const dflow_msg* second);
+// Each item must be set before the list is read. That takes the reference.
+dflow_msg* dfrt_msg_create_list(dfrt_pool* pool, size_t count);
+void dfrt_msg_set_item(dflow_msg* list, size_t index, dflow_msg* item);
+size_t dfrt_msg_item_count(const dflow_msg* list);
+// Borrowed, and perhaps shared with other readers of the list.
+dflow_msg* dfrt_msg_item(const dflow_msg* list, size_t index);
+// Gives the list headers of its own, if it shares them.
+bool dfrt_msg_own_items(dflow_msg* list);
+// A second header for the same buffer.
+dflow_msg* dfrt_msg_clone(dfrt_pool* pool, const dflow_msg* msg);
+
+dflow_msg* dfrt_msg_retain(dflow_msg* msg);
+// Accepts NULL.
+void dfrt_msg_release(dflow_msg* msg);
+void dfrt_msg_release_all(dfrt_list* messages);
+// Stops counting its buffers against the memory limit. Accepts NULL.
+void dfrt_msg_exempt(const dflow_msg* msg);
+
+// With an id of 0 it gets a new one. NULL if there is no memory.
+dfrt_reuse* dfrt_reuse_create(uint64_t id);
+// Both accept NULL.
+dfrt_reuse* dfrt_reuse_retain(dfrt_reuse* reuse);
+void dfrt_reuse_release(dfrt_reuse* reuse);
+
+// True if nothing else holds its header, as a batch does to try its members again.
+static inline bool dfrt_msg_has_one_holder(const dflow_msg* msg) {
+  return atomic_load_explicit(&msg->references, memory_order_acquire) == 1;
+}
+
+// True if nothing else can read its payload, now or later.
+static inline bool dfrt_msg_is_private(const dflow_msg* msg) {
+  return dfrt_msg_has_one_holder(msg) && (msg->is_handed_over || dfrt_buffer_is_private(msg->buffer));
+}
+
+// Whether its dtype, shape and size agree.
+bool dfrt_msg_is_consistent(const dflow_msg* msg);
+// An object that the host has turned into bytes: the first `payload.size` of its buffer.
+static inline bool dfrt_msg_is_packed(const dflow_msg* msg) {
+  return msg->payload.type == DFLOW_MSG_OBJECT && msg->buffer->storage < DFRT_HOSTED;
+}
+
+static inline bool dfrt_msg_is_live_object(const dflow_msg* msg) {
+  return msg->payload.type == DFLOW_MSG_OBJECT && !dfrt_msg_is_packed(msg);
+}
+
+static inline const char* dfrt_msg_bytes(const dflow_msg* msg) {
+  return msg->payload.type == DFLOW_MSG_OBJECT ? msg->buffer->bytes : msg->payload.data;
+}
+
+void dfrt_msg_set_shape(dflow_msg* msg, int32_t rank, const int64_t* shape);
+bool dfrt_msg_reshape(dflow_msg* msg, int32_t rank, const int64_t* shape);
+void* dfrt_msg_mutable_data(dflow_msg* msg);
+void dfrt_meta_assign(dflow_meta* target, uint32_t fields, const dflow_meta* source);
+// Takes the extras, and every field of the metadata that it has not set itself.
+void dfrt_msg_inherit(dflow_msg* msg, const dflow_meta* meta, dfrt_buffer* extras);
+
+// NULL if there is no memory.
+dfrt_buffer* dfrt_extras_create(dfrt_pool* pool, const void* user_data, uint32_t user_data_size,
+                                const char* attributes, uint32_t attributes_size);
+
+// What is read of a header of low rank.
+#define DFRT_MSG_HOT_BYTES (offsetof(dflow_msg, shape) + 16)
+
+static inline const dfrt_extras* dfrt_msg_extras(const dflow_msg* msg) {
+  return msg->extras != NULL ? dfrt_buffer_bytes(msg->extras) : NULL;
+}
+
+#endif  // DFRT_MESSAGE_H_

@@ -1,0 +1,242 @@
+// Plain calls that are sent to an executor ahead of their turn.
+//
+// Waiting for each reply would cost two switches of process a message. So the node has a window of calls
+// under way, and no thread waits for them: the pump collects the replies and sends more. A call that was sent
+// can still be revoked until it begins, so timeouts, cancellations and suspension mean what they do on a
+// thread.
+#include "remote/driver/chain.h"
+
+uint64_t dfrt_pipeline_window(const dflow_node* node) {
+  const dfrt_channel* channel = node->channel;
+  // Until one has returned, nothing is known of what they give.
+  if (!channel->has_answered) return 1;
+  uint64_t window = dfrt_smaller(node->processors->desc->queue_depth, channel->slot_mask + 1);
+  // On another host, its next call must be there before the driver hears of the last.
+  const uint64_t least = node->desc->is_distant ? 2 : 1;
+  if (node->team->count > 1)
+    window = dfrt_smaller(window, least + DFRT_WORK_AHEAD_NS / (uint64_t)(channel->call_time + 1));
+  const uint64_t size = channel->input_size + channel->output_size;
+  if (size <= DFRT_INLINE_BYTES) return window;
+  if (node->desc->is_distant) window = dfrt_smaller(window, least + DFRT_MAILED_AHEAD_BYTES / size);
+  return dfrt_smaller(window, 1 + node->run->graph->memory_limit / DFRT_MEMORY_AHEAD_DIVISOR / size);
+}
+
+static bool has_credit(const dflow_node* node) {
+  if (node->desc->is_distant) return dfrt_chain_has_credit(node);
+  return node->calls_ahead == 0 || node->calls_ahead < dfrt_pipeline_window(node);
+}
+
+// A replica with calls under way leaves the next to one that has none.
+static bool has_idle_rival(const dflow_node* node) {
+  for (uint32_t place = 0; node->calls_ahead > 0 && place < node->team->count; place++) {
+    const dflow_node* other = &node->team->nodes[place];
+    if (other->calls_ahead == 0 && !other->is_down && other->worker == NULL &&
+        other->processors->task == NULL)
+      return true;
+  }
+  return false;
+}
+
+// A call from the driver must not overtake those that are on their way from another executor.
+static bool is_open_to_driver(const dflow_node* node) {
+  return !node->is_down && node->channel->legs.count == 0;
+}
+
+static bool can_send(const dfrt_processor* processor) {
+  const dflow_node* node = processor->node;
+  const dfrt_stage* stage = processor->stage;
+  if (node->is_down || stage->held_count > 0 || !has_credit(node)) return false;
+  if (dfrt_stage_next_task(stage, node) != NULL) return is_open_to_driver(node);
+  return dfrt_stage_can_prepare(stage) && !has_idle_rival(node) &&
+         (stage->follower == NULL || !dfrt_chain_is_draining(stage));
+}
+
+static bool has_reply(const dfrt_channel* channel) {
+  const dfrt_leg* leg = dfrt_list_first(&channel->legs);
+  return channel->collected < channel->answered || (leg != NULL && leg->has_reply);
+}
+
+bool dfrt_pipeline_has_work(const dfrt_processor* processor) {
+  return processor->task != NULL || has_reply(processor->node->channel) || can_send(processor);
+}
+
+static void put_back(dfrt_task* task) {
+  task->phase = DFRT_WAITING;
+  task->stage->waiting_tasks++;
+}
+
+static void note_call_time(dflow_node* node, int64_t elapsed) {
+  if (elapsed <= 0) return;
+  // Quick to rise, since a wrong guess that way only costs a switch.
+  int64_t* usual = &node->channel->call_time;
+  *usual = elapsed > *usual ? elapsed : (*usual + elapsed) / 2;
+}
+
+static dfrt_slot* take_answered(dfrt_channel* channel) {
+  channel->node->calls_ahead--;
+  if (channel->collected == channel->answered) return &((dfrt_leg*)dfrt_list_pop(&channel->legs))->slot;
+  if (channel->collected + 1 == channel->sent)
+    dfrt_list_remove(&channel->node->run->hub->busy_channels, channel);
+  return dfrt_slot_of(channel, channel->collected++);
+}
+
+static void collect(dfrt_processor* processor) {
+  dflow_node* node = processor->node;
+  dfrt_slot* slot = take_answered(node->channel);
+  dfrt_task* task = slot->task;
+  const dfrt_record_kind kind = slot->reply.kind;
+  const bool was_suspended = slot->was_suspended;
+  if (kind != DFRT_NOT_BEGUN && kind != DFRT_SKIPPED) {
+    node->calls++;
+    note_call_time(node, slot->reply.record.span.elapsed);
+    dfrt_reply_apply(&slot->reply, task);
+    task->status = slot->reply.record.status;
+  }
+  // That may free the slot.
+  if (slot->trip != NULL) dfrt_trip_go_on(slot);
+  if (kind == DFRT_NOT_BEGUN) {
+    put_back(task);
+  } else if (kind == DFRT_SKIPPED) {
+    dfrt_task_dismiss(task, was_suspended);
+  } else {
+    if (task->has_raised) dfrt_call_note_exception(task);
+    processor->task = task;
+    dfrt_processor_conclude(processor, node->fault.code != DFLOW_OK || task->status != DFLOW_STATUS_OK);
+  }
+}
+
+static bool is_portable(const dfrt_task* task) {
+  for (uint32_t index = 0; index < task->argument_count; index++) {
+    if (!dfrt_is_portable(task->node, task->arguments[index], false)) return false;
+  }
+  return true;
+}
+
+static void make_portable(dfrt_task* task, dfrt_worker* worker) {
+  dfrt_worker_begin_call(worker, task->node, task, false);
+  for (uint32_t index = 0; index < task->argument_count; index++) {
+    if (!dfrt_make_portable(worker, task->node, task->arguments[index], false)) break;
+  }
+  dfrt_worker_end_call(worker);
+}
+
+static bool put_call(dfrt_task* task) {
+  dfrt_run* run = task->node->run;
+  dfrt_channel* channel = task->node->channel;
+  dfrt_call_record record = {.stamp.number = ++run->hub->last_number,
+                             .claim = channel->sent % DFRT_MAX_CALLS_AHEAD,
+                             .sequence = task->txn->sequence};
+  dfrt_slot* slot = dfrt_slot_of(channel, channel->sent);
+  slot->task = task;
+  slot->number = record.stamp.number;
+  slot->was_suspended = slot->is_revoked = false;
+  slot->trip = task->stage->is_chain_open ? dfrt_trip_begin(task, &record.stamp) : NULL;
+  if (run->is_stopping) return false;
+  if (dfrt_lane_put_call(channel, channel->lanes, task, record, slot->trip)) return true;
+  slot->reply.kind = DFRT_NOT_BEGUN;
+  if (slot->trip != NULL) dfrt_trip_go_on(slot);
+  return false;
+}
+
+// Much may have happened while it was being made portable.
+static void send(dfrt_processor* processor) {
+  dflow_node* node = processor->node;
+  dfrt_channel* channel = node->channel;
+  dfrt_task* task = processor->task;
+  const bool is_unwanted = dfrt_task_is_unwanted(task, false) || dfrt_node_discards(node, task);
+  if (node->fault.code == DFLOW_OK && (!is_open_to_driver(node) || is_unwanted)) {
+    put_back(task);
+  } else if (node->fault.code != DFLOW_OK || !put_call(task)) {
+    if (!node->run->is_stopping) dfrt_processor_conclude(processor, true);
+    return;
+  } else {
+    if (channel->sent++ == channel->collected) dfrt_list_append(&node->run->hub->busy_channels, channel);
+    if (node->calls_ahead++ == 0) processor->entered_at = dfrt_coarse_now();
+    processor->stage->last_replica = node->place;
+  }
+  processor->task = NULL;
+}
+
+void dfrt_pipeline_step(dfrt_processor* processor, dfrt_worker* worker) {
+  dflow_node* node = processor->node;
+  dfrt_channel* channel = node->channel;
+  dfrt_run* run = node->run;
+  const bool may_wait = worker == node->own_worker;
+  if (processor->task != NULL) {
+    if (!may_wait) return;
+    dfrt_schedule_other_replicas(node);
+    make_portable(processor->task, worker);
+    if (!run->is_stopping) send(processor);
+  }
+  // The next has begun, if there is one.
+  if (has_reply(channel)) processor->entered_at = dfrt_coarse_now();
+  while (!run->is_stopping && has_reply(channel)) collect(processor);
+  dfrt_processor_publish(processor);
+  while (!run->is_stopping && processor->task == NULL && can_send(processor)) {
+    if (processor->stage->follower != NULL) dfrt_chain_try_to_open(processor->stage);
+    processor->task = dfrt_processor_claim(processor);
+    if (processor->task != NULL && !run->is_stopping && is_portable(processor->task)) send(processor);
+  }
+  if (channel->executor != NULL) dfrt_lane_flush(channel, channel->lanes);
+  dfrt_processor_publish(processor);
+  if (node->desc->is_distant && !run->is_stopping) dfrt_chain_note_step(node);
+  if (processor->stage->reads_entry) dfrt_advance(run);
+}
+
+void dfrt_slot_revoke(dfrt_slot* slot, dflow_node* node, const dfrt_task* task, atomic_uint* claim) {
+  // In a halted run, its transaction is gone.
+  const bool is_stopping = node->run->is_stopping,
+             is_discarded = !is_stopping && dfrt_node_discards(node, task);
+  const bool is_revoked = is_stopping || is_discarded || dfrt_task_is_unwanted(task, false);
+  slot->was_suspended |= is_discarded;
+  // It is given back only if its node was resumed, perhaps before its turn.
+  if (is_revoked == slot->is_revoked || (!is_revoked && !slot->was_suspended)) return;
+  slot->is_revoked = is_revoked;
+  if (claim == NULL) {
+    const dfrt_revoke_record record = {slot->number, is_revoked};
+    dfrt_executor_mail(node->channel->executor, DFRT_REVOKE, node->channel->handle, 0, &record,
+                       sizeof record);
+  } else if (is_revoked) {
+    atomic_fetch_or(claim, DFRT_REVOKED);
+  } else {
+    atomic_fetch_and(claim, DFRT_BEGUN);
+  }
+}
+
+void dfrt_pipeline_revoke(dfrt_run* run) {
+  if (run->hub == NULL) return;
+  DFRT_EACH(dfrt_channel, channel, &run->hub->busy_channels) {
+    for (uint64_t place = channel->answered; place < channel->sent && channel->executor != NULL; place++) {
+      dfrt_slot* slot = dfrt_slot_of(channel, place);
+      atomic_uint* claim = &channel->lanes->memory->claims[place % DFRT_MAX_CALLS_AHEAD];
+      dfrt_slot_revoke(slot, channel->node, slot->task, channel->executor->mailbox == NULL ? claim : NULL);
+    }
+  }
+  dfrt_trips_revoke(run->hub);
+}
+
+void dfrt_slot_abandon(dfrt_slot* slot, dflow_node* node) {
+  const dfrt_fault* fault = &slot->reply.fault;
+  node->calls += slot->reply.kind == DFRT_REPLY;
+  if (slot->reply.kind == DFRT_REPLY && fault->code != DFLOW_OK && fault->message != NULL) {
+    node->errors++;
+    dfrt_failure* failure =
+        dfrt_failure_create(fault->code, node->index, fault->message, dfrt_buffer_retain(fault->cause));
+    if (slot->task != NULL) {
+      dfrt_post_late_failure(slot->task, failure);
+    } else {
+      dfrt_post_failure(node->run, DFRT_EVENT_NOTICE, failure);
+    }
+  }
+  dfrt_reply_clear(&slot->reply);
+}
+
+void dfrt_pipeline_clear(dflow_node* node) {
+  dfrt_channel* channel = node->channel;
+  if (channel->collected < channel->sent) dfrt_list_remove(&node->run->hub->busy_channels, channel);
+  // Their tasks are in the stage's list.
+  while (channel->collected < channel->sent)
+    dfrt_slot_abandon(dfrt_slot_of(channel, channel->collected++), node);
+  if (channel->open_legs > 0) dfrt_trips_clear(node);
+  node->calls_ahead = 0;
+}

@@ -1,0 +1,433 @@
+// One thread of a hosted node: it reads its lane, makes each call and replies.
+#include "remote/executor/guest.h"
+
+typedef struct lane {
+  dfrt_worker* worker;
+  dflow_node* node;
+  dfrt_lane_memory* memory;
+  dfrt_pipe pipe;
+  dfrt_codec codec;
+  uint32_t waiting_records;  // that have been taken from the ring
+  uint64_t failed_sequence;
+  dfrt_audience audience;
+  bool cannot_pass;
+  bool is_closed;
+} lane;
+
+static _Thread_local lane* own_lane;
+
+// Everything here runs with the run's lock, which only a node's threads share, unless it says otherwise.
+
+static uint32_t channel_of(const lane* self) { return self->node->run->graph->address.channel; }
+
+static void send_up(const lane* self, dfrt_record_kind kind, const void* body, size_t size) {
+  dfrt_pipe* pipe = dfrt_uplink_begin(kind, channel_of(self), 0);
+  if (size > 0) dfrt_put(pipe, body, size);
+  dfrt_uplink_end(false);
+  dfrt_uplink_flush();
+}
+
+static bool has_news(const void* ring) { return dfrt_ring_has_news(ring); }
+
+static void count_waiting_records(lane* self) {
+  dfrt_pipe rest = self->pipe;
+  dfrt_record record;
+  dfrt_cursor body;
+  for (self->waiting_records = 0; dfrt_pipe_next(&rest, &record, &body);) self->waiting_records++;
+}
+
+static dfrt_record_kind next_record(lane* self, dfrt_cursor* body) {
+  dfrt_record record;
+  while (!dfrt_pipe_next(&self->pipe, &record, body)) {
+    if (self->pipe.is_broken)
+      dfrt_uplink_give_up("the executor has run out of memory, or a UDF has overwritten its ring");
+    if (!has_news(&self->memory->ring)) {
+      dfrt_unlock(&self->node->run->lock);
+      dfrt_worker_leave_python(self->worker);
+      dfrt_uplink_set_backlog(DFRT_IDLE);
+      dfrt_bell_await(&self->memory->bell, has_news, &self->memory->ring, dfrt_spin_time());
+      dfrt_acquire(&self->node->run->lock);
+    }
+    const bool has_made_room = dfrt_pipe_fill(&self->pipe);
+    if (has_made_room && dfrt_outpost != NULL) {
+      dfrt_outpost_refill(channel_of(self), self->worker->lane);
+    } else if (has_made_room) {
+      send_up(self, DFRT_ROOM, NULL, 0);
+    }
+    count_waiting_records(self);
+  }
+  dfrt_uplink_set_backlog(--self->waiting_records);
+  return record.kind;
+}
+
+// NULL, with a fault, if there is no room for it or it was lost.
+static dflow_msg* get_message(lane* self, dfrt_cursor* body) {
+  dflow_msg* msg;
+  const dflow_code code = dfrt_get_message(body, &self->codec, &msg);
+  if (code == DFLOW_E_VERSION) dfrt_uplink_give_up("a UDF has overwritten the executor's ring");
+  if (msg != NULL && msg->host_kind == DFRT_HOST_UNSTACKED) msg = dfrt_batch_stack(self->node, msg);
+  if (code == DFLOW_E_EXECUTOR_DIED) {
+    dfrt_node_fail(self->node, code, DFRT_LOST_PAYLOAD, NULL);
+  } else if (msg == NULL) {
+    dfrt_node_fail(self->node, DFLOW_E_MEMORY, "memory_limit leaves no room for its input", NULL);
+  }
+  return msg;
+}
+
+static bool keeps_objects(const dfrt_task* task, uint32_t output) {
+  const bool* by_output = task->stage->desc->keeps_objects;
+  return by_output != NULL && by_output[output];
+}
+
+bool dfrt_call_is_remote(const dflow_call* call) { return call->stage->run->is_guest; }
+
+bool dfrt_output_is_pickled(const dflow_call* call, uint32_t output) {
+  return dfrt_call_is_remote(call) && !keeps_objects(call, output);
+}
+
+static bool has_portable_outputs(const dfrt_task* task) {
+  for (uint32_t output = 0; output < task->stage->desc->output_count; output++) {
+    DFRT_EACH(dflow_msg, msg, &task->staged[output]) {
+      if (!dfrt_is_portable(task->node, msg, keeps_objects(task, output))) return false;
+    }
+  }
+  return true;
+}
+
+static void make_reply_portable(lane* self, dfrt_task* task) {
+  dflow_node* node = self->node;
+  dfrt_fault* fault = &node->fault;
+  if (fault->code == DFLOW_OK && has_portable_outputs(task)) return;
+  dfrt_worker_begin_call(self->worker, node, task, true);
+  for (uint32_t output = 0; output < task->stage->desc->output_count; output++) {
+    DFRT_EACH(dflow_msg, msg, &task->staged[output]) {
+      if (fault->code == DFLOW_OK) dfrt_make_portable(self->worker, node, msg, keeps_objects(task, output));
+    }
+  }
+  if (fault->cause != NULL && fault->cause->size == 0) {
+    dfrt_worker_enter_python(self->worker, false);
+    dfrt_buffer* live = fault->cause;
+    fault->cause = dfrt_get_interpreter()->pack_cause(node, fault->message, live);
+    dfrt_buffer_release(live);
+  }
+  dfrt_worker_end_call(self->worker);
+  if (fault->code != DFLOW_OK) dfrt_task_discard_staged(task);
+}
+
+// The call that is being replied to, if it is on a trip.
+typedef struct route {
+  uint64_t sequence;
+  const void* hops;
+} route;
+
+// Only one plain message is one call of the next node. After anything more, the later ones must not overtake.
+static dfrt_passing prepare_to_pass(lane* self, const dfrt_task* task, int32_t status) {
+  dflow_msg* msg = dfrt_list_first(task->staged);
+  if (msg == NULL || status != DFLOW_STATUS_OK) return DFRT_NOT_PASSED;
+  self->cannot_pass |= task->staged->count > 1 || msg->marks & (DFRT_MARK_PLACED | DFRT_MARK_SKIP);
+  if (self->cannot_pass) return DFRT_CANNOT_PASS;
+  // The driver does the same, and must still know which fields are the message's own.
+  const uint32_t own_meta = msg->own_meta;
+  dfrt_msg_inherit(msg, &task->lead->meta, task->lead->extras);
+  msg->own_meta = own_meta;
+  return DFRT_PASSED;
+}
+
+static void put_outputs(lane* self, dfrt_pipe* pipe, const dfrt_task* task, uint32_t follower) {
+  const dfrt_call_desc* desc = task->stage->desc;
+  for (uint32_t output = 0; output < desc->output_count; output++) {
+    if (dfrt_outpost != NULL) {
+      const bool bypasses = desc->bypasses_driver != NULL && desc->bypasses_driver[output];
+      self->audience = (dfrt_audience){task, !bypasses, bypasses && keeps_objects(task, output), follower};
+      self->codec.copied_bytes = self->audience.is_here ? DFRT_INLINE_BYTES : DFRT_MAILED_BYTES;
+    }
+    DFRT_EACH(dflow_msg, msg, &task->staged[output]) {
+      dfrt_put(pipe, &output, sizeof output);
+      dfrt_put_message(pipe, &self->codec, msg);
+    }
+  }
+}
+
+// Writes the record, with all that the task has staged and its node's fault, and lets go of those.
+static void put_reply(lane* self, dfrt_record_kind kind, dfrt_task* task, dfrt_reply_record record,
+                      route onward) {
+  dfrt_fault* fault = &self->node->fault;
+  const uint32_t output_count = task->stage->desc->output_count;
+  make_reply_portable(self, task);
+  for (uint32_t output = 0; output < output_count; output++)
+    record.output_count += (uint32_t)task->staged[output].count;
+  const bool has_member_faults = dfrt_members_have_faults(task);
+  record.output_count += has_member_faults;
+  dfrt_copies* copies = &self->node->run->timings->copies;
+  if (atomic_load_explicit(&copies->count, memory_order_relaxed) > 0) {
+    record.copies = atomic_exchange(&copies->count, 0);
+    record.copied_bytes = atomic_exchange(&copies->bytes, 0);
+  }
+  record.fault_code = fault->code;
+  record.message_size = fault->message != NULL ? strlen(fault->message) : 0;
+  record.cause_size = fault->cause != NULL ? fault->cause->size : 0;
+  record.has_raised = task->has_raised;
+  record.ends_source = task->ends_source;
+  record.exception_code = task->exception_code;
+  record.exception_context_id = task->exception_context_id;
+
+  if (record.stamp.hop_count > 0) record.passing = (uint8_t)prepare_to_pass(self, task, record.status);
+
+  dfrt_pipe* pipe = dfrt_uplink_begin(kind, channel_of(self), self->worker->lane);
+  if (record.passing == DFRT_PASSED && !dfrt_outpost_may_pass(record.stamp.number))
+    record.passing = DFRT_NOT_PASSED;
+  dfrt_put(pipe, &record, sizeof record);
+  if (fault->message != NULL) dfrt_put(pipe, fault->message, record.message_size);
+  if (fault->cause != NULL) dfrt_put(pipe, fault->cause->bytes, record.cause_size);
+  dfrt_hop next = {0};
+  if (record.passing == DFRT_PASSED) {
+    memcpy(&next, onward.hops, sizeof next);
+    dfrt_put(pipe, &onward.sequence, sizeof onward.sequence);
+    dfrt_put(pipe, onward.hops, record.stamp.hop_count * sizeof next);
+  }
+  put_outputs(self, pipe, task, next.mailbox);
+  if (has_member_faults) {
+    dfrt_put(pipe, &(uint32_t){DFRT_MEMBERS_OUTPUT}, sizeof(uint32_t));
+    dfrt_put_message(pipe, &self->codec, dfrt_call_members(task));
+  }
+  dfrt_uplink_end(record.passing == DFRT_PASSED);
+  dfrt_task_discard_staged(task);
+  if (fault->code != DFLOW_OK) dfrt_fault_clear(fault);
+  task->has_raised = false;
+}
+
+static dfrt_processor* get_call(lane* self, dfrt_cursor* body, dfrt_call_record* record) {
+  const dflow_node* node = self->node;
+  if (!dfrt_get(body, record, sizeof *record) || record->proc >= node->run->graph->call_count)
+    dfrt_uplink_give_up("a UDF has overwritten the executor's ring");
+  return node->run->stages[record->proc].processors;
+}
+
+static bool is_kept(const dfrt_input* input, const dflow_msg* msg) {
+  return input->whole != NULL && input->whole->reuse->id == msg->reuse->id;
+}
+
+// Each call brings its own header for a message that a join reuses. Those of one transaction share the record
+// that the input has kept, which holds this replica's copy of the value.
+static void recognize_reuse(dfrt_input* input, dflow_msg* msg) {
+  if (msg->reuse == NULL) {
+    for (size_t index = 0; msg->payload.type == DFLOW_MSG_TENSOR_LIST && index < dfrt_msg_item_count(msg);
+         index++)
+      recognize_reuse(input, dfrt_msg_item(msg, index));
+    return;
+  }
+  if (is_kept(input, msg)) {
+    dfrt_reuse_release(msg->reuse);
+    msg->reuse = dfrt_reuse_retain(input->whole->reuse);
+    return;
+  }
+  dfrt_msg_release(input->whole);
+  // Shared memory is lent again for each call, and would count against the limit for as long as it was kept.
+  input->whole =
+      dfrt_outpost != NULL ? dfrt_msg_clone(msg->pool, msg) : dfrt_msg_create(msg->pool, DFLOW_MSG_NONE);
+  if (input->whole == NULL) dfrt_uplink_give_up("the executor has run out of memory");
+  input->whole->reuse = dfrt_reuse_retain(msg->reuse);
+}
+
+// NULL, with a fault, as get_message().
+static dflow_msg* get_argument(lane* self, dfrt_input* input, dfrt_cursor* body) {
+  dflow_msg* msg = get_message(self, body);
+  if (msg == NULL) return NULL;
+  if (msg->host_kind == DFRT_HOST_REPEATED) {
+    dflow_msg* repeated = msg;
+    msg = is_kept(input, repeated) ? dfrt_msg_clone(repeated->pool, input->whole) : NULL;
+    dfrt_msg_release(repeated);
+    if (msg == NULL) {
+      dfrt_node_fail(self->node, DFLOW_E_EXECUTOR_DIED, DFRT_LOST_PAYLOAD, NULL);
+      return NULL;
+    }
+    msg->reuse = dfrt_reuse_retain(input->whole->reuse);
+  }
+  msg->own_meta = 0;
+  recognize_reuse(input, msg);
+  return msg;
+}
+
+static void fill_task(lane* self, dfrt_processor* processor, const dfrt_call_record* record,
+                      dfrt_cursor* body) {
+  if (processor->task == NULL && (processor->task = dfrt_task_create(processor->stage)) == NULL)
+    dfrt_uplink_give_up("the executor has run out of memory");
+  dfrt_task* task = processor->task;
+  task->node = self->node;
+  if (record->lead == record->argument_count) {
+    dflow_msg* lead = get_message(self, body);
+    if (lead != NULL) {
+      dfrt_msg_release(task->own_lead);
+      task->lead = task->own_lead = lead;
+    }
+  }
+  if (!record->is_resumed) task->argument_count = record->argument_count;
+  for (uint32_t index = 0; index < record->argument_count; index++) {
+    task->arguments[index] = get_argument(self, &processor->stage->inputs[index], body);
+    if (index == record->lead) task->lead = task->arguments[index];
+  }
+  task->is_exception_unread = record->has_exception;
+  task->exception_code = record->exception_code;
+  task->exception_context_id = record->exception_context_id;
+}
+
+static bool begin(lane* self, const dfrt_call_record* record, bool is_wanted) {
+  if (dfrt_outpost != NULL)
+    return dfrt_outpost_begin(channel_of(self), self->worker->lane, record->stamp.number, is_wanted);
+  unsigned unclaimed = 0;
+  return is_wanted &&
+         atomic_compare_exchange_strong(&self->memory->claims[record->claim], &unclaimed, DFRT_BEGUN);
+}
+
+static bool is_revoked(const lane* self, const dfrt_call_record* record) {
+  return dfrt_outpost != NULL ? dfrt_outpost_is_revoked(channel_of(self), record->stamp.number)
+                              : atomic_load(&self->memory->claims[record->claim]) & DFRT_REVOKED;
+}
+
+// One that was sent ahead has others behind it, and so is retried here and not by the driver. False if it was
+// revoked meanwhile.
+static bool call_until_done(lane* self, dfrt_processor* processor, const dfrt_call_record* record) {
+  for (;;) {
+    // So that an interrupt finds its thread.
+    self->node->worker = self->worker;
+    const dfrt_verdict verdict = dfrt_call(processor, self->worker);
+    self->node->worker = NULL;
+    if (verdict != DFRT_PENDING || record->sequence == 0) return true;
+    dfrt_run* run = self->node->run;
+    dfrt_unlock(&run->lock);
+    dfrt_worker_leave_python(self->worker);
+    dfrt_acquire(&run->lock);
+    dfrt_sleep(&self->worker->signal, &run->lock, processor->retry_at);
+    if (is_revoked(self, record)) return false;
+  }
+}
+
+static void end_task(dfrt_processor* processor) {
+  if (!processor->has_yielded) {
+    dfrt_task_free(processor->task);
+    processor->task = NULL;
+  }
+  // With the loans of its arguments, so that their next reader finds them private.
+  dfrt_uplink_flush();
+}
+
+static void make_call(lane* self, dfrt_cursor* body) {
+  dflow_node* node = self->node;
+  dfrt_call_record record;
+  dfrt_processor* processor = get_call(self, body, &record);
+  const route onward = {record.sequence, dfrt_take(body, record.stamp.hop_count * sizeof(dfrt_hop))};
+  fill_task(self, processor, &record, body);
+  dfrt_task* task = processor->task;
+  processor->span = (dfrt_span){0};
+  // On a thread, the items that follow a failed one in its transaction would not be called either.
+  bool is_made = begin(self, &record,
+                       !record.is_void && (record.sequence == 0 || record.sequence != self->failed_sequence));
+  if (is_made && node->fault.code == DFLOW_OK) is_made = call_until_done(self, processor, &record);
+  if (!is_made) {
+    dfrt_task_discard_staged(task);
+    dfrt_fault_clear(&node->fault);
+  }
+  const int32_t status = task->status == DFRT_STATUS_YIELDED ? DFLOW_STATUS_OK : task->status;
+  make_reply_portable(self, task);
+  if (is_made && (node->fault.code != DFLOW_OK || status != DFLOW_STATUS_OK))
+    self->failed_sequence = record.sequence;
+  const dfrt_reply_record reply = {.stamp = record.stamp,
+                                   .status = status,
+                                   .span = processor->span,
+                                   .has_yielded = processor->has_yielded};
+  if (!record.is_void) put_reply(self, is_made ? DFRT_REPLY : DFRT_SKIPPED, task, reply, onward);
+  end_task(processor);
+}
+
+static void abort_call(lane* self, dfrt_cursor* body) {
+  dfrt_call_record record;
+  dfrt_processor* processor = get_call(self, body, &record);
+  dfrt_call_abort(processor, self->worker);
+  put_reply(self, DFRT_REPLY, processor->task, (dfrt_reply_record){0}, (route){0});
+  end_task(processor);
+}
+
+static void forget(lane* self, dfrt_cursor* body) {
+  uint32_t resident;
+  if (dfrt_get(body, &resident, sizeof resident)) dfrt_uplink_forget(resident);
+  // Where its finaliser can run.
+  dfrt_unlock(&self->node->run->lock);
+  dfrt_worker_enter_python(self->worker, true);
+  dfrt_acquire(&self->node->run->lock);
+}
+
+// Until the driver answers a request, or closes the lane.
+static void serve(lane* self, dfrt_cursor* body) {
+  while (!self->is_closed) {
+    const dfrt_record_kind kind = next_record(self, body);
+    if (kind == DFRT_ANSWER) return;
+    if (kind == DFRT_CALL) make_call(self, body);
+    if (kind == DFRT_ABORT) abort_call(self, body);
+    if (kind == DFRT_FORGET) forget(self, body);
+    if (kind == DFRT_HORIZON) send_up(self, kind, body->at, body->left);
+    self->is_closed = kind == DFRT_CLOSE;
+  }
+}
+
+static void announce(const dflow_node* node) {
+  dfrt_pipe* pipe = dfrt_uplink_begin(DFRT_OPENED, node->run->graph->address.channel, 0);
+  DFRT_EACH_PROCESSOR(each, node) dfrt_put(pipe, &(uint8_t){each->stage->kind == DFRT_QUEUE}, 1);
+  dfrt_uplink_end(false);
+  dfrt_uplink_flush();
+}
+
+void dfrt_guest_serve(dfrt_worker* worker) {
+  dflow_node* node = worker->own_node;
+  dfrt_run* run = node->run;
+  // Its memory is the driver's to give back if the node does not open.
+  while (node->team->starting_count > 0 && !run->is_stopping)
+    dfrt_sleep(&run->life_signal, &run->lock, DFRT_NEVER);
+  if (run->is_stopping) return;
+  dfrt_lane_memory* memory =
+      (dfrt_lane_memory*)dfrt_uplink_address(run->graph->address.offset) + worker->lane;
+  lane self = {.worker = worker, .node = node, .memory = memory, .pipe.ring = &memory->ring};
+  self.codec =
+      dfrt_outpost != NULL ? dfrt_outpost_codec(run->pool, &self.audience) : dfrt_uplink_codec(run->pool);
+  own_lane = &self;
+  if (worker->lane == 0) announce(node);
+  dfrt_cursor body;
+  serve(&self, &body);
+  own_lane = NULL;
+  atomic_store(&memory->is_closing, true);
+  if (dfrt_outpost != NULL) send_up(&self, DFRT_CLOSING, NULL, 0);
+  dfrt_uplink_set_backlog(DFRT_IDLE);
+  dfrt_pipe_reset(&self.pipe, NULL);
+  dfrt_run_halt(run);
+}
+
+// From inside a queue proc, without the lock. The node's other procs are called while it waits.
+static dflow_code request(dfrt_task* task, dfrt_record_kind kind, dfrt_reply_record record, dflow_msg** msg) {
+  lane* self = own_lane;
+  dfrt_processor* processor = dfrt_task_processor(task);
+  dfrt_leave_code(processor, self->worker);
+  record.span = processor->span;
+  put_reply(self, kind, task, record, (route){0});
+  dfrt_uplink_flush();
+  self->node->worker = NULL;
+  dfrt_cursor body;
+  serve(self, &body);
+  dflow_code code = DFLOW_E_CLOSED;
+  if (!self->is_closed) dfrt_get(&body, &code, sizeof code);
+  if (code == DFLOW_OK && msg != NULL) {
+    *msg = get_message(self, &body);
+    if (*msg == NULL) dfrt_uplink_give_up(self->node->fault.message != NULL ? self->node->fault.message : "");
+    dfrt_msg_inherit(task->lead, &(*msg)->meta, (*msg)->extras);
+  }
+  self->node->worker = self->worker;
+  dfrt_enter_code(processor, self->worker, false);
+  return code;
+}
+
+dflow_code dfrt_guest_dequeue(dfrt_task* task, uint32_t input, double timeout, dflow_msg** msg) {
+  return request(task, DFRT_DEQUEUE, (dfrt_reply_record){.input = input, .timeout = timeout}, msg);
+}
+
+dflow_code dfrt_guest_send(dfrt_task* task, uint32_t output, dflow_msg* msg) {
+  dfrt_list_append(&task->staged[output], msg);
+  return request(task, DFRT_SEND, (dfrt_reply_record){0}, NULL);
+}
