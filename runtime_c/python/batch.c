@@ -26,7 +26,7 @@ static PyObject* batch_size(PyObject* Py_UNUSED(module), PyObject* Py_UNUSED(not
 }
 
 static bool fail_member(dflow_call* call, Py_ssize_t index, dfrt_member_fault fault, PyObject* exception) {
-  dfrt_buffer* cause = dfpy_hold(dfrt_node_pool(dfrt_call_node(call)), exception);
+  dfrt_buffer* cause = dfpy_hold(dfrt_replica_pool(dfrt_call_node(call)), exception);
   if (cause != NULL) dfrt_call_fail_member(call, (size_t)index, fault, cause);
   return cause != NULL;
 }

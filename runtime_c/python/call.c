@@ -12,7 +12,7 @@ static dflow_call* current_call(void) {
 static PyObject* current(PyObject* Py_UNUSED(module), PyObject* Py_UNUSED(nothing)) {
   const dflow_node* node = dfrt_current_node();
   if (node == NULL) Py_RETURN_NONE;
-  const dflow_params* params = dfrt_node_params(node);
+  const dflow_params* params = dfrt_replica_params(node);
   const dflow_call* call = dfrt_current_call();
   return Py_BuildValue("sIsN", params->name, params->replica, params->device,
                        call != NULL ? dfpy_meta_tuple(dfrt_call_lead(call)) : Py_NewRef(Py_None));
@@ -20,15 +20,15 @@ static PyObject* current(PyObject* Py_UNUSED(module), PyObject* Py_UNUSED(nothin
 
 static PyObject* current_models(PyObject* Py_UNUSED(module), PyObject* Py_UNUSED(nothing)) {
   const dflow_node* node = dfrt_current_node();
-  PyObject* models = node != NULL ? dfrt_node_models(node) : NULL;
+  PyObject* models = node != NULL ? dfrt_replica_models(node) : NULL;
   return Py_NewRef(models != NULL ? models : Py_None);
 }
 
 dflow_msg* dfpy_run_model(dflow_node* node, const char* name, dflow_msg* inputs) {
   PyObject* results =
-      PyObject_CallMethod(dfrt_node_models(node), "run_list", "sN", name, dfpy_to_value(inputs, false));
+      PyObject_CallMethod(dfrt_replica_models(node), "run_list", "sN", name, dfpy_to_value(inputs, false));
   dflow_msg* outputs =
-      results != NULL ? dfpy_batch_to_message(dfrt_node_pool(node), results, DFPY_GIVEN) : NULL;
+      results != NULL ? dfpy_batch_to_message(dfrt_replica_pool(node), results, DFPY_GIVEN) : NULL;
   Py_XDECREF(results);
   if (outputs == NULL) dfpy_fail(node, DFLOW_E_UDF_FAILED, "call");
   return outputs;
@@ -37,7 +37,7 @@ dflow_msg* dfpy_run_model(dflow_node* node, const char* name, dflow_msg* inputs)
 // From the current node's pool, or None outside a UDF.
 static PyObject* alloc(PyObject* Py_UNUSED(module), PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
   const dflow_node* node = dfrt_current_node();
-  return node != NULL ? dfpy_alloc_array(dfrt_node_pool(node), args[0], args[1]) : Py_NewRef(Py_None);
+  return node != NULL ? dfpy_alloc_array(dfrt_replica_pool(node), args[0], args[1]) : Py_NewRef(Py_None);
 }
 
 // dequeue(input, timeout, as_value) gives (code, the value or the message's address).
@@ -69,7 +69,7 @@ static PyObject* set_output(PyObject* Py_UNUSED(module), PyObject* args) {
 static PyObject* to_message(PyObject* Py_UNUSED(module), PyObject* value) {
   const dflow_node* node = dfrt_current_node();
   if (node == NULL) return dfpy_raise(PyObject_CallMethod(dfpy_hooks, "outside_call_error", NULL));
-  dflow_msg* msg = dfpy_to_message(dfrt_node_pool(node), value, 0);
+  dflow_msg* msg = dfpy_to_message(dfrt_replica_pool(node), value, 0);
   return msg != NULL ? PyLong_FromVoidPtr(msg) : NULL;
 }
 

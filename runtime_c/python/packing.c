@@ -84,7 +84,7 @@ bool dfpy_pack(PyObject* packer, const char* node, dflow_msg* msg) {
 }
 
 bool dfpy_pack_for_node(dflow_node* node, dflow_msg* msg) {
-  return dfpy_pack(dfrt_node_packer(node), dfrt_node_params(node)->name, msg) ||
+  return dfpy_pack(dfrt_replica_packer(node), dfrt_replica_params(node)->name, msg) ||
          dfpy_fail(node, DFLOW_E_UDF_FAILED, "bridge");
 }
 
@@ -120,13 +120,14 @@ PyObject* dfpy_unpack(const dflow_msg* msg, bool may_take) {
 }
 
 dfrt_buffer* dfpy_pack_cause(dflow_node* node, const char* step, const dfrt_buffer* cause) {
-  PyObject* bytes = PyObject_CallMethod(dfrt_node_packer(node), "pack_exception", "zO", step, cause->owner);
+  PyObject* bytes =
+      PyObject_CallMethod(dfrt_replica_packer(node), "pack_exception", "zO", step, cause->owner);
   if (bytes == NULL) {
     PyErr_WriteUnraisable(cause->owner);
     return NULL;
   }
   dfrt_buffer* packed =
-      dfrt_cause_copy(dfrt_node_pool(node), PyBytes_AS_STRING(bytes), (uint64_t)PyBytes_GET_SIZE(bytes));
+      dfrt_cause_copy(dfrt_replica_pool(node), PyBytes_AS_STRING(bytes), (uint64_t)PyBytes_GET_SIZE(bytes));
   Py_DECREF(bytes);
   return packed;
 }

@@ -94,10 +94,10 @@ PyTypeObject dfpy_call_site_type = {
 
 bool dfpy_fail(dflow_node* node, dflow_code code, const char* step) {
   PyObject* exception = dfpy_catch();
-  dfrt_buffer* cause = dfpy_hold(dfrt_node_pool(node), exception);
+  dfrt_buffer* cause = dfpy_hold(dfrt_replica_pool(node), exception);
   if (cause == NULL) PyErr_Clear();
   Py_DECREF(exception);
-  dfrt_node_fail(node, code, step, cause);
+  dfrt_replica_fail(node, code, step, cause);
   return false;
 }
 
@@ -110,7 +110,7 @@ static bool fail_in_bridge(dflow_call* call) {
 }
 
 static int32_t run_node_step(dflow_node* node, dflow_code code, const char* method) {
-  PyObject* result = PyObject_CallMethod(dfrt_node_host(node), method, NULL);
+  PyObject* result = PyObject_CallMethod(dfrt_replica_host(node), method, NULL);
   if (result == NULL) dfpy_fail(node, code, method);
   const int32_t status = result == NULL      ? DFLOW_STATUS_FAILED
                          : result == Py_None ? DFLOW_STATUS_OK
@@ -223,8 +223,8 @@ static bool adopt(dflow_call* call, uint32_t output, dflow_msg** msg) {
   if (value != dfpy_skip) {
     const unsigned sending =
         (is_given ? DFPY_GIVEN : 0) | (dfrt_output_is_pickled(call, output) ? DFPY_PICKLED : 0);
-    *msg = (site->is_batched ? dfpy_batch_to_message : dfpy_to_message)(dfrt_node_pool(dfrt_call_node(call)),
-                                                                        value, sending);
+    *msg = (site->is_batched ? dfpy_batch_to_message : dfpy_to_message)(
+        dfrt_replica_pool(dfrt_call_node(call)), value, sending);
     if (*msg == NULL) return fail_in_bridge(call);
     // Not where it is sent at once, and another thread could have it before the wrapper lets go.
     if (site->is_generator || site->input_count > 0) (*msg)->marks = DFRT_MARK_GIVEN;

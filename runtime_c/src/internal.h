@@ -16,26 +16,28 @@ void dfrt_graph_free(dfrt_run* run);
 
 // team.c
 // These two need no lock, until the team is in the run's list.
-dfrt_team* dfrt_team_create(dfrt_run* run, const dfrt_graph_desc* graph, uint32_t index, dfrt_stage* stages);
-void dfrt_team_free(dfrt_team* team);
+dfrt_replica_set* dfrt_replica_set_create(dfrt_run* run, const dfrt_graph_desc* graph, uint32_t index,
+                                          dfrt_stage* stages);
+void dfrt_replica_set_free(dfrt_replica_set* set);
 // Gives it its stages.
-void dfrt_team_install(dfrt_team* team);
-void dfrt_team_load(dfrt_team* team);
-void dfrt_team_serve(dfrt_team* team);
+void dfrt_replica_set_install(dfrt_replica_set* set);
+void dfrt_replica_set_load(dfrt_replica_set* set);
+void dfrt_replica_set_serve(dfrt_replica_set* set);
 // Closes the nodes of one that has no tasks.
-void dfrt_team_dismiss(dfrt_team* team);
-#define DFRT_EACH_REPLICA(node, team) \
-  for (dflow_node* node = (team)->nodes; node < (team)->nodes + (team)->count; node++)
-#define DFRT_EACH_NODE(node, run) \
-  DFRT_EACH(dfrt_team, team_of_##node, &(run)->teams) DFRT_EACH_REPLICA(node, team_of_##node)
-#define DFRT_EACH_PROCESSOR(each, node) \
-  for (dfrt_processor* each = (node)->processors; each != NULL; each = each->next_of_node)
+void dfrt_replica_set_dismiss(dfrt_replica_set* set);
+#define DFRT_EACH_REPLICA(replica, set) \
+  for (dfrt_replica* replica = (set)->replicas; replica < (set)->replicas + (set)->count; replica++)
+#define DFRT_EVERY_REPLICA(replica, run)                              \
+  DFRT_EACH(dfrt_replica_set, set_of_##replica, &(run)->replica_sets) \
+  DFRT_EACH_REPLICA(replica, set_of_##replica)
+#define DFRT_EACH_PROCESSOR(each, replica) \
+  for (dfrt_processor* each = (replica)->processors; each != NULL; each = each->next_of_node)
 
 // replace.c
 // Whether a gated stage has come to the place where its code changes.
 bool dfrt_stage_is_at_gate(const dfrt_stage* stage);
 // Takes the failure. That of new code is only its caller's, and any other is the run's.
-void dfrt_team_fail(dfrt_team* team, dfrt_failure* failure);
+void dfrt_replica_set_fail(dfrt_replica_set* set, dfrt_failure* failure);
 
 // wiring.c: once the nodes are loaded, and again if the inputs turn out to be fed alone.
 void dfrt_wire(dfrt_run* run);
@@ -65,9 +67,10 @@ static inline bool dfrt_run_is_simple(const dfrt_run* run) {
 dfrt_failure* dfrt_failure_create(dflow_code code, uint32_t node, const char* message, dfrt_buffer* cause);
 dfrt_failure* dfrt_failure_retain(dfrt_failure* failure);
 // Clears the node's fault. `code` and `status` speak for it where it recorded none.
-dfrt_failure* dfrt_failure_from_fault(dflow_node* node, dflow_code code, const char* step, int32_t status);
+dfrt_failure* dfrt_failure_from_fault(dfrt_replica* replica, dflow_code code, const char* step,
+                                      int32_t status);
 void dfrt_fault_clear(dfrt_fault* fault);
-void dfrt_node_failf(dflow_node* node, dflow_code code, const char* format, ...)
+void dfrt_replica_failf(dfrt_replica* replica, dflow_code code, const char* format, ...)
     __attribute__((format(printf, 3, 4)));
 static inline bool dfrt_is_drop(dflow_code code) {
   return code == DFLOW_E_SUSPENDED || code == DFLOW_E_DROPPED;
@@ -80,7 +83,7 @@ void dfrt_post_failure(dfrt_run* run, dfrt_event_kind kind, dfrt_failure* failur
 void dfrt_post_log(dfrt_run* run, uint32_t node, int32_t level, const char* text);
 void dfrt_discard_events(dfrt_run* run);
 // No lock.
-void dfrt_log(dflow_node* node, int32_t level, const char* text);
+void dfrt_log(dfrt_replica* replica, int32_t level, const char* text);
 
 // edge.c
 // Takes the message, and gives it to each of the stream's readers.
@@ -95,7 +98,7 @@ dflow_msg* dfrt_edge_pop(dfrt_run* run, dfrt_edge* edge);
 // True if it moved anything.
 bool dfrt_edge_republish(dfrt_run* run, dfrt_edge* edge);
 static inline bool dfrt_edge_has_ended(const dfrt_edge* edge) {
-  return edge->queue.count == 0 && edge->stream->order->has_ended;
+  return edge->queue.count == 0 && edge->stream->domain->has_ended;
 }
 // How full an aligner's cache is. The mark that ends a generator's items is no set, but nor may marks pile
 // up.
@@ -113,10 +116,10 @@ void dfrt_enter_code_again(dfrt_processor* processor, dfrt_worker* worker, bool 
 void dfrt_note_entry(dfrt_processor* processor, const dfrt_worker* worker);
 void dfrt_leave_code(dfrt_processor* processor, dfrt_worker* worker);
 // Of a quick call: only those of C++ are sampled.
-static inline bool dfrt_is_due_for_timing(const dflow_node* node) {
-  const uint32_t interval = node->is_trivial ? DFRT_TIMED_TRIVIAL_CALL_INTERVAL : DFRT_TIMED_CALL_INTERVAL;
-  return node->untimed_calls + 1 >= interval || node->factory->is_python || node->run->trace != NULL ||
-         node->run->is_guest;
+static inline bool dfrt_is_due_for_timing(const dfrt_replica* replica) {
+  const uint32_t interval = replica->is_trivial ? DFRT_TIMED_TRIVIAL_CALL_INTERVAL : DFRT_TIMED_CALL_INTERVAL;
+  return replica->untimed_calls + 1 >= interval || replica->factory->is_python ||
+         replica->run->trace != NULL || replica->run->is_guest;
 }
 void dfrt_note_remote_span(const dfrt_task* task, const dfrt_span* span);
 // Of a call whose executor has died in it.
@@ -125,7 +128,7 @@ void dfrt_restart_timings(dfrt_timings* timings);
 int64_t dfrt_timings_quantile(const dfrt_timings* timings, double fraction);
 void dfrt_start_clocks(dfrt_run* run);
 // When the run has got its only transaction, or finished its last, in this order.
-void dfrt_note_load(const dfrt_order* order);
+void dfrt_note_load(const dfrt_domain* domain);
 // After what may have changed it.
 void dfrt_stage_note_activity(dfrt_stage* stage);
 void dfrt_stage_change_activity(dfrt_stage* stage, dfrt_activity activity, int64_t now);
@@ -153,16 +156,16 @@ void dfrt_tap_copy(dfrt_run* run, const dfrt_stream* stream, const dflow_msg* ms
 
 // aligner.c
 // The first input that the stage is waiting for, or NULL.
-const dfrt_input* dfrt_aligner_missing(const dfrt_stage* stage);
-const dfrt_txn* dfrt_aligner_oldest(const dfrt_stage* stage);
+const dfrt_input* dfrt_join_missing(const dfrt_stage* stage);
+const dfrt_txn* dfrt_join_oldest(const dfrt_stage* stage);
 // When it will give up on its oldest set of messages.
-int64_t dfrt_aligner_deadline(const dfrt_stage* stage);
-bool dfrt_aligner_is_ready(const dfrt_stage* stage);
+int64_t dfrt_join_deadline(const dfrt_stage* stage);
+bool dfrt_join_is_ready(const dfrt_stage* stage);
 // When ready: fills the task. False if there is no call to make, though the task may have outputs or end its
 // transaction.
-bool dfrt_aligner_prepare(dfrt_stage* stage, dfrt_task* task);
+bool dfrt_join_prepare(dfrt_stage* stage, dfrt_task* task);
 // When the transaction that it is reading is over.
-void dfrt_aligner_reset(dfrt_stage* stage);
+void dfrt_join_reset(dfrt_stage* stage);
 
 // task.c
 dfrt_task* dfrt_task_create(dfrt_stage* stage);
@@ -180,7 +183,7 @@ bool dfrt_stage_can_prepare(const dfrt_stage* stage);
 // Cuts the next task from the queues.
 void dfrt_stage_prepare(dfrt_stage* stage);
 // The oldest waiting task that this replica may take, or NULL.
-dfrt_task* dfrt_stage_next_task(const dfrt_stage* stage, const dflow_node* node);
+dfrt_task* dfrt_stage_next_task(const dfrt_stage* stage, const dfrt_replica* replica);
 // Whether a message that came now would be called on without waiting behind others.
 bool dfrt_stage_is_idle(const dfrt_stage* stage);
 // Sends what the oldest tasks have ready, and lets go of those that are done.
@@ -189,16 +192,16 @@ void dfrt_stage_arm_timers(dfrt_stage* stage);
 void dfrt_stage_clear(dfrt_stage* stage);
 
 // batch.c
-bool dfrt_batch_is_ready(const dfrt_stage* stage, const dflow_node* node);
+bool dfrt_batch_is_ready(const dfrt_stage* stage, const dfrt_replica* replica);
 // A task for the call, with the members that it stands for.
-dfrt_task* dfrt_batch_collect(dfrt_stage* stage, dflow_node* node);
+dfrt_task* dfrt_batch_collect(dfrt_stage* stage, dfrt_replica* replica);
 // These three need no lock, and record a fault where they fail.
 bool dfrt_batch_pack(dfrt_task* batch);
 // Whether each result is a sequence, of whatever length.
 bool dfrt_batch_check_kinds(const dfrt_task* batch);
 bool dfrt_batch_split(dfrt_task* batch);
 // Takes a list of like tensors. NULL if there is no memory.
-dflow_msg* dfrt_batch_stack(dflow_node* node, dflow_msg* list);
+dflow_msg* dfrt_batch_stack(dfrt_replica* replica, dflow_msg* list);
 
 // members.c
 // Makes the list of its members a batch's lead. Records a fault where it fails.
@@ -217,15 +220,15 @@ void dfrt_settle(dflow_call* call, dflow_hold* hold, dflow_code code, const char
 // stall.c
 // The order in which backpressure, or the end of the stream, has stopped what would come by this edge; or
 // NULL.
-const dfrt_order* dfrt_stalled_order(const dfrt_edge* edge);
+const dfrt_domain* dfrt_stalled_domain(const dfrt_edge* edge);
 // Whether nothing will come by one edge until the other is read.
 bool dfrt_is_stalled_behind(const dfrt_edge* awaited, const dfrt_edge* full);
 
 // balance.c
 // The replica that must run the task, or NULL for any.
-dflow_node* dfrt_choose_replica(const dfrt_stage* stage, const dfrt_task* task);
+dfrt_replica* dfrt_choose_replica(const dfrt_stage* stage, const dfrt_task* task);
 // No lock. Records a fault where it fails.
-bool dfrt_apply_balance(dflow_node* node, dflow_msg* msg, const dflow_balance* balance);
+bool dfrt_apply_balance(dfrt_replica* replica, dflow_msg* msg, const dflow_balance* balance);
 void dfrt_sort_by_label(dfrt_list* messages);
 
 // processor.c
@@ -269,9 +272,9 @@ void dfrt_broadcast_exception(const dfrt_task* raiser, dfrt_txn* txn);
 
 // relay.c
 // After the wiring or a node's code has changed.
-void dfrt_find_relays(dfrt_run* run);
+void dfrt_find_inline_calls(dfrt_run* run);
 // For a stage that relays and has work. The processor that it has come to, or NULL if it has done nothing.
-dfrt_processor* dfrt_relay(dfrt_processor* processor, dfrt_worker* worker);
+dfrt_processor* dfrt_call_inline(dfrt_processor* processor, dfrt_worker* worker);
 
 // fusion.c
 // Once the stages before it are built. False if it follows no chain, though it says so.
@@ -302,52 +305,52 @@ dflow_code dfrt_origin_send(dfrt_task* task, uint32_t output, dflow_msg* msg);
 dflow_code dfrt_dequeue(dflow_call* call, uint32_t input, double timeout, dflow_msg** msg);
 
 // node.c
-void dfrt_node_load(dflow_node* node);
+void dfrt_replica_load(dfrt_replica* replica);
 // On the node's own worker; these release the lock around the node's code.
-bool dfrt_node_attach(dflow_node* node, dfrt_worker* worker);
-void dfrt_node_detach(dflow_node* node, dfrt_worker* worker);
+bool dfrt_replica_attach(dfrt_replica* replica, dfrt_worker* worker);
+void dfrt_replica_detach(dfrt_replica* replica, dfrt_worker* worker);
 // Whether it has got as far as its close() or its destructor, here or in its executor.
-bool dfrt_node_has_begun_to_close(const dflow_node* node);
-static inline bool dfrt_node_is_wanted(const dflow_node* node) {
-  return !node->run->is_stopping && !node->team->is_dismissed;
+bool dfrt_replica_has_begun_to_close(const dfrt_replica* replica);
+static inline bool dfrt_replica_is_wanted(const dfrt_replica* replica) {
+  return !replica->run->is_stopping && !replica->set->is_dismissed;
 }
 // Closes a node that is not, unless a thread still has it.
-void dfrt_node_retire(dflow_node* node);
+void dfrt_replica_retire(dfrt_replica* replica);
 // Of those that this worker may run, the processor with the oldest work, or NULL.
-dfrt_processor* dfrt_node_next_processor(const dflow_node* node, const dfrt_worker* worker);
+dfrt_processor* dfrt_replica_next_processor(const dfrt_replica* replica, const dfrt_worker* worker);
 // A suspended node still lets a carrier through.
-static inline bool dfrt_node_discards(const dflow_node* node, const dfrt_task* task) {
-  return node->is_suspended && !task->txn->is_carrier;
+static inline bool dfrt_replica_discards(const dfrt_replica* replica, const dfrt_task* task) {
+  return replica->is_suspended && !task->txn->is_flush_marker;
 }
 static inline dfrt_processor* dfrt_task_processor(const dfrt_task* task) {
-  return &task->stage->processors[task->node->place];
+  return &task->stage->processors[task->replica->place];
 }
 
 // scheduler.c
 // Finds the node a thread, if it has work and no thread.
-void dfrt_schedule(dflow_node* node);
+void dfrt_schedule(dfrt_replica* replica);
 // The same, when its worker has let go of it.
-void dfrt_schedule_after_step(dflow_node* node);
+void dfrt_schedule_after_step(dfrt_replica* replica);
 // The same for one of its replicas that has work for it.
 void dfrt_schedule_stage(dfrt_stage* stage);
 // Whenever a step is about to release the lock: its node may be the one replica that was woken for other
 // work.
-void dfrt_schedule_other_replicas(const dflow_node* node);
+void dfrt_schedule_other_replicas(const dfrt_replica* replica);
 void dfrt_ensure_worker(dfrt_run* run);
 // Wakes an idle worker, or starts one. False if the system has no thread.
 bool dfrt_rouse_worker(dfrt_run* run);
-dfrt_worker* dfrt_start_worker(dfrt_run* run, dflow_node* own_node);
+dfrt_worker* dfrt_start_worker(dfrt_run* run, dfrt_replica* own_replica);
 void dfrt_demote_blocked_workers(dfrt_run* run);
 void dfrt_wake_all_workers(dfrt_run* run);
 // Joins and frees those that have ended.
 void dfrt_reap_workers(dfrt_run* run);
-void dfrt_unschedule(dflow_node* node);
+void dfrt_unschedule(dfrt_replica* replica);
 void dfrt_worker_step(dfrt_worker* worker, dfrt_processor* processor);
 // No lock.
 void dfrt_worker_enter_python(dfrt_worker* worker, bool is_quick);
 void dfrt_worker_leave_python(dfrt_worker* worker);
 // Around a node's code: the first releases the lock, and the second takes it again.
-void dfrt_worker_begin_call(dfrt_worker* worker, dflow_node* node, dfrt_task* task, bool is_quick);
+void dfrt_worker_begin_call(dfrt_worker* worker, dfrt_replica* replica, dfrt_task* task, bool is_quick);
 void dfrt_worker_end_call(dfrt_worker* worker);
 // The part of the first that tells the scheduler.
 void dfrt_worker_note_call(dfrt_worker* worker, bool is_quick);
@@ -355,11 +358,11 @@ void dfrt_worker_note_call(dfrt_worker* worker, bool is_quick);
 // again, the deadline passes or the run halts.
 void dfrt_worker_block(dfrt_worker* worker, dfrt_processor* processor, int64_t deadline);
 // No lock.
-void dfrt_set_current_node(dflow_node* node);
+void dfrt_set_current_replica(dfrt_replica* replica);
 dfrt_worker* dfrt_current_worker(void);
 
 // control.c
-bool dfrt_start_control(dfrt_run* run);
+bool dfrt_start_monitor(dfrt_run* run);
 void dfrt_arm_timer(dfrt_run* run, int64_t deadline);
 void dfrt_arm_tick(dfrt_run* run);
 // Doubles the backoff, and gives the time of the next try.
@@ -367,7 +370,7 @@ int64_t dfrt_back_off(int64_t* backoff);
 
 // transaction.c
 // One that is waiting in the order, for the caller to fill.
-dfrt_txn* dfrt_txn_create(dfrt_order* order);
+dfrt_txn* dfrt_txn_create(dfrt_domain* domain);
 void dfrt_txn_move(dfrt_txn* txn, dfrt_list* list);
 void dfrt_txn_assign_id(dfrt_txn* txn);
 void dfrt_txn_answer(dfrt_txn* txn, dflow_code code);
@@ -384,28 +387,28 @@ void dfrt_expire_txns(dfrt_run* run, int64_t now);
 void dfrt_abort_txns(dfrt_run* run);
 
 // order.c
-bool dfrt_order_has_room(const dfrt_order* order);
+bool dfrt_domain_has_room(const dfrt_domain* domain);
 // For the newest waiting transaction, once it is filled: admits it, keeps it, or drops by the overflow
 // policy.
-void dfrt_order_offer(dfrt_order* order);
+void dfrt_domain_offer(dfrt_domain* domain);
 // A transaction that is sent piece by piece: opened, then messages with their marks, then sealed.
-void dfrt_order_open(dfrt_txn* txn);
-void dfrt_order_send(dfrt_order* order, uint32_t stream, dflow_msg* msg);
-void dfrt_order_seal(dfrt_order* order);
+void dfrt_domain_open(dfrt_txn* txn);
+void dfrt_domain_send(dfrt_domain* domain, uint32_t stream, dflow_msg* msg);
+void dfrt_domain_seal(dfrt_domain* domain);
 // True if it did anything.
-bool dfrt_order_advance(dfrt_order* order);
+bool dfrt_domain_advance(dfrt_domain* domain);
 
 // junction.c
-dfrt_junction* dfrt_junction_create(dfrt_stage* stage);
-dfrt_edge* dfrt_junction_edge(dfrt_junction* junction, uint32_t input);
-bool dfrt_junction_advance(dfrt_junction* junction);
+dfrt_cross_join* dfrt_cross_join_create(dfrt_stage* stage);
+dfrt_edge* dfrt_cross_join_edge(dfrt_cross_join* cross_join, uint32_t input);
+bool dfrt_cross_join_advance(dfrt_cross_join* cross_join);
 // An input that its oldest set lacks, or UINT32_MAX.
-uint32_t dfrt_junction_missing(const dfrt_junction* junction);
+uint32_t dfrt_cross_join_missing(const dfrt_cross_join* cross_join);
 // False if it has no set.
-bool dfrt_junction_oldest(const dfrt_junction* junction, uint64_t* trans_id);
-void dfrt_junction_clear(dfrt_junction* junction);
+bool dfrt_cross_join_oldest(const dfrt_cross_join* cross_join, uint64_t* trans_id);
+void dfrt_cross_join_clear(dfrt_cross_join* cross_join);
 // Accepts NULL.
-void dfrt_junction_free(dfrt_junction* junction);
+void dfrt_cross_join_free(dfrt_cross_join* cross_join);
 
 // output.c
 // `msg` is NULL to ask about the next sample.
@@ -413,7 +416,7 @@ bool dfrt_output_has_room(const dfrt_run* run, const dfrt_edge* edge, const dflo
 void dfrt_output_receive(dfrt_run* run, dfrt_edge* edge, dflow_msg* msg);
 void dfrt_output_receive_failure(dfrt_run* run, dfrt_failure* failure);
 // Whether samples that were set aside, or unread failures, keep out a transaction that will be pulled.
-bool dfrt_outputs_hold_back(const dfrt_order* order);
+bool dfrt_outputs_hold_back(const dfrt_domain* domain);
 void dfrt_republish_outputs(dfrt_run* run);
 void dfrt_add_waiter_behind(dfrt_run* run);
 
@@ -422,26 +425,26 @@ const dfrt_interpreter* dfrt_get_interpreter(void);
 
 // process/, in the driver. Its own map is process/driver.h.
 // The first two need no lock.
-bool dfrt_hub_create(dfrt_run* run);
-void dfrt_hub_free(dfrt_hub* hub);
-bool dfrt_hub_start(dfrt_hub* hub);
+bool dfrt_manager_create(dfrt_run* run);
+void dfrt_manager_free(dfrt_executor_manager* manager);
+bool dfrt_manager_start(dfrt_executor_manager* manager);
 // When the run is over.
-void dfrt_hub_end(dfrt_hub* hub, int (*let_go)(pthread_t));
+void dfrt_manager_end(dfrt_executor_manager* manager, int (*let_go)(pthread_t));
 // Has the pump look at the run.
-void dfrt_hub_wake(dfrt_hub* hub);
+void dfrt_manager_wake(dfrt_executor_manager* manager);
 // The pipelined nodes that have work.
-dfrt_list* dfrt_hub_ready(dfrt_hub* hub);
+dfrt_list* dfrt_manager_ready(dfrt_executor_manager* manager);
 // Does that work on this thread, where no step is under way.
-void dfrt_hub_drive(dfrt_hub* hub);
-dfrt_channel* dfrt_channel_create(dflow_node* node);
+void dfrt_manager_drive(dfrt_executor_manager* manager);
+dfrt_channel* dfrt_channel_create(dfrt_replica* replica);
 // Accepts NULL.
 void dfrt_channel_free(dfrt_channel* channel);
 // Tells whoever waits for it that the node is no longer wanted.
 void dfrt_channel_interrupt(dfrt_channel* channel);
 bool dfrt_channel_has_begun_to_close(const dfrt_channel* channel);
 // Waits for its executor's Init. False, and perhaps a fault, if it will not serve.
-bool dfrt_proxy_open(dflow_node* node);
-void dfrt_proxy_close(dflow_node* node);
+bool dfrt_proxy_open(dfrt_replica* replica);
+void dfrt_proxy_close(dfrt_replica* replica);
 // What stands in for the node's code. No lock.
 extern const dflow_factory dfrt_proxy_factory;
 void dfrt_proxy_abort(dfrt_task* task);
@@ -464,7 +467,7 @@ void dfrt_trip_discard(dfrt_run* run, dflow_msg* msg);
 // process/, in an executor; no lock, but for the first.
 void dfrt_guest_serve(dfrt_worker* worker);
 dfrt_buffer* dfrt_guest_borrow(dfrt_pool* pool, uint64_t size, uint64_t* used_bytes);
-void dfrt_guest_log(const dflow_node* node, int32_t level, const char* text);
+void dfrt_guest_log(const dfrt_replica* replica, int32_t level, const char* text);
 dflow_code dfrt_guest_dequeue(dfrt_task* task, uint32_t input, double timeout, dflow_msg** msg);
 dflow_code dfrt_guest_send(dfrt_task* task, uint32_t output, dflow_msg* msg);
 

@@ -15,12 +15,12 @@
 #include "run/exchange.h"
 
 typedef struct dfrt_stage dfrt_stage;
-typedef struct dfrt_order dfrt_order;
+typedef struct dfrt_domain dfrt_domain;
 typedef struct dfrt_processor dfrt_processor;
-typedef struct dfrt_junction dfrt_junction;
+typedef struct dfrt_cross_join dfrt_cross_join;
 typedef struct dfrt_worker dfrt_worker;
-typedef struct dfrt_team dfrt_team;
-typedef struct dfrt_hub dfrt_hub;
+typedef struct dfrt_replica_set dfrt_replica_set;
+typedef struct dfrt_executor_manager dfrt_executor_manager;
 typedef struct dfrt_channel dfrt_channel;
 typedef struct dfrt_trip dfrt_trip;
 typedef struct dfrt_leg dfrt_leg;
@@ -62,7 +62,7 @@ typedef struct dfrt_edge {
   struct dfrt_edge* next_edge;  // of the same stream
   dfrt_stage* reader;           // NULL for an output of the graph
   bool is_tight;                // memory is short, so it holds one message
-  bool leaves_order;            // it leads to a junction or a queue proc
+  bool leaves_domain;           // it leads to a junction or a queue proc
   uint64_t skipped_txns;        // that the reader gave up waiting for
   uint32_t output;              // of the graph
   uint32_t pullers;             // callers that wait for this output alone
@@ -80,7 +80,7 @@ static inline size_t dfrt_edge_capacity(const dfrt_edge* edge) { return edge->is
 typedef struct dfrt_stream {
   dfrt_edge* edges;
   dfrt_stage* sender;  // NULL where transactions enter an order
-  dfrt_order* order;
+  dfrt_domain* domain;
   uint64_t depth;  // how many transactions the longest path to here holds
   bool is_remote;  // it has readers, and only executors run them; fixed before the start
   uint64_t slack;  // how many of those may be waiting for a batch to fill
@@ -111,16 +111,16 @@ typedef struct dfrt_input {
   dflow_msg* whole;  // a message that is not an item, kept to go with each item of the other inputs
 } dfrt_input;
 
-struct dfrt_order {
+struct dfrt_domain {
   dfrt_run* run;
-  dfrt_order* next_of_run;
+  dfrt_domain* next_of_run;
   dfrt_stream* streams;  // where its transactions enter
   uint32_t stream_count;
   bool has_trigger;
   bool has_outputs;    // of the graph
   bool is_counted;     // in the run's statistics, and subject to its overflow policy
   dfrt_stage* origin;  // NULL for the graph's inputs
-  dfrt_junction* junction;
+  dfrt_cross_join* cross_join;
   uint32_t participants;  // stages and edges that must each end every transaction
 
   dfrt_list waiting;   // for admission
@@ -130,7 +130,7 @@ struct dfrt_order {
   int64_t waiting_since;  // by the coarse clock, of the first that is waiting or of the last admission
 
   bool has_dropped_seg;  // which the next transaction to be admitted takes over
-  bool wants_carrier;
+  bool wants_marker;
   uint32_t window_levels;  // how many windows its longest path has
   uint32_t closing_level;
   bool is_flushing;
@@ -147,7 +147,7 @@ struct dflow_call {
   dfrt_stage* stage;
   dfrt_list* home;  // the free tasks of the stage that made it
   dfrt_phase phase;
-  dflow_node* node;  // the replica that must run it, or that does; else NULL
+  dfrt_replica* replica;  // the replica that must run it, or that does; else NULL
   dfrt_txn* txn;
   dflow_msg* lead;       // what its outputs inherit from; borrowed from the arguments, or its own
   dflow_msg* own_lead;   // of a batch, a list with each member's metadata and verdict
@@ -183,7 +183,7 @@ struct dfrt_stage {
   dfrt_run* run;
   const dfrt_call_desc* desc;
   dfrt_stage_kind kind;
-  dflow_node* nodes;
+  dfrt_replica* replicas;
   dfrt_processor* processors;  // one for each of those
   uint32_t replica_count;
   uint32_t last_replica;  // to be called
@@ -194,9 +194,9 @@ struct dfrt_stage {
   dfrt_stage* first_fused;  // of its chain
 
   // See relay.c.
-  bool relays;
-  bool is_relayed_to;
-  dfrt_processor* relays_to;
+  bool calls_inline;
+  bool is_called_inline;
+  dfrt_processor* inline_reader;
 
   // Of a chain on other hosts; see hosts/chain.c. The last two are its head's.
   dfrt_stage* chain_head;
@@ -208,8 +208,8 @@ struct dfrt_stage {
   uint32_t input_count;  // a plain call without inputs reads the run's trigger
   dfrt_stream* outputs;
   size_t held_count;  // over all its outputs
-  dfrt_junction* junction;
-  dfrt_order own_order;  // of a source, a queue proc or a junction
+  dfrt_cross_join* cross_join;
+  dfrt_domain own_domain;  // of a source, a queue proc or a junction
   uint32_t window_level;
   bool reads_entry;  // of its order
 
@@ -230,7 +230,7 @@ struct dfrt_stage {
   dfrt_list exceptions;        // tasks that deliver one
 
   int64_t flush_at;  // of a window
-  bool has_asked_for_carrier;
+  bool has_asked_for_marker;
 
   dfrt_activity activity;
   int64_t since;
@@ -239,11 +239,11 @@ struct dfrt_stage {
   uint64_t last_flow;  // of what a queue proc read last
 };
 
-typedef enum dfrt_block { DFRT_NOT_BLOCKED, DFRT_FOR_INPUT, DFRT_FOR_ROOM, DFRT_FOR_NODE } dfrt_block;
+typedef enum dfrt_block { DFRT_NOT_BLOCKED, DFRT_FOR_INPUT, DFRT_FOR_ROOM, DFRT_FOR_REPLICA } dfrt_block;
 
 struct dfrt_processor {
   dfrt_stage* stage;
-  dflow_node* node;
+  dfrt_replica* replica;
   dfrt_processor* next_of_node;
   const dfrt_call_desc* desc;
   uint32_t ordinal;  // among its node's
@@ -282,14 +282,14 @@ struct dfrt_worker {
   pthread_t thread;
   uint32_t tid;
   dfrt_signal signal;
-  dflow_node* own_node;  // if it serves only that one
-  uint32_t lane;         // and which of its own workers it is
-  dflow_node* calling;
+  dfrt_replica* own_replica;  // if it serves only that one
+  uint32_t lane;              // and which of its own workers it is
+  dfrt_replica* calling;
   dfrt_task* task;  // of that call
   int64_t now;      // by the coarse clock, when it last entered or left a node's code
   bool has_ended;
   bool is_idle;
-  bool is_brisk;  // it will look at the ready list within microseconds
+  bool is_nonblocking;  // it will look at the ready list within microseconds
   bool is_in_python;
   bool has_been_in_python;
   uint64_t calls;
@@ -299,7 +299,7 @@ struct dfrt_worker {
 struct dflow_node {
   dfrt_link link;  // while in the ready list
   dfrt_run* run;
-  dfrt_team* team;
+  dfrt_replica_set* set;
   uint32_t index;  // of its description
   uint32_t place;  // in its team
   const dfrt_node_desc* desc;
@@ -342,7 +342,7 @@ struct dflow_node {
 };
 
 // The replicas of one node, with one version of its code.
-struct dfrt_team {
+struct dfrt_replica_set {
   dfrt_link link;
   dfrt_stage* stages;
   dfrt_processor* processors;  // stage by stage
@@ -350,13 +350,13 @@ struct dfrt_team {
   uint32_t starting_count;
   uint32_t live_count;
   bool is_dismissed;
-  dflow_node nodes[];
+  dfrt_replica replicas[];
 };
 
 // From when new code is asked for until the caller knows what became of it.
 typedef struct dfrt_replacement {
-  dfrt_team* successor;
-  dfrt_team* predecessor;  // once they have changed places
+  dfrt_replica_set* successor;
+  dfrt_replica_set* predecessor;  // once they have changed places
   dfrt_failure* failure;
 } dfrt_replacement;
 
@@ -367,7 +367,7 @@ struct dfrt_txn {
   dfrt_link link;
   dfrt_list* list;  // that it is in; NULL once it has left the run
   dfrt_run* run;
-  dfrt_order* order;
+  dfrt_domain* domain;
   uint64_t sequence;  // 0 until it is admitted; in the end, that of the last transaction made from it
   uint64_t flow;      // in a trace: the sequence of its first ancestor, or 0
   dfrt_delivery delivery;
@@ -378,7 +378,7 @@ struct dfrt_txn {
   bool is_counted;
   bool is_accepted;
   bool is_patient;
-  bool is_carrier;  // it has no data, and is sent for windows to go out in
+  bool is_flush_marker;  // it has no data, and is sent for windows to go out in
   bool is_closing;
   bool is_raised;
   bool is_cancelled;
@@ -426,19 +426,19 @@ struct dfrt_run {
   const dfrt_graph_desc* graph;
   dfrt_tuning tuning;
   dfrt_pool* pool;
-  dfrt_list teams;
-  dfrt_team** serving;  // by description
+  dfrt_list replica_sets;
+  dfrt_replica_set** serving;  // by description
   dfrt_replacement replacement;
-  dfrt_hub* hub;  // if it has executors
-  bool is_guest;  // it is in one
+  dfrt_executor_manager* manager;  // if it has executors
+  bool is_guest;                   // it is in one
   dfrt_stage* stages;
   dfrt_stream* streams;
   uint32_t stream_count;
   dfrt_tap tap;
   dfrt_stream trigger;  // one None for each transaction
   dfrt_edge* outputs;
-  dfrt_order* input_orders;  // only the first, unless they are fed alone
-  dfrt_order* orders;
+  dfrt_domain* input_domains;  // only the first, unless they are fed alone
+  dfrt_domain* domains;
   dfrt_stage* watched;  // stages whose readiness depends on others'
   dfrt_feeding feeding;
   bool is_answering;
@@ -446,8 +446,8 @@ struct dfrt_run {
   _Atomic uint64_t credit;  // for calls on their way to other hosts; read without the lock
 
   dfrt_signal life_signal;  // for the start, the end and the join
-  uint32_t starting_teams;
-  uint32_t live_nodes;
+  uint32_t starting_sets;
+  uint32_t live_replicas;
   uint32_t live_threads;
   bool has_started;
   bool is_input_closed;
@@ -476,15 +476,15 @@ struct dfrt_run {
   dfrt_list ready;  // nodes
   dfrt_list idle_workers;
   dfrt_worker* workers;
-  uint32_t brisk_count;
-  uint32_t brisk_in_call_count;  // those that could turn out to block
+  uint32_t nonblocking_count;
+  uint32_t nonblocking_in_call_count;  // those that could turn out to block
   uint32_t core_count;
   dfrt_list splits;  // that want helpers
   dfrt_signal split_signal;
 
-  pthread_t control_thread;
-  bool has_control_thread;
-  dfrt_signal control_signal;
+  pthread_t monitor_thread;
+  bool has_monitor_thread;
+  dfrt_signal monitor_signal;
   int64_t next_timer;
   // When timers last fired. Deadlines pass by this clock, so that nothing becomes ready without being
   // scheduled.

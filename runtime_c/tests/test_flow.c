@@ -132,11 +132,11 @@ static void the_watchdog_rescues_a_lost_wake_up(void) {
   start(&f);
   // The node looks scheduled while its message comes, so nobody is woken.
   dfrt_acquire(&f.run->lock);
-  f.run->serving[0]->nodes->is_scheduled = true;
+  f.run->serving[0]->replicas->is_scheduled = true;
   dfrt_unlock(&f.run->lock);
   CHECK_EQUAL(push(&f, 1, -1), DFLOW_OK);
   dfrt_acquire(&f.run->lock);
-  f.run->serving[0]->nodes->is_scheduled = false;
+  f.run->serving[0]->replicas->is_scheduled = false;
   dfrt_unlock(&f.run->lock);
 
   CHECK_EQUAL(pull(&f, 0), 2);

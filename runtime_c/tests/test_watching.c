@@ -85,7 +85,7 @@ static void percentiles_are_within_a_bucket_of_the_truth(void) {
   begin_graph(&f, 1);
   add_output(&f, add_op(&f, "Add", 0, 0, NO_STREAM));
   start(&f);
-  const dfrt_task task = {.stage = f.run->stages, .node = f.run->stages->nodes};
+  const dfrt_task task = {.stage = f.run->stages, .replica = f.run->stages->replicas};
   dfrt_acquire(&f.run->lock);
   for (int64_t ns = 1; ns <= 100000; ns++)
     dfrt_note_remote_span(&task, &(dfrt_span){1, ns * 1000, -1, -1, 0, 0});

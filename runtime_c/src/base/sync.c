@@ -92,7 +92,7 @@ bool dfrt_spin(dfrt_spinner* spinner, int64_t limit) {
   return true;
 }
 
-DFRT_APART void dfrt_spin_until_free(const dfrt_spin_lock* lock) {
+DFRT_NOINLINE void dfrt_spin_until_free(const dfrt_spin_lock* lock) {
   for (dfrt_spinner spinner = {0}; atomic_load_explicit(&lock->is_held, memory_order_relaxed);)
     dfrt_spin(&spinner, DFRT_NEVER);
 }
@@ -113,7 +113,7 @@ static void sleep_while_equal(atomic_uint* word, unsigned value, int64_t deadlin
           FUTEX_BITSET_MATCH_ANY);
 }
 
-DFRT_APART void dfrt_lock_slowly(dfrt_lock* lock) {
+DFRT_NOINLINE void dfrt_lock_slowly(dfrt_lock* lock) {
   for (int spin = 0; spin < DFRT_LOCK_SPINS; spin++) {
     pause_core();
     if (atomic_load_explicit(&lock->state, memory_order_relaxed) == DFRT_UNLOCKED && dfrt_try_acquire(lock))

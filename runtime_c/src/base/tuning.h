@@ -4,7 +4,7 @@
 
 // On the path of every message: what it calls is compiled into it, down to what is marked as apart.
 #define DFRT_HOT __attribute__((flatten, hot))
-#define DFRT_APART __attribute__((noinline))
+#define DFRT_NOINLINE __attribute__((noinline))
 
 // Waking a sleeping thread costs about 40 us, so a waiter stays awake for about as long. It yields now and
 // then, in case the thread that it waits for needs this core, and otherwise pauses, in case that thread is on

@@ -7,25 +7,26 @@
 // Each replica takes an equal stretch, so the labels balance any number of them.
 #define ROUTE_SPAN 65536u
 
-dflow_node* dfrt_choose_replica(const dfrt_stage* stage, const dfrt_task* task) {
+dfrt_replica* dfrt_choose_replica(const dfrt_stage* stage, const dfrt_task* task) {
   const uint64_t count = stage->replica_count;
   const dflow_meta* meta = &task->lead->meta;
-  if (stage->nodes->desc->balance == DFRT_BALANCE_STREAM)
-    return &stage->nodes[(uint64_t)meta->stream_id % count];
-  if (stage->nodes->desc->is_pinned) return &stage->nodes[meta->trans_id % count];
+  if (stage->replicas->desc->balance == DFRT_BALANCE_STREAM)
+    return &stage->replicas[(uint64_t)meta->stream_id % count];
+  if (stage->replicas->desc->is_pinned) return &stage->replicas[meta->trans_id % count];
   for (uint32_t index = 0; index < task->argument_count; index++) {
     const uint32_t route = task->arguments[index]->meta.route_label;
     // Turned by the id, so that transactions of few positions still use every replica.
-    if (route != 0) return &stage->nodes[((route - 1) * count / ROUTE_SPAN + meta->trans_id) % count];
+    if (route != 0) return &stage->replicas[((route - 1) * count / ROUTE_SPAN + meta->trans_id) % count];
   }
   // An object may keep state between a transaction's calls. A function's items can go anywhere.
-  const bool has_several_calls = stage->nodes->processors->next_of_node != NULL || task->is_for_item;
-  return has_several_calls && !stage->nodes->desc->is_stateless ? &stage->nodes[task->txn->sequence % count]
-                                                                : NULL;
+  const bool has_several_calls = stage->replicas->processors->next_of_node != NULL || task->is_for_item;
+  return has_several_calls && !stage->replicas->desc->is_stateless
+             ? &stage->replicas[task->txn->sequence % count]
+             : NULL;
 }
 
-static bool check(dflow_node* node, const dflow_balance* balance) {
-  const dfrt_balance role = node->desc->balance;
+static bool check(dfrt_replica* replica, const dflow_balance* balance) {
+  const dfrt_balance role = replica->desc->balance;
   const char* problem = NULL;
   if (role != DFRT_BALANCE_SCATTER && role != DFRT_BALANCE_GATHER) {
     problem = "only a node with balance=\"scatter\" or \"gather\" may give its outputs positions";
@@ -41,7 +42,7 @@ static bool check(dflow_node* node, const dflow_balance* balance) {
              balance->column >= balance->columns) {
     problem = "a position lies outside the rows and columns of its weights";
   }
-  if (problem != NULL) dfrt_node_fail(node, DFLOW_E_OPTION, problem, NULL);
+  if (problem != NULL) dfrt_replica_fail(replica, DFLOW_E_OPTION, problem, NULL);
   return problem == NULL;
 }
 
@@ -51,8 +52,8 @@ static int32_t unit_of(const dflow_balance* balance, int32_t cell) {
   return balance->affinity == DFLOW_AFFINITY_ROW ? cell / balance->columns : cell % balance->columns;
 }
 
-bool dfrt_apply_balance(dflow_node* node, dflow_msg* msg, const dflow_balance* balance) {
-  if (!check(node, balance)) return false;
+bool dfrt_apply_balance(dfrt_replica* replica, dflow_msg* msg, const dflow_balance* balance) {
+  if (!check(replica, balance)) return false;
   const int32_t cells = balance->rows * balance->columns,
                 position = balance->row * balance->columns + balance->column;
   const int32_t unit = unit_of(balance, position);
@@ -61,7 +62,7 @@ bool dfrt_apply_balance(dflow_node* node, dflow_msg* msg, const dflow_balance* b
   for (int32_t cell = 0; balance->weights != NULL && cell < cells; cell++) {
     const double weight = balance->weights[cell];
     if (weight < 0) {
-      dfrt_node_fail(node, DFLOW_E_OPTION, "a weight is negative", NULL);
+      dfrt_replica_fail(replica, DFLOW_E_OPTION, "a weight is negative", NULL);
       return false;
     }
     total += weight;

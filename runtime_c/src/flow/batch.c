@@ -15,8 +15,8 @@ static bool are_stackable(const dflow_msg* first, const dflow_msg* second) {
          memcmp(a->shape, b->shape, (size_t)a->rank * sizeof *a->shape) == 0;
 }
 
-static bool may_join(const dfrt_task* first, const dfrt_task* task, const dflow_node* node) {
-  if (task->phase != DFRT_WAITING || task->is_alone || (task->node != NULL && task->node != node))
+static bool may_join(const dfrt_task* first, const dfrt_task* task, const dfrt_replica* replica) {
+  if (task->phase != DFRT_WAITING || task->is_alone || (task->replica != NULL && task->replica != replica))
     return false;
   for (uint32_t index = 0; task != first && index < first->argument_count; index++) {
     if (!first->stage->inputs[index].is_list &&
@@ -27,44 +27,44 @@ static bool may_join(const dfrt_task* first, const dfrt_task* task, const dflow_
   return true;
 }
 
-static bool is_full(const dfrt_task* first, const dflow_node* node) {
-  uint32_t wanted = node->desc->batch_size;
+static bool is_full(const dfrt_task* first, const dfrt_replica* replica) {
+  uint32_t wanted = replica->desc->batch_size;
   if (first->stage->waiting_tasks < wanted) return false;
   for (const dfrt_task* task = first; task != NULL && wanted > 0; task = (const dfrt_task*)task->link.next) {
-    wanted -= may_join(first, task, node);
+    wanted -= may_join(first, task, replica);
   }
   return wanted == 0;
 }
 
 static bool has_input_stopped(const dfrt_stage* stage) {
-  const dfrt_input* missing = dfrt_aligner_missing(stage);
-  return missing != NULL && dfrt_stalled_order(&missing->edge) != NULL;
+  const dfrt_input* missing = dfrt_join_missing(stage);
+  return missing != NULL && dfrt_stalled_domain(&missing->edge) != NULL;
 }
 
-bool dfrt_batch_is_ready(const dfrt_stage* stage, const dflow_node* node) {
-  const dfrt_task* first = dfrt_stage_next_task(stage, node);
+bool dfrt_batch_is_ready(const dfrt_stage* stage, const dfrt_replica* replica) {
+  const dfrt_task* first = dfrt_stage_next_task(stage, replica);
   return first != NULL &&
          (first->is_alone || stage->is_gated || first->linger_until <= stage->run->clock ||
-          stage->tasks.count >= stage->max_tasks || is_full(first, node) || has_input_stopped(stage));
+          stage->tasks.count >= stage->max_tasks || is_full(first, replica) || has_input_stopped(stage));
 }
 
-dfrt_task* dfrt_batch_collect(dfrt_stage* stage, dflow_node* node) {
+dfrt_task* dfrt_batch_collect(dfrt_stage* stage, dfrt_replica* replica) {
   dfrt_task* batch = dfrt_task_create(stage);
   if (batch == NULL) return NULL;
-  dfrt_task* first = dfrt_stage_next_task(stage, node);
-  const uint32_t size = first->is_alone ? 1 : node->desc->batch_size;
+  dfrt_task* first = dfrt_stage_next_task(stage, replica);
+  const uint32_t size = first->is_alone ? 1 : replica->desc->batch_size;
   dfrt_task* last = batch;
   for (dfrt_task* task = first; task != NULL && batch->member_count < size;
        task = (dfrt_task*)task->link.next) {
-    if (task != first && !may_join(first, task, node)) continue;
+    if (task != first && !may_join(first, task, replica)) continue;
     task->phase = DFRT_RUNNING;
-    task->node = node;
+    task->replica = replica;
     task->next_member = NULL;
     stage->waiting_tasks--;
     last = last->next_member = task;
     batch->member_count++;
   }
-  batch->node = node;
+  batch->replica = replica;
   batch->lead = first->lead;
   batch->argument_count = first->argument_count;
   return batch;
@@ -80,18 +80,18 @@ static dflow_msg* pack_list(const dfrt_task* batch, uint32_t input) {
   return list;
 }
 
-dflow_msg* dfrt_batch_stack(dflow_node* node, dflow_msg* list) {
+dflow_msg* dfrt_batch_stack(dfrt_replica* replica, dflow_msg* list) {
   const size_t count = dfrt_msg_item_count(list);
   const dflow_msg* first = dfrt_msg_item(list, 0);
   const uint64_t size = first->payload.size;
   int64_t shape[DFLOW_MAX_RANK] = {(int64_t)count};
   memcpy(shape + 1, first->shape, (size_t)first->payload.rank * sizeof *shape);
-  dflow_msg* stack = dfrt_msg_alloc_like(node->run->pool, first, first->payload.rank + 1, shape);
+  dflow_msg* stack = dfrt_msg_alloc_like(replica->run->pool, first, first->payload.rank + 1, shape);
   for (size_t index = 0; stack != NULL && index < count; index++)
     memcpy((char*)dfrt_buffer_bytes(stack->buffer) + index * size, dfrt_msg_item(list, index)->payload.data,
            size);
   if (stack != NULL) {
-    dfrt_count_copy(stack->pool, node, stack->payload.size);
+    dfrt_count_copy(stack->pool, replica, stack->payload.size);
     dfrt_msg_inherit(stack, &first->meta, first->extras);
   }
   dfrt_msg_release(list);
@@ -103,7 +103,7 @@ static dflow_msg* pack_tensor(const dfrt_task* batch, uint32_t input) {
   if (list == NULL) return NULL;
   // The members' bytes may never come to the driver.
   list->host_kind = DFRT_HOST_UNSTACKED;
-  return batch->node->desc->is_distant ? list : dfrt_batch_stack(batch->node, list);
+  return batch->replica->desc->is_distant ? list : dfrt_batch_stack(batch->replica, list);
 }
 
 bool dfrt_batch_pack(dfrt_task* batch) {
@@ -116,19 +116,19 @@ bool dfrt_batch_pack(dfrt_task* batch) {
     } else if (first->payload.type == DFLOW_MSG_TENSOR && first->payload.rank < DFLOW_MAX_RANK) {
       batch->arguments[input] = pack_tensor(batch, input);
     } else if (first->payload.type == DFLOW_MSG_TENSOR) {
-      dfrt_node_failf(batch->node, DFLOW_E_TYPE, "input %u has rank %d, and so no room for another axis",
-                      input, DFLOW_MAX_RANK);
+      dfrt_replica_failf(batch->replica, DFLOW_E_TYPE,
+                         "input %u has rank %d, and so no room for another axis", input, DFLOW_MAX_RANK);
       return false;
     } else {
-      dfrt_node_failf(
-          batch->node, DFLOW_E_TYPE,
+      dfrt_replica_failf(
+          batch->replica, DFLOW_E_TYPE,
           "input %u is not an array that can be stacked; annotate its parameter list[...] to get a list",
           input);
       return false;
     }
     if (batch->arguments[input] == NULL) {
-      dfrt_node_failf(batch->node, DFLOW_E_MEMORY, "memory_limit leaves no room for a batch of %u",
-                      batch->member_count);
+      dfrt_replica_failf(batch->replica, DFLOW_E_MEMORY, "memory_limit leaves no room for a batch of %u",
+                         batch->member_count);
       return false;
     }
     dfrt_msg_inherit(batch->arguments[input], &first->meta, first->extras);
@@ -159,9 +159,9 @@ bool dfrt_batch_check_kinds(const dfrt_task* batch) {
     const dfrt_list* staged = &batch->staged[output];
     const dflow_msg* whole = dfrt_list_first(staged);
     if (whole == NULL || (staged->count == 1 && length_of(whole) >= 0)) continue;
-    dfrt_node_failf(batch->node, DFLOW_E_UDF_FAILED,
-                    "the result of a batch must be one array or list, with an item for each member%s",
-                    whole->payload.type == DFLOW_MSG_NONE ? "\nhint: annotate a sink with -> None" : "");
+    dfrt_replica_failf(batch->replica, DFLOW_E_UDF_FAILED,
+                       "the result of a batch must be one array or list, with an item for each member%s",
+                       whole->payload.type == DFLOW_MSG_NONE ? "\nhint: annotate a sink with -> None" : "");
     return false;
   }
   return true;
@@ -170,8 +170,8 @@ bool dfrt_batch_check_kinds(const dfrt_task* batch) {
 static bool check_length(const dfrt_task* batch, const dfrt_list* staged) {
   const int64_t length = length_of(dfrt_list_first(staged));
   if (length != batch->member_count) {
-    dfrt_node_failf(batch->node, DFLOW_E_UDF_FAILED, "it gave %" PRId64 " results for a batch of %u", length,
-                    batch->member_count);
+    dfrt_replica_failf(batch->replica, DFLOW_E_UDF_FAILED, "it gave %" PRId64 " results for a batch of %u",
+                       length, batch->member_count);
   }
   return length == batch->member_count;
 }
@@ -185,7 +185,7 @@ bool dfrt_batch_split(dfrt_task* batch) {
     for (dfrt_task* member = batch->next_member; member != NULL; member = member->next_member) {
       dflow_msg* part = slice(batch->stage->run->pool, dfrt_list_first(staged), index++);
       if (part == NULL) {
-        dfrt_node_fail(batch->node, DFLOW_E_MEMORY, "there is no memory for its output", NULL);
+        dfrt_replica_fail(batch->replica, DFLOW_E_MEMORY, "there is no memory for its output", NULL);
         return false;
       }
       if (part->marks & DFRT_MARK_SKIP) {

@@ -6,12 +6,12 @@ static bool has_room(const dfrt_run* run, const dfrt_edge* edge, const dflow_msg
   const dfrt_stage* reader = edge->reader;
   if (reader == NULL) return dfrt_output_has_room(run, edge, msg);
   if (edge->queue.count < dfrt_edge_capacity(edge)) return true;
-  if (edge->leaves_order || reader->input_count == 1 || dfrt_aligner_missing(reader) == NULL) return false;
+  if (edge->leaves_domain || reader->input_count == 1 || dfrt_join_missing(reader) == NULL) return false;
   // One more than its cache holds is what makes an aligner give up.
-  if (reader->nodes->desc->align_max_cache > 0 && dfrt_edge_cached(edge) <= edge->capacity) return true;
+  if (reader->replicas->desc->align_max_cache > 0 && dfrt_edge_cached(edge) <= edge->capacity) return true;
   // A join that waits for another input must not hold back its oldest transaction: that input may depend on
   // this very sender getting to the end of it.
-  return msg != NULL && msg->txn == dfrt_aligner_oldest(reader);
+  return msg != NULL && msg->txn == dfrt_join_oldest(reader);
 }
 
 // Here the message's order is done with it. The transaction stays unfinished until the reader is, too.
@@ -21,8 +21,8 @@ static void deliver_across(dfrt_edge* edge, dflow_msg* msg) {
   const bool is_for_queue = edge->reader->kind == DFRT_QUEUE;
   if (is_for_queue && (msg->marks & DFRT_MARK_EMPTY)) {
     dfrt_msg_release(msg);
-  } else if (is_for_queue && edge->reader->own_order.is_exhausted) {
-    edge->reader->nodes->dropped++;
+  } else if (is_for_queue && edge->reader->own_domain.is_exhausted) {
+    edge->reader->replicas->dropped++;
     edge->dropped++;
     if (txn->outcome < DFRT_DROPPED) txn->outcome = DFRT_DROPPED;
     dfrt_msg_release(msg);
@@ -46,10 +46,10 @@ static void deliver(dfrt_run* run, dfrt_edge* edge, dflow_msg* msg) {
   count_arrival(edge, edge->queue.count + (reader != NULL || msg->txn->delivery == DFRT_PULLED));
   if (reader == NULL) {
     dfrt_output_receive(run, edge, msg);
-  } else if (edge->leaves_order) {
+  } else if (edge->leaves_domain) {
     deliver_across(edge, msg);
   } else {
-    const bool is_aligned = reader->nodes->desc->align_max_cache > 0;
+    const bool is_aligned = reader->replicas->desc->align_max_cache > 0;
     if (is_aligned) msg->arrived = dfrt_now();
     edge->data_count += is_aligned && !(msg->marks & DFRT_MARK_EMPTY);
     dfrt_list_append(&edge->queue, msg);
@@ -61,12 +61,12 @@ static void deliver(dfrt_run* run, dfrt_edge* edge, dflow_msg* msg) {
 
 // When memory is short, a queue of large messages holds one, so that their sender waits and does not fail.
 static bool must_save_memory(dfrt_run* run, const dfrt_edge* edge, const dflow_msg* msg) {
-  if (msg->payload.size <= DFRT_INLINE_BYTES || edge->leaves_order) return false;
+  if (msg->payload.size <= DFRT_INLINE_BYTES || edge->leaves_domain) return false;
   // A caller waits for memory itself, and may push several inputs before it pulls their results.
-  const bool is_from_caller = edge->stream->order->origin == NULL;
+  const bool is_from_caller = edge->stream->domain->origin == NULL;
   const bool may_wait = edge->reader == NULL ? !is_from_caller || (msg->marks & DFRT_MARK_ITEM)
                                              : (!is_from_caller || edge->stream->sender != NULL) &&
-                                                   edge->reader->nodes->desc->align_max_cache == 0;
+                                                   edge->reader->replicas->desc->align_max_cache == 0;
   return may_wait && dfrt_is_crowded(run, 0);
 }
 
@@ -103,7 +103,7 @@ void dfrt_edge_count_passage(dfrt_edge* edge, const dflow_msg* msg) {
   count_arrival(edge, 1);
 }
 
-DFRT_APART void dfrt_stream_send(dfrt_run* run, dfrt_stream* stream, dflow_msg* msg, dfrt_txn* txn) {
+DFRT_NOINLINE void dfrt_stream_send(dfrt_run* run, dfrt_stream* stream, dflow_msg* msg, dfrt_txn* txn) {
   if (!(msg->marks & DFRT_MARK_EMPTY)) count(stream, msg);
   if (run->tap.is_open && !run->is_stopping) dfrt_tap_copy(run, stream, msg, txn);
   for (dfrt_edge* edge = stream->edges; edge != NULL && !run->is_stopping; edge = edge->next_edge) {
@@ -151,11 +151,11 @@ bool dfrt_edge_republish(dfrt_run* run, dfrt_edge* edge) {
     edge->held_since = now;
   }
   dfrt_stage* sender = has_moved ? edge->stream->sender : NULL;
-  for (uint32_t replica = 0; sender != NULL && sender->held_count == 0 && replica < sender->replica_count;
-       replica++) {
-    dfrt_processor* processor = &sender->processors[replica];
+  for (uint32_t place = 0; sender != NULL && sender->held_count == 0 && place < sender->replica_count;
+       place++) {
+    dfrt_processor* processor = &sender->processors[place];
     if (processor->state == DFRT_REPUBLISH_OUTPUT_DATA) dfrt_processor_rest(processor);
-    dfrt_schedule(processor->node);
+    dfrt_schedule(processor->replica);
   }
   return has_moved;
 }

@@ -34,20 +34,20 @@ void dfrt_post_log(dfrt_run* run, uint32_t node, int32_t level, const char* text
   dfrt_post_event(run, event);
 }
 
-void dfrt_log(dflow_node* node, int32_t level, const char* text) {
-  if (node == NULL) node = dfrt_current_node();
-  if (node == NULL) {
+void dfrt_log(dfrt_replica* replica, int32_t level, const char* text) {
+  if (replica == NULL) replica = dfrt_current_node();
+  if (replica == NULL) {
     // A thread of the library's own belongs to no run.
     if (level >= DFLOW_LOG_WARNING) fprintf(stderr, "%s\n", text);
     return;
   }
-  if (node->run->is_guest) {
-    dfrt_guest_log(node, level, text);
+  if (replica->run->is_guest) {
+    dfrt_guest_log(replica, level, text);
     return;
   }
-  dfrt_acquire(&node->run->lock);
-  dfrt_post_log(node->run, node->index, level, text);
-  dfrt_unlock(&node->run->lock);
+  dfrt_acquire(&replica->run->lock);
+  dfrt_post_log(replica->run, replica->index, level, text);
+  dfrt_unlock(&replica->run->lock);
 }
 
 bool dfrt_post_barrier(dfrt_run* run, uint64_t token) {

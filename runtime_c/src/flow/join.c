@@ -11,14 +11,14 @@ static dflow_msg* head_of(const dfrt_input* input) {
   return input->has_ended ? NULL : dfrt_list_first(&input->edge.queue);
 }
 
-const dfrt_input* dfrt_aligner_missing(const dfrt_stage* stage) {
+const dfrt_input* dfrt_join_missing(const dfrt_stage* stage) {
   for (const dfrt_input* input = stage->inputs; input < stage->inputs + stage->input_count; input++) {
     if (!input->has_ended && input->edge.queue.count == 0) return input;
   }
   return NULL;
 }
 
-const dfrt_txn* dfrt_aligner_oldest(const dfrt_stage* stage) {
+const dfrt_txn* dfrt_join_oldest(const dfrt_stage* stage) {
   if (stage->txn != NULL) return stage->txn;
   for (const dfrt_input* input = stage->inputs; input < stage->inputs + stage->input_count; input++) {
     if (head_of(input) != NULL) return head_of(input)->txn;
@@ -28,12 +28,12 @@ const dfrt_txn* dfrt_aligner_oldest(const dfrt_stage* stage) {
 
 // A junction does the giving up for a stage that has one.
 static bool may_give_up(const dfrt_stage* stage) {
-  return stage->nodes->desc->align_max_cache > 0 && stage->junction == NULL && stage->kind == DFRT_PLAIN;
+  return stage->replicas->desc->align_max_cache > 0 && stage->cross_join == NULL && stage->kind == DFRT_PLAIN;
 }
 
-int64_t dfrt_aligner_deadline(const dfrt_stage* stage) {
-  const int64_t timeout = dfrt_nanoseconds(stage->nodes->desc->align_timeout);
-  if (!may_give_up(stage) || dfrt_aligner_missing(stage) == NULL) return DFRT_NEVER;
+int64_t dfrt_join_deadline(const dfrt_stage* stage) {
+  const int64_t timeout = dfrt_nanoseconds(stage->replicas->desc->align_timeout);
+  if (!may_give_up(stage) || dfrt_join_missing(stage) == NULL) return DFRT_NEVER;
   int64_t deadline = DFRT_NEVER;
   for (const dfrt_input* input = stage->inputs; input < stage->inputs + stage->input_count; input++) {
     const dflow_msg* head = head_of(input);
@@ -44,11 +44,11 @@ int64_t dfrt_aligner_deadline(const dfrt_stage* stage) {
   return deadline;
 }
 
-bool dfrt_aligner_is_ready(const dfrt_stage* stage) {
-  if (dfrt_aligner_missing(stage) == NULL) return true;
+bool dfrt_join_is_ready(const dfrt_stage* stage) {
+  if (dfrt_join_missing(stage) == NULL) return true;
   // A window's time may come between two items, where no carrier can reach it.
   if (stage->kind == DFRT_WINDOW) return stage->txn != NULL && stage->flush_at <= stage->run->clock;
-  return may_give_up(stage) && dfrt_aligner_deadline(stage) <= stage->run->clock;
+  return may_give_up(stage) && dfrt_join_deadline(stage) <= stage->run->clock;
 }
 
 static uint32_t count_open_inputs(const dfrt_stage* stage, bool only_empty) {
@@ -71,7 +71,7 @@ static void give_up(dfrt_stage* stage) {
 static void fail_transaction(dfrt_stage* stage, dflow_code code, const char* message) {
   stage->has_failed = true;
   dfrt_failure* failure =
-      dfrt_need(stage->run, dfrt_failure_create(code, stage->nodes->index, message, NULL));
+      dfrt_need(stage->run, dfrt_failure_create(code, stage->replicas->index, message, NULL));
   if (failure == NULL) return;
   failure->has_trans_id = true;
   failure->trans_id = stage->txn->meta.trans_id;
@@ -127,7 +127,7 @@ static dflow_msg* reuse_whole(dfrt_run* run, dflow_msg* whole) {
 
 static bool prepare_join(dfrt_stage* stage, dfrt_task* task, bool is_late) {
   dfrt_run* run = stage->run;
-  const bool fills_gaps = is_late && !stage->nodes->desc->align_drops;
+  const bool fills_gaps = is_late && !stage->replicas->desc->align_drops;
   if (stage->has_seen_items && !task->is_for_item) return false;
   stage->has_seen_items = task->is_for_item;
 
@@ -158,7 +158,7 @@ static bool prepare_join(dfrt_stage* stage, dfrt_task* task, bool is_late) {
   if (!is_late || fills_gaps || task->lead == NULL || stage->has_failed || run->is_stopping) {
     return is_complete && task->lead != NULL;
   }
-  stage->nodes->dropped++;
+  stage->replicas->dropped++;
   if (!task->is_for_item) fail_transaction(stage, DFLOW_E_DROPPED, "an input did not come in time");
   return false;
 }
@@ -186,7 +186,7 @@ static void gather_item(dfrt_stage* stage, dflow_msg* item) {
     char message[160];
     snprintf(message, sizeof message, "%zu items have passed the memory_limit of %" PRIu64 " bytes",
              stage->gathered.count, limit);
-    stage->nodes->errors++;
+    stage->replicas->errors++;
     fail_transaction(stage, DFLOW_E_MEMORY, message);
   }
   if (stage->has_failed && !run->is_stopping) dfrt_msg_release_all(&stage->gathered);
@@ -205,7 +205,7 @@ static void prepare_gather(dfrt_stage* stage, dfrt_task* task) {
   task->label = 0;
   const dfrt_txn* txn = stage->txn;
   const dflow_msg* first = dfrt_list_first(&stage->gathered);
-  if (!input->has_ended || stage->has_failed || txn->is_cancelled || (txn->is_carrier && first == NULL))
+  if (!input->has_ended || stage->has_failed || txn->is_cancelled || (txn->is_flush_marker && first == NULL))
     return;
 
   dflow_msg* list = dfrt_need(run, dfrt_msg_create_list(run->pool, stage->gathered.count));
@@ -217,10 +217,10 @@ static void prepare_gather(dfrt_stage* stage, dfrt_task* task) {
     dfrt_msg_set_item(list, index, dfrt_list_pop(&stage->gathered));
   }
   dfrt_list_append(task->ready, list);
-  stage->nodes->calls++;
+  stage->replicas->calls++;
 }
 
-bool dfrt_aligner_prepare(dfrt_stage* stage, dfrt_task* task) {
+bool dfrt_join_prepare(dfrt_stage* stage, dfrt_task* task) {
   const uint32_t late_inputs = may_give_up(stage) ? count_open_inputs(stage, true) : 0;
   task->is_for_item = take_whole_messages(stage, &task->label);
   task->txn = stage->txn;
@@ -229,7 +229,7 @@ bool dfrt_aligner_prepare(dfrt_stage* stage, dfrt_task* task) {
     prepare_gather(stage, task);
   } else if (stage->kind == DFRT_MERGE) {
     prepare_merge(stage, task);
-    stage->nodes->calls += task->ready->count;
+    stage->replicas->calls += task->ready->count;
   } else {
     has_call = prepare_join(stage, task, late_inputs > 0);
   }
@@ -242,7 +242,7 @@ bool dfrt_aligner_prepare(dfrt_stage* stage, dfrt_task* task) {
   return has_call && !stage->has_failed;
 }
 
-void dfrt_aligner_reset(dfrt_stage* stage) {
+void dfrt_join_reset(dfrt_stage* stage) {
   for (dfrt_input* input = stage->inputs; input < stage->inputs + stage->input_count; input++) {
     dfrt_msg_release(take_whole(input));
     input->has_ended = false;

@@ -7,7 +7,7 @@
 
 bool dfrt_members_create(dfrt_task* batch) {
   // C++ on a thread can ask nothing about them.
-  if (!batch->node->factory->is_python && batch->node->channel == NULL) return true;
+  if (!batch->replica->factory->is_python && batch->replica->channel == NULL) return true;
   dfrt_pool* pool = batch->stage->run->pool;
   dflow_msg* members = dfrt_msg_create_list(pool, batch->member_count);
   size_t index = 0;
@@ -15,7 +15,7 @@ bool dfrt_members_create(dfrt_task* batch) {
     dflow_msg* item = members != NULL ? dfrt_msg_create(pool, DFLOW_MSG_NONE) : NULL;
     if (item == NULL) {
       dfrt_msg_release(members);
-      dfrt_node_fail(batch->node, DFLOW_E_MEMORY, "memory_limit leaves no room for its batch", NULL);
+      dfrt_replica_fail(batch->replica, DFLOW_E_MEMORY, "memory_limit leaves no room for its batch", NULL);
       return false;
     }
     dfrt_msg_inherit(item, &member->lead->meta, member->lead->extras);
@@ -39,7 +39,7 @@ void dfrt_call_fail_member(dflow_call* call, size_t index, dfrt_member_fault fau
   if (item->meta.ret_code == 0) {
     item->meta.ret_code = (int32_t)fault;
     item->annex = call->stage->run->is_guest
-                      ? dfrt_get_interpreter()->pack_cause(call->node, step_of(fault), cause)
+                      ? dfrt_get_interpreter()->pack_cause(call->replica, step_of(fault), cause)
                       : dfrt_buffer_retain(cause);
   }
   dfrt_buffer_release(cause);
@@ -66,8 +66,9 @@ void dfrt_members_adopt(dfrt_task* batch, dflow_msg* members) {
 
 static void fail_member(const dfrt_task* batch, dfrt_task* member, dflow_code code, const char* message,
                         dfrt_buffer* cause) {
-  dfrt_failure* failure = dfrt_need(
-      batch->stage->run, dfrt_failure_create(code, batch->node->index, message, dfrt_buffer_retain(cause)));
+  dfrt_failure* failure =
+      dfrt_need(batch->stage->run,
+                dfrt_failure_create(code, batch->replica->index, message, dfrt_buffer_retain(cause)));
   if (failure == NULL) return;
   failure->has_trans_id = true;
   failure->trans_id = member->lead->meta.trans_id;
@@ -81,7 +82,7 @@ static void call_again(dfrt_task* member, bool is_alone) {
   member->is_alone = is_alone;
   member->linger_until = 0;
   member->stage->waiting_tasks++;
-  member->node->retries += is_alone;
+  member->replica->retries += is_alone;
 }
 
 void dfrt_members_conclude(dfrt_task* batch, dfrt_failure* failure, bool may_retry) {

@@ -17,7 +17,7 @@ static uint64_t weight_of(const dflow_msg* msg) { return sizeof *msg + msg->payl
 // A sample must not pass an open transaction of its order, which may yet fail.
 static bool can_be_pulled(const dfrt_edge* edge) {
   const dflow_msg* sample = dfrt_list_first(&edge->queue);
-  const dfrt_txn* open = sample != NULL ? dfrt_list_first(&edge->stream->order->open) : NULL;
+  const dfrt_txn* open = sample != NULL ? dfrt_list_first(&edge->stream->domain->open) : NULL;
   return sample != NULL && (open == NULL || sample->sequence <= open->sequence);
 }
 
@@ -38,15 +38,15 @@ bool dfrt_output_has_room(const dfrt_run* run, const dfrt_edge* edge, const dflo
          txn->messages.count < dfrt_edge_capacity(edge) || run->puller_count > 0;
 }
 
-bool dfrt_outputs_hold_back(const dfrt_order* order) {
-  const dfrt_run* run = order->run;
+bool dfrt_outputs_hold_back(const dfrt_domain* domain) {
+  const dfrt_run* run = domain->run;
   // What was waiting when the input closed is what the end waits for.
-  if (!order->is_counted || run->is_input_closed || run->graph->output_count == 0) return false;
+  if (!domain->is_counted || run->is_input_closed || run->graph->output_count == 0) return false;
   // And a caller who waits for the end waits for the sources.
   if (!run->is_answering && run->waiters_behind > 0) return false;
   for (const dfrt_edge* edge = run->outputs; edge < run->outputs + run->graph->output_count; edge++) {
     const bool is_over = edge->queue.count + (edge->stream->sender == NULL) > dfrt_edge_capacity(edge);
-    if (is_over && edge->stream->order == order && !starves_a_puller(run, edge)) return true;
+    if (is_over && edge->stream->domain == domain && !starves_a_puller(run, edge)) return true;
   }
   return run->unread_failures.count >= DFRT_MAX_UNREAD_FAILURES;
 }

@@ -3,7 +3,7 @@
 #include "internal.h"
 
 bool dfrt_stage_can_prepare(const dfrt_stage* stage) {
-  return stage->tasks.count < stage->max_tasks && dfrt_aligner_is_ready(stage) &&
+  return stage->tasks.count < stage->max_tasks && dfrt_join_is_ready(stage) &&
          !(stage->is_gated && dfrt_stage_is_at_gate(stage));
 }
 
@@ -12,15 +12,15 @@ static bool prepare_flush(dfrt_stage* stage, dfrt_task* task, bool has_call) {
   const dfrt_txn* txn = task->txn;
   const uint32_t own_flags = has_call ? task->lead->meta.flags & ~txn->meta.flags : 0;
   if (own_flags != 0 || (task->is_last && txn->meta.flags != 0)) task->flush = DFLOW_FLUSH_STREAM;
-  if (txn->is_carrier) stage->has_asked_for_carrier = false;
+  if (txn->is_flush_marker) stage->has_asked_for_marker = false;
   // Windows side by side see the same time for a transaction, and so go out together. Its items take their
   // own time.
   task->time = task->is_last && !task->is_for_item ? txn->admitted : dfrt_now();
   if (has_call) return true;
 
-  if (txn->is_closing && txn->order->closing_level == stage->window_level) {
+  if (txn->is_closing && txn->domain->closing_level == stage->window_level) {
     task->flush = DFLOW_FLUSH_ANY;
-  } else if ((txn->is_carrier || !task->is_last) && stage->flush_at <= task->time) {
+  } else if ((txn->is_flush_marker || !task->is_last) && stage->flush_at <= task->time) {
     task->flush = DFLOW_FLUSH_DUE;
     stage->flush_at = DFRT_NEVER;
   }
@@ -38,9 +38,9 @@ void dfrt_stage_prepare(dfrt_stage* stage) {
   // Even if it only gives up a set, whatever it waits for next is a new wait.
   dfrt_stage_set_activity(stage, DFRT_WORKS);
   task->argument_count = stage->desc->input_count;
-  bool has_call = dfrt_aligner_prepare(stage, task);
+  bool has_call = dfrt_join_prepare(stage, task);
   if (stage->kind == DFRT_WINDOW && !run->is_stopping) has_call = prepare_flush(stage, task, has_call);
-  if (task->is_last) dfrt_aligner_reset(stage);
+  if (task->is_last) dfrt_join_reset(stage);
   if (run->is_stopping) return;
   if (task->is_last) stage->last_sequence = task->txn->sequence;
 
@@ -59,33 +59,33 @@ void dfrt_stage_prepare(dfrt_stage* stage) {
   task->context = dfrt_buffer_retain(task->txn->context);
   task->phase = DFRT_WAITING;
   stage->waiting_tasks++;
-  const dfrt_node_desc* desc = stage->nodes->desc;
+  const dfrt_node_desc* desc = stage->replicas->desc;
   if (desc->batch_size > 0 && desc->batch_timeout != 0) {
     task->linger_until = dfrt_deadline_in(desc->batch_timeout);
     dfrt_arm_timer(run, task->linger_until);
   }
-  if (stage->replica_count > 1 && (task->node = dfrt_choose_replica(stage, task)) != NULL)
-    dfrt_schedule(task->node);
+  if (stage->replica_count > 1 && (task->replica = dfrt_choose_replica(stage, task)) != NULL)
+    dfrt_schedule(task->replica);
 }
 
-dfrt_task* dfrt_stage_next_task(const dfrt_stage* stage, const dflow_node* node) {
+dfrt_task* dfrt_stage_next_task(const dfrt_stage* stage, const dfrt_replica* replica) {
   if (stage->waiting_tasks == 0) return NULL;
   // Usually the one that has just been cut, behind all that were sent ahead.
   dfrt_task* last = (dfrt_task*)stage->tasks.tail;
   if (stage->waiting_tasks == 1 && last->phase == DFRT_WAITING)
-    return last->node == NULL || last->node == node ? last : NULL;
+    return last->replica == NULL || last->replica == replica ? last : NULL;
   DFRT_EACH(dfrt_task, task, &stage->tasks) {
-    if (task->phase == DFRT_WAITING && (task->node == NULL || task->node == node)) return task;
+    if (task->phase == DFRT_WAITING && (task->replica == NULL || task->replica == replica)) return task;
   }
   return NULL;
 }
 
 bool dfrt_stage_is_idle(const dfrt_stage* stage) {
-  const uint32_t batch_size = stage->nodes->desc->batch_size;
+  const uint32_t batch_size = stage->replicas->desc->batch_size;
   if (stage->held_count > 0 || stage->waiting_tasks >= (batch_size > 0 ? batch_size : 1)) return false;
-  for (uint32_t replica = 0; replica < stage->replica_count; replica++) {
-    const dflow_node* node = &stage->nodes[replica];
-    if (stage->processors[replica].task == NULL && node->calls_ahead == 0 && !node->is_down) return true;
+  for (uint32_t place = 0; place < stage->replica_count; place++) {
+    const dfrt_replica* replica = &stage->replicas[place];
+    if (stage->processors[place].task == NULL && replica->calls_ahead == 0 && !replica->is_down) return true;
   }
   return false;
 }
@@ -117,10 +117,10 @@ static void publish_output(dfrt_task* task, dfrt_stream* stream, dfrt_list* read
     if (first->leg != NULL) dfrt_trip_discard(run, first);
     dfrt_msg_release_all(ready);
   }
-  if (ready->count > 0 && task->flush == DFLOW_FLUSH_ANY) task->txn->order->has_flushed = true;
+  if (ready->count > 0 && task->flush == DFLOW_FLUSH_ANY) task->txn->domain->has_flushed = true;
   if (ready->count > 0) label(task, stream, ready);
 
-  const dfrt_balance balance = stage->nodes->desc->balance;
+  const dfrt_balance balance = stage->replicas->desc->balance;
   if (balance == DFRT_BALANCE_SCATTER || balance == DFRT_BALANCE_GATHER) {
     // Positions come in any order, and an edge's labels must rise.
     while (ready->count > 0) dfrt_list_append(&stream->unsorted, dfrt_list_pop(ready));
@@ -166,17 +166,17 @@ void dfrt_stage_publish(dfrt_stage* stage) {
 
 void dfrt_stage_arm_timers(dfrt_stage* stage) {
   dfrt_run* run = stage->run;
-  const int64_t give_up_at = dfrt_aligner_deadline(stage);
+  const int64_t give_up_at = dfrt_join_deadline(stage);
   if (give_up_at > run->clock) dfrt_arm_timer(run, give_up_at);
   if (stage->flush_at > run->clock) {
     dfrt_arm_timer(run, stage->flush_at);
-  } else if (!stage->has_asked_for_carrier) {
-    stage->has_asked_for_carrier = stage->inputs->edge.stream->order->wants_carrier = true;
+  } else if (!stage->has_asked_for_marker) {
+    stage->has_asked_for_marker = stage->inputs->edge.stream->domain->wants_marker = true;
   }
 }
 
 void dfrt_stage_clear(dfrt_stage* stage) {
-  dfrt_aligner_reset(stage);
+  dfrt_join_reset(stage);
   while (stage->tasks.count > 0) dfrt_task_free(dfrt_list_pop(&stage->tasks));
   while (stage->exceptions.count > 0) dfrt_task_free(dfrt_list_pop(&stage->exceptions));
   for (uint32_t index = 0; index < stage->desc->output_count; index++) {

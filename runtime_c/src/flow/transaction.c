@@ -5,19 +5,19 @@
 
 #include "internal.h"
 
-dfrt_txn* dfrt_txn_create(dfrt_order* order) {
-  dfrt_run* run = order->run;
+dfrt_txn* dfrt_txn_create(dfrt_domain* domain) {
+  dfrt_run* run = domain->run;
   dfrt_txn* txn =
       run->free_txns.count > 0 ? dfrt_list_pop(&run->free_txns) : dfrt_need(run, malloc(sizeof *txn));
   if (txn == NULL) return NULL;
-  *txn = (dfrt_txn){.list = &order->waiting,
+  *txn = (dfrt_txn){.list = &domain->waiting,
                     .run = run,
-                    .order = order,
+                    .domain = domain,
                     .delivery = DFRT_PULLED,
-                    .is_counted = order->is_counted,
+                    .is_counted = domain->is_counted,
                     .deadline = DFRT_NEVER};
-  dfrt_list_append(&order->waiting, txn);
-  if (run->live_txns++ == 0) dfrt_note_load(txn->order);
+  dfrt_list_append(&domain->waiting, txn);
+  if (run->live_txns++ == 0) dfrt_note_load(txn->domain);
   if (run->live_txns > run->stats.most_in_flight) run->stats.most_in_flight = run->live_txns;
   return txn;
 }
@@ -30,7 +30,7 @@ void dfrt_txn_move(dfrt_txn* txn, dfrt_list* list) {
 
 // From here on it counts as pushed.
 void dfrt_txn_assign_id(dfrt_txn* txn) {
-  if (!txn->has_trans_id) txn->meta.trans_id = ++txn->order->last_trans_id;
+  if (!txn->has_trans_id) txn->meta.trans_id = ++txn->domain->last_trans_id;
   txn->has_trans_id = true;
   txn->run->stats.pushed += txn->is_counted && !txn->is_accepted;
   txn->is_accepted = true;
@@ -91,7 +91,7 @@ static void queue_failure(dfrt_txn* txn) {
 // Then its failure's place is among the results down there. Not for an input fed alone, whose partner may
 // never be pushed.
 static bool is_pulled_further_down(const dfrt_txn* txn) {
-  return txn->holds > 0 && txn->order->origin != NULL && !txn->order->has_outputs;
+  return txn->holds > 0 && txn->domain->origin != NULL && !txn->domain->has_outputs;
 }
 
 static void finish(dfrt_txn* txn) {
@@ -104,7 +104,7 @@ static void finish(dfrt_txn* txn) {
     uint64_t* const counters[] = {&run->stats.finished, &run->stats.dropped, &run->stats.failed};
     ++*counters[txn->outcome];
   }
-  if (--run->live_txns == 0) dfrt_note_load(txn->order);
+  if (--run->live_txns == 0) dfrt_note_load(txn->domain);
   run->cancelled_txns -= txn->is_cancelled;
   if (txn->sequence == 0) dfrt_msg_release_all(&txn->messages);
   dfrt_buffer_release(txn->extras);
@@ -119,7 +119,7 @@ static void finish(dfrt_txn* txn) {
   recycle_if_unused(txn);
 }
 
-DFRT_APART void dfrt_txn_end_once(dfrt_txn* txn) {
+DFRT_NOINLINE void dfrt_txn_end_once(dfrt_txn* txn) {
   if (--txn->open_count > 0) return;
   dfrt_run* run = txn->run;
   dfrt_failure* failure = txn->failure;
@@ -137,7 +137,7 @@ DFRT_APART void dfrt_txn_end_once(dfrt_txn* txn) {
   dfrt_txn_answer(txn, txn->failure != NULL ? txn->failure->code : DFLOW_OK);
   dfrt_notify(&run->memory_signal);
   // Samples may have waited for it. Waking a puller for nothing would cost the workers their lock.
-  if (txn->order->has_outputs) dfrt_notify(&run->pull_signal);
+  if (txn->domain->has_outputs) dfrt_notify(&run->pull_signal);
   const dflow_msg* result = dfrt_list_first(&txn->messages);
   if (result != NULL) run->hints[txn->sequence % DFRT_HINT_COUNT] = (dfrt_hint){txn, result, result->buffer};
   if (txn->holds > 0) {
@@ -205,11 +205,11 @@ static dfrt_txn* find_expired(dfrt_run* run, dfrt_txn* from, int64_t now) {
 }
 
 void dfrt_expire_txns(dfrt_run* run, int64_t now) {
-  for (dfrt_order* order = run->orders; order != NULL; order = order->next_of_run) {
-    for (dfrt_txn* txn; (txn = find_expired(run, dfrt_list_first(&order->open), now)) != NULL;) {
+  for (dfrt_domain* domain = run->domains; domain != NULL; domain = domain->next_of_run) {
+    for (dfrt_txn* txn; (txn = find_expired(run, dfrt_list_first(&domain->open), now)) != NULL;) {
       dfrt_txn_give_up(txn, DFLOW_E_TIMEOUT);
     }
-    for (dfrt_txn *txn, *next = dfrt_list_first(&order->waiting);
+    for (dfrt_txn *txn, *next = dfrt_list_first(&domain->waiting);
          (txn = find_expired(run, next, now)) != NULL;) {
       next = (dfrt_txn*)txn->link.next;
       dfrt_txn_give_up(txn, DFLOW_E_TIMEOUT);
@@ -232,9 +232,9 @@ static void abort_all(dfrt_run* run, dfrt_list* txns) {
 
 void dfrt_abort_txns(dfrt_run* run) {
   abort_all(run, &run->held_txns);
-  for (dfrt_order* order = run->orders; order != NULL; order = order->next_of_run) {
-    order->entering = NULL;
-    abort_all(run, &order->open);
-    abort_all(run, &order->waiting);
+  for (dfrt_domain* domain = run->domains; domain != NULL; domain = domain->next_of_run) {
+    domain->entering = NULL;
+    abort_all(run, &domain->open);
+    abort_all(run, &domain->waiting);
   }
 }

@@ -3,16 +3,16 @@
 
 #include "internal.h"
 
-void* dfrt_node_host(const dflow_node* node) { return node->desc->hosts[node->place]; }
-void* dfrt_node_models(const dflow_node* node) { return node->desc->models; }
-void* dfrt_node_packer(const dflow_node* node) { return node->run->graph->packer; }
-dfrt_pool* dfrt_node_pool(const dflow_node* node) { return node->run->pool; }
-const dflow_params* dfrt_node_params(const dflow_node* node) { return &node->params; }
-void* dfrt_call_host(const dflow_call* call) { return call->stage->desc->hosts[call->node->place]; }
+void* dfrt_replica_host(const dfrt_replica* replica) { return replica->desc->hosts[replica->place]; }
+void* dfrt_replica_models(const dfrt_replica* replica) { return replica->desc->models; }
+void* dfrt_replica_packer(const dfrt_replica* replica) { return replica->run->graph->packer; }
+dfrt_pool* dfrt_replica_pool(const dfrt_replica* replica) { return replica->run->pool; }
+const dflow_params* dfrt_replica_params(const dfrt_replica* replica) { return &replica->params; }
+void* dfrt_call_host(const dflow_call* call) { return call->stage->desc->hosts[call->replica->place]; }
 const dflow_msg* dfrt_call_lead(const dflow_call* call) { return call->lead; }
 uint32_t dfrt_call_input_count(const dflow_call* call) { return call->stage->desc->input_count; }
 void dfrt_call_set_status(dflow_call* call, int32_t status) { call->status = status; }
-dflow_node* dfrt_call_node(const dflow_call* call) { return call->node; }
+dfrt_replica* dfrt_call_node(const dflow_call* call) { return call->replica; }
 
 void* dfrt_call_context(const dflow_call* call) {
   return call->context != NULL ? call->context->owner : call->stage->run->graph->context;
@@ -24,39 +24,39 @@ dflow_msg* dfrt_call_argument(const dflow_call* call, uint32_t index) {
   return index < call->argument_count ? call->arguments[index] : NULL;
 }
 
-static const dflow_attr_value* attr(const dflow_node* node, const char* name) {
-  for (uint32_t index = 0; index < node->desc->attr_count; index++) {
-    if (strcmp(node->desc->attrs[index].name, name) == 0) return &node->desc->attrs[index].value;
+static const dflow_attr_value* attr(const dfrt_replica* replica, const char* name) {
+  for (uint32_t index = 0; index < replica->desc->attr_count; index++) {
+    if (strcmp(replica->desc->attrs[index].name, name) == 0) return &replica->desc->attrs[index].value;
   }
   return NULL;
 }
 
-static void fail(dflow_node* node, dflow_code code, const char* message) {
+static void fail(dfrt_replica* replica, dflow_code code, const char* message) {
   const bool is_known = code != DFLOW_OK && code != DFLOW_E_EXECUTOR_DIED && dfrt_code_name(code) != NULL;
-  dfrt_node_fail(node, is_known ? code : DFLOW_E_NODE_FAILED, message, NULL);
+  dfrt_replica_fail(replica, is_known ? code : DFLOW_E_NODE_FAILED, message, NULL);
 }
 
-static dflow_msg* alloc_tensor(dflow_node* node, dflow_dtype dtype, int32_t rank, const int64_t* shape) {
-  if (node == NULL) node = dfrt_current_node();
-  return node != NULL ? dfrt_msg_alloc_tensor(node->run->pool, dtype, rank, shape) : NULL;
+static dflow_msg* alloc_tensor(dfrt_replica* replica, dflow_dtype dtype, int32_t rank, const int64_t* shape) {
+  if (replica == NULL) replica = dfrt_current_node();
+  return replica != NULL ? dfrt_msg_alloc_tensor(replica->run->pool, dtype, rank, shape) : NULL;
 }
 
-static dflow_msg* wrap_tensor(dflow_node* node, dflow_dtype dtype, int32_t rank, const int64_t* shape,
+static dflow_msg* wrap_tensor(dfrt_replica* replica, dflow_dtype dtype, int32_t rank, const int64_t* shape,
                               const dflow_foreign* memory) {
-  if (node == NULL) node = dfrt_current_node();
-  return node != NULL ? dfrt_msg_wrap_tensor(node->run->pool, dtype, rank, shape, memory) : NULL;
+  if (replica == NULL) replica = dfrt_current_node();
+  return replica != NULL ? dfrt_msg_wrap_tensor(replica->run->pool, dtype, rank, shape, memory) : NULL;
 }
 
-static dflow_msg* alloc_scalar(dflow_node* node, dflow_dtype dtype) {
-  dflow_msg* msg = alloc_tensor(node, dtype, 0, NULL);
+static dflow_msg* alloc_scalar(dfrt_replica* replica, dflow_dtype dtype) {
+  dflow_msg* msg = alloc_tensor(replica, dtype, 0, NULL);
   if (msg != NULL) msg->host_kind = DFRT_HOST_SCALAR;
   return msg;
 }
 
-static dflow_msg* alloc_raw(dflow_node* node, int32_t type, uint64_t size) {
-  if (node == NULL) node = dfrt_current_node();
-  if (node == NULL || (type != DFLOW_MSG_RAW && type < DFLOW_MSG_USER)) return NULL;
-  return dfrt_msg_alloc_raw(node->run->pool, type, size);
+static dflow_msg* alloc_raw(dfrt_replica* replica, int32_t type, uint64_t size) {
+  if (replica == NULL) replica = dfrt_current_node();
+  if (replica == NULL || (type != DFLOW_MSG_RAW && type < DFLOW_MSG_USER)) return NULL;
+  return dfrt_msg_alloc_raw(replica->run->pool, type, size);
 }
 
 static const dflow_payload* payload(const dflow_msg* msg) { return &msg->payload; }
@@ -95,11 +95,11 @@ static bool get_exception(dflow_call* call, int32_t* code, uint64_t* context_id)
 // A refusal is recorded as well as returned, so that code which ignores it loses nothing silently.
 static dflow_code set_output_at(dflow_call* call, uint32_t output, dflow_msg* msg,
                                 const dflow_balance* balance) {
-  dflow_node* node = call->node;
+  dfrt_replica* replica = call->replica;
   const dfrt_stage* stage = call->stage;
   if (output >= stage->desc->output_count) {
-    dfrt_node_failf(node, DFLOW_E_NODE_FAILED, "it set output %u, but was declared with outputs=%u", output,
-                    stage->desc->output_count);
+    dfrt_replica_failf(replica, DFLOW_E_NODE_FAILED, "it set output %u, but was declared with outputs=%u",
+                       output, stage->desc->output_count);
     return DFLOW_E_GRAPH_SHAPE;
   }
   if (msg->meta.ret_code != 0) {
@@ -107,18 +107,18 @@ static dflow_code set_output_at(dflow_call* call, uint32_t output, dflow_msg* ms
     return DFLOW_OK;
   }
   dflow_msg* staged =
-      msg->marks & DFRT_MARK_GIVEN ? dfrt_msg_retain(msg) : dfrt_msg_clone(node->run->pool, msg);
+      msg->marks & DFRT_MARK_GIVEN ? dfrt_msg_retain(msg) : dfrt_msg_clone(replica->run->pool, msg);
   if (staged == NULL) {
-    dfrt_node_fail(node, DFLOW_E_MEMORY, "there is no memory for its output", NULL);
+    dfrt_replica_fail(replica, DFLOW_E_MEMORY, "there is no memory for its output", NULL);
     return DFLOW_E_MEMORY;
   }
   staged->marks = 0;
-  if (balance != NULL && !dfrt_apply_balance(node, staged, balance)) {
+  if (balance != NULL && !dfrt_apply_balance(replica, staged, balance)) {
     dfrt_msg_release(staged);
     return DFLOW_E_OPTION;
   }
   if (stage->kind == DFRT_QUEUE && !stage->desc->is_generator && dfrt_current_call() == call) {
-    return (node->run->is_guest ? dfrt_guest_send : dfrt_origin_send)(call, output, staged);
+    return (replica->run->is_guest ? dfrt_guest_send : dfrt_origin_send)(call, output, staged);
   }
   dfrt_list_append(&call->staged[output], staged);
   return DFLOW_OK;
@@ -137,8 +137,8 @@ static dflow_code dequeue(dflow_call* call, uint32_t input, double timeout, dflo
   return (stage->run->is_guest ? dfrt_guest_dequeue : dfrt_dequeue)(call, input, timeout, msg);
 }
 
-static dflow_msg* make_list(dflow_node* node, dflow_msg* const* items, uint64_t count) {
-  dflow_msg* list = dfrt_msg_create_list(node->run->pool, count);
+static dflow_msg* make_list(dfrt_replica* replica, dflow_msg* const* items, uint64_t count) {
+  dflow_msg* list = dfrt_msg_create_list(replica->run->pool, count);
   for (uint64_t index = 0; list != NULL && index < count; index++)
     dfrt_msg_set_item(list, index, dfrt_msg_retain(items[index]));
   return list;
@@ -153,8 +153,9 @@ static dflow_msg* list_item(dflow_msg* list, uint64_t index) {
                                                              : NULL;
 }
 
-static dflow_msg* alloc_like(dflow_node* node, const dflow_msg* model, int32_t rank, const int64_t* shape) {
-  return dfrt_msg_alloc_like(node->run->pool, model, rank, shape);
+static dflow_msg* alloc_like(dfrt_replica* replica, const dflow_msg* model, int32_t rank,
+                             const int64_t* shape) {
+  return dfrt_msg_alloc_like(replica->run->pool, model, rank, shape);
 }
 
 static void copy_meta(dflow_msg* msg, const dflow_msg* source) {
@@ -205,23 +206,23 @@ static void request_flush(dflow_call* call, int64_t time) {
 static const dfrt_interpreter* interpreter;
 
 static dflow_msg* run_model(dflow_call* call, const char* name, dflow_msg* inputs) {
-  dflow_node* node = call->node;
+  dfrt_replica* replica = call->replica;
   if (dfrt_current_call() != call) return NULL;
-  if (node->desc->models == NULL || inputs->payload.type != DFLOW_MSG_TENSOR_LIST) {
-    dfrt_node_failf(node, DFLOW_E_UDF_FAILED,
-                    "there is no model '%s' to run here: give the node models=", name);
+  if (replica->desc->models == NULL || inputs->payload.type != DFLOW_MSG_TENSOR_LIST) {
+    dfrt_replica_failf(replica, DFLOW_E_UDF_FAILED,
+                       "there is no model '%s' to run here: give the node models=", name);
     return NULL;
   }
   dfrt_worker* worker = dfrt_current_worker();
   dfrt_worker_enter_python(worker, false);
-  dflow_msg* outputs = interpreter->run_model(node, name, inputs);
+  dflow_msg* outputs = interpreter->run_model(replica, name, inputs);
   dfrt_worker_leave_python(worker);
   return outputs;
 }
 
 static dflow_api api = {
     .abi_version = DFLOW_ABI_VERSION,
-    .params = dfrt_node_params,
+    .params = dfrt_replica_params,
     .attr = attr,
     .log = dfrt_log,
     .fail = fail,

@@ -5,74 +5,75 @@
 #include "internal.h"
 
 void dfrt_call_note_exception(const dfrt_task* task) {
-  dfrt_node_failf(task->node, DFLOW_E_UDF_FAILED, "error code %d (context id %" PRIu64 ")",
-                  task->exception_code, task->exception_context_id);
+  dfrt_replica_failf(task->replica, DFLOW_E_UDF_FAILED, "error code %d (context id %" PRIu64 ")",
+                     task->exception_code, task->exception_context_id);
 }
 
 int32_t dfrt_call_proc(const dflow_proc* proc, dfrt_task* task, dfrt_fusion role) {
   return role != DFRT_FUSION_NONE
              ? dfrt_fusion_call(proc, task, role)
-             : proc->call(task->node->self, proc->data, task, task->arguments, task->argument_count);
+             : proc->call(task->replica->self, proc->data, task, task->arguments, task->argument_count);
 }
 
 int32_t dfrt_invoke(dfrt_processor* processor, dfrt_worker* worker) {
-  dflow_node* node = processor->node;
+  dfrt_replica* replica = processor->replica;
   dfrt_task* task = processor->task;
   const dfrt_fusion role = processor->stage->fusion;
-  node->calls += !processor->has_yielded && !processor->is_polling;
+  replica->calls += !processor->has_yielded && !processor->is_polling;
   task->status = DFLOW_STATUS_OK;
-  dfrt_enter_code_again(processor, worker, node->slow_credit == 0);
+  dfrt_enter_code_again(processor, worker, replica->slow_credit == 0);
   const int32_t status = dfrt_call_proc(processor->proc, task, role);
   dfrt_leave_code(processor, worker);
   return status;
 }
 
-DFRT_APART dfrt_verdict dfrt_judge(dfrt_processor* processor, int32_t status) {
-  dflow_node* node = processor->node;
+DFRT_NOINLINE dfrt_verdict dfrt_judge(dfrt_processor* processor, int32_t status) {
+  dfrt_replica* replica = processor->replica;
   dfrt_task* task = processor->task;
   // Even if what it yielded was refused.
   processor->has_yielded = task->status == DFRT_STATUS_YIELDED;
   if (status != DFLOW_STATUS_OK) task->status = status;
   if (task->has_raised) dfrt_call_note_exception(task);
-  if (task->status == DFLOW_STATUS_PROC_PENDING && node->fault.code == DFLOW_OK) {
+  if (task->status == DFLOW_STATUS_PROC_PENDING && replica->fault.code == DFLOW_OK) {
     processor->retry_at = dfrt_back_off(&processor->backoff);
-    dfrt_arm_timer(node->run, processor->retry_at);
+    dfrt_arm_timer(replica->run, processor->retry_at);
     return DFRT_PENDING;
   }
   processor->backoff = 0;
-  if (node->fault.code != DFLOW_OK ||
+  if (replica->fault.code != DFLOW_OK ||
       (task->status != DFLOW_STATUS_OK && task->status != DFRT_STATUS_YIELDED))
     return DFRT_FAULTED;
   return processor->has_yielded ? DFRT_YIELDED : DFRT_RETURNED;
 }
 
 dfrt_verdict dfrt_call(dfrt_processor* processor, dfrt_worker* worker) {
-  processor->stage->last_replica = processor->node->place;
-  dfrt_schedule_other_replicas(processor->node);
+  processor->stage->last_replica = processor->replica->place;
+  dfrt_schedule_other_replicas(processor->replica);
   worker->now = dfrt_coarse_now();
   return dfrt_judge(processor, dfrt_invoke(processor, worker));
 }
 
 void dfrt_call_abort(dfrt_processor* processor, dfrt_worker* worker) {
-  dflow_node* node = processor->node;
+  dfrt_replica* replica = processor->replica;
   if (!processor->has_yielded) return;
   processor->has_yielded = false;
   // A generator in C++ learns of it in its next call, which is not resumed.
-  if (node->channel == NULL && !node->factory->is_python) return;
+  if (replica->channel == NULL && !replica->factory->is_python) return;
   // It belongs to the generator's own failure, and must not be taken for one of its clean-up.
-  const dfrt_fault earlier = node->fault;
-  node->fault = (dfrt_fault){0};
-  dfrt_schedule_other_replicas(node);
-  dfrt_worker_begin_call(worker, node, processor->task, false);
-  (node->channel != NULL ? dfrt_proxy_abort : dfrt_get_interpreter()->abort)(processor->task);
+  const dfrt_fault earlier = replica->fault;
+  replica->fault = (dfrt_fault){0};
+  dfrt_schedule_other_replicas(replica);
+  dfrt_worker_begin_call(worker, replica, processor->task, false);
+  (replica->channel != NULL ? dfrt_proxy_abort : dfrt_get_interpreter()->abort)(processor->task);
   dfrt_worker_end_call(worker);
   // An executor's goes to the driver, with the reply.
-  if (node->run->is_guest) return;
-  if (node->fault.code != DFLOW_OK) {
-    node->errors++;
-    dfrt_post_failure(node->run, DFRT_EVENT_UNSEEN, dfrt_failure_from_fault(node, DFLOW_E_UDF_FAILED, "", 0));
+  if (replica->run->is_guest) return;
+  if (replica->fault.code != DFLOW_OK) {
+    replica->errors++;
+    dfrt_post_failure(replica->run, DFRT_EVENT_UNSEEN,
+                      dfrt_failure_from_fault(replica, DFLOW_E_UDF_FAILED, "", 0));
   }
-  node->fault = earlier;
+  replica->fault = earlier;
 }
 
 void dfrt_post_late_failure(const dfrt_task* task, dfrt_failure* failure) {
@@ -83,8 +84,8 @@ void dfrt_post_late_failure(const dfrt_task* task, dfrt_failure* failure) {
 }
 
 dfrt_failure* dfrt_call_take_failure(dfrt_processor* processor) {
-  dflow_node* node = processor->node;
-  dfrt_run* run = node->run;
+  dfrt_replica* replica = processor->replica;
+  dfrt_run* run = replica->run;
   dfrt_task* task = processor->task;
   const char* step = strcmp(processor->desc->proc, "__call__") == 0 ? "Proc" : processor->desc->proc;
   dfrt_task_discard_staged(task);
@@ -92,7 +93,7 @@ dfrt_failure* dfrt_call_take_failure(dfrt_processor* processor) {
   // error.
   for (uint32_t index = 0; index < task->argument_count; index++) dfrt_msg_exempt(task->arguments[index]);
   dfrt_failure* failure =
-      dfrt_need(run, dfrt_failure_from_fault(node, DFLOW_E_NODE_FAILED, step, task->status));
+      dfrt_need(run, dfrt_failure_from_fault(replica, DFLOW_E_NODE_FAILED, step, task->status));
   if (failure == NULL) return NULL;
   failure->has_trans_id = true;
   failure->trans_id = task->lead->meta.trans_id;
@@ -107,7 +108,7 @@ dfrt_failure* dfrt_call_take_failure(dfrt_processor* processor) {
     return NULL;
   }
 
-  node->errors++;
+  replica->errors++;
   if (run->is_stopping) {
     dfrt_post_late_failure(task, failure);
   } else {
@@ -122,7 +123,7 @@ void dfrt_broadcast_exception(const dfrt_task* raiser, dfrt_txn* txn) {
   txn->is_raised = true;
   dfrt_pipeline_revoke(run);
   for (dfrt_stage* stage = run->stages; stage < run->stages + run->graph->call_count; stage++) {
-    if (!stage->nodes->desc->catches_exceptions || stage->kind != DFRT_PLAIN) continue;
+    if (!stage->replicas->desc->catches_exceptions || stage->kind != DFRT_PLAIN) continue;
     dfrt_task* task = dfrt_task_create(stage);
     if (task == NULL) return;
     if (!dfrt_task_set_own_lead(task, &raiser->lead->meta, raiser->lead->extras)) {

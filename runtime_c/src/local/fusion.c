@@ -27,7 +27,7 @@ static int32_t stage_outputs(dfrt_task* task, const dflow_msg* list, bool is_las
   for (uint32_t output = 0; output < count; output++) {
     dflow_msg* msg = dfrt_msg_clone(list->pool, is_last ? dfrt_msg_item(list, output) : list);
     if (msg == NULL) {
-      dfrt_node_fail(task->node, DFLOW_E_MEMORY, "there is no memory for its output", NULL);
+      dfrt_replica_fail(task->replica, DFLOW_E_MEMORY, "there is no memory for its output", NULL);
       return DFLOW_STATUS_FAILED;
     }
     msg->marks = 0;
@@ -37,17 +37,17 @@ static int32_t stage_outputs(dfrt_task* task, const dflow_msg* list, bool is_las
 }
 
 static int32_t call(const dflow_proc* proc, dfrt_task* task) {
-  return proc->call(task->node->self, proc->data, task, task->arguments, task->argument_count);
+  return proc->call(task->replica->self, proc->data, task, task->arguments, task->argument_count);
 }
 
-DFRT_APART int32_t dfrt_fusion_call(const dflow_proc* own, dfrt_task* task, dfrt_fusion role) {
+DFRT_NOINLINE int32_t dfrt_fusion_call(const dflow_proc* own, dfrt_task* task, dfrt_fusion role) {
   if (role != DFRT_FUSION_FIRST) {
     const dflow_msg* given = task->arguments[0];
     return given->host_kind == DFRT_HOST_FUSED ? stage_outputs(task, given, role == DFRT_FUSION_LAST)
                                                : call(own, task);
   }
-  if (call(&task->node->factory->procs[1], task) != DFLOW_STATUS_OK) {
-    dfrt_fault_clear(&task->node->fault);
+  if (call(&task->replica->factory->procs[1], task) != DFLOW_STATUS_OK) {
+    dfrt_fault_clear(&task->replica->fault);
     return call(own, task);
   }
   dflow_msg* list = dfrt_list_pop(&task->staged[0]);

@@ -15,26 +15,26 @@ dflow_hold* dfrt_hold(dflow_call* call) {
 
 // Not through dfrt_txn_fail(), which would close the generator that is still giving the transaction's other
 // items. A graph with a window is always pulled, so this is where its failures go in the end.
-static void report(const dflow_node* node, const dfrt_txn* txn, dflow_code code, const char* message) {
-  dfrt_failure* failure = dfrt_need(node->run, dfrt_failure_create(code, node->index, message, NULL));
+static void report(const dfrt_replica* replica, const dfrt_txn* txn, dflow_code code, const char* message) {
+  dfrt_failure* failure = dfrt_need(replica->run, dfrt_failure_create(code, replica->index, message, NULL));
   if (failure == NULL) return;
   failure->has_trans_id = true;
   failure->trans_id = txn->meta.trans_id;
   failure->sequence = txn->sequence;
-  dfrt_output_receive_failure(node->run, failure);
+  dfrt_output_receive_failure(replica->run, failure);
 }
 
 void dfrt_settle(dflow_call* call, dflow_hold* hold, dflow_code code, const char* message) {
-  dflow_node* node = call != NULL ? call->node : dfrt_current_node();
-  dfrt_run* run = node->run;
+  dfrt_replica* replica = call != NULL ? call->replica : dfrt_current_node();
+  dfrt_run* run = replica->run;
   dfrt_txn* txn = (dfrt_txn*)hold;
   const dfrt_outcome outcome = code == DFLOW_OK     ? DFRT_FINISHED
                                : dfrt_is_drop(code) ? DFRT_DROPPED
                                                     : DFRT_FAILED;
   dfrt_acquire(&run->lock);
-  node->dropped += outcome == DFRT_DROPPED;
-  node->errors += outcome == DFRT_FAILED;
-  if (txn != NULL && !run->is_stopping && outcome == DFRT_FAILED) report(node, txn, code, message);
+  replica->dropped += outcome == DFRT_DROPPED;
+  replica->errors += outcome == DFRT_FAILED;
+  if (txn != NULL && !run->is_stopping && outcome == DFRT_FAILED) report(replica, txn, code, message);
   if (txn != NULL && !run->is_stopping) dfrt_txn_release_hold(txn, outcome);
   dfrt_unlock(&run->lock);
 }

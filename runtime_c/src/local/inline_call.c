@@ -10,25 +10,26 @@
 
 static bool may_begin(const dfrt_processor* processor) {
   const dfrt_stage* stage = processor->stage;
-  return stage->tasks.count == 0 && stage->txn == NULL && !stage->is_gated && !processor->node->is_suspended;
+  return stage->tasks.count == 0 && stage->txn == NULL && !stage->is_gated &&
+         !processor->replica->is_suspended;
 }
 
 // Whether a message that came now would be its next call.
 static bool is_idle(const dfrt_processor* reader) {
   const dfrt_stage* stage = reader->stage;
-  return stage->inputs->edge.queue.count + stage->held_count == 0 && reader->node->worker == NULL &&
-         !reader->node->is_scheduled && may_begin(reader);
+  return stage->inputs->edge.queue.count + stage->held_count == 0 && reader->replica->worker == NULL &&
+         !reader->replica->is_scheduled && may_begin(reader);
 }
 
 // Whether a source's next transaction would be admitted as it is, given an idle reader.
 static bool may_admit(const dfrt_processor* source) {
-  const dfrt_order* order = &source->stage->own_order;
-  return !source->node->is_suspended && order->waiting.count == 0 && !order->has_dropped_seg &&
-         !dfrt_outputs_hold_back(order);
+  const dfrt_domain* domain = &source->stage->own_domain;
+  return !source->replica->is_suspended && domain->waiting.count == 0 && !domain->has_dropped_seg &&
+         !dfrt_outputs_hold_back(domain);
 }
 
 static bool has_simply_returned(const dfrt_task* task, int32_t status) {
-  return (status | task->status | task->has_raised | (int32_t)task->node->fault.code) == 0;
+  return (status | task->status | task->has_raised | (int32_t)task->replica->fault.code) == 0;
 }
 
 // The one plain message that the call has given, or else NULL.
@@ -56,41 +57,43 @@ static dflow_msg* take_output(dfrt_task* task, const dflow_meta* meta, dfrt_buff
 // All that the call itself reads.
 static void aim(dfrt_task* task, const dfrt_processor* processor, dflow_msg* argument) {
   task->stage = processor->stage;
-  task->node = processor->node;
+  task->replica = processor->replica;
   task->lead = task->arguments[0] = argument;
 }
 
-static bool may_relay(const dfrt_stage* stage) {
-  const dflow_node* node = stage->nodes;
-  const dfrt_node_desc* desc = node->desc;
+static bool may_call_inline(const dfrt_stage* stage) {
+  const dfrt_replica* replica = stage->replicas;
+  const dfrt_node_desc* desc = replica->desc;
   const bool takes_one = stage->kind == DFRT_PLAIN && stage->desc->input_count == 1;
   return (takes_one || stage->kind == DFRT_SOURCE) && stage->desc->output_count <= 1 &&
-         !stage->desc->is_generator && stage->replica_count == 1 && node->processors->next_of_node == NULL &&
-         node->own_worker == NULL && desc->batch_size == 0 && desc->align_max_cache == 0 &&
-         desc->balance == DFRT_BALANCE_NONE && !desc->catches_exceptions && !stage->run->graph->is_tapped;
+         !stage->desc->is_generator && stage->replica_count == 1 &&
+         replica->processors->next_of_node == NULL && replica->own_worker == NULL && desc->batch_size == 0 &&
+         desc->align_max_cache == 0 && desc->balance == DFRT_BALANCE_NONE && !desc->catches_exceptions &&
+         !stage->run->graph->is_tapped;
 }
 
-void dfrt_find_relays(dfrt_run* run) {
+void dfrt_find_inline_calls(dfrt_run* run) {
   dfrt_stage* const end = run->stages + run->graph->call_count;
   for (dfrt_stage* stage = run->stages; stage < end; stage++) {
-    stage->relays = may_relay(stage);
-    stage->is_relayed_to = false;
+    stage->calls_inline = may_call_inline(stage);
+    stage->is_called_inline = false;
   }
   for (dfrt_stage* stage = run->stages; stage < end; stage++) {
-    const dfrt_edge* edge = stage->relays && stage->desc->output_count == 1 ? stage->outputs->edges : NULL;
+    const dfrt_edge* edge =
+        stage->calls_inline && stage->desc->output_count == 1 ? stage->outputs->edges : NULL;
     dfrt_stage* reader = edge != NULL && edge->next_edge == NULL ? edge->reader : NULL;
     // Between languages a queue is better, so that the GIL changes hands once for many messages.
-    const bool is_next = reader != NULL && reader->relays && !stage->own_order.has_trigger &&
-                         reader->nodes->factory->is_python == stage->nodes->factory->is_python;
-    stage->relays_to = is_next ? reader->processors : NULL;
-    if (is_next) reader->is_relayed_to = true;
+    const bool is_next = reader != NULL && reader->calls_inline && !stage->own_domain.has_trigger &&
+                         reader->replicas->factory->is_python == stage->replicas->factory->is_python;
+    stage->inline_reader = is_next ? reader->processors : NULL;
+    if (is_next) reader->is_called_inline = true;
   }
 }
 
 // The reader, if the general way would call it next. A slow node keeps its worker.
 static dfrt_processor* idle_reader(const dfrt_processor* sender) {
-  dfrt_processor* reader = sender->stage->relays_to;
-  const bool may_leave = sender->node->slow_credit == 0 && !sender->stage->is_gated;
+  dfrt_processor* reader = sender->stage->inline_reader;
+  const bool may_leave = sender->replica->slow_credit == 0 && !sender->stage->is_gated;
   return reader != NULL && may_leave && is_idle(reader) ? reader : NULL;
 }
 
@@ -106,17 +109,17 @@ static void begin(dfrt_processor* processor, dfrt_worker* worker, dfrt_task* tas
   dfrt_list_append(&processor->stage->tasks, task);
   processor->task = task;
   processor->state = DFRT_CALL_FLOW_FUNC;
-  processor->node->worker = worker;
+  processor->replica->worker = worker;
 }
 
 static void admit(dfrt_processor* source, dfrt_txn* txn) {
-  dfrt_order_open(txn);
+  dfrt_domain_open(txn);
   // This seals it.
-  txn->order->entering = NULL;
+  txn->domain->entering = NULL;
   txn->open_count--;
   source->is_polling = false;
-  source->node->worker = NULL;
-  dfrt_schedule_after_step(source->node);
+  source->replica->worker = NULL;
+  dfrt_schedule_after_step(source->replica);
 }
 
 static void hand_over(dfrt_processor* reader, dfrt_worker* worker, dfrt_task* task, dflow_msg* msg) {
@@ -134,10 +137,10 @@ static void pass_on(dfrt_processor* sender, dfrt_processor* reader, dfrt_worker*
   task->txn->open_count--;
   hand_over(reader, worker, task, msg);
   sender->task = NULL;
-  sender->state = sender->node->is_suspended ? DFRT_SUSPEND : DFRT_READY;
-  sender->node->worker = NULL;
+  sender->state = sender->replica->is_suspended ? DFRT_SUSPEND : DFRT_READY;
+  sender->replica->worker = NULL;
   if (stage->inputs->edge.queue.count > 0) {
-    dfrt_schedule_after_step(sender->node);
+    dfrt_schedule_after_step(sender->replica);
   } else {
     dfrt_stage_change_activity(stage, DFRT_LACKS_INPUT, worker->now);
   }
@@ -213,7 +216,7 @@ static dfrt_processor* call_and_carry_on(dfrt_processor* processor, dfrt_worker*
   return carry_on(processor, worker, dfrt_invoke(processor, worker));
 }
 
-static dfrt_processor* relay_from_queue(dfrt_processor* processor, dfrt_worker* worker) {
+static dfrt_processor* call_from_queue(dfrt_processor* processor, dfrt_worker* worker) {
   dfrt_stage* stage = processor->stage;
   dfrt_run* run = stage->run;
   dflow_msg* head = dfrt_list_first(&stage->inputs->edge.queue);
@@ -229,14 +232,14 @@ static dfrt_processor* relay_from_queue(dfrt_processor* processor, dfrt_worker* 
   return run->is_stopping ? processor : call_and_carry_on(processor, worker);
 }
 
-static dfrt_processor* relay_from_source(dfrt_processor* source, dfrt_worker* worker) {
-  if (source->task == NULL || source->stage->relays_to == NULL || worker->run->is_input_closed ||
+static dfrt_processor* call_from_source(dfrt_processor* source, dfrt_worker* worker) {
+  if (source->task == NULL || source->stage->inline_reader == NULL || worker->run->is_input_closed ||
       source->backoff > 0)
     return NULL;
   dfrt_origin_begin_call(source);
   return call_and_carry_on(source, worker);
 }
 
-dfrt_processor* dfrt_relay(dfrt_processor* processor, dfrt_worker* worker) {
-  return (processor->stage->kind == DFRT_SOURCE ? relay_from_source : relay_from_queue)(processor, worker);
+dfrt_processor* dfrt_call_inline(dfrt_processor* processor, dfrt_worker* worker) {
+  return (processor->stage->kind == DFRT_SOURCE ? call_from_source : call_from_queue)(processor, worker);
 }

@@ -17,11 +17,11 @@ typedef struct dfrt_interpreter {
   // Inside, in place of a call that has yielded.
   void (*abort)(dflow_call* call);
   // Inside. Packs an object for another process, or records the node's fault.
-  bool (*pack)(dflow_node* node, dflow_msg* msg);
+  bool (*pack)(dfrt_replica* replica, dflow_msg* msg);
   // Inside. The same for an exception that this step raised; NULL if it cannot.
-  dfrt_buffer* (*pack_cause)(dflow_node* node, const char* step, const dfrt_buffer* cause);
+  dfrt_buffer* (*pack_cause)(dfrt_replica* replica, const char* step, const dfrt_buffer* cause);
   // Inside. From a list to a list; or NULL, and the node's fault.
-  dflow_msg* (*run_model)(dflow_node* node, const char* name, dflow_msg* inputs);
+  dflow_msg* (*run_model)(dfrt_replica* replica, const char* name, dflow_msg* inputs);
 } dfrt_interpreter;
 
 // Once, before any run is made.
@@ -48,13 +48,13 @@ const dflow_msg* dfrt_call_members(const dflow_call* call);
 // Inside. Takes the exception. A member's first fault stands.
 void dfrt_call_fail_member(dflow_call* call, size_t index, dfrt_member_fault fault, dfrt_buffer* cause);
 
-void* dfrt_node_host(const dflow_node* node);
-void* dfrt_node_models(const dflow_node* node);
-void* dfrt_node_packer(const dflow_node* node);
-dfrt_pool* dfrt_node_pool(const dflow_node* node);
-const dflow_params* dfrt_node_params(const dflow_node* node);
+void* dfrt_replica_host(const dfrt_replica* replica);
+void* dfrt_replica_models(const dfrt_replica* replica);
+void* dfrt_replica_packer(const dfrt_replica* replica);
+dfrt_pool* dfrt_replica_pool(const dfrt_replica* replica);
+const dflow_params* dfrt_replica_params(const dfrt_replica* replica);
 void* dfrt_call_host(const dflow_call* call);
-dflow_node* dfrt_call_node(const dflow_call* call);
+dfrt_replica* dfrt_call_node(const dflow_call* call);
 // Whether this process is an executor.
 bool dfrt_call_is_remote(const dflow_call* call);
 // Whether objects on this output are pickled as soon as the call has returned or yielded.
@@ -62,6 +62,6 @@ bool dfrt_output_is_pickled(const dflow_call* call, uint32_t output);
 // A packed exception. It does not count against the memory limit, of which it may be telling.
 dfrt_buffer* dfrt_cause_copy(dfrt_pool* pool, const void* bytes, uint64_t size);
 // As dflow_api's fail(), with an exception, which it takes. The first of a call stands.
-void dfrt_node_fail(dflow_node* node, dflow_code code, const char* message, dfrt_buffer* cause);
+void dfrt_replica_fail(dfrt_replica* replica, dflow_code code, const char* message, dfrt_buffer* cause);
 
 #endif  // DFRT_INTERPRETER_H_

@@ -9,7 +9,7 @@ static bool is_source(const dfrt_stage* stage) { return stage->kind == DFRT_SOUR
 
 bool dfrt_origin_has_work(const dfrt_processor* processor) {
   const dfrt_stage* stage = processor->stage;
-  const dfrt_order* order = &stage->own_order;
+  const dfrt_domain* domain = &stage->own_domain;
   if (processor->is_cut_off && processor->block == DFRT_FOR_INPUT) return true;
   switch (processor->block) {
     case DFRT_FOR_INPUT: {
@@ -17,23 +17,23 @@ bool dfrt_origin_has_work(const dfrt_processor* processor) {
       return edge->queue.count > 0 || dfrt_edge_has_ended(edge);
     }
     case DFRT_FOR_ROOM:
-      return order->waiting.count == 0 && dfrt_order_has_room(order);
-    case DFRT_FOR_NODE:
+      return domain->waiting.count == 0 && dfrt_domain_has_room(domain);
+    case DFRT_FOR_REPLICA:
       return true;
     case DFRT_NOT_BLOCKED:
       break;
   }
-  if (order->is_exhausted) return false;
+  if (domain->is_exhausted) return false;
   if (is_source(stage) && (stage->run->is_input_closed || stage->run->graph->overflow != DFRT_BLOCK))
     return true;
-  return order->waiting.count == 0;
+  return domain->waiting.count == 0;
 }
 
 static bool begin(dfrt_processor* processor) {
   dfrt_stage* stage = processor->stage;
   dfrt_task* task = processor->task = dfrt_task_create(stage);
   if (task == NULL) return false;
-  task->node = processor->node;
+  task->replica = processor->replica;
   dflow_meta meta = {0};
   for (const dfrt_stage* earlier = stage->run->stages; is_source(stage) && earlier < stage; earlier++) {
     meta.stream_id += is_source(earlier);
@@ -42,7 +42,7 @@ static bool begin(dfrt_processor* processor) {
 }
 
 dfrt_txn* dfrt_origin_create_txn(const dfrt_task* task) {
-  dfrt_txn* txn = dfrt_txn_create(&task->stage->own_order);
+  dfrt_txn* txn = dfrt_txn_create(&task->stage->own_domain);
   if (txn == NULL) return NULL;
   txn->meta = task->lead->meta;
   txn->extras = dfrt_buffer_retain(task->lead->extras);
@@ -82,17 +82,17 @@ static bool emit(dfrt_task* task, dfrt_failure* failure) {
     }
   }
   if (failure != NULL) {
-    task->node->errors += !dfrt_is_drop(failure->code);
+    task->replica->errors += !dfrt_is_drop(failure->code);
     txn->is_patient = true;
     dfrt_txn_fail(txn, failure);
     if (task->has_raised) dfrt_broadcast_exception(task, txn);
   }
-  if (!stage->run->is_stopping) dfrt_order_offer(&stage->own_order);
+  if (!stage->run->is_stopping) dfrt_domain_offer(&stage->own_domain);
   return has_eos;
 }
 
 static void seal(dfrt_stage* stage) {
-  if (stage->own_order.entering != NULL && !stage->run->is_stopping) dfrt_order_seal(&stage->own_order);
+  if (stage->own_domain.entering != NULL && !stage->run->is_stopping) dfrt_domain_seal(&stage->own_domain);
 }
 
 // Takes a message from a queue proc's input.
@@ -105,11 +105,11 @@ static dflow_msg* take(dfrt_stage* stage, dfrt_edge* edge, dfrt_outcome outcome)
 
 static void end(dfrt_processor* processor) {
   dfrt_stage* stage = processor->stage;
-  stage->own_order.is_exhausted = true;
+  stage->own_domain.is_exhausted = true;
   processor->is_polling = false;
   for (uint32_t index = 0; index < stage->desc->input_count; index++) {
     dfrt_edge* edge = &stage->inputs[index].edge;
-    for (; edge->queue.count > 0; processor->node->dropped++)
+    for (; edge->queue.count > 0; processor->replica->dropped++)
       dfrt_msg_release(take(stage, edge, DFRT_DROPPED));
   }
   dfrt_task_free(processor->task);
@@ -117,13 +117,13 @@ static void end(dfrt_processor* processor) {
 }
 
 void dfrt_origin_begin_call(dfrt_processor* processor) {
-  const dfrt_order* order = &processor->stage->own_order;
+  const dfrt_domain* domain = &processor->stage->own_domain;
   processor->state = DFRT_CALL_FLOW_FUNC;
   if (is_source(processor->stage))
-    processor->task->lead->meta.trans_id = order->last_trans_id + order->waiting.count + 1;
+    processor->task->lead->meta.trans_id = domain->last_trans_id + domain->waiting.count + 1;
 }
 
-DFRT_APART void dfrt_origin_conclude(dfrt_processor* processor, dfrt_verdict verdict) {
+DFRT_NOINLINE void dfrt_origin_conclude(dfrt_processor* processor, dfrt_verdict verdict) {
   dfrt_stage* stage = processor->stage;
   dfrt_run* run = stage->run;
   dfrt_task* task = processor->task;
@@ -131,11 +131,11 @@ DFRT_APART void dfrt_origin_conclude(dfrt_processor* processor, dfrt_verdict ver
   if (verdict == DFRT_PENDING) return;
   // A source goes on after one bad item, if it can. In a new executor, it or a queue proc begins again.
   const bool goes_on = processor->has_yielded || (is_source(stage) && !stage->desc->is_generator) ||
-                       processor->node->fault.code == DFLOW_E_EXECUTOR_DIED;
+                       processor->replica->fault.code == DFLOW_E_EXECUTOR_DIED;
   dfrt_failure* failure = verdict == DFRT_FAULTED ? dfrt_call_take_failure(processor) : NULL;
   if (run->is_stopping) return;
-  if (processor->node->is_suspended && failure == NULL) {
-    processor->node->dropped++;
+  if (processor->replica->is_suspended && failure == NULL) {
+    processor->replica->dropped++;
     dfrt_task_discard_staged(task);
   }
   const bool is_last = task->ends_source && is_source(stage);
@@ -161,7 +161,7 @@ void dfrt_origin_step(dfrt_processor* processor, dfrt_worker* worker) {
 
 // With the lock. False if the run has halted, or the deadline has passed.
 static bool block(dfrt_processor* processor, dfrt_block reason, int64_t deadline) {
-  dfrt_run* run = processor->node->run;
+  dfrt_run* run = processor->replica->run;
   processor->block = reason;
   // That it waits is news to a batch or a junction below.
   dfrt_advance(run);
@@ -207,8 +207,8 @@ dflow_code dfrt_dequeue(dfrt_task* task, uint32_t input, double timeout, dflow_m
       code = run->is_stopping ? DFLOW_E_CLOSED : DFLOW_E_TIMEOUT;
     } else if (edge->queue.count == 0 || processor->is_cut_off) {
       code = DFLOW_E_CLOSED;
-    } else if (task->node->is_suspended) {
-      task->node->dropped++;
+    } else if (task->replica->is_suspended) {
+      task->replica->dropped++;
       dfrt_msg_release(take(stage, edge, DFRT_DROPPED));
     } else {
       *msg = take(stage, edge, DFRT_FINISHED);
@@ -223,20 +223,20 @@ dflow_code dfrt_dequeue(dfrt_task* task, uint32_t input, double timeout, dflow_m
 dflow_code dfrt_origin_send(dfrt_task* task, uint32_t output, dflow_msg* msg) {
   dfrt_stage* stage = task->stage;
   dfrt_run* run = stage->run;
-  dfrt_order* order = &stage->own_order;
+  dfrt_domain* domain = &stage->own_domain;
   dfrt_worker* worker = leave_call(task);
   if (stage->outputs[output].has_ended) seal(stage);
-  if (order->entering == NULL && block(dfrt_task_processor(task), DFRT_FOR_ROOM, DFRT_NEVER)) {
+  if (domain->entering == NULL && block(dfrt_task_processor(task), DFRT_FOR_ROOM, DFRT_NEVER)) {
     dfrt_txn* txn = dfrt_origin_create_txn(task);
-    if (txn != NULL) dfrt_order_open(txn);
+    if (txn != NULL) dfrt_domain_open(txn);
   }
   const bool is_sent = !run->is_stopping;
   if (is_sent) {
     msg->marks = DFRT_MARK_END;
-    dfrt_order_send(order, output, msg);
+    dfrt_domain_send(domain, output, msg);
     bool is_complete = true;
-    for (uint32_t index = 0; index < order->stream_count; index++)
-      is_complete &= order->streams[index].has_ended;
+    for (uint32_t index = 0; index < domain->stream_count; index++)
+      is_complete &= domain->streams[index].has_ended;
     if (is_complete) seal(stage);
     dfrt_advance(run);
   } else {

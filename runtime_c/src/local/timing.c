@@ -53,10 +53,10 @@ static void add(dfrt_timings* timings, const dfrt_span* span, uint32_t weight) {
 }
 
 void dfrt_note_remote_span(const dfrt_task* task, const dfrt_span* span) {
-  dfrt_run* run = task->node->run;
+  dfrt_run* run = task->replica->run;
   // It comes through memory that a UDF can write to.
   if (span->start <= 0 || span->elapsed < 0) return;
-  add(&run->timings[task->node->index], span, 1);
+  add(&run->timings[task->replica->index], span, 1);
   dfrt_span* last = &dfrt_task_processor(task)->span;
   if (span->thread != 0) {
     last->process = span->process;
@@ -88,15 +88,15 @@ static bool is_due_for_run_delay(const dfrt_timings* timings) {
   return timings->count % (1 + DFRT_RUN_DELAY_INTERVAL_NS / mean) == 0;
 }
 
-DFRT_APART static void enter_timed(dfrt_processor* processor, dfrt_worker* worker, bool is_quick) {
-  dflow_node* node = processor->node;
-  const dfrt_timings* timings = &node->run->timings[node->index];
+DFRT_NOINLINE static void enter_timed(dfrt_processor* processor, dfrt_worker* worker, bool is_quick) {
+  dfrt_replica* replica = processor->replica;
+  const dfrt_timings* timings = &replica->run->timings[replica->index];
   const bool reads_cpu = timings->total >= (int64_t)timings->count * DFRT_CPU_TIMED_CALL_NS;
   const bool reads_run_delay = reads_cpu && is_due_for_run_delay(timings);
   // A slow call does not stand for the quick ones before it.
-  processor->weight = is_quick ? node->untimed_calls + 1 : 1;
-  node->untimed_calls = 0;
-  dfrt_worker_begin_call(worker, node, processor->task, is_quick);
+  processor->weight = is_quick ? replica->untimed_calls + 1 : 1;
+  replica->untimed_calls = 0;
+  dfrt_worker_begin_call(worker, replica, processor->task, is_quick);
   processor->span.run_delay = reads_run_delay ? dfrt_thread_run_delay() : -1;
   processor->span.cpu = reads_cpu ? dfrt_thread_time() : -1;
   processor->span.start = dfrt_now();
@@ -112,13 +112,13 @@ void dfrt_note_entry(dfrt_processor* processor, const dfrt_worker* worker) {
 }
 
 void dfrt_enter_code_again(dfrt_processor* processor, dfrt_worker* worker, bool is_quick) {
-  dflow_node* node = processor->node;
+  dfrt_replica* replica = processor->replica;
   dfrt_note_entry(processor, worker);
   // An executor times its own.
-  if (node->channel != NULL || (is_quick && !dfrt_is_due_for_timing(node))) {
-    node->untimed_calls++;
+  if (replica->channel != NULL || (is_quick && !dfrt_is_due_for_timing(replica))) {
+    replica->untimed_calls++;
     processor->weight = 0;
-    dfrt_worker_begin_call(worker, node, processor->task, is_quick);
+    dfrt_worker_begin_call(worker, replica, processor->task, is_quick);
   } else {
     enter_timed(processor, worker, is_quick);
   }
@@ -129,24 +129,24 @@ void dfrt_enter_code(dfrt_processor* processor, dfrt_worker* worker, bool is_qui
   dfrt_enter_code_again(processor, worker, is_quick);
 }
 
-DFRT_APART static void record(dfrt_processor* processor, const dfrt_worker* worker) {
-  dflow_node* node = processor->node;
-  dfrt_run* run = node->run;
+DFRT_NOINLINE static void record(dfrt_processor* processor, const dfrt_worker* worker) {
+  dfrt_replica* replica = processor->replica;
+  dfrt_run* run = replica->run;
   dfrt_span* span = &processor->span;
-  if (span->elapsed > (node->factory->is_python ? DFRT_SLOW_PYTHON_CALL_NS : run->tuning.slow_call)) {
-    node->slow_credit = DFRT_SLOW_CREDIT;
-  } else if (node->slow_credit > 0) {
-    node->slow_credit--;
+  if (span->elapsed > (replica->factory->is_python ? DFRT_SLOW_PYTHON_CALL_NS : run->tuning.slow_call)) {
+    replica->slow_credit = DFRT_SLOW_CREDIT;
+  } else if (replica->slow_credit > 0) {
+    replica->slow_credit--;
   }
-  node->is_trivial = span->elapsed < run->tuning.trivial_call;
+  replica->is_trivial = span->elapsed < run->tuning.trivial_call;
   span->process = run->pid;
   span->thread = worker->tid;
   // A long call is counted whether it was timed or not, and so stands for itself alone.
-  add(&run->timings[node->index], span, span->elapsed > run->coarse_margin ? 1 : processor->weight);
+  add(&run->timings[replica->index], span, span->elapsed > run->coarse_margin ? 1 : processor->weight);
   if (run->trace != NULL) dfrt_trace_call(processor->task, span);
 }
 
-DFRT_APART static void leave_timed(dfrt_processor* processor, dfrt_worker* worker) {
+DFRT_NOINLINE static void leave_timed(dfrt_processor* processor, dfrt_worker* worker) {
   dfrt_span* span = &processor->span;
   span->elapsed = dfrt_now() - span->start;
   if (span->cpu >= 0) span->cpu = dfrt_thread_time() - span->cpu;
@@ -165,7 +165,7 @@ void dfrt_leave_code(dfrt_processor* processor, dfrt_worker* worker) {
   worker->now = dfrt_coarse_now();
   processor->is_in_code = false;
   if (worker->now - start > worker->run->coarse_margin && processor->weight == 0 &&
-      processor->node->channel == NULL) {
+      processor->replica->channel == NULL) {
     processor->span = (dfrt_span){.start = start, .elapsed = worker->now - start, .cpu = -1, .run_delay = -1};
     record(processor, worker);
   }
@@ -184,18 +184,18 @@ static dfrt_activity activity_of_origin(const dfrt_stage* stage) {
   const dfrt_processor* processor = stage->processors;
   if (processor->block == DFRT_FOR_INPUT)
     return lags_behind(stage, processor->blocked_input) ? DFRT_LACKS_PARTNER : DFRT_LACKS_INPUT;
-  const bool is_held = !processor->is_in_code && stage->own_order.waiting.count > 0 &&
+  const bool is_held = !processor->is_in_code && stage->own_domain.waiting.count > 0 &&
                        (stage->kind == DFRT_QUEUE || stage->run->graph->overflow == DFRT_BLOCK);
   if (is_held || processor->block == DFRT_FOR_ROOM) return DFRT_LACKS_ROOM;
-  return stage->own_order.is_exhausted ? DFRT_LACKS_INPUT : DFRT_WORKS;
+  return stage->own_domain.is_exhausted ? DFRT_LACKS_INPUT : DFRT_WORKS;
 }
 
 static dfrt_activity activity_of(const dfrt_stage* stage) {
   if (dfrt_is_origin(stage)) return activity_of_origin(stage);
   if (stage->held_count > 0) return DFRT_LACKS_ROOM;
   // Tasks that wait for a batch to fill are no work yet.
-  const size_t lingering = stage->nodes->desc->batch_size > 0 ? stage->waiting_tasks : 0;
-  if (stage->tasks.count > lingering || dfrt_aligner_missing(stage) == NULL) return DFRT_WORKS;
+  const size_t lingering = stage->replicas->desc->batch_size > 0 ? stage->waiting_tasks : 0;
+  if (stage->tasks.count > lingering || dfrt_join_missing(stage) == NULL) return DFRT_WORKS;
   return stage->input_count > 1 && dfrt_awaited_input(stage) != UINT32_MAX ? DFRT_LACKS_PARTNER
                                                                            : DFRT_LACKS_INPUT;
 }
@@ -219,10 +219,10 @@ void dfrt_start_clocks(dfrt_run* run) {
   }
 }
 
-void dfrt_note_load(const dfrt_order* order) {
-  dfrt_run* run = order->run;
+void dfrt_note_load(const dfrt_domain* domain) {
+  dfrt_run* run = domain->run;
   // A source may make millions a second. The coarse clock lags, and must not turn time back.
-  int64_t now = run->is_stopping ? run->stopped_at : order->origin != NULL ? dfrt_coarse_now() : dfrt_now();
+  int64_t now = run->is_stopping ? run->stopped_at : domain->origin != NULL ? dfrt_coarse_now() : dfrt_now();
   if (now < run->load_changed_at) now = run->load_changed_at;
   if (now < run->started_at) now = run->started_at;
   if (run->live_txns == 0) run->active_ns += now - run->load_changed_at;
@@ -230,11 +230,12 @@ void dfrt_note_load(const dfrt_order* order) {
   run->load_changed_at = now;
 }
 
-void dfrt_count_copy(dfrt_pool* pool, dflow_node* node, uint64_t bytes) {
-  if (node == NULL) node = dfrt_current_node();
+void dfrt_count_copy(dfrt_pool* pool, dfrt_replica* replica, uint64_t bytes) {
+  if (replica == NULL) replica = dfrt_current_node();
   // To the run of another graph, a UDF is a caller like any other.
-  dfrt_copies* copies = node != NULL && node->run->pool == pool ? &node->run->timings[node->index].copies
-                                                                : dfrt_pool_copies(pool);
+  dfrt_copies* copies = replica != NULL && replica->run->pool == pool
+                            ? &replica->run->timings[replica->index].copies
+                            : dfrt_pool_copies(pool);
   atomic_fetch_add_explicit(&copies->count, 1, memory_order_relaxed);
   atomic_fetch_add_explicit(&copies->bytes, bytes, memory_order_relaxed);
 }

@@ -33,12 +33,12 @@ void dfrt_failure_release(dfrt_failure* failure) {
   free(failure);
 }
 
-void dfrt_node_fail(dflow_node* node, dflow_code code, const char* message, dfrt_buffer* cause) {
-  if (node->fault.code != DFLOW_OK) {
+void dfrt_replica_fail(dfrt_replica* replica, dflow_code code, const char* message, dfrt_buffer* cause) {
+  if (replica->fault.code != DFLOW_OK) {
     dfrt_buffer_release(cause);
     return;
   }
-  node->fault = (dfrt_fault){code, message != NULL ? strdup(message) : NULL, cause};
+  replica->fault = (dfrt_fault){code, message != NULL ? strdup(message) : NULL, cause};
 }
 
 static void drop_cause(dfrt_buffer* cause) {
@@ -64,21 +64,22 @@ void dfrt_fault_clear(dfrt_fault* fault) {
   *fault = (dfrt_fault){0};
 }
 
-void dfrt_node_failf(dflow_node* node, dflow_code code, const char* format, ...) {
+void dfrt_replica_failf(dfrt_replica* replica, dflow_code code, const char* format, ...) {
   char message[1024];
   va_list arguments;
   va_start(arguments, format);
   vsnprintf(message, sizeof message, format, arguments);
   va_end(arguments);
-  dfrt_node_fail(node, code, message, NULL);
+  dfrt_replica_fail(replica, code, message, NULL);
 }
 
-dfrt_failure* dfrt_failure_from_fault(dflow_node* node, dflow_code code, const char* step, int32_t status) {
-  dfrt_node_failf(node, code, "%s returned %d", step, status);
-  const dfrt_fault fault = node->fault;
-  node->fault = (dfrt_fault){0};
-  dfrt_failure* failure =
-      dfrt_failure_create(fault.code, node->index, fault.message != NULL ? fault.message : "", fault.cause);
+dfrt_failure* dfrt_failure_from_fault(dfrt_replica* replica, dflow_code code, const char* step,
+                                      int32_t status) {
+  dfrt_replica_failf(replica, code, "%s returned %d", step, status);
+  const dfrt_fault fault = replica->fault;
+  replica->fault = (dfrt_fault){0};
+  dfrt_failure* failure = dfrt_failure_create(fault.code, replica->index,
+                                              fault.message != NULL ? fault.message : "", fault.cause);
   free(fault.message);
   return failure;
 }

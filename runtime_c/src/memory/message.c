@@ -240,7 +240,7 @@ dfrt_reuse* dfrt_reuse_retain(dfrt_reuse* reuse) {
   return reuse;
 }
 
-DFRT_APART void dfrt_reuse_release(dfrt_reuse* reuse) {
+DFRT_NOINLINE void dfrt_reuse_release(dfrt_reuse* reuse) {
   if (reuse == NULL || atomic_fetch_sub_explicit(&reuse->references, 1, memory_order_acq_rel) != 1) return;
   dfrt_msg_release(atomic_load(&reuse->portable));
   dfrt_buffer_release(reuse->values);

@@ -9,13 +9,13 @@
 // or a message that is nothing but marks.
 enum {
   DFRT_MARK_END = 1,
-  DFRT_MARK_EMPTY = 2,      // no data
-  DFRT_MARK_FAILED = 4,     // with the end: a node above failed this transaction
-  DFRT_MARK_ITEM = 8,       // one of several, told apart by data_label; with EMPTY, a gap among them
-  DFRT_MARK_PLACED = 16,    // not yet on an edge: its sender chose its labels
-  DFRT_MARK_GIVEN = 64,     // not on an edge: made only to be sent, so its header need not be copied
-  DFRT_MARK_SKIP = 32,      // not on an edge: it stands for df.SKIP
-  DFRT_MARK_CARRIED = 128,  // in the tap: its transaction is a carrier
+  DFRT_MARK_EMPTY = 2,       // no data
+  DFRT_MARK_FAILED = 4,      // with the end: a node above failed this transaction
+  DFRT_MARK_ITEM = 8,        // one of several, told apart by data_label; with EMPTY, a gap among them
+  DFRT_MARK_PLACED = 16,     // not yet on an edge: its sender chose its labels
+  DFRT_MARK_GIVEN = 64,      // not on an edge: made only to be sent, so its header need not be copied
+  DFRT_MARK_SKIP = 32,       // not on an edge: it stands for df.SKIP
+  DFRT_MARK_OF_FLUSH = 128,  // in the tap: its transaction is a carrier
 };
 
 // In own_meta, beside the ABI's fields.

@@ -71,7 +71,7 @@ dfrt_copies* dfrt_pool_copies(dfrt_pool* pool) { return &pool->copies; }
 void dfrt_pool_share(dfrt_pool* pool, dfrt_arena* arena) { pool->arena = arena; }
 void dfrt_pool_borrow_from(dfrt_pool* pool, dfrt_borrow borrow) { pool->borrow = borrow; }
 
-DFRT_APART static void destroy(dfrt_pool* pool) {
+DFRT_NOINLINE static void destroy(dfrt_pool* pool) {
   if (pool->arena != NULL) dfrt_arena_destroy(pool->arena);
   free(pool);
 }
@@ -82,7 +82,7 @@ static void unlock_or_free(dfrt_pool* pool) {
   if (is_unused) destroy(pool);
 }
 
-DFRT_APART static void free_buffer(dfrt_buffer* buffer) {
+DFRT_NOINLINE static void free_buffer(dfrt_buffer* buffer) {
   if (buffer->storage == DFRT_SHARED) {
     dfrt_arena_give(buffer);
   } else {
@@ -91,7 +91,7 @@ DFRT_APART static void free_buffer(dfrt_buffer* buffer) {
 }
 
 // Takes free buffers out, the largest first, until no more than `keep` bytes are cached.
-DFRT_APART static dfrt_buffer* evict(dfrt_pool* pool, uint64_t keep) {
+DFRT_NOINLINE static dfrt_buffer* evict(dfrt_pool* pool, uint64_t keep) {
   dfrt_buffer* evicted = NULL;
   for (int size_class = CLASS_COUNT - 1; size_class >= 0 && pool->stats.cached_bytes > keep;) {
     dfrt_buffer** lists = pool->free_buffers[size_class];
@@ -108,7 +108,7 @@ DFRT_APART static dfrt_buffer* evict(dfrt_pool* pool, uint64_t keep) {
   return evicted;
 }
 
-DFRT_APART static void free_chain(dfrt_buffer* buffer) {
+DFRT_NOINLINE static void free_chain(dfrt_buffer* buffer) {
   while (buffer != NULL) {
     dfrt_buffer* next = buffer->next;
     free_buffer(buffer);
@@ -116,7 +116,7 @@ DFRT_APART static void free_chain(dfrt_buffer* buffer) {
   }
 }
 
-DFRT_APART void dfrt_pool_trim(dfrt_pool* pool, bool final) {
+DFRT_NOINLINE void dfrt_pool_trim(dfrt_pool* pool, bool final) {
   dfrt_spin_acquire(&pool->lock);
   if (final) pool->caches = false;
   dfrt_buffer* evicted = evict(pool, 0);
@@ -156,7 +156,7 @@ static uint64_t cache_budget(const dfrt_pool* pool) {
   return wanted < room ? wanted : room;
 }
 
-DFRT_APART static dfrt_buffer* make_buffer(dfrt_pool* pool, uint8_t size_class, dfrt_storage storage) {
+DFRT_NOINLINE static dfrt_buffer* make_buffer(dfrt_pool* pool, uint8_t size_class, dfrt_storage storage) {
   if (storage == DFRT_ON_HEAP) return aligned_alloc(LINE, bytes_of(size_class));
   const uint64_t size = bytes_of(size_class) - sizeof(dfrt_buffer);
   dfrt_buffer* buffer = dfrt_arena_take(pool->arena, size);

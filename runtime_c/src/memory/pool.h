@@ -8,6 +8,7 @@
 #include <stdatomic.h>
 
 typedef struct dfrt_pool dfrt_pool;
+typedef dflow_node dfrt_replica;
 
 typedef struct dfrt_arena dfrt_arena;
 
@@ -65,7 +66,7 @@ typedef struct dfrt_copies {
 // Those that no node made.
 dfrt_copies* dfrt_pool_copies(dfrt_pool* pool);
 // Of a payload, by this node; for NULL, by the one whose code this thread is in, or else by a caller.
-void dfrt_count_copy(dfrt_pool* pool, dflow_node* node, uint64_t bytes);
+void dfrt_count_copy(dfrt_pool* pool, dfrt_replica* replica, uint64_t bytes);
 
 dfrt_pool* dfrt_pool_create(uint64_t limit);
 // From now on its large buffers are in the arena, which it takes.

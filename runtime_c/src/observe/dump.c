@@ -20,7 +20,7 @@ void dfrt_tap_copy(dfrt_run* run, const dfrt_stream* stream, const dflow_msg* ms
   if (copy == NULL) return;
   copy->output = (uint32_t)(stream - run->streams);
   copy->sequence = txn->sequence;
-  if (txn->is_carrier) copy->marks |= DFRT_MARK_CARRIED;
+  if (txn->is_flush_marker) copy->marks |= DFRT_MARK_OF_FLUSH;
   if (copy->marks & DFRT_MARK_EMPTY) {
     copy->own_meta = DFRT_META_LABELS;
     dfrt_msg_inherit(copy, &txn->meta, txn->extras);
@@ -35,7 +35,7 @@ void dfrt_tap_copy(dfrt_run* run, const dfrt_stream* stream, const dflow_msg* ms
 static void let_calls_start(dfrt_run* run) {
   if (!run->tap.is_full) return;
   run->tap.is_full = false;
-  DFRT_EACH_NODE(node, run) dfrt_schedule(node);
+  DFRT_EVERY_REPLICA(replica, run) dfrt_schedule(replica);
   dfrt_advance(run);
 }
 

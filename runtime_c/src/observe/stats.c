@@ -38,18 +38,18 @@ static int64_t time_of(const dfrt_run* run) {
 // Since when a caller's transaction has waited for admission, or DFRT_NEVER.
 static int64_t unadmitted_since(const dfrt_run* run) {
   int64_t since = DFRT_NEVER;
-  for (const dfrt_order* order = run->orders; order != NULL && order->origin == NULL;
-       order = order->next_of_run) {
-    if (order->waiting.count > 0 && order->waiting_since < since) since = order->waiting_since;
+  for (const dfrt_domain* domain = run->domains; domain != NULL && domain->origin == NULL;
+       domain = domain->next_of_run) {
+    if (domain->waiting.count > 0 && domain->waiting_since < since) since = domain->waiting_since;
   }
   return since;
 }
 
 static void count_closes(dfrt_run* run, dfrt_run_stats* stats) {
-  DFRT_EACH_NODE(node, run) {
-    if (!dfrt_node_has_begun_to_close(node)) continue;
+  DFRT_EVERY_REPLICA(replica, run) {
+    if (!dfrt_replica_has_begun_to_close(replica)) continue;
     stats->closes_begun++;
-    stats->closes_under_way += node->worker != NULL || node->is_on_loader;
+    stats->closes_under_way += replica->worker != NULL || replica->is_on_loader;
   }
 }
 
@@ -58,7 +58,7 @@ static dfrt_run_stats read_run(dfrt_run* run) {
   dfrt_run_stats stats = run->stats;
   stats.is_stopping = run->is_stopping;
   if (run->is_stopping) count_closes(run, &stats);
-  stats.is_input_closed = run->input_orders->is_exhausted;
+  stats.is_input_closed = run->input_domains->is_exhausted;
   stats.is_answering = run->is_answering;
   stats.is_fed_alone = run->feeding == DFRT_FED_ALONE;
   stats.is_tap_full = run->tap.is_full;
@@ -84,16 +84,16 @@ static dfrt_run_stats read_run(dfrt_run* run) {
 uint32_t dfrt_awaited_input(const dfrt_stage* stage) {
   if (stage->processors->block == DFRT_FOR_INPUT) return stage->processors->blocked_input;
   if (stage->kind != DFRT_PLAIN && stage->kind != DFRT_MERGE) return UINT32_MAX;
-  if (stage->junction != NULL) return dfrt_junction_missing(stage->junction);
-  const dfrt_input* missing = dfrt_aligner_missing(stage);
-  return missing != NULL && dfrt_aligner_oldest(stage) != NULL ? (uint32_t)(missing - stage->inputs)
-                                                               : UINT32_MAX;
+  if (stage->cross_join != NULL) return dfrt_cross_join_missing(stage->cross_join);
+  const dfrt_input* missing = dfrt_join_missing(stage);
+  return missing != NULL && dfrt_join_oldest(stage) != NULL ? (uint32_t)(missing - stage->inputs)
+                                                            : UINT32_MAX;
 }
 
 static bool is_in_call(const dfrt_processor* processor) {
-  const dflow_node* node = processor->node;
-  return !node->is_down && !node->is_retired &&
-         (processor->is_in_code || processor->is_polling || node->calls_ahead > 0 ||
+  const dfrt_replica* replica = processor->replica;
+  return !replica->is_down && !replica->is_retired &&
+         (processor->is_in_code || processor->is_polling || replica->calls_ahead > 0 ||
           (processor->backoff > 0 && processor->task != NULL));
 }
 
@@ -124,25 +124,25 @@ static void read_timings(dfrt_node_stats* stats, const dfrt_timings* timings) {
 }
 
 static dfrt_node_stats read_node(const dfrt_run* run, uint32_t index, int64_t now) {
-  const dflow_node* first = run->serving[index]->nodes;
+  const dfrt_replica* first = run->serving[index]->replicas;
   dfrt_node_stats stats = {.state = first->is_suspended ? DFRT_SUSPEND : DFRT_READY};
   read_timings(&stats, &run->timings[index]);
-  DFRT_EACH_REPLICA(node, run->serving[index]) {
-    stats.calls += node->calls;
-    stats.errors += node->errors;
-    stats.retries += node->retries;
-    stats.dropped += node->dropped;
-    stats.is_busy |= node->worker != NULL || node->is_on_loader || node->calls_ahead > 0;
-    stats.queued += node->calls_ahead > 0 ? node->calls_ahead - 1 : 0;
+  DFRT_EACH_REPLICA(replica, run->serving[index]) {
+    stats.calls += replica->calls;
+    stats.errors += replica->errors;
+    stats.retries += replica->retries;
+    stats.dropped += replica->dropped;
+    stats.is_busy |= replica->worker != NULL || replica->is_on_loader || replica->calls_ahead > 0;
+    stats.queued += replica->calls_ahead > 0 ? replica->calls_ahead - 1 : 0;
     // Of several processors, the one that is doing something speaks for the node.
-    DFRT_EACH_PROCESSOR(each, node) {
+    DFRT_EACH_PROCESSOR(each, replica) {
       if (each->state != DFRT_READY && stats.state != DFRT_CALL_FLOW_FUNC && stats.state != DFRT_PROC_ERROR) {
         stats.state = each->state;
       }
       // Each of a source's looks has been counted.
       if (is_in_call(each) && !each->is_polling && now > each->entered_at)
         stats.busy_time += seconds(now - each->entered_at);
-      if (node != first || run->is_stopping) continue;
+      if (replica != first || run->is_stopping) continue;
       stats.queued += each->stage->waiting_tasks;
       for (uint32_t input = 0; input < each->stage->input_count; input++)
         stats.queued += each->stage->inputs[input].edge.queue.count;
@@ -154,9 +154,9 @@ static dfrt_node_stats read_node(const dfrt_run* run, uint32_t index, int64_t no
 // What this replica is called for, or else what the stage is waiting with; or NULL.
 static const dfrt_txn* txn_of(const dfrt_stage* stage, const dfrt_processor* calling) {
   DFRT_EACH(dfrt_task, task, &stage->tasks) {
-    if (calling != NULL && task->phase == DFRT_RUNNING && task->node == calling->node) return task->txn;
+    if (calling != NULL && task->phase == DFRT_RUNNING && task->replica == calling->replica) return task->txn;
   }
-  return calling == NULL && !dfrt_is_origin(stage) ? dfrt_aligner_oldest(stage) : NULL;
+  return calling == NULL && !dfrt_is_origin(stage) ? dfrt_join_oldest(stage) : NULL;
 }
 
 static dfrt_call_stats read_call(const dfrt_stage* stage, int64_t now) {
@@ -175,20 +175,20 @@ static dfrt_call_stats read_call(const dfrt_stage* stage, int64_t now) {
   stats.is_lingering = stage->activity != DFRT_WORKS && stage->held_count == 0 && stage->waiting_tasks > 0;
   const dfrt_task* first = dfrt_list_first(&stage->tasks);
   if (stats.is_lingering && first->linger_until > 0 && first->linger_until != DFRT_NEVER)
-    stats.activity_age = seconds(dfrt_now() - first->linger_until) + stage->nodes->desc->batch_timeout;
-  for (uint32_t replica = 0; replica < stage->replica_count; replica++)
-    stats.is_down |= stage->nodes[replica].is_down;
+    stats.activity_age = seconds(dfrt_now() - first->linger_until) + stage->replicas->desc->batch_timeout;
+  for (uint32_t place = 0; place < stage->replica_count; place++)
+    stats.is_down |= stage->replicas[place].is_down;
   const dfrt_processor* calling = longest_in_call(stage);
   if (calling != NULL) {
     stats.call_age = seconds(now - calling->entered_at);
-    stats.replica = calling->node->place;
+    stats.replica = calling->replica->place;
     stats.is_pending = calling->backoff > 0;
   }
   const dfrt_txn* txn = txn_of(stage, calling);
-  stats.has_trans_id = txn != NULL && !txn->is_carrier;
+  stats.has_trans_id = txn != NULL && !txn->is_flush_marker;
   if (stats.has_trans_id) stats.trans_id = txn->meta.trans_id;
-  if (calling == NULL && txn == NULL && stage->junction != NULL)
-    stats.has_trans_id = dfrt_junction_oldest(stage->junction, &stats.trans_id);
+  if (calling == NULL && txn == NULL && stage->cross_join != NULL)
+    stats.has_trans_id = dfrt_cross_join_oldest(stage->cross_join, &stats.trans_id);
   return stats;
 }
 
@@ -229,18 +229,18 @@ dfrt_node_stats dfrt_read_node_stats(dfrt_run* run, uint32_t index) {
   return stats;
 }
 
-dfrt_run_stats dfrt_read_stats(dfrt_run* run, dfrt_node_stats* nodes, dfrt_call_stats* calls,
+dfrt_run_stats dfrt_read_stats(dfrt_run* run, dfrt_node_stats* replicas, dfrt_call_stats* calls,
                                dfrt_edge_stats* edges) {
   const dfrt_graph_desc* graph = run->graph;
   dfrt_acquire(&run->lock);
   const int64_t now = time_of(run);
-  for (uint32_t index = 0; index < graph->node_count; index++) nodes[index] = read_node(run, index, now);
+  for (uint32_t index = 0; index < graph->node_count; index++) replicas[index] = read_node(run, index, now);
   for (const dfrt_stage* stage = run->stages; stage < run->stages + graph->call_count; stage++) {
     *calls++ = read_call(stage, now);
     for (uint32_t input = 0; input < stage->desc->input_count; input++) {
-      *edges++ = read_edge(
-          stage->junction != NULL ? dfrt_junction_edge(stage->junction, input) : &stage->inputs[input].edge,
-          now);
+      *edges++ = read_edge(stage->cross_join != NULL ? dfrt_cross_join_edge(stage->cross_join, input)
+                                                     : &stage->inputs[input].edge,
+                           now);
     }
   }
   for (uint32_t index = 0; index < graph->output_count; index++)
@@ -255,7 +255,7 @@ static int64_t stuck_since(const dfrt_stage* stage) {
   const dfrt_processor* calling = stage->kind != DFRT_SOURCE ? longest_in_call(stage) : NULL;
   if (calling != NULL) return calling->entered_at;
   const bool is_held_up = stage->activity == DFRT_LACKS_PARTNER || stage->activity == DFRT_LACKS_ROOM ||
-                          (stage->activity == DFRT_WORKS && stage->nodes->is_down);
+                          (stage->activity == DFRT_WORKS && stage->replicas->is_down);
   return is_held_up ? stage->since : DFRT_NEVER;
 }
 
@@ -282,18 +282,18 @@ int64_t dfrt_watch_for_stalls(dfrt_run* run) {
   return soonest;
 }
 
-bool dfrt_has_begun_to_close(dfrt_run* run, uint32_t index, uint32_t replica) {
+bool dfrt_has_begun_to_close(dfrt_run* run, uint32_t index, uint32_t place) {
   dfrt_acquire(&run->lock);
-  const bool has_begun = dfrt_node_has_begun_to_close(&run->serving[index]->nodes[replica]);
+  const bool has_begun = dfrt_replica_has_begun_to_close(&run->serving[index]->replicas[place]);
   dfrt_unlock(&run->lock);
   return has_begun;
 }
 
-uint64_t dfrt_busy_python_thread(dfrt_run* run, uint32_t index, uint32_t replica) {
+uint64_t dfrt_busy_python_thread(dfrt_run* run, uint32_t index, uint32_t place) {
   dfrt_acquire(&run->lock);
-  const dflow_node* node = &run->serving[index]->nodes[replica];
+  const dfrt_replica* replica = &run->serving[index]->replicas[place];
   const uint64_t thread =
-      node->worker != NULL && node->factory->is_python ? (uint64_t)node->worker->thread : 0;
+      replica->worker != NULL && replica->factory->is_python ? (uint64_t)replica->worker->thread : 0;
   dfrt_unlock(&run->lock);
   return thread;
 }

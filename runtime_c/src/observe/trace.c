@@ -28,7 +28,7 @@ typedef struct event {
   uint32_t thread;
   uint32_t call;
   uint32_t number;  // the size of a batch, or 1 more than the label of an item; else 0
-  uint16_t replica;
+  uint16_t place;
   uint8_t kind;
   bool is_batch;
   bool has_own_thread;
@@ -90,10 +90,10 @@ void dfrt_trace_call(const dfrt_task* task, const dfrt_span* span) {
                  .thread = span->thread,
                  .call = (uint32_t)(task->stage - run->stages),
                  .number = task->member_count,
-                 .replica = (uint16_t)task->node->place,
+                 .place = (uint16_t)task->replica->place,
                  .kind = CALL,
                  .is_batch = task->member_count > 0,
-                 .has_own_thread = task->node->own_worker != NULL};
+                 .has_own_thread = task->replica->own_worker != NULL};
   if (!noted.is_batch) describe(&noted, task);
   note(run->trace, &noted);
   // An event has one flow, so each member of a batch gets a mark inside it.
@@ -201,7 +201,7 @@ static void put_event(writer* out, const event* noted) {
     put_field(out, ",\"args\":{\"trans_id\":", noted->trans_id);
     if (noted->number > 0) put_field(out, ",\"data_label\":", noted->number - 1);
   }
-  if (noted->replica > 0) put_field(out, ",\"replica\":", noted->replica);
+  if (noted->place > 0) put_field(out, ",\"replica\":", noted->place);
   put(out, "}}");
 }
 

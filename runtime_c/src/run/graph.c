@@ -32,7 +32,7 @@ static bool build_stage(dfrt_run* run, uint32_t index, dfrt_stream* outputs) {
                         .desc = call,
                         .kind = call->kind,
                         .outputs = outputs,
-                        .own_order.origin = stage,
+                        .own_domain.origin = stage,
                         .flush_at = DFRT_NEVER};
   const uint32_t input_count = call->input_count > 0 || call->kind == DFRT_SOURCE ? call->input_count : 1;
   stage->inputs = allocate(input_count, sizeof(dfrt_input));
@@ -41,7 +41,7 @@ static bool build_stage(dfrt_run* run, uint32_t index, dfrt_stream* outputs) {
   return true;
 }
 
-static bool build_teams(dfrt_run* run) {
+static bool build_replica_sets(dfrt_run* run) {
   const dfrt_graph_desc* graph = run->graph;
   dfrt_stage** first_stages = allocate(graph->node_count, sizeof(dfrt_stage*));
   bool is_built = first_stages != NULL;
@@ -50,11 +50,12 @@ static bool build_teams(dfrt_run* run) {
     first_stages[graph->calls[index].node] = &run->stages[index];
   }
   for (uint32_t index = 0; is_built && index < graph->node_count; index++) {
-    dfrt_team* team = dfrt_team_create(run, graph, index, first_stages[index]);
-    is_built = team != NULL && (!graph->nodes[index].is_remote || run->hub != NULL || dfrt_hub_create(run));
-    if (team == NULL) break;
-    dfrt_list_append(&run->teams, team);
-    dfrt_team_install(team);
+    dfrt_replica_set* set = dfrt_replica_set_create(run, graph, index, first_stages[index]);
+    is_built =
+        set != NULL && (!graph->nodes[index].is_remote || run->manager != NULL || dfrt_manager_create(run));
+    if (set == NULL) break;
+    dfrt_list_append(&run->replica_sets, set);
+    dfrt_replica_set_install(set);
   }
   free(first_stages);
   return is_built;
@@ -80,11 +81,11 @@ dflow_code dfrt_graph_build(dfrt_run* run) {
   run->stages = allocate(graph->call_count, sizeof(dfrt_stage));
   run->streams = allocate(run->stream_count, sizeof(dfrt_stream));
   run->outputs = allocate(graph->output_count, sizeof(dfrt_edge));
-  run->input_orders = allocate(graph->input_count, sizeof(dfrt_order));
-  run->serving = allocate(graph->node_count, sizeof(dfrt_team*));
+  run->input_domains = allocate(graph->input_count, sizeof(dfrt_domain));
+  run->serving = allocate(graph->node_count, sizeof(dfrt_replica_set*));
   run->timings = allocate(graph->node_count, sizeof(dfrt_timings));
   if (run->timings == NULL || run->stages == NULL || run->streams == NULL || run->outputs == NULL ||
-      run->input_orders == NULL || run->serving == NULL) {
+      run->input_domains == NULL || run->serving == NULL) {
     return DFLOW_E_MEMORY;
   }
   dfrt_stream* outputs = run->streams + graph->input_count;
@@ -94,25 +95,25 @@ dflow_code dfrt_graph_build(dfrt_run* run) {
     outputs += graph->calls[index].output_count;
   }
   find_remote_streams(run);
-  return build_teams(run) ? DFLOW_OK : DFLOW_E_MEMORY;
+  return build_replica_sets(run) ? DFLOW_OK : DFLOW_E_MEMORY;
 }
 
 void dfrt_graph_free(dfrt_run* run) {
   for (uint32_t index = 0; run->stages != NULL && index < run->graph->call_count; index++) {
     dfrt_stage* stage = &run->stages[index];
     while (stage->free_tasks.count > 0) free(dfrt_list_pop(&stage->free_tasks));
-    dfrt_junction_free(stage->junction);
+    dfrt_cross_join_free(stage->cross_join);
     free(stage->inputs);
   }
   for (uint32_t index = 0; run->outputs != NULL && index < run->graph->output_count; index++) {
     dfrt_msg_release_all(&run->outputs[index].queue);
   }
-  free(run->input_orders);
+  free(run->input_domains);
   free(run->outputs);
   free(run->streams);
   free(run->stages);
   free(run->serving);
   free(run->timings);
-  while (run->teams.count > 0) dfrt_team_free(dfrt_list_pop(&run->teams));
-  if (run->hub != NULL) dfrt_hub_free(run->hub);
+  while (run->replica_sets.count > 0) dfrt_replica_set_free(dfrt_list_pop(&run->replica_sets));
+  if (run->manager != NULL) dfrt_manager_free(run->manager);
 }

@@ -10,39 +10,40 @@ static bool may_send_ahead(const dfrt_node_desc* desc, const dfrt_stage* stage) 
          !stage->desc->is_generator && desc->batch_size == 0 && !desc->catches_exceptions;
 }
 
-static void add_processors(dflow_node* node, const dfrt_graph_desc* graph) {
-  const dfrt_team* team = node->team;
-  dfrt_processor** last = &node->processors;
+static void add_processors(dfrt_replica* replica, const dfrt_graph_desc* graph) {
+  const dfrt_replica_set* set = replica->set;
+  dfrt_processor** last = &replica->processors;
   uint32_t ordinal = 0;
-  for (dfrt_stage* stage = team->stages; stage != NULL; stage = stage->next_of_node, ordinal++) {
-    dfrt_processor* processor = *last = &team->processors[ordinal * team->count + node->place];
+  for (dfrt_stage* stage = set->stages; stage != NULL; stage = stage->next_of_node, ordinal++) {
+    dfrt_processor* processor = *last = &set->processors[ordinal * set->count + replica->place];
     *processor = (dfrt_processor){.stage = stage,
-                                  .node = node,
-                                  .desc = &graph->calls[stage - node->run->stages],
+                                  .replica = replica,
+                                  .desc = &graph->calls[stage - replica->run->stages],
                                   .ordinal = ordinal,
                                   .retry_at = DFRT_NEVER};
-    node->params.input_count += processor->desc->input_count;
-    node->params.output_count += processor->desc->output_count;
+    replica->params.input_count += processor->desc->input_count;
+    replica->params.output_count += processor->desc->output_count;
     last = &processor->next_of_node;
   }
 }
 
-dfrt_team* dfrt_team_create(dfrt_run* run, const dfrt_graph_desc* graph, uint32_t index, dfrt_stage* stages) {
+dfrt_replica_set* dfrt_replica_set_create(dfrt_run* run, const dfrt_graph_desc* graph, uint32_t index,
+                                          dfrt_stage* stages) {
   const dfrt_node_desc* desc = &graph->nodes[index];
   const uint32_t count = desc->replicas > 0 ? desc->replicas : 1;
   size_t processor_count = 0;
   for (const dfrt_stage* stage = stages; stage != NULL; stage = stage->next_of_node) processor_count += count;
-  dfrt_team* team =
-      calloc(1, sizeof *team + count * sizeof(dflow_node) + processor_count * sizeof(dfrt_processor));
-  if (team == NULL) return NULL;
-  team->stages = stages;
-  team->processors = (dfrt_processor*)(team->nodes + count);
-  team->count = team->starting_count = team->live_count = count;
+  dfrt_replica_set* set =
+      calloc(1, sizeof *set + count * sizeof(dfrt_replica) + processor_count * sizeof(dfrt_processor));
+  if (set == NULL) return NULL;
+  set->stages = stages;
+  set->processors = (dfrt_processor*)(set->replicas + count);
+  set->count = set->starting_count = set->live_count = count;
   for (uint32_t place = 0; place < count; place++) {
-    dflow_node* node = &team->nodes[place];
-    *node = (dflow_node){
+    dfrt_replica* replica = &set->replicas[place];
+    *replica = (dfrt_replica){
         .run = run,
-        .team = team,
+        .set = set,
         .index = index,
         .place = place,
         .desc = desc,
@@ -54,29 +55,29 @@ dfrt_team* dfrt_team_create(dfrt_run* run, const dfrt_graph_desc* graph, uint32_
         .retry_at = DFRT_NEVER,
         .slow_credit = desc->library != NULL ? DFRT_SLOW_CREDIT : 0,  // until it has shown otherwise
     };
-    add_processors(node, graph);
-    if (desc->is_remote && (node->channel = dfrt_channel_create(node)) == NULL) {
-      dfrt_team_free(team);
+    add_processors(replica, graph);
+    if (desc->is_remote && (replica->channel = dfrt_channel_create(replica)) == NULL) {
+      dfrt_replica_set_free(set);
       return NULL;
     }
   }
-  return team;
+  return set;
 }
 
-void dfrt_team_free(dfrt_team* team) {
-  DFRT_EACH_REPLICA(node, team) dfrt_channel_free(node->channel);
-  free(team);
+void dfrt_replica_set_free(dfrt_replica_set* set) {
+  DFRT_EACH_REPLICA(replica, set) dfrt_channel_free(replica->channel);
+  free(set);
 }
 
-void dfrt_team_install(dfrt_team* team) {
-  const dflow_node* first = team->nodes;
-  first->run->serving[first->index] = team;
+void dfrt_replica_set_install(dfrt_replica_set* set) {
+  const dfrt_replica* first = set->replicas;
+  first->run->serving[first->index] = set;
   DFRT_EACH_PROCESSOR(processor, first) {
     dfrt_stage* stage = processor->stage;
     const dfrt_call_desc* call = stage->desc = processor->desc;
-    stage->nodes = team->nodes;
+    stage->replicas = set->replicas;
     stage->processors = processor;
-    stage->replica_count = team->count;
+    stage->replica_count = set->count;
     for (uint32_t port = 0; port < call->input_count; port++) {
       stage->inputs[port].is_optional = call->inputs[port].is_optional;
       stage->inputs[port].is_list = call->inputs[port].is_list;
@@ -84,26 +85,28 @@ void dfrt_team_install(dfrt_team* team) {
     // Beyond one task for each replica, room for results that wait their turn, and for batches of several
     // shapes.
     const size_t batch_size = first->desc->batch_size;
-    const bool is_serial = team->count == 1 && batch_size == 0 && !first->is_pipelined;
-    stage->max_tasks = is_serial ? 1 : team->count * (call->queue_depth + 2 * batch_size);
+    const bool is_serial = set->count == 1 && batch_size == 0 && !first->is_pipelined;
+    stage->max_tasks = is_serial ? 1 : set->count * (call->queue_depth + 2 * batch_size);
   }
 }
 
-void dfrt_team_load(dfrt_team* team) { DFRT_EACH_REPLICA(node, team) dfrt_node_load(node); }
-
-void dfrt_team_serve(dfrt_team* team) {
-  DFRT_EACH_REPLICA(node, team) node->is_serving = dfrt_node_is_wanted(node);
+void dfrt_replica_set_load(dfrt_replica_set* set) {
+  DFRT_EACH_REPLICA(replica, set) dfrt_replica_load(replica);
 }
 
-void dfrt_team_dismiss(dfrt_team* team) {
-  dfrt_run* run = team->nodes->run;
-  if (team->is_dismissed || run->is_stopping) return;
-  team->is_dismissed = true;
-  DFRT_EACH_REPLICA(node, team) {
-    node->is_serving = false;
-    dfrt_unschedule(node);
-    if (node->channel != NULL) dfrt_channel_interrupt(node->channel);
-    dfrt_node_retire(node);
+void dfrt_replica_set_serve(dfrt_replica_set* set) {
+  DFRT_EACH_REPLICA(replica, set) replica->is_serving = dfrt_replica_is_wanted(replica);
+}
+
+void dfrt_replica_set_dismiss(dfrt_replica_set* set) {
+  dfrt_run* run = set->replicas->run;
+  if (set->is_dismissed || run->is_stopping) return;
+  set->is_dismissed = true;
+  DFRT_EACH_REPLICA(replica, set) {
+    replica->is_serving = false;
+    dfrt_unschedule(replica);
+    if (replica->channel != NULL) dfrt_channel_interrupt(replica->channel);
+    dfrt_replica_retire(replica);
   }
   dfrt_wake_all_workers(run);
 }

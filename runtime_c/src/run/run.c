@@ -52,15 +52,15 @@ dflow_code dfrt_run_create(const dfrt_graph_desc* graph, dfrt_run** created) {
   }
 
   dfrt_acquire(&run->lock);
-  run->starting_teams = graph->node_count;
-  DFRT_EACH(dfrt_team, team, &run->teams) run->live_nodes += team->count;
+  run->starting_sets = graph->node_count;
+  DFRT_EACH(dfrt_replica_set, set, &run->replica_sets) run->live_replicas += set->count;
   // With one worker from the start, a later refusal to make threads can only slow the run down.
-  if (!dfrt_start_control(run) || (!run->is_guest && dfrt_start_worker(run, NULL) == NULL) ||
-      (run->hub != NULL && !dfrt_hub_start(run->hub))) {
+  if (!dfrt_start_monitor(run) || (!run->is_guest && dfrt_start_worker(run, NULL) == NULL) ||
+      (run->manager != NULL && !dfrt_manager_start(run->manager))) {
     dfrt_run_fail_for_memory(run);
   }
   if (graph->node_count == 0 && !run->is_stopping) dfrt_run_begin(run);
-  DFRT_EACH(dfrt_team, team, &run->teams) dfrt_team_load(team);
+  DFRT_EACH(dfrt_replica_set, set, &run->replica_sets) dfrt_replica_set_load(set);
   dfrt_unlock(&run->lock);
   *created = run;
   return DFLOW_OK;
@@ -73,7 +73,7 @@ void dfrt_run_begin(dfrt_run* run) {
   run->has_started = !run->is_stopping;
   if (run->has_started) dfrt_find_chains(run);
   if (run->has_started) dfrt_start_clocks(run);
-  DFRT_EACH(dfrt_team, team, &run->teams) dfrt_team_serve(team);
+  DFRT_EACH(dfrt_replica_set, set, &run->replica_sets) dfrt_replica_set_serve(set);
   dfrt_advance(run);
 }
 
@@ -100,7 +100,7 @@ dflow_code dfrt_await_start(dfrt_run* run, double timeout) {
 static dflow_code await_behind_samples(dfrt_run* run, bool (*is_reached)(const dfrt_run*), double timeout) {
   dfrt_acquire(&run->lock);
   // Until the input is closed, unread samples are not what keeps the end away.
-  const bool is_behind = run->is_input_closed || run->input_orders->is_exhausted;
+  const bool is_behind = run->is_input_closed || run->input_domains->is_exhausted;
   if (is_behind) dfrt_add_waiter_behind(run);
   dfrt_advance(run);
   const dflow_code code = await(run, is_reached, timeout);
@@ -118,10 +118,11 @@ dflow_code dfrt_await_wanted(dfrt_run* run, double timeout) {
 }
 
 static void check_end(dfrt_run* run) {
-  if (!run->input_orders->is_exhausted || run->live_txns + run->open_exceptions > run->cancelled_txns) return;
+  if (!run->input_domains->is_exhausted || run->live_txns + run->open_exceptions > run->cancelled_txns)
+    return;
   bool has_ended = run->live_txns == 0;
-  for (const dfrt_order* order = run->orders; order != NULL; order = order->next_of_run)
-    has_ended &= order->has_ended;
+  for (const dfrt_domain* domain = run->domains; domain != NULL; domain = domain->next_of_run)
+    has_ended &= domain->has_ended;
   // Only a graph that answers has cancelled transactions, and nothing else to wait for.
   const bool has_nothing_wanted = has_ended || run->is_answering;
   if (has_ended == run->has_ended && has_nothing_wanted == run->has_nothing_wanted) return;
@@ -131,19 +132,18 @@ static void check_end(dfrt_run* run) {
   dfrt_notify(&run->pull_signal);
 }
 
-DFRT_APART void dfrt_advance(dfrt_run* run) {
+DFRT_NOINLINE void dfrt_advance(dfrt_run* run) {
   if (!run->has_started || run->is_stopping) return;
-  if (dfrt_run_is_simple(run) && run->orders->waiting.count == 0) return;
+  if (dfrt_run_is_simple(run) && run->domains->waiting.count == 0) return;
   for (bool has_moved = true; has_moved;) {
     has_moved = false;
-    for (dfrt_order* order = run->orders; order != NULL; order = order->next_of_run) {
-      has_moved |= dfrt_order_advance(order);
+    for (dfrt_domain* domain = run->domains; domain != NULL; domain = domain->next_of_run) {
+      has_moved |= dfrt_domain_advance(domain);
       if (run->is_stopping) return;
     }
   }
   for (dfrt_stage* stage = run->watched; stage != NULL; stage = stage->next_watched) {
-    for (uint32_t replica = 0; replica < stage->replica_count; replica++)
-      dfrt_schedule(&stage->nodes[replica]);
+    for (uint32_t place = 0; place < stage->replica_count; place++) dfrt_schedule(&stage->replicas[place]);
   }
   if (run->replacement.successor != NULL) dfrt_notify(&run->life_signal);
   check_end(run);
@@ -151,18 +151,18 @@ DFRT_APART void dfrt_advance(dfrt_run* run) {
 
 void dfrt_run_close_input(dfrt_run* run) {
   dfrt_acquire(&run->lock);
-  run->is_input_closed = run->input_orders->is_exhausted = true;
+  run->is_input_closed = run->input_domains->is_exhausted = true;
   for (uint32_t index = 0; index < run->graph->input_count; index++)
-    run->input_orders[index].is_exhausted = true;
+    run->input_domains[index].is_exhausted = true;
   dfrt_advance(run);
   dfrt_unlock(&run->lock);
 }
 
 void dfrt_run_suspend(dfrt_run* run, uint32_t index, bool is_suspended) {
   dfrt_acquire(&run->lock);
-  DFRT_EACH_REPLICA(node, run->serving[index]) {
-    node->is_suspended = is_suspended;
-    for (dfrt_processor* each = node->processors; each != NULL; each = each->next_of_node) {
+  DFRT_EACH_REPLICA(replica, run->serving[index]) {
+    replica->is_suspended = is_suspended;
+    for (dfrt_processor* each = replica->processors; each != NULL; each = each->next_of_node) {
       if (each->state == DFRT_READY || each->state == DFRT_SUSPEND) dfrt_processor_rest(each);
       if (is_suspended) dfrt_chain_close(each->stage);
     }
@@ -181,24 +181,24 @@ void dfrt_run_halt(dfrt_run* run) {
   for (dfrt_stage* stage = run->stages; stage < run->stages + run->graph->call_count; stage++) {
     for (uint32_t input = 0; input < stage->input_count; input++) dfrt_edge_clear(&stage->inputs[input].edge);
     DFRT_EACH(dfrt_task, task, &stage->tasks) task->is_excused = task->txn != NULL && task->txn->is_excused;
-    if (stage->junction != NULL) dfrt_junction_clear(stage->junction);
+    if (stage->cross_join != NULL) dfrt_cross_join_clear(stage->cross_join);
   }
   for (uint32_t index = 0; index < run->graph->output_count; index++) dfrt_edge_clear(&run->outputs[index]);
   dfrt_abort_txns(run);
-  DFRT_EACH_NODE(node, run) {
-    if (node->channel != NULL) dfrt_channel_interrupt(node->channel);
-    dfrt_node_retire(node);
+  DFRT_EVERY_REPLICA(replica, run) {
+    if (replica->channel != NULL) dfrt_channel_interrupt(replica->channel);
+    dfrt_replica_retire(replica);
   }
-  if (run->hub != NULL) dfrt_hub_wake(run->hub);
+  if (run->manager != NULL) dfrt_manager_wake(run->manager);
   dfrt_wake_all_workers(run);
-  dfrt_notify(&run->control_signal);
+  dfrt_notify(&run->monitor_signal);
   dfrt_notify(&run->tap.signal);
   dfrt_notify(&run->memory_signal);
   dfrt_notify(&run->life_signal);
   dfrt_notify(&run->pull_signal);
 }
 
-DFRT_APART void dfrt_run_fail(dfrt_run* run, dfrt_failure* failure) {
+DFRT_NOINLINE void dfrt_run_fail(dfrt_run* run, dfrt_failure* failure) {
   if (run->is_stopping) {
     if (failure != NULL) dfrt_post_failure(run, DFRT_EVENT_UNSEEN, failure);
     return;
@@ -227,15 +227,15 @@ static void let_threads_go(dfrt_run* run, int (*let_go)(pthread_t)) {
   run->is_over = true;
   for (dfrt_worker* worker = run->workers; worker != NULL; worker = worker->next_of_run)
     let_go(worker->thread);
-  if (run->has_control_thread) let_go(run->control_thread);
-  if (run->hub != NULL) dfrt_hub_end(run->hub, let_go);
+  if (run->has_monitor_thread) let_go(run->monitor_thread);
+  if (run->manager != NULL) dfrt_manager_end(run->manager, let_go);
   dfrt_pool_trim(run->pool, true);
   dfrt_notify(&run->event_signal);
   if (run->trace != NULL) dfrt_trace_wake(run->trace);
 }
 
 static int join_thread(pthread_t thread) { return pthread_join(thread, NULL); }
-static bool is_joinable(const dfrt_run* run) { return run->live_nodes + run->live_threads == 0; }
+static bool is_joinable(const dfrt_run* run) { return run->live_replicas + run->live_threads == 0; }
 
 bool dfrt_run_join(dfrt_run* run, double timeout) {
   const int64_t deadline = dfrt_deadline_in(timeout);

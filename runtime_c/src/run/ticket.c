@@ -16,8 +16,8 @@ bool dfrt_is_crowded(dfrt_run* run, uint64_t more_bytes) {
 bool dfrt_input_is_remote(const dfrt_run* run, uint32_t input) { return run->streams[input].is_remote; }
 
 static bool has_open_txns(const dfrt_run* run) {
-  for (const dfrt_order* order = run->orders; order != NULL; order = order->next_of_run) {
-    if (order->open.count > 0) return true;
+  for (const dfrt_domain* domain = run->domains; domain != NULL; domain = domain->next_of_run) {
+    if (domain->open.count > 0) return true;
   }
   return false;
 }
@@ -40,7 +40,7 @@ dflow_code dfrt_await_memory(dfrt_run* run, uint64_t more_bytes, double timeout)
 static dflow_code check_request(dfrt_run* run, const dfrt_request* request, size_t input_count) {
   const dfrt_feeding feeding = request->is_alone ? DFRT_FED_ALONE : DFRT_FED_WHOLE;
   if (!run->has_started || run->is_stopping || run->is_input_closed) return DFLOW_E_CLOSED;
-  if (input_count != (request->is_alone ? 1 : run->graph->input_count) || run->input_orders->is_exhausted ||
+  if (input_count != (request->is_alone ? 1 : run->graph->input_count) || run->input_domains->is_exhausted ||
       (request->is_alone && request->input >= run->graph->input_count) ||
       (run->feeding != DFRT_NOT_FED && run->feeding != feeding) ||
       (request->delivery != DFRT_PULLED && (!run->is_answering || request->is_alone))) {
@@ -81,16 +81,16 @@ dflow_code dfrt_submit(dfrt_run* run, const dfrt_request* request, dfrt_list* in
   dfrt_acquire(&run->lock);
   if (code == DFLOW_OK) code = check_request(run, request, inputs->count);
   dfrt_txn* txn =
-      code == DFLOW_OK ? dfrt_txn_create(&run->input_orders[request->is_alone ? request->input : 0]) : NULL;
+      code == DFLOW_OK ? dfrt_txn_create(&run->input_domains[request->is_alone ? request->input : 0]) : NULL;
   if (txn != NULL) {
     fill(txn, request, inputs, now);
     txn->extras = extras;
     if (txn->delivery == DFRT_AWAITED || txn->delivery == DFRT_ANNOUNCED) dfrt_add_waiter_behind(run);
-    if (!run->is_stopping) dfrt_order_offer(txn->order);
+    if (!run->is_stopping) dfrt_domain_offer(txn->domain);
     if (txn->deadline != DFRT_NEVER && txn->deadline <= dfrt_now()) dfrt_txn_give_up(txn, DFLOW_E_TIMEOUT);
     dfrt_arm_timer(run, txn->deadline);
     dfrt_advance(run);
-    if (run->hub != NULL) dfrt_hub_drive(run->hub);
+    if (run->manager != NULL) dfrt_manager_drive(run->manager);
     *ticket = txn;
   }
   dfrt_unlock(&run->lock);
@@ -143,7 +143,7 @@ dflow_code dfrt_await_answer(dfrt_txn* txn, double timeout, dfrt_answer* taken) 
       dfrt_advance(run);
     }
     while (!has_news(txn) &&
-           (run->hub != NULL ? dfrt_wait_for_process : dfrt_wait)(&txn->signal, &run->lock, deadline))
+           (run->manager != NULL ? dfrt_wait_for_process : dfrt_wait)(&txn->signal, &run->lock, deadline))
       continue;
     txn->is_awaited = false;
     if (is_behind) run->waiters_behind--;

@@ -10,38 +10,38 @@
 
 typedef struct wiring {
   dfrt_run* run;
-  dfrt_order** last_order;
+  dfrt_domain** last_domain;
   dfrt_stage** last_watched;
 } wiring;
 
-static void begin_order(wiring* state, dfrt_order* order, dfrt_stream* streams, uint32_t count,
-                        bool is_counted) {
-  order->run = state->run;
-  order->streams = streams;
-  order->stream_count = count;
-  order->is_counted = is_counted;
-  order->has_trigger = order->has_outputs = false;
-  order->participants = order->window_levels = 0;
-  order->next_of_run = NULL;
-  *state->last_order = order;
-  state->last_order = &order->next_of_run;
+static void begin_domain(wiring* state, dfrt_domain* domain, dfrt_stream* streams, uint32_t count,
+                         bool is_counted) {
+  domain->run = state->run;
+  domain->streams = streams;
+  domain->stream_count = count;
+  domain->is_counted = is_counted;
+  domain->has_trigger = domain->has_outputs = false;
+  domain->participants = domain->window_levels = 0;
+  domain->next_of_run = NULL;
+  *state->last_domain = domain;
+  state->last_domain = &domain->next_of_run;
   for (dfrt_stream* stream = streams; stream < streams + count; stream++) {
     stream->edges = NULL;
     stream->sender = NULL;
-    stream->order = order;
+    stream->domain = domain;
   }
 }
 
 static void connect(dfrt_stream* stream, dfrt_edge* edge, dfrt_stage* reader, uint64_t capacity,
-                    bool leaves_order) {
+                    bool leaves_domain) {
   edge->stream = stream;
   edge->reader = reader;
   edge->capacity = capacity;
-  edge->leaves_order = leaves_order;
+  edge->leaves_domain = leaves_domain;
   edge->next_edge = stream->edges;
   stream->edges = edge;
-  stream->order->has_outputs |= reader == NULL;
-  if (leaves_order || reader == NULL) stream->order->participants++;
+  stream->domain->has_outputs |= reader == NULL;
+  if (leaves_domain || reader == NULL) stream->domain->participants++;
 }
 
 static dfrt_stream* stream_of(const dfrt_stage* stage, uint32_t port) {
@@ -49,40 +49,41 @@ static dfrt_stream* stream_of(const dfrt_stage* stage, uint32_t port) {
   return stage->desc->input_count > 0 ? &run->streams[stage->desc->inputs[port].stream] : &run->trigger;
 }
 
-static bool has_several_orders(const dfrt_stage* stage) {
+static bool has_several_domains(const dfrt_stage* stage) {
   for (uint32_t port = 1; port < stage->input_count; port++) {
-    if (stream_of(stage, port)->order != stream_of(stage, 0)->order) return true;
+    if (stream_of(stage, port)->domain != stream_of(stage, 0)->domain) return true;
   }
   return false;
 }
 
 // Gives the streams that the stage reads in place of its own.
-static dfrt_stream* wire_junction(wiring* state, dfrt_stage* stage) {
-  if (stage->junction == NULL && !(stage->junction = dfrt_need(stage->run, dfrt_junction_create(stage))))
+static dfrt_stream* wire_cross_join(wiring* state, dfrt_stage* stage) {
+  if (stage->cross_join == NULL &&
+      !(stage->cross_join = dfrt_need(stage->run, dfrt_cross_join_create(stage))))
     return NULL;
-  dfrt_order* order = &stage->own_order;
-  begin_order(state, order, order->streams, stage->input_count, false);
+  dfrt_domain* domain = &stage->own_domain;
+  begin_domain(state, domain, domain->streams, stage->input_count, false);
   for (uint32_t port = 0; port < stage->input_count; port++) {
-    connect(stream_of(stage, port), dfrt_junction_edge(stage->junction, port), stage,
+    connect(stream_of(stage, port), dfrt_cross_join_edge(stage->cross_join, port), stage,
             stage->desc->queue_depth, true);
   }
-  return order->streams;
+  return domain->streams;
 }
 
 static uint32_t windows_above(const dfrt_stream* stream) {
   return stream->sender == NULL ? 0 : stream->sender->window_level + (stream->sender->kind == DFRT_WINDOW);
 }
 
-static void wire_in_order(wiring* state, dfrt_stage* stage) {
-  const dfrt_node_desc* node = stage->nodes->desc;
-  dfrt_stream* crossed = has_several_orders(stage) ? wire_junction(state, stage) : NULL;
+static void wire_in_domain(wiring* state, dfrt_stage* stage) {
+  const dfrt_node_desc* node = stage->replicas->desc;
+  dfrt_stream* crossed = has_several_domains(stage) ? wire_cross_join(state, stage) : NULL;
   if (state->run->is_stopping) return;
 
   dfrt_stream output = {.sender = stage};
   stage->window_level = 0;
   for (uint32_t port = 0; port < stage->input_count; port++) {
     const dfrt_stream* stream = crossed != NULL ? &crossed[port] : stream_of(stage, port);
-    output.order = stream->order;
+    output.domain = stream->domain;
     stage->reads_entry |= stream->sender == NULL;
     output.depth = dfrt_larger(output.depth, stream->depth);
     output.slack = dfrt_larger(output.slack, stream->slack);
@@ -95,16 +96,17 @@ static void wire_in_order(wiring* state, dfrt_stage* stage) {
     const bool caches = node->align_max_cache > 0 && stage->input_count > 1 && crossed == NULL;
     connect(stream, &stage->inputs[port].edge, stage, caches ? node->align_max_cache : depth, false);
   }
-  output.order->participants++;
+  output.domain->participants++;
   if (stage->kind == DFRT_WINDOW) {
-    output.order->window_levels = (uint32_t)dfrt_larger(output.order->window_levels, stage->window_level + 1);
+    output.domain->window_levels =
+        (uint32_t)dfrt_larger(output.domain->window_levels, stage->window_level + 1);
   }
   const uint64_t depth = output.depth + stage->desc->queue_depth + stage->max_tasks;
   state->run->capacity = dfrt_larger(state->run->capacity, depth + state->run->graph->output_depth);
   for (dfrt_stream* stream = stage->outputs; stream < stage->outputs + stage->desc->output_count; stream++) {
     stream->edges = NULL;
     stream->sender = stage;
-    stream->order = output.order;
+    stream->domain = output.domain;
     stream->depth = depth;
     stream->slack = output.slack + node->batch_size;
   }
@@ -114,31 +116,31 @@ static void wire_origin(wiring* state, dfrt_stage* stage) {
   for (uint32_t port = 0; port < stage->desc->input_count; port++) {
     connect(stream_of(stage, port), &stage->inputs[port].edge, stage, stage->desc->queue_depth, true);
   }
-  begin_order(state, &stage->own_order, stage->outputs, stage->desc->output_count,
-              stage->kind == DFRT_SOURCE);
+  begin_domain(state, &stage->own_domain, stage->outputs, stage->desc->output_count,
+               stage->kind == DFRT_SOURCE);
 }
 
 // Calls without inputs go with the graph's first input; failing that, with its first source.
 static void wire_inputs(wiring* state) {
   dfrt_run* run = state->run;
   const dfrt_graph_desc* graph = run->graph;
-  dfrt_order* first = run->input_orders;
-  if (run->feeding != DFRT_FED_ALONE) begin_order(state, first, run->streams, graph->input_count, true);
+  dfrt_domain* first = run->input_domains;
+  if (run->feeding != DFRT_FED_ALONE) begin_domain(state, first, run->streams, graph->input_count, true);
   for (uint32_t input = 0; run->feeding == DFRT_FED_ALONE && input < graph->input_count; input++) {
-    begin_order(state, &run->input_orders[input], &run->streams[input], 1, true);
+    begin_domain(state, &run->input_domains[input], &run->streams[input], 1, true);
   }
   for (uint32_t index = graph->call_count; index-- > 0;) {
     if (run->stages[index].kind == DFRT_SOURCE && graph->input_count == 0)
-      first = &run->stages[index].own_order;
+      first = &run->stages[index].own_domain;
   }
-  if (first != run->input_orders) run->input_orders->is_exhausted = true;
+  if (first != run->input_domains) run->input_domains->is_exhausted = true;
   run->trigger.edges = NULL;
-  run->trigger.order = first;
+  run->trigger.domain = first;
 }
 
 void dfrt_wire(dfrt_run* run) {
   const dfrt_graph_desc* graph = run->graph;
-  wiring state = {run, &run->orders, &run->watched};
+  wiring state = {run, &run->domains, &run->watched};
   run->capacity = graph->output_depth;
   run->is_answering = run->feeding != DFRT_FED_ALONE;
   wire_inputs(&state);
@@ -150,9 +152,9 @@ void dfrt_wire(dfrt_run* run) {
        stage++) {
     const bool is_origin = dfrt_is_origin(stage);
     if (stage->kind == DFRT_QUEUE) wire_origin(&state, stage);
-    if (!is_origin) wire_in_order(&state, stage);
+    if (!is_origin) wire_in_domain(&state, stage);
     if (is_origin || stage->kind == DFRT_WINDOW) run->is_answering = false;
-    if (is_origin || stage->nodes->desc->batch_size > 0) {
+    if (is_origin || stage->replicas->desc->batch_size > 0) {
       *state.last_watched = stage;
       state.last_watched = &stage->next_watched;
     }
@@ -161,6 +163,6 @@ void dfrt_wire(dfrt_run* run) {
     run->outputs[index].output = index;
     connect(&run->streams[graph->outputs[index]], &run->outputs[index], NULL, graph->output_depth, false);
   }
-  run->trigger.order->has_trigger = run->trigger.edges != NULL;
-  if (!run->is_stopping) dfrt_find_relays(run);
+  run->trigger.domain->has_trigger = run->trigger.edges != NULL;
+  if (!run->is_stopping) dfrt_find_inline_calls(run);
 }

@@ -5,13 +5,13 @@
 void dfrt_arm_timer(dfrt_run* run, int64_t deadline) {
   if (deadline >= run->next_timer) return;
   run->next_timer = deadline;
-  dfrt_notify(&run->control_signal);
+  dfrt_notify(&run->monitor_signal);
 }
 
 void dfrt_arm_tick(dfrt_run* run) {
   if (run->is_ticking) return;
   run->is_ticking = true;
-  dfrt_notify(&run->control_signal);
+  dfrt_notify(&run->monitor_signal);
 }
 
 int64_t dfrt_back_off(int64_t* backoff) {
@@ -29,16 +29,16 @@ static void fire_stage_timers(dfrt_stage* stage, int64_t now) {
   for (dfrt_processor* each = stage->processors; each < stage->processors + stage->replica_count; each++) {
     if (each->retry_at <= now) each->retry_at = DFRT_NEVER;
     dfrt_arm_timer(stage->run, each->retry_at);
-    dfrt_schedule(each->node);
+    dfrt_schedule(each->replica);
   }
 }
 
 static void fire_timers(dfrt_run* run, int64_t now) {
   run->next_timer = DFRT_NEVER;
   run->clock = now;
-  DFRT_EACH_NODE(node, run) {
-    if (node->retry_at <= now) dfrt_node_load(node);
-    dfrt_arm_timer(run, node->retry_at);
+  DFRT_EVERY_REPLICA(replica, run) {
+    if (replica->retry_at <= now) dfrt_replica_load(replica);
+    dfrt_arm_timer(run, replica->retry_at);
   }
   for (uint32_t index = 0; run->has_started && !run->is_stopping && index < run->graph->call_count; index++) {
     fire_stage_timers(&run->stages[index], now);
@@ -59,10 +59,10 @@ static void rescue_stage(dfrt_stage* stage) {
   dfrt_run* run = stage->run;
   bool has_work = false, is_served = false;
   for (dfrt_processor* each = stage->processors; each < stage->processors + stage->replica_count; each++) {
-    const dflow_node* node = each->node;
-    if (node->worker != NULL || !dfrt_processor_has_work(each)) continue;
+    const dfrt_replica* replica = each->replica;
+    if (replica->worker != NULL || !dfrt_processor_has_work(each)) continue;
     has_work = true;
-    is_served |= node->is_scheduled || (each->own_worker != NULL && !each->own_worker->is_idle);
+    is_served |= replica->is_scheduled || (each->own_worker != NULL && !each->own_worker->is_idle);
   }
   if (has_work && !is_served) {
     run->stats.rescues++;
@@ -75,11 +75,12 @@ static void rescue_stage(dfrt_stage* stage) {
 
 static void rescue_stuck_work(dfrt_run* run) {
   for (uint32_t index = 0; index < run->graph->call_count; index++) rescue_stage(&run->stages[index]);
-  for (dfrt_order* order = run->orders; order != NULL && !run->is_stopping; order = order->next_of_run) {
-    run->stats.rescues += dfrt_order_advance(order);
+  for (dfrt_domain* domain = run->domains; domain != NULL && !run->is_stopping;
+       domain = domain->next_of_run) {
+    run->stats.rescues += dfrt_domain_advance(domain);
   }
   dfrt_advance(run);
-  if (run->ready.count > 0 && run->brisk_count == 0 && !run->is_ticking) {
+  if (run->ready.count > 0 && run->nonblocking_count == 0 && !run->is_ticking) {
     run->stats.rescues++;
     dfrt_ensure_worker(run);
   }
@@ -87,9 +88,9 @@ static void rescue_stuck_work(dfrt_run* run) {
 
 static int64_t earliest(int64_t first, int64_t second) { return first < second ? first : second; }
 
-static void* control(void* argument) {
+static void* monitor(void* argument) {
   dfrt_run* run = argument;
-  pthread_setname_np(pthread_self(), "dflow-control");
+  pthread_setname_np(pthread_self(), "dflow-monitor");
   int64_t last_busy = dfrt_now();
   int64_t next_watch = last_busy + run->tuning.watchdog;
   int64_t next_tick = DFRT_NEVER;
@@ -113,7 +114,7 @@ static void* control(void* argument) {
       dfrt_acquire(&run->lock);
     } else {
       if (run->is_ticking && next_tick == DFRT_NEVER) next_tick = now + DFRT_TICK_NS;
-      dfrt_sleep(&run->control_signal, &run->lock,
+      dfrt_sleep(&run->monitor_signal, &run->lock,
                  earliest(run->next_timer, earliest(next_tick, next_watch)));
     }
   }
@@ -122,8 +123,8 @@ static void* control(void* argument) {
   return NULL;
 }
 
-bool dfrt_start_control(dfrt_run* run) {
-  run->has_control_thread = pthread_create(&run->control_thread, NULL, control, run) == 0;
-  run->live_threads += run->has_control_thread;
-  return run->has_control_thread;
+bool dfrt_start_monitor(dfrt_run* run) {
+  run->has_monitor_thread = pthread_create(&run->monitor_thread, NULL, monitor, run) == 0;
+  run->live_threads += run->has_monitor_thread;
+  return run->has_monitor_thread;
 }

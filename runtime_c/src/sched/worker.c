@@ -14,28 +14,28 @@
 static _Thread_local struct {
   const dfrt_run* run;
   dfrt_worker* worker;
-  dflow_node* node;  // on the loader
+  dfrt_replica* replica;  // on the loader
 } current;
 
 bool dfrt_is_own_thread(const dfrt_run* run) { return current.run == run; }
-dflow_node* dfrt_current_node(void) {
-  return current.worker != NULL ? current.worker->calling : current.node;
+dfrt_replica* dfrt_current_node(void) {
+  return current.worker != NULL ? current.worker->calling : current.replica;
 }
 dflow_call* dfrt_current_call(void) { return current.worker != NULL ? current.worker->task : NULL; }
 dfrt_worker* dfrt_current_worker(void) { return current.worker; }
-void dfrt_set_current_node(dflow_node* node) { current.node = node; }
+void dfrt_set_current_replica(dfrt_replica* replica) { current.replica = replica; }
 
-static void set_brisk(dfrt_worker* worker, bool is_brisk) {
-  if (worker->own_node != NULL || worker->is_brisk == is_brisk) return;
-  worker->is_brisk = is_brisk;
-  worker->run->brisk_count += is_brisk ? 1u : -1u;
+static void set_nonblocking(dfrt_worker* worker, bool is_nonblocking) {
+  if (worker->own_replica != NULL || worker->is_nonblocking == is_nonblocking) return;
+  worker->is_nonblocking = is_nonblocking;
+  worker->run->nonblocking_count += is_nonblocking ? 1u : -1u;
 }
 
 static void wake(dfrt_worker* worker) {
   if (!worker->is_idle) return;
   worker->is_idle = false;
-  if (worker->own_node == NULL) dfrt_list_remove(&worker->run->idle_workers, worker);
-  set_brisk(worker, true);
+  if (worker->own_replica == NULL) dfrt_list_remove(&worker->run->idle_workers, worker);
+  set_nonblocking(worker, true);
   worker->run->stats.wakeups++;
   dfrt_notify(&worker->signal);
 }
@@ -44,7 +44,7 @@ void dfrt_wake_all_workers(dfrt_run* run) {
   for (dfrt_worker* worker = run->workers; worker != NULL; worker = worker->next_of_run) wake(worker);
 }
 
-DFRT_APART bool dfrt_rouse_worker(dfrt_run* run) {
+DFRT_NOINLINE bool dfrt_rouse_worker(dfrt_run* run) {
   if (run->idle_workers.count == 0) return dfrt_start_worker(run, NULL) != NULL;
   wake(dfrt_list_first(&run->idle_workers));
   return true;
@@ -52,77 +52,78 @@ DFRT_APART bool dfrt_rouse_worker(dfrt_run* run) {
 
 void dfrt_ensure_worker(dfrt_run* run) {
   if (run->ready.count == 0 || run->is_stopping) return;
-  if (run->brisk_count > run->brisk_in_call_count) return;
+  if (run->nonblocking_count > run->nonblocking_in_call_count) return;
   // Without a new thread, the workers that there are will get to it; meanwhile each tick tries again.
-  if (run->brisk_count > 0 || !dfrt_rouse_worker(run)) dfrt_arm_tick(run);
+  if (run->nonblocking_count > 0 || !dfrt_rouse_worker(run)) dfrt_arm_tick(run);
 }
 
-DFRT_APART static void enqueue(dflow_node* node, bool is_urgent) {
-  dfrt_run* run = node->run;
-  if (node->is_scheduled || node->worker != NULL || run->is_stopping) return;
+DFRT_NOINLINE static void enqueue(dfrt_replica* replica, bool is_urgent) {
+  dfrt_run* run = replica->run;
+  if (replica->is_scheduled || replica->worker != NULL || run->is_stopping) return;
   // Unless a task waits to be packed or copied, which only its own worker may take the time for.
-  if (node->is_pipelined && node->processors->task == NULL) {
-    if (!dfrt_processor_has_work(node->processors)) return;
-    node->is_scheduled = true;
-    dfrt_list_append(dfrt_hub_ready(run->hub), node);
-    dfrt_hub_wake(run->hub);
+  if (replica->is_pipelined && replica->processors->task == NULL) {
+    if (!dfrt_processor_has_work(replica->processors)) return;
+    replica->is_scheduled = true;
+    dfrt_list_append(dfrt_manager_ready(run->manager), replica);
+    dfrt_manager_wake(run->manager);
     return;
   }
-  if (node->own_worker != NULL) {
-    if (!node->is_serving) return;
-    for (dfrt_processor* each = node->processors; each != NULL; each = each->next_of_node) {
+  if (replica->own_worker != NULL) {
+    if (!replica->is_serving) return;
+    for (dfrt_processor* each = replica->processors; each != NULL; each = each->next_of_node) {
       if (each->own_worker->is_idle && dfrt_processor_has_work(each)) wake(each->own_worker);
     }
     return;
   }
-  if (dfrt_node_next_processor(node, NULL) == NULL) return;
-  node->is_scheduled = true;
-  (is_urgent ? dfrt_list_prepend : dfrt_list_append)(&run->ready, node);
+  if (dfrt_replica_next_processor(replica, NULL) == NULL) return;
+  replica->is_scheduled = true;
+  (is_urgent ? dfrt_list_prepend : dfrt_list_append)(&run->ready, replica);
   dfrt_ensure_worker(run);
 }
 
 // Newest first, so a message goes on while it is in the cache. Full queues keep that from starving a node.
-void dfrt_schedule(dflow_node* node) { enqueue(node, true); }
+void dfrt_schedule(dfrt_replica* replica) { enqueue(replica, true); }
 
 // A slow node keeps its worker, and the nodes below get another. A quick one follows its message, but first
 // works off a backlog that keeps relays from passing it.
-void dfrt_schedule_after_step(dflow_node* node) {
-  enqueue(node, node->slow_credit > 0 || node->processors->stage->is_relayed_to);
+void dfrt_schedule_after_step(dfrt_replica* replica) {
+  enqueue(replica, replica->slow_credit > 0 || replica->processors->stage->is_called_inline);
 }
 
-void dfrt_unschedule(dflow_node* node) {
-  dfrt_run* run = node->run;
-  if (node->is_scheduled) dfrt_list_remove(node->is_pipelined ? dfrt_hub_ready(run->hub) : &run->ready, node);
-  node->is_scheduled = false;
+void dfrt_unschedule(dfrt_replica* replica) {
+  dfrt_run* run = replica->run;
+  if (replica->is_scheduled)
+    dfrt_list_remove(replica->is_pipelined ? dfrt_manager_ready(run->manager) : &run->ready, replica);
+  replica->is_scheduled = false;
 }
 
 // One replica is enough: before it begins its call, it finds another for whatever is left.
 void dfrt_schedule_stage(dfrt_stage* stage) {
   if (stage->replica_count == 1) {
-    dfrt_schedule(stage->nodes);
+    dfrt_schedule(stage->replicas);
     return;
   }
   // In turn, so that light loads too are spread.
   for (uint32_t turn = 1; turn <= stage->replica_count; turn++) {
-    const uint32_t replica = (stage->last_replica + turn) % stage->replica_count;
-    if (stage->nodes[replica].worker != NULL || !dfrt_processor_has_work(&stage->processors[replica]))
+    const uint32_t place = (stage->last_replica + turn) % stage->replica_count;
+    if (stage->replicas[place].worker != NULL || !dfrt_processor_has_work(&stage->processors[place]))
       continue;
-    dfrt_schedule(&stage->nodes[replica]);
+    dfrt_schedule(&stage->replicas[place]);
     return;
   }
 }
 
-void dfrt_schedule_other_replicas(const dflow_node* node) {
-  if (node->team->count == 1) return;
-  DFRT_EACH_PROCESSOR(each, node) dfrt_schedule_stage(each->stage);
+void dfrt_schedule_other_replicas(const dfrt_replica* replica) {
+  if (replica->set->count == 1) return;
+  DFRT_EACH_PROCESSOR(each, replica) dfrt_schedule_stage(each->stage);
 }
 
 void dfrt_demote_blocked_workers(dfrt_run* run) {
   for (dfrt_worker* worker = run->workers; worker != NULL; worker = worker->next_of_run) {
-    if (worker->is_brisk && worker->calling != NULL && worker->calls == worker->calls_at_tick) {
+    if (worker->is_nonblocking && worker->calling != NULL && worker->calls == worker->calls_at_tick) {
       worker->calling->slow_credit = DFRT_SLOW_CREDIT;
-      run->brisk_in_call_count--;
-      set_brisk(worker, false);
+      run->nonblocking_in_call_count--;
+      set_nonblocking(worker, false);
     }
     worker->calls_at_tick = worker->calls;
   }
@@ -140,20 +141,20 @@ void dfrt_worker_leave_python(dfrt_worker* worker) {
 
 void dfrt_worker_note_call(dfrt_worker* worker, bool is_quick) {
   worker->calls++;
-  set_brisk(worker, is_quick);
-  if (worker->is_brisk) worker->run->brisk_in_call_count++;
+  set_nonblocking(worker, is_quick);
+  if (worker->is_nonblocking) worker->run->nonblocking_in_call_count++;
   dfrt_ensure_worker(worker->run);
 }
 
-void dfrt_worker_begin_call(dfrt_worker* worker, dflow_node* node, dfrt_task* task, bool is_quick) {
-  worker->calling = node;
+void dfrt_worker_begin_call(dfrt_worker* worker, dfrt_replica* replica, dfrt_task* task, bool is_quick) {
+  worker->calling = replica;
   worker->task = task;
   dfrt_worker_note_call(worker, is_quick);
   dfrt_unlock(&worker->run->lock);
 
-  if (node->factory->is_python) {
+  if (replica->factory->is_python) {
     dfrt_worker_enter_python(worker, is_quick);
-  } else if (!node->is_pipelined) {
+  } else if (!replica->is_pipelined) {
     dfrt_worker_leave_python(worker);
   }
 }
@@ -162,20 +163,20 @@ void dfrt_worker_end_call(dfrt_worker* worker) {
   dfrt_acquire(&worker->run->lock);
   worker->calling = NULL;
   worker->task = NULL;
-  if (worker->is_brisk) worker->run->brisk_in_call_count--;
-  set_brisk(worker, true);
+  if (worker->is_nonblocking) worker->run->nonblocking_in_call_count--;
+  set_nonblocking(worker, true);
 }
 
 // A node of the worker's present language comes first, so that the GIL changes hands once for a queue of
 // messages and not twice for each. But not for ever: a source always has more.
-static dflow_node* take_ready_node(const dfrt_worker* worker) {
+static dfrt_replica* take_ready_replica(const dfrt_worker* worker) {
   dfrt_list* ready = &worker->run->ready;
-  dflow_node* chosen = dfrt_list_first(ready);
+  dfrt_replica* chosen = dfrt_list_first(ready);
   int looks = DFRT_READY_LOOKAHEAD;
-  DFRT_EACH(dflow_node, node, ready) {
+  DFRT_EACH(dfrt_replica, replica, ready) {
     if (looks-- == 0) break;
-    if (node->factory->is_python == worker->is_in_python || ++node->lost_turns > DFRT_MAX_LOST_TURNS) {
-      chosen = node;
+    if (replica->factory->is_python == worker->is_in_python || ++replica->lost_turns > DFRT_MAX_LOST_TURNS) {
+      chosen = replica;
       break;
     }
   }
@@ -186,22 +187,22 @@ static dflow_node* take_ready_node(const dfrt_worker* worker) {
 }
 
 void dfrt_worker_step(dfrt_worker* worker, dfrt_processor* processor) {
-  processor->node->worker = worker;
-  dflow_node* node = dfrt_processor_step(processor, worker)->node;
-  node->worker = NULL;
-  dfrt_schedule_after_step(node);
+  processor->replica->worker = worker;
+  dfrt_replica* replica = dfrt_processor_step(processor, worker)->replica;
+  replica->worker = NULL;
+  dfrt_schedule_after_step(replica);
   if (!worker->run->is_stopping) return;
-  dfrt_node_retire(node);
-  if (node->own_worker_count > 1) dfrt_wake_all_workers(worker->run);
+  dfrt_replica_retire(replica);
+  if (replica->own_worker_count > 1) dfrt_wake_all_workers(worker->run);
 }
 
 // False if the deadline passed.
 static bool idle(dfrt_worker* worker, int64_t deadline) {
   dfrt_run* run = worker->run;
-  set_brisk(worker, false);
+  set_nonblocking(worker, false);
   worker->is_idle = true;
   // Newest first: it is the likeliest to be still spinning.
-  if (worker->own_node == NULL) dfrt_list_prepend(&run->idle_workers, worker);
+  if (worker->own_replica == NULL) dfrt_list_prepend(&run->idle_workers, worker);
   if (worker->is_in_python) {
     dfrt_unlock(&run->lock);
     dfrt_worker_leave_python(worker);
@@ -213,81 +214,82 @@ static bool idle(dfrt_worker* worker, int64_t deadline) {
   return is_woken;
 }
 
-static dfrt_processor* next_of_own_node(const dfrt_worker* worker) {
-  const dflow_node* node = worker->own_node;
-  return node->worker == NULL && !worker->run->is_stopping ? dfrt_node_next_processor(node, worker) : NULL;
+static dfrt_processor* next_of_own_replica(const dfrt_worker* worker) {
+  const dfrt_replica* replica = worker->own_replica;
+  return replica->worker == NULL && !worker->run->is_stopping ? dfrt_replica_next_processor(replica, worker)
+                                                              : NULL;
 }
 
 void dfrt_worker_block(dfrt_worker* worker, dfrt_processor* blocked, int64_t deadline) {
-  dflow_node* node = blocked->node;
-  node->worker = NULL;
+  dfrt_replica* replica = blocked->replica;
+  replica->worker = NULL;
   blocked->state = DFRT_READY;
-  enqueue(node, true);
-  while (node->worker != NULL || !(worker->run->is_stopping || dfrt_processor_has_work(blocked))) {
-    dfrt_processor* other = next_of_own_node(worker);
+  enqueue(replica, true);
+  while (replica->worker != NULL || !(worker->run->is_stopping || dfrt_processor_has_work(blocked))) {
+    dfrt_processor* other = next_of_own_replica(worker);
     if (other != NULL) dfrt_worker_step(worker, other);
     if (other != NULL ? dfrt_now() >= deadline : !idle(worker, deadline)) {
       // Now it waits only to have the node back.
-      blocked->block = DFRT_FOR_NODE;
+      blocked->block = DFRT_FOR_REPLICA;
       deadline = DFRT_NEVER;
     }
   }
-  node->worker = worker;
+  replica->worker = worker;
   blocked->state = DFRT_CALL_FLOW_FUNC;
 }
 
 // Two workers that both make trivial calls spend their time on the lock, and are slower than one.
 static bool is_in_the_way(const dfrt_worker* worker) {
   const dfrt_run* run = worker->run;
-  if (run->brisk_count < 2 || run->ready.count == 0 || run->splits.count > 0) return false;
-  const dflow_node* node = dfrt_list_first(&run->ready);
-  return node->slow_credit == 0 && node->is_trivial;
+  if (run->nonblocking_count < 2 || run->ready.count == 0 || run->splits.count > 0) return false;
+  const dfrt_replica* replica = dfrt_list_first(&run->ready);
+  return replica->slow_credit == 0 && replica->is_trivial;
 }
 
-static void serve_any_node(dfrt_worker* worker) {
+static void serve_any_replica(dfrt_worker* worker) {
   while (!worker->run->is_stopping) {
     if (is_in_the_way(worker)) {
-      set_brisk(worker, false);
+      set_nonblocking(worker, false);
       dfrt_ensure_worker(worker->run);
       idle(worker, DFRT_NEVER);
       continue;
     }
-    dflow_node* node = take_ready_node(worker);
-    if (node == NULL && worker->run->splits.count > 0) {
-      set_brisk(worker, false);
+    dfrt_replica* replica = take_ready_replica(worker);
+    if (replica == NULL && worker->run->splits.count > 0) {
+      set_nonblocking(worker, false);
       dfrt_help(worker);
-      set_brisk(worker, true);
+      set_nonblocking(worker, true);
       continue;
     }
-    if (node == NULL) {
+    if (replica == NULL) {
       idle(worker, DFRT_NEVER);
       continue;
     }
-    node->is_scheduled = false;
-    dfrt_processor* processor = dfrt_node_next_processor(node, NULL);
+    replica->is_scheduled = false;
+    dfrt_processor* processor = dfrt_replica_next_processor(replica, NULL);
     if (processor != NULL) dfrt_worker_step(worker, processor);
   }
 }
 
-static void serve_own_node(dfrt_worker* worker) {
+static void serve_own_replica(dfrt_worker* worker) {
   dfrt_run* run = worker->run;
-  dflow_node* node = worker->own_node;
-  const bool is_first = node->own_worker == worker;
-  const bool is_attached = is_first && dfrt_node_attach(node, worker);
-  if (run->is_guest && dfrt_node_is_wanted(node)) dfrt_guest_serve(worker);
-  while (dfrt_node_is_wanted(node)) {
-    dfrt_processor* processor = next_of_own_node(worker);
+  dfrt_replica* replica = worker->own_replica;
+  const bool is_first = replica->own_worker == worker;
+  const bool is_attached = is_first && dfrt_replica_attach(replica, worker);
+  if (run->is_guest && dfrt_replica_is_wanted(replica)) dfrt_guest_serve(worker);
+  while (dfrt_replica_is_wanted(replica)) {
+    dfrt_processor* processor = next_of_own_replica(worker);
     if (processor != NULL) {
       dfrt_worker_step(worker, processor);
     } else {
       idle(worker, DFRT_NEVER);
     }
   }
-  while (is_first && node->own_worker_count > 1) idle(worker, DFRT_NEVER);
-  if (is_attached) dfrt_node_detach(node, worker);
-  node->own_worker_count--;
-  if (!is_first) wake(node->own_worker);
-  dfrt_node_retire(node);
+  while (is_first && replica->own_worker_count > 1) idle(worker, DFRT_NEVER);
+  if (is_attached) dfrt_replica_detach(replica, worker);
+  replica->own_worker_count--;
+  if (!is_first) wake(replica->own_worker);
+  dfrt_replica_retire(replica);
 }
 
 static void* work(void* argument) {
@@ -299,7 +301,7 @@ static void* work(void* argument) {
   worker->tid = (uint32_t)syscall(SYS_gettid);
 
   dfrt_acquire(&run->lock);
-  (worker->own_node != NULL ? serve_own_node : serve_any_node)(worker);
+  (worker->own_replica != NULL ? serve_own_replica : serve_any_replica)(worker);
   dfrt_unlock(&run->lock);
 
   dfrt_worker_leave_python(worker);
@@ -312,11 +314,11 @@ static void* work(void* argument) {
   return NULL;
 }
 
-dfrt_worker* dfrt_start_worker(dfrt_run* run, dflow_node* own_node) {
+dfrt_worker* dfrt_start_worker(dfrt_run* run, dfrt_replica* own_replica) {
   dfrt_worker* worker = calloc(1, sizeof *worker);
   if (worker == NULL) return NULL;
   worker->run = run;
-  worker->own_node = own_node;
+  worker->own_replica = own_replica;
   if (pthread_create(&worker->thread, NULL, work, worker) != 0) {
     free(worker);
     return NULL;
@@ -325,8 +327,8 @@ dfrt_worker* dfrt_start_worker(dfrt_run* run, dflow_node* own_node) {
   run->workers = worker;
   run->live_threads++;
   run->stats.workers++;
-  if (own_node != NULL) worker->lane = own_node->own_worker_count++;
-  set_brisk(worker, true);
+  if (own_replica != NULL) worker->lane = own_replica->own_worker_count++;
+  set_nonblocking(worker, true);
   return worker;
 }
 

@@ -9,8 +9,8 @@
   for (const dfrt_stage* member = (head); member != NULL; member = member->follower)
 
 static bool may_follow(const dfrt_stage* leader, const dfrt_stage* stage) {
-  const dfrt_node_desc *first = leader->nodes->desc, *second = stage->nodes->desc;
-  if (!leader->nodes->is_pipelined || !stage->nodes->is_pipelined || !first->is_distant ||
+  const dfrt_node_desc *first = leader->replicas->desc, *second = stage->replicas->desc;
+  if (!leader->replicas->is_pipelined || !stage->replicas->is_pipelined || !first->is_distant ||
       !second->is_distant || leader->desc->output_count != 1 || stage->input_count != 1 ||
       first->balance > DFRT_BALANCE_STREAM || leader->replica_count != stage->replica_count) {
     return false;
@@ -34,9 +34,9 @@ void dfrt_find_chains(dfrt_run* run) {
 
 static bool is_fit(const dfrt_stage* head) {
   EACH_MEMBER(member, head) {
-    DFRT_EACH_REPLICA(node, member->nodes->team) {
-      if (!node->is_pipelined || node->is_down || node->is_suspended || node->channel->cannot_pass ||
-          member->is_gated)
+    DFRT_EACH_REPLICA(replica, member->replicas->set) {
+      if (!replica->is_pipelined || replica->is_down || replica->is_suspended ||
+          replica->channel->cannot_pass || member->is_gated)
         return false;
     }
   }
@@ -63,12 +63,12 @@ void dfrt_chain_close(dfrt_stage* member) {
   dfrt_stage* head = member->chain_head;
   if (head == NULL) return;
   head->is_chain_open = false;
-  DFRT_EACH_REPLICA(node, head->nodes->team) dfrt_schedule(node);
+  DFRT_EACH_REPLICA(replica, head->replicas->set) dfrt_schedule(replica);
 }
 
 bool dfrt_stage_expects_trips(const dfrt_stage* stage) {
-  for (uint32_t replica = 0; stage->chain_head != NULL && replica < stage->replica_count; replica++) {
-    if (stage->nodes[replica].channel->open_legs > 0) return true;
+  for (uint32_t place = 0; stage->chain_head != NULL && place < stage->replica_count; place++) {
+    if (stage->replicas[place].channel->open_legs > 0) return true;
   }
   return false;
 }
@@ -79,13 +79,13 @@ typedef struct allowance {
   uint64_t filling;
 } allowance;
 
-static allowance allowance_of(const dflow_node* node) {
-  const dfrt_stage* head = node->processors->stage;
-  uint64_t queued = 0, most = 0, logged = 0, size = node->channel->input_size + 1, slowest = 1;
+static allowance allowance_of(const dfrt_replica* replica) {
+  const dfrt_stage* head = replica->processors->stage;
+  uint64_t queued = 0, most = 0, logged = 0, size = replica->channel->input_size + 1, slowest = 1;
   bool is_shallow = false;
   EACH_MEMBER(member, head) {
-    const dfrt_channel* channel = member->nodes[node->place].channel;
-    queued += dfrt_pipeline_window(channel->node);
+    const dfrt_channel* channel = member->replicas[replica->place].channel;
+    queued += dfrt_pipeline_window(channel->replica);
     most += DFRT_MAILED_CALLS_PER_NODE;
     is_shallow |= member->desc->queue_depth < DFRT_DEEP_QUEUE || !channel->has_answered;
     size += channel->output_size;
@@ -94,49 +94,49 @@ static allowance allowance_of(const dflow_node* node) {
     if (!head->is_chain_open) break;
   }
   const uint64_t room =
-      dfrt_smaller(DFRT_MAILED_AHEAD_BYTES, node->run->graph->memory_limit / DFRT_MEMORY_AHEAD_DIVISOR);
+      dfrt_smaller(DFRT_MAILED_AHEAD_BYTES, replica->run->graph->memory_limit / DFRT_MEMORY_AHEAD_DIVISOR);
   const uint64_t fitting = dfrt_smaller(room / size, DFRT_LOGGED_AHEAD_BYTES / logged);
   const uint64_t filling = dfrt_smaller(dfrt_smaller(most, DFRT_MAILED_AHEAD_NS / slowest), fitting);
   return (allowance){dfrt_smaller(queued, DFRT_MAX_MAILED_CALLS),
                      is_shallow ? 0 : dfrt_smaller(filling, DFRT_MAX_MAILED_CALLS)};
 }
 
-bool dfrt_chain_has_credit(const dflow_node* node) {
-  const allowance allowed = allowance_of(node);
-  const dfrt_channel* channel = node->channel;
-  const dfrt_stage* last = node->processors->stage;
-  if (!last->is_chain_open) return node->calls_ahead < dfrt_larger(allowed.queued, allowed.filling);
+bool dfrt_chain_has_credit(const dfrt_replica* replica) {
+  const allowance allowed = allowance_of(replica);
+  const dfrt_channel* channel = replica->channel;
+  const dfrt_stage* last = replica->processors->stage;
+  if (!last->is_chain_open) return replica->calls_ahead < dfrt_larger(allowed.queued, allowed.filling);
   // A slow head must not collect what the whole chain may hold. A quick one's count says nothing, since its
   // replies come by way of the others.
   const bool is_slow = !channel->has_answered || channel->call_time > DFRT_MAILED_AHEAD_NS;
-  if (is_slow && node->calls_ahead >= dfrt_pipeline_window(node)) return false;
+  if (is_slow && replica->calls_ahead >= dfrt_pipeline_window(replica)) return false;
   while (last->follower != NULL) last = last->follower;
-  return last->nodes[node->place].channel->open_legs < dfrt_larger(allowed.queued, allowed.filling);
+  return last->replicas[replica->place].channel->open_legs < dfrt_larger(allowed.queued, allowed.filling);
 }
 
-void dfrt_chain_note_step(dflow_node* node) {
-  dfrt_stage *stage = node->processors->stage, *head = stage->chain_head;
-  const allowance allowed = allowance_of(node);
+void dfrt_chain_note_step(dfrt_replica* replica) {
+  dfrt_stage *stage = replica->processors->stage, *head = stage->chain_head;
+  const allowance allowed = allowance_of(replica);
   stage->max_tasks = stage->replica_count *
                      dfrt_larger(dfrt_larger(allowed.queued, allowed.filling), stage->desc->queue_depth);
   if (head == NULL || head == stage) {
     // So that map() reads far enough ahead to use it.
     const uint64_t extra = allowed.filling - dfrt_smaller(allowed.filling, allowed.queued);
-    atomic_fetch_add_explicit(&node->run->credit, extra - node->channel->credit, memory_order_relaxed);
-    node->channel->credit = extra;
+    atomic_fetch_add_explicit(&replica->run->credit, extra - replica->channel->credit, memory_order_relaxed);
+    replica->channel->credit = extra;
   }
   if (head != NULL) {
-    DFRT_EACH_REPLICA(each, head->nodes->team) dfrt_schedule(each);
+    DFRT_EACH_REPLICA(each, head->replicas->set) dfrt_schedule(each);
   }
 }
 
 // It may have had calls to pass on, and other executors' replies. Each that is left stops passing on or
 // accepting what is on its way, and says so in order behind the calls that it has; then the driver knows
 // which to send itself.
-void dfrt_chains_recover(dfrt_hub* hub) {
-  dfrt_run* run = hub->run;
-  const uint64_t horizon = hub->last_number;
-  for (dfrt_executor* executor = hub->executors; executor != NULL; executor = executor->next) {
+void dfrt_chains_recover(dfrt_executor_manager* manager) {
+  dfrt_run* run = manager->run;
+  const uint64_t horizon = manager->last_number;
+  for (dfrt_executor* executor = manager->executors; executor != NULL; executor = executor->next) {
     if (executor->mailbox == NULL || executor->is_released) continue;
     dfrt_executor_mail(executor, DFRT_HORIZON, 0, 0, &horizon, sizeof horizon);
     DFRT_EACH_CHANNEL(channel, executor) {

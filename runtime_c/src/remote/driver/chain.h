@@ -9,7 +9,7 @@
 struct dfrt_leg {
   dfrt_link link;  // in its channel's list, once it has its task
   dfrt_trip* trip;
-  dflow_node* node;
+  dfrt_replica* replica;
   dfrt_slot slot;
   bool has_reply;
 };
@@ -31,11 +31,11 @@ void dfrt_chain_try_to_open(dfrt_stage* head);
 // Whether it begins a chain that will open once it is empty, and so must take no more.
 bool dfrt_chain_is_draining(const dfrt_stage* head);
 // Whether the node may be sent another call. In an open chain, that is a trip, and the credit is the chain's.
-bool dfrt_chain_has_credit(const dflow_node* node);
+bool dfrt_chain_has_credit(const dfrt_replica* replica);
 // When this member's step may have freed credit, or emptied the chain.
-void dfrt_chain_note_step(dflow_node* node);
+void dfrt_chain_note_step(dfrt_replica* replica);
 // When an executor has gone.
-void dfrt_chains_recover(dfrt_hub* hub);
+void dfrt_chains_recover(dfrt_executor_manager* manager);
 
 // trip.c
 // Fills in the stamp. NULL if the run has failed for lack of memory.
@@ -48,9 +48,9 @@ void dfrt_trip_receive(dfrt_channel* channel, dfrt_reply* reply);
 // Its legs up to this number will get no reply. There is an obituary if that is because its executor has
 // died.
 void dfrt_trips_void(dfrt_channel* channel, uint64_t horizon, const char* obituary);
-void dfrt_trips_revoke(dfrt_hub* hub);
+void dfrt_trips_revoke(dfrt_executor_manager* manager);
 // When its executor has let go of the node, in a run that has halted.
-void dfrt_trips_clear(dflow_node* node);
-void dfrt_trips_free(dfrt_hub* hub);
+void dfrt_trips_clear(dfrt_replica* replica);
+void dfrt_trips_free(dfrt_executor_manager* manager);
 
 #endif  // DFRT_CHAIN_H_

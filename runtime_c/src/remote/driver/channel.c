@@ -1,17 +1,17 @@
 // One replica that an executor runs, as the driver sees it: calls out, and replies in.
 #include "remote/driver/chain.h"
 
-dfrt_channel* dfrt_channel_create(dflow_node* node) {
+dfrt_channel* dfrt_channel_create(dfrt_replica* replica) {
   // Only the executor will know how many procs take queues, and so need a thread.
   uint32_t lane_count = 0;
-  DFRT_EACH_PROCESSOR(each, node) lane_count += each->desc->input_count > 0 || lane_count == 0;
-  const size_t slot_count = !node->is_pipelined      ? 0
-                            : node->desc->is_distant ? DFRT_MAX_MAILED_CALLS
-                                                     : DFRT_MAX_CALLS_AHEAD;
+  DFRT_EACH_PROCESSOR(each, replica) lane_count += each->desc->input_count > 0 || lane_count == 0;
+  const size_t slot_count = !replica->is_pipelined      ? 0
+                            : replica->desc->is_distant ? DFRT_MAX_MAILED_CALLS
+                                                        : DFRT_MAX_CALLS_AHEAD;
   dfrt_channel* channel =
       calloc(1, sizeof *channel + lane_count * sizeof(dfrt_lane) + slot_count * sizeof(dfrt_slot));
   if (channel == NULL) return NULL;
-  channel->node = node;
+  channel->replica = replica;
   channel->lane_count = lane_count;
   channel->slots = (dfrt_slot*)(channel->lanes + lane_count);
   channel->slot_mask = slot_count - 1;
@@ -22,7 +22,7 @@ dfrt_channel* dfrt_channel_create(dflow_node* node) {
 
 void dfrt_channel_free(dfrt_channel* channel) {
   if (channel == NULL) return;
-  atomic_fetch_sub(&channel->node->run->credit, channel->credit);
+  atomic_fetch_sub(&channel->replica->run->credit, channel->credit);
   dfrt_channel_detach(channel);
   dfrt_fault_clear(&channel->refusal);
   free(channel->obituary);
@@ -37,7 +37,7 @@ void dfrt_channel_detach(dfrt_channel* channel) {
   channel->executor = NULL;
   channel->block = NULL;
   channel->begun_number = 0;
-  channel->node->is_down = true;
+  channel->replica->is_down = true;
   for (dfrt_lane* lane = channel->lanes; lane < channel->lanes + channel->lane_count; lane++) {
     dfrt_pipe_reset(&lane->pipe, NULL);
     memset(lane->reuse_ids, 0, sizeof lane->reuse_ids);
@@ -55,7 +55,7 @@ void dfrt_lane_flush(dfrt_channel* channel, dfrt_lane* lane) {
                        lane->pipe.bytes, lane->pipe.end);
     lane->pipe.end = 0;
   }
-  if (lane->pipe.is_broken) dfrt_run_fail_for_memory(channel->node->run);
+  if (lane->pipe.is_broken) dfrt_run_fail_for_memory(channel->replica->run);
 }
 
 void dfrt_lane_send(dfrt_channel* channel, dfrt_lane* lane, dfrt_record_kind kind, const void* body,
@@ -76,7 +76,7 @@ static void put_lead(dfrt_pipe* pipe, const dfrt_codec* codec, const dfrt_task* 
 // Another host keeps a message that a join reuses, so its payload crosses the network once.
 static void put_argument(const dfrt_channel* channel, dfrt_lane* lane, uint32_t input, const dflow_msg* msg) {
   const dfrt_codec* codec = &channel->executor->codec;
-  if (msg->reuse != NULL && channel->node->desc->is_distant) {
+  if (msg->reuse != NULL && channel->replica->desc->is_distant) {
     uint64_t* last_id = &lane->reuse_ids[input % DFRT_REMEMBERED_INPUTS];
     if (*last_id == msg->reuse->id) {
       const dflow_msg repeated = {.host_kind = DFRT_HOST_REPEATED,
@@ -99,7 +99,7 @@ bool dfrt_lane_put_call(dfrt_channel* channel, dfrt_lane* lane, const dfrt_task*
     channel->input_size += task->arguments[index]->payload.size;
     if (task->arguments[index] == task->lead) record.lead = index;
     if (dfrt_executor_can_read(executor, task->arguments[index])) continue;
-    dfrt_node_fail(channel->node, DFLOW_E_EXECUTOR_DIED, channel->obituary, NULL);
+    dfrt_replica_fail(channel->replica, DFLOW_E_EXECUTOR_DIED, channel->obituary, NULL);
     return false;
   }
   record.proc = dfrt_task_processor(task)->ordinal;
@@ -126,10 +126,10 @@ void dfrt_reply_clear(dfrt_reply* reply) {
 
 void dfrt_reply_apply(dfrt_reply* reply, dfrt_task* task) {
   const dfrt_reply_record* record = &reply->record;
-  dflow_node* node = task->node;
+  dfrt_replica* replica = task->replica;
   dfrt_note_remote_span(task, &record->span);
   if (record->copies > 0) {
-    dfrt_copies* copies = &node->run->timings[node->index].copies;
+    dfrt_copies* copies = &replica->run->timings[replica->index].copies;
     atomic_fetch_add(&copies->count, record->copies);
     atomic_fetch_add(&copies->bytes, record->copied_bytes);
   }
@@ -137,7 +137,8 @@ void dfrt_reply_apply(dfrt_reply* reply, dfrt_task* task) {
   if (record->has_raised)
     dfrt_api()->raise_exception(task, record->exception_code, record->exception_context_id);
   if (reply->fault.code != DFLOW_OK) {
-    dfrt_node_fail(node, reply->fault.code, reply->fault.message, dfrt_buffer_retain(reply->fault.cause));
+    dfrt_replica_fail(replica, reply->fault.code, reply->fault.message,
+                      dfrt_buffer_retain(reply->fault.cause));
     dfrt_fault_clear(&reply->fault);
   }
   for (dflow_msg* msg; (msg = dfrt_list_pop(&reply->outputs)) != NULL;) {
@@ -206,27 +207,28 @@ static bool is_for_a_leg(const dfrt_channel* channel, dfrt_cursor body) {
 static bool receive_for_a_leg(dfrt_channel* channel, const dfrt_record* record, dfrt_cursor* body) {
   dfrt_reply reply = {0};
   if (!get_reply(channel, record->kind, body, &reply)) return false;
-  channel->executor->returns += is_progress(channel->node->processors, &reply);
+  channel->executor->returns += is_progress(channel->replica->processors, &reply);
   dfrt_trip_receive(channel, &reply);
   return true;
 }
 
 static bool receive_reply(dfrt_channel* channel, const dfrt_record* record, dfrt_cursor* body) {
-  dflow_node* node = channel->node;
+  dfrt_replica* replica = channel->replica;
   dfrt_lane* lane = &channel->lanes[record->lane];
   channel->has_answered = true;
   channel->begun_number = 0;
   if (is_for_a_leg(channel, *body)) return receive_for_a_leg(channel, record, body);
-  if (node->is_pipelined ? channel->answered == channel->sent : lane->processor == NULL || lane->has_reply)
+  if (replica->is_pipelined ? channel->answered == channel->sent : lane->processor == NULL || lane->has_reply)
     return false;
-  dfrt_reply* reply = node->is_pipelined ? &dfrt_slot_of(channel, channel->answered)->reply : &lane->reply;
+  dfrt_reply* reply = replica->is_pipelined ? &dfrt_slot_of(channel, channel->answered)->reply : &lane->reply;
   if (!get_reply(channel, record->kind, body, reply)) return false;
-  if (!node->is_pipelined && (record->kind != DFRT_REPLY || reply->record.has_yielded))
+  if (!replica->is_pipelined && (record->kind != DFRT_REPLY || reply->record.has_yielded))
     lane->processor->is_under_way = true;
-  channel->executor->returns += is_progress(node->is_pipelined ? node->processors : lane->processor, reply);
-  if (node->is_pipelined) {
+  channel->executor->returns +=
+      is_progress(replica->is_pipelined ? replica->processors : lane->processor, reply);
+  if (replica->is_pipelined) {
     channel->answered++;
-    dfrt_schedule(node);
+    dfrt_schedule(replica);
   } else {
     lane->has_reply = true;
     dfrt_notify(&channel->signal);
@@ -235,7 +237,7 @@ static bool receive_reply(dfrt_channel* channel, const dfrt_record* record, dfrt
 }
 
 static bool receive_fault(dfrt_channel* channel, dfrt_record_kind kind, dfrt_cursor* body) {
-  dflow_node* node = channel->node;
+  dfrt_replica* replica = channel->replica;
   dfrt_reply reply = {0};
   if (!get_reply(channel, kind, body, &reply)) return false;
   const dfrt_fault* fault = &reply.fault;
@@ -244,36 +246,36 @@ static bool receive_fault(dfrt_channel* channel, dfrt_record_kind kind, dfrt_cur
     dfrt_notify(&channel->signal);
     return true;
   }
-  node->errors++;
+  replica->errors++;
   dfrt_failure* failure =
-      dfrt_failure_create(fault->code, node->index, fault->message != NULL ? fault->message : "",
+      dfrt_failure_create(fault->code, replica->index, fault->message != NULL ? fault->message : "",
                           dfrt_buffer_retain(fault->cause));
   if (kind == DFRT_NOT_OPENED) {
-    dfrt_team_fail(node->team, failure);
+    dfrt_replica_set_fail(replica->set, failure);
   } else {
-    dfrt_post_failure(node->run, DFRT_EVENT_UNSEEN, failure);
+    dfrt_post_failure(replica->run, DFRT_EVENT_UNSEEN, failure);
   }
   dfrt_reply_clear(&reply);
   return true;
 }
 
 static bool receive_opening(dfrt_channel* channel, dfrt_cursor* body) {
-  dflow_node* node = channel->node;
-  DFRT_EACH_PROCESSOR(each, node) {
+  dfrt_replica* replica = channel->replica;
+  DFRT_EACH_PROCESSOR(each, replica) {
     uint8_t takes_queues;
     if (!dfrt_get(body, &takes_queues, sizeof takes_queues)) return false;
     if (channel->has_opened) continue;
     each->proc = &dfrt_proxy_factory.procs[takes_queues != 0];
-    node->is_pipelined &= !takes_queues;
+    replica->is_pipelined &= !takes_queues;
   }
   channel->has_opened = true;
-  node->is_down = false;
-  DFRT_EACH_PROCESSOR(each, node) {
-    if (node->is_serving) dfrt_processor_rest(each);
+  replica->is_down = false;
+  DFRT_EACH_PROCESSOR(each, replica) {
+    if (replica->is_serving) dfrt_processor_rest(each);
   }
   dfrt_notify(&channel->signal);
-  dfrt_schedule(node);
-  dfrt_advance(node->run);
+  dfrt_schedule(replica);
+  dfrt_advance(replica->run);
   return true;
 }
 
@@ -293,7 +295,7 @@ bool dfrt_channel_receive(dfrt_channel* channel, const dfrt_record* record, dfrt
       int32_t level;
       if (!dfrt_get(body, &level, sizeof level) || body->left == 0 || body->at[body->left - 1] != 0)
         return false;
-      dfrt_post_log(channel->node->run, channel->node->index, level, body->at);
+      dfrt_post_log(channel->replica->run, channel->replica->index, level, body->at);
       return true;
     }
     case DFRT_BEGIN:
@@ -302,7 +304,7 @@ bool dfrt_channel_receive(dfrt_channel* channel, const dfrt_record* record, dfrt
     case DFRT_HORIZON: {
       uint64_t horizon;
       if (!dfrt_get(body, &horizon, sizeof horizon)) return false;
-      if (!channel->node->run->is_stopping) dfrt_trips_void(channel, horizon, NULL);
+      if (!channel->replica->run->is_stopping) dfrt_trips_void(channel, horizon, NULL);
       return true;
     }
     case DFRT_CLOSING:
@@ -346,7 +348,7 @@ bool dfrt_channel_is_in_code(const dfrt_channel* channel) {
   for (const dfrt_lane* lane = channel->lanes; lane < channel->lanes + channel->lane_count; lane++) {
     if (lane->processor != NULL && !lane->has_reply && is_claimed(channel, lane, 0)) return true;
   }
-  return channel->node->is_down || dfrt_channel_was_closing(channel) || channel->begun_number != 0 ||
+  return channel->replica->is_down || dfrt_channel_was_closing(channel) || channel->begun_number != 0 ||
          (channel->answered < channel->sent && has_begun(channel));
 }
 
@@ -366,12 +368,12 @@ void dfrt_channel_cut_off(dfrt_channel* channel, const char* obituary) {
   channel->obituary = strdup(obituary);
   for (; channel->answered < channel->sent; channel->answered++)
     dfrt_slot_cut_off(dfrt_slot_of(channel, channel->answered), has_begun(channel), obituary);
-  if (channel->open_legs > 0 && !channel->node->run->is_stopping)
+  if (channel->open_legs > 0 && !channel->replica->run->is_stopping)
     dfrt_trips_void(channel, UINT64_MAX, obituary);
   for (dfrt_lane* lane = channel->lanes; lane < channel->lanes + channel->lane_count; lane++) {
     if (lane->processor == NULL || lane->has_reply) continue;
     make_reply(&lane->reply, lane->processor->task, is_claimed(channel, lane, 0), obituary);
     lane->has_reply = true;
   }
-  DFRT_EACH_PROCESSOR(each, channel->node) each->is_cut_off |= each->is_under_way;
+  DFRT_EACH_PROCESSOR(each, channel->replica) each->is_cut_off |= each->is_under_way;
 }

@@ -24,21 +24,21 @@ static dfrt_buffer* resolve(const dfrt_codec* codec, const dfrt_loan* loan) {
 }
 
 dfrt_mailbox* dfrt_executor_use_mail(dfrt_executor* executor) {
-  dfrt_run* run = executor->hub->run;
+  dfrt_run* run = executor->manager->run;
   dfrt_acquire(&run->lock);
   executor->mailbox = &executor->own_mailbox;
   executor->mailbox->lock = &run->lock;
   executor->mailbox->pool = run->pool;
   executor->codec = (dfrt_codec){run->pool, executor, lend, resolve, DFRT_MAILED_BYTES, true};
-  dfrt_mailbox_reset(executor->mailbox, ++executor->hub->last_mailbox);
+  dfrt_mailbox_reset(executor->mailbox, ++executor->manager->last_mailbox);
   dfrt_unlock(&run->lock);
   return executor->mailbox;
 }
 
 void dfrt_executor_set_clock(dfrt_executor* executor, int64_t lead) {
-  dfrt_acquire(&executor->hub->run->lock);
+  dfrt_acquire(&executor->manager->run->lock);
   executor->clock_lead = lead;
-  dfrt_unlock(&executor->hub->run->lock);
+  dfrt_unlock(&executor->manager->run->lock);
 }
 
 void dfrt_executor_mail(dfrt_executor* executor, dfrt_record_kind kind, uint32_t channel, uint32_t lane,
@@ -48,28 +48,28 @@ void dfrt_executor_mail(dfrt_executor* executor, dfrt_record_kind kind, uint32_t
 }
 
 void dfrt_executor_deliver(dfrt_executor* executor, const char* bytes, uint64_t size) {
-  dfrt_hub* hub = executor->hub;
+  dfrt_executor_manager* manager = executor->manager;
   dfrt_pipe records = dfrt_pipe_over(bytes, size);
-  dfrt_acquire(&hub->run->lock);
-  hub->is_driven = true;
+  dfrt_acquire(&manager->run->lock);
+  manager->is_driven = true;
   dfrt_executor_read(executor, &records);
-  dfrt_hub_drive(hub);
-  dfrt_unlock(&hub->run->lock);
+  dfrt_manager_drive(manager);
+  dfrt_unlock(&manager->run->lock);
 }
 
 void dfrt_executor_lose_track(dfrt_executor* executor) {
-  dfrt_acquire(&executor->hub->run->lock);
+  dfrt_acquire(&executor->manager->run->lock);
   executor->is_untraceable = true;
-  dfrt_unlock(&executor->hub->run->lock);
+  dfrt_unlock(&executor->manager->run->lock);
 }
 
 void dfrt_executor_refuse(dfrt_executor* executor, const char* code, const char* message) {
-  dfrt_acquire(&executor->hub->run->lock);
+  dfrt_acquire(&executor->manager->run->lock);
   DFRT_EACH_CHANNEL(channel, executor) {
     if (channel->has_opened) continue;
     channel->refusal = (dfrt_fault){dfrt_code_of(code), strdup(message), NULL};
     channel->is_lost = true;
     dfrt_channel_detach(channel);
   }
-  dfrt_unlock(&executor->hub->run->lock);
+  dfrt_unlock(&executor->manager->run->lock);
 }

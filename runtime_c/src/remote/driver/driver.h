@@ -5,11 +5,11 @@
 #include "memory/arena.h"
 #include "remote/transport/mail.h"
 
-struct dfrt_hub {
+struct dfrt_executor_manager {
   dfrt_run* run;
   dfrt_arena* arena;
   dfrt_buffer* bell_block;
-  dfrt_worker pump;  // it takes only the steps that run no user code and never wait
+  dfrt_worker io_thread;  // it takes only the steps that run no user code and never wait
   bool has_thread;
   bool is_driven;
   atomic_bool is_woken;
@@ -25,11 +25,13 @@ struct dfrt_hub {
   dfrt_table trips;
 };
 
-static inline dfrt_bell* dfrt_pump_bell(const dfrt_hub* hub) { return hub->bell_block->bytes; }
+static inline dfrt_bell* dfrt_io_bell(const dfrt_executor_manager* manager) {
+  return manager->bell_block->bytes;
+}
 
 struct dfrt_executor {
   dfrt_executor* next;
-  dfrt_hub* hub;
+  dfrt_executor_manager* manager;
   dfrt_buffer* block;
   dfrt_uplink_memory* memory;
   dfrt_pipe pipe;
@@ -82,7 +84,7 @@ typedef struct dfrt_slot {
 
 struct dfrt_channel {
   dfrt_link link;  // while it is busy
-  dflow_node* node;
+  dfrt_replica* replica;
   dfrt_executor* executor;  // NULL while no process has it
   uint32_t handle;
   dfrt_buffer* block;
@@ -162,12 +164,12 @@ void dfrt_reply_clear(dfrt_reply* reply);
 
 // pipeline.c
 // How many calls the node's own queue lets it have under way.
-uint64_t dfrt_pipeline_window(const dflow_node* node);
+uint64_t dfrt_pipeline_window(const dfrt_replica* replica);
 // Tells its executor whether the call is still wanted: by the claim, or without one by mail.
-void dfrt_slot_revoke(dfrt_slot* slot, dflow_node* node, const dfrt_task* task, atomic_uint* claim);
+void dfrt_slot_revoke(dfrt_slot* slot, dfrt_replica* replica, const dfrt_task* task, atomic_uint* claim);
 // For a reply that will not be collected.
-void dfrt_slot_abandon(dfrt_slot* slot, dflow_node* node);
+void dfrt_slot_abandon(dfrt_slot* slot, dfrt_replica* replica);
 // When its executor has let go of the node.
-void dfrt_pipeline_clear(dflow_node* node);
+void dfrt_pipeline_clear(dfrt_replica* replica);
 
 #endif  // DFRT_DRIVER_H_

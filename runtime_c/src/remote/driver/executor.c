@@ -10,7 +10,7 @@ static bool lend_buffer(dfrt_executor* executor, dfrt_buffer* buffer, dfrt_loan*
   if (buffer->storage == DFRT_RESIDENT) {
     loan->resident = buffer->handle;
   } else {
-    loan->offset = dfrt_arena_offset(executor->hub->arena, buffer->bytes);
+    loan->offset = dfrt_arena_offset(executor->manager->arena, buffer->bytes);
   }
   if (loan->handle != DFRT_NO_HANDLE) dfrt_buffer_retain(buffer);
   return loan->handle != DFRT_NO_HANDLE;
@@ -23,11 +23,11 @@ static bool lend(void* side, const dflow_msg* msg, dfrt_loan* loan) {
 // On any thread, with or without the lock.
 static void queue_to_forget(dfrt_buffer* buffer) {
   const dfrt_executor* executor = buffer->owner;
-  dfrt_hub* hub = executor->hub;
+  dfrt_executor_manager* manager = executor->manager;
   dfrt_buffer_discharge(buffer);
-  buffer->next = atomic_load(&hub->forgotten);
-  while (!atomic_compare_exchange_weak(&hub->forgotten, &buffer->next, buffer)) continue;
-  dfrt_bell_ring(dfrt_pump_bell(executor->hub));
+  buffer->next = atomic_load(&manager->forgotten);
+  while (!atomic_compare_exchange_weak(&manager->forgotten, &buffer->next, buffer)) continue;
+  dfrt_bell_ring(dfrt_io_bell(executor->manager));
 }
 
 dfrt_buffer* dfrt_executor_name_resident(dfrt_executor* executor, const dfrt_loan* loan) {
@@ -52,7 +52,7 @@ void dfrt_executor_forget(dfrt_buffer* resident) {
   dfrt_executor* executor = resident->owner;
   bool is_told = resident->incarnation != executor->incarnation;
   DFRT_EACH_CHANNEL(channel, executor) {
-    if (is_told || channel->is_closing || channel->node->is_down) continue;
+    if (is_told || channel->is_closing || channel->replica->is_down) continue;
     dfrt_lane_send(channel, channel->lanes, DFRT_FORGET, &resident->handle, sizeof resident->handle);
     is_told = true;
   }
@@ -107,14 +107,14 @@ void dfrt_executor_read(dfrt_executor* executor, dfrt_pipe* pipe) {
   for (dfrt_cursor body; dfrt_pipe_next(pipe, &record, &body);)
     pipe->is_broken = !receive(executor, &record, &body);
   if (!pipe->is_broken) return;
-  dfrt_run_fail(executor->hub->run,
+  dfrt_run_fail(executor->manager->run,
                 dfrt_failure_create(
                     DFLOW_E_EXECUTOR_DIED, DFRT_NO_NODE,
                     "an executor sent what makes no sense: a UDF has written outside its buffers", NULL));
 }
 
 void dfrt_executor_lend(dfrt_executor* executor) {
-  dfrt_run* run = executor->hub->run;
+  dfrt_run* run = executor->manager->run;
   const dfrt_borrow_record wanted = executor->wanted;
   const uint32_t incarnation = executor->incarnation;
   executor->wanted.count = 0;
@@ -146,53 +146,53 @@ void dfrt_executor_lend(dfrt_executor* executor) {
   dfrt_bell_ring(&memory->bell);
 }
 
-static dfrt_codec codec_of(dfrt_executor* executor, const dfrt_hub* hub) {
-  return (dfrt_codec){hub->run->pool, executor, lend, resolve, DFRT_INLINE_BYTES, false};
+static dfrt_codec codec_of(dfrt_executor* executor, const dfrt_executor_manager* manager) {
+  return (dfrt_codec){manager->run->pool, executor, lend, resolve, DFRT_INLINE_BYTES, false};
 }
 
-static dfrt_executor* create(dfrt_hub* hub) {
-  for (dfrt_executor* each = hub->executors; each != NULL; each = each->next) {
+static dfrt_executor* create(dfrt_executor_manager* manager) {
+  for (dfrt_executor* each = manager->executors; each != NULL; each = each->next) {
     if (!each->is_released) continue;
     each->is_released = false;
-    each->codec = codec_of(each, hub);
+    each->codec = codec_of(each, manager);
     each->mailbox = NULL;
     return each;
   }
   dfrt_executor* executor = malloc(sizeof *executor);
-  dfrt_buffer* block = executor != NULL ? dfrt_arena_take(hub->arena, sizeof(dfrt_uplink_memory)) : NULL;
+  dfrt_buffer* block = executor != NULL ? dfrt_arena_take(manager->arena, sizeof(dfrt_uplink_memory)) : NULL;
   if (block == NULL) {
     free(executor);
     return NULL;
   }
   dfrt_uplink_memory* memory = block->bytes;
-  *executor = (dfrt_executor){.next = hub->executors,
-                              .hub = hub,
+  *executor = (dfrt_executor){.next = manager->executors,
+                              .manager = manager,
                               .block = block,
                               .memory = memory,
                               .pipe.ring = &memory->ring,
-                              .codec = codec_of(executor, hub)};
-  atomic_store(&hub->executors, executor);
+                              .codec = codec_of(executor, manager)};
+  atomic_store(&manager->executors, executor);
   return executor;
 }
 
 dfrt_executor* dfrt_executor_create(dfrt_run* run) {
   dfrt_acquire(&run->lock);
-  dfrt_executor* executor = run->is_over ? NULL : create(run->hub);
+  dfrt_executor* executor = run->is_over ? NULL : create(run->manager);
   dfrt_unlock(&run->lock);
   return executor;
 }
 
 uint64_t dfrt_executor_offset(const dfrt_executor* executor) {
-  return dfrt_arena_offset(executor->hub->arena, executor->memory);
+  return dfrt_arena_offset(executor->manager->arena, executor->memory);
 }
 
 static dfrt_address host(dfrt_executor* executor, dfrt_channel* channel) {
-  dfrt_hub* hub = executor->hub;
-  channel->block = dfrt_arena_take(hub->arena, channel->lane_count * sizeof(dfrt_lane_memory));
+  dfrt_executor_manager* manager = executor->manager;
+  channel->block = dfrt_arena_take(manager->arena, channel->lane_count * sizeof(dfrt_lane_memory));
   channel->handle = channel->block != NULL ? dfrt_table_add(&executor->channels, channel) : DFRT_NO_HANDLE;
   if (channel->handle == DFRT_NO_HANDLE) {
     dfrt_channel_detach(channel);
-    dfrt_run_fail_for_memory(hub->run);
+    dfrt_run_fail_for_memory(manager->run);
     return (dfrt_address){0};
   }
   channel->executor = executor;
@@ -201,28 +201,28 @@ static dfrt_address host(dfrt_executor* executor, dfrt_channel* channel) {
     channel->lanes[index].memory = &memory[index];
     dfrt_pipe_reset(&channel->lanes[index].pipe, &memory[index].ring);
   }
-  const dfrt_open_record opening = {hub->last_number, channel->lane_count};
+  const dfrt_open_record opening = {manager->last_number, channel->lane_count};
   if (executor->mailbox != NULL)
     dfrt_executor_mail(executor, DFRT_OPEN, channel->handle, 0, &opening, sizeof opening);
-  return (dfrt_address){dfrt_arena_offset(hub->arena, memory), channel->handle};
+  return (dfrt_address){dfrt_arena_offset(manager->arena, memory), channel->handle};
 }
 
-dfrt_address dfrt_executor_host(dfrt_executor* executor, const dfrt_node_desc* desc, uint32_t replica) {
-  dfrt_run* run = executor->hub->run;
+dfrt_address dfrt_executor_host(dfrt_executor* executor, const dfrt_node_desc* desc, uint32_t place) {
+  dfrt_run* run = executor->manager->run;
   dfrt_address address = {0};
   dfrt_acquire(&run->lock);
-  DFRT_EACH(dfrt_team, team, &run->teams) {
-    dflow_node* node = team->nodes->desc == desc ? &team->nodes[replica] : NULL;
-    if (node != NULL && dfrt_node_is_wanted(node) && node->channel->executor == NULL &&
-        !node->channel->is_lost)
-      address = host(executor, node->channel);
+  DFRT_EACH(dfrt_replica_set, set, &run->replica_sets) {
+    dfrt_replica* replica = set->replicas->desc == desc ? &set->replicas[place] : NULL;
+    if (replica != NULL && dfrt_replica_is_wanted(replica) && replica->channel->executor == NULL &&
+        !replica->channel->is_lost)
+      address = host(executor, replica->channel);
   }
   dfrt_unlock(&run->lock);
   return address;
 }
 
 uint64_t dfrt_executor_returns(dfrt_executor* executor) {
-  dfrt_run* run = executor->hub->run;
+  dfrt_run* run = executor->manager->run;
   dfrt_acquire(&run->lock);
   dfrt_executor_listen(executor);
   const uint64_t returns = executor->returns;
@@ -255,48 +255,48 @@ static dfrt_channel* find_culprit(const dfrt_executor* executor) {
 }
 
 static bool bury(dfrt_executor* executor, const char* reason, bool may_restart) {
-  dfrt_run* run = executor->hub->run;
+  dfrt_run* run = executor->manager->run;
   // What it finished counts.
   dfrt_executor_listen(executor);
-  dfrt_hub_drive(executor->hub);
+  dfrt_manager_drive(executor->manager);
   const dfrt_channel* culprit = find_culprit(executor);
-  const uint32_t index = culprit != NULL ? culprit->node->index : DFRT_NO_NODE;
+  const uint32_t index = culprit != NULL ? culprit->replica->index : DFRT_NO_NODE;
   // Then no transaction is left to tell of it. It is a failure, unless it would have been none a moment
   // before.
-  if (culprit != NULL && reason != NULL && !dfrt_node_is_wanted(culprit->node)) {
+  if (culprit != NULL && reason != NULL && !dfrt_replica_is_wanted(culprit->replica)) {
     const bool is_harmless = may_restart && !dfrt_channel_was_closing(culprit);
     dfrt_post_failure(run, is_harmless ? DFRT_EVENT_NOTICE : DFRT_EVENT_UNSEEN,
                       dfrt_failure_create(DFLOW_E_EXECUTOR_DIED, index, reason, NULL));
   }
   bool is_needed = false;
   DFRT_EACH_CHANNEL(channel, executor) {
-    dflow_node* node = channel->node;
+    dfrt_replica* replica = channel->replica;
     // New code that cannot start is refused, whatever `restarts` says.
-    channel->is_lost = !may_restart || run->serving[node->index] != node->team;
+    channel->is_lost = !may_restart || run->serving[replica->index] != replica->set;
     dfrt_channel_cut_off(channel, reason != NULL ? reason : "");
     dfrt_channel_detach(channel);
-    if (channel->is_lost && dfrt_node_is_wanted(node)) {
-      if (run->serving[node->index] == node->team) node->processors->state = DFRT_PROC_ERROR;
-      dfrt_team_fail(node->team,
-                     dfrt_failure_create(DFLOW_E_EXECUTOR_DIED, index, reason != NULL ? reason : "", NULL));
+    if (channel->is_lost && dfrt_replica_is_wanted(replica)) {
+      if (run->serving[replica->index] == replica->set) replica->processors->state = DFRT_PROC_ERROR;
+      dfrt_replica_set_fail(replica->set, dfrt_failure_create(DFLOW_E_EXECUTOR_DIED, index,
+                                                              reason != NULL ? reason : "", NULL));
     }
-    is_needed |= dfrt_node_is_wanted(node);
-    DFRT_EACH_PROCESSOR(each, node) {
-      if (!dfrt_node_is_wanted(node)) continue;
+    is_needed |= dfrt_replica_is_wanted(replica);
+    DFRT_EACH_PROCESSOR(each, replica) {
+      if (!dfrt_replica_is_wanted(replica)) continue;
       dfrt_processor_rest(each);
       dfrt_schedule_stage(each->stage);
     }
-    dfrt_schedule(node);
+    dfrt_schedule(replica);
   }
-  if (executor->mailbox != NULL) dfrt_chains_recover(executor->hub);
+  if (executor->mailbox != NULL) dfrt_chains_recover(executor->manager);
   dfrt_executor_clear(executor);
   // It may have died between clearing the pump's bell and the system call.
-  dfrt_bell_force(dfrt_pump_bell(executor->hub));
+  dfrt_bell_force(dfrt_io_bell(executor->manager));
   return is_needed && !run->is_stopping;
 }
 
 bool dfrt_executor_bury(dfrt_executor* executor, const char* reason, bool may_restart) {
-  dfrt_run* run = executor->hub->run;
+  dfrt_run* run = executor->manager->run;
   dfrt_acquire(&run->lock);
   const bool is_needed = bury(executor, reason, may_restart);
   dfrt_unlock(&run->lock);
@@ -304,7 +304,7 @@ bool dfrt_executor_bury(dfrt_executor* executor, const char* reason, bool may_re
 }
 
 void dfrt_executor_release(dfrt_executor* executor) {
-  dfrt_acquire(&executor->hub->run->lock);
+  dfrt_acquire(&executor->manager->run->lock);
   executor->is_released = true;
-  dfrt_unlock(&executor->hub->run->lock);
+  dfrt_unlock(&executor->manager->run->lock);
 }

@@ -3,79 +3,81 @@
 // It runs no user code and never takes the GIL, so executors go on whatever the driver's Python is doing.
 #include "remote/driver/chain.h"
 
-bool dfrt_hub_create(dfrt_run* run) {
-  dfrt_hub* hub = calloc(1, sizeof *hub);
-  dfrt_arena* arena = hub != NULL ? dfrt_arena_create(run->graph->memory_limit) : NULL;
+bool dfrt_manager_create(dfrt_run* run) {
+  dfrt_executor_manager* manager = calloc(1, sizeof *manager);
+  dfrt_arena* arena = manager != NULL ? dfrt_arena_create(run->graph->memory_limit) : NULL;
   if (arena != NULL) dfrt_pool_share(run->pool, arena);
   dfrt_buffer* block = arena != NULL ? dfrt_arena_take(arena, sizeof(dfrt_bell)) : NULL;
   if (block == NULL) {
-    free(hub);
+    free(manager);
     return false;
   }
-  *hub = (dfrt_hub){.run = run, .arena = arena, .bell_block = block, .pump.run = run};
-  run->hub = hub;
+  *manager = (dfrt_executor_manager){.run = run, .arena = arena, .bell_block = block, .io_thread.run = run};
+  run->manager = manager;
   return true;
 }
 
-int dfrt_arena_descriptor(const dfrt_run* run) { return run->hub->arena->descriptor; }
-dfrt_list* dfrt_hub_ready(dfrt_hub* hub) { return &hub->ready; }
+int dfrt_arena_descriptor(const dfrt_run* run) { return run->manager->arena->descriptor; }
+dfrt_list* dfrt_manager_ready(dfrt_executor_manager* manager) { return &manager->ready; }
 
-void dfrt_hub_wake(dfrt_hub* hub) {
-  if (hub->is_driven) return;
-  atomic_store(&hub->is_woken, true);
-  dfrt_bell_ring(dfrt_pump_bell(hub));
+void dfrt_manager_wake(dfrt_executor_manager* manager) {
+  if (manager->is_driven) return;
+  atomic_store(&manager->is_woken, true);
+  dfrt_bell_ring(dfrt_io_bell(manager));
 }
 
-static void take_steps(dfrt_hub* hub) {
-  for (dflow_node* node; !hub->run->is_stopping && (node = dfrt_list_pop(&hub->ready)) != NULL;) {
-    node->is_scheduled = false;
-    if (node->worker == NULL) dfrt_worker_step(&hub->pump, node->processors);
+static void take_steps(dfrt_executor_manager* manager) {
+  for (dfrt_replica* replica;
+       !manager->run->is_stopping && (replica = dfrt_list_pop(&manager->ready)) != NULL;) {
+    replica->is_scheduled = false;
+    if (replica->worker == NULL) dfrt_worker_step(&manager->io_thread, replica->processors);
   }
 }
 
-void dfrt_hub_drive(dfrt_hub* hub) {
-  hub->is_driven = true;
-  take_steps(hub);
-  hub->is_driven = false;
-  if (hub->run->is_stopping) dfrt_hub_wake(hub);
+void dfrt_manager_drive(dfrt_executor_manager* manager) {
+  manager->is_driven = true;
+  take_steps(manager);
+  manager->is_driven = false;
+  if (manager->run->is_stopping) dfrt_manager_wake(manager);
 }
 
-static void forget_objects(dfrt_hub* hub) {
-  if (atomic_load_explicit(&hub->forgotten, memory_order_relaxed) == NULL) return;
-  for (dfrt_buffer *buffer = atomic_exchange(&hub->forgotten, NULL), *next; buffer != NULL; buffer = next) {
+static void forget_objects(dfrt_executor_manager* manager) {
+  if (atomic_load_explicit(&manager->forgotten, memory_order_relaxed) == NULL) return;
+  for (dfrt_buffer *buffer = atomic_exchange(&manager->forgotten, NULL), *next; buffer != NULL;
+       buffer = next) {
     next = buffer->next;
     dfrt_executor_forget(buffer);
   }
 }
 
 static bool has_news(const void* argument) {
-  const dfrt_hub* hub = argument;
-  for (const dfrt_executor* each = atomic_load(&hub->executors); each != NULL; each = each->next) {
+  const dfrt_executor_manager* manager = argument;
+  for (const dfrt_executor* each = atomic_load(&manager->executors); each != NULL; each = each->next) {
     if (dfrt_ring_has_news(&each->memory->ring)) return true;
   }
-  return atomic_load(&hub->is_woken) || atomic_load(&hub->forgotten) != NULL;
+  return atomic_load(&manager->is_woken) || atomic_load(&manager->forgotten) != NULL;
 }
 
-static void* pump(void* argument) {
-  dfrt_hub* hub = argument;
-  dfrt_run* run = hub->run;
-  pthread_setname_np(pthread_self(), "dflow-pump");
+static void* io_thread(void* argument) {
+  dfrt_executor_manager* manager = argument;
+  dfrt_run* run = manager->run;
+  pthread_setname_np(pthread_self(), "dflow-io");
   dfrt_acquire(&run->lock);
-  while (!run->is_over && !(run->is_stopping && run->live_nodes == 0)) {
-    atomic_store_explicit(&hub->is_woken, false, memory_order_relaxed);
-    hub->is_driven = true;
-    for (dfrt_executor* each = atomic_load(&hub->executors); each != NULL; each = each->next)
+  while (!run->is_over && !(run->is_stopping && run->live_replicas == 0)) {
+    atomic_store_explicit(&manager->is_woken, false, memory_order_relaxed);
+    manager->is_driven = true;
+    for (dfrt_executor* each = atomic_load(&manager->executors); each != NULL; each = each->next)
       dfrt_executor_listen(each);
-    dfrt_hub_drive(hub);
-    forget_objects(hub);
-    for (dfrt_executor* each = atomic_load(&hub->executors); each != NULL; each = each->next) {
+    dfrt_manager_drive(manager);
+    forget_objects(manager);
+    for (dfrt_executor* each = atomic_load(&manager->executors); each != NULL; each = each->next) {
       if (each->wanted.count > 0) dfrt_executor_lend(each);
     }
-    if (run->is_stopping && run->live_nodes == 0) break;
+    if (run->is_stopping && run->live_replicas == 0) break;
     // A stop that it made itself must not keep it awake.
-    if (run->is_stopping && !run->is_over) atomic_store(&hub->is_woken, false);
+    if (run->is_stopping && !run->is_over) atomic_store(&manager->is_woken, false);
     dfrt_unlock(&run->lock);
-    dfrt_bell_await(dfrt_pump_bell(hub), has_news, hub, dfrt_spin_time());
+    dfrt_bell_await(dfrt_io_bell(manager), has_news, manager, dfrt_spin_time());
     dfrt_acquire(&run->lock);
   }
   if (--run->live_threads == 0) dfrt_notify(&run->life_signal);
@@ -83,29 +85,29 @@ static void* pump(void* argument) {
   return NULL;
 }
 
-bool dfrt_hub_start(dfrt_hub* hub) {
-  hub->has_thread = pthread_create(&hub->pump.thread, NULL, pump, hub) == 0;
-  hub->run->live_threads += hub->has_thread;
-  return hub->has_thread;
+bool dfrt_manager_start(dfrt_executor_manager* manager) {
+  manager->has_thread = pthread_create(&manager->io_thread.thread, NULL, io_thread, manager) == 0;
+  manager->run->live_threads += manager->has_thread;
+  return manager->has_thread;
 }
 
-void dfrt_hub_end(dfrt_hub* hub, int (*let_go)(pthread_t)) {
-  dfrt_hub_wake(hub);
-  if (hub->has_thread) let_go(hub->pump.thread);
-  forget_objects(hub);
+void dfrt_manager_end(dfrt_executor_manager* manager, int (*let_go)(pthread_t)) {
+  dfrt_manager_wake(manager);
+  if (manager->has_thread) let_go(manager->io_thread.thread);
+  forget_objects(manager);
 }
 
-void dfrt_hub_free(dfrt_hub* hub) {
-  dfrt_trips_free(hub);
-  for (dfrt_executor* each = hub->executors; each != NULL; each = each->next) dfrt_executor_clear(each);
-  forget_objects(hub);
-  for (dfrt_executor *each = hub->executors, *next; each != NULL; each = next) {
+void dfrt_manager_free(dfrt_executor_manager* manager) {
+  dfrt_trips_free(manager);
+  for (dfrt_executor* each = manager->executors; each != NULL; each = each->next) dfrt_executor_clear(each);
+  forget_objects(manager);
+  for (dfrt_executor *each = manager->executors, *next; each != NULL; each = next) {
     next = each->next;
     dfrt_arena_give(each->block);
     free(each->loans.entries);
     free(each->channels.entries);
     free(each);
   }
-  dfrt_arena_give(hub->bell_block);
-  free(hub);
+  dfrt_arena_give(manager->bell_block);
+  free(manager);
 }

@@ -6,30 +6,30 @@
 // thread.
 #include "remote/driver/chain.h"
 
-uint64_t dfrt_pipeline_window(const dflow_node* node) {
-  const dfrt_channel* channel = node->channel;
+uint64_t dfrt_pipeline_window(const dfrt_replica* replica) {
+  const dfrt_channel* channel = replica->channel;
   // Until one has returned, nothing is known of what they give.
   if (!channel->has_answered) return 1;
-  uint64_t window = dfrt_smaller(node->processors->desc->queue_depth, channel->slot_mask + 1);
+  uint64_t window = dfrt_smaller(replica->processors->desc->queue_depth, channel->slot_mask + 1);
   // On another host, its next call must be there before the driver hears of the last.
-  const uint64_t least = node->desc->is_distant ? 2 : 1;
-  if (node->team->count > 1)
+  const uint64_t least = replica->desc->is_distant ? 2 : 1;
+  if (replica->set->count > 1)
     window = dfrt_smaller(window, least + DFRT_WORK_AHEAD_NS / (uint64_t)(channel->call_time + 1));
   const uint64_t size = channel->input_size + channel->output_size;
   if (size <= DFRT_INLINE_BYTES) return window;
-  if (node->desc->is_distant) window = dfrt_smaller(window, least + DFRT_MAILED_AHEAD_BYTES / size);
-  return dfrt_smaller(window, 1 + node->run->graph->memory_limit / DFRT_MEMORY_AHEAD_DIVISOR / size);
+  if (replica->desc->is_distant) window = dfrt_smaller(window, least + DFRT_MAILED_AHEAD_BYTES / size);
+  return dfrt_smaller(window, 1 + replica->run->graph->memory_limit / DFRT_MEMORY_AHEAD_DIVISOR / size);
 }
 
-static bool has_credit(const dflow_node* node) {
-  if (node->desc->is_distant) return dfrt_chain_has_credit(node);
-  return node->calls_ahead == 0 || node->calls_ahead < dfrt_pipeline_window(node);
+static bool has_credit(const dfrt_replica* replica) {
+  if (replica->desc->is_distant) return dfrt_chain_has_credit(replica);
+  return replica->calls_ahead == 0 || replica->calls_ahead < dfrt_pipeline_window(replica);
 }
 
 // A replica with calls under way leaves the next to one that has none.
-static bool has_idle_rival(const dflow_node* node) {
-  for (uint32_t place = 0; node->calls_ahead > 0 && place < node->team->count; place++) {
-    const dflow_node* other = &node->team->nodes[place];
+static bool has_idle_rival(const dfrt_replica* replica) {
+  for (uint32_t place = 0; replica->calls_ahead > 0 && place < replica->set->count; place++) {
+    const dfrt_replica* other = &replica->set->replicas[place];
     if (other->calls_ahead == 0 && !other->is_down && other->worker == NULL &&
         other->processors->task == NULL)
       return true;
@@ -38,16 +38,16 @@ static bool has_idle_rival(const dflow_node* node) {
 }
 
 // A call from the driver must not overtake those that are on their way from another executor.
-static bool is_open_to_driver(const dflow_node* node) {
-  return !node->is_down && node->channel->legs.count == 0;
+static bool is_open_to_driver(const dfrt_replica* replica) {
+  return !replica->is_down && replica->channel->legs.count == 0;
 }
 
 static bool can_send(const dfrt_processor* processor) {
-  const dflow_node* node = processor->node;
+  const dfrt_replica* replica = processor->replica;
   const dfrt_stage* stage = processor->stage;
-  if (node->is_down || stage->held_count > 0 || !has_credit(node)) return false;
-  if (dfrt_stage_next_task(stage, node) != NULL) return is_open_to_driver(node);
-  return dfrt_stage_can_prepare(stage) && !has_idle_rival(node) &&
+  if (replica->is_down || stage->held_count > 0 || !has_credit(replica)) return false;
+  if (dfrt_stage_next_task(stage, replica) != NULL) return is_open_to_driver(replica);
+  return dfrt_stage_can_prepare(stage) && !has_idle_rival(replica) &&
          (stage->follower == NULL || !dfrt_chain_is_draining(stage));
 }
 
@@ -57,7 +57,7 @@ static bool has_reply(const dfrt_channel* channel) {
 }
 
 bool dfrt_pipeline_has_work(const dfrt_processor* processor) {
-  return processor->task != NULL || has_reply(processor->node->channel) || can_send(processor);
+  return processor->task != NULL || has_reply(processor->replica->channel) || can_send(processor);
 }
 
 static void put_back(dfrt_task* task) {
@@ -65,30 +65,30 @@ static void put_back(dfrt_task* task) {
   task->stage->waiting_tasks++;
 }
 
-static void note_call_time(dflow_node* node, int64_t elapsed) {
+static void note_call_time(dfrt_replica* replica, int64_t elapsed) {
   if (elapsed <= 0) return;
   // Quick to rise, since a wrong guess that way only costs a switch.
-  int64_t* usual = &node->channel->call_time;
+  int64_t* usual = &replica->channel->call_time;
   *usual = elapsed > *usual ? elapsed : (*usual + elapsed) / 2;
 }
 
 static dfrt_slot* take_answered(dfrt_channel* channel) {
-  channel->node->calls_ahead--;
+  channel->replica->calls_ahead--;
   if (channel->collected == channel->answered) return &((dfrt_leg*)dfrt_list_pop(&channel->legs))->slot;
   if (channel->collected + 1 == channel->sent)
-    dfrt_list_remove(&channel->node->run->hub->busy_channels, channel);
+    dfrt_list_remove(&channel->replica->run->manager->busy_channels, channel);
   return dfrt_slot_of(channel, channel->collected++);
 }
 
 static void collect(dfrt_processor* processor) {
-  dflow_node* node = processor->node;
-  dfrt_slot* slot = take_answered(node->channel);
+  dfrt_replica* replica = processor->replica;
+  dfrt_slot* slot = take_answered(replica->channel);
   dfrt_task* task = slot->task;
   const dfrt_record_kind kind = slot->reply.kind;
   const bool was_suspended = slot->was_suspended;
   if (kind != DFRT_NOT_BEGUN && kind != DFRT_SKIPPED) {
-    node->calls++;
-    note_call_time(node, slot->reply.record.span.elapsed);
+    replica->calls++;
+    note_call_time(replica, slot->reply.record.span.elapsed);
     dfrt_reply_apply(&slot->reply, task);
     task->status = slot->reply.record.status;
   }
@@ -101,29 +101,29 @@ static void collect(dfrt_processor* processor) {
   } else {
     if (task->has_raised) dfrt_call_note_exception(task);
     processor->task = task;
-    dfrt_processor_conclude(processor, node->fault.code != DFLOW_OK || task->status != DFLOW_STATUS_OK);
+    dfrt_processor_conclude(processor, replica->fault.code != DFLOW_OK || task->status != DFLOW_STATUS_OK);
   }
 }
 
 static bool is_portable(const dfrt_task* task) {
   for (uint32_t index = 0; index < task->argument_count; index++) {
-    if (!dfrt_is_portable(task->node, task->arguments[index], false)) return false;
+    if (!dfrt_is_portable(task->replica, task->arguments[index], false)) return false;
   }
   return true;
 }
 
 static void make_portable(dfrt_task* task, dfrt_worker* worker) {
-  dfrt_worker_begin_call(worker, task->node, task, false);
+  dfrt_worker_begin_call(worker, task->replica, task, false);
   for (uint32_t index = 0; index < task->argument_count; index++) {
-    if (!dfrt_make_portable(worker, task->node, task->arguments[index], false)) break;
+    if (!dfrt_make_portable(worker, task->replica, task->arguments[index], false)) break;
   }
   dfrt_worker_end_call(worker);
 }
 
 static bool put_call(dfrt_task* task) {
-  dfrt_run* run = task->node->run;
-  dfrt_channel* channel = task->node->channel;
-  dfrt_call_record record = {.stamp.number = ++run->hub->last_number,
+  dfrt_run* run = task->replica->run;
+  dfrt_channel* channel = task->replica->channel;
+  dfrt_call_record record = {.stamp.number = ++run->manager->last_number,
                              .claim = channel->sent % DFRT_MAX_CALLS_AHEAD,
                              .sequence = task->txn->sequence};
   dfrt_slot* slot = dfrt_slot_of(channel, channel->sent);
@@ -140,31 +140,32 @@ static bool put_call(dfrt_task* task) {
 
 // Much may have happened while it was being made portable.
 static void send(dfrt_processor* processor) {
-  dflow_node* node = processor->node;
-  dfrt_channel* channel = node->channel;
+  dfrt_replica* replica = processor->replica;
+  dfrt_channel* channel = replica->channel;
   dfrt_task* task = processor->task;
-  const bool is_unwanted = dfrt_task_is_unwanted(task, false) || dfrt_node_discards(node, task);
-  if (node->fault.code == DFLOW_OK && (!is_open_to_driver(node) || is_unwanted)) {
+  const bool is_unwanted = dfrt_task_is_unwanted(task, false) || dfrt_replica_discards(replica, task);
+  if (replica->fault.code == DFLOW_OK && (!is_open_to_driver(replica) || is_unwanted)) {
     put_back(task);
-  } else if (node->fault.code != DFLOW_OK || !put_call(task)) {
-    if (!node->run->is_stopping) dfrt_processor_conclude(processor, true);
+  } else if (replica->fault.code != DFLOW_OK || !put_call(task)) {
+    if (!replica->run->is_stopping) dfrt_processor_conclude(processor, true);
     return;
   } else {
-    if (channel->sent++ == channel->collected) dfrt_list_append(&node->run->hub->busy_channels, channel);
-    if (node->calls_ahead++ == 0) processor->entered_at = dfrt_coarse_now();
-    processor->stage->last_replica = node->place;
+    if (channel->sent++ == channel->collected)
+      dfrt_list_append(&replica->run->manager->busy_channels, channel);
+    if (replica->calls_ahead++ == 0) processor->entered_at = dfrt_coarse_now();
+    processor->stage->last_replica = replica->place;
   }
   processor->task = NULL;
 }
 
 void dfrt_pipeline_step(dfrt_processor* processor, dfrt_worker* worker) {
-  dflow_node* node = processor->node;
-  dfrt_channel* channel = node->channel;
-  dfrt_run* run = node->run;
-  const bool may_wait = worker == node->own_worker;
+  dfrt_replica* replica = processor->replica;
+  dfrt_channel* channel = replica->channel;
+  dfrt_run* run = replica->run;
+  const bool may_wait = worker == replica->own_worker;
   if (processor->task != NULL) {
     if (!may_wait) return;
-    dfrt_schedule_other_replicas(node);
+    dfrt_schedule_other_replicas(replica);
     make_portable(processor->task, worker);
     if (!run->is_stopping) send(processor);
   }
@@ -179,14 +180,14 @@ void dfrt_pipeline_step(dfrt_processor* processor, dfrt_worker* worker) {
   }
   if (channel->executor != NULL) dfrt_lane_flush(channel, channel->lanes);
   dfrt_processor_publish(processor);
-  if (node->desc->is_distant && !run->is_stopping) dfrt_chain_note_step(node);
+  if (replica->desc->is_distant && !run->is_stopping) dfrt_chain_note_step(replica);
   if (processor->stage->reads_entry) dfrt_advance(run);
 }
 
-void dfrt_slot_revoke(dfrt_slot* slot, dflow_node* node, const dfrt_task* task, atomic_uint* claim) {
+void dfrt_slot_revoke(dfrt_slot* slot, dfrt_replica* replica, const dfrt_task* task, atomic_uint* claim) {
   // In a halted run, its transaction is gone.
-  const bool is_stopping = node->run->is_stopping,
-             is_discarded = !is_stopping && dfrt_node_discards(node, task);
+  const bool is_stopping = replica->run->is_stopping,
+             is_discarded = !is_stopping && dfrt_replica_discards(replica, task);
   const bool is_revoked = is_stopping || is_discarded || dfrt_task_is_unwanted(task, false);
   slot->was_suspended |= is_discarded;
   // It is given back only if its node was resumed, perhaps before its turn.
@@ -194,7 +195,7 @@ void dfrt_slot_revoke(dfrt_slot* slot, dflow_node* node, const dfrt_task* task, 
   slot->is_revoked = is_revoked;
   if (claim == NULL) {
     const dfrt_revoke_record record = {slot->number, is_revoked};
-    dfrt_executor_mail(node->channel->executor, DFRT_REVOKE, node->channel->handle, 0, &record,
+    dfrt_executor_mail(replica->channel->executor, DFRT_REVOKE, replica->channel->handle, 0, &record,
                        sizeof record);
   } else if (is_revoked) {
     atomic_fetch_or(claim, DFRT_REVOKED);
@@ -204,39 +205,39 @@ void dfrt_slot_revoke(dfrt_slot* slot, dflow_node* node, const dfrt_task* task, 
 }
 
 void dfrt_pipeline_revoke(dfrt_run* run) {
-  if (run->hub == NULL) return;
-  DFRT_EACH(dfrt_channel, channel, &run->hub->busy_channels) {
+  if (run->manager == NULL) return;
+  DFRT_EACH(dfrt_channel, channel, &run->manager->busy_channels) {
     for (uint64_t place = channel->answered; place < channel->sent && channel->executor != NULL; place++) {
       dfrt_slot* slot = dfrt_slot_of(channel, place);
       atomic_uint* claim = &channel->lanes->memory->claims[place % DFRT_MAX_CALLS_AHEAD];
-      dfrt_slot_revoke(slot, channel->node, slot->task, channel->executor->mailbox == NULL ? claim : NULL);
+      dfrt_slot_revoke(slot, channel->replica, slot->task, channel->executor->mailbox == NULL ? claim : NULL);
     }
   }
-  dfrt_trips_revoke(run->hub);
+  dfrt_trips_revoke(run->manager);
 }
 
-void dfrt_slot_abandon(dfrt_slot* slot, dflow_node* node) {
+void dfrt_slot_abandon(dfrt_slot* slot, dfrt_replica* replica) {
   const dfrt_fault* fault = &slot->reply.fault;
-  node->calls += slot->reply.kind == DFRT_REPLY;
+  replica->calls += slot->reply.kind == DFRT_REPLY;
   if (slot->reply.kind == DFRT_REPLY && fault->code != DFLOW_OK && fault->message != NULL) {
-    node->errors++;
+    replica->errors++;
     dfrt_failure* failure =
-        dfrt_failure_create(fault->code, node->index, fault->message, dfrt_buffer_retain(fault->cause));
+        dfrt_failure_create(fault->code, replica->index, fault->message, dfrt_buffer_retain(fault->cause));
     if (slot->task != NULL) {
       dfrt_post_late_failure(slot->task, failure);
     } else {
-      dfrt_post_failure(node->run, DFRT_EVENT_NOTICE, failure);
+      dfrt_post_failure(replica->run, DFRT_EVENT_NOTICE, failure);
     }
   }
   dfrt_reply_clear(&slot->reply);
 }
 
-void dfrt_pipeline_clear(dflow_node* node) {
-  dfrt_channel* channel = node->channel;
-  if (channel->collected < channel->sent) dfrt_list_remove(&node->run->hub->busy_channels, channel);
+void dfrt_pipeline_clear(dfrt_replica* replica) {
+  dfrt_channel* channel = replica->channel;
+  if (channel->collected < channel->sent) dfrt_list_remove(&replica->run->manager->busy_channels, channel);
   // Their tasks are in the stage's list.
   while (channel->collected < channel->sent)
-    dfrt_slot_abandon(dfrt_slot_of(channel, channel->collected++), node);
-  if (channel->open_legs > 0) dfrt_trips_clear(node);
-  node->calls_ahead = 0;
+    dfrt_slot_abandon(dfrt_slot_of(channel, channel->collected++), replica);
+  if (channel->open_legs > 0) dfrt_trips_clear(replica);
+  replica->calls_ahead = 0;
 }

@@ -3,36 +3,36 @@
 #include "remote/driver/driver.h"
 
 static dfrt_lane* lane_of(const dfrt_task* task) {
-  return &task->node->channel->lanes[dfrt_task_processor(task)->own_worker->lane];
+  return &task->replica->channel->lanes[dfrt_task_processor(task)->own_worker->lane];
 }
 
 static void wait_for_news(dfrt_channel* channel) {
-  dfrt_wait(&channel->signal, &channel->node->run->lock, DFRT_NEVER);
+  dfrt_wait(&channel->signal, &channel->replica->run->lock, DFRT_NEVER);
 }
 
-bool dfrt_proxy_open(dflow_node* node) {
-  dfrt_channel* channel = node->channel;
-  while (!channel->has_opened && channel->refusal.code == DFLOW_OK && dfrt_node_is_wanted(node))
-    dfrt_sleep(&channel->signal, &node->run->lock, DFRT_NEVER);
-  node->fault = channel->refusal;
+bool dfrt_proxy_open(dfrt_replica* replica) {
+  dfrt_channel* channel = replica->channel;
+  while (!channel->has_opened && channel->refusal.code == DFLOW_OK && dfrt_replica_is_wanted(replica))
+    dfrt_sleep(&channel->signal, &replica->run->lock, DFRT_NEVER);
+  replica->fault = channel->refusal;
   channel->refusal = (dfrt_fault){0};
-  return channel->has_opened && dfrt_node_is_wanted(node);
+  return channel->has_opened && dfrt_replica_is_wanted(replica);
 }
 
-void dfrt_proxy_close(dflow_node* node) {
-  dfrt_channel* channel = node->channel;
-  dfrt_unlock(&node->run->lock);
-  dfrt_worker_leave_python(node->own_worker);
-  dfrt_acquire(&node->run->lock);
+void dfrt_proxy_close(dfrt_replica* replica) {
+  dfrt_channel* channel = replica->channel;
+  dfrt_unlock(&replica->run->lock);
+  dfrt_worker_leave_python(replica->own_worker);
+  dfrt_acquire(&replica->run->lock);
   channel->is_closing = true;
   for (uint32_t index = 0; index < channel->lane_count && channel->executor != NULL; index++)
     dfrt_lane_send(channel, &channel->lanes[index], DFRT_CLOSE, NULL, 0);
-  while (channel->executor != NULL) dfrt_sleep(&channel->signal, &node->run->lock, DFRT_NEVER);
-  dfrt_pipeline_clear(node);
+  while (channel->executor != NULL) dfrt_sleep(&channel->signal, &replica->run->lock, DFRT_NEVER);
+  dfrt_pipeline_clear(replica);
 }
 
 static dfrt_reply await_reply(const dfrt_task* task) {
-  dfrt_channel* channel = task->node->channel;
+  dfrt_channel* channel = task->replica->channel;
   dfrt_lane* lane = lane_of(task);
   lane->processor = dfrt_task_processor(task);
   while (!lane->has_reply) wait_for_news(channel);
@@ -50,13 +50,14 @@ static dfrt_reply cut_off(const dfrt_channel* channel) {
 
 // A call that a dead executor never began waits for the next.
 static dfrt_reply send_call(dfrt_task* task) {
-  dflow_node* node = task->node;
-  dfrt_channel* channel = node->channel;
+  dfrt_replica* replica = task->replica;
+  dfrt_channel* channel = replica->channel;
   const dfrt_processor* processor = dfrt_task_processor(task);
   dfrt_lane* lane = lane_of(task);
   for (;;) {
-    while (node->is_down && dfrt_node_is_wanted(node) && !processor->is_cut_off) wait_for_news(channel);
-    if (node->is_down || processor->is_cut_off ||
+    while (replica->is_down && dfrt_replica_is_wanted(replica) && !processor->is_cut_off)
+      wait_for_news(channel);
+    if (replica->is_down || processor->is_cut_off ||
         !dfrt_lane_put_call(channel, lane, task, (dfrt_call_record){.is_resumed = processor->has_yielded},
                             NULL)) {
       return cut_off(channel);
@@ -69,13 +70,13 @@ static dfrt_reply send_call(dfrt_task* task) {
 
 // Does for a queue proc what it would have done itself, and gives its next reply.
 static dfrt_reply serve_request(dfrt_task* task, dfrt_reply request) {
-  dflow_node* node = task->node;
-  dfrt_channel* channel = node->channel;
+  dfrt_replica* replica = task->replica;
+  dfrt_channel* channel = replica->channel;
   dfrt_processor* processor = dfrt_task_processor(task);
   dfrt_lane* lane = lane_of(task);
   dflow_msg* msg = dfrt_list_pop(&request.outputs);
   dfrt_reply_apply(&request, task);
-  dfrt_unlock(&node->run->lock);
+  dfrt_unlock(&replica->run->lock);
 
   dflow_code code = DFLOW_E_MEMORY;
   if (request.kind == DFRT_DEQUEUE) {
@@ -84,10 +85,10 @@ static dfrt_reply serve_request(dfrt_task* task, dfrt_reply request) {
     code = dfrt_origin_send(task, msg->output, msg);
     msg = NULL;
   }
-  const bool is_readable = msg == NULL || dfrt_make_portable(processor->own_worker, node, msg, false);
+  const bool is_readable = msg == NULL || dfrt_make_portable(processor->own_worker, replica, msg, false);
   dfrt_worker_leave_python(processor->own_worker);
 
-  dfrt_acquire(&node->run->lock);
+  dfrt_acquire(&replica->run->lock);
   // With the node's fault, the end of the stream makes the proc return, and then fails the run.
   if (!is_readable) code = DFLOW_E_CLOSED;
   if (!processor->is_cut_off) {
@@ -108,37 +109,37 @@ static int32_t call(void* self, const void* data, dflow_call* task, dflow_msg* c
                     uint32_t count) {
   (void)self;
   (void)data;
-  dflow_node* node = task->node;
+  dfrt_replica* replica = task->replica;
   dfrt_processor* processor = dfrt_task_processor(task);
   for (uint32_t index = 0; !processor->has_yielded && index < count; index++) {
-    if (!dfrt_make_portable(processor->own_worker, node, inputs[index], false)) return DFLOW_STATUS_FAILED;
+    if (!dfrt_make_portable(processor->own_worker, replica, inputs[index], false)) return DFLOW_STATUS_FAILED;
   }
   dfrt_worker_leave_python(processor->own_worker);
 
-  dfrt_acquire(&node->run->lock);
+  dfrt_acquire(&replica->run->lock);
   dfrt_reply reply = send_call(task);
   while (reply.kind == DFRT_DEQUEUE || reply.kind == DFRT_SEND) reply = serve_request(task, reply);
   dfrt_reply_apply(&reply, task);
   if (reply.kind == DFRT_CUT_OFF || !reply.record.has_yielded)
     processor->is_under_way = processor->is_cut_off = false;
-  dfrt_unlock(&node->run->lock);
+  dfrt_unlock(&replica->run->lock);
   if (reply.record.has_yielded) task->status = DFRT_STATUS_YIELDED;
   return reply.record.status;
 }
 
 void dfrt_proxy_abort(dfrt_task* task) {
-  dflow_node* node = task->node;
+  dfrt_replica* replica = task->replica;
   dfrt_processor* processor = dfrt_task_processor(task);
-  dfrt_acquire(&node->run->lock);
+  dfrt_acquire(&replica->run->lock);
   if (!processor->is_cut_off) {
-    dfrt_lane_send(node->channel, lane_of(task), DFRT_ABORT, &(dfrt_call_record){.proc = processor->ordinal},
-                   sizeof(dfrt_call_record));
+    dfrt_lane_send(replica->channel, lane_of(task), DFRT_ABORT,
+                   &(dfrt_call_record){.proc = processor->ordinal}, sizeof(dfrt_call_record));
     dfrt_reply reply = await_reply(task);
     if (reply.kind == DFRT_REPLY) dfrt_reply_apply(&reply, task);
     dfrt_reply_clear(&reply);
   }
   processor->is_under_way = processor->is_cut_off = false;
-  dfrt_unlock(&node->run->lock);
+  dfrt_unlock(&replica->run->lock);
 }
 
 static const dflow_proc procs[] = {{.call = call}, {.call = call, .takes_queues = true}};

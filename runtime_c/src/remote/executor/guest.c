@@ -3,7 +3,7 @@
 
 typedef struct lane {
   dfrt_worker* worker;
-  dflow_node* node;
+  dfrt_replica* replica;
   dfrt_lane_memory* memory;
   dfrt_pipe pipe;
   dfrt_codec codec;
@@ -18,7 +18,7 @@ static _Thread_local lane* own_lane;
 
 // Everything here runs with the run's lock, which only a node's threads share, unless it says otherwise.
 
-static uint32_t channel_of(const lane* self) { return self->node->run->graph->address.channel; }
+static uint32_t channel_of(const lane* self) { return self->replica->run->graph->address.channel; }
 
 static void send_up(const lane* self, dfrt_record_kind kind, const void* body, size_t size) {
   dfrt_pipe* pipe = dfrt_uplink_begin(kind, channel_of(self), 0);
@@ -42,11 +42,11 @@ static dfrt_record_kind next_record(lane* self, dfrt_cursor* body) {
     if (self->pipe.is_broken)
       dfrt_uplink_give_up("the executor has run out of memory, or a UDF has overwritten its ring");
     if (!has_news(&self->memory->ring)) {
-      dfrt_unlock(&self->node->run->lock);
+      dfrt_unlock(&self->replica->run->lock);
       dfrt_worker_leave_python(self->worker);
       dfrt_uplink_set_backlog(DFRT_IDLE);
       dfrt_bell_await(&self->memory->bell, has_news, &self->memory->ring, dfrt_spin_time());
-      dfrt_acquire(&self->node->run->lock);
+      dfrt_acquire(&self->replica->run->lock);
     }
     const bool has_made_room = dfrt_pipe_fill(&self->pipe);
     if (has_made_room && dfrt_outpost != NULL) {
@@ -65,11 +65,11 @@ static dflow_msg* get_message(lane* self, dfrt_cursor* body) {
   dflow_msg* msg;
   const dflow_code code = dfrt_get_message(body, &self->codec, &msg);
   if (code == DFLOW_E_VERSION) dfrt_uplink_give_up("a UDF has overwritten the executor's ring");
-  if (msg != NULL && msg->host_kind == DFRT_HOST_UNSTACKED) msg = dfrt_batch_stack(self->node, msg);
+  if (msg != NULL && msg->host_kind == DFRT_HOST_UNSTACKED) msg = dfrt_batch_stack(self->replica, msg);
   if (code == DFLOW_E_EXECUTOR_DIED) {
-    dfrt_node_fail(self->node, code, DFRT_LOST_PAYLOAD, NULL);
+    dfrt_replica_fail(self->replica, code, DFRT_LOST_PAYLOAD, NULL);
   } else if (msg == NULL) {
-    dfrt_node_fail(self->node, DFLOW_E_MEMORY, "memory_limit leaves no room for its input", NULL);
+    dfrt_replica_fail(self->replica, DFLOW_E_MEMORY, "memory_limit leaves no room for its input", NULL);
   }
   return msg;
 }
@@ -88,26 +88,27 @@ bool dfrt_output_is_pickled(const dflow_call* call, uint32_t output) {
 static bool has_portable_outputs(const dfrt_task* task) {
   for (uint32_t output = 0; output < task->stage->desc->output_count; output++) {
     DFRT_EACH(dflow_msg, msg, &task->staged[output]) {
-      if (!dfrt_is_portable(task->node, msg, keeps_objects(task, output))) return false;
+      if (!dfrt_is_portable(task->replica, msg, keeps_objects(task, output))) return false;
     }
   }
   return true;
 }
 
 static void make_reply_portable(lane* self, dfrt_task* task) {
-  dflow_node* node = self->node;
-  dfrt_fault* fault = &node->fault;
+  dfrt_replica* replica = self->replica;
+  dfrt_fault* fault = &replica->fault;
   if (fault->code == DFLOW_OK && has_portable_outputs(task)) return;
-  dfrt_worker_begin_call(self->worker, node, task, true);
+  dfrt_worker_begin_call(self->worker, replica, task, true);
   for (uint32_t output = 0; output < task->stage->desc->output_count; output++) {
     DFRT_EACH(dflow_msg, msg, &task->staged[output]) {
-      if (fault->code == DFLOW_OK) dfrt_make_portable(self->worker, node, msg, keeps_objects(task, output));
+      if (fault->code == DFLOW_OK)
+        dfrt_make_portable(self->worker, replica, msg, keeps_objects(task, output));
     }
   }
   if (fault->cause != NULL && fault->cause->size == 0) {
     dfrt_worker_enter_python(self->worker, false);
     dfrt_buffer* live = fault->cause;
-    fault->cause = dfrt_get_interpreter()->pack_cause(node, fault->message, live);
+    fault->cause = dfrt_get_interpreter()->pack_cause(replica, fault->message, live);
     dfrt_buffer_release(live);
   }
   dfrt_worker_end_call(self->worker);
@@ -151,14 +152,14 @@ static void put_outputs(lane* self, dfrt_pipe* pipe, const dfrt_task* task, uint
 // Writes the record, with all that the task has staged and its node's fault, and lets go of those.
 static void put_reply(lane* self, dfrt_record_kind kind, dfrt_task* task, dfrt_reply_record record,
                       route onward) {
-  dfrt_fault* fault = &self->node->fault;
+  dfrt_fault* fault = &self->replica->fault;
   const uint32_t output_count = task->stage->desc->output_count;
   make_reply_portable(self, task);
   for (uint32_t output = 0; output < output_count; output++)
     record.output_count += (uint32_t)task->staged[output].count;
   const bool has_member_faults = dfrt_members_have_faults(task);
   record.output_count += has_member_faults;
-  dfrt_copies* copies = &self->node->run->timings->copies;
+  dfrt_copies* copies = &self->replica->run->timings->copies;
   if (atomic_load_explicit(&copies->count, memory_order_relaxed) > 0) {
     record.copies = atomic_exchange(&copies->count, 0);
     record.copied_bytes = atomic_exchange(&copies->bytes, 0);
@@ -197,10 +198,10 @@ static void put_reply(lane* self, dfrt_record_kind kind, dfrt_task* task, dfrt_r
 }
 
 static dfrt_processor* get_call(lane* self, dfrt_cursor* body, dfrt_call_record* record) {
-  const dflow_node* node = self->node;
-  if (!dfrt_get(body, record, sizeof *record) || record->proc >= node->run->graph->call_count)
+  const dfrt_replica* replica = self->replica;
+  if (!dfrt_get(body, record, sizeof *record) || record->proc >= replica->run->graph->call_count)
     dfrt_uplink_give_up("a UDF has overwritten the executor's ring");
-  return node->run->stages[record->proc].processors;
+  return replica->run->stages[record->proc].processors;
 }
 
 static bool is_kept(const dfrt_input* input, const dflow_msg* msg) {
@@ -238,7 +239,7 @@ static dflow_msg* get_argument(lane* self, dfrt_input* input, dfrt_cursor* body)
     msg = is_kept(input, repeated) ? dfrt_msg_clone(repeated->pool, input->whole) : NULL;
     dfrt_msg_release(repeated);
     if (msg == NULL) {
-      dfrt_node_fail(self->node, DFLOW_E_EXECUTOR_DIED, DFRT_LOST_PAYLOAD, NULL);
+      dfrt_replica_fail(self->replica, DFLOW_E_EXECUTOR_DIED, DFRT_LOST_PAYLOAD, NULL);
       return NULL;
     }
     msg->reuse = dfrt_reuse_retain(input->whole->reuse);
@@ -253,7 +254,7 @@ static void fill_task(lane* self, dfrt_processor* processor, const dfrt_call_rec
   if (processor->task == NULL && (processor->task = dfrt_task_create(processor->stage)) == NULL)
     dfrt_uplink_give_up("the executor has run out of memory");
   dfrt_task* task = processor->task;
-  task->node = self->node;
+  task->replica = self->replica;
   if (record->lead == record->argument_count) {
     dflow_msg* lead = get_message(self, body);
     if (lead != NULL) {
@@ -289,11 +290,11 @@ static bool is_revoked(const lane* self, const dfrt_call_record* record) {
 static bool call_until_done(lane* self, dfrt_processor* processor, const dfrt_call_record* record) {
   for (;;) {
     // So that an interrupt finds its thread.
-    self->node->worker = self->worker;
+    self->replica->worker = self->worker;
     const dfrt_verdict verdict = dfrt_call(processor, self->worker);
-    self->node->worker = NULL;
+    self->replica->worker = NULL;
     if (verdict != DFRT_PENDING || record->sequence == 0) return true;
-    dfrt_run* run = self->node->run;
+    dfrt_run* run = self->replica->run;
     dfrt_unlock(&run->lock);
     dfrt_worker_leave_python(self->worker);
     dfrt_acquire(&run->lock);
@@ -312,7 +313,7 @@ static void end_task(dfrt_processor* processor) {
 }
 
 static void make_call(lane* self, dfrt_cursor* body) {
-  dflow_node* node = self->node;
+  dfrt_replica* replica = self->replica;
   dfrt_call_record record;
   dfrt_processor* processor = get_call(self, body, &record);
   const route onward = {record.sequence, dfrt_take(body, record.stamp.hop_count * sizeof(dfrt_hop))};
@@ -322,14 +323,14 @@ static void make_call(lane* self, dfrt_cursor* body) {
   // On a thread, the items that follow a failed one in its transaction would not be called either.
   bool is_made = begin(self, &record,
                        !record.is_void && (record.sequence == 0 || record.sequence != self->failed_sequence));
-  if (is_made && node->fault.code == DFLOW_OK) is_made = call_until_done(self, processor, &record);
+  if (is_made && replica->fault.code == DFLOW_OK) is_made = call_until_done(self, processor, &record);
   if (!is_made) {
     dfrt_task_discard_staged(task);
-    dfrt_fault_clear(&node->fault);
+    dfrt_fault_clear(&replica->fault);
   }
   const int32_t status = task->status == DFRT_STATUS_YIELDED ? DFLOW_STATUS_OK : task->status;
   make_reply_portable(self, task);
-  if (is_made && (node->fault.code != DFLOW_OK || status != DFLOW_STATUS_OK))
+  if (is_made && (replica->fault.code != DFLOW_OK || status != DFLOW_STATUS_OK))
     self->failed_sequence = record.sequence;
   const dfrt_reply_record reply = {.stamp = record.stamp,
                                    .status = status,
@@ -351,9 +352,9 @@ static void forget(lane* self, dfrt_cursor* body) {
   uint32_t resident;
   if (dfrt_get(body, &resident, sizeof resident)) dfrt_uplink_forget(resident);
   // Where its finaliser can run.
-  dfrt_unlock(&self->node->run->lock);
+  dfrt_unlock(&self->replica->run->lock);
   dfrt_worker_enter_python(self->worker, true);
-  dfrt_acquire(&self->node->run->lock);
+  dfrt_acquire(&self->replica->run->lock);
 }
 
 // Until the driver answers a request, or closes the lane.
@@ -369,27 +370,27 @@ static void serve(lane* self, dfrt_cursor* body) {
   }
 }
 
-static void announce(const dflow_node* node) {
-  dfrt_pipe* pipe = dfrt_uplink_begin(DFRT_OPENED, node->run->graph->address.channel, 0);
-  DFRT_EACH_PROCESSOR(each, node) dfrt_put(pipe, &(uint8_t){each->stage->kind == DFRT_QUEUE}, 1);
+static void announce(const dfrt_replica* replica) {
+  dfrt_pipe* pipe = dfrt_uplink_begin(DFRT_OPENED, replica->run->graph->address.channel, 0);
+  DFRT_EACH_PROCESSOR(each, replica) dfrt_put(pipe, &(uint8_t){each->stage->kind == DFRT_QUEUE}, 1);
   dfrt_uplink_end(false);
   dfrt_uplink_flush();
 }
 
 void dfrt_guest_serve(dfrt_worker* worker) {
-  dflow_node* node = worker->own_node;
-  dfrt_run* run = node->run;
+  dfrt_replica* replica = worker->own_replica;
+  dfrt_run* run = replica->run;
   // Its memory is the driver's to give back if the node does not open.
-  while (node->team->starting_count > 0 && !run->is_stopping)
+  while (replica->set->starting_count > 0 && !run->is_stopping)
     dfrt_sleep(&run->life_signal, &run->lock, DFRT_NEVER);
   if (run->is_stopping) return;
   dfrt_lane_memory* memory =
       (dfrt_lane_memory*)dfrt_uplink_address(run->graph->address.offset) + worker->lane;
-  lane self = {.worker = worker, .node = node, .memory = memory, .pipe.ring = &memory->ring};
+  lane self = {.worker = worker, .replica = replica, .memory = memory, .pipe.ring = &memory->ring};
   self.codec =
       dfrt_outpost != NULL ? dfrt_outpost_codec(run->pool, &self.audience) : dfrt_uplink_codec(run->pool);
   own_lane = &self;
-  if (worker->lane == 0) announce(node);
+  if (worker->lane == 0) announce(replica);
   dfrt_cursor body;
   serve(&self, &body);
   own_lane = NULL;
@@ -408,17 +409,18 @@ static dflow_code request(dfrt_task* task, dfrt_record_kind kind, dfrt_reply_rec
   record.span = processor->span;
   put_reply(self, kind, task, record, (route){0});
   dfrt_uplink_flush();
-  self->node->worker = NULL;
+  self->replica->worker = NULL;
   dfrt_cursor body;
   serve(self, &body);
   dflow_code code = DFLOW_E_CLOSED;
   if (!self->is_closed) dfrt_get(&body, &code, sizeof code);
   if (code == DFLOW_OK && msg != NULL) {
     *msg = get_message(self, &body);
-    if (*msg == NULL) dfrt_uplink_give_up(self->node->fault.message != NULL ? self->node->fault.message : "");
+    if (*msg == NULL)
+      dfrt_uplink_give_up(self->replica->fault.message != NULL ? self->replica->fault.message : "");
     dfrt_msg_inherit(task->lead, &(*msg)->meta, (*msg)->extras);
   }
-  self->node->worker = self->worker;
+  self->replica->worker = self->worker;
   dfrt_enter_code(processor, self->worker, false);
   return code;
 }

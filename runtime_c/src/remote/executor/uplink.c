@@ -236,9 +236,9 @@ dfrt_buffer* dfrt_guest_borrow(dfrt_pool* pool, uint64_t size, uint64_t* used_by
   return loan.size > 0 ? view_loan(pool, &loan) : NULL;
 }
 
-void dfrt_guest_log(const dflow_node* node, int32_t level, const char* text) {
+void dfrt_guest_log(const dfrt_replica* replica, int32_t level, const char* text) {
   if (uplink.fork_count != dfrt_fork_count) return;
-  dfrt_pipe* pipe = dfrt_uplink_begin(DFRT_LOG, node->run->graph->address.channel, 0);
+  dfrt_pipe* pipe = dfrt_uplink_begin(DFRT_LOG, replica->run->graph->address.channel, 0);
   dfrt_put(pipe, &level, sizeof level);
   dfrt_put(pipe, text, strlen(text) + 1);
   dfrt_uplink_end(false);

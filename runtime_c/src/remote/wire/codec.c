@@ -28,60 +28,62 @@ typedef struct header {
 
 static bool is_list(const dflow_msg* msg) { return msg->payload.type == DFLOW_MSG_TENSOR_LIST; }
 
-bool dfrt_is_portable(const dflow_node* node, const dflow_msg* msg, bool keeps_objects) {
+bool dfrt_is_portable(const dfrt_replica* replica, const dflow_msg* msg, bool keeps_objects) {
   if (msg->buffer == NULL) return true;
   if (dfrt_msg_is_live_object(msg)) return keeps_objects || msg->buffer->storage == DFRT_RESIDENT;
   if (!is_list(msg))
-    return node->desc->is_distant || msg->payload.size <= DFRT_INLINE_BYTES ||
+    return replica->desc->is_distant || msg->payload.size <= DFRT_INLINE_BYTES ||
            msg->buffer->storage == DFRT_SHARED;
   for (size_t index = 0; index < dfrt_msg_item_count(msg); index++) {
-    if (!dfrt_is_portable(node, dfrt_msg_item(msg, index), keeps_objects)) return false;
+    if (!dfrt_is_portable(replica, dfrt_msg_item(msg, index), keeps_objects)) return false;
   }
   return true;
 }
 
-static bool refuse_memory(dflow_node* node, uint64_t size) {
-  const dfrt_pool_stats stats = dfrt_pool_read_stats(node->run->pool);
-  dfrt_node_failf(node, DFLOW_E_MEMORY,
-                  "no room for %" PRIu64 " bytes: %" PRIu64 " of the memory_limit of %" PRIu64 " are in use",
-                  size, stats.used_at_refusal, stats.limit);
+static bool refuse_memory(dfrt_replica* replica, uint64_t size) {
+  const dfrt_pool_stats stats = dfrt_pool_read_stats(replica->run->pool);
+  dfrt_replica_failf(replica, DFLOW_E_MEMORY,
+                     "no room for %" PRIu64 " bytes: %" PRIu64 " of the memory_limit of %" PRIu64
+                     " are in use",
+                     size, stats.used_at_refusal, stats.limit);
   return false;
 }
 
-static bool make_items_portable(dfrt_worker* worker, dflow_node* node, dflow_msg* list, bool keeps_objects) {
-  if (!dfrt_msg_own_items(list)) return refuse_memory(node, list->buffer->size);
+static bool make_items_portable(dfrt_worker* worker, dfrt_replica* replica, dflow_msg* list,
+                                bool keeps_objects) {
+  if (!dfrt_msg_own_items(list)) return refuse_memory(replica, list->buffer->size);
   dflow_msg** items = list->buffer->bytes;
   for (size_t index = 0; index < dfrt_msg_item_count(list); index++) {
     // Whoever made the list may still hold the header.
     dflow_msg* item = dfrt_msg_clone(list->pool, items[index]);
-    if (item == NULL) return refuse_memory(node, sizeof *item);
+    if (item == NULL) return refuse_memory(replica, sizeof *item);
     item->reuse = dfrt_reuse_retain(items[index]->reuse);
     item->is_shared |= !dfrt_msg_has_one_holder(items[index]);
     dfrt_msg_release(items[index]);
-    if (!dfrt_make_portable(worker, node, items[index] = item, keeps_objects)) return false;
+    if (!dfrt_make_portable(worker, replica, items[index] = item, keeps_objects)) return false;
   }
   return true;
 }
 
-static bool convert(dfrt_worker* worker, dflow_node* node, dflow_msg* msg, bool keeps_objects) {
-  if (is_list(msg)) return make_items_portable(worker, node, msg, keeps_objects);
+static bool convert(dfrt_worker* worker, dfrt_replica* replica, dflow_msg* msg, bool keeps_objects) {
+  if (is_list(msg)) return make_items_portable(worker, replica, msg, keeps_objects);
   if (dfrt_msg_is_live_object(msg)) {
     dfrt_worker_enter_python(worker, true);
-    return dfrt_get_interpreter()->pack(node, msg);
+    return dfrt_get_interpreter()->pack(replica, msg);
   }
-  if (!node->run->is_guest) dfrt_worker_leave_python(worker);
-  dfrt_buffer* copy = dfrt_buffer_alloc(node->run->pool, msg->payload.size);
-  if (copy == NULL) return refuse_memory(node, msg->payload.size);
+  if (!replica->run->is_guest) dfrt_worker_leave_python(worker);
+  dfrt_buffer* copy = dfrt_buffer_alloc(replica->run->pool, msg->payload.size);
+  if (copy == NULL) return refuse_memory(replica, msg->payload.size);
   memcpy(copy->bytes, dfrt_msg_bytes(msg), msg->payload.size);
-  dfrt_count_copy(msg->pool, node, msg->payload.size);
+  dfrt_count_copy(msg->pool, replica, msg->payload.size);
   if (msg->payload.data != NULL) msg->payload.data = copy->bytes;
   dfrt_buffer_release(msg->buffer);
   msg->buffer = copy;
   return true;
 }
 
-bool dfrt_make_portable(dfrt_worker* worker, dflow_node* node, dflow_msg* msg, bool keeps_objects) {
-  if (dfrt_is_portable(node, msg, keeps_objects)) return true;
+bool dfrt_make_portable(dfrt_worker* worker, dfrt_replica* replica, dflow_msg* msg, bool keeps_objects) {
+  if (dfrt_is_portable(replica, msg, keeps_objects)) return true;
   const dflow_msg* earlier = msg->reuse != NULL ? atomic_load(&msg->reuse->portable) : NULL;
   if (earlier != NULL) {
     dfrt_buffer_release(msg->buffer);
@@ -90,7 +92,7 @@ bool dfrt_make_portable(dfrt_worker* worker, dflow_node* node, dflow_msg* msg, b
     msg->payload.size = earlier->payload.size;
     return true;
   }
-  if (!convert(worker, node, msg, keeps_objects)) return false;
+  if (!convert(worker, replica, msg, keeps_objects)) return false;
   // Another replica may have done the same meanwhile.
   dflow_msg *kept = msg->reuse != NULL ? dfrt_msg_clone(msg->pool, msg) : NULL, *none = NULL;
   if (kept != NULL && !atomic_compare_exchange_strong(&msg->reuse->portable, &none, kept))

@@ -148,10 +148,10 @@ typedef struct dfrt_codec {
 } dfrt_codec;
 
 // Whether it can be written as it is. `keeps_objects` if those may stay where they are.
-bool dfrt_is_portable(const dflow_node* node, const dflow_msg* msg, bool keeps_objects);
+bool dfrt_is_portable(const dfrt_replica* replica, const dflow_msg* msg, bool keeps_objects);
 // Makes it so, by packing objects and copying large arrays into the arena. On a worker that is in a call of
 // the node, without the lock. It records a fault where it fails.
-bool dfrt_make_portable(dfrt_worker* worker, dflow_node* node, dflow_msg* msg, bool keeps_objects);
+bool dfrt_make_portable(dfrt_worker* worker, dfrt_replica* replica, dflow_msg* msg, bool keeps_objects);
 void dfrt_put_message(dfrt_pipe* pipe, const dfrt_codec* codec, const dflow_msg* msg);
 #define DFRT_LOST_PAYLOAD "a large message was lost on its way between hosts"
 // DFLOW_E_MEMORY, or DFLOW_E_EXECUTOR_DIED if it was lost, which leave the cursor behind it; or
