@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from dflowc._models.model import Model
     from dflowc._models.npu import npu_model
     from dflowc._models.onnx import onnx_model
-    from dflowc._run.context import Context, context
     from dflowc._run.run import Run
     from dflowc._udf.builtins import count_batch, gather, merge, time_batch
+    from dflowc._udf.context import Context, context
     from dflowc._udf.cpp import cpp_udf, get_include
     from dflowc._udf.python import pyflow
     from dflowc._udf.recorder import Stream
@@ -65,7 +65,7 @@ _NAMES_BY_MODULE = {
     "_models.model": ("Model",),
     "_models.npu": ("npu_model",),
     "_models.onnx": ("onnx_model",),
-    "_run.context": ("Context", "context"),
+    "_udf.context": ("Context", "context"),
     "_run.run": ("Run",),
     "compiler.specs": ("Spec",),
     "compiler.values": ("SKIP", "Align", "Batch", "Flag", "Sample", "Skip"),

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 # Outside an executor they are imported now, since a program may drop its privileges before it starts a graph.
 if "dflowc._remote.hosting" not in sys.modules:
-    importlib.import_module("dflowc._launch.starting")
+    importlib.import_module("dflowc._api.starting")
 
 
 @dataclass(frozen=True)
@@ -194,7 +194,7 @@ class Graph:
             errors: What becomes of a failed transaction that no caller received. With "raise", leaving the `with`
                 block raises the first. With "log" it is only logged, for jobs that skip bad records on purpose.
         """
-        from dflowc._launch.starting import start
+        from dflowc._api.starting import start
         from dflowc._run import limits
 
         settings = limits.check_settings(queue_depth, overflow, memory_limit, trace, errors)

@@ -1,111 +1,36 @@
 """Where the private modules and names that stored pickles refer to are now.
 
-Bundles and dumps outlive a release, and a pickle names a class or function by its module. Whoever moves or renames
-one that a pickle can hold adds a row here, and corrects the rows that led to the old place.
+A pickle names a class or function by its module. Public names are stored under their public module, but a UDF can
+also hold private ones: `df.pyflow(name="a")` is a partial of a private function, and `graph.validate()` gives an
+instance of a private class. Whoever moves or renames such a thing adds a row here, and corrects the rows that led to
+its old place. The modules behind `df.Run` and the command line give users nothing that can be pickled, so have no rows.
 """
 
-# Relative to `dflowc`. A key is a module, or `module:name` for one name that went its own way.
+
+def _moved(old_prefix: str, new_package: str, modules: str) -> dict[str, str]:
+    return {old_prefix + each: f"{new_package}.{each}" for each in modules.split()}
+
+
+# Old to new, relative to `dflowc`. Each is a module, or `module:name` for one name that left its module.
 MOVED = {
-    "_attachments": "_base.attachments",
-    "_bytecode": "_base.bytecode",
-    "_errors": "compiler.errors",
-    "_extras": "_base.extras",
-    "_graph.annotations": "_udf.annotations",
-    "_graph.arguments": "_udf.arguments",
-    "_graph.builtins": "_udf.builtins",
-    "_graph.called_models": "_launch.called_models",
-    "_graph.code": "_udf.code",
-    "_graph.configured": "_udf.configured",
-    "_graph.copying": "_pickling.copying",
-    "_graph.cpp": "_udf.cpp",
-    "_graph.deploy": "_launch.deploy",
-    "_graph.graphs": "_api.graphs",
-    "_graph.loading": "_api.loading",
-    "_graph.module_state": "_pickling.module_state",
-    "_graph.native": "_udf.native",
-    "_graph.options": "_udf.options",
-    "_graph.pickling": "_pickling.pickling",
-    "_graph.planning": "_launch.planning",
-    "_graph.project": "_pickling.project",
-    "_graph.python": "_udf.python",
-    "_graph.python_code": "_udf.python_code",
-    "_graph.reachable": "_launch.reachable",
-    "_graph.recorder": "_udf.recorder",
-    "_graph.revising": "_launch.revising",
-    "_graph.saving": "_bundle.saving",
-    "_graph.source_file": "_cli.source_file",
-    "_graph.starting": "_launch.starting",
-    "_graph.stored_objects": "_bundle.stored_objects",
-    "_graph.testing.bench": "_testing.bench",
-    "_graph.testing.comparing": "_testing.comparing",
-    "_graph.testing.dumping": "_dump.dumping",
-    "_graph.testing.dumps": "_testing.dumps",
-    "_graph.testing.goldens": "_testing.goldens",
-    "_graph.testing.observing": "_testing.observing",
-    "_graph.testing.payloads": "_dump.payloads",
-    "_graph.testing.records": "_dump.records",
-    "_graph.testing.replaying": "_testing.replaying",
-    "_graph.testing.sealed": "_dump.sealed",
-    "_graph.testing.snapshots": "_testing.snapshots",
-    "_graph.testing.turns": "_testing.turns",
-    "_guest": "_remote.local_executor",
-    "_hosting": "_remote.hosting",
-    "_images.pillow": "vision._decoding.pillow",
-    "_images.pixels": "vision._decoding.pixels",
-    "_images.reading": "vision._decoding.reading",
-    "_images.tiff": "vision._decoding.tiff",
-    "_importing": "_base.importing",
-    "_insight.bottleneck": "_observe.bottleneck",
-    "_insight.explainer": "_observe.explainer",
-    "_insight.layout": "_observe.layout",
-    "_insight.snapshot": "_observe.snapshot",
-    "_insight.tables": "_observe.tables",
-    "_insight.tracing": "_observe.tracing",
-    "_insight.waits": "_observe.waits",
-    "_missing_files": "_base.missing_files",
-    "_origins": "compiler.origins",
-    "_outpost": "_remote.ray.remote_executor",
-    "_port_spec": "compiler.port_spec",
-    "_process.child": "_remote.child",
-    "_process.control": "_remote.control",
-    "_process.environment": "_remote.environment",
-    "_process.executor": "_remote.executor",
-    "_process.fleet": "_remote.pool",
-    "_process.hosts.actor": "_remote.ray.actor",
-    "_process.hosts.cargo": "_remote.artifacts",
-    "_process.hosts.cluster": "_remote.ray.cluster",
-    "_process.hosts.inquest": "_remote.ray.post_mortem",
-    "_process.hosts.line": "_remote.ray.connection",
-    "_process.hosts.logbook": "_remote.ray.journal",
-    "_process.hosts.parcels": "_remote.ray.message_batches",
-    "_process.hosts.redelivery": "_remote.ray.redelivery",
-    "_process.import_hooks": "_remote.import_hooks",
-    "_process.output": "_remote.output",
-    "_process.packing": "_remote.packing",
-    "_process.pinning": "_remote.pinning",
-    "_process.private_copies": "_remote.private_copies",
-    "_process.reentry": "_remote.reentry",
-    "_process.seeding": "_remote.seeding",
-    "_process.settings": "_remote.settings",
-    "_process.signals": "_remote.signals",
-    "_process.tripwire": "_remote.parent_watch",
-    "_raised": "_base.raised",
-    "_run.courier": "_run.dispatcher",
-    "_signatures": "_base.signatures",
+    **_moved("_", "compiler", "errors origins port_spec stamps values"),
+    **_moved("_", "_base", "attachments bytecode extras importing missing_files signatures unpickling"),
+    **_moved("_graph.", "_udf", "annotations arguments builtins code configured cpp native options"),
+    **_moved("_graph.", "_udf", "python python_code recorder"),
+    **_moved("_graph.", "_api", "graphs loading"),
+    **_moved("_images.", "vision._decoding", "pillow pixels reading tiff"),
+    **_moved("_run.", "_udf", "context torch_host"),
+    **_moved("flow_func._", "_binding.low_level", "balance context message statuses wrappers"),
     "_spec": "compiler.specs",
-    "_stacks": "_base.stacks",
-    "_stamps": "compiler.stamps",
-    "_unpickling": "_base.unpickling",
-    "_values": "compiler.values",
 }
 
 
 def current_name(module: str, name: str = "") -> tuple[str, str]:
     """Today's module and name for stored ones. `name` may be dotted, as a method's is."""
     package, _, inner = module.partition(".")
-    if package != "dflowc":
+    if package != "dflowc" or not inner:
         return module, name
     head, dot, rest = name.partition(".")
     moved = MOVED.get(f"{inner}:{head}") or MOVED.get(inner, inner)
     new_module, _, new_head = moved.partition(":")
-    return f"dflowc.{new_module}" if inner else module, (new_head or head) + dot + rest
+    return f"dflowc.{new_module}", (new_head or head) + dot + rest

@@ -24,7 +24,7 @@ def _is_about_this_call(step: str, error: DflowError) -> bool:
     """And not about a graph that the UDF runs itself."""
     if step == "bridge" or error.code in ("resource.memory", "runtime.deadlock"):
         return True
-    return _raising_module(error).startswith(("dflowc.flow_func", "dflowc._binding.checks"))
+    return _raising_module(error).startswith(("dflowc._binding.low_level", "dflowc._binding.checks"))
 
 
 def describe(step: str, error: BaseException) -> Raised:

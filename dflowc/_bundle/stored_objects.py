@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from dflowc._base.signatures import signature_of
+from dflowc._binding.low_level.wrappers import proc_marks
 from dflowc._pickling import pickling
 from dflowc._udf.arguments import match_parameters
 from dflowc._udf.builtins import BuiltinCode
@@ -22,7 +23,6 @@ from dflowc.compiler.bundle.read import Bundle
 from dflowc.compiler.bundle.verify import require
 from dflowc.compiler.errors import DflowError, summarize, user_traceback
 from dflowc.compiler.wiring import Step, resolve
-from dflowc.flow_func._wrappers import proc_marks
 
 
 class GraphValues(msgspec.Struct):

@@ -15,8 +15,8 @@ from dflowc._dump.payloads import Encoder
 from dflowc._dump.records import CARRIED, END, FAILED, ITEM, MESSAGE, Bytes, Kind, write_record
 from dflowc._dump.sealed import seal
 from dflowc._graph.program import Program
-from dflowc._run.context import log
 from dflowc._run.tap import Tapped
+from dflowc._udf.context import log
 from dflowc.compiler.build.libraries import no_progress
 from dflowc.compiler.errors import DflowError, from_os_error, summarize
 from dflowc.compiler.wiring import Wiring, resolve

@@ -1,1 +1,1 @@
-"""From a recorded graph to a run: the deploy file, the plan, and replacing a node."""
+"""Prepares a recorded graph for launch: applies the deploy file, builds its libraries and makes the plan."""

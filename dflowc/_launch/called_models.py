@@ -7,9 +7,9 @@ search, since pickling its UDFs finds every model.
 import contextlib
 
 from dflowc._binding.plan import Plan
-from dflowc._launch.reachable import used_on_threads
 from dflowc._udf.code import ModelCode
 from dflowc._udf.configured import Configured, parts_of
+from dflowc._udf.reachable import used_on_threads
 from dflowc.compiler.errors import DflowError
 
 

@@ -11,11 +11,11 @@ from dflowc._graph.recording import Recording
 from dflowc._launch import deploy
 from dflowc._launch.called_models import load_called_models
 from dflowc._launch.planning import make_plan
-from dflowc._launch.reachable import used_on_threads
 from dflowc._udf.code import ModelCode
 from dflowc._udf.configured import parts_of
 from dflowc._udf.python import as_configured, pyflow
 from dflowc._udf.python_code import PythonCode
+from dflowc._udf.reachable import used_on_threads
 from dflowc._udf.recorder import LiveArgument, LiveCall, LiveNode, Recorder, Stream, active
 from dflowc.compiler import ir
 from dflowc.compiler.build.libraries import no_progress

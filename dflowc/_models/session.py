@@ -9,7 +9,7 @@ from dflowc._base.extras import require_extra
 from dflowc._binding.resources import cpu_count
 from dflowc._models.onnx_values import Input, bind
 from dflowc._remote.pinning import Pins
-from dflowc._run.context import context
+from dflowc._udf.context import context
 from dflowc.compiler.errors import DflowError
 from dflowc.compiler.stamps import Stamps, require_unchanged
 

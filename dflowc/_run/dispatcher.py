@@ -7,9 +7,9 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from dflowc._binding.native import bridge
-from dflowc._run.context import log
 from dflowc._run.failures import UnseenFailures
 from dflowc._run.reporter import DROPS, Reporter
+from dflowc._udf.context import log
 from dflowc.compiler.errors import DflowError
 
 if TYPE_CHECKING:

@@ -23,11 +23,11 @@ from dflowc._binding.plan import Plan
 from dflowc._observe.tracing import Tracer
 from dflowc._remote.pool import Fleet
 from dflowc._run import open_runs
-from dflowc._run.context import log
 from dflowc._run.dispatcher import Courier
 from dflowc._run.replacing import Replacer
 from dflowc._run.reporter import Reporter
 from dflowc._run.tap import Tap
+from dflowc._udf.context import log
 
 # What a cancelled run gives a call to return, each close() to finish, and an executor to exit.
 GRACE_SECONDS = 5.0

@@ -3,7 +3,7 @@
 import itertools
 import math
 
-from dflowc._run.context import log
+from dflowc._udf.context import log
 from dflowc.compiler.errors import HINTS, DflowError
 
 _SKIPPING_HINT = 'the run went on without it; to skip bad records on purpose, use start(errors="log")'

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from dflowc._binding import meta as metadata
 from dflowc._binding.machine import Machine
 from dflowc._binding.native import bridge
 from dflowc._binding.plan import Plan, Settings
@@ -19,7 +20,6 @@ from dflowc._observe.layout import Layout
 from dflowc._observe.tracing import Tracer
 from dflowc._remote.pinning import Pins
 from dflowc._remote.pool import Fleet
-from dflowc._run import meta as metadata
 from dflowc._run import open_runs
 from dflowc._run.dispatcher import Courier
 from dflowc._run.ending import Ending, State

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from dflowc._binding.machine import Machine
 from dflowc._binding.native import bridge
-from dflowc._run.context import log
+from dflowc._udf.context import log
 from dflowc.compiler.errors import DflowError, summarize
 
 if TYPE_CHECKING:

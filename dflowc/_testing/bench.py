@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from dflowc import flow_func as ff
 from dflowc._api.graphs import graph, recording_of
+from dflowc._binding.low_level.message import make_list, to_message
 from dflowc._dump.records import ITEM
 from dflowc._launch.revising import plan_for
 from dflowc._run import limits
@@ -24,7 +25,6 @@ from dflowc._udf.python import pyflow
 from dflowc._udf.recorder import LiveArgument, LiveCall, LiveNode, active
 from dflowc.compiler.errors import DflowError
 from dflowc.compiler.values import MAX_QUEUE_DEPTH, SKIP, Batch
-from dflowc.flow_func._message import make_list, to_message
 
 _QUEUE_DEPTH = 16
 

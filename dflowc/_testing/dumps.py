@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from dflowc._api.graphs import Graph, hold
 from dflowc._api.loading import load
+from dflowc._binding import meta as metadata
 from dflowc._dump import payloads, records
 from dflowc._dump.records import Kind
 from dflowc._dump.sealed import reading, unseal
 from dflowc._pickling import pickling
-from dflowc._run import meta as metadata
 from dflowc.compiler.errors import DflowError, from_os_error, summarize
 from dflowc.compiler.values import Flag
 

@@ -4,8 +4,8 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from dflowc._binding import meta as metadata
 from dflowc._dump.sealed import digest
-from dflowc._run import meta as metadata
 from dflowc._run.tap import Tapped
 from dflowc._testing.comparing import Comparer, Difference
 from dflowc._testing.snapshots import Arrays, opaque, take_snapshot

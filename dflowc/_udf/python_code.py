@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dflowc._base.signatures import signature_of
+from dflowc._binding.low_level.wrappers import LowLevel, is_init, proc_marks
 from dflowc._binding.plan import PythonTarget
-from dflowc._run.torch_host import TorchHost, choose_device
 from dflowc._udf import recorder as recording
 from dflowc._udf.annotations import Annotations, Scope, innermost, layers, location_of
 from dflowc._udf.arguments import check_constants, input_names, match_parameters
 from dflowc._udf.code import Code, Stored
 from dflowc._udf.options import Options, given_to, output_count
 from dflowc._udf.recorder import Instance, LiveArgument, LiveNode, Recorder, Stream, wiring_error
+from dflowc._udf.torch_host import TorchHost, choose_device
 from dflowc.compiler import ir
 from dflowc.compiler.errors import DflowError
 from dflowc.compiler.options import require_known
-from dflowc.flow_func._wrappers import LowLevel, is_init, proc_marks
 
 if TYPE_CHECKING:
     from dflowc._udf.native import NativeCode

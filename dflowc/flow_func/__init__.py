@@ -1,9 +1,9 @@
 """The low-level API: the C++ one in snake case, for a `@df.pyflow` class. `from dflowc import flow_func as ff`."""
 
-from dflowc.flow_func._balance import AffinityPolicy, BalanceConfig, BalanceWeight, OutOptions
-from dflowc.flow_func._context import FlowMsgQueue, MetaContext, MetaParams, MetaRunContext
-from dflowc.flow_func._message import FlowBufferFactory, FlowFlag, FlowMsg, MsgType, Tensor
-from dflowc.flow_func._statuses import (
+from dflowc._binding.low_level.balance import AffinityPolicy, BalanceConfig, BalanceWeight, OutOptions
+from dflowc._binding.low_level.context import FlowMsgQueue, MetaContext, MetaParams, MetaRunContext
+from dflowc._binding.low_level.message import FlowBufferFactory, FlowFlag, FlowMsg, MsgType, Tensor
+from dflowc._binding.low_level.statuses import (
     FLOW_FUNC_ERR_ATTR_NOT_EXISTS,
     FLOW_FUNC_ERR_ATTR_NOT_EXITS,
     FLOW_FUNC_ERR_END_OF_STREAM,
@@ -15,7 +15,7 @@ from dflowc.flow_func._statuses import (
     FLOW_FUNC_FAILED,
     FLOW_FUNC_SUCCESS,
 )
-from dflowc.flow_func._wrappers import init_wrapper, proc_wrapper
+from dflowc._binding.low_level.wrappers import init_wrapper, proc_wrapper
 
 __all__ = [
     "FLOW_FUNC_ERR_ATTR_NOT_EXISTS",
@@ -47,5 +47,5 @@ __all__ = [
 
 # Pickles then name the public module, which stays.
 for _name in __all__:
-    if callable(globals()[_name]) and globals()[_name].__module__.startswith(__name__):
+    if callable(globals()[_name]) and globals()[_name].__module__.startswith("dflowc._binding."):
         globals()[_name].__module__ = __name__

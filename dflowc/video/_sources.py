@@ -10,7 +10,7 @@ from urllib.parse import unquote_to_bytes
 
 import numpy as np
 
-from dflowc._run.context import context
+from dflowc._udf.context import context
 from dflowc._udf.python import pyflow
 from dflowc._udf.recorder import Stream, wiring_error
 from dflowc.compiler import ir

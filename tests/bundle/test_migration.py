@@ -14,7 +14,7 @@ def load_stored(opcodes):
     return unpickling.loads(opcodes + pickle.STOP + pickle.dumps([]))
 
 
-@pytest.mark.parametrize("old", [old for old, new in migration.MOVED.items() if ".ray." not in new])
+@pytest.mark.parametrize("old", migration.MOVED)
 def test_each_row_leads_to_something_that_exists(old):
     module, name = migration.current_name(*f"dflowc.{old}".split(":"))
     assert hasattr(importlib.import_module(module), name or "__file__")

@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from dflowc._cli import main
-from dflowc._run.context import log
+from dflowc._udf.context import log
 from support.helpers import execute
 
 

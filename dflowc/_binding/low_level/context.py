@@ -6,11 +6,8 @@ from typing import Any
 import numpy as np
 
 from dflowc._binding import hooks
-from dflowc._binding.native import bridge, ffi, lib
-from dflowc._binding.queue import dequeue
-from dflowc.compiler.errors import DflowError
-from dflowc.flow_func._balance import BalanceConfig, OutOptions
-from dflowc.flow_func._message import (
+from dflowc._binding.low_level.balance import BalanceConfig, OutOptions
+from dflowc._binding.low_level.message import (
     FlowBufferFactory,
     FlowMsg,
     MsgType,
@@ -21,7 +18,10 @@ from dflowc.flow_func._message import (
     seal,
     to_message,
 )
-from dflowc.flow_func._statuses import FLOW_FUNC_ERR_PARAM_INVALID, FLOW_FUNC_SUCCESS
+from dflowc._binding.low_level.statuses import FLOW_FUNC_ERR_PARAM_INVALID, FLOW_FUNC_SUCCESS
+from dflowc._binding.native import bridge, ffi, lib
+from dflowc._binding.queue import dequeue
+from dflowc.compiler.errors import DflowError
 
 _REQUIRED = object()
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dflowc._base.extras import require_extra
-from dflowc._run.context import context
+from dflowc._udf.context import context
 from dflowc.compiler.errors import DflowError
 
 # In the order of preference.

@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from dflowc._base.signatures import signature_of
+from dflowc._binding.low_level.context import FlowMsgQueue, MetaRunContext, current_call
+from dflowc._binding.low_level.message import FlowMsg, api
+from dflowc._binding.low_level.statuses import FLOW_FUNC_ERR_END_OF_STREAM
 from dflowc._binding.native import ffi, lib
 from dflowc.compiler.errors import DflowError
-from dflowc.flow_func._context import FlowMsgQueue, MetaRunContext, current_call
-from dflowc.flow_func._message import FlowMsg, api
-from dflowc.flow_func._statuses import FLOW_FUNC_ERR_END_OF_STREAM
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 

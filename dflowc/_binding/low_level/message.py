@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from dflowc._binding import hooks
+from dflowc._binding.low_level.statuses import FLOW_FUNC_ERR_PARAM_INVALID, FLOW_FUNC_SUCCESS
 from dflowc._binding.native import bridge, ffi, lib
 from dflowc.compiler.errors import DflowError
 from dflowc.compiler.values import Flag
-from dflowc.flow_func._statuses import FLOW_FUNC_ERR_PARAM_INVALID, FLOW_FUNC_SUCCESS
 
 api = lib.dfrt_api()
 

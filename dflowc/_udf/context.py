@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from dflowc._binding import hooks
+from dflowc._binding import hooks, meta
 from dflowc._binding.native import bridge
-from dflowc._run import meta
 from dflowc.compiler.errors import DflowError
 from dflowc.compiler.values import Flag
 

@@ -1,0 +1,1 @@
+"""The implementation of `dflowc.flow_func`, which calls the UDF ABI through cffi."""
