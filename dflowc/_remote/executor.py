@@ -163,14 +163,14 @@ class Executor(abc.ABC):
                 obituary = f"its executor could not be started or heard: {error}"
             self._lock.acquire()
             self._hang_up()
-            deaths_in_a_row = 1 if lib.dfrt_executor_returns(self._handle) else deaths_in_a_row + 1
+            deaths_in_a_row = 1 if lib.dfrt_executor_completed_calls(self._handle) else deaths_in_a_row + 1
             may_restart = deaths_in_a_row <= self._launch.restarts and not self._is_dismissed
             if obituary and deaths_in_a_row > self._launch.restarts > 0:
                 obituary += (
                     f"\nthat is {deaths_in_a_row} deaths in a row, and restarts={self._launch.restarts}"
                 )
             text = ffi.NULL if obituary is None else obituary.replace("\0", "").encode(errors="replace")
-            is_needed = lib.dfrt_executor_bury(self._handle, text, may_restart)
+            is_needed = lib.dfrt_executor_reap(self._handle, text, may_restart)
             self.restarts += is_needed
             if is_needed and obituary:
                 output.log_restart(self._launch.label, obituary)

@@ -138,7 +138,7 @@ class Host:
         except BaseException as error:
             for _, post in wanted:
                 self._report(post, False, "build.load", b"load", error)
-                lib.dfrt_guest_close(post.channel)
+                lib.dfrt_hosted_close(post.channel)
             return
         for at, post in wanted:
             threading.Thread(target=self._run, args=(plans[at], post, settings), daemon=True).start()
@@ -153,7 +153,7 @@ class Host:
 
     def _report(self, post: Post, is_late: bool, code: str, text: bytes, cause: Any) -> None:
         packed = b"" if cause is None else self._packer.pack_exception(text.decode(errors="replace"), cause)
-        lib.dfrt_guest_fail(post.channel, is_late, code.encode(), text, packed, len(packed))
+        lib.dfrt_hosted_fail(post.channel, is_late, code.encode(), text, packed, len(packed))
 
     def _run(self, plan: Plan, post: Post, settings: DriverSettings) -> None:
         try:
@@ -172,4 +172,4 @@ class Host:
                 self._report(post, False, failure[0], failure[3], failure[4])
             while event := port.next_event():
                 self._report(post, True, event[1][0], event[1][3], event[1][4])
-        lib.dfrt_guest_close(post.channel)
+        lib.dfrt_hosted_close(post.channel)

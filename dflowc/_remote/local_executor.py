@@ -33,7 +33,7 @@ def main(lifeline: int) -> None:
 
 
 def _settle_in(greeting: control.Greeting, lifeline: int) -> Host:
-    if not lib.dfrt_guest_connect(greeting.arena, greeting.offset, lifeline, greeting.driver_pid):
+    if not lib.dfrt_local_executor_connect(greeting.arena, greeting.offset, lifeline, greeting.driver_pid):
         sys.exit("dflowc: the driver is gone, or its shared memory cannot be mapped")
     file = io.BufferedWriter(io.FileIO(lifeline, "w", closefd=False))
 

@@ -7,10 +7,10 @@ static PyObject* content_of(dfrt_buffer* buffer) {
   return buffer->storage == DFRT_VIEW ? dfpy_view_of_buffer(buffer) : Py_NewRef(buffer->owner);
 }
 
-static PyObject* enclosures_of(const dfrt_parcel* parcel) {
-  PyObject* tuples = PyList_New((Py_ssize_t)parcel->enclosures.count);
+static PyObject* oob_payloads_of(const dfrt_message_batch* batch) {
+  PyObject* tuples = PyList_New((Py_ssize_t)batch->oob_payloads.count);
   Py_ssize_t index = 0;
-  DFRT_EACH(dfrt_enclosure, each, &parcel->enclosures) {
+  DFRT_EACH(dfrt_oob_payload, each, &batch->oob_payloads) {
     if (tuples == NULL) break;
     PyObject* tuple = Py_BuildValue("KNNI", (unsigned long long)each->key, content_of(each->buffer),
                                     PyBool_FromLong(each->is_for_driver), each->follower);
@@ -20,39 +20,39 @@ static PyObject* enclosures_of(const dfrt_parcel* parcel) {
   return tuples;
 }
 
-static PyObject* followers_of(const dfrt_parcel* parcel) {
-  PyObject* ids = PyList_New(parcel->followers.first_free);
-  for (uint32_t at = 0; ids != NULL && at < parcel->followers.first_free; at++) {
-    PyObject* id = PyLong_FromVoidPtr(dfrt_table_get(&parcel->followers, at));
+static PyObject* followers_of(const dfrt_message_batch* batch) {
+  PyObject* ids = PyList_New(batch->followers.first_free);
+  for (uint32_t at = 0; ids != NULL && at < batch->followers.first_free; at++) {
+    PyObject* id = PyLong_FromVoidPtr(dfrt_table_get(&batch->followers, at));
     PyList_SET_ITEM(ids, at, id);
     if (id == NULL) Py_CLEAR(ids);
   }
   return ids;
 }
 
-// take_mail(mailbox, timeout) -> (records, enclosures, followers, wants resending), or None
-static PyObject* take_mail(PyObject* Py_UNUSED(module), PyObject* args) {
+// take_message_batch(mailbox, timeout) -> (records, enclosures, followers, wants resending), or None
+static PyObject* take_message_batch(PyObject* Py_UNUSED(module), PyObject* args) {
   unsigned long long mailbox;
   double timeout;
   if (!PyArg_ParseTuple(args, "Kd", &mailbox, &timeout)) return NULL;
   dfpy_drop_released();
-  dfrt_parcel parcel;
+  dfrt_message_batch batch;
   PyThreadState* state = dfpy_release_gil();
-  const bool is_due = dfrt_mailbox_take((dfrt_mailbox*)(uintptr_t)mailbox, timeout, &parcel);
+  const bool is_due = dfrt_mailbox_take((dfrt_mailbox*)(uintptr_t)mailbox, timeout, &batch);
   dfpy_take_gil(state, 0);
   if (!is_due) Py_RETURN_NONE;
-  const dfrt_pipe* records = &parcel.records;
+  const dfrt_pipe* records = &batch.records;
   PyObject* mail = records->is_broken
                        ? PyErr_NoMemory()
                        : Py_BuildValue("y#NNN", records->end > 0 ? records->bytes : "",
-                                       (Py_ssize_t)records->end, enclosures_of(&parcel),
-                                       followers_of(&parcel), PyBool_FromLong(parcel.wants_resending));
-  dfrt_parcel_clear(&parcel);
+                                       (Py_ssize_t)records->end, oob_payloads_of(&batch),
+                                       followers_of(&batch), PyBool_FromLong(batch.wants_resending));
+  dfrt_message_batch_clear(&batch);
   return mail;
 }
 
-// receive_enclosure(mailbox, key, owner, size, address). The address is 0 if it has not been fetched.
-static PyObject* receive_enclosure(PyObject* Py_UNUSED(module), PyObject* args) {
+// receive_oob_payload(mailbox, key, owner, size, address). The address is 0 if it has not been fetched.
+static PyObject* receive_oob_payload(PyObject* Py_UNUSED(module), PyObject* args) {
   unsigned long long place, key, size, address;
   PyObject* owner;
   if (!PyArg_ParseTuple(args, "KKOKK", &place, &key, &owner, &size, &address)) return NULL;
@@ -67,7 +67,7 @@ static PyObject* receive_enclosure(PyObject* Py_UNUSED(module), PyObject* args) 
 }
 
 PyMethodDef dfpy_mail_methods[] = {
-    DFPY_METHOD("take_mail", take_mail, METH_VARARGS),
-    DFPY_METHOD("receive_enclosure", receive_enclosure, METH_VARARGS),
+    DFPY_METHOD("take_message_batch", take_message_batch, METH_VARARGS),
+    DFPY_METHOD("receive_oob_payload", receive_oob_payload, METH_VARARGS),
     {0},
 };

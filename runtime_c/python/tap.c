@@ -9,7 +9,7 @@ static bool is_in_an_executor(const dflow_msg* msg) {
        index++) {
     if (is_in_an_executor(dfrt_msg_item(msg, index))) return true;
   }
-  return msg->buffer != NULL && msg->buffer->storage == DFRT_RESIDENT;
+  return msg->buffer != NULL && msg->buffer->storage == DFRT_REMOTE_REF;
 }
 
 // (stream, sequence, marks, meta, value, why there is no value or None)

@@ -119,7 +119,7 @@ void dfrt_leave_code(dfrt_processor* processor, dfrt_worker* worker);
 static inline bool dfrt_is_due_for_timing(const dfrt_replica* replica) {
   const uint32_t interval = replica->is_trivial ? DFRT_TIMED_TRIVIAL_CALL_INTERVAL : DFRT_TIMED_CALL_INTERVAL;
   return replica->untimed_calls + 1 >= interval || replica->factory->is_python ||
-         replica->run->trace != NULL || replica->run->is_guest;
+         replica->run->trace != NULL || replica->run->is_in_executor;
 }
 void dfrt_note_remote_span(const dfrt_task* task, const dfrt_span* span);
 // Of a call whose executor has died in it.
@@ -459,16 +459,16 @@ void dfrt_find_chains(dfrt_run* run);
 // Until the stage's chain, if it is in one, is empty and fit again, its messages go through the driver.
 void dfrt_chain_close(dfrt_stage* member);
 // Whether a call of the stage is on its way from another executor.
-bool dfrt_stage_expects_trips(const dfrt_stage* stage);
+bool dfrt_stage_expects_forwarded_calls(const dfrt_stage* stage);
 // For a task whose message has a leg; and for such a message that will have no task.
-void dfrt_trip_meet(dfrt_task* task);
-void dfrt_trip_discard(dfrt_run* run, dflow_msg* msg);
+void dfrt_hop_attach(dfrt_task* task);
+void dfrt_hop_discard(dfrt_run* run, dflow_msg* msg);
 
 // process/, in an executor; no lock, but for the first.
-void dfrt_guest_serve(dfrt_worker* worker);
-dfrt_buffer* dfrt_guest_borrow(dfrt_pool* pool, uint64_t size, uint64_t* used_bytes);
-void dfrt_guest_log(const dfrt_replica* replica, int32_t level, const char* text);
-dflow_code dfrt_guest_dequeue(dfrt_task* task, uint32_t input, double timeout, dflow_msg** msg);
-dflow_code dfrt_guest_send(dfrt_task* task, uint32_t output, dflow_msg* msg);
+void dfrt_hosted_serve(dfrt_worker* worker);
+dfrt_buffer* dfrt_local_executor_lease(dfrt_pool* pool, uint64_t size, uint64_t* used_bytes);
+void dfrt_hosted_log(const dfrt_replica* replica, int32_t level, const char* text);
+dflow_code dfrt_hosted_dequeue(dfrt_task* task, uint32_t input, double timeout, dflow_msg** msg);
+dflow_code dfrt_hosted_send(dfrt_task* task, uint32_t output, dflow_msg* msg);
 
 #endif  // DFRT_INTERNAL_H_

@@ -22,8 +22,8 @@ typedef struct dfrt_worker dfrt_worker;
 typedef struct dfrt_replica_set dfrt_replica_set;
 typedef struct dfrt_executor_manager dfrt_executor_manager;
 typedef struct dfrt_channel dfrt_channel;
-typedef struct dfrt_trip dfrt_trip;
-typedef struct dfrt_leg dfrt_leg;
+typedef struct dfrt_forwarded_call dfrt_forwarded_call;
+typedef struct dfrt_hop dfrt_hop;
 typedef struct dfrt_trace dfrt_trace;
 typedef struct dflow_call dfrt_task;
 
@@ -430,7 +430,7 @@ struct dfrt_run {
   dfrt_replica_set** serving;  // by description
   dfrt_replacement replacement;
   dfrt_executor_manager* manager;  // if it has executors
-  bool is_guest;                   // it is in one
+  bool is_in_executor;             // it is in one
   dfrt_stage* stages;
   dfrt_stream* streams;
   uint32_t stream_count;

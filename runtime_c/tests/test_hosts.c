@@ -10,19 +10,19 @@
 #include "harness.h"
 #include "remote/transport/mail.h"
 
-enum { STAGES = 3, LARGE = 10000, SOCKET = 100, MAX_ENCLOSURES = DFRT_MAX_MAILED_CALLS };
+enum { STAGES = 3, LARGE = 10000, SOCKET = 100, MAX_OOB_PAYLOADS = DFRT_MAX_REMOTE_CALLS };
 
 typedef struct letter {
   struct {
     uint64_t record_size;
-    uint32_t enclosure_count;
+    uint32_t oob_payload_count;
     uint32_t follower;
   } head;
   char* records;
   struct {
     uint64_t key, size;
     char* bytes;
-  } enclosures[MAX_ENCLOSURES];
+  } oob_payloads[MAX_OOB_PAYLOADS];
 } letter;
 
 // False once the other end has gone.
@@ -35,26 +35,26 @@ static bool move_letter(int socket, letter* mail, bool is_sent) {
   if (!move(socket, &mail->head, sizeof mail->head, is_sent)) return false;
   if (!is_sent) mail->records = realloc(mail->records, mail->head.record_size + 1);
   bool is_whole = move(socket, mail->records, mail->head.record_size, is_sent);
-  for (uint32_t at = 0; is_whole && at < mail->head.enclosure_count; at++) {
-    is_whole = move(socket, &mail->enclosures[at], 2 * sizeof(uint64_t), is_sent);
+  for (uint32_t at = 0; is_whole && at < mail->head.oob_payload_count; at++) {
+    is_whole = move(socket, &mail->oob_payloads[at], 2 * sizeof(uint64_t), is_sent);
     if (is_whole && !is_sent)
-      mail->enclosures[at].bytes = realloc(mail->enclosures[at].bytes, mail->enclosures[at].size);
-    is_whole = is_whole && move(socket, mail->enclosures[at].bytes, mail->enclosures[at].size, is_sent);
+      mail->oob_payloads[at].bytes = realloc(mail->oob_payloads[at].bytes, mail->oob_payloads[at].size);
+    is_whole = is_whole && move(socket, mail->oob_payloads[at].bytes, mail->oob_payloads[at].size, is_sent);
   }
   return is_whole;
 }
 
 static void free_letter(letter* mail) {
-  for (int at = 0; at < MAX_ENCLOSURES; at++) free(mail->enclosures[at].bytes);
+  for (int at = 0; at < MAX_OOB_PAYLOADS; at++) free(mail->oob_payloads[at].bytes);
   free(mail->records);
   free(mail);
 }
 
-static void receive_enclosures(dfrt_mailbox* mailbox, const letter* mail) {
-  for (uint32_t at = 0; at < mail->head.enclosure_count; at++) {
-    dfrt_buffer* buffer = dfrt_buffer_alloc_local(mailbox->pool, mail->enclosures[at].size);
-    memcpy(buffer->bytes, mail->enclosures[at].bytes, buffer->size);
-    CHECK(dfrt_mailbox_receive(mailbox, mail->enclosures[at].key, buffer));
+static void receive_oob_payloads(dfrt_mailbox* mailbox, const letter* mail) {
+  for (uint32_t at = 0; at < mail->head.oob_payload_count; at++) {
+    dfrt_buffer* buffer = dfrt_buffer_alloc_local(mailbox->pool, mail->oob_payloads[at].size);
+    memcpy(buffer->bytes, mail->oob_payloads[at].bytes, buffer->size);
+    CHECK(dfrt_mailbox_receive(mailbox, mail->oob_payloads[at].key, buffer));
   }
 }
 
@@ -68,25 +68,25 @@ typedef struct end {
   pid_t pid;
 } end;
 
-static void* send_parcels(void* argument) {
+static void* send_batchs(void* argument) {
   end* self = argument;
   letter* mail = malloc(sizeof *mail);
-  for (dfrt_parcel parcel; !self->is_over;) {
-    if (!dfrt_mailbox_take(self->mailbox, -1, &parcel)) continue;
-    mail->records = parcel.records.bytes;
-    mail->head.record_size = parcel.records.end;
-    mail->head.follower = (uint32_t)(uintptr_t)dfrt_table_get(&parcel.followers, 0);
-    mail->head.enclosure_count = 0;
-    DFRT_EACH(dfrt_enclosure, each, &parcel.enclosures) {
-      const uint32_t at = mail->head.enclosure_count++;
-      mail->enclosures[at].key = each->key;
-      mail->enclosures[at].size = each->buffer->size;
-      mail->enclosures[at].bytes = each->buffer->bytes;
+  for (dfrt_message_batch batch; !self->is_over;) {
+    if (!dfrt_mailbox_take(self->mailbox, -1, &batch)) continue;
+    mail->records = batch.records.bytes;
+    mail->head.record_size = batch.records.end;
+    mail->head.follower = (uint32_t)(uintptr_t)dfrt_table_get(&batch.followers, 0);
+    mail->head.oob_payload_count = 0;
+    DFRT_EACH(dfrt_oob_payload, each, &batch.oob_payloads) {
+      const uint32_t at = mail->head.oob_payload_count++;
+      mail->oob_payloads[at].key = each->key;
+      mail->oob_payloads[at].size = each->buffer->size;
+      mail->oob_payloads[at].bytes = each->buffer->bytes;
     }
     pthread_mutex_lock(&self->lock);
     move_letter(self->socket, mail, true);
     pthread_mutex_unlock(&self->lock);
-    dfrt_parcel_clear(&parcel);
+    dfrt_message_batch_clear(&batch);
   }
   free(mail);
   return NULL;
@@ -96,28 +96,28 @@ static void* run_node(void* argument) {
   fixture* f = argument;
   CHECK_EQUAL(dfrt_run_create(&f->graph, &f->run), DFLOW_OK);
   CHECK(dfrt_run_join(f->run, -1));
-  dfrt_guest_close(f->graph.address.channel);
-  dfrt_mailbox_hurry(dfrt_outpost, 0);
+  dfrt_hosted_close(f->graph.address.channel);
+  dfrt_mailbox_flush_within(dfrt_remote_mailbox, 0);
   return NULL;
 }
 
 static int be_executor(char** words) {
-  static uint64_t logbook[512];
+  static uint64_t journal[512];
   static fixture f;
   static end self = {.socket = SOCKET, .lock = PTHREAD_MUTEX_INITIALIZER};
-  self.mailbox = dfrt_outpost_connect((uint32_t)atoi(words[0]), logbook, sizeof logbook);
+  self.mailbox = dfrt_remote_executor_connect((uint32_t)atoi(words[0]), journal, sizeof journal);
   begin_graph(&f, 1);
   add_op(&f, "Add", atoi(words[1]), 0, NO_STREAM);
   f.nodes->is_distant = true;
   f.graph.address.channel = (uint32_t)atoi(words[2]);
   pthread_t sender, node;
-  CHECK_EQUAL(pthread_create(&sender, NULL, send_parcels, &self), 0);
+  CHECK_EQUAL(pthread_create(&sender, NULL, send_batchs, &self), 0);
   for (letter* mail = calloc(1, sizeof *mail); move_letter(SOCKET, mail, false);) {
-    receive_enclosures(self.mailbox, mail);
-    (mail->head.follower != 0 ? dfrt_outpost_overhear : dfrt_outpost_deliver)(mail->records,
-                                                                              mail->head.record_size);
+    receive_oob_payloads(self.mailbox, mail);
+    (mail->head.follower != 0 ? dfrt_remote_executor_deliver_forwarded : dfrt_remote_executor_deliver)(
+        mail->records, mail->head.record_size);
     if (f.graph.address.offset != 0) continue;
-    f.graph.address.offset = dfrt_outpost_address(f.graph.address.channel);
+    f.graph.address.offset = dfrt_remote_executor_address(f.graph.address.channel);
     CHECK_EQUAL(pthread_create(&node, NULL, run_node, &f), 0);
   }
   _exit(0);
@@ -154,28 +154,28 @@ static void pass_on(letter* mail) {
   }
 }
 
-static atomic_int passed_parcels;
+static atomic_int passed_batchs;
 
 static void* supervise(void* argument) {
   end* self = argument;
   dfrt_executor* executor = dfrt_executor_create(graph.run);
   letter* mail = calloc(1, sizeof *mail);
-  for (bool is_needed = true; is_needed; is_needed = dfrt_executor_bury(executor, "killed", true)) {
-    self->mailbox = dfrt_executor_use_mail(executor);
+  for (bool is_needed = true; is_needed; is_needed = dfrt_executor_reap(executor, "killed", true)) {
+    self->mailbox = dfrt_executor_use_mailbox(executor);
     const dfrt_address address = dfrt_executor_host(executor, &graph.nodes[self - ends], 0);
     if (address.offset == 0) break;
     start_executor(self, address);
     pthread_t sender;
-    CHECK_EQUAL(pthread_create(&sender, NULL, send_parcels, self), 0);
+    CHECK_EQUAL(pthread_create(&sender, NULL, send_batchs, self), 0);
     while (move_letter(self->socket, mail, false)) {
-      const bool is_passed_first = mail->head.follower != 0 && passed_parcels++ % 2;
+      const bool is_passed_first = mail->head.follower != 0 && passed_batchs++ % 2;
       if (is_passed_first) pass_on(mail);
-      receive_enclosures(self->mailbox, mail);
+      receive_oob_payloads(self->mailbox, mail);
       dfrt_executor_deliver(executor, mail->records, mail->head.record_size);
       if (!is_passed_first) pass_on(mail);
     }
     self->is_over = true;
-    dfrt_mailbox_hurry(self->mailbox, 0);
+    dfrt_mailbox_flush_within(self->mailbox, 0);
     pthread_join(sender, NULL);
     int status;
     pthread_mutex_lock(&self->lock);
@@ -234,7 +234,7 @@ static void test_a_chain_outlives_kills_cancellations_and_suspensions_and_leaks_
       dfrt_failure_release(answer.failure);
     }
   }
-  CHECK(results > WINDOW * ROUNDS / 6 && passed_parcels > 0);
+  CHECK(results > WINDOW * ROUNDS / 6 && passed_batchs > 0);
 
   dfrt_run_stop(graph.run);
   CHECK(dfrt_run_join(graph.run, PATIENCE));

@@ -23,14 +23,14 @@ typedef struct supervisor {
 static int be_executor(char** words) {
   uint64_t numbers[6];
   for (int index = 0; index < 6; index++) numbers[index] = strtoull(words[index + 1], NULL, 10);
-  CHECK(dfrt_guest_connect((int)numbers[0], numbers[1], -1, (int)numbers[2]));
+  CHECK(dfrt_local_executor_connect((int)numbers[0], numbers[1], -1, (int)numbers[2]));
   static fixture f;
   begin_graph(&f, 1);
   add_op(&f, words[0], (int64_t)numbers[3], 0, NO_STREAM);
   f.graph.address = (dfrt_address){numbers[4], (uint32_t)numbers[5]};
   CHECK_EQUAL(dfrt_run_create(&f.graph, &f.run), DFLOW_OK);
   CHECK(dfrt_run_join(f.run, -1));
-  dfrt_guest_close(f.graph.address.channel);
+  dfrt_hosted_close(f.graph.address.channel);
   finish(&f);
   return 0;
 }
@@ -75,7 +75,7 @@ static void* supervise(void* argument) {
     waitpid(pid, NULL, 0);
     // Anything else is a sanitizer's report.
     CHECK(death.si_status == 0 || (death.si_code == CLD_KILLED && death.si_status == SIGKILL));
-    if (!dfrt_executor_bury(executor, "killed", true)) break;
+    if (!dfrt_executor_reap(executor, "killed", true)) break;
   }
   dfrt_executor_release(executor);
   close(arena);

@@ -86,7 +86,7 @@ class RayExecutor(Executor):
             # Its host had gone before Ray chose it. The next needs a name of its own, and so a new mailbox.
             with self._lock:
                 self._hang_up()
-                if not lib.dfrt_executor_bury(self._handle, ffi.NULL, True):
+                if not lib.dfrt_executor_reap(self._handle, ffi.NULL, True):
                     return None
                 self._spawn()
 

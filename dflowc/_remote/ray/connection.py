@@ -35,7 +35,7 @@ class Line:
         self, executor: Any, label: str, registry: Registry, hear: Callable[["Line", Any], None]
     ) -> None:
         """`executor` is the runtime's. `hear` gets each note that is not printed text."""
-        handle = lib.dfrt_executor_use_mail(executor)
+        handle = lib.dfrt_executor_use_mailbox(executor)
         self.id: int = lib.dfrt_mailbox_id(handle)
         self.mailbox = Mailbox(handle, DRIVER)
         self.heard_bytes = 0

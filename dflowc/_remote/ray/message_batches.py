@@ -95,7 +95,7 @@ class Mailbox:
         self._number = 0
 
     def hurry(self, delay: float = 0.0) -> None:
-        lib.dfrt_mailbox_hurry(self._handle, delay)
+        lib.dfrt_mailbox_flush_within(self._handle, delay)
 
     def post(self, *notes: Any) -> None:
         self._notes.extend(notes)
@@ -107,7 +107,7 @@ class Mailbox:
         notes = drain(self._notes)
         if notes:
             self.hurry()
-        if (mail := bridge.take_mail(self._address, _IDLE_SECONDS)) is None:
+        if (mail := bridge.take_message_batch(self._address, _IDLE_SECONDS)) is None:
             return None
         records, contents, followers, wants_resending = mail
         if self._sender != DRIVER:
@@ -151,10 +151,10 @@ class Mailbox:
         for key, stored, _, _ in enclosures:
             if arrays := fetched.get(stored.reference):
                 array = arrays[stored.place]
-                bridge.receive_enclosure(
+                bridge.receive_oob_payload(
                     self._address, key, Held(stored, array), stored.size, array.ctypes.data
                 )
 
     def leave_stored(self, enclosure: Enclosure, note: Callable[[Held], None]) -> None:
         note(held := Held(enclosure.stored))
-        bridge.receive_enclosure(self._address, enclosure.key, held, enclosure.stored.size, 0)
+        bridge.receive_oob_payload(self._address, enclosure.key, held, enclosure.stored.size, 0)

@@ -79,7 +79,9 @@ class Outpost:
         self.logbook = Logbook()
         self._id, self._run = mailbox, greeting.run
         self._memory = ffi.from_buffer(self.logbook.memory)
-        self._mailbox = Mailbox(lib.dfrt_outpost_connect(mailbox, self._memory, len(self._memory)), mailbox)
+        self._mailbox = Mailbox(
+            lib.dfrt_remote_executor_connect(mailbox, self._memory, len(self._memory)), mailbox
+        )
         sys.stdout, sys.stderr = (
             io.TextIOWrapper(_Printer(self._mailbox, *each), "utf-8", "backslashreplace", write_through=True)  # type: ignore[type-var]
             for each in (("stdout", 1), ("stderr", 2))
@@ -113,7 +115,7 @@ class Outpost:
             self._arrivals.give_up_on(buried)
         self._living, self._heard = set(parcel.heard), parcel.heard
         self._mailbox.fetch(parcel.enclosures)
-        lib.dfrt_outpost_deliver(parcel.records, len(parcel.records))
+        lib.dfrt_remote_executor_deliver(parcel.records, len(parcel.records))
         for note in parcel.notes:
             if isinstance(note, control.Assignment):
                 self._assignments.put(note)
@@ -140,7 +142,7 @@ class Outpost:
                     self._carried.extend((*others, each))
                     self._mailbox.hurry(_CARRYING_SECONDS)
                 self._mailbox.fetch([one for one in each.enclosures if one.follower == self._id])
-                lib.dfrt_outpost_overhear(each.records, len(each.records))
+                lib.dfrt_remote_executor_deliver_forwarded(each.records, len(each.records))
 
     def reconnect(self, connection: int) -> None:
         """Ends the calls of `report` from earlier connections, whose replies nobody will read."""
@@ -214,7 +216,7 @@ class Outpost:
         with _dying_of_failure():
             while assignment := self._assignments.get():
                 addresses = [
-                    (offset and lib.dfrt_outpost_address(channel), channel)
+                    (offset and lib.dfrt_remote_executor_address(channel), channel)
                     for offset, channel in assignment.addresses
                 ]
                 self._host.take(assignment._replace(addresses=addresses), self._unload)

@@ -90,16 +90,16 @@
 
 // A call to another host costs hundreds of microseconds, and so does a stored object. A payload up to this
 // size goes with its record.
-#define DFRT_MAILED_BYTES (64u << 10)
+#define DFRT_REMOTE_INLINE_BYTES (64u << 10)
 // An executor that has more calls to make keeps its replies this long, so that they share a parcel.
 #define DFRT_REPLY_LINGER_NS 2000000
 // To fill a parcel, this many calls may be on their way for each node, within these bounds of work and size.
 // A queue_depth below the default is taken literally.
-#define DFRT_MAILED_CALLS_PER_NODE 256
+#define DFRT_REMOTE_CALLS_PER_NODE 256
 #define DFRT_DEEP_QUEUE 16
-#define DFRT_MAILED_AHEAD_NS 10000000
-#define DFRT_MAILED_AHEAD_BYTES (16u << 20)
-#define DFRT_MAX_MAILED_CALLS 2048
+#define DFRT_REMOTE_AHEAD_NS 10000000
+#define DFRT_REMOTE_AHEAD_BYTES (16u << 20)
+#define DFRT_MAX_REMOTE_CALLS 2048
 // Each reply names the rest of its chain, so a longer one is cut.
 #define DFRT_MAX_FOLLOWERS 31
 

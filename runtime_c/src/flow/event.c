@@ -41,8 +41,8 @@ void dfrt_log(dfrt_replica* replica, int32_t level, const char* text) {
     if (level >= DFLOW_LOG_WARNING) fprintf(stderr, "%s\n", text);
     return;
   }
-  if (replica->run->is_guest) {
-    dfrt_guest_log(replica, level, text);
+  if (replica->run->is_in_executor) {
+    dfrt_hosted_log(replica, level, text);
     return;
   }
   dfrt_acquire(&replica->run->lock);

@@ -38,7 +38,7 @@ void dfrt_call_fail_member(dflow_call* call, size_t index, dfrt_member_fault fau
   dflow_msg* item = dfrt_msg_item(call->own_lead, index);
   if (item->meta.ret_code == 0) {
     item->meta.ret_code = (int32_t)fault;
-    item->annex = call->stage->run->is_guest
+    item->annex = call->stage->run->is_in_executor
                       ? dfrt_get_interpreter()->pack_cause(call->replica, step_of(fault), cause)
                       : dfrt_buffer_retain(cause);
   }

@@ -52,8 +52,8 @@ void dfrt_stage_prepare(dfrt_stage* stage) {
     dfrt_task_finish(task);
     return;
   }
-  if (task->arguments[0] != NULL && task->arguments[0]->leg != NULL) {
-    dfrt_trip_meet(task);
+  if (task->arguments[0] != NULL && task->arguments[0]->hop != NULL) {
+    dfrt_hop_attach(task);
     return;
   }
   task->context = dfrt_buffer_retain(task->txn->context);
@@ -114,7 +114,7 @@ static void publish_output(dfrt_task* task, dfrt_stream* stream, dfrt_list* read
   const bool has_failed = task->has_failed || stage->failed_txn == task->txn;
   if (stage->failed_txn == task->txn && ready->count > 0) {
     dflow_msg* first = dfrt_list_first(ready);
-    if (first->leg != NULL) dfrt_trip_discard(run, first);
+    if (first->hop != NULL) dfrt_hop_discard(run, first);
     dfrt_msg_release_all(ready);
   }
   if (ready->count > 0 && task->flush == DFLOW_FLUSH_ANY) task->txn->domain->has_flushed = true;

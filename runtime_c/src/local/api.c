@@ -118,7 +118,7 @@ static dflow_code set_output_at(dflow_call* call, uint32_t output, dflow_msg* ms
     return DFLOW_E_OPTION;
   }
   if (stage->kind == DFRT_QUEUE && !stage->desc->is_generator && dfrt_current_call() == call) {
-    return (replica->run->is_guest ? dfrt_guest_send : dfrt_origin_send)(call, output, staged);
+    return (replica->run->is_in_executor ? dfrt_hosted_send : dfrt_origin_send)(call, output, staged);
   }
   dfrt_list_append(&call->staged[output], staged);
   return DFLOW_OK;
@@ -134,7 +134,7 @@ static dflow_code dequeue(dflow_call* call, uint32_t input, double timeout, dflo
   if (stage->kind != DFRT_QUEUE || input >= stage->desc->input_count || dfrt_current_call() != call) {
     return DFLOW_E_GRAPH_SHAPE;
   }
-  return (stage->run->is_guest ? dfrt_guest_dequeue : dfrt_dequeue)(call, input, timeout, msg);
+  return (stage->run->is_in_executor ? dfrt_hosted_dequeue : dfrt_dequeue)(call, input, timeout, msg);
 }
 
 static dflow_msg* make_list(dfrt_replica* replica, dflow_msg* const* items, uint64_t count) {

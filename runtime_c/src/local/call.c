@@ -67,7 +67,7 @@ void dfrt_call_abort(dfrt_processor* processor, dfrt_worker* worker) {
   (replica->channel != NULL ? dfrt_proxy_abort : dfrt_get_interpreter()->abort)(processor->task);
   dfrt_worker_end_call(worker);
   // An executor's goes to the driver, with the reply.
-  if (replica->run->is_guest) return;
+  if (replica->run->is_in_executor) return;
   if (replica->fault.code != DFLOW_OK) {
     replica->errors++;
     dfrt_post_failure(replica->run, DFRT_EVENT_UNSEEN,

@@ -109,7 +109,8 @@ static bool settle_kinds(dfrt_replica* replica) {
 // A queue proc waits inside its call. The first does so on the node's own worker, which runs the plain procs
 // meanwhile. One thread cannot wait in two, so each further one has a thread to itself.
 static bool start_own_workers(dfrt_replica* replica) {
-  bool needs_one = replica->factory->attach != NULL || replica->channel != NULL || replica->run->is_guest,
+  bool needs_one =
+           replica->factory->attach != NULL || replica->channel != NULL || replica->run->is_in_executor,
        is_taken = false;
   DFRT_EACH_PROCESSOR(each, replica) { needs_one |= each->stage->kind == DFRT_QUEUE; }
   if (needs_one && replica->own_worker == NULL &&

@@ -36,7 +36,7 @@ dflow_msg* dfrt_msg_create(dfrt_pool* pool, int32_t type) {
   msg->is_shared = msg->is_handed_over = false;
   msg->reuse = NULL;
   msg->meta = (dflow_meta){0};
-  msg->leg = NULL;
+  msg->hop = NULL;
   msg->extras = msg->annex = msg->buffer = msg->former = NULL;
   msg->payload = (dflow_payload){.type = type, .rank = -1, .shape = msg->shape};
   return msg;
@@ -187,7 +187,7 @@ DFRT_HOT dflow_msg* dfrt_msg_clone(dfrt_pool* pool, const dflow_msg* msg) {
   clone->annex = dfrt_buffer_retain(msg->annex);
   clone->buffer = dfrt_buffer_retain(msg->buffer);
   clone->former = NULL;
-  clone->leg = NULL;
+  clone->hop = NULL;
   clone->payload = msg->payload;
   clone->payload.shape = clone->shape;
   dfrt_msg_set_shape(clone, msg->payload.rank, msg->shape);

@@ -61,7 +61,7 @@ struct dflow_msg {
     int64_t arrived;    // at a join that may give up
     uint64_t sequence;  // of its transaction, once it has left the graph
   };
-  struct dfrt_leg* leg;  // if its reader has been sent it already; see hosts/trip.c
+  struct dfrt_hop* hop;  // if its reader has been sent it already; see remote/driver/forwarding.c
   uint32_t output;       // of the graph; or its stream, before its transaction is admitted and in the tap
 
   uint32_t own_meta;    // the DFLOW_META_* fields that it does not inherit

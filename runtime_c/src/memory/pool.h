@@ -13,13 +13,13 @@ typedef dflow_node dfrt_replica;
 typedef struct dfrt_arena dfrt_arena;
 
 typedef enum dfrt_storage {
-  DFRT_ON_HEAP,   // its bytes follow the header
-  DFRT_SHARED,    // in the arena
-  DFRT_VIEW,      // a part of the buffer `owner`
-  DFRT_FETCHED,   // an enclosure from another host, which the interpreter's `owner` keeps alive
-  DFRT_STORED,    // the same, but its bytes are not here
-  DFRT_HOSTED,    // memory, or an object, that `owner` keeps alive for the interpreter or a library
-  DFRT_RESIDENT,  // what stayed in an executor
+  DFRT_ON_HEAP,     // its bytes follow the header
+  DFRT_SHARED,      // in the arena
+  DFRT_VIEW,        // a part of the buffer `owner`
+  DFRT_FETCHED,     // an enclosure from another host, which the interpreter's `owner` keeps alive
+  DFRT_STORED,      // the same, but its bytes are not here
+  DFRT_HOSTED,      // memory, or an object, that `owner` keeps alive for the interpreter or a library
+  DFRT_REMOTE_REF,  // what stayed in an executor
 } dfrt_storage;
 
 enum {

@@ -6,7 +6,7 @@
 #include "internal.h"
 
 bool dfrt_stage_is_at_gate(const dfrt_stage* stage) {
-  if (stage->txn != NULL || dfrt_stage_expects_trips(stage)) return false;
+  if (stage->txn != NULL || dfrt_stage_expects_forwarded_calls(stage)) return false;
   for (const dfrt_stage* other = stage->replicas->set->stages; other != NULL; other = other->next_of_node) {
     const uint64_t begun = other->txn != NULL ? other->txn->sequence : other->last_sequence;
     if (other->inputs->edge.stream->domain == stage->inputs->edge.stream->domain &&

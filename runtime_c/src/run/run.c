@@ -13,7 +13,7 @@ uint64_t dfrt_run_capacity(const dfrt_run* run) {
   uint64_t capacity = run->capacity;
   for (const dfrt_node_desc* node = run->graph->nodes; node < run->graph->nodes + run->graph->node_count;
        node++)
-    capacity += node->is_distant ? node->replicas * DFRT_MAX_MAILED_CALLS : 0;
+    capacity += node->is_distant ? node->replicas * DFRT_MAX_REMOTE_CALLS : 0;
   return capacity;
 }
 
@@ -40,9 +40,9 @@ dflow_code dfrt_run_create(const dfrt_graph_desc* graph, dfrt_run** created) {
   run->pool = dfrt_pool_create(graph->memory_limit);
   run->spare_failure =
       dfrt_failure_create(DFLOW_E_MEMORY, DFRT_NO_NODE, "the system has run out of memory or threads", NULL);
-  run->is_guest = graph->address.offset != 0;
-  if (run->is_guest && run->pool != NULL && !graph->nodes->is_distant)
-    dfrt_pool_borrow_from(run->pool, dfrt_guest_borrow);
+  run->is_in_executor = graph->address.offset != 0;
+  if (run->is_in_executor && run->pool != NULL && !graph->nodes->is_distant)
+    dfrt_pool_borrow_from(run->pool, dfrt_local_executor_lease);
   const bool has_memory =
       run->pool != NULL && run->spare_failure != NULL && graph->is_traced == (run->trace != NULL);
   const dflow_code code = has_memory ? dfrt_graph_build(run) : DFLOW_E_MEMORY;
@@ -55,7 +55,7 @@ dflow_code dfrt_run_create(const dfrt_graph_desc* graph, dfrt_run** created) {
   run->starting_sets = graph->node_count;
   DFRT_EACH(dfrt_replica_set, set, &run->replica_sets) run->live_replicas += set->count;
   // With one worker from the start, a later refusal to make threads can only slow the run down.
-  if (!dfrt_start_monitor(run) || (!run->is_guest && dfrt_start_worker(run, NULL) == NULL) ||
+  if (!dfrt_start_monitor(run) || (!run->is_in_executor && dfrt_start_worker(run, NULL) == NULL) ||
       (run->manager != NULL && !dfrt_manager_start(run->manager))) {
     dfrt_run_fail_for_memory(run);
   }
@@ -68,7 +68,7 @@ dflow_code dfrt_run_create(const dfrt_graph_desc* graph, dfrt_run** created) {
 
 void dfrt_run_begin(dfrt_run* run) {
   dfrt_notify(&run->life_signal);
-  if (run->is_guest) return;
+  if (run->is_in_executor) return;
   if (!run->is_stopping) dfrt_wire(run);
   run->has_started = !run->is_stopping;
   if (run->has_started) dfrt_find_chains(run);

@@ -27,7 +27,7 @@ static uint32_t count_helpers(const dfrt_run* run, uint64_t pieces) {
   uint64_t busy = 0;
   for (const dfrt_worker* worker = run->workers; worker != NULL; worker = worker->next_of_run)
     busy += !worker->is_idle && !worker->has_ended;
-  if (run->is_guest || run->is_stopping || busy >= run->core_count) return 0;
+  if (run->is_in_executor || run->is_stopping || busy >= run->core_count) return 0;
   uint64_t count = run->core_count - busy;
   if (count > pieces / DFRT_PIECES_PER_HELPER) count = pieces / DFRT_PIECES_PER_HELPER;
   return count < DFRT_MAX_HELPERS ? (uint32_t)count : DFRT_MAX_HELPERS;

@@ -276,7 +276,7 @@ static void serve_own_replica(dfrt_worker* worker) {
   dfrt_replica* replica = worker->own_replica;
   const bool is_first = replica->own_worker == worker;
   const bool is_attached = is_first && dfrt_replica_attach(replica, worker);
-  if (run->is_guest && dfrt_replica_is_wanted(replica)) dfrt_guest_serve(worker);
+  if (run->is_in_executor && dfrt_replica_is_wanted(replica)) dfrt_hosted_serve(worker);
   while (dfrt_replica_is_wanted(replica)) {
     dfrt_processor* processor = next_of_own_replica(worker);
     if (processor != NULL) {

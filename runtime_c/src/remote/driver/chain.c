@@ -36,7 +36,7 @@ static bool is_fit(const dfrt_stage* head) {
   EACH_MEMBER(member, head) {
     DFRT_EACH_REPLICA(replica, member->replicas->set) {
       if (!replica->is_pipelined || replica->is_down || replica->is_suspended ||
-          replica->channel->cannot_pass || member->is_gated)
+          replica->channel->cannot_forward || member->is_gated)
         return false;
     }
   }
@@ -66,9 +66,9 @@ void dfrt_chain_close(dfrt_stage* member) {
   DFRT_EACH_REPLICA(replica, head->replicas->set) dfrt_schedule(replica);
 }
 
-bool dfrt_stage_expects_trips(const dfrt_stage* stage) {
+bool dfrt_stage_expects_forwarded_calls(const dfrt_stage* stage) {
   for (uint32_t place = 0; stage->chain_head != NULL && place < stage->replica_count; place++) {
-    if (stage->replicas[place].channel->open_legs > 0) return true;
+    if (stage->replicas[place].channel->open_hops > 0) return true;
   }
   return false;
 }
@@ -81,24 +81,24 @@ typedef struct allowance {
 
 static allowance allowance_of(const dfrt_replica* replica) {
   const dfrt_stage* head = replica->processors->stage;
-  uint64_t queued = 0, most = 0, logged = 0, size = replica->channel->input_size + 1, slowest = 1;
+  uint64_t queued = 0, most = 0, journaled = 0, size = replica->channel->input_size + 1, slowest = 1;
   bool is_shallow = false;
   EACH_MEMBER(member, head) {
     const dfrt_channel* channel = member->replicas[replica->place].channel;
     queued += dfrt_pipeline_window(channel->replica);
-    most += DFRT_MAILED_CALLS_PER_NODE;
+    most += DFRT_REMOTE_CALLS_PER_NODE;
     is_shallow |= member->desc->queue_depth < DFRT_DEEP_QUEUE || !channel->has_answered;
     size += channel->output_size;
-    logged += DFRT_LOGGED_HEADER_BYTES + dfrt_smaller(channel->output_size, DFRT_MAILED_BYTES);
+    journaled += DFRT_JOURNAL_HEADER_BYTES + dfrt_smaller(channel->output_size, DFRT_REMOTE_INLINE_BYTES);
     if ((uint64_t)channel->call_time > slowest) slowest = (uint64_t)channel->call_time;
     if (!head->is_chain_open) break;
   }
   const uint64_t room =
-      dfrt_smaller(DFRT_MAILED_AHEAD_BYTES, replica->run->graph->memory_limit / DFRT_MEMORY_AHEAD_DIVISOR);
-  const uint64_t fitting = dfrt_smaller(room / size, DFRT_LOGGED_AHEAD_BYTES / logged);
-  const uint64_t filling = dfrt_smaller(dfrt_smaller(most, DFRT_MAILED_AHEAD_NS / slowest), fitting);
-  return (allowance){dfrt_smaller(queued, DFRT_MAX_MAILED_CALLS),
-                     is_shallow ? 0 : dfrt_smaller(filling, DFRT_MAX_MAILED_CALLS)};
+      dfrt_smaller(DFRT_REMOTE_AHEAD_BYTES, replica->run->graph->memory_limit / DFRT_MEMORY_AHEAD_DIVISOR);
+  const uint64_t fitting = dfrt_smaller(room / size, DFRT_JOURNAL_AHEAD_BYTES / journaled);
+  const uint64_t filling = dfrt_smaller(dfrt_smaller(most, DFRT_REMOTE_AHEAD_NS / slowest), fitting);
+  return (allowance){dfrt_smaller(queued, DFRT_MAX_REMOTE_CALLS),
+                     is_shallow ? 0 : dfrt_smaller(filling, DFRT_MAX_REMOTE_CALLS)};
 }
 
 bool dfrt_chain_has_credit(const dfrt_replica* replica) {
@@ -108,10 +108,10 @@ bool dfrt_chain_has_credit(const dfrt_replica* replica) {
   if (!last->is_chain_open) return replica->calls_ahead < dfrt_larger(allowed.queued, allowed.filling);
   // A slow head must not collect what the whole chain may hold. A quick one's count says nothing, since its
   // replies come by way of the others.
-  const bool is_slow = !channel->has_answered || channel->call_time > DFRT_MAILED_AHEAD_NS;
+  const bool is_slow = !channel->has_answered || channel->call_time > DFRT_REMOTE_AHEAD_NS;
   if (is_slow && replica->calls_ahead >= dfrt_pipeline_window(replica)) return false;
   while (last->follower != NULL) last = last->follower;
-  return last->replicas[replica->place].channel->open_legs < dfrt_larger(allowed.queued, allowed.filling);
+  return last->replicas[replica->place].channel->open_hops < dfrt_larger(allowed.queued, allowed.filling);
 }
 
 void dfrt_chain_note_step(dfrt_replica* replica) {
@@ -135,13 +135,12 @@ void dfrt_chain_note_step(dfrt_replica* replica) {
 // which to send itself.
 void dfrt_chains_recover(dfrt_executor_manager* manager) {
   dfrt_run* run = manager->run;
-  const uint64_t horizon = manager->last_number;
+  const uint64_t fence = manager->last_call_id;
   for (dfrt_executor* executor = manager->executors; executor != NULL; executor = executor->next) {
     if (executor->mailbox == NULL || executor->is_released) continue;
-    dfrt_executor_mail(executor, DFRT_HORIZON, 0, 0, &horizon, sizeof horizon);
+    dfrt_executor_mail(executor, DFRT_FENCE, 0, 0, &fence, sizeof fence);
     DFRT_EACH_CHANNEL(channel, executor) {
-      if (channel->open_legs > 0)
-        dfrt_lane_send(channel, channel->lanes, DFRT_HORIZON, &horizon, sizeof horizon);
+      if (channel->open_hops > 0) dfrt_lane_send(channel, channel->lanes, DFRT_FENCE, &fence, sizeof fence);
     }
   }
   for (uint32_t index = 0; index < run->graph->call_count; index++) dfrt_chain_close(&run->stages[index]);

@@ -6,9 +6,9 @@
 #include "remote/driver/driver.h"
 
 // One node's call in a trip, after the first.
-struct dfrt_leg {
+struct dfrt_hop {
   dfrt_link link;  // in its channel's list, once it has its task
-  dfrt_trip* trip;
+  dfrt_forwarded_call* forwarded;
   dfrt_replica* replica;
   dfrt_slot slot;
   bool has_reply;
@@ -16,13 +16,13 @@ struct dfrt_leg {
 
 // One message's way through a chain. It belongs in turn to the first call's slot, to that call's output, to
 // the next call's leg, and so on.
-struct dfrt_trip {
-  uint64_t number;
+struct dfrt_forwarded_call {
+  uint64_t id;
   uint32_t handle;
-  uint32_t leg_count;
+  uint32_t hop_count;
   uint32_t next;  // the first leg that is not over
   dfrt_txn* txn;
-  dfrt_leg legs[];
+  dfrt_hop hops[];
 };
 
 // chain.c
@@ -39,18 +39,18 @@ void dfrt_chains_recover(dfrt_executor_manager* manager);
 
 // trip.c
 // Fills in the stamp. NULL if the run has failed for lack of memory.
-dfrt_trip* dfrt_trip_begin(const dfrt_task* task, dfrt_stamp* stamp);
-void dfrt_trip_put_route(const dfrt_trip* trip, dfrt_pipe* pipe);
+dfrt_forwarded_call* dfrt_forwarded_begin(const dfrt_task* task, dfrt_call_tag* tag);
+void dfrt_forwarded_put_route(const dfrt_forwarded_call* forwarded, dfrt_pipe* pipe);
 // When the slot's reply has been applied to its task. Hands the trip to the output, or ends it.
-void dfrt_trip_go_on(dfrt_slot* slot);
+void dfrt_forwarded_advance(dfrt_slot* slot);
 // Takes the reply.
-void dfrt_trip_receive(dfrt_channel* channel, dfrt_reply* reply);
+void dfrt_forwarded_receive(dfrt_channel* channel, dfrt_reply* reply);
 // Its legs up to this number will get no reply. There is an obituary if that is because its executor has
 // died.
-void dfrt_trips_void(dfrt_channel* channel, uint64_t horizon, const char* obituary);
-void dfrt_trips_revoke(dfrt_executor_manager* manager);
+void dfrt_forwarded_abandon(dfrt_channel* channel, uint64_t fence, const char* exit_reason);
+void dfrt_forwarded_revoke(dfrt_executor_manager* manager);
 // When its executor has let go of the node, in a run that has halted.
-void dfrt_trips_clear(dfrt_replica* replica);
-void dfrt_trips_free(dfrt_executor_manager* manager);
+void dfrt_forwarded_clear(dfrt_replica* replica);
+void dfrt_forwarded_free(dfrt_executor_manager* manager);
 
 #endif  // DFRT_CHAIN_H_

@@ -6,7 +6,7 @@ dfrt_channel* dfrt_channel_create(dfrt_replica* replica) {
   uint32_t lane_count = 0;
   DFRT_EACH_PROCESSOR(each, replica) lane_count += each->desc->input_count > 0 || lane_count == 0;
   const size_t slot_count = !replica->is_pipelined      ? 0
-                            : replica->desc->is_distant ? DFRT_MAX_MAILED_CALLS
+                            : replica->desc->is_distant ? DFRT_MAX_REMOTE_CALLS
                                                         : DFRT_MAX_CALLS_AHEAD;
   dfrt_channel* channel =
       calloc(1, sizeof *channel + lane_count * sizeof(dfrt_lane) + slot_count * sizeof(dfrt_slot));
@@ -25,7 +25,7 @@ void dfrt_channel_free(dfrt_channel* channel) {
   atomic_fetch_sub(&channel->replica->run->credit, channel->credit);
   dfrt_channel_detach(channel);
   dfrt_fault_clear(&channel->refusal);
-  free(channel->obituary);
+  free(channel->exit_reason);
   free(channel);
 }
 
@@ -36,7 +36,7 @@ void dfrt_channel_detach(dfrt_channel* channel) {
   if (channel->block != NULL) dfrt_arena_give(channel->block);
   channel->executor = NULL;
   channel->block = NULL;
-  channel->begun_number = 0;
+  channel->begun_id = 0;
   channel->replica->is_down = true;
   for (dfrt_lane* lane = channel->lanes; lane < channel->lanes + channel->lane_count; lane++) {
     dfrt_pipe_reset(&lane->pipe, NULL);
@@ -49,7 +49,7 @@ void dfrt_lane_flush(dfrt_channel* channel, dfrt_lane* lane) {
   if (lane->pipe.start == lane->pipe.end && !lane->pipe.is_broken) return;
   if (channel->executor->mailbox == NULL) {
     dfrt_pipe_flush(&lane->pipe);
-    dfrt_bell_ring(&lane->memory->bell);
+    dfrt_doorbell_ring(&lane->memory->doorbell);
   } else if (!lane->pipe.is_broken) {
     dfrt_executor_mail(channel->executor, DFRT_FOR_LANE, channel->handle, (uint32_t)(lane - channel->lanes),
                        lane->pipe.bytes, lane->pipe.end);
@@ -91,7 +91,7 @@ static void put_argument(const dfrt_channel* channel, dfrt_lane* lane, uint32_t 
 }
 
 bool dfrt_lane_put_call(dfrt_channel* channel, dfrt_lane* lane, const dfrt_task* task,
-                        dfrt_call_record record, const dfrt_trip* trip) {
+                        dfrt_call_record record, const dfrt_forwarded_call* forwarded) {
   const dfrt_executor* executor = channel->executor;
   record.lead = record.argument_count = record.is_resumed ? 0 : task->argument_count;
   channel->input_size = 0;
@@ -99,7 +99,7 @@ bool dfrt_lane_put_call(dfrt_channel* channel, dfrt_lane* lane, const dfrt_task*
     channel->input_size += task->arguments[index]->payload.size;
     if (task->arguments[index] == task->lead) record.lead = index;
     if (dfrt_executor_can_read(executor, task->arguments[index])) continue;
-    dfrt_replica_fail(channel->replica, DFLOW_E_EXECUTOR_DIED, channel->obituary, NULL);
+    dfrt_replica_fail(channel->replica, DFLOW_E_EXECUTOR_DIED, channel->exit_reason, NULL);
     return false;
   }
   record.proc = dfrt_task_processor(task)->ordinal;
@@ -111,7 +111,7 @@ bool dfrt_lane_put_call(dfrt_channel* channel, dfrt_lane* lane, const dfrt_task*
   dfrt_pipe* pipe = &lane->pipe;
   dfrt_pipe_begin(pipe, DFRT_CALL, 0, 0);
   dfrt_put(pipe, &record, sizeof record);
-  if (trip != NULL) dfrt_trip_put_route(trip, pipe);
+  if (forwarded != NULL) dfrt_forwarded_put_route(forwarded, pipe);
   if (record.lead == record.argument_count) put_lead(pipe, &executor->codec, task);
   for (uint32_t index = 0; index < record.argument_count; index++)
     put_argument(channel, lane, index, task->arguments[index]);
@@ -168,8 +168,9 @@ static bool get_reply(dfrt_channel* channel, dfrt_record_kind kind, dfrt_cursor*
   const dfrt_codec* codec = &channel->executor->codec;
   reply->kind = kind;
   bool is_sound = dfrt_get(body, &reply->record, sizeof reply->record) && get_fault(body, codec->pool, reply);
-  if (is_sound && reply->record.passing == DFRT_PASSED)
-    is_sound = dfrt_take(body, sizeof(uint64_t) + reply->record.stamp.hop_count * sizeof(dfrt_hop)) != NULL;
+  if (is_sound && reply->record.forwarding == DFRT_FORWARDED)
+    is_sound =
+        dfrt_take(body, sizeof(uint64_t) + reply->record.tag.hops_left * sizeof(dfrt_route_entry)) != NULL;
   if (reply->record.span.start > 0) reply->record.span.start -= channel->executor->clock_lead;
   uint64_t size = 0;
   for (uint32_t count = 0, output = 0; is_sound && count < reply->record.output_count; count++) {
@@ -199,16 +200,16 @@ static bool is_progress(const dfrt_processor* processor, const dfrt_reply* reply
   return kind == DFRT_QUEUE || !reply->record.has_yielded;
 }
 
-static bool is_for_a_leg(const dfrt_channel* channel, dfrt_cursor body) {
-  dfrt_stamp stamp;
-  return channel->executor->mailbox != NULL && dfrt_get(&body, &stamp, sizeof stamp) && stamp.leg > 0;
+static bool is_for_a_hop(const dfrt_channel* channel, dfrt_cursor body) {
+  dfrt_call_tag tag;
+  return channel->executor->mailbox != NULL && dfrt_get(&body, &tag, sizeof tag) && tag.hop > 0;
 }
 
-static bool receive_for_a_leg(dfrt_channel* channel, const dfrt_record* record, dfrt_cursor* body) {
+static bool receive_for_a_hop(dfrt_channel* channel, const dfrt_record* record, dfrt_cursor* body) {
   dfrt_reply reply = {0};
   if (!get_reply(channel, record->kind, body, &reply)) return false;
-  channel->executor->returns += is_progress(channel->replica->processors, &reply);
-  dfrt_trip_receive(channel, &reply);
+  channel->executor->completed_calls += is_progress(channel->replica->processors, &reply);
+  dfrt_forwarded_receive(channel, &reply);
   return true;
 }
 
@@ -216,15 +217,15 @@ static bool receive_reply(dfrt_channel* channel, const dfrt_record* record, dfrt
   dfrt_replica* replica = channel->replica;
   dfrt_lane* lane = &channel->lanes[record->lane];
   channel->has_answered = true;
-  channel->begun_number = 0;
-  if (is_for_a_leg(channel, *body)) return receive_for_a_leg(channel, record, body);
+  channel->begun_id = 0;
+  if (is_for_a_hop(channel, *body)) return receive_for_a_hop(channel, record, body);
   if (replica->is_pipelined ? channel->answered == channel->sent : lane->processor == NULL || lane->has_reply)
     return false;
   dfrt_reply* reply = replica->is_pipelined ? &dfrt_slot_of(channel, channel->answered)->reply : &lane->reply;
   if (!get_reply(channel, record->kind, body, reply)) return false;
   if (!replica->is_pipelined && (record->kind != DFRT_REPLY || reply->record.has_yielded))
     lane->processor->is_under_way = true;
-  channel->executor->returns +=
+  channel->executor->completed_calls +=
       is_progress(replica->is_pipelined ? replica->processors : lane->processor, reply);
   if (replica->is_pipelined) {
     channel->answered++;
@@ -300,11 +301,11 @@ bool dfrt_channel_receive(dfrt_channel* channel, const dfrt_record* record, dfrt
     }
     case DFRT_BEGIN:
       atomic_store(channel->lanes[record->lane].memory->claims, DFRT_BEGUN);
-      return dfrt_get(body, &channel->begun_number, sizeof channel->begun_number);
-    case DFRT_HORIZON: {
-      uint64_t horizon;
-      if (!dfrt_get(body, &horizon, sizeof horizon)) return false;
-      if (!channel->replica->run->is_stopping) dfrt_trips_void(channel, horizon, NULL);
+      return dfrt_get(body, &channel->begun_id, sizeof channel->begun_id);
+    case DFRT_FENCE: {
+      uint64_t fence;
+      if (!dfrt_get(body, &fence, sizeof fence)) return false;
+      if (!channel->replica->run->is_stopping) dfrt_forwarded_abandon(channel, fence, NULL);
       return true;
     }
     case DFRT_CLOSING:
@@ -324,14 +325,14 @@ static bool is_claimed(const dfrt_channel* channel, const dfrt_lane* lane, uint6
          atomic_load(&lane->memory->claims[claim % DFRT_MAX_CALLS_AHEAD]) & DFRT_BEGUN;
 }
 
-bool dfrt_channel_may_have_begun(const dfrt_channel* channel, uint64_t number) {
-  return channel->executor->is_untraceable || channel->begun_number == number;
+bool dfrt_channel_may_have_begun(const dfrt_channel* channel, uint64_t id) {
+  return channel->executor->is_untraceable || channel->begun_id == id;
 }
 
 // Of the first call that has no reply.
 static bool has_begun(const dfrt_channel* channel) {
   return channel->executor->mailbox != NULL
-             ? dfrt_channel_may_have_begun(channel, dfrt_slot_of(channel, channel->answered)->number)
+             ? dfrt_channel_may_have_begun(channel, dfrt_slot_of(channel, channel->answered)->id)
              : is_claimed(channel, channel->lanes, channel->answered);
 }
 
@@ -348,31 +349,31 @@ bool dfrt_channel_is_in_code(const dfrt_channel* channel) {
   for (const dfrt_lane* lane = channel->lanes; lane < channel->lanes + channel->lane_count; lane++) {
     if (lane->processor != NULL && !lane->has_reply && is_claimed(channel, lane, 0)) return true;
   }
-  return channel->replica->is_down || dfrt_channel_was_closing(channel) || channel->begun_number != 0 ||
+  return channel->replica->is_down || dfrt_channel_was_closing(channel) || channel->begun_id != 0 ||
          (channel->answered < channel->sent && has_begun(channel));
 }
 
-static void make_reply(dfrt_reply* reply, const dfrt_task* task, bool was_begun, const char* obituary) {
+static void make_reply(dfrt_reply* reply, const dfrt_task* task, bool was_begun, const char* exit_reason) {
   *reply = (dfrt_reply){.kind = was_begun ? DFRT_CUT_OFF : DFRT_NOT_BEGUN};
   if (!was_begun) return;
-  reply->fault = (dfrt_fault){DFLOW_E_EXECUTOR_DIED, strdup(obituary), NULL};
+  reply->fault = (dfrt_fault){DFLOW_E_EXECUTOR_DIED, strdup(exit_reason), NULL};
   if (task != NULL) dfrt_note_fatal_span(task);
 }
 
-void dfrt_slot_cut_off(dfrt_slot* slot, bool was_begun, const char* obituary) {
-  make_reply(&slot->reply, slot->task, was_begun, obituary);
+void dfrt_slot_cut_off(dfrt_slot* slot, bool was_begun, const char* exit_reason) {
+  make_reply(&slot->reply, slot->task, was_begun, exit_reason);
 }
 
-void dfrt_channel_cut_off(dfrt_channel* channel, const char* obituary) {
-  free(channel->obituary);
-  channel->obituary = strdup(obituary);
+void dfrt_channel_cut_off(dfrt_channel* channel, const char* exit_reason) {
+  free(channel->exit_reason);
+  channel->exit_reason = strdup(exit_reason);
   for (; channel->answered < channel->sent; channel->answered++)
-    dfrt_slot_cut_off(dfrt_slot_of(channel, channel->answered), has_begun(channel), obituary);
-  if (channel->open_legs > 0 && !channel->replica->run->is_stopping)
-    dfrt_trips_void(channel, UINT64_MAX, obituary);
+    dfrt_slot_cut_off(dfrt_slot_of(channel, channel->answered), has_begun(channel), exit_reason);
+  if (channel->open_hops > 0 && !channel->replica->run->is_stopping)
+    dfrt_forwarded_abandon(channel, UINT64_MAX, exit_reason);
   for (dfrt_lane* lane = channel->lanes; lane < channel->lanes + channel->lane_count; lane++) {
     if (lane->processor == NULL || lane->has_reply) continue;
-    make_reply(&lane->reply, lane->processor->task, is_claimed(channel, lane, 0), obituary);
+    make_reply(&lane->reply, lane->processor->task, is_claimed(channel, lane, 0), exit_reason);
     lane->has_reply = true;
   }
   DFRT_EACH_PROCESSOR(each, channel->replica) each->is_cut_off |= each->is_under_way;

@@ -1,35 +1,35 @@
 // An executor on another host, as the driver sees it.
 #include "remote/driver/chain.h"
 
-static bool lend(void* side, const dflow_msg* msg, dfrt_loan* loan) {
+static bool lend(void* side, const dflow_msg* msg, dfrt_lease* lease) {
   dfrt_executor* executor = side;
   dfrt_buffer* buffer = msg->buffer;
   // Its task holds it until the reply, so it is not forgotten meanwhile.
-  if (buffer->storage == DFRT_RESIDENT) {
-    loan->resident = buffer->handle;
+  if (buffer->storage == DFRT_REMOTE_REF) {
+    lease->remote_ref = buffer->handle;
     return true;
   }
   // What the driver has fetched is stored anew, since whoever stored it may be gone by now.
   const bool is_whole = buffer->storage == DFRT_STORED;
-  if (!is_whole) loan->start = 0;
-  loan->key = dfrt_mailbox_enclose(executor->mailbox,
+  if (!is_whole) lease->start = 0;
+  lease->key = dfrt_mailbox_attach(executor->mailbox,
                                    is_whole ? dfrt_buffer_retain(buffer) : dfrt_view_of(msg), false, 0);
-  return loan->key != 0;
+  return lease->key != 0;
 }
 
-static dfrt_buffer* resolve(const dfrt_codec* codec, const dfrt_loan* loan) {
+static dfrt_buffer* resolve(const dfrt_codec* codec, const dfrt_lease* lease) {
   dfrt_executor* executor = codec->side;
-  return loan->resident != DFRT_NO_HANDLE ? dfrt_executor_name_resident(executor, loan)
-                                          : dfrt_mailbox_claim(executor->mailbox, loan->key);
+  return lease->remote_ref != DFRT_NO_HANDLE ? dfrt_executor_name_remote_ref(executor, lease)
+                                             : dfrt_mailbox_claim(executor->mailbox, lease->key);
 }
 
-dfrt_mailbox* dfrt_executor_use_mail(dfrt_executor* executor) {
+dfrt_mailbox* dfrt_executor_use_mailbox(dfrt_executor* executor) {
   dfrt_run* run = executor->manager->run;
   dfrt_acquire(&run->lock);
   executor->mailbox = &executor->own_mailbox;
   executor->mailbox->lock = &run->lock;
   executor->mailbox->pool = run->pool;
-  executor->codec = (dfrt_codec){run->pool, executor, lend, resolve, DFRT_MAILED_BYTES, true};
+  executor->codec = (dfrt_codec){run->pool, executor, lend, resolve, DFRT_REMOTE_INLINE_BYTES, true};
   dfrt_mailbox_reset(executor->mailbox, ++executor->manager->last_mailbox);
   dfrt_unlock(&run->lock);
   return executor->mailbox;

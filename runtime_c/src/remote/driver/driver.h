@@ -8,7 +8,7 @@
 struct dfrt_executor_manager {
   dfrt_run* run;
   dfrt_arena* arena;
-  dfrt_buffer* bell_block;
+  dfrt_buffer* doorbell_block;
   dfrt_worker io_thread;  // it takes only the steps that run no user code and never wait
   bool has_thread;
   bool is_driven;
@@ -21,12 +21,12 @@ struct dfrt_executor_manager {
 
   // Of executors on other hosts.
   uint32_t last_mailbox;
-  uint64_t last_number;  // of a call
-  dfrt_table trips;
+  uint64_t last_call_id;  // of a call
+  dfrt_table forwarded_calls;
 };
 
-static inline dfrt_bell* dfrt_io_bell(const dfrt_executor_manager* manager) {
-  return manager->bell_block->bytes;
+static inline dfrt_doorbell* dfrt_io_doorbell(const dfrt_executor_manager* manager) {
+  return manager->doorbell_block->bytes;
 }
 
 struct dfrt_executor {
@@ -36,11 +36,11 @@ struct dfrt_executor {
   dfrt_uplink_memory* memory;
   dfrt_pipe pipe;
   dfrt_codec codec;
-  dfrt_table loans;
+  dfrt_table leases;
   dfrt_table channels;
   uint32_t incarnation;
-  uint64_t returns;
-  dfrt_borrow_record wanted;
+  uint64_t completed_calls;
+  dfrt_lease_request wanted;
   bool is_released;
 
   dfrt_mailbox* mailbox;  // its own, while it is on another host; else NULL
@@ -75,8 +75,8 @@ typedef struct dfrt_lane {
 
 typedef struct dfrt_slot {
   dfrt_task* task;
-  uint64_t number;  // of a call to another host
-  dfrt_trip* trip;  // or NULL
+  uint64_t id;                     // of a call to another host
+  dfrt_forwarded_call* forwarded;  // or NULL
   bool was_suspended;
   bool is_revoked;
   dfrt_reply reply;
@@ -93,7 +93,7 @@ struct dfrt_channel {
   bool is_closing;
   bool is_lost;        // its executor will not be started again
   dfrt_fault refusal;  // why it did not open at first
-  char* obituary;      // of its last executor
+  char* exit_reason;   // of its last executor
 
   // Calls that were sent ahead, by their number. Those up to `answered` have their replies.
   dfrt_slot* slots;
@@ -107,11 +107,11 @@ struct dfrt_channel {
   uint64_t output_size;
 
   // On another host.
-  uint64_t begun_number;  // of the call that it is in, or 0
-  uint64_t credit;        // its part of the run's
-  uint64_t open_legs;
-  dfrt_list legs;    // of those, the ones that have their tasks
-  bool cannot_pass;  // it has given several messages for one call
+  uint64_t begun_id;  // of the call that it is in, or 0
+  uint64_t credit;    // its part of the run's
+  uint64_t open_hops;
+  dfrt_list hops;       // of those, the ones that have their tasks
+  bool cannot_forward;  // it has given several messages for one call
 
   uint32_t lane_count;
   dfrt_lane lanes[];
@@ -126,11 +126,11 @@ static inline dfrt_slot* dfrt_slot_of(const dfrt_channel* channel, uint64_t plac
 void dfrt_executor_listen(dfrt_executor* executor);
 void dfrt_executor_read(dfrt_executor* executor, dfrt_pipe* records);
 // A buffer that stands for what has stayed there, or NULL.
-dfrt_buffer* dfrt_executor_name_resident(dfrt_executor* executor, const dfrt_loan* loan);
+dfrt_buffer* dfrt_executor_name_remote_ref(dfrt_executor* executor, const dfrt_lease* lease);
 // Answers DFRT_BORROW, and releases the lock meanwhile.
 void dfrt_executor_lend(dfrt_executor* executor);
 // Takes the resident buffer.
-void dfrt_executor_forget(dfrt_buffer* resident);
+void dfrt_executor_forget(dfrt_buffer* remote_ref);
 // Whether it can read the message: an object is only where it was left.
 bool dfrt_executor_can_read(const dfrt_executor* executor, const dflow_msg* msg);
 // Gives back its memory; its struct stays.
@@ -149,15 +149,15 @@ void dfrt_channel_detach(dfrt_channel* channel);
 bool dfrt_channel_was_closing(const dfrt_channel* channel);
 bool dfrt_channel_is_in_code(const dfrt_channel* channel);
 // Before it is parted from a dead one: settles each call that was under way.
-void dfrt_channel_cut_off(dfrt_channel* channel, const char* obituary);
-bool dfrt_channel_may_have_begun(const dfrt_channel* channel, uint64_t number);
-void dfrt_slot_cut_off(dfrt_slot* slot, bool was_begun, const char* obituary);
+void dfrt_channel_cut_off(dfrt_channel* channel, const char* exit_reason);
+bool dfrt_channel_may_have_begun(const dfrt_channel* channel, uint64_t id);
+void dfrt_slot_cut_off(dfrt_slot* slot, bool was_begun, const char* exit_reason);
 void dfrt_lane_flush(dfrt_channel* channel, dfrt_lane* lane);
 void dfrt_lane_send(dfrt_channel* channel, dfrt_lane* lane, dfrt_record_kind kind, const void* body,
                     size_t size);
 // Writes a call, to be flushed. False, with a fault, if an argument has died with an executor.
 bool dfrt_lane_put_call(dfrt_channel* channel, dfrt_lane* lane, const dfrt_task* task,
-                        dfrt_call_record record, const dfrt_trip* trip);
+                        dfrt_call_record record, const dfrt_forwarded_call* forwarded);
 // Moves it into the task and its node's fault.
 void dfrt_reply_apply(dfrt_reply* reply, dfrt_task* task);
 void dfrt_reply_clear(dfrt_reply* reply);

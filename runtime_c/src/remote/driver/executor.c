@@ -1,23 +1,23 @@
 // One executor, as the driver sees it: what it has borrowed, and what its death means.
 #include "remote/driver/chain.h"
 
-static bool lend_buffer(dfrt_executor* executor, dfrt_buffer* buffer, dfrt_loan* loan) {
-  loan->handle = dfrt_table_add(&executor->loans, buffer);
-  loan->resident = DFRT_NO_HANDLE;
-  loan->size = buffer->size;
-  loan->is_private = dfrt_buffer_is_private(buffer);
+static bool lend_buffer(dfrt_executor* executor, dfrt_buffer* buffer, dfrt_lease* lease) {
+  lease->handle = dfrt_table_add(&executor->leases, buffer);
+  lease->remote_ref = DFRT_NO_HANDLE;
+  lease->size = buffer->size;
+  lease->is_private = dfrt_buffer_is_private(buffer);
   // A resident object is lent too, so that it is not forgotten before the record has been read.
-  if (buffer->storage == DFRT_RESIDENT) {
-    loan->resident = buffer->handle;
+  if (buffer->storage == DFRT_REMOTE_REF) {
+    lease->remote_ref = buffer->handle;
   } else {
-    loan->offset = dfrt_arena_offset(executor->manager->arena, buffer->bytes);
+    lease->offset = dfrt_arena_offset(executor->manager->arena, buffer->bytes);
   }
-  if (loan->handle != DFRT_NO_HANDLE) dfrt_buffer_retain(buffer);
-  return loan->handle != DFRT_NO_HANDLE;
+  if (lease->handle != DFRT_NO_HANDLE) dfrt_buffer_retain(buffer);
+  return lease->handle != DFRT_NO_HANDLE;
 }
 
-static bool lend(void* side, const dflow_msg* msg, dfrt_loan* loan) {
-  return lend_buffer(side, msg->buffer, loan);
+static bool lend(void* side, const dflow_msg* msg, dfrt_lease* lease) {
+  return lend_buffer(side, msg->buffer, lease);
 }
 
 // On any thread, with or without the lock.
@@ -27,36 +27,36 @@ static void queue_to_forget(dfrt_buffer* buffer) {
   dfrt_buffer_discharge(buffer);
   buffer->next = atomic_load(&manager->forgotten);
   while (!atomic_compare_exchange_weak(&manager->forgotten, &buffer->next, buffer)) continue;
-  dfrt_bell_ring(dfrt_io_bell(executor->manager));
+  dfrt_doorbell_ring(dfrt_io_doorbell(executor->manager));
 }
 
-dfrt_buffer* dfrt_executor_name_resident(dfrt_executor* executor, const dfrt_loan* loan) {
-  dfrt_buffer* buffer = dfrt_buffer_foreign(executor->codec.pool, DFRT_RESIDENT, executor, queue_to_forget);
+dfrt_buffer* dfrt_executor_name_remote_ref(dfrt_executor* executor, const dfrt_lease* lease) {
+  dfrt_buffer* buffer = dfrt_buffer_foreign(executor->codec.pool, DFRT_REMOTE_REF, executor, queue_to_forget);
   if (buffer == NULL) return NULL;
-  buffer->size = loan->size;
-  buffer->handle = loan->resident;
+  buffer->size = lease->size;
+  buffer->handle = lease->remote_ref;
   buffer->incarnation = executor->incarnation;
   return buffer;
 }
 
-static dfrt_buffer* resolve(const dfrt_codec* codec, const dfrt_loan* loan) {
+static dfrt_buffer* resolve(const dfrt_codec* codec, const dfrt_lease* lease) {
   dfrt_executor* executor = codec->side;
-  if (loan->resident == DFRT_NO_HANDLE)
-    return dfrt_buffer_retain(dfrt_table_get(&executor->loans, loan->handle));
-  dfrt_buffer* resident = dfrt_executor_name_resident(executor, loan);
-  if (resident != NULL) dfrt_buffer_charge(resident, loan->size);
-  return resident;
+  if (lease->remote_ref == DFRT_NO_HANDLE)
+    return dfrt_buffer_retain(dfrt_table_get(&executor->leases, lease->handle));
+  dfrt_buffer* remote_ref = dfrt_executor_name_remote_ref(executor, lease);
+  if (remote_ref != NULL) dfrt_buffer_charge(remote_ref, lease->size);
+  return remote_ref;
 }
 
-void dfrt_executor_forget(dfrt_buffer* resident) {
-  dfrt_executor* executor = resident->owner;
-  bool is_told = resident->incarnation != executor->incarnation;
+void dfrt_executor_forget(dfrt_buffer* remote_ref) {
+  dfrt_executor* executor = remote_ref->owner;
+  bool is_told = remote_ref->incarnation != executor->incarnation;
   DFRT_EACH_CHANNEL(channel, executor) {
     if (is_told || channel->is_closing || channel->replica->is_down) continue;
-    dfrt_lane_send(channel, channel->lanes, DFRT_FORGET, &resident->handle, sizeof resident->handle);
+    dfrt_lane_send(channel, channel->lanes, DFRT_FORGET, &remote_ref->handle, sizeof remote_ref->handle);
     is_told = true;
   }
-  dfrt_buffer_recycle(resident);
+  dfrt_buffer_recycle(remote_ref);
 }
 
 bool dfrt_executor_can_read(const dfrt_executor* executor, const dflow_msg* msg) {
@@ -65,18 +65,18 @@ bool dfrt_executor_can_read(const dfrt_executor* executor, const dflow_msg* msg)
        index++) {
     if (!dfrt_executor_can_read(executor, dfrt_msg_item(msg, index))) return false;
   }
-  return buffer == NULL || buffer->storage != DFRT_RESIDENT ||
+  return buffer == NULL || buffer->storage != DFRT_REMOTE_REF ||
          (buffer->owner == executor && buffer->incarnation == executor->incarnation);
 }
 
 static bool receive(dfrt_executor* executor, const dfrt_record* record, dfrt_cursor* body) {
   switch (record->kind) {
-    case DFRT_BORROW:
+    case DFRT_REQUEST_LEASES:
       return dfrt_get(body, &executor->wanted, sizeof executor->wanted);
-    case DFRT_RETURN: {
+    case DFRT_RETURN_LEASE: {
       uint32_t handle;
       dfrt_buffer* buffer =
-          dfrt_get(body, &handle, sizeof handle) ? dfrt_table_take(&executor->loans, handle) : NULL;
+          dfrt_get(body, &handle, sizeof handle) ? dfrt_table_take(&executor->leases, handle) : NULL;
       dfrt_buffer_release(buffer);
       return buffer != NULL;
     }
@@ -98,7 +98,7 @@ void dfrt_executor_listen(dfrt_executor* executor) {
   dfrt_pipe* pipe = &executor->pipe;
   if (!dfrt_ring_has_news(pipe->ring)) return;
   const bool was_broken = pipe->is_broken;
-  if (dfrt_pipe_fill(pipe)) dfrt_bell_ring(&executor->memory->bell);
+  if (dfrt_pipe_fill(pipe)) dfrt_doorbell_ring(&executor->memory->doorbell);
   if (!was_broken) dfrt_executor_read(executor, pipe);
 }
 
@@ -115,7 +115,7 @@ void dfrt_executor_read(dfrt_executor* executor, dfrt_pipe* pipe) {
 
 void dfrt_executor_lend(dfrt_executor* executor) {
   dfrt_run* run = executor->manager->run;
-  const dfrt_borrow_record wanted = executor->wanted;
+  const dfrt_lease_request wanted = executor->wanted;
   const uint32_t incarnation = executor->incarnation;
   executor->wanted.count = 0;
 
@@ -136,14 +136,14 @@ void dfrt_executor_lend(dfrt_executor* executor) {
   uint32_t lent = 0;
   for (uint32_t index = 0; index < count; index++) {
     if (is_alive && buffers[index]->storage == DFRT_SHARED)
-      lent += lend_buffer(executor, buffers[index], &memory->loans[lent]);
+      lent += lend_buffer(executor, buffers[index], &memory->leases[lent]);
     dfrt_buffer_release(buffers[index]);
   }
   if (!is_alive) return;
-  memory->loan_count = lent;
+  memory->lease_count = lent;
   memory->used_bytes = used_bytes;
   atomic_fetch_add(&memory->answers, 1);
-  dfrt_bell_ring(&memory->bell);
+  dfrt_doorbell_ring(&memory->doorbell);
 }
 
 static dfrt_codec codec_of(dfrt_executor* executor, const dfrt_executor_manager* manager) {
@@ -201,7 +201,7 @@ static dfrt_address host(dfrt_executor* executor, dfrt_channel* channel) {
     channel->lanes[index].memory = &memory[index];
     dfrt_pipe_reset(&channel->lanes[index].pipe, &memory[index].ring);
   }
-  const dfrt_open_record opening = {manager->last_number, channel->lane_count};
+  const dfrt_open_record opening = {manager->last_call_id, channel->lane_count};
   if (executor->mailbox != NULL)
     dfrt_executor_mail(executor, DFRT_OPEN, channel->handle, 0, &opening, sizeof opening);
   return (dfrt_address){dfrt_arena_offset(manager->arena, memory), channel->handle};
@@ -221,23 +221,23 @@ dfrt_address dfrt_executor_host(dfrt_executor* executor, const dfrt_node_desc* d
   return address;
 }
 
-uint64_t dfrt_executor_returns(dfrt_executor* executor) {
+uint64_t dfrt_executor_completed_calls(dfrt_executor* executor) {
   dfrt_run* run = executor->manager->run;
   dfrt_acquire(&run->lock);
   dfrt_executor_listen(executor);
-  const uint64_t returns = executor->returns;
+  const uint64_t completed_calls = executor->completed_calls;
   dfrt_unlock(&run->lock);
-  return returns;
+  return completed_calls;
 }
 
 void dfrt_executor_clear(dfrt_executor* executor) {
   executor->incarnation++;
-  executor->returns = executor->wanted.count = 0;
+  executor->completed_calls = executor->wanted.count = 0;
   executor->clock_lead = 0;
   executor->is_untraceable = false;
   if (executor->mailbox != NULL) dfrt_mailbox_reset(executor->mailbox, 0);
-  for (uint32_t handle = 0; handle < executor->loans.size; handle++)
-    dfrt_buffer_release(dfrt_table_take(&executor->loans, handle));
+  for (uint32_t handle = 0; handle < executor->leases.size; handle++)
+    dfrt_buffer_release(dfrt_table_take(&executor->leases, handle));
   dfrt_ring* ring = &executor->memory->ring;
   dfrt_pipe_reset(&executor->pipe, ring);
   atomic_store(&ring->written, 0);
@@ -254,7 +254,7 @@ static dfrt_channel* find_culprit(const dfrt_executor* executor) {
   return culprit;
 }
 
-static bool bury(dfrt_executor* executor, const char* reason, bool may_restart) {
+static bool reap(dfrt_executor* executor, const char* reason, bool may_restart) {
   dfrt_run* run = executor->manager->run;
   // What it finished counts.
   dfrt_executor_listen(executor);
@@ -291,14 +291,14 @@ static bool bury(dfrt_executor* executor, const char* reason, bool may_restart) 
   if (executor->mailbox != NULL) dfrt_chains_recover(executor->manager);
   dfrt_executor_clear(executor);
   // It may have died between clearing the pump's bell and the system call.
-  dfrt_bell_force(dfrt_io_bell(executor->manager));
+  dfrt_doorbell_force(dfrt_io_doorbell(executor->manager));
   return is_needed && !run->is_stopping;
 }
 
-bool dfrt_executor_bury(dfrt_executor* executor, const char* reason, bool may_restart) {
+bool dfrt_executor_reap(dfrt_executor* executor, const char* reason, bool may_restart) {
   dfrt_run* run = executor->manager->run;
   dfrt_acquire(&run->lock);
-  const bool is_needed = bury(executor, reason, may_restart);
+  const bool is_needed = reap(executor, reason, may_restart);
   dfrt_unlock(&run->lock);
   return is_needed;
 }

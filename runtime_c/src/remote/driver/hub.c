@@ -7,12 +7,13 @@ bool dfrt_manager_create(dfrt_run* run) {
   dfrt_executor_manager* manager = calloc(1, sizeof *manager);
   dfrt_arena* arena = manager != NULL ? dfrt_arena_create(run->graph->memory_limit) : NULL;
   if (arena != NULL) dfrt_pool_share(run->pool, arena);
-  dfrt_buffer* block = arena != NULL ? dfrt_arena_take(arena, sizeof(dfrt_bell)) : NULL;
+  dfrt_buffer* block = arena != NULL ? dfrt_arena_take(arena, sizeof(dfrt_doorbell)) : NULL;
   if (block == NULL) {
     free(manager);
     return false;
   }
-  *manager = (dfrt_executor_manager){.run = run, .arena = arena, .bell_block = block, .io_thread.run = run};
+  *manager =
+      (dfrt_executor_manager){.run = run, .arena = arena, .doorbell_block = block, .io_thread.run = run};
   run->manager = manager;
   return true;
 }
@@ -23,7 +24,7 @@ dfrt_list* dfrt_manager_ready(dfrt_executor_manager* manager) { return &manager-
 void dfrt_manager_wake(dfrt_executor_manager* manager) {
   if (manager->is_driven) return;
   atomic_store(&manager->is_woken, true);
-  dfrt_bell_ring(dfrt_io_bell(manager));
+  dfrt_doorbell_ring(dfrt_io_doorbell(manager));
 }
 
 static void take_steps(dfrt_executor_manager* manager) {
@@ -77,7 +78,7 @@ static void* io_thread(void* argument) {
     // A stop that it made itself must not keep it awake.
     if (run->is_stopping && !run->is_over) atomic_store(&manager->is_woken, false);
     dfrt_unlock(&run->lock);
-    dfrt_bell_await(dfrt_io_bell(manager), has_news, manager, dfrt_spin_time());
+    dfrt_doorbell_await(dfrt_io_doorbell(manager), has_news, manager, dfrt_spin_time());
     dfrt_acquire(&run->lock);
   }
   if (--run->live_threads == 0) dfrt_notify(&run->life_signal);
@@ -98,16 +99,16 @@ void dfrt_manager_end(dfrt_executor_manager* manager, int (*let_go)(pthread_t)) 
 }
 
 void dfrt_manager_free(dfrt_executor_manager* manager) {
-  dfrt_trips_free(manager);
+  dfrt_forwarded_free(manager);
   for (dfrt_executor* each = manager->executors; each != NULL; each = each->next) dfrt_executor_clear(each);
   forget_objects(manager);
   for (dfrt_executor *each = manager->executors, *next; each != NULL; each = next) {
     next = each->next;
     dfrt_arena_give(each->block);
-    free(each->loans.entries);
+    free(each->leases.entries);
     free(each->channels.entries);
     free(each);
   }
-  dfrt_arena_give(manager->bell_block);
+  dfrt_arena_give(manager->doorbell_block);
   free(manager);
 }

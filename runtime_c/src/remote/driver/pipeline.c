@@ -17,7 +17,7 @@ uint64_t dfrt_pipeline_window(const dfrt_replica* replica) {
     window = dfrt_smaller(window, least + DFRT_WORK_AHEAD_NS / (uint64_t)(channel->call_time + 1));
   const uint64_t size = channel->input_size + channel->output_size;
   if (size <= DFRT_INLINE_BYTES) return window;
-  if (replica->desc->is_distant) window = dfrt_smaller(window, least + DFRT_MAILED_AHEAD_BYTES / size);
+  if (replica->desc->is_distant) window = dfrt_smaller(window, least + DFRT_REMOTE_AHEAD_BYTES / size);
   return dfrt_smaller(window, 1 + replica->run->graph->memory_limit / DFRT_MEMORY_AHEAD_DIVISOR / size);
 }
 
@@ -39,7 +39,7 @@ static bool has_idle_rival(const dfrt_replica* replica) {
 
 // A call from the driver must not overtake those that are on their way from another executor.
 static bool is_open_to_driver(const dfrt_replica* replica) {
-  return !replica->is_down && replica->channel->legs.count == 0;
+  return !replica->is_down && replica->channel->hops.count == 0;
 }
 
 static bool can_send(const dfrt_processor* processor) {
@@ -52,8 +52,8 @@ static bool can_send(const dfrt_processor* processor) {
 }
 
 static bool has_reply(const dfrt_channel* channel) {
-  const dfrt_leg* leg = dfrt_list_first(&channel->legs);
-  return channel->collected < channel->answered || (leg != NULL && leg->has_reply);
+  const dfrt_hop* hop = dfrt_list_first(&channel->hops);
+  return channel->collected < channel->answered || (hop != NULL && hop->has_reply);
 }
 
 bool dfrt_pipeline_has_work(const dfrt_processor* processor) {
@@ -74,7 +74,7 @@ static void note_call_time(dfrt_replica* replica, int64_t elapsed) {
 
 static dfrt_slot* take_answered(dfrt_channel* channel) {
   channel->replica->calls_ahead--;
-  if (channel->collected == channel->answered) return &((dfrt_leg*)dfrt_list_pop(&channel->legs))->slot;
+  if (channel->collected == channel->answered) return &((dfrt_hop*)dfrt_list_pop(&channel->hops))->slot;
   if (channel->collected + 1 == channel->sent)
     dfrt_list_remove(&channel->replica->run->manager->busy_channels, channel);
   return dfrt_slot_of(channel, channel->collected++);
@@ -93,7 +93,7 @@ static void collect(dfrt_processor* processor) {
     task->status = slot->reply.record.status;
   }
   // That may free the slot.
-  if (slot->trip != NULL) dfrt_trip_go_on(slot);
+  if (slot->forwarded != NULL) dfrt_forwarded_advance(slot);
   if (kind == DFRT_NOT_BEGUN) {
     put_back(task);
   } else if (kind == DFRT_SKIPPED) {
@@ -123,18 +123,18 @@ static void make_portable(dfrt_task* task, dfrt_worker* worker) {
 static bool put_call(dfrt_task* task) {
   dfrt_run* run = task->replica->run;
   dfrt_channel* channel = task->replica->channel;
-  dfrt_call_record record = {.stamp.number = ++run->manager->last_number,
+  dfrt_call_record record = {.tag.id = ++run->manager->last_call_id,
                              .claim = channel->sent % DFRT_MAX_CALLS_AHEAD,
                              .sequence = task->txn->sequence};
   dfrt_slot* slot = dfrt_slot_of(channel, channel->sent);
   slot->task = task;
-  slot->number = record.stamp.number;
+  slot->id = record.tag.id;
   slot->was_suspended = slot->is_revoked = false;
-  slot->trip = task->stage->is_chain_open ? dfrt_trip_begin(task, &record.stamp) : NULL;
+  slot->forwarded = task->stage->is_chain_open ? dfrt_forwarded_begin(task, &record.tag) : NULL;
   if (run->is_stopping) return false;
-  if (dfrt_lane_put_call(channel, channel->lanes, task, record, slot->trip)) return true;
+  if (dfrt_lane_put_call(channel, channel->lanes, task, record, slot->forwarded)) return true;
   slot->reply.kind = DFRT_NOT_BEGUN;
-  if (slot->trip != NULL) dfrt_trip_go_on(slot);
+  if (slot->forwarded != NULL) dfrt_forwarded_advance(slot);
   return false;
 }
 
@@ -194,7 +194,7 @@ void dfrt_slot_revoke(dfrt_slot* slot, dfrt_replica* replica, const dfrt_task* t
   if (is_revoked == slot->is_revoked || (!is_revoked && !slot->was_suspended)) return;
   slot->is_revoked = is_revoked;
   if (claim == NULL) {
-    const dfrt_revoke_record record = {slot->number, is_revoked};
+    const dfrt_revoke_record record = {slot->id, is_revoked};
     dfrt_executor_mail(replica->channel->executor, DFRT_REVOKE, replica->channel->handle, 0, &record,
                        sizeof record);
   } else if (is_revoked) {
@@ -213,7 +213,7 @@ void dfrt_pipeline_revoke(dfrt_run* run) {
       dfrt_slot_revoke(slot, channel->replica, slot->task, channel->executor->mailbox == NULL ? claim : NULL);
     }
   }
-  dfrt_trips_revoke(run->manager);
+  dfrt_forwarded_revoke(run->manager);
 }
 
 void dfrt_slot_abandon(dfrt_slot* slot, dfrt_replica* replica) {
@@ -238,6 +238,6 @@ void dfrt_pipeline_clear(dfrt_replica* replica) {
   // Their tasks are in the stage's list.
   while (channel->collected < channel->sent)
     dfrt_slot_abandon(dfrt_slot_of(channel, channel->collected++), replica);
-  if (channel->open_legs > 0) dfrt_trips_clear(replica);
+  if (channel->open_hops > 0) dfrt_forwarded_clear(replica);
   replica->calls_ahead = 0;
 }

@@ -44,8 +44,8 @@ static dfrt_reply await_reply(const dfrt_task* task) {
 }
 
 static dfrt_reply cut_off(const dfrt_channel* channel) {
-  const char* obituary = channel->obituary != NULL ? channel->obituary : "";
-  return (dfrt_reply){.kind = DFRT_CUT_OFF, .fault = {DFLOW_E_EXECUTOR_DIED, strdup(obituary), NULL}};
+  const char* exit_reason = channel->exit_reason != NULL ? channel->exit_reason : "";
+  return (dfrt_reply){.kind = DFRT_CUT_OFF, .fault = {DFLOW_E_EXECUTOR_DIED, strdup(exit_reason), NULL}};
 }
 
 // A call that a dead executor never began waits for the next.

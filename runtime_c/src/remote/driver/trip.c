@@ -5,136 +5,143 @@
 // has been sent already, and only takes its leg's reply. So order, failures and statistics need nothing new.
 #include "remote/driver/chain.h"
 
-#define EACH_TRIP(trip, manager)                                      \
-  for (uint32_t handle = 0; handle < (manager)->trips.size; handle++) \
-    for (dfrt_trip* trip = dfrt_table_get(&(manager)->trips, handle); trip != NULL; trip = NULL)
-#define EACH_OPEN_LEG(leg, trip) \
-  for (dfrt_leg* leg = (trip)->legs + (trip)->next; leg < (trip)->legs + (trip)->leg_count; leg++)
+#define EACH_FORWARDED_CALL(forwarded, manager)                                                \
+  for (uint32_t handle = 0; handle < (manager)->forwarded_calls.size; handle++)                \
+    for (dfrt_forwarded_call* forwarded = dfrt_table_get(&(manager)->forwarded_calls, handle); \
+         forwarded != NULL; forwarded = NULL)
+#define EACH_OPEN_HOP(hop, forwarded)                         \
+  for (dfrt_hop* hop = (forwarded)->hops + (forwarded)->next; \
+       hop < (forwarded)->hops + (forwarded)->hop_count; hop++)
 
-dfrt_trip* dfrt_trip_begin(const dfrt_task* task, dfrt_stamp* stamp) {
+dfrt_forwarded_call* dfrt_forwarded_begin(const dfrt_task* task, dfrt_call_tag* tag) {
   dfrt_run* run = task->stage->run;
   uint32_t count = 0;
   for (const dfrt_stage* each = task->stage->follower; each != NULL; each = each->follower) count++;
-  dfrt_trip* trip = malloc(sizeof *trip + count * sizeof(dfrt_leg));
-  const uint32_t handle = trip != NULL ? dfrt_table_add(&run->manager->trips, trip) : DFRT_NO_HANDLE;
+  dfrt_forwarded_call* forwarded = malloc(sizeof *forwarded + count * sizeof(dfrt_hop));
+  const uint32_t handle =
+      forwarded != NULL ? dfrt_table_add(&run->manager->forwarded_calls, forwarded) : DFRT_NO_HANDLE;
   if (handle == DFRT_NO_HANDLE) {
-    free(trip);
+    free(forwarded);
     return dfrt_need(run, NULL);
   }
-  *trip = (dfrt_trip){.number = stamp->number, .handle = handle, .leg_count = count, .txn = task->txn};
+  *forwarded = (dfrt_forwarded_call){.id = tag->id, .handle = handle, .hop_count = count, .txn = task->txn};
   const dfrt_stage* stage = task->stage;
-  EACH_OPEN_LEG(leg, trip) {
+  EACH_OPEN_HOP(hop, forwarded) {
     stage = stage->follower;
-    *leg = (dfrt_leg){.trip = trip,
+    *hop = (dfrt_hop){.forwarded = forwarded,
                       .replica = &stage->replicas[task->replica->place],
-                      .slot = {.number = trip->number, .trip = trip}};
-    leg->replica->channel->open_legs++;
+                      .slot = {.id = forwarded->id, .forwarded = forwarded}};
+    hop->replica->channel->open_hops++;
   }
-  stamp->trip = handle;
-  stamp->hop_count = (uint16_t)count;
-  return trip;
+  tag->forwarded = handle;
+  tag->hops_left = (uint16_t)count;
+  return forwarded;
 }
 
-void dfrt_trip_put_route(const dfrt_trip* trip, dfrt_pipe* pipe) {
-  for (const dfrt_leg* leg = trip->legs; leg < trip->legs + trip->leg_count; leg++) {
-    const dfrt_channel* channel = leg->replica->channel;
-    dfrt_put(pipe, &(dfrt_hop){channel->executor->mailbox->id, channel->handle}, sizeof(dfrt_hop));
+void dfrt_forwarded_put_route(const dfrt_forwarded_call* forwarded, dfrt_pipe* pipe) {
+  for (const dfrt_hop* hop = forwarded->hops; hop < forwarded->hops + forwarded->hop_count; hop++) {
+    const dfrt_channel* channel = hop->replica->channel;
+    dfrt_put(pipe, &(dfrt_route_entry){channel->executor->mailbox->id, channel->handle},
+             sizeof(dfrt_route_entry));
   }
 }
 
-static void end(dfrt_executor_manager* manager, dfrt_trip* trip) {
-  EACH_OPEN_LEG(leg, trip) {
-    leg->replica->channel->open_legs--;
-    dfrt_reply_clear(&leg->slot.reply);
+static void end(dfrt_executor_manager* manager, dfrt_forwarded_call* forwarded) {
+  EACH_OPEN_HOP(hop, forwarded) {
+    hop->replica->channel->open_hops--;
+    dfrt_reply_clear(&hop->slot.reply);
   }
-  free(dfrt_table_take(&manager->trips, trip->handle));
+  free(dfrt_table_take(&manager->forwarded_calls, forwarded->handle));
 }
 
-void dfrt_trip_discard(dfrt_run* run, dflow_msg* msg) {
-  end(run->manager, msg->leg->trip);
-  msg->leg = NULL;
+void dfrt_hop_discard(dfrt_run* run, dflow_msg* msg) {
+  end(run->manager, msg->hop->forwarded);
+  msg->hop = NULL;
 }
 
-void dfrt_trip_go_on(dfrt_slot* slot) {
-  dfrt_trip* trip = slot->trip;
+void dfrt_forwarded_advance(dfrt_slot* slot) {
+  dfrt_forwarded_call* forwarded = slot->forwarded;
   const dfrt_task* task = slot->task;
   dfrt_replica* replica = task->replica;
-  const dfrt_passing passing = slot->reply.kind == DFRT_REPLY ? slot->reply.record.passing : DFRT_NOT_PASSED;
-  if (trip->next < trip->leg_count && slot == &trip->legs[trip->next].slot) {
-    replica->channel->open_legs--;
-    trip->next++;
+  const dfrt_forwarding forwarding =
+      slot->reply.kind == DFRT_REPLY ? slot->reply.record.forwarding : DFRT_NOT_FORWARDED;
+  if (forwarded->next < forwarded->hop_count && slot == &forwarded->hops[forwarded->next].slot) {
+    replica->channel->open_hops--;
+    forwarded->next++;
   }
-  if (passing == DFRT_CANNOT_PASS) {
-    replica->channel->cannot_pass = true;
+  if (forwarding == DFRT_CANNOT_FORWARD) {
+    replica->channel->cannot_forward = true;
     dfrt_chain_close(task->stage);
   }
-  if (passing == DFRT_PASSED && replica->fault.code == DFLOW_OK) {
-    ((dflow_msg*)dfrt_list_first(task->staged))->leg = &trip->legs[trip->next];
+  if (forwarding == DFRT_FORWARDED && replica->fault.code == DFLOW_OK) {
+    ((dflow_msg*)dfrt_list_first(task->staged))->hop = &forwarded->hops[forwarded->next];
   } else {
-    end(replica->run->manager, trip);
+    end(replica->run->manager, forwarded);
   }
 }
 
-void dfrt_trip_meet(dfrt_task* task) {
-  dfrt_leg* leg = task->arguments[0]->leg;
-  dfrt_replica* replica = task->replica = leg->replica;
-  task->arguments[0]->leg = NULL;
-  leg->slot.task = task;
-  dfrt_list_append(&replica->channel->legs, leg);
+void dfrt_hop_attach(dfrt_task* task) {
+  dfrt_hop* hop = task->arguments[0]->hop;
+  dfrt_replica* replica = task->replica = hop->replica;
+  task->arguments[0]->hop = NULL;
+  hop->slot.task = task;
+  dfrt_list_append(&replica->channel->hops, hop);
   if (replica->calls_ahead++ == 0) replica->processors->entered_at = dfrt_coarse_now();
   dfrt_schedule(replica);
 }
 
-void dfrt_trip_receive(dfrt_channel* channel, dfrt_reply* reply) {
-  const dfrt_stamp stamp = reply->record.stamp;
-  dfrt_trip* trip = dfrt_table_get(&channel->executor->manager->trips, stamp.trip);
+void dfrt_forwarded_receive(dfrt_channel* channel, dfrt_reply* reply) {
+  const dfrt_call_tag tag = reply->record.tag;
+  dfrt_forwarded_call* forwarded =
+      dfrt_table_get(&channel->executor->manager->forwarded_calls, tag.forwarded);
   // Its transaction may have been given up further up the chain.
-  if (trip == NULL || trip->number != stamp.number || stamp.leg > trip->leg_count) {
+  if (forwarded == NULL || forwarded->id != tag.id || tag.hop > forwarded->hop_count) {
     dfrt_reply_clear(reply);
     return;
   }
-  dfrt_leg* leg = &trip->legs[stamp.leg - 1];
-  leg->slot.reply = *reply;
-  leg->has_reply = true;
-  if (leg->slot.task != NULL) dfrt_schedule(channel->replica);
+  dfrt_hop* hop = &forwarded->hops[tag.hop - 1];
+  hop->slot.reply = *reply;
+  hop->has_reply = true;
+  if (hop->slot.task != NULL) dfrt_schedule(channel->replica);
 }
 
-void dfrt_trips_void(dfrt_channel* channel, uint64_t horizon, const char* obituary) {
-  EACH_TRIP(trip, channel->replica->run->manager) {
-    EACH_OPEN_LEG(leg, trip) {
-      if (leg->replica != channel->replica || leg->has_reply || trip->number > horizon) continue;
-      dfrt_slot_cut_off(&leg->slot, obituary != NULL && dfrt_channel_may_have_begun(channel, trip->number),
-                        obituary);
-      leg->has_reply = true;
+void dfrt_forwarded_abandon(dfrt_channel* channel, uint64_t fence, const char* exit_reason) {
+  EACH_FORWARDED_CALL(forwarded, channel->replica->run->manager) {
+    EACH_OPEN_HOP(hop, forwarded) {
+      if (hop->replica != channel->replica || hop->has_reply || forwarded->id > fence) continue;
+      dfrt_slot_cut_off(&hop->slot,
+                        exit_reason != NULL && dfrt_channel_may_have_begun(channel, forwarded->id),
+                        exit_reason);
+      hop->has_reply = true;
     }
   }
   dfrt_schedule(channel->replica);
 }
 
-void dfrt_trips_revoke(dfrt_executor_manager* manager) {
-  EACH_TRIP(trip, manager) {
-    EACH_OPEN_LEG(leg, trip) {
-      if (leg->has_reply || leg->replica->channel->executor == NULL) continue;
-      const dfrt_task as_it_will_be = {.stage = leg->replica->processors->stage, .txn = trip->txn};
-      dfrt_slot_revoke(&leg->slot, leg->replica, &as_it_will_be, NULL);
+void dfrt_forwarded_revoke(dfrt_executor_manager* manager) {
+  EACH_FORWARDED_CALL(forwarded, manager) {
+    EACH_OPEN_HOP(hop, forwarded) {
+      if (hop->has_reply || hop->replica->channel->executor == NULL) continue;
+      const dfrt_task as_it_will_be = {.stage = hop->replica->processors->stage, .txn = forwarded->txn};
+      dfrt_slot_revoke(&hop->slot, hop->replica, &as_it_will_be, NULL);
     }
   }
 }
 
-void dfrt_trips_clear(dfrt_replica* replica) {
-  replica->channel->legs = (dfrt_list){0};
-  EACH_TRIP(trip, replica->run->manager) {
-    EACH_OPEN_LEG(leg, trip) {
-      if (leg->replica != replica || !leg->has_reply) continue;
-      dfrt_slot_abandon(&leg->slot, replica);
+void dfrt_forwarded_clear(dfrt_replica* replica) {
+  replica->channel->hops = (dfrt_list){0};
+  EACH_FORWARDED_CALL(forwarded, replica->run->manager) {
+    EACH_OPEN_HOP(hop, forwarded) {
+      if (hop->replica != replica || !hop->has_reply) continue;
+      dfrt_slot_abandon(&hop->slot, replica);
     }
   }
 }
 
-void dfrt_trips_free(dfrt_executor_manager* manager) {
-  EACH_TRIP(trip, manager) {
-    EACH_OPEN_LEG(leg, trip) dfrt_reply_clear(&leg->slot.reply);
-    free(trip);
+void dfrt_forwarded_free(dfrt_executor_manager* manager) {
+  EACH_FORWARDED_CALL(forwarded, manager) {
+    EACH_OPEN_HOP(hop, forwarded) dfrt_reply_clear(&hop->slot.reply);
+    free(forwarded);
   }
-  free(manager->trips.entries);
+  free(manager->forwarded_calls.entries);
 }

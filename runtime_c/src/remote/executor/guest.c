@@ -9,8 +9,8 @@ typedef struct lane {
   dfrt_codec codec;
   uint32_t waiting_records;  // that have been taken from the ring
   uint64_t failed_sequence;
-  dfrt_audience audience;
-  bool cannot_pass;
+  dfrt_readers readers;
+  bool cannot_forward;
   bool is_closed;
 } lane;
 
@@ -45,12 +45,12 @@ static dfrt_record_kind next_record(lane* self, dfrt_cursor* body) {
       dfrt_unlock(&self->replica->run->lock);
       dfrt_worker_leave_python(self->worker);
       dfrt_uplink_set_backlog(DFRT_IDLE);
-      dfrt_bell_await(&self->memory->bell, has_news, &self->memory->ring, dfrt_spin_time());
+      dfrt_doorbell_await(&self->memory->doorbell, has_news, &self->memory->ring, dfrt_spin_time());
       dfrt_acquire(&self->replica->run->lock);
     }
     const bool has_made_room = dfrt_pipe_fill(&self->pipe);
-    if (has_made_room && dfrt_outpost != NULL) {
-      dfrt_outpost_refill(channel_of(self), self->worker->lane);
+    if (has_made_room && dfrt_remote_mailbox != NULL) {
+      dfrt_remote_executor_refill(channel_of(self), self->worker->lane);
     } else if (has_made_room) {
       send_up(self, DFRT_ROOM, NULL, 0);
     }
@@ -79,7 +79,7 @@ static bool keeps_objects(const dfrt_task* task, uint32_t output) {
   return by_output != NULL && by_output[output];
 }
 
-bool dfrt_call_is_remote(const dflow_call* call) { return call->stage->run->is_guest; }
+bool dfrt_call_is_remote(const dflow_call* call) { return call->stage->run->is_in_executor; }
 
 bool dfrt_output_is_pickled(const dflow_call* call, uint32_t output) {
   return dfrt_call_is_remote(call) && !keeps_objects(call, output);
@@ -122,25 +122,25 @@ typedef struct route {
 } route;
 
 // Only one plain message is one call of the next node. After anything more, the later ones must not overtake.
-static dfrt_passing prepare_to_pass(lane* self, const dfrt_task* task, int32_t status) {
+static dfrt_forwarding prepare_to_forward(lane* self, const dfrt_task* task, int32_t status) {
   dflow_msg* msg = dfrt_list_first(task->staged);
-  if (msg == NULL || status != DFLOW_STATUS_OK) return DFRT_NOT_PASSED;
-  self->cannot_pass |= task->staged->count > 1 || msg->marks & (DFRT_MARK_PLACED | DFRT_MARK_SKIP);
-  if (self->cannot_pass) return DFRT_CANNOT_PASS;
+  if (msg == NULL || status != DFLOW_STATUS_OK) return DFRT_NOT_FORWARDED;
+  self->cannot_forward |= task->staged->count > 1 || msg->marks & (DFRT_MARK_PLACED | DFRT_MARK_SKIP);
+  if (self->cannot_forward) return DFRT_CANNOT_FORWARD;
   // The driver does the same, and must still know which fields are the message's own.
   const uint32_t own_meta = msg->own_meta;
   dfrt_msg_inherit(msg, &task->lead->meta, task->lead->extras);
   msg->own_meta = own_meta;
-  return DFRT_PASSED;
+  return DFRT_FORWARDED;
 }
 
 static void put_outputs(lane* self, dfrt_pipe* pipe, const dfrt_task* task, uint32_t follower) {
   const dfrt_call_desc* desc = task->stage->desc;
   for (uint32_t output = 0; output < desc->output_count; output++) {
-    if (dfrt_outpost != NULL) {
+    if (dfrt_remote_mailbox != NULL) {
       const bool bypasses = desc->bypasses_driver != NULL && desc->bypasses_driver[output];
-      self->audience = (dfrt_audience){task, !bypasses, bypasses && keeps_objects(task, output), follower};
-      self->codec.copied_bytes = self->audience.is_here ? DFRT_INLINE_BYTES : DFRT_MAILED_BYTES;
+      self->readers = (dfrt_readers){task, !bypasses, bypasses && keeps_objects(task, output), follower};
+      self->codec.copied_bytes = self->readers.is_here ? DFRT_INLINE_BYTES : DFRT_REMOTE_INLINE_BYTES;
     }
     DFRT_EACH(dflow_msg, msg, &task->staged[output]) {
       dfrt_put(pipe, &output, sizeof output);
@@ -172,26 +172,26 @@ static void put_reply(lane* self, dfrt_record_kind kind, dfrt_task* task, dfrt_r
   record.exception_code = task->exception_code;
   record.exception_context_id = task->exception_context_id;
 
-  if (record.stamp.hop_count > 0) record.passing = (uint8_t)prepare_to_pass(self, task, record.status);
+  if (record.tag.hops_left > 0) record.forwarding = (uint8_t)prepare_to_forward(self, task, record.status);
 
   dfrt_pipe* pipe = dfrt_uplink_begin(kind, channel_of(self), self->worker->lane);
-  if (record.passing == DFRT_PASSED && !dfrt_outpost_may_pass(record.stamp.number))
-    record.passing = DFRT_NOT_PASSED;
+  if (record.forwarding == DFRT_FORWARDED && !dfrt_remote_executor_may_forward(record.tag.id))
+    record.forwarding = DFRT_NOT_FORWARDED;
   dfrt_put(pipe, &record, sizeof record);
   if (fault->message != NULL) dfrt_put(pipe, fault->message, record.message_size);
   if (fault->cause != NULL) dfrt_put(pipe, fault->cause->bytes, record.cause_size);
-  dfrt_hop next = {0};
-  if (record.passing == DFRT_PASSED) {
+  dfrt_route_entry next = {0};
+  if (record.forwarding == DFRT_FORWARDED) {
     memcpy(&next, onward.hops, sizeof next);
     dfrt_put(pipe, &onward.sequence, sizeof onward.sequence);
-    dfrt_put(pipe, onward.hops, record.stamp.hop_count * sizeof next);
+    dfrt_put(pipe, onward.hops, record.tag.hops_left * sizeof next);
   }
   put_outputs(self, pipe, task, next.mailbox);
   if (has_member_faults) {
     dfrt_put(pipe, &(uint32_t){DFRT_MEMBERS_OUTPUT}, sizeof(uint32_t));
     dfrt_put_message(pipe, &self->codec, dfrt_call_members(task));
   }
-  dfrt_uplink_end(record.passing == DFRT_PASSED);
+  dfrt_uplink_end(record.forwarding == DFRT_FORWARDED);
   dfrt_task_discard_staged(task);
   if (fault->code != DFLOW_OK) dfrt_fault_clear(fault);
   task->has_raised = false;
@@ -224,8 +224,8 @@ static void recognize_reuse(dfrt_input* input, dflow_msg* msg) {
   }
   dfrt_msg_release(input->whole);
   // Shared memory is lent again for each call, and would count against the limit for as long as it was kept.
-  input->whole =
-      dfrt_outpost != NULL ? dfrt_msg_clone(msg->pool, msg) : dfrt_msg_create(msg->pool, DFLOW_MSG_NONE);
+  input->whole = dfrt_remote_mailbox != NULL ? dfrt_msg_clone(msg->pool, msg)
+                                             : dfrt_msg_create(msg->pool, DFLOW_MSG_NONE);
   if (input->whole == NULL) dfrt_uplink_give_up("the executor has run out of memory");
   input->whole->reuse = dfrt_reuse_retain(msg->reuse);
 }
@@ -273,16 +273,16 @@ static void fill_task(lane* self, dfrt_processor* processor, const dfrt_call_rec
 }
 
 static bool begin(lane* self, const dfrt_call_record* record, bool is_wanted) {
-  if (dfrt_outpost != NULL)
-    return dfrt_outpost_begin(channel_of(self), self->worker->lane, record->stamp.number, is_wanted);
+  if (dfrt_remote_mailbox != NULL)
+    return dfrt_remote_executor_begin(channel_of(self), self->worker->lane, record->tag.id, is_wanted);
   unsigned unclaimed = 0;
   return is_wanted &&
          atomic_compare_exchange_strong(&self->memory->claims[record->claim], &unclaimed, DFRT_BEGUN);
 }
 
 static bool is_revoked(const lane* self, const dfrt_call_record* record) {
-  return dfrt_outpost != NULL ? dfrt_outpost_is_revoked(channel_of(self), record->stamp.number)
-                              : atomic_load(&self->memory->claims[record->claim]) & DFRT_REVOKED;
+  return dfrt_remote_mailbox != NULL ? dfrt_remote_executor_is_revoked(channel_of(self), record->tag.id)
+                                     : atomic_load(&self->memory->claims[record->claim]) & DFRT_REVOKED;
 }
 
 // One that was sent ahead has others behind it, and so is retried here and not by the driver. False if it was
@@ -316,7 +316,7 @@ static void make_call(lane* self, dfrt_cursor* body) {
   dfrt_replica* replica = self->replica;
   dfrt_call_record record;
   dfrt_processor* processor = get_call(self, body, &record);
-  const route onward = {record.sequence, dfrt_take(body, record.stamp.hop_count * sizeof(dfrt_hop))};
+  const route onward = {record.sequence, dfrt_take(body, record.tag.hops_left * sizeof(dfrt_route_entry))};
   fill_task(self, processor, &record, body);
   dfrt_task* task = processor->task;
   processor->span = (dfrt_span){0};
@@ -332,10 +332,8 @@ static void make_call(lane* self, dfrt_cursor* body) {
   make_reply_portable(self, task);
   if (is_made && (replica->fault.code != DFLOW_OK || status != DFLOW_STATUS_OK))
     self->failed_sequence = record.sequence;
-  const dfrt_reply_record reply = {.stamp = record.stamp,
-                                   .status = status,
-                                   .span = processor->span,
-                                   .has_yielded = processor->has_yielded};
+  const dfrt_reply_record reply = {
+      .tag = record.tag, .status = status, .span = processor->span, .has_yielded = processor->has_yielded};
   if (!record.is_void) put_reply(self, is_made ? DFRT_REPLY : DFRT_SKIPPED, task, reply, onward);
   end_task(processor);
 }
@@ -349,8 +347,8 @@ static void abort_call(lane* self, dfrt_cursor* body) {
 }
 
 static void forget(lane* self, dfrt_cursor* body) {
-  uint32_t resident;
-  if (dfrt_get(body, &resident, sizeof resident)) dfrt_uplink_forget(resident);
+  uint32_t remote_ref;
+  if (dfrt_get(body, &remote_ref, sizeof remote_ref)) dfrt_uplink_forget(remote_ref);
   // Where its finaliser can run.
   dfrt_unlock(&self->replica->run->lock);
   dfrt_worker_enter_python(self->worker, true);
@@ -365,7 +363,7 @@ static void serve(lane* self, dfrt_cursor* body) {
     if (kind == DFRT_CALL) make_call(self, body);
     if (kind == DFRT_ABORT) abort_call(self, body);
     if (kind == DFRT_FORGET) forget(self, body);
-    if (kind == DFRT_HORIZON) send_up(self, kind, body->at, body->left);
+    if (kind == DFRT_FENCE) send_up(self, kind, body->at, body->left);
     self->is_closed = kind == DFRT_CLOSE;
   }
 }
@@ -377,7 +375,7 @@ static void announce(const dfrt_replica* replica) {
   dfrt_uplink_flush();
 }
 
-void dfrt_guest_serve(dfrt_worker* worker) {
+void dfrt_hosted_serve(dfrt_worker* worker) {
   dfrt_replica* replica = worker->own_replica;
   dfrt_run* run = replica->run;
   // Its memory is the driver's to give back if the node does not open.
@@ -387,15 +385,15 @@ void dfrt_guest_serve(dfrt_worker* worker) {
   dfrt_lane_memory* memory =
       (dfrt_lane_memory*)dfrt_uplink_address(run->graph->address.offset) + worker->lane;
   lane self = {.worker = worker, .replica = replica, .memory = memory, .pipe.ring = &memory->ring};
-  self.codec =
-      dfrt_outpost != NULL ? dfrt_outpost_codec(run->pool, &self.audience) : dfrt_uplink_codec(run->pool);
+  self.codec = dfrt_remote_mailbox != NULL ? dfrt_remote_executor_codec(run->pool, &self.readers)
+                                           : dfrt_uplink_codec(run->pool);
   own_lane = &self;
   if (worker->lane == 0) announce(replica);
   dfrt_cursor body;
   serve(&self, &body);
   own_lane = NULL;
   atomic_store(&memory->is_closing, true);
-  if (dfrt_outpost != NULL) send_up(&self, DFRT_CLOSING, NULL, 0);
+  if (dfrt_remote_mailbox != NULL) send_up(&self, DFRT_CLOSING, NULL, 0);
   dfrt_uplink_set_backlog(DFRT_IDLE);
   dfrt_pipe_reset(&self.pipe, NULL);
   dfrt_run_halt(run);
@@ -425,11 +423,11 @@ static dflow_code request(dfrt_task* task, dfrt_record_kind kind, dfrt_reply_rec
   return code;
 }
 
-dflow_code dfrt_guest_dequeue(dfrt_task* task, uint32_t input, double timeout, dflow_msg** msg) {
+dflow_code dfrt_hosted_dequeue(dfrt_task* task, uint32_t input, double timeout, dflow_msg** msg) {
   return request(task, DFRT_DEQUEUE, (dfrt_reply_record){.input = input, .timeout = timeout}, msg);
 }
 
-dflow_code dfrt_guest_send(dfrt_task* task, uint32_t output, dflow_msg* msg) {
+dflow_code dfrt_hosted_send(dfrt_task* task, uint32_t output, dflow_msg* msg) {
   dfrt_list_append(&task->staged[output], msg);
   return request(task, DFRT_SEND, (dfrt_reply_record){0}, NULL);
 }

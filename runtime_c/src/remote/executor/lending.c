@@ -12,37 +12,38 @@ static bool is_stored_already(const dfrt_task* task, const dflow_msg* msg) {
 }
 
 // With the uplink's lock.
-static bool lend(void* side, const dflow_msg* msg, dfrt_loan* loan) {
-  const dfrt_audience* audience = side;
-  const bool is_live = dfrt_msg_is_live_object(msg), stays = is_live || audience->is_here;
-  const bool is_whole = is_live || (!stays && is_stored_already(audience->task, msg));
+static bool lend(void* side, const dflow_msg* msg, dfrt_lease* lease) {
+  const dfrt_readers* readers = side;
+  const bool is_live = dfrt_msg_is_live_object(msg), stays = is_live || readers->is_here;
+  const bool is_whole = is_live || (!stays && is_stored_already(readers->task, msg));
   dfrt_buffer* buffer = is_whole ? dfrt_buffer_retain(msg->buffer) : dfrt_view_of(msg);
   if (buffer == NULL) return false;
-  if (!is_whole) loan->start = 0;
-  loan->size = buffer->size;
-  const bool is_followed_here = audience->follower == dfrt_outpost->id;
+  if (!is_whole) lease->start = 0;
+  lease->size = buffer->size;
+  const bool is_followed_here = readers->follower == dfrt_remote_mailbox->id;
   if (stays) {
-    loan->resident = dfrt_uplink_keep(buffer);
-    if (loan->resident == DFRT_NO_HANDLE) return false;
-    if (is_followed_here) loan->key = ++dfrt_outpost->last_key;
+    lease->remote_ref = dfrt_uplink_keep(buffer);
+    if (lease->remote_ref == DFRT_NO_HANDLE) return false;
+    if (is_followed_here) lease->key = ++dfrt_remote_mailbox->last_key;
   } else {
-    loan->key = dfrt_mailbox_enclose(dfrt_outpost, buffer, audience->has_driver,
-                                     is_followed_here ? 0 : audience->follower);
-    if (loan->key == 0) return false;
+    lease->key = dfrt_mailbox_attach(dfrt_remote_mailbox, buffer, readers->has_driver,
+                                     is_followed_here ? 0 : readers->follower);
+    if (lease->key == 0) return false;
   }
   // A reference of the follower's own, since the driver may give up the transaction before it is called.
-  return !is_followed_here || dfrt_mailbox_add_arrival(dfrt_outpost, loan->key, dfrt_buffer_retain(buffer));
+  return !is_followed_here ||
+         dfrt_mailbox_add_arrival(dfrt_remote_mailbox, lease->key, dfrt_buffer_retain(buffer));
 }
 
-static dfrt_buffer* resolve(const dfrt_codec* codec, const dfrt_loan* loan) {
+static dfrt_buffer* resolve(const dfrt_codec* codec, const dfrt_lease* lease) {
   (void)codec;
-  if (loan->key == 0) return dfrt_uplink_resident(loan->resident);
-  dfrt_acquire(dfrt_outpost->lock);
-  dfrt_buffer* buffer = dfrt_mailbox_claim(dfrt_outpost, loan->key);
-  dfrt_unlock(dfrt_outpost->lock);
+  if (lease->key == 0) return dfrt_uplink_remote_ref(lease->remote_ref);
+  dfrt_acquire(dfrt_remote_mailbox->lock);
+  dfrt_buffer* buffer = dfrt_mailbox_claim(dfrt_remote_mailbox, lease->key);
+  dfrt_unlock(dfrt_remote_mailbox->lock);
   return buffer;
 }
 
-dfrt_codec dfrt_outpost_codec(dfrt_pool* pool, dfrt_audience* audience) {
-  return (dfrt_codec){pool, audience, lend, resolve, DFRT_MAILED_BYTES, true};
+dfrt_codec dfrt_remote_executor_codec(dfrt_pool* pool, dfrt_readers* readers) {
+  return (dfrt_codec){pool, readers, lend, resolve, DFRT_REMOTE_INLINE_BYTES, true};
 }

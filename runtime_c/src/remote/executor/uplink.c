@@ -18,10 +18,10 @@ static struct {
   dfrt_lock lock;
   dfrt_pipe* pipe;
   dfrt_pipe ring_pipe;
-  dfrt_table residents;
+  dfrt_table remote_refs;
   dfrt_table views;  // of loans
   // Borrowed for calls that have yet to begin.
-  dfrt_loan spares[DFRT_MAX_CALLS_AHEAD];
+  dfrt_lease spares[DFRT_MAX_CALLS_AHEAD];
   uint32_t spare_count;
 } uplink;
 
@@ -59,7 +59,7 @@ dfrt_lock* dfrt_uplink_connect_to(dfrt_pipe* pipe) {
   return &uplink.lock;
 }
 
-bool dfrt_guest_connect(int arena, uint64_t offset, int lifeline, int driver_pid) {
+bool dfrt_local_executor_connect(int arena, uint64_t offset, int lifeline, int driver_pid) {
   // It works even where no thread of ours could run. If the driver is gone already, another is the parent.
   if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != driver_pid) return false;
   if ((uplink.base = dfrt_arena_map(arena, &uplink.size)) == NULL) return false;
@@ -84,15 +84,16 @@ static bool has_room(const void* ring) {
 
 // With the lock. The pump needs nothing of ours to make room.
 static void flush(bool is_idle) {
-  if (dfrt_outpost != NULL) {
-    dfrt_outpost_flush(is_idle);
+  if (dfrt_remote_mailbox != NULL) {
+    dfrt_remote_executor_flush(is_idle);
     return;
   }
   if (uplink.pipe->is_broken) dfrt_uplink_give_up("the executor has run out of memory");
   while (uplink.pipe->start < uplink.pipe->end) {
     const bool is_done = dfrt_pipe_flush(uplink.pipe);
-    dfrt_bell_ring(dfrt_uplink_address(0));
-    if (!is_done) dfrt_bell_await(&uplink.memory->bell, has_room, &uplink.memory->ring, dfrt_spin_time());
+    dfrt_doorbell_ring(dfrt_uplink_address(0));
+    if (!is_done)
+      dfrt_doorbell_await(&uplink.memory->doorbell, has_room, &uplink.memory->ring, dfrt_spin_time());
   }
 }
 
@@ -104,10 +105,10 @@ dfrt_pipe* dfrt_uplink_begin(dfrt_record_kind kind, uint32_t channel, uint32_t l
   return uplink.pipe;
 }
 
-void dfrt_uplink_end(bool is_passed_on) {
+void dfrt_uplink_end(bool is_forwarded) {
   dfrt_pipe_end(uplink.pipe);
-  if (dfrt_outpost != NULL) dfrt_outpost_keep_record();
-  if (is_passed_on) dfrt_outpost_pass_on();
+  if (dfrt_remote_mailbox != NULL) dfrt_remote_executor_keep_record();
+  if (is_forwarded) dfrt_remote_executor_forward();
   dfrt_unlock(&uplink.lock);
 }
 
@@ -126,7 +127,7 @@ static void put_record(dfrt_record_kind kind, const void* body, size_t size) {
 
 static void return_spares(void) {
   while (uplink.spare_count > 0)
-    put_record(DFRT_RETURN, &uplink.spares[--uplink.spare_count].handle, sizeof(uint32_t));
+    put_record(DFRT_RETURN_LEASE, &uplink.spares[--uplink.spare_count].handle, sizeof(uint32_t));
 }
 
 void dfrt_uplink_set_backlog(uint32_t waiting_calls) {
@@ -138,27 +139,27 @@ void dfrt_uplink_set_backlog(uint32_t waiting_calls) {
   dfrt_unlock(&uplink.lock);
 }
 
-static void return_loan(uint32_t handle, uint32_t view) {
+static void return_lease(uint32_t handle, uint32_t view) {
   if (uplink.fork_count != dfrt_fork_count) return;
   dfrt_acquire(&uplink.lock);
   dfrt_table_take(&uplink.views, view);
-  put_record(DFRT_RETURN, &handle, sizeof handle);
+  put_record(DFRT_RETURN_LEASE, &handle, sizeof handle);
   if (backlog == DFRT_IDLE) flush(true);
   dfrt_unlock(&uplink.lock);
 }
 
-static void drop_loan(dfrt_buffer* buffer) {
-  return_loan(buffer->handle, buffer->view);
+static void drop_lease(dfrt_buffer* buffer) {
+  return_lease(buffer->handle, buffer->view);
   dfrt_buffer_recycle(buffer);
 }
 
-static dfrt_buffer* view_loan(dfrt_pool* pool, const dfrt_loan* loan) {
-  dfrt_buffer* buffer = dfrt_buffer_foreign(pool, DFRT_SHARED, NULL, drop_loan);
+static dfrt_buffer* view_lease(dfrt_pool* pool, const dfrt_lease* lease) {
+  dfrt_buffer* buffer = dfrt_buffer_foreign(pool, DFRT_SHARED, NULL, drop_lease);
   if (buffer == NULL) dfrt_uplink_give_up("the executor has run out of memory");
-  buffer->bytes = dfrt_uplink_address(loan->offset);
-  buffer->size = loan->size;
-  buffer->handle = loan->handle;
-  buffer->is_immutable = !loan->is_private;
+  buffer->bytes = dfrt_uplink_address(lease->offset);
+  buffer->size = lease->size;
+  buffer->handle = lease->handle;
+  buffer->is_immutable = !lease->is_private;
   dfrt_acquire(&uplink.lock);
   buffer->view = dfrt_table_add(&uplink.views, buffer);
   dfrt_unlock(&uplink.lock);
@@ -166,34 +167,34 @@ static dfrt_buffer* view_loan(dfrt_pool* pool, const dfrt_loan* loan) {
   return buffer;
 }
 
-uint32_t dfrt_uplink_keep(dfrt_buffer* buffer) { return dfrt_table_add(&uplink.residents, buffer); }
+uint32_t dfrt_uplink_keep(dfrt_buffer* buffer) { return dfrt_table_add(&uplink.remote_refs, buffer); }
 
-dfrt_buffer* dfrt_uplink_resident(uint32_t resident) {
+dfrt_buffer* dfrt_uplink_remote_ref(uint32_t remote_ref) {
   dfrt_acquire(&uplink.lock);
-  dfrt_buffer* buffer = dfrt_buffer_retain(dfrt_table_get(&uplink.residents, resident));
+  dfrt_buffer* buffer = dfrt_buffer_retain(dfrt_table_get(&uplink.remote_refs, remote_ref));
   dfrt_unlock(&uplink.lock);
   return buffer;
 }
 
-static dfrt_buffer* resolve(const dfrt_codec* codec, const dfrt_loan* loan) {
-  if (loan->resident == DFRT_NO_HANDLE) return view_loan(codec->pool, loan);
-  dfrt_buffer* object = dfrt_uplink_resident(loan->resident);
-  return_loan(loan->handle, DFRT_NO_HANDLE);
+static dfrt_buffer* resolve(const dfrt_codec* codec, const dfrt_lease* lease) {
+  if (lease->remote_ref == DFRT_NO_HANDLE) return view_lease(codec->pool, lease);
+  dfrt_buffer* object = dfrt_uplink_remote_ref(lease->remote_ref);
+  return_lease(lease->handle, DFRT_NO_HANDLE);
   return object;
 }
 
 // With the lock.
-static bool lend(void* side, const dflow_msg* msg, dfrt_loan* loan) {
+static bool lend(void* side, const dflow_msg* msg, dfrt_lease* lease) {
   (void)side;
   dfrt_buffer* buffer = msg->buffer;
   if (buffer->storage == DFRT_HOSTED) {
-    loan->resident = dfrt_uplink_keep(dfrt_buffer_retain(buffer));
-    loan->size = buffer->size;
-    return loan->resident != DFRT_NO_HANDLE;
+    lease->remote_ref = dfrt_uplink_keep(dfrt_buffer_retain(buffer));
+    lease->size = buffer->size;
+    return lease->remote_ref != DFRT_NO_HANDLE;
   }
   // Its readers are elsewhere now, where our count does not see them.
   if (!buffer->is_immutable) buffer->is_immutable = true;
-  loan->handle = buffer->handle;
+  lease->handle = buffer->handle;
   return true;
 }
 
@@ -201,9 +202,9 @@ dfrt_codec dfrt_uplink_codec(dfrt_pool* pool) {
   return (dfrt_codec){pool, NULL, lend, resolve, DFRT_INLINE_BYTES, false};
 }
 
-void dfrt_uplink_forget(uint32_t resident) {
+void dfrt_uplink_forget(uint32_t remote_ref) {
   dfrt_acquire(&uplink.lock);
-  dfrt_buffer* object = dfrt_table_take(&uplink.residents, resident);
+  dfrt_buffer* object = dfrt_table_take(&uplink.remote_refs, remote_ref);
   dfrt_unlock(&uplink.lock);
   dfrt_buffer_release(object);
 }
@@ -218,25 +219,25 @@ static uint64_t ask_for_blocks(uint64_t size) {
   const uint64_t spare_count = backlog == DFRT_IDLE ? 0 : backlog < affordable ? backlog : affordable;
   const unsigned before = atomic_load(&uplink.memory->answers);
   return_spares();
-  put_record(DFRT_BORROW, &(dfrt_borrow_record){size, 1 + spare_count}, sizeof(dfrt_borrow_record));
+  put_record(DFRT_REQUEST_LEASES, &(dfrt_lease_request){size, 1 + spare_count}, sizeof(dfrt_lease_request));
   flush(true);
-  dfrt_bell_await(&uplink.memory->bell, is_answered, &before, dfrt_spin_time());
-  uplink.spare_count = uplink.memory->loan_count;
-  memcpy(uplink.spares, uplink.memory->loans, uplink.spare_count * sizeof(dfrt_loan));
+  dfrt_doorbell_await(&uplink.memory->doorbell, is_answered, &before, dfrt_spin_time());
+  uplink.spare_count = uplink.memory->lease_count;
+  memcpy(uplink.spares, uplink.memory->leases, uplink.spare_count * sizeof(dfrt_lease));
   return uplink.memory->used_bytes;
 }
 
-dfrt_buffer* dfrt_guest_borrow(dfrt_pool* pool, uint64_t size, uint64_t* used_bytes) {
+dfrt_buffer* dfrt_local_executor_lease(dfrt_pool* pool, uint64_t size, uint64_t* used_bytes) {
   if (uplink.fork_count != dfrt_fork_count) return NULL;
   dfrt_acquire(&uplink.lock);
   if (uplink.spare_count == 0 || size > uplink.spares->size || size < uplink.spares->size / 2)
     *used_bytes = ask_for_blocks(size);
-  const dfrt_loan loan = uplink.spare_count > 0 ? uplink.spares[--uplink.spare_count] : (dfrt_loan){0};
+  const dfrt_lease lease = uplink.spare_count > 0 ? uplink.spares[--uplink.spare_count] : (dfrt_lease){0};
   dfrt_unlock(&uplink.lock);
-  return loan.size > 0 ? view_loan(pool, &loan) : NULL;
+  return lease.size > 0 ? view_lease(pool, &lease) : NULL;
 }
 
-void dfrt_guest_log(const dfrt_replica* replica, int32_t level, const char* text) {
+void dfrt_hosted_log(const dfrt_replica* replica, int32_t level, const char* text) {
   if (uplink.fork_count != dfrt_fork_count) return;
   dfrt_pipe* pipe = dfrt_uplink_begin(DFRT_LOG, replica->run->graph->address.channel, 0);
   dfrt_put(pipe, &level, sizeof level);
@@ -245,8 +246,8 @@ void dfrt_guest_log(const dfrt_replica* replica, int32_t level, const char* text
   dfrt_uplink_flush();
 }
 
-void dfrt_guest_fail(uint32_t channel, bool is_late, const char* code, const char* message, const char* cause,
-                     uint64_t cause_size) {
+void dfrt_hosted_fail(uint32_t channel, bool is_late, const char* code, const char* message,
+                      const char* cause, uint64_t cause_size) {
   dfrt_reply_record record = {
       .fault_code = dfrt_code_of(code), .message_size = strlen(message), .cause_size = cause_size};
   dfrt_pipe* pipe = dfrt_uplink_begin(is_late ? DFRT_LATE_FAULT : DFRT_NOT_OPENED, channel, 0);
@@ -257,8 +258,8 @@ void dfrt_guest_fail(uint32_t channel, bool is_late, const char* code, const cha
   dfrt_uplink_flush();
 }
 
-void dfrt_guest_close(uint32_t channel) {
-  if (dfrt_outpost != NULL) dfrt_outpost_close(channel);
+void dfrt_hosted_close(uint32_t channel) {
+  if (dfrt_remote_mailbox != NULL) dfrt_remote_executor_close(channel);
   dfrt_uplink_begin(DFRT_CLOSED, channel, 0);
   dfrt_uplink_end(false);
   dfrt_uplink_flush();

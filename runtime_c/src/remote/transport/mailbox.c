@@ -4,23 +4,23 @@
 // The driver's keys have no sender.
 #define KEY_BITS 40
 
-static void free_enclosures(dfrt_list* enclosures) {
-  for (dfrt_enclosure* each; (each = dfrt_list_pop(enclosures)) != NULL; free(each))
+static void free_oob_payloads(dfrt_list* oob_payloads) {
+  for (dfrt_oob_payload* each; (each = dfrt_list_pop(oob_payloads)) != NULL; free(each))
     dfrt_buffer_release(each->buffer);
 }
 
-void dfrt_parcel_clear(dfrt_parcel* parcel) {
-  free_enclosures(&parcel->enclosures);
-  free(parcel->records.bytes);
-  free(parcel->followers.entries);
-  *parcel = (dfrt_parcel){0};
+void dfrt_message_batch_clear(dfrt_message_batch* batch) {
+  free_oob_payloads(&batch->oob_payloads);
+  free(batch->records.bytes);
+  free(batch->followers.entries);
+  *batch = (dfrt_message_batch){0};
 }
 
 void dfrt_mailbox_reset(dfrt_mailbox* mailbox, uint32_t id) {
-  dfrt_parcel_clear(&mailbox->parcel);
-  free_enclosures(&mailbox->arrived);
+  dfrt_message_batch_clear(&mailbox->batch);
+  free_oob_payloads(&mailbox->arrived);
   mailbox->id = id;
-  mailbox->last_key = mailbox == dfrt_outpost ? (uint64_t)id << KEY_BITS : 0;
+  mailbox->last_key = mailbox == dfrt_remote_mailbox ? (uint64_t)id << KEY_BITS : 0;
   mailbox->due = DFRT_NEVER;
 }
 
@@ -32,7 +32,7 @@ void dfrt_mailbox_set_due(dfrt_mailbox* mailbox, int64_t due) {
   dfrt_notify(&mailbox->signal);
 }
 
-void dfrt_mailbox_hurry(dfrt_mailbox* mailbox, double delay) {
+void dfrt_mailbox_flush_within(dfrt_mailbox* mailbox, double delay) {
   dfrt_acquire(mailbox->lock);
   dfrt_mailbox_set_due(mailbox, dfrt_deadline_in(delay));
   dfrt_unlock(mailbox->lock);
@@ -40,13 +40,13 @@ void dfrt_mailbox_hurry(dfrt_mailbox* mailbox, double delay) {
 
 void dfrt_mailbox_put(dfrt_mailbox* mailbox, dfrt_record_kind kind, uint32_t channel, uint32_t lane,
                       const void* body, size_t size) {
-  dfrt_pipe* pipe = &mailbox->parcel.records;
+  dfrt_pipe* pipe = &mailbox->batch.records;
   dfrt_pipe_begin(pipe, (uint16_t)kind, channel, lane);
   if (size > 0) dfrt_put(pipe, body, size);
   dfrt_pipe_end(pipe);
 }
 
-bool dfrt_mailbox_take(dfrt_mailbox* mailbox, double timeout, dfrt_parcel* parcel) {
+bool dfrt_mailbox_take(dfrt_mailbox* mailbox, double timeout, dfrt_message_batch* batch) {
   const int64_t deadline = dfrt_deadline_in(timeout);
   dfrt_acquire(mailbox->lock);
   int64_t now;
@@ -54,8 +54,8 @@ bool dfrt_mailbox_take(dfrt_mailbox* mailbox, double timeout, dfrt_parcel* parce
     dfrt_sleep(&mailbox->signal, mailbox->lock, mailbox->due < deadline ? mailbox->due : deadline);
   const bool is_due = mailbox->due <= now;
   if (is_due) {
-    *parcel = mailbox->parcel;
-    mailbox->parcel = (dfrt_parcel){0};
+    *batch = mailbox->batch;
+    mailbox->batch = (dfrt_message_batch){0};
     mailbox->due = DFRT_NEVER;
   }
   dfrt_unlock(mailbox->lock);
@@ -77,24 +77,24 @@ dfrt_buffer* dfrt_view_of(const dflow_msg* msg) {
   return view;
 }
 
-static dfrt_enclosure* add(dfrt_list* enclosures, uint64_t key, dfrt_buffer* buffer) {
-  dfrt_enclosure* enclosure = buffer != NULL ? malloc(sizeof *enclosure) : NULL;
-  if (enclosure == NULL) {
+static dfrt_oob_payload* add(dfrt_list* oob_payloads, uint64_t key, dfrt_buffer* buffer) {
+  dfrt_oob_payload* oob_payload = buffer != NULL ? malloc(sizeof *oob_payload) : NULL;
+  if (oob_payload == NULL) {
     dfrt_buffer_release(buffer);
     return NULL;
   }
-  *enclosure = (dfrt_enclosure){.key = key, .buffer = buffer};
-  dfrt_list_append(enclosures, enclosure);
-  return enclosure;
+  *oob_payload = (dfrt_oob_payload){.key = key, .buffer = buffer};
+  dfrt_list_append(oob_payloads, oob_payload);
+  return oob_payload;
 }
 
-uint64_t dfrt_mailbox_enclose(dfrt_mailbox* mailbox, dfrt_buffer* buffer, bool is_for_driver,
-                              uint32_t follower) {
-  dfrt_enclosure* enclosure = add(&mailbox->parcel.enclosures, ++mailbox->last_key, buffer);
-  if (enclosure == NULL) return 0;
-  enclosure->is_for_driver = is_for_driver;
-  enclosure->follower = follower;
-  return enclosure->key;
+uint64_t dfrt_mailbox_attach(dfrt_mailbox* mailbox, dfrt_buffer* buffer, bool is_for_driver,
+                             uint32_t follower) {
+  dfrt_oob_payload* oob_payload = add(&mailbox->batch.oob_payloads, ++mailbox->last_key, buffer);
+  if (oob_payload == NULL) return 0;
+  oob_payload->is_for_driver = is_for_driver;
+  oob_payload->follower = follower;
+  return oob_payload->key;
 }
 
 bool dfrt_mailbox_add_arrival(dfrt_mailbox* mailbox, uint64_t key, dfrt_buffer* buffer) {
@@ -109,7 +109,7 @@ bool dfrt_mailbox_receive(dfrt_mailbox* mailbox, uint64_t key, dfrt_buffer* buff
 }
 
 dfrt_buffer* dfrt_mailbox_claim(dfrt_mailbox* mailbox, uint64_t key) {
-  DFRT_EACH(dfrt_enclosure, each, &mailbox->arrived) {
+  DFRT_EACH(dfrt_oob_payload, each, &mailbox->arrived) {
     if (each->key != key) continue;
     dfrt_buffer* buffer = each->buffer;
     dfrt_list_remove(&mailbox->arrived, each);

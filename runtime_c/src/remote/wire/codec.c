@@ -30,7 +30,7 @@ static bool is_list(const dflow_msg* msg) { return msg->payload.type == DFLOW_MS
 
 bool dfrt_is_portable(const dfrt_replica* replica, const dflow_msg* msg, bool keeps_objects) {
   if (msg->buffer == NULL) return true;
-  if (dfrt_msg_is_live_object(msg)) return keeps_objects || msg->buffer->storage == DFRT_RESIDENT;
+  if (dfrt_msg_is_live_object(msg)) return keeps_objects || msg->buffer->storage == DFRT_REMOTE_REF;
   if (!is_list(msg))
     return replica->desc->is_distant || msg->payload.size <= DFRT_INLINE_BYTES ||
            msg->buffer->storage == DFRT_SHARED;
@@ -71,7 +71,7 @@ static bool convert(dfrt_worker* worker, dfrt_replica* replica, dflow_msg* msg, 
     dfrt_worker_enter_python(worker, true);
     return dfrt_get_interpreter()->pack(replica, msg);
   }
-  if (!replica->run->is_guest) dfrt_worker_leave_python(worker);
+  if (!replica->run->is_in_executor) dfrt_worker_leave_python(worker);
   dfrt_buffer* copy = dfrt_buffer_alloc(replica->run->pool, msg->payload.size);
   if (copy == NULL) return refuse_memory(replica, msg->payload.size);
   memcpy(copy->bytes, dfrt_msg_bytes(msg), msg->payload.size);
@@ -104,7 +104,8 @@ static form form_of(const dfrt_codec* codec, const dflow_msg* msg) {
   if (msg->buffer == NULL) return WITHOUT_DATA;
   if (is_list(msg)) return ITEMS;
   const dfrt_storage storage = msg->buffer->storage;
-  const bool has_bytes = storage != DFRT_STORED && storage != DFRT_RESIDENT && !dfrt_msg_is_live_object(msg);
+  const bool has_bytes =
+      storage != DFRT_STORED && storage != DFRT_REMOTE_REF && !dfrt_msg_is_live_object(msg);
   return has_bytes && msg->payload.size <= codec->copied_bytes ? COPIED : LENT;
 }
 
@@ -135,11 +136,11 @@ static void put_message(dfrt_pipe* pipe, const dfrt_codec* codec, const dflow_ms
   for (size_t index = 0; head.form == ITEMS && index < head.size; index++)
     put_message(pipe, codec, dfrt_msg_item(msg, index), has_other_readers);
   if (head.form != LENT) return;
-  dfrt_loan loan = {.resident = DFRT_NO_HANDLE,
-                    .start = (uintptr_t)dfrt_msg_bytes(msg) - (uintptr_t)msg->buffer->bytes};
-  pipe->is_broken |= !codec->lend(codec->side, msg, &loan);
-  loan.is_private &= !has_other_readers;
-  dfrt_put(pipe, &loan, sizeof loan);
+  dfrt_lease lease = {.remote_ref = DFRT_NO_HANDLE,
+                      .start = (uintptr_t)dfrt_msg_bytes(msg) - (uintptr_t)msg->buffer->bytes};
+  pipe->is_broken |= !codec->lend(codec->side, msg, &lease);
+  lease.is_private &= !has_other_readers;
+  dfrt_put(pipe, &lease, sizeof lease);
 }
 
 void dfrt_put_message(dfrt_pipe* pipe, const dfrt_codec* codec, const dflow_msg* msg) {
@@ -164,11 +165,11 @@ static dfrt_buffer* get_copy(reading* state, uint64_t size) {
   return buffer;
 }
 
-static dfrt_buffer* get_loan(reading* state, uint64_t size, uint64_t* offset) {
-  dfrt_loan loan;
-  if ((state->is_damaged |= !dfrt_get(state->cursor, &loan, sizeof loan))) return NULL;
-  dfrt_buffer* buffer = state->codec->resolve(state->codec, &loan);
-  *offset = loan.start;
+static dfrt_buffer* get_lease(reading* state, uint64_t size, uint64_t* offset) {
+  dfrt_lease lease;
+  if ((state->is_damaged |= !dfrt_get(state->cursor, &lease, sizeof lease))) return NULL;
+  dfrt_buffer* buffer = state->codec->resolve(state->codec, &lease);
+  *offset = lease.start;
   if (buffer == NULL) {
     *(state->codec->may_lose ? &state->is_lost : &state->is_damaged) = true;
   } else {
@@ -199,7 +200,7 @@ static dflow_msg* get_message(reading* state, int nesting) {
   dfrt_buffer* annex = head.annex_size > 0 ? get_copy(state, head.annex_size - 1) : NULL;
   uint64_t offset = 0;
   dfrt_buffer* buffer = head.form == COPIED ? get_copy(state, head.size)
-                        : head.form == LENT ? get_loan(state, head.size, &offset)
+                        : head.form == LENT ? get_lease(state, head.size, &offset)
                                             : NULL;
   dfrt_pool* pool = state->codec->pool;
   dflow_msg* msg =

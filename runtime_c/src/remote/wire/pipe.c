@@ -5,19 +5,19 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-void dfrt_bell_await(dfrt_bell* bell, bool (*condition)(const void*), const void* argument,
-                     int64_t spin_limit) {
+void dfrt_doorbell_await(dfrt_doorbell* doorbell, bool (*condition)(const void*), const void* argument,
+                         int64_t spin_limit) {
   for (dfrt_spinner spinner = {0}; !condition(argument);) {
     if (dfrt_spin_for_process(&spinner, spin_limit)) continue;
-    atomic_store(&bell->is_asleep, 1);
-    if (!condition(argument)) syscall(SYS_futex, &bell->is_asleep, FUTEX_WAIT, 1, NULL);
-    atomic_store(&bell->is_asleep, 0);
+    atomic_store(&doorbell->is_asleep, 1);
+    if (!condition(argument)) syscall(SYS_futex, &doorbell->is_asleep, FUTEX_WAIT, 1, NULL);
+    atomic_store(&doorbell->is_asleep, 0);
   }
 }
 
-void dfrt_bell_force(dfrt_bell* bell) {
-  atomic_store(&bell->is_asleep, 0);
-  syscall(SYS_futex, &bell->is_asleep, FUTEX_WAKE, 1);
+void dfrt_doorbell_force(dfrt_doorbell* doorbell) {
+  atomic_store(&doorbell->is_asleep, 0);
+  syscall(SYS_futex, &doorbell->is_asleep, FUTEX_WAKE, 1);
 }
 
 void dfrt_pipe_reset(dfrt_pipe* pipe, dfrt_ring* ring) {

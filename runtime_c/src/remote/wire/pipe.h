@@ -12,18 +12,18 @@
 #include "base/tuning.h"
 
 // What one thread sleeps on, and any process may ring.
-typedef struct dfrt_bell {
+typedef struct dfrt_doorbell {
   _Alignas(64) atomic_uint is_asleep;
-} dfrt_bell;
+} dfrt_doorbell;
 
 // Spins, then sleeps, until the condition holds. That must read with sequential consistency, and whoever
 // makes it true must store so before ringing: then one of the two sees the other.
-void dfrt_bell_await(dfrt_bell* bell, bool (*condition)(const void*), const void* argument,
-                     int64_t spin_limit);
-void dfrt_bell_force(dfrt_bell* bell);
+void dfrt_doorbell_await(dfrt_doorbell* doorbell, bool (*condition)(const void*), const void* argument,
+                         int64_t spin_limit);
+void dfrt_doorbell_force(dfrt_doorbell* doorbell);
 
-static inline void dfrt_bell_ring(dfrt_bell* bell) {
-  if (atomic_load(&bell->is_asleep)) dfrt_bell_force(bell);
+static inline void dfrt_doorbell_ring(dfrt_doorbell* doorbell) {
+  if (atomic_load(&doorbell->is_asleep)) dfrt_doorbell_force(doorbell);
 }
 
 typedef struct dfrt_ring {

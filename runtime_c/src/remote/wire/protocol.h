@@ -16,9 +16,9 @@
 // The arena begins with the bell of the driver's pump.
 
 // A block that the driver has lent.
-typedef struct dfrt_loan {
+typedef struct dfrt_lease {
   uint32_t handle;
-  uint32_t resident;  // in place of a block, the executor's own handle of an object; else DFRT_NO_HANDLE
+  uint32_t remote_ref;  // in place of a block, the executor's own handle of an object; else DFRT_NO_HANDLE
   union {
     uint64_t offset;
     uint64_t key;  // of an enclosure, between hosts
@@ -26,15 +26,15 @@ typedef struct dfrt_loan {
   uint64_t size;
   uint64_t start;  // of a message in it
   uint64_t is_private;
-} dfrt_loan;
+} dfrt_lease;
 
 typedef struct dfrt_uplink_memory {
   dfrt_ring ring;
-  dfrt_bell bell;  // for room in the ring, and for an answer to DFRT_BORROW
+  dfrt_doorbell doorbell;  // for room in the ring, and for an answer to DFRT_BORROW
   atomic_uint answers;
-  uint32_t loan_count;
+  uint32_t lease_count;
   uint64_t used_bytes;
-  dfrt_loan loans[DFRT_MAX_CALLS_AHEAD];
+  dfrt_lease leases[DFRT_MAX_CALLS_AHEAD];
 } dfrt_uplink_memory;
 
 // A call's claim. Whichever of the two bits is set first decides whether it starts.
@@ -42,7 +42,7 @@ enum { DFRT_BEGUN = 1, DFRT_REVOKED = 2 };
 
 typedef struct dfrt_lane_memory {
   dfrt_ring ring;
-  dfrt_bell bell;
+  dfrt_doorbell doorbell;
   atomic_uint claims[DFRT_MAX_CALLS_AHEAD];
   atomic_bool is_closing;
 } dfrt_lane_memory;
@@ -58,14 +58,14 @@ typedef enum dfrt_record_kind {
   DFRT_OPEN,      // dfrt_open_record
   DFRT_FOR_LANE,  // records
   DFRT_REVOKE,    // dfrt_revoke_record
-  DFRT_HORIZON,   // the number of a call. Also for a lane, which sends it back
+  DFRT_FENCE,     // the number of a call. Also for a lane, which sends it back
   // Up, for a channel:
   DFRT_BEGIN,  // the number of a call
   DFRT_CLOSING,
   // Up, for the executor.
-  DFRT_BORROW,  // dfrt_borrow_record
-  DFRT_RETURN,  // the handle of a loan
-  DFRT_ROOM,    // in a lane that was full
+  DFRT_REQUEST_LEASES,  // dfrt_borrow_record
+  DFRT_RETURN_LEASE,    // the handle of a loan
+  DFRT_ROOM,            // in a lane that was full
   // Up, for a channel.
   DFRT_OPENED,  // for each proc, whether it takes queues
   DFRT_LOG,     // a level, and text with its end
@@ -83,19 +83,19 @@ typedef enum dfrt_record_kind {
 } dfrt_record_kind;
 
 // Names a call to another host.
-typedef struct dfrt_stamp {
-  uint64_t number;
-  uint32_t trip;
-  uint16_t leg;        // 0 if it comes from the driver
-  uint16_t hop_count;  // after this one
-} dfrt_stamp;
+typedef struct dfrt_call_tag {
+  uint64_t id;
+  uint32_t forwarded;
+  uint16_t hop;        // 0 if it comes from the driver
+  uint16_t hops_left;  // after this one
+} dfrt_call_tag;
 
 // What became of the output of a call that has hops. If it was passed on, the call's sequence and its hops
 // follow the reply's record.
-typedef enum dfrt_passing { DFRT_NOT_PASSED, DFRT_PASSED, DFRT_CANNOT_PASS } dfrt_passing;
+typedef enum dfrt_forwarding { DFRT_NOT_FORWARDED, DFRT_FORWARDED, DFRT_CANNOT_FORWARD } dfrt_forwarding;
 
 typedef struct dfrt_call_record {
-  dfrt_stamp stamp;
+  dfrt_call_tag tag;
   uint32_t proc;
   uint32_t claim;
   uint32_t argument_count;
@@ -108,16 +108,16 @@ typedef struct dfrt_call_record {
   bool is_void;     // it is only read, and gets no reply
 } dfrt_call_record;
 
-typedef struct dfrt_borrow_record {
+typedef struct dfrt_lease_request {
   uint64_t size;
   uint64_t count;  // beyond the first, for the calls that are waiting, if there is room to spare
-} dfrt_borrow_record;
+} dfrt_lease_request;
 
 // In place of an output's index: the members of a batch, some of which have faults.
 #define DFRT_MEMBERS_OUTPUT UINT32_MAX
 
 typedef struct dfrt_reply_record {
-  dfrt_stamp stamp;
+  dfrt_call_tag tag;
   int32_t status;
   uint32_t fault_code;
   uint32_t output_count;
@@ -133,16 +133,16 @@ typedef struct dfrt_reply_record {
   uint8_t has_raised;
   uint8_t has_yielded;
   uint8_t ends_source;
-  uint8_t passing;
+  uint8_t forwarding;
 } dfrt_reply_record;
 
 // codec.c: messages. Each side says how a buffer that is not copied is named.
 typedef struct dfrt_codec {
   dfrt_pool* pool;
   void* side;
-  bool (*lend)(void* side, const dflow_msg* msg, dfrt_loan* loan);
+  bool (*lend)(void* side, const dflow_msg* msg, dfrt_lease* lease);
   // Gives a reference, or NULL.
-  dfrt_buffer* (*resolve)(const struct dfrt_codec* codec, const dfrt_loan* loan);
+  dfrt_buffer* (*resolve)(const struct dfrt_codec* codec, const dfrt_lease* lease);
   uint64_t copied_bytes;  // up to this size, a payload goes with its record
   bool may_lose;          // a buffer that cannot be resolved is then no sign of damage
 } dfrt_codec;
