@@ -1,6 +1,7 @@
 """Users' text, as text in C++, CMake and DOT."""
 
 import html
+import math
 import re
 import unicodedata
 
@@ -14,6 +15,18 @@ def cpp_string(text: str) -> str:
         for byte in text.encode(errors="surrogateescape")
     )
     return f'"{"".join(escaped)}"'
+
+
+def c_literal(value: object) -> str:
+    """A string, a number, a bool or an enumerator as a constant expression of C."""
+    if isinstance(value, str):
+        return cpp_string(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        return repr(value).upper().replace("INF", "INFINITY")
+    if isinstance(value, int):
+        # C reads the least int64 as the negation of a number that is too large.
+        return "INT64_MIN" if value == -(2**63) else str(value).lower()
+    return str(value)
 
 
 def comment(text: str) -> str:

@@ -26,7 +26,11 @@ def _environment() -> "jinja2.Environment":
         auto_reload=False,
     )
     environment.filters.update(
-        cpp=escape.cpp_string, cmake=escape.cmake_string, comment=escape.comment, dot=escape.dot_text
+        c=escape.c_literal,
+        cpp=escape.cpp_string,
+        cmake=escape.cmake_string,
+        comment=escape.comment,
+        dot=escape.dot_text,
     )
     environment.filters["kind"] = lambda value: type(value).__name__.lstrip("_")
     return environment

@@ -1,17 +1,16 @@
-"""A plan as the C structs that the runtime reads."""
+"""Builds the C structs that describe a plan to the runtime, adding Python's objects to the compiler's descriptors."""
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from dflowc._binding import contexts
 from dflowc._binding.native import ffi, lib
 from dflowc._binding.plan import CallPlan, NodePlan, Plan, Post, Settings
 from dflowc._binding.replica_arguments import replica_targets
 from dflowc._binding.sites import Models, NodeSite, make_call_site
+from dflowc.compiler.c_data import Array, Enumerator, Struct, array_or_null, graph_desc
 from dflowc.compiler.errors import from_os_error
 
 _versions_by_path: dict[Path, dict[tuple[int, ...], int]] = {}
@@ -33,6 +32,10 @@ def _loadable_name(library: Path) -> bytes:
     return os.fsencode(f"{library.parent}/{'./' * version}{library.name}")
 
 
+def _address(value: object) -> Any:
+    return ffi.cast("void*", id(value))
+
+
 class Description:
     """`graph` is the struct. It is valid for as long as this object lives."""
 
@@ -44,7 +47,7 @@ class Description:
         post: Post | None = None,
         only: int | None = None,
     ) -> None:
-        """With `only`, no other node of it will be loaded."""
+        """`post` is given in an executor. `only` is the index of the one node that will be loaded, for a replacement."""
         context = contexts.snapshot()
         self._memory: list[Any] = [packer, context]
         self._hosts: list[object] = []
@@ -64,117 +67,63 @@ class Description:
         ]
         nodes = list(map(self._node, plan.nodes, sites, hosted))
         calls = [self._call(call, plan.nodes[call.node], sites[call.node], settings) for call in plan.calls]
-        self.graph = self._new(
-            "dfrt_graph_desc*",
-            {
-                "input_count": len(plan.inputs),
-                "nodes": self._new("dfrt_node_desc[]", nodes),
-                "node_count": len(nodes),
-                "calls": self._new("dfrt_call_desc[]", calls),
-                "call_count": len(calls),
-                "outputs": self._new("uint32_t[]", plan.outputs),
-                "output_count": len(plan.outputs),
-                "output_depth": settings.queue_depth,
-                "memory_limit": settings.memory_limit,
-                "overflow": getattr(lib, f"DFRT_{settings.overflow.upper()}"),
-                "packer": ffi.cast("void*", id(packer)),
-                "context": ffi.cast("void*", id(context)),
-                "address": post[:2] if post else (0, 0),
-                "is_tapped": settings.is_tapped,
-                "is_traced": settings.trace is not None,
-                "stall_time": settings.stall_time,
-            },
-        )
+        fields = {
+            **graph_desc(len(plan.inputs), nodes, calls, plan.outputs, settings.queue_depth),
+            "memory_limit": settings.memory_limit,
+            "overflow": Enumerator("DFRT", settings.overflow),
+            "packer": _address(packer),
+            "context": _address(context),
+            "address": post and {"offset": post.offset, "channel": post.channel},
+            "is_tapped": settings.is_tapped,
+            "is_traced": settings.trace is not None,
+            "stall_time": settings.stall_time,
+        }
+        self.graph = self._new("dfrt_graph_desc*", self._initializer(fields))
 
     def forget_udfs(self) -> None:
-        """When its nodes will not run again. They may refer to the run, in a cycle that Python cannot see."""
+        """Drops the UDFs once they will not run again. They may refer to the run, in a cycle that Python cannot see."""
         self._hosts.clear()
 
     def _new(self, c_type: str, value: Any) -> Any:
         self._memory.append(ffi.new(c_type, value))
         return self._memory[-1]
 
-    def _text(self, text: str) -> Any:
-        return self._new("char[]", text.encode(errors="surrogateescape"))
+    def _initializer(self, value: Any) -> Any:
+        """A value of `compiler/c_data.py` as cffi takes it. Memory that it points to lives as long as this object."""
+        if isinstance(value, dict):
+            return {field: self._initializer(each) for field, each in value.items() if each is not None}
+        if isinstance(value, Array):
+            return self._new(f"{value.item_type}[]", list(map(self._initializer, value.items)))
+        if isinstance(value, Enumerator):
+            return getattr(lib, str(value))
+        if isinstance(value, str):
+            return self._new("char[]", value.encode(errors="surrogateescape"))
+        return value
 
-    def _addresses(self, hosts: Sequence[object]) -> Any:
+    def _addresses(self, hosts: Sequence[object]) -> Array | None:
         self._hosts += hosts
-        return self._new("void*[]", [ffi.cast("void*", id(host)) for host in hosts]) if hosts else ffi.NULL
+        return array_or_null("void*", list(map(_address, hosts)))
 
-    def _node(self, node: NodePlan, sites: list[NodeSite], is_hosted: bool) -> dict[str, Any]:
-        attrs = [(self._text(name), self._attribute(value)) for name, value in node.attributes.items()]
-        fields = {
-            "name": self._text(node.name),
-            "library": self._new("char[]", _loadable_name(Path(node.library))) if node.library else ffi.NULL,
-            "factory": self._text(node.factory),
-            "attrs": self._new("dfrt_attr[]", attrs),
-            "attr_count": len(attrs),
-            "catches_exceptions": node.catch_exceptions,
-            "is_stateless": node.python is not None and not isinstance(node.python.target, type),
-            "replicas": node.replicas,
-            "balance": getattr(lib, f"DFRT_BALANCE_{(node.balance or 'none').upper()}"),
-            "hosts": self._addresses(sites),
-            "is_remote": node.is_remote,
-            "is_distant": node.is_distant,
-            "is_pinned": node.placement.is_pinned,
-        }
+    def _node(self, node: NodePlan, sites: list[NodeSite], is_hosted: bool) -> Struct:
+        fields = {**node.descriptor, "hosts": self._addresses(sites)}
+        if node.library:
+            fields["library"] = self._new("char[]", _loadable_name(Path(node.library)))
         devices = node.placement.device_names(node.replicas)
         if post := self._post:
             fields.update(is_remote=False, replicas=1, first_replica=post.replica)
             devices = devices[post.replica :]
-        fields["devices"] = self._new("char*[]", list(map(self._text, devices)))
+        fields["devices"] = Array("char*", devices)
+        if node.python:
+            fields["is_stateless"] = not isinstance(node.python.target, type)
         if node.models and is_hosted:
             self._hosts.append(models := Models(node.name, node.models))
-            fields["models"] = ffi.cast("void*", id(models))
-        if batch := node.batch:
-            fields.update(
-                batch_size=batch.max_size,
-                batch_timeout=batch.timeout,
-                retries_batch=bool(batch.retry),
-            )
-        if align := node.align:
-            timeout = -1 if align.timeout is None else align.timeout
-            fields.update(align_max_cache=align.max_cache, align_timeout=timeout, align_drops=align.drop)
+            fields["models"] = _address(models)
         return fields
 
-    def _call(
-        self, call: CallPlan, node: NodePlan, node_sites: list[NodeSite], settings: Settings
-    ) -> dict[str, Any]:
+    def _call(self, call: CallPlan, node: NodePlan, node_sites: list[NodeSite], settings: Settings) -> Struct:
         sites = [make_call_site(node, call) for _ in node_sites]
         for node_site, site in zip(node_sites, sites, strict=True):
             node_site.add_call(call, site)
-        inputs = [
-            (each.stream, each.optional, each.is_list) for each in call.arguments if each.stream is not None
-        ]
-        return {
-            "node": call.node,
-            "proc": self._text(call.proc),
-            "inputs": self._new("dfrt_input_desc[]", inputs),
-            "input_count": len(inputs),
-            "output_count": call.output_count,
-            "queue_depth": call.queue_depth or settings.queue_depth,
-            "kind": getattr(lib, f"DFRT_{call.kind.upper()}"),
-            "is_generator": call.is_generator,
-            "fusion": getattr(lib, f"DFRT_FUSION_{'NONE' if settings.is_tapped else call.fusion.upper()}"),
-            "keeps_objects": self._new("bool[]", call.keeps_objects) if call.keeps_objects else ffi.NULL,
-            "bypasses_driver": self._new("bool[]", call.bypasses_driver)
-            if call.bypasses_driver
-            else ffi.NULL,
-            "hosts": self._addresses(sites),
-        }
-
-    def _attribute(self, value: Any) -> dict[str, Any]:
-        match value:
-            case bool():
-                return {"kind": lib.DFLOW_ATTR_BOOL, "integer": value}
-            case int():
-                return {"kind": lib.DFLOW_ATTR_INT, "integer": value}
-            case float():
-                return {"kind": lib.DFLOW_ATTR_FLOAT, "real": value}
-            case str():
-                text = self._text(value)
-                return {"kind": lib.DFLOW_ATTR_STRING, "text": text, "size": len(text) - 1}
-            case np.dtype():
-                return {"kind": lib.DFLOW_ATTR_DTYPE, "integer": getattr(lib, f"DFLOW_{value.name.upper()}")}
-        items = self._new("dflow_attr_value[]", [self._attribute(item) for item in value])
-        return {"kind": lib.DFLOW_ATTR_LIST, "items": items, "size": len(value)}
+        fields = {**call.descriptor, "hosts": self._addresses(sites)}
+        # A tap records every stream, and a fused kernel would skip those inside its chain.
+        return {**fields, "fusion": None} if settings.is_tapped else fields

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
+from dflowc.compiler.c_data import Struct
 from dflowc.compiler.port_spec import PortSpec
-from dflowc.compiler.values import Align, Batch
+from dflowc.compiler.values import Batch
 
 
 class Driver(Protocol):
@@ -33,6 +34,8 @@ class PythonTarget(NamedTuple):
 
 
 class Placement(NamedTuple):
+    """Where a node runs. A field that has the name of a node option is given that option's value."""
+
     kind: str = "thread"
     group: str | None = None
     restarts: int = 0
@@ -40,8 +43,6 @@ class Placement(NamedTuple):
     # By replica.
     devices: tuple[int, ...] = ()
     cpus: tuple[int, ...] = ()
-    # Its replica follows from the id, since it shares objects with other nodes of its group.
-    is_pinned: bool = False
     device_kind: str = "cpu"
     resources: tuple[tuple[str, float], ...] = ()
 
@@ -57,22 +58,18 @@ class Placement(NamedTuple):
 
 class NodePlan(NamedTuple):
     name: str
+    # The fields of its dfrt_node_desc that the compiler knows.
+    descriptor: Struct
     # None for a gather or a merge. On its way to another host it is an attachment, which arrives as a str.
     library: str | os.PathLike[str] | None
-    factory: str
     python: PythonTarget | None = None
-    # bool, int, float, str, np.dtype, or lists and tuples of them.
-    attributes: Mapping[str, Any] = {}
-    catch_exceptions: bool = False
     replicas: int = 1
-    # Its `retry` is never None.
     batch: Batch | None = None
-    align: Align | None = None
     balance: str | None = None
     placement: Placement = Placement()
-    # What loads each model that it may run.
+    # By name, a function that loads each model that the node may run.
     models: Mapping[str, Callable[[], Any]] = {}
-    # Python's function or class; a model; video; or compiled, which is all else.
+    # "function" or "class" for Python; otherwise "model", "video" or "compiled".
     language: str = "compiled"
 
     @property
@@ -92,11 +89,9 @@ class ArgumentPlan(NamedTuple):
     keyword: str | None = None
     # The index of the parameter that it feeds, in the signature that the wrapper was generated from.
     parameter: int = 0
-    # Gets None when the stream has no message, instead of the call being skipped.
-    optional: bool = False
     # What sends the stream, for messages.
     sender: str = ""
-    # A batch is a list, and not stacked.
+    # The parameter takes a batch as a list, and not as one stacked array.
     is_list: bool = False
     # The name and the spec of its parameter.
     port: str = ""
@@ -105,25 +100,24 @@ class ArgumentPlan(NamedTuple):
 
 class CallPlan(NamedTuple):
     node: int
+    # The fields of its dfrt_call_desc that the compiler knows.
+    descriptor: Struct
     # A method or registered proc; "__call__" for a function or a single func.
     proc: str
     arguments: tuple[ArgumentPlan, ...]
     output_count: int
-    # None leaves it to the run.
-    queue_depth: int | None = None
     # Where the proc is defined, such as "pipeline.py:31", for messages.
     location: str = ""
     # plain, source, queue, window, gather or merge.
     kind: str = "plain"
     is_generator: bool = False
     is_low_level: bool = False
-    # By output: all its readers are in the same executor.
-    keeps_objects: tuple[bool, ...] = ()
-    # Its place in a fused chain: none, first, middle or last.
-    fusion: str = "none"
-    # By output: all its readers are on Ray, so the driver need not fetch its bytes.
-    bypasses_driver: tuple[bool, ...] = ()
     output_specs: tuple[PortSpec | None, ...] = ()
+
+    @property
+    def fusion(self) -> str:
+        """Its place in a chain of fused kernels: none, first, middle or last."""
+        return str(role.word) if (role := self.descriptor["fusion"]) else "none"
 
 
 class Pickle(NamedTuple):
@@ -161,6 +155,20 @@ class Plan(NamedTuple):
     revise: Callable[[str, Any, tuple[Any, ...], dict[str, Any]], "Plan"] | None = None
     # `_launch.reachable.used_on_threads`.
     used_on_threads: Callable[["Plan"], Iterable[Any]] | None = None
+
+
+def plan_of_one_node(plan: Plan, index: int, is_tapped: bool) -> Plan:
+    """What an executor runs: one node, with every input wired to stream 0, since the driver sends it whole calls."""
+    calls = []
+    for call in (each for each in plan.calls if each.node == index):
+        old = call.descriptor["inputs"]
+        inputs = old and old._replace(items=[{**each, "stream": 0} for each in old.items])
+        descriptor = {**call.descriptor, "node": 0, "inputs": inputs}
+        if is_tapped:
+            # The driver records every payload.
+            descriptor["bypasses_driver"] = None
+        calls.append(call._replace(node=0, descriptor=descriptor))
+    return Plan(plan.name, ("",), (plan.nodes[index],), tuple(calls), (), "nothing")
 
 
 class Post(NamedTuple):

@@ -6,8 +6,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from dflowc._binding.plan import ArgumentPlan, CallPlan, NodePlan, Placement, Plan
 from dflowc._bundle.saving import blame
 from dflowc._graph.program import Program
@@ -17,20 +15,13 @@ from dflowc._udf.configured import Configured, parts_of
 from dflowc._udf.python_code import PythonCode
 from dflowc._udf.recorder import LiveNode
 from dflowc.compiler import ir, specs
+from dflowc.compiler.c_data import Struct
+from dflowc.compiler.descriptors import lower_graph
 from dflowc.compiler.errors import DflowError
 from dflowc.compiler.passes.check_specs import spec_of
 from dflowc.compiler.passes.find_items import find_items
-from dflowc.compiler.passes.find_residents import find_distant, find_residents
-from dflowc.compiler.passes.find_retries import find_retries
-from dflowc.compiler.passes.fuse_kernels import fusion_roles
 from dflowc.compiler.values import SKIP
 from dflowc.compiler.wiring import Step, Wiring, resolve
-
-
-def _attribute(value: ir.AttributeValue) -> Any:
-    if isinstance(value, ir.Dtype):
-        return np.dtype(value.name)
-    return tuple(map(_attribute, value)) if isinstance(value, tuple) else value
 
 
 def _opener(model: Configured, replicas: int) -> Callable[[], Any]:
@@ -51,46 +42,40 @@ def _language(node: ir.Node, udf: ir.Udf, code: Code) -> str:
     return ("class" if udf.is_class else "function") if isinstance(udf, ir.PythonUdf) else "compiled"
 
 
-def _node(
-    node: ir.Node, udf: ir.Udf, live: LiveNode, library: Path | None, is_pinned: bool, is_retried: bool
-) -> NodePlan:
-    attributes = {name: _attribute(value) for name, value in (*node.attributes, *live.secrets.items())}
-    batch = node.batch and dataclasses.replace(node.batch, retry=is_retried)
-    options = (node.catch_exceptions, node.replicas, batch, node.align, node.balance)
+def _with_secrets(node: ir.Node, live: LiveNode) -> ir.Node:
+    """Passwords are kept out of the IR, which bundles store, and become attributes only for a run."""
+    attributes = tuple({**dict(node.attributes), **live.secrets}.items())
+    return dataclasses.replace(node, attributes=attributes) if live.secrets else node
+
+
+def _node(node: ir.Node, descriptor: Struct, udf: ir.Udf, live: LiveNode, library: Path | None) -> NodePlan:
     code, device = live.code, live.code.device(node)
-    placement = Placement(
-        node.placement,
-        node.group,
-        node.restarts,
-        node.env,
-        node.devices,
-        node.cpus,
-        is_pinned,
-        device,
-        node.resources,
-    )
+    options = {name: value for name, value in vars(node).items() if name in Placement._fields}
+    placement = Placement(node.placement, device_kind=device, **options)
     python = code.python_target(live, node, device) if isinstance(code, PythonCode) else None
     models = {name: _opener(live.options["models"][name], node.replicas) for name in node.models}
     language = _language(node, udf, code)
-    return NodePlan(node.name, library, udf.name, python, attributes, *options, placement, models, language)
+    return NodePlan(
+        node.name,
+        descriptor,
+        library,
+        python,
+        node.replicas,
+        node.batch,
+        node.balance,
+        placement,
+        models,
+        language,
+    )
 
 
-def _call(
-    step: Step,
-    node: int,
-    constants: tuple[Any, ...],
-    wiring: Wiring,
-    residents: set[int],
-    distant: set[int],
-    fusion: str,
-) -> CallPlan:
+def _call(step: Step, descriptor: Struct, constants: tuple[Any, ...], wiring: Wiring) -> CallPlan:
     arguments = tuple(
         ArgumentPlan(
             each.stream,
             constant,
             each.keyword,
             each.parameter,
-            step.parameter(each).optional,
             "" if each.stream is None else wiring.sources[each.stream].label,
             step.parameter(each).is_list,
             step.parameter(each).name,
@@ -100,18 +85,15 @@ def _call(
     )
     location = str(step.proc.location or "")
     return CallPlan(
-        node,
+        descriptor["node"],
+        descriptor,
         step.proc.name,
         arguments,
         len(step.outputs),
-        step.node.queue_depth,
         location,
         step.kind,
         step.proc.is_generator,
         step.proc.is_low_level,
-        tuple(stream in residents for stream in step.outputs),
-        fusion,
-        tuple(stream in distant for stream in step.outputs),
         tuple(map(spec_of, step.proc.outputs)),
     )
 
@@ -143,37 +125,22 @@ def make_plan(program: Program, libraries: Mapping[str, Path]) -> Plan:
     [graph], [recording] = program.module.graphs, program.recordings
     wiring = resolve(program.module, graph)
     udfs, items = {udf.id: udf for udf in program.module.udfs}, find_items(wiring)
-    indices = {node.name: index for index, node in enumerate(graph.nodes)}
-    residents, pinned = find_residents(wiring, graph.outputs)
-    distant = find_distant(wiring, graph.outputs)
-    fusion = fusion_roles(wiring, graph.outputs)
-    models = {node.name for node in graph.nodes if _is_model(node, recording.recorder.nodes[node.name].code)}
-    retried = find_retries(wiring, models)
+    live = recording.recorder.nodes
+    graph = dataclasses.replace(
+        graph, nodes=tuple(_with_secrets(node, live[node.name]) for node in graph.nodes)
+    )
+    models = {node.name for node in graph.nodes if _is_model(node, live[node.name].code)}
+    nodes, calls = lower_graph(program.module, graph, has_executors=True, models=models)
     return Plan(
         graph.name,
         tuple(port.name for port in graph.inputs),
         tuple(
-            _node(
-                node,
-                udfs[node.udf],
-                recording.recorder.nodes[node.name],
-                libraries.get(node.udf),
-                node.name in pinned,
-                node.name in retried,
-            )
-            for node in graph.nodes
+            _node(node, descriptor, udfs[node.udf], live[node.name], libraries.get(node.udf))
+            for node, descriptor in zip(graph.nodes, nodes, strict=True)
         ),
         tuple(
-            _call(
-                step,
-                indices[step.node.name],
-                live.constants,
-                wiring,
-                residents,
-                distant,
-                fusion.get(step.node.name, "none"),
-            )
-            for step, live in zip(wiring.steps, recording.recorder.calls, strict=True)
+            _call(step, descriptor, call.constants, wiring)
+            for step, descriptor, call in zip(wiring.steps, calls, recording.recorder.calls, strict=True)
         ),
         graph.outputs,
         graph.returns,

@@ -14,7 +14,7 @@ from dflowc._base.attachments import pickled_as
 from dflowc._binding.description import Description
 from dflowc._binding.machine import Machine
 from dflowc._binding.native import lib
-from dflowc._binding.plan import NodePlan, Pickle, Plan, Settings
+from dflowc._binding.plan import NodePlan, Pickle, Plan, Settings, plan_of_one_node
 from dflowc._remote import control, output, reentry
 from dflowc._remote.child import ChildExecutor
 from dflowc._remote.environment import cpus_of, device_of, environment, own_variables
@@ -41,19 +41,6 @@ def _groups(plan: Plan) -> list[list[int]]:
         if node.is_remote:
             groups.setdefault(node.placement.group or index, []).append(index)
     return list(groups.values())
-
-
-def _plan_of_one(plan: Plan, index: int, is_tapped: bool) -> Plan:
-    calls = tuple(
-        call._replace(
-            node=0,
-            arguments=tuple(each._replace(stream=each.stream and 0) for each in call.arguments),
-            bypasses_driver=() if is_tapped else call.bypasses_driver,
-        )
-        for call in plan.calls
-        if call.node == index
-    )
-    return Plan(plan.name, ("",), (plan.nodes[index],), calls, (), "nothing")
 
 
 def _connect_to_ray() -> Callable[[Machine, Launch, Code], Executor]:
@@ -114,7 +101,7 @@ class Fleet:
         cargoes = [_new_cargo() if plan.nodes[indices[0]].is_distant else None for indices in groups]
         pickles = []
         for indices, cargo in zip(groups, cargoes, strict=True):
-            plans = [_plan_of_one(plan, index, self._settings.is_tapped) for index in indices]
+            plans = [plan_of_one_node(plan, index, self._settings.is_tapped) for index in indices]
             try:
                 pickles.append(self._pickle(plan, (plans, settings), cargo))
             except DflowError:

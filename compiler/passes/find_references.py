@@ -1,4 +1,4 @@
-"""Finds the streams whose messages can stay in one executor, and so pass by reference; or at least away from the driver."""
+"""Finds the streams whose payloads need not travel through the driver."""
 
 from collections import defaultdict
 
@@ -7,7 +7,7 @@ from dflowc.compiler.wiring import Step, Wiring
 
 
 def _may_keep(step: Step) -> bool:
-    """On the driver's host only Python's objects need to stay, since arrays are in shared memory."""
+    """Whether staying in the executor saves a copy. On the driver's host it does only for Python objects, not arrays."""
     return step.node.placement == "ray" or (
         step.node.placement == "process" and isinstance(step.udf, ir.PythonUdf)
     )
@@ -20,7 +20,7 @@ def _shares_executor(sender: Step, reader: Step) -> bool:
         return False
     if not _may_keep(reader) or reader.kind != "plain" or first.replicas != second.replicas:
         return False
-    # Among replicas, both must choose by something that the message keeps: its id, or its stream.
+    # Sender and reader must pick the same replica, so both must pick by the transaction's id, or both by its stream.
     by_stream = first.balance == second.balance == "stream" and len(reader.streams) == 1
     return first.replicas == 1 or (
         not (sender.proc.is_low_level or isinstance(sender.udf, ir.CppUdf))
@@ -29,7 +29,7 @@ def _shares_executor(sender: Step, reader: Step) -> bool:
 
 
 def _readers(wiring: Wiring, outputs: tuple[int, ...]) -> dict[int, list[Step | None]]:
-    """None stands for the caller. A gather or a merge passes messages on without opening them."""
+    """By stream, the calls that read its payloads, with None for the caller. A gather or a merge only forwards them."""
     readers: dict[int, list[Step | None]] = defaultdict(list, {stream: [None] for stream in outputs})
     for step in reversed(wiring.steps):
         for stream in step.streams:
@@ -37,8 +37,8 @@ def _readers(wiring: Wiring, outputs: tuple[int, ...]) -> dict[int, list[Step | 
     return readers
 
 
-def find_distant(wiring: Wiring, outputs: tuple[int, ...]) -> set[int]:
-    """The streams that only nodes on Ray send and read."""
+def find_driver_bypasses(wiring: Wiring, outputs: tuple[int, ...]) -> set[int]:
+    """The streams that only nodes on Ray send and read, so the driver never fetches their bytes."""
     readers = _readers(wiring, outputs)
     return {
         stream
@@ -48,8 +48,8 @@ def find_distant(wiring: Wiring, outputs: tuple[int, ...]) -> set[int]:
     }
 
 
-def find_residents(wiring: Wiring, outputs: tuple[int, ...]) -> tuple[set[int], set[str]]:
-    """The streams, and the nodes that send or read them."""
+def find_references(wiring: Wiring, outputs: tuple[int, ...]) -> tuple[set[int], set[str]]:
+    """The streams whose payloads stay in one executor and pass as remote references, and the nodes at their ends."""
     readers, streams, nodes = _readers(wiring, outputs), set(), set()
     for step in wiring.steps:
         for stream in step.outputs if _may_keep(step) else ():
