@@ -30,7 +30,12 @@ class Flag(enum.IntFlag):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Sample:
-    """One message from an output of a graph. `output` is its key if the graph returns a dict, or its index."""
+    """One message from an output of a graph: its `value`, and its transaction's metadata.
+
+    `output` is the output's key if the graph returns a dict, or else its index. `trans_id`, `stream_id`, `user_data`,
+    `attributes` and `flags` are as the caller gave them; `trans_id` counts from 1 by default. `start_time` and `end_time`
+    default to `time.time()` on entry. `data_label` tells apart a transaction's items, and `route_label` picks a replica.
+    """
 
     value: Any
     output: int | str

@@ -24,7 +24,7 @@ def _refuse(name: str, value: Any, wanted: str) -> DflowError:
 
 def _integer(low: int, high: int, wanted: str) -> Callable[[str, Any], int]:
     def check(name: str, value: Any) -> int:
-        # The abstract class is slow to ask, so it comes second.
+        # `int` comes first because isinstance is slow for an abstract class.
         if not isinstance(value, int | numbers.Integral) or not low <= int(value) < high:
             raise _refuse(name, value, wanted)
         return int(value)
@@ -84,7 +84,7 @@ def pack(given: Mapping[str, Any]) -> PackedMeta:
 
 
 def unpack(meta: Meta) -> tuple[int, bytes, dict[str, str], float, float, Flag, int, int, int]:
-    """In the order of the fields of a Sample."""
+    """Gives the metadata in the order of a Sample's fields."""
     trans_id, user_data, attributes, start_time, end_time, flags, stream_id, data_label, route_label = meta
     decoded = json.loads(attributes) if attributes else {}
     flag = _FLAGS[flags % len(_FLAGS)]

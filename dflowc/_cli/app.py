@@ -72,7 +72,7 @@ def _common(
 
 
 def _tell_clangd(udfs: Iterable[ir.Udf], folder: Path) -> None:
-    """A failure is shown, and does not fail the command: only an editor needs this."""
+    """Writes compile_commands.json. A failure is only printed, since nothing but an editor needs the file."""
     try:
         write_compile_commands(udfs, folder)
     except DflowError as error:
@@ -88,7 +88,7 @@ def new(
     create_starter(folder, is_cpp=cpp)
     if cpp:
         _tell_clangd([ir.CppUdf("", "", (), folder.resolve() / CPP_SOURCE)], folder)
-    # So that cd takes no name for an option.
+    # With "./", cd does not take a name that starts with a dash for an option.
     place = shlex.quote(f"./{folder}" if str(folder).startswith("-") else str(folder))
     print(f"created {folder}; try it with\n  cd {place} && dflowc run pipeline.py -i sample.npy")
 
@@ -127,7 +127,7 @@ def build(
     program.require_valid()
     udfs = program.module.udfs
     if not emit_only:
-        # First, since an editor helps most with a file that does not compile.
+        # Before the build, since an editor helps most with a file that does not compile.
         _tell_clangd(udfs, Path())
     if variant is not Variant.RELEASE and all(map(is_prebuilt, filter(ir.is_users_cpp, udfs))):
         print(f"--{variant} changes nothing: {file} has no UDF with a C++ source", file=sys.stderr)
@@ -267,7 +267,7 @@ def clean() -> None:
 
 
 def _expand_inputs(arguments: list[str]) -> list[str]:
-    """`-i a b` as `-i a -i b`, so that a shell's wildcard works there."""
+    """Rewrites `-i a b` as `-i a -i b`, so that a shell's wildcard works after -i."""
     expanded: list[str] = []
     for argument in arguments:
         if (
@@ -295,7 +295,7 @@ def main() -> None:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    # As from `docker stop`, or a closed terminal. Runs are then closed, and so video files finished.
+    # On `docker stop` or a closed terminal, exit by an exception, so that runs close and video files are finished.
     for ending in (signal.SIGTERM, signal.SIGHUP):
         # nohup ignores SIGHUP.
         if signal.getsignal(ending) is not signal.SIG_IGN:

@@ -65,7 +65,7 @@ def _part_of(model: Model, name: str | None) -> Graph:
 
 
 def open_graph(source: Path, name: str | None, settings: list[str] | None) -> Graph:
-    """From a Python file, a bundle or a model archive."""
+    """Opens the graph `name` of a Python file, a bundle or a model archive, with the `--set` values bound."""
     values = parse_settings(settings)
     if source.is_dir():
         return hold(load(source, name).bind(**values))
@@ -75,7 +75,7 @@ def open_graph(source: Path, name: str | None, settings: list[str] | None) -> Gr
 
 
 def graph_identity(source: Path, graph: Graph, settings: list[str] | None) -> str:
-    """Such as `pipeline.py:detect --set size=640`. It leaves out the code, which may be mended between two runs."""
+    """Names a graph for `--resume`, as in `pipeline.py:detect --set size=640`. Its code may change between runs."""
     values = dict(pair.split("=", 1) for pair in settings or ())
     words = [f"--set {name}={text}" for name, text in sorted(values.items())]
     return " ".join([f"{source.resolve().name}:{graph.name}", *words])

@@ -19,9 +19,9 @@ from dflowc.compiler.errors import DflowError
 from dflowc.compiler.values import SKIP
 from dflowc.video._sinks import files_written
 
-# Enough to keep a pipeline busy.
+# The most transactions in flight: enough to keep a pipeline busy.
 _IN_FLIGHT = 64
-# Of the run's memory, for the inputs in flight: `submit` would fail where `push` waits, and the nodes need the rest.
+# The share of the memory limit that inputs in flight may take. `submit` fails at the limit, and nodes need room too.
 _SHARE_IN_FLIGHT = 1 / 8
 
 
@@ -78,7 +78,7 @@ def _answers(run: Run, items: Iterator[inputs.Item]) -> Iterator[Outcome]:
 def _samples(
     run: Run, items: Iterator[inputs.Item], shape: ir.Graph
 ) -> Iterator[tuple[str, Callable[[], Any]]]:
-    """For a graph in which a transaction has no one result: each sample, as the only output of a result of its own."""
+    """For a graph with no single result per transaction: gives each sample as a result whose other outputs are SKIP."""
     refused: collections.deque[tuple[str, Callable[[], Any]]] = collections.deque()
 
     def feed() -> None:

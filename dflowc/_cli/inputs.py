@@ -52,11 +52,11 @@ class Origin(NamedTuple):
     file: Path | None = None
     # The line or frame, from 1; 0 for a whole file.
     part: int = 0
-    # It changes when the input does. Empty if it was not asked for, or the input cannot be read twice.
+    # Changes when the input does. Empty if no digest was asked for, or the input cannot be read twice.
     digest: str = ""
 
 
-# Of the one transaction of a graph that takes no input.
+# The origin of the single transaction of a graph that takes no input.
 NO_INPUT = Origin("no input", digest="none")
 
 # Gives the number of an input's transaction, or None to leave the input out.
@@ -69,7 +69,7 @@ class Item:
     number: int
     # One for each input of the graph, or why there are none.
     values: tuple[Any, ...] | DflowError
-    # Of its transaction.
+    # The metadata of its transaction.
     meta: Mapping[str, Any] = field(default_factory=dict)
 
     @property
@@ -80,22 +80,22 @@ class Item:
 
 
 def memory_limit() -> int:
-    """That of the run which the items go to."""
+    """The memory limit of the run that the items go to."""
     return check_settings(1, "block", None, None).memory_limit
 
 
 def _natural(path: Path) -> list[Any]:
-    """So that frame2 comes before frame10."""
+    """A sort key that puts frame2 before frame10."""
     return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]+)", path.name))]
 
 
 def _is_shown(path: Path) -> bool:
-    """The index is left out, so that one run's results can be the next one's inputs."""
+    """Leaves out hidden files and the index, so that one run's results can be the next one's inputs."""
     return not path.name.startswith(".") and not index.is_index(path)
 
 
 def expand(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
-    """The files to read, and what the folders hold besides."""
+    """Gives the files to read, and the other entries of the folders, which are skipped."""
     files, skipped = [], []
     for path in paths:
         try:
@@ -125,7 +125,7 @@ def _unreadable(label: object, problem: object, hint: str | None = None) -> Dflo
 
 
 def _spread(value: Any, names: Sequence[str], label: str) -> tuple[Any, ...]:
-    """One value for each input."""
+    """Splits a value into one for each of the graph's inputs."""
     if len(names) == 1:
         return (value,)
     if isinstance(value, Mapping) and set(value) == set(names):
@@ -169,7 +169,7 @@ def _hash(content: bytes) -> str:
 
 
 def _digest_of(path: Path) -> str:
-    """Empty for a pipe, and for a file that cannot be read, whose reader then says why."""
+    """Empty for a pipe, and for an unreadable file, whose error is reported when it is read as an input."""
     with contextlib.suppress(OSError):
         if path.is_file():
             if (status := path.stat()).st_size > MAX_HASHED:
@@ -211,7 +211,7 @@ def _parse_line(line: str, names: Sequence[str], label: str) -> tuple[Any, ...] 
 
 
 def _read_frames(path: Path, whole: Origin, names: Sequence[str], numbering: Numbering) -> Iterator[Item]:
-    # Its own run is no part of what the user has asked to trace or dump.
+    # Decoding is a run of its own, which stays out of the user's trace and dump.
     try:
         # The path is absolute, or a name that begins with ~ would be taken for a home folder.
         plan = plan_for(recording_of(graph(lambda: video.source(path.absolute()))), {})
@@ -226,7 +226,7 @@ def _read_frames(path: Path, whole: Origin, names: Sequence[str], numbering: Num
                     attributes = {**frame.attributes, "source": whole.label, "frame": str(origin.part)}
                     yield Item(origin, number, values, {**meta, "attributes": attributes})
     except DflowError as error:
-        # Nor is its failure that of one of the user's nodes, or the end of the user's run.
+        # Drops the node and `ends_run`: the failure is neither of a user's node nor the end of the user's run.
         told: dict[str, Any] = {name: error.report.get(name) for name in ("detail", "hint", "command")}
         raise DflowError(error.code, error.report["message"], **told) from None
 
@@ -266,9 +266,9 @@ def read_items(
 
 
 def origins_in(path: Path, frames: Iterable[int]) -> Iterator[Origin]:
-    """Those that `read_items` will give, without decoding anything. Of a video, only the `frames` asked for.
+    """The origins that `read_items` will give, found without decoding. For a video, only those of `frames`.
 
-    A line that ends its file ends these too, and is left for `read_items` to report.
+    It stops at a line that cannot be read, and leaves that for `read_items` to report.
     """
     if path.suffix.lower() == ".jsonl":
         with contextlib.suppress(DflowError):

@@ -31,7 +31,7 @@ _ENCODER = json.JSONEncoder(default=_jsonable)
 
 
 def _strict_json(value: Any) -> str:
-    """JSON has no NaN or infinity, and `json` has no hook for writing floats, but it has one for reading these."""
+    """Writes NaN and infinity, which JSON lacks, as null. `json` has a hook for them only when reading."""
     text = _ENCODER.encode(value)
     if "NaN" in text or "Infinity" in text:
         return _ENCODER.encode(json.loads(text, parse_constant=lambda _: None))

@@ -33,7 +33,7 @@ def _chooser(texts: list[str]) -> Callable[[int], bool]:
 
 
 def _modules_with(script: Path) -> dict[str, ModuleType]:
-    """The file may have been `__main__` when it was recorded."""
+    """The loaded modules, with `script` as `__main__`, which it may have been when the dump was recorded."""
     modules = {name: module for name, module in sys.modules.items() if name != "__main__"}
     file = str(script.absolute())
     own = [each for each in modules.values() if getattr(each, "__dict__", {}).get("__file__") == file]
@@ -89,7 +89,7 @@ def replay(
     source = dump.graph() if code is None else open_graph(code, graph, settings)
     dump.modules = _modules_of_bundle() if code is None else _modules_with(code)
     replayed = Replay(dump, source, calls, rtol, atol)
-    # This process stands in for its executor.
+    # The node runs in this process, so this process takes the executor's environment.
     os.environ.update(replayed.node.options.get("env") or {})
 
     print(f"replaying {node} from {dump.directory}", flush=True)

@@ -27,7 +27,7 @@ def _results_among(names: Iterable[str], entries: Sequence[index.Entry], has_ind
     )
     listed = {name for entry in entries for name in entry.files}
     known = {0, *(entry.number for entry in entries)}
-    # No run wrote such a file, so all with its ending are a user's, such as labels beside the results.
+    # An unlisted file with a known number is the user's, and so is every file with its ending, such as labels.
     users_endings = {ending for number, ending, name in named if number in known and name not in listed}
     results = {name for _, _, name in named if name in listed}
     highest = max(known)
@@ -79,7 +79,7 @@ class ResultFolder:
         names = [name for name in is_folder if not is_folder[name]]
         # The names of the files of earlier runs.
         self.results = _results_among(names, self.entries, self.has_index)
-        # Those and any others with such a name, which a result of this run could need.
+        # All files that are named like a result, and that this run might therefore replace.
         self.named_like_results = [name for name in names if _RESULT_NAME.fullmatch(name)]
         self._drafts = [name for name in names if name.startswith(_DRAFT)]
         self._users_files = is_folder.keys() - self.results
@@ -101,7 +101,7 @@ class ResultFolder:
             return None
 
     def begin(self, kept: Sequence[index.Entry]) -> None:
-        """Removes the results of earlier runs, but for those kept."""
+        """Removes the results of earlier runs except those in `kept`, and starts a new index."""
         try:
             # The files go first, since only the old index tells them from a user's.
             self._remove([*self._drafts, *self.results.difference(*(entry.files for entry in kept))])

@@ -46,7 +46,7 @@ class ResultWriter:
 
     def begin(self, is_answering: bool) -> None:
         """Called once the run has started, so that a graph which cannot start costs no earlier result."""
-        # Only its library knows that a C++ proc takes queues.
+        # Checked only now, because it takes the loaded library to know that a C++ proc reads queues.
         if self._options.resume and not is_answering:
             raise resuming.refusal(f"the graph has a Queue function, {resuming.NO_RESULT_FOR_EACH_INPUT}")
         self._folder.begin(self.numbering.kept)

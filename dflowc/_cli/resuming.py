@@ -75,7 +75,7 @@ class Numbering:
         return len(self.kept) - self.absent
 
     def path_of(self, file: Path | None) -> str:
-        """From the folder of results, so that it holds from any working directory, and when both move together."""
+        """The path relative to the result folder, which stays valid from any working directory, and if both move."""
         if file is None:
             return ""
         parent, name = os.path.split(file)

@@ -77,7 +77,7 @@ def _run(
         elapsed, snapshot = time.perf_counter() - start, explainer.snapshot()
 
     print(f"\n{figures(snapshot, _MOST_ROWS)}\n")
-    # One transaction shows nothing of how they overlap.
+    # A single transaction says nothing about the bottleneck.
     if done > 1:
         print(*find_bottleneck(snapshot), sep="\n")
     print(

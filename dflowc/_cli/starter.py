@@ -26,7 +26,7 @@ def _files(name: str, is_cpp: bool) -> Files:
 
 
 def create_starter(folder: Path, *, is_cpp: bool) -> None:
-    """The folder's name is in no code, so any name will do."""
+    """Writes the starter project. The folder's name appears in no code, so it may be anything."""
     try:
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             problem = "is not empty" if folder.is_dir() else "is a file"

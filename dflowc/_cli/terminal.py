@@ -73,7 +73,7 @@ def run_progress(name: str, total: int | None, figures: Callable[[int], str]) ->
 
 
 def brief(value: Any) -> str:
-    """One line."""
+    """Describes a value in one line."""
     if isinstance(value, np.ndarray):
         elements = f" {value.tolist()}" if value.size <= _SHOWN_ELEMENTS else ""
         return specs.describe_value(value) + elements

@@ -46,7 +46,7 @@ def _observe(graph: Graph, paths: Sequence[Path], arrays: Arrays) -> tuple[Json,
             except DflowError as error:
                 if error.node is not None and not ends_the_run(error):
                     failures.append(error)
-                # Several messages on an output are no one result, but are compared like any others.
+                # Several messages on one output cannot be returned as a result, but can still be compared.
                 elif error.code != "misconfig.graph_shape" or error.trans_id is None:
                     error.add_note(f"  the test stopped at {origin.label}")
                     raise

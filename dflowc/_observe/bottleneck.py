@@ -3,7 +3,7 @@
 from dflowc._observe.snapshot import Snapshot
 from dflowc._observe.tables import duration, listing
 
-# Below this share of the time, something is not what the run waits for.
+# Something that is busy or full for less than this share of the time does not limit the run.
 _LIMITING_SHARE = 0.5
 # A call that would use less of a core than this, if one were free, is waiting and not computing.
 _COMPUTING_SHARE = 0.3
@@ -20,7 +20,7 @@ _MOST_REPLICAS_ADVISED = 16
 
 
 def _cores_used(snapshot: Snapshot, node: int) -> float:
-    """Calls that are too short to have their CPU time read are too short to wait."""
+    """How many cores the node keeps busy. Calls too short to have their CPU time sampled count as computing."""
     stats = snapshot.nodes[node]
     busy = snapshot.busy_shares[node] * snapshot.layout.nodes[node].replicas
     return float(busy * (min(stats.cpu_share, 1) if stats.cpu_share >= 0 else stats.max_call_time > 0))
@@ -38,7 +38,7 @@ def _starved_share(snapshot: Snapshot, node: int) -> float:
 
 
 def _is_waiting(snapshot: Snapshot, node: int) -> bool:
-    """Whether its calls are mostly asleep. Time without a core is left out, since that is not their doing."""
+    """Whether the node's calls mostly sleep. Time spent waiting for a core does not count as sleep."""
     return bool(0 <= snapshot.nodes[node].cpu_share < _COMPUTING_SHARE * (1 - _starved_share(snapshot, node)))
 
 
@@ -66,7 +66,7 @@ def _sleeps_for_a_starved_gil(snapshot: Snapshot, node: int) -> bool:
 
 
 def _shortage(snapshot: Snapshot, node: int) -> tuple[str, str] | None:
-    """If it computes and cannot get a core, what is said of it and what would give it one."""
+    """If the node lacks CPU: a description of the shortage, and its remedy."""
     is_here = not snapshot.layout.nodes[node].is_distant
     used, quota = _cores_used_here(snapshot), snapshot.cpu_quota
     if is_here and quota is not None and used >= _FULL_CORE * quota:
@@ -106,14 +106,14 @@ def _batch_hint(snapshot: Snapshot, node: int, reason: str) -> list[str]:
 
 
 def _replicas_to_keep_up(snapshot: Snapshot, node: int, most: int) -> int:
-    """With more, the next busiest node would be the bottleneck."""
+    """The number of replicas, up to `most`, at which the next busiest node becomes the bottleneck."""
     others = [snapshot.busy_shares[each] for each in range(len(snapshot.layout.nodes)) if each != node]
     gain = float(snapshot.busy_shares[node] / max([*others, 1e-3]))
     return min(snapshot.layout.nodes[node].replicas * max(round(gain), 2), most)
 
 
 def _ways_to_fill(snapshot: Snapshot, node: int) -> list[str]:
-    """For a run in which even the busiest node has time to spare."""
+    """Advice for a run in which even the busiest node has time to spare."""
     shape = snapshot.layout.nodes[node]
     if shape.balance is not None and shape.replicas > 1:
         return [
@@ -173,7 +173,7 @@ def _lines(headline: str, hints: list[str]) -> list[str]:
 
 
 def _the_gil(snapshot: Snapshot) -> list[str] | None:
-    """Threads that together use one core, and that each seem busy with far less, are taking turns."""
+    """Detects contention for the GIL: threads that together use one core, while none comes near that alone."""
     nodes = snapshot.layout.nodes
     may_overlap = snapshot.cores > 1 and snapshot.run.most_in_flight > 1
     for group, peers in _interpreters(snapshot).items() if may_overlap else ():
@@ -206,7 +206,7 @@ def _an_output(snapshot: Snapshot) -> list[str] | None:
 
 
 def _a_batch(snapshot: Snapshot) -> list[str] | None:
-    """One that is called before it is full has waited out its timeout."""
+    """Detects a batched node that spends the run waiting out its timeout, with batches that are not full."""
     for node, stats in zip(snapshot.layout.nodes, snapshot.nodes, strict=True):
         if node.batch is None or not stats.calls:
             continue
@@ -221,7 +221,7 @@ def _a_batch(snapshot: Snapshot) -> list[str] | None:
 
 
 def _busiest(snapshot: Snapshot) -> int:
-    """A source that waits for the world seems busy. It limits the run only if every node keeps up with it."""
+    """The busiest node. A source that blocks on I/O looks busy, so its share is discounted."""
     layout = snapshot.layout
 
     def rank(node: int) -> tuple[float, bool]:

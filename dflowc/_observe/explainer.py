@@ -1,4 +1,4 @@
-"""`run.explain()`, and what timeouts, failures and the log say with it."""
+"""Writes `run.explain()`, and the explanations that go with timeouts, failures and stall warnings."""
 
 import logging
 import time
@@ -20,7 +20,7 @@ _STUCK_FACTOR = 3
 _MOST_ROWS = 20
 _MOST_CAUSES = 3
 _MOST_WAITS = 8
-# Where transactions fail by the thousand, explaining them gets no more than this share of the time.
+# Explaining failures may take this share of the time. Beyond it, the previous explanation is reused.
 _FAILURES_SHARE = 0.02
 
 _OWN_DOING = ("running", "pending", "source")
@@ -43,15 +43,15 @@ class Explainer:
         return Snapshot(self._machine, self.layout, self._at_replacement)
 
     def note_replacement(self, layout: Layout) -> None:
-        """What limited the old code says nothing of the new."""
+        """Measures shares from now on, since the old code's bottleneck says nothing about the new code."""
         self.layout = layout
         snapshot = self.snapshot()
-        # That the run was idle while the new code was built is not the caller's doing.
+        # The time that the run idled while the new code was built must not be blamed on the caller.
         snapshot.totals.times[-1] += snapshot.run.idle_for
         self._at_replacement = snapshot.totals
 
     def explain(self, snapshot: Snapshot | None = None, *, may_wait: bool = True) -> str:
-        """Unless it `may_wait`, no executor is asked where it is."""
+        """With `may_wait`, it asks executors which line they are at, which can block."""
         snapshot = snapshot or self.snapshot()
         verdict = "\n".join([*self.verdict(snapshot, may_wait=may_wait), *self._retries(snapshot)])
         return f"{verdict}\n\n{figures(snapshot, _MOST_ROWS)}".rstrip()
@@ -88,7 +88,7 @@ class Explainer:
         stalled = {
             (cause.kind, cause.index): cause
             for cause in waits.find_causes(snapshot)
-            # The waits behind one cause begin at about the same time, and only the oldest has been counted out.
+            # The runtime reports a stall for the oldest wait. Others with the same cause are slightly younger.
             if cause.age >= 0.9 * self._stall_time
         }
         if new := [cause for key, cause in stalled.items() if key not in self._told][:_MOST_CAUSES]:

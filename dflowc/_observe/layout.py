@@ -26,16 +26,16 @@ class Call:
     kind: str
     is_generator: bool
     fusion: str
-    # Edges.
+    # Indices of edges.
     inputs: list[int] = field(default_factory=list)
     outputs: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Edge:
-    # What sends its stream.
+    # The name of the stream's sender.
     label: str
-    # Calls; None for an input of the graph, and for an output.
+    # Indices of calls. The sender is None for an input of the graph, and the reader for an output.
     sender: int | None
     reader: int | None
     # Which of the reader's inputs, or of the graph's outputs.

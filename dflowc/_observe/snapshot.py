@@ -51,7 +51,7 @@ class Snapshot:
     """`run`, `nodes`, `calls` and `edges` are the runtime's structs, in the order of the layout."""
 
     def __init__(self, machine: Machine, layout: Layout, earlier: "Totals | None" = None) -> None:
-        """Shares are of the time since `earlier`."""
+        """The shares cover the time since the `earlier` totals, or else since the start."""
         self.layout = layout
         self.run, self.nodes, self.calls, self.edges = machine.all_stats(len(layout.calls), len(layout.edges))
         everyone = range(len(layout.nodes))
@@ -71,7 +71,7 @@ class Snapshot:
         self.room_shares = (recent.room_waits / self.working_time).clip(0, 1)
         self.full_shares = (recent.edge_waits / self.working_time).clip(0, 1)
         starved = (recent.input_waits - max(elapsed - self.working_time, 0)) / self.working_time
-        # In a short run, the error of the coarse clock could be the most of it.
+        # Capped, because in a short run the coarse clock's error can exceed the real wait.
         self.input_shares = np.minimum(starved, 1 - self.busy_shares - self.room_shares).clip(0, 1)
 
     @functools.cached_property
@@ -83,7 +83,7 @@ class Snapshot:
         return resources.cpu_quota()
 
     def input_wait(self, node: int) -> float:
-        """It has nothing to do only while none of its procs has."""
+        """The shortest wait among the node's procs, since a node is idle only while all of them are."""
         return float(min(self.calls[call].input_wait_time for call in self.layout.nodes[node].calls))
 
     def room_wait(self, node: int) -> float:

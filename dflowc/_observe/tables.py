@@ -43,7 +43,7 @@ def _rest(count: int, noun: str) -> list[str]:
 
 
 def node_table(snapshot: Snapshot, most: int) -> list[str]:
-    """Of more than `most`, the busiest."""
+    """A row for each node, or for the `most` busiest."""
     everyone = range(len(snapshot.layout.nodes))
     chosen = sorted(sorted(everyone, key=lambda node: -snapshot.busy_shares[node])[:most])
     stats = [snapshot.nodes[index] for index in chosen]
@@ -75,7 +75,7 @@ def _last(snapshot: Snapshot, edge: int) -> str:
 
 
 def edge_table(snapshot: Snapshot, most: int) -> list[str]:
-    """Of more than `most`, the fullest."""
+    """A row for each edge, or for the `most` fullest."""
     layout, everyone = snapshot.layout, range(len(snapshot.layout.edges))
     chosen = sorted(sorted(everyone, key=lambda edge: -snapshot.edges[edge].mean_queued)[:most])
     stats = [snapshot.edges[index] for index in chosen]

@@ -1,4 +1,4 @@
-"""`trace=`. The runtime writes the file, on a thread that this lends it."""
+"""Implements `trace=`: opens the file, and runs the runtime's trace writer on a Python thread."""
 
 import fcntl
 import itertools
@@ -16,7 +16,7 @@ _log = logging.getLogger("dflowc")
 
 
 def _claim(path: Path) -> int:
-    """Opens it, empty. While another run is writing there, it is `name-2.json` and so on."""
+    """Opens, locks and empties the file. If another run has it locked, this takes `name-2.json`, and so on."""
     for number in itertools.count(1):
         free = path if number == 1 else path.with_stem(f"{path.stem}-{number}")
         file = os.open(free, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK, 0o666)
@@ -65,7 +65,7 @@ class Tracer:
     def _write(self) -> None:
         error, lost = self._machine.write_trace(self._file, self._names)
         if self._file >= 0:
-            # A forked child shares the lock, and closing would leave it there.
+            # Unlocked explicitly, because closing would not release a lock that a forked child shares.
             fcntl.flock(self._file, fcntl.LOCK_UN)
             os.close(self._file)
         if error:

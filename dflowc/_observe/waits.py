@@ -28,7 +28,7 @@ class Wait(NamedTuple):
     # Such as "room in resize".
     wanted: str
     age: float
-    # Another call; or the kind and index of a cause.
+    # What it waits for: the index of another call, or the kind and index of a cause.
     target: int | tuple[str, int]
 
     def __str__(self) -> str:
@@ -38,11 +38,11 @@ class Wait(NamedTuple):
 @dataclass
 class Cause:
     kind: str
-    # Of the edge for an input or an output, and otherwise of the call.
+    # The index of an edge if the kind is "input" or "output", and otherwise of a call.
     index: int
     # For how long it has held something up.
     age: float = 0.0
-    # By call, the nearest first.
+    # The waits that lead to this cause, by call, the nearest first.
     waits: dict[int, Wait] = field(default_factory=dict)
 
     @property
@@ -64,7 +64,7 @@ def _own_cause(snapshot: Snapshot, index: int) -> str | None:
 
 def _for_room(snapshot: Snapshot, waiter: str, age: float, own_edges: list[int]) -> Wait | None:
     layout = snapshot.layout
-    # Samples that were set aside hold a new transaction back even while every queue before them is empty.
+    # Unpulled samples that were set aside block admission even if all the queues upstream are empty.
     outputs = [index for index, edge in enumerate(layout.edges) if edge.reader is None]
     for edges in (own_edges, outputs):
         if full := [index for index in edges if snapshot.edges[index].full_for >= 0]:
@@ -127,7 +127,7 @@ class _Finder:
 
 
 def find_causes(snapshot: Snapshot) -> list[Cause]:
-    """The oldest first. To wait for the next transaction is no wait here, and a source may take its time."""
+    """The causes, oldest first. A node that awaits the next transaction, or a slow source alone, is not one."""
     if snapshot.run.is_stopping:
         return []
     finder = _Finder(snapshot)
@@ -151,7 +151,7 @@ def _label(snapshot: Snapshot, cause: Cause) -> str:
 
 
 def briefly(snapshot: Snapshot, cause: Cause) -> list[str]:
-    """Without times, for the first line of a timeout."""
+    """Describes a cause without times, for the first line of a timeout's message."""
     label = _label(snapshot, cause)
     own = {
         "running": f"{label} is still running",

@@ -19,7 +19,10 @@ _NO_META = (0, b"", b"", 0.0, 0.0, 0, 0, 0, 0)
 
 @dataclass(frozen=True, slots=True)
 class Context:
-    """The metadata of the current transaction, and where the node runs. `log` is the node's logger."""
+    """What `df.context()` gives: the current transaction's metadata, as in `df.Sample`, and where the node runs.
+
+    `replica` counts from 0, `device` is a name such as "cpu" or "cuda:0", and `log` is the logger `dflowc.<node>`.
+    """
 
     trans_id: int
     user_data: bytes
@@ -37,11 +40,11 @@ class Context:
 
     @property
     def members(self) -> tuple["Context", ...]:
-        """In a batch, the context of each member, in their order. Elsewhere, only this one."""
+        """In a batch, the context of each member, in order. Outside a batch, only this one."""
         return (self,)
 
     def alloc(self, shape: int | tuple[int, ...], dtype: Any) -> np.ndarray:
-        """An uninitialised array that is sent without a copy, if the UDF returns it and keeps no reference."""
+        """An uninitialised array of this `shape` and `dtype`. Returning it copies nothing, unless the UDF keeps it."""
         array = bridge.alloc(shape, dtype)
         if array is None:
             descr, sizes, _ = hooks.array_layout(shape, dtype)
@@ -49,7 +52,10 @@ class Context:
         return array
 
     def run_model(self, name: str, /, *arrays: Any, **by_input_name: Any) -> tuple[Any, ...]:
-        """Runs one of the node's `models=`, and gives all its outputs."""
+        """Runs the model `name` of the node's `models=`, and gives all its outputs.
+
+        The model's inputs are given in order as `arrays`, or as keywords in `by_input_name`.
+        """
         if self._models is None:
             raise hooks.unknown_model(name)
         results: tuple[Any, ...] = self._models.run(name, *arrays, **by_input_name)

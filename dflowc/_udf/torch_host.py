@@ -68,7 +68,7 @@ def _set_eval_mode(module: Any) -> None:
 
 
 class TorchHost:
-    """Its methods are the module's, with each array on the module's device."""
+    """Stands in for the module. It calls the module's methods with every array moved to the module's device."""
 
     def __init__(
         self, cls: type, kind: str, is_remote: bool, args: tuple[Any, ...], kwargs: Mapping[str, Any]
@@ -80,7 +80,7 @@ class TorchHost:
         number = context().device.rpartition(":")[2]
         index = None if kind == "cpu" else int(number) if number.isdigit() and not is_remote else 0
         self._device = torch.device(kind, index)
-        # The modes are this thread's, which is the node's own.
+        # The current device is per thread, and the node has this thread to itself.
         if index is not None:
             getattr(torch, kind).set_device(index)
         with self._device:
@@ -105,11 +105,11 @@ class TorchHost:
         return self._items(result) if inspect.isgenerator(result) else result
 
     def _items(self, generator: Generator[Any, Any, Any]) -> Iterator[Any]:
-        """The mode is left at each yield, since other procs may run on this thread meanwhile."""
+        """Leaves inference mode at each yield, since other procs may run on this thread meanwhile."""
         import torch
 
         with contextlib.closing(generator):
-            # Nothing here keeps an item, which would make it a copy.
+            # No variable holds an item, because an item with a second reference is copied when it is sent.
             yield from map(torch.inference_mode()(next), itertools.repeat(generator))
 
     def _here(self, value: Any) -> Any:
@@ -122,7 +122,7 @@ class TorchHost:
         if isinstance(value, np.ndarray):
             if type(value) is not np.ndarray or value.dtype.kind not in "biufc":
                 return value
-            # A constant, or a part of an object: others may have it too.
+            # Copied, because it is a constant or a part of an object, which other readers may share.
             value = torch.from_numpy(value.copy())
         elif not isinstance(value, torch.Tensor) and hasattr(value, "__dlpack__"):
             value = torch.from_dlpack(value)

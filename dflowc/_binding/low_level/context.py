@@ -33,6 +33,8 @@ def current_call() -> Any:
 
 
 class MetaParams:
+    """What a node knows about itself: its name, device, replica, numbers of inputs and outputs, and attributes."""
+
     def __init__(self, attributes: Mapping[str, Any]) -> None:
         params = api.params(current_node())
         self._attributes = attributes
@@ -55,17 +57,21 @@ class MetaParams:
         return int(self._numbers[2])
 
     def get_attr(self, name: str, default: Any = _REQUIRED) -> Any:
-        """A keyword argument that the node was constructed with."""
+        """The keyword argument `name` that the node was constructed with; else `default`, or a KeyError."""
         if name not in self._attributes and default is _REQUIRED:
             raise KeyError(f"{self._name} was given no attribute {name}")
         return self._attributes.get(name, default)
 
 
 class MetaRunContext(MetaParams):
+    """What a proc gets as `context`: it allocates messages, sends them and reports exceptions."""
+
     def alloc_tensor_msg(self, shape: Sequence[int], dtype: Any) -> FlowMsg:
+        """A message with an uninitialised tensor of this `shape` and NumPy `dtype`."""
         return to_message(FlowBufferFactory.alloc_tensor(shape, dtype))
 
     def alloc_raw_data_msg(self, size: int, msg_type: int = MsgType.RAW) -> FlowMsg:
+        """A message of `size` uninitialised bytes. `msg_type` is RAW, or a number from USER_DEFINED up."""
         if size < 0 or not (msg_type == MsgType.RAW or msg_type >= MsgType.USER_DEFINED):
             raise DflowError(
                 "misconfig.type", f"there can be no raw message of size {size} and type {msg_type}"
@@ -73,19 +79,24 @@ class MetaRunContext(MetaParams):
         return FlowMsg(api.alloc_raw(current_node(), msg_type, size))
 
     def alloc_tensor_list_msg(self, shapes: Sequence[Sequence[int]], dtypes: Sequence[Any]) -> FlowMsg:
+        """A message with one uninitialised tensor for each pair from `shapes` and `dtypes`."""
         return make_list([FlowBufferFactory.alloc_tensor(*pair) for pair in zip(shapes, dtypes, strict=True)])
 
     def to_flow_msg(self, value: Any) -> FlowMsg:
-        """From a tensor, a list of tensors, or any value."""
+        """Makes a message of `value`: a Tensor or a list of them, which are shared, or any value, which is copied."""
         return to_message(value)
 
     def set_output(self, index: int, msg: Any, options: OutOptions | BalanceConfig | None = None) -> int:
-        """`msg` is a message, or anything that `to_flow_msg` takes."""
+        """Like `set_multi_outputs(index, [msg], options)`."""
         return self.set_multi_outputs(index, [msg], options)
 
     def set_multi_outputs(
         self, index: int, messages: Sequence[Any], options: OutOptions | BalanceConfig | None = None
     ) -> int:
+        """Sends `messages`, or values that `to_flow_msg` takes, on output `index`, and gives a status.
+
+        In a scatter or gather node, `options` gives their positions in the grid.
+        """
         config = options.balance_config if isinstance(options, OutOptions) else options
         balance, weights = ffi.NULL, ffi.NULL
         if config is not None:
@@ -110,22 +121,24 @@ class MetaRunContext(MetaParams):
         return FLOW_FUNC_SUCCESS
 
     def run_flow_model(self, name: str, inputs: Sequence[FlowMsg]) -> list[FlowMsg]:
-        """Runs one of the node's `models=` on tensor messages."""
+        """Runs the model `name` of the node's `models=`. `inputs` has a tensor message for each of its inputs."""
         if (models := bridge.current_models()) is None:
             raise hooks.unknown_model(name)
         arrays = [bridge.to_value(address_of(msg)) for msg in map(to_message, inputs)]
         return list(map(to_message, models.run(name, *arrays)))
 
     def get_user_data(self) -> bytes:
+        """The `user_data` of the current transaction."""
         size = ffi.new("uint32_t*")
         data = api.user_data(current_call(), size)
         return bytes(ffi.buffer(data, size[0])) if size[0] else b""
 
     def raise_exception(self, code: int, context_id: int = 0) -> None:
+        """Fails the current transaction. A node that catches exceptions gets `code` and `context_id`."""
         api.raise_exception(current_call(), code, context_id)
 
     def get_exception(self) -> tuple[int, int] | None:
-        """The code and the id, once, in a call without inputs that was made to deliver them."""
+        """In a call that delivers an exception: its code and context id, once. Otherwise None."""
         code, context_id = ffi.new("int32_t*"), ffi.new("uint64_t*")
         return (code[0], context_id[0]) if api.get_exception(current_call(), code, context_id) else None
 
@@ -134,11 +147,13 @@ MetaContext = MetaRunContext
 
 
 class FlowMsgQueue:
+    """One input of a proc that reads its inputs itself. Iterating over it reads until the stream ends."""
+
     def __init__(self, index: int) -> None:
         self._index = index
 
     def dequeue(self, timeout: float | None = None) -> FlowMsg:
-        """Raises EOFError at the end of the stream, and TimeoutError after `timeout`."""
+        """The next message. Raises EOFError at the end of the stream, and TimeoutError after `timeout` seconds."""
         return FlowMsg(dequeue(self._index, timeout, as_value=False))
 
     def __iter__(self) -> Iterator[FlowMsg]:

@@ -23,41 +23,47 @@ class MsgType(enum.IntEnum):
     TENSOR_LIST = 2
     OBJECT = 3
     NONE = 4
-    # And above.
+    # This and every higher number is a raw message of a type that the user defines.
     USER_DEFINED = 1024
 
 
 class FlowMsg:
-    """A counted handle: one that is kept stays valid."""
+    """A reference-counted message, which stays valid for as long as it is kept.
+
+    Its `get_` and `set_` methods for metadata are for the fields of `df.Sample`, and for a status code.
+    """
 
     def __init__(self, handle: Any) -> None:
-        """Takes the reference."""
+        """Takes over the caller's reference to `handle`."""
         if not handle:
             raise DflowError("resource.memory", "memory_limit leaves no room for a message")
         self._handle = ffi.gc(ffi.cast("dflow_msg*", handle), api.release)
         self._mutable: np.ndarray | None = None
 
     def get_msg_type(self) -> int:
+        """A `MsgType`, or the number of a user-defined type."""
         number: int = api.payload(self._handle).type
         return MsgType(number) if number <= MsgType.USER_DEFINED else number
 
     def get_value(self) -> Any:
-        """What an ordinary UDF would be given."""
+        """The value that an ordinary UDF would get for this message."""
         return bridge.to_value(address_of(self))
 
     def get_tensor(self) -> "Tensor":
+        """The message's tensor. Raises `misconfig.type` if it holds anything else."""
         if self.get_msg_type() != MsgType.TENSOR:
             raise DflowError("misconfig.type", f"it reads a tensor from a {type(self.get_value()).__name__}")
         return Tensor(self)
 
     def get_tensor_list(self) -> list["Tensor"]:
+        """The tensors of a tensor list. A single tensor counts as a list of one."""
         if self.get_msg_type() != MsgType.TENSOR_LIST:
             return [self.get_tensor()]
         items = range(api.list_size(self._handle))
         return [FlowMsg(api.list_item(self._handle, index)).get_tensor() for index in items]
 
     def get_raw_data(self) -> memoryview:
-        """Its bytes, for reading or writing."""
+        """The message's bytes, for reading or writing."""
         if api.payload(self._handle).data == ffi.NULL:
             raise DflowError("misconfig.type", f"it reads raw data from a {type(self.get_value()).__name__}")
         return mutable_data(self).reshape(-1).view(np.uint8).data
@@ -129,24 +135,24 @@ def mutable_data(msg: FlowMsg) -> np.ndarray:
 
 
 def seal(msg: FlowMsg) -> None:
-    """When it is sent: what has been sent must not change."""
+    """Makes the writable view read-only, since a message must not change once it is sent."""
     if msg._mutable is not None:
         msg._mutable.flags.writeable = False
     msg._mutable = None
 
 
 class Tensor:
-    """Its message, seen as an array."""
+    """The array in a tensor message. Its shape, dtype, size in bytes and element count are NumPy's."""
 
     def __init__(self, msg: FlowMsg) -> None:
         self._msg = msg
 
     def get_data(self) -> np.ndarray:
-        """Read-only."""
+        """The array, read-only and not copied."""
         return np.asarray(self._msg.get_value())
 
     def get_mutable_data(self) -> np.ndarray:
-        """First copies a buffer that has another reader. It is read-only once the message is sent."""
+        """The array, writable until the message is sent. A buffer that has another reader is copied first."""
         array, shape = mutable_data(self._msg), self.get_shape()
         return array if array.shape == shape else array.reshape(shape)
 
@@ -164,12 +170,13 @@ class Tensor:
         return self.get_data().size
 
     def reshape(self, shape: Sequence[int]) -> int:
+        """Gives the tensor a new `shape` with the same number of elements, and returns a status."""
         fits = api.reshape(handle_of(self._msg), len(shape), list(shape))
         return FLOW_FUNC_SUCCESS if fits else FLOW_FUNC_ERR_PARAM_INVALID
 
 
 def to_message(value: Any) -> FlowMsg:
-    """A message as it is; a tensor's own; a tensor list; or else a copy of the value, as if it were pushed."""
+    """Shares a FlowMsg, a Tensor or a list of Tensors. Any other value is copied, as if it were pushed."""
     if isinstance(value, FlowMsg | Tensor):
         return value if isinstance(value, FlowMsg) else value._msg
     if not (isinstance(value, list) and value and all(isinstance(item, Tensor) for item in value)):
@@ -193,6 +200,6 @@ def current_node() -> Any:
 class FlowBufferFactory:
     @staticmethod
     def alloc_tensor(shape: Sequence[int], dtype: Any) -> Tensor:
-        """Its contents are not initialised."""
+        """An uninitialised tensor of this `shape` and NumPy `dtype`. It can be called only inside a node."""
         current_node()
         return Tensor(FlowMsg(bridge.to_message(bridge.alloc(shape, dtype))))

@@ -19,7 +19,7 @@ _INIT, _PROC = "flow_func_init", "flow_func_proc"
 
 
 def init_wrapper(method: _F | None = None, /) -> Any:
-    """Marks `def init(self, params)`, which is called once after the constructor and may return a status."""
+    """Marks `method` as `def init(self, params)`, which runs after the constructor and may return a status."""
     if method is None:
         return init_wrapper
     setattr(method, _INIT, True)
@@ -27,9 +27,10 @@ def init_wrapper(method: _F | None = None, /) -> Any:
 
 
 def proc_wrapper(method: _F | None = None, /, *, outputs: int = 1, queues: bool | None = None) -> Any:
-    """Marks `def proc(self, context, inputs)`, which sends with `context.set_output` and may return a status.
+    """Marks `method` as `def proc(self, context, inputs)`, which may return a status.
 
-    With `queues`, or with `inputs` annotated as FlowMsgQueues, it is called once and reads its inputs itself.
+    It has `outputs` outputs, and sends on them with `context.set_output`. With `queues`, it is called only once, and
+    `inputs` are FlowMsgQueues that it reads itself. By default, `queues` follows from the annotation of `inputs`.
     """
     if type(outputs) is not int or outputs < 0:
         raise DflowError("misconfig.option", f"outputs must be an int from 0, not {outputs!r}")
