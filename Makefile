@@ -31,6 +31,7 @@ test-c: .venv/installed
 	$(call c_tests,c)
 
 # The suite again on executors, and on a mixture of executors and threads; and more of what is random.
+# Where only one test in so many runs, the commit chooses which; PYTEST_ADDOPTS=--sample=N overrides that.
 MIXED_EVERY ?= 1
 PROCESS_SEEDS ?= 30
 test-processes: .venv/installed

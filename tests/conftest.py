@@ -2,6 +2,7 @@ import dataclasses
 import itertools
 import os
 import signal
+import subprocess
 import zlib
 
 import pytest
@@ -30,15 +31,32 @@ def pytest_addoption(parser):
         help="where the nodes of the tests marked any_placement run, unless they say themselves",
     )
     parser.addoption("--every", type=int, default=1, help="with --placement, run only one test in so many")
+    parser.addoption(
+        "--sample", type=int, help="which sample --every takes; by default the commit's hash chooses"
+    )
+
+
+def pytest_configure(config):
+    option = config.option
+    if option.sample is None and option.every > 1:
+        # Rotates by commit, so that over time CI runs every test.
+        option.sample = int(subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=config.rootpath), 16)
+    option.sample = (option.sample or 0) % option.every
+
+
+def pytest_report_header(config):
+    if config.option.every > 1:
+        return f"to run this sample again: --every={config.option.every} --sample={config.option.sample}"
+    return None
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("placement") != "thread":
+    if config.option.placement != "thread":
         items[:] = [
             item
             for item in items
             if item.get_closest_marker("any_placement") and not item.get_closest_marker("shares_memory")
-        ][:: config.getoption("every")]
+        ][config.option.sample :: config.option.every]
 
 
 @pytest.fixture(autouse=True)
