@@ -1,8 +1,10 @@
 import dataclasses
 import itertools
 import os
+import shutil
 import signal
 import subprocess
+import tempfile
 import zlib
 
 import pytest
@@ -37,6 +39,10 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if "DFLOWC_CACHE_DIR" not in os.environ:
+        # Keeps the tests out of the user's cache. xdist's workers inherit it, so each wrapper is compiled once.
+        os.environ["DFLOWC_CACHE_DIR"] = cache = tempfile.mkdtemp(prefix="dflowc-test-cache-")
+        config.add_cleanup(lambda: shutil.rmtree(cache))
     option = config.option
     if option.sample is None and option.every > 1:
         # Rotates by commit, so that over time CI runs every test.
@@ -83,20 +89,11 @@ def placement(request, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def cluster(private_cache, tmp_path_factory):
+def cluster(tmp_path_factory):
     from support.cluster import Cluster
 
     with Cluster(tmp_path_factory) as started:
         yield started
-
-
-@pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    """Keeps the tests out of the user's cache, unless they chose one."""
-    with pytest.MonkeyPatch.context() as patch:
-        if "DFLOWC_CACHE_DIR" not in os.environ:
-            patch.setenv("DFLOWC_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        yield
 
 
 @pytest.fixture(autouse=True)
