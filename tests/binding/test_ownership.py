@@ -4,14 +4,23 @@ import collections
 import dataclasses
 import enum
 import functools
-import random
 import threading
-import typing
 
 import numpy as np
 import pytest
+from support.arrays import Exported
 from support.helpers import address, raises
-from support.udfs import Gate, Journal, apply, count_up, relay, same, through
+from support.nested_values import (
+    Box,
+    Point,
+    describe,
+    describe_and_scribble,
+    objects,
+    parts_of,
+    random_value,
+    scribble,
+)
+from support.udfs import Gate, Journal, apply, count_up, relay, same, then, through
 
 import dflowc as df
 from dflowc import flow_func as ff
@@ -19,157 +28,12 @@ from dflowc import flow_func as ff
 pytestmark = pytest.mark.any_placement
 
 
-@dataclasses.dataclass
-class Box:
-    first: typing.Any
-    second: typing.Any
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class Frozen:
-    first: typing.Any
-    second: typing.Any
-
-
-class Point(typing.NamedTuple):
-    first: typing.Any
-    second: typing.Any
-
-
-class Tagged(list):
-    pass
-
-
-class Exported:
-    """An array of another library."""
-
-    def __init__(self, array):
-        self.array = array
-
-    def __dlpack__(self, **options):
-        return self.array.__dlpack__(**options)
-
-    def __dlpack_device__(self):
-        return self.array.__dlpack_device__()
-
-
-def objects(first, second):
-    array = np.empty(2, object)
-    array[0], array[1] = first, second
-    return array
-
-
-def tagged(first, second):
-    result = Tagged([first])
-    result.tag = second
-    return result
-
-
-LEAVES = [
-    lambda n: n,
-    lambda n: f"text {n}",
-    lambda n: np.full(3, n),
-    lambda n: np.full((40, 40), n)[::2].T,
-    lambda n: np.full(2000, n),
-    lambda n: np.ma.masked_array([n, n], [False, True]),
-    lambda n: Exported(np.full(3, n)),
-    lambda n: bytearray([n]),
-    lambda n: {n, (n, "a")},
-    lambda n: collections.Counter(a=n),
-]
-BRANCHES = [
-    lambda a, b: [a, b],
-    lambda a, b: (a, b),
-    lambda a, b: {"a": a, (1, (2, 3)): b},
-    lambda a, b: collections.OrderedDict(z=a, y=b),
-    lambda a, b: collections.defaultdict(list, a=a, b=b),
-    *(Box, Frozen, Point, objects, tagged),
-]
-
-
-def make(seed):
-    """A random value with shared parts, and cycles through its lists."""
-    rng = random.Random(seed)
-    parts = [rng.choice(LEAVES)(rng.randrange(100)) for _ in range(rng.randint(1, 6))]
-    for _ in range(rng.randint(1, 12)):
-        parts.append(rng.choice(BRANCHES)(parts[-1], rng.choice(parts)))
-    lists = [part for part in parts if type(part) is list]
-    if lists and rng.random() < 0.3:
-        rng.choice(lists).append(rng.choice(lists))
-    return parts[-1]
-
-
-def children(value):
-    if isinstance(value, dict):
-        return list(value.values())
-    if isinstance(value, Box | Frozen):
-        return [value.first, value.second]
-    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object):
-        return [*value, value.tag] if isinstance(value, Tagged) else list(value)
-    return []
-
-
-def parts_of(value):
-    parts = {id(value): value}
-    waiting = [value]
-    while waiting:
-        found = {id(child): child for child in children(waiting.pop()) if id(child) not in parts}
-        parts |= found
-        waiting += found.values()
-    return list(parts.values())
-
-
-def describe(value):
-    """Its types and contents, and which of its parts are one object."""
-    parts = [part for part in parts_of(value) if not isinstance(part, int | str)]
-    numbers = {id(part): number for number, part in enumerate(parts)}
-
-    def contents(part):
-        if isinstance(part, dict):
-            return list(part), getattr(part, "default_factory", None)
-        if isinstance(part, Exported) or (isinstance(part, np.ndarray) and part.dtype != object):
-            return getattr(part, "array", part).tolist()
-        return sorted(map(repr, part)) if isinstance(part, set | bytearray) else None
-
-    return [
-        (
-            type(part).__name__,
-            contents(part),
-            [("part", numbers[id(c)]) if id(c) in numbers else c for c in children(part)],
-        )
-        for part in parts
-    ]
-
-
-def scribble(value):
-    """Changes every part that can be changed."""
-    for part in parts_of(value):
-        if isinstance(part, dict | list | set | bytearray):
-            part.clear()
-        if isinstance(part, Box | Tagged):
-            part.first = part.tag = "scribbled"
-        array = getattr(part, "array", part)
-        if isinstance(array, np.ndarray) and array.flags.writeable:
-            array[...] = -1
-
-
-def describe_and_scribble(value):
-    description = describe(value)
-    scribble(value)
-    return description
-
-
-@df.pyflow
-def then(value, _after, function):
-    return function(value)
-
-
 @df.pyflow
 def scribble_behind(seed):
-    value = make(seed)
+    value = random_value(seed)
     yield value
     scribble(value)
-    yield make(seed)
+    yield random_value(seed)
 
 
 @df.pyflow
@@ -199,15 +63,15 @@ def test_random_values_arrive_as_sent_whatever_their_sender_and_other_readers_do
     with readers.start() as run:
         futures = []
         for seed in SEEDS:
-            futures.append(run.submit(value := make(seed)))
-            assert describe_and_scribble(value) == describe(make(seed))
+            futures.append(run.submit(value := random_value(seed)))
+            assert describe_and_scribble(value) == describe(random_value(seed))
         for seed, future in zip(SEEDS, futures, strict=True):
             *descriptions, one, other = future.result()
             assert all(
                 part.flags.writeable for part in parts_of((one, other)) if isinstance(part, np.ndarray)
             )
             descriptions += describe_and_scribble(one), describe_and_scribble(other)
-            assert descriptions == [describe(make(seed))] * 5, seed
+            assert descriptions == [describe(random_value(seed))] * 5, seed
 
 
 def test_random_values_that_are_yielded_reach_gathers_batches_and_queues_as_sent():
@@ -219,11 +83,11 @@ def test_random_values_that_are_yielded_reach_gathers_batches_and_queues_as_sent
 
     with readers.start() as run:
         for seed, found in zip(SEEDS, run.map(SEEDS), strict=True):
-            assert found == ([describe(make(seed))] * 2,) * 2, seed
+            assert found == ([describe(random_value(seed))] * 2,) * 2, seed
     with df.graph(lambda seed: describe_from_queue(scribble_behind(seed))).start() as run:
         for seed in SEEDS[:30]:
             run.push(seed)
-            assert [run.pull().value for _ in range(2)] == [describe(make(seed))] * 2, seed
+            assert [run.pull().value for _ in range(2)] == [describe(random_value(seed))] * 2, seed
 
 
 def test_two_readers_of_a_gather_in_its_items_executor_both_get_them():

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.helpers import address, run_script
-from support.udfs import apply, count_up, relay, same, through
+from support.udfs import apply, count_up, relay, same, then, through
 
 import dflowc as df
 
@@ -16,11 +16,6 @@ def torch():
     import torch
 
     return torch
-
-
-@df.pyflow
-def then(value, _after, function):
-    return function(value)
 
 
 @PLACEMENTS

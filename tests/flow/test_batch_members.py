@@ -7,14 +7,11 @@ from typing import Annotated
 import numpy as np
 import pytest
 from support.helpers import raises
-from support.udfs import Journal, through
+from support.udfs import NEVER, Journal, through
 
 import dflowc as df
 
 pytestmark = pytest.mark.any_placement
-
-# So long that only a full batch is called.
-NEVER = 1000.0
 
 
 @df.pyflow

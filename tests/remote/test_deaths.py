@@ -15,11 +15,10 @@ import time
 import numpy as np
 import pytest
 from support.helpers import is_running, raises, script_command
-from support.udfs import PATIENCE, Gate, Journal, apply, count_up, eventually, same, through
+from support.udfs import PATIENCE, PROCESS, Gate, Journal, apply, count_up, eventually, same, through
 
 import dflowc as df
 
-PROCESS = {"placement": "process"}
 DIED = "runtime.executor_died"
 
 

@@ -21,3 +21,16 @@ ARRAYS = {
     "object": np.array([{"a": 1}, None], object),
     "variable string": np.array(["a", "long" * 20], np.dtypes.StringDType()),
 }
+
+
+class Exported:
+    """An array of another library."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()

@@ -133,3 +133,24 @@ def eventually(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.001)
+
+
+PROCESS = {"placement": "process"}
+
+
+# A batch's timeout, so long that a test which waited for it would time out.
+NEVER = 1000.0
+
+
+@df.pyflow
+def maybe(x, y: int | None):
+    return x, y
+
+
+def evens(x):
+    return df.SKIP if x % 2 else x
+
+
+@df.pyflow
+def then(value, _after, function):
+    return function(value)

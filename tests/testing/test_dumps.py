@@ -1,17 +1,12 @@
-"""`dump=` and `dflowc replay`."""
+"""What `dump=` records, and that each kind of node replays from it."""
 
 import dataclasses
 import datetime
 import json
 import logging
 import os
-import platform
 import random
-import shlex
 import shutil
-import signal
-import sys
-import tarfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated
@@ -19,11 +14,10 @@ from typing import Annotated
 import numpy as np
 import pytest
 from support.arrays import ARRAYS
-from support.helpers import CPP, ROOT, dflowc, execute, raises, run_script, write
+from support.helpers import CPP, raises, run_script
 from support.udfs import count_up, emit, fail_on_bad, pair, relay, same, through
 
 import dflowc as df
-from dflowc._dump.dumping import begin_dump
 from dflowc._testing.dumps import find_dump
 from dflowc._testing.replaying import Replay, recorded_calls
 
@@ -333,61 +327,6 @@ def test_a_dump_that_runs_out_of_room_ends_and_the_run_goes_on(tmp_path):
     assert set(outcomes(tmp_path, "same")) <= {"equal", "not compared"}
 
 
-SCRIPT = """
-    import dataclasses
-    import dflowc as df
-
-    @dataclasses.dataclass
-    class Box:
-        size: int
-
-    @df.pyflow
-    def pack(size):
-        return Box(size)
-
-    @df.pyflow(name="../[bold] größe", placement="process")
-    def share(box):
-        assert isinstance(box, Box)
-        return Box(12 // box.size)
-
-    @df.graph
-    def pipeline(size):
-        return share(pack(size))
-"""
-NODE = "../[bold] größe"
-
-
-def test_the_command_replays_a_killed_script_and_its_edited_code(tmp_path):
-    killed = """
-    import os, sys
-    sys.path.append(sys.argv[1])
-    from support.udfs import eventually
-    run = pipeline.start(dump="a dump")
-    list(run.map([1, 0, 5], return_exceptions=True))
-    run(6, user_data=b"last")
-    eventually(lambda: b"last" in open("a dump/run-0001/messages.bin", "rb").read())
-    os.kill(os.getpid(), 9)
-    """
-    script = write(tmp_path / "script.py", SCRIPT + killed)
-    assert execute(sys.executable, script, ROOT / "tests", cwd=tmp_path).returncode == -signal.SIGKILL
-    script.unlink()
-    result = dflowc("replay", tmp_path / "a dump", "--node", NODE, "-t", "1-3")
-    assert result.returncode == 1 and "cut short" in result.stdout and NODE in result.stdout
-    assert "1: equal\ntransaction 2: failed: as in the recorded run\ntransaction 3: equal" in result.stdout
-    assert "ZeroDivisionError" in result.stderr and "script.py" in result.stderr
-
-    edited = write(tmp_path / "edited.py", SCRIPT.replace("12 // box.size", "12 // (box.size % 5 or 1)"))
-    result = dflowc("replay", tmp_path / "a dump", "--node", NODE, "--code", edited, "-t", "2,3")
-    assert result.returncode == 1 and "it gives  Box(size=12)" in result.stdout
-    assert "at value.size\n  expected  2\n  received  12" in result.stdout
-    assert dflowc("replay", tmp_path, "--node", NODE, "-t", "3-1").returncode == 2
-
-
-def test_the_reproducing_command_quotes_its_names(tmp_path):
-    sink = begin_dump(tmp_path / "a b", through(same)._program())
-    assert shlex.split(sink.command_for("it's"))[2:] == [str(tmp_path / "a b" / "run-0001"), "--node", "it's"]
-
-
 def test_damage_is_found_and_a_cut_keeps_what_came_before(tmp_path):
     record(through(same), tmp_path, [np.arange(3), "text", b"raw"])
     run, chance = tmp_path / "run-0001", random.Random(0)
@@ -414,22 +353,3 @@ def test_damage_is_found_and_a_cut_keeps_what_came_before(tmp_path):
     (run / "dump.json").write_text(json.dumps(index | {"format_version": 3}))
     with raises("misconfig.version"):
         find_dump(tmp_path, "same")
-
-
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_dump_of_each_format_version_replays(version, tmp_path):
-    with tarfile.open(ROOT / "tests" / "fixtures" / f"dump-{version}.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    result = dflowc("replay", "dump", "--node", "weigh", "--code", "pipeline.py", cwd=tmp_path)
-    assert result.returncode == 0 and result.stdout.endswith("\n5 equal\n"), result
-
-
-@pytest.mark.skipif(
-    (sys.implementation.cache_tag, platform.machine()) != ("cpython-311", "x86_64"),
-    reason="it was built there",
-)
-def test_a_dump_of_format_2_replays_with_its_own_code_and_that_code_s_classes(tmp_path):
-    shutil.unpack_archive(ROOT / "tests" / "fixtures" / "dump-2.tar.gz", tmp_path, filter="data")
-    (tmp_path / "pipeline.py").unlink()
-    result = dflowc("replay", "dump", "--node", "weigh", cwd=tmp_path)
-    assert result.returncode == 0 and result.stdout.endswith("\n5 equal\n"), result
