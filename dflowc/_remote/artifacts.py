@@ -1,6 +1,6 @@
 """The files that nodes need: libraries, models and the project's extension modules.
 
-They go in crates, which are named by their content. A host asks for those that its cache lacks.
+They go in by_digest, which are named by their content. A host asks for those that its cache lacks.
 """
 
 import fcntl
@@ -21,11 +21,11 @@ from dflowc.compiler.stamps import Stamps, require_unchanged, stamps_of
 _PIECE_BYTES = 32 << 20
 
 
-class Wanted(NamedTuple):
+class ArtifactRequest(NamedTuple):
     digest: str
 
 
-class Shipment(NamedTuple):
+class ArtifactReply(NamedTuple):
     # By name, the pieces of each file, in the object store; or why they cannot be sent.
     files: dict[str, list[Any]] | str
 
@@ -38,15 +38,15 @@ def _digest(names: tuple[str, ...], stamps: Stamps) -> str:
     )
 
 
-class Cargo:
+class Artifacts:
     """The driver's side, for the nodes of one pickle."""
 
     def __init__(self) -> None:
-        self.crates: dict[str, tuple[tuple[str, ...], Stamps]] = {}
+        self.by_digest: dict[str, tuple[tuple[str, ...], Stamps]] = {}
 
     def _add(self, files: Mapping[str, Path]) -> str:
-        crate = tuple(files), stamps_of(files.values())
-        self.crates[digest := _digest(*crate)] = crate
+        artifact = tuple(files), stamps_of(files.values())
+        self.by_digest[digest := _digest(*artifact)] = artifact
         return digest
 
     def place(self, attachment: Attachment) -> PurePosixPath:
@@ -56,47 +56,47 @@ class Cargo:
         named = {str(file.relative_to(top)): file for file in files}
         return PurePosixPath(self._add(named), files[0].relative_to(top))
 
-    def ship(self, digest: str) -> Shipment:
-        names, stamps = self.crates[digest]
+    def upload(self, digest: str) -> ArtifactReply:
+        names, stamps = self.by_digest[digest]
         files = {}
         for name, (path, _, _) in zip(names, stamps, strict=True):
             with Path(path).open("rb") as file:
                 files[name] = list(map(ray.put, iter(functools.partial(file.read, _PIECE_BYTES), b"")))
         require_unchanged(stamps)
-        return Shipment(files)
+        return ArtifactReply(files)
 
 
 def folder() -> Path:
     return cache.cache_dir() / cache.SHIPPED
 
 
-def obtain(digest: str, ask: Callable[[Wanted], Shipment]) -> None:
-    """On a host. Of its executors that want one crate at once, one asks and the others wait."""
-    crate = folder() / digest
-    if not crate.is_dir():
-        _fetch(crate, ask)
+def obtain(digest: str, ask: Callable[[ArtifactRequest], ArtifactReply]) -> None:
+    """On a host. Of its executors that want one artifact at once, one asks and the others wait."""
+    artifact = folder() / digest
+    if not artifact.is_dir():
+        _fetch(artifact, ask)
     # A model or a library may be opened at any time in the run.
-    cache.hold(crate)
+    cache.hold(artifact)
 
 
-def _fetch(crate: Path, ask: Callable[[Wanted], Shipment]) -> None:
+def _fetch(artifact: Path, ask: Callable[[ArtifactRequest], ArtifactReply]) -> None:
     folder().mkdir(parents=True, exist_ok=True)
-    with crate.with_suffix(".lock").open("w") as lock:
+    with artifact.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not crate.is_dir():
-            _unpack(ask(Wanted(crate.name)), crate)
-        crate.with_suffix(".lock").unlink(missing_ok=True)
+        if not artifact.is_dir():
+            _unpack(ask(ArtifactRequest(artifact.name)), artifact)
+        artifact.with_suffix(".lock").unlink(missing_ok=True)
 
 
-def _unpack(shipment: Shipment, crate: Path) -> None:
-    if isinstance(shipment.files, str):
-        raise OSError(shipment.files)
-    draft = Path(tempfile.mkdtemp(dir=crate.parent))
+def _unpack(reply: ArtifactReply, artifact: Path) -> None:
+    if isinstance(reply.files, str):
+        raise OSError(reply.files)
+    draft = Path(tempfile.mkdtemp(dir=artifact.parent))
     try:
-        for name, pieces in shipment.files.items():
+        for name, pieces in reply.files.items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             with (draft / name).open("wb") as file:
                 file.writelines(map(ray.get, pieces))
-        draft.rename(crate)
+        draft.rename(artifact)
     finally:
         shutil.rmtree(draft, ignore_errors=True)

@@ -17,7 +17,7 @@ from typing import Any
 from dflowc._binding.native import lib
 from dflowc._remote import control, output, signals
 from dflowc._remote.executor import Executor
-from dflowc._remote.parent_watch import Tripwire
+from dflowc._remote.parent_watch import ParentDeathWatch
 from dflowc._remote.settings import interpreter_options
 
 _BOOT = "import sys; sys.path[:] = sys.argv[2:]; from dflowc._remote.local_executor import main; main(int(sys.argv[1]))"
@@ -68,10 +68,10 @@ class ChildExecutor(Executor):
     _process: subprocess.Popen[bytes] | None = None
     _socket: socket.socket | None = None
     _sender: threading.Thread | None = None
-    _tripwire: Tripwire | None = None
+    _parent_watch: ParentDeathWatch | None = None
 
-    def dismiss(self) -> None:
-        super().dismiss()
+    def request_exit(self) -> None:
+        super().request_exit()
         if (connection := self._socket) is not None:
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_WR)
@@ -94,7 +94,7 @@ class ChildExecutor(Executor):
         # A child has the cores of the thread that starts it, from its first instruction.
         if launch.cpus:
             os.sched_setaffinity(0, launch.cpus)
-        greeting = launch.greeting._replace(offset=lib.dfrt_executor_offset(self._handle))
+        handshake = launch.handshake._replace(offset=lib.dfrt_executor_offset(self._handle))
         assignments = list(map(self._assign, self._codes))
         with _starting:
             self._socket, theirs = socket.socketpair()
@@ -117,20 +117,20 @@ class ChildExecutor(Executor):
                     stderr=subprocess.PIPE,
                     pass_fds=[
                         each
-                        for each in (theirs.fileno(), greeting.arena, greeting.classes)
+                        for each in (theirs.fileno(), handshake.arena, handshake.classes)
                         if each is not None
                     ],
                     # Ctrl-C is for the driver to act on.
                     process_group=0,
                 )
         self.pid = self._process.pid
-        self._tripwire = Tripwire(self.pid)
-        self._send(greeting, *assignments)
-        if self._is_dismissed:
-            (self.kill if self._was_killed else self.dismiss)()
+        self._parent_watch = ParentDeathWatch(self.pid)
+        self._send(handshake, *assignments)
+        if self._is_exit_requested:
+            (self.kill if self._was_killed else self.request_exit)()
 
     def _listen(self) -> str | None:
-        """Until the process ends. Gives its obituary, unless it was meant to."""
+        """Until the process ends. Gives its exit_reason, unless it was meant to."""
         process, connection, label = self._process, self._socket, self._launch.label
         assert process and process.stdout and process.stderr and connection
         streams = {
@@ -148,7 +148,7 @@ class ChildExecutor(Executor):
                 for key, _ in selector.select():
                     if key.data is None:
                         for record in (records := reader.read()) or ():
-                            self._hear(record)
+                            self._on_message(record)
                     elif not key.data.read(key.fd):
                         selector.unregister(key.fileobj)
             try:
@@ -156,7 +156,7 @@ class ChildExecutor(Executor):
             except subprocess.TimeoutExpired:
                 process.kill()
                 cause = f"closed its socket, and {_cause_of_death(status := _exit_status(process, None))}"
-            if status or (status is None and (self._was_killed or not self._is_dismissed)):
+            if status or (status is None and (self._was_killed or not self._is_exit_requested)):
                 # What its UDFs started has nobody left to end it.
                 with contextlib.suppress(OSError):
                     os.killpg(process.pid, signal.SIGKILL)
@@ -164,18 +164,18 @@ class ChildExecutor(Executor):
                 lines.read(file.fileno())
                 lines.finish()
         headline = f"its executor (pid {process.pid}) {cause}"
-        return None if self._was_killed else output.obituary(headline, streams[process.stderr].tail)
+        return None if self._was_killed else output.exit_reason(headline, streams[process.stderr].tail)
 
-    def _hang_up(self) -> None:
+    def _clean_up(self) -> None:
         if self._process is not None:
             self._process.kill()
             self._process.wait()
-        if self._tripwire is not None:
-            self._tripwire.remove()
+        if self._parent_watch is not None:
+            self._parent_watch.remove()
         if self._socket is not None:
             with contextlib.suppress(OSError):
                 self._socket.shutdown(socket.SHUT_RDWR)
             if self._sender is not None:
                 self._sender.join()
             self._socket.close()
-        self._socket = self._sender = self._tripwire = None
+        self._socket = self._sender = self._parent_watch = None

@@ -14,7 +14,7 @@ NAME_MARK = "\0"
 _SIZE_BYTES = 8
 
 
-class Greeting(NamedTuple):
+class Handshake(NamedTuple):
     arena: int
     offset: int
     classes: int | None
@@ -39,7 +39,7 @@ class Assignment(NamedTuple):
     # For each plan, the offset and the channel where its calls come; the offset is 0 if it is not wanted.
     addresses: list[tuple[int, int]]
     # On another host: the digests of the files that they need.
-    crates: tuple[str, ...] = ()
+    digests: tuple[str, ...] = ()
 
 
 class Printed(NamedTuple):
@@ -47,11 +47,11 @@ class Printed(NamedTuple):
     data: bytes
 
 
-class Dismissal:
+class Shutdown:
     """Stands for the end of the socket."""
 
 
-class Inquiry(NamedTuple):
+class StackQuery(NamedTuple):
     """Down without a place, and up with it: where this node's Python code is."""
 
     node: str

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from dflowc._binding.machine import Machine
 from dflowc._binding.native import ffi, lib
 from dflowc._remote import control, output
-from dflowc._remote.seeding import Drawn, DriverGenerators
+from dflowc._remote.seeding import DriverGenerators, GeneratorReport
 from dflowc.compiler.errors import DflowError
 
 if TYPE_CHECKING:
-    from dflowc._remote.artifacts import Cargo
+    from dflowc._remote.artifacts import Artifacts
 
 # A UDF that holds the GIL in C keeps its executor from answering.
 _ANSWER_SECONDS = 0.5
@@ -27,7 +27,7 @@ class Pickled(NamedTuple):
     generators: DriverGenerators
     number: int
     # For another host.
-    cargo: "Cargo | None" = None
+    artifacts: "Artifacts | None" = None
 
 
 class Code(NamedTuple):
@@ -46,7 +46,7 @@ class Launch(NamedTuple):
     environment: Mapping[str, str]
     cpus: tuple[int, ...]
     restarts: int
-    greeting: control.Greeting
+    handshake: control.Handshake
     # For another host, which counts its own devices.
     device: tuple[str, int] | None
     resources: Mapping[str, float]
@@ -63,8 +63,8 @@ class Executor(abc.ABC):
         self._codes = [code]
         self._generators = code.pickled.generators
         self._lock = threading.RLock()
-        self._is_dismissed = self._was_killed = False
-        self._inquiries: dict[str, queue.SimpleQueue[str | None]] = {}
+        self._is_exit_requested = self._was_killed = False
+        self._queries: dict[str, queue.SimpleQueue[str | None]] = {}
         self._handle = lib.dfrt_executor_create(machine.handle)
         if self._handle == ffi.NULL:
             raise DflowError(
@@ -87,9 +87,9 @@ class Executor(abc.ABC):
 
     def locate(self, node: str) -> str:
         """Where that node is in its code, as far as the process will say."""
-        answers = self._inquiries[node] = queue.SimpleQueue()
+        answers = self._queries[node] = queue.SimpleQueue()
         with self._lock:
-            self._send(control.Inquiry(node))
+            self._send(control.StackQuery(node))
         place = None
         with contextlib.suppress(queue.Empty):
             place = answers.get(timeout=_ANSWER_SECONDS)
@@ -99,12 +99,12 @@ class Executor(abc.ABC):
             + (f", {place}" if place else "")
         )
 
-    def dismiss(self) -> None:
+    def request_exit(self) -> None:
         """Lets it exit, once its nodes have closed."""
-        self._is_dismissed = True
+        self._is_exit_requested = True
 
     def kill(self) -> None:
-        self._is_dismissed = self._was_killed = True
+        self._is_exit_requested = self._was_killed = True
 
     def join(self, timeout: float | None) -> bool:
         if self._thread.is_alive() and self._thread is not threading.current_thread():
@@ -119,10 +119,10 @@ class Executor(abc.ABC):
         for desc, replicas in code.nodes:
             place = lib.dfrt_executor_host(self._handle, desc, replica) if replica < replicas else None
             addresses.append((place.offset, place.channel) if place else (0, 0))
-        plans, other_modules, generators, number, cargo = code.pickled
+        plans, other_modules, generators, number, artifacts = code.pickled
         seeds = generators.seeds((number, replica, self.restarts))
-        crates = tuple(cargo.crates) if cargo else ()
-        return control.Assignment(plans, other_modules, seeds, replica, addresses, crates)
+        digests = tuple(artifacts.by_digest) if artifacts else ()
+        return control.Assignment(plans, other_modules, seeds, replica, addresses, digests)
 
     @abc.abstractmethod
     def _send(self, *messages: Any) -> None:
@@ -134,16 +134,16 @@ class Executor(abc.ABC):
 
     @abc.abstractmethod
     def _listen(self) -> str | None:
-        """Until the process ends. Gives its obituary, unless it was meant to."""
+        """Until the process ends. Gives its exit_reason, unless it was meant to."""
 
     @abc.abstractmethod
-    def _hang_up(self) -> None:
+    def _clean_up(self) -> None:
         """With the lock. Nothing of the process is left after it."""
 
-    def _hear(self, record: Any) -> None:
-        if isinstance(record, control.Inquiry):
-            self._inquiries[record.node].put(record.place)
-        elif isinstance(record, Drawn):
+    def _on_message(self, record: Any) -> None:
+        if isinstance(record, control.StackQuery):
+            self._queries[record.node].put(record.place)
+        elif isinstance(record, GeneratorReport):
             self._generators.note(record)
         else:
             output.log(record, self._launch.label)
@@ -158,22 +158,22 @@ class Executor(abc.ABC):
                     self._spawn()
                 finally:
                     self._lock.release()
-                obituary = self._listen()
+                exit_reason = self._listen()
             except Exception as error:
-                obituary = f"its executor could not be started or heard: {error}"
+                exit_reason = f"its executor could not be started or heard: {error}"
             self._lock.acquire()
-            self._hang_up()
+            self._clean_up()
             deaths_in_a_row = 1 if lib.dfrt_executor_completed_calls(self._handle) else deaths_in_a_row + 1
-            may_restart = deaths_in_a_row <= self._launch.restarts and not self._is_dismissed
-            if obituary and deaths_in_a_row > self._launch.restarts > 0:
-                obituary += (
+            may_restart = deaths_in_a_row <= self._launch.restarts and not self._is_exit_requested
+            if exit_reason and deaths_in_a_row > self._launch.restarts > 0:
+                exit_reason += (
                     f"\nthat is {deaths_in_a_row} deaths in a row, and restarts={self._launch.restarts}"
                 )
-            text = ffi.NULL if obituary is None else obituary.replace("\0", "").encode(errors="replace")
+            text = ffi.NULL if exit_reason is None else exit_reason.replace("\0", "").encode(errors="replace")
             is_needed = lib.dfrt_executor_reap(self._handle, text, may_restart)
             self.restarts += is_needed
-            if is_needed and obituary:
-                output.log_restart(self._launch.label, obituary)
+            if is_needed and exit_reason:
+                output.log_restart(self._launch.label, exit_reason)
         self._codes = []
         self._lock.release()
         lib.dfrt_executor_release(self._handle)

@@ -75,10 +75,10 @@ class _ToDriver(logging.Handler):
             self.handleError(record)
 
 
-def _dumps(greeting: control.Greeting, value: Any) -> bytes:
+def _dumps(handshake: control.Handshake, value: Any) -> bytes:
     from dflowc._pickling.pickling import for_executor
 
-    return for_executor(value, known=greeting.modules, only_known=greeting.classes is None).data
+    return for_executor(value, known=handshake.modules, only_known=handshake.classes is None).data
 
 
 def _classes_of_nodes(sent: tuple[list[Plan], DriverSettings]) -> list[type]:
@@ -87,45 +87,47 @@ def _classes_of_nodes(sent: tuple[list[Plan], DriverSettings]) -> list[type]:
     return [base for target in targets if isinstance(target, type) for base in target.__mro__]
 
 
-class Host:
-    def __init__(self, greeting: control.Greeting, send: Callable[[Any], None]) -> None:
-        if greeting.is_shared:
+class NodeRunner:
+    def __init__(self, handshake: control.Handshake, send: Callable[[Any], None]) -> None:
+        if handshake.is_shared:
             sys.stdout, sys.stderr = _MarkedLines(sys.stdout), _MarkedLines(sys.stderr)
         logging.root.addHandler(_ToDriver(send))
-        for name, level in greeting.log_levels.items():
+        for name, level in handshake.log_levels.items():
             logging.getLogger(name).setLevel(level)
-        reentry.importing_above.update(greeting.importing)
+        reentry.importing_above.update(handshake.importing)
         self._send = send
-        self._settings = Settings(1, "block", greeting.memory_limit)
+        self._settings = Settings(1, "block", handshake.memory_limit)
         # A module may read its program's arguments as it is imported.
-        sys.argv[:] = greeting.argv
+        sys.argv[:] = handshake.argv
         self._generators: list[ExecutorGenerators] = []
         self._packer = Packer(
-            functools.partial(_dumps, greeting),
-            greeting.run,
-            greeting.classes,
+            functools.partial(_dumps, handshake),
+            handshake.run,
+            handshake.classes,
             lambda generators: self._generators[0].reseed(generators),
         )
         self._ports: dict[bridge.Port, Machine] = {}
 
-    def obey(self, message: control.Inquiry | type[KeyboardInterrupt]) -> None:
-        if isinstance(message, control.Inquiry):
+    def handle(self, message: control.StackQuery | type[KeyboardInterrupt]) -> None:
+        if isinstance(message, control.StackQuery):
             self._answer(message)
         else:
             for port in list(self._ports):
                 port.interrupt_udfs()
 
-    def _answer(self, inquiry: control.Inquiry) -> None:
+    def _answer(self, query: control.StackQuery) -> None:
         from dflowc._base.stacks import locate
 
-        machines = [each for each in list(self._ports.values()) if each.node_names == (inquiry.node,)]
+        machines = [each for each in list(self._ports.values()) if each.node_names == (query.node,)]
         places = (locate(machine.python_thread(0, 0)) for machine in machines)
-        self._send(inquiry._replace(place=next(filter(None, places), None)))
+        self._send(query._replace(place=next(filter(None, places), None)))
 
-    def take(
-        self, assignment: control.Assignment, unload: Callable[[control.Assignment], Any] = lambda _: None
+    def assign(
+        self,
+        assignment: control.Assignment,
+        fetch_artifacts: Callable[[control.Assignment], Any] = lambda _: None,
     ) -> None:
-        """`unload` gets the files that it needs, and gives their folder."""
+        """`fetch_artifacts` gets the files that it needs, and gives their folder."""
         wanted = [
             (at, Post(*address, assignment.replica))
             for at, address in enumerate(assignment.addresses)
@@ -134,7 +136,7 @@ class Host:
         if not wanted:
             return
         try:
-            plans, settings = self._load(assignment, unload(assignment))
+            plans, settings = self._load(assignment, fetch_artifacts(assignment))
         except BaseException as error:
             for _, post in wanted:
                 self._report(post, False, "build.load", b"load", error)

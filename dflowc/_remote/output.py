@@ -77,11 +77,11 @@ def log_problem(text: str) -> None:
     logging.getLogger("dflowc").error("%s", text)
 
 
-def obituary(headline: str, stderr: Sequence[str]) -> str:
+def exit_reason(headline: str, stderr: Sequence[str]) -> str:
     """Its first line is the message of the error, and the rest the detail."""
     return "\n".join([headline, *(["the end of its stderr:", *stderr] if stderr else [])])
 
 
-def log_restart(label: str, obituary: str) -> None:
+def log_restart(label: str, exit_reason: str) -> None:
     """An executor may die while it has no transaction to fail."""
-    logging.getLogger("dflowc").warning("%s: %s; starting it again", label, obituary.partition("\n")[0])
+    logging.getLogger("dflowc").warning("%s: %s; starting it again", label, exit_reason.partition("\n")[0])

@@ -14,10 +14,10 @@ import threading
 
 # A child that is forked while one is being set or removed would hold it open.
 _lock = threading.RLock()
-_armed: set["Tripwire"] = set()
+_armed: set["ParentDeathWatch"] = set()
 
 
-class Tripwire:
+class ParentDeathWatch:
     def __init__(self, group: int) -> None:
         with _lock:
             self._ends = list(map(io.FileIO, os.pipe(), "rw"))
@@ -42,11 +42,11 @@ class Tripwire:
                 end.close()
 
 
-def _let_go_in_child() -> None:
+def _close_in_child() -> None:
     """The driver's own ends stay open and set."""
     _lock._at_fork_reinit()  # type: ignore[attr-defined]
-    for tripwire in list(_armed):
-        tripwire._close()
+    for parent_watch in list(_armed):
+        parent_watch._close()
 
 
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_let_go_in_child)
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_close_in_child)

@@ -26,12 +26,12 @@ from dflowc._remote.settings import DriverSettings, interpreter_variables
 from dflowc.compiler.errors import DflowError
 
 if TYPE_CHECKING:
-    from dflowc._remote.artifacts import Cargo
+    from dflowc._remote.artifacts import Artifacts
 
 # An interpreter needs this long to exit, whatever `close(timeout=)` says.
 _EXIT_SECONDS = 1.0
 
-_open_fleets: weakref.WeakSet["Fleet"] = weakref.WeakSet()
+_open_fleets: weakref.WeakSet["ExecutorPool"] = weakref.WeakSet()
 
 
 def _groups(plan: Plan) -> list[list[int]]:
@@ -48,18 +48,18 @@ def _connect_to_ray() -> Callable[[Machine, Launch, Code], Executor]:
 
     cluster.connect()
     from dflowc._remote.ray.actor import RayExecutor
-    from dflowc._remote.ray.connection import Registry
+    from dflowc._remote.ray.connection import ConnectionRegistry
 
-    return functools.partial(RayExecutor, registry=Registry())
-
-
-def _new_cargo() -> "Cargo":
-    from dflowc._remote.artifacts import Cargo
-
-    return Cargo()
+    return functools.partial(RayExecutor, registry=ConnectionRegistry())
 
 
-class Fleet:
+def _new_artifacts() -> "Artifacts":
+    from dflowc._remote.artifacts import Artifacts
+
+    return Artifacts()
+
+
+class ExecutorPool:
     def __init__(self, plan: Plan, settings: Settings, pins: Pins) -> None:
         """Raises for what cannot be sent, before anything is started."""
         self.packer: Packer | None = None
@@ -98,12 +98,14 @@ class Fleet:
         """The nodes of a group go in one pickle, so that what they share stays shared."""
         assert plan.blame is not None
         settings = DriverSettings.capture()
-        cargoes = [_new_cargo() if plan.nodes[indices[0]].is_distant else None for indices in groups]
+        artifact_sets = [
+            _new_artifacts() if plan.nodes[indices[0]].is_distant else None for indices in groups
+        ]
         pickles = []
-        for indices, cargo in zip(groups, cargoes, strict=True):
+        for indices, artifacts in zip(groups, artifact_sets, strict=True):
             plans = [plan_of_one_node(plan, index, self._settings.is_tapped) for index in indices]
             try:
-                pickles.append(self._pickle(plan, (plans, settings), cargo))
+                pickles.append(self._pickle(plan, (plans, settings), artifacts))
             except DflowError:
                 raise
             except Exception as error:
@@ -112,16 +114,18 @@ class Fleet:
             self._modules = self._modules.union(*(each.modules for each in pickles))
         numbers = self._generators.add([(each.generators, each.library_names) for each in pickles])
         pickled = []
-        for each, number, cargo in zip(pickles, numbers, cargoes, strict=True):
+        for each, number, artifacts in zip(pickles, numbers, artifact_sets, strict=True):
             lacking = self._modules - each.modules
-            others = self._pickle(plan, None, cargo, lacking).data if lacking else b""
-            pickled.append(Pickled(each.data, others, self._generators, number, cargo))
+            others = self._pickle(plan, None, artifacts, lacking).data if lacking else b""
+            pickled.append(Pickled(each.data, others, self._generators, number, artifacts))
         return pickled
 
-    def _pickle(self, plan: Plan, value: Any, cargo: "Cargo | None", carry: Collection[str] = ()) -> Pickle:
+    def _pickle(
+        self, plan: Plan, value: Any, artifacts: "Artifacts | None", carry: Collection[str] = ()
+    ) -> Pickle:
         assert plan.pickle is not None
-        if cargo is not None:
-            return plan.pickle(value, lambda each: cargo.place(self.pins.pin(each)), carry=carry)
+        if artifacts is not None:
+            return plan.pickle(value, lambda each: artifacts.place(self.pins.pin(each)), carry=carry)
         with pickled_as(self.pins.pin):
             return plan.pickle(value, carry=carry)
 
@@ -141,7 +145,7 @@ class Fleet:
 
     def _launch(self, machine: Machine, nodes: list[NodePlan], code: Code) -> list[Executor]:
         assert self.packer and self._arena
-        greeting = control.Greeting(
+        handshake = control.Handshake(
             self._arena.fileno(),
             0,
             self.packer.file.fileno() if self.packer.file else None,
@@ -170,7 +174,7 @@ class Fleet:
                 variables,
                 cpus_of(nodes),
                 restarts,
-                greeting,
+                handshake,
                 device_of(nodes, replica),
                 resources,
             )
@@ -180,7 +184,7 @@ class Fleet:
             executor.start()
         return executors
 
-    def host_successor(
+    def launch_replacement(
         self, machine: Machine, plan: Plan, index: int, description: Description, plans: Pickled
     ) -> list[Executor]:
         """New code gets executors of its own, where its crash cannot reach the old.
@@ -195,7 +199,7 @@ class Fleet:
             executor.add(code)
         return self._hosts[index]
 
-    def settle_succession(self, index: int, successors: list[Executor], has_succeeded: bool) -> None:
+    def finish_replacement(self, index: int, successors: list[Executor], has_succeeded: bool) -> None:
         former = self._hosts[index]
         if successors is former:
             return
@@ -203,7 +207,7 @@ class Fleet:
             self._earlier_restarts[index] = self.restarts(index)
             self._hosts[index] = successors
         for executor in former if has_succeeded else successors:
-            (executor.dismiss if has_succeeded else executor.kill)()
+            (executor.request_exit if has_succeeded else executor.kill)()
 
     def pids(self, index: int) -> list[int]:
         """Empty for a node that runs on threads."""
@@ -236,7 +240,7 @@ class Fleet:
         deadline = None if timeout is None else time.monotonic() + max(timeout, _EXIT_SECONDS)
         try:
             for executor in self._executors:
-                executor.dismiss()
+                executor.request_exit()
             for executor in self._executors:
                 executor.join(deadline and max(0.0, deadline - time.monotonic()))
         finally:
@@ -259,11 +263,11 @@ def _code(plan: Plan, description: Description, indices: Sequence[int], plans: P
     return Code(plans, nodes, description)
 
 
-def _let_go_in_child() -> None:
+def _close_in_child() -> None:
     """It would keep all of the shared memory alive."""
-    for fleet in _open_fleets:
-        if fleet._arena is not None:
-            fleet._arena.close()
+    for pool in _open_fleets:
+        if pool._arena is not None:
+            pool._arena.close()
 
 
-os.register_at_fork(after_in_child=_let_go_in_child)
+os.register_at_fork(after_in_child=_close_in_child)

@@ -137,7 +137,7 @@ class Seeds(NamedTuple):
     continued: frozenset[Key]
 
 
-class Drawn(NamedTuple):
+class GeneratorReport(NamedTuple):
     """What an executor reports when a node has closed: the states of the generators that it has drawn from."""
 
     identity: Identity
@@ -184,7 +184,7 @@ class DriverGenerators:
         continued = self._continued[number] if replica == restarts == 0 else ()
         return Seeds(identity, self._global_states[number], frozenset(continued))
 
-    def note(self, drawn: Drawn) -> None:
+    def note(self, drawn: GeneratorReport) -> None:
         self._drawn[drawn.identity] = drawn.states
 
     def catch_up(self) -> None:
@@ -232,9 +232,9 @@ class ExecutorGenerators:
         for generator in generators:
             _reseed(generator, self._seeds.identity)
 
-    def report(self, send: Callable[[Drawn], None]) -> None:
+    def report(self, send: Callable[[GeneratorReport], None]) -> None:
         # The lock keeps the latest states last.
         with self._lock:
             states = {key: (_state_of(each), first) for key, (each, first) in self._initial.copy().items()}
             if drawn := {key: now for key, (now, first) in states.items() if now != first}:
-                send(Drawn(self._seeds.identity, drawn))
+                send(GeneratorReport(self._seeds.identity, drawn))

@@ -76,7 +76,7 @@ class _Answer(Future[Any]):
             self.set_result(result)
 
 
-class Courier:
+class EventDispatcher:
     def __init__(self, port: bridge.Port, reporter: Reporter, unseen: UnseenFailures) -> None:
         self.unseen = unseen
         self._port = port
@@ -85,7 +85,7 @@ class Courier:
         self._lock = threading.RLock()
         self._answers: dict[int, _Answer] = {}
         self._barriers: dict[int, threading.Event] = {}
-        self._thread = threading.Thread(target=self._serve, name="dflowc-courier", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name="dflowc-dispatcher", daemon=True)
 
     @property
     def is_current(self) -> bool:

@@ -21,9 +21,9 @@ from dflowc._binding.machine import Machine
 from dflowc._binding.native import bridge
 from dflowc._binding.plan import Plan
 from dflowc._observe.tracing import Tracer
-from dflowc._remote.pool import Fleet
+from dflowc._remote.pool import ExecutorPool
 from dflowc._run import open_runs
-from dflowc._run.dispatcher import Courier
+from dflowc._run.dispatcher import EventDispatcher
 from dflowc._run.replacing import Replacer
 from dflowc._run.reporter import Reporter
 from dflowc._run.tap import Tap
@@ -54,15 +54,15 @@ class State(enum.IntEnum):
 class Ending:
     """Owns all that a run must end. It does not refer to the `df.Run`, which can therefore become unreachable."""
 
-    def __init__(self, plan: Plan, machine: Machine, fleet: Fleet, reporter: Reporter) -> None:
+    def __init__(self, plan: Plan, machine: Machine, pool: ExecutorPool, reporter: Reporter) -> None:
         self.graph = plan.name
         self._sources = {plan.nodes[call.node].name for call in plan.calls if call.kind == "source"}
         self._holds_data = any(call.kind in ("window", "queue") for call in plan.calls)
-        self.spans_hosts = fleet.spans_hosts
+        self.spans_hosts = pool.spans_hosts
         self.state = State.OPEN
         # The start sets these as it makes them.
         self.port: bridge.Port | None = None
-        self.courier: Courier | None = None
+        self.dispatcher: EventDispatcher | None = None
         self.writers: list[Tap | Tracer] = []
         # It holds the UDFs, so it is let go of when the nodes have closed.
         self.replacer: Replacer | None = None
@@ -72,7 +72,7 @@ class Ending:
         # Nobody is left to raise its failures to.
         self.is_orphaned = False
         self._machine = machine
-        self._fleet = fleet
+        self._pool = pool
         self._reporter = reporter
         self._requests: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._is_cancelled = self._is_stopped = self._has_interrupted = False
@@ -126,7 +126,7 @@ class Ending:
         if self._machine.is_started and self._machine.is_own_thread():
             return
         # A future's callback cannot wait for the callbacks after it.
-        goal = State.DELIVERING if self.courier and self.courier.is_current else State.CLOSED
+        goal = State.DELIVERING if self.dispatcher and self.dispatcher.is_current else State.CLOSED
         raised: BaseException | None = None
         start = time.monotonic()
         while self.state < goal:
@@ -154,12 +154,12 @@ class Ending:
         self._requests.put(None)
 
     def _interrupt_calls(self) -> None:
-        if self.port is not None and self.courier is not None:
-            self._has_interrupted = self.courier.unseen.is_interrupted = True
+        if self.port is not None and self.dispatcher is not None:
+            self._has_interrupted = self.dispatcher.unseen.is_interrupted = True
             self.port.interrupt_udfs()
             # Python 3.12 starts no thread at exit. The executors' calls then return by themselves, or are killed.
             with contextlib.suppress(RuntimeError):
-                self._fleet.interrupt()
+                self._pool.interrupt()
 
     def _enter(self, state: State) -> None:
         self.state = state
@@ -174,7 +174,7 @@ class Ending:
             later.callback(self._enter, State.CLOSED)
             later.callback(open_runs.remove, self)
             later.callback(self._deliver)
-            later.callback(self._fleet.close_files)
+            later.callback(self._pool.close_files)
             if self._machine.is_started:
                 later.callback(self._close)
                 self._await_request()
@@ -222,7 +222,7 @@ class Ending:
         finally:
             is_patient = self._is_stopped and not self._is_cancelled and self._deadline == math.inf
             left = min(max(self._deadline - time.monotonic(), 0), GRACE_SECONDS)
-            self._fleet.close(None if is_patient else left)
+            self._pool.close(None if is_patient else left)
             self.replacer = None
 
     def _await_nodes(self) -> bool:
@@ -236,7 +236,7 @@ class Ending:
             self._interrupt_calls()
             is_joined = self._await(self._machine.join, lambda: self._closing_deadline(_LAST_SECONDS))
         if not is_joined:
-            busy, is_joined = self._busy(), self._fleet.kill() and self._machine.join(_LAST_SECONDS)
+            busy, is_joined = self._busy(), self._pool.kill() and self._machine.join(_LAST_SECONDS)
             fate = "killed" if is_joined else "left running"
         log.warning("%s did not return, and was %s when %s closed", busy, fate, self.graph)
         return is_joined
@@ -258,7 +258,7 @@ class Ending:
 
     def _deliver(self) -> None:
         self._enter(State.DELIVERING)
-        if self.port is None or self.courier is None:
+        if self.port is None or self.dispatcher is None:
             return
         start = time.monotonic()
 
@@ -266,13 +266,13 @@ class Ending:
             limit = min(self._deadline, start + GRACE_SECONDS) if self._is_cancelled else self._deadline
             return max(limit, start + _LAST_SECONDS)
 
-        for part in (self.courier, *self.writers):
+        for part in (self.dispatcher, *self.writers):
             if not self._await(part.join, deadline, part.describe):
                 log.warning("%s closed without waiting for %s", self.graph, part.describe())
-        self.courier.collect_unread_failures()
+        self.dispatcher.collect_unread_failures()
         if not self._reporter.has_told_run_failure and (failure := self.port.failure()):
-            self.courier.unseen.add(self._reporter.from_failure(failure))
-        if self.is_orphaned and self.courier.unseen.take_first():
+            self.dispatcher.unseen.add(self._reporter.from_failure(failure))
+        if self.is_orphaned and self.dispatcher.unseen.take_first():
             bridge.fail_at_exit(1)
 
     def _busy(self) -> str:

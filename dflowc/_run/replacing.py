@@ -7,17 +7,17 @@ from dflowc._binding.description import Description
 from dflowc._binding.native import bridge
 from dflowc._binding.plan import NodePlan, Plan, Settings
 from dflowc._observe.layout import Layout
-from dflowc._remote.pool import Fleet
+from dflowc._remote.pool import ExecutorPool
 from dflowc._run.reporter import Reporter
 from dflowc.compiler.errors import DflowError
 
 
 class Replacer:
-    def __init__(self, plan: Plan, settings: Settings, reporter: Reporter, fleet: Fleet) -> None:
+    def __init__(self, plan: Plan, settings: Settings, reporter: Reporter, pool: ExecutorPool) -> None:
         self._plan = plan
         self._settings = settings
         self._reporter = reporter
-        self._fleet = fleet
+        self._pool = pool
         self._lock = threading.Lock()
 
     def replace(
@@ -31,7 +31,7 @@ class Replacer:
         with self._lock:
             assert self._plan.revise is not None
             revised = self._plan.revise(name, udf, args, kwargs)
-            self._swap(port, index, self._fleet.pins.pin_revision(self._plan, revised, index))
+            self._swap(port, index, self._pool.pins.pin_revision(self._plan, revised, index))
             return self._plan.nodes[index]
 
     def _refusal(self, name: str) -> DflowError:
@@ -40,9 +40,9 @@ class Replacer:
         return DflowError("misconfig.graph_shape", message, node=name, hint=hint)
 
     def _swap(self, port: bridge.Port, index: int, plan: Plan) -> None:
-        machine, fleet, node = self._reporter.machine, self._fleet, plan.nodes[index]
-        pickled = fleet.pickle_nodes(plan, [index]) if node.is_remote else None
-        description = Description(plan, self._settings, fleet.packer, only=index)
+        machine, pool, node = self._reporter.machine, self._pool, plan.nodes[index]
+        pickled = pool.pickle_nodes(plan, [index]) if node.is_remote else None
+        description = Description(plan, self._settings, pool.packer, only=index)
         executors = None
         try:
             code = machine.begin_replacement(index, description)
@@ -51,7 +51,7 @@ class Replacer:
             if code != "ok":
                 raise self._reporter.error(code, port.failure(), None)
             if pickled is not None:
-                executors = fleet.host_successor(machine, plan, index, description, pickled)
+                executors = pool.launch_replacement(machine, plan, index, description, pickled)
             port.await_replacement()
         except Exception:
             # Another thread may have closed the run under any of those steps.
@@ -63,4 +63,4 @@ class Replacer:
                 self._plan = plan
                 self._reporter.explainer.note_replacement(Layout(plan))
             if executors is not None:
-                fleet.settle_succession(index, executors, has_succeeded)
+                pool.finish_replacement(index, executors, has_succeeded)

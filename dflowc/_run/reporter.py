@@ -93,8 +93,8 @@ def _from_exception(
     return error
 
 
-def _from_death(node: str, trans_id: int | None, obituary: str, is_fatal: bool) -> DflowError:
-    first_line, _, detail = obituary.partition("\n")
+def _from_death(node: str, trans_id: int | None, exit_reason: str, is_fatal: bool) -> DflowError:
+    first_line, _, detail = exit_reason.partition("\n")
     hint = None if is_fatal else "only what it had begun has failed; the run goes on"
     if is_fatal and first_line.endswith("SIGKILL"):
         hint = "if nobody killed it, the system ran out of memory; restarts= says how often to start it again"

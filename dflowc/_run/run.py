@@ -19,9 +19,9 @@ from dflowc._observe.explainer import Explainer
 from dflowc._observe.layout import Layout
 from dflowc._observe.tracing import Tracer
 from dflowc._remote.pinning import Pins
-from dflowc._remote.pool import Fleet
+from dflowc._remote.pool import ExecutorPool
 from dflowc._run import open_runs
-from dflowc._run.dispatcher import Courier
+from dflowc._run.dispatcher import EventDispatcher
 from dflowc._run.ending import Ending, State
 from dflowc._run.failures import UnseenFailures
 from dflowc._run.mapping import Target, map_in_order
@@ -54,20 +54,20 @@ class Run:
         pins = Pins()
         try:
             plan = pins.pin_libraries(plan)
-            self._fleet = Fleet(plan, settings, pins)
-            self._machine = Machine(plan, settings, self._fleet.packer)
+            self._pool = ExecutorPool(plan, settings, pins)
+            self._machine = Machine(plan, settings, self._pool.packer)
         except BaseException:
             pins.release()
             raise
-        if self._fleet.spans_hosts:
+        if self._pool.spans_hosts:
             open_runs.end_before_ray()
-        self._explainer = Explainer(self._machine, Layout(plan), self._fleet.locate, settings.stall_time)
+        self._explainer = Explainer(self._machine, Layout(plan), self._pool.locate, settings.stall_time)
         self._reporter = Reporter(
             self._machine, self._names, self._explainer, sink.command_for if sink else None
         )
         self._unseen = UnseenFailures(skips_records=settings.errors == "log")
-        self._ending = ending = Ending(plan, self._machine, self._fleet, self._reporter)
-        ending.replacer = Replacer(plan, settings, self._reporter, self._fleet)
+        self._ending = ending = Ending(plan, self._machine, self._pool, self._reporter)
+        ending.replacer = Replacer(plan, settings, self._reporter, self._pool)
         keys = plan.output_keys if plan.returns == "dict" else None
         # Ctrl-C may come between any two of these lines.
         try:
@@ -76,15 +76,15 @@ class Run:
             ending.port = self._port = bridge.Port(
                 self._reporter, address, plan.returns == "tuple", keys, plan.list_outputs
             )
-            ending.courier = self._courier = Courier(self._port, self._reporter, self._unseen)
+            ending.dispatcher = self._dispatcher = EventDispatcher(self._port, self._reporter, self._unseen)
             if sink:
                 ending.writers.append(Tap(self._port, self._machine, sink))
             if settings.trace:
                 ending.writers.append(Tracer(self._machine, self._explainer.layout, settings.trace))
-            self._courier.start()
+            self._dispatcher.start()
             for writer in ending.writers:
                 writer.start()
-            self._fleet.start(self._machine, plan)
+            self._pool.start(self._machine, plan)
             ending.start()
             self._port.await_start()
             self._has_started = True
@@ -111,7 +111,7 @@ class Run:
 
     def submit(self, *values: Any, timeout: float | None = None, **meta: Any) -> Future[Any]:
         """The same as a future. It never blocks. Cancelling the future cancels the transaction."""
-        return self._courier.announce(
+        return self._dispatcher.announce(
             self, lambda token: self._submit(values, timeout, meta, _ANNOUNCED, token)
         )
 
@@ -196,9 +196,9 @@ class Run:
         self._check_not_inherited()
         stats = self._explainer.snapshot().as_data()
         for index, node in enumerate(stats["nodes"].values()):
-            node["restarts"] = self._fleet.restarts(index)
-            node["pids"] = self._fleet.pids(index) or [self._machine.pid]
-            node["hosts"] = self._fleet.hosts(index)
+            node["restarts"] = self._pool.restarts(index)
+            node["pids"] = self._pool.pids(index) or [self._machine.pid]
+            node["hosts"] = self._pool.hosts(index)
             node["device"] = self._devices[index]
         return stats
 
@@ -215,8 +215,8 @@ class Run:
     def wait(self, timeout: float | None = None) -> None:
         """Waits until the stream has ended, and raises the first failure that no caller received."""
         self._port.await_end(timeout)
-        self._courier.catch_up()
-        self._courier.collect_unread_failures()
+        self._dispatcher.catch_up()
+        self._dispatcher.collect_unread_failures()
         self._unseen.raise_first()
 
     def close(self, timeout: float | None = 5.0) -> None:

@@ -74,14 +74,14 @@ def living_actors():
     return [each for each in ray._private.state.actors().values() if each["State"] != "DEAD"]
 
 
-def count_parcels(monkeypatch):
+def count_message_batches(monkeypatch):
     """Those with calls in them that the driver sends, by mailbox."""
     from dflowc._remote.ray.message_batches import Mailbox
 
     counts, take = collections.Counter(), Mailbox.take
 
     def counting(mailbox, heard):
-        if (outgoing := take(mailbox, heard)) and outgoing.parcel and len(outgoing.parcel.records) > 100:
+        if (outgoing := take(mailbox, heard)) and outgoing.batch and len(outgoing.batch.records) > 100:
             counts[mailbox] += 1
         return outgoing
 

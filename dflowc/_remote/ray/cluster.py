@@ -15,10 +15,10 @@ from typing import Any
 from dflowc._base.extras import require_extra
 from dflowc.compiler.errors import DflowError, summarize
 
-PATIENCE_VARIABLE = "DFLOWC_RAY_TIMEOUT"
+TIMEOUT_VARIABLE = "DFLOWC_RAY_TIMEOUT"
 _PLACEMENT_SECONDS = 30.0
-_SECONDS_BETWEEN_KNOCKS = 0.25
-_KNOCK_SECONDS = 1.0
+_SECONDS_BETWEEN_PROBES = 0.25
+_PROBE_SECONDS = 1.0
 # Ray takes these as arguments of their own.
 _ARGUMENTS = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
 
@@ -44,10 +44,10 @@ def connect() -> None:
             )
         if ray.is_initialized():
             return
-        patience = placement_seconds()
+        timeout = placement_seconds()
         try:
             if address:
-                _await_listener(address, patience)
+                _await_listener(address, timeout)
                 ray.init(address)
             else:
                 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
@@ -88,15 +88,15 @@ def _await_listener(address: str, seconds: float) -> None:
         except OSError:
             if time.monotonic() >= deadline:
                 raise
-        time.sleep(_SECONDS_BETWEEN_KNOCKS)
+        time.sleep(_SECONDS_BETWEEN_PROBES)
 
 
 def placement_seconds() -> float:
-    text = os.environ.get(PATIENCE_VARIABLE)
+    text = os.environ.get(TIMEOUT_VARIABLE)
     try:
         return float(text or _PLACEMENT_SECONDS)
     except ValueError:
-        raise DflowError("misconfig.option", f"{PATIENCE_VARIABLE} must be seconds, not {text!r}") from None
+        raise DflowError("misconfig.option", f"{TIMEOUT_VARIABLE} must be seconds, not {text!r}") from None
 
 
 def _make_facts() -> Callable[[], dict[str, str]]:
@@ -136,39 +136,39 @@ def _actor_class() -> Any:
     facts = _facts
 
     class Executor:
-        _outpost: Any = None
+        _executor: Any = None
 
-        def introduce(self) -> tuple[dict[str, str], str, str, int]:
+        def describe_host(self) -> tuple[dict[str, str], str, str, int]:
             node = ray.get_runtime_context().get_node_id()
             return facts(), f"{platform.node()} ({ray.util.get_node_ip_address()})", node, os.getpid()
 
-        def settle(self, *arguments: Any) -> Any:
+        def set_up(self, *arguments: Any) -> Any:
             # The call is repeated if its reply was lost.
-            if self._outpost is None:
-                self._outpost = importlib.import_module("dflowc._remote.ray.remote_executor").Outpost(
+            if self._executor is None:
+                self._executor = importlib.import_module("dflowc._remote.ray.remote_executor").RemoteExecutor(
                     *arguments
                 )
-            return self._outpost.logbook.path
+            return self._executor.journal.path
 
         def clock(self) -> int:
             return time.monotonic_ns()
 
-        # Ray repeats a call whose connection broke, perhaps after later ones. The outpost restores their order.
+        # Ray repeats a call whose connection broke, perhaps after later ones. The executor restores their order.
         @ray.method(max_task_retries=-1)  # type: ignore[untyped-decorator]
-        def deliver(self, parcel: Any) -> None:
-            self._outpost.deliver(parcel)
+        def deliver(self, batch: Any) -> None:
+            self._executor.deliver(batch)
 
         @ray.method(max_task_retries=-1)  # type: ignore[untyped-decorator]
-        def overhear(self, parcel: Any, carried: Any, previous: int) -> None:
-            self._outpost.overhear(parcel, carried, previous)
+        def deliver_forwarded(self, batch: Any, piggybacked: Any, previous: int) -> None:
+            self._executor.deliver_forwarded(batch, piggybacked, previous)
 
         # Not a generator: Ray can free an object whose reference is inside one of a generator's items.
         @ray.method(concurrency_group="reporting")  # type: ignore[untyped-decorator]
-        def report(self, connection: int, received: int) -> Any:
-            return self._outpost.report(connection, received)
+        def report(self, epoch: int, received: int) -> Any:
+            return self._executor.report(epoch, received)
 
-        def reconnect(self, connection: int) -> None:
-            self._outpost.reconnect(connection)
+        def reconnect(self, epoch: int) -> None:
+            self._executor.reconnect(epoch)
 
     return ray.remote(concurrency_groups={"reporting": 1}, enable_task_events=False)(Executor)
 
@@ -197,7 +197,7 @@ def has_stopped(host: str) -> bool:
         return True
     try:
         socket.create_connection(
-            (node["NodeManagerAddress"], node["NodeManagerPort"]), _KNOCK_SECONDS
+            (node["NodeManagerAddress"], node["NodeManagerPort"]), _PROBE_SECONDS
         ).close()
     except OSError as error:
         return isinstance(error, ConnectionRefusedError)
@@ -278,5 +278,5 @@ def no_room(resources: Mapping[str, float], seconds: float) -> DflowError:
         why = f"it needs {show(resources)}, and the whole cluster has only {show(ray.available_resources())} free"
     else:
         why = f"it needs {show(resources)} on one host, and the most that any has is {show(most)}"
-    hint = f"see `ray status`; if the cluster grows on demand, set {PATIENCE_VARIABLE} to more seconds"
+    hint = f"see `ray status`; if the cluster grows on demand, set {TIMEOUT_VARIABLE} to more seconds"
     return DflowError("misconfig.option", f"Ray did not place it within {seconds:g} s: {why}", hint=hint)

@@ -1,4 +1,4 @@
-"""Carries parcels between the driver and one Ray actor. An actor that is started again gets a new line."""
+"""Carries batches between the driver and one Ray actor. An actor that is started again gets a new connection."""
 
 import collections
 import contextlib
@@ -11,39 +11,43 @@ import ray
 
 from dflowc._binding.native import lib
 from dflowc._remote import control, output
-from dflowc._remote.ray.message_batches import DRIVER, Held, Mailbox, Parcel, Receipt
+from dflowc._remote.ray.message_batches import DRIVER, Ack, Mailbox, MessageBatch, PayloadRef
 from dflowc.compiler.errors import summarize
 
 
-class Registry:
+class ConnectionRegistry:
     """What the actors of one run share."""
 
     def __init__(self) -> None:
-        self.by_mailbox: dict[int, Line] = {}
-        self.heard: dict[int, int] = {}
+        self.by_mailbox: dict[int, Connection] = {}
+        self.acked: dict[int, int] = {}
         # By owner, what the driver's queues hold in the object store.
-        self.stored: collections.defaultdict[int, weakref.WeakSet[Held]] = collections.defaultdict(
+        self.stored: collections.defaultdict[int, weakref.WeakSet[PayloadRef]] = collections.defaultdict(
             weakref.WeakSet
         )
 
-    def note(self, held: Held) -> None:
+    def note(self, held: PayloadRef) -> None:
         self.stored[held.stored.owner].add(held)
 
 
-class Line:
+class Connection:
     def __init__(
-        self, executor: Any, label: str, registry: Registry, hear: Callable[["Line", Any], None]
+        self,
+        executor: Any,
+        label: str,
+        registry: ConnectionRegistry,
+        on_message: Callable[["Connection", Any], None],
     ) -> None:
-        """`executor` is the runtime's. `hear` gets each note that is not printed text."""
+        """`executor` is the runtime's. `on_message` gets each note that is not printed text."""
         handle = lib.dfrt_executor_use_mailbox(executor)
         self.id: int = lib.dfrt_mailbox_id(handle)
         self.mailbox = Mailbox(handle, DRIVER)
-        self.heard_bytes = 0
+        self.received_bytes = 0
         self.streams = {name: output.Lines(name, label) for name in ("stdout", "stderr")}
-        self._executor, self._label, self._registry, self._hear = executor, label, registry, hear
-        # Any actor's thread may bring this one's parcels.
+        self._executor, self._label, self._registry, self._on_message = executor, label, registry, on_message
+        # Any actor's thread may bring this one's batches.
         self._inbox = threading.Lock()
-        self._early: dict[int, Parcel] = {}
+        self._early: dict[int, MessageBatch] = {}
         self._next_number = 0
         self._is_sealed = False
         # How many of the actor's reports have come.
@@ -60,7 +64,7 @@ class Line:
         """Meanwhile, a thread hands it what is put in the mailbox."""
         is_over = threading.Event()
         sender = threading.Thread(
-            target=self._carry, args=(actor, is_over), name="dflowc-sender", daemon=True
+            target=self._send_loop, args=(actor, is_over), name="dflowc-sender", daemon=True
         )
         sender.start()
         try:
@@ -72,30 +76,30 @@ class Line:
 
     def listen(self, actor: Any, reconnect: Callable[[int], bool]) -> None:
         """Until it has been dismissed. Raises if it dies, or if `reconnect` cannot reach it again."""
-        connection = 0
+        epoch = 0
         while True:
             try:
-                return self._read_reports(actor, connection)
+                return self._read_reports(actor, epoch)
             except ray.exceptions.ActorUnavailableError:
-                connection += 1
-                if not reconnect(connection):
+                epoch += 1
+                if not reconnect(epoch):
                     raise
 
-    def _read_reports(self, actor: Any, connection: int) -> None:
+    def _read_reports(self, actor: Any, epoch: int) -> None:
         # The next is there before the last is answered, so the actor never waits to be asked.
-        asked = collections.deque(actor.report.remote(connection, self._reports) for _ in range(2))
+        asked = collections.deque(actor.report.remote(epoch, self._reports) for _ in range(2))
         while (report := ray.get(asked.popleft())) is not None:
-            self._reports, parcels = report
-            while parcels:
-                if line := self._registry.by_mailbox.get(parcels[0].sender):
-                    line._receive(parcels[0])
+            self._reports, batches = report
+            while batches:
+                if connection := self._registry.by_mailbox.get(batches[0].sender):
+                    connection._receive(batches[0])
                 # It keeps stored objects alive.
-                del parcels[0]
-            asked.append(actor.report.remote(connection, self._reports))
+                del batches[0]
+            asked.append(actor.report.remote(epoch, self._reports))
         ray.get(asked.pop())
 
     def seal(self) -> None:
-        """No parcel is opened after it, though other actors may still bring some."""
+        """No batch is opened after it, though other actors may still bring some."""
         with self._inbox:
             self._is_sealed, self._early = True, {}
 
@@ -105,42 +109,42 @@ class Line:
             lines.finish()
         del self._registry.by_mailbox[self.id]
         self._registry.stored.pop(self.id, None)
-        self._registry.heard.pop(self.id, None)
+        self._registry.acked.pop(self.id, None)
 
-    def _carry(self, actor: Any, is_over: threading.Event) -> None:
+    def _send_loop(self, actor: Any, is_over: threading.Event) -> None:
         told = confirmed = 0
         try:
             while not is_over.is_set():
-                outgoing = self.mailbox.take(self._registry.heard)
+                outgoing = self.mailbox.take(self._registry.acked)
                 if outgoing is None and (told < self._next_number or confirmed < self._reports):
                     # When the stream pauses, nothing else would tell it to let go of what it has kept.
-                    self.mailbox.post(Receipt(confirmed := self._reports))
-                elif outgoing and outgoing.parcel:
-                    told = outgoing.parcel.heard.get(self.id, 0)
-                    actor.deliver.remote(outgoing.parcel)
+                    self.mailbox.post(Ack(confirmed := self._reports))
+                elif outgoing and outgoing.batch:
+                    told = outgoing.batch.acked.get(self.id, 0)
+                    actor.deliver.remote(outgoing.batch)
                 del outgoing
         except Exception as error:
             output.log_problem(f"{self._label}: its calls cannot be sent: {summarize(error)}")
             ray.kill(actor)
 
-    def _receive(self, parcel: Parcel) -> None:
+    def _receive(self, batch: MessageBatch) -> None:
         with self._inbox:
-            if not self._is_sealed and parcel.number >= self._next_number:
-                self._early[parcel.number] = parcel
+            if not self._is_sealed and batch.number >= self._next_number:
+                self._early[batch.number] = batch
             while self._next_number in self._early:
                 self._next_number += 1
                 self._open(self._early.pop(self._next_number - 1))
 
-    def _open(self, parcel: Parcel) -> None:
-        for note in parcel.notes:
-            if isinstance(note, control.Printed):
-                self.streams[note.stream].add(note.data)
+    def _open(self, batch: MessageBatch) -> None:
+        for message in batch.control_messages:
+            if isinstance(message, control.Printed):
+                self.streams[message.stream].add(message.data)
             else:
-                self._hear(self, note)
-        self.mailbox.fetch([each for each in parcel.enclosures if each.is_for_driver])
-        for each in parcel.enclosures:
+                self._on_message(self, message)
+        self.mailbox.fetch([each for each in batch.payloads if each.is_for_driver])
+        for each in batch.payloads:
             if not each.is_for_driver:
                 self.mailbox.leave_stored(each, self._registry.note)
-        lib.dfrt_executor_deliver(self._executor, parcel.records, len(parcel.records))
-        self.heard_bytes += len(parcel.records)
-        self._registry.heard[parcel.sender] = self._next_number
+        lib.dfrt_executor_deliver(self._executor, batch.records, len(batch.records))
+        self.received_bytes += len(batch.records)
+        self._registry.acked[batch.sender] = self._next_number

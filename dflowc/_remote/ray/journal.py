@@ -14,7 +14,7 @@ _COUNT_BYTES = 8
 _RING_BYTES = 8 << 20
 _PIECE_BYTES = 64 << 10
 _SIZE = _COUNT_BYTES + _RING_BYTES
-_PREFIX = "dflowc-logbook-"
+_PREFIX = "dflowc-journal-"
 # By then, the driver of an executor that has died has come for it, or was killed too.
 _STALE_SECONDS = 600
 
@@ -28,7 +28,7 @@ def _remove_stale() -> None:
                 path.unlink()
 
 
-class Logbook:
+class Journal:
     def __init__(self) -> None:
         _remove_stale()
         descriptor, self.path = tempfile.mkstemp(prefix=_PREFIX)
@@ -44,7 +44,7 @@ class Logbook:
         Path(self.path).unlink(missing_ok=True)
 
 
-def salvage(path: str, start: int) -> tuple[bytes | None, str]:
+def recover(path: str, start: int) -> tuple[bytes | None, str]:
     """Once its executor has died: the records from this byte on, unless they have been overwritten; and the traceback."""
     with Path(path).open("rb") as file:
         Path(path).unlink()

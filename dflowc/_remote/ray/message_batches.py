@@ -1,4 +1,4 @@
-"""What Ray carries between the driver and executors, and between executors. runtime_c/src/remote/transport/mail.h has the scheme."""
+"""What Ray carries between the driver and executors, and between executors."""
 
 import collections
 from collections.abc import Callable, Iterator
@@ -21,7 +21,7 @@ _SHARED_OBJECT_BYTES = 4 << 20
 _Item = TypeVar("_Item")
 
 
-class Stored(NamedTuple):
+class StoredPayload(NamedTuple):
     """A payload in Ray's object store, as an item of a list. It is lost with its owner: a mailbox, or DRIVER."""
 
     reference: Any
@@ -30,43 +30,43 @@ class Stored(NamedTuple):
     owner: int
 
 
-class Enclosure(NamedTuple):
+class Payload(NamedTuple):
     key: int
-    stored: Stored
+    stored: StoredPayload
     is_for_driver: bool
-    follower: int
+    next_hop: int
 
 
-class Parcel(NamedTuple):
+class MessageBatch(NamedTuple):
     sender: int
     # From 0. They may come twice, and in any order.
     number: int
     records: bytes
-    enclosures: list[Enclosure]
-    # For Python: the messages of `control` and `cargo`, and log records.
-    notes: list[Any]
-    # By mailbox, how many of its parcels the driver has had. It goes down a chain with the calls.
-    heard: dict[int, int]
+    payloads: list[Payload]
+    # For Python: the messages of `control` and `artifacts`, and log records.
+    control_messages: list[Any]
+    # By mailbox, how many of its batches the driver has had. It goes down a chain with the calls.
+    acked: dict[int, int]
 
 
-class Receipt(NamedTuple):
+class Ack(NamedTuple):
     """Tells an actor how many of its reports the driver has had, so that it need not keep them."""
 
     reports: int
 
 
 @dataclass(eq=False)
-class Held:
-    """Keeps an enclosure alive for the runtime."""
+class PayloadRef:
+    """Keeps an payload alive for the runtime."""
 
-    stored: Stored
+    stored: StoredPayload
     array: np.ndarray | None = None
 
 
 class Outgoing(NamedTuple):
     # None if there was nothing of the mailbox's own.
-    parcel: Parcel | None
-    followers: list[int]
+    batch: MessageBatch | None
+    next_hops: list[int]
     wants_resending: bool
 
 
@@ -91,70 +91,72 @@ class Mailbox:
         self._handle = handle
         self._address = int(ffi.cast("uintptr_t", handle))
         self._sender = sender
-        self._notes: collections.deque[Any] = collections.deque()
+        self._control_messages: collections.deque[Any] = collections.deque()
         self._number = 0
 
-    def hurry(self, delay: float = 0.0) -> None:
+    def flush_within(self, delay: float) -> None:
         lib.dfrt_mailbox_flush_within(self._handle, delay)
 
-    def post(self, *notes: Any) -> None:
-        self._notes.extend(notes)
-        self.hurry()
+    def post(self, *control_messages: Any) -> None:
+        self._control_messages.extend(control_messages)
+        self.flush_within(0)
 
-    def take(self, heard: dict[int, int]) -> Outgoing | None:
+    def take(self, acked: dict[int, int]) -> Outgoing | None:
         """Waits a while for something to be due."""
         # Before the records, so that a note never comes ahead of those that were written before it.
-        notes = drain(self._notes)
-        if notes:
-            self.hurry()
+        control_messages = drain(self._control_messages)
+        if control_messages:
+            self.flush_within(0)
         if (mail := bridge.take_message_batch(self._address, _IDLE_SECONDS)) is None:
             return None
-        records, contents, followers, wants_resending = mail
+        records, contents, next_hops, wants_resending = mail
         if self._sender != DRIVER:
             # But what a call has printed comes with its result.
-            notes += drain(self._notes)
-        if not (records or notes):
+            control_messages += drain(self._control_messages)
+        if not (records or control_messages):
             return Outgoing(None, [], wants_resending)
-        enclosures = list(self._enclose(contents))
+        payloads = list(self._store_payloads(contents))
         self._number += 1
-        parcel = Parcel(self._sender, self._number - 1, records, enclosures, notes, heard.copy())
-        return Outgoing(parcel, followers, wants_resending)
+        batch = MessageBatch(
+            self._sender, self._number - 1, records, payloads, control_messages, acked.copy()
+        )
+        return Outgoing(batch, next_hops, wants_resending)
 
-    def _enclose(self, contents: list[tuple[int, np.ndarray | Held, bool, int]]) -> Iterator[Enclosure]:
+    def _store_payloads(
+        self, contents: list[tuple[int, np.ndarray | PayloadRef, bool, int]]
+    ) -> Iterator[Payload]:
         waiting: dict[tuple[bool, int], dict[int, np.ndarray]] = {}
-        for key, content, is_for_driver, follower in contents:
-            if isinstance(content, Held):
-                yield Enclosure(key, content.stored, is_for_driver, follower)
+        for key, content, is_for_driver, next_hop in contents:
+            if isinstance(content, PayloadRef):
+                yield Payload(key, content.stored, is_for_driver, next_hop)
                 continue
-            (arrays := waiting.setdefault(readers := (is_for_driver, follower), {}))[key] = content
-            has_known_readers = is_for_driver or follower or self._sender == DRIVER
+            (arrays := waiting.setdefault(readers := (is_for_driver, next_hop), {}))[key] = content
+            has_known_readers = is_for_driver or next_hop or self._sender == DRIVER
             if not has_known_readers or sum(each.nbytes for each in arrays.values()) >= _SHARED_OBJECT_BYTES:
                 yield from self._store(waiting.pop(readers), *readers)
         for readers, arrays in waiting.items():
             yield from self._store(arrays, *readers)
 
-    def _store(
-        self, arrays: dict[int, np.ndarray], is_for_driver: bool, follower: int
-    ) -> Iterator[Enclosure]:
+    def _store(self, arrays: dict[int, np.ndarray], is_for_driver: bool, next_hop: int) -> Iterator[Payload]:
         try:
             reference = ray.put(list(arrays.values()))
         except (ray.exceptions.RayError, OSError) as error:
             output.log_problem(f"Ray cannot store a message: {summarize(error)}")
             return
         for place, (key, array) in enumerate(arrays.items()):
-            yield Enclosure(
-                key, Stored(reference, place, array.nbytes, self._sender), is_for_driver, follower
+            yield Payload(
+                key, StoredPayload(reference, place, array.nbytes, self._sender), is_for_driver, next_hop
             )
 
-    def fetch(self, enclosures: list[Enclosure]) -> None:
-        fetched = _fetch(list({each.stored.reference for each in enclosures})) if enclosures else {}
-        for key, stored, _, _ in enclosures:
+    def fetch(self, payloads: list[Payload]) -> None:
+        fetched = _fetch(list({each.stored.reference for each in payloads})) if payloads else {}
+        for key, stored, _, _ in payloads:
             if arrays := fetched.get(stored.reference):
                 array = arrays[stored.place]
                 bridge.receive_oob_payload(
-                    self._address, key, Held(stored, array), stored.size, array.ctypes.data
+                    self._address, key, PayloadRef(stored, array), stored.size, array.ctypes.data
                 )
 
-    def leave_stored(self, enclosure: Enclosure, note: Callable[[Held], None]) -> None:
-        note(held := Held(enclosure.stored))
-        bridge.receive_oob_payload(self._address, enclosure.key, held, enclosure.stored.size, 0)
+    def leave_stored(self, payload: Payload, note: Callable[[PayloadRef], None]) -> None:
+        note(held := PayloadRef(payload.stored))
+        bridge.receive_oob_payload(self._address, payload.key, held, payload.stored.size, 0)

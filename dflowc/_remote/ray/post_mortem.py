@@ -11,7 +11,7 @@ from dflowc._remote import output
 from dflowc._remote.ray import cluster, journal
 
 # For a task to start on the host of an actor that has died.
-_SALVAGE_SECONDS = 5.0
+_RECOVERY_SECONDS = 5.0
 # As faulthandler words them.
 _SIGNALS = {
     "Segmentation fault": "SIGSEGV",
@@ -22,31 +22,31 @@ _SIGNALS = {
 }
 
 
-class Remains(NamedTuple):
-    """From its logbook."""
+class ExitRecord(NamedTuple):
+    """From its journal."""
 
-    # Those that the driver has not heard. None if they have been overwritten.
+    # Those that the driver has not acked. None if they have been overwritten.
     records: bytes | None
     traceback: str
 
 
-def salvage(node: str, path: str, heard_bytes: int, *, may_wait: bool) -> Remains | None:
+def recover(node: str, path: str, received_bytes: int, *, may_wait: bool) -> ExitRecord | None:
     """None if its host does not answer."""
     if not (ray.is_initialized() and cluster.is_alive(node)):
         return None
     there = NodeAffinitySchedulingStrategy(node, soft=False)
-    task = ray.remote(journal.salvage).options(num_cpus=0, max_retries=0, scheduling_strategy=there)
+    task = ray.remote(journal.recover).options(num_cpus=0, max_retries=0, scheduling_strategy=there)
     # Even if it is not waited for, it removes the file.
-    salvaged = task.remote(path, heard_bytes)
+    recovered = task.remote(path, received_bytes)
     with contextlib.suppress(ray.exceptions.RayError):
-        return Remains(*ray.get(salvaged, timeout=_SALVAGE_SECONDS if may_wait else 0))
+        return ExitRecord(*ray.get(recovered, timeout=_RECOVERY_SECONDS if may_wait else 0))
     return None
 
 
-def obituary(actor: str, remains: Remains | None, stderr: Iterable[str], error: Exception) -> str:
-    traceback = remains.traceback if remains else ""
+def exit_reason(actor: str, exit_record: ExitRecord | None, stderr: Iterable[str], error: Exception) -> str:
+    traceback = exit_record.traceback if exit_record else ""
     first_line = traceback.partition("\n")[0]
     signal = next((name for words, name in _SIGNALS.items() if words in first_line), None)
-    cause = f"was killed by {signal}" if signal else "died" if remains else "was lost with its host"
-    text = output.obituary(f"{actor} {cause}", [*stderr, *traceback.splitlines()])
+    cause = f"was killed by {signal}" if signal else "died" if exit_record else "was lost with its host"
+    text = output.exit_reason(f"{actor} {cause}", [*stderr, *traceback.splitlines()])
     return text if signal else f"{text}\nRay says: {error}"

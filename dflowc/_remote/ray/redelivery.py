@@ -1,4 +1,4 @@
-"""What lets an actor outlive a dropped connection with no parcel lost, repeated or out of order.
+"""What lets an actor outlive a dropped connection with no batch lost, repeated or out of order.
 
 Ray repeats a call to the actor whose connection broke, but later calls may overtake it, and the first attempt may have
 run too. A reply that was on its way is simply lost.
@@ -9,20 +9,20 @@ import threading
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from dflowc._remote.ray.message_batches import Parcel
+from dflowc._remote.ray.message_batches import MessageBatch
 
 _Item = TypeVar("_Item")
 
-# How many reports the actor has made, and the parcels of the last or of all that may have been lost.
-Report = tuple[int, list[Parcel]]
+# How many reports the actor has made, and the batches of the last or of all that may have been lost.
+Report = tuple[int, list[MessageBatch]]
 
 
-class Arrivals:
-    """Puts each sender's parcels back in order, each once."""
+class ReorderBuffer:
+    """Puts each sender's batches back in order, each once."""
 
     def __init__(self) -> None:
         self._last: dict[int, int] = {}
-        # By sender, and then by the number of the parcel that each follows.
+        # By sender, and then by the number of the batch that each follows.
         self._early: collections.defaultdict[int, dict[int, tuple[int, Any]]] = collections.defaultdict(dict)
 
     def accept(self, sender: int, previous: int, number: int, item: _Item) -> Iterator[_Item]:
@@ -36,23 +36,23 @@ class Arrivals:
             yield due
 
     def give_up_on(self, sender: int) -> None:
-        """The sender has died, so a gap in its parcels will never be filled."""
+        """The sender has died, so a gap in its batches will never be filled."""
         self._early.pop(sender, None)
 
 
-class Reports:
+class ReportBuffer:
     """The replies to the driver, each kept until the driver confirms it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._kept: collections.deque[list[Parcel]] = collections.deque()
+        self._kept: collections.deque[list[MessageBatch]] = collections.deque()
         self._count = 0
 
-    def add(self, parcels: list[Parcel]) -> Report:
+    def add(self, batches: list[MessageBatch]) -> Report:
         with self._lock:
-            self._kept.append(parcels)
+            self._kept.append(batches)
             self._count += 1
-            return self._count, parcels
+            return self._count, batches
 
     def confirm(self, received: int) -> None:
         with self._lock:
@@ -61,4 +61,4 @@ class Reports:
 
     def unconfirmed(self) -> Report:
         with self._lock:
-            return self._count, [parcel for parcels in self._kept for parcel in parcels]
+            return self._count, [batch for batches in self._kept for batch in batches]

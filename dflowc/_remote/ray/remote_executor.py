@@ -18,14 +18,14 @@ import ray
 from dflowc._binding.native import ffi, lib
 from dflowc._remote import artifacts, control
 from dflowc._remote.environment import device_variables
-from dflowc._remote.hosting import Host
+from dflowc._remote.hosting import NodeRunner
 from dflowc._remote.ray import cluster
-from dflowc._remote.ray.journal import Logbook
-from dflowc._remote.ray.message_batches import DRIVER, Mailbox, Outgoing, Parcel, Receipt, drain
-from dflowc._remote.ray.redelivery import Arrivals, Report, Reports
+from dflowc._remote.ray.journal import Journal
+from dflowc._remote.ray.message_batches import DRIVER, Ack, Mailbox, MessageBatch, Outgoing, drain
+from dflowc._remote.ray.redelivery import ReorderBuffer, Report, ReportBuffer
 
-# How long other executors' parcels wait for one of ours to go with, and so how far the driver's view can lag.
-_CARRYING_SECONDS = 0.025
+# How long other executors' batches wait for one of ours to go with, and so how far the driver's view can lag.
+_PIGGYBACK_SECONDS = 0.025
 
 
 class _Printer(io.RawIOBase):
@@ -66,9 +66,13 @@ def _keep_sockets_from_children() -> None:
     os.register_at_fork(after_in_child=let_go)
 
 
-class Outpost:
+class RemoteExecutor:
     def __init__(
-        self, greeting: control.Greeting, mailbox: int, device: tuple[str, int] | None, cpus: tuple[int, ...]
+        self,
+        handshake: control.Handshake,
+        mailbox: int,
+        device: tuple[str, int] | None,
+        cpus: tuple[int, ...],
     ) -> None:
         if device is not None:
             os.environ |= device_variables(*device)
@@ -76,9 +80,9 @@ class Outpost:
             with contextlib.suppress(ProcessLookupError):
                 os.sched_setaffinity(int(thread.name), cpus)
         _keep_sockets_from_children()
-        self.logbook = Logbook()
-        self._id, self._run = mailbox, greeting.run
-        self._memory = ffi.from_buffer(self.logbook.memory)
+        self.journal = Journal()
+        self._id, self._run = mailbox, handshake.run
+        self._memory = ffi.from_buffer(self.journal.memory)
         self._mailbox = Mailbox(
             lib.dfrt_remote_executor_connect(mailbox, self._memory, len(self._memory)), mailbox
         )
@@ -86,144 +90,148 @@ class Outpost:
             io.TextIOWrapper(_Printer(self._mailbox, *each), "utf-8", "backslashreplace", write_through=True)  # type: ignore[type-var]
             for each in (("stdout", 1), ("stderr", 2))
         )
-        self._host = Host(greeting, self._mailbox.post)
-        self._arrivals, self._reports = Arrivals(), Reports()
+        self._runner = NodeRunner(handshake, self._mailbox.post)
+        self._reorder, self._reports = ReorderBuffer(), ReportBuffer()
         # Each time that the driver loses its connection, it numbers the next one higher.
-        self._connection = self._last_reported_to = 0
-        # The mailboxes that the driver last said it had heard from.
+        self._epoch = self._last_reported_epoch = 0
+        # The mailboxes that the driver last said it had acked from.
         self._living: set[int] = set()
-        self._followers: dict[int, Any] = {}
-        # By follower, the number of the last parcel that it was sent.
+        self._next_hops: dict[int, Any] = {}
+        # By next_hop, the number of the last batch that it was sent.
         self._last_passed: dict[int, int] = {}
-        # Other executors' parcels for the driver; and ours that others have been given for it.
-        self._carried: collections.deque[Parcel] = collections.deque()
-        self._entrusted: collections.deque[Parcel] = collections.deque()
-        self._heard: dict[int, int] = {}
-        self._is_dismissed = False
+        # Other executors' batches for the driver; and ours that others have been given for it.
+        self._piggybacked: collections.deque[MessageBatch] = collections.deque()
+        self._forwarded: collections.deque[MessageBatch] = collections.deque()
+        self._acked: dict[int, int] = {}
+        self._is_exit_requested = False
         self._assignments: queue.SimpleQueue[control.Assignment] = queue.SimpleQueue()
-        self._shipments: queue.SimpleQueue[artifacts.Shipment] = queue.SimpleQueue()
-        threading.Thread(target=self._load, name="dflowc-cargo", daemon=True).start()
+        self._artifact_replies: queue.SimpleQueue[artifacts.ArtifactReply] = queue.SimpleQueue()
+        threading.Thread(target=self._load, name="dflowc-artifacts", daemon=True).start()
 
-    def deliver(self, parcel: Parcel) -> None:
+    def deliver(self, batch: MessageBatch) -> None:
         """From the driver."""
-        with _dying_of_failure():
-            for each in self._arrivals.accept(DRIVER, parcel.number - 1, parcel.number, parcel):
+        with _exit_on_error():
+            for each in self._reorder.accept(DRIVER, batch.number - 1, batch.number, batch):
                 self._open(each)
 
-    def _open(self, parcel: Parcel) -> None:
-        for buried in self._living - parcel.heard.keys():
-            self._arrivals.give_up_on(buried)
-        self._living, self._heard = set(parcel.heard), parcel.heard
-        self._mailbox.fetch(parcel.enclosures)
-        lib.dfrt_remote_executor_deliver(parcel.records, len(parcel.records))
-        for note in parcel.notes:
-            if isinstance(note, control.Assignment):
-                self._assignments.put(note)
-            elif isinstance(note, artifacts.Shipment):
-                self._shipments.put(note)
-            elif isinstance(note, control.Dismissal):
-                self._is_dismissed = True
-                self._mailbox.hurry()
-            elif isinstance(note, Receipt):
-                self._reports.confirm(note.reports)
+    def _open(self, batch: MessageBatch) -> None:
+        for dead in self._living - batch.acked.keys():
+            self._reorder.give_up_on(dead)
+        self._living, self._acked = set(batch.acked), batch.acked
+        self._mailbox.fetch(batch.payloads)
+        lib.dfrt_remote_executor_deliver(batch.records, len(batch.records))
+        for message in batch.control_messages:
+            if isinstance(message, control.Assignment):
+                self._assignments.put(message)
+            elif isinstance(message, artifacts.ArtifactReply):
+                self._artifact_replies.put(message)
+            elif isinstance(message, control.Shutdown):
+                self._is_exit_requested = True
+                self._mailbox.flush_within(0)
+            elif isinstance(message, Ack):
+                self._reports.confirm(message.reports)
             else:
-                self._host.obey(note)
+                self._runner.handle(message)
 
-    def overhear(self, parcel: Parcel, carried: list[Parcel] | None, previous: int) -> None:
-        """From the executor before it in a chain. With `carried`, it is to take those and this one to the driver."""
-        # Ray stores a large parcel, and skips it if its sender has died. The driver then sends those calls, and later
+    def deliver_forwarded(
+        self, batch: MessageBatch, piggybacked: list[MessageBatch] | None, previous: int
+    ) -> None:
+        """From the executor before it in a chain. With `piggybacked`, it is to take those and this one to the driver."""
+        # Ray stores a large batch, and skips it if its sender has died. The driver then sends those calls, and later
         # ones stay behind the gap for good.
-        with _dying_of_failure():
-            for each, others in self._arrivals.accept(
-                parcel.sender, previous, parcel.number, (parcel, carried)
+        with _exit_on_error():
+            for each, others in self._reorder.accept(
+                batch.sender, previous, batch.number, (batch, piggybacked)
             ):
-                self._heard = each.heard
+                self._acked = each.acked
                 if others is not None:
-                    self._carried.extend((*others, each))
-                    self._mailbox.hurry(_CARRYING_SECONDS)
-                self._mailbox.fetch([one for one in each.enclosures if one.follower == self._id])
+                    self._piggybacked.extend((*others, each))
+                    self._mailbox.flush_within(_PIGGYBACK_SECONDS)
+                self._mailbox.fetch([one for one in each.payloads if one.next_hop == self._id])
                 lib.dfrt_remote_executor_deliver_forwarded(each.records, len(each.records))
 
-    def reconnect(self, connection: int) -> None:
+    def reconnect(self, epoch: int) -> None:
         """Ends the calls of `report` from earlier connections, whose replies nobody will read."""
-        self._connection = max(self._connection, connection)
-        self._mailbox.hurry()
+        self._epoch = max(self._epoch, epoch)
+        self._mailbox.flush_within(0)
 
-    def report(self, connection: int, received: int) -> Report | None:
+    def report(self, epoch: int, received: int) -> Report | None:
         """Sends to other executors until there is something for the driver. None once it is dismissed.
 
         `received` is how many reports the driver has had. The first of a new connection repeats the others.
         """
         self._reports.confirm(received)
-        if connection > self._last_reported_to:
-            self._last_reported_to = connection
+        if epoch > self._last_reported_epoch:
+            self._last_reported_epoch = epoch
             return self._reports.unconfirmed()
-        while connection == self._connection:
-            if self._is_dismissed:
-                self.logbook.remove()
+        while epoch == self._epoch:
+            if self._is_exit_requested:
+                self.journal.remove()
                 break
-            while self._entrusted and self._entrusted[0].number < self._heard.get(self._id, 0):
-                self._entrusted.popleft()
-            if (outgoing := self._mailbox.take(self._heard)) and (parcels := self._dispatch(outgoing)):
-                return self._reports.add(parcels)
+            while self._forwarded and self._forwarded[0].number < self._acked.get(self._id, 0):
+                self._forwarded.popleft()
+            if (outgoing := self._mailbox.take(self._acked)) and (batches := self._dispatch(outgoing)):
+                return self._reports.add(batches)
             # It keeps stored objects alive.
             del outgoing
         return None
 
-    def _dispatch(self, outgoing: Outgoing) -> list[Parcel]:
+    def _dispatch(self, outgoing: Outgoing) -> list[MessageBatch]:
         """Gives what no other executor takes along."""
-        parcel, carried = outgoing.parcel, drain(self._carried)
+        batch, piggybacked = outgoing.batch, drain(self._piggybacked)
         if outgoing.wants_resending:
-            self._followers.clear()
-        followers = [mailbox for mailbox in outgoing.followers if self._find(mailbox)]
-        # No note should wait for a carrier.
-        if parcel and followers and not (parcel.notes or outgoing.wants_resending):
-            self._entrusted.append(parcel)
-            self._pass_on(followers.pop(), parcel, carried)
+            self._next_hops.clear()
+        next_hops = [mailbox for mailbox in outgoing.next_hops if self._find(mailbox)]
+        # No message should wait for a carrier.
+        if batch and next_hops and not (batch.control_messages or outgoing.wants_resending):
+            self._forwarded.append(batch)
+            self._pass_on(next_hops.pop(), batch, piggybacked)
             direct = []
         else:
             direct = [
-                *(drain(self._entrusted) if outgoing.wants_resending else ()),
-                *carried,
-                *([parcel] if parcel else ()),
+                *(drain(self._forwarded) if outgoing.wants_resending else ()),
+                *piggybacked,
+                *([batch] if batch else ()),
             ]
-        for mailbox in followers:
-            assert parcel is not None
-            self._pass_on(mailbox, parcel._replace(notes=[]), None)
+        for mailbox in next_hops:
+            assert batch is not None
+            self._pass_on(mailbox, batch._replace(control_messages=[]), None)
         return direct
 
-    def _pass_on(self, mailbox: int, parcel: Parcel, carried: list[Parcel] | None) -> None:
-        self._followers[mailbox].overhear.remote(parcel, carried, self._last_passed.get(mailbox, -1))
-        self._last_passed[mailbox] = parcel.number
+    def _pass_on(self, mailbox: int, batch: MessageBatch, piggybacked: list[MessageBatch] | None) -> None:
+        self._next_hops[mailbox].deliver_forwarded.remote(
+            batch, piggybacked, self._last_passed.get(mailbox, -1)
+        )
+        self._last_passed[mailbox] = batch.number
 
     def _find(self, mailbox: int) -> bool:
         """False if it has died, which the driver will see to."""
-        if mailbox not in self._followers:
+        if mailbox not in self._next_hops:
             with contextlib.suppress(ValueError):
-                self._followers[mailbox] = ray.get_actor(cluster.actor_name(self._run, mailbox))
-        return mailbox in self._followers
+                self._next_hops[mailbox] = ray.get_actor(cluster.actor_name(self._run, mailbox))
+        return mailbox in self._next_hops
 
-    def _ask(self, wanted: artifacts.Wanted) -> artifacts.Shipment:
-        self._mailbox.post(wanted)
-        return self._shipments.get()
+    def _ask(self, request: artifacts.ArtifactRequest) -> artifacts.ArtifactReply:
+        self._mailbox.post(request)
+        return self._artifact_replies.get()
 
-    def _unload(self, assignment: control.Assignment) -> Any:
-        for digest in assignment.crates:
+    def _fetch_artifacts(self, assignment: control.Assignment) -> Any:
+        for digest in assignment.digests:
             artifacts.obtain(digest, self._ask)
         return artifacts.folder()
 
     def _load(self) -> None:
-        with _dying_of_failure():
+        with _exit_on_error():
             while assignment := self._assignments.get():
                 addresses = [
                     (offset and lib.dfrt_remote_executor_address(channel), channel)
                     for offset, channel in assignment.addresses
                 ]
-                self._host.take(assignment._replace(addresses=addresses), self._unload)
+                self._runner.assign(assignment._replace(addresses=addresses), self._fetch_artifacts)
 
 
 @contextlib.contextmanager
-def _dying_of_failure() -> Iterator[None]:
+def _exit_on_error() -> Iterator[None]:
     """Nobody reads these calls' results, so the driver would wait for ever. A death it does notice."""
     try:
         yield

@@ -10,7 +10,7 @@ import time
 
 import numpy as np
 import pytest
-from support.cluster import count_parcels, living_actors
+from support.cluster import count_message_batches, living_actors
 from support.helpers import CPP, is_running, raises, run_script, script_command, write
 from support.models import scaling
 from support.udfs import PATIENCE, Gate, Journal, apply, count_up, eventually, relay, same, through
@@ -52,14 +52,16 @@ def test_resources_choose_the_host_and_env_and_devices_reach_the_actor(other, tm
 def test_libraries_models_and_modules_are_sent_once_to_a_host_without_a_compiler(
     cluster, tmp_path, monkeypatch
 ):
-    from dflowc._remote.artifacts import Cargo
+    from dflowc._remote.artifacts import Artifacts
 
     write(tmp_path / "late_package/__init__.py", "from .part import FACTOR")
     write(tmp_path / "late_package/part.py", "import late_sibling\nFACTOR = late_sibling.TEN")
     write(tmp_path / "late_sibling.py", "TEN = 10")
     monkeypatch.syspath_prepend(tmp_path)
-    shipped, ship = [], Cargo.ship
-    monkeypatch.setattr(Cargo, "ship", lambda cargo, digest: shipped.append(digest) or ship(cargo, digest))
+    shipped, ship = [], Artifacts.upload
+    monkeypatch.setattr(
+        Artifacts, "upload", lambda artifacts, digest: shipped.append(digest) or ship(artifacts, digest)
+    )
 
     def late(x):
         import late_package
@@ -78,8 +80,8 @@ def test_libraries_models_and_modules_are_sent_once_to_a_host_without_a_compiler
     with cluster.host("bare"):
         for _ in range(2):
             assert graph.run(np.ones((1, 4), np.float32)).tolist() == [[60] * 4]
-    crates = [each.name for each in (cluster.caches["bare"] / "shipped").iterdir()]
-    assert sorted(shipped) == sorted(crates) and len(crates) >= 4
+    cached = [each.name for each in (cluster.caches["bare"] / "shipped").iterdir()]
+    assert sorted(shipped) == sorted(cached) and len(cached) >= 4
     assert any((cluster.caches["bare"] / "shipped").glob("*/weights"))
 
 
@@ -119,8 +121,8 @@ def test_ctrl_c_ends_the_wait_for_resources():
     assert living_actors() == []
 
 
-def test_a_chain_sends_many_messages_to_a_parcel_and_only_its_head_hears_from_the_driver(monkeypatch):
-    sent = count_parcels(monkeypatch)
+def test_a_chain_sends_many_messages_to_a_message_batch_and_only_its_head_hears_from_the_driver(monkeypatch):
+    sent = count_message_batches(monkeypatch)
     with on_ray(same, same, same).start() as run:
         run(0)
         sent.clear()

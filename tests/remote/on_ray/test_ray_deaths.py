@@ -59,7 +59,7 @@ def test_a_crash_in_a_chain_fails_only_its_own_call_and_repeats_none(victim, siz
         )
 
 
-def test_results_that_fill_parcels_do_not_overrun_the_logbook():
+def test_results_that_fill_message_batches_do_not_overrun_the_journal():
     def grow(number):
         if number == 900:
             os.abort()
@@ -70,7 +70,7 @@ def test_results_that_fill_parcels_do_not_overrun_the_logbook():
     assert results == [*range(900), "runtime.executor_died", *range(901, 1200)]
 
 
-def test_a_parcel_that_is_lost_with_its_sender_is_not_overtaken_by_the_next():
+def test_a_message_batch_that_is_lost_with_its_sender_is_not_overtaken_by_the_next():
     journal, sent = Journal(), Journal()
 
     def send(number):
@@ -98,20 +98,20 @@ def test_a_parcel_that_is_lost_with_its_sender_is_not_overtaken_by_the_next():
     assert journal == [0, 1, 2, 4]
 
 
-def test_a_logbook_is_not_read_until_its_executor_has_died():
-    from dflowc._remote.ray.journal import salvage
+def test_a_journal_is_not_read_until_its_executor_has_died():
+    from dflowc._remote.ray.journal import recover
 
     script = """
-        from dflowc._remote.ray.journal import Logbook
-        print((logbook := Logbook()).path, flush=True)
+        from dflowc._remote.ray.journal import Journal
+        print((journal := Journal()).path, flush=True)
         sys.stdin.read()
-        logbook.memory[:12] = (4).to_bytes(8, "little") + b"late"
+        journal.memory[:12] = (4).to_bytes(8, "little") + b"late"
     """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with ThreadPoolExecutor() as pool, subprocess.Popen(script_command(script), **pipes) as executor:
-        salvaged = pool.submit(salvage, path := executor.stdout.readline().strip(), 0)
+        recovered = pool.submit(recover, path := executor.stdout.readline().strip(), 0)
         eventually(lambda: not Path(path).exists())
-    assert salvaged.result() == (b"late", "")
+    assert recovered.result() == (b"late", "")
 
 
 def test_a_crash_is_noticed_though_a_forked_child_lives_on():
