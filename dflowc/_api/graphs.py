@@ -9,22 +9,20 @@ from __future__ import annotations
 import difflib
 import functools
 import importlib
-import inspect
 import itertools
 import operator
 import os
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dflowc._base.signatures import signature_of
-from dflowc._graph.recording import Recording, record
+from dflowc._graph.definition import Definition, Subgraph
+from dflowc._graph.recording import Recording
 from dflowc._udf import recorder as recording
-from dflowc._udf.annotations import Annotations, Scope, local_aliases, location_of
-from dflowc._udf.python import decorate_loaded_classes
-from dflowc._udf.recorder import Recorder
+from dflowc._udf.annotations import local_aliases, location_of
 from dflowc.compiler import ir
 from dflowc.compiler.errors import DflowError
 from dflowc.compiler.values import SKIP, Sample
@@ -72,39 +70,12 @@ class Report:
         return "\n".join(map(str, self.issues)) or "no issues"
 
 
-@dataclass(frozen=True)
-class Definition:
-    """What a graph is before its settings are bound."""
-
-    function: Callable[..., Any]
-    name: str
-    signature: inspect.Signature
-    # How to pickle it.
-    recipe: tuple[Callable[..., Any], tuple[Any, ...]]
-    location: ir.Location | None = None
-    scope: Scope = field(default_factory=dict)
-    # Its inputs, where there are no annotations to read them from.
-    ports: tuple[ir.Port, ...] | None = None
-
-    @property
-    def settings(self) -> dict[str, inspect.Parameter]:
-        return {
-            name: each for name, each in self.signature.parameters.items() if each.kind is each.KEYWORD_ONLY
-        }
-
-    def takes(self, setting: str) -> bool:
-        parameters = self.signature.parameters.values()
-        return setting in self.settings or any(each.kind is each.VAR_KEYWORD for each in parameters)
-
-
-class Graph:
+class Graph(Subgraph):
     """A pipeline. Made by `@df.graph` or `df.load`."""
 
     def __init__(self, definition: Definition, settings: Mapping[str, Any], *, is_held: bool = False) -> None:
-        self.name = definition.name
+        super().__init__(definition, settings)
         self.__doc__ = definition.function.__doc__
-        self._definition = definition
-        self._settings = settings
         # See `hold`.
         self._is_held = is_held
         self._recording: Recording | None = None
@@ -117,14 +88,6 @@ class Graph:
         if not self._settings:
             return self._definition.recipe
         return operator.methodcaller("bind", **self._settings), (Graph(self._definition, {}),)
-
-    def __call__(self, /, *args: Any, **settings: Any) -> Any:
-        """Inside another graph, inlines this one."""
-        if (recorder := recording.active.get()) is None:
-            hint = f"use {self.name}.run(...) for one result, or {self.name}.start() for many"
-            raise recording.wiring_error(f"the graph {self.name} is called outside a graph", hint)
-        recorder.inlined.add(self._definition.function)
-        return self._definition.function(*args, **{**self._settings, **settings})
 
     def bind(self, /, **values: Any) -> Graph:
         """A new graph, with these settings fixed."""
@@ -240,7 +203,7 @@ class Graph:
         return program
 
     def _record(self) -> Recording:
-        recorded = self._recording or _record_anew(self._definition, self._settings)
+        recorded = self._recording or self._definition.record(self._settings)
         self._recording = recorded if self._is_held else None
         return recorded
 
@@ -260,40 +223,6 @@ def _shape(recorded: Recording, items: set[int], samples: list[Sample]) -> Any:
         values = [sample.value for sample in samples if sample.output == key]
         result[key] = values if stream in items or len(values) > 1 else next(iter(values), SKIP)
     return result if recorded.returns == "dict" else tuple(result.values())
-
-
-def _record_anew(definition: Definition, settings: Mapping[str, Any]) -> Recording:
-    decorate_loaded_classes()
-    recorded = Recording(definition.name, definition.location, Recorder())
-    try:
-        recorded.inputs = _inputs(definition, recorded) if definition.ports is None else definition.ports
-    except DflowError as error:
-        recorded.issues.append(error)
-    for name in _unbound(definition, settings):
-        hint = f"call {definition.name}.bind({name}=...), or pass --set {name}=..."
-        recorded.issues.append(
-            recorded.refuse("misconfig.option", f"has no value for its setting {name}", hint)
-        )
-    if not recorded.issues:
-        record(recorded, definition.function, settings)
-    return recorded
-
-
-def _inputs(definition: Definition, recorded: Recording) -> tuple[ir.Port, ...]:
-    parameters = definition.signature.parameters.values()
-    if any(each.kind is each.VAR_POSITIONAL for each in parameters):
-        hint = "name each input; a graph with *args can only be called inside another"
-        raise recorded.refuse("misconfig.graph_shape", "takes any number of inputs", hint)
-    annotations = Annotations(definition.function, definition.scope)
-    return tuple(annotations.parameter(each) for each in parameters if each.kind < each.VAR_POSITIONAL)
-
-
-def _unbound(definition: Definition, settings: Mapping[str, Any]) -> list[str]:
-    return [
-        name
-        for name, each in definition.settings.items()
-        if each.default is each.empty and name not in settings
-    ]
 
 
 def graph(function: Callable[..., Any], /) -> Graph:
@@ -329,9 +258,7 @@ def definition_of(graph: Graph) -> Definition:
 
 def is_template(graph: Graph) -> bool:
     """Whether it can only be used inside another graph, or once it is bound."""
-    parameters = graph._definition.signature.parameters.values()
-    takes_any = any(each.kind is each.VAR_POSITIONAL for each in parameters)
-    return takes_any or bool(_unbound(graph._definition, graph._settings))
+    return graph._definition.takes_any_inputs or bool(graph._definition.unbound(graph._settings))
 
 
 def recording_of(graph: Graph) -> Recording:

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from dflowc._api.graphs import Definition, Graph, definition_of
+from dflowc._api.graphs import Graph, definition_of
 from dflowc._base.signatures import signature_of
 from dflowc._bundle.stored_objects import StoredObjects, load_objects
+from dflowc._graph.definition import Definition
 from dflowc._udf.arguments import input_names
 from dflowc._udf.code import Code
 from dflowc._udf.configured import parts_of

@@ -21,6 +21,7 @@ MOVED = {
     **_moved("_images.", "vision._decoding", "pillow pixels reading tiff"),
     **_moved("_run.", "_udf", "context torch_host"),
     **_moved("flow_func._", "_binding.low_level", "balance context message statuses wrappers"),
+    "_graph.graphs:Definition": "_graph.definition",
     "_spec": "compiler.specs",
 }
 

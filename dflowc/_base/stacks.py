@@ -1,16 +1,32 @@
-"""Where in the user's code another thread is."""
+"""Finds the line of the user's code in a traceback, or in another thread's stack."""
 
 import linecache
+import re
 import sys
 import traceback
 from pathlib import Path
 
-from dflowc.compiler.errors import is_our_file
+from dflowc.compiler.errors import DflowError, is_our_file
 from dflowc.compiler.origins import is_installed
 
 
+def last_user_line(error: BaseException) -> str:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_our_file(frame.filename)]
+    frames = [frame for frame in frames if not is_installed(frame.filename)] or frames
+    return f"{Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
+
+
+def with_user_line(error: DflowError) -> DflowError:
+    """Adds the user's line to an error's message, since its traceback may not be shown."""
+    line = last_user_line(error)
+    if line and not re.search(r", at .+:\d+", error.report["message"]):
+        error.report["message"] += f", at {line}"
+        error.args = (error.report["message"],)
+    return error
+
+
 def locate(thread: int) -> str | None:
-    """The innermost line of the user's, and the function of a library's that it is waiting in."""
+    """The innermost line of user code that the thread is on, and the library function that it is inside, if any."""
     if (innermost := sys._current_frames().get(thread)) is None:
         return None
     places = [(frame.f_code, line) for frame, line in traceback.walk_stack(innermost)]

@@ -15,7 +15,7 @@ from dflowc._udf.code import Code, ModelCode, Stored
 from dflowc._udf.configured import parts_of
 from dflowc._udf.cpp import CppCode
 from dflowc._udf.native import NativeCode
-from dflowc._udf.python import as_configured
+from dflowc._udf.python import PyflowCode, as_configured
 from dflowc._udf.python_code import PythonCode
 from dflowc.compiler import ir
 from dflowc.compiler.bundle import codec, layout
@@ -80,7 +80,7 @@ def _code(bundle: Bundle, udf: ir.Udf, pickled: _Pickled) -> Code:
     public = pickled.udfs[udf.id]
     configured = as_configured(public)
     loaded = parts_of(configured)[0] if configured else None
-    code = (loaded if isinstance(loaded, PythonCode) else PythonCode(public, {})).stored_as(stored)
+    code = (loaded if isinstance(loaded, PythonCode) else PyflowCode(public, {})).stored_as(stored)
     code.public = public
     require(code.is_class == udf.is_class, f"{udf.id} is a {'class' if code.is_class else 'function'}")
     for proc in () if isinstance(code, ModelCode) else udf.procs:

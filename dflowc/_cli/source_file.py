@@ -9,8 +9,8 @@ from typing import Any
 
 from dflowc._api.graphs import Graph, definition_of, hold, is_template, recording_of
 from dflowc._api.loading import choose, one_node
+from dflowc._base.stacks import last_user_line, with_user_line
 from dflowc._graph.program import Program, lower
-from dflowc._graph.recording import last_user_line, with_user_line
 from dflowc._udf.code import Code
 from dflowc._udf.configured import Configured, parts_of
 from dflowc._udf.options import Options

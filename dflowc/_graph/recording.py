@@ -1,17 +1,14 @@
 """Runs a graph's function, to see what it wires."""
 
-import re
-import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
+from dflowc._base.stacks import last_user_line, with_user_line
 from dflowc._graph.stray_streams import find_stray_streams
 from dflowc._udf.recorder import Recorder, Stream, active, check_port_counts
 from dflowc.compiler import ir
-from dflowc.compiler.errors import DflowError, is_our_file, summarize, user_traceback
-from dflowc.compiler.origins import is_installed
+from dflowc.compiler.errors import DflowError, summarize, user_traceback
 
 
 @dataclass
@@ -31,21 +28,6 @@ class Recording:
     def refuse(self, code: str, problem: str, hint: str) -> DflowError:
         place = f", at {self.location}" if self.location else ""
         return DflowError(code, f"{self.name} {problem}{place}", hint=hint)
-
-
-def last_user_line(error: BaseException) -> str:
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_our_file(frame.filename)]
-    frames = [frame for frame in frames if not is_installed(frame.filename)] or frames
-    return f"{Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
-
-
-def with_user_line(error: DflowError) -> DflowError:
-    """Makes an error that was raised under the user's code say where, since its traceback may not be shown."""
-    line = last_user_line(error)
-    if line and not re.search(r", at .+:\d+", error.report["message"]):
-        error.report["message"] += f", at {line}"
-        error.args = (error.report["message"],)
-    return error
 
 
 def record(recording: Recording, function: Callable[..., Any], settings: Mapping[str, Any]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from dflowc._binding.plan import Plan
+from dflowc._graph.definition import Subgraph
 from dflowc._graph.program import lower
 from dflowc._graph.recording import Recording
 from dflowc._launch import deploy
@@ -31,7 +32,7 @@ class _Substitute:
     """Makes the calls of one node with other code."""
 
     def __init__(self, node: LiveNode, udf: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if hasattr(udf, "_definition"):
+        if isinstance(udf, Subgraph):
             raise _refuse(node.name, f"{udf.name} is a graph, and not a UDF")
         configured = as_configured(udf) or as_configured(pyflow(udf))
         assert configured is not None

@@ -8,9 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dflowc._api.graphs import Definition, Graph
+from dflowc._api.graphs import Graph
 from dflowc._api.loading import positional_inputs
 from dflowc._base.attachments import Attachment
+from dflowc._graph.definition import Definition
 from dflowc._models import archive, postprocessing, preprocessing
 from dflowc._models.contract import head_shapes
 from dflowc._models.onnx import model_of

@@ -9,6 +9,9 @@ from typing import Any
 from dflowc._udf.options import Options
 from dflowc.compiler import ir
 
+# A public function with its arguments and keywords. Calling it makes a UDF again, so pickles need no private names.
+Recipe = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+
 
 @dataclass(frozen=True)
 class Stored:
@@ -61,8 +64,8 @@ class Code(abc.ABC):
     def lower(self, udf_id: str, procs: tuple[ir.Proc, ...]) -> ir.Udf: ...
 
     @abc.abstractmethod
-    def recipe(self) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
-        """The public function, arguments and keywords that make it again, for a pickle."""
+    def recipe(self) -> Recipe:
+        """How to pickle the UDF."""
 
 
 class ModelCode(Code):

@@ -1,14 +1,14 @@
 """`df.cpp_udf`."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dflowc._udf import recorder as recording
-from dflowc._udf.code import Code, Stored
+from dflowc._udf.code import Code, Recipe, Stored
 from dflowc._udf.configured import Configured
 from dflowc._udf.options import Options, check_options, output_count
 from dflowc._udf.recorder import Instance, LiveNode, Recorder, wiring_error
@@ -78,7 +78,7 @@ class CppCode(Code):
     def lower(self, udf_id: str, procs: tuple[ir.Proc, ...]) -> ir.Udf:
         return ir.CppUdf(udf_id, self.name, procs, self._source, self._pkg_config, self._location)
 
-    def recipe(self) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+    def recipe(self) -> Recipe:
         return cpp_udf, (str(self._source), self.name), {"pkg_config": self._pkg_config}
 
     def _proc(self, name: str, options: Options) -> ir.Proc:

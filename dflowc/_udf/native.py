@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from dflowc._graph.recording import last_user_line
+from dflowc._base.stacks import last_user_line
 from dflowc._udf import recorder as recording
 from dflowc._udf.code import Code, Stored
 from dflowc._udf.options import Options

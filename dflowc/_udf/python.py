@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 from dflowc._base import unpickling
 from dflowc._udf import recorder as recording
 from dflowc._udf.annotations import local_aliases
+from dflowc._udf.code import Recipe
 from dflowc._udf.configured import Configured, parts_of
 from dflowc._udf.options import Options, check_options
 from dflowc._udf.python_code import PythonCode
@@ -35,6 +36,11 @@ class Decorator(Protocol):
     def __call__(self, udf: _C, /) -> _C: ...  # type: ignore[overload-overlap]
     @overload
     def __call__(self, udf: Callable[_P, _R], /) -> FunctionUdf[_P, _R]: ...
+
+
+class PyflowCode(PythonCode):
+    def recipe(self) -> Recipe:
+        return pyflow, (self.public,), {}
 
 
 def _wrap_function(code: PythonCode, options: Options) -> Callable[..., Any]:
@@ -115,7 +121,7 @@ def as_configured(udf: Any) -> Configured | None:
     return (
         configured
         if code.target is udf
-        else Configured(PythonCode(udf, code.scope), {**options, **({} if base is udf else {"name": None})})
+        else Configured(PyflowCode(udf, code.scope), {**options, **({} if base is udf else {"name": None})})
     )
 
 
@@ -136,7 +142,7 @@ def declare(udf: Any, options: Options, *, is_decorator: bool) -> Any:
         raise DflowError(
             "misconfig.option", f"pyflow takes a function or a class, not {udf!r:.60}", hint=hint
         )
-    code = PythonCode(udf, local_aliases(recording.user_frame()))
+    code = PyflowCode(udf, local_aliases(recording.user_frame()))
     options = check_options(options, code.name)
     if not code.is_class:
         return _wrap_function(code, options)

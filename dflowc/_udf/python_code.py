@@ -33,6 +33,8 @@ def _name_of(target: Any) -> str:
 
 
 class PythonCode(Code):
+    """A subclass gives the `recipe`, since it knows the public function that made the UDF."""
+
     target: Callable[..., Any]
 
     def __init__(self, target: Callable[..., Any], scope: Scope) -> None:
@@ -164,12 +166,6 @@ class PythonCode(Code):
         if self.stored and isinstance(self.stored.udf, ir.PythonUdf):
             procs, source_name = self.stored.udf.procs, self.stored.udf.source_name
         return ir.PythonUdf(udf_id, self.name, self.is_class, procs, source_name, location)
-
-    def recipe(self) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
-        # That module imports this one.
-        from dflowc._udf.python import pyflow
-
-        return pyflow, (self.public,), {}
 
     def _method(self, name: str) -> Callable[..., Any] | None:
         """As an instance would have it: without `self`."""
