@@ -8,6 +8,9 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
+# The folder of dflowc, which also holds the templates, the headers and the runtime's sources.
+PACKAGE = Path(__file__).parent.parent
+
 
 @functools.cache
 def _folders() -> tuple[str, ...]:

@@ -11,9 +11,10 @@ from dflowc.compiler.emit.files import Files as Files
 from dflowc.compiler.emit.files import Folder, Symlink
 from dflowc.compiler.emit.files import write_files as write_files
 from dflowc.compiler.emit.kernel.source import kernel_source
-from dflowc.compiler.emit.render import PACKAGE, render
+from dflowc.compiler.emit.render import render
 from dflowc.compiler.emit.wrapper import wrapper_source
 from dflowc.compiler.errors import DflowError
+from dflowc.compiler.origins import PACKAGE
 
 INCLUDE_DIR = PACKAGE / "include"
 CMAKE_LISTS = PurePosixPath("CMakeLists.txt")

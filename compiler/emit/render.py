@@ -1,15 +1,13 @@
 """The templates' environment."""
 
 import functools
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dflowc.compiler.emit import escape
+from dflowc.compiler.origins import PACKAGE
 
 if TYPE_CHECKING:
     import jinja2
-
-PACKAGE = Path(__file__).parent.parent.parent
 
 
 @functools.cache

@@ -9,7 +9,8 @@ from dflowc.compiler.c_data import Struct, array_or_null, graph_desc
 from dflowc.compiler.descriptors import lower_graph
 from dflowc.compiler.emit.escape import slug
 from dflowc.compiler.emit.project import CMAKE_LISTS, Files, Project, library_path
-from dflowc.compiler.emit.render import PACKAGE, render
+from dflowc.compiler.emit.render import render
+from dflowc.compiler.origins import PACKAGE
 
 # The hyphen keeps it apart from the folders of UDFs, whose names have none.
 FOLDER = "dflow-graphs"

@@ -3,7 +3,7 @@
 import dataclasses
 
 from dflowc.compiler import ir
-from dflowc.compiler.emit.render import PACKAGE
+from dflowc.compiler.origins import PACKAGE
 
 _SOURCE = PACKAGE / "builtins" / "windows.cpp"
 

@@ -13,8 +13,8 @@ from dflowc._udf.cpp import CppCode
 from dflowc._udf.options import check_options
 from dflowc._udf.recorder import LiveArgument, Stream, wiring_error
 from dflowc.compiler import ir
-from dflowc.compiler.emit.render import PACKAGE
 from dflowc.compiler.errors import DflowError
+from dflowc.compiler.origins import PACKAGE
 from dflowc.video._passwords import Guarded
 
 PACKAGES = ("gstreamer-app-1.0", "gstreamer-video-1.0")

@@ -210,6 +210,12 @@ class Effects:
             self.note_call(function)
 
 
+def active_effects() -> Effects:
+    watcher = session.active.get().watcher
+    assert isinstance(watcher, Effects)
+    return watcher
+
+
 def _excuse_texts(frame: types.FrameType) -> None:
     """Allows the text of a symbol in the arguments of the print or log call that this frame is making."""
     first, last, *_ = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))

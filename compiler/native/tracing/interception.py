@@ -23,7 +23,7 @@ import numpy as np
 from dflowc.compiler.native import scalars
 from dflowc.compiler.native.expr import const
 from dflowc.compiler.native.tensors import DTYPES
-from dflowc.compiler.native.tracing.effects import DIAGNOSTICS
+from dflowc.compiler.native.tracing.effects import DIAGNOSTICS, active_effects
 from dflowc.compiler.native.tracing.instrument import Hook, Hooks, instrumented
 from dflowc.compiler.native.tracing.operands import converted, traced
 from dflowc.compiler.native.tracing.session import Refusal, active, is_ours, operation, require
@@ -166,7 +166,7 @@ def _callbacks_checked(function: Any, args: tuple[Any, ...], values: tuple[Any, 
     """Gives the arguments to use. No hook sees compiled code call compiled code, as in map(os.urandom, sizes)."""
     for each in values:
         if type(each) is types.BuiltinFunctionType:
-            active.get().effects.note_call(each)
+            active_effects().note_call(each)
     return (intercepted(args[0]), *args[1:]) if function is map and args else args
 
 
@@ -225,12 +225,12 @@ def _substitute(function: Any) -> Any:
         return function
     if _is_generator_maker(function) or any(function is each for each in _MEMORY_FILES):
         return functools.partial(_make_local, function)
-    if active.get().effects.is_local_method(function):
+    if active_effects().is_local_method(function):
         return _opaque(function)
     symbolic = _on_symbols(function)
     if symbolic is None and (written := _in_python(function)) is not None:
         return written
-    active.get().effects.note_call(function)
+    active_effects().note_call(function)
     return _opaque(function, symbolic)
 
 
@@ -244,12 +244,12 @@ def _is_generator_maker(function: Any) -> bool:
 def _is_seed(value: Any) -> bool:
     if type(value) in (list, tuple):
         return all(map(_is_seed, value))
-    return (value is not None and type(value) in PLAIN_TYPES) or active.get().effects.is_local(value)
+    return (value is not None and type(value) in PLAIN_TYPES) or active_effects().is_local(value)
 
 
 def _make_local(maker: Any, *args: Any, **kwargs: Any) -> Any:
     """Makes a generator or an in-memory file. Using it is no effect if it starts the same in every call."""
-    effects = active.get().effects
+    effects = active_effects()
     seed = args[0] if args else kwargs.get("seed", kwargs.get("entropy"))
     if maker not in _MEMORY_FILES and not _is_seed(seed):
         effects.note_call(maker)

@@ -8,7 +8,7 @@ import sys
 import types
 import warnings
 from collections.abc import Callable, Hashable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 
@@ -17,9 +17,6 @@ from dflowc.compiler.native.expr import Expr
 from dflowc.compiler.native.printing import expr_text
 from dflowc.compiler.native.tensors import Builder, Check, Tensor, fingerprint
 from dflowc.compiler.origins import is_installed
-
-if TYPE_CHECKING:
-    from dflowc.compiler.native.tracing.effects import Effects
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -57,11 +54,20 @@ class InjectedError(IndexError, ValueError, OverflowError, ZeroDivisionError, Fl
     """Stands for any error that NumPy or Python raises for only some inputs."""
 
 
+class Watcher(Protocol):
+    """What the operations on symbols ask of the profile hook that watches the traced function for effects."""
+
+    @property
+    def is_watching(self) -> bool: ...
+    @property
+    def is_in_diagnostic(self) -> bool: ...
+
+
 class Session:
     """`fail_at` is the number of the possible failure at which to raise an InjectedError."""
 
-    def __init__(self, effects: "Effects", fail_at: int | None = None) -> None:
-        self.effects = effects
+    def __init__(self, watcher: Watcher, fail_at: int | None = None) -> None:
+        self.watcher = watcher
         self.builder = Builder()
         self.refusal: Refusal | None = None
         # An operation on symbols raised this. It may not have on arrays, so no handler may recover from it.
@@ -125,7 +131,7 @@ def operation(function: _F) -> _F:
             return function(*args, **kwargs)
         session.is_in_operation = True
         # The tracer needs no watching, and is half as fast under a profile hook.
-        hook = sys.getprofile() if session.effects.is_watching else None
+        hook = sys.getprofile() if session.watcher.is_watching else None
         if hook:
             sys.setprofile(None)
         try:

@@ -139,7 +139,7 @@ class Symbol(np.lib.mixins.NDArrayOperatorsMixin):
     def __repr__(self) -> str:
         """A placeholder, which may be printed, logged or raised. Any other use is refused when the function returns."""
         session, frame = active.get(None), next(user_frames(), None)
-        if session and frame and not session.effects.is_in_diagnostic:
+        if session and frame and not session.watcher.is_in_diagnostic:
             problem = f"makes text of {self._what}, which is not known until it runs"
             hint = "use the value itself; such text can only go straight into print() or a log call"
             session.texts[frame.f_code, frame.f_lineno] = Refusal(problem, hint, is_final=False)

@@ -15,7 +15,7 @@ from dflowc.compiler.native.tensors import DTYPES, Kernel
 
 # They register what they implement.
 from dflowc.compiler.native.tracing import building, indexing, reductions, session, ufuncs, views  # noqa: F401
-from dflowc.compiler.native.tracing.effects import Effects
+from dflowc.compiler.native.tracing.effects import Effects, active_effects
 from dflowc.compiler.native.tracing.interception import intercepted
 from dflowc.compiler.native.tracing.operands import traced
 from dflowc.compiler.native.tracing.session import Refusal, Session, require
@@ -59,14 +59,15 @@ def trace(
             if probe.has_returned or probe.refusal:
                 raise refusal
 
-    current = Session(Effects(is_strict=False))
+    effects = Effects(is_strict=False)
+    current = Session(effects)
     try:
         kernel = run(current)
     except Refusal as refusal:
         if refusal.code == "misconfig.type":
             refuse_caught_errors(current)
         raise
-    if current.effects.found:
+    if effects.found:
         current = Session(Effects(is_strict=True))
         if run(current).digest() != kernel.digest():
             raise Refusal(
@@ -91,17 +92,17 @@ def _kernel(
 
 
 def _call_watched(function: Callable[..., Any], values: list[Any], given: Sequence[Given]) -> Any:
-    current = session.active.get()
-    current.effects.state.watch("its own state", function)
+    current, effects = session.active.get(), active_effects()
+    effects.state.watch("its own state", function)
     for each in given:
         if not each.is_stream:
-            current.effects.state.watch(each.parameter, each.constant)
+            effects.state.watch(each.parameter, each.constant)
     pairs = list(zip(values, given, strict=True))
     args = [value for value, each in pairs if each.keyword is None]
     kwargs = {each.keyword: value for value, each in pairs if each.keyword is not None}
     function = intercepted(function)
     try:
-        with current.effects.watching():
+        with effects.watching():
             returned = _call_traced(function, args, kwargs)
     except (Exception, Refusal):
         # A handler may have turned the refusal into another error.
@@ -111,7 +112,7 @@ def _call_watched(function: Callable[..., Any], values: list[Any], given: Sequen
         raise current.refusal
     current.has_returned = True
     current.finish()
-    current.effects.finish()
+    effects.finish()
     return returned
 
 
