@@ -1,140 +1,166 @@
-"""A model archive's contract.json: read strictly, and held against its model. See docs/models.md for the format."""
+"""A model archive's contract.json: its schema, and the check that it fits its model. docs/models.md has the format."""
 
 import difflib
 import json
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import msgspec
+from msgspec import Meta, Struct, field
 
 from dflowc._models.onnx_file import OnnxFile
 from dflowc.compiler import ir, specs
 from dflowc.compiler.bundle.json_file import read_json
 from dflowc.compiler.errors import DflowError
+from dflowc.compiler.options import is_name
 
 FORMAT_VERSION = 1
 MAX_BYTES = 64 * 2**20
 MAX_SIDE = 2**15
 
+# A checked contract, or a part of one: plain JSON values, with the defaults filled in.
 Contract = dict[str, Any]
-# A test, and what passes it.
-_Rule = tuple[Callable[[Any], bool], str]
-_REQUIRED = object()
+
+# Each description completes "which must be ..." in a message.
+_Text = Annotated[str, Meta(description="text")]
+_Object = Annotated[dict[str, Any], Meta(description="an object")]
+_Number = Annotated[float, Meta(ge=-1e30, le=1e30)]
+_Positive = Annotated[float, Meta(gt=1e-30, le=1e30, description="a number above 0")]
+_Fraction = Annotated[float, Meta(ge=0, le=1, description="a number from 0 to 1")]
+_Count = Annotated[int, Meta(gt=0, lt=2**31, description="a whole number above 0")]
+_Activation = Literal["softmax", "sigmoid", "none"]
 
 
-class Disagreement(Exception):
-    """Its text completes "the contract ..."."""
+class _Quantization(Struct):
+    scale: _Positive
+    zero_point: Annotated[int, Meta(gt=-(2**31), lt=2**31, description="a whole number")] = 0
 
 
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < 1e30
+class _Input(Struct):
+    name: _Text
+    dtype: Literal[ir.DTYPES]  # type: ignore[valid-type]
+    shape: Annotated[list[_Count | None], Meta(description="a list of sizes, with null for any")]
+    layout: Literal["NCHW", "NHWC"] | None = None
+    quantization: _Object | None = None
 
 
-def _one_of(*values: str) -> _Rule:
-    return (lambda value: value in values), " or ".join(map(json.dumps, values))
+class _Preprocessing(Struct, kw_only=True):
+    color: Literal["RGB", "BGR"] = "RGB"
+    resize: Literal["stretch", "letterbox", "center_crop"]
+    method: Literal["bilinear", "nearest"] = "bilinear"
+    fill: Annotated[int, Meta(ge=0, le=255, description="a whole number from 0 to 255")] = 114
+    crop_fraction: Annotated[float, Meta(ge=0.1, le=1, description="a number from 0.1 to 1")] = 1
+    divisor: _Positive = 1
+    mean: Annotated[tuple[_Number, _Number, _Number], Meta(description="a list of 3 numbers")] = (0, 0, 0)
+    std: Annotated[tuple[_Positive, _Positive, _Positive], Meta(description="3 numbers above 0")] = (1, 1, 1)
 
 
-def _list_of(rule: _Rule, length: int | None = None) -> _Rule:
-    test, what = rule
-    return (
-        lambda value: (
-            type(value) is list and len(value) == (length or len(value) or 1) and all(map(test, value))
-        ),
-        f"a list of {length or 'one or more'} of {what}",
+class _Head(Struct):
+    """What every kind of postprocessing has."""
+
+    kind: Literal["classification", "yolo", "ssd", "detr"]
+    quantization: _Object = field(default_factory=dict)
+
+
+class _Classification(_Head, kw_only=True):
+    scores: _Text | None = None
+    activation: _Activation
+    top_k: _Count = 5
+
+
+class _Detector(_Head):
+    score_threshold: _Fraction = 0.25
+    max_detections: _Count = 300
+
+
+class _Yolo(_Detector, kw_only=True):
+    iou_threshold: _Fraction = 0.45
+    scores: _Text | None = None
+    layout: Literal["features_first", "boxes_first"]
+    objectness: Annotated[bool, Meta(description="true or false")] = False
+
+
+class _Detr(_Detector, kw_only=True):
+    scores: _Text
+    boxes: _Text
+
+
+class _Ssd(_Detr, kw_only=True):
+    iou_threshold: _Fraction = 0.45
+    activation: _Activation
+    anchors: Annotated[
+        list[tuple[_Number, _Number, _Number, _Number]],
+        Meta(min_length=1, description="a list of one or more lists of 4 numbers"),
+    ]
+    variances: Annotated[tuple[_Positive, _Positive], Meta(description="2 numbers above 0")] = (0.1, 0.2)
+
+
+_HEADS = {"classification": _Classification, "yolo": _Yolo, "ssd": _Ssd, "detr": _Detr}
+
+
+class _File(Struct, kw_only=True):
+    format_version: _Count
+    name: Annotated[str, Meta(description="one line of text")] = "model"
+    inputs: Annotated[list[_Object], Meta(min_length=1, description="a list of one or more objects")]
+    preprocessing: _Object | None = None
+    postprocessing: _Object | None = None
+    labels: Annotated[list[str], Meta(min_length=1, description="a list of one or more strings")] | None = (
+        None
     )
 
 
-_TEXT: _Rule = (lambda value: type(value) is str, "text")
-_FLAG: _Rule = (lambda value: type(value) is bool, "true or false")
-_NUMBER: _Rule = (_is_number, "a number")
-_POSITIVE: _Rule = (lambda value: _is_number(value) and value > 1e-30, "a number above 0")
-_FRACTION: _Rule = (lambda value: _is_number(value) and 0 <= value <= 1, "a number from 0 to 1")
-_COUNT: _Rule = (lambda value: type(value) is int and 0 < value < 2**31, "a whole number above 0")
-_LEVEL: _Rule = (lambda value: type(value) is int and 0 <= value <= 255, "a whole number from 0 to 255")
-_OBJECT: _Rule = (lambda value: type(value) is dict, "an object")
-
-_DETECTOR = {"score_threshold": (_FRACTION, 0.25), "max_detections": (_COUNT, 300)}
-_SUPPRESSING = {**_DETECTOR, "iou_threshold": (_FRACTION, 0.45)}
-_TWO_OUTPUTS = {"scores": (_TEXT, _REQUIRED), "boxes": (_TEXT, _REQUIRED)}
-_ACTIVATIONS = _one_of("softmax", "sigmoid", "none")
-_KINDS: dict[str, dict[str, tuple[_Rule, Any]]] = {
-    "classification": {
-        "scores": (_TEXT, None),
-        "activation": (_ACTIVATIONS, _REQUIRED),
-        "top_k": (_COUNT, 5),
-    },
-    "yolo": {
-        **_SUPPRESSING,
-        "scores": (_TEXT, None),
-        "layout": (_one_of("features_first", "boxes_first"), _REQUIRED),
-        "objectness": (_FLAG, False),
-    },
-    "ssd": {
-        **_SUPPRESSING,
-        **_TWO_OUTPUTS,
-        "activation": (_ACTIVATIONS, _REQUIRED),
-        "anchors": (_list_of(_list_of(_NUMBER, 4)), _REQUIRED),
-        "variances": (_list_of(_POSITIVE, 2), [0.1, 0.2]),
-    },
-    "detr": {**_DETECTOR, **_TWO_OUTPUTS},
-}
+class Disagreement(Exception):
+    """A fault in a contract. Its text completes "the contract ..."."""
 
 
-def _fields(given: Any, where: str, rules: dict[str, tuple[_Rule, Any]]) -> Contract:
-    """With the defaults filled in. A key that is not known is refused, or a typo would pass as a default."""
+def _wanted(kind: Any) -> str:
+    """What a field of this type must be, in words."""
+    first, *rest = parts = get_args(kind)
+    if get_origin(kind) is Literal:
+        return " or ".join(map(json.dumps, parts))
+    return str(rest[-1].description) if get_origin(kind) is Annotated else _wanted(first)
+
+
+def _fields(given: Any, where: str, schema: type[Struct]) -> Contract:
+    """Checks the object at `where`, and fills in the defaults of keys that are absent or null.
+
+    It goes field by field, since msgspec's own messages show neither the wrong value nor the choices.
+    """
     if type(given) is not dict:
         raise Disagreement(
             f"has {json.dumps(given):.60} for {where or 'its content'}, which must be an object"
         )
-    prefix = f"{where}." if where else ""
-    for key in sorted(given.keys() - rules.keys()):
-        close = difflib.get_close_matches(key, rules, n=1) or list(rules)
+    prefix, keys = f"{where}." if where else "", schema.__struct_fields__
+    for key in sorted(given.keys() - set(keys)):
+        close = difflib.get_close_matches(key, keys, n=1) or keys
         raise Disagreement(f"has the unknown key {prefix}{key}; it may have {', '.join(close)}")
-    found = {}
-    for key, ((test, what), default) in rules.items():
-        value = given.get(key)
-        if value is None and default is _REQUIRED:
-            raise Disagreement(f"lacks {prefix}{key}, which is {what}")
-        if value is not None and not test(value):
-            raise Disagreement(f"has {json.dumps(value):.60} for {prefix}{key}, which must be {what}")
-        found[key] = default if value is None else value
-    return found
+    present = {key: value for key, value in given.items() if value is not None}
+    for each in msgspec.structs.fields(schema):
+        place, wanted = prefix + each.name, _wanted(each.type)
+        if each.name in present:
+            try:
+                msgspec.convert(value := present[each.name], each.type)
+            except ValueError:
+                raise Disagreement(
+                    f"has {json.dumps(value):.60} for {place}, which must be {wanted}"
+                ) from None
+        elif each.required:
+            raise Disagreement(f"lacks {place}, which is {wanted}")
+    filled = msgspec.structs.asdict(schema(**present))
+    return {key: list(value) if type(value) is tuple else value for key, value in filled.items()}
 
 
 def _quantization(given: Any, where: str) -> Contract | None:
-    zero_point: _Rule = (lambda value: type(value) is int and abs(value) < 2**31, "a whole number")
-    return given and _fields(given, where, {"scale": (_POSITIVE, _REQUIRED), "zero_point": (zero_point, 0)})
+    return given and _fields(given, where, _Quantization)
 
 
 def _input(given: Any, where: str) -> Contract:
-    size: _Rule = (lambda value: value is None or _COUNT[0](value), "sizes or nulls")
-    shape: _Rule = (
-        lambda value: value == [] or _list_of(size)[0](value),
-        "a list of sizes, with null for any",
-    )
-    rules = {
-        "name": (_TEXT, _REQUIRED),
-        "dtype": (_one_of(*ir.DTYPES), _REQUIRED),
-        "shape": (shape, _REQUIRED),
-        "layout": (_one_of("NCHW", "NHWC"), None),
-        "quantization": (_OBJECT, None),
-    }
-    found = _fields(given, where, rules)
+    found = _fields(given, where, _Input)
     return {**found, "quantization": _quantization(found["quantization"], f"{where}.quantization")}
 
 
 def _preprocessing(given: Any, inputs: list[Contract]) -> Contract:
-    crop: _Rule = (lambda value: _is_number(value) and 0.1 <= value <= 1, "a number from 0.1 to 1")
-    rules = {
-        "color": (_one_of("RGB", "BGR"), "RGB"),
-        "resize": (_one_of("stretch", "letterbox", "center_crop"), _REQUIRED),
-        "method": (_one_of("bilinear", "nearest"), "bilinear"),
-        "fill": (_LEVEL, 114),
-        "crop_fraction": (crop, 1),
-        "divisor": (_POSITIVE, 1),
-        "mean": (_list_of(_NUMBER, 3), [0, 0, 0]),
-        "std": (_list_of(_POSITIVE, 3), [1, 1, 1]),
-    }
-    found, port = _fields(given, "preprocessing", rules), inputs[0]
+    found, port = _fields(given, "preprocessing", _Preprocessing), inputs[0]
     sizes = dict(zip(port["layout"] or "", port["shape"], strict=False))
     is_image = (
         len(inputs) == 1 and len(port["shape"]) == 4 and sizes.get("C") == 3 and sizes.get("N") in (1, None)
@@ -154,18 +180,12 @@ def _preprocessing(given: Any, inputs: list[Contract]) -> Contract:
 
 
 def _postprocessing(given: Contract, contract: Contract) -> Contract:
-    kind = _fields({"kind": given.get("kind")}, "postprocessing", {"kind": (_one_of(*_KINDS), _REQUIRED)})[
-        "kind"
-    ]
-    found = _fields(
-        given, "postprocessing", {"kind": (_TEXT, None), "quantization": (_OBJECT, {}), **_KINDS[kind]}
-    )
+    kind = _fields({"kind": given.get("kind")}, "postprocessing", _Head)["kind"]
+    found = _fields(given, "postprocessing", _HEADS[kind])
     if contract["labels"] is None:
         raise Disagreement("has postprocessing, but no labels")
-    if kind != "classification" and (contract["preprocessing"] or {}).get("resize") not in (
-        "stretch",
-        "letterbox",
-    ):
+    resize = (contract["preprocessing"] or {}).get("resize")
+    if kind != "classification" and resize not in ("stretch", "letterbox"):
         raise Disagreement('has a detector, which needs preprocessing with "stretch" or "letterbox"')
     pairs = found["quantization"].items()
     return {
@@ -175,7 +195,7 @@ def _postprocessing(given: Contract, contract: Contract) -> Contract:
 
 
 def read(path: Path) -> Any:
-    """Raises OSError too."""
+    """The JSON value in the file. Raises Disagreement or OSError."""
     try:
         return read_json(path, MAX_BYTES)
     except ValueError as error:
@@ -187,19 +207,9 @@ def parse(given: Any) -> Contract:
     if type(version) is int and version > FORMAT_VERSION:
         message = f"the contract has format_version {version}, and this dflowc reads up to {FORMAT_VERSION}"
         raise DflowError("misconfig.version", message)
-    name: _Rule = (
-        lambda value: type(value) is str and value.isprintable() and bool(value.strip()),
-        "one line of text",
-    )
-    rules = {
-        "format_version": (_COUNT, _REQUIRED),
-        "name": (name, "model"),
-        "inputs": (_list_of(_OBJECT), _REQUIRED),
-        "preprocessing": (_OBJECT, None),
-        "postprocessing": (_OBJECT, None),
-        "labels": (_list_of(_TEXT), None),
-    }
-    contract = _fields(given, "", rules)
+    contract = _fields(given, "", _File)
+    if not is_name(name := contract["name"]):
+        raise Disagreement(f"has {json.dumps(name):.60} for name, which must be one line of text")
     contract["inputs"] = [_input(each, f"inputs[{at}]") for at, each in enumerate(contract["inputs"])]
     if contract["preprocessing"] is not None:
         contract["preprocessing"] = _preprocessing(contract["preprocessing"], contract["inputs"])
@@ -235,7 +245,7 @@ def shape_text(sizes: Any) -> str:
 
 
 def hold_against(contract: Contract, model: OnnxFile) -> Contract:
-    """The same, with each output of its head named."""
+    """Checks that the contract fits the model, and returns it with the names of its head's outputs filled in."""
     ports = {port.name: port for port in model.inputs}
     if [each["name"] for each in contract["inputs"]] != list(ports):
         raise Disagreement(f"must list the model's inputs in their order: {', '.join(ports)}")
