@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 from dflowc.compiler.build.elf import needed_libraries
+from dflowc.compiler.emit.sources import read
 from dflowc.compiler.errors import DflowError
 
 # In an error's report: the variables with which the same command would work.
@@ -21,6 +22,9 @@ def _prepended(variable: str, *values: str) -> str:
 
 
 def require_runtime(library: Path, udf: str) -> None:
+    # Parsing the library would slow every start, and few mention the name at all.
+    if b"libasan.so" not in read(library):
+        return
     runtime = next((name for name in needed_libraries(library) if name.startswith("libasan.so")), None)
     if runtime is None or hasattr(ctypes.CDLL(None), "__asan_init"):
         return
