@@ -34,7 +34,7 @@ def _attribute(value: ir.AttributeValue) -> Struct:
 
 def _node(node: ir.Node, udf: ir.Udf, is_retried: bool) -> Struct:
     attributes = [{"name": name, "value": _attribute(value)} for name, value in node.attributes]
-    fields = {
+    fields: Struct = {
         "name": node.name,
         "factory": udf.name,
         "attrs": array_or_null("dfrt_attr", attributes),

@@ -95,7 +95,12 @@ class _Ssd(_Detr, kw_only=True):
     variances: Annotated[tuple[_Positive, _Positive], Meta(description="2 numbers above 0")] = (0.1, 0.2)
 
 
-_HEADS = {"classification": _Classification, "yolo": _Yolo, "ssd": _Ssd, "detr": _Detr}
+_HEADS: dict[str, type[_Head]] = {
+    "classification": _Classification,
+    "yolo": _Yolo,
+    "ssd": _Ssd,
+    "detr": _Detr,
+}
 
 
 class _File(Struct, kw_only=True):
