@@ -22,12 +22,6 @@ WINDOWS = {"count_batch": "_BuiltIn_CountBatch", "time_batch": "_BuiltIn_TimeBat
 # And how those of the video nodes begin.
 VIDEO_PREFIX = "_BuiltIn_Video"
 
-# Those that C++ knows.
-DTYPES = (
-    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
-    *("float16", "float32", "float64", "complex64", "complex128"),
-)
-
 
 @dataclass(frozen=True)
 class Location:

@@ -1,6 +1,7 @@
 """Every option, declared once. Code, the deploy file and bundles are all checked against this schema.
 
-To add an option of a node, add a field to `NodeOptions`: the IR, both file formats and `describe()` follow from it.
+To add an option of a node, add a field to `NodeOptions`. Decorators, `.options()`, the deploy file, bundles and
+`describe()` follow from it. If the C runtime is to read it, add a field to dfrt_node_desc, and set that in `descriptors.py`.
 Options that are wrong only in combination are found by `passes/check_options.py`.
 """
 
@@ -70,6 +71,9 @@ class Option:
     # The class that code gives it as, such as df.Batch. A file has an object of the same fields.
     record: type[Any] | None = None
 
+    def refusal(self, name: str, given: Any) -> OptionError:
+        return OptionError(f"{name} must be {self.wanted}, not {given!r:.200}")
+
     def check(self, name: str, given: Any, *, is_json: bool = False) -> Any:
         """The value as code would give it, in plain Python types. Raises OptionError."""
         value = given
@@ -77,13 +81,12 @@ class Option:
             require_known(given, self.schema.__struct_fields__, "key")
         elif self.record:
             value = dataclasses.asdict(given) if isinstance(given, self.record) else None
-        refusal = f"{name} must be {self.wanted}, not {given!r:.200}"
         try:
             value = msgspec.convert(without_numpy(value), self.schema)
         except ValueError:
-            raise OptionError(refusal) from None
+            raise self.refusal(name, given) from None
         if not self.holds(value):
-            raise OptionError(refusal)
+            raise self.refusal(name, given)
         return self.record(**msgspec.structs.asdict(value)) if self.record else value
 
 
@@ -103,12 +106,6 @@ def is_name(text: str) -> bool:
 def _are_resources(amounts: Mapping[str, float]) -> bool:
     names = {_RESOURCE_ALIASES.get(name, name) for name in amounts}
     return len(names) == len(amounts) and all(map(is_name, names))
-
-
-def _are_models(models: Mapping[str, Any]) -> bool:
-    return all(
-        is_name(name) and hasattr(getattr(model, "_code", None), "opener") for name, model in models.items()
-    )
 
 
 class _Batch(msgspec.Struct, forbid_unknown_fields=True):
@@ -136,6 +133,10 @@ _ALIGN = Option(
 _ENV = Option(dict[_EnvName, _EnvValue], "a dict of names to str")
 _RESOURCES = Option(
     dict[str, _Amount], 'a dict of names to amounts from 0, such as {"GPU": 1}', _are_resources
+)
+# The front end checks the values, since only it knows what a model is.
+MODELS = Option(
+    dict[str, Any], "a dict of names to df.onnx_model(...)", lambda models: all(map(is_name, models))
 )
 
 
@@ -174,7 +175,7 @@ _OPTIONS: Mapping[str, Option] = {
         _PortCount | dict[str, _PortCount], f"an int from 0 to {MAX_PORTS:,}, or a dict of those by proc"
     ),
     "native": _FLAG,
-    "models": Option(dict[str, Any], "a dict of names to df.onnx_model(...)", _are_models),
+    "models": MODELS,
     **{each.name: each.metadata["option"] for each in _FIELDS},
 }
 

@@ -12,6 +12,12 @@ from dflowc.compiler.errors import DflowError
 MAX_RANK = 32
 _MAX_SIZE = 2**63 - 1
 
+# The dtypes that C++ knows.
+DTYPES = (
+    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("float16", "float32", "float64", "complex64", "complex128"),
+)
+
 # Scalar types that stand for many dtypes: of any width, length or unit.
 _FAMILIES: dict[str, type] = {
     family.__name__: family

@@ -171,7 +171,7 @@ def _encode_attribute(value: ir.AttributeValue) -> Any:
 
 def _decode_attribute(value: Any) -> ir.AttributeValue:
     match value:
-        case {"dtype": str(name)} if name in ir.DTYPES:
+        case {"dtype": str(name)} if name in specs.DTYPES:
             return ir.Dtype(name)
         case {"float": str(text)}:
             return float(text)

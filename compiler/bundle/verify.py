@@ -22,7 +22,7 @@ _WRAPPER_DECLARATION = re.compile(
 )
 # The signature above each kernel of a generated source: its name, inputs and outputs.
 _KERNEL_SIGNATURE = re.compile(r"^// (.*?)\((.*)\) -> \((.*)\)\nnamespace (?:own|fused) ", re.M)
-_DTYPE = re.compile(rf"\b({'|'.join(ir.DTYPES)})\[")
+_DTYPE = re.compile(rf"\b({'|'.join(specs.DTYPES)})\[")
 
 
 def require(holds: object, problem: str) -> None:

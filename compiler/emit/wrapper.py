@@ -54,7 +54,7 @@ def _port(port: ir.Port, constant: str, size_names: dict[str, int]) -> _Port:
             for size in sizes
         )
     name = specs.dtype_name(port.spec)
-    dtype = f"DFLOW_{name.upper()}" if name in ir.DTYPES else "DFLOW_DTYPE_OTHER"
+    dtype = f"DFLOW_{name.upper()}" if name in specs.DTYPES else "DFLOW_DTYPE_OTHER"
     return _Port(port.name, _Check(constant, str(port.spec), dtype, name, axes, port.optional))
 
 

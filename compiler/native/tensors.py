@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from dflowc.compiler import ir
+from dflowc.compiler import specs
 from dflowc.compiler.native import ranges, scalars
 from dflowc.compiler.native.expr import INDEX, ONE, ZERO, Expr, const, variable
 from dflowc.compiler.native.ranges import Range
 from dflowc.compiler.native.sizes import Shape
 
-DTYPES = tuple(name for name in ir.DTYPES if not name.startswith("complex"))
+DTYPES = tuple(name for name in specs.DTYPES if not name.startswith("complex"))
 
 # In a check, the value of its witness.
 FOUND = Expr("found", INDEX)

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from dflowc._models.onnx_file import OnnxFile
-from dflowc.compiler import ir, specs
+from dflowc.compiler import specs
 from dflowc.compiler.bundle.json_file import read_json
 from dflowc.compiler.errors import DflowError
 from dflowc.compiler.options import is_name
@@ -38,7 +38,7 @@ class _Quantization(Struct):
 
 class _Input(Struct):
     name: _Text
-    dtype: Literal[ir.DTYPES]  # type: ignore[valid-type]
+    dtype: Literal[specs.DTYPES]  # type: ignore[valid-type]
     shape: Annotated[list[_Count | None], Meta(description="a list of sizes, with null for any")]
     layout: Literal["NCHW", "NHWC"] | None = None
     quantization: _Object | None = None

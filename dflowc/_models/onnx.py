@@ -16,8 +16,8 @@ from dflowc._models.session import CPU, CUDA_PROVIDERS, Providers, Session, miss
 from dflowc._udf import recorder as recording
 from dflowc._udf.arguments import check_constants
 from dflowc._udf.code import ModelCode
-from dflowc._udf.configured import Configured
-from dflowc._udf.options import Options, check_options, given_to
+from dflowc._udf.configured import Configured, check_options
+from dflowc._udf.options import Options, given_to
 from dflowc._udf.python_code import PythonCode
 from dflowc._udf.recorder import LiveArgument, LiveNode, wiring_error
 from dflowc.compiler import ir

@@ -116,7 +116,7 @@ def _unsupported_type(value_type: Any) -> str | None:
             return _unsupported_type(value_type.map_type.value_type)
         case "tensor_type":
             dtype = _dtype_name(value_type.tensor_type)
-            return None if dtype in (*ir.DTYPES, "string", "undefined") else dtype
+            return None if dtype in (*specs.DTYPES, "string", "undefined") else dtype
     return str(field).removesuffix("_type").replace("_", " ")
 
 
@@ -150,7 +150,7 @@ def _input_port(value: Any, taken: set[str]) -> ir.Port:
         case "sequence":
             # ONNX Runtime does not hold a sequence's items to their declared shape.
             dtype = _dtype_name(without_optional(value.type).sequence_type.elem_type.tensor_type)
-            item = ir.Port(spec=specs.from_parts(dtype, None)) if dtype in ir.DTYPES else None
+            item = ir.Port(spec=specs.from_parts(dtype, None)) if dtype in specs.DTYPES else None
             return ir.Port(value.name, optional=is_optional, is_list=True, item=item)
     return _port(value, shape_of(value.type), taken)
 
@@ -171,7 +171,7 @@ def _port(value: Any, shape: Shape | None, taken: set[str]) -> ir.Port:
         sizes.append(name)
         taken.add(name)
     dtype = _dtype_name(tensor)
-    spec = specs.from_parts(dtype if dtype in ir.DTYPES else None, None if shape is None else tuple(sizes))
+    spec = specs.from_parts(dtype if dtype in specs.DTYPES else None, None if shape is None else tuple(sizes))
     return ir.Port(value.name, spec, is_optional)
 
 

@@ -3,8 +3,9 @@
 import functools
 from typing import Any
 
-from dflowc._udf.code import Code
-from dflowc._udf.options import Options, check_options
+from dflowc._udf.code import Code, ModelCode
+from dflowc._udf.options import Options, given_to
+from dflowc.compiler import options as schema
 
 
 class Configured:
@@ -28,6 +29,16 @@ class Configured:
     def __reduce__(self) -> tuple[Any, ...]:
         function, arguments, keywords = self._code.recipe()
         return functools.partial(function, **keywords, **self._options), arguments
+
+
+def check_options(given: Options, udf: str) -> dict[str, Any]:
+    """The options in plain Python types. An error names `udf`."""
+    with given_to(udf):
+        checked = schema.check(given)
+        for model in (checked.get("models") or {}).values():
+            if not (isinstance(model, Configured) and isinstance(model._code, ModelCode)):
+                raise schema.MODELS.refusal("models", given["models"])
+    return checked
 
 
 def parts_of(udf: Configured) -> tuple[Code, Options]:

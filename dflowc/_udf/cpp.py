@@ -9,10 +9,10 @@ import numpy as np
 
 from dflowc._udf import recorder as recording
 from dflowc._udf.code import Code, Recipe, Stored
-from dflowc._udf.configured import Configured
-from dflowc._udf.options import Options, check_options, output_count
+from dflowc._udf.configured import Configured, check_options
+from dflowc._udf.options import Options, output_count
 from dflowc._udf.recorder import Instance, LiveNode, Recorder, wiring_error
-from dflowc.compiler import ir
+from dflowc.compiler import ir, specs
 from dflowc.compiler.emit.project import INCLUDE_DIR
 from dflowc.compiler.errors import DflowError
 
@@ -21,7 +21,7 @@ def _attribute(value: Any) -> ir.AttributeValue:
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
     if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
-        if str(np.dtype(value)) in ir.DTYPES:
+        if str(np.dtype(value)) in specs.DTYPES:
             return ir.Dtype(np.dtype(value).name)
     elif isinstance(value, os.PathLike):
         return os.fsdecode(value)

@@ -19,13 +19,8 @@ def given_to(udf: str) -> Iterator[None]:
         raise DflowError("misconfig.option", f"{udf}: {error}", node=udf, hint=error.hint) from None
 
 
-def check_options(given: Options, udf: str) -> dict[str, Any]:
-    with given_to(udf):
-        return schema.check(given)
-
-
 def node_fields(options: Options) -> dict[str, Any]:
-    """Those that a node of the IR has, as it has them."""
+    """The options that are fields of an `ir.Node`, in the form that they have there."""
     return {**schema.to_fields(options), "models": tuple(sorted(options.get("models") or ()))}
 
 

@@ -11,8 +11,8 @@ from dflowc._base import unpickling
 from dflowc._udf import recorder as recording
 from dflowc._udf.annotations import local_aliases
 from dflowc._udf.code import Recipe
-from dflowc._udf.configured import Configured, parts_of
-from dflowc._udf.options import Options, check_options
+from dflowc._udf.configured import Configured, check_options, parts_of
+from dflowc._udf.options import Options
 from dflowc._udf.python_code import PythonCode
 from dflowc.compiler.errors import DflowError
 from dflowc.compiler.origins import is_installed

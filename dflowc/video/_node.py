@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from dflowc._udf import recorder as recording
+from dflowc._udf.configured import check_options
 from dflowc._udf.cpp import CppCode
-from dflowc._udf.options import check_options
 from dflowc._udf.recorder import LiveArgument, Stream, wiring_error
 from dflowc.compiler import ir
 from dflowc.compiler.errors import DflowError
