@@ -7,7 +7,7 @@ from dflowc._dump.dumping import begin_dump
 from dflowc._graph.program import lower
 from dflowc._graph.recording import Recording
 from dflowc._launch.deploy import read_deploy
-from dflowc._launch.revising import plan_for
+from dflowc._launch.preparing import plan_for
 from dflowc._run.limits import path_setting
 from dflowc._run.run import Run
 
@@ -25,6 +25,6 @@ def start(
         if is_deployed
         else {}
     )
-    plan = plan_for(recorded, overrides)
+    prepared = plan_for(recorded, overrides)
     sink = None if folder is None else begin_dump(folder, lower(recorded.name, [recorded], recorded.name))
-    return Run(plan, settings, sink)
+    return Run(prepared, settings, sink)

@@ -4,9 +4,9 @@ Streams are numbered: the graph's inputs first, then the outputs of each call in
 """
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, NoReturn, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from dflowc.compiler.c_data import Struct
 from dflowc.compiler.port_spec import PortSpec
@@ -120,18 +120,6 @@ class CallPlan(NamedTuple):
         return str(role.word) if (role := self.descriptor["fusion"]) else "none"
 
 
-class Pickle(NamedTuple):
-    """Code for an executor."""
-
-    data: bytes
-    # The project's modules that it may import.
-    modules: frozenset[str]
-    # The random generators in it, in the order in which loading gives them.
-    generators: list[Any]
-    # What it uses of libraries, such as "numpy.random.rand".
-    library_names: set[str]
-
-
 class Plan(NamedTuple):
     name: str
     inputs: tuple[str, ...]
@@ -141,20 +129,13 @@ class Plan(NamedTuple):
     outputs: tuple[int, ...]
     returns: Literal["nothing", "stream", "tuple", "dict"]
     output_keys: tuple[str, ...] = ()
-    # Raises DflowError for values that the graph's own annotations refuse. The int is an input that is fed alone.
-    check_inputs: Callable[[tuple[Any, ...], int | None], None] | None = None
+    # By input: what the graph's own annotations accept. `location` is that of its function, for messages.
+    input_specs: tuple[PortSpec | None, ...] = ()
+    location: str = ""
     # For each output, whether its result is a list.
     list_outputs: tuple[bool, ...] = ()
     # What sends each stream, for messages.
     stream_labels: tuple[str, ...] = ()
-    # `_pickling.pickling.for_executor`.
-    pickle: Callable[..., Pickle] | None = None
-    # After that has failed for the named nodes, raises the error that says why.
-    blame: Callable[[Exception, Sequence[str]], NoReturn] | None = None
-    # The same plan with other code for one node: (name, udf, args, kwargs).
-    revise: Callable[[str, Any, tuple[Any, ...], dict[str, Any]], "Plan"] | None = None
-    # `_launch.reachable.used_on_threads`.
-    used_on_threads: Callable[["Plan"], Iterable[Any]] | None = None
 
 
 def plan_of_one_node(plan: Plan, index: int, is_tapped: bool) -> Plan:

@@ -19,7 +19,7 @@ import numpy as np
 from dflowc import video
 from dflowc._api.graphs import graph, recording_of
 from dflowc._cli import index
-from dflowc._launch.revising import plan_for
+from dflowc._launch.preparing import plan_for
 from dflowc._run.limits import check_settings
 from dflowc._run.run import Run
 from dflowc.compiler.errors import DflowError, from_os_error
@@ -214,9 +214,9 @@ def _read_frames(path: Path, whole: Origin, names: Sequence[str], numbering: Num
     # Decoding is a run of its own, which stays out of the user's trace and dump.
     try:
         # The path is absolute, or a name that begins with ~ would be taken for a home folder.
-        plan = plan_for(recording_of(graph(lambda: video.source(path.absolute()))), {})
+        prepared = plan_for(recording_of(graph(lambda: video.source(path.absolute()))), {})
         with Run(
-            plan, check_settings(_FRAMES_AHEAD, "block", None, None)._replace(trace=None, stall_time=0)
+            prepared, check_settings(_FRAMES_AHEAD, "block", None, None)._replace(trace=None, stall_time=0)
         ) as run:
             while (frame := run.pull()) is not None:
                 origin = _frame_origin(whole, frame.trans_id)

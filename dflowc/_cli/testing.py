@@ -14,7 +14,7 @@ from dflowc._cli.arguments import GraphName, Inputs, Settings, Source, module_of
 from dflowc._cli.feeding import find_inputs, items_for, outcomes
 from dflowc._cli.tolerances import Atol, Rtol
 from dflowc._dump.sealed import reading
-from dflowc._launch.revising import plan_for
+from dflowc._launch.preparing import plan_for
 from dflowc._run import limits
 from dflowc._run.reporter import ends_the_run
 from dflowc._run.run import Run

@@ -1,26 +1,21 @@
 """From a program of one graph, and its libraries, to what the runtime is given."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from dflowc._binding.plan import ArgumentPlan, CallPlan, NodePlan, Placement, Plan
-from dflowc._bundle.saving import blame
 from dflowc._graph.program import Program
-from dflowc._pickling.pickling import for_executor
 from dflowc._udf.code import Code, ModelCode
 from dflowc._udf.configured import Configured, parts_of
 from dflowc._udf.python_code import PythonCode
 from dflowc._udf.recorder import LiveNode
-from dflowc.compiler import ir, specs
+from dflowc.compiler import ir
 from dflowc.compiler.c_data import Struct
 from dflowc.compiler.descriptors import lower_graph
-from dflowc.compiler.errors import DflowError
 from dflowc.compiler.passes.check_specs import spec_of
 from dflowc.compiler.passes.find_items import find_items
-from dflowc.compiler.values import SKIP
 from dflowc.compiler.wiring import Step, Wiring, resolve
 
 
@@ -98,29 +93,6 @@ def _call(step: Step, descriptor: Struct, constants: tuple[Any, ...], wiring: Wi
     )
 
 
-def _input_checker(graph: ir.Graph) -> Callable[[tuple[Any, ...], int | None], None] | None:
-    checked = [(index, port, spec) for index, port in enumerate(graph.inputs) if (spec := spec_of(port))]
-
-    def check(values: tuple[Any, ...], alone: int | None) -> None:
-        named_sizes: dict[str, int] = {}
-        given = dict(enumerate(values, alone or 0))
-        for index, port, spec in (
-            checked if len(values) == (len(graph.inputs) if alone is None else 1) else ()
-        ):
-            value = given.get(index, SKIP)
-            if value is not SKIP and (found := spec.find_mismatch(value, named_sizes)):
-                place = f", {graph.location}" if graph.location else ""
-                expected, received = str(spec), found.received
-                raise DflowError(
-                    "misconfig.type",
-                    f"{graph.name} cannot take this value for {port.name}",
-                    detail=specs.compare((expected, f"{graph.name}({port.name}){place}"), (received, "")),
-                    facts={"expected": expected, "received": received},
-                )
-
-    return check if checked else None
-
-
 def make_plan(program: Program, libraries: Mapping[str, Path]) -> Plan:
     [graph], [recording] = program.module.graphs, program.recordings
     wiring = resolve(program.module, graph)
@@ -145,9 +117,8 @@ def make_plan(program: Program, libraries: Mapping[str, Path]) -> Plan:
         graph.outputs,
         graph.returns,
         graph.output_keys,
-        _input_checker(graph),
+        tuple(map(spec_of, graph.inputs)),
+        str(graph.location or ""),
         tuple(stream in items for stream in graph.outputs),
         tuple(source.label for source in wiring.sources),
-        for_executor,
-        functools.partial(blame, program),
     )

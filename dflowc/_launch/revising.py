@@ -1,25 +1,19 @@
-"""Plans a graph for its start, and again with one node's code replaced."""
+"""Records and plans a graph again with other code for one node, for `run.replace`."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from dflowc._binding.plan import Plan
 from dflowc._graph.definition import Subgraph
-from dflowc._graph.program import lower
 from dflowc._graph.recording import Recording
-from dflowc._launch import deploy
-from dflowc._launch.called_models import load_called_models
-from dflowc._launch.planning import make_plan
+from dflowc._launch.preparing import Prepared, plan_for
 from dflowc._udf.code import ModelCode
 from dflowc._udf.configured import parts_of
 from dflowc._udf.python import as_configured, pyflow
 from dflowc._udf.python_code import PythonCode
-from dflowc._udf.reachable import used_on_threads
 from dflowc._udf.recorder import LiveArgument, LiveCall, LiveNode, Recorder, Stream, active
 from dflowc.compiler import ir
-from dflowc.compiler.build.libraries import no_progress
 from dflowc.compiler.errors import DflowError
 
 
@@ -110,19 +104,8 @@ def _record_again(old: Recording, name: str, substitute: _Substitute) -> Recordi
     return dataclasses.replace(old, recorder=recorder)
 
 
-def plan_for(recording: Recording, overrides: deploy.Overrides, only: str | None = None) -> Plan:
-    """Validates, and builds what is not cached. With `only`, no other node gets a library: theirs may be gone."""
-    program = lower(recording.name, [recording], recording.name)
-    program = dataclasses.replace(program, module=deploy.apply(program.module, overrides))
-    program.require_valid()
-    plan = make_plan(program, program.libraries(no_progress, is_portable=False, only=only))
-    load_called_models(plan)
-    return plan._replace(revise=_reviser(recording, overrides), used_on_threads=used_on_threads)
-
-
-def _reviser(recording: Recording, overrides: deploy.Overrides) -> Callable[..., Plan]:
-    def revise(name: str, udf: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan:
-        substitute = _Substitute(recording.recorder.nodes[name], udf, args, kwargs)
-        return plan_for(_record_again(recording, name, substitute), overrides, only=name)
-
-    return revise
+def revise(old: Prepared, name: str, udf: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Prepared:
+    """The same graph, with `udf` as the code of the node `name`."""
+    [recording] = old.program.recordings
+    substitute = _Substitute(recording.recorder.nodes[name], udf, args, kwargs)
+    return plan_for(_record_again(recording, name, substitute), old.overrides, only=name)

@@ -14,17 +14,16 @@ import types
 import uuid
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from dflowc._base import importing, unpickling
 from dflowc._base.attachments import Attachment
 from dflowc._base.bytecode import uses_of
+from dflowc._base.generators import is_generator, reduce_unseeded
 from dflowc._base.unpickling import rebuild, type_name
-from dflowc._binding.plan import Pickle
 from dflowc._pickling.copying import CopyingPickler, by_value
 from dflowc._pickling.module_state import ModuleState, Rebuilt, cells_of
 from dflowc._pickling.project import Project
-from dflowc._remote import seeding
 from dflowc._udf.python import decorate_loaded_classes
 from dflowc._udf.recorder import active
 
@@ -42,6 +41,18 @@ _FUNCTION_ATTRIBUTES = (
     *("__annotations__", "__defaults__", "__kwdefaults__"),
 )
 _PROCESS_TOKEN = uuid.uuid4().hex
+
+
+class Pickle(NamedTuple):
+    """Code for an executor."""
+
+    data: bytes
+    # The project's modules that it may import.
+    modules: frozenset[str]
+    # The random generators in it, in the order in which loading gives them.
+    generators: list[Any]
+    # What it uses of libraries, such as "numpy.random.rand".
+    library_names: set[str]
 
 
 class _Discard:
@@ -107,8 +118,8 @@ class _Pickler(CopyingPickler):
                 return tuple, ()
             # It may pickle itself by name.
             state.modules.add(place[0])
-        if seeding.is_generator(value):
-            if self._job.is_stored and (fresh := seeding.reduce_unseeded(value, state.project.mentions)):
+        if is_generator(value):
+            if self._job.is_stored and (fresh := reduce_unseeded(value, state.project.mentions)):
                 return fresh
             self.generators.append(value)
         reduced = super().reducer_override(value)

@@ -14,7 +14,10 @@ from dflowc._base.attachments import pickled_as
 from dflowc._binding.description import Description
 from dflowc._binding.machine import Machine
 from dflowc._binding.native import lib
-from dflowc._binding.plan import NodePlan, Pickle, Plan, Settings, plan_of_one_node
+from dflowc._binding.plan import NodePlan, Plan, Settings, plan_of_one_node
+from dflowc._launch.preparing import Prepared
+from dflowc._pickling.diagnosis import raise_unpicklable
+from dflowc._pickling.pickling import Pickle, for_executor
 from dflowc._remote import control, output, reentry
 from dflowc._remote.child import ChildExecutor
 from dflowc._remote.environment import cpus_of, device_of, environment, own_variables
@@ -23,6 +26,7 @@ from dflowc._remote.packing import Packer
 from dflowc._remote.pinning import Pins
 from dflowc._remote.seeding import DriverGenerators
 from dflowc._remote.settings import DriverSettings, interpreter_variables
+from dflowc._udf.reachable import used_on_threads
 from dflowc.compiler.errors import DflowError
 
 if TYPE_CHECKING:
@@ -60,8 +64,9 @@ def _new_artifacts() -> "Artifacts":
 
 
 class ExecutorPool:
-    def __init__(self, plan: Plan, settings: Settings, pins: Pins) -> None:
+    def __init__(self, prepared: Prepared, settings: Settings, pins: Pins) -> None:
         """Raises for what cannot be sent, before anything is started."""
+        plan = prepared.plan
         self.packer: Packer | None = None
         self.pins = pins
         self._settings = settings
@@ -79,24 +84,24 @@ class ExecutorPool:
         self.spans_hosts = any(node.is_distant for node in plan.nodes)
         self._make_actor = _connect_to_ray() if self.spans_hosts else None
         groups = _groups(plan)
-        if groups and plan.used_on_threads:
-            self._generators.leave_to_threads(plan.used_on_threads(plan))
-        self._groups = list(zip(groups, self._pickle_groups(plan, groups) if groups else (), strict=True))
-        if self._groups and (pickle := plan.pickle):
+        if groups:
+            self._generators.leave_to_threads(used_on_threads(plan))
+        self._groups = list(zip(groups, self._pickle_groups(prepared, groups) if groups else (), strict=True))
+        if self._groups:
             run = id(self) ^ time.time_ns()
-            dumps = functools.partial(pickle, known=self._modules, only_known=self.spans_hosts)
+            dumps = functools.partial(for_executor, known=self._modules, only_known=self.spans_hosts)
             # Not os.memfd_create, which conda's builds of Python lack.
             with tempfile.TemporaryFile() as file:
                 classes = None if self.spans_hosts else file.fileno()
                 self.packer = Packer(lambda value: dumps(value).data, run, classes)
             _open_fleets.add(self)
 
-    def pickle_nodes(self, plan: Plan, indices: Sequence[int]) -> Pickled:
-        return self._pickle_groups(plan, [indices])[0]
+    def pickle_nodes(self, prepared: Prepared, indices: Sequence[int]) -> Pickled:
+        return self._pickle_groups(prepared, [indices])[0]
 
-    def _pickle_groups(self, plan: Plan, groups: Sequence[Sequence[int]]) -> list[Pickled]:
+    def _pickle_groups(self, prepared: Prepared, groups: Sequence[Sequence[int]]) -> list[Pickled]:
         """The nodes of a group go in one pickle, so that what they share stays shared."""
-        assert plan.blame is not None
+        plan = prepared.plan
         settings = DriverSettings.capture()
         artifact_sets = [
             _new_artifacts() if plan.nodes[indices[0]].is_distant else None for indices in groups
@@ -105,29 +110,26 @@ class ExecutorPool:
         for indices, artifacts in zip(groups, artifact_sets, strict=True):
             plans = [plan_of_one_node(plan, index, self._settings.is_tapped) for index in indices]
             try:
-                pickles.append(self._pickle(plan, (plans, settings), artifacts))
+                pickles.append(self._pickle((plans, settings), artifacts))
             except DflowError:
                 raise
             except Exception as error:
-                plan.blame(error, [plan.nodes[index].name for index in indices])
+                raise_unpicklable(prepared.program, error, [plan.nodes[index].name for index in indices])
         if self.packer is None:
             self._modules = self._modules.union(*(each.modules for each in pickles))
         numbers = self._generators.add([(each.generators, each.library_names) for each in pickles])
         pickled = []
         for each, number, artifacts in zip(pickles, numbers, artifact_sets, strict=True):
             lacking = self._modules - each.modules
-            others = self._pickle(plan, None, artifacts, lacking).data if lacking else b""
+            others = self._pickle(None, artifacts, lacking).data if lacking else b""
             pickled.append(Pickled(each.data, others, self._generators, number, artifacts))
         return pickled
 
-    def _pickle(
-        self, plan: Plan, value: Any, artifacts: "Artifacts | None", carry: Collection[str] = ()
-    ) -> Pickle:
-        assert plan.pickle is not None
+    def _pickle(self, value: Any, artifacts: "Artifacts | None", carry: Collection[str] = ()) -> Pickle:
         if artifacts is not None:
-            return plan.pickle(value, lambda each: artifacts.place(self.pins.pin(each)), carry=carry)
+            return for_executor(value, lambda each: artifacts.place(self.pins.pin(each)), carry=carry)
         with pickled_as(self.pins.pin):
-            return plan.pickle(value, carry=carry)
+            return for_executor(value, carry=carry)
 
     def start(self, machine: Machine, plan: Plan) -> None:
         if not self._groups:

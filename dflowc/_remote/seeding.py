@@ -14,6 +14,7 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from dflowc._base.generators import generator_kind, is_generator
 from dflowc._remote.import_hooks import loaded, when_imported
 
 # A library's name for its global generator, or an object's position among those of one pickle.
@@ -27,36 +28,6 @@ _GLOBAL_GENERATORS: dict[str, Callable[[Any], Any]] = {
     "torch": lambda module: module.default_generator,
 }
 _DRAWS = "rand|normal|uniform|bernoulli|multinomial|poisson|dropout|distributions"
-
-
-def _kind(value: Any) -> str | None:
-    kinds = (
-        ("random", "Random"),
-        ("numpy.random", "BitGenerator"),
-        ("numpy.random", "RandomState"),
-        ("torch", "Generator"),
-    )
-    bases = type(value).__mro__
-    return next(
-        (name for module, name in kinds if vars(sys.modules.get(module) or re).get(name) in bases), None
-    )
-
-
-def is_generator(value: Any) -> bool:
-    """A NumPy `Generator` is not one itself, but holds a `BitGenerator`."""
-    return type(value).__module__ != "builtins" and _kind(value) is not None
-
-
-def reduce_unseeded(generator: Any, is_written: Callable[[int], bool]) -> tuple[Any, ...] | None:
-    """For a NumPy generator that the system seeded: how to pickle it so that each load seeds it anew.
-
-    The system's seed has 128 random bits. `is_written` tells it from a seed of that size in the program's text.
-    """
-    bits = generator._bit_generator if _kind(generator) == "RandomState" else generator
-    seed = getattr(getattr(bits, "seed_seq", None), "entropy", None)
-    if not (isinstance(seed, int) and 96 < seed.bit_length() <= 128) or is_written(seed):
-        return None
-    return type(generator), () if bits is generator else (bits,)
 
 
 def _generators_behind(value: Any) -> Iterator[Any]:
@@ -73,7 +44,7 @@ def _generators_behind(value: Any) -> Iterator[Any]:
 
 def _state_of(generator: Any) -> bytes:
     """Loading it imports neither torch nor `numpy.random`."""
-    match _kind(generator):
+    match generator_kind(generator):
         case "Random":
             state = generator.getstate()
         case "BitGenerator":
@@ -93,7 +64,7 @@ def _seed_torch(generator: Any, seed: int) -> None:
 
 def _restore(generator: Any, pickled: bytes) -> None:
     state = pickle.loads(pickled)
-    match _kind(generator):
+    match generator_kind(generator):
         case "Random":
             generator.setstate(state)
         case "BitGenerator":
@@ -115,7 +86,7 @@ def _reseed(generator: Any, identity: Identity) -> None:
 
     digest = hashlib.sha256(_state_of(generator) + repr(identity).encode()).digest()
     seed = int.from_bytes(digest[:16])
-    match _kind(generator):
+    match generator_kind(generator):
         case "Random":
             generator.seed(seed)
         case "BitGenerator":

@@ -5,7 +5,9 @@ from typing import Any
 
 from dflowc._binding.description import Description
 from dflowc._binding.native import bridge
-from dflowc._binding.plan import NodePlan, Plan, Settings
+from dflowc._binding.plan import NodePlan, Settings
+from dflowc._launch.preparing import Prepared
+from dflowc._launch.revising import revise
 from dflowc._observe.layout import Layout
 from dflowc._remote.pool import ExecutorPool
 from dflowc._run.reporter import Reporter
@@ -13,8 +15,10 @@ from dflowc.compiler.errors import DflowError
 
 
 class Replacer:
-    def __init__(self, plan: Plan, settings: Settings, reporter: Reporter, pool: ExecutorPool) -> None:
-        self._plan = plan
+    def __init__(
+        self, prepared: Prepared, settings: Settings, reporter: Reporter, pool: ExecutorPool
+    ) -> None:
+        self._prepared = prepared
         self._settings = settings
         self._reporter = reporter
         self._pool = pool
@@ -25,23 +29,24 @@ class Replacer:
     ) -> NodePlan:
         if self._reporter.machine.is_own_thread():
             raise self._reporter.error("runtime.deadlock", None, None)
-        name = self._plan.nodes[index].name
-        if any(call.node == index and call.kind != "plain" for call in self._plan.calls):
+        name = self._prepared.plan.nodes[index].name
+        if any(call.node == index and call.kind != "plain" for call in self._prepared.plan.calls):
             raise self._refusal(name)
         with self._lock:
-            assert self._plan.revise is not None
-            revised = self._plan.revise(name, udf, args, kwargs)
-            self._swap(port, index, self._pool.pins.pin_revision(self._plan, revised, index))
-            return self._plan.nodes[index]
+            revised = revise(self._prepared, name, udf, args, kwargs)
+            pinned = self._pool.pins.pin_revision(self._prepared.plan, revised.plan, index)
+            self._swap(port, index, revised._replace(plan=pinned))
+            return self._prepared.plan.nodes[index]
 
     def _refusal(self, name: str) -> DflowError:
         message = f"{name} cannot be replaced: it is a source, a Queue function or a built-in node"
         hint = "those have no place between two transactions; start another run"
         return DflowError("misconfig.graph_shape", message, node=name, hint=hint)
 
-    def _swap(self, port: bridge.Port, index: int, plan: Plan) -> None:
+    def _swap(self, port: bridge.Port, index: int, revised: Prepared) -> None:
+        plan = revised.plan
         machine, pool, node = self._reporter.machine, self._pool, plan.nodes[index]
-        pickled = pool.pickle_nodes(plan, [index]) if node.is_remote else None
+        pickled = pool.pickle_nodes(revised, [index]) if node.is_remote else None
         description = Description(plan, self._settings, pool.packer, only=index)
         executors = None
         try:
@@ -60,7 +65,7 @@ class Replacer:
             raise
         finally:
             if has_succeeded := machine.end_replacement():
-                self._plan = plan
+                self._prepared = revised
                 self._reporter.explainer.note_replacement(Layout(plan))
             if executors is not None:
                 pool.finish_replacement(index, executors, has_succeeded)

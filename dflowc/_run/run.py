@@ -13,8 +13,9 @@ import numpy as np
 from dflowc._binding import meta as metadata
 from dflowc._binding.machine import Machine
 from dflowc._binding.native import bridge
-from dflowc._binding.plan import Plan, Settings
+from dflowc._binding.plan import Settings
 from dflowc._binding.timeouts import check_timeout
+from dflowc._launch.preparing import Prepared
 from dflowc._observe.explainer import Explainer
 from dflowc._observe.layout import Layout
 from dflowc._observe.tracing import Tracer
@@ -24,6 +25,7 @@ from dflowc._run import open_runs
 from dflowc._run.dispatcher import EventDispatcher
 from dflowc._run.ending import Ending, State
 from dflowc._run.failures import UnseenFailures
+from dflowc._run.input_checks import input_checker
 from dflowc._run.mapping import Target, map_in_order
 from dflowc._run.names import Names
 from dflowc._run.replacing import Replacer
@@ -46,15 +48,17 @@ class Run:
 
     _has_started = _is_in_with_block = False
 
-    def __init__(self, plan: Plan, settings: Settings, sink: Sink | None = None) -> None:
+    def __init__(self, prepared: Prepared, settings: Settings, sink: Sink | None = None) -> None:
+        plan = prepared.plan
         settings = settings._replace(is_tapped=sink is not None)
         self._names = Names(plan)
-        self._check_inputs = plan.check_inputs
+        self._check_inputs = input_checker(plan)
         self._devices = [node.placement.device_text for node in plan.nodes]
         pins = Pins()
         try:
             plan = pins.pin_libraries(plan)
-            self._pool = ExecutorPool(plan, settings, pins)
+            prepared = prepared._replace(plan=plan)
+            self._pool = ExecutorPool(prepared, settings, pins)
             self._machine = Machine(plan, settings, self._pool.packer)
         except BaseException:
             pins.release()
@@ -67,7 +71,7 @@ class Run:
         )
         self._unseen = UnseenFailures(skips_records=settings.errors == "log")
         self._ending = ending = Ending(plan, self._machine, self._pool, self._reporter)
-        ending.replacer = Replacer(plan, settings, self._reporter, self._pool)
+        ending.replacer = Replacer(prepared, settings, self._reporter, self._pool)
         keys = plan.output_keys if plan.returns == "dict" else None
         # Ctrl-C may come between any two of these lines.
         try:

@@ -15,7 +15,7 @@ from dflowc import flow_func as ff
 from dflowc._api.graphs import graph, recording_of
 from dflowc._binding.low_level.message import make_list, to_message
 from dflowc._dump.records import ITEM
-from dflowc._launch.revising import plan_for
+from dflowc._launch.preparing import plan_for
 from dflowc._run import limits
 from dflowc._run.run import Run
 from dflowc._testing.dumps import Call, Dump, Message
@@ -129,10 +129,10 @@ class Bench:
         node = _alone(live[0].node, calls)
         align = live[0].node.options.get("align")
         self._fills_with_none = align is not None and not align.drop
-        self._plan = plan_for(recording_of(graph(lambda feed: _wire(node, live, feed))), {})
+        self._prepared = plan_for(recording_of(graph(lambda feed: _wire(node, live, feed))), {})
 
     def start(self) -> Run:
-        return Run(self._plan, limits.check_settings(_QUEUE_DEPTH, "block", None, None))
+        return Run(self._prepared, limits.check_settings(_QUEUE_DEPTH, "block", None, None))
 
     def _slot(self, stream: int, message: Message) -> _Slot:
         try:
