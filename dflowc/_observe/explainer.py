@@ -5,8 +5,7 @@ import time
 from collections.abc import Callable
 
 from dflowc._base import stacks
-from dflowc._binding.machine import Machine
-from dflowc._binding.native import lib
+from dflowc._binding.machine import Machine, state_name
 from dflowc._observe import waits
 from dflowc._observe.bottleneck import find_bottleneck
 from dflowc._observe.layout import Layout
@@ -58,7 +57,7 @@ class Explainer:
 
     def verdict(self, snapshot: Snapshot, *, may_wait: bool) -> list[str]:
         nodes = zip(self.layout.nodes, snapshot.nodes, strict=True)
-        if failed := [node.name for node, stats in nodes if stats.state == lib.DFRT_PROC_ERROR]:
+        if failed := [node.name for node, stats in nodes if state_name(stats.state) == "ProcError"]:
             return [f"failed: {listing(failed)} ended the run"]
         causes = waits.find_causes(snapshot)
         is_at_rest = not any(cause.kind in _OWN_DOING for cause in causes)

@@ -7,15 +7,9 @@ import numpy as np
 
 from dflowc._binding import resources
 from dflowc._binding.machine import Machine, dtype_name, state_name
-from dflowc._binding.native import lib
+from dflowc._binding.stats import MESSAGE_TYPES
 from dflowc._observe.layout import Layout
 
-_TYPES = {
-    lib.DFLOW_MSG_TENSOR: "tensor",
-    lib.DFLOW_MSG_TENSOR_LIST: "list",
-    lib.DFLOW_MSG_OBJECT: "object",
-    lib.DFLOW_MSG_NONE: "None",
-}
 _RUN_KEYS = ("pushed", "finished", "failed", "dropped", "copies", "copied_bytes", "elapsed", "active_time")
 _DEBUG_KEYS = (
     *("workers", "wakeups", "helped_pieces", "rescues"),
@@ -91,7 +85,13 @@ class Snapshot:
 
     def last_message(self, edge: int) -> dict[str, Any]:
         stats = self.edges[edge]
-        kind = None if stats.messages == 0 else "fused" if stats.is_fused else _TYPES.get(stats.type, "bytes")
+        kind = (
+            None
+            if stats.messages == 0
+            else "fused"
+            if stats.is_fused
+            else MESSAGE_TYPES.get(stats.type, "bytes")
+        )
         is_shaped = kind in ("tensor", "object") and stats.rank >= 0
         return {
             "last_type": kind,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dflowc._binding.native import lib
+from dflowc._binding.stats import LACKS_PARTNER, LACKS_ROOM, WORKS
 from dflowc._observe.snapshot import Snapshot
 from dflowc._observe.tables import duration
 
@@ -52,12 +52,12 @@ class Cause:
 
 def _own_cause(snapshot: Snapshot, index: int) -> str | None:
     stats = snapshot.calls[index]
-    if stats.activity == lib.DFRT_LACKS_ROOM:
+    if stats.activity == LACKS_ROOM:
         return None
     if stats.call_age >= 0:
         is_source = snapshot.layout.calls[index].kind == "source"
         return "source" if is_source else "pending" if stats.is_pending else "running"
-    if stats.activity == lib.DFRT_WORKS:
+    if stats.activity == WORKS:
         return "starting" if stats.is_down else "dump" if snapshot.run.is_tap_full else None
     return "batch" if stats.is_lingering else None
 
@@ -81,9 +81,9 @@ def _wait_of(snapshot: Snapshot, index: int) -> Wait | None:
         inputs = [at for at, edge in enumerate(layout.edges) if edge.sender is None]
         return _for_room(snapshot, "the caller", snapshot.run.unadmitted_for, inputs)
     call, stats = layout.calls[index], snapshot.calls[index]
-    if stats.activity == lib.DFRT_LACKS_ROOM:
+    if stats.activity == LACKS_ROOM:
         return _for_room(snapshot, call.label, stats.activity_age, call.outputs)
-    if stats.activity == lib.DFRT_WORKS or not call.inputs:
+    if stats.activity == WORKS or not call.inputs:
         return None
     awaited = call.inputs[max(stats.awaited_input, 0)]
     edge = layout.edges[awaited]
@@ -132,7 +132,7 @@ def find_causes(snapshot: Snapshot) -> list[Cause]:
         return []
     finder = _Finder(snapshot)
     for index, stats in enumerate(snapshot.calls):
-        is_held_up = stats.activity in (lib.DFRT_LACKS_PARTNER, lib.DFRT_LACKS_ROOM)
+        is_held_up = stats.activity in (LACKS_PARTNER, LACKS_ROOM)
         if is_held_up or _own_cause(snapshot, index) not in (None, "source"):
             finder.follow(index)
     if snapshot.run.unadmitted_for >= 0:
@@ -164,8 +164,7 @@ def briefly(snapshot: Snapshot, cause: Cause) -> list[str]:
     joins = [
         f"{wait.waiter} is waiting for {wait.wanted}"
         for index, wait in cause.waits.items()
-        if cause.kind == "cycle"
-        or (index != _CALLER and snapshot.calls[index].activity == lib.DFRT_LACKS_PARTNER)
+        if cause.kind == "cycle" or (index != _CALLER and snapshot.calls[index].activity == LACKS_PARTNER)
     ]
     if cause.kind in own:
         return [own[cause.kind], *joins]

@@ -14,7 +14,6 @@ import threading
 import time
 from typing import Any
 
-from dflowc._binding.native import lib
 from dflowc._remote import control, output, signals
 from dflowc._remote.executor import Executor
 from dflowc._remote.parent_watch import ParentDeathWatch
@@ -94,7 +93,7 @@ class ChildExecutor(Executor):
         # A child has the cores of the thread that starts it, from its first instruction.
         if launch.cpus:
             os.sched_setaffinity(0, launch.cpus)
-        handshake = launch.handshake._replace(offset=lib.dfrt_executor_offset(self._handle))
+        handshake = launch.handshake._replace(offset=self._handle.offset())
         assignments = list(map(self._assign, self._codes))
         with _starting:
             self._socket, theirs = socket.socketpair()

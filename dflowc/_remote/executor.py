@@ -7,11 +7,11 @@ import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from dflowc._binding.description import Description
+from dflowc._binding.executors import ExecutorHandle
 from dflowc._binding.machine import Machine
-from dflowc._binding.native import ffi, lib
 from dflowc._remote import control, output
 from dflowc._remote.seeding import DriverGenerators, GeneratorReport
-from dflowc.compiler.errors import DflowError
 
 if TYPE_CHECKING:
     from dflowc._remote.artifacts import Artifacts
@@ -34,10 +34,9 @@ class Code(NamedTuple):
     """Nodes that were pickled together."""
 
     pickled: Pickled
-    # Of each: the runtime's description of it, and its replicas.
-    nodes: list[tuple[Any, int]]
-    # Keeps those descriptions alive.
-    owner: object
+    description: Description
+    # How many each has, by its index in the description.
+    replicas: dict[int, int]
 
 
 class Launch(NamedTuple):
@@ -65,11 +64,7 @@ class Executor(abc.ABC):
         self._lock = threading.RLock()
         self._is_exit_requested = self._was_killed = False
         self._queries: dict[str, queue.SimpleQueue[str | None]] = {}
-        self._handle = lib.dfrt_executor_create(machine.handle)
-        if self._handle == ffi.NULL:
-            raise DflowError(
-                "resource.memory", f"there is no shared memory for the executor of {launch.label}"
-            )
+        self._handle = ExecutorHandle(machine, launch.label)
         self._thread = threading.Thread(target=self._supervise, name="dflowc-executor", daemon=True)
 
     def start(self) -> None:
@@ -112,13 +107,14 @@ class Executor(abc.ABC):
         return not self._thread.is_alive()
 
     def _is_in_use(self, code: Code) -> bool:
-        return any(lib.dfrt_is_in_use(self._machine.handle, desc) for desc, _ in code.nodes)
+        return any(self._handle.is_in_use(code.description, node) for node in code.replicas)
 
     def _assign(self, code: Code) -> control.Assignment:
-        replica, addresses = self._launch.replica, []
-        for desc, replicas in code.nodes:
-            place = lib.dfrt_executor_host(self._handle, desc, replica) if replica < replicas else None
-            addresses.append((place.offset, place.channel) if place else (0, 0))
+        replica = self._launch.replica
+        addresses = [
+            self._handle.host(code.description, node, replica) if replica < count else (0, 0)
+            for node, count in code.replicas.items()
+        ]
         plans, other_modules, generators, number, artifacts = code.pickled
         seeds = generators.seeds((number, replica, self.restarts))
         digests = tuple(artifacts.by_digest) if artifacts else ()
@@ -163,17 +159,16 @@ class Executor(abc.ABC):
                 exit_reason = f"its executor could not be started or heard: {error}"
             self._lock.acquire()
             self._clean_up()
-            deaths_in_a_row = 1 if lib.dfrt_executor_completed_calls(self._handle) else deaths_in_a_row + 1
+            deaths_in_a_row = 1 if self._handle.has_completed_calls() else deaths_in_a_row + 1
             may_restart = deaths_in_a_row <= self._launch.restarts and not self._is_exit_requested
             if exit_reason and deaths_in_a_row > self._launch.restarts > 0:
                 exit_reason += (
                     f"\nthat is {deaths_in_a_row} deaths in a row, and restarts={self._launch.restarts}"
                 )
-            text = ffi.NULL if exit_reason is None else exit_reason.replace("\0", "").encode(errors="replace")
-            is_needed = lib.dfrt_executor_reap(self._handle, text, may_restart)
+            is_needed = self._handle.reap(exit_reason, may_restart)
             self.restarts += is_needed
             if is_needed and exit_reason:
                 output.log_restart(self._launch.label, exit_reason)
         self._codes = []
         self._lock.release()
-        lib.dfrt_executor_release(self._handle)
+        self._handle.release()

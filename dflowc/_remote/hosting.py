@@ -14,8 +14,9 @@ from collections.abc import Callable
 from typing import Any, TextIO
 
 from dflowc._base import unpickling
+from dflowc._binding import executors
 from dflowc._binding.machine import Machine
-from dflowc._binding.native import bridge, lib
+from dflowc._binding.native import bridge
 from dflowc._binding.plan import Plan, Post, Settings
 from dflowc._remote import control, reentry
 from dflowc._remote.packing import Packer
@@ -140,7 +141,7 @@ class NodeRunner:
         except BaseException as error:
             for _, post in wanted:
                 self._report(post, False, "build.load", b"load", error)
-                lib.dfrt_hosted_close(post.channel)
+                executors.close_channel(post.channel)
             return
         for at, post in wanted:
             threading.Thread(target=self._run, args=(plans[at], post, settings), daemon=True).start()
@@ -155,7 +156,7 @@ class NodeRunner:
 
     def _report(self, post: Post, is_late: bool, code: str, text: bytes, cause: Any) -> None:
         packed = b"" if cause is None else self._packer.pack_exception(text.decode(errors="replace"), cause)
-        lib.dfrt_hosted_fail(post.channel, is_late, code.encode(), text, packed, len(packed))
+        executors.fail_channel(post.channel, is_late, code, text, packed)
 
     def _run(self, plan: Plan, post: Post, settings: DriverSettings) -> None:
         try:
@@ -174,4 +175,4 @@ class NodeRunner:
                 self._report(post, False, failure[0], failure[3], failure[4])
             while event := port.next_event():
                 self._report(post, True, event[1][0], event[1][3], event[1][4])
-        lib.dfrt_hosted_close(post.channel)
+        executors.close_channel(post.channel)

@@ -7,7 +7,8 @@ import os
 import sys
 from typing import Any
 
-from dflowc._binding.native import bridge, lib
+from dflowc._binding import executors
+from dflowc._binding.native import bridge
 from dflowc._remote import control, signals
 from dflowc._remote.hosting import NodeRunner
 
@@ -33,9 +34,7 @@ def main(control_socket: int) -> None:
 
 
 def _connect(handshake: control.Handshake, control_socket: int) -> NodeRunner:
-    if not lib.dfrt_local_executor_connect(
-        handshake.arena, handshake.offset, control_socket, handshake.driver_pid
-    ):
+    if not executors.connect_local(handshake.arena, handshake.offset, control_socket, handshake.driver_pid):
         sys.exit("dflowc: the driver is gone, or its shared memory cannot be mapped")
     file = io.BufferedWriter(io.FileIO(control_socket, "w", closefd=False))
 

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from dflowc._base.attachments import pickled_as
 from dflowc._binding.description import Description
+from dflowc._binding.executors import arena_descriptor
 from dflowc._binding.machine import Machine
-from dflowc._binding.native import lib
 from dflowc._binding.plan import NodePlan, Plan, Settings, plan_of_one_node
 from dflowc._launch.preparing import Prepared
 from dflowc._pickling.diagnosis import raise_unpicklable
@@ -135,14 +135,12 @@ class ExecutorPool:
         if not self._groups:
             return
         # A restart may need it while the run is closing its own.
-        self._arena = io.FileIO(os.dup(lib.dfrt_arena_descriptor(machine.handle)))
+        self._arena = io.FileIO(os.dup(arena_descriptor(machine)))
         for indices, plans in self._groups:
-            executors = self._launch(
-                machine,
-                [plan.nodes[index] for index in indices],
-                _code(plan, machine.description, indices, plans),
-            )
-            self._hosts |= {index: executors[: plan.nodes[index].replicas] for index in indices}
+            replicas = {index: plan.nodes[index].replicas for index in indices}
+            nodes = [plan.nodes[index] for index in indices]
+            executors = self._launch(machine, nodes, Code(plans, machine.description, replicas))
+            self._hosts |= {index: executors[:count] for index, count in replicas.items()}
         self._groups = []
 
     def _launch(self, machine: Machine, nodes: list[NodePlan], code: Code) -> list[Executor]:
@@ -193,8 +191,8 @@ class ExecutorPool:
 
         But a group stays together, and the cluster may not have a node's resources twice.
         """
-        code = _code(plan, description, [index], plans)
         node = plan.nodes[index]
+        code = Code(plans, description, {index: node.replicas})
         if node.placement.group is None and not (node.is_distant and node.placement.resources):
             return self._launch(machine, [node], code)
         for executor in self._hosts[index]:
@@ -258,11 +256,6 @@ class ExecutorPool:
         if self.packer is not None:
             self.packer.close()
         self.pins.release()
-
-
-def _code(plan: Plan, description: Description, indices: Sequence[int], plans: Pickled) -> Code:
-    nodes = [(description.graph.nodes + index, plan.nodes[index].replicas) for index in indices]
-    return Code(plans, nodes, description)
 
 
 def _close_in_child() -> None:

@@ -9,7 +9,6 @@ from typing import Any
 import ray
 
 from dflowc._binding.machine import Machine
-from dflowc._binding.native import ffi, lib
 from dflowc._remote import control
 from dflowc._remote.artifacts import ArtifactReply, ArtifactRequest
 from dflowc._remote.executor import Code, Executor, Launch
@@ -88,7 +87,7 @@ class RayExecutor(Executor):
             # Its host had gone before Ray chose it. The next needs a name of its own, and so a new mailbox.
             with self._lock:
                 self._clean_up()
-                if not lib.dfrt_executor_reap(self._handle, ffi.NULL, True):
+                if not self._handle.reap(None, may_restart=True):
                     return None
                 self._spawn()
 
@@ -105,9 +104,7 @@ class RayExecutor(Executor):
         )
         before, theirs, after = time.monotonic_ns(), ray.get(_repeated(actor.clock)), time.monotonic_ns()
         # Within the round trip, it is likely the same clock.
-        lib.dfrt_executor_set_clock(
-            self._handle, 0 if before <= theirs <= after else theirs - (before + after) // 2
-        )
+        self._handle.set_clock(0 if before <= theirs <= after else theirs - (before + after) // 2)
         return node, path
 
     def _listen(self) -> str | None:
@@ -160,7 +157,7 @@ class RayExecutor(Executor):
         # Another try would be refused too.
         self._is_exit_requested, report = True, error.report
         text = report["message"] + (f"\nhint: {report['hint']}" if report.get("hint") else "")
-        lib.dfrt_executor_refuse(self._handle, error.code.encode(), text.encode(errors="replace"))
+        self._handle.fail_start(error.code, text)
         return f"its executor could not be started again: {report['message']}"
 
     def _on_control_message(self, connection: Connection, message: Any) -> None:
@@ -192,9 +189,9 @@ class RayExecutor(Executor):
         )
         self._suspect = None if exit_record else node
         if exit_record is None or exit_record.records is None:
-            lib.dfrt_executor_lose_track(self._handle)
+            self._handle.lose_track()
         else:
-            lib.dfrt_executor_deliver(self._handle, exit_record.records, len(exit_record.records))
+            self._handle.deliver(exit_record.records)
         if self._was_killed:
             return None
         actor = f"its Ray actor (pid {self.pid} on {self.host})"

@@ -9,7 +9,7 @@ from typing import Any
 
 import ray
 
-from dflowc._binding.native import lib
+from dflowc._binding.executors import ExecutorHandle
 from dflowc._remote import control, output
 from dflowc._remote.ray.message_batches import DRIVER, Ack, Mailbox, MessageBatch, PayloadRef
 from dflowc.compiler.errors import summarize
@@ -33,14 +33,14 @@ class ConnectionRegistry:
 class Connection:
     def __init__(
         self,
-        executor: Any,
+        executor: ExecutorHandle,
         label: str,
         registry: ConnectionRegistry,
         on_message: Callable[["Connection", Any], None],
     ) -> None:
         """`executor` is the runtime's. `on_message` gets each note that is not printed text."""
-        handle = lib.dfrt_executor_use_mailbox(executor)
-        self.id: int = lib.dfrt_mailbox_id(handle)
+        handle = executor.open_mailbox()
+        self.id = handle.id
         self.mailbox = Mailbox(handle, DRIVER)
         self.received_bytes = 0
         self.streams = {name: output.Lines(name, label) for name in ("stdout", "stderr")}
@@ -145,6 +145,6 @@ class Connection:
         for each in batch.payloads:
             if not each.is_for_driver:
                 self.mailbox.leave_stored(each, self._registry.note)
-        lib.dfrt_executor_deliver(self._executor, batch.records, len(batch.records))
+        self._executor.deliver(batch.records)
         self.received_bytes += len(batch.records)
         self._registry.acked[batch.sender] = self._next_number

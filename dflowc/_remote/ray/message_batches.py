@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import ray
 
-from dflowc._binding.native import bridge, ffi, lib
+from dflowc._binding.executors import MailboxHandle
+from dflowc._binding.native import bridge
 from dflowc._remote import output
 from dflowc.compiler.errors import summarize
 
@@ -87,15 +88,12 @@ def _fetch(references: list[Any]) -> dict[Any, list[np.ndarray]]:
 
 
 class Mailbox:
-    def __init__(self, handle: Any, sender: int) -> None:
-        self._handle = handle
-        self._address = int(ffi.cast("uintptr_t", handle))
+    def __init__(self, handle: MailboxHandle, sender: int) -> None:
+        self.flush_within = handle.flush_within
+        self._address = handle.address
         self._sender = sender
         self._control_messages: collections.deque[Any] = collections.deque()
         self._number = 0
-
-    def flush_within(self, delay: float) -> None:
-        lib.dfrt_mailbox_flush_within(self._handle, delay)
 
     def post(self, *control_messages: Any) -> None:
         self._control_messages.extend(control_messages)

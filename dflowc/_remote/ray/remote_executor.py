@@ -15,7 +15,7 @@ from typing import Any
 
 import ray
 
-from dflowc._binding.native import ffi, lib
+from dflowc._binding import executors
 from dflowc._remote import artifacts, control
 from dflowc._remote.environment import device_variables
 from dflowc._remote.hosting import NodeRunner
@@ -82,10 +82,7 @@ class RemoteExecutor:
         _keep_sockets_from_children()
         self.journal = Journal()
         self._id, self._run = mailbox, handshake.run
-        self._memory = ffi.from_buffer(self.journal.memory)
-        self._mailbox = Mailbox(
-            lib.dfrt_remote_executor_connect(mailbox, self._memory, len(self._memory)), mailbox
-        )
+        self._mailbox = Mailbox(executors.connect_remote(mailbox, self.journal.memory), mailbox)
         sys.stdout, sys.stderr = (
             io.TextIOWrapper(_Printer(self._mailbox, *each), "utf-8", "backslashreplace", write_through=True)  # type: ignore[type-var]
             for each in (("stdout", 1), ("stderr", 2))
@@ -119,7 +116,7 @@ class RemoteExecutor:
             self._reorder.give_up_on(dead)
         self._living, self._acked = set(batch.acked), batch.acked
         self._mailbox.fetch(batch.payloads)
-        lib.dfrt_remote_executor_deliver(batch.records, len(batch.records))
+        executors.deliver_from_driver(batch.records)
         for message in batch.control_messages:
             if isinstance(message, control.Assignment):
                 self._assignments.put(message)
@@ -148,7 +145,7 @@ class RemoteExecutor:
                     self._piggybacked.extend((*others, each))
                     self._mailbox.flush_within(_PIGGYBACK_SECONDS)
                 self._mailbox.fetch([one for one in each.payloads if one.next_hop == self._id])
-                lib.dfrt_remote_executor_deliver_forwarded(each.records, len(each.records))
+                executors.deliver_forwarded(each.records)
 
     def reconnect(self, epoch: int) -> None:
         """Ends the calls of `report` from earlier connections, whose replies nobody will read."""
@@ -224,7 +221,7 @@ class RemoteExecutor:
         with _exit_on_error():
             while assignment := self._assignments.get():
                 addresses = [
-                    (offset and lib.dfrt_remote_executor_address(channel), channel)
+                    (offset and executors.channel_offset(channel), channel)
                     for offset, channel in assignment.addresses
                 ]
                 self._runner.assign(assignment._replace(addresses=addresses), self._fetch_artifacts)
