@@ -14,9 +14,8 @@ if sys.version_info >= (3, 13) and not sys._is_gil_enabled():
         "misconfig.option", "dflowc needs the GIL, which is off", hint="drop PYTHON_GIL=0 or -X gil=0"
     )
 
-lib.dfpy_install()
-
-import dflowc._binding._bridge as bridge  # noqa: E402
+# The extension has put this module in sys.modules.
+import dflowc._binding._bridge as bridge
 
 bridge.configure(SKIP, hooks)
 

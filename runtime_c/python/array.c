@@ -1,5 +1,5 @@
 // Arrays and tensor messages: when a buffer is shared, adopted or copied.
-#include "bridge.h"
+#include "array.h"
 
 // Below this, giving up the GIL would cost more than the copy.
 #define COPY_WITHOUT_GIL_BYTES (1 << 20)
@@ -356,7 +356,7 @@ static bool fill(dflow_msg* msg, PyArrayObject* array, bool is_given, PyObject* 
   return copy_into(msg, array);
 }
 
-static dflow_msg* to_message(dfrt_pool* pool, PyArrayObject* array, bool is_given, PyObject* owner) {
+dflow_msg* dfpy_array_to_message(dfrt_pool* pool, PyArrayObject* array, bool is_given, PyObject* owner) {
   if (PyArray_NDIM(array) > DFLOW_MAX_RANK) {
     return dfpy_raise(PyObject_CallMethod(dfpy_hooks, "rank_error", "i", PyArray_NDIM(array)));
   }
@@ -365,12 +365,4 @@ static dflow_msg* to_message(dfrt_pool* pool, PyArrayObject* array, bool is_give
   if (fill(msg, array, is_given, owner)) return msg;
   dfrt_msg_release(msg);
   return NULL;
-}
-
-dflow_msg* dfpy_array_to_message(dfrt_pool* pool, PyArrayObject* array, bool is_given) {
-  return to_message(pool, array, is_given, NULL);
-}
-
-dflow_msg* dfpy_owned_array_to_message(dfrt_pool* pool, PyArrayObject* array, PyObject* owner) {
-  return to_message(pool, array, false, owner);
 }

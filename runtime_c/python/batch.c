@@ -1,5 +1,5 @@
 // A batch as its Python UDF sees it: the metadata of its members, and exceptions in their places.
-#include "bridge.h"
+#include "calling.h"
 
 static const dflow_msg* current_members(void) {
   const dflow_call* call = dfrt_current_call();

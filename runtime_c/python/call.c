@@ -1,7 +1,8 @@
 // What a UDF's Python code asks of the call that it is in. Messages cross as addresses, which cffi then works
 // on; these functions are here because they take Python values, or may wait and so must know that they hold
 // the GIL.
-#include "bridge.h"
+#include "calling.h"
+#include "failure.h"
 
 static dflow_call* current_call(void) {
   dflow_call* call = dfrt_current_call();

@@ -1,8 +1,6 @@
-// The contextvars.Context that each Python call runs in; dflowc/_binding/contexts.py has the rules.
-//
 // A snapshot is taken when a transaction is submitted, and is never entered. Each call gets a copy of it,
 // which costs the same however many variables are set. A program that sets none allocates nothing for a call.
-#include "bridge.h"
+#include "context.h"
 
 // From a variable to the function that makes its value fit for another thread.
 static PyObject* detachers;

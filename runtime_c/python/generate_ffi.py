@@ -5,15 +5,14 @@ from pathlib import Path
 
 import cffi
 
-INSTALL = "void dfpy_install(void);"
 # module.c has the extension's entry, which calls cffi's under this name.
 RENAME = "#define PyInit__ffi dfpy_init_ffi"
 
 
 def main(header: str, output: str) -> None:
     ffi = cffi.FFI()
-    ffi.cdef(Path(header).read_text(encoding="utf-8") + INSTALL)
-    ffi.set_source("dflowc._binding._ffi", f'#include "host/runtime.h"\n{INSTALL}\n{RENAME}')
+    ffi.cdef(Path(header).read_text(encoding="utf-8"))
+    ffi.set_source("dflowc._binding._ffi", f'#include "host/runtime.h"\n{RENAME}')
     ffi.emit_c_code(output)
 
 

@@ -42,7 +42,7 @@ void dfpy_take_gil(PyThreadState* state, int patience) {
 
 void dfpy_bar_workers(void) { atomic_store(&are_workers_barred, true); }
 
-static void leave(void) {
+void dfpy_leave(void) {
   dfpy_drop_released();
   worker.is_inside = false;
   worker.held_since = 0;
@@ -58,13 +58,13 @@ static bool has_held_too_long(bool is_quick) {
   return now - worker.held_since > LONGEST_HOLD_NS;
 }
 
-static void enter(bool is_quick) {
+void dfpy_enter(bool is_quick) {
   if (atomic_load_explicit(&are_workers_barred, memory_order_relaxed)) {
     // The interpreter is exiting, and would end this thread in the middle of whatever it did next.
     if (worker.is_inside) dfpy_release_gil();
     for (;;) pause();
   }
-  if (worker.is_inside && has_held_too_long(is_quick)) leave();
+  if (worker.is_inside && has_held_too_long(is_quick)) dfpy_leave();
   const int patience = is_quick ? DFPY_WORKER_PATIENCE_NS : 0;
   if (worker.state == NULL) {
     PyGILState_Ensure();
@@ -93,13 +93,9 @@ void dfpy_discard_interrupt(void) {
   PyErr_Clear();
 }
 
-static void end_thread(void) {
+void dfpy_end_thread(void) {
   if (atomic_load(&are_workers_barred)) return;
   PyEval_RestoreThread(worker.state);
   dfpy_discard_interrupt();
   PyGILState_Release(PyGILState_UNLOCKED);
 }
-
-const dfrt_interpreter dfpy_interpreter = {&dfpy_steps,     enter,           leave,
-                                           end_thread,      dfpy_abort_call, dfpy_pack_for_node,
-                                           dfpy_pack_cause, dfpy_run_model};

@@ -1,7 +1,7 @@
 // Parcels for other hosts, as Python values. A mailbox is given by its address.
 #include "remote/transport/mail.h"
 
-#include "bridge.h"
+#include "array.h"
 
 static PyObject* content_of(dfrt_buffer* buffer) {
   return buffer->storage == DFRT_VIEW ? dfpy_view_of_buffer(buffer) : Py_NewRef(buffer->owner);

@@ -1,9 +1,15 @@
-// The bridge as a Python module. It shares a library with the cffi extension, which installs it.
-#define DFPY_IMPORTS_NUMPY
-#include "bridge.h"
+// The bridge as a Python module. It shares a library with the cffi extension, and is imported with that.
+#include "calling.h"
+#include "port.h"
 
-PyObject* dfpy_skip;
-PyObject* dfpy_hooks;
+// What the other files add to the module.
+extern PyMethodDef dfpy_call_methods[], dfpy_batch_methods[], dfpy_context_methods[], dfpy_mail_methods[],
+    dfpy_termination_methods[];
+extern PyTypeObject dfpy_memory_type, dfpy_window_type, dfpy_ticket_type, dfpy_call_site_type;
+
+static const dfrt_interpreter interpreter = {&dfpy_steps,     dfpy_enter,      dfpy_leave,
+                                             dfpy_end_thread, dfpy_abort_call, dfpy_pack_for_node,
+                                             dfpy_pack_cause, dfpy_run_model};
 
 static PyObject* configure(PyObject* Py_UNUSED(module), PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
   Py_XSETREF(dfpy_skip, Py_NewRef(args[0]));
@@ -29,7 +35,7 @@ static PyModuleDef definition = {
 };
 
 static bool install(void) {
-  if (_import_array() < 0 || !dfpy_init_dtypes() || !dfpy_init_packing()) return false;
+  if (!dfpy_import_numpy() || !dfpy_init_dtypes() || !dfpy_init_packing()) return false;
   PyObject* module = PyModule_Create(&definition);
   const bool is_installed =
       module != NULL && PyModule_AddFunctions(module, dfpy_call_methods) == 0 &&
@@ -42,23 +48,17 @@ static bool install(void) {
       PyModule_AddType(module, &dfpy_call_site_type) == 0 &&
       PyDict_SetItemString(PyImport_GetModuleDict(), definition.m_name, module) == 0;
   Py_XDECREF(module);
-  if (is_installed) dfrt_set_interpreter(&dfpy_interpreter);
+  if (is_installed) dfrt_set_interpreter(&interpreter);
   return is_installed;
 }
 
-// Through cffi, so without the GIL. If it fails it prints why, and the import that follows fails too.
-void dfpy_install(void) {
-  const PyGILState_STATE state = PyGILState_Ensure();
-  if (!install()) PyErr_WriteUnraisable(NULL);
-  PyGILState_Release(state);
-}
-
+// The entry that cffi generates, under the name that generate_ffi.py gives it.
 PyObject* dfpy_init_ffi(void);
 
 // cffi tells a free-threaded Python that its extensions need no GIL. This one does: the GIL is what makes a
 // reference count proof that an array has no other writer, and the only lock on a ticket or a window.
 PyMODINIT_FUNC PyInit__ffi(void) {
-  PyObject* module = dfpy_init_ffi();
+  PyObject* module = install() ? dfpy_init_ffi() : NULL;
 #ifdef Py_GIL_DISABLED
   if (module != NULL && PyUnstable_Module_SetGIL(module, Py_MOD_GIL_USED) < 0) Py_CLEAR(module);
 #endif

@@ -1,6 +1,7 @@
 // Objects as bytes. A packed object is a count, that many sizes, and then that many parts, each on a 64-byte
 // boundary: the pickle, and the arrays that were kept out of it.
-#include "bridge.h"
+#include "failure.h"
+#include "value.h"
 
 // It also bounds the recursion, and keeps pickle's far from its limit.
 #define PLAIN_BUDGET 200

@@ -1,41 +1,15 @@
-// A caller's way in and out of a run. These are native methods and not cffi calls, since they are made once
-// for each message and handle Python objects.
+// Submitting to a run, and waiting for it in a way that Ctrl-C can interrupt.
+#include "port.h"
+
 #include "base/tuning.h"
-#include "bridge.h"
+#include "context.h"
+#include "failure.h"
 
 // How often a wait comes back to see to signals.
 #define SLICE_SECONDS 0.05
 
-static void port_dealloc(PyObject* self) {
-  Py_XDECREF(((dfpy_port*)self)->owner);
-  Py_XDECREF(((dfpy_port*)self)->keys);
-  Py_XDECREF(((dfpy_port*)self)->list_outputs);
-  Py_TYPE(self)->tp_free(self);
-  dfpy_drop_released();
-}
-
-// Port(owner, address of the run, returns_tuple, keys, list_outputs)
-static PyObject* port_new(PyTypeObject* type, PyObject* args, PyObject* Py_UNUSED(kwargs)) {
-  PyObject *owner, *keys, *list_outputs;
-  unsigned long long address;
-  int returns_tuple;
-  if (!PyArg_ParseTuple(args, "OKpOO!", &owner, &address, &returns_tuple, &keys, &PyTuple_Type,
-                        &list_outputs))
-    return NULL;
-  dfpy_port* port = (dfpy_port*)type->tp_alloc(type, 0);
-  if (port == NULL) return NULL;
-  port->run = (dfrt_run*)(uintptr_t)address;
-  port->fork_count = dfrt_fork_count;
-  port->owner = Py_NewRef(owner);
-  port->keys = Py_NewRef(keys);
-  port->list_outputs = Py_NewRef(list_outputs);
-  port->returns_tuple = returns_tuple;
-  return (PyObject*)port;
-}
-
-static bool is_in_parent(dfpy_port* port) {
-  if (port->fork_count == dfrt_fork_count) return true;
-  return dfpy_raise(PyObject_CallMethod(port->owner, "forked_error", NULL));
+bool dfpy_check_process(dfpy_port* port) {
+  return !dfpy_is_forked(port) || dfpy_raise(PyObject_CallMethod(port->owner, "forked_error", NULL));
 }
 
 void* dfpy_port_raise(dfpy_port* port, dflow_code code, dfrt_failure* failure, const uint64_t* trans_id) {
@@ -61,8 +35,9 @@ static bool attend_to_python(dfpy_port* port, double waited) {
   return false;
 }
 
-bool dfpy_wait(dfpy_port* port, dfpy_attempt attempt, void* context, double timeout, dflow_code* code) {
-  if (!is_in_parent(port)) return false;
+bool dfpy_wait(dfpy_port* port, dfpy_attempt attempt, void* context, PyObject* limit, dflow_code* code) {
+  double timeout;
+  if (!dfpy_parse_timeout(port, limit, &timeout) || !dfpy_check_process(port)) return false;
   *code = attempt(context, 0);
   if (*code != DFLOW_E_TIMEOUT || timeout == 0) return true;
   if (dfrt_is_own_thread(port->run)) return dfpy_port_raise(port, DFLOW_E_DEADLOCK, NULL, NULL);
@@ -79,7 +54,7 @@ bool dfpy_wait(dfpy_port* port, dfpy_attempt attempt, void* context, double time
   }
 }
 
-static bool parse_timeout(dfpy_port* port, PyObject* object, double* timeout) {
+bool dfpy_parse_timeout(dfpy_port* port, PyObject* object, double* timeout) {
   *timeout = -1;
   if (object == Py_None) return true;
   *timeout = PyFloat_AsDouble(object);
@@ -158,7 +133,7 @@ static bool hold_context(dfpy_port* port, PyObject* snapshot, dfrt_buffer** held
 
 dfrt_txn* dfpy_submit(dfpy_port* port, PyObject* const* args, PyObject* context, dfrt_request* request,
                       int patience) {
-  if (!is_in_parent(port) || !parse_timeout(port, args[1], &request->timeout) ||
+  if (!dfpy_check_process(port) || !dfpy_parse_timeout(port, args[1], &request->timeout) ||
       !parse_meta(args[2], request)) {
     return NULL;
   }
@@ -178,259 +153,3 @@ dfrt_txn* dfpy_submit(dfpy_port* port, PyObject* const* args, PyObject* context,
   dfrt_buffer_release(request->context);
   return code == DFLOW_OK ? txn : dfpy_port_raise(port, code, NULL, NULL);
 }
-
-static bool submit_and_await(dfpy_port* port, PyObject* const* args, dfrt_request* request,
-                             dfrt_answer* answer) {
-  const int patience = request->delivery == DFRT_PULLED ? DFPY_BRIEF_PATIENCE_NS : DFPY_CALLER_PATIENCE_NS;
-  dfrt_txn* txn = dfpy_submit(port, args, NULL, request, patience);
-  if (txn == NULL) return false;
-  const bool is_answered = dfpy_await_answer(port, txn, answer);
-  dfrt_release_ticket(txn);
-  return is_answered;
-}
-
-static PyObject* port_call(dfpy_port* port, PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
-  dfrt_answer answer;
-  if (!submit_and_await(port, args, &(dfrt_request){.delivery = DFRT_AWAITED}, &answer)) return NULL;
-  return dfpy_answer_to_result(port, &answer);
-}
-
-typedef struct demand {
-  dfrt_run* run;
-  uint64_t bytes;
-} demand;
-
-static dflow_code attempt_memory(void* context, double timeout) {
-  return dfrt_await_memory(((demand*)context)->run, ((demand*)context)->bytes, timeout);
-}
-
-// The bytes that pushing these values would add. A container is walked only when memory is short, and a small
-// one counts as nothing: it may be what an earlier transaction needs in order to finish.
-static bool measure(PyObject* values, demand* wanted) {
-  for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(values); index++) {
-    PyObject* value = PyTuple_GET_ITEM(values, index);
-    if (PyArray_CheckExact(value)) {
-      wanted->bytes += (uint64_t)PyArray_NBYTES((PyArrayObject*)value);
-    } else if (dfrt_is_crowded(wanted->run, 0)) {
-      dfpy_walk walk = {.pool = dfrt_run_pool(wanted->run), .purpose = DFPY_TO_MEASURE};
-      PyObject* snapshot = dfpy_snapshot(&walk, value, false);
-      if (snapshot == NULL) return false;
-      Py_DECREF(snapshot);
-      if (walk.bytes > DFRT_INLINE_BYTES) wanted->bytes += walk.bytes;
-    }
-  }
-  return true;
-}
-
-// push(values, timeout, meta, the index of an input that is fed alone or None) gives the id, or None if the
-// timeout passed.
-static PyObject* port_push(dfpy_port* port, PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
-  demand wanted = {port->run, 0};
-  double timeout;
-  dflow_code code = DFLOW_OK;
-  if (!is_in_parent(port) || !parse_timeout(port, args[1], &timeout) || !measure(args[0], &wanted))
-    return NULL;
-  if (wanted.bytes > 0 && !dfpy_wait(port, attempt_memory, &wanted, timeout, &code)) return NULL;
-  if (code != DFLOW_OK) Py_RETURN_NONE;
-
-  dfrt_request request = {.delivery = DFRT_PULLED, .is_alone = args[3] != Py_None};
-  if (request.is_alone) request.input = (uint32_t)PyLong_AsLong(args[3]);
-  dfrt_answer answer;
-  if (!submit_and_await(port, args, &request, &answer)) return NULL;
-  if (answer.code == DFLOW_OK) return PyLong_FromUnsignedLongLong(answer.trans_id);
-  if (answer.code == DFLOW_E_TIMEOUT) Py_RETURN_NONE;
-  return dfpy_port_raise(port, answer.code, answer.failure, NULL);
-}
-
-// submit(values, timeout, meta, delivery, token)
-static PyObject* port_submit(dfpy_port* port, PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
-  dfrt_request request = {.delivery = (dfrt_delivery)PyLong_AsLong(args[3]),
-                          .token = PyLong_AsUnsignedLongLong(args[4])};
-  if (PyErr_Occurred()) return NULL;
-  // Only map() asks for a ticket that it will wait on, and it paces itself.
-  request.is_patient = request.delivery == DFRT_AWAITED;
-  const int patience = request.delivery == DFRT_AWAITED ? DFPY_CALLER_PATIENCE_NS : DFPY_BRIEF_PATIENCE_NS;
-  dfrt_txn* txn = dfpy_submit(port, args, NULL, &request, patience);
-  return txn != NULL ? dfpy_ticket_new(port, txn) : NULL;
-}
-
-PyObject* dfpy_sample_tuple(dflow_msg* msg) {
-  dfpy_drop_released();
-  PyObject* value = dfpy_to_value(msg, true);
-  PyObject* sample = value != NULL ? Py_BuildValue("NINK", value, msg->output, dfpy_meta_tuple(msg),
-                                                   (unsigned long long)msg->sequence)
-                                   : NULL;
-  dfrt_msg_release(msg);
-  dfpy_drop_released();
-  return sample;
-}
-
-typedef struct pull {
-  dfrt_run* run;
-  uint32_t output;
-  dflow_msg* sample;
-  dfrt_failure* failure;
-} pull;
-
-static dflow_code attempt_pull(void* context, double timeout) {
-  pull* state = context;
-  return dfrt_pull(state->run, state->output, timeout, &state->sample, &state->failure);
-}
-
-// pull(output index or None, timeout)
-static PyObject* port_pull(dfpy_port* port, PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
-  pull state = {port->run, args[0] == Py_None ? DFRT_ANY_OUTPUT : (uint32_t)PyLong_AsLong(args[0]), NULL,
-                NULL};
-  double timeout;
-  dflow_code code;
-  if (!parse_timeout(port, args[1], &timeout) || !dfpy_wait(port, attempt_pull, &state, timeout, &code)) {
-    return NULL;
-  }
-  if (state.failure != NULL) return dfpy_port_raise(port, state.failure->code, state.failure, NULL);
-  if (code != DFLOW_OK) return dfpy_port_raise(port, code, NULL, NULL);
-  return state.sample != NULL ? dfpy_sample_tuple(state.sample) : Py_NewRef(Py_None);
-}
-
-static PyObject* await_run(dfpy_port* port, dfpy_attempt attempt, PyObject* timeout_object) {
-  double timeout;
-  dflow_code code;
-  if (!parse_timeout(port, timeout_object, &timeout) ||
-      !dfpy_wait(port, attempt, port->run, timeout, &code)) {
-    return NULL;
-  }
-  return code == DFLOW_OK ? Py_NewRef(Py_None) : dfpy_port_raise(port, code, NULL, NULL);
-}
-
-static dflow_code attempt_start(void* run, double timeout) { return dfrt_await_start(run, timeout); }
-static dflow_code attempt_end(void* run, double timeout) { return dfrt_await_end(run, timeout); }
-static dflow_code attempt_wanted(void* run, double timeout) { return dfrt_await_wanted(run, timeout); }
-
-// False if the timeout passed. A run that has stopped has nothing left that is wanted.
-static PyObject* port_await_wanted(dfpy_port* port, PyObject* timeout_object) {
-  double timeout;
-  dflow_code code;
-  if (!parse_timeout(port, timeout_object, &timeout) ||
-      !dfpy_wait(port, attempt_wanted, port->run, timeout, &code))
-    return NULL;
-  return PyBool_FromLong(code != DFLOW_E_TIMEOUT);
-}
-
-static PyObject* port_await_start(dfpy_port* port, PyObject* Py_UNUSED(nothing)) {
-  return await_run(port, attempt_start, Py_None);
-}
-
-static PyObject* port_await_end(dfpy_port* port, PyObject* timeout) {
-  return await_run(port, attempt_end, timeout);
-}
-
-typedef struct replacement {
-  dfrt_run* run;
-  dfrt_failure* failure;
-} replacement;
-
-static dflow_code attempt_replacement(void* context, double timeout) {
-  replacement* state = context;
-  return dfrt_await_replacement(state->run, timeout, &state->failure);
-}
-
-static PyObject* port_await_replacement(dfpy_port* port, PyObject* Py_UNUSED(nothing)) {
-  replacement state = {port->run, NULL};
-  dflow_code code;
-  if (!dfpy_wait(port, attempt_replacement, &state, -1, &code)) return NULL;
-  return code == DFLOW_OK ? Py_NewRef(Py_None) : dfpy_port_raise(port, code, state.failure, NULL);
-}
-
-static PyObject* port_alloc(dfpy_port* port, PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
-  return is_in_parent(port) ? dfpy_alloc_array(dfrt_run_pool(port->run), args[0], args[1]) : NULL;
-}
-
-static PyObject* port_has_use_for_more(dfpy_port* port, PyObject* count) {
-  return is_in_parent(port) ? PyBool_FromLong(dfrt_has_use_for_more(port->run, PyLong_AsSize_t(count)))
-                            : NULL;
-}
-
-static PyObject* port_failure(dfpy_port* port, PyObject* Py_UNUSED(nothing)) {
-  return is_in_parent(port) ? dfpy_failure_tuple(dfrt_run_failure(port->run)) : NULL;
-}
-
-static PyObject* port_take_unread_failure(dfpy_port* port, PyObject* Py_UNUSED(nothing)) {
-  return is_in_parent(port) ? dfpy_failure_tuple(dfrt_take_unread_failure(port->run)) : NULL;
-}
-
-// Gives (kind, details), or None once the run is over.
-static PyObject* port_next_event(dfpy_port* port, PyObject* Py_UNUSED(nothing)) {
-  // References that C++ nodes let go of have no other thread to drop them.
-  const double seconds_between_drops = 0.25;
-  dfrt_event event;
-  dflow_code code = dfrt_next_event(port->run, 0, &event);
-  while (code == DFLOW_E_TIMEOUT) {
-    dfpy_drop_released();
-    PyThreadState* state = dfpy_release_gil();
-    code = dfrt_next_event(port->run, seconds_between_drops, &event);
-    dfpy_take_gil(state, 0);
-  }
-  if (code != DFLOW_OK) Py_RETURN_NONE;
-  switch (event.kind) {
-    case DFRT_EVENT_ANSWER:
-      return Py_BuildValue("sK", "answer", (unsigned long long)event.token);
-    case DFRT_EVENT_LOG: {
-      PyObject* line = Py_BuildValue("s(Iiy)", "log", event.node, event.level, event.text);
-      free(event.text);
-      return line;
-    }
-    case DFRT_EVENT_RETRY:
-      return Py_BuildValue("sN", "retry", dfpy_failure_tuple(event.failure));
-    case DFRT_EVENT_STALL:
-      return Py_BuildValue("sO", "stall", Py_None);
-    case DFRT_EVENT_BARRIER:
-      return Py_BuildValue("sK", "barrier", (unsigned long long)event.token);
-    default:
-      return Py_BuildValue("sN", event.kind == DFRT_EVENT_UNSEEN ? "unseen" : "notice",
-                           dfpy_failure_tuple(event.failure));
-  }
-}
-
-// Raises KeyboardInterrupt in every UDF that is running Python, but for those that are closing. The GIL keeps
-// each in its call meanwhile.
-static PyObject* port_interrupt_udfs(dfpy_port* port, PyObject* Py_UNUSED(nothing)) {
-  for (uint32_t node = 0; node < dfrt_run_graph(port->run)->node_count; node++) {
-    const uint32_t replicas = dfrt_run_graph(port->run)->nodes[node].replicas;
-    for (uint32_t replica = 0; replica < replicas; replica++) {
-      const uint64_t thread = dfrt_busy_python_thread(port->run, node, replica);
-      if (thread != 0 && !dfrt_has_begun_to_close(port->run, node, replica))
-        PyThreadState_SetAsyncExc((unsigned long)thread, PyExc_KeyboardInterrupt);
-    }
-  }
-  // A UDF that is blocked for good would leave the eval breaker set; see dfpy_discard_interrupt(). Taking one
-  // here clears it, and CPython sets it again for each UDF that gets the GIL back.
-  PyThreadState_SetAsyncExc(PyThread_get_thread_ident(), PyExc_KeyboardInterrupt);
-  dfpy_discard_interrupt();
-  Py_RETURN_NONE;
-}
-
-PyTypeObject dfpy_port_type = {
-    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
-    .tp_name = "dflowc.Port",
-    .tp_basicsize = sizeof(dfpy_port),
-    .tp_new = port_new,
-    .tp_dealloc = port_dealloc,
-    .tp_methods =
-        (PyMethodDef[]){
-            DFPY_METHOD("call", port_call, METH_FASTCALL),
-            DFPY_METHOD("push", port_push, METH_FASTCALL),
-            DFPY_METHOD("submit", port_submit, METH_FASTCALL),
-            DFPY_METHOD("pull", port_pull, METH_FASTCALL),
-            DFPY_METHOD("alloc", port_alloc, METH_FASTCALL),
-            DFPY_METHOD("await_start", port_await_start, METH_NOARGS),
-            DFPY_METHOD("await_wanted", port_await_wanted, METH_O),
-            DFPY_METHOD("await_end", port_await_end, METH_O),
-            DFPY_METHOD("await_replacement", port_await_replacement, METH_NOARGS),
-            DFPY_METHOD("has_use_for_more", port_has_use_for_more, METH_O),
-            DFPY_METHOD("failure", port_failure, METH_NOARGS),
-            DFPY_METHOD("take_unread_failure", port_take_unread_failure, METH_NOARGS),
-            DFPY_METHOD("next_event", port_next_event, METH_NOARGS),
-            DFPY_METHOD("take_tapped", dfpy_take_tapped, METH_NOARGS),
-            DFPY_METHOD("interrupt_udfs", port_interrupt_udfs, METH_NOARGS),
-            {0},
-        },
-};

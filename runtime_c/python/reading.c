@@ -1,5 +1,5 @@
 // Messages to Python values, such that no reader can change what another one sees.
-#include "bridge.h"
+#include "value.h"
 
 typedef struct reader {
   bool is_caller;

@@ -33,13 +33,9 @@ dfrt_buffer* dfpy_hold_with(dfrt_pool* pool, PyObject* object, PyObject* bytes) 
   return buffer;
 }
 
-PyObject* dfpy_held_object(const dfrt_buffer* buffer) {
-  return buffer->storage == DFRT_HOSTED && buffer->drop == queue_for_drop ? buffer->owner : NULL;
-}
-
 void dfpy_charge(dfrt_buffer* buffer, uint64_t size) {
   // A library's own memory, such as a decoder's frames, is bounded by that library.
-  if (dfpy_held_object(buffer) != NULL) dfrt_buffer_charge(buffer, size);
+  if (buffer->storage == DFRT_HOSTED && buffer->drop == queue_for_drop) dfrt_buffer_charge(buffer, size);
 }
 
 void dfpy_drop_released(void) {

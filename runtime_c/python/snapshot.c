@@ -3,7 +3,7 @@
 // A container that only the walk can reach is exclusive, and is kept. Any other is copied shallowly. Either
 // way it is then private, so it waits on a stack until its children are replaced in the same way. Nothing
 // recurses, so depth is no limit, and no other thread can change a container while it is being filled.
-#include "bridge.h"
+#include "array.h"
 
 #include <structmember.h>
 

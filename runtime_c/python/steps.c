@@ -1,5 +1,7 @@
 // The steps that a generated wrapper takes to call a Python UDF.
-#include "bridge.h"
+#include "calling.h"
+#include "context.h"
+#include "failure.h"
 
 #include <structmember.h>
 
@@ -91,15 +93,6 @@ PyTypeObject dfpy_call_site_type = {
                                   {"overrides", T_OBJECT, offsetof(call_site, overrides), 0, NULL},
                                   {0}},
 };
-
-bool dfpy_fail(dflow_node* node, dflow_code code, const char* step) {
-  PyObject* exception = dfpy_catch();
-  dfrt_buffer* cause = dfpy_hold(dfrt_replica_pool(node), exception);
-  if (cause == NULL) PyErr_Clear();
-  Py_DECREF(exception);
-  dfrt_replica_fail(node, code, step, cause);
-  return false;
-}
 
 // The message tells Python whose exception it is: the user's, or one that the bridge made for it.
 static bool fail_in_udf(dflow_call* call) {

@@ -1,5 +1,5 @@
 // The messages of a tapped run, as Python values.
-#include "bridge.h"
+#include "port.h"
 
 // How long a message may wait to be written.
 #define SECONDS_BETWEEN_TAKES 0.05

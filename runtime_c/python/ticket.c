@@ -1,11 +1,13 @@
 // One transaction's answer. Dropping a ticket cancels a transaction that has none yet.
-#include "bridge.h"
+#include "port.h"
 
 typedef struct ticket {
   PyObject ob_base;
   dfpy_port* port;
   dfrt_txn* txn;
 } ticket;
+
+extern PyTypeObject dfpy_ticket_type;
 
 typedef struct awaited {
   dfrt_txn* txn;
@@ -19,7 +21,7 @@ static dflow_code attempt_answer(void* context, double timeout) {
 
 bool dfpy_await_answer(dfpy_port* port, dfrt_txn* txn, dfrt_answer* answer) {
   dflow_code code;
-  return dfpy_wait(port, attempt_answer, &(awaited){txn, answer}, -1, &code);
+  return dfpy_wait(port, attempt_answer, &(awaited){txn, answer}, Py_None, &code);
 }
 
 static void* raise_answer(dfpy_port* port, dfrt_answer* answer) {
@@ -95,6 +97,17 @@ PyObject* dfpy_answer_to_result(dfpy_port* port, dfrt_answer* answer) {
   return result;
 }
 
+PyObject* dfpy_sample_tuple(dflow_msg* msg) {
+  dfpy_drop_released();
+  PyObject* value = dfpy_to_value(msg, true);
+  PyObject* sample = value != NULL ? Py_BuildValue("NINK", value, msg->output, dfpy_meta_tuple(msg),
+                                                   (unsigned long long)msg->sequence)
+                                   : NULL;
+  dfrt_msg_release(msg);
+  dfpy_drop_released();
+  return sample;
+}
+
 PyObject* dfpy_ticket_new(dfpy_port* port, dfrt_txn* txn) {
   ticket* self = PyObject_New(ticket, &dfpy_ticket_type);
   if (self == NULL) {
@@ -108,7 +121,7 @@ PyObject* dfpy_ticket_new(dfpy_port* port, dfrt_txn* txn) {
 
 static void ticket_dealloc(PyObject* object) {
   ticket* self = (ticket*)object;
-  if (self->port->fork_count == dfrt_fork_count) dfrt_release_ticket(self->txn);
+  if (!dfpy_is_forked(self->port)) dfrt_release_ticket(self->txn);
   Py_DECREF(self->port);
   Py_TYPE(object)->tp_free(object);
 }
@@ -129,7 +142,7 @@ static PyObject* ticket_next_sample(ticket* self, PyObject* Py_UNUSED(nothing)) 
 }
 
 static PyObject* ticket_cancel(ticket* self, PyObject* is_excused) {
-  if (self->port->fork_count == dfrt_fork_count) dfrt_cancel(self->txn, is_excused == Py_True);
+  if (!dfpy_is_forked(self->port)) dfrt_cancel(self->txn, is_excused == Py_True);
   Py_RETURN_NONE;
 }
 

@@ -1,37 +1,5 @@
 // Python values to messages, such that each arrives as the type that was sent. The way back is in reading.c.
-#include "bridge.h"
-
-void* dfpy_raise(PyObject* exception) {
-  if (exception != NULL) {
-    PyErr_SetObject((PyObject*)Py_TYPE(exception), exception);
-    Py_DECREF(exception);
-  }
-  return NULL;
-}
-
-PyObject* dfpy_catch(void) {
-  PyObject *type, *exception, *traceback;
-  PyErr_Fetch(&type, &exception, &traceback);
-  PyErr_NormalizeException(&type, &exception, &traceback);
-  if (traceback != NULL) PyException_SetTraceback(exception, traceback);
-  Py_XDECREF(type);
-  Py_XDECREF(traceback);
-  return exception;
-}
-
-void* dfpy_refuse_memory(dfrt_pool* pool, uint64_t size) {
-  const dfrt_pool_stats stats = dfrt_pool_read_stats(pool);
-  return dfpy_raise(PyObject_CallMethod(dfpy_hooks, "memory_error", "KKK", (unsigned long long)size,
-                                        (unsigned long long)stats.used_at_refusal,
-                                        (unsigned long long)stats.limit));
-}
-
-void* dfpy_refuse_beyond_limit(dfrt_pool* pool, uint64_t size) {
-  const dfrt_pool_stats stats = dfrt_pool_read_stats(pool);
-  return dfpy_raise(PyObject_CallMethod(dfpy_hooks, "memory_error", "KKK", (unsigned long long)size,
-                                        (unsigned long long)stats.used_bytes,
-                                        (unsigned long long)stats.limit));
-}
+#include "value.h"
 
 static dflow_msg* refer_to(dfrt_pool* pool, int32_t type, PyObject* value) {
   dflow_msg* msg = dfrt_msg_create(pool, type);
@@ -53,7 +21,7 @@ static dflow_msg* bytes_to_message(dfrt_pool* pool, PyObject* bytes) {
 static dflow_msg* scalar_to_message(dfrt_pool* pool, PyObject* scalar) {
   PyObject* array = PyArray_FromScalar(scalar, NULL);
   if (array == NULL) return NULL;
-  dflow_msg* msg = dfpy_array_to_message(pool, (PyArrayObject*)array, false);
+  dflow_msg* msg = dfpy_array_to_message(pool, (PyArrayObject*)array, false, NULL);
   Py_DECREF(array);
   if (msg != NULL) msg->host_kind = DFRT_HOST_SCALAR;
   return msg;
@@ -115,8 +83,8 @@ static dflow_msg* torch_to_message(dfrt_pool* pool, PyObject* tensor, unsigned s
   PyObject *array = PyTuple_GET_ITEM(parts, 0), *owner = PyTuple_GET_ITEM(parts, 1),
            *dtype = PyTuple_GET_ITEM(parts, 2);
   dflow_msg* msg = array == Py_None ? odd_tensor_to_message(pool, tensor, sending, owner != Py_None)
-                                    : dfpy_owned_array_to_message(pool, (PyArrayObject*)array,
-                                                                  owner != Py_None ? owner : NULL);
+                                    : dfpy_array_to_message(pool, (PyArrayObject*)array, false,
+                                                            owner != Py_None ? owner : NULL);
   if (msg != NULL && array != Py_None) msg->host_kind = DFRT_HOST_TORCH;
   if (msg != NULL && dtype != Py_None) {
     msg->payload.dtype = DFLOW_DTYPE_OTHER;
@@ -136,7 +104,7 @@ static bool is_number_scalar(PyObject* value) {
 
 dflow_msg* dfpy_to_message(dfrt_pool* pool, PyObject* value, unsigned sending) {
   if (dfpy_is_plain_array(value))
-    return dfpy_array_to_message(pool, (PyArrayObject*)value, sending & DFPY_GIVEN);
+    return dfpy_array_to_message(pool, (PyArrayObject*)value, sending & DFPY_GIVEN, NULL);
   if (value == Py_None) return refer_to(pool, DFLOW_MSG_NONE, value);
   if (PyBytes_CheckExact(value)) return bytes_to_message(pool, value);
   if (PyArray_IsScalar(value, Generic) && is_number_scalar(value)) return scalar_to_message(pool, value);
@@ -192,33 +160,4 @@ PyObject* dfpy_meta_tuple(const dflow_msg* msg) {
                        (Py_ssize_t)extras->user_data_size, extras->attributes,
                        (Py_ssize_t)extras->attributes_size, meta->start_time, meta->end_time, meta->flags,
                        (long long)meta->stream_id, meta->data_label, meta->route_label);
-}
-
-static PyObject* cause_of(const dfrt_failure* failure) {
-  const dfrt_buffer* cause = failure->cause;
-  if (cause == NULL) Py_RETURN_NONE;
-  if (cause->size > 0) return PyBytes_FromStringAndSize(cause->bytes, (Py_ssize_t)cause->size);
-  // The caller may keep the exception, so nothing that it holds may count against the memory limit.
-  PyObject* held = PyObject_CallMethod(dfpy_hooks, "clear_locals", "(O)", cause->owner);
-  if (held != NULL)
-    Py_SETREF(held, dfpy_snapshot(&(dfpy_walk){.pool = cause->pool, .purpose = DFPY_TO_EXEMPT}, held, false));
-  if (held == NULL && !PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
-  // An odd value in the exception must not hide the failure itself.
-  if (held == NULL) PyErr_WriteUnraisable(cause->owner);
-  Py_XDECREF(held);
-  return Py_NewRef(cause->owner);
-}
-
-PyObject* dfpy_failure_tuple(dfrt_failure* failure) {
-  if (failure == NULL) Py_RETURN_NONE;
-  PyObject* tuple = Py_BuildValue(
-      "sNNyNNNNNK", dfrt_code_name(failure->code),
-      failure->node != DFRT_NO_NODE ? PyLong_FromUnsignedLong(failure->node) : Py_NewRef(Py_None),
-      failure->has_trans_id ? PyLong_FromUnsignedLongLong(failure->trans_id) : Py_NewRef(Py_None),
-      failure->message, cause_of(failure), PyBool_FromLong(failure->is_fatal),
-      PyBool_FromLong(failure->was_noticed), PyBool_FromLong(failure->is_excused),
-      PyBool_FromLong(failure->ends_source), (unsigned long long)failure->sequence);
-  dfrt_failure_release(failure);
-  dfpy_drop_released();
-  return tuple;
 }

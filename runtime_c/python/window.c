@@ -1,6 +1,6 @@
 // run.map() over items that are in memory: an iterator of results, which keeps a window of transactions in
 // flight. In Python, this loop would cost as much as a whole node.
-#include "bridge.h"
+#include "port.h"
 
 // A transaction; or why its item was refused, which is raised in its place.
 typedef struct slot {
@@ -29,7 +29,7 @@ static slot pop(window* self) {
 // Nobody has asked for its result, or will.
 static void excuse(const window* self, slot unwanted) {
   Py_XDECREF(unwanted.refusal);
-  if (unwanted.txn == NULL || self->port->fork_count != dfrt_fork_count) return;
+  if (unwanted.txn == NULL || dfpy_is_forked(self->port)) return;
   dfrt_cancel(unwanted.txn, true);
   dfrt_release_ticket(unwanted.txn);
 }
@@ -77,7 +77,7 @@ static dfrt_txn* submit(const window* self, PyObject* values) {
 }
 
 static bool fill(window* self) {
-  const bool is_forked = self->port->fork_count != dfrt_fork_count;
+  const bool is_forked = dfpy_is_forked(self->port);
   while (self->items != NULL && self->count < Py_SIZE(self) &&
          (self->count == 0 || is_forked || dfrt_has_use_for_more(self->port->run, (uint64_t)self->count))) {
     PyObject* values = PyIter_Next(self->items);

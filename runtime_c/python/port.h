@@ -1,0 +1,46 @@
+// A port is a Python caller's handle on a run. port.c submits and waits, and ticket.c takes the answers.
+#ifndef DFPY_PORT_H_
+#define DFPY_PORT_H_
+
+#include "value.h"
+
+typedef struct dfpy_port {
+  PyObject ob_base;
+  dfrt_run* run;
+  unsigned fork_count;
+  PyObject* owner;         // keeps the run alive, and makes the exceptions for its errors
+  PyObject* keys;          // of a graph that returns a dict, or None
+  PyObject* list_outputs;  // for each output, whether its result is a list
+  bool returns_tuple;
+} dfpy_port;
+
+extern PyTypeObject dfpy_port_type;
+
+// A forked child has none of the run's threads, and must not touch its locks.
+static inline bool dfpy_is_forked(const dfpy_port* port) { return port->fork_count != dfrt_fork_count; }
+// Raises in a forked child.
+bool dfpy_check_process(dfpy_port* port);
+// Raises the error for the failure, which it releases, or else for the code. Returns NULL.
+void* dfpy_port_raise(dfpy_port* port, dflow_code code, dfrt_failure* failure, const uint64_t* trans_id);
+
+typedef dflow_code (*dfpy_attempt)(void* context, double timeout);
+// Repeats the attempt without the GIL until it does not time out, or `timeout` (seconds, or None) passes, and
+// leaves its code. False if a signal handler raised, or the wait could never end.
+bool dfpy_wait(dfpy_port* port, dfpy_attempt attempt, void* context, PyObject* timeout, dflow_code* code);
+bool dfpy_parse_timeout(dfpy_port* port, PyObject* object, double* timeout);
+// `args` are a tuple of values, a timeout and the packed metadata. `context` is a snapshot, or NULL to take
+// one.
+dfrt_txn* dfpy_submit(dfpy_port* port, PyObject* const* args, PyObject* context, dfrt_request* request,
+                      int patience);
+
+PyObject* dfpy_ticket_new(dfpy_port* port, dfrt_txn* txn);
+bool dfpy_await_answer(dfpy_port* port, dfrt_txn* txn, dfrt_answer* answer);
+// Takes what the answer holds, and gives the result in the graph's shape, or raises its failure.
+PyObject* dfpy_answer_to_result(dfpy_port* port, dfrt_answer* answer);
+// Releases the message, and gives (value, output, meta tuple, sequence).
+PyObject* dfpy_sample_tuple(dflow_msg* msg);
+
+// tap.c: the method Port.take_tapped().
+PyObject* dfpy_take_tapped(dfpy_port* port, PyObject* nothing);
+
+#endif  // DFPY_PORT_H_
