@@ -1,4 +1,5 @@
 import dataclasses
+import importlib
 import itertools
 import os
 import shutil
@@ -116,3 +117,20 @@ def healthy_runs(monkeypatch):
     for stats in closed:
         assert stats["debug"]["rescues"] == 0
         assert stats["pushed"] == stats["finished"] + stats["failed"] + stats["dropped"]
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("DFLOWC_CACHE_DIR", str(tmp_path / "the cache"))
+    return tmp_path / "the cache"
+
+
+@pytest.fixture(scope="session")
+def torch():
+    return importlib.import_module("torch")
+
+
+@pytest.fixture
+def bundle(saved, tmp_path):
+    """A copy, which the test may damage, of the bundle that its module's `saved` fixture gives."""
+    return shutil.copytree(saved, tmp_path / "moved bundle")

@@ -9,9 +9,8 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from support.helpers import ROOT, run_script, write
-
-FIXTURES = ROOT / "tests" / "fixtures"
+from support.commands import output_of
+from support.helpers import FIXTURES, ROOT, write
 
 # Version 1's UDFs, now a module of the project, wired with what version 2 added.
 PIPELINE = """
@@ -37,11 +36,6 @@ PIPELINE = """
     """
 
 
-def run(code, folder):
-    result = run_script(code, cwd=folder)
-    assert result.returncode == 0, result.stderr
-
-
 def take_sources(archive, folder, *names):
     with tarfile.open(FIXTURES / archive) as tar:
         for name in names:
@@ -64,14 +58,14 @@ def make_bundle(folder):
     take_sources("bundle-1.tar.gz", folder, "pipeline.py", "scale.cpp")
     shutil.move(folder / "pipeline.py", folder / "steps.py")
     write(folder / "pipeline.py", PIPELINE)
-    run("from pipeline import pipeline; pipeline.save('bundle')", folder)
+    output_of("from pipeline import pipeline; pipeline.save('bundle')", cwd=folder)
     pack(folder, "bundle-2.tar.gz")
 
 
 def make_native(folder):
-    run(
+    output_of(
         f"from test_native_fusion import chain; chain.save({str(folder / 'bundle')!r})",
-        ROOT / "tests/compiler/native",
+        cwd=ROOT / "tests/compiler/native",
     )
     pack(folder, "native-2.tar.gz")
 
@@ -83,7 +77,7 @@ def make_dump(folder):
         with pipeline.start(dump="dump") as run:
             list(run.map(range(5)))
         """
-    run(script, folder)
+    output_of(script, cwd=folder)
     pack(folder, "dump-2.tar.gz")
 
 

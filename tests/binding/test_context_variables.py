@@ -207,9 +207,7 @@ def test_warning_filters_reach_a_udf():
 
 
 @pytest.mark.heavy
-def test_torchs_default_dtype_reaches_a_udf():
-    import torch
-
+def test_torchs_default_dtype_reaches_a_udf(torch):
     torch.set_default_dtype(torch.float64)
     try:
         assert through(lambda _: str(torch.zeros(1).dtype)).run(0) == "torch.float64"

@@ -8,8 +8,8 @@ import threading
 
 import numpy as np
 import pytest
-from support.arrays import Exported
-from support.helpers import address, raises
+from support.arrays import Exported, address
+from support.helpers import raises
 from support.nested_values import (
     Box,
     Point,

@@ -2,23 +2,17 @@
 
 import numpy as np
 import pytest
-from support.helpers import address, run_script
+from support.arrays import address
+from support.commands import run_script
+from support.helpers import on_threads_and_executors
 from support.udfs import apply, count_up, relay, same, then, through
 
 import dflowc as df
 
 pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")]
-PLACEMENTS = pytest.mark.parametrize("where", ["thread", "process"])
 
 
-@pytest.fixture(scope="module")
-def torch():
-    import torch
-
-    return torch
-
-
-@PLACEMENTS
+@on_threads_and_executors
 def test_an_operation_in_place_reaches_no_other_reader(torch, where):
     def unwrap(value):
         return value[0] if isinstance(value, list) else value

@@ -6,9 +6,9 @@ import weakref
 
 import numpy as np
 import pytest
-from support.arrays import ARRAYS
-from support.helpers import address, raises
-from support.udfs import Gate, Journal, apply, eventually, relay, same, through
+from support.arrays import ARRAYS, address
+from support.helpers import raises
+from support.udfs import PROCESS, Gate, Journal, apply, eventually, one_node, relay, same, through
 
 import dflowc as df
 
@@ -55,11 +55,6 @@ def test_an_object_goes_by_reference_and_is_let_go():
         gone = weakref.ref(thing)
         del thing
         eventually(lambda: gone() is None)
-
-
-def test_an_array_past_rank_32_is_refused():
-    with raises("misconfig.type", "33 axes"):
-        through(same).run(np.zeros((1,) * 33))
 
 
 @pytest.mark.parametrize("make", [np.zeros, np.ma.zeros])
@@ -220,9 +215,7 @@ def test_a_message_over_the_memory_limit_fails_alone():
 
 
 @pytest.mark.heavy
-def test_a_torch_tensor_arrives_as_one_and_no_branch_sees_another_s_change():
-    import torch
-
+def test_a_torch_tensor_arrives_as_one_and_no_branch_sees_another_s_change(torch):
     tensor = torch.zeros(2, dtype=torch.bfloat16)
     graph = df.graph(lambda x: (apply(x, lambda x: x.add_(1)), apply(x, lambda x: x.add_(2)), x))
     results = graph.run(tensor)
@@ -247,3 +240,35 @@ def test_an_element_of_a_structured_array_is_copied():
         array["a"] = 7
         gate.open()
         assert future.result()["a"] == 0
+
+
+def test_small_huge_and_changing_sizes_arrive_in_order_and_their_memory_is_given_back():
+    sizes = [1000, 200_000_000, 1000, *np.random.default_rng(0).integers(1, 1 << 20, 100)]
+    with through(same).start(queue_depth=2) as run:
+        arrays = (np.full(size, number, np.uint8) for number, size in enumerate(sizes))
+        arrived = [(len(each), each.min(), each.max()) for each in run.map(arrays)]
+        assert arrived == [(size, number, number) for number, size in enumerate(sizes)]
+        eventually(lambda: run.stats()["debug"]["used_bytes"] == 0)
+        eventually(lambda: run.stats()["debug"]["cached_bytes"] <= 16 << 20)
+
+
+@pytest.mark.parametrize(("count", "size", "depth", "options"), [(100, 9000, 1, {}), (400, 2000, 4, PROCESS)])
+def test_a_node_may_keep_far_more_inputs_than_its_queue_holds(count, size, depth, options):
+    @df.pyflow(**options)
+    class Keep:
+        def __init__(self):
+            self.kept = []
+
+        def __call__(self, x):
+            self.kept.append(x)
+            assert all((each == number).all() for number, each in list(enumerate(self.kept))[-50:])
+            return x * 2
+
+        def close(self):
+            assert [set(each) for each in self.kept] == [{value} for value in range(count)]
+
+    with one_node(Keep).start(queue_depth=depth) as run:
+        results = list(run.map([np.full(size, value) for value in range(count)]))
+    del run
+    gc.collect()
+    assert all((result == 2 * value).all() for value, result in enumerate(results))

@@ -10,7 +10,8 @@ import threading
 
 import numpy as np
 import pytest
-from support.helpers import CMAKE, CPP, ROOT, dflowc, execute, raises, run_script, write
+from support.commands import build_with_cmake, dflowc, output_of
+from support.helpers import CPP, ROOT, contents, raises, unpack, versions_of, write
 from support.udfs import relay
 
 import dflowc as df
@@ -43,15 +44,6 @@ def saved(tmp_path_factory):
     directory = tmp_path_factory.mktemp("saved") / "bundle"
     pipeline.bind(factor=4.0).save(directory)
     return directory
-
-
-@pytest.fixture
-def bundle(saved, tmp_path):
-    return shutil.copytree(saved, tmp_path / "moved bundle")
-
-
-def snapshot(directory):
-    return {path.relative_to(directory): path.read_bytes() for path in directory.rglob("*") if path.is_file()}
 
 
 def test_a_loaded_graph_runs_without_a_compiler_and_leaves_live_classes_alone(bundle, monkeypatch):
@@ -108,10 +100,9 @@ def test_a_bundle_needs_no_source_tree(tmp_path):
         outer = df.graph(lambda x: nested(x))
         """,
     )
-    assert run_script("import mine; mine.outer.save('../bundle')", cwd=tmp_path / "src").returncode == 0
+    output_of("import mine; mine.outer.save('../bundle')", cwd=tmp_path / "src")
     shutil.rmtree(tmp_path / "src")
-    result = run_script("print(df.load('bundle').run(4))", cwd=tmp_path)
-    assert result.stdout == "(124, ['factorial', 'shifter'])\n", result.stderr
+    assert output_of("print(df.load('bundle').run(4))", cwd=tmp_path) == "(124, ['factorial', 'shifter'])\n"
 
     texts = [
         text for _, text, _ in pickletools.genops((tmp_path / "bundle/build/objects.pickle").read_bytes())
@@ -122,7 +113,7 @@ def test_a_bundle_needs_no_source_tree(tmp_path):
 def test_sources_are_the_same_bytes_anywhere_and_every_json_file_has_a_version(saved, tmp_path):
     pipeline.bind(factor=4.0).save(tmp_path)
     first, second = (
-        {k: v for k, v in snapshot(each).items() if k.parts[0] != "build"} for each in (saved, tmp_path)
+        {k: v for k, v in contents(each).items() if not k.startswith("build")} for each in (saved, tmp_path)
     )
     assert first == second
     assert not [name for name, content in first.items() if str(ROOT).encode() in content]
@@ -132,9 +123,7 @@ def test_sources_are_the_same_bytes_anywhere_and_every_json_file_has_a_version(s
 def test_a_moved_bundle_builds_with_plain_cmake(bundle):
     for library in bundle.rglob("*.so"):
         library.unlink()
-    assert execute(CMAKE, "-S", bundle, "-B", bundle / "build").returncode == 0
-    result = execute(CMAKE, "--build", bundle / "build")
-    assert result.returncode == 0 and "warning" not in result.stderr
+    build_with_cmake(bundle)
     assert df.load(bundle).run(np.float32(1))["scaled"] == 4
 
 
@@ -148,10 +137,10 @@ def test_saving_again_replaces_the_bundle_and_keeps_other_files(bundle):
 
 def test_a_folder_of_the_user_s_own_is_not_overwritten(tmp_path):
     write(tmp_path / "CMakeLists.txt", "mine")
-    before = snapshot(tmp_path)
+    before = contents(tmp_path)
     with raises("misconfig.option", "CMakeLists.txt"):
         pipeline.save(tmp_path)
-    assert snapshot(tmp_path) == before
+    assert contents(tmp_path) == before
 
 
 def test_an_unpicklable_udf_is_named_and_changes_nothing(bundle, tmp_path):
@@ -162,7 +151,7 @@ def test_an_unpicklable_udf_is_named_and_changes_nothing(bundle, tmp_path):
         with guard:
             return x
 
-    before = snapshot(bundle)
+    before = contents(bundle)
     for graph, words in [
         (df.graph(lambda x: guarded(x)), "guard, which guarded uses,"),
         (df.graph(lambda x: Offset(guard)(x)), "the constructor of offset"),
@@ -170,7 +159,7 @@ def test_an_unpicklable_udf_is_named_and_changes_nothing(bundle, tmp_path):
         for directory in (bundle, tmp_path / "new"):
             with raises("build.pickle", words, "test_bundle.py:"):
                 graph.save(directory)
-    assert snapshot(bundle) == before and not (tmp_path / "new").exists()
+    assert contents(bundle) == before and not (tmp_path / "new").exists()
 
 
 def edit(**changes):
@@ -258,19 +247,16 @@ def test_cached_helpers_go_into_the_bundle_and_so_do_late_imports(tmp_path):
     assert df.load(tmp_path / "generated/late").run(1) == [40]
 
 
-@pytest.mark.parametrize(
-    "archive", sorted((ROOT / "tests/fixtures").glob("bundle-*.tar.gz")), ids=lambda path: path.name
-)
-def test_a_bundle_of_each_format_version_still_runs(archive, tmp_path):
+@pytest.mark.parametrize("fixture", versions_of("bundle"))
+def test_a_bundle_of_each_format_version_still_runs(fixture, tmp_path):
     """Each was built on x86-64 by CPython 3.11, from the pipeline.py in it, and must never be made again."""
-    shutil.unpack_archive(archive, tmp_path, filter="data")
+    unpack(fixture, tmp_path)
     if sys.implementation.cache_tag != "cpython-311":
         with raises("misconfig.version", "cpython-311"):
             df.load(tmp_path / "bundle")
         return
     if platform.machine() != "x86_64":
-        execute(CMAKE, "-S", tmp_path / "bundle", "-B", tmp_path / "bundle/build")
-        execute(CMAKE, "--build", tmp_path / "bundle/build")
+        build_with_cmake(tmp_path / "bundle")
     with df.load(tmp_path / "bundle").start() as run:
         for count in (2, 3, 4):
             run.push(np.arange(count, dtype=np.float32))

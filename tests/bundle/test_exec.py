@@ -7,7 +7,8 @@ import shutil
 
 import numpy as np
 import pytest
-from support.helpers import CMAKE, CPP, execute
+from support.commands import build_with_cmake, execute
+from support.helpers import CPP
 from support.udfs import relay
 
 import dflowc as df
@@ -161,8 +162,6 @@ def test_wrong_usage_and_a_bundle_that_needs_python(identity, tmp_path):
 
 def test_plain_cmake_builds_it(identity, tmp_path):
     bundle = shutil.copytree(identity, tmp_path / "elsewhere", ignore=shutil.ignore_patterns("build"))
-    for command in (["-S", bundle, "-B", bundle / "build"], ["--build", bundle / "build", "-j", "2"]):
-        result = execute(CMAKE, *command, timeout=110)
-        assert result.returncode == 0 and "warning" not in result.stderr, result.stderr
+    build_with_cmake(bundle)
     np.save(tmp_path / "x.npy", np.zeros(3))
     assert dflow_exec(bundle, "-i", tmp_path / "x.npy").stdout == "000001: float64[3]\n"

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.cli import contents, dflowc_here, entries, fails, on_a_small_disk
-from support.helpers import CPP, execute, write
+from support.cli import dflowc_here, entries, fails, on_a_small_disk
+from support.commands import execute, started
+from support.helpers import CPP, contents, write
 from support.udfs import PATIENCE, eventually
 
 OUT = Path("out")
@@ -108,12 +109,9 @@ def test_resume_runs_what_is_new_changed_damaged_or_torn(program):
 
 def test_a_second_run_is_refused_and_resume_goes_on_after_a_kill(program):
     Path("hold-2").touch()
-    with subprocess.Popen(command(program), stdout=subprocess.DEVNULL) as first:
-        try:
-            eventually((OUT / ".dflowc-draft-000002.a.npy").exists)
-            fails(run(program, "--overwrite"), "another run is writing")
-        finally:
-            first.kill()
+    with started(command(program), stdout=subprocess.DEVNULL):
+        eventually((OUT / ".dflowc-draft-000002.a.npy").exists)
+        fails(run(program, "--overwrite"), "another run is writing")
     assert sorted(path.name for path in OUT.glob("0*")) == ["000001.a.npy", "000001.b.npy"]
     Path("hold-2").unlink()
     assert numbers_run(run(program, "--resume")) == [2, 3] and results() == {"1": 1, "2": 2, "3": 3}
@@ -128,13 +126,10 @@ def test_a_full_disk_leaves_no_part_of_a_result(program):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_closes_the_nodes_and_then_has_its_usual_effect(program, number):
     counting = [*program, "--graph", "counted", "-o", OUT]
-    with subprocess.Popen(counting, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            assert process.stderr.readline() == "running\n"
-            process.send_signal(number)
-            assert (process.wait(PATIENCE), process.stderr.read()) == (-number, "closed\n")
-        finally:
-            process.kill()
+    with started(counting, stdout=subprocess.DEVNULL) as process:
+        assert process.stderr.readline() == "running\n"
+        process.send_signal(number)
+        assert (process.wait(PATIENCE), process.stderr.read()) == (-number, "closed\n")
     assert results() == {}
 
 

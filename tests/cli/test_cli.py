@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from PIL import Image
 from support.cli import dflowc_here, fails
-from support.helpers import dflowc, write
+from support.commands import dflowc, succeed
+from support.helpers import write
 from support.udfs import PATIENCE
 
 import dflowc as df
@@ -80,10 +81,7 @@ def test_a_file_with_one_udf_loads_as_that_udf(tmp_path):
     (tmp_path / "json.py").write_bytes(
         "\ufeffimport dflowc as df\r\n@df.pyflow\r\ndef relay(x): return x\r\n".encode()
     )
-    assert (
-        subprocess.run([sys.executable, "-P", "-m", "dflowc", "build", "json.py"], check=False).returncode
-        == 0
-    )
+    succeed(sys.executable, "-P", "-m", "dflowc", "build", "json.py")
     assert df.load("generated/json").run(1) == 1
 
 

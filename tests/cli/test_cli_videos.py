@@ -4,8 +4,8 @@ import collections
 from pathlib import Path
 
 import pytest
-from support.cli import contents, dflowc_here, entries
-from support.helpers import write
+from support.cli import dflowc_here, entries
+from support.helpers import contents, write
 from support.video import make_clip
 
 pytestmark = pytest.mark.heavy

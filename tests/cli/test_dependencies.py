@@ -2,7 +2,7 @@
 
 import pytest
 from support.cli import dflowc_here, fails
-from support.helpers import raises, write
+from support.helpers import deploy_file, raises
 from support.udfs import same, through
 
 from dflowc._cli import terminal
@@ -28,6 +28,6 @@ def test_a_progress_bar_writes_nothing_into_a_pipe(capsys):
 
 
 def test_a_file_that_breaks_its_schema_gets_a_coded_error(tmp_path):
-    deploy = write(tmp_path / "deploy.json", '{"format_version": 1, "nodes": {"same": {"replicas": "two"}}}')
+    deploy = deploy_file(tmp_path, 1, same={"replicas": "two"})
     with raises("misconfig.option", "replicas"):
         through(same).start(deploy=deploy)

@@ -5,15 +5,14 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support.cli import contents, dflowc_here, entries, fails, on_a_small_disk, strict
-from support.helpers import ROOT, execute, write
-from support.udfs import PATIENCE
+from support.cli import dflowc_here, entries, fails, on_a_small_disk, strict
+from support.commands import started, succeed
+from support.helpers import FIXTURES, contents, write
 
 from dflowc._cli import inputs
 
@@ -215,14 +214,11 @@ def test_a_second_run_is_refused_and_resume_goes_on_after_a_kill():
     lines(*range(1, 101))
     Path("hold-20").touch()
     command = [sys.executable, "-u", "-m", "dflowc", *arguments()]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as first:
-        try:
-            assert any(line.startswith("in.jsonl:19:") for line in first.stdout)
-            for flags in ((), ("--overwrite",), ("--resume",)):
-                fails(run(*flags), "another run is writing")
-        finally:
-            first.kill()
-        assert first.wait(PATIENCE) == -signal.SIGKILL
+    with started(command) as first:
+        assert any(line.startswith("in.jsonl:19:") for line in first.stdout)
+        for flags in ((), ("--overwrite",), ("--resume",)):
+            fails(run(*flags), "another run is writing")
+    assert first.returncode == -signal.SIGKILL
     Path("hold-20").unlink()
     assert run("--resume").returncode == 0
     assert calls() == list(range(20, 101)) and results() == by_line(*range(10, 1010, 10))
@@ -309,7 +305,7 @@ def test_a_file_name_that_is_not_utf_8_is_resumed():
 def test_resume_goes_on_inside_a_video_and_repeats_one_that_changed():
     def film(frames):
         source = ["-f", "lavfi", "-i", "testsrc=size=64x48", "-frames:v", frames, "-pix_fmt", "yuv420p"]
-        assert execute("ffmpeg", "-y", *source, "a.mp4").returncode == 0
+        succeed("ffmpeg", "-y", *source, "a.mp4")
 
     write(Path("a-job.py"), "import dflowc as df\nmain = df.graph(lambda x: x)\n")
     film("6")
@@ -337,7 +333,7 @@ def test_resume_is_refused_where_it_cannot_be_right():
 def test_an_index_of_version_1_is_resumed_and_a_newer_one_refused():
     lines(1, 2)
     write(OUT / "000001.json", "10\n")
-    shutil.copy(ROOT / "tests/fixtures/index-1.jsonl", OUT / "index.jsonl")
+    shutil.copy(FIXTURES / "index-1.jsonl", OUT / "index.jsonl")
     assert run("--resume").returncode == 0 and calls() == [2] and results() == by_line(10, 20)
     write(OUT / "index.jsonl", '{"format_version":2}\n')
     fails(run("--overwrite"), "misconfig.version")

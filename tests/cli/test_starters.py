@@ -7,15 +7,15 @@ import sys
 
 import pytest
 from support.cli import dflowc_here
-from support.helpers import dflowc, execute, write
+from support.commands import dflowc, execute, succeed
+from support.helpers import write
 
 
 @pytest.mark.parametrize(("name", "flags"), [("numpy", []), ("my größe-1", ["--cpp"])])
 def test_a_starter_passes_its_own_test_and_its_readme_is_true(tmp_path, name, flags):
     assert dflowc("new", name, *flags, cwd=tmp_path).returncode == 0
     project = tmp_path / name
-    result = execute(sys.executable, "-m", "pytest", cwd=project)
-    assert result.returncode == 0, result.stdout
+    succeed(sys.executable, "-m", "pytest", cwd=project)
     readme = (project / "README.md").read_text()
     commands = re.findall(r"^dflowc (.*)", readme.partition("## Debugging")[0], re.MULTILINE)
     assert readme.startswith(f"# {name}\n") and len(commands) == 4
@@ -36,10 +36,7 @@ def test_the_cpp_starter_has_a_compile_command_before_any_build(tmp_path):
 def test_any_name_will_do(tmp_path, name, monkeypatch):
     monkeypatch.chdir(tmp_path)
     advice = dflowc_here("new", "--", name).stdout.splitlines()[-1]
-    assert (
-        execute("sh", "-c", advice.partition("&&")[0] + "&& test -f pipeline.py", cwd=tmp_path).returncode
-        == 0
-    )
+    succeed("sh", "-c", advice.partition("&&")[0] + "&& test -f pipeline.py")
 
 
 @pytest.mark.parametrize(

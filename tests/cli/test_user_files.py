@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from support.cli import dflowc_here, fails
-from support.helpers import ROOT, raises, write
+from support.helpers import FIXTURES, raises, write
 from support.models import write_archive
 from support.udfs import same, through
 
@@ -101,7 +101,7 @@ def test_check_says_when_only_the_line_ends_of_a_bundle_differ():
 
 
 def test_a_deploy_file_in_a_windows_code_page_has_its_line_named():
-    Path("d.json").write_text((ROOT / "tests/fixtures/deploy-1.json").read_text("utf-8"), "cp1252")
+    Path("d.json").write_text((FIXTURES / "deploy-1.json").read_text("utf-8"), "cp1252")
     with raises("io.parse", "line 8 is not UTF-8"):
         through(same).start(deploy="d.json")
 
@@ -109,7 +109,7 @@ def test_a_deploy_file_in_a_windows_code_page_has_its_line_named():
 @pytest.fixture
 def contract():
     """Without its labels, beside model.onnx."""
-    with tarfile.open(ROOT / "tests/fixtures/model-1.tar.gz") as tar:
+    with tarfile.open(FIXTURES / "model-1.tar.gz") as tar:
         Path("model.onnx").write_bytes(tar.extractfile("model.onnx").read())
         content = json.load(tar.extractfile("contract.json"))
     del content["labels"]

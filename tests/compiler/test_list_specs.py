@@ -6,23 +6,14 @@ from typing import Annotated
 import numpy as np
 import pytest
 from support.helpers import raises
-from support.udfs import emit, same, values
+from support.udfs import Row, emit, same, taking, values
 
 import dflowc as df
 
 pytestmark = pytest.mark.any_placement
 
-Row = Annotated[np.ndarray, df.Spec(np.float32, "n")]
 Bytes = Annotated[np.ndarray, df.Spec(np.uint8, "n")]
 SHORT, LONG, BAD = np.zeros(1, np.float32), np.zeros(2, np.float32), np.zeros(2, np.uint8)
-
-
-def taking(annotation):
-    def take(rows):
-        return "taken"
-
-    take.__annotations__ = {"rows": annotation}
-    return df.pyflow(take)
 
 
 @pytest.mark.parametrize(
@@ -43,7 +34,7 @@ def test_each_item_is_checked(annotation, good, bad, received):
     take = taking(annotation)
     with df.graph(lambda x: take(x)).start() as run:
         assert run(good) == "taken"
-        with raises("misconfig.type", "list[float32[n]]", "take(rows)") as caught:
+        with raises("misconfig.type", "list[float32[n]]", "take(x)") as caught:
             run(bad)
     assert caught.value.report["received"] == received
 

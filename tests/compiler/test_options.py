@@ -3,11 +3,11 @@
 import dataclasses
 import json
 import pickle
-import shutil
 
 import numpy as np
 import pytest
-from support.helpers import raises, run_script, write
+from support.commands import run_script
+from support.helpers import deploy_file, raises
 from support.mutations import replaced
 from support.udfs import relay, same
 
@@ -26,22 +26,10 @@ def saved(tmp_path_factory):
     return directory
 
 
-@pytest.fixture
-def bundle(saved, tmp_path):
-    return shutil.copytree(saved, tmp_path / "bundle")
-
-
-def in_json(options):
-    return json.loads(json.dumps(options, default=dataclasses.asdict))
-
-
-def deploy_file(folder, node, options):
-    return write(folder / "deploy.json", json.dumps({"format_version": 2, "nodes": {node: in_json(options)}}))
-
-
 def load_with(bundle, node, options):
     content = json.loads((bundle / "graph.json").read_bytes())
-    next(each for each in content["graphs"][0]["nodes"] if each["name"] == node).update(in_json(options))
+    [entry] = (each for each in content["graphs"][0]["nodes"] if each["name"] == node)
+    entry.update(json.loads(json.dumps(options, default=dataclasses.asdict)))
     with replaced(bundle / "graph.json", content):
         return df.load(bundle)
 
@@ -76,7 +64,7 @@ def test_what_one_refuses_all_refuse(options, words, bundle, tmp_path):
     with raises("misconfig.option", "relay", words):
         wired(**options).start()
     with raises("misconfig.option", "relay", words):
-        wired().start(deploy=deploy_file(tmp_path, "relay", options))
+        wired().start(deploy=deploy_file(tmp_path, relay=options))
     with raises("io.parse", "graph.json", "relay", words):
         load_with(bundle, "relay", options)
 
@@ -85,7 +73,7 @@ def test_what_one_refuses_all_refuse(options, words, bundle, tmp_path):
 @pytest.mark.parametrize("options", [{"replicas": 2}, {"batch": df.Batch(2)}, {"devices": "0"}], ids=str)
 def test_a_built_in_node_cannot_be_spread(node, options, bundle, tmp_path):
     with raises("misconfig.option", node, f"can have no {next(iter(options))}"):
-        wired().start(deploy=deploy_file(tmp_path, node, options))
+        wired().start(deploy=deploy_file(tmp_path, **{node: options}))
     with raises("io.parse", node, *options):
         load_with(bundle, node, options)
 
@@ -93,7 +81,7 @@ def test_a_built_in_node_cannot_be_spread(node, options, bundle, tmp_path):
 def test_a_video_sink_cannot_be_given_replicas(tmp_path):
     graph = df.graph(lambda x: df.video.file_sink(x, tmp_path / "a.mp4", 25))
     with raises("misconfig.option", "a video node can have no replicas"):
-        graph.start(deploy=deploy_file(tmp_path, "file_sink", {"replicas": 2}))
+        graph.start(deploy=deploy_file(tmp_path, file_sink={"replicas": 2}))
     save(graph._program(), tmp_path / "bundle", no_progress, emit_only=True)
     # The description is checked first, so this error shows that it is sound.
     with raises("io.file_not_found", "not built"):
@@ -109,7 +97,7 @@ def test_what_one_takes_all_take(bundle, tmp_path):
     assert "retry=False" in graph.describe()
     assert graph.describe() == load_with(bundle, "relay", options).describe()
     assert graph.describe() == df.load(tmp_path / "again").describe()
-    with wired().start(deploy=deploy_file(tmp_path, "relay", options)) as run:
+    with wired().start(deploy=deploy_file(tmp_path, relay=options)) as run:
         run.push(np.float32(1)), run.push(np.float32(2))
         assert run.pull().value.tolist() == [1, 2]
 

@@ -11,7 +11,8 @@ import numpy as np
 import photo_stats
 import prepare_photos
 import pytest
-from support.helpers import CPP, ROOT, dflowc, raises, write
+from support.commands import dflowc
+from support.helpers import CPP, FIXTURES, ROOT, raises, write
 from support.udfs import relay
 
 import dflowc as df
@@ -152,7 +153,7 @@ def test_show_and_check_take_a_file_or_a_bundle_and_all_its_graphs_or_one(tmp_pa
 
 
 def test_show_takes_a_model_archive():
-    dot = dflowc("show", ROOT / "tests/fixtures/model-1.tar.gz", "--format", "dot").stdout
+    dot = dflowc("show", FIXTURES / "model-1.tar.gz", "--format", "dot").stdout
     assert "ONNX model" in labels(dot)
 
 

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Optional
 import numpy as np
 import numpy.typing as npt
 import pytest
-from support.helpers import execute, raises, write
-from support.udfs import relay
+from support.commands import succeed
+from support.helpers import raises, write
+from support.udfs import relay, taking
 
 import dflowc as df
 
@@ -30,14 +31,6 @@ def to_planes(image: Image, flip: bool = False) -> Planes:
 @df.pyflow
 def blend(first: Image, second: Image | None) -> Image:
     return first
-
-
-def accepting(annotation):
-    def take(x):
-        return True
-
-    take.__annotations__["x"] = annotation
-    return df.pyflow(take)
 
 
 def giving(annotation):
@@ -87,13 +80,13 @@ def test_validate_finds_every_mismatch_before_anything_is_built(monkeypatch):
     ],
 )
 def test_two_specs_on_an_edge(given, wanted, is_valid):
-    assert df.graph(lambda x: accepting(wanted)(giving(given)(x))).validate().ok == is_valid
+    assert df.graph(lambda x: taking(wanted)(giving(given)(x))).validate().ok == is_valid
 
 
 def test_a_known_size_flows_through_names():
     @df.graph
     def graph(x: Annotated[np.ndarray, df.Spec(np.uint8, "224 224 3")]):
-        return accepting(array_of(None, "3 64 64"))(to_planes(x))
+        return taking(array_of(None, "3 64 64"))(to_planes(x))
 
     assert "float32[3 224 224]" in str(graph.validate())
 
@@ -136,7 +129,7 @@ def test_a_name_is_one_size_throughout_a_call():
     ],
 )
 def test_dtypes_beyond_the_plain_ones(annotation, good, bad):
-    with df.graph(lambda x: accepting(annotation)(x)).start() as run:
+    with df.graph(lambda x: taking(annotation)(x)).start() as run:
         assert run(good)
         with raises("misconfig.type"):
             run(bad)
@@ -153,6 +146,7 @@ def test_a_graph_s_own_annotation_refuses_at_the_door():
         assert run.stats()["pushed"] == 0
 
 
+@pytest.mark.any_placement
 def test_names_that_exist_only_for_type_checking_or_locally():
     Row = Annotated[np.ndarray, df.Spec(np.int64, "2")]
 
@@ -217,8 +211,8 @@ def test_deferred_annotations_may_name_what_exists_only_for_type_checking(tmp_pa
                     print(error.code, error.node)
         """,
     )
-    result = execute(sys.executable, script, cwd=tmp_path)
-    assert result.stdout == "[1 2]\nmisconfig.type split\nmisconfig.type First\n" * 2, result.stderr
+    printed = succeed(sys.executable, script, cwd=tmp_path)
+    assert printed == "[1 2]\nmisconfig.type split\nmisconfig.type First\n" * 2
 
 
 @pytest.mark.parametrize(

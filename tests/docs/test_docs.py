@@ -16,7 +16,8 @@ import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 from PIL import Image
-from support.helpers import ROOT, execute, write
+from support.commands import execute, succeed
+from support.helpers import ROOT, write
 from support.models import save_model
 
 import dflowc as df
@@ -48,12 +49,6 @@ def blocks_of(page):
 
 
 PAGES = {page.name: blocks_of(page) for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))}
-
-
-def succeed(*command, **kwargs):
-    result = execute(*command, **kwargs)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
 
 
 def shell(script):

@@ -15,7 +15,8 @@ import pytest
 import scatter_gather
 import semantic_search
 import skimage
-from support.helpers import ROOT, execute
+from support.commands import execute, succeed
+from support.helpers import ROOT
 
 
 @pytest.mark.parametrize(
@@ -77,12 +78,6 @@ def test_semantic_search_gives_the_vectors_of_a_plain_loop():
     assert "read-only" in texts[scores.argmax()]
 
 
-def succeed(*command, **kwargs):
-    result = execute(*command, timeout=500, **kwargs)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
-
-
 @pytest.mark.heavy
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -90,15 +85,15 @@ def test_installed_outside_the_checkout(tmp_path, source):
     requirement = f"git+{ROOT.as_uri()}"
     if source == "wheel":
         # By way of the source distribution, which must therefore be whole too.
-        succeed(sys.executable, "-m", "build", ROOT, "--outdir", tmp_path / "dist")
+        succeed(sys.executable, "-m", "build", ROOT, "--outdir", tmp_path / "dist", timeout=500)
         [requirement] = (tmp_path / "dist").glob("*.whl")
     succeed(sys.executable, "-m", "venv", tmp_path / "env")
     programs = tmp_path / "env/bin"
-    succeed(programs / "pip", "install", requirement)
+    succeed(programs / "pip", "install", requirement, timeout=500)
     for name in ("my_udf.py", "photo_stats.py", "sobel.cpp", "audio_windows.py"):
         shutil.copy(ROOT / "examples" / name, tmp_path)
 
-    outside = {"cwd": tmp_path, "env": {"DFLOWC_CACHE_DIR": str(tmp_path / "cache")}}
+    outside = {"cwd": tmp_path, "timeout": 500, "env": {"DFLOWC_CACHE_DIR": str(tmp_path / "cache")}}
     for name in ("my_udf", "photo_stats"):
         succeed(programs / "dflowc", "build", f"{name}.py", **outside)
         (tmp_path / f"{name}.py").unlink()

@@ -4,14 +4,14 @@ import importlib
 import json
 import re
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import skimage
-from support.helpers import ROOT, dflowc, execute
+from support.commands import dflowc, execute, started
+from support.helpers import ROOT
 from support.udfs import PATIENCE
 from support.video import ffmpeg, free_port
 
@@ -64,19 +64,16 @@ def test_detr_draws_its_boxes(make_archive, tmp_path):
 
 def test_two_cameras_are_labelled_and_served_again(archive, tmp_path):
     command = [sys.executable, EXAMPLES / "watch_cameras.py", archive, "--port", str(free_port())]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as watcher:
-        try:
-            labels = {}
-            while len(labels) < 2:
-                url, label = watcher.stdout.readline().split(" shows ")
-                labels.setdefault(url, label)
-            cat, cup = sorted(labels)
-            assert "cat" in labels[cat] and labels[cup].strip() in ("espresso", "cup")
-            ffmpeg("-rtsp_transport", "tcp", "-i", cup, "-frames", 1, tmp_path / "cup.png")
-            watcher.send_signal(signal.SIGINT)
-            assert watcher.wait(PATIENCE) == 0
-        finally:
-            watcher.kill()
+    with started(command, stderr=None) as watcher:
+        labels = {}
+        while len(labels) < 2:
+            url, label = watcher.stdout.readline().split(" shows ")
+            labels.setdefault(url, label)
+        cat, cup = sorted(labels)
+        assert "cat" in labels[cat] and labels[cup].strip() in ("espresso", "cup")
+        ffmpeg("-rtsp_transport", "tcp", "-i", cup, "-frames", 1, tmp_path / "cup.png")
+        watcher.send_signal(signal.SIGINT)
+        assert watcher.wait(PATIENCE) == 0
     picture = skimage.io.imread(tmp_path / "cup.png")
     red, green, _ = picture[10:26, 9:11].mean(axis=(0, 1))
     assert picture.shape == (300, 400, 3) and green > red + 50

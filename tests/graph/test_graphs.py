@@ -10,7 +10,8 @@ import threading
 
 import numpy as np
 import pytest
-from support.helpers import ROOT, raises, run_script
+from support.commands import output_of
+from support.helpers import ROOT, raises
 from support.udfs import apply, relay, same, through
 
 import dflowc as df
@@ -333,10 +334,18 @@ def test_a_bad_option_names_the_udf(options, words):
     assert caught.value.node == "relay"
 
 
-@pytest.mark.parametrize("arguments", [{"queue_depth": 0}, {"memory_limit": -1}, {"overflow": "spill"}])
-def test_a_bad_argument_of_start_is_refused(arguments):
-    with raises("misconfig.option", *arguments):
-        through(same).start(**arguments)
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [
+        ("queue_depth", 0, ""),
+        ("memory_limit", -1, ""),
+        ("overflow", "spill", ""),
+        ("errors", "no", "raise, log"),
+    ],
+)
+def test_a_bad_argument_of_start_is_refused(name, value, words):
+    with raises("misconfig.option", name, words):
+        through(same).start(**{name: value})
 
 
 def test_an_async_function_is_refused():
@@ -382,5 +391,4 @@ def test_a_file_that_may_not_be_read_is_permission_denied(tmp_path):
         with raises("io.permission_denied", "deploy.json"):
             graph.start(deploy="deploy.json")
     """
-    result = run_script(script, cwd=tmp_path)
-    assert result.returncode == 0, result.stderr
+    output_of(script, cwd=tmp_path)

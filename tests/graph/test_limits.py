@@ -107,14 +107,14 @@ def test_a_transaction_that_is_past_a_limit_fails_alone():
         return np.broadcast_to(np.uint8(0), shape), df.context().attributes
 
     with df.graph(lambda x: apply.options(outputs=2)(x, make)).start(memory_limit=4 << 20) as run:
-        for value, meta, code, words in [
-            (np.zeros((1,) * 33), {}, "misconfig.type", "the limit is 32"),
+        for value, meta, code, *words in [
+            (np.zeros((1,) * 33), {}, "misconfig.type", "33 axes", "the limit is 32"),
             ((1,) * 33, {}, "misconfig.type", "the limit is 32"),
             (1, {"user_data": bytes(65)}, "misconfig.option", "the limit is 64"),
             (np.zeros(5 << 20, np.uint8), {}, "resource.memory", "memory_limit"),
             (1, {"attributes": {"a": "x" * (5 << 20)}}, "resource.memory", "memory_limit"),
         ]:
-            with raises(code, words):
+            with raises(code, *words):
                 run(value, **meta)
         attributes = {"a": "x" * 300_000}
         array, arrived = run((1,) * 32, attributes=attributes)

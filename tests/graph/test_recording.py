@@ -11,7 +11,8 @@ from typing import Annotated
 
 import numpy as np
 import pytest
-from support.helpers import CPP, dflowc, raises, run_script, write
+from support.commands import dflowc, output_of, run_script
+from support.helpers import CPP, raises, write
 from support.udfs import apply, relay
 
 import dflowc as df
@@ -165,7 +166,7 @@ def test_the_runs_of_a_loaded_bundle_share_nothing(tmp_path):
 
         df.graph(lambda x: Count([])(x)).save("bundle")
         """
-    assert run_script(script, cwd=tmp_path).returncode == 0
+    output_of(script, cwd=tmp_path)
     loaded = df.load(tmp_path / "bundle")
     with loaded.start() as first, loaded.start() as second:
         results = [first(0), first(0), second(0)]

@@ -4,13 +4,13 @@ import json
 import os
 
 import pytest
-from support.helpers import ROOT, raises
+from support.helpers import FIXTURES, raises
 from support.udfs import through
 
 import dflowc as df
 from dflowc._launch.deploy import read_deploy
 
-FIXTURE = ROOT / "tests" / "fixtures" / "deploy-1.json"
+FIXTURE = FIXTURES / "deploy-1.json"
 
 
 def look(_):

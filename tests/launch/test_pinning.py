@@ -7,7 +7,8 @@ import tempfile
 
 import numpy as np
 import pytest
-from support.helpers import execute, raises, run_script, write
+from support.commands import run_script, succeed
+from support.helpers import raises, write
 from support.models import scaling
 from support.udfs import eventually, same, through
 
@@ -51,8 +52,7 @@ def prebuilt(tmp_path_factory):
 
     def build(target, source, *flags):
         source_file = write((root / target).with_suffix(".cpp"), source)
-        done = execute("c++", "-shared", "-fPIC", source_file, "-o", root / target, *flags)
-        assert done.returncode == 0, done.stderr
+        succeed("c++", "-shared", "-fPIC", source_file, "-o", root / target, *flags)
 
     build("lib/deep/libdeep.so", 'extern "C" int Deep() { return 100; }')
     linked = 'extern "C" int Deep(); extern "C" int Linked() { return Deep() + 20; }'

@@ -4,13 +4,12 @@ import itertools
 import os
 import signal
 import threading
-from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 import pytest
-from support.helpers import CPP, is_running, raises
-from support.udfs import PATIENCE, Gate, Journal, apply, count_up, eventually, relay, same, through
+from support.helpers import CPP, count_own, is_running, pid_of, raises
+from support.udfs import PATIENCE, Gate, Journal, apply, count_up, echo, eventually, relay, same, through
 
 import dflowc as df
 
@@ -157,7 +156,7 @@ def test_a_restart_runs_the_new_code(place):
         lambda x: Stamp.options(**{"placement": "process", **place}, restarts=1)(1)(x)
     ).start() as run:
         run.replace("Stamp", Stamp, 2)
-        os.kill(pid := run.stats()["nodes"]["Stamp"]["pids"][0], signal.SIGKILL)
+        os.kill(pid := pid_of(run, "Stamp"), signal.SIGKILL)
         eventually(lambda: not is_running(pid))
         assert run(0) == (0, 2)
 
@@ -206,10 +205,6 @@ def test_unpulled_samples_and_a_waiting_batch_do_not_hold_a_replacement_up(place
 
 
 def test_sources_queue_functions_and_built_ins_are_refused():
-    @df.pyflow
-    def echo(queue: df.Queue):
-        yield from queue
-
     with df.graph(lambda: df.gather(echo(count_up(1)))).start() as run:
         for node in ("count_up", "echo", "gather"):
             with raises("misconfig.graph_shape", "cannot be replaced"):
@@ -217,12 +212,9 @@ def test_sources_queue_functions_and_built_ins_are_refused():
 
 
 def test_many_replacements_leave_no_thread_behind():
-    def threads():
-        return len(list(Path("/proc/self/task").iterdir()))
-
     with df.graph(lambda x: Stamp(1)(x)).start() as run:
-        before = threads()
+        before = count_own("task")
         for version in range(200):
             run.replace("Stamp", Stamp, version % 9 + 1)
             assert run(0) == (0, version % 9 + 1)
-        eventually(lambda: threads() <= before)
+        eventually(lambda: count_own("task") <= before)

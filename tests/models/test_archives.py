@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from PIL import Image
 from support.cli import dflowc_here
-from support.helpers import ROOT, dflowc, raises, write
+from support.commands import dflowc
+from support.helpers import FIXTURES, raises, versions_of, write
 from support.models import names_a_private_module, save_model, write_archive
 from support.native import assert_identical, graph_of, numbers, spec
 
@@ -98,12 +99,10 @@ def test_pack_and_run(mean_colour, tmp_path, monkeypatch):
     )
 
 
-@pytest.mark.parametrize(
-    "archive", sorted((ROOT / "tests/fixtures").glob("model-*.tar.gz")), ids=lambda path: path.name
-)
-def test_an_archive_of_each_format_version_still_runs(archive):
+@pytest.mark.parametrize("fixture", versions_of("model"))
+def test_an_archive_of_each_format_version_still_runs(fixture):
     """Each must never be made again."""
-    assert_blue(df.Model(archive).run(BLUE))
+    assert_blue(df.Model(FIXTURES / f"{fixture}.tar.gz").run(BLUE))
 
 
 def test_preprocessing_does_what_the_contract_says(tmp_path):

@@ -5,9 +5,10 @@ import shutil
 
 import numpy as np
 import pytest
-from support.helpers import CPP, raises, run_script
+from support.commands import run_script
+from support.helpers import CPP, deploy_file, raises
 from support.models import names_a_private_module, save_model, scaling
-from support.udfs import apply
+from support.udfs import apply, one_node
 
 import dflowc as df
 from dflowc import flow_func as ff
@@ -24,10 +25,6 @@ def folder(tmp_path_factory):
     inputs = [("input.1", "int64", ["n"]), ("b", "int64", ["n"])]
     save_model(path / "pair.onnx", nodes, inputs, [("gap", "int64", ["n"]), ("total", "int64", [])])
     return path
-
-
-def node_of(udf):
-    return df.graph(lambda x: udf(x))
 
 
 @pytest.mark.any_placement
@@ -74,7 +71,7 @@ def test_a_bad_input_fails_its_transaction_and_is_not_converted(folder):
 @pytest.mark.any_placement
 def test_batches_replicas_and_replacement(folder):
     rows = np.arange(400, dtype=np.float32).reshape(100, 4)
-    with node_of(df.onnx_model(folder / "double.onnx", batch=df.Batch(8, 0.01), replicas=2)).start() as run:
+    with one_node(df.onnx_model(folder / "double.onnx", batch=df.Batch(8, 0.01), replicas=2)).start() as run:
         np.testing.assert_array_equal(list(run.map(rows)), rows * 2)
         assert run.stats()["nodes"]["double"]["calls"] < 100
         run.replace("double", df.onnx_model(folder / "triple.onnx"))
@@ -100,7 +97,7 @@ def test_a_replacement_cannot_move_a_port_or_be_a_graph(folder, tmp_path):
 
 
 def test_a_file_that_has_changed_is_not_run(tmp_path):
-    graph = node_of(df.onnx_model(scaling(tmp_path / "m.onnx", 2)))
+    graph = one_node(df.onnx_model(scaling(tmp_path / "m.onnx", 2)))
     scaling(tmp_path / "m.onnx", 3)
     os.utime(tmp_path / "m.onnx", (0, 0))
     with raises("runtime.init_failed", "has changed"):
@@ -114,15 +111,15 @@ def test_a_batch_needs_an_open_first_axis(folder):
         df.graph(lambda x: df.onnx_model(folder / "pair.onnx", batch=df.Batch(4))(x, x)).validate().issues
     )
     assert issue.code == "misconfig.option" and "total is int64[]" in issue.message
-    (folder / "deploy.json").write_text(
-        '{"format_version": 2, "nodes": {"pair": {"batch": {"max_size": 4}}}}'
-    )
+    deploy = deploy_file(folder, pair={"batch": {"max_size": 4}})
     with raises("misconfig.option", "total is int64[]"):
-        df.graph(lambda x: df.onnx_model(folder / "pair.onnx")(x, x)).start(deploy=folder / "deploy.json")
+        df.graph(lambda x: df.onnx_model(folder / "pair.onnx")(x, x)).start(deploy=deploy)
 
 
 def test_runs_of_different_models_start_and_close_independently(folder):
-    first, second = (node_of(df.onnx_model(folder / f"{name}.onnx")).start() for name in ("double", "triple"))
+    first, second = (
+        one_node(df.onnx_model(folder / f"{name}.onnx")).start() for name in ("double", "triple")
+    )
     with second:
         with first:
             assert (first(X)[0, 0], second(X)[0, 0]) == (2, 3)
@@ -173,7 +170,7 @@ def test_a_node_without_models_is_told_to_have_some():
 def test_model_files_go_into_the_bundle(folder, tmp_path, kind):
     own = shutil.copytree(folder, tmp_path / "own")
     graph = (
-        node_of(df.onnx_model(own / "triple.onnx", placement="process"))
+        one_node(df.onnx_model(own / "triple.onnx", placement="process"))
         if kind == "node"
         else chooser(kind, own)
     )
@@ -220,7 +217,7 @@ def test_what_is_missing_is_named(folder, tmp_path):
     row = ("float32", [1])
     odd = save_model(tmp_path / "odd.onnx", [("Nonsense", ["x"], "y")], [("x", *row)], [("y", *row)])
     with raises("runtime.init_failed", "Nonsense"):
-        node_of(df.onnx_model(odd)).start()
+        one_node(df.onnx_model(odd)).start()
     with raises("misconfig.option", "df.onnx_model"):
         choose.options(models={"a": "a.onnx"})
 

@@ -6,8 +6,9 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from support.helpers import raises
+from support.helpers import deploy_file, raises
 from support.models import from_text, save_model, write_archive
+from support.udfs import one_node
 
 import dflowc as df
 
@@ -25,8 +26,7 @@ def bare(path, **feed):
 
 
 def graph_of(path, **options):
-    udf = df.onnx_model(path, **options)
-    return df.graph(lambda x: udf(x))
+    return one_node(df.onnx_model(path, **options))
 
 
 @pytest.mark.parametrize(
@@ -179,13 +179,11 @@ def test_replicas_on_threads_get_their_own_devices(model, tmp_path, monkeypatch)
         def get_provider_graph_assignment_info(self):
             return [types.SimpleNamespace(ep_name=cuda)]
 
-    cuda, deploy = "CUDAExecutionProvider", tmp_path / "deploy.json"
+    cuda = "CUDAExecutionProvider"
     monkeypatch.setattr(onnxruntime, "InferenceSession", Recording)
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [cuda])
-    deploy.write_text('{"format_version": 2, "nodes": {"m": {"placement": "thread", "devices": "1,3"}}}')
-    with graph_of(model("(float[n] x) => (float[n] y) { y = Relu(x) }"), providers=[cuda]).start(
-        deploy=deploy
-    ):
+    graph = graph_of(model("(float[n] x) => (float[n] y) { y = Relu(x) }"), providers=[cuda])
+    with graph.start(deploy=deploy_file(tmp_path, m={"placement": "thread", "devices": "1,3"})):
         assert sorted(asked) == ["1", "3"]
 
 

@@ -1,11 +1,10 @@
 """Torch tensors and `df.npu_model`."""
 
-import importlib
-from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 import pytest
+from support.arrays import Exported, place_in_shared_memory
 from support.helpers import raises
 from support.models import names_a_private_module
 from support.native import graph_of, spec
@@ -14,11 +13,6 @@ from support.udfs import apply, relay, same, through
 import dflowc as df
 
 pytestmark = pytest.mark.heavy
-
-
-@pytest.fixture(scope="module")
-def torch():
-    return importlib.import_module("torch")
 
 
 @pytest.fixture(scope="module")
@@ -77,24 +71,13 @@ def test_a_tensor_that_is_given_away_is_not_copied(torch, dtype):
 
 
 def test_a_tensor_is_not_copied_between_processes(torch):
-    def shared_place(x):
-        """Where it lies in the shared memory, which each process maps somewhere else."""
-        for line in Path("/proc/self/maps").read_text().splitlines():
-            (start, end), offset = (
-                (int(each, 16) for each in line.split()[0].split("-")),
-                int(line.split()[2], 16),
-            )
-            if start <= x.data_ptr() < end and "memfd" in line:
-                return x.data_ptr() - start + offset
-        raise AssertionError("it is in private memory")
-
     def note(x):
-        x[int(x[0])] = shared_place(x)
+        x[int(x[0])] = place_in_shared_memory(x)
         x[0] += 1
         return x
 
     found = through(note, note, note, placement="process").run(torch.ones(100_000, dtype=torch.int64))
-    assert found[1:4].tolist() == [shared_place(found)] * 3
+    assert found[1:4].tolist() == [place_in_shared_memory(found)] * 3
 
 
 def test_a_tensor_that_can_still_be_written_is_copied(torch):
@@ -124,13 +107,6 @@ def test_bfloat16_has_a_spec(torch):
         assert run(torch.ones(2, dtype=torch.bfloat16)).dtype == torch.bfloat16
         with raises("misconfig.type", "bfloat16[n]", "uint16[2]"):
             run(np.ones(2, np.uint16))
-
-
-class Exported:
-    """An array of another library."""
-
-    def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
 
 @pytest.mark.parametrize("placement", ["thread", "process"])

@@ -1,7 +1,5 @@
 """Exported and scripted PyTorch programs give in a node what they give alone, in eval mode."""
 
-import importlib
-
 import pytest
 from support.helpers import raises
 
@@ -11,11 +9,6 @@ pytestmark = [
     pytest.mark.heavy,
     pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
 ]
-
-
-@pytest.fixture(scope="module")
-def torch():
-    return importlib.import_module("torch")
 
 
 @pytest.fixture(scope="module")

@@ -7,8 +7,9 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support.helpers import ROOT, execute, raises
-from support.udfs import PATIENCE, Gate, eventually, fail_on_bad, pair, relay, same, through
+from support.commands import execute
+from support.helpers import ROOT, raises
+from support.udfs import PATIENCE, Gate, eventually, fail_on_bad, pair, relay, same, through, zipped
 
 import dflowc as df
 from dflowc._observe.bottleneck import find_bottleneck
@@ -200,10 +201,6 @@ def test_after_a_replacement_the_old_code_is_not_blamed():
 
 @pytest.mark.any_placement
 def test_a_queue_function_that_lacks_one_input_names_it():
-    @df.pyflow
-    def zipped(first: df.Queue, second: df.Queue):
-        yield from zip(first, second, strict=False)
-
     with df.graph(lambda a, b: zipped(a, b)).start() as run:
         run.push(1, input="a")
         eventually(

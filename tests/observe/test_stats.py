@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 import pytest
-from support.udfs import PATIENCE, Gate, count_up, emit, eventually, pair, relay, same, through
+from support.udfs import PATIENCE, Gate, count_up, echo, emit, eventually, pair, relay, same, through
 
 import dflowc as df
 
@@ -111,15 +111,11 @@ def test_what_comes_too_late_for_a_join_is_dropped_on_its_edge():
 
 
 def test_a_queue_function_is_not_busy_while_it_waits_for_its_queue():
-    @df.pyflow
-    def drain(queue: df.Queue):
-        yield from queue
-
-    with df.graph(lambda x: drain(x)).start() as run:
-        eventually(lambda: run.stats()["nodes"]["drain"]["input_wait_time"] > 0.1)
-        before = run.stats()["nodes"]["drain"]
-        eventually(lambda: run.stats()["nodes"]["drain"]["input_wait_time"] > 0.15)
-        assert run.stats()["nodes"]["drain"]["busy_time"] == before["busy_time"]
+    with df.graph(lambda x: echo(x)).start() as run:
+        eventually(lambda: run.stats()["nodes"]["echo"]["input_wait_time"] > 0.1)
+        before = run.stats()["nodes"]["echo"]
+        eventually(lambda: run.stats()["nodes"]["echo"]["input_wait_time"] > 0.15)
+        assert run.stats()["nodes"]["echo"]["busy_time"] == before["busy_time"]
         run.push(1)
         assert run.pull(timeout=PATIENCE).value == 1
 

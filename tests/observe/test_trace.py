@@ -2,14 +2,13 @@ import collections
 import itertools
 import json
 import os
-import signal
-import subprocess
 import time
 
 import numpy as np
 import pytest
-from support.helpers import raises, run_script, script_command
-from support.udfs import count_up, emit, eventually, pair, relay, same, through
+from support.commands import run_script, script_command, started
+from support.helpers import raises
+from support.udfs import count_up, echo, emit, eventually, pair, relay, same, through
 
 import dflowc as df
 
@@ -72,17 +71,13 @@ def test_items_and_the_members_of_a_batch_keep_their_transaction(tmp_path):
 
 @pytest.mark.any_placement
 def test_sources_junctions_and_queue_functions_are_traced(tmp_path):
-    @df.pyflow
-    def drain(queue: df.Queue):
-        yield from queue
-
-    with df.graph(lambda: drain(pair(emit("ab"), emit("cd")))).start(trace=tmp_path / "t.json") as run:
+    with df.graph(lambda: echo(pair(emit("ab"), emit("cd")))).start(trace=tmp_path / "t.json") as run:
         assert len(list(run)) == 2
     slices, tracks = read(tmp_path / "t.json")
     assert [[each["name"] for each in flow][:3] for flow in flows(slices)].count(
-        ["admitted", "pair", "drain"]
+        ["admitted", "pair", "echo"]
     ) == 2
-    assert {"emit", "emit_2", "drain", "admissions"} <= set(tracks.values())
+    assert {"emit", "emit_2", "echo", "admissions"} <= set(tracks.values())
 
 
 def test_names_stay_text_and_the_environment_gives_the_default(tmp_path, monkeypatch):
@@ -138,11 +133,8 @@ def test_a_killed_run_leaves_a_trace_that_opens(tmp_path):
         run(0)
         time.sleep(100)
         """
-    with subprocess.Popen(script_command(script)) as process:
-        try:
-            eventually(
-                lambda: path.exists() and path.read_text().endswith("}}\n]\n") and "same" in path.read_text()
-            )
-        finally:
-            process.send_signal(signal.SIGKILL)
+    with started(script_command(script)):
+        eventually(
+            lambda: path.exists() and path.read_text().endswith("}}\n]\n") and "same" in path.read_text()
+        )
     assert [each["name"] for each in read(path)[0]] == ["admitted", "same"]

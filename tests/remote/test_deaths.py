@@ -14,7 +14,8 @@ import time
 
 import numpy as np
 import pytest
-from support.helpers import is_running, raises, script_command
+from support.commands import script_command, started
+from support.helpers import codes, is_running, pid_of, raises
 from support.udfs import PATIENCE, PROCESS, Gate, Journal, apply, count_up, eventually, same, through
 
 import dflowc as df
@@ -28,10 +29,6 @@ def die():
 
 def die_on_bad(x):
     return die() if x == "bad" else x
-
-
-def pid_of(run, node):
-    return run.stats()["nodes"][node]["pids"][0]
 
 
 @pytest.mark.parametrize(
@@ -97,7 +94,7 @@ def test_a_constructor_that_fails_after_a_restart_fails_the_run():
 def test_only_what_was_begun_fails_and_restarts_are_counted_in_a_row():
     with through(die_on_bad, restarts=1, **PROCESS).start() as run:
         results = list(run.map(["a", "bad", "b", "c", "bad", "d"], return_exceptions=True))
-        assert [getattr(each, "code", each) for each in results] == ["a", DIED, "b", "c", DIED, "d"]
+        assert codes(results) == ["a", DIED, "b", "c", DIED, "d"]
         assert (results[1].trans_id, results[1].report["signal"]) == (2, "SIGKILL")
         assert run.stats()["nodes"]["die_on_bad"]["restarts"] == 2
         with raises(DIED):
@@ -130,7 +127,7 @@ def test_a_batch_that_kills_its_executor_is_not_tried_again():
 
     with df.graph(lambda x: batched(x)).start() as run:
         results = list(run.map(["a", "bad", "b", "c", "d", "e"], return_exceptions=True))
-    assert [getattr(each, "code", each) for each in results] == [DIED] * 3 + ["c", "d", "e"]
+    assert codes(results) == [DIED] * 3 + ["c", "d", "e"]
     assert len(list(calls)) == 2
 
 
@@ -249,11 +246,8 @@ def stuck_driver(stuck):
             {stuck}
         through(same, spin, placement="process").run(1)
     """)
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            yield process, int(process.stdout.readline().split()[1])
-        finally:
-            process.kill()
+    with started(command) as process:
+        yield process, int(process.stdout.readline().split()[1])
 
 
 STUCK = ["while True: pass", "ctypes.PyDLL(None).pause()"]

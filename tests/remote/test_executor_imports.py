@@ -5,7 +5,9 @@ import sys
 import textwrap
 
 import pytest
-from support.helpers import execute, write
+from support.commands import execute, succeed
+from support.helpers import deploy_file, write
+from support.udfs import PROCESS
 
 from dflowc.compiler.origins import is_installed
 
@@ -28,9 +30,7 @@ def project(folder, **modules):
 
 def printed(folder, script, *arguments):
     write(folder / "main.py", PRELUDE + textwrap.dedent(script))
-    result = execute(sys.executable, "main.py", *arguments, cwd=folder)
-    assert result.returncode == 0, result.stderr
-    return result.stdout.splitlines()
+    return succeed(sys.executable, "main.py", *arguments, cwd=folder).splitlines()
 
 
 TOOLS = """
@@ -102,7 +102,7 @@ def test_set_up_code_runs_locks_are_new_and_used_globals_are_the_drivers(tmp_pat
     assert printed(tmp_path / "src", CHANGES + script, "--fast") == [CHANGED, CHANGED, "(False, True, 6)"]
     assert b"never sent" not in (tmp_path / "bundle/build/objects.pickle").read_bytes()
     shutil.rmtree(tmp_path / "src")
-    write(tmp_path / "deploy.json", '{"format_version": 1, "nodes": {"node": {"placement": "process"}}}')
+    deploy_file(tmp_path, 1, node=PROCESS)
     script = """
     print(df.load("bundle").run(1))
     df.graph(lambda x: df.load("bundle")(x)).save("again")

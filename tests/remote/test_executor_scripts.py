@@ -4,7 +4,8 @@ import os
 import sys
 import threading
 
-from support.helpers import execute, run_script, write
+from support.commands import execute, output_of, succeed
+from support.helpers import write
 from support.udfs import PATIENCE, PROCESS, Gate, through
 
 import dflowc as df
@@ -35,8 +36,7 @@ def test_a_script_needs_no_main_guard_and_its_bundle_no_sibling_module(tmp_path)
         graph.save("bundle")
         """,
     )
-    result = execute(sys.executable, script, cwd=tmp_path)
-    assert result.stdout == "started\nTrue\n", result.stderr
+    assert succeed(sys.executable, script, cwd=tmp_path) == "started\nTrue\n"
     (tmp_path / "project" / "sibling.py").unlink()
     point, variable, parent = df.load((tmp_path / "bundle").rename(tmp_path / "moved")).run(5)
     assert (point.x, variable, parent) == (15, "b", os.getpid())
@@ -63,8 +63,7 @@ def test_a_module_that_a_udf_imports_in_its_body_is_one_module(tmp_path):
         print(is_box, type(box) is shapes.Box)
         """,
     )
-    result = execute(sys.executable, script)
-    assert result.stdout == "True True\n", result.stderr
+    assert succeed(sys.executable, script) == "True True\n"
 
 
 def test_a_module_may_start_executors_as_it_is_imported_unless_they_import_it(tmp_path):
@@ -91,8 +90,7 @@ def test_a_module_may_start_executors_as_it_is_imported_unless_they_import_it(tm
         with raises("runtime.deadlock", "importing: an executor imports eager"):
             import eager
     """
-    result = run_script(script, cwd=tmp_path)
-    assert (result.returncode, result.stdout) == (0, "works\n"), result.stderr
+    assert output_of(script, cwd=tmp_path) == "works\n"
 
 
 def test_executors_start_while_another_thread_holds_a_lock_that_they_need(tmp_path, monkeypatch):
@@ -127,8 +125,7 @@ def test_a_udf_of_a_notebook_runs_in_an_executor_and_from_a_moved_bundle(tmp_pat
     ]
     # As a kernel runs them: in __main__, under the names of files that do not exist.
     script = f"for at, cell in enumerate({cells!r}): exec(compile(cell, f'<cell {{at}}>', 'exec'))"
-    result = run_script(script, cwd=tmp_path)
-    assert result.stdout == "True\n", result.stderr
+    assert output_of(script, cwd=tmp_path) == "True\n"
     point, parent = df.load((tmp_path / "bundle").rename(tmp_path / "moved")).run(5)
     assert (point.x, parent) == (15, os.getpid())
 

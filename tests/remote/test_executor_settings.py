@@ -8,16 +8,13 @@ import warnings
 
 import numpy as np
 import pytest
-from support.helpers import execute, raises, write
+from support.commands import succeed
+from support.helpers import deploy_file, raises
+from support.udfs import PROCESS, one_node
 
 import dflowc as df
 
 ELSEWHERE = ["process", pytest.param("ray", marks=pytest.mark.ray)]
-
-
-def graph_of(udf, placement, **options):
-    node = df.pyflow(udf, name="node", placement=placement, **options)
-    return df.graph(lambda x: node()(x) if isinstance(udf, type) else node(x))
 
 
 @pytest.mark.parametrize("where", ELSEWHERE)
@@ -50,7 +47,7 @@ def test_constructors_calls_and_close_have_the_drivers_settings(where, tmp_path)
         decimal.localcontext(prec=3),
     ):
         warnings.simplefilter("error", Mine)
-        assert graph_of(Look, where).run(0) == (expected, expected)
+        assert one_node(Look, placement=where).run(0) == (expected, expected)
     assert (tmp_path / "closed").read_text() == repr(expected)
 
 
@@ -62,16 +59,15 @@ def test_interpreter_options_reach_an_executor_which_imports_no_more_than_it_nee
             return sys.flags.optimize, sys.flags.utf8_mode, sys.getrecursionlimit(), "numpy.random" in sys.modules
         print(df.graph(lambda x: df.pyflow(look, placement="process")(x)).run(0))
     """
-    result = execute(sys.executable, "-O", "-X", "utf8", "-c", script)
-    assert result.stdout == "(1, 1, 4321, False)\n", result.stderr
+    assert succeed(sys.executable, "-O", "-X", "utf8", "-c", script) == "(1, 1, 4321, False)\n"
 
 
 @pytest.mark.parametrize("hidden", ["", "-1", "NoDevFiles"])
 def test_a_hidden_device_is_not_given_to_an_executor(hidden, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", hidden)
-    deploy = write(tmp_path / "deploy.json", '{"format_version": 1, "nodes": {"node": {"devices": "0"}}}')
+    deploy = deploy_file(tmp_path, 1, node={"devices": "0"})
     with raises("misconfig.option", "hides every device"):
-        graph_of(lambda x: x, "process").start(deploy=deploy)
+        one_node(lambda x: x, **PROCESS).start(deploy=deploy)
 
 
 def seeded_draws():
@@ -93,7 +89,7 @@ def seeded_draws():
 @pytest.mark.parametrize("where", ELSEWHERE)
 def test_a_seeded_program_draws_what_it_draws_on_a_thread_run_after_run(where):
     def two_runs(placement):
-        graph = graph_of(draw := seeded_draws(), placement)
+        graph = one_node(draw := seeded_draws(), placement=placement)
         return graph.run(0), graph.run(0), draw(0)
 
     assert two_runs(where) == two_runs("thread")
@@ -101,7 +97,7 @@ def test_a_seeded_program_draws_what_it_draws_on_a_thread_run_after_run(where):
 
 def test_replicas_and_restarts_draw_other_numbers_reproducibly():
     def draws():
-        with graph_of(seeded_draws(), "process", replicas=2, restarts=1, balance="stream").start() as run:
+        with one_node(seeded_draws(), **PROCESS, replicas=2, restarts=1, balance="stream").start() as run:
             first = [run.submit(0, stream_id=stream).result() for stream in (0, 1)]
             assert run.submit("die", stream_id=0).exception().code == "runtime.executor_died"
             return [*first, run.submit(0, stream_id=0).result()]
@@ -112,8 +108,8 @@ def test_replicas_and_restarts_draw_other_numbers_reproducibly():
 
 
 def test_two_nodes_do_not_repeat_each_other_and_the_first_that_draws_continues_the_driver():
-    draw = df.pyflow(seeded_draws(), placement="process")
-    relay = df.pyflow(lambda x: x, placement="process")
+    draw = df.pyflow(seeded_draws(), **PROCESS)
+    relay = df.pyflow(lambda x: x, **PROCESS)
     first, second = df.graph(lambda x: (draw(relay(x)), draw(x))).run(0)
     assert first == seeded_draws()(0) and not set(first) & set(second)
 
@@ -138,25 +134,25 @@ def test_torch_gets_its_dtype_and_seeds_when_a_udf_imports_it():
         torch.manual_seed(1)
         expected = draw(0)
         torch.manual_seed(1), own.manual_seed(2)
-        with graph_of(draw, "process", replicas=2, balance="stream").start() as run:
+        with one_node(draw, **PROCESS, replicas=2, balance="stream").start() as run:
             first, second = (run.submit(0, stream_id=stream).result() for stream in (0, 1))
         assert first == expected and set(first) & set(second) == {"torch.float64"}
         torch.manual_seed(1)
-        assert graph_of(imports_late, "process").run(0) == (False, expected[0])
+        assert one_node(imports_late, **PROCESS).run(0) == (False, expected[0])
     finally:
         torch.set_default_dtype(torch.float32)
 
 
 def test_an_executor_does_not_repeat_a_node_on_a_thread():
     draw = seeded_draws()
-    here, there = df.pyflow(draw, name="here"), df.pyflow(draw, name="there", placement="process")
+    here, there = df.pyflow(draw, name="here"), df.pyflow(draw, name="there", **PROCESS)
     first, second = df.graph(lambda x: (here(x), there(x))).run(0)
     assert first == seeded_draws()(0) and not set(first) & set(second)
 
 
 def test_a_thread_with_a_generator_of_its_own_leaves_the_drivers_to_the_executor():
     own = df.pyflow(lambda x: np.random.default_rng(x).random() + random.Random(x).random())
-    draw = df.pyflow(seeded_draws(), placement="process")
+    draw = df.pyflow(seeded_draws(), **PROCESS)
     assert df.graph(lambda x: draw(own(x))).run(0) == seeded_draws()(0)
 
 
@@ -167,6 +163,6 @@ def test_a_bundle_keeps_a_seed_and_seeds_an_unseeded_generator_anew(tmp_path):
     def draw(_):
         return [each.random() for each in unseeded], [each.random() for each in seeded]
 
-    graph_of(draw, "thread").save(tmp_path / "bundle")
+    one_node(draw, placement="thread").save(tmp_path / "bundle")
     first, second = (df.load(tmp_path / "bundle").run(0) for _ in range(2))
     assert not set(first[0]) & set(second[0]) and first[1] == second[1] == draw(0)[1]

@@ -7,15 +7,11 @@ import subprocess
 import time
 
 import pytest
+from support.udfs import PROCESS, one_node
 
 import dflowc as df
 
 ENDING = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
-
-
-def in_process(function):
-    udf = df.pyflow(function, placement="process", name="node")
-    return df.graph(lambda x: udf(x))
 
 
 def test_an_executor_outlives_them_from_its_first_instruction(monkeypatch):
@@ -26,7 +22,7 @@ def test_an_executor_outlives_them_from_its_first_instruction(monkeypatch):
                 self.send_signal(number)
 
     monkeypatch.setattr(subprocess, "Popen", SignalledAtOnce)
-    with in_process(lambda _: os.getpid()).start() as run:
+    with one_node(lambda _: os.getpid(), **PROCESS).start() as run:
         pid = run(0)
         for number in ENDING:
             os.kill(pid, number)
@@ -43,12 +39,12 @@ def test_what_a_udf_starts_or_forks_is_still_ended_by_them():
         child.join()
         return program.wait(), child.exitcode
 
-    with in_process(end_children).start() as run:
+    with one_node(end_children, **PROCESS).start() as run:
         assert list(run.map(range(5))) == [(-signal.SIGTERM, -signal.SIGTERM)] * 5
 
 
 def test_a_death_whose_status_was_discarded_is_not_called_a_clean_exit():
-    with in_process(lambda _: os.abort()).start() as run:
+    with one_node(lambda _: os.abort(), **PROCESS).start() as run:
         earlier = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         try:
             with pytest.raises(df.DflowError, match=r"(?s)ignores SIGCHLD.*Aborted") as caught:

@@ -1,7 +1,6 @@
 """Executors: where nodes run, how they start and stop, and what they print."""
 
 import ctypes
-import gc
 import logging
 import os
 import sys
@@ -183,32 +182,6 @@ def test_a_udf_may_fork_workers_of_its_own():
 
     with through(in_a_pool, **PROCESS).start() as run:
         assert list(run.map([np.full(1000, -1)] * 2)) == [1000] * 2
-
-
-def test_many_starts_and_closes_leave_nothing():
-    def count(folder):
-        return len(list(Path("/proc/self", folder).iterdir()))
-
-    def cycle():
-        run = through(same, **PROCESS).start(queue_depth=2)
-        futures = [run.submit(np.zeros(10_000)) for _ in range(10)]
-        futures[2].result()
-        run.close()
-
-    cycle()
-    gc.collect()
-    threads, descriptors, mappings = (
-        count("task"),
-        count("fd"),
-        Path("/proc/self/maps").read_text().count("memfd:dflowc"),
-    )
-    for _ in range(int(os.environ.get("DFLOWC_TEST_STARTS", "10"))):
-        cycle()
-    gc.collect()
-    eventually(lambda: count("task") <= threads)
-    assert (
-        count("fd") == descriptors and Path("/proc/self/maps").read_text().count("memfd:dflowc") <= mappings
-    )
 
 
 def test_idle_executors_sleep():

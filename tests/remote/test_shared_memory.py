@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import gc
 import os
 import threading
 import time
@@ -10,23 +9,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.helpers import raises, run_script
+from support.arrays import place_in_shared_memory
+from support.commands import output_of
+from support.helpers import raises
 from support.udfs import PROCESS, Gate, Journal, apply, count_up, eventually, relay, same, through
 
 import dflowc as df
 
 BIG = 1 << 20
-
-
-def place_in_shared_memory(array):
-    """Its offset in the run's memfd, which is the same in every process."""
-    start = array.__array_interface__["data"][0]
-    for line in Path("/proc/self/maps").read_text().splitlines():
-        span, _, offset, *_ = line.split()
-        low, high = (int(end, 16) for end in span.split("-"))
-        if low <= start < high and "memfd:dflowc" in line:
-            return int(offset, 16) + start - low
-    return None
 
 
 def shared_bytes():
@@ -61,27 +51,6 @@ def test_a_tensor_passes_from_alloc_to_the_caller_without_a_copy():
         result = run(None)
     *_, made, passed = places
     assert (passed, place_in_shared_memory(result)) == (made + 64, made + 128) and result.flags.writeable
-
-
-def test_kept_inputs_and_results_stall_nothing_and_outlive_the_run():
-    @df.pyflow(**PROCESS)
-    class Keep:
-        def __init__(self):
-            self.kept = []
-
-        def __call__(self, x):
-            self.kept.append(x)
-            assert all(
-                (each == number).all()
-                for number, each in enumerate(self.kept[-50:], max(len(self.kept) - 50, 0))
-            )
-            return x * 2
-
-    with df.graph(lambda x: Keep()(x)).start(queue_depth=4) as run:
-        results = list(run.map([np.full(2000, value) for value in range(400)]))
-    del run
-    gc.collect()
-    assert all((result == 2 * value).all() for value, result in enumerate(results))
 
 
 def test_sizes_may_keep_changing_in_bounded_memory():
@@ -201,7 +170,7 @@ def test_a_class_of_the_project_crosses_once_and_stays_itself():
 
 
 def test_a_forked_child_has_its_own_results_and_does_not_harm_the_run():
-    result = run_script("""
+    printed = output_of("""
         import os, threading
         from support.udfs import same, through
         lock = threading.Lock()
@@ -218,7 +187,7 @@ def test_a_forked_child_has_its_own_results_and_does_not_harm_the_run():
             os.write(writer, b"x")
             print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), run(other).sum())
     """)
-    assert (result.returncode, result.stdout) == (0, "0 200000\n"), result.stderr
+    assert printed == "0 200000\n"
 
 
 def test_a_child_that_a_udf_forks_keeps_its_input():

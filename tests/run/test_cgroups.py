@@ -7,7 +7,7 @@ import sys
 import time
 
 import pytest
-from support.helpers import execute
+from support.commands import execute
 from support.udfs import through
 
 from dflowc._binding.native import lib

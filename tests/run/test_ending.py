@@ -5,7 +5,7 @@ import threading
 import time
 
 import pytest
-from support.helpers import is_running, raises
+from support.helpers import is_running, pid_of
 from support.udfs import Gate, Journal, eventually, same, through
 
 import dflowc as df
@@ -74,7 +74,7 @@ def test_after_an_exception_a_close_that_overstays_is_killed(short_grace, caplog
     graph = df.graph(lambda x: Sink.options(placement="process")(Journal(), Gate())(x))
     with pytest.raises(KeyError), graph.start() as run:
         raise KeyError
-    assert not is_running(run.stats()["nodes"]["Sink"]["pids"][0])
+    assert not is_running(pid_of(run, "Sink"))
     assert "Sink did not return, and was killed" in caplog.text
 
 
@@ -110,8 +110,3 @@ def test_a_udf_or_a_callback_may_close_its_own_run():
     run.submit(1).add_done_callback(lambda _: (run.close(), journal.append("returned")))
     gate.open()
     eventually(lambda: journal == [1, "closed", "returned"])
-
-
-def test_errors_must_be_known():
-    with raises("misconfig.option", "raise, log"):
-        through(same).start(errors="ignore")

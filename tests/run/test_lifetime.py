@@ -1,17 +1,19 @@
 """How runs begin and end, mostly in processes of their own."""
 
 import gc
+import os
 import signal
-import subprocess
 import sys
 import sysconfig
+import threading
 import weakref
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support.helpers import execute, resident_bytes, run_script, script_command, write
-from support.udfs import PATIENCE, eventually, relay, same, through
+from support.commands import execute, output_of, run_script, script_command, started
+from support.helpers import count_own, resident_bytes, write
+from support.udfs import PATIENCE, PROCESS, Journal, catch_up, eventually, relay, same, through
 
 import dflowc as df
 
@@ -44,13 +46,10 @@ def test_ctrl_c_comes_back_names_the_node_and_lets_the_interpreter_exit(graph):
             def __call__(self, x): pass
         {graph}.run(1)
     """)
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            assert process.stdout.readline() == "stuck\n"
-            process.send_signal(signal.SIGINT)
-            _, errors = process.communicate(timeout=PATIENCE)
-        finally:
-            process.kill()
+    with started(command) as process:
+        assert process.stdout.readline() == "stuck\n"
+        process.send_signal(signal.SIGINT)
+        _, errors = process.communicate(timeout=PATIENCE)
     assert process.returncode == -signal.SIGINT
     assert f"interrupted while waiting for {'nap' if 'nap' in graph else 'spin'}" in errors
 
@@ -74,7 +73,7 @@ def test_a_script_may_fail_with_its_run_open_and_busy(body, placement):
 
 
 def test_a_forked_child_cannot_harm_the_run_and_may_start_its_own():
-    result = run_script("""
+    printed = output_of("""
         import os
         from support.helpers import raises
         from support.udfs import same, through
@@ -87,7 +86,7 @@ def test_a_forked_child_cannot_harm_the_run_and_may_start_its_own():
                 sys.exit(through(same).run(5))
             print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), run(2))
     """)
-    assert (result.returncode, result.stdout) == (0, "5 2\n"), result.stderr
+    assert printed == "5 2\n"
 
 
 def test_a_graph_may_start_while_its_module_is_imported_unless_a_node_needs_that_import(tmp_path):
@@ -107,8 +106,7 @@ def test_a_graph_may_start_while_its_module_is_imported_unless_a_node_needs_that
             through(importing).run(1)
         """,
     )
-    result = run_script("import eager", cwd=tmp_path)
-    assert (result.returncode, result.stdout) == (0, "works\n"), result.stderr
+    assert output_of("import eager", cwd=tmp_path) == "works\n"
 
 
 def test_print_and_pdb_work_in_a_udf(tmp_path):
@@ -133,38 +131,44 @@ def test_print_and_pdb_work_in_a_udf(tmp_path):
 @pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="the GIL cannot be off")
 def test_a_free_threaded_python_gets_its_gil_back_or_is_refused():
     script = "print(df.graph(lambda x: df.pyflow(abs)(x)).run(-1), sys._is_gil_enabled())"
-    result = run_script(script, env={"PYTHON_GIL": ""})
-    assert result.stdout == "1 True\n", result.stderr
+    assert output_of(script, env={"PYTHON_GIL": ""}) == "1 True\n"
     result = run_script(script, env={"PYTHON_GIL": "0"})
     assert result.stdout == "" and "misconfig.option: dflowc needs the GIL" in result.stderr
 
 
-def _count(folder):
-    return len(list(Path("/proc/self", folder).iterdir()))
+@df.pyflow
+class Relay:
+    def __call__(self, x):
+        return x
 
 
-def test_many_starts_and_closes_under_load_leave_nothing():
-    @df.pyflow
-    class Relay:
-        def __call__(self, x):
-            return x
-
-    graph = df.graph(lambda x: relay(Relay()(relay(x))))
-
+@pytest.mark.parametrize(
+    ("graph", "starts"),
+    [
+        (df.graph(lambda x: relay(Relay()(relay(x)))), 500),
+        (through(same, **PROCESS), int(os.environ.get("DFLOWC_TEST_STARTS", "10"))),
+    ],
+    ids=["thread", "process"],
+)
+def test_many_starts_and_closes_under_load_leave_nothing(graph, starts):
     def cycle(count):
         for _ in range(count):
             run = graph.start(queue_depth=2)
             futures = [run.submit(np.zeros(10_000)) for _ in range(10)]
             futures[2].result()
             run.close()
-        gc.collect()
 
-    cycle(50)
-    threads, descriptors, memory = _count("task"), _count("fd"), resident_bytes()
-    cycle(500)
+    def mappings():
+        return Path("/proc/self/maps").read_text().count("memfd:dflowc")
+
+    cycle(1 + starts // 10)
+    gc.collect()
+    threads, descriptors, mapped, memory = count_own("task"), count_own("fd"), mappings(), resident_bytes()
+    cycle(starts)
+    gc.collect()
     # The kernel lists a thread for a moment after it has been joined.
-    eventually(lambda: _count("task") <= threads)
-    assert _count("fd") == descriptors
+    eventually(lambda: count_own("task") <= threads)
+    assert count_own("fd") == descriptors and mappings() <= mapped
     assert resident_bytes() - memory < 16 << 20
 
 
@@ -238,3 +242,24 @@ def test_ctrl_c_at_any_line_of_a_start_leaves_no_thread_behind():
         print(stop > 10)
     """)
     assert (result.stdout, result.stderr) == ("True\n", "")
+
+
+@pytest.mark.any_placement
+def test_ctrl_c_comes_back_and_names_the_node_that_loops():
+    begun = Journal()
+
+    def spin(_):
+        begun.append(True)
+        while True:
+            pass
+
+    def interrupt():
+        eventually(lambda: begun)
+        catch_up()
+        os.kill(os.getpid(), signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt) as caught, through(spin).start() as run:
+        threading.Thread(target=interrupt).start()
+        run(1)
+    assert caught.value.__notes__ == ["dflowc: interrupted while waiting for spin"]
+    assert "closed" in repr(run)

@@ -2,13 +2,12 @@
 
 import numpy as np
 import pytest
-from support.helpers import raises
+from support.helpers import on_threads_and_executors, raises
 from support.udfs import Gate, eventually, relay, same, through
 
 import dflowc as df
 
 MIB = 1 << 20
-PLACEMENTS = pytest.mark.parametrize("where", ["thread", "process"])
 PAYLOADS = {
     "array": lambda: np.zeros(MIB, np.uint8),
     "array in a dict": lambda: {"rows": [np.zeros(MIB, np.uint8)]},
@@ -77,7 +76,7 @@ def test_a_gather_past_the_limit_fails_alone(make):
 SCRATCH = np.zeros(MIB, np.uint8)
 
 
-@PLACEMENTS
+@on_threads_and_executors
 @pytest.mark.parametrize("give", [lambda a: a.copy(), same, lambda a: {"a": a.copy()}, lambda a: [a]])
 def test_results_stop_counting_once_the_caller_has_them(where, give):
     def fill(number):
@@ -91,7 +90,7 @@ def test_results_stop_counting_once_the_caller_has_them(where, give):
     assert [array[-1] for array in arrays] == list(range(30))
 
 
-@PLACEMENTS
+@on_threads_and_executors
 @pytest.mark.parametrize("way", ["call", "alloc", "submit", "pull", "stream"])
 def test_kept_errors_do_not_count(where, way):
     def check(frame):

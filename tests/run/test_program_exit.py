@@ -2,11 +2,10 @@
 
 import contextlib
 import signal
-import subprocess
 import sys
 
 import pytest
-from support.helpers import run_script, script_command
+from support.commands import output_of, run_script, script_command, started
 from support.udfs import PATIENCE
 
 SINK = """
@@ -132,12 +131,9 @@ def test_a_source_that_is_blocked_for_good_does_not_hold_the_exit_up():
 def running(program, until):
     """Gives the process once it has printed a line that ends so."""
     command = script_command(SINK + program)
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            assert any(line.endswith(f"{until}\n") for line in process.stdout), process.stderr.read()
-            yield process
-        finally:
-            process.kill()
+    with started(command) as process:
+        assert any(line.endswith(f"{until}\n") for line in process.stdout), process.stderr.read()
+        yield process
 
 
 def signalled(program, *numbers, until="1"):
@@ -222,7 +218,7 @@ def test_a_signal_closes_the_nodes_after_a_passing_handler_has_been_removed():
 
 
 def test_the_programs_own_handlers_are_left_alone_and_ours_go_with_the_last_run():
-    result = run_script("""
+    printed = output_of("""
         import os, signal
         from support.udfs import same, through
         caught = lambda: next(line for line in open("/proc/self/status") if line.startswith("SigCgt"))
@@ -238,11 +234,11 @@ def test_the_programs_own_handlers_are_left_alone_and_ours_go_with_the_last_run(
         through(same).run(1)
         print(caught() == before)
     """)
-    assert (result.returncode, result.stdout) == (0, "mine\n2\nTrue\n"), result.stderr
+    assert printed == "mine\n2\nTrue\n"
 
 
 def test_a_forked_child_is_terminated_at_once():
-    result = run_script("""
+    printed = output_of("""
         import multiprocessing, time
         from support.udfs import same, through
         with through(same).start() as run:
@@ -250,7 +246,7 @@ def test_a_forked_child_is_terminated_at_once():
             child.start(), child.terminate(), child.join()
             print(child.exitcode, run(2))
     """)
-    assert (result.returncode, result.stdout) == (0, "-15 2\n"), result.stderr
+    assert printed == "-15 2\n"
 
 
 @pytest.mark.heavy
@@ -284,7 +280,7 @@ def test_ctrl_c_stops_the_wait_for_a_close(program, status):
 
 
 def test_an_interrupt_that_a_blocked_udf_never_takes_does_not_hang_a_later_profiler():
-    result = run_script("""
+    printed = output_of("""
         import contextlib, threading
         from dflowc._run import ending
         from support.udfs import eventually, same, through
@@ -298,4 +294,4 @@ def test_an_interrupt_that_a_blocked_udf_never_takes_does_not_hang_a_later_profi
         sys.setprofile(lambda *_: None)
         print(same(2))
     """)
-    assert (result.returncode, result.stdout) == (0, "2\n")
+    assert printed == "2\n"

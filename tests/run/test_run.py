@@ -343,3 +343,19 @@ def test_what_an_abandoned_map_read_ahead_is_not_raised_even_if_it_fails_during_
         results.close()
         threading.Thread(target=open_once_closed).start()
     assert "a bad item" in caplog.text
+
+
+def test_six_stages_that_block_are_all_in_a_call_at_once():
+    waiting = Journal()
+
+    def stage(number):
+        def meet(item):
+            if item == 5 - number:
+                waiting.append(number)
+                eventually(lambda: len(list(waiting)) == 6)
+            return item
+
+        return meet
+
+    with through(*map(stage, range(6))).start() as run:
+        assert list(run.map(range(6))) == list(range(6))

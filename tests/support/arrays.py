@@ -1,4 +1,6 @@
-"""Arrays of every awkward layout and dtype."""
+"""Arrays of every awkward layout and dtype, and where an array lies in memory."""
+
+from pathlib import Path
 
 import numpy as np
 
@@ -34,3 +36,18 @@ class Exported:
 
     def __dlpack_device__(self):
         return self.array.__dlpack_device__()
+
+
+def address(array):
+    return np.asarray(array).__array_interface__["data"][0]
+
+
+def place_in_shared_memory(array):
+    """Its offset in the run's memfd, which is the same in every process."""
+    start = address(array)
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        span, _, offset, *_ = line.split()
+        low, high = (int(end, 16) for end in span.split("-"))
+        if low <= start < high and "memfd:dflowc" in line:
+            return int(offset, 16) + start - low
+    return None

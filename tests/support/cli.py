@@ -12,7 +12,7 @@ import pytest
 
 from dflowc._cli import main
 from dflowc._udf.context import log
-from support.helpers import execute
+from support.commands import execute
 
 
 def dflowc_here(*arguments):
@@ -47,10 +47,6 @@ def strict(text):
 
 def entries(folder):
     return [strict(line) for line in (folder / "index.jsonl").read_bytes().splitlines()]
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def on_a_small_disk(folder, *command):

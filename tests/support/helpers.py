@@ -1,22 +1,22 @@
-"""Paths, checks, and ways to run other programs."""
+"""Paths, files and checks that tests of every area use."""
 
 import contextlib
+import dataclasses
+import json
 import os
-import subprocess
-import sys
+import shutil
 import textwrap
 from pathlib import Path
 
-import cmake
-import numpy as np
 import pytest
 
 import dflowc as df
-from support.udfs import PATIENCE
 
 ROOT = Path(__file__).parents[2]
+FIXTURES = ROOT / "tests/fixtures"
 CPP = ROOT / "tests/support/cpp"
-CMAKE = Path(cmake.CMAKE_BIN_DIR, "cmake")
+
+on_threads_and_executors = pytest.mark.parametrize("where", ["thread", "process"])
 
 
 @contextlib.contextmanager
@@ -26,10 +26,6 @@ def raises(code, *fragments):
     assert caught.value.code == code, caught.value
     for fragment in fragments:
         assert fragment in str(caught.value)
-
-
-def address(array):
-    return np.asarray(array).__array_interface__["data"][0]
 
 
 def is_running(pid):
@@ -49,24 +45,38 @@ def write(path, text):
     return path
 
 
-def execute(*command, env=None, **kwargs):
-    return subprocess.run(
-        command,
-        capture_output=True,
-        text=True,
-        env={**os.environ, **(env or {})},
-        **{"timeout": PATIENCE, **kwargs},
-    )
+def unpack(fixture, folder):
+    shutil.unpack_archive(FIXTURES / f"{fixture}.tar.gz", folder, filter="data")
+    return folder
 
 
-def script_command(text):
-    prelude = f"import sys; sys.path.append({str(ROOT / 'tests')!r})\nimport dflowc as df, numpy as np\n"
-    return [sys.executable, "-c", prelude + textwrap.dedent(text)]
+def versions_of(kind):
+    """The fixtures of this kind, one for each format version."""
+    found = sorted(path.name.removesuffix(".tar.gz") for path in FIXTURES.glob(f"{kind}-*.tar.gz"))
+    assert found
+    return found
 
 
-def run_script(text, **kwargs):
-    return execute(*script_command(text), **kwargs)
+def contents(folder):
+    """Everything below the folder, by relative path. A subfolder counts as an empty file."""
+    paths = folder.rglob("*")
+    return {str(path.relative_to(folder)): b"" if path.is_dir() else path.read_bytes() for path in paths}
 
 
-def dflowc(*arguments, **kwargs):
-    return execute(sys.executable, "-m", "dflowc", *map(str, arguments), **kwargs)
+def deploy_file(folder, version=2, **nodes):
+    content = {"format_version": version, "nodes": nodes}
+    return write(folder / "deploy.json", json.dumps(content, default=dataclasses.asdict))
+
+
+def count_own(kind):
+    """This process's threads ("task") or descriptors ("fd")."""
+    return len(list(Path("/proc/self", kind).iterdir()))
+
+
+def pid_of(run, node):
+    return run.stats()["nodes"][node]["pids"][0]
+
+
+def codes(results):
+    """With each error replaced by its code."""
+    return [each.code if isinstance(each, df.DflowError) else each for each in results]

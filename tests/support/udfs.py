@@ -10,11 +10,18 @@ import tempfile
 import time
 import weakref
 from pathlib import Path
+from typing import Annotated
+
+import numpy as np
 
 import dflowc as df
 
 # For a wait that must succeed.
 PATIENCE = 60
+PROCESS = {"placement": "process"}
+# A batch's timeout, so long that a test which waited for it would time out.
+NEVER = 1000.0
+Row = Annotated[np.ndarray, df.Spec(np.float32, "n")]
 
 
 @df.pyflow
@@ -135,13 +142,6 @@ def eventually(condition):
         time.sleep(0.001)
 
 
-PROCESS = {"placement": "process"}
-
-
-# A batch's timeout, so long that a test which waited for it would time out.
-NEVER = 1000.0
-
-
 @df.pyflow
 def maybe(x, y: int | None):
     return x, y
@@ -154,3 +154,29 @@ def evens(x):
 @df.pyflow
 def then(value, _after, function):
     return function(value)
+
+
+def one_node(udf, **options):
+    """A graph of one function, or of one class that takes no arguments. Pass a UDF, or plain code and its options."""
+    node = df.pyflow(udf, name="node", **options) if options else udf
+    return df.graph(lambda x: node()(x) if isinstance(udf, type) else node(x))
+
+
+@df.pyflow
+def echo(queue: df.Queue):
+    yield from queue
+
+
+def taking(annotation):
+    """A UDF whose one parameter has this annotation, which may name `Row` as a string."""
+
+    def take(x):
+        return "taken"
+
+    take.__annotations__["x"] = annotation
+    return df.pyflow(take)
+
+
+@df.pyflow
+def zipped(left: df.Queue, right: df.Queue):
+    yield from zip(left, right, strict=False)

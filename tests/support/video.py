@@ -11,7 +11,8 @@ import threading
 import numpy as np
 
 import dflowc as df
-from support.helpers import CPP, execute
+from support.commands import execute, started
+from support.helpers import CPP
 from support.udfs import PATIENCE
 
 ENCODERS = {
@@ -67,12 +68,9 @@ def build_server(folder):
 def rtsp_camera(program, port, *login, codec="h264", colour="red"):
     frames = f"videotestsrc is-live=true pattern={colour} ! video/x-raw,format=I420,width=96,height=64,framerate=50/1"
     command = [program, str(port), f"( {frames} ! {ENCODERS[codec]} )", *login]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            assert server.stdout.readline() == "listening\n"
-            yield server
-        finally:
-            server.kill()
+    with started(command, stderr=None) as server:
+        assert server.stdout.readline() == "listening\n"
+        yield server
 
 
 class _Quiet(http.server.SimpleHTTPRequestHandler):
@@ -90,3 +88,7 @@ def web_server(folder):
             yield f"127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+def writing(path, fps=None, **options):
+    return df.graph(lambda frame: df.video.file_sink(frame, path, fps, **options))

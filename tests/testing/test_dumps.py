@@ -14,8 +14,9 @@ from typing import Annotated
 import numpy as np
 import pytest
 from support.arrays import ARRAYS
-from support.helpers import CPP, raises, run_script
-from support.udfs import count_up, emit, fail_on_bad, pair, relay, same, through
+from support.commands import run_script
+from support.helpers import CPP, raises
+from support.udfs import count_up, emit, fail_on_bad, pair, relay, same, through, zipped
 
 import dflowc as df
 from dflowc._testing.dumps import find_dump
@@ -204,11 +205,6 @@ def test_cpp_and_native_nodes_replay(tmp_path):
     record(df.graph(lambda x: scale(factor=3.0)(shift(shift(x)))), tmp_path, np.ones((2, 5), np.float32))
     for node in ("shift", "shift_2", "Scale"):
         assert outcomes(tmp_path, node) == ["equal"] * 2
-
-
-@df.pyflow
-def zipped(left: df.Queue, right: df.Queue):
-    yield from zip(left, right, strict=False)
 
 
 @pytest.mark.any_placement

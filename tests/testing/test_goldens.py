@@ -7,14 +7,14 @@ import decimal
 import errno
 import json
 import random
-import tarfile
 import threading
 
 import numpy as np
 import pytest
 from support.arrays import ARRAYS
 from support.cli import dflowc_here
-from support.helpers import ROOT, dflowc, raises, write
+from support.commands import dflowc
+from support.helpers import contents, raises, unpack, write
 
 import dflowc as df
 from dflowc._testing import goldens
@@ -131,10 +131,6 @@ def command(tmp_path, monkeypatch):
     return run
 
 
-def files_of(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
 def says(result, status, *fragments):
     assert result[0] == status, result[1]
     for fragment in fragments:
@@ -175,12 +171,12 @@ def test_an_update_gives_the_same_bytes_and_touches_only_its_own(command, tmp_pa
     gold = tmp_path / "gold"
     write(gold / goldens.ARRAYS / "mine.npy", "the user's")
     command("--update")
-    first = files_of(gold)
+    first = contents(gold)
     assert not any(str(tmp_path).encode() in content or b"in.jsonl" in content for content in first.values())
     command("--update", "--set", "step=3.0")
-    assert len(files_of(gold)) == len(first) and files_of(gold) != first
+    assert len(contents(gold)) == len(first) and contents(gold) != first
     command("--update")
-    assert files_of(gold) == first
+    assert contents(gold) == first
 
     def fill_up_at_the_index(path, content):
         if path.name == goldens.INDEX:
@@ -192,7 +188,7 @@ def test_an_update_gives_the_same_bytes_and_touches_only_its_own(command, tmp_pa
         says(command("--update", "--set", "step=3.0"), 1, "cannot write the goldens")
     write(tmp_path / "in.jsonl", "1\n{\n")
     says(command("--update"), 1, "io.parse")
-    assert files_of(gold) == first
+    assert contents(gold) == first
 
 
 def test_sources_and_windows_are_compared_and_a_gap_is_told(command, tmp_path):
@@ -254,8 +250,7 @@ def test_damage_is_found_and_line_ends_are_none(command, tmp_path):
 
 
 def test_goldens_of_format_1_pass(tmp_path):
-    with tarfile.open(ROOT / "tests" / "fixtures" / "golden-1.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    unpack("golden-1", tmp_path)
     result = dflowc("test", "pipeline.py", "-i", "inputs.jsonl", "--golden", "golden", cwd=tmp_path)
     assert result.returncode == 0, result
 

@@ -2,13 +2,12 @@
 
 import platform
 import shlex
-import shutil
 import signal
 import sys
-import tarfile
 
 import pytest
-from support.helpers import ROOT, dflowc, execute, write
+from support.commands import dflowc, execute
+from support.helpers import ROOT, unpack, versions_of, write
 from support.udfs import same, through
 
 from dflowc._dump.dumping import begin_dump
@@ -68,10 +67,9 @@ def test_the_reproducing_command_quotes_its_names(tmp_path):
     assert shlex.split(sink.command_for("it's"))[2:] == [str(tmp_path / "a b" / "run-0001"), "--node", "it's"]
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_dump_of_each_format_version_replays(version, tmp_path):
-    with tarfile.open(ROOT / "tests" / "fixtures" / f"dump-{version}.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
+@pytest.mark.parametrize("fixture", versions_of("dump"))
+def test_a_dump_of_each_format_version_replays(fixture, tmp_path):
+    unpack(fixture, tmp_path)
     result = dflowc("replay", "dump", "--node", "weigh", "--code", "pipeline.py", cwd=tmp_path)
     assert result.returncode == 0 and result.stdout.endswith("\n5 equal\n"), result
 
@@ -81,7 +79,7 @@ def test_a_dump_of_each_format_version_replays(version, tmp_path):
     reason="it was built there",
 )
 def test_a_dump_of_format_2_replays_with_its_own_code_and_that_code_s_classes(tmp_path):
-    shutil.unpack_archive(ROOT / "tests" / "fixtures" / "dump-2.tar.gz", tmp_path, filter="data")
+    unpack("dump-2", tmp_path)
     (tmp_path / "pipeline.py").unlink()
     result = dflowc("replay", "dump", "--node", "weigh", cwd=tmp_path)
     assert result.returncode == 0 and result.stdout.endswith("\n5 equal\n"), result

@@ -4,15 +4,13 @@ import logging
 import re
 
 import numpy as np
-import pytest
-from support.helpers import CPP, execute
+from support.commands import execute
+from support.helpers import CPP, on_threads_and_executors
 from support.udfs import eventually
 
 import dflowc as df
 
 Chatty = df.cpp_udf(CPP / "chatty.cpp", "Chatty")
-
-everywhere = pytest.mark.parametrize("place", ["thread", "process"])
 
 
 def chatty(placement="thread", **attributes):
@@ -29,10 +27,10 @@ def lines_of(caplog, node, level):
     return [text for *source, text in caplog.record_tuples if source == [f"dflowc.{node}", level]]
 
 
-@everywhere
-def test_every_level_arrives_and_every_line_is_shown_or_counted(caplog, place):
+@on_threads_and_executors
+def test_every_level_arrives_and_every_line_is_shown_or_counted(caplog, where):
     caplog.set_level(logging.DEBUG, "dflowc")
-    chatty(place, text="again", farewells=150).run(np.int64(1000))
+    chatty(where, text="again", farewells=150).run(np.int64(1000))
     assert lines_of(caplog, "Chatty", logging.DEBUG) == ["debug"]
     assert lines_of(caplog, "Chatty", logging.INFO) == ["info"]
     shown, suppressed = tally(lines_of(caplog, "Chatty", logging.WARNING), "again")
@@ -56,10 +54,10 @@ def test_the_next_line_that_is_shown_has_the_count(caplog):
     assert sum(tally(caplog.messages, "again")) == 1000 + calls - 1
 
 
-@everywhere
-def test_a_long_line_says_that_it_was_cut_and_keeps_its_characters_whole(caplog, place):
-    chatty(place, text="x" * 2048).run(np.int64(1))
-    chatty(place, text="€" * 1000).run(np.int64(1))
+@on_threads_and_executors
+def test_a_long_line_says_that_it_was_cut_and_keeps_its_characters_whole(caplog, where):
+    chatty(where, text="x" * 2048).run(np.int64(1))
+    chatty(where, text="€" * 1000).run(np.int64(1))
     assert caplog.messages == ["x" * 2048, "€" * 682 + "... (954 more bytes were cut)"]
 
 

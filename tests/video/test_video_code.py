@@ -1,7 +1,8 @@
 """The C++ of the video nodes is warning-free, and clean under the sanitizers."""
 
 import pytest
-from support.helpers import ROOT, dflowc, execute, write
+from support.commands import dflowc, execute, succeed
+from support.helpers import ROOT, write
 from support.video import decode, free_port, make_clip
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(300)]
@@ -11,8 +12,7 @@ def test_it_compiles_without_a_warning():
     flags = execute("pkg-config", "--cflags", "gstreamer-rtsp-server-1.0").stdout.replace("-I", "-isystem")
     strict = ("-std=c++17", "-fsyntax-only", "-Wall", "-Wextra", "-Wshadow", "-Wconversion", "-Werror")
     sources = (ROOT / "runtime_c/builtins/video").glob("*.cpp")
-    result = execute("c++", *strict, f"-I{ROOT}/runtime_c/include", *flags.split(), *sources)
-    assert result.returncode == 0, result.stderr
+    succeed("c++", *strict, f"-I{ROOT}/runtime_c/include", *flags.split(), *sources)
 
 
 def test_padded_and_shared_frames_pass_under_the_sanitizers(tmp_path):

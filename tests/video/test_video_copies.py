@@ -6,8 +6,9 @@ import sys
 
 import numpy as np
 import pytest
-from support.helpers import ROOT, dflowc, execute, raises, run_script, write
-from support.video import decode, ffmpeg, make_clip, probe
+from support.commands import dflowc, execute, run_script
+from support.helpers import ROOT, raises, write
+from support.video import decode, ffmpeg, make_clip, probe, writing
 
 import dflowc as df
 
@@ -27,10 +28,6 @@ def levels_of(path):
 
 def names_in(folder):
     return sorted(path.name for path in folder.iterdir())
-
-
-def writing(path, fps=None):
-    return df.graph(lambda frame: df.video.file_sink(frame, path, fps))
 
 
 def send(run, level, source, **meta):

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 from support.cli import dflowc_here
-from support.helpers import dflowc, raises, write
+from support.commands import dflowc
+from support.helpers import raises, write
 
 import dflowc as df
 from dflowc.video._passwords import guard_launch, guard_url

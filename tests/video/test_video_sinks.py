@@ -10,9 +10,10 @@ import time
 import numpy as np
 import pytest
 import skimage
-from support.helpers import execute, raises, resident_bytes, run_script, script_command, write
+from support.commands import execute, run_script, script_command
+from support.helpers import raises, resident_bytes, write
 from support.udfs import PATIENCE, eventually
-from support.video import decode, ffmpeg, free_port, probe, reading
+from support.video import decode, ffmpeg, free_port, probe, reading, writing
 
 import dflowc as df
 
@@ -22,10 +23,6 @@ pytestmark = pytest.mark.heavy
 def gradient(number, height=48, width=64):
     rows, columns = np.mgrid[:height, :width]
     return np.dstack([rows * 4, columns * 3, np.full_like(rows, 8 * number)]).astype(np.uint8)
-
-
-def writing(path, fps=25, **options):
-    return df.graph(lambda frame: df.video.file_sink(frame, path, fps, **options))
 
 
 @pytest.mark.parametrize(
@@ -51,7 +48,7 @@ def test_a_file_has_every_frame_at_its_rate_and_odd_sides_are_made_even(tmp_path
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.webm"])
 def test_hd_keeps_its_colours(tmp_path, name):
     colours = np.uint8([(255, 0, 0), (0, 200, 0), (0, 0, 255), (200, 150, 100)])
-    with writing(tmp_path / name).start() as run:
+    with writing(tmp_path / name, 25).start() as run:
         run(np.tile(colours.repeat(320, axis=0), (720, 1, 1)))
     for frames in (decode(tmp_path / name, 720, 1280), reading(tmp_path / name).run()):
         # Rounding, there and back, costs up to 8, and the wrong matrix 30.
@@ -59,7 +56,7 @@ def test_hd_keeps_its_colours(tmp_path, name):
 
 
 def test_a_wrong_frame_fails_alone(tmp_path):
-    with writing(tmp_path / "a.mp4").start() as run:
+    with writing(tmp_path / "a.mp4", 25).start() as run:
         for wrong in (gradient(0).astype(np.float32), gradient(0)[..., 0], gradient(0)[:0], "text"):
             with raises("misconfig.type"):
                 run(wrong)
@@ -79,17 +76,17 @@ def test_the_smallest_frame_at_the_lowest_rate_is_written(tmp_path, name):
 
 def test_a_run_without_frames_leaves_the_file_alone_and_a_bad_path_fails_the_start(tmp_path):
     (tmp_path / "a.mp4").write_text("earlier")
-    writing(tmp_path / "a.mp4").start().close()
+    writing(tmp_path / "a.mp4", 25).start().close()
     assert (tmp_path / "a.mp4").read_text() == "earlier"
     with raises("io.file_not_found", "No such file"):
-        writing(tmp_path / "none" / "a.mp4").start()
+        writing(tmp_path / "none" / "a.mp4", 25).start()
 
 
 @pytest.mark.parametrize(("name", "count"), [("a.mkv", 1), ("a.mp4", 200)])
 def test_a_full_disk_is_a_failure(tmp_path, name, count):
     (tmp_path / name).symlink_to("/dev/full")
     noise = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)
-    with raises("resource.memory", name), writing(tmp_path / name).start() as run:
+    with raises("resource.memory", name), writing(tmp_path / name, 25).start() as run:
         list(run.map([noise] * count))
 
 
@@ -113,19 +110,10 @@ def test_a_file_is_finished_on_ctrl_c_and_plays_after_a_kill(tmp_path, fate):
 @pytest.mark.parametrize("count", [15, 25])
 def test_each_whole_second_of_a_quiet_picture_is_on_disk_while_the_run_is_open(tmp_path, count):
     path = tmp_path / "a.mp4"
-    counting = (
-        "ffprobe",
-        "-v",
-        "quiet",
-        "-count_frames",
-        "-show_entries",
-        "stream=nb_read_frames",
-        "-of",
-        "csv",
-    )
+    counting = "ffprobe -v quiet -count_frames -show_entries stream=nb_read_frames -of csv"
     with writing(path, 10).start() as run:
         list(run.map(np.zeros((count, 48, 64, 3), np.uint8)))
-        eventually(lambda: execute(*counting, path).stdout == f"stream,{count - 5}\n")
+        eventually(lambda: execute(*counting.split(), path).stdout == f"stream,{count - 5}\n")
 
 
 def test_the_command_finishes_its_file_when_it_is_terminated(tmp_path):

@@ -5,11 +5,11 @@ import signal
 import socket
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
-from support.helpers import dflowc, execute, raises, resident_bytes, write
+from support.commands import dflowc, execute, succeed
+from support.helpers import count_own, raises, resident_bytes, write
 from support.udfs import PATIENCE, through
 from support.video import (
     build_server,
@@ -53,41 +53,18 @@ def test_a_file_gives_every_frame_with_its_time_and_the_last_is_flagged(clip, pl
 
 @pytest.mark.parametrize(("height", "width"), [(1, 1), (17, 33), (18, 34), (16, 32)])
 def test_rows_of_any_length_arrive_exactly(tmp_path, height, width):
-    size = f"{width}x{height}"
+    def encode(data, pixels, codec, name):
+        options = f"-f rawvideo -pix_fmt {pixels} -s {width}x{height} -i - -c:v {codec}"
+        ffmpeg(*options.split(), tmp_path / name, data=data)
+
     frames = np.random.default_rng(0).integers(0, 256, (3, height, width, 3), np.uint8)
-    ffmpeg(
-        "-f",
-        "rawvideo",
-        "-pix_fmt",
-        "rgb24",
-        "-s",
-        size,
-        "-i",
-        "-",
-        "-c:v",
-        "png",
-        tmp_path / "a.mov",
-        data=frames.tobytes(),
-    )
+    encode(frames.tobytes(), "rgb24", "png", "a.mov")
     assert np.array_equal(reading(tmp_path / "a.mov").run(), frames)
 
     rows, columns = height + height % 2, width + width % 2
     luma, chroma = frames[0, :, :, 0], np.resize(frames[1], (rows // 2, columns // 2, 2))
     planes = luma.tobytes() + chroma.transpose(2, 0, 1).tobytes()
-    ffmpeg(
-        "-f",
-        "rawvideo",
-        "-pix_fmt",
-        "yuv420p",
-        "-s",
-        size,
-        "-i",
-        "-",
-        "-c:v",
-        "ffv1",
-        tmp_path / "a.mkv",
-        data=planes,
-    )
+    encode(planes, "yuv420p", "ffv1", "a.mkv")
     padded = np.pad(luma, ((0, height % 2), (0, width % 2)), "edge")
     assert np.array_equal(
         reading(tmp_path / "a.mkv", format="NV12").run(), [[*padded, *chroma.reshape(-1, columns)]]
@@ -176,7 +153,7 @@ def test_a_file_that_is_no_video_fails_the_start_with_a_command_that_does_the_sa
             reading(path).start()
         assert execute("sh", "-c", failed.value.report["command"]).returncode != 0
     path.write_bytes(clip.read_bytes())
-    assert execute("sh", "-c", failed.value.report["command"]).returncode == 0
+    succeed("sh", "-c", failed.value.report["command"])
 
 
 def test_a_demuxer_that_fails_at_once_is_heard_however_the_threads_race(tmp_path):
@@ -354,7 +331,7 @@ def test_runs_that_are_closed_in_mid_stream_leave_nothing_behind(clip):
         for _ in range(20):
             with reading(clip).start(queue_depth=1) as run:
                 run.pull()
-        return len(list(Path("/proc/self/fd").iterdir())), resident_bytes()
+        return count_own("fd"), resident_bytes()
 
     use()
     (files, memory), (more_files, more_memory) = use(), use()
@@ -373,7 +350,6 @@ def test_the_command_line_feeds_frames_and_a_bundle_runs_without_python(clip, tm
     assert "the test stopped at" in done.stderr and done.returncode == 1
 
     reading(clip).save(tmp_path / "bundle")
-    done = execute(tmp_path / "bundle/build/dflow-exec", tmp_path / "bundle", "-o", tmp_path / "frames")
-    assert done.returncode == 0, done.stderr
+    succeed(tmp_path / "bundle/build/dflow-exec", tmp_path / "bundle", "-o", tmp_path / "frames")
     assert np.array_equal(np.load(tmp_path / "frames/000025.npy"), reading(clip).run()[-1])
     assert "ok      video" in dflowc("doctor").stdout

@@ -283,9 +283,6 @@ def test_garbled_pixels_are_refused():
             read_image(png(NOISE[:10, :, :channels], 51, 8, colour_type, height=35))
     with raises("codec.failed", "never written"):
         read_image(retagged(tiff(NOISE, "rgb", compression="lzw"), StripByteCounts=0))
-    with raises("codec.failed", "checksum"):
-        content = saved(NOISE, "png")
-        read_image(content[:-16] + bytes(4) + content[-12:])
 
 
 @pytest.mark.parametrize(

@@ -7,16 +7,11 @@ import subprocess
 import numpy as np
 import pytest
 from support.builds import BUILD, CONSTANT, answer, constant
-from support.helpers import CMAKE, CPP, execute, raises, script_command, write
+from support.commands import CMAKE, execute, script_command, succeed
+from support.helpers import CPP, raises, write
 from support.udfs import PATIENCE, eventually
 
 import dflowc as df
-
-
-@pytest.fixture
-def empty_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("DFLOWC_CACHE_DIR", str(tmp_path / "the cache"))
-    return tmp_path / "the cache"
 
 
 def test_a_warm_start_runs_no_program_even_after_an_edit_to_a_function_s_body(monkeypatch):
@@ -92,7 +87,7 @@ def test_a_built_library_is_loaded_anew_when_it_is_built_again(tmp_path):
     source, library = write(tmp_path / "udf.cpp", CONSTANT), tmp_path / "libudf.so"
     for number in (1, 2):
         flags = ["-shared", "-fPIC", "-Wl,-z,nodelete", f"-DANSWER={number}", f"-I{df.get_include()}"]
-        assert execute("c++", *flags, source, "-o", library).returncode == 0
+        succeed("c++", *flags, source, "-o", library)
         assert answer(constant(library)) == number
 
     for content, words in [(library.read_bytes()[:5000], "cut short"), (b"text", "not a shared library")]:
@@ -162,7 +157,7 @@ def test_any_name_stays_text(tmp_path):
     graph.save(tmp_path / "a bundle")
     with df.load(tmp_path / "a bundle").start() as run:
         assert run(0) == len(names) and list(run.stats()["nodes"]) == names
-    assert execute(CMAKE, "-S", tmp_path / "a bundle", "-B", tmp_path / "plain").returncode == 0
+    succeed(CMAKE, "-S", tmp_path / "a bundle", "-B", tmp_path / "plain")
 
 
 def test_builds_at_once_into_one_cache(empty_cache):

@@ -10,7 +10,8 @@ from typing import Annotated
 import numpy as np
 import pytest
 from support.builds import BUILD, CONSTANT, answer, constant
-from support.helpers import CMAKE, execute, raises, run_script, script_command, write
+from support.commands import CMAKE, execute, run_script, script_command, succeed
+from support.helpers import raises, write
 
 import dflowc as df
 from dflowc._bundle.saving import save
@@ -20,9 +21,7 @@ from dflowc.compiler.build.libraries import no_progress
 ODD = "a b;\"$x#\\[,:é'"
 
 
-@pytest.fixture(autouse=True)
-def empty_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("DFLOWC_CACHE_DIR", str(tmp_path / "cache"))
+pytestmark = pytest.mark.usefixtures("empty_cache")
 
 
 def program(path, text):
@@ -73,8 +72,7 @@ def test_the_user_s_flags_reach_only_the_user_s_code_under_plain_cmake(tmp_path)
         "CMAKE_BUILD_TYPE": "Debug",
     }
     ninja = f"-DCMAKE_MAKE_PROGRAM={toolchain.find_ninja()}"
-    done = execute(CMAKE, "-S", tmp_path / "bundle", "-B", tmp_path / "out", "-GNinja", ninja, env=flags)
-    assert done.returncode == 0, done.stderr
+    succeed(CMAKE, "-S", tmp_path / "bundle", "-B", tmp_path / "out", "-GNinja", ninja, env=flags)
     harmful += ["-ffinite-math-only", "-ffast-math", "stdio.h"]
 
     def words(target):

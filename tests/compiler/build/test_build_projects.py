@@ -6,7 +6,8 @@ import subprocess
 
 import pytest
 from support.builds import CONSTANT, answer, constant
-from support.helpers import execute, raises, write
+from support.commands import succeed
+from support.helpers import raises, write
 
 import dflowc as df
 from dflowc.compiler.bundle.write import diff_sources
@@ -23,13 +24,12 @@ def project(folder, source, rules):
 
 def compile_to(path, code, *flags):
     path.parent.mkdir(parents=True, exist_ok=True)
-    done = execute("c++", "-fPIC", "-o", path, "-xc++", "-", "-xnone", *flags, input=code)
-    assert done.returncode == 0, done.stderr
+    succeed("c++", "-fPIC", "-o", path, "-xc++", "-", "-xnone", *flags, input=code)
 
 
 def archive(path, value):
     compile_to(path.with_suffix(".o"), f"int Value() {{ return {value}; }}", "-c")
-    assert execute("ar", "rcs", path, path.with_suffix(".o")).returncode == 0
+    succeed("ar", "rcs", path, path.with_suffix(".o"))
 
 
 def test_modes_links_and_named_hidden_files_are_kept(tmp_path):
@@ -131,7 +131,7 @@ def test_the_members_of_a_thin_archive_are_watched(tmp_path):
     for value in (1, 2):
         compile_to(tmp_path / "value.o", f"int Value() {{ return {value}; }}", "-c")
         if value == 1:
-            assert execute("ar", "rcsT", "thin.a", "value.o", cwd=tmp_path).returncode == 0
+            succeed("ar", "rcsT", "thin.a", "value.o", cwd=tmp_path)
         assert answer(graph) == value
 
 

@@ -6,7 +6,8 @@ import sys
 
 import numpy as np
 import pytest
-from support.helpers import CPP, dflowc, execute, raises, write
+from support.commands import dflowc, execute
+from support.helpers import CPP, raises, write
 
 import dflowc as df
 

@@ -8,7 +8,8 @@ import sys
 
 import numpy as np
 import pytest
-from support.helpers import ROOT, dflowc, execute, raises
+from support.commands import dflowc, execute
+from support.helpers import raises, unpack
 from support.mutations import mutations, replaced
 from support.udfs import relay
 
@@ -37,51 +38,35 @@ def saved(tmp_path_factory):
     return directory
 
 
-@pytest.fixture
-def bundle(saved, tmp_path):
-    return shutil.copytree(saved, tmp_path / "bundle")
-
-
 def unpacked(name, folder):
     if name == "bundle-1" and sys.implementation.cache_tag != "cpython-311":
         pytest.skip("its code was pickled by CPython 3.11")
-    shutil.unpack_archive(ROOT / f"tests/fixtures/{name}.tar.gz", folder, filter="data")
-    return folder / "bundle"
+    return unpack(name, folder) / "bundle"
 
 
-def sample(bundle, count):
-    return random.Random(16).sample(mutations(bundle), count)
-
-
-def test_a_mutated_bundle_is_refused_or_gives_the_right_result(bundle):
-    refused = 0
-    for label, path, content in sample(bundle, 300):
+def survivors(bundle, count):
+    """Tries so many mutations, and yields each graph that loads, while its mutation is in place."""
+    for label, path, content in random.Random(16).sample(mutations(bundle), count):
         with replaced(path, content):
             try:
                 graph = df.load(bundle)
             except df.DflowError as error:
                 assert error.code in ("io.parse", "misconfig.version"), label
-                refused += 1
             else:
-                assert graph.run(1) == {"all": [7, 7]}, label
-    assert refused > 280
+                yield label, graph
+
+
+def test_a_mutated_bundle_is_refused_or_gives_the_right_result(bundle):
+    results = [(label, graph.run(1)) for label, graph in survivors(bundle, 300)]
+    assert len(results) < 20 and all(result == {"all": [7, 7]} for _, result in results), results
 
 
 @needs_fixture_machine
 @pytest.mark.parametrize("name", ["bundle-1", "native-1"])
 def test_a_mutated_bundle_of_version_1_is_refused_or_is_another_valid_graph(name, tmp_path):
     """Its manifest has no digest of the JSON, so only the checks of each index and count protect the runtime."""
-    bundle, refused = unpacked(name, tmp_path), 0
-    for label, path, content in sample(bundle, 200):
-        with replaced(path, content):
-            try:
-                graph = df.load(bundle)
-            except df.DflowError as error:
-                assert error.code in ("io.parse", "misconfig.version"), label
-                refused += 1
-                continue
-            assert graph.validate().ok, label
-    assert refused > 160
+    results = [(label, graph.validate().ok) for label, graph in survivors(unpacked(name, tmp_path), 200)]
+    assert len(results) < 40 and all(is_valid for _, is_valid in results), results
 
 
 def first_call(content, node):

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 from support.helpers import raises
 from support.native import assert_identical, assert_like_numpy, graph_of, numbers, spec
+from support.udfs import Row
 
 import dflowc as df
 
-Row = spec("float32", "n")
 Grid = spec("float32", "h w")
 PALETTE = numbers("uint8", 21, 3)
 SETTINGS = types.SimpleNamespace(palette=PALETTE, random=np.random.default_rng(0))

@@ -1,19 +1,17 @@
 """Neighbouring native nodes, in a run and in a bundle."""
 
-import json
 import platform
 import shutil
 import threading
 
 import numpy as np
 import pytest
-from support.helpers import CMAKE, ROOT, dflowc, execute, raises, write
+from support.commands import build_with_cmake, dflowc, execute
+from support.helpers import ROOT, deploy_file, raises, unpack, versions_of, write
 from support.native import assert_identical, numbers, spec
-from support.udfs import relay
+from support.udfs import PROCESS, Row, relay
 
 import dflowc as df
-
-Row = spec("float32", "n")
 
 
 @df.pyflow(native=True)
@@ -157,8 +155,7 @@ def test_sizes_that_become_fixed_by_fusing():
 
 
 def test_a_deploy_file_can_part_a_chain(tmp_path):
-    entries = {"format_version": 1, "nodes": {"step_2": {"placement": "process"}}}
-    with steps.start(deploy=write(tmp_path / "deploy.json", json.dumps(entries))) as run:
+    with steps.start(deploy=deploy_file(tmp_path, 1, step_2=PROCESS)) as run:
         assert run(np.float32([0]))[0] == 111
 
 
@@ -205,9 +202,7 @@ def test_generated_code_is_clean_under_warnings_and_sanitizers(tmp_path):
     shutil.rmtree(bundle / "build")
     flags = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
     settings = [f"-DCMAKE_C_FLAGS={flags}", f"-DCMAKE_CXX_FLAGS={flags} -Wextra -Wshadow -Werror"]
-    for command in (["-S", bundle, "-B", bundle / "build", *settings], ["--build", bundle / "build", "-j2"]):
-        result = execute(CMAKE, *command, timeout=500)
-        assert result.returncode == 0, result.stdout + result.stderr
+    build_with_cmake(bundle, *settings, timeout=500)
     result = run_without_python(bundle / "build/dflow-exec", bundle, tmp_path, photo, photo[:1, :1])
     assert result.returncode == 0, result.stderr
     assert_identical(np.load(tmp_path / "out/000001.npy"), prepare_photos.in_numpy(photo))
@@ -242,14 +237,11 @@ def test_a_file_s_native_function_is_built_and_run_without_a_graph(tmp_path):
     assert df.load(tmp_path / "generated/lone").run(np.int32([1, 2])).tolist() == [3, 6]
 
 
-@pytest.mark.parametrize(
-    "archive", sorted((ROOT / "tests/fixtures").glob("native-*.tar.gz")), ids=lambda path: path.name
-)
-def test_a_native_bundle_of_each_format_version_still_runs(archive, tmp_path):
+@pytest.mark.parametrize("fixture", versions_of("native"))
+def test_a_native_bundle_of_each_format_version_still_runs(fixture, tmp_path):
     """Each was built on x86-64 from `chain`, and must never be made again."""
-    shutil.unpack_archive(archive, tmp_path, filter="data")
+    unpack(fixture, tmp_path)
     if platform.machine() != "x86_64":
-        execute(CMAKE, "-S", tmp_path / "bundle", "-B", tmp_path / "bundle/build")
-        execute(CMAKE, "--build", tmp_path / "bundle/build", timeout=110)
+        build_with_cmake(tmp_path / "bundle")
     with start_small(df.load(tmp_path / "bundle")) as run:
         assert_identical(run(X), by_hand(X))

@@ -9,9 +9,8 @@ import random
 
 import numpy as np
 import pytest
-from support.native import assert_like_numpy, graph_of, spec
-
-Row = spec("float32", "n")
+from support.native import assert_like_numpy, graph_of
+from support.udfs import Row
 
 
 @dataclasses.dataclass

@@ -22,9 +22,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.native import assert_like_numpy, graph_of, spec
-
-Row = spec("float32", "n")
+from support.native import assert_like_numpy, graph_of
+from support.udfs import Row
 
 
 def refusal(function):
@@ -206,9 +205,7 @@ def test_what_differs_between_calls_is_refused_even_if_it_seldom_shows(read):
 
 
 @pytest.mark.heavy
-def test_the_random_numbers_of_torch_are_refused():
-    import torch
-
+def test_the_random_numbers_of_torch_are_refused(torch):
     assert "rand()" in refusal(lambda x: x + (torch.rand(1).item() > 2))
 
 

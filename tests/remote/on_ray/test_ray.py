@@ -1,21 +1,25 @@
 """`placement="ray"`: what is particular to it. `--placement=ray` runs the shared suite there."""
 
 import dataclasses
-import json
 import logging
 import os
+import re
+import signal
 import subprocess
 import sys
+import threading
 import time
 
 import numpy as np
 import pytest
 from support.cluster import count_message_batches, living_actors
-from support.helpers import CPP, is_running, raises, run_script, script_command, write
+from support.commands import run_script, script_command, started
+from support.helpers import CPP, ROOT, deploy_file, is_running, raises, write
 from support.models import scaling
 from support.udfs import PATIENCE, Gate, Journal, apply, count_up, eventually, relay, same, through
 
 import dflowc as df
+from dflowc import flow_func as ff
 
 pytestmark = pytest.mark.ray
 FRAME = np.arange(1 << 20, dtype=np.int32).reshape(1024, 1024)
@@ -40,7 +44,7 @@ def test_resources_choose_the_host_and_env_and_devices_reach_the_actor(other, tm
         return *map(os.environ.get, names), context.device, ray.get_runtime_context().get_node_id()
 
     entry = {"placement": "ray", "resources": {"other": 0.5}, "devices": "3,5", "env": {"GREETING": "grüß"}}
-    deploy = write(tmp_path / "deploy.json", json.dumps({"format_version": 1, "nodes": {"where": entry}}))
+    deploy = deploy_file(tmp_path, 1, where=entry)
     with through(where, balance="stream").start(deploy=deploy) as run:
         found = {run(0, stream_id=number) for number in range(2)}
         assert found == {("other", "grüß", each, each, other.node_id) for each in "35"}
@@ -112,9 +116,6 @@ def test_resources_that_are_lacking_or_taken_fail_the_start_in_the_stated_time(m
 
 
 def test_ctrl_c_ends_the_wait_for_resources():
-    import signal
-    import threading
-
     threading.Timer(0.5, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         on_ray(same, resources={"nowhere": 1}).start()
@@ -205,8 +206,6 @@ def test_objects_logs_and_prints_cross_hosts_and_processes(capsys, caplog):
 
 
 def test_a_node_that_gives_several_messages_keeps_their_order_and_the_later_ones():
-    from dflowc import flow_func as ff
-
     @df.pyflow(placement="ray")
     class Stutter:
         @ff.proc_wrapper(outputs=1)
@@ -300,10 +299,8 @@ def test_a_driver_that_is_killed_or_ends_with_its_run_open_leaves_no_actor(clust
             shutdown()
             assert "closed" in repr(run) and not ray.is_initialized()
     """
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(
-        script_command(script), env={**os.environ, "RAY_ADDRESS": cluster.address}, **pipes
-    ) as driver:
+    environment = {**os.environ, "RAY_ADDRESS": cluster.address}
+    with started(script_command(script), env=environment, stdin=subprocess.PIPE) as driver:
         pid = int(driver.stdout.readline())
         assert len(living_actors()) == 1
         if ending == "killed":
@@ -324,10 +321,6 @@ def test_an_address_where_nothing_listens_fails_the_start_in_the_stated_time(mon
 
 
 def test_the_page_runs_on_a_local_cluster_of_its_own():
-    import re
-
-    from support.helpers import ROOT
-
     [block] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/ray.md").read_text(), re.DOTALL)
     result = run_script(block)
     assert result.returncode == 0 and "[0, 1, 4, 9, 16]" in result.stdout, result.stderr

@@ -11,16 +11,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.cluster import host_name, living_actors
-from support.helpers import raises, script_command
+from support.commands import script_command
+from support.helpers import codes, pid_of, raises
 from support.udfs import PATIENCE, Gate, Journal, apply, eventually, same, through
 
 import dflowc as df
 
 pytestmark = pytest.mark.ray
-
-
-def codes(results):
-    return [each.code if isinstance(each, df.DflowError) else each for each in results]
 
 
 def noting(journal, fatal=None):
@@ -135,7 +132,7 @@ def test_a_crash_is_noticed_though_a_forked_child_lives_on():
 
 def test_without_restarts_a_death_ends_the_run():
     with through(same, placement="ray").start() as run:
-        os.kill(run.stats()["nodes"]["same"]["pids"][0], signal.SIGKILL)
+        os.kill(pid_of(run, "same"), signal.SIGKILL)
         with raises("runtime.executor_died", "same", "its Ray actor", "died"):
             run(1)
     assert living_actors() == []
