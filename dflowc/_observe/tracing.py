@@ -5,9 +5,9 @@ import itertools
 import json
 import logging
 import os
-import threading
 from pathlib import Path
 
+from dflowc._base.background import BackgroundThread
 from dflowc._binding.machine import Machine
 from dflowc._observe.layout import Layout
 from dflowc.compiler.errors import from_os_error
@@ -35,15 +35,15 @@ def _claim(path: Path) -> int:
     return file
 
 
-class Tracer:
+class Tracer(BackgroundThread):
     def __init__(self, machine: Machine, layout: Layout, path: Path) -> None:
+        super().__init__("trace", "the trace to be written")
         self._machine = machine
         self._path = path
         self._names = [
             json.dumps(name)[1:-1] for name in (*(call.label for call in layout.calls), layout.name)
         ]
         self._file = -1
-        self._thread = threading.Thread(target=self._write, name="dflowc-trace", daemon=True)
 
     def start(self) -> None:
         try:
@@ -51,18 +51,9 @@ class Tracer:
             self._file = _claim(self._path)
         except OSError as error:
             self._report(error)
-        self._thread.start()
+        super().start()
 
-    def join(self, timeout: float) -> bool:
-        """Once the run is over. Says whether the trace is complete."""
-        if self._thread.is_alive():
-            self._thread.join(timeout)
-        return not self._thread.is_alive()
-
-    def describe(self) -> str:
-        return "the trace to be written"
-
-    def _write(self) -> None:
+    def _serve(self) -> None:
         error, lost = self._machine.write_trace(self._file, self._names)
         if self._file >= 0:
             # Unlocked explicitly, because closing would not release a lock that a forked child shares.

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from dflowc._base.background import BackgroundThread
 from dflowc._binding.description import Description
 from dflowc._binding.executors import ExecutorHandle
 from dflowc._binding.machine import Machine
@@ -51,8 +52,9 @@ class Launch(NamedTuple):
     resources: Mapping[str, float]
 
 
-class Executor(abc.ABC):
+class Executor(BackgroundThread):
     def __init__(self, machine: Machine, launch: Launch, code: Code) -> None:
+        super().__init__("executor", f"the executor of {launch.label}")
         self.restarts = 0
         self.pid: int | None = None
         # None for the driver's.
@@ -65,10 +67,6 @@ class Executor(abc.ABC):
         self._is_exit_requested = self._was_killed = False
         self._queries: dict[str, queue.SimpleQueue[str | None]] = {}
         self._handle = ExecutorHandle(machine, launch.label)
-        self._thread = threading.Thread(target=self._supervise, name="dflowc-executor", daemon=True)
-
-    def start(self) -> None:
-        self._thread.start()
 
     def add(self, code: Code) -> None:
         """Has it run these nodes too."""
@@ -100,11 +98,6 @@ class Executor(abc.ABC):
 
     def kill(self) -> None:
         self._is_exit_requested = self._was_killed = True
-
-    def join(self, timeout: float | None) -> bool:
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
-            self._thread.join(timeout)
-        return not self._thread.is_alive()
 
     def _is_in_use(self, code: Code) -> bool:
         return any(self._handle.is_in_use(code.description, node) for node in code.replicas)
@@ -144,7 +137,7 @@ class Executor(abc.ABC):
         else:
             output.log(record, self._launch.label)
 
-    def _supervise(self) -> None:
+    def _serve(self) -> None:
         deaths_in_a_row = 0
         is_needed = True
         self._lock.acquire()

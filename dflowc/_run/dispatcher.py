@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
+from dflowc._base.background import BackgroundThread
 from dflowc._binding.native import bridge
 from dflowc._run.failures import UnseenFailures
 from dflowc._run.reporter import DROPS, Reporter
@@ -76,8 +77,9 @@ class _Answer(Future[Any]):
             self.set_result(result)
 
 
-class EventDispatcher:
+class EventDispatcher(BackgroundThread):
     def __init__(self, port: bridge.Port, reporter: Reporter, unseen: UnseenFailures) -> None:
+        super().__init__("dispatcher", "a future's callback")
         self.unseen = unseen
         self._port = port
         self._reporter = reporter
@@ -85,14 +87,6 @@ class EventDispatcher:
         self._lock = threading.RLock()
         self._answers: dict[int, _Answer] = {}
         self._barriers: dict[int, threading.Event] = {}
-        self._thread = threading.Thread(target=self._serve, name="dflowc-dispatcher", daemon=True)
-
-    @property
-    def is_current(self) -> bool:
-        return threading.get_ident() == self._thread.ident and self._thread.is_alive()
-
-    def start(self) -> None:
-        self._thread.start()
 
     def announce(self, run: object, submit: Callable[[int], bridge.Ticket]) -> Future[Any]:
         """The future of the ticket that `submit` makes for a token."""
@@ -132,15 +126,6 @@ class EventDispatcher:
             log.error("%s", error)
         else:
             self.unseen.add(error, is_logged=was_noticed, sequence=sequence)
-
-    def join(self, timeout: float) -> bool:
-        """Once the run is over. Says whether every event has been dealt with."""
-        if self._thread.is_alive():
-            self._thread.join(timeout)
-        return not self._thread.is_alive()
-
-    def describe(self) -> str:
-        return "a future's callback"
 
     def _serve(self) -> None:
         while (event := self._port.next_event()) is not None:

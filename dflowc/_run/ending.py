@@ -17,16 +17,15 @@ import threading
 import time
 from collections.abc import Callable
 
+from dflowc._base.background import BackgroundThread
 from dflowc._binding.machine import Machine
 from dflowc._binding.native import bridge
 from dflowc._binding.plan import Plan
-from dflowc._observe.tracing import Tracer
 from dflowc._remote.pool import ExecutorPool
 from dflowc._run import open_runs
 from dflowc._run.dispatcher import EventDispatcher
 from dflowc._run.replacing import Replacer
 from dflowc._run.reporter import Reporter
-from dflowc._run.tap import Tap
 from dflowc._udf.context import log
 
 # What a cancelled run gives a call to return, each close() to finish, and an executor to exit.
@@ -63,7 +62,7 @@ class Ending:
         # The start sets these as it makes them.
         self.port: bridge.Port | None = None
         self.dispatcher: EventDispatcher | None = None
-        self.writers: list[Tap | Tracer] = []
+        self.writers: list[BackgroundThread] = []
         # It holds the UDFs, so it is let go of when the nodes have closed.
         self.replacer: Replacer | None = None
         # Of `run.stream()`, while they have more to give.

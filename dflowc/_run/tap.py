@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from dflowc._base.background import BackgroundThread
 from dflowc._binding.machine import Machine
 from dflowc._binding.native import bridge
 from dflowc._udf.context import log
@@ -56,24 +56,12 @@ def _tapped(raw: RawTapped) -> Tapped:
     return Tapped(stream, sequence, meta, value, text, *flags)
 
 
-class Tap:
+class Tap(BackgroundThread):
     def __init__(self, port: bridge.Port, machine: Machine, sink: Sink) -> None:
+        super().__init__("dump", "the dump to be written")
         self._port = port
         self._machine = machine
         self._sink = sink
-        self._thread = threading.Thread(target=self._serve, name="dflowc-dump", daemon=True)
-
-    def start(self) -> None:
-        self._thread.start()
-
-    def join(self, timeout: float) -> bool:
-        """Once the run is over. Says whether the dump is complete."""
-        if self._thread.is_alive():
-            self._thread.join(timeout)
-        return not self._thread.is_alive()
-
-    def describe(self) -> str:
-        return "the dump to be written"
 
     def _has_stream_ended(self) -> bool:
         # To ask a run that has failed would count as telling its caller.
