@@ -15,6 +15,7 @@ from typing import Any, TextIO
 
 from dflowc._base import unpickling
 from dflowc._binding import executors
+from dflowc._binding.failure import Failure
 from dflowc._binding.machine import Machine
 from dflowc._binding.native import bridge
 from dflowc._binding.plan import Plan, Post, Settings
@@ -171,8 +172,10 @@ class NodeRunner:
             del self._ports[port]
             for generators in self._generators:
                 generators.report(self._send)
-            if failure := port.failure():
-                self._report(post, False, failure[0], failure[3], failure[4])
+            if raw := port.failure():
+                failure = Failure._make(raw)
+                self._report(post, False, failure.code, failure.message, failure.cause)
             while event := port.next_event():
-                self._report(post, True, event[1][0], event[1][3], event[1][4])
+                failure = Failure._make(event[1])
+                self._report(post, True, failure.code, failure.message, failure.cause)
         executors.close_channel(post.channel)

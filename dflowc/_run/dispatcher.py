@@ -4,17 +4,15 @@ import itertools
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dflowc._base.background import BackgroundThread
+from dflowc._binding.failure import Failure
 from dflowc._binding.native import bridge
 from dflowc._run.failures import UnseenFailures
 from dflowc._run.reporter import DROPS, Reporter
 from dflowc._udf.context import log
 from dflowc.compiler.errors import DflowError
-
-if TYPE_CHECKING:
-    from dflowc._binding._bridge import Failure
 
 
 class _Answer(Future[Any]):
@@ -119,13 +117,13 @@ class EventDispatcher(BackgroundThread):
         while (failure := self._port.take_unread_failure()) is not None:
             self._add_unseen(failure)
 
-    def _add_unseen(self, failure: "Failure") -> None:
-        *_, was_noticed, is_excused, _, sequence = failure
+    def _add_unseen(self, raw: tuple[Any, ...]) -> None:
+        failure = Failure._make(raw)
         error = self._reporter.from_failure(failure)
-        if is_excused:
+        if failure.is_excused:
             log.error("%s", error)
         else:
-            self.unseen.add(error, is_logged=was_noticed, sequence=sequence)
+            self.unseen.add(error, is_logged=failure.was_noticed, sequence=failure.sequence)
 
     def _serve(self) -> None:
         while (event := self._port.next_event()) is not None:

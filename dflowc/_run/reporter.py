@@ -1,15 +1,14 @@
 """Puts a run's failures into words. The bridge calls these methods, and raises what they return."""
 
-from __future__ import annotations
-
 import signal as signals
 import sys
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dflowc._base.raised import describe
 from dflowc._binding import timeouts
+from dflowc._binding.failure import Failure
 from dflowc._binding.machine import Machine
 from dflowc._binding.native import bridge
 from dflowc._observe import waits
@@ -18,9 +17,6 @@ from dflowc._remote.packing import unpack_exception
 from dflowc._run.names import Names
 from dflowc.compiler.build.load_hints import load_hint
 from dflowc.compiler.errors import HINTS, DflowError
-
-if TYPE_CHECKING:
-    from dflowc._binding._bridge import Failure
 
 # A wait this long is worth a look for an import that cannot finish.
 _SUSPICIOUS_SECONDS = 0.2
@@ -125,11 +121,12 @@ class Reporter:
         self.has_told_run_failure = False
         self._graph, self._inputs, self._outputs = names.graph, names.inputs, names.outputs
 
-    def from_failure(self, failure: Failure) -> DflowError:
-        error = self._put_into_words(failure)
-        if failure[5]:
+    def from_failure(self, raw: tuple[Any, ...]) -> DflowError:
+        failure = Failure._make(raw)
+        error = self._to_error(failure)
+        if failure.is_fatal:
             self.has_told_run_failure = error.report["ends_run"] = True
-        if failure[8]:
+        if failure.ends_source:
             error.report["ends_source"] = True
             if error.report["hint"] == HINTS["runtime.udf_failed"]:
                 error.report["hint"] = "the source has ended, so the rest of its data is lost"
@@ -143,16 +140,15 @@ class Reporter:
             error.report["command"] = command
         return error
 
-    def _put_into_words(self, failure: Failure) -> DflowError:
-        code, index, trans_id, raw_text, cause, is_fatal, *_ = failure
-        text = raw_text.decode(errors="replace")
-        if index is None:
+    def _to_error(self, failure: Failure) -> DflowError:
+        code, trans_id, text = failure.code, failure.trans_id, failure.message.decode(errors="replace")
+        if failure.node is None:
             return DflowError(code, text, trans_id=trans_id)
-        node = self.machine.node_names[index]
-        if cause is not None:
-            return _from_exception(code, node, trans_id, text, cause)
+        node = self.machine.node_names[failure.node]
+        if failure.cause is not None:
+            return _from_exception(code, node, trans_id, text, failure.cause)
         if code == "runtime.executor_died":
-            return _from_death(node, trans_id, text, is_fatal)
+            return _from_death(node, trans_id, text, failure.is_fatal)
         first_line, _, detail = text.partition("\n")
         message = f"{node} {_VERBS.get(code, 'failed')}: {first_line}"
         lines = detail.splitlines()
@@ -166,7 +162,7 @@ class Reporter:
             code, message, node=node, trans_id=trans_id, detail="\n".join(lines), hint=hint, command=command
         )
 
-    def error(self, code: str, failure: Failure | None, trans_id: int | None) -> DflowError:
+    def error(self, code: str, failure: tuple[Any, ...] | None, trans_id: int | None) -> DflowError:
         if failure is not None:
             return self.from_failure(failure)
         what = "the wait" if trans_id is None else f"transaction {trans_id}"
