@@ -9,7 +9,7 @@ from dflowc._binding import contexts
 from dflowc._binding.native import ffi, lib
 from dflowc._binding.plan import CallPlan, NodePlan, Plan, Post, Settings
 from dflowc._binding.replica_arguments import replica_targets
-from dflowc._binding.sites import Models, NodeSite, make_call_site
+from dflowc._binding.sites import Models, NodeSite, make_call_sites
 from dflowc.compiler.c_data import Array, Enumerator, Struct, array_or_null, graph_desc
 from dflowc.compiler.errors import from_os_error
 
@@ -121,7 +121,7 @@ class Description:
         return fields
 
     def _call(self, call: CallPlan, node: NodePlan, node_sites: list[NodeSite], settings: Settings) -> Struct:
-        sites = [make_call_site(node, call) for _ in node_sites]
+        sites = make_call_sites(node, call, len(node_sites))
         for node_site, site in zip(node_sites, sites, strict=True):
             node_site.add_call(call, site)
         fields = {**call.descriptor, "hosts": self._addresses(sites)}

@@ -17,19 +17,19 @@ from dflowc.compiler.errors import DflowError
 from dflowc.compiler.values import SKIP
 
 
-def make_call_site(node: NodePlan, call: CallPlan) -> bridge.CallSite:
+def make_call_sites(node: NodePlan, call: CallPlan, replicas: int) -> list[bridge.CallSite]:
     arguments = () if call.is_low_level else call.arguments
     values = [argument.constant for argument in arguments]
     complaints = Complaints(node.name, call)
-    if node.python and may_import_torch((node.python.target, *values)):
-        # Only while the site lives, so that later runs share arrays again.
+    if replicas and node.python and may_import_torch((node.python.target, *values)):
+        # Only while a site lives, so that later runs share arrays again.
         bridge.expect_torch(1)
         weakref.finalize(complaints, bridge.expect_torch, -1).atexit = False
     inputs = tuple((slot, each.parameter) for slot, each in enumerate(arguments) if each.stream is not None)
     if call.kind == "queue":
         for index, (slot, _) in enumerate(inputs):
             values[slot] = Queue(index, queue_check(node.name, call, index))
-    return bridge.CallSite(
+    fields = (
         complaints,
         tuple(values),
         tuple(argument.keyword for argument in arguments if argument.keyword is not None),
@@ -38,6 +38,7 @@ def make_call_site(node: NodePlan, call: CallPlan) -> bridge.CallSite:
         node.batch is not None,
         bool(node.python and node.python.wants_tensors),
     )
+    return [bridge.CallSite(*fields) for _ in range(replicas)]
 
 
 def _sending_nothing(proc: Callable[[], None]) -> Callable[[], Any]:
