@@ -33,7 +33,7 @@ def describe(module: ir.Module, graph: ir.Graph) -> str:
 
 
 def describe_kernels(module: ir.Module) -> list[str]:
-    """Each tensor that gets memory says so. All others are computed where they are read."""
+    """The text of each kernel. A tensor that gets memory is marked; all others are computed where they are read."""
     texts = []
     for kernel in (each for udf in module.udfs if isinstance(udf, ir.NativeUdf) for each in udf.kernels):
         schedule = steps.schedule(kernel)
@@ -57,7 +57,7 @@ def _call(step: Step, labels: list[str]) -> str:
 
 
 def _launch(step: Step) -> str:
-    """Of a video node, on lines of their own. Each is stored as the pieces between its passwords."""
+    """A video node's location and launch string, on lines of their own, with "***" for each password."""
     stored = dict(step.node.attributes) if ir.is_video(step.udf) else {}
     pieces = (stored.get(name) for name in ("location", "launch"))
     texts = ("***".join(map(str, each)) for each in pieces if isinstance(each, tuple))
@@ -81,9 +81,9 @@ def _kind(step: Step, fused_into: str | None) -> str:
 
 
 def describe_options(node: ir.Node, leaving_out: Collection[str]) -> list[str]:
-    """Those that are not at their defaults."""
+    """The node's options that are not at their defaults, as text."""
     hidden = (*leaving_out, "env", "resources")
-    # Its values may be secrets.
+    # Only the names of the variables are shown, since their values may be secrets.
     words = [f"env={' '.join(dict(node.env))}"] if node.env else []
     words += [f"{name}={amount:g}" for name, amount in node.resources]
     return words + [

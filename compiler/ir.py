@@ -19,7 +19,7 @@ CALL = "__call__"
 
 # The names under which the built-in windows register.
 WINDOWS = {"count_batch": "_BuiltIn_CountBatch", "time_batch": "_BuiltIn_TimeBatch"}
-# And how those of the video nodes begin.
+# The prefix of the names under which the video nodes register.
 VIDEO_PREFIX = "_BuiltIn_Video"
 
 
@@ -55,7 +55,7 @@ class Proc:
     parameters: tuple[Port, ...]
     outputs: tuple[Port, ...]
     location: Location | None = field(default=None, compare=False)
-    # Of Python procs. Only its library knows whether a C++ proc takes queues.
+    # These three describe Python procs. Only its library knows whether a C++ proc takes queues.
     is_generator: bool = False
     takes_queues: bool = False
     is_low_level: bool = False
@@ -105,11 +105,11 @@ class NativeUdf:
     name: str
     procs: tuple[Proc, ...]
     source_name: str
-    # Of its own kernel.
+    # The digest of its own kernel.
     digest: str
-    # What its second kernel does after its own work.
+    # The UDFs that are fused into its second kernel, after its own work.
     fused: tuple[Link, ...] = ()
-    # Its own, and that second one. A bundle keeps neither, only its library.
+    # Its own kernel, and the fused one if there is one. A bundle keeps neither, only the library.
     kernels: tuple["Kernel", ...] = field(default=(), compare=False)
     location: Location | None = field(default=None, compare=False)
 
@@ -141,9 +141,9 @@ AttributeValue = bool | int | float | str | Dtype | tuple["AttributeValue", ...]
 class Node(NodeOptions):
     name: str
     udf: str
-    # Of a C++ node, sorted by name.
+    # The attributes of a C++ node, sorted by name.
     attributes: tuple[tuple[str, AttributeValue], ...] = ()
-    # The names that it may run.
+    # The names of the models that it may run.
     models: tuple[str, ...] = ()
     # Only a deploy file gives these two.
     devices: tuple[int, ...] = ()
@@ -203,7 +203,7 @@ def needs_python(module: Module) -> bool:
 
 
 def is_users_cpp(udf: Udf) -> TypeGuard[CppUdf]:
-    """The built-in windows and the video nodes are C++ UDFs too."""
+    """Whether the user wrote it. The built-in windows and the video nodes are C++ UDFs too."""
     return isinstance(udf, CppUdf) and udf.name not in WINDOWS.values() and not is_video(udf)
 
 
@@ -212,7 +212,7 @@ def is_video(udf: Udf) -> bool:
 
 
 def video_library(udf: Udf) -> str:
-    """What a video node is built on."""
+    """The library that a video node is built on."""
     return "FFmpeg" if isinstance(udf, CppUdf) and "libavformat" in udf.pkg_config else "GStreamer"
 
 

@@ -54,7 +54,7 @@ def require_known(given: Collection[str], known: Collection[str], noun: str) -> 
 
 
 def without_numpy(value: Any) -> Any:
-    """A size that was computed with NumPy is as good as one that was typed."""
+    """Turns NumPy scalars into Python numbers, so that an option can be computed with NumPy."""
     if isinstance(value, Mapping):
         return {key: item.item() if isinstance(item, np.generic) else item for key, item in value.items()}
     return value.item() if isinstance(value, np.generic) else value
@@ -160,7 +160,7 @@ class NodeOptions:
     restarts: int = _field(0, count(0, MAX_RESTARTS))
     env: tuple[tuple[str, str], ...] = _field((), _ENV)
     resources: tuple[tuple[str, float], ...] = _field((), _RESOURCES)
-    # Of a PyTorch module.
+    # The device of a PyTorch module.
     device: str | None = _field(None, _one_of("npu", "cuda", "cpu", "auto"), is_deployable=False)
 
 
@@ -211,7 +211,7 @@ def check(given: Mapping[str, Any], *, is_json: bool = False) -> dict[str, Any]:
 
 
 def to_fields(checked: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of the checked options that are fields of `NodeOptions`, in the form that they have there."""
+    """The checked options that are fields of `NodeOptions`, in the form that they have there."""
     fields = {}
     for name in checked.keys() & DEFAULTS:
         value = DEFAULTS[name] if checked[name] is None else checked[name]

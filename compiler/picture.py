@@ -19,7 +19,7 @@ ModelOutputs = Mapping[str, Sequence[str]]
 
 @dataclass(frozen=True)
 class _Shape:
-    # Ids are ours, so that no name can be taken for a keyword or for another's.
+    # A generated id, so that no user's name can clash with a keyword of DOT or with another id.
     id: str
     kind: str
     name: str
@@ -50,7 +50,7 @@ class _Picture:
 
 
 def _kind(step: Step, is_model: bool) -> tuple[str, str]:
-    """For its colour, and in words."""
+    """The kind of the call: the key of its colour, and its description."""
     udf = step.udf
     if isinstance(udf, ir.PythonUdf):
         return "python", "ONNX model" if is_model else "Python class" if udf.is_class else "Python"
@@ -70,7 +70,7 @@ def _call_shape(shape_id: str, step: Step, is_model: bool) -> _Shape:
     if batch := step.node.batch:
         wait = f", waits {batch.timeout * 1000:g} ms" if batch.timeout else ""
         notes.append(f"batches of up to {batch.max_size}{wait}")
-    # Only a window's: those of a user's node may be long, or secret.
+    # Only a window's attributes are shown: those of a user's node may be long, or secret.
     if step.kind == "window":
         notes += [f"{name}={value}" for name, value in step.node.attributes if value and value != -1]
     notes += describe_options(step.node, leaving_out=("placement", "group", "replicas", "batch"))
@@ -101,7 +101,7 @@ def _box(members: list[Step], is_fused: bool) -> tuple[str, str] | None:
 def _call_shapes(
     wiring: Wiring, outputs: tuple[int, ...], models: ModelOutputs
 ) -> tuple[list[_Shape], list[_Box]]:
-    """Those that stand alone, and the boxes of the others."""
+    """The shapes of the calls that stand alone, and the boxes that hold the others."""
     chains = {step.node.name: chain[0].node.name for chain in find_fused(wiring, outputs) for step in chain}
     together: dict[tuple[str, str], dict[int, Step]] = {}
     for index, step in enumerate(wiring.steps):

@@ -52,7 +52,7 @@ class PortSpec(NamedTuple):
         return PortSpec(self.parts, self.allows_none[1:])
 
     def of_member(self) -> "PortSpec":
-        """From what describes a batch, to what describes one member."""
+        """The spec of one member, if this is the spec of a batch."""
         if self.depth > 0:
             # An optional parameter gets None in the place of a member that lacks it.
             return PortSpec(self.parts, (any(self.allows_none[:2]), *self.allows_none[2:]))

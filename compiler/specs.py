@@ -35,9 +35,11 @@ Parts = tuple[str | None, tuple[Size, ...] | None]
 
 @dataclass(frozen=True, init=False, repr=False)
 class Spec:
-    """The dtype and shape of an array. Either may be None, for any.
+    """The dtype and shape that a port accepts, as in `Annotated[np.ndarray, df.Spec(np.uint8, "h w 3")]`.
 
-    A shape is a string of sizes and names, such as "h w 3". A name is one size throughout a call.
+    Args:
+        dtype: A NumPy or torch dtype, a family such as `np.floating`, or None for any.
+        shape: Sizes and names with spaces between them, or None for any. A name is one size throughout a call.
     """
 
     _dtype_name: str | None

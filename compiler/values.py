@@ -52,10 +52,13 @@ class Sample:
 
 @dataclass(frozen=True)
 class Batch:
-    """The option that calls a node on up to `max_size` messages at once, waiting at most `timeout` for more.
+    """The option that calls a node on several messages at once.
 
-    `retry` says whether the members of a batch that failed are tried again, each alone. None does so only where it
-    cannot repeat an effect: in a function with outputs, or a model.
+    Args:
+        max_size: The most members that a batch may have.
+        timeout: How many seconds a batch that is not full waits for more members.
+        retry: Whether the members of a batch that failed are tried again, each alone. None does so only where
+            that is unlikely to repeat an effect: in a function with outputs, or a model.
     """
 
     max_size: int
@@ -65,9 +68,12 @@ class Batch:
 
 @dataclass(frozen=True)
 class Align:
-    """The option that lets a join give up on a set of messages that is too old, or beyond `max_cache`.
+    """The option that lets a join give up on a set of messages that is still incomplete.
 
-    Such a set is dropped and counted; or, with `drop=False`, delivered with None for what it lacks.
+    Args:
+        timeout: How many seconds a set waits for its other messages. None is no limit.
+        max_cache: How many incomplete sets may wait.
+        drop: Whether a set that is given up is dropped and counted, or delivered with None for what it lacks.
     """
 
     timeout: float | None = None

@@ -54,7 +54,7 @@ class Step:
 @dataclass(frozen=True)
 class Wiring:
     steps: tuple[Step, ...]
-    # By stream.
+    # The source of each stream.
     sources: tuple[Source, ...]
 
 

@@ -23,7 +23,7 @@ from dflowc.compiler.build.inputs import Inputs, present
 from dflowc.compiler.build.vendoring import companions, is_shared_library
 from dflowc.compiler.errors import DflowError, from_os_error
 
-# What drivers on other hosts have sent, in folders that are named as entries are.
+# The folder for the files that drivers on other hosts have sent. Its subfolders are named as entries are.
 SHIPPED = "shipped"
 # Part of every key. Version 1 did not record all that a library depends on, so its entries are never used.
 FORMAT_VERSION = 2
@@ -132,7 +132,7 @@ def publish(key: str, library: Path, inputs: Inputs | None) -> Path:
 
 
 def write_whole(target: Path, content: bytes) -> None:
-    """A reader finds the old file or the new one, and never a part."""
+    """Writes the file atomically: a reader finds the old one or the new one, and never a part."""
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         draft = Path(scratch, "draft")

@@ -26,10 +26,10 @@ _FAILURE = re.compile(r"CMake Error|ninja: (build stopped|error|fatal)")
 
 class BuildFailed(Exception):
     def __init__(self, root: Path, output: str, status: int, *, is_configuring: bool) -> None:
-        # Where the tree was, and so how the output names its files.
+        # The folder that was built. It is gone, but the output still names files by it.
         self.root = root
         self.output = output
-        # Of CMake or Ninja: negative if a signal ended it.
+        # The exit status of CMake or Ninja: negative if a signal ended it.
         self.status = status
         self.is_configuring = is_configuring
         # Noted before the tree is removed. CMake does not say so when a write fails.

@@ -39,7 +39,7 @@ def _package_flags(udf: ir.CppUdf) -> list[str]:
 
 
 def _of_file(udf: ir.CppUdf, compiler: Compiler) -> list[_Entry]:
-    """Without CMake, so that a build which finds everything in the cache still runs none."""
+    """The command for a single source file. It runs no CMake, so that a fully cached build starts no process."""
     flags = ["-std=gnu++17", "-fPIC", "-pthread", "-Wall", *shlex.split(os.environ.get("CXXFLAGS", ""))]
     includes = [f"-I{projects.INCLUDE_DIR}", f"-I{udf.source.parent}", *_package_flags(udf)]
     return [_entry(udf.source, [*compiler.command, *flags, *includes, "-c", str(udf.source)])]
@@ -82,7 +82,7 @@ def _read(database: Path) -> list[tuple[Path, _Entry]]:
 
 
 def write_compile_commands(udfs: Iterable[ir.Udf], folder: Path) -> None:
-    """Of the C++ sources under the folder. Entries that are there for other files stay."""
+    """Writes clangd's database for the C++ sources under the folder. Entries for other files are kept."""
     folder = folder.resolve()
     own = {udf.source: udf for udf in udfs if ir.is_users_cpp(udf) and udf.source.is_relative_to(folder)}
     makers = {"file": _of_file, "project": _of_project}

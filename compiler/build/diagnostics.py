@@ -51,7 +51,7 @@ def _readable(output: str, root: Path, jobs: Sequence[tuple[ir.Udf, Project]]) -
 
 
 def _with_null_bytes(project: Project) -> Path | None:
-    """As in UTF-16, of which a compiler says only that each character is a stray one."""
+    """Finds a source with NUL bytes, as UTF-16 has. A compiler says of it only that each character is a stray one."""
     sources = (each for each in project.originals.items() if each[1].suffix.lower() in CODE_SUFFIXES)
     return next((path for place, path in sources if b"\0" in project.files[place]), None)
 

@@ -120,7 +120,7 @@ def _shadows(files: Iterable[Path], folders: Iterable[str]) -> Iterator[tuple[st
 def find_inputs(
     root: Path, library: Path, settings: Mapping[str, str], ninja: NinjaTool, since_ns: int
 ) -> Inputs:
-    """Those of one library that was built under `root`, with the variables `settings`."""
+    """The outside files that one library was built from, under `root` and with the variables `settings`."""
 
     def folders(*variables: str) -> list[str]:
         return [folder for name in variables for folder in settings.get(name, "").split(":") if folder]

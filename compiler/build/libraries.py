@@ -39,7 +39,7 @@ def _sdk_digest() -> str:
 
 
 def _anonymous(udf: ir.Udf) -> ir.Udf:
-    # Which file or notebook cell a function came from shows only in a comment.
+    # A function's file or notebook cell shows only in a comment, so it is left out of the cache key.
     return (
         dataclasses.replace(udf, id="", source_name="")
         if isinstance(udf, ir.PythonUdf | ir.NativeUdf)
@@ -75,7 +75,7 @@ def build_libraries(
     variant: Variant = Variant.RELEASE,
     jobs: int = 1,
 ) -> dict[str, Path]:
-    """Paths by UDF id. If nothing is missing, it starts no process.
+    """The path of each UDF's library, by its id. If all are in the cache, it starts no process.
 
     Unless they must be portable, kernels are built for this processor alone, in a third of the time.
     The variant is for the user's own C++: generated code has no line of theirs to stop at.

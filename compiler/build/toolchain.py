@@ -73,7 +73,7 @@ def _best_level() -> int:
 
 
 def processor_level() -> int:
-    """The one that a kernel's library would choose here; see dflow/kernel/entry.h."""
+    """The level of instructions that a kernel's library would choose on this processor; see dflow/kernel/entry.h."""
     return min(_best_level(), {"baseline": 1, "x86-64-v3": 3}.get(os.environ.get("DFLOWC_CPU", ""), 4))
 
 

@@ -56,7 +56,7 @@ def decode(content: Json, kind: type[_T]) -> _T:
 
 
 def content_digest(content: Json) -> str:
-    """Of what a graph.json or config.json says, whatever its encoding, spacing and order of keys.
+    """A digest of what a graph.json or config.json says, whatever its encoding, spacing and order of keys.
 
     The options of nodes are left out: nothing under build/ that Python loads depends on them.
     """

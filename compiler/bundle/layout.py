@@ -15,15 +15,15 @@ BUILD = "build"
 SDK = "sdk"
 MANIFEST = f"{BUILD}/manifest.json"
 OBJECTS = f"{BUILD}/objects.pickle"
-# No UDF's folder has a hyphen.
+# The hyphen keeps it apart from the folders of UDFs, whose names have none.
 ATTACHED = f"{BUILD}/model-files"
 
-# Ours, and what CMake puts beside the UDFs' folders under build/.
+# Names that no UDF's folder may have: our own, and those that CMake puts beside the UDFs' folders under build/.
 _RESERVED = (BUILD, SDK, "cmakefiles", "makefile", "all", "clean", "help", "edit_cache", "rebuild_cache")
 
 
 def folders_of(module: ir.Module) -> dict[str, str]:
-    """By UDF id. They differ by more than case, since a bundle may travel through any file system."""
+    """Each UDF's folder, by its id. The names differ by more than case, since a bundle may cross any file system."""
     taken = set(_RESERVED)
     folders = {}
     for udf in module.udfs:

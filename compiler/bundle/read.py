@@ -25,15 +25,15 @@ class Bundle:
     directory: Path
     module: ir.Module
     libraries: dict[str, Path]
-    # None if it has no Python UDF.
+    # The pickle of the Python UDFs, or None if it has none.
     objects: bytes | None
-    # Of the files that a start reads: the libraries, and the files that `objects` refers to.
+    # The digests of the files that a start reads: the libraries, and the files that `objects` refers to.
     digests: Mapping[Path, str]
-    # Of the same files. One whose stamp is unchanged need not be hashed again.
+    # The stamps of the same files. A file whose stamp is unchanged need not be hashed again.
     stamps: Stamps
 
     def require_unchanged(self) -> None:
-        """Another build's library would not fit the module that was read."""
+        """Raises if the bundle was built again since it was read: the new libraries would not fit the old module."""
         now = stamps_of(self.digests)
         for (path, digest), stamp, old_stamp in zip(self.digests.items(), now, self.stamps, strict=True):
             if stamp != old_stamp and _digest(path) != digest:
@@ -92,7 +92,7 @@ def _read_description(directory: Path) -> _Description:
 
 
 def read_module(directory: Path) -> ir.Module:
-    """Of a bundle that need not be built."""
+    """The IR of a bundle, which need not have been built."""
     return _read_description(directory).module
 
 
@@ -139,7 +139,7 @@ def _check_files(
 
 
 def _check_description(directory: Path, description: _Description, built_from: dict[str, str] | None) -> None:
-    """That the libraries and the pickle were built from this description."""
+    """Checks that the libraries and the pickle were built from this description."""
     if built_from is not None:
         for place in {**description.digests, **built_from}:
             if description.digests.get(place) != built_from.get(place):

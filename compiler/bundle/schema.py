@@ -102,7 +102,7 @@ class GraphFile(_Object):
 
 class Manifest(_Object):
     python: str
-    # Of the bytes of each file under build/.
+    # The digest of each file under build/.
     sha256: dict[Place, Digest]
-    # Of graph.json and each config.json, as `codec.content_digest` gives it. Version 1 has none.
+    # The `codec.content_digest` of graph.json and of each config.json. Version 1 has none.
     built_from: dict[Place, Digest] | None = None

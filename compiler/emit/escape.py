@@ -30,7 +30,7 @@ def c_literal(value: object) -> str:
 
 
 def comment(text: str) -> str:
-    """For the middle of a one-line comment, which a line break or a backslash could end or extend."""
+    """Text that is safe inside a one-line comment, which a line break or a backslash could end or extend."""
     return "".join(letter if letter.isprintable() and letter != "\\" else "?" for letter in text)
 
 
@@ -39,7 +39,7 @@ def cmake_string(text: str) -> str:
 
 
 def dot_text(text: str) -> str:
-    """For an HTML-like label, in which Graphviz still expands \\N, and refuses control characters and blanks."""
+    """Text for an HTML-like label, in which Graphviz still expands \\N, and refuses control characters and blanks."""
     visible = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
     escaped = html.escape(visible if visible.strip() else repr(visible))
     # It takes a "]" alone between two tags for a syntax error.

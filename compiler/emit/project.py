@@ -101,7 +101,7 @@ def _cmake_lists(folder: str, source_folder: str, pkg_config: tuple[str, ...], *
 
 
 def tree_of(name: str, projects: Iterable[Project]) -> Files:
-    """Everything but the SDK."""
+    """The files of a CMake tree that builds these projects together, without the SDK."""
     files: Files = {}
     folders = []
     for project in projects:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 @functools.cache
 def _environment() -> "jinja2.Environment":
-    # Late, since a program that only loads bundles never needs it.
+    # Imported here, since a program that only loads bundles never needs it.
     import jinja2
 
     environment = jinja2.Environment(

@@ -28,7 +28,7 @@ def needs_loops(tensor: Tensor) -> bool:
 def accesses(
     tensor: Tensor, index: Index, element: Callable[[Tensor, Index], Expr]
 ) -> list[tuple[Tensor, Index]]:
-    """`element` gives the value of an array of indices. Not for a tensor that `needs_loops`."""
+    """The operands' elements that one element reads, unless `needs_loops`. `element` evaluates an array of indices."""
     if tensor.op == "map" or not tensor.operands:
         return [(operand, index) for operand in tensor.operands]
     source, *lookups = tensor.operands

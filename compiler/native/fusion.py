@@ -13,12 +13,12 @@ from dflowc.compiler.native.expr import INDEX, Expr, postorder
 from dflowc.compiler.native.scalars import cost_of
 from dflowc.compiler.native.tensors import Tensor, axes, needed
 
-# In additions: what it costs to store an element and load it again, and to load one by an index.
+# Costs, counted in additions: of storing an element and loading it again, and of loading one by an index.
 _STORE_COST = 12
 _LOOKUP_COST = 4
 # Lookups tend to want a part of their source, as when an image is made smaller, so more may be repeated for them.
 _SAMPLING_COST = 160
-# Lowering recurses this deep.
+# A longer chain of tensors is cut by storing one, since lowering recurses through it.
 _MAX_DEPTH = 100
 
 
@@ -70,14 +70,14 @@ def _only_moves(tensor: Tensor) -> bool:
 
 
 def _costs(tensors: list[Tensor], required: Collection[Tensor]) -> dict[Tensor, int]:
-    """Of one element, from what is sure to be stored."""
+    """The cost of computing one element of each tensor from the tensors that are sure to be stored."""
     costs: dict[Tensor, int] = {}
     work: dict[Tensor, dict[Tensor, int]] = {}
     for tensor in tensors:
         own = {tensor: cost_of(tensor.attr) if tensor.op == "map" else _LOOKUP_COST}
         steps = {} if _only_moves(tensor) else own
         for operand in tensor.operands if tensor not in required and not needs_loops(tensor) else ():
-            # Past that, it is too dear to repeat however dear it is.
+            # Counting stops at this limit, since above it the tensor is too costly to recompute in any case.
             steps |= work[operand] if sum(steps.values()) <= _SAMPLING_COST else {}
         work[tensor] = {} if tensor in required or needs_loops(tensor) else steps
         costs[tensor] = sum(steps.values())

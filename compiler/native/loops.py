@@ -21,7 +21,7 @@ _MAX_UNROLLED_NODES = 1500
 _MAX_NESTS = 16
 # A shorter loop leaves a vector partly empty.
 _SHORT = 16
-# Efforts.
+# The relative costs of accesses that `effort` gives.
 NEAR, _LOOKED_UP, FAR = 2, 4, 10
 
 
@@ -57,7 +57,7 @@ def arrange(nest: Nest, stage: int) -> list[Nest]:
 
 
 def _with(nest: Nest, loop: Loop, loops: list[Loop], places: list[Mapping[Expr, Expr]]) -> Nest:
-    """Other loops in place of one, and a copy of the body for each substitution."""
+    """The nest with other loops in place of one, and a copy of its body for each substitution."""
     at, count = nest.loops.index(loop), len(nest.values)
     bodies = [scalars.substitute((*nest.offsets, *nest.values), each) for each in places]
     return dataclasses.replace(
@@ -164,7 +164,7 @@ def _offsets(nest: Nest) -> list[Expr]:
 
 
 def _unroll_small(nest: Nest) -> Nest:
-    """Those along which some access is interleaved, so that the loop around them reads and writes whole groups."""
+    """Unrolls the small loops along which an access is interleaved, so the loop around them handles whole groups."""
     for loop in nest.loops[::-1]:
         if not (is_small(loop.extent) and _may_unroll(nest, loop)):
             continue
@@ -181,7 +181,7 @@ def is_regular(step: Expr | None) -> bool:
 
 
 def effort(offset: Expr, along: Expr) -> int:
-    """Of an access in the innermost loop: 0 if it stays, 1 if it is contiguous, and so on."""
+    """The cost of an access in the innermost loop: 0 if its address stays, 1 if it is contiguous, and so on."""
     step = stride(offset, along)
     if step is None:
         return _LOOKED_UP
@@ -193,7 +193,7 @@ def effort(offset: Expr, along: Expr) -> int:
 def _order(nest: Nest) -> Nest:
     if not nest.loops:
         return nest
-    # Of a reduction, the loads outnumber the stores.
+    # In a reduction the loads outnumber the stores, so only they count.
     offsets = [*_offsets(nest), *(() if nest.reducer else nest.offsets)]
     efforts = {loop: sum(effort(offset, loop.variable) for offset in offsets) for loop in nest.loops}
 

@@ -75,7 +75,7 @@ def _written_out(reducer: str, values: list[Expr], dtype: str) -> Expr:
 
 
 def _position(values: list[Expr], beats: str) -> Expr:
-    """The first of the best, or the first NaN."""
+    """The index for argmin or argmax: that of the first extreme value, or of the first NaN."""
     best, position = values[0], const(0, "int32")
     for place, value in enumerate(values[1:], 1):
         wins = scalars.apply(beats, value, best)

@@ -10,7 +10,7 @@ Range = tuple[int, int]
 
 @functools.cache
 def limits(dtype: str) -> Range | None:
-    """None for a float."""
+    """The least and the greatest value of the dtype. None for a float."""
     if dtype == "bool":
         return 0, 1
     return None if dtype.startswith("float") else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))

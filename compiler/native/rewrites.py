@@ -1,4 +1,4 @@
-"""Cheaper ways to the same bits, inside a nest whose loops are arranged."""
+"""Replaces expressions by cheaper ones that give the same bits, in a nest whose loops have been arranged."""
 
 import dataclasses
 from collections import defaultdict

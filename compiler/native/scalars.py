@@ -30,7 +30,7 @@ LIBRARY = (
         "arctanh",
     ),
 )
-# Nor these, where NumPy's choice between 0.0 and -0.0 does.
+# Nor are these folded, since NumPy's choice between 0.0 and -0.0 differs between machines too.
 _EXTREMES = ("minimum", "maximum", "fmin", "fmax")
 _COSTS = {"divide": 3, "sqrt": 3, "floor_divide": 8, "remainder": 8, "fmod": 8, **dict.fromkeys(LIBRARY, 16)}
 
@@ -40,12 +40,12 @@ class Buffer:
     name: str
     dtype: str
     range: Range | None = field(default=None, repr=False)
-    # Of a constant, in one axis.
+    # The elements of a constant, flattened.
     data: np.ndarray[Any, Any] | None = field(default=None, repr=False)
 
 
 def cost_of(op: str) -> int:
-    """In additions, roughly."""
+    """The rough cost of the operation, counted in additions."""
     return _COSTS.get(op, 1)
 
 
@@ -58,7 +58,7 @@ def to_numpy(node: Expr) -> Any:
 
 
 def apply(op: str, *args: Expr) -> Expr:
-    """The arguments have one dtype, and it is not float16."""
+    """Applies a ufunc. The arguments must have one dtype, which is not float16."""
     if op == "where":
         return where(*args)
     first, last = args[0], args[-1]

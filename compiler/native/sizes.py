@@ -14,7 +14,7 @@ _PROOF_DEPTH = 4
 
 
 def is_at_least(first: Expr, second: Expr | int) -> bool:
-    """False also if it is unknown."""
+    """Whether the first can be proved to be at least the second."""
     return _is_not_negative(first - second, _PROOF_DEPTH)
 
 
@@ -64,7 +64,7 @@ def _extreme(op: str, first: Expr, second: Expr) -> Expr:
 
 
 def divided(dividend: Expr, divisor: Expr | int) -> Expr:
-    """Rounded down."""
+    """The quotient, rounded down."""
     divisor = as_expr(divisor)
     if dividend == divisor:
         return ONE
@@ -88,7 +88,7 @@ def divided(dividend: Expr, divisor: Expr | int) -> Expr:
 
 
 def offset_of(index: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
-    """In C order."""
+    """The offset of an element, in C order."""
     offset = ZERO
     for place, extent in zip(index, shape, strict=True):
         offset = offset * extent + place

@@ -15,7 +15,7 @@ from dflowc.compiler.native.sizes import Shape
 
 DTYPES = tuple(name for name in specs.DTYPES if not name.startswith("complex"))
 
-# In a check, the value of its witness.
+# Stands in a check's message for the value of its witness.
 FOUND = Expr("found", INDEX)
 
 
@@ -69,7 +69,7 @@ class Check:
     # The user's line.
     place: str = field(default="", compare=False)
     is_spec: bool = False
-    # Of rank 0, for a check of the data. It is computed before all that the check protects.
+    # For a check of the data, a tensor of rank 0 that it reads. It is computed before all that the check protects.
     witness: Tensor | None = None
 
 
@@ -83,7 +83,7 @@ class Kernel:
     checks: tuple[Check, ...]
 
     def digest(self) -> str:
-        """The same for two that compute the same, on any machine."""
+        """A hash that is equal for two kernels that compute the same, on any machine."""
         places = {tensor: at for at, tensor in enumerate(self.tensors())}
         parts = [
             (
@@ -140,7 +140,7 @@ class Builder:
         return self._made[key]
 
     def require(self, check: Check) -> None:
-        """Unless an earlier check has made sure of it."""
+        """Adds the check, unless an earlier one implies it."""
         if not self.is_sure(check.holds):
             self.checks[check] = None
             self._sure |= set() if check.witness else {check.holds}
@@ -154,7 +154,7 @@ class Builder:
         return self.make("formula", value.dtype, shape, (), value)
 
     def constant(self, array: np.ndarray[Any, Any]) -> Tensor:
-        """Axes along which it only repeats itself are not stored."""
+        """A constant tensor. Axes along which the array only repeats itself are not stored."""
         shape, dtype = tuple(map(const, array.shape)), array.dtype.name
         if array.size == 0:
             return self.formula(const(0, dtype), shape)

@@ -12,12 +12,12 @@ def check_specs(wiring: Wiring) -> list[DflowError]:
 
 
 def known_specs(wiring: Wiring) -> list[Spec | None]:
-    """By stream, of one message that is an array."""
+    """For each stream, what is known of one of its messages, if that is an array."""
     return [each.spec if each and each.depth == 0 else None for each in _follow(wiring)[0]]
 
 
 def spec_of(port: ir.Port) -> PortSpec | None:
-    """Its own spec, or else that of the items of its list."""
+    """The port's spec, together with the lists around it."""
     if port.spec is not None:
         return PortSpec((specs.dtype_name(port.spec), specs.sizes(port.spec)), (port.optional,))
     item = spec_of(port.item) if port.item else None
@@ -58,7 +58,7 @@ def _given_by(step: Step, declared: PortSpec | None, named_sizes: dict[str, int]
 
 
 def of_member(step: Step, spec: Spec) -> Spec:
-    """A batched node's specs describe the batch."""
+    """The spec of one member. A batched node's own specs describe the whole batch."""
     sizes = specs.sizes(spec)
     return specs.from_parts(specs.dtype_name(spec), sizes[1:]) if step.node.batch and sizes else spec
 

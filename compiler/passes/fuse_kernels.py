@@ -1,4 +1,4 @@
-"""Gives the first of a chain of native nodes one kernel for them all. Each keeps its own too."""
+"""Compiles a chain of native nodes into one kernel, which the first node's library holds. Each keeps its own too."""
 
 import dataclasses
 from collections import defaultdict
@@ -16,7 +16,7 @@ def _may_fuse(step: Step) -> bool:
 
 
 def _follows(step: Step, before: Step, readers: dict[int, list[Step | None]]) -> bool:
-    """Whether each reads, or feeds, only the other."""
+    """Whether `step` can be fused after `before`: it reads only that call's outputs, and nothing else reads them."""
     return (
         _may_fuse(step)
         and step.node.replicas == before.node.replicas
@@ -48,7 +48,7 @@ def _link(before: Step, step: Step) -> ir.Link:
 
 
 def find_fused(wiring: Wiring, outputs: tuple[int, ...]) -> list[list[Step]]:
-    """The chains whose first node has a kernel for just that chain, which a stored one may not."""
+    """The chains that will run fused. A UDF from a bundle may have been built for another chain, or for none."""
     found = []
     for chain in _chains(wiring, outputs):
         first = chain[0].udf
@@ -59,7 +59,7 @@ def find_fused(wiring: Wiring, outputs: tuple[int, ...]) -> list[list[Step]]:
 
 
 def fusion_roles(wiring: Wiring, outputs: tuple[int, ...]) -> dict[str, str]:
-    """By node: first, middle or last."""
+    """The place of each fused node in its chain: first, middle or last."""
     return {
         step.node.name: "first" if step is chain[0] else "last" if step is chain[-1] else "middle"
         for chain in find_fused(wiring, outputs)
@@ -76,7 +76,7 @@ def _with_chain(chain: list[Step]) -> ir.NativeUdf | None:
     for udf, link in zip(udfs[1:], links, strict=True):
         following = udf.kernels[0]
         given = [kernel.outputs[feed] for feed in link.feeds]
-        # Validation reports those.
+        # A mismatch of dtypes or ranks is left for `check_specs` to report.
         if [(each.dtype, each.rank) for each in given] != [
             (each.dtype, each.rank) for each in following.inputs
         ]:
@@ -89,7 +89,7 @@ def _with_chain(chain: list[Step]) -> ir.NativeUdf | None:
 
 
 def fuse_kernels(module: ir.Module) -> tuple[ir.Module, dict[str, str]]:
-    """And for each UDF that it adds, the id of the one that it was made from."""
+    """The module with its chains fused, and for each UDF that this adds, the id of the one that it was made from."""
     udfs: dict[str, ir.Udf] = {udf.id: udf for udf in module.udfs}
     origins: dict[str, str] = {}
     graphs = []

@@ -1,4 +1,4 @@
-"""The checks of a call that its wrapper cannot make: it sees no constants, no items of lists, and nothing of a queue."""
+"""Checks the specs that a UDF's generated C++ wrapper cannot see: those of constants, items of lists, and queues."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -19,15 +19,15 @@ Sizes = dict[str, int]
 class _Port(NamedTuple):
     spec: PortSpec
     is_output: bool
-    # Among the call's streams or outputs.
+    # Its index among the call's input streams, or among its outputs.
     number: int
-    # Among its arguments or results.
+    # Its index among the Python function's arguments, constants included, or among its results.
     slot: int
     name: str = ""
 
 
 class Complaints:
-    """Words the errors that are found in one call, here or by the bridge."""
+    """Builds the errors for one call's bad arguments or results, whether this module or the bridge finds them."""
 
     def __init__(self, node: str, call: CallPlan) -> None:
         self._node = node
@@ -46,7 +46,7 @@ class Complaints:
         size_name: str | None,
         size: int,
     ) -> DflowError:
-        """For the bridge."""
+        """The error for a mismatch that the wrapper found. The bridge calls this."""
         return self._mismatch(Mismatch(value, "", size_name, size), bool(is_output), index, port, expected)
 
     def at_port(self, port: _Port, found: Mismatch) -> DflowError:
@@ -116,7 +116,7 @@ def _input_ports(call: CallPlan) -> list[_Port]:
 
 
 def queue_check(node: str, call: CallPlan, index: int) -> Check | None:
-    """For each value that a Queue function reads from this input."""
+    """A check for each value that a Queue function reads from this input. None if the input has no spec."""
     port = next((each for each in _input_ports(call) if each.number == index), None)
     if port is None:
         return None
@@ -130,7 +130,7 @@ def queue_check(node: str, call: CallPlan, index: int) -> Check | None:
 
 
 class CallChecks:
-    """Holds a call to the specs inside its lists, and to the named sizes that its constants have fixed."""
+    """Checks a call against the specs inside its lists, and against the named sizes that its constants have fixed."""
 
     def __init__(self, node: str, call: CallPlan) -> None:
         self._call = call
@@ -147,7 +147,7 @@ class CallChecks:
         )
 
     def guard(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """The function itself, if its wrapper checks all that there is to check."""
+        """Wraps the function in these checks, unless its C++ wrapper already makes all that are needed."""
         is_needed = any(
             port.spec.depth > 0 or not self._constant_sizes.keys().isdisjoint(port.spec.parts[1] or ())
             for port in (*self._inputs, *self._outputs)
@@ -204,7 +204,7 @@ class CallChecks:
 
 def _checked_items(check: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any]:
     try:
-        # Nothing here keeps an item, which would make it a copy.
+        # map() keeps no reference to an item. If one were kept, the runtime would have to copy the item.
         yield from map(check, items)
     finally:
         close_generator(items)

@@ -1,4 +1,4 @@
-"""What the bridge calls back into Python for: its rare paths, and the words of its errors."""
+"""The Python functions that the C bridge calls, for rare paths and to word its errors."""
 
 import contextlib
 import functools
@@ -19,7 +19,7 @@ from dflowc._binding.tensors import clone_on_device, from_array, to_array
 from dflowc.compiler.errors import DflowError, summarize
 from dflowc.compiler.specs import MAX_RANK, dtype_matches, layout_of
 
-# The bridge calls them here too.
+# The bridge looks these up in this module too.
 __all__ = [
     "clone_on_device",
     "copy_contents",
@@ -71,7 +71,7 @@ def _pickle_dtype(dtype: Any) -> bytes:
     pickler = pickle.Pickler(file)
     # Without the memo, equal dtypes give equal bytes, which is how the runtime compares them.
     pickler.fast = True
-    # Its own pickle would turn long long into long.
+    # A dtype's own pickle would turn long long into long.
     pickler.dump(
         [dtype.char] if isinstance(dtype, np.dtype) and dtype.char in "qQ" and dtype.isnative else dtype
     )
@@ -79,7 +79,7 @@ def _pickle_dtype(dtype: Any) -> bytes:
 
 
 def encode_dtype(dtype: Any) -> bytes:
-    """Empty for one whose metadata cannot be pickled, which is good only within a process."""
+    """The dtype as bytes. Empty if its metadata cannot be pickled: such a dtype cannot leave the process."""
     if getattr(dtype, "metadata", None) is None:
         key = (dtype, getattr(dtype, "char", None), getattr(dtype, "isalignedstruct", None))
         if key not in _encodings:

@@ -9,7 +9,7 @@ from dflowc._binding.native import ffi, lib
 from dflowc._binding.plan import Plan, Post, Settings
 from dflowc.compiler.errors import DflowError
 
-# Whose threads may be running, and so reading their descriptions. One that was abandoned stays here for good.
+# Keeps alive the runs whose threads may still read their descriptions. An abandoned run stays here for good.
 _unjoined: set["Machine"] = set()
 
 
@@ -20,9 +20,9 @@ class Machine:
         self.node_names = tuple(node.name for node in plan.nodes)
         self.replicas = tuple(node.replicas for node in plan.nodes)
         self.description = Description(plan, settings, packer, post)
-        # Of code that replaces a node's, with that node.
+        # The descriptions that `run.replace` has given the runtime, each with the index of the node it replaces.
         self._revisions: dict[Description, int] = {}
-        # The runtime writes it, so that an interrupt cannot come between a run's start and our knowing of it.
+        # The runtime writes the handle here itself, so that Ctrl-C cannot strike after a run starts and before it is stored.
         self._created = ffi.new("dfrt_run**")
 
     @property
@@ -50,7 +50,7 @@ class Machine:
     def capacity(self) -> int:
         return int(lib.dfrt_run_capacity(self.handle))
 
-    # The defaults outlive this module's globals at exit.
+    # At exit this module's globals may be gone already, so the functions are held as default arguments.
     def __del__(
         self, destroy: Callable[[Any], None] = lib.dfrt_run_destroy, getpid: Callable[[], int] = os.getpid
     ) -> None:
@@ -110,18 +110,18 @@ class Machine:
         return lib.dfrt_read_run_stats(self.handle)
 
     def all_stats(self, call_count: int, edge_count: int) -> tuple[Any, Any, Any, Any]:
-        """Of the run, and of its nodes, calls and edges."""
+        """One consistent reading of the statistics of the run, its nodes, its calls and its edges."""
         nodes = ffi.new("dfrt_node_stats[]", len(self.node_names))
         calls, edges = ffi.new("dfrt_call_stats[]", call_count), ffi.new("dfrt_edge_stats[]", edge_count)
         return lib.dfrt_read_stats(self.handle, nodes, calls, edges), nodes, calls, edges
 
     def busy_nodes(self) -> list[str]:
-        """Those that are in their own code."""
+        """The names of the nodes that are executing their UDF's code now."""
         names = enumerate(self.node_names)
         return [name for index, name in names if lib.dfrt_read_node_stats(self.handle, index).is_busy]
 
     def python_thread(self, node: int, replica: int) -> int:
-        """The one that is in this replica's Python code, or 0."""
+        """The id of the thread that is executing this replica's Python code, or 0."""
         return int(lib.dfrt_busy_python_thread(self.handle, node, replica))
 
     def python_threads(self) -> dict[int, str]:
@@ -133,7 +133,7 @@ class Machine:
         }
 
     def write_trace(self, file: int, names: list[str]) -> tuple[int, int]:
-        """Until the run is over. Gives an errno or 0, and how many events were lost."""
+        """Writes the trace until the run is over. Returns an errno or 0, and the number of events that were lost."""
         texts = [ffi.new("char[]", name.encode()) for name in names]
         result = lib.dfrt_trace_write(self.handle, file, texts)
         return result.error, result.lost_events

@@ -15,7 +15,7 @@ from dflowc._binding import tensors
 
 
 class Kind(enum.IntEnum):
-    """As `kind` in snapshot.c."""
+    """How a type is copied. It must match the enum `kind` in snapshot.c."""
 
     OTHER = 0
     DATACLASS = 1

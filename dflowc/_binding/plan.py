@@ -26,10 +26,10 @@ class PythonTarget(NamedTuple):
     target: Callable[..., Any]
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = {}
-    # Of a low-level class. The driver is made on the node's thread.
+    # These two are for a flow_func class. Its driver is made on the node's thread.
     init_method: str | None = None
     make_driver: Callable[[], Driver] | None = None
-    # Arrays come to it as torch tensors.
+    # Whether it takes arrays as torch tensors.
     wants_tensors: bool = False
 
 
@@ -40,7 +40,7 @@ class Placement(NamedTuple):
     group: str | None = None
     restarts: int = 0
     env: tuple[tuple[str, str], ...] = ()
-    # By replica.
+    # The number of each replica's device.
     devices: tuple[int, ...] = ()
     cpus: tuple[int, ...] = ()
     device_kind: str = "cpu"
@@ -51,7 +51,7 @@ class Placement(NamedTuple):
         return ",".join(self.device_names(1))
 
     def device_names(self, replicas: int) -> list[str]:
-        """By replica."""
+        """The device of each replica, such as "cuda:1"."""
         prefix = "" if self.device_kind == "cpu" else f"{self.device_kind}:"
         return [f"{prefix}{number}" for number in self.devices] or [self.device_kind] * replicas
 
@@ -153,7 +153,7 @@ def plan_of_one_node(plan: Plan, index: int, is_tapped: bool) -> Plan:
 
 
 class Post(NamedTuple):
-    """In an executor: where the calls of its plan's one node come, and which replica it is."""
+    """Tells an executor where in shared memory its one node's calls arrive, and which replica it is."""
 
     offset: int
     channel: int
@@ -165,9 +165,9 @@ class Settings(NamedTuple):
     overflow: str
     memory_limit: int
     trace: Path | None = None
-    # Each message is kept for the host to take, so no chain is fused.
+    # Whether every message is recorded, for a dump or a test. Kernels are then not fused.
     is_tapped: bool = False
-    # After this long, a wait is told as a stall; 0 for never.
+    # The seconds after which a wait is reported as a stall; 0 for never.
     stall_time: float = 0.0
     # What becomes of a transaction's failure that no caller receives: "raise" at the run's end, or only "log".
     errors: str = "raise"

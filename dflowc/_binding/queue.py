@@ -30,7 +30,7 @@ class Queue(Generic[_T]):
         self._check = check
 
     def get(self, timeout: float | None = None) -> _T:
-        """The next value. Raises EOFError at the end of the stream, and TimeoutError after `timeout`."""
+        """The next value. Raises EOFError at the end of the stream, and TimeoutError after `timeout` seconds, if given."""
         value: _T = dequeue(self._index, timeout, as_value=True)
         if self._check:
             self._check(value)

@@ -24,7 +24,7 @@ def _is_copied(value: Any) -> bool:
 
 
 def _shared_parts(arguments: Any) -> Iterator[Any]:
-    """What the plain data holds that is not to be copied."""
+    """The objects inside the arguments that replicas share, because they are not plain data."""
     seen, pending = set(), [arguments]
     while pending:
         value = pending.pop()
@@ -38,7 +38,7 @@ def _shared_parts(arguments: Any) -> Iterator[Any]:
 
 
 def replica_targets(node: NodePlan, count: int) -> list[PythonTarget]:
-    """One for each of the node's `count` replicas in this process."""
+    """The class with its own copy of the arguments, for each of the node's `count` replicas in this process."""
     python = node.python
     assert python is not None
     if count == 1 or node.language != "class":

@@ -42,7 +42,7 @@ def make_call_sites(node: NodePlan, call: CallPlan, replicas: int) -> list[bridg
 
 
 def _sending_nothing(proc: Callable[[], None]) -> Callable[[], Any]:
-    """A low-level proc has sent its outputs itself."""
+    """Makes a flow_func proc return df.SKIP, since it has sent its outputs itself."""
 
     def call() -> Any:
         proc()
@@ -52,7 +52,7 @@ def _sending_nothing(proc: Callable[[], None]) -> Callable[[], Any]:
 
 
 class Models:
-    """Those that a node may run. Its replicas in one process share them."""
+    """The loaded models of a node's `models=`. Its replicas in one process share them."""
 
     def __init__(self, node: str, openers: Mapping[str, Callable[[], Any]]) -> None:
         try:
@@ -68,7 +68,7 @@ class Models:
         return results
 
     def run_list(self, name: str, arrays: list[Any]) -> list[Any]:
-        """For RunFlowModel."""
+        """`run` as C++ calls it, through RunFlowModel."""
         return list(self.run(name, *arrays))
 
 
@@ -79,7 +79,7 @@ class NodeSite:
         self._name = name
         self._python = python
         self._start_context = start_context
-        # That of the constructor and of close(), which may reset what the constructor set.
+        # The constructor and close() share one context, so close() can reset a variable that the constructor set.
         self._context = contexts.copy_of(start_context)
         self._calls: list[tuple[CallPlan, bridge.CallSite]] = []
         self._instance: Any = None
@@ -91,7 +91,7 @@ class NodeSite:
             site.function = CallChecks(self._name, call).guard(self._python.target)
 
     def construct(self) -> int | None:
-        """Gives the status of a low-level class's init, and is called again if that asks for it."""
+        """Makes the instance. Returns the status of a flow_func class's init, which may ask to be called again."""
         status = self._context.run(self._construct)
         if overrides := contexts.changes(self._start_context, self._context):
             for _, site in self._calls:

@@ -1,4 +1,4 @@
-"""Torch tensors as messages. The bridge calls these only once it has met one, so torch is never imported for less.
+"""Torch tensors as messages. The bridge calls these only once it has met a tensor, so torch is imported by then.
 
 A plain tensor on the CPU travels as a tensor message, so it is batched, read by C++ and shared between processes as an
 array is. Any other travels as an object.
@@ -16,7 +16,7 @@ from dflowc.compiler.specs import is_numpys_own
 
 BFLOAT16 = "bfloat16"
 
-# The arrays under the tensors that were made from messages, by the identity of the storage that alone holds each.
+# By the identity of a tensor's storage: the message's array that the tensor was made from.
 _shown: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 
 
@@ -53,7 +53,7 @@ def clone_on_device(value: Any) -> Any:
 
 
 def owner_of(tensor: Any) -> Any:
-    """What keeps its memory, if nothing else can write there; else None."""
+    """The object that keeps the tensor's memory alive, or None if something else could still write to that memory."""
     import torch
 
     if not is_dense(tensor):
@@ -85,7 +85,7 @@ def to_array(tensor: Any, is_given: bool) -> tuple[np.ndarray | None, Any, str |
 
 
 def from_array(array: np.ndarray, dtype: np.dtype[Any] | str) -> Any:
-    """The array is writable, and nothing else has it."""
+    """A tensor on the array's memory. The array must be writable, and have no other user."""
     import torch
 
     # A message may come to hold the array, but never this view, so the entry ends with the storage.

@@ -1,4 +1,4 @@
-"""What a timeout may be, for the waits that the bridge does not check itself."""
+"""Validates the timeouts of the waits that the bridge does not check itself."""
 
 import numbers
 import threading
@@ -12,10 +12,10 @@ def bad_timeout(timeout: Any) -> DflowError:
 
 
 def check_timeout(timeout: Any) -> float | None:
-    """None also for one that is longer than a thread can wait."""
+    """The timeout in seconds. None stands for no limit, and for a time that is longer than a thread can wait."""
     if timeout is None:
         return None
-    # The abstract class is slow to ask, so it comes last.
+    # isinstance is slow for an abstract class, so numbers.Real comes last.
     if not isinstance(timeout, float | int | numbers.Real) or timeout < 0 or timeout != timeout:
         raise bad_timeout(timeout)
     return float(timeout) if timeout < threading.TIMEOUT_MAX else None

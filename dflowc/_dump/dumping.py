@@ -25,7 +25,7 @@ _BUFFER_BYTES = 256 * 1024
 
 
 class DumpWriter:
-    """A sink. Each batch is handed to the system at once, so it outlives a crash of this process."""
+    """Receives a tapped run's messages. Each batch is flushed at once, so it outlives a crash of this process."""
 
     def __init__(self, directory: Path, wiring: Wiring) -> None:
         self._directory = directory
@@ -60,7 +60,7 @@ class DumpWriter:
                 if self._is_whole:
                     write_record(file, bytes([Kind.CLOSE, has_stream_ended]))
         except OSError as error:
-            # Otherwise it is the one that `write` has raised.
+            # If the file is not whole, `write` has raised this error already.
             if self._is_whole:
                 raise self._failure(error) from None
 
@@ -120,7 +120,7 @@ def _save_code(program: Program, bundle: Path) -> dict[str, str]:
 
 
 def begin_dump(folder: Path, program: Program) -> DumpWriter | None:
-    """Before the run, so that the code is there whenever it crashes, and with the state that it started in.
+    """Saves the code before the run starts, so that the dump has it after any crash, and in its initial state.
 
     None, with a logged error, if the folder cannot be written.
     """
@@ -150,7 +150,7 @@ def begin_dump(folder: Path, program: Program) -> DumpWriter | None:
         (directory / records.INDEX).write_bytes(seal(index, records.FORMAT_VERSION))
     except OSError as error:
         if directory is not None:
-            # It would stand before the earlier runs as the latest.
+            # Otherwise a replay would take this empty folder for the latest run.
             shutil.rmtree(directory, ignore_errors=True)
         log.error("%s\n  the run goes on without a dump", from_os_error(error, f"write a dump in {folder}"))
         return None

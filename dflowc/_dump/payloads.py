@@ -50,7 +50,7 @@ class Encoder:
         self._classes: dict[type, int | None] = {}
 
     def encode(self, value: Any) -> tuple[Kind, Sequence[Bytes]]:
-        """Raises whatever pickling it does."""
+        """The kind of the record, and its bytes in parts. Raises whatever pickling the value raises."""
         if value is SKIP:
             return Kind.EMPTY, ()
         if type(value) is bytes:

@@ -43,13 +43,13 @@ END, ITEM, FAILED, CARRIED = 1, 2, 4, 8
 
 
 def runs_in(folder: Path) -> dict[int, Path]:
-    """By number, the earliest first."""
+    """The folders of the dumped runs by their numbers, the earliest first."""
     matches = (re.fullmatch(r"run-([0-9]+)", path.name) for path in folder.iterdir())
     return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
 
 
 def code_digest(bundle: Path) -> str:
-    """Of the files that the bundle's own manifest does not cover."""
+    """A digest of the bundle's JSON files, which its own manifest does not cover."""
     paths = [bundle / layout.GRAPH, *sorted(bundle.glob(f"*/{layout.CONFIG}"))]
     return digest([codec.load(path) for path in paths])
 

@@ -1,4 +1,4 @@
-"""JSON files with a version and a checksum. It is over what they say, so line ends and layout may change."""
+"""JSON files with a version and a checksum. The checksum is of the parsed content, so line ends and layout may change."""
 
 import contextlib
 import hashlib
@@ -26,7 +26,7 @@ def seal(content: Json, version: int) -> bytes:
 
 @contextlib.contextmanager
 def reading(path: Path, hint: str) -> Iterator[None]:
-    """Gives whatever goes wrong with the file its code."""
+    """Turns any failure to read or understand the file into a coded error."""
     try:
         yield
     except (FileNotFoundError, LookupError, TypeError, ValueError, RecursionError) as error:

@@ -44,7 +44,7 @@ class Unpacked:
 
 
 class _Folder:
-    """Temporary, and gone with the last reference to it; but a forked child leaves it alone."""
+    """A temporary folder that is removed with the last reference to this object, but never by a forked child."""
 
     def __init__(self) -> None:
         self.path = Path(tempfile.mkdtemp(prefix="dflowc-model-"))
@@ -181,7 +181,7 @@ def _labels(path: Path) -> list[str]:
 
 
 def pack(model: Path, contract_file: Path, labels_file: Path | None, target: Path) -> None:
-    """Only what would load is packed. The same files give the same bytes."""
+    """Checks the model against its contract, and writes the archive. The same files always give the same bytes."""
     if not is_archive(target) or target.suffix.lower() == ".tar":
         raise DflowError("misconfig.option", f"the name of an archive ends in .tar.gz, and {target} does not")
     ports = read_onnx(model)

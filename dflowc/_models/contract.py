@@ -226,7 +226,7 @@ def parse(given: Any) -> Contract:
 
 
 def head_shapes(contract: Contract) -> dict[str, tuple[int | None, ...]]:
-    """By the key that names the output: its shape for one image. None is any size."""
+    """The shape for one image of each output of the head, by its key in the contract. None is any size."""
     post, classes = contract["postprocessing"], len(contract["labels"])
     match post["kind"]:
         case "classification":

@@ -22,7 +22,16 @@ from dflowc.compiler.errors import DflowError
 
 
 class Model:
-    """An ONNX model with the contract that says how to feed it and read it. `options` are those of its inference node."""
+    """An ONNX model with the contract that says how to feed it and read it.
+
+    `.graph` is the whole of it, and `.preprocess`, `.inference` and `.postprocess` are its parts, each a graph too.
+
+    Args:
+        path: An archive that `dflowc pack` made.
+        providers: ONNX Runtime's execution providers, as for `df.onnx_model`.
+        threads: How many threads each replica of the model computes on.
+        options: The options of its inference node, such as `batch`.
+    """
 
     def __init__(
         self,
@@ -64,16 +73,19 @@ class Model:
 
     @property
     def contract(self) -> dict[str, Any]:
-        """A copy, with its defaults filled in."""
+        """A copy of the contract, with its defaults filled in."""
         return copy.deepcopy(self._contract)
 
     def run(self, *values: Any, **meta: Any) -> Any:
-        """Starts the whole graph for one input. For more, use `model.graph.start()`."""
+        """Runs the whole graph once on `values`, with the metadata `meta`. For more inputs, use `model.graph.start()`."""
         return self.graph.run(*values, **meta)
 
     @staticmethod
     def interpret(*outputs: Any, contract: dict[str, Any]) -> list[dict[str, Any]]:
-        """What the postprocessing node does. It takes the head's scores, then its boxes, then the image's size."""
+        """What the postprocessing node does: gives the labels, scores and any boxes, as `contract` says to read them.
+
+        `outputs` are the head's scores, then its boxes if it has any, then for a detector the image's size.
+        """
         return postprocessing.interpret(contract, outputs)
 
     def _graph(self, part: str, function: Callable[..., Any], ports: list[ir.Port]) -> Graph:

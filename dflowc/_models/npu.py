@@ -27,7 +27,9 @@ def npu_model(**options: Any) -> Decorator: ...
 def npu_model(cls: Any = None, /, **options: Any) -> Any:
     """`df.pyflow` for a `torch.nn.Module` class: it is built on its device, and called in inference mode.
 
-    The device is the first of "npu", "cuda" and "cpu" that is there. `device=` insists on one.
+    Args:
+        cls: The class, and not an instance. Without it, this returns a decorator.
+        options: As for `df.pyflow`. `device=` insists on "npu", "cuda" or "cpu"; by default it is the first that is there.
     """
     if cls is None:
         return functools.partial(_declare, options=options, is_decorator=True)

@@ -29,7 +29,7 @@ _DEVICES = {CPU: "cpu", **dict.fromkeys(CUDA_PROVIDERS, "cuda")}
 
 
 class Outputs(tuple[Any, ...]):
-    """Of a model that has several: by position, or by name as a key or an attribute."""
+    """The outputs of a model that has several. Each can be had by position, or by name as a key or an attribute."""
 
     _names: Sequence[str]
 
@@ -169,15 +169,17 @@ def onnx_model(
     threads: int | None = None,
     **options: Any,
 ) -> Configured:
-    """A UDF that runs the model on ONNX Runtime. Its ports and their specs are the model's.
+    """A UDF that runs a model on ONNX Runtime. Its ports and their specs are the model's.
 
-    A relative `path` is looked for beside the calling file, and then in the working folder. `providers` are ONNX
-    Runtime's execution providers in order of preference, each a name or `(name, options)`. `threads` is how many
-    threads each replica computes on. `options` are those of any node.
+    Args:
+        path: The .onnx file. A relative path is looked for beside the calling file, and then in the working folder.
+        providers: ONNX Runtime's execution providers in order of preference, each a name or `(name, options)`.
+        threads: How many threads each replica computes on.
+        options: The node's options, as for `df.pyflow`.
     """
     if not isinstance(path, str | os.PathLike):
         raise DflowError("misconfig.option", f"onnx_model takes a path, not {path!r:.60}")
-    # Links stay, since the weights of a model in a hub's cache lie beside the link.
+    # Symbolic links are not resolved: in a download cache, a model's weights lie beside the link and not its target.
     found = recording.find_file(Path(path)).absolute()
     return model_of(Attachment(found), read_onnx(found), providers, threads, options)
 

@@ -21,7 +21,7 @@ _AXES = {
 
 
 def batch_problem(model: OnnxFile) -> str | None:
-    """The reason why it cannot, if there is one."""
+    """Why the model cannot be given a batch, or None if it can."""
     if problem := _input_problem(model):
         return f"a batch needs a model that is exported with an open first axis for it: {problem}"
     outputs = _Outputs(model)
@@ -74,7 +74,7 @@ def _mixing_operator(graph: OnnxGraph, inferred: dict[str, Shape]) -> str | None
 
 
 class _Outputs:
-    """It goes by shape inference, and by the declared names only where that cannot tell."""
+    """Finds which outputs have a row for each member: by shape inference, or else by the declared names of their sizes."""
 
     def __init__(self, model: OnnxFile) -> None:
         self._model = model

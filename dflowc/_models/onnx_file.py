@@ -1,4 +1,4 @@
-"""What an ONNX file says of itself, read without its weights being put to use."""
+"""Reads an ONNX file's inputs, outputs and metadata, without starting ONNX Runtime."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -28,9 +28,9 @@ class OnnxFile:
     graph: OnnxGraph
     # Why it cannot be run, if an input or output has a type that NumPy lacks.
     unsupported: str | None
-    # Of weights that lie beside it.
+    # The files of weights that lie beside the model.
     data_files: tuple[PurePosixPath, ...]
-    # Of it, and of those.
+    # The stamps of the model's file and of `data_files`.
     stamps: Stamps
 
     def type_errors(self) -> list[DflowError]:
@@ -132,7 +132,7 @@ def _kind(value_type: Any) -> Kind:
 
 
 def _confirmed(declared: Shape | None, inferred: Shape | None) -> Shape | None:
-    """As much of an output's declared shape as its operators bear out."""
+    """As much of an output's declared shape as shape inference confirms."""
     if declared is None or inferred is None or len(declared) != len(inferred):
         return None
     return tuple(

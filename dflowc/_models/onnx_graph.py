@@ -137,7 +137,7 @@ def _infer_through_constants(model: Any, types: dict[str, Any]) -> None:
 
     def evaluate(node: Any) -> Any:
         if node.op_type == "Shape":
-            # It has the right shape, and takes no memory.
+            # A stand-in for each value that has the right shape, and takes no memory.
             feed = {name: np.broadcast_to(0, _sizes(types[name])) for name in node.input}
         else:
             feed = {name: numpy_helper.to_array(constants[name]) for name in node.input if name}

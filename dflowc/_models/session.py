@@ -15,7 +15,7 @@ from dflowc.compiler.stamps import Stamps, require_unchanged
 
 CPU = "CPUExecutionProvider"
 CUDA_PROVIDERS = ("CUDAExecutionProvider", "TensorrtExecutionProvider")
-# Each with its options.
+# ONNX Runtime's execution providers, each with its options.
 Providers = tuple[tuple[str, Mapping[str, Any]], ...]
 
 
@@ -31,7 +31,7 @@ def missing_provider(name: str, why: str) -> DflowError:
 
 
 def _share_of_cores(replicas: int) -> int:
-    # An executor is told its share.
+    # The driver gives each executor its share of the cores in this variable.
     told = os.environ.get("OMP_NUM_THREADS", "")
     return int(told) if told.isdecimal() else max(1, cpu_count() // replicas)
 
@@ -107,7 +107,7 @@ class Session:
             )
 
     def run(self, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """For a caller that is not a node, and so has had no specs checked. ONNX Runtime would convert a list."""
+        """Checks the specs, since no wrapper has, and runs the model. ONNX Runtime itself would silently convert a list."""
         values = bind(self._inputs, args, kwargs)
         for port, value in zip(self._inputs, values, strict=True):
             port.check(value)
@@ -118,6 +118,6 @@ class Session:
         return tuple(results) if len(results) > 1 else results[0]
 
     def _compute(self, values: Sequence[Any]) -> Any:
-        """It reads the arrays where they are, and lets go of the GIL."""
+        """Runs the model. ONNX Runtime reads the arrays without a copy, and releases the GIL."""
         feed = {name: convert(value) for (name, convert), value in zip(self._converters, values, strict=True)}
         return self._session.run(self._outputs, feed)

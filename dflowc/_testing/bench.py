@@ -76,7 +76,7 @@ class _Recorded:
 
 
 def _alone(node: LiveNode, calls: Sequence[Call]) -> LiveNode:
-    """On a thread, and without what depends on timing."""
+    """The node as a replay runs it: on a thread, and without the options whose effect depends on timing."""
     options: dict[str, Any] = {
         **node.options,
         "placement": "thread",
@@ -90,7 +90,7 @@ def _alone(node: LiveNode, calls: Sequence[Call]) -> LiveNode:
     if batch := options.get("batch"):
         options["batch"] = Batch(batch.max_size, retry=batch.retry)
     if any(call.kind == "queue" and len(call.inputs) > 1 for call in calls):
-        # Its inputs now come from one sender, which one that is not being read must not hold back.
+        # One feeder now sends all its inputs, and would be blocked by a full queue that the function is not reading.
         options["queue_depth"] = MAX_QUEUE_DEPTH
     is_window = calls[0].kind == "window"
     attributes = tuple(
@@ -102,7 +102,7 @@ def _alone(node: LiveNode, calls: Sequence[Call]) -> LiveNode:
 def _wire(node: LiveNode, calls: Sequence[LiveCall], feed: Any) -> Any:
     recorder = active.get()
     assert recorder is not None
-    # First, so that it keeps its name.
+    # Added before the feeders, so that the node keeps its name.
     recorder.nodes[node.name] = node
     outputs = []
     for index, call in enumerate(calls):
@@ -119,10 +119,10 @@ def _wire(node: LiveNode, calls: Sequence[LiveCall], feed: Any) -> Any:
 
 
 class Bench:
-    """Its outputs are those of the node's calls, in their order."""
+    """Runs one node on recorded messages. The outputs of its graph are those of the node's calls, in their order."""
 
     def __init__(self, dump: Dump, calls: Sequence[Call], live: Sequence[LiveCall], lists: set[int]) -> None:
-        """`lists` are the streams on which a list is one of messages."""
+        """`lists` are the streams that carry lists of messages, as opposed to Python lists."""
         self._dump = dump
         self._calls = calls
         self._lists = lists

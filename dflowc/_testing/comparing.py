@@ -62,7 +62,7 @@ class Comparer:
     received_arrays: Arrays
 
     def messages(self, expected: Sequence[Json], received: Sequence[Json]) -> Difference | None:
-        """Of one transaction on one stream: each a "value", and perhaps a "label" and "flags"."""
+        """Compares one transaction's messages on one stream. Each has a "value", and perhaps a "label" and "flags"."""
         has_several = max(len(expected), len(received)) > 1
         for index, (old, new) in enumerate(zip(expected, received, strict=False)):
             name = f"item {index}" if has_several else "value"

@@ -1,4 +1,4 @@
-"""Reads a dump. It is code: loading its values runs it."""
+"""Reads a dump. Its values are pickles, so loading them runs code."""
 
 import functools
 import struct
@@ -30,12 +30,12 @@ class Call(NamedTuple):
 
 
 class Message(NamedTuple):
-    """Its value stays in the file until it is asked for."""
+    """A recorded message. Its value stays in the file until `Dump.value` reads it."""
 
     kind: Kind
     marks: int
     sequence: int
-    # Of its value. It also says what was sent before what.
+    # Where its value lies in the file. Offsets also give the order in which messages were sent.
     offset: int
     size: int
     trans_id: int
@@ -62,7 +62,7 @@ def _message(offset: int, body: bytes) -> Message:
 
 
 class Dump:
-    """One run's."""
+    """The recorded messages and code of one run."""
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
@@ -71,7 +71,7 @@ class Dump:
         with reading(directory / records.INDEX, _HINT):
             self.labels: list[str] = self._index["streams"]
             self.calls = [Call(*(call[name] for name in Call._fields)) for call in self._index["calls"]]
-        # `read` finds these two out.
+        # These two are known only after `read`.
         self.is_cut_short = True
         self.has_stream_ended = False
         # By name: where to look for a class before the dump's own copy is used.
@@ -145,7 +145,7 @@ class Dump:
 
 
 def find_dump(folder: Path, node: str) -> Dump:
-    """A run's own folder; or in the one that `dump=` named, the latest run that has the node."""
+    """The dump in `folder`. If `folder` is what `dump=` named, and so holds several, the latest that has the node."""
     try:
         is_one_run = any((folder / name).exists() for name in (records.INDEX, records.MESSAGES))
         runs = [folder] if is_one_run else list(records.runs_in(folder).values())

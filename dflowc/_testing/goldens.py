@@ -39,7 +39,7 @@ class ArrayFolder:
 
 
 def read_golden(directory: Path) -> tuple[Json, Arrays]:
-    """Checks all of it first."""
+    """The content of the goldens and their arrays. Every file is checked before it returns."""
     with reading(directory, HINT):
         if not (directory / INDEX).exists():
             hint = "record them with the same command and --update"
@@ -52,7 +52,7 @@ def read_golden(directory: Path) -> tuple[Json, Arrays]:
 
 
 def write_golden(directory: Path, content: Json, arrays: Arrays) -> None:
-    """Leaves other files alone, and on an error the old goldens too."""
+    """Replaces the goldens. It touches no other file, and after an error the old goldens are still whole."""
     folder, wanted = directory / ARRAYS, set(find(content, "file"))
     if len(index := sealed.seal(content, FORMAT_VERSION)) > sealed.MAX_BYTES:
         message = f"{directory / INDEX} would be larger than {sealed.MAX_BYTES >> 20} MiB"

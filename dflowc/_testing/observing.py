@@ -1,4 +1,4 @@
-"""Makes the content of a golden from a run, and tells two such apart."""
+"""Records a run's messages as the content of a golden, and finds the differences between two such contents."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ _Key = tuple[int, int]
 
 
 class Observer:
-    """A sink."""
+    """Receives every message of a tapped run, as a dump's writer does, and keeps a snapshot of each."""
 
     def __init__(self, wiring: Wiring, input_count: int, arrays: Arrays) -> None:
         self._wiring = wiring
@@ -48,7 +48,7 @@ class Observer:
                     trans_id, *_, stream_id, _, _ = message.meta
                     self._failed[message.stream].add((trans_id, stream_id))
         except Exception as error:
-            # For `content` to raise: a test must not go on without them, as a run would.
+            # `content` raises it. A run would go on without the messages, but a test must not.
             self._error = error
 
     def _snapshot(self, message: Tapped) -> Any:
@@ -56,7 +56,7 @@ class Observer:
             return opaque("unknown", message.problem)
         if message.stream >= self._input_count:
             return take_snapshot(message.value, self._arrays)
-        # The user has the inputs, so it is enough to know them again.
+        # The user keeps the inputs, so a digest that recognises them is enough.
         return (
             f"{describe_value(message.value)} with the digest {digest(take_snapshot(message.value, {}))[:16]}"
         )
@@ -119,7 +119,7 @@ class Observer:
         return unsettled
 
     def content(self, failures: Sequence[DflowError]) -> Json:
-        """Once the run has closed."""
+        """The content of the golden. It waits for the run to close."""
         self._closed.wait()
         if self._error is not None:
             raise self._error
@@ -138,7 +138,7 @@ class Observer:
             node = nodes.setdefault(step.node.name, {"name": step.node.name, "outputs": [], "failures": []})
             node["outputs"] += map(stream_of, step.outputs)
         for error in sorted(failures, key=lambda error: error.trans_id or 0):
-            # Not its message, which may have a path or an address in it.
+            # The error's message is left out, since it may hold a path or an address.
             cause = " ".join(filter(None, (error.code, error.report.get("exception"))))
             nodes[str(error.node)]["failures"].append({"id": error.trans_id, "error": cause})
         return {"inputs": list(map(stream_of, range(self._input_count))), "nodes": list(nodes.values())}
@@ -166,7 +166,7 @@ def _first(
 ) -> tuple[_Key, Difference] | None:
     old, new = _by_key(expected), _by_key(received)
     for key in sorted({*old, *new}):
-        # That a failure has come or gone is told at its own node.
+        # A failure that is new or gone is reported at the node that failed, and not again at each node below it.
         is_excused = key[0] in failed and not (key in old and key in new)
         if not is_excused and (difference := comparer.messages(old.get(key, []), new.get(key, []))):
             return key, difference
@@ -206,7 +206,7 @@ def _node_finding(comparer: Comparer, expected: Json, received: Json, failed: se
 
 
 def findings(comparer: Comparer, expected: Json, received: Json) -> Iterator[Finding]:
-    """In the order of the graph."""
+    """The first difference of each input and each node, in the order of the graph."""
     old, new = ([each["name"] for each in side["inputs"]] for side in (expected, received))
     if len(old) != len(new):
         yield Finding(

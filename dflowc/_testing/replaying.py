@@ -37,7 +37,7 @@ class Verdict(NamedTuple):
     # Which call, if the node has several.
     label: str = ""
     error: DflowError | None = None
-    # What it gave, where there is nothing to compare that with.
+    # What the node gave, if there is no record to compare it with.
     values: Sequence[Any] = ()
 
 
@@ -99,7 +99,7 @@ class Replay:
         self._bench = Bench(dump, calls, live, _message_lists(dump, graph))
 
     def caveats(self) -> Iterator[str]:
-        """What the dump does not say, and may make a result differ."""
+        """The ways in which the replay differs from the recorded run, and that may change a result."""
         options = self.node.options
         if self._keeps_state and (options.get("replicas") or 1) > 1 and options.get("balance") != "stream":
             yield f"one object now gets the calls that {options['replicas']} replicas shared"
@@ -134,7 +134,7 @@ class Replay:
 
     def _why_uncalled(self, turn: Turn) -> str | None:
         call = self._calls[turn.call]
-        # Across orders, an input may lack a transaction for good.
+        # In a join across ordering domains, an input may never get a given transaction.
         may_lack = not turns.is_in_one_order(call, self._streams) and (
             any(turn.outputs) or (not call.outputs and self._dump.has_stream_ended)
         )
@@ -173,7 +173,7 @@ class Replay:
     def _judge(
         self, trans_id: int, recorded: dict[int, Part], samples: list[Sample], gap: str | None
     ) -> Verdict:
-        """With a `gap`, the record is only a beginning, for that reason."""
+        """Compares results with the record. `gap` says why the record may end early; only what it has then counts."""
         arrays: dict[str, bytes] = {}
         comparer = Comparer(*self._tolerances, arrays, arrays)
 
@@ -223,7 +223,7 @@ class Replay:
                     return None
 
     def _as_a_stream(self, run: Run, all_turns: list[Turn]) -> Iterator[Verdict]:
-        """For a window or a Queue function, whose results go by the ids that they show."""
+        """Replays a window or a Queue function, which does not answer each input. Results are matched by their ids."""
         failures: list[Verdict] = []
         feeder = threading.Thread(target=self._push_all, args=(run, all_turns, failures), daemon=True)
         feeder.start()

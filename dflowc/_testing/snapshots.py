@@ -19,7 +19,7 @@ from dflowc.compiler.specs import layout_of
 # JSON. An object always has a "type", and one of "items", "parts", "value", "values", "file" and "opaque".
 Snapshot = Any
 
-# So that a change to a few numbers can be read in a diff.
+# Arrays of up to this size are written into the JSON, so that a change to a few numbers can be read in a diff.
 _INLINE_ELEMENTS = 16
 # Larger integers are written in hex, since some JSON tools round them and Python refuses the longest.
 _LARGEST_NUMBER = 2**53
@@ -128,7 +128,7 @@ class _Taker:
         return self._reduced(value)
 
     def _reduced(self, value: Any) -> Json:
-        """What pickle would keep of it."""
+        """A snapshot of an object, made from the parts that pickle would keep."""
         reduced: str | tuple[Any, ...] = value.__reduce_ex__(4)
         if isinstance(reduced, str):
             return {"value": reduced}
@@ -157,7 +157,7 @@ class _Taker:
 
 
 def take_snapshot(value: Any, arrays: Arrays) -> Snapshot:
-    """A part that cannot be looked into is marked as opaque."""
+    """The value as comparable JSON, with its larger arrays put in `arrays`. What cannot be inspected is marked opaque."""
     return _Taker(arrays).take(value)
 
 

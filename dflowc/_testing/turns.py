@@ -21,7 +21,7 @@ class Turn(NamedTuple):
 
     @property
     def lead(self) -> Message:
-        """The one whose metadata the call had."""
+        """The input message whose metadata the call saw."""
         messages = [message for part in self.inputs for message in part]
         return next((message for message in messages if message.has_value), messages[0])
 
@@ -31,7 +31,7 @@ class Turn(NamedTuple):
 
     @property
     def answered(self) -> int:
-        """For a call without outputs, the earliest that it can have been."""
+        """The offset of its first output in the dump; for a call without outputs, that of its last input."""
         return min((part[0].offset for part in self.outputs if part), default=self.arrived)
 
 
@@ -60,7 +60,7 @@ def _keyed(messages: Sequence[Message], by_sequence: bool) -> Iterator[tuple[Has
 
 
 def is_in_one_order(call: Call, streams: Streams) -> bool:
-    """Every stream of an order carries all its transactions, so they begin with the same."""
+    """Whether the call's streams are in one ordering domain. All streams of a domain begin with the same transaction."""
     return len({streams[each][0].sequence for each in (*call.inputs, *call.outputs) if streams[each]}) <= 1
 
 
@@ -71,7 +71,7 @@ def _turns_of(index: int, call: Call, streams: Streams) -> Iterator[Turn]:
             for part in _parts(streams[stream]):
                 yield Turn(index, [part if each == port else [] for each in range(count)], [])
         return
-    # Across orders, a join matches ids.
+    # Across ordering domains, a join matches messages by trans_id.
     by_sequence = is_in_one_order(call, streams)
     ports = [dict(_keyed(streams[stream], by_sequence)) for stream in (*call.inputs, *call.outputs)]
     for key in dict.fromkeys(key for port in ports[:count] for key in port):
@@ -84,12 +84,12 @@ def turns_of(calls: Sequence[Call], streams: Streams) -> list[Turn]:
 
 
 def in_order_of_calls(turns: Sequence[Turn]) -> list[Turn]:
-    """As the node made them, so that an object goes through the same states. What it never got to comes last."""
+    """The turns in the order in which the node ran them, so an object goes through the same states. Unanswered ones last."""
     return sorted(turns, key=lambda turn: (bool(turn.outputs) and not any(turn.outputs), turn.answered))
 
 
 def timed_flushes(call: Call, streams: Streams) -> Iterator[Turn]:
-    """For each window that went out without its last member, an empty turn whose flag does what the clock did."""
+    """For each window that a timeout flushed, an empty turn with df.Flag.SEG, which flushes it at the same place."""
     given = {(each.sequence, each.trans_id) for each in streams[call.inputs[0]] if each.has_value}
     starts = {each.sequence: each.offset for each in reversed(streams[call.inputs[0]])}
     for window in streams[call.outputs[0]]:

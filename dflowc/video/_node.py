@@ -105,7 +105,7 @@ def add_node(
             f"beside its own arguments, it takes {', '.join(_OPTIONS)}",
         )
     node = recorder.add_node(code, check_options(options, code.name))
-    # Quoted, the word would start a history search in some shells, and is harder to read.
+    # "!" stays unquoted, which is easier to read. In double quotes, some shells would take it for a history search.
     line = " ".join(word if word == "!" else shlex.quote(word) for word in ("gst-launch-1.0", *command))
     attributes |= {"launch": launch.pieces, "location": location.pieces, "command": line if command else ""}
     node.attributes = tuple(sorted(attributes.items()))

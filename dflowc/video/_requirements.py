@@ -3,7 +3,7 @@
 import shutil
 import subprocess
 
-# By the Debian package that has them.
+# The libraries, by the Debian package that has them.
 _LIBRARIES = {
     **{
         f"{name}-dev": (name,)
@@ -39,6 +39,6 @@ def _lacking(program: str, package: str, wanted: dict[str, tuple[str, ...]]) -> 
 
 
 def find_missing() -> dict[str, list[str]]:
-    """By the Debian package to install."""
+    """What is missing, by the Debian package that would install it."""
     libraries = _lacking("pkg-config", "pkg-config", _LIBRARIES)
     return libraries | _lacking("gst-inspect-1.0", "gstreamer1.0-tools", _ELEMENTS)

@@ -25,11 +25,11 @@ from dflowc.video._passwords import Guarded
 
 _PROC = ir.Proc(ir.CALL, (ir.Port("frame", Spec(np.uint8, "h w 3")),), ())
 _TO_I420 = "videoconvert name=convert ! video/x-raw,format=I420"
-# Of constant quality. It holds back no frame, so a viewer sees no delay.
+# The encoder keeps a constant quality, and holds back no frame, so a viewer sees no delay.
 _H264 = (
     "x264enc name=encoder speed-preset=veryfast tune=zerolatency pass=qual quantizer=21 vbv-buf-capacity=0"
 )
-# FFmpeg's names of them.
+# FFmpeg's name of the container for each suffix.
 _CONTAINERS = {".mp4": "mp4", ".mkv": "matroska", ".webm": "webm"}
 _FFMPEG = ("libavformat", "libavcodec", "libswscale", "libavutil")
 # As a byte stream, each key frame begins with its parameter sets. The payloader's own config-interval would put
@@ -44,11 +44,14 @@ def _check_fps(node: str, fps: Any) -> float:
 
 
 def file_sink(stream: Stream, path: str | os.PathLike[str], fps: float | None = None, **options: Any) -> None:
-    """Writes the RGB frames of `stream` to an .mp4, .mkv or .webm file, which is finished when the run closes.
+    """Writes frames to a video file, which is finished when the run closes.
 
-    With `{stem}` in `path`, each clip gets a file of its own, named after its `attributes["source"]` and finished
-    at its EOS. Frames keep their own times, unless `fps` gives them a fixed rate. `options` are the node's, such
-    as `name`.
+    Args:
+        stream: The frames, as `uint8[h w 3]` RGB.
+        path: An .mp4, .mkv or .webm file. With `{stem}` in it, each clip gets a file of its own, which is named
+            after its `attributes["source"]` and finished at its EOS.
+        fps: A fixed rate for the frames. None keeps their own times.
+        options: The node's options, such as `name`.
     """
     node = "file_sink"
     text = os.fsdecode(path) if isinstance(path, os.PathLike) else path
@@ -74,7 +77,7 @@ def file_sink(stream: Stream, path: str | os.PathLike[str], fps: float | None = 
 
 
 def files_written(module: ir.Module) -> dict[Path, str]:
-    """Each with the name of its sink. From the IR, so that it holds for a graph from a bundle too."""
+    """The files that the module's sinks write, each with its node's name. It reads the IR, so it works for a bundle too."""
     sinks = {udf.id for udf in module.udfs if udf.name == f"{ir.VIDEO_PREFIX}FileSink"}
     nodes = (node for graph in module.graphs for node in graph.nodes if node.udf in sinks)
     locations: dict[str, Any] = {node.name: dict(node.attributes)["location"] for node in nodes}
@@ -84,9 +87,15 @@ def files_written(module: ir.Module) -> dict[Path, str]:
 def rtsp_sink(
     stream: Stream, port: int, fps: float, host: str = "127.0.0.1", path: str = "/stream", **options: Any
 ) -> None:
-    """Serves RGB frames as H.264 at rtsp://host:port/path, to any number of clients, and waits for none.
+    """Serves frames as H.264 at rtsp://host:port/path, to any number of clients, and waits for none.
 
-    `stream` has the frames, and `fps` is the rate that the stream declares. `options` are the node's, such as `name`.
+    Args:
+        stream: The frames, as `uint8[h w 3]` RGB.
+        port: The TCP port to listen on.
+        fps: The rate that the stream declares.
+        host: The address to listen on. The default serves only this machine.
+        path: The path of the URL.
+        options: The node's options, such as `name`.
     """
     node = "rtsp_sink"
     require(

@@ -51,7 +51,7 @@ def _origin(node: str, uri: Any, transport: str) -> _Origin:
     if isinstance(uri, int) and not isinstance(uri, bool) and uri >= 0:
         uri = f"/dev/video{uri}"
     text = os.fsdecode(uri) if isinstance(uri, os.PathLike) else uri
-    # Not shown, since it may hold a password.
+    # The message shows only the type, since the value may hold a password.
     require(is_text(text), node, "uri", type(uri), "a path, a URL or the number of a camera")
     match = re.match(r"([A-Za-z][\w+.-]*)://(.*)", text.strip(), re.DOTALL) if isinstance(uri, str) else None
     scheme, rest = (match[1].lower(), match[2]) if match else ("", text)
@@ -178,10 +178,18 @@ def source(
 ) -> Stream:
     """The frames of a file, an HTTP or RTSP URL, or a V4L2 camera, one transaction each.
 
-    `format` is "RGB" or "NV12". `size` scales them to (height, width), and `fps` takes them at that rate.
-    `realtime` gives them no faster than they would play. With `reconnect`, a stream that fails or ends is opened
-    again, and its next frame has `df.Flag.SEG`. `timeout` is how long one may be silent. `transport` is "tcp" or
-    "udp", for RTSP. `stream_id` and `attributes` are set on each frame. `options` are the node's, such as `name`.
+    Args:
+        uri: A path, a URL, or the number of a camera.
+        format: "RGB" or "NV12".
+        size: The `(height, width)` to scale the frames to. None keeps their own.
+        fps: The rate at which to take frames. None takes them all.
+        realtime: Gives the frames no faster than they would play.
+        reconnect: Opens a stream again when it fails or ends; its next frame has `df.Flag.SEG`. Not for files.
+        timeout: How many seconds a stream may be silent before it counts as lost. Not for files.
+        transport: "tcp" or "udp", for RTSP.
+        stream_id: The `stream_id` of each frame. By default, the index of the source.
+        attributes: Set on each frame, beside "source".
+        options: The node's options, such as `name`.
     """
     node = "video_source"
     require(transport in ("tcp", "udp"), node, "transport", transport, '"tcp" or "udp"')
@@ -215,10 +223,10 @@ def frames(
     fps: float | None = None,
     **options: Any,
 ) -> Stream:
-    """The frames of each file in `paths`, a stream of str or Path, as the items of that path's transaction.
+    """The frames of each file in a stream of paths, as the items of that path's transaction.
 
     Each has its time in the file and the path as `attributes["source"]`, and a file's last has `df.Flag.EOS`.
-    `format`, `size`, `fps` and `options` are as for `source`.
+    `paths` is a stream of str or Path. `format`, `size`, `fps` and `options` are as for `source`.
     """
     node = "video_frames"
     if not isinstance(paths, Stream):
@@ -243,7 +251,10 @@ def gst_source(
     attributes: Mapping[str, str] | None = None,
     **options: Any,
 ) -> Stream:
-    """The frames of a gst-launch pipeline that ends in raw video and has no sink. The rest is as for `source`."""
+    """The frames of a GStreamer pipeline, one transaction each.
+
+    `launch` is a gst-launch string that ends in raw video and has no sink. The other arguments are as for `source`.
+    """
     node = "gst_source"
     require(is_text(launch), node, "launch", type(launch), "a launch string that is not empty")
     origin = _Origin("launch", "", "", _NOTHING)

@@ -21,10 +21,16 @@ def decode_boxes(
     anchors: Array | None = None,
     variances: tuple[float, float] = (0.1, 0.2),
 ) -> Array:
-    """`raw` is `... 4`: a centre and a size, as `head` encodes them. Sizes are `(height, width)`.
+    """Turns a detector's raw boxes into `(left, top, right, bottom)` in pixels.
 
-    "yolo" has pixels of the model's input, and "detr" fractions of it. "ssd" has offsets to `anchors`, which are such
-    fractions. With `image_size`, boxes are mapped to the image that was letterboxed or stretched, and clipped to it.
+    Args:
+        raw: An array whose last axis is 4: a centre and a size, as `head` encodes them.
+        head: "yolo" for pixels of the model's input, "detr" for fractions of it, or "ssd" for offsets to `anchors`.
+        input_size: The `(height, width)` of the model's input, or one number for a square.
+        image_size: The `(height, width)` of the original image, to map the boxes to it and clip them.
+        letterboxed: Whether that image was letterboxed into the input, as opposed to stretched.
+        anchors: For "ssd", a centre and a size for each box, as fractions of the input.
+        variances: For "ssd", the factors of the offsets to the centres and to the sizes.
     """
     if head not in HEADS or (head == "ssd") != (anchors is not None):
         raise DflowError(
@@ -75,9 +81,14 @@ def nms(
     classes: Array | None = None,
     max_count: int | None = None,
 ) -> Array:
-    """The indices of the boxes to keep, best first: each that overlaps no better kept one by more than the threshold.
+    """Non-maximum suppression: the indices of the boxes to keep, best first.
 
-    Overlap is intersection over union. With `classes`, only boxes of one class suppress each other.
+    Args:
+        boxes: An array of shape `n 4`, each row `(left, top, right, bottom)`.
+        scores: One for each box; higher is better.
+        iou_threshold: A box is dropped if its intersection over union with a better kept box is above this.
+        classes: One for each box. If given, only boxes of one class suppress each other.
+        max_count: The most boxes to keep.
     """
     boxes, scores = np.asarray(boxes, np.float64), np.asarray(scores, np.float64)
     boxes = boxes if boxes.size else boxes.reshape(0, 4)

@@ -14,7 +14,7 @@ Array = np.ndarray[Any, Any]
 
 
 def require(holds: Any, problem: str) -> None:
-    """In a native function, what depends on a named size is checked in each call."""
+    """Raises unless `holds`. In a native function, a condition on a named size becomes a check in each call."""
     if hasattr(holds, "require_at_run_time"):
         holds.require_at_run_time(problem)
     elif not holds:
@@ -72,7 +72,13 @@ def _resized(image: Array, height: Any, width: Any, method: str) -> Array:
 
 
 def resize(image: Array, size: int | tuple[int, int], method: str = "bilinear") -> Array:
-    """The image at another size, in its own dtype. `method` is "bilinear" or "nearest"; neither smooths first."""
+    """The image at another size, in its own dtype.
+
+    Args:
+        image: An array of shape `h w` or `h w channels`.
+        size: The new `(height, width)`, or one number for a square.
+        method: "bilinear" or "nearest". Neither smooths the image first.
+    """
     return _resized(image, *_height_and_width(image, size, method, "resize"), method)
 
 
@@ -86,9 +92,13 @@ def fitted_size(image: Sequence[Any], frame: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def letterbox(image: Array, size: int | tuple[int, int], fill: Any = 114, method: str = "bilinear") -> Array:
-    """The image, as large as fits without a change of shape, in the middle of a frame of that size.
+    """The image, as large as fits without distortion, in the middle of a frame. An odd row or column of padding comes last.
 
-    `fill` is one value, or one for each channel. Of an odd number of rows or columns of it, the extra one comes last.
+    Args:
+        image: An array of shape `h w` or `h w channels`.
+        size: The frame's `(height, width)`, or one number for a square.
+        fill: The padding: one value, or one for each channel.
+        method: "bilinear" or "nearest", as for `resize`.
     """
     height, width = _height_and_width(image, size, method, "letterbox")
     rows, columns = fitted_size(image.shape[:2], (height, width))
@@ -103,7 +113,10 @@ def letterbox(image: Array, size: int | tuple[int, int], fill: Any = 114, method
 
 
 def nv12_to_rgb(frame: Array) -> Array:
-    """`uint8[h * 3 / 2, w]`, with the luma above the interleaved chroma, as `uint8[h w 3]`. BT.601, limited range."""
+    """Converts an NV12 frame to `uint8[h w 3]` RGB, by BT.601 with limited range.
+
+    `frame` is `uint8` of shape `(h * 3 / 2, w)`, with the luma above the interleaved chroma.
+    """
     require(
         getattr(frame, "ndim", 0) == 2 and frame.dtype == np.uint8,
         "nv12_to_rgb takes uint8 of shape (h * 3 / 2, w)",

@@ -250,7 +250,7 @@ class _Writer:
 
 
 def _from_sizes(roots: tuple[Expr, ...]) -> list[Expr]:
-    """What they read that depends on sizes alone. It is computed once, and passed in."""
+    """The subexpressions that depend on sizes alone. They are computed once, and passed to the nests."""
     nodes = postorder(roots)
     settled: set[Expr] = set()
     for node in nodes:

@@ -47,7 +47,7 @@ def function_name(op: str) -> str:
 
 
 def literal(value: float, dtype: str) -> str:
-    """For where the type is implied."""
+    """The value as a C++ literal, for a place where its type is implied."""
     if dtype == "float16":
         return hex(np.array(value, dtype).view(np.uint16).item())
     if not dtype.startswith("float"):
@@ -92,7 +92,7 @@ class Scope:
         return self._print(roots, {each for each in roots if each.args}, stem)[0]
 
     def evaluate(self, roots: Iterable[Expr], stem: str = "v") -> tuple[list[Let], list[str]]:
-        """What must come first, and their texts."""
+        """The statements that must come first, and the C++ text of each expression."""
         return self._print(list(roots), set(), stem)
 
     def _print(self, roots: list[Expr], to_name: set[Expr], stem: str) -> tuple[list[Let], list[str]]:
@@ -110,7 +110,7 @@ class Scope:
         return lets, [bare[root] for root in roots]
 
     def _text(self, node: Expr, bare: dict[Expr, str], factors: dict[Expr, str]) -> tuple[str, bool]:
-        """And whether it can stand beside an operator as it is."""
+        """The expression's C++ text, and whether it can stand beside an operator without parentheses."""
         kind, args = value_type(node.dtype), [bare[arg] for arg in node.args]
         # Beside an operator, a literal takes the other side's type.
         sides = [

@@ -39,7 +39,7 @@ def hoisted(nest: Nest, scope: Scope) -> list[Statement]:
 
 
 def stores(nest: Nest, scope: Scope, results: list[str] | None = None) -> list[Statement]:
-    """Of the nest's values, or of `results` in their place."""
+    """The statements that store the nest's values, or `results` in their place."""
     count = len(nest.offsets)
     lets, texts = scope.evaluate((*nest.offsets, *(() if results else nest.values)))
     places = [

@@ -9,7 +9,7 @@ from dflowc.compiler.native.tracing.session import Refusal, require
 
 # No axis of an array in memory is longer, so `n * 3` needs no check for overflow.
 LARGEST_SIZE = 2**40
-# Of the factors in all the terms of a polynomial. Repeated squaring would otherwise never finish.
+# A limit on the factors in all the terms of a polynomial. Repeated squaring would otherwise never finish.
 _MAX_FACTORS = 256
 _MAX_PARTS = 512
 _MAY_OVERFLOW = ("add", "subtract", "multiply", "power", "left_shift")
@@ -66,7 +66,7 @@ def _of_integers(op: str, first: Expr, second: Expr) -> Expr:
 
 
 def require_simple(size: Expr) -> None:
-    """For a size that is to be divided. Proofs about nested quotients are slow, and a loop can nest thousands."""
+    """Refuses to divide a complex size. Proofs about nested quotients are slow, and a loop can nest thousands."""
     if len(postorder([size])) > _MAX_PARTS:
         raise Refusal(
             "computes a size in too many steps", "a Python loop is unrolled: compute the size directly"

@@ -134,7 +134,7 @@ def _meshgrid(*xi: Any, indexing: str = "xy") -> tuple[Traced, ...]:
 
 
 def _joined(parts: Sequence[Tensor], at: int) -> Tensor:
-    """The other sizes agree."""
+    """Concatenates along one axis. The caller has checked that the other sizes agree."""
     first = parts[0]
     shape = (*first.shape[:at], sum((each.shape[at] for each in parts), ZERO), *first.shape[at + 1 :])
     kept = [each for each in parts if each.shape[at] != ZERO] or [first]

@@ -39,7 +39,7 @@ class Hooks(NamedTuple):
 
 
 def _ask(hook: Hook, depth: int) -> list[Instr]:
-    """About the item that is this far down the stack; 1 is the top."""
+    """The instructions that pass one item of the stack through a hook. A depth of 1 is the top."""
     swap = [("SWAP", depth)] if depth > 1 else []
     steps: list[tuple[Any, ...]] = [
         *swap,

@@ -205,7 +205,7 @@ def _copy_of(
 
 
 def intercepted(function: Any) -> Any:
-    """What to call in its place."""
+    """What to call in place of the function while tracing."""
     # Instrumented code can outlive its trace, in a function that the trace has cached.
     if not callable(function) or (session := active.get(None)) is None:
         return function

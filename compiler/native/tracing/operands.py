@@ -39,7 +39,7 @@ def dtype_name(dtype: Any) -> str:
 
 
 def traced(value: Any) -> Traced:
-    """As np.asarray would take it."""
+    """The value as a traced array, converted as np.asarray would convert it."""
     if isinstance(value, Traced):
         return value
     if isinstance(value, Number):
@@ -140,7 +140,7 @@ def as_element(value: Any, dtype: str) -> Tensor:
 
 
 def known_size(value: Any) -> Expr | None:
-    """Of an integer that does not depend on the data."""
+    """The expression of an integer that does not depend on the data."""
     if isinstance(value, Number) and value.kind is int:
         return value.value
     if isinstance(value, Traced):
@@ -230,7 +230,7 @@ def broadcast_to(tensor: Tensor, shape: Shape) -> Tensor:
 
 
 def elementwise(op: str, *operands: Tensor) -> Tensor:
-    """The operands have the dtype that it is done in."""
+    """Applies an operation to each element. The operands must already have the dtype that it computes in."""
     shape = broadcast_shapes([each.shape for each in operands])
     dtype = "bool" if op in scalars.PREDICATES else operands[-1].dtype
     return builder().map(op, dtype, *(broadcast(each, shape) for each in operands))

@@ -94,7 +94,7 @@ def _count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Trace
 
 
 def _float_dtypes(x: Traced, dtype: Any) -> tuple[np.dtype[Any], np.dtype[Any]]:
-    """That of the result, and the one to work in."""
+    """The dtype of the result, and the one to compute in."""
     result = np.dtype(dtype if dtype is not None else x.dtype if x.dtype.kind == "f" else np.float64)
     if result.kind != "f":
         raise Refusal(f"asks for a statistic as {result}", "compute it as a float, and then use .astype(...)")

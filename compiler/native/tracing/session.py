@@ -173,7 +173,7 @@ def builder() -> Builder:
 
 
 def user_frames() -> Iterator[types.FrameType]:
-    """Those of the traced function and of what it calls, innermost first."""
+    """The frames of the traced function and of what it calls, innermost first."""
     frame: types.FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_name != "_call_traced":
         if not is_ours(frame.f_code.co_filename):
@@ -199,7 +199,7 @@ def _handlers() -> tuple[Hashable, ...]:
 
 
 def _place() -> str:
-    """Without a line number, so that moving a function changes no generated file."""
+    """The user's current line as text. It has no line number, so that moving a function changes no generated file."""
     frames = list(user_frames())
     if not frames:
         return ""
@@ -221,5 +221,5 @@ def require(holds: Expr, *message: str | Expr, witness: Tensor | None = None, is
 
 
 def shape_parts(shape: tuple[Expr, ...]) -> list[str | Expr]:
-    """For a message."""
+    """The shape as the parts of a check's message."""
     return ["(", *[part for extent in shape for part in (", ", extent)][1:], ",)" if len(shape) == 1 else ")"]

@@ -52,7 +52,7 @@ def not_covered(name: str) -> Refusal:
 
 
 def _is_default(keyword: str, value: Any) -> bool:
-    """Of one that many functions have, and that makes no difference here."""
+    """Whether this is a keyword that many NumPy functions take, with a value that makes no difference here."""
     if keyword == "order":
         return bool(value == "C")
     return keyword == "like" or (keyword in ("out", "device") and value is None)
@@ -163,7 +163,7 @@ def number(value: Expr) -> Any:
 
 
 def number_expr(value: Any) -> Expr | None:
-    """Of a Python number, or one that stands for it."""
+    """The expression of a Python number or of a symbol for one. None for any other value."""
     if isinstance(value, Number):
         return value.value
     if isinstance(value, Symbol | np.generic) or not isinstance(value, int | float):
@@ -221,7 +221,7 @@ class Number(Symbol):
         return {"bool": bool, INDEX: int, "float64": float}[self.value.dtype]
 
     def require_at_run_time(self, message: str) -> None:
-        """For df.vision."""
+        """Checks this condition in each call. df.vision uses it."""
         require(self.value, message)
 
     @operation
@@ -318,7 +318,7 @@ class Traced(Symbol):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """So that code which asks takes the branch that it would for the real thing."""
+        """Makes isinstance() answer as for a real array, so that the traced code takes the same branch."""
         return self.dtype.type if self.is_scalar else np.ndarray
 
     @property

@@ -1,4 +1,4 @@
-"""Element by element. NumPy itself is asked for the dtypes."""
+"""Traces ufuncs and other elementwise functions. NumPy itself is asked for the dtypes of their results."""
 
 import functools
 import math
@@ -149,7 +149,7 @@ def compute(name: str, *operands: Tensor) -> Tensor:
 
 
 def _compare_integers(name: str, first: Any, second: Any) -> Tensor:
-    """By value, whatever their dtypes."""
+    """Compares two integers by value, whatever their dtypes."""
     sides = []
     for value, other in ((first, second), (second, first)):
         span = None if weak_kind(other) else limits(traced(other).tensor.dtype)

@@ -18,7 +18,7 @@ from dflowc.compiler.native.tracing.symbols import Traced, implements
 
 
 def reshaped(x: Traced, shape: Sequence[Any]) -> Traced:
-    """The sizes agree."""
+    """The same elements in another shape. The caller has checked that the sizes agree."""
     return Traced(builder().reshape(x.tensor, tuple(shape)), base=x, is_scalar=x.is_scalar)
 
 
