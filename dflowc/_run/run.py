@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from dflowc._binding import contexts
 from dflowc._binding import meta as metadata
 from dflowc._binding.machine import Machine
 from dflowc._binding.native import bridge
@@ -26,7 +27,7 @@ from dflowc._run.dispatcher import EventDispatcher
 from dflowc._run.ending import Ending, State
 from dflowc._run.failures import UnseenFailures
 from dflowc._run.input_checks import input_checker
-from dflowc._run.mapping import Target, map_in_order
+from dflowc._run.mapping import map_in_order
 from dflowc._run.names import Names
 from dflowc._run.replacing import Replacer
 from dflowc._run.reporter import Reporter, ends_the_run
@@ -134,8 +135,8 @@ class Run:
         if not self._machine.run_stats().is_answering:
             raise self._reporter.error("misconfig.graph_shape", None, None)
         size = min(self._machine.capacity(), _MAX_MAP_WINDOW)
-        target = Target(self._port, self._check_inputs, self._check_open, size)
-        return map_in_order(target, iterables, return_exceptions)
+        context = contexts.snapshot()
+        return map_in_order(self, self._port, self._check_inputs, size, context, iterables, return_exceptions)
 
     def push(self, *values: Any, input: str | None = None, timeout: float | None = None, **meta: Any) -> int:
         """Starts a transaction, once there is room, and returns its id. `input` names one to feed alone."""

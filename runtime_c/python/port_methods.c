@@ -99,10 +99,7 @@ static PyObject* port_submit(dfpy_port* port, PyObject* const* args, Py_ssize_t 
   dfrt_request request = {.delivery = (dfrt_delivery)PyLong_AsLong(args[3]),
                           .token = PyLong_AsUnsignedLongLong(args[4])};
   if (PyErr_Occurred()) return NULL;
-  // Only map() asks for a ticket that it will wait on, and it paces itself.
-  request.is_patient = request.delivery == DFRT_AWAITED;
-  const int patience = request.delivery == DFRT_AWAITED ? DFPY_CALLER_PATIENCE_NS : DFPY_BRIEF_PATIENCE_NS;
-  dfrt_txn* txn = dfpy_submit(port, args, NULL, &request, patience);
+  dfrt_txn* txn = dfpy_submit(port, args, NULL, &request, DFPY_BRIEF_PATIENCE_NS);
   return txn != NULL ? dfpy_ticket_new(port, txn) : NULL;
 }
 
@@ -173,11 +170,6 @@ static PyObject* port_await_replacement(dfpy_port* port, PyObject* Py_UNUSED(not
 
 static PyObject* port_alloc(dfpy_port* port, PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
   return dfpy_check_process(port) ? dfpy_alloc_array(dfrt_run_pool(port->run), args[0], args[1]) : NULL;
-}
-
-static PyObject* port_has_use_for_more(dfpy_port* port, PyObject* count) {
-  return dfpy_check_process(port) ? PyBool_FromLong(dfrt_has_use_for_more(port->run, PyLong_AsSize_t(count)))
-                                  : NULL;
 }
 
 static PyObject* port_failure(dfpy_port* port, PyObject* Py_UNUSED(nothing)) {
@@ -256,7 +248,6 @@ PyTypeObject dfpy_port_type = {
             DFPY_METHOD("await_wanted", port_await_wanted, METH_O),
             DFPY_METHOD("await_end", port_await_end, METH_O),
             DFPY_METHOD("await_replacement", port_await_replacement, METH_NOARGS),
-            DFPY_METHOD("has_use_for_more", port_has_use_for_more, METH_O),
             DFPY_METHOD("failure", port_failure, METH_NOARGS),
             DFPY_METHOD("take_unread_failure", port_take_unread_failure, METH_NOARGS),
             DFPY_METHOD("next_event", port_next_event, METH_NOARGS),

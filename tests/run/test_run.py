@@ -120,6 +120,16 @@ def test_a_slow_iterable_delays_no_finished_result_and_its_error_keeps_its_place
             next(results)
 
 
+def test_a_map_whose_iterable_is_blocked_ends_with_its_run():
+    is_released = threading.Event()
+    with through(same).start() as run:
+        results = run.map(itertools.chain([1], iter(is_released.wait, True)), return_exceptions=True)
+        assert next(results) == 1
+    with raises("runtime.closed"):
+        next(results)
+    is_released.set()
+
+
 def test_push_and_pull_by_output():
     with two_outputs.start() as run:
         assert [run.push(1), run.push(2, trans_id=7), run.push(3, trans_id=7), run.push(4)] == [1, 7, 7, 2]
