@@ -82,6 +82,7 @@ def _alone(node: LiveNode, calls: Sequence[Call]) -> LiveNode:
         "placement": "thread",
         "group": None,
         "env": None,
+        "resources": None,
         "restarts": None,
         "align": None,
     }

@@ -83,3 +83,11 @@ def test_a_dump_of_format_2_replays_with_its_own_code_and_that_code_s_classes(tm
     (tmp_path / "pipeline.py").unlink()
     result = dflowc("replay", "dump", "--node", "weigh", cwd=tmp_path)
     assert result.returncode == 0 and result.stdout.endswith("\n5 equal\n"), result
+
+
+def test_a_node_that_asks_ray_for_resources_is_replayed_on_a_thread(tmp_path):
+    script = write(tmp_path / "script.py", SCRIPT + "\n    with pipeline.start(dump='dump') as run: run(3)\n")
+    assert execute(sys.executable, script, cwd=tmp_path).returncode == 0
+    on_ray = write(tmp_path / "on_ray.py", SCRIPT.replace('"process"', '"ray", resources={"GPU": 1}'))
+    result = dflowc("replay", tmp_path / "dump", "--node", NODE, "--code", on_ray)
+    assert result.returncode == 0 and "1 equal" in result.stdout, result
