@@ -35,6 +35,12 @@ def nested(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from nested(inner)
 
 
+@functools.lru_cache(8192)
+def names_of(code: types.CodeType) -> frozenset[str]:
+    """Every name of a global, an attribute or an imported module. Unlike `uses_of`, it does not disassemble."""
+    return frozenset(name for each in nested(code) for name in each.co_names)
+
+
 def _instructions(code: types.CodeType) -> list[dis.Instruction]:
     return [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
 
@@ -62,5 +68,6 @@ def uses_of(code: types.CodeType) -> Uses:
             elif step.opname == "STORE_GLOBAL":
                 assigned.add(step.argval)
             is_in_path = step.opname in _GLOBAL_LOADS or (is_in_path and step.opname in _ATTRIBUTE_LOADS)
-    names = frozenset(name for each in nested(code) for name in each.co_names)
-    return Uses(tuple(dict.fromkeys(map(tuple, paths))), frozenset(assigned), names, tuple(imports_of(code)))
+    return Uses(
+        tuple(dict.fromkeys(map(tuple, paths))), frozenset(assigned), names_of(code), tuple(imports_of(code))
+    )

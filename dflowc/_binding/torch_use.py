@@ -1,10 +1,9 @@
 """Foresees whether a UDF may import torch in the middle of a call.
 
-torch writes to read-only arrays, so readers share none in a program that uses it. By the time that an import inside a
-call has run, that call's inputs would be shared already.
+torch ignores an array's read-only flag, so in a program that uses torch each reader gets its own copy of a message.
+Noticing the import when it happens would be too late: the inputs of that call would already be shared.
 """
 
-import contextlib
 import functools
 import importlib.util
 import sys
@@ -12,88 +11,54 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-from dflowc._base.bytecode import imports_of, nested
-from dflowc.compiler.origins import is_installed
+from dflowc._base.bytecode import imports_of, names_of
+from dflowc._base.introspection import closure_of, code_behind, is_project, walk
 
 
-def _is_project(module_name: object) -> bool:
-    if not isinstance(module_name, str) or module_name.partition(".")[0] == "dflowc":
-        return False
-    file = getattr(sys.modules.get(module_name), "__file__", None)
-    return module_name.partition(".")[0] not in sys.stdlib_module_names and not (file and is_installed(file))
+def _is_function(value: object) -> bool:
+    return type(value) is types.FunctionType
 
 
-class _Search:
-    """Follows the project's own code from a UDF to its helpers. Libraries name torch without ever importing it."""
+def _names_torch(function: types.FunctionType) -> bool:
+    return any(name.partition(".")[0] == "torch" for name in names_of(function.__code__))
 
-    def __init__(self) -> None:
-        self._seen: dict[int, object] = {}
-        self._is_project = functools.cache(_is_project)
 
-    def reaches_torch(self, roots: Iterable[object]) -> bool:
-        pending = [(root, True) for root in roots]
-        while pending:
-            value, is_root = pending.pop()
-            if id(value) in self._seen:
-                continue
-            self._seen[id(value)] = value
-            if type(value) is not types.FunctionType:
-                pending += [(part, is_root) for part in self._parts(value, is_root)]
-                continue
-            pending.append((getattr(value, "__wrapped__", None), is_root))
-            names = {name for code in nested(value.__code__) for name in code.co_names}
-            is_own = self._is_project(value.__module__)
-            if (is_own or is_root) and any(name.partition(".")[0] == "torch" for name in names):
-                return True
-            if not is_own:
-                continue
-            imports = [statement.module for statement in imports_of(value.__code__)]
-            # What a module imports in its turn cannot be known before it is loaded.
-            if any(
-                name not in sys.modules and name.partition(".")[0] not in sys.stdlib_module_names
-                for name in imports
-            ):
-                return True
-            pending += [(helper, False) for helper in self._helpers(value, names, imports)]
-        return False
+def _imports_unloaded(function: types.FunctionType) -> bool:
+    """What a module imports in its turn cannot be known before it is loaded."""
+    modules = (statement.module for statement in imports_of(function.__code__))
+    return any(
+        name not in sys.modules and name.partition(".")[0] not in sys.stdlib_module_names for name in modules
+    )
 
-    def _parts(self, value: Any, is_root: bool) -> list[object]:
-        """The code that a class or an object may run."""
-        kind = type(value)
-        if issubclass(kind, type):
-            bases = [base for base in value.__mro__ if is_root or self._is_project(base.__module__)]
-            return [member for base in bases for member in vars(base).values()]
-        if kind in (types.MethodType, staticmethod, classmethod):
-            return [value.__func__, getattr(value, "__self__", None)]
-        if kind in (functools.partial, functools.cached_property):
-            return [value.func]
-        if kind is property:
-            return [value.fget]
-        own_class: list[object] = [kind] if self._is_project(kind.__module__) else []
-        # Such as a function under functools.cache. Its own __getattr__, if it has one, must not run.
-        with contextlib.suppress(AttributeError):
-            return [*own_class, object.__getattribute__(value, "__wrapped__")]
-        return own_class
 
-    def _helpers(self, function: types.FunctionType, names: set[str], imports: list[str]) -> list[object]:
-        """What the function's names stand for, in its closure, its globals and the project's modules that it names."""
-        found: list[object] = [sys.modules.get(name) for name in imports]
-        found += [function.__globals__.get(name) for name in names]
-        for cell in function.__closure__ or ():
-            with contextlib.suppress(ValueError):
-                found.append(cell.cell_contents)
-        modules = set()
-        for value in found:
-            if type(value) is types.ModuleType and value not in modules and self._is_project(value.__name__):
-                modules.add(value)
-                found += [vars(value).get(name) for name in names]
-        return found
+def _helpers(value: Any) -> list[Any]:
+    """For a project function: what its names may stand for, in its closure, its globals and the project's modules."""
+    if not (_is_function(value) and is_project(value.__module__)):
+        return code_behind(value)
+    names = names_of(value.__code__)
+
+    def globals_of(module: Any) -> Iterable[Any]:
+        is_own = type(module) is types.ModuleType and is_project(module.__name__)
+        return map(vars(module).get, names) if is_own else ()
+
+    imported = (sys.modules.get(statement.module) for statement in imports_of(value.__code__))
+    named = (*imported, *map(value.__globals__.get, names), *closure_of(value).values())
+    return [*code_behind(value), *walk(named, globals_of)]
+
+
+def _reaches_torch(roots: Iterable[object]) -> bool:
+    """A library's code counts only where it is the UDF itself: libraries name torch without ever importing it."""
+    udf = list(walk(roots, functools.partial(code_behind, in_libraries=True)))
+    helpers = (each for each in walk(udf, _helpers) if _is_function(each) and is_project(each.__module__))
+    return any(map(_names_torch, filter(_is_function, udf))) or any(
+        _names_torch(each) or _imports_unloaded(each) for each in helpers
+    )
 
 
 def may_import_torch(code_and_constants: Iterable[object]) -> bool:
     """Whether torch is yet to be imported, and these functions, classes and objects may do so."""
     return (
         "torch" not in sys.modules
-        and _Search().reaches_torch(code_and_constants)
+        and _reaches_torch(code_and_constants)
         and importlib.util.find_spec("torch") is not None
     )

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dflowc._base.bytecode import names_of
 from dflowc._udf.recorder import Recorder, Stream, live_streams
 from dflowc.compiler import ir
 from dflowc.compiler.errors import DflowError
@@ -16,18 +17,11 @@ from dflowc.compiler.errors import DflowError
 _OPAQUE = (types.ModuleType, types.FrameType, types.TracebackType, logging.Logger)
 
 
-def _global_names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _global_names(inner)
-
-
 def _contents(value: Any) -> Iterable[Any]:
     # Not isinstance(), which would run a proxy's own `__class__`.
     kind = type(value)
     if kind is types.FunctionType:
-        used = map(value.__globals__.get, _global_names(value.__code__))
+        used = map(value.__globals__.get, names_of(value.__code__))
         return value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value), *used
     # The garbage collector sees neither the elements of an array nor the str keys of a dict.
     if issubclass(kind, np.ndarray) and value.dtype.kind in "OU":

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import Any, NoReturn
 
+from dflowc._base.introspection import closure_by_name
 from dflowc._graph.program import Program
 from dflowc._pickling import pickling
 from dflowc._udf.annotations import innermost
@@ -15,8 +16,7 @@ def _references(target: Any) -> Iterator[tuple[str, Any]]:
     for function in vars(target).values() if isinstance(target, type) else [target]:
         plain = innermost(function) if callable(function) else None
         if (code := getattr(plain, "__code__", None)) is not None:
-            cells = zip(code.co_freevars, getattr(plain, "__closure__", None) or (), strict=False)
-            yield from ((name, cell.cell_contents) for name, cell in cells if name != "__class__")
+            yield from (each for each in closure_by_name(plain).items() if each[0] != "__class__")
             names = getattr(plain, "__globals__", {})
             yield from ((name, names[name]) for name in code.co_names if name in names)
 

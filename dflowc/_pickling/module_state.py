@@ -4,7 +4,6 @@ Another process imports those modules, and then applies patches. What can be pic
 as a lock or an object that holds one, stays as the import made it, and its picklable parts are replaced.
 """
 
-import contextlib
 import enum
 import functools
 import gc
@@ -15,6 +14,7 @@ from typing import Any
 
 from dflowc._base import importing, unpickling
 from dflowc._base.bytecode import uses_of
+from dflowc._base.introspection import closure_of
 from dflowc._base.unpickling import Place, Step
 from dflowc._pickling.project import DYNAMIC_IMPORTS, Project, absolute_name, strings_of
 from dflowc._udf.python import is_marked_class, unmarked
@@ -36,15 +36,6 @@ class Rebuilt:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return unpickling.rebuild, self._arguments
-
-
-def cells_of(function: types.FunctionType) -> dict[int, Any]:
-    """What those that are not empty hold."""
-    contents = {}
-    for at, cell in enumerate(function.__closure__ or ()):
-        with contextlib.suppress(ValueError):
-            contents[at] = cell.cell_contents
-    return contents
 
 
 def _inside(place: Place, step: Step) -> Place:
@@ -281,7 +272,7 @@ class ModuleState:
         parts: list[tuple[Step, Any]] = []
         if type(value) is types.FunctionType and self.home_of(value):
             self.note_function(value)
-            parts = [(("cell", at), each) for at, each in cells_of(value).items()]
+            parts = [(("cell", at), each) for at, each in closure_of(value).items()]
             defaults = {"__defaults__": value.__defaults__, "__kwdefaults__": value.__kwdefaults__}
             parts += [(("attribute", name), each) for name, each in (vars(value) | defaults).items()]
         elif type(value) is types.FunctionType and {"registry", "dispatch"} <= vars(value).keys():
@@ -320,7 +311,7 @@ class ModuleState:
             if type(each) is types.FunctionType:
                 if self.home_of(each):
                     self.note_function(each)
-                found += [*cells_of(each).values(), *vars(each).values()] if at < _SEARCHED_OBJECTS else []
+                found += [*closure_of(each).values(), *vars(each).values()] if at < _SEARCHED_OBJECTS else []
             elif issubclass(type(each), type):
                 if place := self.place_of_class(each):
                     self.note_class(each, place)

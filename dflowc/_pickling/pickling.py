@@ -20,9 +20,10 @@ from dflowc._base import importing, unpickling
 from dflowc._base.attachments import Attachment
 from dflowc._base.bytecode import uses_of
 from dflowc._base.generators import is_generator, reduce_unseeded
+from dflowc._base.introspection import closure_of
 from dflowc._base.unpickling import rebuild, type_name
 from dflowc._pickling.copying import CopyingPickler, by_value
-from dflowc._pickling.module_state import ModuleState, Rebuilt, cells_of
+from dflowc._pickling.module_state import ModuleState, Rebuilt
 from dflowc._pickling.project import Project
 from dflowc._udf.python import decorate_loaded_classes
 from dflowc._udf.recorder import active
@@ -190,7 +191,7 @@ class _Pickler(CopyingPickler):
             for each in function.__closure__ or ()
         )
         arguments = ("function", code, names, importing.namespace_of_function(function), cells)
-        state = (attributes, cells_of(function), values, submodules)
+        state = (attributes, closure_of(function), values, submodules)
         return rebuild, arguments, state, None, None, functools.partial(rebuild, "fill")
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from dflowc._base import importing
-from dflowc._base.bytecode import Import, imports_of, nested
+from dflowc._base.bytecode import Import, imports_of, names_of, nested
 from dflowc._base.importing import Source
 from dflowc.compiler.origins import is_installed
 
@@ -63,7 +63,7 @@ def _pin(name: str, spec: Spec) -> _Pin | None:
         return None
     if not isinstance(code := source.code and marshal.loads(source.code), types.CodeType):
         return _Pin(source)
-    is_dynamic = any(DYNAMIC_IMPORTS.intersection(each.co_names) for each in nested(code))
+    is_dynamic = DYNAMIC_IMPORTS & names_of(code)
     strings = strings_of(code) if is_dynamic else None
     return _Pin(source, tuple(imports_of(code)), strings, frozenset(code.co_names))
 

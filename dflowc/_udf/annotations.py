@@ -2,7 +2,6 @@
 
 import builtins
 import collections.abc
-import contextlib
 import dataclasses
 import functools
 import inspect
@@ -13,11 +12,11 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from dflowc._base.introspection import closure_by_name
 from dflowc._binding.queue import Queue
 from dflowc.compiler import ir
-from dflowc.compiler import specs as _spec
 from dflowc.compiler.errors import DflowError, summarize
-from dflowc.compiler.specs import Spec
+from dflowc.compiler.specs import Spec, dtype_name, from_parts, sizes
 from dflowc.compiler.values import Skip
 
 Scope = Mapping[str, Any]
@@ -54,16 +53,6 @@ def local_aliases(frame: types.FrameType) -> Scope:
         for name, value in frame.f_locals.items()
         if issubclass(type(value), type | Spec | types.ModuleType | int | str) or typing.get_origin(value)
     }
-
-
-def _enclosed(function: Any) -> dict[str, Any]:
-    """The variables of enclosing scopes that it uses, and that have values."""
-    names = getattr(getattr(function, "__code__", None), "co_freevars", ())
-    found = {}
-    for name, cell in zip(names, getattr(function, "__closure__", None) or (), strict=False):
-        with contextlib.suppress(ValueError):
-            found[name] = cell.cell_contents
-    return found
 
 
 def innermost(function: Any) -> Any:
@@ -152,9 +141,9 @@ class Annotations:
 
     def _evaluate_text(self, text: str) -> Any:
         # From 3.14, annotations have a closure of their own, and in it the body of a method's class.
-        own = _enclosed(getattr(self._function, "__annotate__", None))
+        own = closure_by_name(getattr(self._function, "__annotate__", None))
         names = _Names(getattr(self._function, "__globals__", {}))
-        for scope in (self._scope, _enclosed(self._function), own, own.get("__classdict__", {})):
+        for scope in (self._scope, closure_by_name(self._function), own, own.get("__classdict__", {})):
             names.update(scope)
         try:
             value = eval(text, {}, names)
@@ -202,11 +191,11 @@ class Annotations:
         if not is_one_type or not types_:
             return ir.Port(name, None, is_optional)
         specs.insert(0, Spec(_array_dtype(types_[0]) if len(types_) == 1 else None))
-        dtype = next((found for spec in reversed(specs) if (found := _spec.dtype_name(spec))), None)
-        shape = next((sizes for spec in reversed(specs) if (sizes := _spec.sizes(spec)) is not None), None)
+        dtype = next((found for spec in reversed(specs) if (found := dtype_name(spec))), None)
+        shape = next((given for spec in reversed(specs) if (given := sizes(spec)) is not None), None)
         has_spec = len(specs) > 1 or dtype is not None
         if has_spec:
-            return ir.Port(name, _spec.from_parts(dtype, shape), is_optional)
+            return ir.Port(name, from_parts(dtype, shape), is_optional)
         return ir.Port(
             name, None, is_optional, item=self._item_port(types_[0], depth) if len(types_) == 1 else None
         )

@@ -1,6 +1,7 @@
 """Executors take the driver's settings, and draw random numbers of their own."""
 
 import decimal
+import functools
 import os
 import random
 import sys
@@ -143,9 +144,10 @@ def test_torch_gets_its_dtype_and_seeds_when_a_udf_imports_it():
         torch.set_default_dtype(torch.float32)
 
 
-def test_an_executor_does_not_repeat_a_node_on_a_thread():
+@pytest.mark.parametrize("wrap", [lambda draw: draw, functools.cache], ids=["plain", "cached"])
+def test_an_executor_does_not_repeat_a_node_on_a_thread(wrap):
     draw = seeded_draws()
-    here, there = df.pyflow(draw, name="here"), df.pyflow(draw, name="there", **PROCESS)
+    here, there = df.pyflow(wrap(draw), name="here"), df.pyflow(draw, name="there", **PROCESS)
     first, second = df.graph(lambda x: (here(x), there(x))).run(0)
     assert first == seeded_draws()(0) and not set(first) & set(second)
 
