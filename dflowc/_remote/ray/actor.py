@@ -12,7 +12,8 @@ from dflowc._binding.machine import Machine
 from dflowc._remote import control
 from dflowc._remote.artifacts import ArtifactReply, ArtifactRequest
 from dflowc._remote.executor import Code, Executor, Launch
-from dflowc._remote.ray import cluster, post_mortem
+from dflowc._remote.ray import cluster, placement, post_mortem
+from dflowc._remote.ray.actor_class import actor_class, check_host
 from dflowc._remote.ray.connection import Connection, ConnectionRegistry
 from dflowc.compiler.errors import DflowError, summarize
 
@@ -73,12 +74,13 @@ class RayExecutor(Executor):
             raise DflowError("io.connection_failed", "Ray has been shut down")
         while True:
             assert self._connection is not None
-            name = cluster.actor_name(launch.handshake.run, self._connection.id)
-            self._actor = cluster.create_actor(name, launch.resources, launch.environment, self._suspect)
+            name = placement.actor_name(launch.handshake.run, self._connection.id)
+            options = placement.actor_options(name, launch.resources, launch.environment, self._suspect)
+            self._actor = actor_class().options(**options).remote()
             if not self._await(description := _repeated(self._actor.describe_host), deadline):
                 if self._is_unwanted():
                     return None
-                raise cluster.no_room(launch.resources, self._timeout)
+                raise placement.no_room(launch.resources, self._timeout)
             try:
                 return ray.get(description)
             except ray.exceptions.ActorDiedError as error:
@@ -98,7 +100,7 @@ class RayExecutor(Executor):
         assert self._connection is not None
         launch, actor = self._launch, self._actor
         facts, self.host, node, self.pid = description
-        cluster.check_host(facts, self.host)
+        check_host(facts, self.host)
         path = ray.get(
             _repeated(actor.set_up, launch.handshake, self._connection.id, launch.device, launch.cpus)
         )
@@ -145,7 +147,7 @@ class RayExecutor(Executor):
                 time.sleep(_SECONDS_BETWEEN_POLLS)
             except ray.exceptions.GetTimeoutError:
                 pass
-            if cluster.has_stopped(node):
+            if placement.has_stopped(node):
                 break
         return False
 

@@ -8,7 +8,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from dflowc._remote import output
-from dflowc._remote.ray import cluster, journal
+from dflowc._remote.ray import journal, placement
 
 # For a task to start on the host of an actor that has died.
 _RECOVERY_SECONDS = 5.0
@@ -32,7 +32,7 @@ class ExitRecord(NamedTuple):
 
 def recover(node: str, path: str, received_bytes: int, *, may_wait: bool) -> ExitRecord | None:
     """None if its host does not answer."""
-    if not (ray.is_initialized() and cluster.is_alive(node)):
+    if not (ray.is_initialized() and placement.is_alive(node)):
         return None
     there = NodeAffinitySchedulingStrategy(node, soft=False)
     task = ray.remote(journal.recover).options(num_cpus=0, max_retries=0, scheduling_strategy=there)

@@ -19,7 +19,7 @@ from dflowc._binding import executors
 from dflowc._remote import artifacts, control
 from dflowc._remote.environment import device_variables
 from dflowc._remote.hosting import NodeRunner
-from dflowc._remote.ray import cluster
+from dflowc._remote.ray import placement
 from dflowc._remote.ray.journal import Journal
 from dflowc._remote.ray.message_batches import DRIVER, Ack, Mailbox, MessageBatch, Outgoing, drain
 from dflowc._remote.ray.redelivery import ReorderBuffer, Report, ReportBuffer
@@ -205,7 +205,7 @@ class RemoteExecutor:
         """False if it has died, which the driver will see to."""
         if mailbox not in self._next_hops:
             with contextlib.suppress(ValueError):
-                self._next_hops[mailbox] = ray.get_actor(cluster.actor_name(self._run, mailbox))
+                self._next_hops[mailbox] = ray.get_actor(placement.actor_name(self._run, mailbox))
         return mailbox in self._next_hops
 
     def _ask(self, request: artifacts.ArtifactRequest) -> artifacts.ArtifactReply:

@@ -93,11 +93,11 @@ def test_libraries_models_and_modules_are_sent_once_to_a_host_without_a_compiler
     ("name", "ours"), [("architecture", "riscv64"), ("Python", "CPython 3.99"), ("dflowc", "99")]
 )
 def test_a_host_that_is_unlike_the_driver_is_refused_by_name(name, ours, monkeypatch):
-    from dflowc._remote.ray import cluster
+    from dflowc._remote.ray import actor_class
 
-    cluster._actor_class()
-    facts = cluster._facts()
-    monkeypatch.setattr(cluster, "_facts", lambda: {**facts, name: ours})
+    actor_class.actor_class()
+    facts = actor_class._facts()
+    monkeypatch.setattr(actor_class, "_facts", lambda: {**facts, name: ours})
     with raises("misconfig.version", "same", "127.0.0.1", f"{name} is {facts[name]}, and here {ours}"):
         on_ray(same).start()
     assert living_actors() == []

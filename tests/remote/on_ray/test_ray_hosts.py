@@ -50,22 +50,22 @@ def test_cleaning_a_hosts_cache_spares_what_a_run_is_using(cluster, tmp_path, mo
 
 
 def test_actors_keep_off_a_host_without_cpus_unless_they_need_it(cluster):
-    from dflowc._remote.ray import cluster as placing
+    from dflowc._remote.ray import placement
 
     with cluster.host("idle", num_cpus=0) as idle:
         # More actors than the cluster has CPUs.
         with through(host_name, placement="ray", replicas=3, balance="stream").start() as run:
             assert "idle" not in {run(0, stream_id=number) for number in range(3)}
         assert through(host_name, placement="ray", resources={"idle": 1}).run(0) == "idle"
-        assert placing._hosts_to_avoid({"memory": 1}, None) == {idle.node_id}
-        assert placing._hosts_to_avoid({"CPU": 0}, None) == set()
+        assert placement._hosts_to_avoid({"memory": 1}, None) == {idle.node_id}
+        assert placement._hosts_to_avoid({"CPU": 0}, None) == set()
 
 
 def test_with_no_cpus_anywhere_the_start_says_so(monkeypatch):
-    from dflowc._remote.ray import cluster
+    from dflowc._remote.ray import placement
 
-    hosts = {host: {**own, "CPU": 0} for host, own in cluster._living_hosts().items()}
-    monkeypatch.setattr(cluster, "_living_hosts", lambda: hosts)
+    hosts = {host: {**own, "CPU": 0} for host, own in placement._living_hosts().items()}
+    monkeypatch.setattr(placement, "_living_hosts", lambda: hosts)
     monkeypatch.setenv("DFLOWC_RAY_TIMEOUT", "0.5")
     with raises("misconfig.option", "no host has CPUs"):
         through(same, placement="ray").start()
@@ -132,7 +132,7 @@ def test_a_lost_host_is_found_before_rays_health_checks_say_so(cluster, monkeypa
         cluster.host("brief") as brief,
         through(same, placement="ray", resources={"brief": 1}).start() as run,
     ):
-        from dflowc._remote.ray.cluster import has_stopped
+        from dflowc._remote.ray.placement import has_stopped
 
         nodes = ray.nodes()
         assert not has_stopped(brief.node_id)
