@@ -5,30 +5,18 @@ import contextlib
 import queue
 import threading
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from dflowc._base.background import BackgroundThread
 from dflowc._binding.description import Description
 from dflowc._binding.executors import ExecutorHandle
 from dflowc._binding.machine import Machine
 from dflowc._remote import control, output
-from dflowc._remote.seeding import DriverGenerators, GeneratorReport
-
-if TYPE_CHECKING:
-    from dflowc._remote.artifacts import Artifacts
+from dflowc._remote.node_pickler import Pickled
+from dflowc._remote.seeding import GeneratorReport
 
 # A UDF that holds the GIL in C keeps its executor from answering.
 _ANSWER_SECONDS = 0.5
-
-
-class Pickled(NamedTuple):
-    plans: bytes
-    other_modules: bytes
-    # The run's random generators, and the number by which they know these plans.
-    generators: DriverGenerators
-    number: int
-    # For another host.
-    artifacts: "Artifacts | None" = None
 
 
 class Code(NamedTuple):

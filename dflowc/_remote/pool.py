@@ -7,30 +7,23 @@ import sys
 import tempfile
 import time
 import weakref
-from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
 
-from dflowc._base.attachments import pickled_as
 from dflowc._binding.description import Description
 from dflowc._binding.executors import arena_descriptor
 from dflowc._binding.machine import Machine
-from dflowc._binding.plan import NodePlan, Plan, Settings, plan_of_one_node
+from dflowc._binding.plan import NodePlan, Plan, Settings
 from dflowc._launch.preparing import Prepared
-from dflowc._pickling.diagnosis import raise_unpicklable
-from dflowc._pickling.pickling import Pickle, for_executor
+from dflowc._pickling.pickling import for_executor
 from dflowc._remote import control, output, reentry
 from dflowc._remote.child import ChildExecutor
 from dflowc._remote.environment import cpus_of, device_of, environment, own_variables
-from dflowc._remote.executor import Code, Executor, Launch, Pickled
+from dflowc._remote.executor import Code, Executor, Launch
+from dflowc._remote.node_pickler import NodePickler, Pickled
 from dflowc._remote.packing import Packer
 from dflowc._remote.pinning import Pins
-from dflowc._remote.seeding import DriverGenerators
-from dflowc._remote.settings import DriverSettings, interpreter_variables
+from dflowc._remote.settings import interpreter_variables
 from dflowc._udf.reachable import used_on_threads
-from dflowc.compiler.errors import DflowError
-
-if TYPE_CHECKING:
-    from dflowc._remote.artifacts import Artifacts
 
 # An interpreter needs this long to exit, whatever `close(timeout=)` says.
 _EXIT_SECONDS = 1.0
@@ -57,12 +50,6 @@ def _connect_to_ray() -> Callable[[Machine, Launch, Code], Executor]:
     return functools.partial(RayExecutor, registry=ConnectionRegistry())
 
 
-def _new_artifacts() -> "Artifacts":
-    from dflowc._remote.artifacts import Artifacts
-
-    return Artifacts()
-
-
 class ExecutorPool:
     def __init__(self, prepared: Prepared, settings: Settings, pins: Pins) -> None:
         """Raises for what cannot be sent, before anything is started."""
@@ -74,62 +61,24 @@ class ExecutorPool:
         self._arena: io.FileIO | None = None
         self._executors: list[Executor] = []
         # By node, and then by replica.
-        self._hosts: dict[int, list[Executor]] = {}
+        self._by_node: dict[int, list[Executor]] = {}
         self._earlier_restarts: dict[int, int] = {}
-        self._generators = DriverGenerators()
-        # The project's modules that the run began with. Every executor is sent them all.
-        self._modules: frozenset[str] = frozenset()
-        has_executors = any(node.is_remote for node in plan.nodes)
-        self._importing = reentry.check_imports(plan.name) if has_executors else frozenset()
+        self.pickler = NodePickler(pins, settings.is_tapped)
+        groups = _groups(plan)
+        self._importing = reentry.check_imports(plan.name) if groups else frozenset()
         self.spans_hosts = any(node.is_distant for node in plan.nodes)
         self._make_actor = _connect_to_ray() if self.spans_hosts else None
-        groups = _groups(plan)
+        self._groups: list[tuple[list[int], Pickled]] = []
         if groups:
-            self._generators.leave_to_threads(used_on_threads(plan))
-        self._groups = list(zip(groups, self._pickle_groups(prepared, groups) if groups else (), strict=True))
-        if self._groups:
+            self.pickler.generators.leave_to_threads(used_on_threads(plan))
+            self._groups = list(zip(groups, self.pickler.pickle(prepared, groups), strict=True))
             run = id(self) ^ time.time_ns()
-            dumps = functools.partial(for_executor, known=self._modules, only_known=self.spans_hosts)
+            dumps = functools.partial(for_executor, known=self.pickler.modules, only_known=self.spans_hosts)
             # Not os.memfd_create, which conda's builds of Python lack.
             with tempfile.TemporaryFile() as file:
                 classes = None if self.spans_hosts else file.fileno()
                 self.packer = Packer(lambda value: dumps(value).data, run, classes)
             _open_fleets.add(self)
-
-    def pickle_nodes(self, prepared: Prepared, indices: Sequence[int]) -> Pickled:
-        return self._pickle_groups(prepared, [indices])[0]
-
-    def _pickle_groups(self, prepared: Prepared, groups: Sequence[Sequence[int]]) -> list[Pickled]:
-        """The nodes of a group go in one pickle, so that what they share stays shared."""
-        plan = prepared.plan
-        settings = DriverSettings.capture()
-        artifact_sets = [
-            _new_artifacts() if plan.nodes[indices[0]].is_distant else None for indices in groups
-        ]
-        pickles = []
-        for indices, artifacts in zip(groups, artifact_sets, strict=True):
-            plans = [plan_of_one_node(plan, index, self._settings.is_tapped) for index in indices]
-            try:
-                pickles.append(self._pickle((plans, settings), artifacts))
-            except DflowError:
-                raise
-            except Exception as error:
-                raise_unpicklable(prepared.program, error, [plan.nodes[index].name for index in indices])
-        if self.packer is None:
-            self._modules = self._modules.union(*(each.modules for each in pickles))
-        numbers = self._generators.add([(each.generators, each.library_names) for each in pickles])
-        pickled = []
-        for each, number, artifacts in zip(pickles, numbers, artifact_sets, strict=True):
-            lacking = self._modules - each.modules
-            others = self._pickle(None, artifacts, lacking).data if lacking else b""
-            pickled.append(Pickled(each.data, others, self._generators, number, artifacts))
-        return pickled
-
-    def _pickle(self, value: Any, artifacts: "Artifacts | None", carry: Collection[str] = ()) -> Pickle:
-        if artifacts is not None:
-            return for_executor(value, lambda each: artifacts.place(self.pins.pin(each)), carry=carry)
-        with pickled_as(self.pins.pin):
-            return for_executor(value, carry=carry)
 
     def start(self, machine: Machine, plan: Plan) -> None:
         if not self._groups:
@@ -140,7 +89,7 @@ class ExecutorPool:
             replicas = {index: plan.nodes[index].replicas for index in indices}
             nodes = [plan.nodes[index] for index in indices]
             executors = self._launch(machine, nodes, Code(plans, machine.description, replicas))
-            self._hosts |= {index: executors[:count] for index, count in replicas.items()}
+            self._by_node |= {index: executors[:count] for index, count in replicas.items()}
         self._groups = []
 
     def _launch(self, machine: Machine, nodes: list[NodePlan], code: Code) -> list[Executor]:
@@ -155,7 +104,7 @@ class ExecutorPool:
             nodes[0].placement.group is not None,
             output.log_levels(),
             self._importing,
-            self._modules,
+            self.pickler.modules,
             list(sys.argv),
         )
         label = nodes[0].name if len(nodes) == 1 else f"group {nodes[0].placement.group}"
@@ -195,34 +144,34 @@ class ExecutorPool:
         code = Code(plans, description, {index: node.replicas})
         if node.placement.group is None and not (node.is_distant and node.placement.resources):
             return self._launch(machine, [node], code)
-        for executor in self._hosts[index]:
+        for executor in self._by_node[index]:
             executor.add(code)
-        return self._hosts[index]
+        return self._by_node[index]
 
-    def finish_replacement(self, index: int, successors: list[Executor], has_succeeded: bool) -> None:
-        former = self._hosts[index]
-        if successors is former:
+    def finish_replacement(self, index: int, replacements: list[Executor], has_succeeded: bool) -> None:
+        former = self._by_node[index]
+        if replacements is former:
             return
         if has_succeeded:
             self._earlier_restarts[index] = self.restarts(index)
-            self._hosts[index] = successors
-        for executor in former if has_succeeded else successors:
+            self._by_node[index] = replacements
+        for executor in former if has_succeeded else replacements:
             (executor.request_exit if has_succeeded else executor.kill)()
 
     def pids(self, index: int) -> list[int]:
         """Empty for a node that runs on threads."""
-        return [each.pid for each in self._hosts.get(index, ()) if each.pid]
+        return [each.pid for each in self._by_node.get(index, ()) if each.pid]
 
     def hosts(self, index: int) -> list[str]:
         """Empty for a node on the driver's."""
-        return [each.host for each in self._hosts.get(index, ()) if each.host]
+        return [each.host for each in self._by_node.get(index, ()) if each.host]
 
     def locate(self, index: int, replica: int) -> str:
-        return self._hosts[index][replica].locate(self._names[index])
+        return self._by_node[index][replica].locate(self._names[index])
 
     def restarts(self, index: int) -> int:
         return self._earlier_restarts.get(index, 0) + sum(
-            each.restarts for each in self._hosts.get(index, ())
+            each.restarts for each in self._by_node.get(index, ())
         )
 
     def interrupt(self) -> None:
@@ -247,7 +196,7 @@ class ExecutorPool:
             self.kill()
             for executor in self._executors:
                 executor.join(_EXIT_SECONDS)
-            self._generators.catch_up()
+            self.pickler.generators.catch_up()
             self.close_files()
 
     def close_files(self) -> None:

@@ -46,7 +46,7 @@ class Replacer:
     def _swap(self, port: bridge.Port, index: int, revised: Prepared) -> None:
         plan = revised.plan
         machine, pool, node = self._reporter.machine, self._pool, plan.nodes[index]
-        pickled = pool.pickle_nodes(revised, [index]) if node.is_remote else None
+        pickled = pool.pickler.pickle(revised, [[index]])[0] if node.is_remote else None
         description = Description(plan, self._settings, pool.packer, only=index)
         executors = None
         try:
