@@ -12,7 +12,7 @@ from typing import BinaryIO
 from dflowc._bundle.saving import save
 from dflowc._dump import records
 from dflowc._dump.payloads import Encoder
-from dflowc._dump.records import CARRIED, END, FAILED, ITEM, MESSAGE, Bytes, Kind, write_record
+from dflowc._dump.records import END, FAILED, FLUSH, ITEM, MESSAGE, Bytes, Kind, write_record
 from dflowc._dump.sealed import seal
 from dflowc._graph.program import Program
 from dflowc._run.tap import Tapped
@@ -91,10 +91,18 @@ class DumpWriter:
         kind, payload = self._encode(message)
         while self._unwritten_classes:
             write_record(file, bytes([Kind.CLASS]), [self._unwritten_classes.pop(0)])
-        stream, sequence, (trans_id, user_data, attributes, *rest), _, _, is_end, is_item, failed, carried = (
-            message
-        )
-        marks = END * is_end | ITEM * is_item | FAILED * failed | CARRIED * carried
+        (
+            stream,
+            sequence,
+            (trans_id, user_data, attributes, *rest),
+            _,
+            _,
+            is_end,
+            is_item,
+            failed,
+            is_flush,
+        ) = message
+        marks = END * is_end | ITEM * is_item | FAILED * failed | FLUSH * is_flush
         head = MESSAGE.pack(kind, marks, stream, sequence, trans_id, *rest, len(user_data), len(attributes))
         write_record(file, head + user_data + attributes, payload)
 

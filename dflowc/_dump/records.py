@@ -39,7 +39,7 @@ class Kind(enum.IntEnum):
     CLOSE = 7
 
 
-END, ITEM, FAILED, CARRIED = 1, 2, 4, 8
+END, ITEM, FAILED, FLUSH = 1, 2, 4, 8
 
 
 def runs_in(folder: Path) -> dict[int, Path]:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from dflowc._binding._bridge import Meta, RawTapped
 
 # The runtime's DFRT_MARK_*.
-_END, _FAILED, _ITEM, _CARRIED = 1, 4, 8, 128
+_END, _FAILED, _ITEM, _FLUSH = 1, 4, 8, 128
 
 
 class Tapped(NamedTuple):
@@ -35,7 +35,7 @@ class Tapped(NamedTuple):
     # With the end: its sender, or a node above, failed the transaction or gave it up.
     has_failed: bool
     # Its transaction is an uncounted one that was made for windows to go out in.
-    is_carried: bool
+    is_flush_marker: bool
 
 
 class Sink(Protocol):
@@ -51,7 +51,7 @@ class Sink(Protocol):
 
 def _tapped(raw: RawTapped) -> Tapped:
     stream, sequence, marks, meta, value, problem = raw
-    flags = (marks & _END != 0, marks & _ITEM != 0, marks & _FAILED != 0, marks & _CARRIED != 0)
+    flags = (marks & _END != 0, marks & _ITEM != 0, marks & _FAILED != 0, marks & _FLUSH != 0)
     text = summarize(problem) if isinstance(problem, BaseException) else problem
     return Tapped(stream, sequence, meta, value, text, *flags)
 

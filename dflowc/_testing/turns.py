@@ -4,7 +4,7 @@ import collections
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from dflowc._dump.records import CARRIED, END, FAILED, Kind
+from dflowc._dump.records import END, FAILED, FLUSH, Kind
 from dflowc._testing.dumps import Call, Message
 from dflowc.compiler.values import Flag
 
@@ -47,9 +47,7 @@ def _parts(messages: Sequence[Message]) -> list[Part]:
     parts: dict[int, Part] = {}
     for message in messages:
         parts.setdefault(message.sequence, []).append(message)
-    return [
-        part for part in parts.values() if any(each.has_value or not each.marks & CARRIED for each in part)
-    ]
+    return [part for part in parts.values() if any(each.has_value or not each.marks & FLUSH for each in part)]
 
 
 def _keyed(messages: Sequence[Message], by_sequence: bool) -> Iterator[tuple[Hashable, Part]]:
