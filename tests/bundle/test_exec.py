@@ -142,12 +142,8 @@ def test_windows_are_numbered_as_they_come_and_a_failure_names_its_file(tmp_path
 
 
 def test_wrong_usage_and_a_bundle_that_needs_python(identity, tmp_path):
-    assert [dflow_exec(identity, *each).returncode for each in (["--what"], ["-o"], ["more"], ["-h"])] == [
-        2,
-        2,
-        2,
-        0,
-    ]
+    for argument, status in {"--what": 2, "-o": 2, "more": 2, "-h": 0}.items():
+        assert dflow_exec(identity, argument).returncode == status
     for arguments, code in [
         ([], "misconfig.graph_shape"),
         (["-i", tmp_path / "none.npy"], "io.file_not_found"),

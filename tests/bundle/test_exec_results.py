@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.cli import dflowc_here, entries, fails, on_a_small_disk
+from support.cli import dflowc_here, entries, fails, indexed_files, on_a_small_disk
 from support.commands import execute, started
 from support.helpers import CPP, contents, write
 from support.udfs import PATIENCE, eventually
@@ -53,10 +53,9 @@ def numbers_run(result):
 
 
 def results():
-    """By the input's stem. The folder must hold nothing but the index and what it lists."""
-    files = {name: Path(each["source"]).stem for each in entries(OUT) for name in each["files"]}
-    assert sorted(contents(OUT)) == sorted(["index.jsonl", *files])
-    return {stem: int(np.load(OUT / name)) for name, stem in files.items() if ".b." in name}
+    return {
+        Path(source).stem: int(np.load(OUT / name)) for name, source in indexed_files(OUT) if ".b." in name
+    }
 
 
 def test_a_failed_transaction_has_a_line_and_no_file(program):

@@ -1,3 +1,5 @@
+"""The `dflowc` command: `build`, `check`, `run`, `doctor` and `clean`."""
+
 import contextlib
 import json
 import os
@@ -5,13 +7,14 @@ import pty
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
-from support.cli import dflowc_here, fails
+from support.cli import dflowc_here, fails, indexed_files, json_results
 from support.commands import dflowc, succeed
-from support.helpers import write
+from support.helpers import contents, write
 from support.udfs import PATIENCE
 
 import dflowc as df
@@ -50,10 +53,8 @@ def project(tmp_path, monkeypatch):
 
 
 def test_build_writes_a_bundle_and_check_finds_it_stale(project, tmp_path):
-    assert (
-        dflowc("build", "my_udf.py", "--set", "factor=5").stdout
-        == "built 2 UDFs and 1 graph in generated/my_udf\n"
-    )
+    built = dflowc("build", "my_udf.py", "--set", "factor=5")
+    assert built.stdout == "built 2 UDFs and 1 graph in generated/my_udf\n"
     assert df.load("generated/my_udf").run(3) == 15
     assert dflowc_here("build", "my_udf.py", "--check").returncode == 0
 
@@ -67,11 +68,7 @@ def test_build_writes_a_bundle_and_check_finds_it_stale(project, tmp_path):
 
 def test_emit_only_needs_no_compiler(tmp_path):
     assert dflowc("build", "my_udf.py", "--emit-only", "-o", "out", env={"CXX": "absent"}).returncode == 0
-    assert {path.name for path in (tmp_path / "out/relay").iterdir()} == {
-        "relay.cpp",
-        "CMakeLists.txt",
-        "config.json",
-    }
+    assert contents(tmp_path / "out/relay").keys() == {"relay.cpp", "CMakeLists.txt", "config.json"}
     fails(dflowc_here("run", "out"), "io.file_not_found", "not built")
     fails(dflowc("build", "my_udf.py", "-o", "other", env={"CXX": "absent"}), "build.toolchain")
     assert not (tmp_path / "other").exists()
@@ -124,16 +121,11 @@ def test_run_feeds_every_kind_of_file_in_order_and_writes_the_results(tmp_path):
     result = dflowc("run", "my_udf.py", "-i", folder, "lines.jsonl", "-o", "out", "--set", "factor=3")
     assert result.returncode == 0 and "skipping 1 other file" in result.stderr
     assert "2.npy: int64[3] [0, 3, 6]" in result.stdout and "5 transactions" in result.stdout
-    assert [line.split()[:3] for line in result.stdout.split("\n\n")[1].splitlines()[1:]] == [
-        ["relay", "5", "0"],
-        ["times", "5", "0"],
-    ]
+    table = result.stdout.split("\n\n")[1].splitlines()[1:]
+    assert [line.split()[:3] for line in table] == [["relay", "5", "0"], ["times", "5", "0"]]
     arrays = [np.load(tmp_path / f"out/00000{number}.npy").tolist() for number in (1, 2, 3)]
     assert arrays == [[0, 3, 6], [3], [[[30] * 3] * 2]]
-    assert [json.loads((tmp_path / f"out/00000{number}.json").read_text()) for number in (4, 5)] == [
-        "ééé",
-        [1] * 3,
-    ]
+    assert json_results("out") == ["ééé", [1] * 3]
 
 
 def test_bad_inputs_cost_the_others_nothing(tmp_path):
@@ -153,10 +145,8 @@ def test_a_graph_of_several_inputs_and_outputs(tmp_path):
     np.savez(tmp_path / "pair.npz", b=np.array(2), a=np.array(1))
     assert dflowc("build", "pair.py").returncode == 0
     assert dflowc("run", "generated/pair", "-i", "pair.npz", "-o", "out").returncode == 0
-    assert {path.name: np.load(path) for path in (tmp_path / "out").glob("0*")} == {
-        "000001.a.npy": 1,
-        "000001.b.npy": 2,
-    }
+    written = {path.name: np.load(path) for path in (tmp_path / "out").glob("0*")}
+    assert written == {"000001.a.npy": 1, "000001.b.npy": 2}
 
 
 @pytest.mark.parametrize(
@@ -209,10 +199,7 @@ def test_run_writes_each_sample_of_a_graph_that_does_not_answer(tmp_path):
     write(tmp_path / "lines.jsonl", '"é"\n2\noops\n3\n4\n')
     result = dflowc("run", "pairs.py", "-i", "lines.jsonl", "-o", "out", env={"PYTHONIOENCODING": "ascii"})
     fails(result, "lines.jsonl:3: io.parse")
-    assert [json.loads(path.read_text()) for path in sorted((tmp_path / "out").glob("0*"))] == [
-        ["é", 2],
-        [3, 4],
-    ]
+    assert json_results("out") == [["é", 2], [3, 4]] and len(indexed_files(Path("out"))) == 2
 
 
 def test_any_numpy_scalar_is_written_as_json(tmp_path):

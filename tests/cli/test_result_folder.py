@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.cli import dflowc_here, entries, fails, on_a_small_disk, strict
+from support.cli import dflowc_here, entries, fails, indexed_files, on_a_small_disk, strict
 from support.commands import started, succeed
 from support.helpers import FIXTURES, contents, write
 
@@ -88,14 +88,8 @@ def calls():
     return sorted(map(int, Path("calls").read_text().split()))
 
 
-def results(folder=OUT):
-    """By source. The folder must hold nothing but the index and what it lists."""
-    listed = entries(folder)
-    assert sorted(contents(folder)) == sorted(
-        ["index.jsonl", *(name for each in listed for name in each["files"])]
-    )
-    assert len({each["number"] for each in listed}) == len(listed)
-    return {each["source"]: strict((folder / name).read_text()) for each in listed for name in each["files"]}
+def results():
+    return {source: strict((OUT / name).read_text()) for name, source in indexed_files(OUT)}
 
 
 def by_line(*values):

@@ -61,10 +61,8 @@ def test_photo_stats_agrees_with_scikit_image():
     grey = photo @ photo_stats.LUMA
     edges = 4 * np.hypot(skimage.filters.sobel_h(grey), skimage.filters.sobel_v(grey))[1:-1, 1:-1]
     report = photo_stats.photo_stats.run(photo)
-    assert (report["sharpness"], report["edges"]) == (
-        round(float(edges.mean()), 3),
-        f"{(edges > 0.5).mean():.1%}",
-    )
+    assert report["sharpness"] == round(float(edges.mean()), 3)
+    assert report["edges"] == f"{(edges > 0.5).mean():.1%}"
 
 
 @pytest.mark.heavy

@@ -1,7 +1,6 @@
 """The examples of real models."""
 
 import importlib
-import json
 import re
 import signal
 import sys
@@ -10,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import skimage
+from support.cli import json_results
 from support.commands import dflowc, execute, started
 from support.helpers import ROOT
 from support.udfs import PATIENCE
@@ -39,15 +39,11 @@ def test_resnet18_names_the_cat_and_the_coffee_with_the_logits_of_pytorch(archiv
         "run", archive, "-i", PHOTOS / "chelsea.png", PHOTOS / "coffee.png", "-o", tmp_path / "out"
     )
     assert result.returncode == 0, result.stderr
-    cat, coffee = (
-        json.loads(path.read_bytes())[0]["label"] for path in sorted((tmp_path / "out").glob("0*"))
-    )
+    cat, coffee = (labels[0]["label"] for labels in json_results(tmp_path / "out"))
     assert "cat" in cat and coffee == "espresso"
 
-    model, network = (
-        df.Model(archive),
-        df.npu_model(importlib.import_module("networks").ResNet18, device="cpu"),
-    )
+    model = df.Model(archive)
+    network = df.npu_model(importlib.import_module("networks").ResNet18, device="cpu")
     both = df.graph(lambda image: (model.inference(tensor := model.preprocess(image)), network()(tensor)))
     np.testing.assert_allclose(*both.run(skimage.data.chelsea()), atol=1e-4)
 

@@ -150,12 +150,8 @@ def test_replicas_run_together_and_results_keep_their_order():
 
     with through(work, replicas=4).start() as run:
         results = list(run.map(range(300)))
-        assert [x for x, _ in results] == list(range(300)) and {replica for _, replica in results} == {
-            0,
-            1,
-            2,
-            3,
-        }
+        assert [x for x, _ in results] == list(range(300))
+        assert {replica for _, replica in results} == {0, 1, 2, 3}
         assert run.stats()["nodes"]["work"]["calls"] == 300
 
 

@@ -1,10 +1,9 @@
 """The deploy file."""
 
-import json
 import os
 
 import pytest
-from support.helpers import FIXTURES, raises
+from support.helpers import FIXTURES, deploy_file, raises, write
 from support.udfs import through
 
 import dflowc as df
@@ -24,16 +23,6 @@ def no_devices(monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
-@pytest.fixture
-def deploy(tmp_path):
-    def save(content):
-        text = content if isinstance(content, str) else json.dumps({"format_version": 1, "nodes": content})
-        (tmp_path / "deploy.json").write_text(text)
-        return tmp_path / "deploy.json"
-
-    return save
-
-
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_each_device_gets_a_replica_that_sees_it_however_the_file_was_saved(encoding, tmp_path):
     path = tmp_path / "mon déploiement.JSON"
@@ -49,52 +38,58 @@ def test_a_file_of_format_2_gives_a_batch_its_retry():
     assert overrides == {"look": {**read_deploy(FIXTURE, graph)["look"], "batch": df.Batch(4, retry=False)}}
 
 
-def test_devices_are_counted_among_those_that_the_driver_may_use(deploy, monkeypatch):
+def test_devices_are_counted_among_those_that_the_driver_may_use(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "6,7")
-    with through(look).start(deploy=deploy({"look": {"placement": "process", "devices": 1}})) as run:
+    with through(look).start(
+        deploy=deploy_file(tmp_path, 1, look={"placement": "process", "devices": 1})
+    ) as run:
         assert run(0)[1:3] == ("1", "7")
     with raises("misconfig.option", "device 2", "6,7"):
-        through(look).start(deploy=deploy({"look": {"placement": "process", "devices": "2"}}))
+        through(look).start(deploy=deploy_file(tmp_path, 1, look={"placement": "process", "devices": "2"}))
 
 
-def test_cpus_bind_the_executor_and_not_the_driver(deploy):
+def test_cpus_bind_the_executor_and_not_the_driver(tmp_path):
     allowed = os.sched_getaffinity(0)
-    file = deploy({"lambda": {"placement": "process", "cpus": str(max(allowed))}})
+    file = deploy_file(tmp_path, 1, **{"lambda": {"placement": "process", "cpus": str(max(allowed))}})
     with through(lambda _: os.sched_getaffinity(0)).start(deploy=file) as run:
         assert (run(0), os.sched_getaffinity(0)) == ({max(allowed)}, allowed)
 
 
-def test_a_file_may_bring_a_node_back_to_a_thread_and_give_it_a_batch(deploy):
+def test_a_file_may_bring_a_node_back_to_a_thread_and_give_it_a_batch(tmp_path):
     graph = through(lambda batch: [os.getpid()] * len(batch), placement="process", env={"A": "b"})
-    with graph.start(deploy=deploy({"lambda": {"placement": "thread", "batch": {"max_size": 2}}})) as run:
+    with graph.start(
+        deploy=deploy_file(tmp_path, 1, **{"lambda": {"placement": "thread", "batch": {"max_size": 2}}})
+    ) as run:
         assert run(run.alloc(1, "u1")) == os.getpid()
 
 
 @pytest.mark.parametrize(
-    ("content", "code", "words"),
+    ("nodes", "words"),
     [
-        ({"loko": {}}, "misconfig.option", "at nodes: there is no node 'loko'"),
-        ({"look": {"device": "0"}}, "misconfig.option", "did you mean devices?"),
-        ({"look": []}, "misconfig.option", "at nodes.look: expected an object"),
-        (
-            {"look": {"devices": "3-1"}},
-            "misconfig.option",
-            "at nodes.look.devices: the range 3-1 is reversed",
-        ),
-        ({"look": {"devices": "0,,1"}}, "misconfig.option", "neither a number nor a range"),
-        ({"look": {"devices": "0-2,1"}}, "misconfig.option", "1 is named twice"),
-        ({"look": {"devices": "0-999999999"}}, "misconfig.option", "beyond the limit"),
-        ({"look": {"devices": [0]}}, "misconfig.option", "must be text"),
-        ({"look": {"devices": "0-1", "replicas": 3}}, "misconfig.option", "2 devices cannot have 3 replicas"),
-        ({"look": {"placement": "process", "cpus": "60000"}}, "misconfig.option", "CPU 60000 is not among"),
-        (
-            {"look": {"cpus": str(min(os.sched_getaffinity(0)))}},
-            "misconfig.option",
-            'needs placement="process"',
-        ),
-        ({"look": {"replicas": "2"}}, "misconfig.option", "at nodes.look.replicas: replicas must be an int"),
-        ({"look": {"batch": {"size": 2}}}, "misconfig.option", "at nodes.look.batch: there is no key 'size'"),
-        ({"look": {"batch": {}}}, "misconfig.option", "max_size"),
+        ({"loko": {}}, "at nodes: there is no node 'loko'"),
+        ({"look": {"device": "0"}}, "did you mean devices?"),
+        ({"look": []}, "at nodes.look: expected an object"),
+        ({"look": {"devices": "3-1"}}, "at nodes.look.devices: the range 3-1 is reversed"),
+        ({"look": {"devices": "0,,1"}}, "neither a number nor a range"),
+        ({"look": {"devices": "0-2,1"}}, "1 is named twice"),
+        ({"look": {"devices": "0-999999999"}}, "beyond the limit"),
+        ({"look": {"devices": [0]}}, "must be text"),
+        ({"look": {"devices": "0-1", "replicas": 3}}, "2 devices cannot have 3 replicas"),
+        ({"look": {"placement": "process", "cpus": "60000"}}, "CPU 60000 is not among"),
+        ({"look": {"cpus": str(min(os.sched_getaffinity(0)))}}, 'needs placement="process"'),
+        ({"look": {"replicas": "2"}}, "at nodes.look.replicas: replicas must be an int"),
+        ({"look": {"batch": {"size": 2}}}, "at nodes.look.batch: there is no key 'size'"),
+        ({"look": {"batch": {}}}, "max_size"),
+    ],
+)
+def test_a_bad_entry_is_refused_and_its_place_is_named(tmp_path, nodes, words):
+    with raises("misconfig.option", words):
+        through(look).start(deploy=deploy_file(tmp_path, 1, **nodes))
+
+
+@pytest.mark.parametrize(
+    ("text", "code", "words"),
+    [
         ('{"format_version": 1,\n "nodes": {,}}', "io.parse", "line 2 column 12"),
         ('{"format_version": 1, "nodes": {"look": {}, "look": {}}}', "io.parse", "'look' is given twice"),
         ('{"format_version": 1, "node": {}}', "misconfig.option", "did you mean nodes?"),
@@ -105,9 +100,9 @@ def test_a_file_may_bring_a_node_back_to_a_thread_and_give_it_a_batch(deploy):
         pytest.param(" " * (2**20 + 1), "io.parse", "larger than 1 MiB", id="large"),
     ],
 )
-def test_a_bad_file_is_refused_and_the_place_is_named(deploy, content, code, words):
+def test_a_bad_file_is_refused(tmp_path, text, code, words):
     with raises(code, words):
-        through(look).start(deploy=deploy(content))
+        through(look).start(deploy=write(tmp_path / "deploy.json", text))
 
 
 def test_a_missing_file_is_refused(tmp_path):

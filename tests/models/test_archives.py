@@ -9,7 +9,7 @@ import tempfile
 import numpy as np
 import pytest
 from PIL import Image
-from support.cli import dflowc_here
+from support.cli import dflowc_here, fails
 from support.commands import dflowc
 from support.helpers import FIXTURES, raises, versions_of, write
 from support.models import names_a_private_module, save_model, write_archive
@@ -84,19 +84,13 @@ def test_pack_and_run(mean_colour, tmp_path, monkeypatch):
     (tmp_path / "labels.txt").write_bytes("\ufeffred\r\ngreen\r\nblü\r\n\r\n".encode())
     Image.fromarray(BLUE.copy()).save(tmp_path / "blue.png")
     for name in ("a", "b"):
-        assert (
-            dflowc_here(
-                "pack", mean_colour, contract, "--labels", "labels.txt", "-o", f"{name}.tar.gz"
-            ).returncode
-            == 0
-        )
+        packed = dflowc_here("pack", mean_colour, contract, "--labels", "labels.txt", "-o", f"{name}.tar.gz")
+        assert packed.returncode == 0
     assert (tmp_path / "a.tar.gz").read_bytes() == (tmp_path / "b.tar.gz").read_bytes()
     assert dflowc("run", "a.tar.gz", "-i", "blue.png", "-o", "out", cwd=tmp_path).returncode == 0
     assert_blue(json.loads((tmp_path / "out/000001.json").read_bytes()))
-    result = dflowc_here("pack", mean_colour, contract)
-    assert (
-        result.returncode == 1 and "no labels" in result.stderr and not (tmp_path / "colours.tar.gz").exists()
-    )
+    fails(dflowc_here("pack", mean_colour, contract), "no labels")
+    assert not (tmp_path / "colours.tar.gz").exists()
 
 
 @pytest.mark.parametrize("fixture", versions_of("model"))

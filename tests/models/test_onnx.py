@@ -45,10 +45,8 @@ def test_ports_go_by_position_or_by_name(folder):
 def test_mismatches_are_found_by_validate(folder):
     double, pair = df.onnx_model(folder / "double.onnx"), df.onnx_model(folder / "pair.onnx")
     [issue] = df.graph(lambda x: double(pair(x, x)[0])).validate().issues
-    assert (issue.code, issue.node) == (
-        "misconfig.type",
-        "double",
-    ) and "float32[batch_size 4]" in issue.detail
+    assert (issue.code, issue.node) == ("misconfig.type", "double")
+    assert "float32[batch_size 4]" in issue.detail
     for wire, problem in (
         (lambda x: pair(x), "takes (input.1, b)"),
         (lambda x: pair(x, x)["sum"], "no output 'sum'"),

@@ -83,14 +83,8 @@ def test_strings_are_batched(model):
         model("(string[n,k] x) => (string[n,k] y) { y = Identity(x) }"), batch=BATCH
     ).start() as run:
         rows = [np.array([b"ann"]), np.array(["bob"], object), ["c"], ["d"], np.array(["e", "f"]), ["g"]]
-        assert [each.tolist() for each in run.map(rows)] == [
-            ["ann"],
-            ["bob"],
-            ["c"],
-            ["d"],
-            ["e", "f"],
-            ["g"],
-        ]
+        found = [each.tolist() for each in run.map(rows)]
+        assert found == [["ann"], ["bob"], ["c"], ["d"], ["e", "f"], ["g"]]
 
 
 @pytest.mark.any_placement

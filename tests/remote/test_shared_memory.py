@@ -161,10 +161,8 @@ def test_a_class_of_the_project_crosses_once_and_stays_itself():
         assert run(Box(0)) == (True, Box(1))
         allocations = run.stats()["debug"]["allocations"]
         assert all(run(Box(size)) == (True, Box(size + 1)) for size in range(100))
-        assert (
-            run.stats()["debug"]["cached_bytes"] < 100_000
-            and run.stats()["debug"]["allocations"] < allocations + 20
-        )
+        assert run.stats()["debug"]["cached_bytes"] < 100_000
+        assert run.stats()["debug"]["allocations"] < allocations + 20
         run.push(Box(7))
     assert Box.grown is method and run.pull().value == (True, Box(8))
 

@@ -158,8 +158,9 @@ def test_a_failing_close_is_raised_and_the_others_are_closed():
 
 
 @pytest.mark.shares_memory
-def test_a_udf_that_waits_for_its_own_run_gets_a_deadlock_error():
-    with through(lambda x: x and run(0)).start() as run:
+@pytest.mark.parametrize("wait", [lambda run: run(0), lambda run: run.submit(0).result()])
+def test_a_udf_that_waits_for_its_own_run_gets_a_deadlock_error(wait):
+    with through(lambda x: x and wait(run)).start() as run:
         with raises("runtime.deadlock", "its own run"):
             run(1)
         assert run(0) == 0
@@ -199,9 +200,3 @@ def test_errors_do_not_keep_their_inputs_in_the_pool():
                     assert error.code == "runtime.udf_failed"
         finally:
             gc.enable()
-
-
-@pytest.mark.shares_memory
-def test_a_udf_that_waits_for_a_future_of_its_own_run_gets_a_deadlock_error():
-    with through(lambda x: x and run.submit(0).result()).start() as run, raises("runtime.deadlock"):
-        run(1)

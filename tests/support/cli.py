@@ -7,12 +7,14 @@ import json
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from dflowc._cli import main
 from dflowc._udf.context import log
 from support.commands import execute
+from support.helpers import contents
 
 
 def dflowc_here(*arguments):
@@ -58,3 +60,16 @@ def on_a_small_disk(folder, *command):
     result = execute("unshare", "-rm", "sh", "-c", script, folder, *command)
     folder.with_name(f"{folder.name}-copy").replace(folder)
     return result
+
+
+def indexed_files(folder):
+    """Each result file's name, with its source. The folder must hold nothing but the index and what it lists."""
+    listed = entries(folder)
+    files = [(name, each["source"]) for each in listed for name in each["files"]]
+    assert sorted(contents(folder)) == sorted(["index.jsonl", *(name for name, _ in files)])
+    assert len({each["number"] for each in listed}) == len(listed)
+    return files
+
+
+def json_results(folder):
+    return [strict(path.read_bytes()) for path in sorted(Path(folder).glob("0*.json"))]

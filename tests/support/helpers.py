@@ -80,3 +80,7 @@ def pid_of(run, node):
 def codes(results):
     """With each error replaced by its code."""
     return [each.code if isinstance(each, df.DflowError) else each for each in results]
+
+
+def flip_a_bit(data, place, chance):
+    return data[:place] + bytes([data[place] ^ 1 << chance.randrange(8)]) + data[place + 1 :]

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from support.arrays import ARRAYS
 from support.commands import run_script
-from support.helpers import CPP, raises
+from support.helpers import CPP, flip_a_bit, raises
 from support.udfs import count_up, emit, fail_on_bad, pair, relay, same, through, zipped
 
 import dflowc as df
@@ -338,9 +338,7 @@ def test_damage_is_found_and_a_cut_keeps_what_came_before(tmp_path):
     for name in ("messages.bin", "dump.json", "code/graph.json", "code/apply/config.json"):
         good = (run / name).read_bytes()
         for place in chance.sample(range(len(good)), 150):
-            (run / name).write_bytes(
-                good[:place] + bytes([good[place] ^ 1 << chance.randrange(8)]) + good[place + 1 :]
-            )
+            (run / name).write_bytes(flip_a_bit(good, place, chance))
             with pytest.raises(df.DflowError, match=r"io\.parse|misconfig\.version"):
                 recorded(run, "same")[0].graph()
         (run / name).write_bytes(good)

@@ -14,7 +14,7 @@ import pytest
 from support.arrays import ARRAYS
 from support.cli import dflowc_here
 from support.commands import dflowc
-from support.helpers import contents, raises, unpack, write
+from support.helpers import contents, flip_a_bit, raises, unpack, write
 
 import dflowc as df
 from dflowc._testing import goldens
@@ -233,8 +233,7 @@ def test_damage_is_found_and_line_ends_are_none(command, tmp_path):
     for path in (gold / goldens.INDEX, next((gold / goldens.ARRAYS).iterdir())):
         good = path.read_bytes()
         for place in chance.sample(range(len(good) - 1), 150):
-            flipped = good[:place] + bytes([good[place] ^ 1 << chance.randrange(8)]) + good[place + 1 :]
-            for bad in (good[:place], flipped):
+            for bad in (good[:place], flip_a_bit(good, place, chance)):
                 path.write_bytes(bad)
                 with pytest.raises(df.DflowError, match=r"io\.parse|misconfig\.version"):
                     goldens.read_golden(gold)

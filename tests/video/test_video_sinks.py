@@ -34,12 +34,8 @@ def test_a_file_has_every_frame_at_its_rate_and_odd_sides_are_made_even(tmp_path
     with writing(tmp_path / name, 12.5, placement=placement).start() as run:
         list(run.map(frames))
     found = probe(tmp_path / name)
-    assert (found["codec_name"], found["width"], found["height"], found["r_frame_rate"]) == (
-        codec,
-        62,
-        48,
-        "25/2",
-    )
+    assert (found["codec_name"], found["r_frame_rate"]) == (codec, "25/2")
+    assert (found["width"], found["height"]) == (62, 48)
     assert float(found["duration"]) == pytest.approx(2.4, abs=0.01)
     assert np.abs(np.int16(decode(tmp_path / name, 48, 62))[:, :47, :61] - frames).mean() < 3
     assert len(reading(tmp_path / name).run()) == 30

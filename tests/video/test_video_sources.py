@@ -181,16 +181,6 @@ def test_a_demuxer_that_fails_at_once_is_heard_however_the_threads_race(tmp_path
             "reproduce: ffmpeg",
         ),
         (lambda: df.video.source("/dev/video9999"), "io.file_not_found", "/dev/video9999"),
-        (
-            lambda: df.video.source(f"rtsp://127.0.0.1:{free_port()}/x"),
-            "io.connection_failed",
-            "error from source",
-        ),
-        (
-            lambda: df.video.source(f"http://127.0.0.1:{free_port()}/x"),
-            "io.connection_failed",
-            "error from source",
-        ),
         (lambda: df.video.gst_source("nosuchsrc"), "build.plugin_missing", "nosuchsrc"),
         (lambda: df.video.gst_source("videotestsrc pattern=none"), "misconfig.option", "pattern"),
         (lambda: df.video.gst_source("audiotestsrc"), "misconfig.type", "link"),
@@ -206,6 +196,12 @@ def test_a_demuxer_that_fails_at_once_is_heard_however_the_threads_race(tmp_path
 def test_each_cause_has_its_code(wiring, code, fragment):
     with raises(code, fragment):
         df.graph(wiring).start()
+
+
+@pytest.mark.parametrize("scheme", ["rtsp", "http"])
+def test_a_port_where_nothing_listens_fails_the_start(scheme):
+    with raises("io.connection_failed", "error from source"):
+        reading(f"{scheme}://127.0.0.1:{free_port()}/x").start()
 
 
 def test_a_missing_decoder_and_a_barred_file_are_named(clip, tmp_path):

@@ -77,6 +77,10 @@ def set_argument(node, at, **fields):
     return lambda content: first_call(content, node)["arguments"][at].update(fields)
 
 
+def keep_arguments(node, count):
+    return lambda content: (call := first_call(content, node)).update(arguments=call["arguments"][:count])
+
+
 def set_proc(**fields):
     return lambda content: content["procs"][0].update(fields)
 
@@ -91,12 +95,7 @@ def set_proc(**fields):
         ("bundle-1", "graph.json", set_argument("elements", 0, stream=None), "constant for row"),
         ("bundle-1", "graph.json", set_argument("forward", 0, stream=None), "has no stream"),
         ("bundle-1", "graph.json", set_argument("Scale", 0, stream=None), "takes only streams"),
-        (
-            "bundle-1",
-            "graph.json",
-            lambda content: first_call(content, "gather").update(arguments=[]),
-            "0 inputs",
-        ),
+        ("bundle-1", "graph.json", keep_arguments("gather", 0), "0 inputs"),
         ("bundle-1", "elements/config.json", set_proc(generator=False), "its wrapper"),
         ("bundle-1", "forward/config.json", set_proc(queues=False), "its wrapper"),
         ("bundle-1", "Total/config.json", set_proc(outputs=[{}, {}]), "is damaged"),
@@ -108,12 +107,7 @@ def set_proc(**fields):
             lambda content: content["fused"].pop(),
             "the chain that was compiled",
         ),
-        (
-            "native-1",
-            "graph.json",
-            lambda content: first_call(content, "combine")["arguments"].pop(),
-            "its kernel",
-        ),
+        ("native-1", "graph.json", keep_arguments("combine", -1), "its kernel"),
     ],
 )
 def test_json_that_disagrees_with_a_library_or_a_pickle_is_refused(name, place, damage, words, tmp_path):

@@ -4,11 +4,9 @@ import csv
 import dataclasses
 import functools
 import io
-import operator
 import random
 
 import numpy as np
-import pytest
 from support.native import assert_like_numpy, graph_of
 from support.udfs import Row
 
@@ -60,37 +58,6 @@ def test_constants_and_helper_classes_compile():
         )
 
     assert_like_numpy(work, [Row], [np.float32([1, 2, 4])])
-
-
-SHARED, SHARED_BITS, SHARED_FILE = random.Random(0), np.random.PCG64(0), io.BytesIO(bytes(99))
-
-
-@functools.cache
-def cached_generator():
-    return np.random.default_rng(0)
-
-
-def reseeded():
-    generator = random.Random(0)
-    generator.seed()
-    return generator.random()
-
-
-VARYING = {
-    "no seed": lambda: np.random.default_rng(None).random(),
-    "no seed below": lambda: np.random.Generator(np.random.PCG64()).random(),
-    "shared bits": lambda: np.random.Generator(SHARED_BITS).random(),
-    "cached": lambda: cached_generator().random(),
-    "reseeded": reseeded,
-    "called from C": lambda: operator.methodcaller("random")(SHARED),
-    "shared file": lambda: SHARED_FILE.read(1)[0],
-}
-
-
-@pytest.mark.parametrize("read", VARYING.values(), ids=VARYING)
-def test_a_generator_that_does_not_start_the_same_is_refused(read):
-    [issue] = graph_of(lambda x: x + (read() < 0), Row).validate().issues
-    assert issue.code == "build.unsupported" and "every call" in issue.message
 
 
 def test_a_conversion_that_may_not_copy_fails_as_in_numpy():

@@ -5,9 +5,11 @@ import contextlib
 import cProfile
 import datetime
 import functools
+import io
 import itertools
 import json
 import logging
+import operator
 import os
 import queue
 import random
@@ -165,6 +167,20 @@ def count_in_array():
     return STATE.nested["totals"][0][0]
 
 
+SHARED, SHARED_BITS, SHARED_FILE = random.Random(0), np.random.PCG64(0), io.BytesIO(bytes(99))
+
+
+@functools.cache
+def cached_generator():
+    return np.random.default_rng(0)
+
+
+def reseeded():
+    generator = random.Random(0)
+    generator.seed()
+    return generator.random()
+
+
 VARYING = {
     "urandom": lambda: entropy(1)[0],
     "secrets": lambda: secrets.randbelow(9),
@@ -195,6 +211,13 @@ VARYING = {
     "slot": Slotted().step,
     "class": Slotted.step_shared,
     "array": count_in_array,
+    "no seed": lambda: np.random.default_rng(None).random(),
+    "no seed below": lambda: np.random.Generator(np.random.PCG64()).random(),
+    "shared bits": lambda: np.random.Generator(SHARED_BITS).random(),
+    "cached": lambda: cached_generator().random(),
+    "reseeded": reseeded,
+    "called from C": lambda: operator.methodcaller("random")(SHARED),
+    "shared file": lambda: SHARED_FILE.read(1)[0],
 }
 
 

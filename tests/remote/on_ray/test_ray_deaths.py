@@ -37,11 +37,8 @@ def test_a_crash_in_a_chain_fails_only_its_own_call_and_repeats_none(victim, siz
     with through(*stages, placement="ray", restarts=1).start() as run:
         results = list(run.map([np.full(size, number) for number in range(400)], return_exceptions=True))
     error = results.pop(150)
-    assert (error.code, error.report["signal"], error.node) == (
-        "runtime.executor_died",
-        "SIGABRT",
-        list(run.stats()["nodes"])[victim],
-    )
+    assert (error.code, error.report["signal"]) == ("runtime.executor_died", "SIGABRT")
+    assert error.node == list(run.stats()["nodes"])[victim]
     assert "in note" in str(error)
     rest = [*range(150), *range(151, 400)]
     if size == 1:
