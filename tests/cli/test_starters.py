@@ -25,7 +25,7 @@ def test_a_starter_passes_its_own_test_and_its_readme_is_true(tmp_path, name, fl
 
 
 def test_the_cpp_starter_has_a_compile_command_before_any_build(tmp_path):
-    dflowc("new", tmp_path, "--cpp")
+    dflowc_here("new", tmp_path, "--cpp")
     [entry] = json.loads((tmp_path / "build/compile_commands.json").read_text())
     assert entry["file"] == str(tmp_path / "smooth.cpp")
     result = execute(*entry["arguments"], "-fsyntax-only", "-Wextra", cwd=entry["directory"])
@@ -49,8 +49,9 @@ def test_any_name_will_do(tmp_path, name, monkeypatch):
     ],
     ids=["full", "file", "below a file", "long"],
 )
-def test_what_is_refused_changes_nothing(tmp_path, name, words):
+def test_what_is_refused_changes_nothing(tmp_path, name, words, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     notes = write(tmp_path / "notes", "mine")
-    result = dflowc("new", name, cwd=tmp_path)
+    result = dflowc_here("new", name)
     assert result.returncode == 1 and words in result.stderr and "Traceback" not in result.stderr
     assert list(tmp_path.iterdir()) == [notes] and notes.read_text() == "mine"

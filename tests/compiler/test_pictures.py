@@ -11,6 +11,7 @@ import numpy as np
 import photo_stats
 import prepare_photos
 import pytest
+from support.cli import dflowc_here
 from support.commands import dflowc
 from support.helpers import CPP, FIXTURES, ROOT, raises, write
 from support.udfs import relay
@@ -141,35 +142,35 @@ def test_a_graph_that_cannot_be_wired_has_no_picture():
 
 
 def test_show_and_check_take_a_file_or_a_bundle_and_all_its_graphs_or_one(tmp_path):
-    file, bundle = write(tmp_path / "two.py", TWO_GRAPHS), tmp_path / "bundle"
-    dflowc("build", file, "-o", bundle)
-    dot = dflowc("show", file, "--format", "dot").stdout
+    file, bundle = write(tmp_path / "two-graphs.py", TWO_GRAPHS), tmp_path / "bundle"
+    dflowc_here("build", file, "-o", bundle)
+    dot = dflowc_here("show", file, "--format", "dot").stdout
     assert dot.count("digraph") == 1 and {"first", "second"} <= set(labels(dot))
-    assert dflowc("show", bundle, "--format", "dot").stdout == dot
+    assert dflowc_here("show", bundle, "--format", "dot").stdout == dot
     for source in (file, bundle):
-        assert dflowc("show", source, "--graph", "first").stdout.startswith("graph first(x)\n  relay(x)")
-    assert dflowc("check", bundle).stdout == f"{bundle}: no issues\n"
-    assert "has nothing called 'third'" in dflowc("check", file, "--graph", "third").stderr
+        assert dflowc_here("show", source, "--graph", "first").stdout.startswith("graph first(x)\n  relay(x)")
+    assert dflowc_here("check", bundle).stdout == f"{bundle}: no issues\n"
+    assert "has nothing called 'third'" in dflowc_here("check", file, "--graph", "third").stderr
 
 
 def test_show_takes_a_model_archive():
-    dot = dflowc("show", FIXTURES / "model-1.tar.gz", "--format", "dot").stdout
+    dot = dflowc_here("show", FIXTURES / "model-1.tar.gz", "--format", "dot").stdout
     assert "ONNX model" in labels(dot)
 
 
 def test_show_says_why_it_cannot_draw(tmp_path):
-    file, no_graphviz = write(tmp_path / "two.py", TWO_GRAPHS), {"PATH": str(tmp_path)}
+    file, no_graphviz = write(tmp_path / "two-graphs.py", TWO_GRAPHS), {"PATH": str(tmp_path)}
     result = dflowc("show", file, "--format", "svg", env=no_graphviz)
     assert (result.returncode, result.stdout) == (1, "") and result.stderr.startswith("build.plugin_missing")
     assert "absent  graphviz optional" in dflowc("doctor", env=no_graphviz).stdout
     write(file, TWO_GRAPHS.partition("first =")[0])
-    assert "--graph" in dflowc("show", file, "--format", "dot").stderr
-    assert "relay" in labels(dflowc("show", file, "--format", "dot", "--graph", "relay").stdout)
+    assert "--graph" in dflowc_here("show", file, "--format", "dot").stderr
+    assert "relay" in labels(dflowc_here("show", file, "--format", "dot", "--graph", "relay").stdout)
 
 
 @pytest.mark.heavy
 def test_several_graphs_are_one_svg(tmp_path):
-    result = dflowc("show", write(tmp_path / "two.py", TWO_GRAPHS), "--format", "svg")
+    result = dflowc_here("show", write(tmp_path / "two-graphs.py", TWO_GRAPHS), "--format", "svg")
     assert result.stderr == "" and {"first", "second", "gather"} <= set(svg_texts(result.stdout))
 
 

@@ -239,8 +239,9 @@ def test_a_crash_in_close_is_raised():
 def stuck_driver(stuck):
     command = script_command(f"""
         import ctypes, os, signal
+        from dflowc._run import ending
         from support.udfs import same, through
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        ending.GRACE_SECONDS = 0.5
         def spin(_):
             print(os.getpid())
             {stuck}

@@ -259,7 +259,7 @@ def test_goldens_of_format_1_pass(tmp_path):
 )
 def test_a_failure_hides_nothing_of_another_source_with_the_same_id(tmp_path, wiring):
     source = write(
-        tmp_path / "two.py",
+        tmp_path / "two-sources.py",
         f"""
         import dflowc as df
 
@@ -274,6 +274,6 @@ def test_a_failure_hides_nothing_of_another_source_with_the_same_id(tmp_path, wi
         """,
     )
     arguments = ("test", source, "--golden", tmp_path / "golden")
-    assert dflowc(*arguments, "--update").returncode == 0
-    changed = dflowc(*arguments, "--set", "k=100")
+    assert dflowc_here(*arguments, "--update").returncode == 0
+    changed = dflowc_here(*arguments, "--set", "k=100")
     assert changed.returncode == 1 and "scale differs in transaction 2 of stream 1" in changed.stdout

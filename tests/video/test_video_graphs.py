@@ -120,7 +120,7 @@ def test_no_password_is_in_a_description_a_picture_or_a_generated_file(tmp_path)
     setting = ("--set", "url=rtsp://me:hunter2@camera.invalid/x")
     texts = [
         dflowc_here("show", source, *setting).stdout,
-        dflowc("show", source, "--format", "dot", *setting).stdout,
+        dflowc_here("show", source, "--format", "dot", *setting).stdout,
     ]
     assert dflowc_here("build", source, "--emit-only", "-o", tmp_path / "out", *setting).returncode == 0
     texts += [path.read_text() for path in (tmp_path / "out").rglob("*") if path.is_file()]
