@@ -18,7 +18,7 @@ from dflowc._udf.builtins import BuiltinCode
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
-# The placements that nodes get in turn.
+# For each --placement, the placements that a graph's nodes get in turn.
 MIXTURES = {
     "process": ("process",),
     "mixed": ("thread", "process"),
@@ -99,7 +99,7 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def healthy_runs(monkeypatch):
-    """Every run of every test must account for its transactions, and need no rescue."""
+    """Every run of every test must account for its transactions, and lose no wake-up (a "rescue")."""
     closed = []
 
     def noting(end):

@@ -40,7 +40,7 @@ def test_each_way_in_brings_its_callers_context():
         assert run.pull(timeout=PATIENCE).value == "push"
 
 
-def test_a_context_follows_its_transaction_through_items_and_across_orders():
+def test_a_context_follows_its_transaction_through_items_and_across_ordering_domains():
     graph = df.graph(lambda x, y: apply.options(replicas=2)(count_up(apply(pair(x, y), sum)), who))
     with graph.start() as run:
         for name in "ab":

@@ -135,7 +135,7 @@ def test_dtypes_beyond_the_plain_ones(annotation, good, bad):
             run(bad)
 
 
-def test_a_graph_s_own_annotation_refuses_at_the_door():
+def test_a_graph_s_own_annotation_refuses_a_value_before_it_is_admitted():
     @df.graph
     def graph(image: Image):
         return relay(image)

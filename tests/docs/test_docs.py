@@ -24,7 +24,7 @@ import dflowc as df
 from dflowc._launch.deploy import read_deploy
 from dflowc.compiler import ir
 
-# They need PyTorch or models, GStreamer, or gdb.
+# These blocks need PyTorch or models, GStreamer, or gdb.
 HEAVY = {("models.md", "python"), ("models.md", "sh"), ("video.md", "python"), ("cpp-api.md", "sh")}
 # They need a cluster, or print timings. Each of those tests takes the blocks from the page.
 ELSEWHERE = {
@@ -40,7 +40,7 @@ SHELL_PRELUDE = """
 
 
 def blocks_of(page):
-    """By language."""
+    """The page's code blocks, by language."""
     found = collections.defaultdict(list)
     for token in MarkdownIt().parse(page.read_text(encoding="utf-8")):
         if token.type in ("fence", "code_block"):

@@ -18,7 +18,7 @@ def in_python(count):
 
 
 def test_an_endless_cpp_source_does_not_starve_a_python_node(monkeypatch):
-    # Or any call that chances to be slow would bring a second worker.
+    # Otherwise one slow call would wake a second worker, which would hide the starvation.
     monkeypatch.setattr(lib.dfrt_next_tuning, "slow_call", 10**9)
 
     @df.graph

@@ -94,7 +94,7 @@ def test_a_starved_join_is_bounded_and_the_timeout_names_the_missing_input():
 
 @pytest.mark.parametrize("drop", [True, False])
 @pytest.mark.parametrize("limit", [{"timeout": 0.01}, {"max_cache": 2}])
-def test_align_gives_up_across_orders(limit, drop):
+def test_align_gives_up_across_ordering_domains(limit, drop):
     with df.graph(lambda a, b: pair.options(align=df.Align(**limit, drop=drop))(a, b)).start() as run:
         for value in "abc" if "max_cache" in limit else "a":
             run.push(value, input="a")
@@ -139,10 +139,10 @@ def test_align_gives_up_on_one_item_and_not_on_the_rest(drop):
         assert future.result() == [(0, None)] * (not drop) + [(1, 1), (2, 2)]
 
 
-@pytest.mark.parametrize("meet", [lambda x: pair(x, count_up(3)), lambda x: df.merge(x, emit([]))])
-def test_a_source_s_failure_keeps_its_place_below_a_meeting_of_orders(meet):
+@pytest.mark.parametrize("combine", [lambda x: pair(x, count_up(3)), lambda x: df.merge(x, emit([]))])
+def test_a_source_s_failure_keeps_its_place_below_a_cross_domain_join_or_merge(combine):
     gate = Gate()
-    with df.graph(lambda: apply(meet(apply(count_up(3), lambda x: 1 // (x - 1))), gate)).start() as run:
+    with df.graph(lambda: apply(combine(apply(count_up(3), lambda x: 1 // (x - 1))), gate)).start() as run:
         eventually(lambda: run.stats()["nodes"]["apply"]["calls"] == 3)
         gate.open()
         assert run.pull(timeout=PATIENCE).trans_id == 1

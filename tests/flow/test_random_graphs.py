@@ -19,7 +19,7 @@ from dflowc._binding.native import lib
 SEEDS = range(int(os.environ.get("DFLOWC_TEST_SEEDS", "150")))
 PROCESS_SEEDS = range(len(SEEDS), len(SEEDS) + int(os.environ.get("DFLOWC_TEST_PROCESS_SEEDS", "6")))
 RAY_SEEDS = range(1000, 1000 + int(os.environ.get("DFLOWC_TEST_RAY_SEEDS", "6")))
-# Each with the share of its nodes that executors run.
+# Each case is a seed, and the share of the graph's nodes that run in executors.
 CASES = [
     *((seed, 0) for seed in SEEDS),
     *((seed, (1, 0.5)[seed % 2]) for seed in PROCESS_SEEDS),
@@ -39,7 +39,7 @@ def outcome(function, *args):
 
 def check_empty(run):
     if any(run.stats()["debug"][key] for key in ("live_buffers", "live_messages")):
-        # An error and its traceback are a cycle.
+        # An error and its traceback form a reference cycle, which holds the failed call's inputs.
         gc.collect()
     assert run.stats()["debug"]["live_buffers"] == run.stats()["debug"]["live_messages"] == 0
 
@@ -50,8 +50,8 @@ def remote(request):
 
 
 @pytest.fixture(autouse=True)
-def vigilant(monkeypatch):
-    """The watchdog is to find a lost wake-up before the next message makes it good."""
+def quick_watchdog(monkeypatch):
+    """The watchdog must notice a lost wake-up before the next message hides it."""
     monkeypatch.setattr(lib.dfrt_next_tuning, "watchdog", 50_000)
 
 
@@ -69,7 +69,7 @@ def test_a_graph_that_answers(seed, share, remote):
     expected = [outcome(lambda x: second.interpret(first.interpret(x)), value) for value in values]
 
     graph = df.graph(lambda x: second.wire(first.wire(x)))
-    # Closed and not left: that would raise the failure of a transaction that was cancelled too late to prevent it.
+    # Leaving `with run` would raise the failure of a transaction that was cancelled too late, and close() does not.
     with contextlib.closing(graph.start(queue_depth=rng.choice([1, 2, 16]))) as run:
         futures = [run.submit(value, stream_id=rng.randrange(4)) for value in values]
         # Some are cancelled, which must not disturb the others.
@@ -86,7 +86,7 @@ def test_a_graph_of_sources_windows_and_queues(seed, share, remote):
     rng = random.Random(seed)
     count, rule = rng.randint(0, 50), Rule(rng.getrandbits(30))
     origin = rng.choice(["push", "source", "two sources", "two inputs", "merged sources"])
-    # A merge of orders interleaves them as they come, so nothing that depends on the order may follow it.
+    # Merged sources interleave unpredictably, so nothing that depends on their order may follow.
     is_ordered = origin != "merged sources"
     part_count = rng.randint(1, 4) if is_ordered else 1
     parts = [
@@ -121,7 +121,9 @@ def test_a_graph_of_sources_windows_and_queues(seed, share, remote):
     transactions = [(parts[0].interpret(value), False) for value in starts]
     for link, part in zip(links, parts[1:], strict=True):
         linked = interpret_window(transactions, link, rule) if link else interpret_queue(transactions)
-        transactions = [(part.interpret(value, is_carrier), is_carrier) for value, is_carrier in linked]
+        transactions = [
+            (part.interpret(value, is_flush_marker), is_flush_marker) for value, is_flush_marker in linked
+        ]
 
     with graph.start(queue_depth=rng.choice([1, 2, 16])) as run:
 

@@ -123,7 +123,7 @@ def test_a_native_function_is_traced_again_with_its_globals_as_they_are_now():
 
 
 def test_code_can_be_profiled_after_a_class_has_closed():
-    """Tracing a native function sets a profile function, and now follows the close of the run before."""
+    """Tracing a native function sets a profile function, and may come right after another run has closed."""
     script = """
         import sys
 

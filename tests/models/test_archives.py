@@ -29,7 +29,8 @@ BLUE = np.broadcast_to(np.uint8([0, 51, 255]), (20, 30, 3))
 
 
 @pytest.fixture(autouse=True)
-def nothing_is_left(tmp_path_factory, monkeypatch):
+def scratch(tmp_path_factory, monkeypatch):
+    """The folder in which archives are unpacked, so that a test can see that nothing is left."""
     monkeypatch.setattr(tempfile, "tempdir", str(scratch := tmp_path_factory.mktemp("scratch")))
     return scratch
 
@@ -52,7 +53,7 @@ def assert_blue(found):
     assert found[0]["score"] == pytest.approx(np.e / (1 + np.exp(0.2) + np.e))
 
 
-def test_a_classifier_whole_and_in_parts(mean_colour, tmp_path, nothing_is_left):
+def test_a_classifier_whole_and_in_parts(mean_colour, tmp_path, scratch):
     def use(model):
         assert_blue(model.run(BLUE))
         assert_blue(model.postprocess.run(model.inference.run(model.preprocess.run(BLUE))))
@@ -61,7 +62,7 @@ def test_a_classifier_whole_and_in_parts(mean_colour, tmp_path, nothing_is_left)
 
     use(df.Model(archive_of(mean_colour, COLOURS, tmp_path)))
     gc.collect()
-    assert list(nothing_is_left.iterdir()) == []
+    assert list(scratch.iterdir()) == []
     assert not names_a_private_module(tmp_path / "bundle")
     assert_blue(df.load(tmp_path / "bundle").run(BLUE))
 
@@ -95,7 +96,7 @@ def test_pack_and_run(mean_colour, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("fixture", versions_of("model"))
 def test_an_archive_of_each_format_version_still_runs(fixture):
-    """Each must never be made again."""
+    """The fixtures stand for what users have stored, so they are never made again."""
     assert_blue(df.Model(FIXTURES / f"{fixture}.tar.gz").run(BLUE))
 
 
@@ -125,7 +126,7 @@ def test_preprocessing_does_what_the_contract_says(tmp_path):
 
 
 def detector(folder, outputs, head):
-    """It gives the same outputs for any image. Its input is 100 high and 200 wide."""
+    """A model that gives the same outputs for any image. Its input is 100 high and 200 wide."""
     values = {
         name: np.asarray(value, getattr(value, "dtype", np.float32))[None] for name, value in outputs.items()
     }
@@ -232,14 +233,14 @@ def test_nms_agrees_with_opencv():
         (["format_version"], None, "lacks format_version"),
     ],
 )
-def test_a_contract_that_is_wrong_is_refused(mean_colour, tmp_path, nothing_is_left, place, value, problem):
+def test_a_contract_that_is_wrong_is_refused(mean_colour, tmp_path, scratch, place, value, problem):
     part = contract = copy.deepcopy(COLOURS)
     for key in place[:-1]:
         part = part[key]
     part[place[-1]] = value
     with raises("io.parse", problem):
         df.Model(archive_of(mean_colour, contract, tmp_path))
-    assert list(nothing_is_left.iterdir()) == []
+    assert list(scratch.iterdir()) == []
 
 
 def member(**fields):
@@ -265,15 +266,13 @@ def member(**fields):
         ({"contract.json": b"{,}"}, "as JSON: Expecting"),
     ],
 )
-def test_an_archive_that_is_unsafe_or_damaged_is_refused(
-    mean_colour, tmp_path, nothing_is_left, more, problem
-):
+def test_an_archive_that_is_unsafe_or_damaged_is_refused(mean_colour, tmp_path, scratch, more, problem):
     path = write_archive(
         tmp_path / "a.tar.gz", {"contract.json": COLOURS, "model.onnx": mean_colour.read_bytes(), **more}
     )
     with raises("io.parse", problem):
         df.Model(path)
-    assert list(nothing_is_left.iterdir()) == []
+    assert list(scratch.iterdir()) == []
 
 
 def test_a_file_that_is_cut_short_too_large_or_newer(mean_colour, tmp_path):

@@ -1,3 +1,5 @@
+"""`run.explain()`: what a stalled run waits for, and which node is the bottleneck."""
+
 import logging
 import os
 import re
@@ -25,7 +27,7 @@ def without_figures(text):
 
 
 def story(run):
-    """With the figures taken out, and whether it has lasted a second."""
+    """The opening lines of `explain()`, without their figures and hints. "stuck" reads as "waiting"."""
     lines = without_figures(run.explain().partition("\n\n")[0].replace("stuck:", "waiting:"))
     return [line for line in lines if not line.startswith("hint:")]
 
@@ -247,7 +249,7 @@ def verdict(
     full_output=0.0,
     **run_figures,
 ):
-    """On figures that are given, as they would be after 10 s: what a real run measures depends on the machine."""
+    """The advice for a run of 10 s with these figures, since measured ones would depend on the machine."""
     with graph.start() as run:
         run(np.zeros(2, np.float32))
     snapshot = explainer_of(run).snapshot()

@@ -1,3 +1,5 @@
+"""`trace=`: the trace file that Perfetto opens."""
+
 import collections
 import itertools
 import json
@@ -70,7 +72,7 @@ def test_items_and_the_members_of_a_batch_keep_their_transaction(tmp_path):
 
 
 @pytest.mark.any_placement
-def test_sources_junctions_and_queue_functions_are_traced(tmp_path):
+def test_sources_cross_domain_joins_and_queue_functions_are_traced(tmp_path):
     with df.graph(lambda: echo(pair(emit("ab"), emit("cd")))).start(trace=tmp_path / "t.json") as run:
         assert len(list(run)) == 2
     slices, tracks = read(tmp_path / "t.json")

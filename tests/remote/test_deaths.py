@@ -111,7 +111,7 @@ def test_an_idle_executor_s_death_fails_nothing_and_is_logged(caplog):
     assert "was killed by SIGKILL; starting it again" in caplog.text
 
 
-def test_a_group_s_death_is_laid_on_the_node_that_was_running():
+def test_a_group_s_death_is_blamed_on_the_node_that_was_running():
     with through(same, die_on_bad, group="g", **PROCESS).start() as run, raises(DIED) as caught:
         run("bad")
     assert caught.value.node == "die_on_bad"
@@ -340,5 +340,5 @@ def test_executors_are_killed_at_random_under_load_and_every_delivered_byte_is_r
         del result
         restarts = sum(node["restarts"] for node in stats_of_executors())
         assert failed == run.stats()["failed"] <= restarts + 1 and restarts > 0
-        # An error and its traceback are a cycle.
+        # An error and its traceback form a reference cycle, which holds the failed call's inputs.
         eventually(lambda: gc.collect() >= 0 and run.stats()["debug"]["used_bytes"] == 0)

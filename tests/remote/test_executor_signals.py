@@ -1,4 +1,4 @@
-"""Executors leave the signals that end a program to the driver, and their deaths are told truly."""
+"""Executors leave the signals that end a program to the driver, and the cause of a death is reported correctly."""
 
 import multiprocessing
 import os
@@ -14,7 +14,7 @@ import dflowc as df
 ENDING = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 
 
-def test_an_executor_outlives_them_from_its_first_instruction(monkeypatch):
+def test_an_executor_survives_these_signals_from_its_first_instruction(monkeypatch):
     class SignalledAtOnce(subprocess.Popen):
         def __init__(self, command, **options):
             super().__init__(command, **options)
@@ -29,7 +29,7 @@ def test_an_executor_outlives_them_from_its_first_instruction(monkeypatch):
         assert list(run.map(range(20))) == [pid] * 20
 
 
-def test_what_a_udf_starts_or_forks_is_still_ended_by_them():
+def test_what_a_udf_starts_or_forks_is_still_ended_by_these_signals():
     def end_children(_):
         program = subprocess.Popen(["sleep", "60"])
         program.terminate()

@@ -129,7 +129,7 @@ def test_a_source_that_is_blocked_for_good_does_not_hold_the_exit_up():
 
 @contextlib.contextmanager
 def running(program, until):
-    """Gives the process once it has printed a line that ends so."""
+    """Gives the process once it has printed a line that ends in `until`."""
     command = script_command(SINK + program)
     with started(command) as process:
         assert any(line.endswith(f"{until}\n") for line in process.stdout), process.stderr.read()

@@ -67,7 +67,7 @@ def test_without_a_with_block_the_loop_itself_raises_a_dead_source_at_its_end():
     assert got == [1, 2]
 
 
-def test_a_failed_close_is_no_bad_record():
+def test_a_failed_close_is_raised_even_with_errors_log():
     @df.pyflow
     class Upload:
         def __call__(self, x) -> None: ...

@@ -2,7 +2,7 @@
 
 import dflowc as df
 
-# No header of ours but the C ABI, so it compiles at once. It gives ANSWER as one byte.
+# It includes only the C ABI's header, which is quick to compile, and gives the macro ANSWER as one byte.
 CONSTANT = """
     #include <dflow/udf.h>
     static const dflow_api* api;

@@ -1,4 +1,4 @@
-"""The command in this process, which saves starting Python and lets a test lower a limit."""
+"""Runs the `dflowc` command in this process, which is quick and lets a test patch a limit, and reads its results."""
 
 import contextlib
 import copy

@@ -40,7 +40,7 @@ class Cluster:
         return self._cluster.address
 
     def add_host(self, name, *others, **options):
-        """It has one of each of these resources."""
+        """The new host has one unit of each custom resource in `name` and `others`."""
         self.caches[name] = self._folders.mktemp(name)
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("DFLOWC_CACHE_DIR", str(self.caches[name]))
@@ -75,7 +75,7 @@ def living_actors():
 
 
 def count_message_batches(monkeypatch):
-    """Those with calls in them that the driver sends, by mailbox."""
+    """Counts, for each actor, the message batches with calls in them that the driver sends."""
     from dflowc._remote.ray.message_batches import Mailbox
 
     counts, take = collections.Counter(), Mailbox.take

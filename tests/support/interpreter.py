@@ -23,7 +23,8 @@ def interpret_join(first, second, rule, is_optional):
     return {label: value for label, value in results.items() if label != WHOLE or value is not GAP}
 
 
-def interpret(kind, rule, inputs, is_carrier):
+def interpret(kind, rule, inputs, is_flush_marker):
+    """One node's output stream. A flush marker is a transaction that exists only to flush a window."""
     first = inputs[0]
     if kind in ("both", "either"):
         return interpret_join(*inputs, rule, kind == "either")
@@ -31,7 +32,7 @@ def interpret(kind, rule, inputs, is_carrier):
         items = (item for value in values_of(first) for item in rule.items(value))
         return dict(enumerate(item for item in items if item is not df.SKIP))
     if kind == "gather":
-        total = GAP if is_carrier and not values_of(first) else rule(*values_of(first))
+        total = GAP if is_flush_marker and not values_of(first) else rule(*values_of(first))
         return {} if total is GAP else {WHOLE: total}
     if kind == "merge":
         ordered = sorted(
@@ -43,13 +44,14 @@ def interpret(kind, rule, inputs, is_carrier):
 
 
 def interpret_window(transactions, size, rule):
+    """A window, and then `rule` over it. Each transaction is a value, and whether it is a flush marker."""
     members = []
-    for value, is_carrier in transactions:
+    for value, is_flush_marker in transactions:
         members += [] if value is df.SKIP else [value]
         if len(members) == size:
-            yield rule(*members), is_carrier
+            yield rule(*members), is_flush_marker
             members = []
         else:
-            yield df.SKIP, is_carrier
+            yield df.SKIP, is_flush_marker
     if members:
         yield rule(*members), True

@@ -56,7 +56,7 @@ def write_archive(path, members):
 
 
 def names_a_private_module(bundle):
-    """As a string of its pickle, which is how that imports one. A carried module's source may mention any."""
+    """Whether the bundle's pickle imports a private module of dflowc. A mention in bundled source does not count."""
     return (
         re.search(rb"\x8c.dflowc\._", (bundle / "build/objects.pickle").read_bytes(), re.DOTALL) is not None
     )

@@ -24,7 +24,7 @@ def graph_of(function, *specs, **options):
 
 
 def assert_identical(found, expected):
-    """In type, dtype, shape and bits, but for those of a NaN."""
+    """Compares type, dtype, shape and bits, except that all NaNs are equal."""
     if isinstance(expected, tuple):
         for pair in zip(found, expected, strict=True):
             assert_identical(*pair)

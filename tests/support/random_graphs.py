@@ -12,7 +12,7 @@ from support.interpreter import WHOLE, interpret
 
 @dataclass(frozen=True)
 class Rule:
-    """A function of its arguments that looks random."""
+    """A node's body: a hash of its arguments, which skips, fails or sleeps in the given shares of its calls."""
 
     salt: int
     skips: float = 0
@@ -38,7 +38,7 @@ def one(x, rule):
 
 @df.pyflow
 class Stateful:
-    """It also checks that each replica sees its transactions in order."""
+    """A class UDF, which also checks that each replica sees its transactions in order."""
 
     last = 0
 
@@ -94,12 +94,15 @@ def running_total(queue: df.Queue):
 
 
 def interpret_queue(transactions):
+    """What `running_total` gives, in the form that `interpret_window` uses."""
     return (
         (total, False) for total in running_total(value for value, _ in transactions if value is not df.SKIP)
     )
 
 
 class Part:
+    """A random graph from one stream to one. Each step is a node's kind, its rule, its inputs and its options."""
+
     def __init__(self, rng, share, kind, fails, *, has_ids_in_order=True):
         self.share, self.placement = share, kind
         self.replicas = rng.choice([1, 1, 2]) if kind == "ray" else None
@@ -107,7 +110,7 @@ class Part:
         # A merge's labels depend on what it happened to get, so nothing joins on them.
         joinable = [0]
         kinds = ["one", "in_list", "in_stack", "expand", "both", "either", "gather", "merge"]
-        # More that form chains.
+        # On Ray, favour plain calls, since those form chains from actor to actor.
         kinds += ["one"] * 6 if kind == "ray" else []
         for stream in range(1, rng.randint(2, 9)):
             kind = rng.choice(kinds + ["stateful"] * has_ids_in_order)
@@ -149,9 +152,9 @@ class Part:
                 streams.append(globals()[kind].options(**options)(*given, rule))
         return streams[-1]
 
-    def interpret(self, value, is_carrier=False):
+    def interpret(self, value, is_flush_marker=False):
         """Raises ValueError if the transaction fails."""
         streams = [{} if value is df.SKIP else {WHOLE: value}]
         for kind, rule, inputs, _ in self.steps:
-            streams.append(interpret(kind, rule, [streams[index] for index in inputs], is_carrier))
+            streams.append(interpret(kind, rule, [streams[index] for index in inputs], is_flush_marker))
         return streams[-1].get(WHOLE, df.SKIP)

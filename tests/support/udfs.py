@@ -16,7 +16,7 @@ import numpy as np
 
 import dflowc as df
 
-# For a wait that must succeed.
+# The timeout, in seconds, of a wait that must succeed.
 PATIENCE = 60
 PROCESS = {"placement": "process"}
 # A batch's timeout, so long that a test which waited for it would time out.
@@ -31,7 +31,7 @@ def relay(x):
 
 @df.pyflow
 def apply(x, function):
-    """Runs any function through one wrapper, so that a test compiles nothing."""
+    """Runs any function through one cached wrapper, so that a test compiles nothing."""
     return function(x)
 
 
@@ -104,7 +104,7 @@ class Journal:
 
 
 def catch_up():
-    """The gate's file is quicker than Ray. This waits for what the driver and its actors have sent each other."""
+    """Waits until the driver and its Ray actors have each other's messages, which a Gate's file would overtake."""
     from dflowc._remote.pool import _open_fleets
 
     for fleet in list(_open_fleets):
@@ -153,6 +153,7 @@ def evens(x):
 
 @df.pyflow
 def then(value, _after, function):
+    """As `apply`, but only once the node that gives `_after` has run."""
     return function(value)
 
 

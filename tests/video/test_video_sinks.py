@@ -1,3 +1,5 @@
+"""`file_sink` and `rtsp_sink`, checked with outside players."""
+
 import contextlib
 import os
 import signal

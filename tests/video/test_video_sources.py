@@ -1,3 +1,5 @@
+"""`df.video.source` and `gst_source`: files, HTTP and RTSP."""
+
 import itertools
 import logging
 import os

@@ -64,7 +64,7 @@ def test_a_mutated_bundle_is_refused_or_gives_the_right_result(bundle):
 @needs_fixture_machine
 @pytest.mark.parametrize("name", ["bundle-1", "native-1"])
 def test_a_mutated_bundle_of_version_1_is_refused_or_is_another_valid_graph(name, tmp_path):
-    """Its manifest has no digest of the JSON, so only the checks of each index and count protect the runtime."""
+    """Version 1's manifest has no digest of the JSON, so only the checks of each index and count protect the runtime."""
     results = [(label, graph.validate().ok) for label, graph in survivors(unpacked(name, tmp_path), 200)]
     assert len(results) < 40 and all(is_valid for _, is_valid in results), results
 

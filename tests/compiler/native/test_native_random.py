@@ -20,7 +20,7 @@ PROGRAMS = 12
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 DTYPES = ["bool", *INTEGERS, "uint8", "int32", "float16", "float32", "float32", "float32", "float64"]
 AXES = ["m", "n", "k", "m", "n", 1, 2, 3, 4, 9, 20]
-# The programs are written for the first.
+# The sizes m, n and k. Each program is valid for the first triple, and then runs on all.
 SIZES = [
     (5, 6, 10),
     (1, 1, 1),
