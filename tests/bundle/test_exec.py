@@ -12,7 +12,7 @@ from support.helpers import CPP
 from support.udfs import relay
 
 import dflowc as df
-from dflowc.compiler.ir import DTYPES
+from dflowc.compiler.specs import DTYPES
 
 Scale = df.cpp_udf(CPP / "scale.cpp", "Scale")
 Kit = df.cpp_udf(CPP / "kit.cpp", "Kit")

@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from support.helpers import FIXTURES, deploy_file, raises, write
+from support.helpers import FIXTURES, deploy_file, raises
 from support.udfs import through
 
 import dflowc as df
@@ -101,8 +101,9 @@ def test_a_bad_entry_is_refused_and_its_place_is_named(tmp_path, nodes, words):
     ],
 )
 def test_a_bad_file_is_refused(tmp_path, text, code, words):
+    (tmp_path / "deploy.json").write_text(text)
     with raises(code, words):
-        through(look).start(deploy=write(tmp_path / "deploy.json", text))
+        through(look).start(deploy=tmp_path / "deploy.json")
 
 
 def test_a_missing_file_is_refused(tmp_path):

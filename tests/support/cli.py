@@ -18,7 +18,8 @@ from support.helpers import contents
 
 
 def dflowc_here(*arguments):
-    command, output, errors = ["dflowc", *map(str, arguments)], io.StringIO(), io.StringIO()
+    command = ["dflowc", *map(str, arguments)]
+    output, errors = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2))
     with contextlib.ExitStack() as stack:
         for number in (signal.SIGTERM, signal.SIGHUP):
             stack.callback(signal.signal, number, signal.getsignal(number))
@@ -33,7 +34,8 @@ def dflowc_here(*arguments):
             pytest.raises(SystemExit) as end,
         ):
             main()
-    return subprocess.CompletedProcess(command, end.value.code, output.getvalue(), errors.getvalue())
+    printed = (stream.buffer.getvalue().decode() for stream in (output, errors))
+    return subprocess.CompletedProcess(command, end.value.code, *printed)
 
 
 def fails(result, *fragments, status=1):
