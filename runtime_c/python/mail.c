@@ -1,5 +1,5 @@
 // Parcels for other hosts, as Python values. A mailbox is given by its address.
-#include "remote/transport/mail.h"
+#include "remote/transport/mailbox.h"
 
 #include "array.h"
 

@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #include "harness.h"
-#include "remote/transport/mail.h"
+#include "remote/transport/mailbox.h"
 
 enum { STAGES = 3, LARGE = 10000, SOCKET = 100, MAX_OOB_PAYLOADS = DFRT_MAX_REMOTE_CALLS };
 
@@ -92,28 +92,29 @@ static void* send_batchs(void* argument) {
   return NULL;
 }
 
+static end to_driver = {.socket = SOCKET, .lock = PTHREAD_MUTEX_INITIALIZER};
+
 static void* run_node(void* argument) {
   fixture* f = argument;
   CHECK_EQUAL(dfrt_run_create(&f->graph, &f->run), DFLOW_OK);
   CHECK(dfrt_run_join(f->run, -1));
   dfrt_hosted_close(f->graph.address.channel);
-  dfrt_mailbox_flush_within(dfrt_remote_mailbox, 0);
+  dfrt_mailbox_flush_within(to_driver.mailbox, 0);
   return NULL;
 }
 
 static int be_executor(char** words) {
   static uint64_t journal[512];
   static fixture f;
-  static end self = {.socket = SOCKET, .lock = PTHREAD_MUTEX_INITIALIZER};
-  self.mailbox = dfrt_remote_executor_connect((uint32_t)atoi(words[0]), journal, sizeof journal);
+  to_driver.mailbox = dfrt_remote_executor_connect((uint32_t)atoi(words[0]), journal, sizeof journal);
   begin_graph(&f, 1);
   add_op(&f, "Add", atoi(words[1]), 0, NO_STREAM);
   f.nodes->is_distant = true;
   f.graph.address.channel = (uint32_t)atoi(words[2]);
   pthread_t sender, node;
-  CHECK_EQUAL(pthread_create(&sender, NULL, send_batchs, &self), 0);
+  CHECK_EQUAL(pthread_create(&sender, NULL, send_batchs, &to_driver), 0);
   for (letter* mail = calloc(1, sizeof *mail); move_letter(SOCKET, mail, false);) {
-    receive_oob_payloads(self.mailbox, mail);
+    receive_oob_payloads(to_driver.mailbox, mail);
     (mail->head.follower != 0 ? dfrt_remote_executor_deliver_forwarded : dfrt_remote_executor_deliver)(
         mail->records, mail->head.record_size);
     if (f.graph.address.offset != 0) continue;

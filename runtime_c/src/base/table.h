@@ -16,6 +16,11 @@ typedef struct dfrt_table {
   uint32_t first_free;  // `size` if there is none
 } dfrt_table;
 
+// The body may take the current item out of the table. `break` only ends the current item's turn.
+#define DFRT_EACH_IN_TABLE(type, item, table)                 \
+  for (uint32_t handle = 0; handle < (table)->size; handle++) \
+    for (type* item = dfrt_table_get(table, handle); item != NULL; item = NULL)
+
 // DFRT_NO_HANDLE if there is no memory.
 static inline uint32_t dfrt_table_add(dfrt_table* table, void* item) {
   if (table->first_free == table->size) {

@@ -1,9 +1,12 @@
-// The driver's side of executors. The run's lock guards it all, and every function expects it.
+// The driver's side of executors. The run's lock guards all of it, and every function here expects it held.
+//
+// The files are listed below from the bottom up, and each uses only those before it.
 #ifndef DFRT_DRIVER_H_
 #define DFRT_DRIVER_H_
 
 #include "memory/arena.h"
-#include "remote/transport/mail.h"
+#include "remote/transport/mailbox.h"
+#include "remote/transport/shm.h"
 
 struct dfrt_executor_manager {
   dfrt_run* run;
@@ -11,17 +14,15 @@ struct dfrt_executor_manager {
   dfrt_buffer* doorbell_block;
   dfrt_worker io_thread;  // it takes only the steps that run no user code and never wait
   bool has_thread;
-  bool is_driven;
+  bool is_driven;  // a thread is about to empty `ready`, so the I/O thread need not be woken
   atomic_bool is_woken;
-  // Read without the lock. None is freed before the run, and one that was released is used again.
+  // Read without the lock, so none is freed before the run. One that was released is reused.
   _Atomic(dfrt_executor*) executors;
-  _Atomic(dfrt_buffer*) forgotten;  // resident objects, which may be let go of on any thread
-  dfrt_list ready;
-  dfrt_list busy_channels;  // with calls that were sent ahead
-
-  // Of executors on other hosts.
+  _Atomic(dfrt_buffer*) released_refs;  // remote references whose executors have yet to be told
+  dfrt_list ready;                      // pipelined replicas that have work
+  dfrt_list busy_channels;              // those with pipelined calls in flight
+  uint64_t last_call_id;
   uint32_t last_mailbox;
-  uint64_t last_call_id;  // of a call
   dfrt_table forwarded_calls;
 };
 
@@ -29,32 +30,7 @@ static inline dfrt_doorbell* dfrt_io_doorbell(const dfrt_executor_manager* manag
   return manager->doorbell_block->bytes;
 }
 
-struct dfrt_executor {
-  dfrt_executor* next;
-  dfrt_executor_manager* manager;
-  dfrt_buffer* block;
-  dfrt_uplink_memory* memory;
-  dfrt_pipe pipe;
-  dfrt_codec codec;
-  dfrt_table leases;
-  dfrt_table channels;
-  uint32_t incarnation;
-  uint64_t completed_calls;
-  dfrt_lease_request wanted;
-  bool is_released;
-
-  dfrt_mailbox* mailbox;  // its own, while it is on another host; else NULL
-  dfrt_mailbox own_mailbox;
-  int64_t clock_lead;
-  bool is_untraceable;
-};
-
-#define DFRT_EACH_CHANNEL(channel, executor)                                                     \
-  for (uint32_t handle = 0; handle < (executor)->channels.size; handle++)                        \
-    for (dfrt_channel* channel = dfrt_table_get(&(executor)->channels, handle); channel != NULL; \
-         channel = NULL)
-
-// A record that is waiting for the thread that asked.
+// A decoded reply, which waits to be applied to its task.
 typedef struct dfrt_reply {
   dfrt_record_kind kind;
   dfrt_reply_record record;
@@ -68,108 +44,222 @@ typedef struct dfrt_lane {
   dfrt_lane_memory* memory;
   dfrt_pipe pipe;
   dfrt_reply reply;
-  dfrt_processor* processor;  // that is waiting for the reply, or NULL
+  dfrt_processor* processor;  // whose thread is blocked until `reply` comes, or NULL
   bool has_reply;
-  uint64_t reuse_ids[DFRT_REMEMBERED_INPUTS];  // of the reused message that each input was last sent
+  uint64_t reuse_ids[DFRT_REMEMBERED_INPUTS];  // by input: the reused message that the executor has cached
 } dfrt_lane;
 
+// A pipelined call in flight.
 typedef struct dfrt_slot {
   dfrt_task* task;
-  uint64_t id;                     // of a call to another host
+  uint64_t id;
   dfrt_forwarded_call* forwarded;  // or NULL
+  uint32_t claim;                  // an index into the lane's claims
   bool was_suspended;
   bool is_revoked;
   dfrt_reply reply;
 } dfrt_slot;
 
+// How the driver reaches an executor: see shm_transport.c and mailbox_transport.c.
+typedef struct dfrt_transport {
+  dfrt_codec codec;  // how payloads are lent; each executor has a copy, with its own pool and side
+  bool forwards_calls;
+  // Announces a channel that has just been attached.
+  void (*open)(dfrt_channel* channel);
+  // Sends the records in the lane's pipe.
+  void (*send)(dfrt_channel* channel, dfrt_lane* lane);
+  // Whether the executor has begun the call.
+  bool (*is_claimed)(const dfrt_channel* channel, const dfrt_slot* slot);
+  // Tells the executor that `slot->is_revoked` has changed.
+  void (*revoke)(dfrt_channel* channel, const dfrt_slot* slot);
+  // Repairs what an executor's death may have left half done.
+  void (*recover)(dfrt_executor_manager* manager);
+} dfrt_transport;
+
+// It outlives its process: a restart is a new incarnation of the same executor.
+struct dfrt_executor {
+  dfrt_executor* next;
+  dfrt_executor_manager* manager;
+  const dfrt_transport* transport;
+  dfrt_codec codec;
+  dfrt_table channels;
+  uint32_t incarnation;
+  uint64_t completed_calls;
+  bool is_released;
+
+  // For shared memory.
+  dfrt_buffer* block;  // holds `memory`
+  dfrt_uplink_memory* memory;
+  dfrt_pipe pipe;
+  dfrt_table leases;
+  dfrt_lease_request wanted;
+
+  // For another host.
+  dfrt_mailbox mailbox;
+  int64_t clock_offset;  // how far its monotonic clock is ahead of the driver's
+  bool is_journal_lost;  // so any call that it was sent may have begun
+};
+
+#define DFRT_EACH_CHANNEL(channel, executor) DFRT_EACH_IN_TABLE(dfrt_channel, channel, &(executor)->channels)
+
+static inline void dfrt_executor_set_transport(dfrt_executor* executor, const dfrt_transport* transport) {
+  executor->transport = transport;
+  executor->codec = transport->codec;
+  executor->codec.pool = executor->manager->run->pool;
+  executor->codec.side = executor;
+}
+
+// The driver's end of one replica in an executor.
 struct dfrt_channel {
-  dfrt_link link;  // while it is busy
+  dfrt_link link;  // in `busy_channels`
   dfrt_replica* replica;
-  dfrt_executor* executor;  // NULL while no process has it
+  dfrt_executor* executor;  // NULL while no process has the replica
   uint32_t handle;
-  dfrt_buffer* block;
+  dfrt_buffer* block;  // holds the lanes' memory
   dfrt_signal signal;
-  bool has_opened;  // in some process
+  bool has_opened;  // in any process so far
   bool is_closing;
   bool is_lost;        // its executor will not be started again
-  dfrt_fault refusal;  // why it did not open at first
+  dfrt_fault refusal;  // why its first start failed
   char* exit_reason;   // of its last executor
 
-  // Calls that were sent ahead, by their number. Those up to `answered` have their replies.
+  // A ring of pipelined calls, which only calls.c moves: collected <= answered <= sent.
   dfrt_slot* slots;
   uint64_t slot_mask;
   uint64_t sent;
   uint64_t answered;
   uint64_t collected;
+
+  // What credit.c reckons with.
   bool has_answered;
-  int64_t call_time;    // of late
+  int64_t call_time;    // a moving estimate
   uint64_t input_size;  // of the last call
   uint64_t output_size;
 
-  // On another host.
-  uint64_t begun_id;  // of the call that it is in, or 0
-  uint64_t credit;    // its part of the run's
-  uint64_t open_hops;
-  dfrt_list hops;       // of those, the ones that have their tasks
-  bool cannot_forward;  // it has given several messages for one call
+  // For another host.
+  uint64_t begun_id;    // of the call that is running, or 0
+  uint64_t credit;      // its share of the run's
+  uint64_t open_hops;   // of forwarded calls that will come here, or have come and are not yet collected
+  dfrt_list hops;       // those of them that have a task, in order
+  bool cannot_forward;  // a call has given something other than one plain message
 
   uint32_t lane_count;
   dfrt_lane lanes[];
 };
 
-static inline dfrt_slot* dfrt_slot_of(const dfrt_channel* channel, uint64_t place) {
-  return &channel->slots[place & channel->slot_mask];
+static inline bool dfrt_slot_may_have_begun(const dfrt_channel* channel, const dfrt_slot* slot) {
+  return channel->executor->is_journal_lost || channel->executor->transport->is_claimed(channel, slot);
 }
 
-// executor.c
-// Reads and acts on all that it has sent.
-void dfrt_executor_listen(dfrt_executor* executor);
-void dfrt_executor_read(dfrt_executor* executor, dfrt_pipe* records);
-// A buffer that stands for what has stayed there, or NULL.
-dfrt_buffer* dfrt_executor_name_remote_ref(dfrt_executor* executor, const dfrt_lease* lease);
-// Answers DFRT_BORROW, and releases the lock meanwhile.
-void dfrt_executor_lend(dfrt_executor* executor);
-// Takes the resident buffer.
-void dfrt_executor_forget(dfrt_buffer* remote_ref);
-// Whether it can read the message: an object is only where it was left.
-bool dfrt_executor_can_read(const dfrt_executor* executor, const dflow_msg* msg);
-// Gives back its memory; its struct stays.
-void dfrt_executor_clear(dfrt_executor* executor);
+// One replica's part in a forwarded call, after the first replica's.
+struct dfrt_hop {
+  dfrt_link link;  // in its channel's `hops`
+  dfrt_replica* replica;
+  dfrt_slot slot;
+  bool has_reply;
+};
 
-// hosts/distant.c
-void dfrt_executor_mail(dfrt_executor* executor, dfrt_record_kind kind, uint32_t channel, uint32_t lane,
-                        const void* body, size_t size);
+// One message's way along a chain. Its owner is first the slot of the first call, then that call's output,
+// then the next hop, and so on.
+struct dfrt_forwarded_call {
+  uint64_t id;
+  uint32_t handle;
+  uint32_t hop_count;
+  uint32_t next;  // the first hop that has not been collected
+  dfrt_txn* txn;
+  dfrt_hop hops[];
+};
+
+#define DFRT_EACH_OPEN_HOP(hop, forwarded)                    \
+  for (dfrt_hop* hop = (forwarded)->hops + (forwarded)->next; \
+       hop < (forwarded)->hops + (forwarded)->hop_count; hop++)
+#define DFRT_EACH_IN_CHAIN(member, head) \
+  for (const dfrt_stage* member = (head); member != NULL; member = member->follower)
+
+// reply.c
+// Returns false if the record is corrupt.
+bool dfrt_reply_decode(dfrt_reply* reply, dfrt_channel* channel, dfrt_record_kind kind, dfrt_cursor* body);
+// Makes up the reply to a call that will get none. If the call had begun, it fails with `exit_reason`.
+// Otherwise it will be sent again.
+void dfrt_reply_cut_off(dfrt_reply* reply, const dfrt_task* task, bool was_begun, const char* exit_reason);
+// Moves the outputs to the task, and the fault to its replica.
+void dfrt_reply_apply(dfrt_reply* reply, dfrt_task* task);
+void dfrt_reply_clear(dfrt_reply* reply);
+// Clears a reply that will not be collected because the run has halted, and reports its fault.
+void dfrt_slot_abandon(dfrt_slot* slot, dfrt_replica* replica);
 
 // channel.c
-// False if the record makes no sense.
-bool dfrt_channel_receive(dfrt_channel* channel, const dfrt_record* record, dfrt_cursor* body);
-// Parts it from its executor.
 void dfrt_channel_detach(dfrt_channel* channel);
-// Whether its executor had begun to close the node; and whether it was in any of its code.
-bool dfrt_channel_was_closing(const dfrt_channel* channel);
-bool dfrt_channel_is_in_code(const dfrt_channel* channel);
-// Before it is parted from a dead one: settles each call that was under way.
-void dfrt_channel_cut_off(dfrt_channel* channel, const char* exit_reason);
-bool dfrt_channel_may_have_begun(const dfrt_channel* channel, uint64_t id);
-void dfrt_slot_cut_off(dfrt_slot* slot, bool was_begun, const char* exit_reason);
 void dfrt_lane_flush(dfrt_channel* channel, dfrt_lane* lane);
 void dfrt_lane_send(dfrt_channel* channel, dfrt_lane* lane, dfrt_record_kind kind, const void* body,
                     size_t size);
-// Writes a call, to be flushed. False, with a fault, if an argument has died with an executor.
+// Encodes a call, without flushing it. Records a fault and returns false if an argument is a remote reference
+// whose executor has died.
 bool dfrt_lane_put_call(dfrt_channel* channel, dfrt_lane* lane, const dfrt_task* task,
                         dfrt_call_record record, const dfrt_forwarded_call* forwarded);
-// Moves it into the task and its node's fault.
-void dfrt_reply_apply(dfrt_reply* reply, dfrt_task* task);
-void dfrt_reply_clear(dfrt_reply* reply);
 
-// pipeline.c
-// How many calls the node's own queue lets it have under way.
-uint64_t dfrt_pipeline_window(const dfrt_replica* replica);
-// Tells its executor whether the call is still wanted: by the claim, or without one by mail.
-void dfrt_slot_revoke(dfrt_slot* slot, dfrt_replica* replica, const dfrt_task* task, atomic_uint* claim);
-// For a reply that will not be collected.
-void dfrt_slot_abandon(dfrt_slot* slot, dfrt_replica* replica);
-// When its executor has let go of the node.
-void dfrt_pipeline_clear(dfrt_replica* replica);
+// remote_ref.c
+// Returns NULL if there is no memory.
+dfrt_buffer* dfrt_remote_ref_create(dfrt_executor* executor, const dfrt_lease* lease);
+// Tells the executors which remote references have been released.
+void dfrt_remote_refs_flush(dfrt_executor_manager* manager);
+
+// chain.c
+// Called before the stage takes its next message. It does nothing unless the stage is a chain's head.
+void dfrt_chain_try_to_open(dfrt_stage* head);
+// Whether the stage heads a chain that will open once it is empty, and so must take no more messages.
+bool dfrt_chain_is_draining(const dfrt_stage* head);
+
+// credit.c
+// Whether the replica may be sent another call.
+bool dfrt_has_credit(const dfrt_replica* replica);
+// Called after a step of a replica on another host, which may have freed credit or emptied its chain.
+void dfrt_credit_update(dfrt_replica* replica);
+
+// forwarding.c
+// Completes the tag. Returns NULL, and fails the run, if there is no memory.
+dfrt_forwarded_call* dfrt_forwarded_begin(const dfrt_task* task, dfrt_call_tag* tag);
+// Called once the slot's reply has been applied. Hands the forwarded call to the task's output, or frees it.
+void dfrt_forwarded_advance(dfrt_slot* slot);
+// Stores the reply in its hop, and consumes it.
+void dfrt_forwarded_receive(dfrt_channel* channel, dfrt_reply* reply);
+// Gives up on the channel's unanswered hops with ids up to `fence`. `exit_reason` is set if its executor
+// died.
+void dfrt_forwarded_abandon(dfrt_channel* channel, uint64_t fence, const char* exit_reason);
+// Abandons the replies in the hops of a replica that has closed.
+void dfrt_forwarded_clear(dfrt_replica* replica);
+void dfrt_forwarded_free(dfrt_executor_manager* manager);
+
+// calls.c
+// Encodes a pipelined call, without flushing it. Returns false if its replica has a fault or the run failed.
+bool dfrt_calls_send(dfrt_task* task);
+// Matches a reply to its call. Returns false if the record is corrupt, or no call is waiting.
+bool dfrt_calls_receive(dfrt_channel* channel, const dfrt_record* record, dfrt_cursor* body);
+// Whether the oldest pipelined call has its reply. If so, dfrt_calls_collect() removes it.
+bool dfrt_calls_have_reply(const dfrt_channel* channel);
+dfrt_slot* dfrt_calls_collect(dfrt_channel* channel);
+// Whether the executor may have begun a call that it has not answered.
+bool dfrt_calls_are_running(const dfrt_channel* channel);
+// Gives every unanswered call a reply, after the executor's death and before the channel is detached.
+void dfrt_calls_cut_off(dfrt_channel* channel, const char* exit_reason);
+// Abandons the pipelined calls of a replica that has closed.
+void dfrt_calls_clear(dfrt_replica* replica);
+
+// pipeline.c and proxy.c serve only the rest of the runtime.
+
+// dispatch.c
+// Acts on every complete record in the pipe. A corrupt one fails the run.
+void dfrt_dispatch_records(dfrt_executor* executor, dfrt_pipe* pipe);
+
+// shm_transport.c. Nothing here uses mailbox_transport.c, which the host program selects.
+extern const dfrt_transport dfrt_shm_transport;
+// Dispatches whatever is in the executor's ring.
+void dfrt_shm_poll(dfrt_executor* executor);
+// Answers the executor's request for leases, and releases the lock meanwhile.
+void dfrt_shm_grant_leases(dfrt_executor* executor);
+
+// executor.c. Above it is manager.c.
+// Releases all that its process held, and starts a new incarnation.
+void dfrt_executor_clear(dfrt_executor* executor);
 
 #endif  // DFRT_DRIVER_H_

@@ -1,12 +1,12 @@
-// Stands in for the code of a node that an executor runs. The node's own worker sends one call and waits for
-// its reply, so to the rest of the runtime it is like any other.
+// Blocking calls. A proxy stands in for the code of a replica that an executor runs: the replica's own worker
+// sends one call and waits for the reply, so the rest of the runtime sees an ordinary UDF.
 #include "remote/driver/driver.h"
 
 static dfrt_lane* lane_of(const dfrt_task* task) {
   return &task->replica->channel->lanes[dfrt_task_processor(task)->own_worker->lane];
 }
 
-static void wait_for_news(dfrt_channel* channel) {
+static void wait_on_channel(dfrt_channel* channel) {
   dfrt_wait(&channel->signal, &channel->replica->run->lock, DFRT_NEVER);
 }
 
@@ -28,14 +28,14 @@ void dfrt_proxy_close(dfrt_replica* replica) {
   for (uint32_t index = 0; index < channel->lane_count && channel->executor != NULL; index++)
     dfrt_lane_send(channel, &channel->lanes[index], DFRT_CLOSE, NULL, 0);
   while (channel->executor != NULL) dfrt_sleep(&channel->signal, &replica->run->lock, DFRT_NEVER);
-  dfrt_pipeline_clear(replica);
+  dfrt_calls_clear(replica);
 }
 
 static dfrt_reply await_reply(const dfrt_task* task) {
   dfrt_channel* channel = task->replica->channel;
   dfrt_lane* lane = lane_of(task);
   lane->processor = dfrt_task_processor(task);
-  while (!lane->has_reply) wait_for_news(channel);
+  while (!lane->has_reply) wait_on_channel(channel);
   const dfrt_reply reply = lane->reply;
   lane->reply = (dfrt_reply){0};
   lane->has_reply = false;
@@ -44,11 +44,12 @@ static dfrt_reply await_reply(const dfrt_task* task) {
 }
 
 static dfrt_reply cut_off(const dfrt_channel* channel) {
-  const char* exit_reason = channel->exit_reason != NULL ? channel->exit_reason : "";
-  return (dfrt_reply){.kind = DFRT_CUT_OFF, .fault = {DFLOW_E_EXECUTOR_DIED, strdup(exit_reason), NULL}};
+  dfrt_reply reply;
+  dfrt_reply_cut_off(&reply, NULL, true, channel->exit_reason != NULL ? channel->exit_reason : "");
+  return reply;
 }
 
-// A call that a dead executor never began waits for the next.
+// If the executor dies before it begins the call, the call is sent again after the restart.
 static dfrt_reply send_call(dfrt_task* task) {
   dfrt_replica* replica = task->replica;
   dfrt_channel* channel = replica->channel;
@@ -56,7 +57,7 @@ static dfrt_reply send_call(dfrt_task* task) {
   dfrt_lane* lane = lane_of(task);
   for (;;) {
     while (replica->is_down && dfrt_replica_is_wanted(replica) && !processor->is_cut_off)
-      wait_for_news(channel);
+      wait_on_channel(channel);
     if (replica->is_down || processor->is_cut_off ||
         !dfrt_lane_put_call(channel, lane, task, (dfrt_call_record){.is_resumed = processor->has_yielded},
                             NULL)) {
@@ -68,7 +69,7 @@ static dfrt_reply send_call(dfrt_task* task) {
   }
 }
 
-// Does for a queue proc what it would have done itself, and gives its next reply.
+// Performs a queue proc's dequeue or send on its behalf, answers it, and returns its next reply.
 static dfrt_reply serve_request(dfrt_task* task, dfrt_reply request) {
   dfrt_replica* replica = task->replica;
   dfrt_channel* channel = replica->channel;
@@ -89,7 +90,7 @@ static dfrt_reply serve_request(dfrt_task* task, dfrt_reply request) {
   dfrt_worker_leave_python(processor->own_worker);
 
   dfrt_acquire(&replica->run->lock);
-  // With the node's fault, the end of the stream makes the proc return, and then fails the run.
+  // Ending the stream makes the proc return, and the fault that is recorded then fails the run.
   if (!is_readable) code = DFLOW_E_CLOSED;
   if (!processor->is_cut_off) {
     dfrt_pipe_begin(&lane->pipe, DFRT_ANSWER, 0, 0);
@@ -100,7 +101,7 @@ static dfrt_reply serve_request(dfrt_task* task, dfrt_reply request) {
   }
   dfrt_msg_release(msg);
   if (processor->is_cut_off) return cut_off(channel);
-  // The claim may be that of a call that was made meanwhile.
+  // The proc has begun whatever the claim says, since another call may have reset that meanwhile.
   const dfrt_reply reply = await_reply(task);
   return reply.kind == DFRT_NOT_BEGUN ? cut_off(channel) : reply;
 }

@@ -1,8 +1,4 @@
-// What waits to be carried to another host, and the large payloads that have come from one.
-#include "remote/transport/mail.h"
-
-// The driver's keys have no sender.
-#define KEY_BITS 40
+#include "remote/transport/mailbox.h"
 
 static void free_oob_payloads(dfrt_list* oob_payloads) {
   for (dfrt_oob_payload* each; (each = dfrt_list_pop(oob_payloads)) != NULL; free(each))
@@ -20,7 +16,7 @@ void dfrt_mailbox_reset(dfrt_mailbox* mailbox, uint32_t id) {
   dfrt_message_batch_clear(&mailbox->batch);
   free_oob_payloads(&mailbox->arrived);
   mailbox->id = id;
-  mailbox->last_key = mailbox == dfrt_remote_mailbox ? (uint64_t)id << KEY_BITS : 0;
+  mailbox->last_key = 0;
   mailbox->due = DFRT_NEVER;
 }
 
@@ -36,14 +32,6 @@ void dfrt_mailbox_flush_within(dfrt_mailbox* mailbox, double delay) {
   dfrt_acquire(mailbox->lock);
   dfrt_mailbox_set_due(mailbox, dfrt_deadline_in(delay));
   dfrt_unlock(mailbox->lock);
-}
-
-void dfrt_mailbox_put(dfrt_mailbox* mailbox, dfrt_record_kind kind, uint32_t channel, uint32_t lane,
-                      const void* body, size_t size) {
-  dfrt_pipe* pipe = &mailbox->batch.records;
-  dfrt_pipe_begin(pipe, (uint16_t)kind, channel, lane);
-  if (size > 0) dfrt_put(pipe, body, size);
-  dfrt_pipe_end(pipe);
 }
 
 bool dfrt_mailbox_take(dfrt_mailbox* mailbox, double timeout, dfrt_message_batch* batch) {
@@ -108,7 +96,7 @@ bool dfrt_mailbox_receive(dfrt_mailbox* mailbox, uint64_t key, dfrt_buffer* buff
   return is_added;
 }
 
-dfrt_buffer* dfrt_mailbox_claim(dfrt_mailbox* mailbox, uint64_t key) {
+dfrt_buffer* dfrt_mailbox_take_payload(dfrt_mailbox* mailbox, uint64_t key) {
   DFRT_EACH(dfrt_oob_payload, each, &mailbox->arrived) {
     if (each->key != key) continue;
     dfrt_buffer* buffer = each->buffer;

@@ -1,20 +1,19 @@
-// Messages in records. A small payload is copied, and a large one is named.
+#include "remote/wire/codec.h"
+
 #include <inttypes.h>
 
-#include "remote/wire/protocol.h"
-
-// Lists in lists, which bounds the reader's stack.
+// Limits how deeply lists nest, which bounds the decoder's stack.
 #define MAX_NESTING 256
 
 typedef enum form { WITHOUT_DATA, COPIED, LENT, ITEMS } form;
 
-// Then come its shape, its extras, its annex, and by its form: the bytes; a loan; or the items.
+// It is followed by the shape, the extras, the annex and, according to `form`, bytes, a lease or items.
 typedef struct header {
   dflow_meta meta;
   uint64_t size;      // or the number of items
   uint64_t reuse_id;  // or 0
   uint32_t extras_size;
-  uint32_t annex_size;  // and 1, if it has one
+  uint32_t annex_size;  // plus 1; 0 if there is no annex
   uint32_t own_meta;
   int32_t type;
   uint8_t form;
@@ -93,7 +92,7 @@ bool dfrt_make_portable(dfrt_worker* worker, dfrt_replica* replica, dflow_msg* m
     return true;
   }
   if (!convert(worker, replica, msg, keeps_objects)) return false;
-  // Another replica may have done the same meanwhile.
+  // Keep the result for the join's other calls, unless another replica has done so meanwhile.
   dflow_msg *kept = msg->reuse != NULL ? dfrt_msg_clone(msg->pool, msg) : NULL, *none = NULL;
   if (kept != NULL && !atomic_compare_exchange_strong(&msg->reuse->portable, &none, kept))
     dfrt_msg_release(kept);
@@ -109,8 +108,7 @@ static form form_of(const dfrt_codec* codec, const dflow_msg* msg) {
   return has_bytes && msg->payload.size <= codec->copied_bytes ? COPIED : LENT;
 }
 
-// An item has one holder, its list, however many readers that list has. So `is_in_shared_list` tells of
-// those.
+// An item's only holder is its list, so `is_in_shared_list` must say whether the list has other readers.
 static void put_message(dfrt_pipe* pipe, const dfrt_codec* codec, const dflow_msg* msg,
                         bool is_in_shared_list) {
   const bool has_other_readers = is_in_shared_list || (msg->buffer != NULL && !dfrt_msg_is_private(msg));
@@ -147,7 +145,7 @@ void dfrt_put_message(dfrt_pipe* pipe, const dfrt_codec* codec, const dflow_msg*
   put_message(pipe, codec, msg, false);
 }
 
-// Reading goes on after a lack of memory, so that every loan in the record is seen and returned.
+// Decoding goes on after an allocation fails, so that every lease in the record is seen and returned.
 typedef struct reading {
   dfrt_cursor* cursor;
   const dfrt_codec* codec;
@@ -178,7 +176,7 @@ static dfrt_buffer* get_lease(reading* state, uint64_t size, uint64_t* offset) {
   return buffer;
 }
 
-static bool is_sensible(const header* head, size_t left) {
+static bool is_valid(const header* head, size_t left) {
   const bool has_bytes = head->type == DFLOW_MSG_TENSOR || head->type == DFLOW_MSG_RAW ||
                          head->type == DFLOW_MSG_OBJECT || head->type >= DFLOW_MSG_USER;
   const bool has_its_form = head->type == DFLOW_MSG_TENSOR_LIST
@@ -193,7 +191,7 @@ static dflow_msg* get_message(reading* state, int nesting) {
   header head;
   int64_t shape[DFLOW_MAX_RANK];
   state->is_damaged |= nesting > MAX_NESTING || !dfrt_get(state->cursor, &head, sizeof head) ||
-                       !is_sensible(&head, state->cursor->left) ||
+                       !is_valid(&head, state->cursor->left) ||
                        (head.rank > 0 && !dfrt_get(state->cursor, shape, (size_t)head.rank * sizeof *shape));
   if (state->is_damaged) return NULL;
   dfrt_buffer* extras = head.extras_size > 0 ? get_copy(state, head.extras_size) : NULL;
@@ -223,7 +221,7 @@ static dflow_msg* get_message(reading* state, int nesting) {
   msg->marks = head.marks;
   msg->host_kind = head.host_kind;
   msg->is_shared = head.is_shared;
-  // The driver has only a name for the object, and finds out itself whether that has other readers.
+  // Not for the driver, which holds only a remote reference and counts its readers itself.
   msg->is_handed_over = head.is_handed_over && buffer != NULL && buffer->storage == DFRT_HOSTED;
   msg->extras = extras;
   msg->annex = annex;

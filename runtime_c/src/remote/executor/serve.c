@@ -1,70 +1,43 @@
-// One thread of a hosted node: it reads its lane, makes each call and replies.
-#include "remote/executor/guest.h"
+// One thread of a hosted replica: it reads its lane, runs each call and replies.
+//
+// Unless a comment says otherwise, functions here hold the run's lock, which only this replica's threads use.
+#include "remote/executor/executor.h"
 
-typedef struct lane {
-  dfrt_worker* worker;
-  dfrt_replica* replica;
-  dfrt_lane_memory* memory;
-  dfrt_pipe pipe;
-  dfrt_codec codec;
-  uint32_t waiting_records;  // that have been taken from the ring
-  uint64_t failed_sequence;
-  dfrt_readers readers;
-  bool cannot_forward;
-  bool is_closed;
-} lane;
+static _Thread_local dfrt_hosted_lane* own_lane;
 
-static _Thread_local lane* own_lane;
+static bool has_data(const void* ring) { return dfrt_ring_has_data(ring); }
 
-// Everything here runs with the run's lock, which only a node's threads share, unless it says otherwise.
-
-static uint32_t channel_of(const lane* self) { return self->replica->run->graph->address.channel; }
-
-static void send_up(const lane* self, dfrt_record_kind kind, const void* body, size_t size) {
-  dfrt_pipe* pipe = dfrt_uplink_begin(kind, channel_of(self), 0);
-  if (size > 0) dfrt_put(pipe, body, size);
-  dfrt_uplink_end(false);
-  dfrt_uplink_flush();
-}
-
-static bool has_news(const void* ring) { return dfrt_ring_has_news(ring); }
-
-static void count_waiting_records(lane* self) {
+static void count_waiting_records(dfrt_hosted_lane* self) {
   dfrt_pipe rest = self->pipe;
   dfrt_record record;
   dfrt_cursor body;
   for (self->waiting_records = 0; dfrt_pipe_next(&rest, &record, &body);) self->waiting_records++;
 }
 
-static dfrt_record_kind next_record(lane* self, dfrt_cursor* body) {
+static dfrt_record_kind next_record(dfrt_hosted_lane* self, dfrt_cursor* body) {
   dfrt_record record;
   while (!dfrt_pipe_next(&self->pipe, &record, body)) {
     if (self->pipe.is_broken)
-      dfrt_uplink_give_up("the executor has run out of memory, or a UDF has overwritten its ring");
-    if (!has_news(&self->memory->ring)) {
+      dfrt_uplink_die("the executor has run out of memory, or a UDF has overwritten its ring");
+    if (!has_data(&self->memory->ring)) {
       dfrt_unlock(&self->replica->run->lock);
       dfrt_worker_leave_python(self->worker);
-      dfrt_uplink_set_backlog(DFRT_IDLE);
-      dfrt_doorbell_await(&self->memory->doorbell, has_news, &self->memory->ring, dfrt_spin_time());
+      dfrt_uplink_go_idle();
+      dfrt_doorbell_await(&self->memory->doorbell, has_data, &self->memory->ring);
       dfrt_acquire(&self->replica->run->lock);
     }
-    const bool has_made_room = dfrt_pipe_fill(&self->pipe);
-    if (has_made_room && dfrt_remote_mailbox != NULL) {
-      dfrt_remote_executor_refill(channel_of(self), self->worker->lane);
-    } else if (has_made_room) {
-      send_up(self, DFRT_ROOM, NULL, 0);
-    }
+    if (dfrt_ring_read(&self->memory->ring, &self->pipe)) dfrt_uplink.transport->refill(self);
     count_waiting_records(self);
   }
-  dfrt_uplink_set_backlog(--self->waiting_records);
+  dfrt_backlog = --self->waiting_records;
   return record.kind;
 }
 
-// NULL, with a fault, if there is no room for it or it was lost.
-static dflow_msg* get_message(lane* self, dfrt_cursor* body) {
+// Records a fault and returns NULL if there is no memory, or the payload was lost.
+static dflow_msg* get_message(dfrt_hosted_lane* self, dfrt_cursor* body) {
   dflow_msg* msg;
   const dflow_code code = dfrt_get_message(body, &self->codec, &msg);
-  if (code == DFLOW_E_VERSION) dfrt_uplink_give_up("a UDF has overwritten the executor's ring");
+  if (code == DFLOW_E_VERSION) dfrt_uplink_die("a UDF has overwritten the executor's ring");
   if (msg != NULL && msg->host_kind == DFRT_HOST_UNSTACKED) msg = dfrt_batch_stack(self->replica, msg);
   if (code == DFLOW_E_EXECUTOR_DIED) {
     dfrt_replica_fail(self->replica, code, DFRT_LOST_PAYLOAD, NULL);
@@ -94,7 +67,7 @@ static bool has_portable_outputs(const dfrt_task* task) {
   return true;
 }
 
-static void make_reply_portable(lane* self, dfrt_task* task) {
+static void make_reply_portable(dfrt_hosted_lane* self, dfrt_task* task) {
   dfrt_replica* replica = self->replica;
   dfrt_fault* fault = &replica->fault;
   if (fault->code == DFLOW_OK && has_portable_outputs(task)) return;
@@ -115,33 +88,33 @@ static void make_reply_portable(lane* self, dfrt_task* task) {
   if (fault->code != DFLOW_OK) dfrt_task_discard_staged(task);
 }
 
-// The call that is being replied to, if it is on a trip.
+// What a reply must carry in order to be forwarded as a call.
 typedef struct route {
   uint64_t sequence;
   const void* hops;
 } route;
 
-// Only one plain message is one call of the next node. After anything more, the later ones must not overtake.
-static dfrt_forwarding prepare_to_forward(lane* self, const dfrt_task* task, int32_t status) {
+// Only a single plain message can be forwarded as one call. After any other output this lane stops
+// forwarding, since later messages would overtake that one on its way through the driver.
+static dfrt_forwarding prepare_to_forward(dfrt_hosted_lane* self, const dfrt_task* task, int32_t status) {
   dflow_msg* msg = dfrt_list_first(task->staged);
   if (msg == NULL || status != DFLOW_STATUS_OK) return DFRT_NOT_FORWARDED;
   self->cannot_forward |= task->staged->count > 1 || msg->marks & (DFRT_MARK_PLACED | DFRT_MARK_SKIP);
   if (self->cannot_forward) return DFRT_CANNOT_FORWARD;
-  // The driver does the same, and must still know which fields are the message's own.
+  // The driver fills in its own copy too, so it must still know which fields the UDF has set.
   const uint32_t own_meta = msg->own_meta;
   dfrt_msg_inherit(msg, &task->lead->meta, task->lead->extras);
   msg->own_meta = own_meta;
   return DFRT_FORWARDED;
 }
 
-static void put_outputs(lane* self, dfrt_pipe* pipe, const dfrt_task* task, uint32_t follower) {
+static void put_outputs(dfrt_hosted_lane* self, dfrt_pipe* pipe, const dfrt_task* task, uint32_t follower) {
   const dfrt_call_desc* desc = task->stage->desc;
   for (uint32_t output = 0; output < desc->output_count; output++) {
-    if (dfrt_remote_mailbox != NULL) {
-      const bool bypasses = desc->bypasses_driver != NULL && desc->bypasses_driver[output];
-      self->readers = (dfrt_readers){task, !bypasses, bypasses && keeps_objects(task, output), follower};
-      self->codec.copied_bytes = self->readers.is_here ? DFRT_INLINE_BYTES : DFRT_REMOTE_INLINE_BYTES;
-    }
+    const bool bypasses = desc->bypasses_driver != NULL && desc->bypasses_driver[output];
+    self->readers = (dfrt_readers){task, !bypasses, bypasses && keeps_objects(task, output), follower};
+    self->codec.copied_bytes =
+        self->readers.is_here ? DFRT_INLINE_BYTES : dfrt_uplink.transport->codec.copied_bytes;
     DFRT_EACH(dflow_msg, msg, &task->staged[output]) {
       dfrt_put(pipe, &output, sizeof output);
       dfrt_put_message(pipe, &self->codec, msg);
@@ -149,9 +122,9 @@ static void put_outputs(lane* self, dfrt_pipe* pipe, const dfrt_task* task, uint
   }
 }
 
-// Writes the record, with all that the task has staged and its node's fault, and lets go of those.
-static void put_reply(lane* self, dfrt_record_kind kind, dfrt_task* task, dfrt_reply_record record,
-                      route onward) {
+// Encodes a reply with the task's staged outputs and the replica's fault, and then releases both.
+static void put_reply(dfrt_hosted_lane* self, dfrt_record_kind kind, dfrt_task* task,
+                      dfrt_reply_record record, route onward) {
   dfrt_fault* fault = &self->replica->fault;
   const uint32_t output_count = task->stage->desc->output_count;
   make_reply_portable(self, task);
@@ -174,8 +147,8 @@ static void put_reply(lane* self, dfrt_record_kind kind, dfrt_task* task, dfrt_r
 
   if (record.tag.hops_left > 0) record.forwarding = (uint8_t)prepare_to_forward(self, task, record.status);
 
-  dfrt_pipe* pipe = dfrt_uplink_begin(kind, channel_of(self), self->worker->lane);
-  if (record.forwarding == DFRT_FORWARDED && !dfrt_remote_executor_may_forward(record.tag.id))
+  dfrt_pipe* pipe = dfrt_uplink_begin(kind, self->channel, self->worker->lane);
+  if (record.forwarding == DFRT_FORWARDED && !dfrt_uplink.transport->may_forward(record.tag.id))
     record.forwarding = DFRT_NOT_FORWARDED;
   dfrt_put(pipe, &record, sizeof record);
   if (fault->message != NULL) dfrt_put(pipe, fault->message, record.message_size);
@@ -197,10 +170,10 @@ static void put_reply(lane* self, dfrt_record_kind kind, dfrt_task* task, dfrt_r
   task->has_raised = false;
 }
 
-static dfrt_processor* get_call(lane* self, dfrt_cursor* body, dfrt_call_record* record) {
+static dfrt_processor* get_call(dfrt_hosted_lane* self, dfrt_cursor* body, dfrt_call_record* record) {
   const dfrt_replica* replica = self->replica;
   if (!dfrt_get(body, record, sizeof *record) || record->proc >= replica->run->graph->call_count)
-    dfrt_uplink_give_up("a UDF has overwritten the executor's ring");
+    dfrt_uplink_die("a UDF has overwritten the executor's ring");
   return replica->run->stages[record->proc].processors;
 }
 
@@ -208,8 +181,8 @@ static bool is_kept(const dfrt_input* input, const dflow_msg* msg) {
   return input->whole != NULL && input->whole->reuse->id == msg->reuse->id;
 }
 
-// Each call brings its own header for a message that a join reuses. Those of one transaction share the record
-// that the input has kept, which holds this replica's copy of the value.
+// A join passes one message to the call for each item, and each call decodes a new header for it. Those
+// headers must share the dfrt_reuse that the input has kept, which holds this replica's copy of the value.
 static void recognize_reuse(dfrt_input* input, dflow_msg* msg) {
   if (msg->reuse == NULL) {
     for (size_t index = 0; msg->payload.type == DFLOW_MSG_TENSOR_LIST && index < dfrt_msg_item_count(msg);
@@ -223,15 +196,15 @@ static void recognize_reuse(dfrt_input* input, dflow_msg* msg) {
     return;
   }
   dfrt_msg_release(input->whole);
-  // Shared memory is lent again for each call, and would count against the limit for as long as it was kept.
-  input->whole = dfrt_remote_mailbox != NULL ? dfrt_msg_clone(msg->pool, msg)
-                                             : dfrt_msg_create(msg->pool, DFLOW_MSG_NONE);
-  if (input->whole == NULL) dfrt_uplink_give_up("the executor has run out of memory");
+  // Shared memory is leased again for each call. Keeping the payload would count against the memory limit.
+  const bool keeps_payload = dfrt_uplink.transport->codec.caches_reused;
+  input->whole = dfrt_uplink_need(keeps_payload ? dfrt_msg_clone(msg->pool, msg)
+                                                : dfrt_msg_create(msg->pool, DFLOW_MSG_NONE));
   input->whole->reuse = dfrt_reuse_retain(msg->reuse);
 }
 
-// NULL, with a fault, as get_message().
-static dflow_msg* get_argument(lane* self, dfrt_input* input, dfrt_cursor* body) {
+// Fails as get_message() does.
+static dflow_msg* get_argument(dfrt_hosted_lane* self, dfrt_input* input, dfrt_cursor* body) {
   dflow_msg* msg = get_message(self, body);
   if (msg == NULL) return NULL;
   if (msg->host_kind == DFRT_HOST_REPEATED) {
@@ -249,10 +222,9 @@ static dflow_msg* get_argument(lane* self, dfrt_input* input, dfrt_cursor* body)
   return msg;
 }
 
-static void fill_task(lane* self, dfrt_processor* processor, const dfrt_call_record* record,
+static void fill_task(dfrt_hosted_lane* self, dfrt_processor* processor, const dfrt_call_record* record,
                       dfrt_cursor* body) {
-  if (processor->task == NULL && (processor->task = dfrt_task_create(processor->stage)) == NULL)
-    dfrt_uplink_give_up("the executor has run out of memory");
+  if (processor->task == NULL) processor->task = dfrt_uplink_need(dfrt_task_create(processor->stage));
   dfrt_task* task = processor->task;
   task->replica = self->replica;
   if (record->lead == record->argument_count) {
@@ -272,24 +244,12 @@ static void fill_task(lane* self, dfrt_processor* processor, const dfrt_call_rec
   task->exception_context_id = record->exception_context_id;
 }
 
-static bool begin(lane* self, const dfrt_call_record* record, bool is_wanted) {
-  if (dfrt_remote_mailbox != NULL)
-    return dfrt_remote_executor_begin(channel_of(self), self->worker->lane, record->tag.id, is_wanted);
-  unsigned unclaimed = 0;
-  return is_wanted &&
-         atomic_compare_exchange_strong(&self->memory->claims[record->claim], &unclaimed, DFRT_BEGUN);
-}
-
-static bool is_revoked(const lane* self, const dfrt_call_record* record) {
-  return dfrt_remote_mailbox != NULL ? dfrt_remote_executor_is_revoked(channel_of(self), record->tag.id)
-                                     : atomic_load(&self->memory->claims[record->claim]) & DFRT_REVOKED;
-}
-
-// One that was sent ahead has others behind it, and so is retried here and not by the driver. False if it was
-// revoked meanwhile.
-static bool call_until_done(lane* self, dfrt_processor* processor, const dfrt_call_record* record) {
+// A pipelined call that is pending is retried here, since a retry by the driver would put it behind later
+// calls. Returns false if it was revoked meanwhile.
+static bool call_until_done(dfrt_hosted_lane* self, dfrt_processor* processor,
+                            const dfrt_call_record* record) {
   for (;;) {
-    // So that an interrupt finds its thread.
+    // This lets an interrupt find the thread.
     self->replica->worker = self->worker;
     const dfrt_verdict verdict = dfrt_call(processor, self->worker);
     self->replica->worker = NULL;
@@ -299,7 +259,7 @@ static bool call_until_done(lane* self, dfrt_processor* processor, const dfrt_ca
     dfrt_worker_leave_python(self->worker);
     dfrt_acquire(&run->lock);
     dfrt_sleep(&self->worker->signal, &run->lock, processor->retry_at);
-    if (is_revoked(self, record)) return false;
+    if (dfrt_uplink.transport->is_revoked(self, record)) return false;
   }
 }
 
@@ -308,11 +268,12 @@ static void end_task(dfrt_processor* processor) {
     dfrt_task_free(processor->task);
     processor->task = NULL;
   }
-  // With the loans of its arguments, so that their next reader finds them private.
+  // Flush only now, so that the arguments' leases go back with the reply and their next reader finds them
+  // private.
   dfrt_uplink_flush();
 }
 
-static void make_call(lane* self, dfrt_cursor* body) {
+static void make_call(dfrt_hosted_lane* self, dfrt_cursor* body) {
   dfrt_replica* replica = self->replica;
   dfrt_call_record record;
   dfrt_processor* processor = get_call(self, body, &record);
@@ -320,9 +281,9 @@ static void make_call(lane* self, dfrt_cursor* body) {
   fill_task(self, processor, &record, body);
   dfrt_task* task = processor->task;
   processor->span = (dfrt_span){0};
-  // On a thread, the items that follow a failed one in its transaction would not be called either.
-  bool is_made = begin(self, &record,
-                       !record.is_void && (record.sequence == 0 || record.sequence != self->failed_sequence));
+  // Skip the items that follow a failed one in its transaction, as a thread would.
+  const bool follows_failure = record.sequence != 0 && record.sequence == self->failed_sequence;
+  bool is_made = dfrt_uplink.transport->claim(self, &record, !record.is_void && !follows_failure);
   if (is_made && replica->fault.code == DFLOW_OK) is_made = call_until_done(self, processor, &record);
   if (!is_made) {
     dfrt_task_discard_staged(task);
@@ -338,7 +299,7 @@ static void make_call(lane* self, dfrt_cursor* body) {
   end_task(processor);
 }
 
-static void abort_call(lane* self, dfrt_cursor* body) {
+static void abort_call(dfrt_hosted_lane* self, dfrt_cursor* body) {
   dfrt_call_record record;
   dfrt_processor* processor = get_call(self, body, &record);
   dfrt_call_abort(processor, self->worker);
@@ -346,24 +307,24 @@ static void abort_call(lane* self, dfrt_cursor* body) {
   end_task(processor);
 }
 
-static void forget(lane* self, dfrt_cursor* body) {
+static void release_remote_ref(dfrt_hosted_lane* self, dfrt_cursor* body) {
   uint32_t remote_ref;
-  if (dfrt_get(body, &remote_ref, sizeof remote_ref)) dfrt_uplink_forget(remote_ref);
-  // Where its finaliser can run.
+  if (dfrt_get(body, &remote_ref, sizeof remote_ref)) dfrt_uplink_release_remote_ref(remote_ref);
+  // Enter Python, so that the object's finaliser can run.
   dfrt_unlock(&self->replica->run->lock);
   dfrt_worker_enter_python(self->worker, true);
   dfrt_acquire(&self->replica->run->lock);
 }
 
-// Until the driver answers a request, or closes the lane.
-static void serve(lane* self, dfrt_cursor* body) {
+// Serves records until the driver answers a request, or closes the lane.
+static void serve(dfrt_hosted_lane* self, dfrt_cursor* body) {
   while (!self->is_closed) {
     const dfrt_record_kind kind = next_record(self, body);
     if (kind == DFRT_ANSWER) return;
     if (kind == DFRT_CALL) make_call(self, body);
     if (kind == DFRT_ABORT) abort_call(self, body);
-    if (kind == DFRT_FORGET) forget(self, body);
-    if (kind == DFRT_FENCE) send_up(self, kind, body->at, body->left);
+    if (kind == DFRT_RELEASE_REF) release_remote_ref(self, body);
+    if (kind == DFRT_FENCE) dfrt_uplink_send(kind, self->channel, body->at, body->left);
     self->is_closed = kind == DFRT_CLOSE;
   }
 }
@@ -378,30 +339,34 @@ static void announce(const dfrt_replica* replica) {
 void dfrt_hosted_serve(dfrt_worker* worker) {
   dfrt_replica* replica = worker->own_replica;
   dfrt_run* run = replica->run;
-  // Its memory is the driver's to give back if the node does not open.
+  // Wait until the replica has opened. If it does not, the driver frees the lane's memory.
   while (replica->set->starting_count > 0 && !run->is_stopping)
     dfrt_sleep(&run->life_signal, &run->lock, DFRT_NEVER);
   if (run->is_stopping) return;
   dfrt_lane_memory* memory =
       (dfrt_lane_memory*)dfrt_uplink_address(run->graph->address.offset) + worker->lane;
-  lane self = {.worker = worker, .replica = replica, .memory = memory, .pipe.ring = &memory->ring};
-  self.codec = dfrt_remote_mailbox != NULL ? dfrt_remote_executor_codec(run->pool, &self.readers)
-                                           : dfrt_uplink_codec(run->pool);
+  dfrt_hosted_lane self = {.worker = worker,
+                           .replica = replica,
+                           .channel = run->graph->address.channel,
+                           .memory = memory,
+                           .codec = dfrt_uplink.transport->codec};
+  self.codec.pool = run->pool;
+  self.codec.side = &self.readers;
   own_lane = &self;
   if (worker->lane == 0) announce(replica);
   dfrt_cursor body;
   serve(&self, &body);
   own_lane = NULL;
-  atomic_store(&memory->is_closing, true);
-  if (dfrt_remote_mailbox != NULL) send_up(&self, DFRT_CLOSING, NULL, 0);
-  dfrt_uplink_set_backlog(DFRT_IDLE);
-  dfrt_pipe_reset(&self.pipe, NULL);
+  dfrt_uplink.transport->begin_closing(&self);
+  dfrt_uplink_go_idle();
+  dfrt_pipe_clear(&self.pipe);
   dfrt_run_halt(run);
 }
 
-// From inside a queue proc, without the lock. The node's other procs are called while it waits.
+// Asks the driver to dequeue or send for a queue proc, which calls this without the lock. The replica's other
+// procs are served while it waits.
 static dflow_code request(dfrt_task* task, dfrt_record_kind kind, dfrt_reply_record record, dflow_msg** msg) {
-  lane* self = own_lane;
+  dfrt_hosted_lane* self = own_lane;
   dfrt_processor* processor = dfrt_task_processor(task);
   dfrt_leave_code(processor, self->worker);
   record.span = processor->span;
@@ -415,7 +380,7 @@ static dflow_code request(dfrt_task* task, dfrt_record_kind kind, dfrt_reply_rec
   if (code == DFLOW_OK && msg != NULL) {
     *msg = get_message(self, &body);
     if (*msg == NULL)
-      dfrt_uplink_give_up(self->replica->fault.message != NULL ? self->replica->fault.message : "");
+      dfrt_uplink_die(self->replica->fault.message != NULL ? self->replica->fault.message : "");
     dfrt_msg_inherit(task->lead, &(*msg)->meta, (*msg)->extras);
   }
   self->replica->worker = self->worker;

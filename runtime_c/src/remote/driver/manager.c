@@ -1,7 +1,7 @@
-// The pump: one thread that hears all executors of a run, and sends each its next calls.
-//
-// It runs no user code and never takes the GIL, so executors go on whatever the driver's Python is doing.
-#include "remote/driver/chain.h"
+// The executor manager and its I/O thread, which reads the rings of all of a run's executors and sends them
+// their next calls. It runs no user code and never takes the GIL, so executors go on whatever the driver's
+// Python is doing.
+#include "remote/driver/driver.h"
 
 bool dfrt_manager_create(dfrt_run* run) {
   dfrt_executor_manager* manager = calloc(1, sizeof *manager);
@@ -19,44 +19,13 @@ bool dfrt_manager_create(dfrt_run* run) {
 }
 
 int dfrt_arena_descriptor(const dfrt_run* run) { return run->manager->arena->descriptor; }
-dfrt_list* dfrt_manager_ready(dfrt_executor_manager* manager) { return &manager->ready; }
 
-void dfrt_manager_wake(dfrt_executor_manager* manager) {
-  if (manager->is_driven) return;
-  atomic_store(&manager->is_woken, true);
-  dfrt_doorbell_ring(dfrt_io_doorbell(manager));
-}
-
-static void take_steps(dfrt_executor_manager* manager) {
-  for (dfrt_replica* replica;
-       !manager->run->is_stopping && (replica = dfrt_list_pop(&manager->ready)) != NULL;) {
-    replica->is_scheduled = false;
-    if (replica->worker == NULL) dfrt_worker_step(&manager->io_thread, replica->processors);
-  }
-}
-
-void dfrt_manager_drive(dfrt_executor_manager* manager) {
-  manager->is_driven = true;
-  take_steps(manager);
-  manager->is_driven = false;
-  if (manager->run->is_stopping) dfrt_manager_wake(manager);
-}
-
-static void forget_objects(dfrt_executor_manager* manager) {
-  if (atomic_load_explicit(&manager->forgotten, memory_order_relaxed) == NULL) return;
-  for (dfrt_buffer *buffer = atomic_exchange(&manager->forgotten, NULL), *next; buffer != NULL;
-       buffer = next) {
-    next = buffer->next;
-    dfrt_executor_forget(buffer);
-  }
-}
-
-static bool has_news(const void* argument) {
+static bool has_work(const void* argument) {
   const dfrt_executor_manager* manager = argument;
   for (const dfrt_executor* each = atomic_load(&manager->executors); each != NULL; each = each->next) {
-    if (dfrt_ring_has_news(&each->memory->ring)) return true;
+    if (dfrt_ring_has_data(&each->memory->ring)) return true;
   }
-  return atomic_load(&manager->is_woken) || atomic_load(&manager->forgotten) != NULL;
+  return atomic_load(&manager->is_woken) || atomic_load(&manager->released_refs) != NULL;
 }
 
 static void* io_thread(void* argument) {
@@ -68,17 +37,17 @@ static void* io_thread(void* argument) {
     atomic_store_explicit(&manager->is_woken, false, memory_order_relaxed);
     manager->is_driven = true;
     for (dfrt_executor* each = atomic_load(&manager->executors); each != NULL; each = each->next)
-      dfrt_executor_listen(each);
+      dfrt_shm_poll(each);
     dfrt_manager_drive(manager);
-    forget_objects(manager);
+    dfrt_remote_refs_flush(manager);
     for (dfrt_executor* each = atomic_load(&manager->executors); each != NULL; each = each->next) {
-      if (each->wanted.count > 0) dfrt_executor_lend(each);
+      if (each->wanted.count > 0) dfrt_shm_grant_leases(each);
     }
     if (run->is_stopping && run->live_replicas == 0) break;
-    // A stop that it made itself must not keep it awake.
+    // In a halted run dfrt_manager_drive() sets the flag, which would keep this thread spinning.
     if (run->is_stopping && !run->is_over) atomic_store(&manager->is_woken, false);
     dfrt_unlock(&run->lock);
-    dfrt_doorbell_await(dfrt_io_doorbell(manager), has_news, manager, dfrt_spin_time());
+    dfrt_doorbell_await(dfrt_io_doorbell(manager), has_work, manager);
     dfrt_acquire(&run->lock);
   }
   if (--run->live_threads == 0) dfrt_notify(&run->life_signal);
@@ -95,13 +64,13 @@ bool dfrt_manager_start(dfrt_executor_manager* manager) {
 void dfrt_manager_end(dfrt_executor_manager* manager, int (*let_go)(pthread_t)) {
   dfrt_manager_wake(manager);
   if (manager->has_thread) let_go(manager->io_thread.thread);
-  forget_objects(manager);
+  dfrt_remote_refs_flush(manager);
 }
 
 void dfrt_manager_free(dfrt_executor_manager* manager) {
   dfrt_forwarded_free(manager);
   for (dfrt_executor* each = manager->executors; each != NULL; each = each->next) dfrt_executor_clear(each);
-  forget_objects(manager);
+  dfrt_remote_refs_flush(manager);
   for (dfrt_executor *each = manager->executors, *next; each != NULL; each = next) {
     next = each->next;
     dfrt_arena_give(each->block);

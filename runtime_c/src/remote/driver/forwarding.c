@@ -1,17 +1,9 @@
-// The driver's books of a message that a chain's executors pass to each other.
+// Tracks forwarded calls: messages that the executors of an open chain pass directly to each other.
 //
-// Each of them still replies to the driver. Those replies come late, by several ways and so in any order, and
-// wait in their legs. Each stage cuts its tasks from its queue as ever; but a task whose message is on a trip
-// has been sent already, and only takes its leg's reply. So order, failures and statistics need nothing new.
-#include "remote/driver/chain.h"
-
-#define EACH_FORWARDED_CALL(forwarded, manager)                                                \
-  for (uint32_t handle = 0; handle < (manager)->forwarded_calls.size; handle++)                \
-    for (dfrt_forwarded_call* forwarded = dfrt_table_get(&(manager)->forwarded_calls, handle); \
-         forwarded != NULL; forwarded = NULL)
-#define EACH_OPEN_HOP(hop, forwarded)                         \
-  for (dfrt_hop* hop = (forwarded)->hops + (forwarded)->next; \
-       hop < (forwarded)->hops + (forwarded)->hop_count; hop++)
+// Each executor still replies to the driver. Those replies take different routes and arrive in any order, so
+// each waits in its hop. Stages make tasks from their queues as usual, but a task whose message was forwarded
+// is not sent: it only takes its hop's reply. So ordering, failures and statistics need no special case.
+#include "remote/driver/driver.h"
 
 dfrt_forwarded_call* dfrt_forwarded_begin(const dfrt_task* task, dfrt_call_tag* tag) {
   dfrt_run* run = task->stage->run;
@@ -26,10 +18,9 @@ dfrt_forwarded_call* dfrt_forwarded_begin(const dfrt_task* task, dfrt_call_tag* 
   }
   *forwarded = (dfrt_forwarded_call){.id = tag->id, .handle = handle, .hop_count = count, .txn = task->txn};
   const dfrt_stage* stage = task->stage;
-  EACH_OPEN_HOP(hop, forwarded) {
+  DFRT_EACH_OPEN_HOP(hop, forwarded) {
     stage = stage->follower;
-    *hop = (dfrt_hop){.forwarded = forwarded,
-                      .replica = &stage->replicas[task->replica->place],
+    *hop = (dfrt_hop){.replica = &stage->replicas[task->replica->place],
                       .slot = {.id = forwarded->id, .forwarded = forwarded}};
     hop->replica->channel->open_hops++;
   }
@@ -38,16 +29,8 @@ dfrt_forwarded_call* dfrt_forwarded_begin(const dfrt_task* task, dfrt_call_tag* 
   return forwarded;
 }
 
-void dfrt_forwarded_put_route(const dfrt_forwarded_call* forwarded, dfrt_pipe* pipe) {
-  for (const dfrt_hop* hop = forwarded->hops; hop < forwarded->hops + forwarded->hop_count; hop++) {
-    const dfrt_channel* channel = hop->replica->channel;
-    dfrt_put(pipe, &(dfrt_route_entry){channel->executor->mailbox->id, channel->handle},
-             sizeof(dfrt_route_entry));
-  }
-}
-
 static void end(dfrt_executor_manager* manager, dfrt_forwarded_call* forwarded) {
-  EACH_OPEN_HOP(hop, forwarded) {
+  DFRT_EACH_OPEN_HOP(hop, forwarded) {
     hop->replica->channel->open_hops--;
     dfrt_reply_clear(&hop->slot.reply);
   }
@@ -55,7 +38,7 @@ static void end(dfrt_executor_manager* manager, dfrt_forwarded_call* forwarded) 
 }
 
 void dfrt_hop_discard(dfrt_run* run, dflow_msg* msg) {
-  end(run->manager, msg->hop->forwarded);
+  end(run->manager, msg->hop->slot.forwarded);
   msg->hop = NULL;
 }
 
@@ -106,32 +89,21 @@ void dfrt_forwarded_receive(dfrt_channel* channel, dfrt_reply* reply) {
 }
 
 void dfrt_forwarded_abandon(dfrt_channel* channel, uint64_t fence, const char* exit_reason) {
-  EACH_FORWARDED_CALL(forwarded, channel->replica->run->manager) {
-    EACH_OPEN_HOP(hop, forwarded) {
+  DFRT_EACH_IN_TABLE(dfrt_forwarded_call, forwarded, &channel->replica->run->manager->forwarded_calls) {
+    DFRT_EACH_OPEN_HOP(hop, forwarded) {
       if (hop->replica != channel->replica || hop->has_reply || forwarded->id > fence) continue;
-      dfrt_slot_cut_off(&hop->slot,
-                        exit_reason != NULL && dfrt_channel_may_have_begun(channel, forwarded->id),
-                        exit_reason);
+      dfrt_reply_cut_off(&hop->slot.reply, hop->slot.task,
+                         exit_reason != NULL && dfrt_slot_may_have_begun(channel, &hop->slot), exit_reason);
       hop->has_reply = true;
     }
   }
   dfrt_schedule(channel->replica);
 }
 
-void dfrt_forwarded_revoke(dfrt_executor_manager* manager) {
-  EACH_FORWARDED_CALL(forwarded, manager) {
-    EACH_OPEN_HOP(hop, forwarded) {
-      if (hop->has_reply || hop->replica->channel->executor == NULL) continue;
-      const dfrt_task as_it_will_be = {.stage = hop->replica->processors->stage, .txn = forwarded->txn};
-      dfrt_slot_revoke(&hop->slot, hop->replica, &as_it_will_be, NULL);
-    }
-  }
-}
-
 void dfrt_forwarded_clear(dfrt_replica* replica) {
   replica->channel->hops = (dfrt_list){0};
-  EACH_FORWARDED_CALL(forwarded, replica->run->manager) {
-    EACH_OPEN_HOP(hop, forwarded) {
+  DFRT_EACH_IN_TABLE(dfrt_forwarded_call, forwarded, &replica->run->manager->forwarded_calls) {
+    DFRT_EACH_OPEN_HOP(hop, forwarded) {
       if (hop->replica != replica || !hop->has_reply) continue;
       dfrt_slot_abandon(&hop->slot, replica);
     }
@@ -139,8 +111,8 @@ void dfrt_forwarded_clear(dfrt_replica* replica) {
 }
 
 void dfrt_forwarded_free(dfrt_executor_manager* manager) {
-  EACH_FORWARDED_CALL(forwarded, manager) {
-    EACH_OPEN_HOP(hop, forwarded) dfrt_reply_clear(&hop->slot.reply);
+  DFRT_EACH_IN_TABLE(dfrt_forwarded_call, forwarded, &manager->forwarded_calls) {
+    DFRT_EACH_OPEN_HOP(hop, forwarded) dfrt_reply_clear(&hop->slot.reply);
     free(forwarded);
   }
   free(manager->forwarded_calls.entries);

@@ -1,0 +1,153 @@
+// The calls that a channel has in flight, and the matching of replies to them.
+//
+// A call waits for its reply in one of three places. A blocking call (proxy.c) waits in its lane. A pipelined
+// call waits in a slot, and is matched by position, since an executor answers in order. A forwarded call
+// waits in a hop, and is matched by its tag.
+#include "remote/driver/driver.h"
+
+static dfrt_slot* slot_at(const dfrt_channel* channel, uint64_t place) {
+  return &channel->slots[place & channel->slot_mask];
+}
+
+bool dfrt_calls_send(dfrt_task* task) {
+  dfrt_run* run = task->replica->run;
+  dfrt_channel* channel = task->replica->channel;
+  dfrt_slot* slot = slot_at(channel, channel->sent);
+  slot->task = task;
+  slot->id = ++run->manager->last_call_id;
+  slot->claim = channel->sent % DFRT_MAX_CALLS_AHEAD;
+  slot->was_suspended = slot->is_revoked = false;
+  dfrt_call_record record = {.tag.id = slot->id, .claim = slot->claim, .sequence = task->txn->sequence};
+  slot->forwarded = task->stage->is_chain_open ? dfrt_forwarded_begin(task, &record.tag) : NULL;
+  if (run->is_stopping) return false;
+  if (!dfrt_lane_put_call(channel, channel->lanes, task, record, slot->forwarded)) {
+    slot->reply.kind = DFRT_NOT_BEGUN;
+    if (slot->forwarded != NULL) dfrt_forwarded_advance(slot);
+    return false;
+  }
+  if (channel->sent++ == channel->collected) dfrt_list_append(&run->manager->busy_channels, channel);
+  return true;
+}
+
+// Also counts the replies that show progress, after which a restart is worth trying. A source's do not, since
+// it would only give the same items again.
+static bool decode(dfrt_reply* reply, const dfrt_processor* processor, dfrt_record_kind kind,
+                   dfrt_cursor* body) {
+  dfrt_channel* channel = processor->replica->channel;
+  const dfrt_stage_kind stage = processor->stage->kind;
+  if (!dfrt_reply_decode(reply, channel, kind, body)) return false;
+  if (kind != DFRT_SKIPPED && kind != DFRT_DEQUEUE && stage != DFRT_SOURCE)
+    channel->executor->completed_calls += stage == DFRT_QUEUE || !reply->record.has_yielded;
+  return true;
+}
+
+static bool is_for_a_hop(const dfrt_channel* channel, dfrt_cursor body) {
+  dfrt_call_tag tag;
+  return channel->executor->transport->forwards_calls && dfrt_get(&body, &tag, sizeof tag) && tag.hop > 0;
+}
+
+bool dfrt_calls_receive(dfrt_channel* channel, const dfrt_record* record, dfrt_cursor* body) {
+  dfrt_replica* replica = channel->replica;
+  channel->has_answered = true;
+  channel->begun_id = 0;
+  if (is_for_a_hop(channel, *body)) {
+    dfrt_reply reply = {0};
+    if (!decode(&reply, replica->processors, record->kind, body)) return false;
+    dfrt_forwarded_receive(channel, &reply);
+  } else if (replica->is_pipelined) {
+    if (channel->answered == channel->sent) return false;
+    if (!decode(&slot_at(channel, channel->answered)->reply, replica->processors, record->kind, body))
+      return false;
+    channel->answered++;
+    dfrt_schedule(replica);
+  } else {
+    dfrt_lane* lane = &channel->lanes[record->lane];
+    if (lane->processor == NULL || lane->has_reply) return false;
+    if (!decode(&lane->reply, lane->processor, record->kind, body)) return false;
+    if (record->kind != DFRT_REPLY || lane->reply.record.has_yielded) lane->processor->is_under_way = true;
+    lane->has_reply = true;
+    dfrt_notify(&channel->signal);
+  }
+  return true;
+}
+
+bool dfrt_calls_have_reply(const dfrt_channel* channel) {
+  const dfrt_hop* hop = dfrt_list_first(&channel->hops);
+  return channel->collected < channel->answered || (hop != NULL && hop->has_reply);
+}
+
+dfrt_slot* dfrt_calls_collect(dfrt_channel* channel) {
+  if (channel->collected == channel->answered) return &((dfrt_hop*)dfrt_list_pop(&channel->hops))->slot;
+  if (channel->collected + 1 == channel->sent)
+    dfrt_list_remove(&channel->replica->run->manager->busy_channels, channel);
+  return slot_at(channel, channel->collected++);
+}
+
+// Revokes a call that is no longer wanted, or restores one that is wanted again.
+static void update_revocation(dfrt_slot* slot, dfrt_replica* replica, const dfrt_task* task) {
+  // In a halted run the task's transaction has been freed, and must not be read.
+  const bool is_stopping = replica->run->is_stopping;
+  const bool is_discarded = !is_stopping && dfrt_replica_discards(replica, task);
+  const bool is_revoked = is_stopping || is_discarded || dfrt_task_is_unwanted(task, false);
+  slot->was_suspended |= is_discarded;
+  // Only a suspension can be undone: the node may be resumed before the call's turn.
+  if (is_revoked == slot->is_revoked || (!is_revoked && !slot->was_suspended)) return;
+  slot->is_revoked = is_revoked;
+  replica->channel->executor->transport->revoke(replica->channel, slot);
+}
+
+void dfrt_pipeline_revoke(dfrt_run* run) {
+  if (run->manager == NULL) return;
+  DFRT_EACH(dfrt_channel, channel, &run->manager->busy_channels) {
+    for (uint64_t place = channel->answered; place < channel->sent && channel->executor != NULL; place++)
+      update_revocation(slot_at(channel, place), channel->replica, slot_at(channel, place)->task);
+  }
+  DFRT_EACH_IN_TABLE(dfrt_forwarded_call, forwarded, &run->manager->forwarded_calls) {
+    DFRT_EACH_OPEN_HOP(hop, forwarded) {
+      if (hop->has_reply || hop->replica->channel->executor == NULL) continue;
+      // The hop may have no task yet.
+      const dfrt_task task = {.stage = hop->replica->processors->stage, .txn = forwarded->txn};
+      update_revocation(&hop->slot, hop->replica, &task);
+    }
+  }
+}
+
+// A blocking call uses its lane's first claim. For another host, the driver sets it on DFRT_BEGIN.
+static bool lane_may_have_begun(const dfrt_channel* channel, const dfrt_lane* lane) {
+  return channel->executor->is_journal_lost || atomic_load(lane->memory->claims) & DFRT_BEGUN;
+}
+
+bool dfrt_calls_are_running(const dfrt_channel* channel) {
+  for (const dfrt_lane* lane = channel->lanes; lane < channel->lanes + channel->lane_count; lane++) {
+    if (lane->processor != NULL && !lane->has_reply && lane_may_have_begun(channel, lane)) return true;
+  }
+  return channel->begun_id != 0 || (channel->answered < channel->sent &&
+                                    dfrt_slot_may_have_begun(channel, slot_at(channel, channel->answered)));
+}
+
+void dfrt_calls_cut_off(dfrt_channel* channel, const char* exit_reason) {
+  free(channel->exit_reason);
+  channel->exit_reason = strdup(exit_reason);
+  for (; channel->answered < channel->sent; channel->answered++) {
+    dfrt_slot* slot = slot_at(channel, channel->answered);
+    dfrt_reply_cut_off(&slot->reply, slot->task, dfrt_slot_may_have_begun(channel, slot), exit_reason);
+  }
+  if (channel->open_hops > 0 && !channel->replica->run->is_stopping)
+    dfrt_forwarded_abandon(channel, UINT64_MAX, exit_reason);
+  for (dfrt_lane* lane = channel->lanes; lane < channel->lanes + channel->lane_count; lane++) {
+    if (lane->processor == NULL || lane->has_reply) continue;
+    dfrt_reply_cut_off(&lane->reply, lane->processor->task, lane_may_have_begun(channel, lane), exit_reason);
+    lane->has_reply = true;
+  }
+  DFRT_EACH_PROCESSOR(each, channel->replica) each->is_cut_off |= each->is_under_way;
+}
+
+void dfrt_calls_clear(dfrt_replica* replica) {
+  dfrt_channel* channel = replica->channel;
+  if (channel->collected < channel->sent) dfrt_list_remove(&replica->run->manager->busy_channels, channel);
+  // The stage owns the tasks, and frees them.
+  while (channel->collected < channel->sent)
+    dfrt_slot_abandon(slot_at(channel, channel->collected++), replica);
+  if (channel->open_hops > 0) dfrt_forwarded_clear(replica);
+  replica->calls_ahead = 0;
+}

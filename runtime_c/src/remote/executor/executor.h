@@ -1,0 +1,93 @@
+// An executor's side. Each replica that it hosts is a run of its own, which loads, starts and closes the
+// replica as any run does, but takes its calls from the driver.
+//
+// uplink.c is at the bottom. serve.c and the two transports use it, and not each other.
+#ifndef DFRT_EXECUTOR_H_
+#define DFRT_EXECUTOR_H_
+
+#include "remote/transport/shm.h"
+
+// Who will read the output that a lane is encoding. This is the `side` of the lane's codec.
+typedef struct dfrt_readers {
+  const dfrt_task* task;
+  bool has_driver;
+  bool is_here;       // every reader is in this executor
+  uint32_t follower;  // the mailbox to which it is forwarded, or 0
+} dfrt_readers;
+
+// The state of the thread that serves one lane.
+typedef struct dfrt_hosted_lane {
+  dfrt_worker* worker;
+  dfrt_replica* replica;
+  uint32_t channel;
+  dfrt_lane_memory* memory;
+  dfrt_pipe pipe;
+  dfrt_codec codec;
+  uint32_t waiting_records;  // in `pipe`
+  uint64_t failed_sequence;  // of the last transaction with a failed call
+  dfrt_readers readers;
+  bool cannot_forward;
+  bool is_closed;
+} dfrt_hosted_lane;
+
+// How an executor reaches the driver: see shm_transport.c and mailbox_transport.c.
+typedef struct dfrt_uplink_transport {
+  dfrt_codec codec;  // how payloads are lent; each lane has a copy, with its own pool and side
+
+  // These are called with the uplink's lock.
+  bool (*may_forward)(uint64_t id);
+  // Called for each record, once it is complete.
+  void (*commit)(bool is_forwarded);
+  // Sends the records in the uplink's pipe. Unless the thread is idle, it may wait for more.
+  void (*send)(bool is_idle);
+  // Called when a thread has run out of calls.
+  void (*go_idle)(void);
+
+  // These are called without it.
+  // Called for each call in turn. Begins it, and returns true, if it is wanted and was not revoked.
+  bool (*claim)(const dfrt_hosted_lane* lane, const dfrt_call_record* call, bool is_wanted);
+  bool (*is_revoked)(const dfrt_hosted_lane* lane, const dfrt_call_record* call);
+  // Asks for the records that did not fit into the lane's ring.
+  void (*refill)(const dfrt_hosted_lane* lane);
+  // Lets the driver know that the replica's close() comes next; and then that it has returned.
+  void (*begin_closing)(const dfrt_hosted_lane* lane);
+  void (*close)(uint32_t channel);
+} dfrt_uplink_transport;
+
+// The process's one connection to the driver.
+extern struct dfrt_uplink {
+  const dfrt_uplink_transport* transport;
+  char* base;           // what offsets count from: the arena, or NULL on another host
+  unsigned fork_count;  // differs from dfrt_fork_count in a forked child
+  dfrt_lock lock;       // guards the rest, and the transport's state
+  dfrt_pipe* pipe;
+  dfrt_table remote_refs;
+} dfrt_uplink;
+
+// How many more calls this thread has waiting, or DFRT_IDLE. A thread that is not idle sends its returned
+// leases with its next record, and may request leases for all those calls at once.
+extern _Thread_local uint32_t dfrt_backlog;
+#define DFRT_IDLE UINT32_MAX
+
+static inline void* dfrt_uplink_address(uint64_t offset) {
+  return (void*)((uintptr_t)dfrt_uplink.base + offset);
+}
+
+// uplink.c. These are safe from any thread.
+void dfrt_uplink_connect(const dfrt_uplink_transport* transport, dfrt_pipe* pipe);
+// The lock is held from the first of these to the second. Releasing a message in between would deadlock.
+dfrt_pipe* dfrt_uplink_begin(dfrt_record_kind kind, uint32_t channel, uint32_t lane);
+void dfrt_uplink_end(bool is_forwarded);
+void dfrt_uplink_flush(void);
+// Writes and flushes one record.
+void dfrt_uplink_send(dfrt_record_kind kind, uint32_t channel, const void* body, size_t size);
+void dfrt_uplink_go_idle(void);
+// Returns a new reference, or NULL.
+dfrt_buffer* dfrt_uplink_get_remote_ref(uint32_t handle);
+void dfrt_uplink_release_remote_ref(uint32_t handle);
+// Ends the process. The driver sees a death like any other.
+_Noreturn void dfrt_uplink_die(const char* reason);
+// Returns its argument, or ends the process for lack of memory if that is NULL.
+void* dfrt_uplink_need(void* allocated);
+
+#endif  // DFRT_EXECUTOR_H_
