@@ -1,1 +1,1 @@
-"""Executor processes: how the driver starts and watches them, and what crosses to them."""
+"""Executors: the processes that run nodes for the driver. It has both sides, and what is sent between them."""

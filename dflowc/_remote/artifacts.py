@@ -1,6 +1,6 @@
-"""The files that nodes need: libraries, models and the project's extension modules.
+"""Sends remote executors the files that their nodes need: libraries, models and the project's extension modules.
 
-They go in by_digest, which are named by their content. A host asks for those that its cache lacks.
+An artifact is a set of files, named by the digest of their content. A host asks for those that its cache lacks.
 """
 
 import fcntl
@@ -26,7 +26,7 @@ class ArtifactRequest(NamedTuple):
 
 
 class ArtifactReply(NamedTuple):
-    # By name, the pieces of each file, in the object store; or why they cannot be sent.
+    # For each file name, references to its pieces in the object store; or why the files cannot be sent.
     files: dict[str, list[Any]] | str
 
 
@@ -39,7 +39,7 @@ def _digest(names: tuple[str, ...], stamps: Stamps) -> str:
 
 
 class Artifacts:
-    """The driver's side, for the nodes of one pickle."""
+    """In the driver: the artifacts that the nodes of one pickle need."""
 
     def __init__(self) -> None:
         self.by_digest: dict[str, tuple[tuple[str, ...], Stamps]] = {}
@@ -50,7 +50,7 @@ class Artifacts:
         return digest
 
     def place(self, attachment: Attachment) -> PurePosixPath:
-        """Where a host will have it, from its `folder()`."""
+        """Registers an attachment, and gives the path that it will have on a host, relative to `folder()`."""
         files = attachment.files()
         top = os.path.commonpath([file.parent for file in files])
         named = {str(file.relative_to(top)): file for file in files}
@@ -71,11 +71,11 @@ def folder() -> Path:
 
 
 def obtain(digest: str, ask: Callable[[ArtifactRequest], ArtifactReply]) -> None:
-    """On a host. Of its executors that want one artifact at once, one asks and the others wait."""
+    """Makes sure that this host's cache has the artifact. If several executors need it, one asks and the others wait."""
     artifact = folder() / digest
     if not artifact.is_dir():
         _fetch(artifact, ask)
-    # A model or a library may be opened at any time in the run.
+    # Prevents eviction, since a model or a library may be opened at any time in the run.
     cache.hold(artifact)
 
 

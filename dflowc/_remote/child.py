@@ -1,6 +1,6 @@
-"""An executor that is a child of the driver.
+"""Supervises a local executor, which is a child process of the driver.
 
-The kernel kills it when the thread that started it ends, so that thread outlives it.
+The kernel kills the child when the thread that started it ends, so that thread lives as long as the child.
 """
 
 import contextlib
@@ -20,11 +20,11 @@ from dflowc._remote.parent_watch import ParentDeathWatch
 from dflowc._remote.settings import interpreter_options
 
 _BOOT = "import sys; sys.path[:] = sys.argv[2:]; from dflowc._remote.local_executor import main; main(int(sys.argv[1]))"
-# For a process that has closed its socket to finish dying.
+# How long a process that has closed its socket gets to exit.
 _DYING_SECONDS = 0.5
 _SECONDS_BETWEEN_POLLS = 0.001
 
-# A child that was forked in the middle of a start would hold the executor's end, and hide its death.
+# A process forked during a start would inherit the executor's end of the socket, and so hide the executor's death.
 _starting = threading.RLock()
 os.register_at_fork(
     before=_starting.acquire,
@@ -34,7 +34,7 @@ os.register_at_fork(
 
 
 def _exit_status(process: subprocess.Popen[bytes], timeout: float | None) -> int | None:
-    """As `process.wait`, but None where that says 0 for a child that something else has reaped."""
+    """Like `process.wait`, but gives None where that would give 0 because other code has reaped the child."""
     deadline = None if timeout is None else time.monotonic() + timeout
     try:
         while not os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT | os.WNOHANG):
@@ -58,7 +58,7 @@ def _cause_of_death(status: int | None) -> str:
 def _send_after(connection: socket.socket, data: bytes, earlier: threading.Thread | None) -> None:
     if earlier is not None:
         earlier.join()
-    # If the executor has died, the end of its socket says so.
+    # A dead executor is noticed by the reader, as the end of the socket.
     with contextlib.suppress(OSError):
         connection.sendall(data, socket.MSG_NOSIGNAL)
 
@@ -81,7 +81,7 @@ class ChildExecutor(Executor):
             process.kill()
 
     def _send(self, *messages: Any) -> None:
-        """On a thread, since the executor may read nothing until what it prints has been read."""
+        """Sends on a thread, because the executor may read nothing until the caller has read what it printed."""
         if self._socket is not None:
             arguments = (self._socket, b"".join(map(control.encode, messages)), self._sender)
             sender = threading.Thread(target=_send_after, args=arguments, name="dflowc-sender", daemon=True)
@@ -90,7 +90,7 @@ class ChildExecutor(Executor):
 
     def _spawn(self) -> None:
         launch = self._launch
-        # A child has the cores of the thread that starts it, from its first instruction.
+        # The child inherits this thread's affinity, so it is pinned from its first instruction.
         if launch.cpus:
             os.sched_setaffinity(0, launch.cpus)
         handshake = launch.handshake._replace(offset=self._handle.offset())
@@ -119,7 +119,7 @@ class ChildExecutor(Executor):
                         for each in (theirs.fileno(), handshake.arena, handshake.classes)
                         if each is not None
                     ],
-                    # Ctrl-C is for the driver to act on.
+                    # Its own process group keeps Ctrl-C from it: the driver decides what an interrupt does.
                     process_group=0,
                 )
         self.pid = self._process.pid
@@ -129,7 +129,6 @@ class ChildExecutor(Executor):
             (self.kill if self._was_killed else self.request_exit)()
 
     def _listen(self) -> str | None:
-        """Until the process ends. Gives its exit_reason, unless it was meant to."""
         process, connection, label = self._process, self._socket, self._launch.label
         assert process and process.stdout and process.stderr and connection
         streams = {
@@ -156,7 +155,7 @@ class ChildExecutor(Executor):
                 process.kill()
                 cause = f"closed its socket, and {_cause_of_death(status := _exit_status(process, None))}"
             if status or (status is None and (self._was_killed or not self._is_exit_requested)):
-                # What its UDFs started has nobody left to end it.
+                # The executor did not exit cleanly, so kill the processes that its UDFs started.
                 with contextlib.suppress(OSError):
                     os.killpg(process.pid, signal.SIGKILL)
             for file, lines in streams.items():

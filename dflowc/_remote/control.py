@@ -1,6 +1,6 @@
-"""What the Python of the driver and of an executor say to each other: nodes one way, and log records the other.
+"""Control messages between the Python sides of the driver and an executor. Calls and results travel in C.
 
-On one host it goes through a socket, whose end is also how each learns that the other is done.
+A local executor gets them as length-prefixed pickles on a socket, whose end tells each side that the other is gone.
 """
 
 import os
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from dflowc._remote.seeding import Seeds
 
-# Around a node's name at the start of a line, in an executor that has several.
+# An executor with several nodes starts each printed line with the node's name between two of these.
 NAME_MARK = "\0"
 _SIZE_BYTES = 8
 
@@ -24,21 +24,21 @@ class Handshake(NamedTuple):
     is_shared: bool
     log_levels: dict[str, int]
     importing: frozenset[str]
-    # The project's modules that every executor of the run is sent.
+    # The project's modules that are sent to every executor of the run.
     modules: frozenset[str]
     argv: list[str]
 
 
 class Assignment(NamedTuple):
-    # A pickle of plans, each of one node, and of the driver's settings.
+    # A pickle of one-node plans, and of the driver's settings.
     plans: bytes
-    # A pickle of the project's modules that only the run's other nodes use, whose objects may come here too.
+    # A pickle of the project's modules that only other nodes use. Objects of their classes may still arrive here.
     other_modules: bytes
     seeds: Seeds
     replica: int
-    # For each plan, the offset and the channel where its calls come; the offset is 0 if it is not wanted.
+    # For each plan, the offset and channel at which its calls arrive. Offset 0 means that it is not to be started.
     addresses: list[tuple[int, int]]
-    # On another host: the digests of the files that they need.
+    # For a remote executor: the digests of the artifacts that the nodes need.
     digests: tuple[str, ...] = ()
 
 
@@ -48,11 +48,11 @@ class Printed(NamedTuple):
 
 
 class Shutdown:
-    """Stands for the end of the socket."""
+    """Asks a remote executor to exit. A local one learns that from the end of its socket."""
 
 
 class StackQuery(NamedTuple):
-    """Down without a place, and up with it: where this node's Python code is."""
+    """Asks where a node is in its Python code. The executor sends it back with `place` filled in."""
 
     node: str
     place: str | None = None
@@ -69,7 +69,7 @@ class Reader:
         self._held = bytearray()
 
     def read(self) -> list[Any] | None:
-        """The messages that one read completes. None at the end."""
+        """Reads once, and gives the messages that are now complete, or None at the end of the stream."""
         try:
             chunk = os.read(self._descriptor, 1 << 20)
         except ConnectionResetError:

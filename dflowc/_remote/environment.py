@@ -13,12 +13,12 @@ _DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
 
 
 def cpus_of(nodes: Sequence[NodePlan]) -> tuple[int, ...]:
-    """Empty for all of the driver's."""
+    """The cores that the nodes' executor is pinned to; empty if it may use all of the driver's."""
     return next((node.placement.cpus for node in nodes if node.placement.cpus), ())
 
 
 def _device(node: str, number: int, variable: str) -> str:
-    """Devices are counted among those that this process may use, as a job scheduler would want."""
+    """The name of device `number`, counted among those that `variable` lets this process use."""
     if (visible := os.environ.get(variable)) is None:
         return str(number)
     # A negative number hides the devices from there on, as an empty value hides them all.
@@ -36,7 +36,7 @@ def device_variables(node: str, number: int) -> dict[str, str]:
 
 
 def device_of(nodes: Sequence[NodePlan], replica: int) -> tuple[str, int] | None:
-    """With the node that is given it."""
+    """The first node that assigns this replica a device, and that device's number."""
     return next(
         (
             (node.name, node.placement.devices[replica])
@@ -52,7 +52,7 @@ def own_variables(nodes: Sequence[NodePlan]) -> dict[str, str]:
 
 
 def environment(nodes: Sequence[NodePlan], replica: int) -> dict[str, str]:
-    """On the driver's host, of the executor of this replica of each of the nodes that has one."""
+    """The variables of the local executor that runs this replica of the nodes."""
     device = device_of(nodes, replica)
     own = own_variables(nodes) | (device_variables(*device) if device else {})
     variables = {**os.environ, **own}

@@ -1,4 +1,4 @@
-"""One executor, and the thread that starts it, hears it and starts it again."""
+"""The driver's side of one executor: a supervisor thread starts its process, reads its messages and restarts it."""
 
 import abc
 import contextlib
@@ -15,7 +15,7 @@ from dflowc._remote import control, output
 from dflowc._remote.node_pickler import Pickled
 from dflowc._remote.seeding import GeneratorReport
 
-# A UDF that holds the GIL in C keeps its executor from answering.
+# How long to wait for the answer to a stack query. A UDF that holds the GIL in C prevents one.
 _ANSWER_SECONDS = 0.5
 
 
@@ -24,7 +24,7 @@ class Code(NamedTuple):
 
     pickled: Pickled
     description: Description
-    # How many each has, by its index in the description.
+    # Each node's number of replicas, by its index in the description.
     replicas: dict[int, int]
 
 
@@ -35,7 +35,7 @@ class Launch(NamedTuple):
     cpus: tuple[int, ...]
     restarts: int
     handshake: control.Handshake
-    # For another host, which counts its own devices.
+    # For a remote executor, whose host resolves the device number itself.
     device: tuple[str, int] | None
     resources: Mapping[str, float]
 
@@ -45,7 +45,7 @@ class Executor(BackgroundThread):
         super().__init__("executor", f"the executor of {launch.label}")
         self.restarts = 0
         self.pid: int | None = None
-        # None for the driver's.
+        # None on the driver's host.
         self.host: str | None = None
         self._machine = machine
         self._launch = launch
@@ -57,7 +57,7 @@ class Executor(BackgroundThread):
         self._handle = ExecutorHandle(machine, launch.label)
 
     def add(self, code: Code) -> None:
-        """Has it run these nodes too."""
+        """Assigns more nodes to the running process."""
         with self._lock:
             self._codes = [each for each in self._codes if self._is_in_use(each)] + [code]
             self._send(self._assign(code))
@@ -67,7 +67,7 @@ class Executor(BackgroundThread):
             self._send(KeyboardInterrupt)
 
     def locate(self, node: str) -> str:
-        """Where that node is in its code, as far as the process will say."""
+        """Names the process and, if it answers in time, the line that the node is at."""
         answers = self._queries[node] = queue.SimpleQueue()
         with self._lock:
             self._send(control.StackQuery(node))
@@ -81,7 +81,7 @@ class Executor(BackgroundThread):
         )
 
     def request_exit(self) -> None:
-        """Lets it exit, once its nodes have closed."""
+        """Lets the process exit once its nodes have closed, and prevents restarts."""
         self._is_exit_requested = True
 
     def kill(self) -> None:
@@ -103,19 +103,19 @@ class Executor(BackgroundThread):
 
     @abc.abstractmethod
     def _send(self, *messages: Any) -> None:
-        """With the lock. It does not wait."""
+        """Queues control messages without blocking. The caller holds the lock."""
 
     @abc.abstractmethod
     def _spawn(self) -> None:
-        """With the lock. Begins a process, and assigns it the nodes."""
+        """Starts a process, and assigns it the nodes. The caller holds the lock."""
 
     @abc.abstractmethod
     def _listen(self) -> str | None:
-        """Until the process ends. Gives its exit_reason, unless it was meant to."""
+        """Handles the process's messages until it ends. Gives the exit reason, or None if we ended it."""
 
     @abc.abstractmethod
     def _clean_up(self) -> None:
-        """With the lock. Nothing of the process is left after it."""
+        """Kills the process if it still lives, and frees what belongs to it. The caller holds the lock."""
 
     def _on_message(self, record: Any) -> None:
         if isinstance(record, control.StackQuery):

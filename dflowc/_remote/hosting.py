@@ -33,7 +33,7 @@ def _current_node() -> str | None:
 
 
 class _MarkedLines(io.TextIOWrapper):
-    """Says which node wrote each line."""
+    """Marks each printed line with the node that wrote it."""
 
     def __init__(self, stream: TextIO) -> None:
         super().__init__(stream.buffer, stream.encoding, stream.errors, write_through=True)
@@ -52,7 +52,7 @@ class _MarkedLines(io.TextIOWrapper):
 
 
 def _as_data(value: Any) -> Any:
-    """Python's own data as it is, and anything else as text, since the driver may not be able to load it."""
+    """Built-in data stays as it is. Anything else becomes text, since the driver may be unable to unpickle it."""
     try:
         return marshal.loads(marshal.dumps(value))
     except ValueError:
@@ -84,7 +84,7 @@ def _dumps(handshake: control.Handshake, value: Any) -> bytes:
 
 
 def _classes_of_nodes(sent: tuple[list[Plan], DriverSettings]) -> list[type]:
-    """A class that replaces itself must have what the driver has changed in it since."""
+    """The nodes' classes and their bases. They take the driver's present attributes even if already loaded here."""
     targets = [node.python.target for plan in sent[0] for node in plan.nodes if node.python]
     return [base for target in targets if isinstance(target, type) for base in target.__mro__]
 
@@ -129,7 +129,7 @@ class NodeRunner:
         assignment: control.Assignment,
         fetch_artifacts: Callable[[control.Assignment], Any] = lambda _: None,
     ) -> None:
-        """`fetch_artifacts` gets the files that it needs, and gives their folder."""
+        """Starts the assigned nodes. `fetch_artifacts` gets the files that they need, and gives their folder."""
         wanted = [
             (at, Post(*address, assignment.replica))
             for at, address in enumerate(assignment.addresses)

@@ -1,4 +1,4 @@
-"""An executor's main program on the driver's host. It exits when the driver hangs up."""
+"""The main program of an executor on the driver's host. It exits when the driver closes the control socket."""
 
 import atexit
 import faulthandler
@@ -26,7 +26,7 @@ def main(control_socket: int) -> None:
             if isinstance(message, control.Handshake):
                 runner = _connect(message, control_socket)
             elif isinstance(message, control.Assignment):
-                # On the main thread, which some modules insist on being imported by.
+                # This runs on the main thread, because some modules can be imported only there.
                 runner.assign(message)
                 signals.reset_handlers()
             else:
@@ -39,7 +39,7 @@ def _connect(handshake: control.Handshake, control_socket: int) -> NodeRunner:
     file = io.BufferedWriter(io.FileIO(control_socket, "w", closefd=False))
 
     def send(message: Any) -> None:
-        # One write, which the file's own lock keeps whole.
+        # A single write, so that the buffered file's lock keeps messages of different threads apart.
         file.write(control.encode(message))
         file.flush()
 

@@ -20,14 +20,15 @@ if TYPE_CHECKING:
 class Pickled(NamedTuple):
     plans: bytes
     other_modules: bytes
-    # The run's random generators, and the number by which they know these plans.
+    # The run's random generators, and the number under which they have registered these plans.
     generators: DriverGenerators
     number: int
-    # For another host.
+    # The files that a remote executor needs.
     artifacts: "Artifacts | None" = None
 
 
 def _new_artifacts() -> "Artifacts":
+    """Imported late, because the module imports Ray."""
     from dflowc._remote.artifacts import Artifacts
 
     return Artifacts()

@@ -15,7 +15,7 @@ _LONGEST_LINE = 1 << 16
 
 
 class Lines:
-    """One of its two streams. `name` is that of ours, which is looked up for each line since it may be swapped."""
+    """Copies an executor's "stdout" or "stderr" to ours, which is looked up each time since it may be redirected."""
 
     def __init__(self, name: str, label: str) -> None:
         self.tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
@@ -24,7 +24,7 @@ class Lines:
         self._unfinished = b""
 
     def read(self, descriptor: int) -> bool:
-        """From one that does not block. False at the end."""
+        """Reads once from a non-blocking descriptor. Gives False at the end of the stream."""
         try:
             chunk = os.read(descriptor, 1 << 20)
         except BlockingIOError:
@@ -48,14 +48,14 @@ class Lines:
             if text.startswith(NAME_MARK):
                 label, _, text = text[1:].partition(NAME_MARK)
             self.tail.append(text)
-            # A stream that is missing, closed or broken must not end the watch over the executor.
+            # A missing, closed or broken stream must not end the supervisor thread.
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 getattr(sys, self._name).write(f"[{label}] {text}\n")
                 getattr(sys, self._name).flush()
 
 
 def log_levels() -> dict[str, int]:
-    """So that an executor sends only what would be shown."""
+    """The driver's levels, which an executor adopts so that it sends only records that would be shown."""
     loggers = {**logging.root.manager.loggerDict, "": logging.root}
     return {name: each.level for name, each in loggers.items() if isinstance(each, logging.Logger)}
 
@@ -69,7 +69,7 @@ def log(fields: dict[str, Any], label: str) -> None:
         if (logger := logging.getLogger(record.name)).isEnabledFor(record.levelno):
             logger.handle(record)
     except Exception:
-        # A filter's own fault, which must not end the watch over the executor.
+        # A user's filter raised, which must not end the supervisor thread.
         logging.Handler().handleError(record)
 
 
@@ -78,10 +78,10 @@ def log_problem(text: str) -> None:
 
 
 def exit_reason(headline: str, stderr: Sequence[str]) -> str:
-    """Its first line is the message of the error, and the rest the detail."""
+    """The first line becomes the error's message, and the rest its detail."""
     return "\n".join([headline, *(["the end of its stderr:", *stderr] if stderr else [])])
 
 
 def log_restart(label: str, exit_reason: str) -> None:
-    """An executor may die while it has no transaction to fail."""
+    """Without this, an executor that died while it had no transaction to fail would go unnoticed."""
     logging.getLogger("dflowc").warning("%s: %s; starting it again", label, exit_reason.partition("\n")[0])

@@ -71,9 +71,9 @@ class _Pickler(pickle.Pickler):
 
 
 class Packer:
-    """One for each run and process. `dumps` pickles the project's code.
+    """Pickles values for one run in one process. `dumps` pickles the project's code.
 
-    An executor gives `reseed`, for the random generators that come with a class.
+    `classes` is the descriptor of the shared file. In an executor, `reseed` gets the random generators of each class.
     """
 
     def __init__(
@@ -88,7 +88,7 @@ class Packer:
         self._defined: dict[bytes, type] = {}
         self.run = run
         self._lock = threading.RLock()
-        # A description of its own, whose position no other process moves.
+        # Opened again, not duplicated, so that no other process moves this file's position.
         self.file = None if classes is None else io.FileIO(f"/proc/self/fd/{classes}", "a+")
         self._content = b""
         self._reductions: dict[type, Any] = {}
@@ -96,7 +96,7 @@ class Packer:
         _packers[run] = self
 
     def close(self) -> None:
-        """Samples may still be pulled, so what the file has is kept."""
+        """Keeps the file's content in memory, since samples can still be pulled from a closed run."""
         with self._lock:
             if self.file and not self.file.closed:
                 self._content = os.pread(self.file.fileno(), os.fstat(self.file.fileno()).st_size, 0)
@@ -118,7 +118,7 @@ class Packer:
         return class_at, (self.run, offset, len(definition))
 
     def load(self, definition: bytes) -> unpickling.Loaded:
-        """The driver's modules are the originals, which no executor's values may change."""
+        """Only an executor applies the module globals that come with it. The driver's are the originals."""
         return unpickling.load(definition, "once" if self._reseed else "ignore")
 
     def define_class(self, definition: bytes) -> type:
@@ -175,7 +175,7 @@ class Packer:
 
 
 def unpack_exception(data: bytes) -> tuple[_raised.Raised, BaseException | None]:
-    """The exception is None unless it has survived pickling."""
+    """Gives the exception's description, and the exception itself if it survived pickling."""
     raised, pickled = pickle.loads(data)
     with contextlib.suppress(Exception):
         if isinstance(error := pickle.loads(pickled), BaseException):

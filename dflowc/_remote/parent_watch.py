@@ -12,7 +12,7 @@ import os
 import signal
 import threading
 
-# A child that is forked while one is being set or removed would hold it open.
+# Held across fork: a child forked while a watch is being set up or removed would keep its pipe open.
 _lock = threading.RLock()
 _armed: set["ParentDeathWatch"] = set()
 
@@ -22,7 +22,7 @@ class ParentDeathWatch:
         with _lock:
             self._ends = list(map(io.FileIO, os.pipe(), "rw"))
             _armed.add(self)
-        # A run that is closing may have killed it already, before it had any UDF.
+        # A closing run may have killed the executor already. It had started no UDF, so nothing is left to kill.
         with contextlib.suppress(ProcessLookupError):
             for end in self._ends:
                 fcntl.fcntl(end, fcntl.F_SETOWN, -group)
@@ -30,7 +30,7 @@ class ParentDeathWatch:
                 fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
 
     def remove(self) -> None:
-        """Without setting it off."""
+        """Closes the pipe without sending the signal."""
         for end in self._ends:
             fcntl.fcntl(end, fcntl.F_SETFL, 0)
         self._close()
@@ -43,7 +43,7 @@ class ParentDeathWatch:
 
 
 def _close_in_child() -> None:
-    """The driver's own ends stay open and set."""
+    """Closes a forked child's copies of the pipes. The driver's stay open and armed."""
     _lock._at_fork_reinit()  # type: ignore[attr-defined]
     for parent_watch in list(_armed):
         parent_watch._close()

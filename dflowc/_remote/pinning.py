@@ -12,7 +12,7 @@ from dflowc.compiler.errors import from_os_error
 from dflowc.compiler.origins import is_installed
 from dflowc.compiler.stamps import require_unchanged
 
-# In a run path, in the name of a needed library, or in a name that is given to dlopen().
+# Matches $ORIGIN in a run path, in the name of a needed library, or in a name that is given to dlopen().
 _FROM_ORIGIN = re.compile(rb"\$(?:ORIGIN|\{ORIGIN\})([^\0:]*)")
 # With these, a library can learn its own path, and so open files beside it.
 _SELF_LOCATING = (b"dladdr\0", b"dladdr1\0", b"dlinfo\0")
@@ -68,14 +68,14 @@ class Pins:
         return plan._replace(nodes=tuple(nodes))
 
     def pin_revision(self, old: Plan, new: Plan, index: int) -> Plan:
-        """For `run.replace` of one node. The others keep their libraries."""
+        """For `run.replace`: pins the library of node `index` in `new`. The others keep their copies from `old`."""
         libraries = {node.name: node.library for node in old.nodes}
         nodes = [node._replace(library=libraries.get(node.name)) for node in new.nodes]
         [nodes[index]] = self.pin_libraries(new._replace(nodes=(new.nodes[index],))).nodes
         return new._replace(nodes=tuple(nodes))
 
     def pin(self, attachment: Attachment) -> Attachment:
-        """Raises if its files are no longer those that were first read."""
+        """Gives the run's copy of an attachment. Raises if its files have changed since they were first read."""
         if attachment.keeper is None:
             pinned = self._copy(attachment, set())
             require_unchanged(attachment.stamps)

@@ -25,14 +25,14 @@ from dflowc._remote.pinning import Pins
 from dflowc._remote.settings import interpreter_variables
 from dflowc._udf.reachable import used_on_threads
 
-# An interpreter needs this long to exit, whatever `close(timeout=)` says.
+# An executor always gets this long to exit, whatever `close(timeout=)` says.
 _EXIT_SECONDS = 1.0
 
 _open_fleets: weakref.WeakSet["ExecutorPool"] = weakref.WeakSet()
 
 
 def _groups(plan: Plan) -> list[list[int]]:
-    """The nodes that share executors."""
+    """The indices of the remote nodes, grouped by the executors that they share."""
     groups: dict[str | int, list[int]] = {}
     for index, node in enumerate(plan.nodes):
         if node.is_remote:
@@ -52,7 +52,7 @@ def _connect_to_ray() -> Callable[[Machine, Launch, Code], Executor]:
 
 class ExecutorPool:
     def __init__(self, prepared: Prepared, settings: Settings, pins: Pins) -> None:
-        """Raises for what cannot be sent, before anything is started."""
+        """Pickles the remote nodes, so that one which cannot be sent raises before any process starts."""
         plan = prepared.plan
         self.packer: Packer | None = None
         self.pins = pins
@@ -60,7 +60,7 @@ class ExecutorPool:
         self._names = [node.name for node in plan.nodes]
         self._arena: io.FileIO | None = None
         self._executors: list[Executor] = []
-        # By node, and then by replica.
+        # The executors of each node, by replica.
         self._by_node: dict[int, list[Executor]] = {}
         self._earlier_restarts: dict[int, int] = {}
         self.pickler = NodePickler(pins, settings.is_tapped)
@@ -83,7 +83,7 @@ class ExecutorPool:
     def start(self, machine: Machine, plan: Plan) -> None:
         if not self._groups:
             return
-        # A restart may need it while the run is closing its own.
+        # A duplicate, because a restart may need the arena while the run is closing its own descriptor.
         self._arena = io.FileIO(os.dup(arena_descriptor(machine)))
         for indices, plans in self._groups:
             replicas = {index: plan.nodes[index].replicas for index in indices}
@@ -136,9 +136,10 @@ class ExecutorPool:
     def launch_replacement(
         self, machine: Machine, plan: Plan, index: int, description: Description, plans: Pickled
     ) -> list[Executor]:
-        """New code gets executors of its own, where its crash cannot reach the old.
+        """Starts a node's new code in fresh executors, where its crash cannot harm the old code.
 
-        But a group stays together, and the cluster may not have a node's resources twice.
+        The present executors are reused for a group, which must stay together, and for a node with Ray resources,
+        which the cluster may not have twice.
         """
         node = plan.nodes[index]
         code = Code(plans, description, {index: node.replicas})
@@ -163,7 +164,7 @@ class ExecutorPool:
         return [each.pid for each in self._by_node.get(index, ()) if each.pid]
 
     def hosts(self, index: int) -> list[str]:
-        """Empty for a node on the driver's."""
+        """Empty for a node that runs on the driver's host."""
         return [each.host for each in self._by_node.get(index, ()) if each.host]
 
     def locate(self, index: int, replica: int) -> str:
@@ -179,13 +180,13 @@ class ExecutorPool:
             executor.interrupt()
 
     def kill(self) -> bool:
-        """Says whether there was any."""
+        """Kills every executor, and says whether there was any."""
         for executor in self._executors:
             executor.kill()
         return bool(self._executors)
 
     def close(self, timeout: float | None) -> None:
-        """When their nodes have closed."""
+        """Called after the nodes have closed. Executors that have not exited within `timeout` are killed."""
         deadline = None if timeout is None else time.monotonic() + max(timeout, _EXIT_SECONDS)
         try:
             for executor in self._executors:
@@ -208,7 +209,7 @@ class ExecutorPool:
 
 
 def _close_in_child() -> None:
-    """It would keep all of the shared memory alive."""
+    """A forked child that kept the arena's descriptor would keep all of the shared memory alive."""
     for pool in _open_fleets:
         if pool._arena is not None:
             pool._arena.close()

@@ -62,12 +62,12 @@ class _Root:
     def __init__(self, path: Path) -> None:
         self.path, self.folder = path, _Folder(path)
         self.folder.lock()
-        # Another process may have taken it for abandoned before it was locked.
+        # Raises if another process removed the folder as abandoned before we locked it.
         path.stat()
 
 
 class Copy:
-    """Some files, laid out among themselves as the originals are."""
+    """Private copies of some files, at the same relative paths as the originals."""
 
     def __init__(self, root: _Root, name: str, files: Collection[Path], linked: Collection[Path]) -> None:
         self.path = root.path / name
@@ -78,7 +78,7 @@ class Copy:
         for file in files:
             status, copy = file.stat(), self.path_of(file)
             shutil.copyfile(file, copy)
-            # The digests that are sent to Ray's hosts are remembered by path and time.
+            # Keeps the modification time, because artifact digests are cached by path and time.
             os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
         for folder in {above for each in linked for above in (each, *each.parents)}:
             for entry in _entries(folder) if folder.is_relative_to(self._top) else ():
@@ -124,7 +124,7 @@ def _places() -> Iterator[Path]:
     """Where the folder may go. A hardened system mounts the temporary folder noexec, or has none to write to."""
     with contextlib.suppress(OSError):
         yield Path(tempfile.gettempdir())
-    # Executors import this module, and should not pay for these.
+    # Imported late, so that executors, which import this module, start sooner.
     from dflowc.compiler.build.cache import cache_dir
     from dflowc.compiler.build.scratch import SYSTEM_FOLDERS
 
@@ -135,7 +135,7 @@ def _places() -> Iterator[Path]:
 
 def _remove_abandoned(place: Path) -> None:
     for folder in place.glob(f"{_PREFIX}*"):
-        # It is another user's, or its owner is alive.
+        # This fails, as it should, if the folder is another user's or its owner still holds the lock.
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
             stack.callback(os.close, lock)

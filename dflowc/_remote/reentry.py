@@ -5,12 +5,12 @@ import traceback
 
 from dflowc.compiler.errors import DflowError
 
-# In an executor: those that were being imported when it, or a driver above it, was started.
+# In an executor: the modules that its driver, or a driver above that, was importing when it started executors.
 importing_above: set[str] = set()
 
 
 def check_imports(graph: str) -> frozenset[str]:
-    """Before executors are started. Gives their `importing_above`."""
+    """Raises if such a module is starting executors again. Gives the `importing_above` of the new executors."""
     frames = (
         frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "<module>"
     )

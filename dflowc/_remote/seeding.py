@@ -31,7 +31,7 @@ _DRAWS = "rand|normal|uniform|bernoulli|multinomial|poisson|dropout|distribution
 
 
 def _generators_behind(value: Any) -> Iterator[Any]:
-    """Those that it is, holds, or draws from when it is called."""
+    """The generators that a value is, holds, or draws from when it is called."""
     if type(value).__name__ in ("method", "builtin_function_or_method"):
         if re.search(_DRAWS, value.__name__) and value.__module__ == "torch":
             yield sys.modules["torch"].default_generator
@@ -43,7 +43,7 @@ def _generators_behind(value: Any) -> Iterator[Any]:
 
 
 def _state_of(generator: Any) -> bytes:
-    """Loading it imports neither torch nor `numpy.random`."""
+    """A pickle of the state, which can be loaded without importing torch or `numpy.random`."""
     match generator_kind(generator):
         case "Random":
             state = generator.getstate()
@@ -81,7 +81,7 @@ def _restore(generator: Any, pickled: bytes) -> None:
 
 
 def _reseed(generator: Any, identity: Identity) -> None:
-    """In place, since bound methods and other holders refer to it."""
+    """Derives a seed from the generator's state and `identity`. It works in place, since others refer to it."""
     import hashlib
 
     digest = hashlib.sha256(_state_of(generator) + repr(identity).encode()).digest()
@@ -99,12 +99,12 @@ def _reseed(generator: Any, identity: Identity) -> None:
 
 
 class Seeds(NamedTuple):
-    """What an executor is told."""
+    """How an executor is to seed its generators."""
 
     identity: Identity
     # The states of the driver's global generators.
     states: Mapping[str, bytes]
-    # The generators that it continues, and does not reseed.
+    # The generators that this executor continues from the driver's state. It reseeds the others.
     continued: frozenset[Key]
 
 
@@ -128,7 +128,7 @@ class DriverGenerators:
         self._drawn: dict[Identity, Mapping[Key, bytes]] = {}
 
     def leave_to_threads(self, used: Iterable[Any]) -> None:
-        """No executor continues a generator among what the nodes on threads use, or both would draw the same."""
+        """Reserves the generators behind `used`. An executor that continued one would repeat a thread's numbers."""
         self._on_threads = {id(each): each for value in used for each in _generators_behind(value)}
 
     def add(self, pickles: Sequence[tuple[Sequence[Any], Collection[str]]]) -> list[int]:
@@ -199,12 +199,12 @@ class ExecutorGenerators:
         self._initial |= {key: (each, _state_of(each)) for key, each in generators.items()}
 
     def reseed(self, generators: Sequence[Any]) -> None:
-        """Those that arrive later, with a class. They are copies in every executor, so none continues them."""
+        """For generators that arrive later, with a class. Every executor gets a copy, so none may continue them."""
         for generator in generators:
             _reseed(generator, self._seeds.identity)
 
     def report(self, send: Callable[[GeneratorReport], None]) -> None:
-        # The lock keeps the latest states last.
+        # The lock keeps an older report from overtaking a newer one.
         with self._lock:
             states = {key: (_state_of(each), first) for key, (each, first) in self._initial.copy().items()}
             if drawn := {key: now for key, (now, first) in states.items() if now != first}:

@@ -39,7 +39,7 @@ def interpreter_options() -> list[str]:
 
 
 def interpreter_variables() -> dict[str, str]:
-    """Those of the options that change results, for an interpreter that Ray starts."""
+    """The interpreter options that change results, as environment variables for a process that Ray starts."""
     flags = {"PYTHONOPTIMIZE": sys.flags.optimize, "PYTHONUTF8": sys.flags.utf8_mode}
     return {name: str(value) for name, value in flags.items() if value}
 
@@ -52,12 +52,12 @@ class DriverSettings(NamedTuple):
     numpy_errors: dict[str, Any]
     numpy_printing: dict[str, Any]
     decimal_context: decimal.Context
-    # None where the driver has not imported it.
+    # None if the driver has not imported torch.
     torch: tuple[str, str, bool, bool] | None
 
     @classmethod
     def capture(cls) -> "DriverSettings":
-        """As the calling thread has them."""
+        """Reads the settings as the calling thread sees them."""
         import locale
 
         torch = loaded("torch")
@@ -83,7 +83,7 @@ class DriverSettings(NamedTuple):
         )
 
     def apply_to_process(self) -> None:
-        """After the UDFs' modules have been imported, since the driver may have changed what those set."""
+        """Called after the UDFs' modules are imported, so that the driver's values override what those modules set."""
         sys.setrecursionlimit(self.recursion_limit)
         sys.set_int_max_str_digits(self.int_digits)
         for name, value in self.locales.items():
@@ -104,7 +104,7 @@ class DriverSettings(NamedTuple):
         torch.set_default_dtype(getattr(torch, dtype))
         if precision and precision != _matmul_precision(torch):
             torch.set_float32_matmul_precision(precision)
-        # Setting it imports much of torch's compiler.
+        # Set only if it differs, because setting it imports much of torch's compiler.
         if is_deterministic != torch.are_deterministic_algorithms_enabled():
             torch.use_deterministic_algorithms(is_deterministic, warn_only=only_warns)
 
@@ -125,12 +125,12 @@ class DriverSettings(NamedTuple):
 
 
 def _decimal_context() -> decimal.Context:
-    """A copy of this thread's. Asking for it directly would set its variable in a thread that has none."""
+    """A copy of this thread's context. Calling `getcontext` directly would set a context variable."""
     return contextvars.copy_context().run(decimal.getcontext).copy()
 
 
 def _matmul_precision(torch: Any) -> str:
-    """Empty if it was set for each backend, when torch refuses to name one."""
+    """Empty if the precision was set per backend, in which case torch refuses to report a single one."""
     with contextlib.suppress(RuntimeError):
         return str(torch.get_float32_matmul_precision())
     return ""

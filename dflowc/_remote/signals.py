@@ -23,7 +23,7 @@ _forking = threading.local()
 
 @contextlib.contextmanager
 def blocked() -> Iterator[None]:
-    """An executor that this thread starts meanwhile is safe until it calls `leave_to_driver`."""
+    """Blocks the signals in this thread, and so in an executor that it starts, until that calls `leave_to_driver`."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _DEFAULTS)
     try:
         yield
@@ -45,7 +45,7 @@ def reset_handlers() -> None:
 
 
 def _before_fork() -> None:
-    """Python forgets a signal that reaches a child before its fork hooks, as `start(); terminate()` would."""
+    """Blocks the signals, since Python loses one that reaches a child before its fork hooks have run."""
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _DEFAULTS)
 
 

@@ -1,4 +1,4 @@
-"""Carries a run's events to Python, on a thread of its own: futures' results, log lines and unseen failures."""
+"""Handles a run's events on a Python thread: futures' results, log lines, stalls and failures that no caller got."""
 
 import itertools
 import threading
@@ -22,7 +22,7 @@ class _Answer(Future[Any]):
         self, run: object, ticket: bridge.Ticket, unseen: UnseenFailures, check_thread: Callable[[], None]
     ) -> None:
         super().__init__()
-        # A run that is no longer reachable ends.
+        # Keeps the run reachable, since an unreachable run ends.
         self._run = run
         self._check_thread = check_thread
         self._ticket: bridge.Ticket | None = ticket
@@ -89,7 +89,7 @@ class EventDispatcher(BackgroundThread):
     def announce(self, run: object, submit: Callable[[int], bridge.Ticket]) -> Future[Any]:
         """The future of the ticket that `submit` makes for a token."""
         token = next(self._tokens)
-        # The answer may come before the future is filed.
+        # The lock is held because the answer may arrive before the future is in `_answers`.
         with self._lock:
             answer = self._answers[token] = _Answer(run, submit(token), self.unseen, self._check_thread)
         return answer
@@ -113,7 +113,7 @@ class EventDispatcher(BackgroundThread):
         del self._barriers[token]
 
     def collect_unread_failures(self) -> None:
-        """Those that nobody has pulled, once nobody will."""
+        """Collects the failures of pushed transactions that nobody pulled. Called once nobody will pull any more."""
         while (failure := self._port.take_unread_failure()) is not None:
             self._add_unseen(failure)
 
@@ -137,7 +137,7 @@ class EventDispatcher(BackgroundThread):
     def _deliver(self, kind: str, details: Any) -> None:
         match kind:
             case "answer":
-                # Only if it is not filed yet: a caller that submits in a loop nearly always has the lock.
+                # Take the lock only if the future is not there yet: a caller that submits in a loop nearly always holds it.
                 if (answer := self._answers.pop(details, None)) is None:
                     with self._lock:
                         answer = self._answers.pop(details, None)
@@ -152,7 +152,7 @@ class EventDispatcher(BackgroundThread):
             case "notice":
                 log.error("%s", self._reporter.from_failure(details))
             case "retry":
-                # Without its hint, which speaks of a transaction that has failed.
+                # The hint is left out, since it is about a failed transaction, and this one may still succeed.
                 report = self._reporter.from_failure(details).report
                 why = f"{report['message']}\n{report['detail']}".rstrip()
                 log.warning("a batch failed, so its members are tried again alone: %s", why)

@@ -28,11 +28,11 @@ from dflowc._run.replacing import Replacer
 from dflowc._run.reporter import Reporter
 from dflowc._udf.context import log
 
-# What a cancelled run gives a call to return, each close() to finish, and an executor to exit.
+# How long a cancelled run waits for a call to return, for each close(), and for an executor to exit.
 GRACE_SECONDS = 5.0
-# A wait without a deadline says after this long what it is for.
+# A wait without a deadline logs what it is waiting for after this long.
 WARNING_SECONDS = 5.0
-# For a node that has been interrupted or killed to be gone.
+# How long a node gets to end after it has been interrupted or killed.
 _LAST_SECONDS = 1.0
 _SLICE_SECONDS = 0.05
 # How often an open run looks for a termination signal, whose handler cannot wake a Python thread.
@@ -45,7 +45,7 @@ class State(enum.IntEnum):
     DRAINING = enum.auto()
     # Nothing is admitted or called any more, and the nodes and executors are closing.
     CLOSING = enum.auto()
-    # Futures, logs, the dump and the trace are getting what is left.
+    # The remaining events go to futures, the log, the dump and the trace.
     DELIVERING = enum.auto()
     CLOSED = enum.auto()
 
@@ -59,16 +59,16 @@ class Ending:
         self._holds_data = any(call.kind in ("window", "queue") for call in plan.calls)
         self.spans_hosts = pool.spans_hosts
         self.state = State.OPEN
-        # The start sets these as it makes them.
+        # `Run.__init__` sets these one by one, so a failed start may leave some unset.
         self.port: bridge.Port | None = None
         self.dispatcher: EventDispatcher | None = None
         self.writers: list[BackgroundThread] = []
-        # It holds the UDFs, so it is let go of when the nodes have closed.
+        # The replacer refers to the UDFs, so it is dropped when the nodes have closed.
         self.replacer: Replacer | None = None
-        # Of `run.stream()`, while they have more to give.
+        # The tickets of unfinished `run.stream()` calls.
         self.streams: set[bridge.Ticket] = set()
         self.was_requested = False
-        # Nobody is left to raise its failures to.
+        # True when no caller is left to receive failures: the `Run` is unreachable, or the program is exiting.
         self.is_orphaned = False
         self._machine = machine
         self._pool = pool
@@ -76,10 +76,10 @@ class Ending:
         self._requests: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._is_cancelled = self._is_stopped = self._has_interrupted = False
         self._deadline = math.inf
-        # While CLOSING: how many nodes have begun to close, when the last one did, and when one was last at it.
+        # While CLOSING: how many close() calls have begun, when the latest began, and when one was last seen running.
         self._closes_begun = 0
         self._close_began = self._close_seen = 0.0
-        # Locks and not events, which a KeyboardInterrupt or a signal handler could leave locked inside.
+        # Plain locks, because a KeyboardInterrupt or a signal handler can leave an Event's inner lock held.
         self._reached = {State.DELIVERING: threading.Lock(), State.CLOSED: threading.Lock()}
         for lock in self._reached.values():
             lock.acquire()
@@ -121,7 +121,7 @@ class Ending:
             ticket.cancel(False)
 
     def wait(self) -> None:
-        """Until the run is closed. An exception here, such as Ctrl-C, cancels it; a further Ctrl-C gives up at once."""
+        """Waits until the run is closed. An exception, such as Ctrl-C, cancels it; a second Ctrl-C stops it at once."""
         if self._machine.is_started and self._machine.is_own_thread():
             return
         # A future's callback cannot wait for the callbacks after it.
@@ -202,7 +202,7 @@ class Ending:
             )
 
     def _waits_in_vain(self) -> bool:
-        """Whether all that is left is a source that is blocked on its next item, which nobody is there to want."""
+        """Whether an orphaned run waits only for sources that are blocked on their next item."""
         if not self.is_orphaned or self._holds_data:
             return False
         busy, stats = set(self._machine.busy_nodes()), self._machine.run_stats()
@@ -225,13 +225,13 @@ class Ending:
             self.replacer = None
 
     def _await_nodes(self) -> bool:
-        """Says whether all have closed."""
+        """Waits for the nodes to close, then interrupts and kills those that are late. Says whether all have ended."""
         self._close_began = self._close_seen = time.monotonic()
         if self._await(self._machine.join, self._closing_deadline, lambda: f"{self._busy()} to close"):
             return True
         busy, fate, is_joined = self._busy(), "interrupted", False
         if time.monotonic() < self._deadline and not self._has_interrupted:
-            # A call that loops in Python stands between its node and its close().
+            # A call that loops in Python would keep its node's close() from ever running.
             self._interrupt_calls()
             is_joined = self._await(self._machine.join, lambda: self._closing_deadline(_LAST_SECONDS))
         if not is_joined:
@@ -252,7 +252,7 @@ class Ending:
         if stats.closes_under_way or not self._machine.busy_nodes():
             self._close_seen = now
             return math.inf
-        # What is left are calls whose transactions timed out or were cancelled, and one may never return.
+        # Only calls of timed-out or cancelled transactions are left, and one of those may never return.
         return max(self._close_began + GRACE_SECONDS, self._close_seen + _LAST_SECONDS) + extra_for_calls
 
     def _deliver(self) -> None:

@@ -20,11 +20,11 @@ class UnseenFailures:
         self._skips_records = skips_records
         self._kept: list[tuple[tuple[bool, float, int], DflowError]] = []
         self._count = itertools.count()
-        # Once the UDFs have been sent a KeyboardInterrupt, their raising it is no failure.
+        # Set once the UDFs have been sent a KeyboardInterrupt. Raising it is then not a failure.
         self.is_interrupted = False
 
     def add(self, error: DflowError, *, is_logged: bool = False, sequence: int = 0) -> None:
-        """`sequence` is the place of its transaction in the order of admission, for one that may come out of turn."""
+        """Logs it unless it `is_logged`. `sequence`, its transaction's place in admission order, decides which is first."""
         if self.is_interrupted and isinstance(error.__cause__, KeyboardInterrupt):
             return
         if not is_logged:
@@ -32,7 +32,7 @@ class UnseenFailures:
         loses_the_rest = "ends_run" in error.report or "ends_source" in error.report
         if self._skips_records and error.trans_id is not None and not loses_the_rest:
             return
-        # A bad record must not hide that all the data after some point is lost. A failed close() comes last.
+        # A failure that lost all later data ranks before one bad record, and a failed close() ranks last.
         rank = (not loses_the_rest, math.inf if error.trans_id is None else sequence, next(self._count))
         # The traceback's frames would keep the run reachable.
         self._kept.append((rank, error.with_traceback(None)))
@@ -44,7 +44,7 @@ class UnseenFailures:
         return any("ends_source" in error.report for _, error in self._kept)
 
     def take_first(self) -> DflowError | None:
-        """The one to raise, with the count. None of those so far is given again."""
+        """Gives the failure to raise, with the number of failures in its report, and forgets them all."""
         kept, self._kept = self._kept, []
         if not kept:
             return None

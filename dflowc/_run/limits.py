@@ -21,7 +21,7 @@ def _check_count(name: str, value: Any, limit: int) -> int:
 
 
 def path_setting(name: str, value: Any) -> Path | None:
-    """`trace` or `dump`, by default from the environment."""
+    """Checks the path given as `trace=` or `dump=`. None falls back on DFLOWC_TRACE or DFLOWC_DUMP."""
     value = os.environ.get(f"DFLOWC_{name.upper()}") or None if value is None else value
     if value is None:
         return None

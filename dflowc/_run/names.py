@@ -14,7 +14,7 @@ class Names:
         self._nodes = tuple(node.name for node in plan.nodes)
 
     def input_index(self, name: str, value_count: int) -> int:
-        """Of one that is fed alone."""
+        """The index of the input that `push(input=name)` feeds. It must be given exactly one value."""
         if name not in self.inputs:
             raise self._unknown("input", name, self.inputs)
         if value_count != 1:

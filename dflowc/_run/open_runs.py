@@ -26,7 +26,7 @@ class _Ending(Protocol):
 
 
 class _Origin(NamedTuple):
-    """How things stood when a run was started."""
+    """The state of the program when a run was started."""
 
     is_in_a_udf: bool
     uncaught: BaseException | None
@@ -55,7 +55,7 @@ def add(ending: _Ending) -> None:
         hint = "import dflowc before you register the exit hook that uses it"
         raise DflowError("runtime.closed", "no run can start, since Python is exiting", hint=hint)
     with _lock:
-        # The signal takes effect when no run is open, so runs that overlap would put it off for ever.
+        # A deferred signal takes effect once no run is open, so overlapping runs could put it off for ever.
         if number := bridge.termination_signal():
             message = f"no run can start, since the program got {signal.Signals(number).name}"
             raise DflowError("runtime.closed", message)
@@ -70,13 +70,13 @@ def add(ending: _Ending) -> None:
 
 
 def remove(ending: _Ending) -> None:
-    """After a termination signal, the last call does not return."""
+    """After a termination signal, removing the last run ends the process."""
     with _lock:
         _runs.pop(ending, None)
         if _runs:
             return
         if bridge.termination_signal():
-            # What the nodes printed as they closed would die in these buffers.
+            # The signal would discard what the nodes printed as they closed.
             for stream in (sys.stdout, sys.stderr):
                 with contextlib.suppress(Exception):
                     stream.flush()
@@ -91,7 +91,7 @@ def _finish_in_turn(runs: dict[_Ending, _Origin]) -> None:
             ending.cancel(uncaught)
     try:
         for ending in sorted(newest_first, key=lambda each: runs[each].is_in_a_udf):
-            # Nobody will read them, and one may be endless.
+            # Nobody will read the rest of a `run.stream()`, and it may be endless.
             ending.cancel_streams()
             ending.finish()
             ending.wait()
@@ -128,14 +128,14 @@ def _register_worker_exit(pid: int) -> None:
 
 def _finish_at_worker_exit() -> None:
     if _runs:
-        # Threads that are no daemons may still be using a run. Python waits for them by this call, but only later.
+        # Non-daemon threads may still be using a run. Python joins them with this call too, but only later.
         threading._shutdown()  # type: ignore[attr-defined]
         _finish_at_exit()
 
 
 @atexit.register
 def _leave_python() -> None:
-    """After the program's own exit hooks, which may have started runs too."""
+    """Runs after the program's own exit hooks, which may have started more runs."""
     try:
         _finish_at_exit()
     finally:

@@ -1,4 +1,4 @@
-"""`run.replace`."""
+"""`run.replace`: starts a node's new code beside the old, and switches over between two transactions."""
 
 import threading
 from typing import Any

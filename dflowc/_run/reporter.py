@@ -1,4 +1,4 @@
-"""Puts a run's failures into words. The bridge calls these methods, and raises what they return."""
+"""Turns the runtime's failures into DflowErrors. The bridge calls a Reporter's methods, and raises what they return."""
 
 import signal as signals
 import sys
@@ -18,7 +18,7 @@ from dflowc._run.names import Names
 from dflowc.compiler.build.load_hints import load_hint
 from dflowc.compiler.errors import HINTS, DflowError
 
-# A wait this long is worth a look for an import that cannot finish.
+# After waiting this long, check whether the wait is a deadlock on the import lock.
 _SUSPICIOUS_SECONDS = 0.2
 _STEPS = {
     "call": "raised",
@@ -33,12 +33,12 @@ _VERBS = {
     "runtime.suspended": "dropped the transaction",
     "runtime.dropped": "dropped the transaction",
 }
-# No failures: they are counted, and raised only to their own caller.
+# These codes are not failures. They are counted as drops, and raised only to the transaction's own caller.
 DROPS = ("runtime.timeout", "runtime.closed", "runtime.suspended", "runtime.dropped")
 _REPLAYED = ("runtime.udf_failed", "runtime.node_failed", "runtime.executor_died")
 _MOST_CAUSES = 4
 
-# From a node to what reproduces its failure.
+# Gives the command that reproduces a failure of the named node.
 Command = Callable[[str], str | None]
 
 
@@ -52,11 +52,11 @@ def _from_exception(
         report = dict(raised.own_report)
         message = report.pop("message")
         known = {key: report.pop(key) for key in ("code", "node", "trans_id", "detail", "hint")}
-        # It may come from another run that the UDF called, and says nothing of how this one fares.
+        # The error may come from another run that the UDF called, so these say nothing about this run.
         for key in ("ends_run", "ends_source", "failures"):
             report.pop(key, None)
         keeps_code = code == "runtime.udf_failed" and known["code"] not in DROPS
-        # A check of ours has no line of the user's to show.
+        # An error from one of dflowc's checks has no useful traceback.
         is_a_check = step == "bridge" or "expected" in report
         return DflowError(
             known["code"] if keeps_code or known["code"] == "runtime.deadlock" else code,

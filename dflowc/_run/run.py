@@ -40,12 +40,16 @@ if TYPE_CHECKING:
 
 # The runtime's dfrt_delivery.
 _ANNOUNCED, _STREAMED = 1, 2
-# Room for the largest batch.
+# Large enough for `map` to fill the largest batch.
 _MAX_MAP_WINDOW = 2**21
 
 
 class Run:
-    """A started graph; see `Graph.start`. Every method is safe from any thread."""
+    """A started graph; see `Graph.start`. Every method is safe from any thread.
+
+    Each set of inputs is one transaction. A `timeout` is in seconds, and None means no limit. `**meta` sets the
+    transaction's `trans_id`, `stream_id`, `user_data`, `attributes`, `start_time`, `end_time` or `flags`; see `Sample`.
+    """
 
     _has_started = _is_in_with_block = False
 
@@ -109,13 +113,17 @@ class Run:
         return f"<df.Run of {self._names.graph}, {'open' if is_open else 'closed'}>"
 
     def __call__(self, *values: Any, timeout: float | None = None, **meta: Any) -> Any:
-        """Runs one transaction, and gives its result in the shape that the graph returns."""
+        """Runs one transaction, and gives its result in the shape that the graph returns.
+
+        `values` has one value for each input, and `meta` is the metadata. After `timeout`, no further call starts for
+        the transaction, and `runtime.timeout` is raised.
+        """
         if self._check_inputs:
             self._check_inputs(values, None)
         return self._port.call(values, timeout, metadata.pack(meta) if meta else None)
 
     def submit(self, *values: Any, timeout: float | None = None, **meta: Any) -> Future[Any]:
-        """The same as a future. It never blocks. Cancelling the future cancels the transaction."""
+        """Like `run(*values, timeout=, **meta)`, but gives a future at once. Cancelling it cancels the transaction."""
         return self._dispatcher.announce(
             self, lambda token: self._submit(values, timeout, meta, _ANNOUNCED, token)
         )
@@ -123,14 +131,17 @@ class Run:
     def stream(
         self, *values: Any, timeout: float | None = None, **meta: Any
     ) -> Generator[Sample, None, None]:
-        """The same as samples, each as it is produced. Closing the iterator cancels the transaction."""
+        """Like `run(*values, timeout=, **meta)`, but yields each sample as it is made. Closing it cancels the rest."""
         samples = self._stream(self._submit(values, timeout, meta, _STREAMED, 0))
-        # Into its `try`, so that closing it cancels even before the first sample.
+        # Enters the generator's `try`, so that closing it cancels even before the first sample.
         next(samples)
         return samples
 
     def map(self, *iterables: Iterable[Any], return_exceptions: bool = False) -> Iterator[Any]:
-        """Lazily, the result for each item in order. One iterable feeds each input."""
+        """Lazily gives the result for each item, in order. `iterables` has one iterable for each input.
+
+        With `return_exceptions`, a failed transaction's DflowError is yielded in its place instead of raised.
+        """
         self._check_open()
         if not self._machine.run_stats().is_answering:
             raise self._reporter.error("misconfig.graph_shape", None, None)
@@ -139,18 +150,25 @@ class Run:
         return map_in_order(self, self._port, self._check_inputs, size, context, iterables, return_exceptions)
 
     def push(self, *values: Any, input: str | None = None, timeout: float | None = None, **meta: Any) -> int:
-        """Starts a transaction, once there is room, and returns its id. `input` names one to feed alone."""
+        """Starts a transaction and returns its id. Read its results with `pull`.
+
+        `values` has one value for each input, or a single value for the input that `input` names. It waits up to
+        `timeout` for room, and then raises `runtime.timeout`. `meta` is the metadata.
+        """
         trans_id = self._push(values, input, timeout, meta)
         if trans_id is None:
             raise self._reporter.timeout("the push")
         return trans_id
 
     def try_push(self, *values: Any, input: str | None = None, **meta: Any) -> bool:
-        """`push`, but False where that would wait."""
+        """Like `push(*values, input=, **meta)`, but gives False instead of waiting for room."""
         return self._push(values, input, 0, meta) is not None
 
     def pull(self, output: int | str | None = None, timeout: float | None = None) -> Sample | None:
-        """The next sample of a pushed transaction, from one output or any. None once the stream has ended."""
+        """The next sample of a pushed transaction, or None once the stream has ended. A failure is raised in its place.
+
+        `output` is an output's key or index, or None for any. After `timeout`, it raises `runtime.timeout`.
+        """
         raw = self._port.pull(None if output is None else self._names.output_index(output), timeout)
         return None if raw is None else self._sample(raw)
 
@@ -177,20 +195,22 @@ class Run:
             self._unseen.raise_first()
 
     def alloc(self, shape: int | tuple[int, ...], dtype: Any) -> np.ndarray:
-        """An uninitialised array that is sent without a copy, and is read-only from then on."""
+        """An uninitialised array of this `shape` and `dtype`. Sending it copies nothing, and makes it read-only."""
         return self._port.alloc(shape, dtype)
 
     def suspend(self, node: str) -> None:
-        """Makes the node discard its input: each transaction fails with `runtime.suspended`."""
+        """Makes the node named `node` discard its input: each transaction fails with `runtime.suspended`."""
         self._machine.suspend(self._node_index(node), True)
 
     def resume(self, node: str) -> None:
+        """Makes the node named `node` take its input again after `suspend`."""
         self._machine.suspend(self._node_index(node), False)
 
     def replace(self, node: str, udf: Any, *args: Any, **kwargs: Any) -> None:
-        """Swaps a node's code between two transactions. If the new code cannot start, the old goes on.
+        """Swaps the code of the node named `node` for `udf`, between two transactions.
 
-        The arguments are a class's constructor's, or a function's constants.
+        `args` and `kwargs` go to a class's constructor, or are a function's constants. If the new code cannot start,
+        this raises and the old code goes on.
         """
         replacer, index = self._ending.replacer, self._node_index(node)
         assert replacer is not None
@@ -218,7 +238,7 @@ class Run:
         self._machine.close_input()
 
     def wait(self, timeout: float | None = None) -> None:
-        """Waits until the stream has ended, and raises the first failure that no caller received."""
+        """Waits up to `timeout` for the stream to end, and raises the first failure that no caller received."""
         self._port.await_end(timeout)
         self._dispatcher.catch_up()
         self._dispatcher.collect_unread_failures()
@@ -227,8 +247,7 @@ class Run:
     def close(self, timeout: float | None = 5.0) -> None:
         """Stops the run at once, giving up what is unfinished, and closes its nodes.
 
-        A node that is still in its own code after `timeout` seconds is killed, or on a thread left behind.
-        With None, it may take any time.
+        A node that is still in its own code after `timeout` is killed; on a thread, it is left running.
         """
         timeout = check_timeout(timeout)
         if not self._machine.is_inherited:
@@ -310,7 +329,7 @@ def explainer_of(run: Run) -> Explainer:
 
 
 def pull_by_transaction(run: Run) -> list[list[Sample]]:
-    """Every sample until the stream ends."""
+    """Pulls until the stream ends, and groups the samples by transaction."""
     transactions: dict[int, list[Sample]] = {}
     while (raw := run._port.pull(None, None)) is not None:
         transactions.setdefault(raw[3], []).append(run._sample(raw))

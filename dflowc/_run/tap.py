@@ -22,31 +22,31 @@ class Tapped(NamedTuple):
     """A message as it was sent. On each stream, a transaction is any number of them, and the last is its end."""
 
     stream: int
-    # Of its transaction, counted through the whole run in the order of admission.
+    # Its transaction's place in the run's order of admission.
     sequence: int
     meta: Meta
-    # df.SKIP if it is only an end, or a gap among items.
+    # df.SKIP for a bare end marker, and for a skipped item.
     value: Any
-    # Why its value cannot be had here, or None.
+    # Why the value is not available in the driver, or None.
     problem: str | None
     is_end: bool
-    # One of several, told apart by their data labels.
+    # It is one of several items of its transaction, which have different data labels.
     is_item: bool
-    # With the end: its sender, or a node above, failed the transaction or gave it up.
+    # On an end: the sender, or a node upstream, failed or dropped the transaction.
     has_failed: bool
-    # Its transaction is an uncounted one that was made for windows to go out in.
+    # Its transaction is a flush marker: one that the runtime made, and does not count, for windows to be sent in.
     is_flush_marker: bool
 
 
 class Sink(Protocol):
-    """After a DflowError from `write`, it is closed and gets nothing more, and the run goes on."""
+    """Receives the messages. If `write` raises a DflowError, the sink is closed and the run goes on."""
 
     def write(self, messages: Sequence[Tapped]) -> None: ...
     def close(self, has_stream_ended: bool) -> None:
-        """False if the run was stopped while more could have come."""
+        """`has_stream_ended` is False if the run was stopped while more could have come."""
 
     def command_for(self, node: str) -> str | None:
-        """What reproduces a failure of this node."""
+        """The command that reproduces a failure of this node."""
 
 
 def _tapped(raw: RawTapped) -> Tapped:
@@ -64,7 +64,7 @@ class Tap(BackgroundThread):
         self._sink = sink
 
     def _has_stream_ended(self) -> bool:
-        # To ask a run that has failed would count as telling its caller.
+        # Awaiting a failed run would mark its failure as received by the caller.
         if not self._machine.run_stats().is_stopping or self._port.failure() is not None:
             return False
         try:
@@ -79,7 +79,7 @@ class Tap(BackgroundThread):
                 while (messages := self._port.take_tapped()) is not None:
                     if messages:
                         self._sink.write(list(map(_tapped, messages)))
-                    # They count against the memory limit.
+                    # Dropped before the next wait, since they count against the memory limit.
                     del messages
             finally:
                 self._machine.close_tap()

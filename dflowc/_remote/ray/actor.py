@@ -1,4 +1,4 @@
-"""An executor that is a Ray actor, as the driver sees it: its life, from its placing to its end."""
+"""Supervises a remote executor, which is a Ray actor: places it, notices its death and restarts it."""
 
 import contextlib
 import functools
@@ -33,7 +33,7 @@ class RayExecutor(Executor):
         self._timeout = cluster.placement_seconds()
         self._actor: Any = None
         self._connection: Connection | None = None
-        # The host of its last actor, if that did not answer.
+        # The host of the previous actor, if that host stopped answering. The next actor avoids it.
         self._suspect: str | None = None
 
     def kill(self) -> None:
@@ -68,7 +68,7 @@ class RayExecutor(Executor):
         return True
 
     def _place(self) -> Any:
-        """Gives what the new actor says of itself; None if it is no longer wanted."""
+        """Creates the actor, and gives its `describe_host()`; or None if the run has stopped meanwhile."""
         launch, deadline = self._launch, time.monotonic() + self._timeout
         if not ray.is_initialized():
             raise DflowError("io.connection_failed", "Ray has been shut down")
@@ -86,7 +86,7 @@ class RayExecutor(Executor):
             except ray.exceptions.ActorDiedError as error:
                 if "its node has died" not in str(error):
                     raise
-            # Its host had gone before Ray chose it. The next needs a name of its own, and so a new mailbox.
+            # Ray chose a host that was already dead. The next actor needs a new name, and so a new mailbox.
             with self._lock:
                 self._clean_up()
                 if not self._handle.reap(None, may_restart=True):
@@ -94,7 +94,7 @@ class RayExecutor(Executor):
                 self._spawn()
 
     def _set_up(self) -> tuple[str, str] | None:
-        """Gives its Ray node and its journal, unless it is no longer wanted."""
+        """Starts the executor. Gives its Ray node id and its journal's path; or None if the run has stopped."""
         if (description := self._place()) is None:
             return None
         assert self._connection is not None
@@ -105,7 +105,7 @@ class RayExecutor(Executor):
             _repeated(actor.set_up, launch.handshake, self._connection.id, launch.device, launch.cpus)
         )
         before, theirs, after = time.monotonic_ns(), ray.get(_repeated(actor.clock)), time.monotonic_ns()
-        # Within the round trip, it is likely the same clock.
+        # A reading that falls within the round trip is taken to come from the same clock.
         self._handle.set_clock(0 if before <= theirs <= after else theirs - (before + after) // 2)
         return node, path
 
@@ -125,16 +125,16 @@ class RayExecutor(Executor):
                 connection.listen(self._actor, functools.partial(self._reconnect, place[0]))
             except Exception as error:
                 return self._post_mortem(connection, error, *place)
-        # Behind the last batch. Ray would complain of one that was cut off.
+        # Waits until the actor has handled the last batch. Ray would log an error for a call that was cut off.
         with contextlib.suppress(ray.exceptions.RayError):
             ray.get(self._actor.clock.remote(), timeout=_DYING_SECONDS)
-        # One that has been replaced outlasts its messages.
+        # Stored payloads die with their owner, so a replaced actor lives until its last one has been read.
         while connection.has_stored_messages and not self._is_unwanted():
             time.sleep(_SECONDS_BETWEEN_POLLS)
         return None
 
     def _reconnect(self, node: str, epoch: int) -> bool:
-        """After a dropped connection. False if its host is gone or stays out of reach. Raises if the actor has died."""
+        """Reaches the actor after a dropped connection. False if its host is gone or unreachable. Raises if it died."""
         deadline = time.monotonic() + self._timeout
         attempt = None
         while not self._was_killed and time.monotonic() < deadline:
@@ -156,7 +156,7 @@ class RayExecutor(Executor):
             return None
         if not isinstance(error, DflowError):
             return f"its Ray actor could not be started\nRay says: {error}"
-        # Another try would be refused too.
+        # A restart would fail in the same way.
         self._is_exit_requested, report = True, error.report
         text = report["message"] + (f"\nhint: {report['hint']}" if report.get("hint") else "")
         self._handle.fail_start(error.code, text)
@@ -182,8 +182,8 @@ class RayExecutor(Executor):
                 self._send(reply)
 
     def _post_mortem(self, connection: Connection, error: Exception, node: str, path: str) -> str | None:
-        """Takes what the actor left on its host, and gives its exit_reason."""
-        # It may only be out of reach, and must not go on beside its successor.
+        """Delivers the last records from the dead actor's journal, and gives the exit reason."""
+        # The actor may only be unreachable, and must not keep running beside its replacement.
         ray.kill(self._actor)
         connection.seal()
         exit_record = post_mortem.recover(
@@ -205,7 +205,7 @@ class RayExecutor(Executor):
         self._connection = None
         if self._actor is not None and ray.is_initialized():
             ray.kill(self._actor)
-            # Until Ray has done it, so that a closed run has no actor and holds no resource.
+            # ray.kill is asynchronous. Wait for it, so that a closed run has no actor and holds no resource.
             with contextlib.suppress(ray.exceptions.RayError):
                 deadline = time.monotonic() + _DYING_SECONDS
                 while time.monotonic() < deadline:

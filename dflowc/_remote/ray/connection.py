@@ -1,4 +1,4 @@
-"""Carries batches between the driver and one Ray actor. An actor that is started again gets a new connection."""
+"""The driver's connection to one Ray actor, which carries message batches both ways. A restart makes a new one."""
 
 import collections
 import contextlib
@@ -16,12 +16,12 @@ from dflowc.compiler.errors import summarize
 
 
 class ConnectionRegistry:
-    """What the actors of one run share."""
+    """The connections of one run, and the state that they share."""
 
     def __init__(self) -> None:
         self.by_mailbox: dict[int, Connection] = {}
         self.acked: dict[int, int] = {}
-        # By owner, what the driver's queues hold in the object store.
+        # By owning mailbox: the stored payloads that the driver's queues still refer to.
         self.stored: collections.defaultdict[int, weakref.WeakSet[PayloadRef]] = collections.defaultdict(
             weakref.WeakSet
         )
@@ -38,30 +38,30 @@ class Connection:
         registry: ConnectionRegistry,
         on_message: Callable[["Connection", Any], None],
     ) -> None:
-        """`executor` is the runtime's. `on_message` gets each note that is not printed text."""
+        """`on_message` gets each control message other than printed text."""
         handle = executor.open_mailbox()
         self.id = handle.id
         self.mailbox = Mailbox(handle, DRIVER)
         self.received_bytes = 0
         self.streams = {name: output.Lines(name, label) for name in ("stdout", "stderr")}
         self._executor, self._label, self._registry, self._on_message = executor, label, registry, on_message
-        # Any actor's thread may bring this one's batches.
+        # Batches are forwarded along chains, so this actor's may arrive on any other actor's thread.
         self._inbox = threading.Lock()
         self._early: dict[int, MessageBatch] = {}
         self._next_number = 0
         self._is_sealed = False
-        # How many of the actor's reports have come.
+        # How many reports, each a reply to `actor.report`, have arrived.
         self._reports = 0
         registry.by_mailbox[self.id] = self
 
     @property
     def has_stored_messages(self) -> bool:
-        """Whether the driver's queues hold any that would be lost with the actor."""
+        """Whether the driver's queues refer to payloads that would be lost with the actor."""
         return bool(self._registry.stored[self.id])
 
     @contextlib.contextmanager
     def sending(self, actor: Any) -> Iterator[None]:
-        """Meanwhile, a thread hands it what is put in the mailbox."""
+        """Runs a thread that sends the actor whatever is put in the mailbox."""
         is_over = threading.Event()
         sender = threading.Thread(
             target=self._send_loop, args=(actor, is_over), name="dflowc-sender", daemon=True
@@ -75,7 +75,7 @@ class Connection:
             sender.join()
 
     def listen(self, actor: Any, reconnect: Callable[[int], bool]) -> None:
-        """Until it has been dismissed. Raises if it dies, or if `reconnect` cannot reach it again."""
+        """Receives until the actor shuts down. Raises if it dies, or if `reconnect` cannot reach it again."""
         epoch = 0
         while True:
             try:
@@ -86,20 +86,20 @@ class Connection:
                     raise
 
     def _read_reports(self, actor: Any, epoch: int) -> None:
-        # The next is there before the last is answered, so the actor never waits to be asked.
+        # Two requests are outstanding, so the actor always has one to answer.
         asked = collections.deque(actor.report.remote(epoch, self._reports) for _ in range(2))
         while (report := ray.get(asked.popleft())) is not None:
             self._reports, batches = report
             while batches:
                 if connection := self._registry.by_mailbox.get(batches[0].sender):
                     connection._receive(batches[0])
-                # It keeps stored objects alive.
+                # Dropped at once, since a batch keeps its payloads alive in the object store.
                 del batches[0]
             asked.append(actor.report.remote(epoch, self._reports))
         ray.get(asked.pop())
 
     def seal(self) -> None:
-        """No batch is opened after it, though other actors may still bring some."""
+        """Ignores this actor's batches from now on. Other actors may still be forwarding some."""
         with self._inbox:
             self._is_sealed, self._early = True, {}
 
@@ -117,7 +117,7 @@ class Connection:
             while not is_over.is_set():
                 outgoing = self.mailbox.take(self._registry.acked)
                 if outgoing is None and (told < self._next_number or confirmed < self._reports):
-                    # When the stream pauses, nothing else would tell it to let go of what it has kept.
+                    # Acknowledgements usually ride on calls. Without calls, the actor would keep its batches for ever.
                     self.mailbox.post(Ack(confirmed := self._reports))
                 elif outgoing and outgoing.batch:
                     told = outgoing.batch.acked.get(self.id, 0)

@@ -1,4 +1,4 @@
-"""What Ray carries between the driver and executors, and between executors."""
+"""What Ray carries between processes: batches of the runtime's records, with large payloads in the object store."""
 
 import collections
 from collections.abc import Callable, Iterator
@@ -23,7 +23,7 @@ _Item = TypeVar("_Item")
 
 
 class StoredPayload(NamedTuple):
-    """A payload in Ray's object store, as an item of a list. It is lost with its owner: a mailbox, or DRIVER."""
+    """Item `place` of a list in Ray's object store. It is lost if its owner, a mailbox id or DRIVER, dies."""
 
     reference: Any
     place: int
@@ -40,44 +40,44 @@ class Payload(NamedTuple):
 
 class MessageBatch(NamedTuple):
     sender: int
-    # From 0. They may come twice, and in any order.
+    # Counted from 0 for each sender. A batch may arrive twice, and out of order.
     number: int
     records: bytes
     payloads: list[Payload]
-    # For Python: the messages of `control` and `artifacts`, and log records.
+    # The messages of `control` and `artifacts`, and log records.
     control_messages: list[Any]
-    # By mailbox, how many of its batches the driver has had. It goes down a chain with the calls.
+    # By mailbox, how many of its batches the driver has received. Executors pass this along a chain.
     acked: dict[int, int]
 
 
 class Ack(NamedTuple):
-    """Tells an actor how many of its reports the driver has had, so that it need not keep them."""
+    """Tells an actor how many of its reports the driver has received, so that it can drop them."""
 
     reports: int
 
 
 @dataclass(eq=False)
 class PayloadRef:
-    """Keeps an payload alive for the runtime."""
+    """Keeps a payload alive for as long as the runtime has a buffer for it."""
 
     stored: StoredPayload
     array: np.ndarray | None = None
 
 
 class Outgoing(NamedTuple):
-    # None if there was nothing of the mailbox's own.
+    # None if the mailbox had no records and no control messages.
     batch: MessageBatch | None
     next_hops: list[int]
     wants_resending: bool
 
 
 def drain(items: collections.deque[_Item]) -> list[_Item]:
-    """Another thread may be appending."""
+    """Takes the items that are there now. Another thread may be appending more."""
     return [items.popleft() for _ in range(len(items))]
 
 
 def _fetch(references: list[Any]) -> dict[Any, list[np.ndarray]]:
-    """Those that are lost are left out, and the runtime fails their transactions."""
+    """Leaves out objects that are lost. The runtime then fails their transactions."""
     try:
         return dict(zip(references, ray.get(references), strict=True))
     except ray.exceptions.RayError as error:
@@ -100,8 +100,8 @@ class Mailbox:
         self.flush_within(0)
 
     def take(self, acked: dict[int, int]) -> Outgoing | None:
-        """Waits a while for something to be due."""
-        # Before the records, so that a note never comes ahead of those that were written before it.
+        """Waits until a batch is due. Gives None if none is within `_IDLE_SECONDS`."""
+        # Taken before the records, so that a control message never overtakes a record that was written before it.
         control_messages = drain(self._control_messages)
         if control_messages:
             self.flush_within(0)
@@ -109,7 +109,7 @@ class Mailbox:
             return None
         records, contents, next_hops, wants_resending = mail
         if self._sender != DRIVER:
-            # But what a call has printed comes with its result.
+            # In an executor, what a call printed must arrive no later than its result.
             control_messages += drain(self._control_messages)
         if not (records or control_messages):
             return Outgoing(None, [], wants_resending)

@@ -1,4 +1,4 @@
-"""What is learned of a Ray actor after its death."""
+"""Finds out why a Ray actor died, and recovers its last records from its journal."""
 
 import contextlib
 from collections.abc import Iterable
@@ -10,9 +10,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from dflowc._remote import output
 from dflowc._remote.ray import journal, placement
 
-# For a task to start on the host of an actor that has died.
+# How long to wait for the task that reads the journal on the dead actor's host.
 _RECOVERY_SECONDS = 5.0
-# As faulthandler words them.
+# The words in faulthandler's report, and the signal that each stands for.
 _SIGNALS = {
     "Segmentation fault": "SIGSEGV",
     "Aborted": "SIGABRT",
@@ -23,20 +23,20 @@ _SIGNALS = {
 
 
 class ExitRecord(NamedTuple):
-    """From its journal."""
+    """What a dead executor's journal holds."""
 
-    # Those that the driver has not acked. None if they have been overwritten.
+    # The records that the driver has not received. None if the ring has overwritten them.
     records: bytes | None
     traceback: str
 
 
 def recover(node: str, path: str, received_bytes: int, *, may_wait: bool) -> ExitRecord | None:
-    """None if its host does not answer."""
+    """Reads the journal at `path` on the Ray node `node`. Gives None if that host does not answer."""
     if not (ray.is_initialized() and placement.is_alive(node)):
         return None
     there = NodeAffinitySchedulingStrategy(node, soft=False)
     task = ray.remote(journal.recover).options(num_cpus=0, max_retries=0, scheduling_strategy=there)
-    # Even if it is not waited for, it removes the file.
+    # The task is started even if we will not wait for it, because it also removes the file.
     recovered = task.remote(path, received_bytes)
     with contextlib.suppress(ray.exceptions.RayError):
         return ExitRecord(*ray.get(recovered, timeout=_RECOVERY_SECONDS if may_wait else 0))

@@ -13,12 +13,12 @@ from dflowc._remote.ray.message_batches import MessageBatch
 
 _Item = TypeVar("_Item")
 
-# How many reports the actor has made, and the batches of the last or of all that may have been lost.
+# The number of reports made so far, and the batches of the latest; after a reconnection, of all unconfirmed ones.
 Report = tuple[int, list[MessageBatch]]
 
 
 class ReorderBuffer:
-    """Puts each sender's batches back in order, each once."""
+    """Puts each sender's batches back in order, and drops duplicates."""
 
     def __init__(self) -> None:
         self._last: dict[int, int] = {}
@@ -41,7 +41,7 @@ class ReorderBuffer:
 
 
 class ReportBuffer:
-    """The replies to the driver, each kept until the driver confirms it."""
+    """An actor's replies to the driver, each kept until the driver confirms it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -1,4 +1,8 @@
-"""An executor's program on another host, inside a Ray actor."""
+"""The program of an executor on another host, which runs inside a Ray actor.
+
+In a chain, an executor forwards its batch of replies to the next hop, for which they are calls. That executor takes
+the batch on towards the driver with its own ("piggybacks" it), so the driver gets a whole chain's replies at once.
+"""
 
 import collections
 import contextlib
@@ -24,7 +28,7 @@ from dflowc._remote.ray.journal import Journal
 from dflowc._remote.ray.message_batches import DRIVER, Ack, Mailbox, MessageBatch, Outgoing, drain
 from dflowc._remote.ray.redelivery import ReorderBuffer, Report, ReportBuffer
 
-# How long other executors' batches wait for one of ours to go with, and so how far the driver's view can lag.
+# How long a piggybacked batch waits for one of ours to travel with, and so how far the driver's view can lag.
 _PIGGYBACK_SECONDS = 0.025
 
 
@@ -36,7 +40,7 @@ class _Printer(io.RawIOBase):
         return True
 
     def fileno(self) -> int:
-        """What is written to it goes to Ray's log."""
+        """Writing to the descriptor directly goes to Ray's log, and not to the driver."""
         return self._descriptor
 
     def write(self, data: Any) -> int:
@@ -47,7 +51,7 @@ class _Printer(io.RawIOBase):
 
 
 def _keep_sockets_from_children() -> None:
-    """Ray notices a death when these close, and a child that a UDF has forked would hold them open."""
+    """Ray notices an actor's death when its sockets close, so a child that a UDF forks must not keep them open."""
 
     def socket_at(descriptor: int) -> int | None:
         with contextlib.suppress(OSError):
@@ -89,14 +93,14 @@ class RemoteExecutor:
         )
         self._runner = NodeRunner(handshake, self._mailbox.post)
         self._reorder, self._reports = ReorderBuffer(), ReportBuffer()
-        # Each time that the driver loses its connection, it numbers the next one higher.
+        # The driver raises the epoch each time that it reconnects.
         self._epoch = self._last_reported_epoch = 0
-        # The mailboxes that the driver last said it had acked from.
+        # The mailboxes in the driver's latest acknowledgements. One that drops out of them has died.
         self._living: set[int] = set()
         self._next_hops: dict[int, Any] = {}
-        # By next_hop, the number of the last batch that it was sent.
+        # For each next hop, the number of the last batch that was forwarded to it.
         self._last_passed: dict[int, int] = {}
-        # Other executors' batches for the driver; and ours that others have been given for it.
+        # Other executors' batches that we must take to the driver; and ours that others are taking, until acknowledged.
         self._piggybacked: collections.deque[MessageBatch] = collections.deque()
         self._forwarded: collections.deque[MessageBatch] = collections.deque()
         self._acked: dict[int, int] = {}
@@ -106,7 +110,7 @@ class RemoteExecutor:
         threading.Thread(target=self._load, name="dflowc-artifacts", daemon=True).start()
 
     def deliver(self, batch: MessageBatch) -> None:
-        """From the driver."""
+        """Receives a batch from the driver."""
         with _exit_on_error():
             for each in self._reorder.accept(DRIVER, batch.number - 1, batch.number, batch):
                 self._open(each)
@@ -133,9 +137,9 @@ class RemoteExecutor:
     def deliver_forwarded(
         self, batch: MessageBatch, piggybacked: list[MessageBatch] | None, previous: int
     ) -> None:
-        """From the executor before it in a chain. With `piggybacked`, it is to take those and this one to the driver."""
-        # Ray stores a large batch, and skips it if its sender has died. The driver then sends those calls, and later
-        # ones stay behind the gap for good.
+        """Receives a batch from the previous hop. Unless `piggybacked` is None, we take both on to the driver."""
+        # Ray skips a large batch whose sender has died. The driver then sends those calls again, and the sender's
+        # later batches stay in the reorder buffer, so that none overtakes them.
         with _exit_on_error():
             for each, others in self._reorder.accept(
                 batch.sender, previous, batch.number, (batch, piggybacked)
@@ -148,14 +152,14 @@ class RemoteExecutor:
                 executors.deliver_forwarded(each.records)
 
     def reconnect(self, epoch: int) -> None:
-        """Ends the calls of `report` from earlier connections, whose replies nobody will read."""
+        """Ends the `report` calls of earlier epochs, whose replies nobody will read."""
         self._epoch = max(self._epoch, epoch)
         self._mailbox.flush_within(0)
 
     def report(self, epoch: int, received: int) -> Report | None:
-        """Sends to other executors until there is something for the driver. None once it is dismissed.
+        """Forwards batches to other executors until there are some for the driver. Gives None after a shutdown.
 
-        `received` is how many reports the driver has had. The first of a new connection repeats the others.
+        `received` is how many reports the driver has. The first report of an epoch repeats the unconfirmed ones.
         """
         self._reports.confirm(received)
         if epoch > self._last_reported_epoch:
@@ -169,17 +173,17 @@ class RemoteExecutor:
                 self._forwarded.popleft()
             if (outgoing := self._mailbox.take(self._acked)) and (batches := self._dispatch(outgoing)):
                 return self._reports.add(batches)
-            # It keeps stored objects alive.
+            # Dropped before the next wait, since it keeps payloads alive in the object store.
             del outgoing
         return None
 
     def _dispatch(self, outgoing: Outgoing) -> list[MessageBatch]:
-        """Gives what no other executor takes along."""
+        """Forwards the batch to its next hops, and gives the batches that must go straight to the driver."""
         batch, piggybacked = outgoing.batch, drain(self._piggybacked)
         if outgoing.wants_resending:
             self._next_hops.clear()
         next_hops = [mailbox for mailbox in outgoing.next_hops if self._find(mailbox)]
-        # No message should wait for a carrier.
+        # Control messages must not be delayed, so a batch that has any goes straight to the driver.
         if batch and next_hops and not (batch.control_messages or outgoing.wants_resending):
             self._forwarded.append(batch)
             self._pass_on(next_hops.pop(), batch, piggybacked)
@@ -202,7 +206,7 @@ class RemoteExecutor:
         self._last_passed[mailbox] = batch.number
 
     def _find(self, mailbox: int) -> bool:
-        """False if it has died, which the driver will see to."""
+        """Looks up another executor's actor. False if it has died; the driver then sends its calls again."""
         if mailbox not in self._next_hops:
             with contextlib.suppress(ValueError):
                 self._next_hops[mailbox] = ray.get_actor(placement.actor_name(self._run, mailbox))
@@ -229,7 +233,7 @@ class RemoteExecutor:
 
 @contextlib.contextmanager
 def _exit_on_error() -> Iterator[None]:
-    """Nobody reads these calls' results, so the driver would wait for ever. A death it does notice."""
+    """Nobody reads the results of these calls, so an exception would hang the driver. It does notice an exit."""
     try:
         yield
     except Exception:
