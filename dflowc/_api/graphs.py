@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from dflowc._run.run import Run
     from dflowc.compiler.build.libraries import Progress
 
-# Outside an executor they are imported now, since a program may drop its privileges before it starts a graph.
+# Outside an executor, import them now: a program may drop its privileges, and so lose access, before it starts a graph.
 if "dflowc._remote.hosting" not in sys.modules:
     importlib.import_module("dflowc._api.starting")
 
@@ -71,13 +71,15 @@ class Report:
 
 
 class Graph(Subgraph):
-    """A pipeline. Made by `@df.graph` or `df.load`."""
+    """A pipeline, made by `@df.graph` or `df.load`. Calling it inside another graph inlines it there."""
 
-    def __init__(self, definition: Definition, settings: Mapping[str, Any], *, is_held: bool = False) -> None:
+    def __init__(
+        self, definition: Definition, settings: Mapping[str, Any], *, caches_recording: bool = False
+    ) -> None:
         super().__init__(definition, settings)
         self.__doc__ = definition.function.__doc__
-        # See `hold`.
-        self._is_held = is_held
+        # See `with_cached_recording`.
+        self._caches_recording = caches_recording
         self._recording: Recording | None = None
 
     def __repr__(self) -> str:
@@ -90,7 +92,7 @@ class Graph(Subgraph):
         return operator.methodcaller("bind", **self._settings), (Graph(self._definition, {}),)
 
     def bind(self, /, **values: Any) -> Graph:
-        """A new graph, with these settings fixed."""
+        """A new graph in which each setting named in `values` is fixed. Settings are keyword-only parameters."""
         known = list(self._definition.settings)
         for name in values:
             if not self._definition.takes(name):
@@ -117,7 +119,7 @@ class Graph(Subgraph):
         return self._wired_program().to_dot()
 
     def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
-        """What a notebook shows: the picture, or else as much as there is and the reason."""
+        """What a notebook shows: the picture, or else the text and why there is no picture."""
         from dflowc.compiler.graphviz import to_svg
 
         text = repr(self)
@@ -128,7 +130,7 @@ class Graph(Subgraph):
             return {"text/plain": f"{text}\n\nThere is no picture. {error}"}
 
     def save(self, directory: str | os.PathLike[str]) -> None:
-        """Builds a bundle that `df.load` opens, wherever it is moved."""
+        """Builds the graph into a bundle in `directory`. `df.load` opens it, wherever it is moved."""
         from dflowc._bundle.saving import save
         from dflowc.compiler.build.libraries import no_progress
 
@@ -164,17 +166,21 @@ class Graph(Subgraph):
         return start(self._record_for_start(), settings, deploy, dump)
 
     def run(self, *values: Any, **meta: Any) -> Any:
-        """Starts the graph, runs one transaction and closes it.
+        """Starts the graph, runs one transaction and closes the run.
 
         A graph without inputs runs until its sources end, and its results come as a list.
+
+        Args:
+            values: One for each input of the graph.
+            meta: The transaction's metadata, such as `stream_id`, and `timeout`, as for calling a `df.Run`.
         """
         from dflowc._graph.program import lower
         from dflowc._run.run import is_answering, pull_by_transaction
         from dflowc.compiler.passes.find_items import find_items
 
-        held = hold(self)
-        recorded = held._record()
-        with held.start() as run:
+        cached = with_cached_recording(self)
+        recorded = cached._record()
+        with cached.start() as run:
             if values or recorded.inputs:
                 return run(*values, **meta)
             if is_answering(run):
@@ -196,7 +202,7 @@ class Graph(Subgraph):
         return lower(self.name, [self._record()], self.name)
 
     def _wired_program(self) -> Program:
-        """Its specs and options may still be wrong, which a look at it helps to find."""
+        """The program for a description or a picture, which may show wrong specs and options but not wrong wiring."""
         program = self._program()
         if issues := program.recordings[0].issues:
             raise issues[0]
@@ -204,11 +210,11 @@ class Graph(Subgraph):
 
     def _record(self) -> Recording:
         recorded = self._recording or self._definition.record(self._settings)
-        self._recording = recorded if self._is_held else None
+        self._recording = recorded if self._caches_recording else None
         return recorded
 
     def _record_for_start(self) -> Recording:
-        """A run has its constants and constructor arguments to itself."""
+        """Gives up the cached recording, so that no two runs share constants or constructor arguments."""
         recorded, self._recording = self._record(), None
         return recorded
 
@@ -226,7 +232,10 @@ def _shape(recorded: Recording, items: set[int], samples: list[Sample]) -> Any:
 
 
 def graph(function: Callable[..., Any], /) -> Graph:
-    """Makes a function that wires UDFs a graph. Its positional parameters are inputs; keyword-only ones, settings."""
+    """Makes a `df.Graph` of `function`, which wires UDFs by calling them on streams.
+
+    Its positional parameters are the graph's inputs, and its keyword-only ones are settings for `Graph.bind`.
+    """
     if not callable(function) or isinstance(function, type | Graph):
         raise DflowError("misconfig.option", f"df.graph takes a function, not {function!r:.60}")
     plain = function.func if isinstance(function, functools.partial) else function
@@ -241,12 +250,14 @@ def graph(function: Callable[..., Any], /) -> Graph:
 graph.__module__ = "dflowc"
 
 
-def hold(graph: Graph) -> Graph:
-    """The same graph, for a caller that looks at it before starting it.
+def with_cached_recording(graph: Graph) -> Graph:
+    """The same graph, but caching its recording until the next start.
 
-    It keeps its recording until a start takes that, so that its function still runs only once for that start.
+    A caller can then inspect the graph and start it, and the graph's function still runs only once.
     """
-    return graph if graph._is_held else Graph(graph._definition, graph._settings, is_held=True)
+    return (
+        graph if graph._caches_recording else Graph(graph._definition, graph._settings, caches_recording=True)
+    )
 
 
 # For the command line.

@@ -99,13 +99,13 @@ def one_node(code: Code, procs: list[ir.Proc], options: dict[str, Any], recipe: 
 
 
 def _needed_options(code: Code) -> dict[str, Any]:
-    """Those that a UDF was declared with, and would not work without."""
+    """The options that a UDF was declared with and cannot work without."""
     options = parts_of(configured)[1] if (configured := as_configured(code.public)) else {}
     return {name: options[name] for name in ("device", "models") if name in options}
 
 
 def choose(name: str | None, main: str | None, graphs: list[str], udfs: list[str], where: object) -> str:
-    """The graph or UDF that is meant."""
+    """The name of the graph or UDF to use: `name` if given, or else the main graph or the only UDF."""
     if name is None and (main or (not graphs and len(udfs) == 1)):
         return main or udfs[0]
     if name is not None and name in graphs + udfs:
@@ -118,7 +118,12 @@ def choose(name: str | None, main: str | None, graphs: list[str], udfs: list[str
 
 
 def load(directory: str | os.PathLike[str], name: str | None = None) -> Graph:
-    """A bundle's graph, or a one-node graph of the named or only UDF. A bundle is code: loading one runs it."""
+    """Opens a bundle as a graph. A bundle is code: loading one runs it.
+
+    Args:
+        directory: The bundle, from `Graph.save` or `dflowc build`.
+        name: One of its graphs, or a UDF to make a one-node graph of. By default, its main graph or its only UDF.
+    """
     bundle = read_bundle(Path(directory))
     module = bundle.module
     graphs, udfs = {graph.name: graph for graph in module.graphs}, {udf.id: udf for udf in module.udfs}

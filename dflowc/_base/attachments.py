@@ -12,13 +12,13 @@ from dflowc.compiler.stamps import Stamps
 
 @dataclass(frozen=True)
 class Attachment:
-    """In a pickle that takes it along, it becomes the path of the copy; in any other, its path on this host."""
+    """A file that a UDF needs. It unpickles as a path: that of its copy if the pickle took it along, or else its own."""
 
     path: Path
-    # Files that must stay beside it, from its folder. Those of a library may begin with "..".
+    # Files that must stay beside it, relative to its folder. A library's may begin with "..".
     companions: tuple[PurePosixPath, ...] = ()
     stamps: Stamps = ()
-    # Their owner, if they are private to this process, and so will not change.
+    # What keeps the files alive, if they are this process's private copies and so cannot change.
     keeper: object = field(default=None, compare=False)
 
     def __fspath__(self) -> str:

@@ -28,7 +28,7 @@ class Uses(NamedTuple):
 
 
 def nested(code: types.CodeType) -> Iterator[types.CodeType]:
-    """It, and the code of the functions and classes inside it."""
+    """The code, and that of the functions and classes inside it."""
     yield code
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):

@@ -18,7 +18,7 @@ NAMESPACE_PREFIX = "_bundle_"
 
 
 class Source(NamedTuple):
-    """One module, as it was when it was pinned. Bundles store these fields in this order."""
+    """A snapshot of one module. Bundles store these fields in this order."""
 
     # None for a namespace package.
     file: str | None = None
@@ -40,13 +40,13 @@ sources: dict[str, Source] = {}
 
 
 def namespace_of(module: str) -> str:
-    """Ends with a dot, or is empty. It has several parts if a bundle was saved again inside another."""
+    """The prefix of a bundled module's name, with its dot, or "". It has several parts if bundles were nested."""
     head, _, rest = module.partition(".")
     return f"{head}.{namespace_of(rest)}" if head.startswith(NAMESPACE_PREFIX) else ""
 
 
 def full_name(namespace: str, module: str) -> str:
-    """What code of this namespace means by that module."""
+    """The module that `import module` gives to code in this namespace."""
     return namespace + module if namespace and namespace + module.partition(".")[0] in sources else module
 
 
@@ -66,7 +66,7 @@ def _importlib_for(namespace: str) -> types.ModuleType:
 
 
 def namespace_of_importlib(value: object) -> str | None:
-    """None unless it is importlib or `import_module`, which must redirect as `import` does."""
+    """The namespace of importlib, `import_module` or a copy of either, which redirect as `import` does. Else None."""
     return _importlibs.get(id(value))
 
 
@@ -114,7 +114,7 @@ def why_incomplete(value: object) -> str | None:
 
 
 class _Finder:
-    """Also the loader of what it finds."""
+    """Finds and loads the modules in `sources`."""
 
     load_values: Callable[[bytes], Mapping[str, Any]]
 
@@ -168,7 +168,7 @@ finder = _Finder()
 
 
 def install(new: Mapping[str, Source], load_values: Callable[[bytes], Any], may_reload: bool) -> None:
-    """Makes them importable. With `may_reload`, a module whose text has changed is reloaded, as the driver's was."""
+    """Makes modules importable. With `may_reload`, one whose text has changed is reloaded, as the driver's was."""
     finder.load_values = load_values
     if finder not in sys.meta_path[:1]:
         sys.meta_path.insert(0, finder)

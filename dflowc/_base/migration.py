@@ -22,6 +22,7 @@ MOVED = {
     **_moved("_run.", "_udf", "context torch_host"),
     **_moved("flow_func._", "_binding.low_level", "balance context message statuses wrappers"),
     "_graph.graphs:Definition": "_graph.definition",
+    "_graph.options:check_options": "_udf.configured",
     "_spec": "compiler.specs",
 }
 

@@ -50,7 +50,7 @@ def _names_in(statement: ast.stmt, functions: dict[str, Any]) -> set[str]:
 
 
 def _cause(error: BaseException, module: str) -> str | None:
-    """None unless the error is that of a missing file, or follows from one."""
+    """The text of the missing-file error that this one is or follows from. None for any other error."""
     if isinstance(error, FileNotFoundError) or vars(error).get("code") == "io.file_not_found":
         return str(error)
     if isinstance(error, ImportError):

@@ -1,4 +1,4 @@
-"""What is told of an exception in a UDF, in a form that can leave the process where it was raised."""
+"""Describes an exception in a UDF, in a form that can be sent to another process."""
 
 import traceback
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ class Raised(NamedTuple):
     summary: str
     traceback: str
     wrote_to_an_input: bool
-    # Of an error that we raised about this very call, and that keeps its code.
+    # The report of a DflowError that dflowc raised about this very call, which keeps its code.
     own_report: dict[str, Any] | None
 
 
@@ -21,7 +21,7 @@ def _raising_module(error: BaseException) -> str:
 
 
 def _is_about_this_call(step: str, error: DflowError) -> bool:
-    """And not about a graph that the UDF runs itself."""
+    """Whether dflowc raised the error about this call, and not about a graph that the UDF runs itself."""
     if step == "bridge" or error.code in ("resource.memory", "runtime.deadlock"):
         return True
     return _raising_module(error).startswith(("dflowc._binding.low_level", "dflowc._binding.checks"))

@@ -114,7 +114,7 @@ class _Rebuilder:
         return functools.reduce(_part, place[1], self.module(place[0]))
 
     def imported(self, place: Place, expected: str) -> Any:
-        """An object that cannot be pickled, so the import must have made one like it."""
+        """Finds an unpicklable object where the import made it, and checks that it is of the expected type."""
         found, name = self.find(place), ".".join([place[0], *(str(key) for _, key in place[1])])
         if cause := importing.why_incomplete(found):
             raise pickle.UnpicklingError(
@@ -164,7 +164,7 @@ class _Rebuilder:
         function.__globals__.update(names)
 
     def patch(self, patches: list[tuple[Place, Any]], patching: Patching) -> None:
-        """All owners are found first, since a patch may replace an object on the way to another."""
+        """Applies patches. Their owners are all found first, since one patch may replace an object on the way to another."""
         owners = [self.find((module, steps[:-1])) for (module, steps), _ in patches]
         for owner, ((module, steps), value) in zip(owners, patches, strict=True):
             place = (self.namespace + module, steps)
@@ -212,7 +212,7 @@ class _Unpickler(pickle.Unpickler):
         self.updates: dict[type, Callable[[], None]] = {}
 
     def persistent_load(self, key: str | int | tuple[()]) -> Any:
-        """A str is a file that was copied into the bundle, or to this host. An int is an object in its patches."""
+        """A str names a file copied into the bundle or to this host, an int an object in its patches, and () `rebuild`."""
         if isinstance(key, tuple):
             return rebuild
         return self.shared[key] if isinstance(key, int) else f"{self._bundle}/{key}"
@@ -230,7 +230,7 @@ class _Unpickler(pickle.Unpickler):
             return functools.partial(_make_own_class, self._udf_classes, found)
         if not (module.startswith("cloudpickle") and name == "_class_setstate"):
             return found
-        # Not through `self`, whose memo holds the function.
+        # The closure must not refer to `self`, whose memo holds the closure: that would be a reference cycle.
         updates = self.updates
 
         def set_state_once(cls: type, state: Any) -> None:
@@ -280,9 +280,12 @@ def load(
     bundle: object = None,
     udf_classes: Collection[str] | None = None,
 ) -> Loaded:
-    """`to_update` names the classes in the value that are overwritten even if this process has them already.
+    """Loads a pickle, after making its project modules importable.
 
-    `udf_classes` is given for a bundle, and names those of its classes that are UDFs.
+    Args:
+        to_update: Gives the classes in the value that are overwritten even if this process has them already.
+        bundle: The folder that holds the pickle's attachments.
+        udf_classes: Given for a bundle. The names of its classes that are UDFs.
     """
     file = io.BytesIO(data)
     unpickler = _Unpickler(file, bundle, udf_classes)

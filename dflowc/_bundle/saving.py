@@ -20,7 +20,7 @@ from dflowc.compiler.stamps import require_unchanged
 
 
 def _objects(program: Program) -> dict[str, Any]:
-    """One pickle holds them all, so that what UDFs share stays shared."""
+    """The program's Python objects. One pickle holds them all, so that what UDFs share stays shared."""
     return {
         "udfs": {udf_id: code.public for udf_id, code in program.codes.items() if code.public is not None},
         "graphs": {
@@ -46,8 +46,8 @@ def _attached(places: dict[Attachment, PurePosixPath]) -> Files:
     }
 
 
-def _what_runs_it(program: Program) -> Files:
-    """The pickled Python objects; or, where there are none, dflow-exec and its graphs."""
+def _runtime_files(program: Program) -> Files:
+    """The files that run the program: its pickled Python objects or, if it has none, dflow-exec and its graphs."""
     module = program.module
     if ir.needs_python(module):
         places: dict[Attachment, PurePosixPath] = {}
@@ -77,7 +77,7 @@ def save(
     program.require_valid()
     built = {}
     if not emit_only:
-        others = _what_runs_it(program)
+        others = _runtime_files(program)
         libraries = program.libraries(progress, is_portable=True, variant=variant)
         built = built_files(program.module, libraries, others)
     write_bundle(program.module, directory, built)

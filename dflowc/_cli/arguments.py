@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from dflowc._api.graphs import Graph, hold, recording_of
+from dflowc._api.graphs import Graph, recording_of, with_cached_recording
 from dflowc._api.loading import choose, load
 from dflowc._cli.source_file import SourceFile
 from dflowc._graph.program import Program, lower
@@ -68,10 +68,10 @@ def open_graph(source: Path, name: str | None, settings: list[str] | None) -> Gr
     """Opens the graph `name` of a Python file, a bundle or a model archive, with the `--set` values bound."""
     values = parse_settings(settings)
     if source.is_dir():
-        return hold(load(source, name).bind(**values))
+        return with_cached_recording(load(source, name).bind(**values))
     if archive.is_archive(source):
-        return hold(_part_of(Model(source.absolute()), name).bind(**values))
-    return hold(SourceFile(source, values).graph(name))
+        return with_cached_recording(_part_of(Model(source.absolute()), name).bind(**values))
+    return with_cached_recording(SourceFile(source, values).graph(name))
 
 
 def graph_identity(source: Path, graph: Graph, settings: list[str] | None) -> str:

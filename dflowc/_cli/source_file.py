@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dflowc._api.graphs import Graph, definition_of, hold, is_template, recording_of
+from dflowc._api.graphs import Graph, definition_of, is_template, recording_of, with_cached_recording
 from dflowc._api.loading import choose, one_node
 from dflowc._base.stacks import last_user_line, with_user_line
 from dflowc._graph.program import Program, lower
@@ -66,7 +66,7 @@ class SourceFile:
             seen.add(id(value))
             if isinstance(value, Graph):
                 takes = definition_of(value).takes
-                self._graphs[name] = hold(
+                self._graphs[name] = with_cached_recording(
                     value.bind(**{key: settings[key] for key in filter(takes, settings)})
                 )
             elif configured := as_configured(value):

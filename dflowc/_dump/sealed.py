@@ -1,4 +1,4 @@
-"""JSON files with a version and a checksum. The checksum is of the parsed content, so line ends and layout may change."""
+"""JSON files with a version and a checksum. The checksum covers the parsed content, so whitespace may change."""
 
 import contextlib
 import hashlib

@@ -68,7 +68,7 @@ class Program:
         variant: Variant = Variant.RELEASE,
         only: str | None = None,
     ) -> dict[str, Path]:
-        """By UDF id. Portable ones are for a bundle, and the others for this process to load.
+        """Builds the UDFs' libraries, by UDF id. Portable ones are for a bundle, and the others for this machine's CPU.
 
         `only` names the one node whose library is wanted.
         """
@@ -102,7 +102,7 @@ class Program:
 
     def _require_sanitizers(self, libraries: Mapping[str, Path]) -> None:
         nodes = (node for graph in self.module.graphs for node in graph.nodes)
-        # An executor may have been given a runtime of its own.
+        # A node whose `env` sets LD_PRELOAD may load the sanitizer's runtime itself.
         used = {node.udf for node in nodes if "LD_PRELOAD" not in dict(node.env)}
         for udf in self.module.udfs:
             if udf.id in used and udf.id in libraries:
@@ -161,7 +161,7 @@ def _lower_graph(recording: Recording, table: _UdfTable) -> ir.Graph:
 def lower(
     name: str, recordings: Sequence[Recording], main: str | None, udfs: Iterable[tuple[Code, Options]] = ()
 ) -> Program:
-    """`udfs` are built even if no graph uses them."""
+    """Turns recordings into one IR module, and runs the passes that rewrite it. `udfs` are kept even if unused."""
     table = _UdfTable()
     graphs = tuple(_lower_graph(recording, table) for recording in recordings)
     traced = {entry.code.origin for entry in table.entries.values()}

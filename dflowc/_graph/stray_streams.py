@@ -32,7 +32,7 @@ def _contents(value: Any) -> Iterable[Any]:
 
 class _Search:
     def __init__(self, texts: set[str]) -> None:
-        # What repr() has given for streams. Unlike str(), it cannot refuse: debuggers and tracebacks need it.
+        # The repr() texts of streams, which must not end up in a constant. repr() cannot refuse, as debuggers need it.
         self._texts = texts
         # By id, what is known to hold no stream. Each is kept alive, so that its id is not used again.
         self._clean: dict[int, Any] = {}

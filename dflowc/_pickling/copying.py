@@ -80,7 +80,7 @@ def _with_slots(cls: type, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 class CopyingPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """For use inside `by_value(modules)`."""
+    """Pickles the code of `modules` by value. Use it only inside `by_value(modules)`."""
 
     def __init__(self, file: Any, modules: Mapping[str, types.ModuleType], **options: Any) -> None:
         super().__init__(file, protocol=5, **options)

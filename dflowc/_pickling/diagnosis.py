@@ -21,7 +21,7 @@ def _references(target: Any) -> Iterator[tuple[str, Any]]:
             yield from ((name, names[name]) for name in code.co_names if name in names)
 
 
-def _suspects(
+def _candidates(
     program: Program, nodes: Collection[str] | None
 ) -> Iterator[tuple[str, str, ir.Location | None, Any]]:
     """Each part that could be at fault, the smallest first: node, description, place and value."""
@@ -56,7 +56,7 @@ def _suspects(
 
 def raise_unpicklable(program: Program, whole: Exception, nodes: Collection[str] | None) -> NoReturn:
     """Names the smallest part of these nodes, or of any, that cannot be pickled."""
-    for node, what, location, part in _suspects(program, nodes):
+    for node, what, location, part in _candidates(program, nodes):
         try:
             pickling.for_executor(part)
         except Exception as error:

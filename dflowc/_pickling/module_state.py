@@ -43,7 +43,7 @@ def _inside(place: Place, step: Step) -> Place:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    """Those in its `__dict__` and in its slots."""
+    """An object's attributes, from its `__dict__` and its slots."""
     state: Any = object.__getstate__(value)
     own, slots = state if isinstance(state, tuple) else (state, {})
     return {**(own or {}), **slots}
@@ -70,7 +70,7 @@ def _class_attributes(cls: type) -> Iterator[tuple[str, Any]]:
 
 
 class ModuleState:
-    """`is_picklable` tries a value. `may_import` narrows the modules that the other process imports."""
+    """Collects the patches of one pickle. `may_import` says which modules the other process may import."""
 
     def __init__(
         self, project: Project, is_picklable: Callable[[Any], bool], may_import: Callable[[str], bool]
@@ -102,18 +102,18 @@ class ModuleState:
         return isinstance(name, str) and self.project.is_importable(name) and self._may_import(name)
 
     def module_name(self, value: Any) -> str | None:
-        """None unless it is a module that the other process imports."""
+        """The value's name, if it is a module that the other process imports."""
         name = value.__name__ if issubclass(type(value), types.ModuleType) else ""
         return name if self.project.modules.get(name) is value and self.is_imported(name) else None
 
     def home_of(self, function: types.FunctionType) -> str | None:
-        """The imported module whose globals it has."""
+        """The name of the module whose globals the function has, if the other process imports that."""
         name = function.__globals__.get("__name__")
         is_home = self.is_imported(name) and vars(self.project.modules[str(name)]) is function.__globals__
         return name if is_home else None
 
     def place_of_class(self, cls: type) -> Place | None:
-        """None unless an import defines it."""
+        """Where the other process finds the class, if an import defines it."""
         module, names = cls.__module__, cls.__qualname__.split(".")
         if not (self.is_imported(module) and self.project.defines(module, names[0])):
             return None
@@ -141,7 +141,7 @@ class ModuleState:
         return self._verdicts[id(value)]
 
     def take_patches(self) -> list[tuple[Place, Any]]:
-        """Those found since the last call. Pickling them may find more."""
+        """The patches found since the last call. Pickling them may find more."""
         if self.checks_imports and not self._patches:
             # The import must make these, unless the code does so itself, as in `if _client is None: ...`.
             for (module, name), value in self._unpicklable.items():
@@ -219,7 +219,7 @@ class ModuleState:
         return None
 
     def note_whole_module(self, module: str) -> None:
-        """For one that is passed around, so that any of its globals may be used."""
+        """Notes every global of a module that is passed around as a value, since any of them may be used."""
         self.modules.add(module)
         if not self._is_new(module):
             return
@@ -264,7 +264,7 @@ class ModuleState:
             self.note_parts(place, value)
 
     def note_parts(self, place: Place, value: Any) -> None:
-        """Of an object that cannot be pickled."""
+        """Patches the picklable parts of an object that cannot be pickled whole."""
         self.modules.add(place[0])
         if not self._is_new((id(value), "parts")):
             return
@@ -296,7 +296,7 @@ class ModuleState:
             self._note_callbacks(value)
 
     def _note_list(self, place: Place, value: list[Any]) -> None:
-        """One patch has all its items, since its length may have changed."""
+        """Patches a list as a whole, since its length may have changed since the import."""
         items = list(value)
         for at, item in enumerate(items):
             if not self.is_picklable(item):

@@ -30,7 +30,7 @@ from dflowc._udf.recorder import active
 
 Placer = Callable[[Attachment], PurePosixPath]
 
-# Each process has its own of these, and a copy would be cut off from it: a module and the object's name there.
+# Objects that each process has its own of, as (module, name). They are pickled by name, since a copy would be detached.
 _PER_PROCESS = (
     ("os", "environ"),
     ("random", "_inst"),
@@ -77,20 +77,20 @@ class _Job:
 
     def _is_picklable(self, value: Any) -> bool:
         try:
-            _Pickler(_Discard(), self, on_trial=value, buffer_callback=lambda buffer: None).dump(value)
+            _Pickler(_Discard(), self, probed=value, buffer_callback=lambda buffer: None).dump(value)
         except Exception:
             return False
         return True
 
 
 class _Pickler(CopyingPickler):
-    """With `on_trial`, it only finds out whether that value can be pickled, and notes nothing."""
+    """With `probed`, it is a dry run that only finds out whether that value can be pickled, and records nothing."""
 
-    def __init__(self, file: Any, job: _Job, on_trial: Any = None, **options: Any) -> None:
+    def __init__(self, file: Any, job: _Job, probed: Any = None, **options: Any) -> None:
         super().__init__(file, job.copied, **options)
         self.generators: list[Any] = []
-        self._job, self._state, self._on_trial = job, job.state, on_trial
-        self._is_real = on_trial is None
+        self._job, self._state, self._probed = job, job.state, probed
+        self._is_recording = probed is None
         self._cells: dict[int, tuple[Rebuilt, types.CellType]] = {}
 
     def dump_with_patches(self, value: Any) -> None:
@@ -107,17 +107,21 @@ class _Pickler(CopyingPickler):
         if (reduced := self._reduce_per_process(value)) is not None:
             return reduced
         if module := state.module_name(value):
-            if self._is_real:
+            if self._is_recording:
                 state.note_whole_module(module)
             return rebuild, ("module", module)
         if issubclass(type(value), type) and (place := state.place_of_class(value)):
-            return rebuild, ("named_class", place, self._note_class(value, place) if self._is_real else None)
-        if value is not self._on_trial and (place := state.place_of_global(value)):
+            return rebuild, (
+                "named_class",
+                place,
+                self._note_class(value, place) if self._is_recording else None,
+            )
+        if value is not self._probed and (place := state.place_of_global(value)):
             if not state.is_picklable(value):
                 return self._reference(place, value).__reduce__()
-            if not self._is_real:
+            if not self._is_recording:
                 return tuple, ()
-            # It may pickle itself by name.
+            # Its own `__reduce__` may refer to it by name, which needs its module.
             state.modules.add(place[0])
         if is_generator(value):
             if self._job.is_stored and (fresh := reduce_unseeded(value, state.project.mentions)):
@@ -130,7 +134,7 @@ class _Pickler(CopyingPickler):
 
     def _reduce_per_process(self, value: Any) -> Any:
         if found := self._job.per_process.get(id(value)):
-            if self._is_real:
+            if self._is_recording:
                 self._state.library_names.add(f"{found[0]}.random")
             return getattr, (Rebuilt("module", found[0]), found[1])
         if type(value) is random.SystemRandom:
@@ -141,12 +145,12 @@ class _Pickler(CopyingPickler):
         return None
 
     def _reference(self, place: unpickling.Place, value: Any) -> Rebuilt:
-        if self._is_real:
+        if self._is_recording:
             self._state.note_parts(place, value)
         return Rebuilt("imported", place, type_name(value))
 
     def _note_class(self, cls: type, place: unpickling.Place) -> str | None:
-        """Gives the token by which this process would know it in a bundle."""
+        """Records a class that goes by name. For a bundle, gives the token by which this process knows the class again."""
         self._state.note_class(cls, place)
         self.note_decorated(cls)
         if not self._job.is_stored:
@@ -155,7 +159,11 @@ class _Pickler(CopyingPickler):
         return token
 
     def _copied_global(self, value: Any) -> Any:
-        """`note_function` has seen which parts of a module are used. A dict never reaches `reducer_override`."""
+        """What to pickle for one global of a function that is copied.
+
+        A module goes by name, since `note_function` has recorded the parts in use. Plain containers are checked here
+        because pickle never passes them to `reducer_override`.
+        """
         if module := self._state.module_name(value):
             self._state.modules.add(module)
             return Rebuilt("module", module)
@@ -163,9 +171,9 @@ class _Pickler(CopyingPickler):
         return self._reference(place, value) if place and not self._state.is_picklable(value) else value
 
     def _reduce_function(self, function: types.FunctionType, reduced: tuple[Any, ...]) -> Any:
-        """`reduced` is cloudpickle's, which would give the function a copy of its globals and the plain builtins."""
+        """Rewrites cloudpickle's `reduced`, which would give the function a copy of its globals and the plain builtins."""
         _, (code, copied_globals, *_), (own, slots), *_ = reduced
-        if self._is_real:
+        if self._is_recording:
             self._state.note_function(function)
         if home := self._state.home_of(function):
             names, values = Rebuilt("globals", home), {}
@@ -181,7 +189,7 @@ class _Pickler(CopyingPickler):
             for each in slots["_cloudpickle_submodules"]
             if each.__name__ not in self._state.project.modules
         ]
-        if self._is_real:
+        if self._is_recording:
             self._state.modules.update(
                 filter(None, map(self._state.module_name, slots["_cloudpickle_submodules"]))
             )
@@ -219,7 +227,7 @@ def _pickler(file: Any, job: _Job, place: Placer | None) -> _Pickler:
 
 
 def copy(value: Any) -> bytes:
-    """With all of the project's code by value, so that loading it imports none."""
+    """Pickles a value with all of the project's code by value, so that loading it imports no project module."""
     file, modules = io.BytesIO(), Project().with_source()
     with by_value(modules):
         pickler = CopyingPickler(file, modules)
@@ -261,10 +269,13 @@ def for_executor(
     known: Collection[str] | None = None,
     only_known: bool = False,
 ) -> Pickle:
-    """`place` is for another host. It gives an attachment's path from the folder that is given to `load`.
+    """Pickles a value for an executor.
 
-    The modules in `carry` go along even if the value needs none of them. `known` is given for code inside a
-    message: the modules that every executor has, which are left out. With `only_known`, any other's code is copied.
+    Args:
+        place: Given if the executor is on another host. Gives an attachment's path in the folder that `load` gets.
+        carry: Modules to send even if the value needs none of them.
+        known: Given for code inside a message. The modules that every executor already has, which are left out.
+        only_known: Whether the code of any other module is copied by value instead of sent as source.
     """
     job = _Job(Project(), lambda name: not only_known or name in (known or ()), is_stored=False)
     job.state.checks_imports = known is None
@@ -279,7 +290,7 @@ def for_executor(
 
 
 def for_bundle(value: Any, place: Placer) -> bytes:
-    """The patches are a pickle of their own, because a process applies them once and may load the value often."""
+    """Pickles a value for a bundle. Patches go apart, as a process applies them once but may load the value often."""
     job = _Job(Project(), lambda name: True, is_stored=True)
     patches, file = io.BytesIO(), io.BytesIO()
     with by_value(job.copied):

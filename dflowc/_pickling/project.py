@@ -1,4 +1,4 @@
-"""Finds the user's own modules, and pins the sources of those that a UDF may import."""
+"""Finds the user's own modules, and takes snapshots of the sources of those that a UDF may import."""
 
 import contextlib
 import importlib.machinery
@@ -22,7 +22,7 @@ DYNAMIC_IMPORTS = frozenset(("import_module", "__import__", "iter_modules", "wal
 Spec = importlib.machinery.ModuleSpec
 
 
-class _Pin(NamedTuple):
+class _Snapshot(NamedTuple):
     source: Source
     imports: tuple[Import, ...] = ()
     # The strings that its code has, if it imports dynamically; otherwise None.
@@ -32,11 +32,11 @@ class _Pin(NamedTuple):
 
 
 # A loaded module is read once, so later edits of its file stay out until it is reloaded, which gives it a new spec.
-_pins: dict[str, tuple[Spec, _Pin | None]] = {}
+_snapshots: dict[str, tuple[Spec, _Snapshot | None]] = {}
 
 
 def strings_of(code: types.CodeType) -> tuple[str, ...]:
-    """Those that could be the name of a module, or its beginning."""
+    """The code's string constants that could be the name of a module, or the start of one."""
     texts = (each.strip(".") for inner in nested(code) for each in inner.co_consts if isinstance(each, str))
     return tuple(text for text in texts if all(map(str.isidentifier, text.split("."))))
 
@@ -55,17 +55,17 @@ def _read(spec: Spec) -> Source:
     )
 
 
-def _pin(name: str, spec: Spec) -> _Pin | None:
-    """None if its file is gone or no longer compiles."""
+def _take_snapshot(name: str, spec: Spec) -> _Snapshot | None:
+    """Reads a module's source and its imports. None if its file is gone or no longer compiles."""
     try:
         source = importing.sources.get(name) or _read(spec)
     except (ImportError, OSError, SyntaxError, ValueError):
         return None
     if not isinstance(code := source.code and marshal.loads(source.code), types.CodeType):
-        return _Pin(source)
+        return _Snapshot(source)
     is_dynamic = DYNAMIC_IMPORTS & names_of(code)
     strings = strings_of(code) if is_dynamic else None
-    return _Pin(source, tuple(imports_of(code)), strings, frozenset(code.co_names))
+    return _Snapshot(source, tuple(imports_of(code)), strings, frozenset(code.co_names))
 
 
 def _is_own_file(name: str, file: object) -> bool:
@@ -77,12 +77,12 @@ def _parents(name: str) -> Iterator[str]:
         yield name
 
 
-def _package_of(name: str, pin: _Pin) -> str:
-    return name if pin.source.folders is not None else name.rpartition(".")[0]
+def _package_of(name: str, snapshot: _Snapshot) -> str:
+    return name if snapshot.source.folders is not None else name.rpartition(".")[0]
 
 
 def absolute_name(statement: Import, package: str | None, namespace: str) -> str:
-    """Empty if a relative import leads nowhere."""
+    """The full name of the module that a statement imports. Empty if a relative import leads nowhere."""
     with contextlib.suppress(ImportError):
         name = importlib.util.resolve_name("." * statement.level + statement.module, package)
         return importing.full_name(namespace, name)
@@ -114,15 +114,15 @@ class Project:
         }
         # In the order in which their imports ended, so a module comes before those that import from it.
         self.modules = {name: module for name, module in loaded.items() if name in own}
-        self._found: dict[str, _Pin | None] = {}
+        self._found: dict[str, _Snapshot | None] = {}
 
     def with_source(self) -> dict[str, types.ModuleType]:
-        """Those whose code can be copied."""
+        """The modules that are Python and not extensions, so that their code can be copied."""
         files = {name: vars(module).get("__file__") or "" for name, module in self.modules.items()}
         return {name: self.modules[name] for name, file in files.items() if file.endswith((".py", ".pyc"))}
 
     def is_script(self, name: str) -> bool:
-        """The main script, or the file of a command, which no import has made."""
+        """Whether it is the main script or the file given to a command, neither of which an import can make."""
         return name == "__main__" or (name in self.modules and self.modules[name].__spec__ is None)
 
     def is_importable(self, name: str) -> bool:
@@ -141,8 +141,8 @@ class Project:
         )
 
     def defines(self, module: str, name: str) -> bool:
-        pin = self._find(module)
-        return pin is not None and name in pin.names
+        snapshot = self._find(module)
+        return snapshot is not None and name in snapshot.names
 
     def mentions(self, number: int) -> bool:
         """Whether the source of a loaded module has this number, in decimal or hexadecimal."""
@@ -153,26 +153,26 @@ class Project:
     def not_loaded(self, module: str, parts: Iterable[str]) -> Iterator[tuple[str, types.CodeType, str]]:
         """The name, code and package of each module that `from module import parts` would be the first to run."""
         for name in (*_parents(module), module, *(f"{module}.{part}" for part in parts)):
-            if name not in self.modules and (pin := self._find(name)) and pin.source.code:
-                yield name, marshal.loads(pin.source.code), _package_of(name, pin)
+            if name not in self.modules and (snapshot := self._find(name)) and snapshot.source.code:
+                yield name, marshal.loads(snapshot.source.code), _package_of(name, snapshot)
 
-    def _find(self, name: str) -> _Pin | None:
-        """None unless it is a project module. Nothing is imported."""
+    def _find(self, name: str) -> _Snapshot | None:
+        """The snapshot of a project module, found without importing it. None for any other module."""
         if name not in self._found:
             self._found[name] = self._find_loaded(name) if name in self.modules else self._find_on_disk(name)
         return self._found[name]
 
-    def _find_loaded(self, name: str) -> _Pin | None:
+    def _find_loaded(self, name: str) -> _Snapshot | None:
         if (spec := self.modules[name].__spec__) is None:
             return None
-        if name not in _pins or _pins[name][0] is not spec:
-            _pins[name] = spec, _pin(name, spec)
-        return _pins[name][1]
+        if name not in _snapshots or _snapshots[name][0] is not spec:
+            _snapshots[name] = spec, _take_snapshot(name, spec)
+        return _snapshots[name][1]
 
-    def _find_on_disk(self, name: str) -> _Pin | None:
+    def _find_on_disk(self, name: str) -> _Snapshot | None:
         parent, _, tail = name.rpartition(".")
         if name in importing.sources:
-            return _pin(name, Spec(name, None))
+            return _take_snapshot(name, Spec(name, None))
         if name in sys.modules and (
             parent or hasattr(sys.modules[name], "__file__") or not self._is_package(name)
         ):
@@ -180,7 +180,7 @@ class Project:
         if not tail or name.partition(".")[0] == "dflowc" or importing.namespace_of(name):
             return None
         if parent:
-            folders = (pin := self._find(parent)) and pin.source.folders
+            folders = (snapshot := self._find(parent)) and snapshot.source.folders
             # By its last name alone, because the full name of a namespace package needs its parent loaded.
             spec = importlib.machinery.PathFinder.find_spec(tail, list(folders)) if folders else None
         else:
@@ -190,7 +190,7 @@ class Project:
         is_own = (
             _is_own_file(name, spec.origin) if spec.has_location else bool(spec.submodule_search_locations)
         )
-        return _pin(name, spec) if is_own else None
+        return _take_snapshot(name, spec) if is_own else None
 
     @staticmethod
     def _is_package(name: str) -> bool:
@@ -200,9 +200,10 @@ class Project:
         )
 
     def _submodules(self, name: str) -> Iterator[str]:
-        pin = self._find(name)
+        snapshot = self._find(name)
         children = [
-            f"{name}.{each.name}" for each in pkgutil.iter_modules((pin and pin.source.folders) or [])
+            f"{name}.{each.name}"
+            for each in pkgutil.iter_modules((snapshot and snapshot.source.folders) or [])
         ]
         for child in {*children, *(each for each in importing.sources if each.rpartition(".")[0] == name)}:
             yield child
@@ -220,9 +221,9 @@ class Project:
         statements: Iterable[tuple[str, tuple[str, ...]]],
         pickle_globals: Callable[[dict[str, Any]], bytes],
     ) -> dict[str, Source]:
-        """Those of the named modules, of what the import statements name, and of all that these import in turn."""
+        """The sources of the named modules, of those that the statements import, and of all that these import in turn."""
         waiting = [*((name, ()) for name in names), *statements]
-        pins: dict[str, _Pin] = {}
+        snapshots: dict[str, _Snapshot] = {}
         # By script, the globals that are imported from it.
         wanted: dict[str, set[str]] = {}
         while waiting:
@@ -230,27 +231,36 @@ class Project:
             if self.is_script(name):
                 wanted.setdefault(name, set()).update(parts or "*")
                 continue
-            if (pin := self._find(name)) is None:
+            if (snapshot := self._find(name)) is None:
                 waiting += [(parent, ()) for parent in _parents(name)]
                 continue
-            if pin.source.folders is not None:
+            if snapshot.source.folders is not None:
                 waiting += [(f"{name}.{part}", ()) for part in parts if part != "*"]
                 waiting += [(each, ()) for each in self._submodules(name)] if "*" in parts else []
-            if name not in pins:
-                pins[name] = pin
-                waiting += self._needs(name, pin)
+            if name not in snapshots:
+                snapshots[name] = snapshot
+                waiting += self._needs(name, snapshot)
         # A folder that holds none of the project's modules is not one of its namespace packages.
-        filled = {parent for name, pin in pins.items() if pin.source.file for parent in _parents(name)}
-        found = {name: pin.source for name, pin in pins.items() if pin.source.file or name in filled}
+        filled = {
+            parent
+            for name, snapshot in snapshots.items()
+            if snapshot.source.file
+            for parent in _parents(name)
+        }
+        found = {
+            name: snapshot.source
+            for name, snapshot in snapshots.items()
+            if snapshot.source.file or name in filled
+        }
         for name, keys in wanted.items():
             script = vars(sys.modules[name])
             taken = {key: script[key] for key in script if key in keys or ("*" in keys and key[:2] != "__")}
             found[name] = Source(script.get("__file__") or name, values=pickle_globals(taken))
         return dict(sorted(found.items()))
 
-    def _needs(self, name: str, pin: _Pin) -> Iterator[tuple[str, tuple[str, ...]]]:
-        package, namespace = _package_of(name, pin), importing.namespace_of(name)
+    def _needs(self, name: str, snapshot: _Snapshot) -> Iterator[tuple[str, tuple[str, ...]]]:
+        package, namespace = _package_of(name, snapshot), importing.namespace_of(name)
         yield from ((parent, ()) for parent in _parents(name))
-        yield from ((absolute_name(each, package, namespace), each.names) for each in pin.imports)
-        if pin.strings is not None:
-            yield from ((each, ()) for each in self.named_by(pin.strings, package, namespace))
+        yield from ((absolute_name(each, package, namespace), each.names) for each in snapshot.imports)
+        if snapshot.strings is not None:
+            yield from ((each, ()) for each in self.named_by(snapshot.strings, package, namespace))

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from dflowc._api.graphs import Graph, hold
+from dflowc._api.graphs import Graph, with_cached_recording
 from dflowc._api.loading import load
 from dflowc._binding import meta as metadata
 from dflowc._dump import payloads, records
@@ -92,7 +92,7 @@ class Dump:
         with reading(bundle, _HINT):
             if records.code_digest(bundle) != self._index["code"]:
                 raise ValueError("it is not the code that was saved")
-        return hold(load(bundle))
+        return with_cached_recording(load(bundle))
 
     def read(self, streams: Collection[int]) -> dict[int, list[Message]]:
         """Checks every record, and gives the messages of these streams."""

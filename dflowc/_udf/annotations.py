@@ -66,7 +66,7 @@ def innermost(function: Any) -> Any:
 
 
 def layers(function: Any) -> Iterator[Any]:
-    """What a call of it may go through, from the outermost decorator to `innermost(function)`."""
+    """Each function that a call may go through, from the outermost decorator to `innermost(function)`."""
     wrappers: list[Any] = []
     inner = inspect.unwrap(function, stop=wrappers.append)
     for layer in (*wrappers, inner):
@@ -95,7 +95,7 @@ class Annotations:
         return dataclasses.replace(self._port(parameter.name, parameter.annotation), is_list=is_list)
 
     def _queue_port(self, parameter: inspect.Parameter) -> ir.Port:
-        """Of each value that it reads. The spec may be around the df.Queue, or in its brackets."""
+        """The port of each value read from a df.Queue. The spec may be around the df.Queue, or in its brackets."""
         port = self._port(parameter.name, parameter.annotation)
         [queue] = (each for each in self._members(parameter.annotation) if each is not types.NoneType)
         inner = self._port(parameter.name, next(iter(typing.get_args(queue)), Any))
@@ -118,7 +118,7 @@ class Annotations:
         ]
 
     def outputs(self, annotation: Any, count: int | None) -> tuple[ir.Port, ...]:
-        """`count` overrides what the annotation implies."""
+        """The output ports that a return annotation implies. `count`, from `outputs=`, overrides their number."""
         members = self._members(annotation)
         whole = self._port("", annotation)
         implied: tuple[ir.Port, ...] = (whole,)
@@ -172,7 +172,7 @@ class Annotations:
         return [] if annotation is Skip else [annotation]
 
     def _item_port(self, annotation: Any, depth: int) -> ir.Port | None:
-        """Of the X in list[X], Sequence[X] or tuple[X, ...], if it has a spec at any depth."""
+        """The port of the X in list[X], Sequence[X] or tuple[X, ...], if it has a spec at any depth."""
         origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
         is_sequence = origin in _SEQUENCES or (origin is tuple and arguments[1:] == (...,))
         if not (is_sequence and arguments) or depth == _MAX_LIST_DEPTH:

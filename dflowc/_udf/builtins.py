@@ -51,12 +51,12 @@ def _add_window(kind: str, stream: Stream, **arguments: Any) -> Stream:
 
 
 def gather(stream: Stream) -> Stream:
-    """One list for each transaction of all its messages; `[]` if there were none."""
+    """Gives one list a transaction, of all its messages on `stream`; `[]` if there were none."""
     return _add("gather", [stream])
 
 
 def merge(*streams: Stream) -> Stream:
-    """All their messages as one stream, in the order of their transactions."""
+    """Gives the messages of all `streams` as one stream, in the order of their transactions."""
     return _add("merge", streams)
 
 
@@ -67,10 +67,14 @@ def count_batch(
     padding: bool = False,
     slide_stride: int = 0,
 ) -> Stream:
-    """Stacks `batch_size` tensors of each `stream_id` on a new first axis.
+    """Stacks tensors of each `stream_id` on a new first axis. EOS, SEG and the stream's end give a short window.
 
-    A timeout, EOS, SEG and the end of the stream give a short window, padded with zeros if `padding`. With a stride,
-    `batch_size - slide_stride` members stay for the next.
+    Args:
+        stream: The tensors.
+        batch_size: How many make a full window.
+        timeout: The seconds after a window's first new member at which it goes out short. None for never.
+        padding: Whether a short window is filled up with zeros.
+        slide_stride: If not 0, windows overlap: `batch_size - slide_stride` members stay for the next.
     """
     return _add_window(
         "count_batch",
@@ -83,9 +87,13 @@ def count_batch(
 
 
 def time_batch(stream: Stream, window: float, batch_dim: int = -1, drop_remainder: bool = False) -> Stream:
-    """Joins the tensors of each `stream_id` until they span `window` seconds, or until EOS or SEG.
+    """Joins tensors of each `stream_id` by their times. EOS, SEG and the stream's end give a short window.
 
-    With a `window` of -1, only the flags and the end of the stream close one. A `batch_dim` of -1 adds a first axis.
+    Args:
+        stream: The tensors.
+        window: The seconds from the first member's `start_time` to the last one's `end_time`. -1 for no limit.
+        batch_dim: The axis to join along. -1 adds a new first axis.
+        drop_remainder: Whether a short window is dropped.
     """
     return _add_window(
         "time_batch", stream, window=window, batch_dim=batch_dim, drop_remainder=drop_remainder

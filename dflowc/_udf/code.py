@@ -15,7 +15,7 @@ Recipe = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 @dataclass(frozen=True)
 class Stored:
-    """A UDF as a bundle has it."""
+    """A UDF that was loaded from a bundle: its IR and its built library."""
 
     udf: ir.Udf
     library: Path
@@ -23,29 +23,29 @@ class Stored:
 
 class Code(abc.ABC):
     name: str
-    # Equal for two that could share a library and a pickle.
+    # Two codes with equal keys can share a library and a pickle.
     key: Hashable
     stored: Stored | None = None
-    # Of native code, the key of the function that it was traced from.
+    # For native code, the key of the function that it was traced from.
     origin: Hashable = None
-    # The Python function or class that a node is made of, and the object to pickle for it.
+    # `target` is the user's function or class. `public` is what the decorator gave for it, and is what gets pickled.
     target: Callable[..., Any] | None = None
     public: Callable[..., Any] | None = None
 
     @abc.abstractmethod
     def use(self, options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """What calling the UDF does."""
+        """Calls the UDF. While a graph is being recorded, that adds a node."""
 
     def fixed_inputs(self) -> list[str] | None:
-        """The names of its streams, if it is called with just those."""
+        """The names of its inputs, if it takes exactly those and no constants."""
         return None
 
     def port_names(self) -> tuple[list[str], ...]:
-        """Of a model's inputs and outputs, by which a graph may have wired them."""
+        """The names of a model's inputs and of its outputs. A graph may have wired them by name."""
         return [], []
 
     def device(self, node: ir.Node) -> str:
-        """The kind that it runs on."""
+        """The kind of device that the node runs on."""
         return "cpu"
 
     def option_problems(self, node: ir.Node) -> Iterator[str]:
@@ -53,12 +53,12 @@ class Code(abc.ABC):
         yield from ()
 
     def alone(self, options: Options) -> "Code":
-        """What to build for it when no graph calls it."""
+        """The code to build when no graph calls this UDF."""
         return self
 
     @abc.abstractmethod
     def default_procs(self, options: Options) -> list[ir.Proc]:
-        """Those to build when no graph says which."""
+        """The procs to build when no graph says which it calls."""
 
     @abc.abstractmethod
     def lower(self, udf_id: str, procs: tuple[ir.Proc, ...]) -> ir.Udf: ...
@@ -73,8 +73,8 @@ class ModelCode(Code):
 
     @abc.abstractmethod
     def load(self) -> object:
-        """Loads it now for calls from ordinary code, which would otherwise do so at the first one."""
+        """Loads the model now. Calls from ordinary code would otherwise load it at the first one."""
 
     @abc.abstractmethod
     def opener(self, replicas: int) -> Callable[[], Any]:
-        """Loads it, in any process."""
+        """A function that loads the model, and that can be sent to an executor."""

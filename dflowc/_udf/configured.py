@@ -23,7 +23,7 @@ class Configured:
         return self._code.use(self._options, args, kwargs)
 
     def options(self, **options: Any) -> "Configured":
-        """The same UDF with these options changed."""
+        """The same UDF with these `options` changed. They are those of `df.pyflow`."""
         return Configured(self._code, {**self._options, **check_options(options, self._code.name)})
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -99,10 +99,14 @@ class CppCode(Code):
 def cpp_udf(
     source: str | os.PathLike[str], udf: str, /, *, pkg_config: Sequence[str] = (), **options: Any
 ) -> Configured:
-    """The UDF that a .cpp file, a CMake project or a built library registers under the name `udf`.
+    """A C++ UDF. It acts like a `@df.pyflow` class whose keyword arguments are its attributes.
 
-    It acts like a `@df.pyflow` class whose keyword arguments are its attributes. A relative `source` is looked
-    for beside the calling file, and then in the working folder.
+    Args:
+        source: A .cpp file, a CMake project or a built library. A relative path is looked for beside the calling
+            file, and then in the working folder.
+        udf: The name under which the source registers the UDF.
+        pkg_config: The pkg-config packages to compile and link with.
+        options: The options of its nodes, as for `df.pyflow`.
     """
     if (
         not isinstance(source, str | os.PathLike)
@@ -114,7 +118,7 @@ def cpp_udf(
         raise DflowError("misconfig.option", "cpp_udf takes a path and the name that it registers", hint=hint)
     packages = [pkg_config] if isinstance(pkg_config, str) else list(pkg_config or ())
     for package in packages:
-        # Anything else would be a flag or a list to pkg-config and CMake.
+        # pkg-config or CMake would read any other text as a flag, a list or a variable.
         if (
             not isinstance(package, str)
             or not package[:1].isalnum()

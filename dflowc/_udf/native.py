@@ -18,7 +18,7 @@ from dflowc.compiler.native.tracing.trace import Given, trace
 
 
 class NativeCode(Code):
-    """Its proc has one parameter for each argument of the call that it was traced for."""
+    """A traced kernel. Its proc has one parameter for each argument of the call that it was traced for."""
 
     def __init__(self, udf: ir.NativeUdf, stored: Stored | None = None, origin: Hashable = None) -> None:
         self.origin = origin
@@ -32,7 +32,7 @@ class NativeCode(Code):
         return self._udf.procs[0]
 
     def use(self, options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """With streams alone, since its constants are compiled in."""
+        """Takes only streams, since the constants are compiled in."""
         recorder = recording.active.get()
         assert recorder is not None
         places = [at for at, port in enumerate(self.proc.parameters) if port.spec]
@@ -84,7 +84,7 @@ def compile_call(code: Code, proc: ir.Proc, arguments: Sequence[LiveArgument]) -
 
 
 def _with_sizes_of_constants(proc: ir.Proc, arguments: Sequence[LiveArgument]) -> ir.Proc:
-    """A name that a constant fixes is that size for the streams and the results too."""
+    """Where a constant argument fixes a named size, substitutes it in the specs of the streams and results too."""
     named_sizes: dict[str, int] = {}
     for each in arguments:
         if not isinstance(each.value, Stream) and (spec := proc.parameters[each.parameter].spec):
@@ -117,12 +117,12 @@ def _traced(name: str, function: Callable[..., Any], proc: ir.Proc, given: list[
 
 
 def _user_frames(refusal: Refusal) -> str:
-    """Without the heading, and the last line, which names an exception of ours."""
+    """The user's traceback without its heading, or its last line, which names a private exception."""
     return "\n".join(line[2:] for line in user_traceback(refusal).splitlines() if line.startswith("  "))
 
 
 def _output(tensor: Tensor, index: int) -> ir.Port:
-    """What the trace found, so that the edge below is checked whether or not it is annotated."""
+    """A port with the traced dtype and shape, so that its readers are checked even if it has no annotation."""
     names: dict[Any, str] = {}
     sizes = tuple(
         extent.attr if extent.op in ("const", "size") else names.setdefault(extent, f"_{index}_{len(names)}")

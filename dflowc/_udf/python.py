@@ -24,6 +24,8 @@ _C = TypeVar("_C", bound=type)
 
 # The attribute under which a decorated function, or a decorated class's `__new__`, has its definition.
 _MARK = "_dflowc_udf"
+# CPython's Py_TPFLAGS_HEAPTYPE and Py_TPFLAGS_IMMUTABLETYPE.
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
 class FunctionUdf(Protocol[_P, _R_co]):
@@ -66,7 +68,7 @@ class _ClassOptions:
 
 
 def _mark_class(cls: type, code: PythonCode, options: Options) -> None:
-    """Makes constructing it, inside a graph, add a node. It stays the user's own class."""
+    """Changes the class's `__new__` to add a node when a graph is being recorded. The class itself is not replaced."""
     own_new = vars(cls).get("__new__")
     looks_like = cls.__new__ if inspect.isfunction(cls.__new__) else cls.__init__  # type: ignore[misc]
 
@@ -126,7 +128,7 @@ def as_configured(udf: Any) -> Configured | None:
 
 
 def _belongs_to_a_library(cls: type) -> bool:
-    """A class that is being decorated is not yet in its module."""
+    """Whether an installed package defines the class. One that is being decorated is not yet in its module."""
     module = sys.modules.get(cls.__module__)
     return getattr(module, cls.__name__, None) is cls and is_installed(
         getattr(module, "__file__", None) or ""
@@ -146,8 +148,8 @@ def declare(udf: Any, options: Options, *, is_decorator: bool) -> Any:
     options = check_options(options, code.name)
     if not code.is_class:
         return _wrap_function(code, options)
-    is_heap_type = udf.__flags__ & (1 << 9) and not udf.__flags__ & (1 << 8)
-    if not (is_decorator and is_heap_type) or _belongs_to_a_library(udf):
+    is_mutable = udf.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+    if not (is_decorator and is_mutable) or _belongs_to_a_library(udf):
         return Configured(code, options)
     _mark_class(udf, code, options)
     return udf
@@ -160,7 +162,12 @@ def pyflow(udf: Callable[_P, _R], /, **options: Any) -> FunctionUdf[_P, _R]: ...
 @overload
 def pyflow(**options: Any) -> Decorator: ...
 def pyflow(udf: Any = None, /, **options: Any) -> Any:
-    """Makes a function or class a UDF: inside a graph, calling it adds a node. Elsewhere it is unchanged."""
+    """Makes a function or class a UDF: inside a graph, calling it adds a node. Elsewhere it acts as before.
+
+    Args:
+        udf: A function, another callable, or a class. Without it, the result is a decorator.
+        options: The options of its nodes, such as `name`, `replicas` or `placement`; see docs/python-api.md.
+    """
     if udf is None:
         return functools.partial(declare, options=options, is_decorator=True)
     return declare(udf, options, is_decorator=not options)

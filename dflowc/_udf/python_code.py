@@ -107,7 +107,7 @@ class PythonCode(Code):
 
     def device(self, node: ir.Node) -> str:
         if node.device and node.placement == "ray":
-            # What the driver has says nothing of its host.
+            # The driver's own devices say nothing about those of the actor's host.
             asked = [kind for key, kind in (("NPU", "npu"), ("GPU", "cuda")) if dict(node.resources).get(key)]
             return node.device if node.device != "auto" else (*asked, "cuda" if node.devices else "cpu")[0]
         return choose_device(node.device, node.name) if node.device else "cpu"
@@ -168,7 +168,7 @@ class PythonCode(Code):
         return ir.PythonUdf(udf_id, self.name, self.is_class, procs, source_name, location)
 
     def _method(self, name: str) -> Callable[..., Any] | None:
-        """As an instance would have it: without `self`."""
+        """The class's method of that name, bound as on an instance, so that its signature has no `self`."""
         assert isinstance(self.target, type)
         found = next((vars(base)[name] for base in self.target.__mro__ if name in vars(base)), None)
         if isinstance(found, staticmethod | classmethod):
@@ -205,7 +205,7 @@ class PythonCode(Code):
             )
         if marks := proc_marks(function):
             count = marks[0] if count is None else count
-            # Before so many are made.
+            # Checked first, since an absurd count would otherwise be allocated.
             recording.check_port_counts(self.name, 0, count, self.name)
             outputs = (ir.Port(),) * count
             return ir.Proc(name, (), outputs, location, takes_queues=marks[1], is_low_level=True)

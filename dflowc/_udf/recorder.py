@@ -19,7 +19,7 @@ from dflowc.compiler.options import MAX_PORTS
 
 MAX_CALLS = 10_000
 
-# It is off inside UDFs, also those of a run that a graph's function starts.
+# The recorder of the graph that is being recorded. UDFs see None, even in a run that a graph's function starts.
 active: contextvars.ContextVar["Recorder | None"] = private_variable("dflowc.recorder")
 # By id, every stream that still exists.
 live_streams: "weakref.WeakValueDictionary[int, Stream]" = weakref.WeakValueDictionary()
@@ -38,7 +38,7 @@ def user_location() -> ir.Location:
 
 
 def find_file(path: Path) -> Path:
-    """A relative one is looked for beside the calling file, and then in the working folder."""
+    """Looks for a relative path beside the user's calling file, and then in the working folder."""
     path = path.expanduser()
     beside = Path(user_location().file).parent / path
     return path if path.exists() and not beside.exists() else beside
@@ -126,7 +126,7 @@ class LiveNode:
     code: Code
     options: Options
     location: ir.Location
-    # Of a Python constructor.
+    # The arguments of a Python class's constructor.
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     attributes: tuple[tuple[str, ir.AttributeValue], ...] = ()
@@ -152,7 +152,7 @@ class LiveCall:
 
 
 class Recorder:
-    """A mistake that leaves the rest of the graph readable goes to `issues`, so that all are found at once."""
+    """Collects one graph's nodes and calls. A mistake that lets recording go on joins `issues`, so all are reported."""
 
     def __init__(self) -> None:
         self.nodes: dict[str, LiveNode] = {}

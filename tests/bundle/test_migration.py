@@ -20,8 +20,18 @@ def test_each_row_leads_to_something_that_exists(old):
     assert hasattr(importlib.import_module(module), name or "__file__")
 
 
-def test_a_function_is_found_under_its_old_module():
-    assert load_stored(b"cdflowc._images.reading\nread_image\n") is df.vision.read_image
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("_graph.python", "declare"),  # In `df.pyflow(name="a")`.
+        ("_graph.configured", "Configured"),  # In `udf.options`.
+        ("_graph.graphs", "Report"),  # From `graph.validate()`.
+        ("_graph.graphs", "Issue"),
+        ("_signatures", "signature_of"),  # A global of `ff.proc_wrapper(outputs=2)`, which is copied.
+    ],
+)
+def test_the_private_names_that_a_udf_can_hold_are_found(module, name):
+    assert load_stored(f"cdflowc.{module}\n{name}\n".encode()).__name__ == name
 
 
 def test_a_module_is_found_under_its_old_name():
