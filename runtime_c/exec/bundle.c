@@ -22,18 +22,19 @@ static void require_whole(const char* library) {
       (uint64_t)status.st_size < header.e_shoff + (uint64_t)header.e_shnum * header.e_shentsize;
   fclose(file);
   if (!is_short) return;
-  dfex_complain("io.parse", "%s is cut short\n  hint: build the bundle again, or copy it again", library);
+  dfex_report_error("io.parse", "%s is cut short\n  hint: build the bundle again, or copy it again", library);
   exit(EXIT_FAILURE);
 }
 
 static const dfex_graphs* open_graphs(const char* bundle, char** arguments) {
   char* path = dfex_format("%s/build/dflow-graphs/graphs.so", bundle);
   if (access(path, F_OK) != 0) {
-    dfex_complain("io.file_not_found",
-                  "%s has no graph that runs without Python\n  hint: it must be a built bundle of only C++ "
-                  "and built-in "
-                  "nodes; `dflowc run` runs the others",
-                  bundle);
+    dfex_report_error(
+        "io.file_not_found",
+        "%s has no graph that runs without Python\n  hint: it must be a built bundle of only C++ "
+        "and built-in "
+        "nodes; `dflowc run` runs the others",
+        bundle);
     exit(EXIT_FAILURE);
   }
   require_whole(path);
@@ -42,13 +43,14 @@ static const dfex_graphs* open_graphs(const char* bundle, char** arguments) {
   const dfex_graphs* graphs = library != NULL ? dlsym(library, "dflow_graphs") : NULL;
   free(path);
   if (graphs == NULL) {
-    dfex_complain("build.load", "%s", dlerror());
+    dfex_report_error("build.load", "%s", dlerror());
     exit(EXIT_FAILURE);
   }
   if (strcmp(graphs->layout, DFEX_LAYOUT) == 0) return graphs;
   char* own = dfex_format("%s/build/dflow-exec", bundle);
   if (strcmp(arguments[0], own) != 0) execv(arguments[0] = own, arguments);
-  dfex_complain("misconfig.version", "%s is of another version, and has no dflow-exec that fits it", bundle);
+  dfex_report_error("misconfig.version", "%s is of another version, and has no dflow-exec that fits it",
+                    bundle);
   exit(EXIT_FAILURE);
 }
 
@@ -57,8 +59,8 @@ static const dfex_graph* choose(const dfex_graphs* graphs, const char* name, con
   for (uint32_t index = 0; wanted != NULL && index < graphs->count; index++) {
     if (strcmp(graphs->graphs[index].name, wanted) == 0) return &graphs->graphs[index];
   }
-  dfex_complain("misconfig.option", "%s %s%s", bundle, name != NULL ? "has no graph " : "has no single graph",
-                name != NULL ? name : "");
+  dfex_report_error("misconfig.option", "%s %s%s", bundle,
+                    name != NULL ? "has no graph " : "has no single graph", name != NULL ? name : "");
   for (uint32_t index = 0; index < graphs->count; index++)
     fprintf(stderr, "  hint: --graph %s\n", graphs->graphs[index].name);
   exit(EXIT_FAILURE);

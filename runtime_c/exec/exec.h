@@ -12,23 +12,23 @@ typedef struct dfex_paths {
   size_t count;
 } dfex_paths;
 
-typedef struct dfex_complaint {
+typedef struct dfex_error {
   const char* code;
   char message[1024];  // its first line
-} dfex_complaint;
+} dfex_error;
 
 // report.c
-// Prints a coded error, which makes the exit status 1.
-void dfex_complain(const char* code, const char* format, ...) __attribute__((format(printf, 2, 3)));
-void dfex_complain_of_file(const char* verb, const char* path);
+// Prints an error with its code, and makes the exit status 1.
+void dfex_report_error(const char* code, const char* format, ...) __attribute__((format(printf, 2, 3)));
+void dfex_report_file_error(const char* verb, const char* path);
 // Takes the failure. `source` is the file that it came from, or NULL.
-void dfex_complain_of_failure(const dfrt_graph_desc* graph, dfrt_failure* failure, const char* source);
-// The calling thread's, for the index.
-const dfex_complaint* dfex_last_complaint(void);
-// Makes it the last complaint, and prints nothing.
-void dfex_note_complaint(const char* code, const char* message);
+void dfex_report_failure(const dfrt_graph_desc* graph, dfrt_failure* failure, const char* source);
+// The calling thread's last error, which goes into the index.
+const dfex_error* dfex_last_error(void);
+// Records the thread's last error without printing it.
+void dfex_set_last_error(const char* code, const char* message);
 int dfex_exit_status(void);
-// Exits if it is NULL.
+// Returns `allocated`, or exits for lack of memory if it is NULL.
 void* dfex_need(void* allocated);
 void dfex_start_thread(pthread_t* thread, void* (*work)(void*), void* argument);
 char* dfex_format(const char* format, ...) __attribute__((format(printf, 1, 2)));
@@ -46,16 +46,16 @@ void* dfex_grow(void* items, size_t count, size_t item_size);
 // Takes the path.
 void dfex_paths_add(dfex_paths* paths, char* path);
 void dfex_paths_clear(dfex_paths* paths);
-// A file, or a folder's .npy files in natural order.
+// Adds a file, or a folder's .npy files in natural order.
 bool dfex_add_inputs(dfex_paths* files, const char* path);
 dflow_msg* dfex_read_input(const char* path, dfrt_pool* pool);
 
 // signals.c
 // From here on, SIGINT, SIGTERM, SIGHUP and SIGPIPE are noted and do not end the program.
 void dfex_catch_signals(void);
-// Starts a thread that stops the run once one has come.
+// Starts a thread that stops the run when one of those signals arrives.
 void dfex_stop_on_signal(dfrt_run* run);
-// For when the nodes are closed. If a signal has come, it now has its usual effect.
+// Call it once the nodes are closed. If a signal has arrived, it now has its usual effect.
 void dfex_end_watching(void);
 
 #endif  // DFEX_EXEC_H_

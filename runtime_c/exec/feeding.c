@@ -5,7 +5,7 @@
 
 #include "job.h"
 
-// Enough to keep a pipeline busy.
+// This many transactions are enough to keep a pipeline busy.
 #define MAX_IN_FLIGHT 256
 
 static char* const* files_of(const dfex_job* job, size_t position) {
@@ -22,11 +22,11 @@ static const char* source_of(const dfex_job* job, const dfrt_failure* failure) {
   return NULL;
 }
 
-void dfex_report(const dfex_job* job, dfrt_failure* failure) {
-  dfex_complain_of_failure(&job->graph->desc, failure, source_of(job, failure));
+void dfex_report_job_failure(const dfex_job* job, dfrt_failure* failure) {
+  dfex_report_failure(&job->graph->desc, failure, source_of(job, failure));
 }
 
-// DFLOW_OK with a ticket; DFLOW_E_CLOSED; or another code, once it has complained.
+// Gives DFLOW_OK and a ticket, DFLOW_E_CLOSED, or another code for an error that it has reported.
 static dflow_code submit(const dfex_job* job, size_t position, dfrt_delivery delivery, dfrt_txn** ticket) {
   const size_t width = job->graph->desc.input_count;
   dfrt_list inputs = {0};
@@ -44,11 +44,11 @@ static dflow_code submit(const dfex_job* job, size_t position, dfrt_delivery del
                                 .meta.trans_id = job->numbers[position]};
   const dflow_code code = dfrt_submit(job->run, &request, &inputs, ticket);
   if (code != DFLOW_OK && code != DFLOW_E_CLOSED)
-    dfex_complain(dfrt_code_name(code), "the run refused transaction %" PRIu64, job->numbers[position]);
+    dfex_report_error(dfrt_code_name(code), "the run refused transaction %" PRIu64, job->numbers[position]);
   return code;
 }
 
-// Prints what the message is, and adds it to the result being written. False once it has complained.
+// Prints what the message is, and adds it to the result being written. False after an error.
 static bool show_and_draft(dfex_folder* folder, const dflow_msg* msg, const char* stem) {
   const dflow_payload* payload = &msg->payload;
   if (payload->type == DFLOW_MSG_TENSOR_LIST) {
@@ -88,8 +88,8 @@ static bool write_sample(dfex_job* job, dflow_msg* sample, uint64_t number, bool
   return is_written;
 }
 
-// `failure` is NULL for a success. Without an index no later result could be recorded, so that ends the run.
-static void record(dfex_job* job, uint64_t number, const dfex_origin* origin, const dfex_complaint* failure) {
+// `failure` is NULL for a success. If the index cannot be written, the run stops: no result could be kept.
+static void record(dfex_job* job, uint64_t number, const dfex_origin* origin, const dfex_error* failure) {
   if (job->folder.path == NULL || job->folder.index < 0) return;
   if (dfex_commit(&job->folder, number, origin, failure != NULL ? failure->code : NULL,
                   failure != NULL ? failure->message : NULL)) {
@@ -105,19 +105,19 @@ typedef struct pending {
   uint64_t number;
   const char* source;
   dfex_origin origin;
-  dfrt_txn* ticket;         // NULL if it could not be submitted
-  dfex_complaint* refusal;  // and then why
+  dfrt_txn* ticket;     // NULL if it could not be submitted
+  dfex_error* refusal;  // and then why
 } pending;
 
-// Writes its samples as they come. False if the run stopped first, which leaves nothing to record.
-static bool await_result(dfex_job* job, const pending* txn, const dfex_complaint** failure) {
+// Writes the transaction's samples as they come. False if the run stopped first, leaving nothing to record.
+static bool await_result(dfex_job* job, const pending* txn, const dfex_error** failure) {
   for (dfrt_answer answer; dfrt_await_answer(txn->ticket, DFEX_FOR_EVER, &answer) == DFLOW_OK;) {
     const bool is_last = answer.results.count == 0;
     for (dflow_msg* sample; (sample = dfrt_list_pop(&answer.results)) != NULL;) {
       if (*failure != NULL) {
         dfrt_msg_release(sample);
       } else if (!write_sample(job, sample, txn->number, sample->marks & DFRT_MARK_ITEM)) {
-        *failure = dfex_last_complaint();
+        *failure = dfex_last_error();
       }
     }
     if (answer.code == DFLOW_OK && !is_last) continue;
@@ -127,18 +127,18 @@ static bool await_result(dfex_job* job, const pending* txn, const dfex_complaint
       return false;
     }
     if (answer.failure != NULL) {
-      dfex_complain_of_failure(&job->graph->desc, answer.failure, txn->source);
+      dfex_report_failure(&job->graph->desc, answer.failure, txn->source);
     } else {
-      dfex_complain(dfrt_code_name(answer.code), "transaction %" PRIu64 " was given up", txn->number);
+      dfex_report_error(dfrt_code_name(answer.code), "transaction %" PRIu64 " was given up", txn->number);
     }
-    *failure = dfex_last_complaint();
+    *failure = dfex_last_error();
     return true;
   }
   return false;
 }
 
 static void finish(dfex_job* job, pending* txn) {
-  const dfex_complaint* failure = txn->refusal;
+  const dfex_error* failure = txn->refusal;
   if (job->folder.index >= 0 && (txn->ticket == NULL || await_result(job, txn, &failure)))
     record(job, txn->number, &txn->origin, failure);
   dfex_discard_drafts(&job->folder);
@@ -156,7 +156,7 @@ static void answer_each(dfex_job* job) {
            (begun - finished == MAX_IN_FLIGHT || !dfrt_has_use_for_more(job->run, begun - finished)))
       finish(job, &window[finished++ % MAX_IN_FLIGHT]);
     pending txn = {.number = job->numbers[position], .source = *files_of(job, position)};
-    // Before the files are read, so that a change while they are is noticed by the next run.
+    // Noted before the files are read, so that the next run notices a change during the reading.
     if (job->folder.path != NULL)
       txn.origin = dfex_origin_of(files_of(job, position), job->graph->desc.input_count);
     const dflow_code code = submit(job, position, DFRT_STREAMED, &txn.ticket);
@@ -164,7 +164,7 @@ static void answer_each(dfex_job* job) {
       dfex_origin_free(&txn.origin);
       break;
     }
-    if (code != DFLOW_OK) *(txn.refusal = dfex_need(malloc(sizeof *txn.refusal))) = *dfex_last_complaint();
+    if (code != DFLOW_OK) *(txn.refusal = dfex_need(malloc(sizeof *txn.refusal))) = *dfex_last_error();
     window[begun++ % MAX_IN_FLIGHT] = txn;
   }
   dfrt_run_close_input(job->run);
@@ -176,14 +176,14 @@ static void answer_each(dfex_job* job) {
 
 static pthread_mutex_t numbering = PTHREAD_MUTEX_INITIALIZER;
 
-// Takes the sample. Without one, it records this thread's last complaint.
+// Takes the sample. Without one, it records this thread's last error.
 static void record_next(dfex_job* job, const char* source, dflow_msg* sample) {
   static uint64_t number;
   dfex_origin origin = {dfex_json_text(source), "", ""};
   pthread_mutex_lock(&numbering);
   number++;
   const bool is_written = sample != NULL && write_sample(job, sample, number, false);
-  record(job, number, &origin, is_written ? NULL : dfex_last_complaint());
+  record(job, number, &origin, is_written ? NULL : dfex_last_error());
   dfex_discard_drafts(&job->folder);
   pthread_mutex_unlock(&numbering);
   free(origin.source);
@@ -221,10 +221,10 @@ static void pull_all(dfex_job* job) {
                                        : dfex_format("transaction %" PRIu64, id);
     if (failure != NULL && failure->was_noticed) {
       // It has been printed as an event.
-      dfex_note_complaint(dfrt_code_name(failure->code), failure->message);
+      dfex_set_last_error(dfrt_code_name(failure->code), failure->message);
       dfrt_failure_release(failure);
     } else if (failure != NULL) {
-      dfex_report(job, failure);
+      dfex_report_job_failure(job, failure);
     }
     record_next(job, source, sample);
     free(source);

@@ -37,8 +37,8 @@ bool dfex_add_inputs(dfex_paths* files, const char* path) {
     dfex_paths_add(files, dfex_format("%s", path));
     return true;
   }
-  if (count < 0) dfex_complain_of_file("read", path);
-  if (count == 0) dfex_complain("io.file_not_found", "%s holds no .npy file", path);
+  if (count < 0) dfex_report_file_error("read", path);
+  if (count == 0) dfex_report_error("io.file_not_found", "%s holds no .npy file", path);
   for (int index = 0; index < count; index++) {
     dfex_paths_add(files, dfex_format("%s/%s", path, entries[index]->d_name));
     free(entries[index]);
@@ -50,12 +50,12 @@ bool dfex_add_inputs(dfex_paths* files, const char* path) {
 dflow_msg* dfex_read_input(const char* path, dfrt_pool* pool) {
   FILE* file = fopen(path, "rbe");
   if (file == NULL) {
-    dfex_complain_of_file("read", path);
+    dfex_report_file_error("read", path);
     return NULL;
   }
   dfex_problem problem;
   dflow_msg* msg = dfex_npy_read(file, pool, &problem);
-  if (msg == NULL) dfex_complain(problem.code, "cannot read %s: %s", path, problem.text);
+  if (msg == NULL) dfex_report_error(problem.code, "cannot read %s: %s", path, problem.text);
   fclose(file);
   return msg;
 }

@@ -16,14 +16,14 @@
 
 #define DRAFT ".dflowc-draft-"
 #define RESULT_NAME "^([0-9]{6}|[1-9][0-9]{6,18})(\\.[A-Za-z0-9_]+)*\\.(npy|json|bin)$"
-// From here on a number has no leading zero, and a name such as 202401.json may well be a user's.
+// From this number on, a result's name has no leading zero, and looks like a user's, such as 202401.json.
 #define FIRST_UNPADDED 100000
 
-static bool complain_of(const dfex_folder* folder, const char* verb, const char* name) {
+static bool report_file_error(const dfex_folder* folder, const char* verb, const char* name) {
   const int error = errno;
   char* path = dfex_format("%s/%s", folder->path, name);
   errno = error;
-  dfex_complain_of_file(verb, path);
+  dfex_report_file_error(verb, path);
   free(path);
   return false;
 }
@@ -84,7 +84,7 @@ static void choose_results(dfex_folder* folder, const dfex_paths* named) {
 static bool find_results(dfex_folder* folder) {
   struct dirent** children;
   const int count = scandir(folder->path, &children, NULL, by_number);
-  if (count < 0) return complain_of(folder, "read", "");
+  if (count < 0) return report_file_error(folder, "read", "");
   regex_t pattern;
   if (regcomp(&pattern, RESULT_NAME, REG_EXTENDED | REG_NOSUB) != 0) dfex_need(NULL);
   for (int index = 0; index < count; free(children[index++])) {
@@ -107,11 +107,11 @@ bool dfex_open_folder(dfex_folder* folder) {
     return dfex_read_index(folder) && find_results(folder);
   }
   if (errno == EWOULDBLOCK) {
-    dfex_complain("misconfig.option",
-                  "another run is writing to %s\n  hint: wait for it to end, or choose another folder",
-                  folder->path);
+    dfex_report_error("misconfig.option",
+                      "another run is writing to %s\n  hint: wait for it to end, or choose another folder",
+                      folder->path);
   } else {
-    dfex_complain_of_file("write to", folder->path);
+    dfex_report_file_error("write to", folder->path);
   }
   return false;
 }
@@ -147,8 +147,9 @@ bool dfex_spares_inputs(const dfex_folder* folder, const dfex_paths* inputs) {
   }
   free(ids);
   if (threatened != NULL)
-    dfex_complain("misconfig.option",
-                  "-o would overwrite the input %s\n  hint: write the results somewhere else", threatened);
+    dfex_report_error("misconfig.option",
+                      "-o would overwrite the input %s\n  hint: write the results somewhere else",
+                      threatened);
   return threatened == NULL;
 }
 
@@ -203,9 +204,9 @@ bool dfex_begin_results(dfex_folder* folder) {
     const char* name = folder->results.items[index];
     const dfex_entry* entry = dfex_find_entry(folder, number_of(name));
     if ((entry == NULL || !entry->is_kept) && unlinkat(folder->descriptor, name, 0) != 0 && errno != ENOENT)
-      return complain_of(folder, "remove", name);
+      return report_file_error(folder, "remove", name);
   }
-  const bool is_started = start_index(folder) || complain_of(folder, "write", DFEX_INDEX);
+  const bool is_started = start_index(folder) || report_file_error(folder, "write", DFEX_INDEX);
   dfex_discard_drafts(folder);
   return is_started;
 }
@@ -214,16 +215,16 @@ bool dfex_write_draft(dfex_folder* folder, const char* stem, const dflow_payload
   const bool is_tensor = payload->type == DFLOW_MSG_TENSOR;
   char* name = dfex_format("%s.%s", stem, is_tensor ? "npy" : "bin");
   if (faccessat(folder->descriptor, name, F_OK, 0) == 0) {
-    dfex_complain("misconfig.option", "%s/%s is not a result, and would be replaced", folder->path, name);
+    dfex_report_error("misconfig.option", "%s/%s is not a result, and would be replaced", folder->path, name);
     free(name);
     return false;
   }
   FILE* file = open_draft(folder, name);
-  if (file == NULL) return complain_of(folder, "write", name);
+  if (file == NULL) return report_file_error(folder, "write", name);
   const bool is_written = is_tensor ? dfex_npy_write(file, payload)
                                     : fwrite(payload->data, 1, payload->size, file) == payload->size;
   dfex_paths_add(&folder->sizes, dfex_format("%jd", (intmax_t)ftello(file)));
-  return (fclose(file) == 0 && is_written) || complain_of(folder, "write", name);
+  return (fclose(file) == 0 && is_written) || report_file_error(folder, "write", name);
 }
 
 static bool append_line(dfex_folder* folder, const char* line) {
@@ -231,9 +232,9 @@ static bool append_line(dfex_folder* folder, const char* line) {
   for (size_t done = 0; done < size;) {
     const ssize_t written = write(folder->index, line + done, size - done);
     if (written < 0) {
-      complain_of(folder, "write", DFEX_INDEX);
+      report_file_error(folder, "write", DFEX_INDEX);
       // If this fails too, the next run leaves the torn line out.
-      if (ftruncate(folder->index, folder->index_size) != 0) complain_of(folder, "shorten", DFEX_INDEX);
+      if (ftruncate(folder->index, folder->index_size) != 0) report_file_error(folder, "shorten", DFEX_INDEX);
       return false;
     }
     done += (size_t)written;
@@ -253,9 +254,9 @@ bool dfex_commit(dfex_folder* folder, uint64_t number, const dfex_origin* origin
   size_t renamed = 0;
   while (renamed < folder->drafts.count && rename_draft(folder, folder->drafts.items[renamed])) renamed++;
   if (renamed < folder->drafts.count) {
-    complain_of(folder, "write", folder->drafts.items[renamed]);
+    report_file_error(folder, "write", folder->drafts.items[renamed]);
     take_back(folder, renamed);
-    return dfex_commit(folder, number, origin, dfex_last_complaint()->code, dfex_last_complaint()->message);
+    return dfex_commit(folder, number, origin, dfex_last_error()->code, dfex_last_error()->message);
   }
   char* line = dfex_index_line(folder, number, origin, code, message);
   const bool is_recorded = append_line(folder, line);

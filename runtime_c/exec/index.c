@@ -142,12 +142,12 @@ dfex_entry* dfex_find_entry(const dfex_folder* folder, uint64_t number) {
              : NULL;
 }
 
-// False once it has complained.
+// False after an error, which it has reported.
 static bool read_lines(dfex_folder* folder, FILE* file, const char* path) {
   char start[sizeof START - 1];
   const size_t size = fread(start, 1, sizeof start, file);
   if (memcmp(start, START, size) != 0) {
-    dfex_complain(
+    dfex_report_error(
         "misconfig.option",
         "%s is not an index of results, and -o would replace it\n  hint: move it, or choose another folder",
         path);
@@ -162,11 +162,11 @@ static bool read_lines(dfex_folder* folder, FILE* file, const char* path) {
       add_entry(folder, line, number);
   }
   free(line);
-  if (ferror(file)) dfex_complain_of_file("read", path);
+  if (ferror(file)) dfex_report_file_error("read", path);
   if (version > FORMAT_VERSION)
-    dfex_complain("misconfig.version",
-                  "%s has format_version %u; the newest that this dflow-exec knows is %d", path, version,
-                  FORMAT_VERSION);
+    dfex_report_error("misconfig.version",
+                      "%s has format_version %u; the newest that this dflow-exec knows is %d", path, version,
+                      FORMAT_VERSION);
   return !ferror(file) && version <= FORMAT_VERSION;
 }
 
@@ -175,7 +175,7 @@ bool dfex_read_index(dfex_folder* folder) {
   FILE* file = fopen(path, "re");
   folder->has_index = file != NULL;
   const bool is_read = file != NULL ? read_lines(folder, file, path) : errno == ENOENT;
-  if (file == NULL && !is_read) dfex_complain_of_file("read", path);
+  if (file == NULL && !is_read) dfex_report_file_error("read", path);
   if (file != NULL) fclose(file);
   free(path);
   if (folder->entry_count > 0)

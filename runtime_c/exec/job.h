@@ -22,6 +22,6 @@ typedef struct dfex_job {
 // Feeds the started run, and prints and writes all that it gives.
 void dfex_run_inputs(dfex_job* job);
 // Takes the failure, and names the file that it came from.
-void dfex_report(const dfex_job* job, dfrt_failure* failure);
+void dfex_report_job_failure(const dfex_job* job, dfrt_failure* failure);
 
 #endif  // DFEX_JOB_H_

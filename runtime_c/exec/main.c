@@ -55,7 +55,7 @@ static void* print_events(void* argument) {
               graph->nodes[event.failure->node].name, event.failure->message);
       dfrt_failure_release(event.failure);
     } else if (event.failure != NULL) {
-      dfex_report(self, event.failure);
+      dfex_report_job_failure(self, event.failure);
     }
   }
   return NULL;
@@ -74,10 +74,11 @@ static bool check_folder(dfex_job* self) {
     return dfex_is_resumable(&self->graph->desc) &&
            dfex_plan_resume(folder, &self->files, self->count, self->numbers);
   if (self->overwrites || !dfex_has_results(folder)) return true;
-  dfex_complain("misconfig.option",
-                "%s holds results of an earlier run\n  hint: add --resume to go on with them, or --overwrite "
-                "to remove them",
-                folder->path);
+  dfex_report_error(
+      "misconfig.option",
+      "%s holds results of an earlier run\n  hint: add --resume to go on with them, or --overwrite "
+      "to remove them",
+      folder->path);
   return false;
 }
 
@@ -85,8 +86,9 @@ static bool check_folder(dfex_job* self) {
 static bool begin_folder(dfex_job* self) {
   // Only its library knows that a proc takes queues.
   if (self->resumes && !dfrt_read_run_stats(self->run).is_answering) {
-    dfex_complain("misconfig.option",
-                  "cannot resume: the graph has a Queue function, so a result does not belong to one input");
+    dfex_report_error(
+        "misconfig.option",
+        "cannot resume: the graph has a Queue function, so a result does not belong to one input");
     return false;
   }
   return dfex_begin_results(&self->folder);
@@ -96,7 +98,7 @@ static void run_graph(dfex_job* self) {
   dfex_catch_signals();
   const dflow_code code = dfrt_run_create(&self->graph->desc, &self->run);
   if (code != DFLOW_OK) {
-    dfex_complain(dfrt_code_name(code), "the runtime refused the graph");
+    dfex_report_error(dfrt_code_name(code), "the runtime refused the graph");
     return;
   }
   dfex_stop_on_signal(self->run);
@@ -106,7 +108,7 @@ static void run_graph(dfex_job* self) {
       (self->folder.path == NULL || begin_folder(self)))
     dfex_run_inputs(self);
   dfrt_failure* failure = dfrt_run_failure(self->run);
-  if (failure != NULL) dfex_report(self, failure);
+  if (failure != NULL) dfex_report_job_failure(self, failure);
   dfrt_run_stop(self->run);
   dfrt_run_join(self->run, DFEX_FOR_EVER);
   pthread_join(printer, NULL);
@@ -120,8 +122,8 @@ int main(int count, char** arguments) {
   self.graph = dfex_load_graph(self.bundle, self.graph_name, arguments);
   const size_t width = self.graph->desc.input_count, given = self.files.count;
   if (width > 0 ? given == 0 || given % width != 0 : given > 0) {
-    dfex_complain("misconfig.graph_shape", "%s takes %zu file(s) for each transaction, and -i gives %zu",
-                  self.graph->name, width, given);
+    dfex_report_error("misconfig.graph_shape", "%s takes %zu file(s) for each transaction, and -i gives %zu",
+                      self.graph->name, width, given);
     return EXIT_FAILURE;
   }
   self.count = width > 0 ? given / width : 0;

@@ -15,7 +15,7 @@
 #define SIZE_OF(dtype, name, size) size,
 static const unsigned sizes[] = {DFLOW_DTYPES(SIZE_OF)};
 
-// Such as "f4". NumPy's letter is the first of its name.
+// Writes NumPy's code for the dtype, such as "f4". The letter is the first of the dtype's name.
 static void spell(dflow_dtype dtype, char text[8]) {
   snprintf(text, 8, "%c%u", dfrt_dtype_name(dtype)[0], sizes[dtype] % 100);
 }
@@ -75,7 +75,7 @@ static const char* read_header(FILE* file, layout* array) {
   return problem != NULL ? problem : parse_shape(value_of(header, "shape"), array);
 }
 
-// Before anything is allocated, so that a damaged shape is not taken for a lack of memory.
+// Checked before anything is allocated, so that a damaged shape is not taken for a lack of memory.
 static bool is_cut_short(FILE* file, const layout* array) {
   uint64_t size = sizes[array->dtype];
   for (int32_t axis = 0; axis < array->rank; axis++) {
@@ -86,7 +86,7 @@ static bool is_cut_short(FILE* file, const layout* array) {
          size > (uint64_t)(status.st_size - ftello(file));
 }
 
-// The file has its first axis changing fastest.
+// Reads a file in Fortran order, whose first axis changes fastest, into C order.
 static bool read_transposed(FILE* file, const layout* array, char* data, uint64_t size) {
   const uint64_t item = sizes[array->dtype];
   for (uint64_t number = 0; number < size / item; number++) {

@@ -11,7 +11,7 @@ typedef struct dfex_problem {
   const char* text;
 } dfex_problem;
 
-// NULL, with the problem, if it is not one.
+// Gives a tensor message; or NULL, and the reason in `problem`.
 dflow_msg* dfex_npy_read(FILE* file, dfrt_pool* pool, dfex_problem* problem);
 bool dfex_npy_write(FILE* file, const dflow_payload* tensor);
 

@@ -7,25 +7,24 @@
 #include "exec.h"
 
 static atomic_bool has_failed;
-static _Thread_local dfex_complaint last_complaint;
+static _Thread_local dfex_error last_error;
 
-const dfex_complaint* dfex_last_complaint(void) { return &last_complaint; }
+const dfex_error* dfex_last_error(void) { return &last_error; }
 
-void dfex_note_complaint(const char* code, const char* message) {
-  last_complaint.code = code;
-  snprintf(last_complaint.message, sizeof last_complaint.message, "%.*s", (int)strcspn(message, "\n"),
-           message);
+void dfex_set_last_error(const char* code, const char* message) {
+  last_error.code = code;
+  snprintf(last_error.message, sizeof last_error.message, "%.*s", (int)strcspn(message, "\n"), message);
 }
 
 int dfex_exit_status(void) { return has_failed ? EXIT_FAILURE : EXIT_SUCCESS; }
 
-void dfex_complain(const char* code, const char* format, ...) {
+void dfex_report_error(const char* code, const char* format, ...) {
   va_list arguments;
-  char message[sizeof last_complaint.message];
+  char message[sizeof last_error.message];
   va_start(arguments, format);
   vsnprintf(message, sizeof message, format, arguments);
   va_end(arguments);
-  dfex_note_complaint(code, message);
+  dfex_set_last_error(code, message);
   va_start(arguments, format);
   flockfile(stderr);
   fprintf(stderr, "%s: ", code);
@@ -36,23 +35,23 @@ void dfex_complain(const char* code, const char* format, ...) {
   has_failed = true;
 }
 
-void dfex_complain_of_file(const char* verb, const char* path) {
+void dfex_report_file_error(const char* verb, const char* path) {
   const char* code = errno == EACCES || errno == EPERM || errno == EROFS    ? "io.permission_denied"
                      : errno == ENOSPC || errno == EDQUOT || errno == EFBIG ? "resource.memory"
                                                                             : "io.file_not_found";
-  dfex_complain(code, "cannot %s %s: %s", verb, path, strerror(errno));
+  dfex_report_error(code, "cannot %s %s: %s", verb, path, strerror(errno));
 }
 
-void dfex_complain_of_failure(const dfrt_graph_desc* graph, dfrt_failure* failure, const char* source) {
-  dfex_complain(dfrt_code_name(failure->code), "%s failed%s%s: %s",
-                failure->node != DFRT_NO_NODE ? graph->nodes[failure->node].name : "the run",
-                source != NULL ? " on " : "", source != NULL ? source : "", failure->message);
+void dfex_report_failure(const dfrt_graph_desc* graph, dfrt_failure* failure, const char* source) {
+  dfex_report_error(dfrt_code_name(failure->code), "%s failed%s%s: %s",
+                    failure->node != DFRT_NO_NODE ? graph->nodes[failure->node].name : "the run",
+                    source != NULL ? " on " : "", source != NULL ? source : "", failure->message);
   dfrt_failure_release(failure);
 }
 
 void* dfex_need(void* allocated) {
   if (allocated != NULL) return allocated;
-  dfex_complain("resource.memory", "the system has run out of memory");
+  dfex_report_error("resource.memory", "the system has run out of memory");
   exit(EXIT_FAILURE);
 }
 

@@ -38,28 +38,28 @@ typedef struct dfex_folder {
   size_t entry_count;
   dfex_paths results;  // the names of earlier runs' files
   dfex_paths named;    // those and any others with such a name
-  dfex_paths drafts;   // the names that the result being written will have
+  dfex_paths drafts;   // the files of the result being written, by their final names
   dfex_paths sizes;    // and their sizes, as text
 } dfex_folder;
 
 // index.c
 // The text of a JSON string. A byte that is not UTF-8 becomes the surrogate that Python reads it as.
 char* dfex_json_text(const char* text);
-// Of the files of one transaction.
+// Describes the input files of one transaction.
 dfex_origin dfex_origin_of(char* const* files, size_t count);
 void dfex_origin_free(dfex_origin* origin);
-// Fills `entries`, leaving out torn and damaged lines. Complains of a file that is no index.
+// Fills `entries`, leaving out torn and damaged lines. Reports a file that is no index.
 bool dfex_read_index(dfex_folder* folder);
-// The line for the folder's drafts; or, with a `code`, for a failure.
+// The index line for the folder's drafts; or, with a `code`, for a failure.
 char* dfex_index_line(const dfex_folder* folder, uint64_t number, const dfex_origin* origin, const char* code,
                       const char* message);
 dfex_entry* dfex_find_entry(const dfex_folder* folder, uint64_t number);
 
-// folder.c. Each complains where it fails.
-// Makes it, locks it until the program ends, and finds the earlier results. It changes no file.
+// folder.c. Each reports an error where it fails.
+// Makes the folder, locks it until the program ends, and finds the earlier results. It changes no file.
 bool dfex_open_folder(dfex_folder* folder);
 bool dfex_has_results(const dfex_folder* folder);
-// Complains of an input that is one of the earlier results.
+// False, with an error, if an input is one of the earlier results.
 bool dfex_spares_inputs(const dfex_folder* folder, const dfex_paths* inputs);
 // Removes the earlier results, but for those of kept entries.
 bool dfex_begin_results(dfex_folder* folder);
@@ -72,7 +72,7 @@ bool dfex_commit(dfex_folder* folder, uint64_t number, const dfex_origin* origin
                  const char* message);
 
 // resume.c
-// Complains if leaving out some inputs would change what the graph makes of the others.
+// False, with an error, if leaving out some inputs would change what the graph makes of the others.
 bool dfex_is_resumable(const dfrt_graph_desc* graph);
 // Marks the entries to keep, and sets the number of each of `count` transactions: 0 for one to skip.
 bool dfex_plan_resume(dfex_folder* folder, const dfex_paths* inputs, size_t count, uint64_t* numbers);

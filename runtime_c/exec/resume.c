@@ -6,11 +6,11 @@
 
 #include "results.h"
 
-#define REFUSE(format, ...)                                                             \
-  (dfex_complain("misconfig.option",                                                    \
-                 "cannot resume: " format                                               \
-                 "\n  hint: use --overwrite to start afresh, or choose another folder", \
-                 __VA_ARGS__),                                                          \
+#define REFUSE(format, ...)                                                                 \
+  (dfex_report_error("misconfig.option",                                                    \
+                     "cannot resume: " format                                               \
+                     "\n  hint: use --overwrite to start afresh, or choose another folder", \
+                     __VA_ARGS__),                                                          \
    false)
 
 bool dfex_is_resumable(const dfrt_graph_desc* graph) {

@@ -22,7 +22,7 @@ static bool read_section(int file, const Elf64_Ehdr* header, uint32_t index, Elf
          read_at(file, section, sizeof *section, header->e_shoff + index * sizeof *section);
 }
 
-// NULL if the library needs none, or is damaged, which the loader reports.
+// The name of the ASan runtime that the library needs. NULL for none, or for damage, which dlopen() reports.
 static char* find_runtime(int file) {
   Elf64_Ehdr header;
   Elf64_Shdr section, names;
@@ -58,7 +58,7 @@ void dfex_preload_sanitizer(const char* library, char** arguments) {
 
   const char* preloaded = getenv("LD_PRELOAD");
   if (preloaded != NULL && strstr(preloaded, runtime) != NULL) {
-    dfex_complain("build.plugin_missing", "%s needs %s, which is not installed", library, runtime);
+    dfex_report_error("build.plugin_missing", "%s needs %s, which is not installed", library, runtime);
     exit(EXIT_FAILURE);
   }
   // The runtime looks for the C++ library once, as it starts, and without it dies at the first throw.
@@ -67,6 +67,6 @@ void dfex_preload_sanitizer(const char* library, char** arguments) {
   // Leaks are looked for at exit, when the library that could name their lines is unloaded.
   prepend("ASAN_OPTIONS", "detect_leaks=0");
   execv("/proc/self/exe", arguments);
-  dfex_complain("build.load", "cannot start again with %s preloaded: %s", runtime, strerror(errno));
+  dfex_report_error("build.load", "cannot start again with %s preloaded: %s", runtime, strerror(errno));
   exit(EXIT_FAILURE);
 }

@@ -6,14 +6,14 @@
 
 _Static_assert(sizeof(npy_intp) == sizeof(int64_t), "shapes pass between NumPy and messages as they are");
 
-// The base of every array that shows a message's buffer.
+// The `.base` of every array over a message's buffer. It holds a reference to that buffer.
 typedef struct memory {
   PyObject ob_base;
   dfrt_buffer* buffer;
   void* data;
   Py_ssize_t size;
   bool is_writable;
-  bool is_loan;  // from alloc(), and not yet sent
+  bool is_unsent;  // from alloc(), and not sent yet
 } memory;
 
 static void memory_dealloc(PyObject* self) {
@@ -73,7 +73,7 @@ PyObject* dfpy_descr_of(const dflow_msg* msg) {
   if (annex->owner != NULL) return annex->owner;
   PyObject* dtype =
       PyObject_CallMethod(dfpy_hooks, "decode_dtype", "y#", annex->bytes, (Py_ssize_t)annex->size);
-  // The hook keeps it for good.
+  // The hook caches the dtype for ever, so a borrowed reference is safe.
   Py_XDECREF(dtype);
   return dtype;
 }
@@ -92,7 +92,7 @@ static PyObject* wrap_strided(PyArray_Descr* descr, int rank, const int64_t* sha
   base->buffer = buffer;
   base->data = data;
   base->is_writable = is_writable;
-  base->is_loan = false;
+  base->is_unsent = false;
   PyArrayObject* array =
       (PyArrayObject*)PyArray_NewFromDescr(&PyArray_Type, descr, rank, (const npy_intp*)shape, strides, data,
                                            is_writable ? NPY_ARRAY_WRITEABLE : 0, NULL);
@@ -116,7 +116,7 @@ static PyObject* rewrap(PyArrayObject* array, dfrt_buffer* buffer, bool is_writa
                       PyArray_DIMS(array), PyArray_STRIDES(array), buffer, PyArray_DATA(array), is_writable);
 }
 
-// A view that cannot be made writable. Takes the array, and accepts NULL.
+// Gives a view that cannot be made writable. Takes the reference to the array, which may be NULL.
 static PyObject* freeze(dfrt_pool* pool, PyObject* array, bool has_other_readers) {
   dfrt_buffer* buffer = array != NULL ? dfpy_hold(pool, array) : NULL;
   // Each reader has its own buffer for the array, so the buffer's count does not see the others.
@@ -180,12 +180,12 @@ PyObject* dfpy_alloc_array(dfrt_pool* pool, PyObject* shape, PyObject* dtype) {
                            : wrap((PyArray_Descr*)Py_NewRef(PyTuple_GET_ITEM(layout, 0)), rank, sizes, buffer,
                                   dfrt_buffer_bytes(buffer), true);
   }
-  if (array != NULL) ((memory*)PyArray_BASE((PyArrayObject*)array))->is_loan = true;
+  if (array != NULL) ((memory*)PyArray_BASE((PyArrayObject*)array))->is_unsent = true;
   Py_DECREF(layout);
   return array;
 }
 
-// The calls of open runs that may import torch.
+// How many call sites of open runs may import torch.
 static long torch_expectations;
 
 void dfpy_expect_torch(long change) { torch_expectations += change; }
@@ -228,17 +228,17 @@ static bool owns_its_data(PyObject* root) {
   return PyArray_CheckExact(root) && PyArray_CHKFLAGS((PyArrayObject*)root, NPY_ARRAY_OWNDATA);
 }
 
-// Whether it is a read-only view of a buffer. One that was made of a loan before that was sent is not.
+// Whether the array is a read-only view of a buffer. A view of an alloc() array from before its send is not.
 static bool is_frozen(PyArrayObject* array, PyObject* root) {
   return buffer_of(root) != NULL && !((memory*)root)->is_writable && !PyArray_ISWRITEABLE(array);
 }
 
 // An array from alloc() is sent without a copy, and so becomes read-only to a sender who still has it.
-static void seal_loan(PyArrayObject* array, PyObject* root) {
-  if (buffer_of(root) == NULL || !((memory*)root)->is_loan || PyArray_BASE(array) != root) return;
+static void seal_allocated(PyArrayObject* array, PyObject* root) {
+  if (buffer_of(root) == NULL || !((memory*)root)->is_unsent || PyArray_BASE(array) != root) return;
   PyArray_CLEARFLAGS(array, NPY_ARRAY_WRITEABLE);
-  ((memory*)root)->is_writable = ((memory*)root)->is_loan = false;
-  // Then a copy is sent after all, and the run has no more use for this one.
+  ((memory*)root)->is_writable = ((memory*)root)->is_unsent = false;
+  // With torch a copy is sent after all, so this buffer stops counting against the memory limit.
   if (dfpy_may_use_torch()) dfrt_buffer_exempt(buffer_of(root));
 }
 
@@ -280,7 +280,7 @@ PyObject* dfpy_snapshot_array(dfpy_walk* walk, PyArrayObject* array, bool is_giv
   if (walk->purpose == DFPY_TO_KEEP) return array_to_keep(walk, array, root, is_exclusive);
 
   const bool may_share = !walk->must_not_share && !dfpy_may_use_torch();
-  if (walk->purpose == DFPY_TO_SEND && !is_given) seal_loan(array, root);
+  if (walk->purpose == DFPY_TO_SEND && !is_given) seal_allocated(array, root);
   if (walk->purpose == DFPY_TO_READ && !is_frozen(array, root) && (is_exclusive || may_share))
     return freeze(walk->pool, Py_NewRef(array), !is_exclusive);
   if (!is_exclusive && !(may_share && is_frozen(array, root))) {
@@ -298,7 +298,7 @@ static bool adopt(dfrt_pool* pool, PyArrayObject* array, bool is_given, dfrt_buf
   bool is_exclusive = is_given;
   PyObject* root = find_root(array, &is_exclusive);
   if (Py_IS_TYPE(root, &dfpy_memory_type)) {
-    if (!is_given) seal_loan(array, root);
+    if (!is_given) seal_allocated(array, root);
     if (is_exclusive || (is_frozen(array, root) && !dfpy_may_use_torch()))
       *buffer = dfrt_buffer_retain(buffer_of(root));
   } else if (is_exclusive && owns_its_data(root) && (*buffer = dfpy_hold(pool, root)) == NULL) {

@@ -31,7 +31,7 @@ static bool fail_member(dflow_call* call, Py_ssize_t index, dfrt_member_fault fa
   return cause != NULL;
 }
 
-// refuse_member(index, error, is_input), for a check. One that refuses an input must then raise.
+// refuse_member(index, error, is_input), for a spec check. A check that refuses an input must then raise.
 static PyObject* refuse_member(PyObject* Py_UNUSED(module), PyObject* args) {
   Py_ssize_t index;
   PyObject* error;
@@ -51,7 +51,8 @@ static bool may_hold_exceptions(PyObject* value) {
           PyArray_NDIM((PyArrayObject*)value) == 1);
 }
 
-// The same value if it holds no exception. Otherwise a list with df.SKIP in the place of each.
+// Fails the members that have an exception in `value`, and gives a list with df.SKIP in their places. If
+// there are none, it gives `value` itself.
 static PyObject* take_from_output(dflow_call* call, PyObject* value) {
   if (PyExceptionInstance_Check(value)) return dfpy_raise(Py_NewRef(value));
   if (!may_hold_exceptions(value)) return Py_NewRef(value);
@@ -62,7 +63,7 @@ static PyObject* take_from_output(dflow_call* call, PyObject* value) {
   for (Py_ssize_t index = 0; index < PyList_GET_SIZE(items); index++) {
     PyObject* item = PyList_GET_ITEM(items, index);
     if (!PyExceptionInstance_Check(item)) continue;
-    // In a list of the wrong length it is no one member's.
+    // In a list of the wrong length, the exception belongs to no member, so it fails the whole call.
     if (!fits) dfpy_raise(Py_NewRef(item));
     if (!fits || !fail_member(call, index, DFRT_RETURNED_ERROR, item)) {
       Py_DECREF(items);
@@ -87,13 +88,13 @@ static PyObject* take_from_outputs(dflow_call* call, PyObject* outputs) {
     if (value == NULL) Py_CLEAR(taken);
   }
   Py_XDECREF(given);
-  // The UDF's own container, whose reference count tells whether its arrays need a copy.
+  // Keep the UDF's own container, since its reference count tells whether its arrays need a copy.
   if (taken != NULL && !has_changed) Py_SETREF(taken, Py_NewRef(outputs));
   return taken;
 }
 
 PyObject* dfpy_screen_batch(dflow_call* call, PyObject* owner, PyObject* result, uint32_t output_count) {
-  // Not a call that delivers an exception.
+  // A call that delivers an exception has no members.
   if (dfrt_call_members(call) == NULL) return Py_NewRef(result);
   if (output_count == 1 ? PyTuple_Check(result) : output_count > 1 && PyList_Check(result)) {
     PyObject* answer = PyObject_CallMethod(owner, "refuse_if_ambiguous", "(O)", result);

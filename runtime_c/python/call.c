@@ -35,7 +35,7 @@ dflow_msg* dfpy_run_model(dflow_node* node, const char* name, dflow_msg* inputs)
   return outputs;
 }
 
-// From the current node's pool, or None outside a UDF.
+// alloc(shape, dtype) gives an array from the run's pool, or None outside a UDF.
 static PyObject* alloc(PyObject* Py_UNUSED(module), PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
   const dflow_node* node = dfrt_current_node();
   return node != NULL ? dfpy_alloc_array(dfrt_replica_pool(node), args[0], args[1]) : Py_NewRef(Py_None);
@@ -66,7 +66,7 @@ static PyObject* set_output(PyObject* Py_UNUSED(module), PyObject* args) {
                                                    (const dflow_balance*)(uintptr_t)balance) == DFLOW_OK);
 }
 
-// Gives the caller a reference.
+// Gives the address of a new message, which the caller must release.
 static PyObject* to_message(PyObject* Py_UNUSED(module), PyObject* value) {
   const dflow_node* node = dfrt_current_node();
   if (node == NULL) return dfpy_raise(PyObject_CallMethod(dfpy_hooks, "outside_call_error", NULL));

@@ -2,9 +2,9 @@
 // which costs the same however many variables are set. A program that sets none allocates nothing for a call.
 #include "context.h"
 
-// From a variable to the function that makes its value fit for another thread.
+// A dict from a context variable to the function that makes its value safe to use on another thread.
 static PyObject* detachers;
-// From the graph's context and those of a batch's members to the batch's.
+// merge(the graph's context, the members' contexts) gives the context of a batch.
 static PyObject* merge;
 
 static PyObject* configure_contexts(PyObject* Py_UNUSED(module), PyObject* const* args,
@@ -23,7 +23,7 @@ static bool assign(PyObject* context, PyObject* variable, PyObject* value) {
   return PyContext_Exit(context) == 0 && token != NULL;
 }
 
-// Takes a fresh copy of a context, or NULL, and gives it back with no value that it must not share.
+// Applies the detachers to a fresh copy of a context, or to NULL, and returns it.
 static PyObject* detach(PyObject* context) {
   if (context == NULL || dfpy_context_is_empty(context)) return context;
   PyObject *variable, *detacher;
@@ -52,7 +52,7 @@ static bool are_identical(PyObject* first, PyObject* second) {
     Py_XDECREF(other);
   }
   Py_XDECREF(variables);
-  // The KeyError of a variable that only the first has.
+  // A variable that only the first context has raised KeyError.
   if (!are_same) PyErr_Clear();
   return are_same;
 }

@@ -17,7 +17,7 @@ static _Thread_local struct {
   PyThreadState* state;
   bool is_inside;
   unsigned calls;
-  int64_t held_since;  // or 0, if nobody has looked yet
+  int64_t held_since;  // 0 until the clock has been read
 } worker;
 
 void dfpy_claim_gil(int patience) { atomic_store_explicit(&claim, patience, memory_order_relaxed); }

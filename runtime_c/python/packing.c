@@ -3,7 +3,7 @@
 #include "failure.h"
 #include "value.h"
 
-// It also bounds the recursion, and keeps pickle's far from its limit.
+// How many objects is_plain() looks at. This also bounds its recursion, and pickle's.
 #define PLAIN_BUDGET 200
 
 static PyObject *dumps, *loads;
@@ -45,8 +45,7 @@ static bool lay_out(PyObject* parts, dflow_msg* msg) {
   return true;
 }
 
-// Whether it holds nothing but Python's own data, as far as the budget lets us look. Pickle then needs no
-// help.
+// Whether the value is small and made only of built-in types, so that plain pickle.dumps() will do.
 static bool is_plain(PyObject* value, int* budget) {
   if (--*budget < 0) return false;
   if (PyDict_CheckExact(value)) {
@@ -89,7 +88,7 @@ bool dfpy_pack_for_node(dflow_node* node, dflow_msg* msg) {
          dfpy_fail(node, DFLOW_E_UDF_FAILED, "bridge");
 }
 
-// Each part has a base of its own, so that its count of references tells whether it can be sent on uncopied.
+// Each part gets its own `.base`, whose reference count then tells whether it can be sent on without a copy.
 static PyObject* split(const dflow_msg* msg, bool is_writable) {
   const uint64_t* sizes = msg->buffer->bytes;
   const uint64_t count = *sizes++;

@@ -5,7 +5,7 @@
 #include "context.h"
 #include "failure.h"
 
-// How often a wait comes back to see to signals.
+// How often a wait takes the GIL back to run signal handlers.
 #define SLICE_SECONDS 0.05
 
 bool dfpy_check_process(dfpy_port* port) {
@@ -81,8 +81,8 @@ static bool parse_meta(PyObject* meta, dfrt_request* request) {
   return true;
 }
 
-// push() and map() wait for memory first. Any other caller is refused a snapshot that passes the limit, as it
-// is an array.
+// Refuses an object whose snapshot passes the memory limit, as the pool would refuse an array. push() and
+// map() are exempt, since they have waited for memory.
 static bool has_room(dfrt_pool* pool, const dflow_msg* msg, const dfrt_request* request) {
   if (msg->payload.size <= DFRT_INLINE_BYTES || request->delivery == DFRT_PULLED || request->is_patient)
     return true;

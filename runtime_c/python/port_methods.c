@@ -136,7 +136,7 @@ static dflow_code attempt_start(void* run, double timeout) { return dfrt_await_s
 static dflow_code attempt_end(void* run, double timeout) { return dfrt_await_end(run, timeout); }
 static dflow_code attempt_wanted(void* run, double timeout) { return dfrt_await_wanted(run, timeout); }
 
-// False if the timeout passed. A run that has stopped has nothing left that is wanted.
+// Waits for every transaction that was not cancelled, or for the run to stop. False if the timeout passed.
 static PyObject* port_await_wanted(dfpy_port* port, PyObject* timeout) {
   dflow_code code;
   if (!dfpy_wait(port, attempt_wanted, port->run, timeout, &code)) return NULL;
@@ -182,7 +182,7 @@ static PyObject* port_take_unread_failure(dfpy_port* port, PyObject* Py_UNUSED(n
 
 // Gives (kind, details), or None once the run is over.
 static PyObject* port_next_event(dfpy_port* port, PyObject* Py_UNUSED(nothing)) {
-  // References that C++ nodes let go of have no other thread to drop them.
+  // In a graph of C++ nodes, no other thread would drop the Python references that they release.
   const double seconds_between_drops = 0.25;
   dfrt_event event;
   dflow_code code = dfrt_next_event(port->run, 0, &event);

@@ -5,7 +5,7 @@ typedef struct reader {
   bool is_caller;
   bool reads_once;      // so it may take what nobody else reads
   bool is_shared;       // the message, or a list that it is in, has other readers
-  bool must_not_share;  // what it is given must keep none of the run's buffers alive
+  bool must_not_share;  // the value must keep none of the run's buffers alive
   bool wants_tensor;
   const dflow_call* call;
   PyObject* site;  // or NULL
@@ -15,7 +15,7 @@ static PyObject* read_message(dflow_msg* msg, reader how);
 
 static bool may_take(const dflow_msg* msg, reader how) { return how.reads_once && dfrt_msg_is_private(msg); }
 
-// For a value that will lie in the message's own bytes.
+// Whether the value may use the message's own bytes, without a copy.
 static bool may_take_bytes(const dflow_msg* msg, reader how) {
   return may_take(msg, how) && (!how.is_caller || dfrt_buffer_exempt(msg->buffer));
 }
@@ -49,8 +49,8 @@ static PyObject* read_list(dflow_msg* msg, reader how) {
 }
 
 static PyObject* read_object(dflow_msg* msg, reader how) {
-  // By where the message has gone, and not by who is still reading it, so that timing does not decide whether
-  // an array is writable.
+  // This depends on how many readers the message was sent to, and not on how many still hold it, so that
+  // timing does not decide whether an array is writable.
   const bool is_read_only = how.is_shared || !how.reads_once || !dfrt_msg_has_one_holder(msg);
   dfpy_walk walk = {.pool = msg->pool,
                     .purpose = how.is_caller  ? DFPY_TO_KEEP

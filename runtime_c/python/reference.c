@@ -1,13 +1,13 @@
 // References to Python objects that the runtime holds.
 //
-// It lets go of them under its lock, or without the GIL, where no finaliser may run. So they are queued, and
-// dropped by the next thread that is in the bridge with neither problem.
+// The runtime releases them under its lock, or without the GIL, where no finaliser may run. So they are
+// queued, and dropped by the next thread that has the GIL and not the lock.
 #include "bridge.h"
 
 static _Atomic(dfrt_buffer*) released;
 
 static void queue_for_drop(dfrt_buffer* buffer) {
-  // Now, since a sender that waits for memory is woken before the drop.
+  // The memory stops counting at once, since a sender that waits for it is woken before the drop.
   dfrt_buffer_discharge(buffer);
   buffer->next = atomic_load_explicit(&released, memory_order_relaxed);
   // Release: the thread that takes the queue must see `next`.

@@ -182,7 +182,7 @@ static PyObject* copy_shallowly(PyObject* value, kind of) {
   if (copy == NULL) return NULL;
   EACH_SLOT(member, value) Py_XSETREF(*slot_of(copy, member), Py_XNewRef(*slot_of(value, member)));
   if (!has_dict(value)) return copy;
-  // Shared for now. It is a child like any other.
+  // The copy shares the __dict__ for now. fill_attributes() replaces it, like any other child.
   PyObject* attributes = PyObject_GenericGetDict(value, NULL);
   if (attributes == NULL || set_dict(copy, attributes) < 0) Py_CLEAR(copy);
   Py_XDECREF(attributes);
@@ -212,7 +212,7 @@ static bool refill_later(walker* self, PyObject* container) {
 
 static PyObject* snapshot_array_like(walker* self, PyObject* value, bool is_exclusive) {
   dfpy_walk* walk = self->walk;
-  // A snapshot's own is known to share no memory. Of a sender's, the hook has to find that out.
+  // Inside a snapshot, an exclusive value shares no memory. For a sender's value, the hook has to check that.
   PyObject* answer =
       PyObject_CallMethod(dfpy_hooks, "snapshot_array_like", "Oii", value,
                           is_exclusive || walk->purpose >= DFPY_TO_MEASURE, walk->purpose == DFPY_TO_SEND);
@@ -228,7 +228,7 @@ static PyObject* snapshot_array_like(walker* self, PyObject* value, bool is_excl
   return snapshot;
 }
 
-// What is to stand in the value's place. `is_given` if the reference that led here is the walk's to give up.
+// Gives what stands for `value` in the snapshot. `is_given` if the walk may give up the reference to it.
 static PyObject* visit(walker* self, PyObject* value, bool is_given) {
   if (self->copy_count > 0) {
     const copied* earlier = find_copy(self->copies, self->copies_size, value);
@@ -254,7 +254,7 @@ static PyObject* visit(walker* self, PyObject* value, bool is_given) {
   return snapshot;
 }
 
-// Counts the child, and tells whether there is no more to do for it.
+// Adds the child's size to the walk's bytes. True if it is an atom or an empty slot, and needs no visit.
 static bool count_child(walker* self, PyObject* child) {
   self->walk->bytes += ITEM_BYTES;
   if (child == NULL) return true;
@@ -325,7 +325,7 @@ static bool fill_attributes(walker* self, PyObject* instance, bool is_exclusive)
   if (!has_dict(instance)) return true;
   PyObject* attributes = PyObject_GenericGetDict(instance, NULL);
   if (attributes == NULL) return false;
-  // The instance keeps it, and one more reference would hide that nothing else does.
+  // The instance keeps the dict alive, and our reference would make it look shared.
   Py_DECREF(attributes);
   PyObject* snapshot = visit(self, attributes, is_exclusive);
   const bool is_set = snapshot != NULL && (snapshot == attributes || set_dict(instance, snapshot) == 0);

@@ -9,7 +9,7 @@
 typedef struct call_site {
   PyObject ob_base;
   PyObject* function;  // set when the node is constructed
-  PyObject* owner;     // words the errors
+  PyObject* owner;     // makes the exceptions for its errors
   PyObject* constants;
   PyObject* keywords;  // a tuple, or NULL
   PyObject** arguments;
@@ -94,7 +94,7 @@ PyTypeObject dfpy_call_site_type = {
                                   {0}},
 };
 
-// The message tells Python whose exception it is: the user's, or one that the bridge made for it.
+// The step's name tells Python whether the UDF raised the exception, or the bridge did.
 static bool fail_in_udf(dflow_call* call) {
   return dfpy_fail(dfrt_call_node(call), DFLOW_E_UDF_FAILED, "call");
 }
@@ -146,7 +146,7 @@ static PyObject* call_function(call_site* site) {
 static PyObject* next_item(dflow_call* call, call_site* site) {
   if (site->generator == NULL) {
     site->generator = call_function(site);
-    // A decorator has made a plain function of it. Iterating would turn a dict into its keys.
+    // A decorator may have turned the generator function into a plain one, whose result must not be iterated.
     if (site->generator != NULL && !PyIter_Check(site->generator)) {
       Py_XDECREF(PyObject_CallMethod(site->owner, "refuse_non_iterator", "(O)", site->generator));
       Py_CLEAR(site->generator);
@@ -219,7 +219,7 @@ static bool adopt(dflow_call* call, uint32_t output, dflow_msg** msg) {
     *msg = (site->is_batched ? dfpy_batch_to_message : dfpy_to_message)(
         dfrt_replica_pool(dfrt_call_node(call)), value, sending);
     if (*msg == NULL) return fail_in_bridge(call);
-    // Not where it is sent at once, and another thread could have it before the wrapper lets go.
+    // Not for a Queue function, which sends at once: another thread could have it before the wrapper lets go.
     if (site->is_generator || site->input_count > 0) (*msg)->marks = DFRT_MARK_GIVEN;
   }
   if (output + 1 == site->output_count) Py_CLEAR(site->result);

@@ -1,4 +1,4 @@
-// The messages of a tapped run, as Python values.
+// The messages that a run records for a dump, as Python values.
 #include "port.h"
 
 // How long a message may wait to be written.

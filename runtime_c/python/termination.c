@@ -20,7 +20,7 @@ static const int signals[] = {SIGTERM, SIGHUP, SIGINT};
 static atomic_int pending;
 // The process that the timers belong to. A forked child has the handler, but none of the runs.
 static pid_t owner;
-// One for each signal, which it sends again.
+// A timer for each signal, which sends that signal again after BACKSTOP_SECONDS.
 static timer_t backstops[SIGNAL_COUNT];
 
 static pid_t failed_process;
@@ -93,7 +93,7 @@ static PyObject* termination_signal(PyObject* Py_UNUSED(module), PyObject* Py_UN
   return PyLong_FromLong(pending_signal());
 }
 
-// The same, for an ending thread, which by asking shows that the closing goes on.
+// termination_signal() for a thread that closes a run. Each poll shows progress, so it restarts the backstop.
 static PyObject* poll_termination(PyObject* Py_UNUSED(module), PyObject* Py_UNUSED(nothing)) {
   // A library that had a handler for a while, such as asyncio, puts back the default action and not ours.
   replace_default_actions();

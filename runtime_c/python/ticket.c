@@ -1,4 +1,4 @@
-// One transaction's answer. Dropping a ticket cancels a transaction that has none yet.
+// A ticket is a caller's claim on one transaction's answer. Dropping it cancels an unfinished transaction.
 #include "port.h"
 
 typedef struct ticket {
@@ -33,7 +33,7 @@ static void* raise_answer(dfpy_port* port, dfrt_answer* answer) {
 static PyObject* take_value(dfrt_answer* answer) {
   dflow_msg* msg = dfrt_list_pop(&answer->results);
   PyObject* value = dfpy_to_value(msg, true);
-  // At once, so that the last of several outputs with one buffer needs no copy.
+  // Released at once, so that the last of several outputs that share a buffer needs no copy.
   dfrt_msg_release(msg);
   return value;
 }
@@ -126,7 +126,7 @@ static void ticket_dealloc(PyObject* object) {
   Py_TYPE(object)->tp_free(object);
 }
 
-// Waits. To be called once.
+// Waits for the result. It may be called only once.
 static PyObject* ticket_result(ticket* self, PyObject* Py_UNUSED(nothing)) {
   dfrt_answer answer;
   if (!dfpy_await_answer(self->port, self->txn, &answer)) return NULL;

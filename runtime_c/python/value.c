@@ -37,7 +37,7 @@ static dflow_msg* object_to_message(dfrt_pool* pool, PyObject* value, unsigned s
   return msg;
 }
 
-// It travels as an object, with its dtype and shape beside it for specs.
+// An array subclass or an unusual tensor travels as an object, with its dtype and shape beside it for specs.
 static dflow_msg* shaped_to_message(dfrt_pool* pool, PyObject* value, unsigned sending) {
   PyObject* packed = PyObject_CallMethod(dfpy_hooks, "checked_layout", "(O)", value);
   if (packed == NULL) return NULL;
@@ -58,7 +58,7 @@ static dflow_msg* shaped_to_message(dfrt_pool* pool, PyObject* value, unsigned s
   return msg;
 }
 
-// By name, so that torch need not be imported to be told apart.
+// Compares names, so that torch need not be imported.
 static bool is_torch_tensor(PyObject* value) {
   for (const PyTypeObject* type = Py_TYPE(value); type != NULL; type = type->tp_base) {
     if (type->tp_name[0] == 't' && strcmp(type->tp_name, "torch._C.TensorBase") == 0) return true;
@@ -141,7 +141,7 @@ dflow_msg* dfpy_batch_to_message(dfrt_pool* pool, PyObject* value, unsigned send
   if (PyList_Check(value) || PyTuple_Check(value)) return items_to_message(pool, value, sending);
   dflow_msg* whole = dfpy_to_message(pool, value, sending);
   if (whole == NULL || whole->host_kind != DFRT_HOST_SHAPED || whole->payload.rank == 0) return whole;
-  // Its rows, under its own dtype and shape for the spec to see.
+  // A shaped object goes as a list of its rows, which keeps the whole's dtype and shape for the spec.
   dflow_msg* rows = items_to_message(pool, value, sending & DFPY_PICKLED);
   if (rows != NULL) {
     rows->payload.dtype = whole->payload.dtype;

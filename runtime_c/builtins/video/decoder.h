@@ -102,7 +102,7 @@ class Decoder {
     const auto seconds = [&](int64_t time) { return static_cast<double>(time) * base.num / base.den; };
     const int64_t time = frame->best_effort_timestamp;
     const double start = time != AV_NOPTS_VALUE ? seconds(time) : last_end_;
-    // A length that is the period but for the rounding of the container's clock is the period.
+    // A duration that differs from the frame period only by the container's rounding counts as the period.
     const bool is_period = ticks <= 0 || std::abs(seconds(ticks) - demuxer_.Period()) < seconds(1);
     last_end_ = start + (is_period ? demuxer_.Period() : seconds(ticks));
     frame->sample_aspect_ratio = demuxer_.PixelAspect(frame.get());

@@ -55,7 +55,7 @@ class FileSink : public MetaFlowFunc {
   }
 
  private:
-  // The one that was written last is last.
+  // In the order of their latest writes, oldest first.
   using OpenFiles = std::vector<std::unique_ptr<VideoFile>>;
 
   // NULL for a new clip. If that leaves no room, the clip that has waited longest has ended without an EOS.

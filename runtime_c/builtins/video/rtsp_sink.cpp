@@ -16,7 +16,7 @@ namespace {
 
 constexpr guint64 kMostWaitingFrames = 4;
 
-// Where frames go now. The server's threads change that.
+// The pipeline that frames go to now. The server's threads replace it as clients come and go.
 struct Feed {
   Ref<GstAppSrc> Source() {
     const std::lock_guard lock(mutex);
@@ -91,7 +91,7 @@ class RtspSink : public MetaFlowFunc {
   int32_t Init() override {
     StartGStreamer();
     const Recipe recipe(*context_);
-    // So that a missing element fails the start, and not each client.
+    // Tried once here, so that a missing element fails the start, and not each client.
     const Pipeline trial(recipe);
     fps_ = Attribute<double>(*context_, "fps");
     path_ = Attribute<std::string>(*context_, "path");

@@ -52,7 +52,7 @@ class Connection {
     return is_live_ && GST_CLOCK_TIME_IS_VALID(now) && then < now ? ToSeconds(now - then) : 0;
   }
 
-  // Time in which the graph did not ask for a frame is no silence of the stream's.
+  // Time in which the graph did not ask for a frame does not count towards the stream's timeout.
   void Resume() { last_look_ = Clock::now(); }
 
   Ref<GstSample> Pull(Seconds patience) {
@@ -66,7 +66,7 @@ class Connection {
     return sample;
   }
 
-  // After a Pull() that gave nothing: whether there will be no more, and unless that is as it should be, why.
+  // After a Pull() that gave nothing: whether the stream has ended, and the reason if that is a failure.
   bool IsOver(std::optional<Error>& failure) const {
     const Bus::News news = pipeline_.Await();
     const bool is_drained = gst_app_sink_is_eos(sink_);

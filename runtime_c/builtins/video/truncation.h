@@ -55,7 +55,7 @@ class Outline {
     return number;
   }
 
-  // After an id of four bytes, its size has as many bytes as zero bits lead it, and one. All ones is unknown.
+  // The size follows a 4-byte id. Its length in bytes is its leading zero bits plus one; all ones is unknown.
   uint64_t EndOfElement(uint64_t start) {
     const auto first = static_cast<unsigned>(Number(start + 4, 1));
     if (first == 0) return 0;

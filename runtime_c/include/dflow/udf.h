@@ -91,7 +91,7 @@ enum {
 
 enum { DFLOW_FLAG_EOS = 1, DFLOW_FLAG_SEG = 2 };
 
-typedef struct dflow_msg dflow_msg;    // a header of one's own and a counted, shared buffer
+typedef struct dflow_msg dflow_msg;    // a private header, and a shared, counted buffer
 typedef struct dflow_node dflow_node;  // valid from create() until destroy() returns, on any thread
 typedef struct dflow_call dflow_call;  // valid until the proc returns, on one thread at a time
 
@@ -164,12 +164,12 @@ typedef struct dflow_balance {
   int32_t column;
 } dflow_balance;
 
-// What a window is to give out, after taking its input if the call has one.
+// Which window a call must send, after it has taken its input if it has one.
 typedef enum dflow_flush {
   DFLOW_FLUSH_NONE,
-  DFLOW_FLUSH_STREAM,  // that of this call's stream_id, for a flag
-  DFLOW_FLUSH_DUE,     // one whose time has come
-  DFLOW_FLUSH_ANY,     // any one, at the end of the stream; it is asked until it gives none
+  DFLOW_FLUSH_STREAM,  // that of this call's stream_id, because of an EOS or SEG flag
+  DFLOW_FLUSH_DUE,     // one whose timeout has passed
+  DFLOW_FLUSH_ANY,     // any, at the end of the stream; calls repeat until none is sent
 } dflow_flush;
 
 // Python's logging levels.
@@ -179,8 +179,8 @@ enum { DFLOW_LOG_DEBUG = 10, DFLOW_LOG_INFO = 20, DFLOW_LOG_WARNING = 30, DFLOW_
 typedef struct dflow_foreign {
   const void* data;
   bool is_writable;  // by its only reader
-  // For the last reference: on any thread, perhaps under a lock of the runtime's or after the run has closed,
-  // so its library must stay loaded. It may call none of the runtime's functions.
+  // Called when the last reference goes: on any thread, perhaps under a lock of the runtime's or after the
+  // run has closed, so its library must stay loaded. It may call none of the runtime's functions.
   void (*release)(void* context);
   void* context;
 } dflow_foreign;
@@ -258,8 +258,8 @@ typedef struct dflow_api {
   // A proc that takes queues is called once, without inputs, and its set_output() sends at once and waits for
   // room.
   uint32_t (*input_count)(const dflow_call* call);
-  // Gives the caller a reference. A negative timeout is none. DFLOW_E_TIMEOUT; DFLOW_E_CLOSED at the end of
-  // the stream; DFLOW_E_GRAPH_SHAPE anywhere but on the thread of that proc.
+  // Gives the caller a reference. A negative timeout waits for ever. Fails with DFLOW_E_TIMEOUT, with
+  // DFLOW_E_CLOSED at the end of the stream, and with DFLOW_E_GRAPH_SHAPE on any thread but the proc's.
   dflow_code (*dequeue)(dflow_call* call, uint32_t input, double timeout, dflow_msg** msg);
 
   dflow_msg* (*make_list)(dflow_node* node, dflow_msg* const* items, uint64_t count);
@@ -273,8 +273,8 @@ typedef struct dflow_api {
   // Sets every field, and the user data and attributes.
   void (*copy_meta)(dflow_msg* msg, const dflow_msg* source);
 
-  // For the built-in windows. Times are monotonic nanoseconds. The last request stands, and INT64_MAX is
-  // never.
+  // For the built-in windows. Times are monotonic nanoseconds. request_flush() replaces any earlier request,
+  // and INT64_MAX means never.
   dflow_flush (*flush_reason)(const dflow_call* call);
   int64_t (*call_time)(const dflow_call* call);
   void (*request_flush)(dflow_call* call, int64_t time);
@@ -285,11 +285,11 @@ typedef struct dflow_api {
   // all are done. A piece may not block, or call any of these functions.
   void (*split)(dflow_call* call, uint64_t count, void (*work)(void* context, uint64_t piece), void* context);
 
-  // Runs one of the node's models, from a list of tensors to a list of tensors. On the proc's own thread,
-  // NULL has failed the transaction; on any other, it is all that happens.
+  // Runs one of the node's models, from a list of tensors to a list of tensors. It gives NULL on failure,
+  // which also fails the transaction if this is the proc's own thread.
   dflow_msg* (*run_model)(dflow_call* call, const char* name, dflow_msg* inputs);
 
-  // As alloc_tensor(), over memory that it then owns. After NULL, that is still the caller's.
+  // As alloc_tensor(), over memory that the message then owns. If it fails, the caller still owns the memory.
   dflow_msg* (*wrap_tensor)(dflow_node* node, dflow_dtype dtype, int32_t rank, const int64_t* shape,
                             const dflow_foreign* memory);
   // A JSON object of strings. The message then inherits neither attributes nor user data, but keeps user data
@@ -311,9 +311,9 @@ typedef struct dflow_api {
   const char* (*attributes)(const dflow_msg* msg, uint64_t* size);
 
   // Since version 2, for the built-in generators. After yield(), what this call has set goes out as one item
-  // of its transaction, and the proc is called again with the same inputs when there is room. It is not, if
-  // the transaction has failed or was cancelled meanwhile; so is_resumed() says whether a call goes on from
-  // the last.
+  // of its transaction, and the proc is called again with the same inputs when there is room. If the
+  // transaction has failed or was cancelled meanwhile, the next call is for another one, so is_resumed() says
+  // whether a call continues the last.
   void (*yield)(dflow_call* call);
   bool (*is_resumed)(const dflow_call* call);
   // How many threads of this process can compute at once, within its affinity and its cgroup's quota.

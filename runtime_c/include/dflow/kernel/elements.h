@@ -74,7 +74,7 @@ DFLOW_INLINE T Sign(T x) {
   return x > 0 ? T(1) : x == 0 ? T(0) : Isnan(x) ? x : T(-1);
 }
 
-// A NaN wins, and of two that are equal, the second. These also take vectors.
+// Minimum and maximum: a NaN wins, and of two equal values, the second. These also take vectors.
 template <class T>
 DFLOW_INLINE T Maximum(T x, T y) {
   const T larger = x > y ? x : y;
@@ -160,7 +160,7 @@ DFLOW_INLINE float Quotient(float x, [[maybe_unused]] float divisor, [[maybe_unu
 #endif
 }
 
-// Where the integer cannot hold it, NumPy's result is the processor's. This is x86's, on any.
+// If the integer cannot hold the value, NumPy's result depends on the processor. This always gives x86's.
 template <class To, class From>
 DFLOW_INLINE To ToInteger(From x) {
   constexpr bool kFitsInt32 = sizeof(To) < 4 || (sizeof(To) == 4 && kIsSigned<To>);

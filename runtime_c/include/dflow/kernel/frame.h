@@ -5,7 +5,7 @@
 #include <dflow/kernel/elements.h>
 #include <dflow/udf.h>
 
-// For what runs once in a call. It is most of the text, and not worth the compiler's time.
+// Marks code that runs once in a call. That is most of the source, and not worth optimising.
 #define DFLOW_ONCE [[gnu::noinline, gnu::cold]]
 
 namespace dflow::kernel {
@@ -13,8 +13,8 @@ namespace {
 
 const dflow_api* api;
 
-// In additions of one element. A piece takes some tens of microseconds, and less than four of them are over
-// before another thread has woken.
+// The work in one piece of a split loop, in additions of one element: some tens of microseconds. A loop of
+// fewer than four pieces would be over before another thread had woken.
 constexpr double kPieceWork = 1 << 19;
 constexpr int64_t kMinPieces = 4;
 

@@ -14,7 +14,7 @@ namespace {
 // Tiles are whole vectors long, so their ends may be overwritten.
 template <class T, class Function, class... Tiles>
 DFLOW_INLINE void ForEachVector(Function function, int64_t count, T* results, Tiles*... tiles) {
-  // What is left there could be a value that takes the slow path.
+  // Stale values in the padding lanes could send libmvec down its slow path.
   for (int64_t lane = count; lane % kLanes<T> != 0; ++lane) ((tiles[lane] = tiles[0]), ...);
   for (int64_t lane = 0; lane < count; lane += kLanes<T>) {
     const Vector<T> result = function(LoadVector(tiles + lane)...);

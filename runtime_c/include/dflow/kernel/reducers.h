@@ -10,7 +10,7 @@
 namespace dflow::kernel {
 namespace {
 
-// Of the lanes, by halves, so that the steps do not wait for each other.
+// Reduces a vector's lanes by halves, so that the steps do not wait for each other.
 template <class T, int kBytes = kVectorBytes, class Lanes, class Step>
 DFLOW_INLINE T AcrossLanes(Lanes lanes, Step step) {
   if constexpr (kBytes == 2 * sizeof(T)) {
@@ -68,7 +68,7 @@ class Sum {
   R Result() const { return R(total_); }
 
  private:
-  // So that the error does not grow with the length.
+  // Floats are summed as doubles, so that the error does not grow with the length.
   typename Choice<kIsFloat<T>, double, R>::Type total_ = 0;
 };
 
@@ -78,7 +78,7 @@ class Prod {
   static constexpr R kStart = 1;
   DFLOW_INLINE static R Step(R total, T value) { return R(total * R(value)); }
 
-  // In order, as NumPy's, so that it overflows where that does.
+  // Works in order, as NumPy does, so that it overflows where NumPy would.
   DFLOW_INLINE void Add(const T* values, int64_t count, int64_t) {
     for (int64_t at = 0; at < count; ++at) total_ = Step(total_, values[at]);
   }
@@ -105,7 +105,7 @@ class Extreme {
   DFLOW_INLINE static Value Step(Value best, Value value) {
     return kIsMax ? Maximum(value, best) : Minimum(value, best);
   }
-  // The first NaN beats all.
+  // The first NaN beats every other value.
   DFLOW_INLINE static bool Beats(T value, T best) {
     return !(kIsMax ? value <= best : value >= best) & !Isnan(best);
   }
