@@ -1,6 +1,6 @@
-// Executors on other hosts, with sockets in place of Ray. This program is its own: with arguments, it hosts
-// one node of Ops. What they pass to each other goes by way of the test, which so decides who hears of it
-// first.
+// Remote executors, with sockets in place of Ray. Run with arguments, this program is an executor that hosts
+// one node of Ops. Forwarded batches pass through the test, which so chooses whether the driver or the
+// follower gets each one first.
 #include <signal.h>
 #include <spawn.h>
 #include <sys/socket.h>
@@ -12,7 +12,8 @@
 
 enum { STAGES = 3, LARGE = 10000, SOCKET = 100, MAX_OOB_PAYLOADS = DFRT_MAX_REMOTE_CALLS };
 
-typedef struct letter {
+// A message batch on a socket.
+typedef struct packet {
   struct {
     uint64_t record_size;
     uint32_t oob_payload_count;
@@ -23,38 +24,38 @@ typedef struct letter {
     uint64_t key, size;
     char* bytes;
   } oob_payloads[MAX_OOB_PAYLOADS];
-} letter;
+} packet;
 
-// False once the other end has gone.
+// Sends or receives. Returns false once the other end has closed.
 static bool move(int socket, void* bytes, size_t size, bool is_sent) {
   return size == 0 || (is_sent ? send(socket, bytes, size, MSG_NOSIGNAL)
                                : recv(socket, bytes, size, MSG_WAITALL)) == (ssize_t)size;
 }
 
-static bool move_letter(int socket, letter* mail, bool is_sent) {
-  if (!move(socket, &mail->head, sizeof mail->head, is_sent)) return false;
-  if (!is_sent) mail->records = realloc(mail->records, mail->head.record_size + 1);
-  bool is_whole = move(socket, mail->records, mail->head.record_size, is_sent);
-  for (uint32_t at = 0; is_whole && at < mail->head.oob_payload_count; at++) {
-    is_whole = move(socket, &mail->oob_payloads[at], 2 * sizeof(uint64_t), is_sent);
+static bool move_packet(int socket, packet* data, bool is_sent) {
+  if (!move(socket, &data->head, sizeof data->head, is_sent)) return false;
+  if (!is_sent) data->records = realloc(data->records, data->head.record_size + 1);
+  bool is_whole = move(socket, data->records, data->head.record_size, is_sent);
+  for (uint32_t at = 0; is_whole && at < data->head.oob_payload_count; at++) {
+    is_whole = move(socket, &data->oob_payloads[at], 2 * sizeof(uint64_t), is_sent);
     if (is_whole && !is_sent)
-      mail->oob_payloads[at].bytes = realloc(mail->oob_payloads[at].bytes, mail->oob_payloads[at].size);
-    is_whole = is_whole && move(socket, mail->oob_payloads[at].bytes, mail->oob_payloads[at].size, is_sent);
+      data->oob_payloads[at].bytes = realloc(data->oob_payloads[at].bytes, data->oob_payloads[at].size);
+    is_whole = is_whole && move(socket, data->oob_payloads[at].bytes, data->oob_payloads[at].size, is_sent);
   }
   return is_whole;
 }
 
-static void free_letter(letter* mail) {
-  for (int at = 0; at < MAX_OOB_PAYLOADS; at++) free(mail->oob_payloads[at].bytes);
-  free(mail->records);
-  free(mail);
+static void free_packet(packet* data) {
+  for (int at = 0; at < MAX_OOB_PAYLOADS; at++) free(data->oob_payloads[at].bytes);
+  free(data->records);
+  free(data);
 }
 
-static void receive_oob_payloads(dfrt_mailbox* mailbox, const letter* mail) {
-  for (uint32_t at = 0; at < mail->head.oob_payload_count; at++) {
-    dfrt_buffer* buffer = dfrt_buffer_alloc_local(mailbox->pool, mail->oob_payloads[at].size);
-    memcpy(buffer->bytes, mail->oob_payloads[at].bytes, buffer->size);
-    CHECK(dfrt_mailbox_receive(mailbox, mail->oob_payloads[at].key, buffer));
+static void receive_oob_payloads(dfrt_mailbox* mailbox, const packet* data) {
+  for (uint32_t at = 0; at < data->head.oob_payload_count; at++) {
+    dfrt_buffer* buffer = dfrt_buffer_alloc_local(mailbox->pool, data->oob_payloads[at].size);
+    memcpy(buffer->bytes, data->oob_payloads[at].bytes, buffer->size);
+    CHECK(dfrt_mailbox_receive(mailbox, data->oob_payloads[at].key, buffer));
   }
 }
 
@@ -68,27 +69,27 @@ typedef struct end {
   pid_t pid;
 } end;
 
-static void* send_batchs(void* argument) {
+static void* send_batches(void* argument) {
   end* self = argument;
-  letter* mail = malloc(sizeof *mail);
+  packet* data = malloc(sizeof *data);
   for (dfrt_message_batch batch; !self->is_over;) {
     if (!dfrt_mailbox_take(self->mailbox, -1, &batch)) continue;
-    mail->records = batch.records.bytes;
-    mail->head.record_size = batch.records.end;
-    mail->head.follower = (uint32_t)(uintptr_t)dfrt_table_get(&batch.followers, 0);
-    mail->head.oob_payload_count = 0;
+    data->records = batch.records.bytes;
+    data->head.record_size = batch.records.end;
+    data->head.follower = (uint32_t)(uintptr_t)dfrt_table_get(&batch.followers, 0);
+    data->head.oob_payload_count = 0;
     DFRT_EACH(dfrt_oob_payload, each, &batch.oob_payloads) {
-      const uint32_t at = mail->head.oob_payload_count++;
-      mail->oob_payloads[at].key = each->key;
-      mail->oob_payloads[at].size = each->buffer->size;
-      mail->oob_payloads[at].bytes = each->buffer->bytes;
+      const uint32_t at = data->head.oob_payload_count++;
+      data->oob_payloads[at].key = each->key;
+      data->oob_payloads[at].size = each->buffer->size;
+      data->oob_payloads[at].bytes = each->buffer->bytes;
     }
     pthread_mutex_lock(&self->lock);
-    move_letter(self->socket, mail, true);
+    move_packet(self->socket, data, true);
     pthread_mutex_unlock(&self->lock);
     dfrt_message_batch_clear(&batch);
   }
-  free(mail);
+  free(data);
   return NULL;
 }
 
@@ -112,11 +113,11 @@ static int be_executor(char** words) {
   f.nodes->is_distant = true;
   f.graph.address.channel = (uint32_t)atoi(words[2]);
   pthread_t sender, node;
-  CHECK_EQUAL(pthread_create(&sender, NULL, send_batchs, &to_driver), 0);
-  for (letter* mail = calloc(1, sizeof *mail); move_letter(SOCKET, mail, false);) {
-    receive_oob_payloads(to_driver.mailbox, mail);
-    (mail->head.follower != 0 ? dfrt_remote_executor_deliver_forwarded : dfrt_remote_executor_deliver)(
-        mail->records, mail->head.record_size);
+  CHECK_EQUAL(pthread_create(&sender, NULL, send_batches, &to_driver), 0);
+  for (packet* data = calloc(1, sizeof *data); move_packet(SOCKET, data, false);) {
+    receive_oob_payloads(to_driver.mailbox, data);
+    (data->head.follower != 0 ? dfrt_remote_executor_deliver_forwarded : dfrt_remote_executor_deliver)(
+        data->records, data->head.record_size);
     if (f.graph.address.offset != 0) continue;
     f.graph.address.offset = dfrt_remote_executor_address(f.graph.address.channel);
     CHECK_EQUAL(pthread_create(&node, NULL, run_node, &f), 0);
@@ -147,33 +148,33 @@ static void start_executor(end* self, dfrt_address address) {
   close(pair[1]);
 }
 
-static void pass_on(letter* mail) {
-  for (end* each = ends; mail->head.follower != 0 && each < ends + STAGES; each++) {
+static void forward(packet* data) {
+  for (end* each = ends; data->head.follower != 0 && each < ends + STAGES; each++) {
     pthread_mutex_lock(&each->lock);
-    if (each->id == mail->head.follower) move_letter(each->socket, mail, true);
+    if (each->id == data->head.follower) move_packet(each->socket, data, true);
     pthread_mutex_unlock(&each->lock);
   }
 }
 
-static atomic_int passed_batchs;
+static atomic_int forwarded_batches;
 
 static void* supervise(void* argument) {
   end* self = argument;
   dfrt_executor* executor = dfrt_executor_create(graph.run);
-  letter* mail = calloc(1, sizeof *mail);
+  packet* data = calloc(1, sizeof *data);
   for (bool is_needed = true; is_needed; is_needed = dfrt_executor_reap(executor, "killed", true)) {
     self->mailbox = dfrt_executor_use_mailbox(executor);
     const dfrt_address address = dfrt_executor_host(executor, &graph.nodes[self - ends], 0);
     if (address.offset == 0) break;
     start_executor(self, address);
     pthread_t sender;
-    CHECK_EQUAL(pthread_create(&sender, NULL, send_batchs, self), 0);
-    while (move_letter(self->socket, mail, false)) {
-      const bool is_passed_first = mail->head.follower != 0 && passed_batchs++ % 2;
-      if (is_passed_first) pass_on(mail);
-      receive_oob_payloads(self->mailbox, mail);
-      dfrt_executor_deliver(executor, mail->records, mail->head.record_size);
-      if (!is_passed_first) pass_on(mail);
+    CHECK_EQUAL(pthread_create(&sender, NULL, send_batches, self), 0);
+    while (move_packet(self->socket, data, false)) {
+      const bool is_forwarded_first = data->head.follower != 0 && forwarded_batches++ % 2;
+      if (is_forwarded_first) forward(data);
+      receive_oob_payloads(self->mailbox, data);
+      dfrt_executor_deliver(executor, data->records, data->head.record_size);
+      if (!is_forwarded_first) forward(data);
     }
     self->is_over = true;
     dfrt_mailbox_flush_within(self->mailbox, 0);
@@ -184,12 +185,12 @@ static void* supervise(void* argument) {
     close(self->socket);
     self->id = 0;
     pthread_mutex_unlock(&self->lock);
-    // Anything else is a sanitizer's report.
+    // Any other exit means that a sanitizer found a fault.
     CHECK(WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
     dfrt_executor_lose_track(executor);
   }
   dfrt_executor_release(executor);
-  free_letter(mail);
+  free_packet(data);
   return NULL;
 }
 
@@ -235,7 +236,7 @@ static void test_a_chain_outlives_kills_cancellations_and_suspensions_and_leaks_
       dfrt_failure_release(answer.failure);
     }
   }
-  CHECK(results > WINDOW * ROUNDS / 6 && passed_batchs > 0);
+  CHECK(results > WINDOW * ROUNDS / 6 && forwarded_batches > 0);
 
   dfrt_run_stop(graph.run);
   CHECK(dfrt_run_join(graph.run, PATIENCE));

@@ -1,4 +1,4 @@
-// Parcels for other hosts, as Python values. A mailbox is given by its address.
+// Converts message batches to and from Python values, which Ray carries. Python names a mailbox by address.
 #include "remote/transport/mailbox.h"
 
 #include "array.h"
@@ -30,7 +30,7 @@ static PyObject* followers_of(const dfrt_message_batch* batch) {
   return ids;
 }
 
-// take_message_batch(mailbox, timeout) -> (records, enclosures, followers, wants resending), or None
+// take_message_batch(mailbox, timeout) -> (records, payloads, followers, wants_resending), or None
 static PyObject* take_message_batch(PyObject* Py_UNUSED(module), PyObject* args) {
   unsigned long long mailbox;
   double timeout;
@@ -42,16 +42,16 @@ static PyObject* take_message_batch(PyObject* Py_UNUSED(module), PyObject* args)
   dfpy_take_gil(state, 0);
   if (!is_due) Py_RETURN_NONE;
   const dfrt_pipe* records = &batch.records;
-  PyObject* mail = records->is_broken
-                       ? PyErr_NoMemory()
-                       : Py_BuildValue("y#NNN", records->end > 0 ? records->bytes : "",
-                                       (Py_ssize_t)records->end, oob_payloads_of(&batch),
-                                       followers_of(&batch), PyBool_FromLong(batch.wants_resending));
+  PyObject* result = records->is_broken
+                         ? PyErr_NoMemory()
+                         : Py_BuildValue("y#NNN", records->end > 0 ? records->bytes : "",
+                                         (Py_ssize_t)records->end, oob_payloads_of(&batch),
+                                         followers_of(&batch), PyBool_FromLong(batch.wants_resending));
   dfrt_message_batch_clear(&batch);
-  return mail;
+  return result;
 }
 
-// receive_oob_payload(mailbox, key, owner, size, address). The address is 0 if it has not been fetched.
+// receive_oob_payload(mailbox, key, owner, size, address). The address is 0 if the bytes are not fetched.
 static PyObject* receive_oob_payload(PyObject* Py_UNUSED(module), PyObject* args) {
   unsigned long long place, key, size, address;
   PyObject* owner;

@@ -1,4 +1,4 @@
-// Executors. This program is its own: with arguments, it hosts one node of Ops.
+// Local executors. Run with arguments, this program is an executor that hosts one node of Ops.
 #include <fcntl.h>
 #include <signal.h>
 #include <spawn.h>
@@ -73,7 +73,7 @@ static void* supervise(void* argument) {
     CHECK_EQUAL(waitid(P_PID, (id_t)pid, &death, WEXITED | WNOWAIT), 0);
     set_pid(self, 0);
     waitpid(pid, NULL, 0);
-    // Anything else is a sanitizer's report.
+    // Any other exit means that a sanitizer found a fault.
     CHECK(death.si_status == 0 || (death.si_code == CLD_KILLED && death.si_status == SIGKILL));
     if (!dfrt_executor_reap(executor, "killed", true)) break;
   }
@@ -125,7 +125,7 @@ static void test_kills_and_cancellations_fail_only_their_own_and_leak_nothing(vo
                         add_op(&f, "AddInPlace", 10, add_op(&f, "AddInPlace", 1, 0, NO_STREAM), NO_STREAM),
                         NO_STREAM));
   f.nodes[1].replicas = 2;
-  // It waits for each reply, where the others are sent calls ahead.
+  // This makes its calls blocking, while those of the other nodes are pipelined.
   f.nodes[2].catches_exceptions = true;
   supervisor supervisors[4];
   const size_t count = start_remotely(&f, supervisors);
