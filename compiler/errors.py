@@ -1,9 +1,10 @@
 """The one exception, and every code it can carry."""
 
+import contextlib
 import errno
 import functools
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -102,6 +103,15 @@ def from_os_error(error: OSError, doing: str) -> DflowError:
     elif error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM):
         return DflowError("resource.memory", f"cannot {doing}: {error.strerror}", hint="free some space")
     return DflowError(code, f"cannot {doing}: {error.strerror or error}")
+
+
+@contextlib.contextmanager
+def os_errors(doing: str) -> Iterator[None]:
+    """Raises `from_os_error` in place of an OSError in the block."""
+    try:
+        yield
+    except OSError as error:
+        raise from_os_error(error, doing) from None
 
 
 # It is asked of several frames for each node that is recorded.

@@ -1,5 +1,6 @@
 """A graph's calls and streams, with what their names and numbers refer to."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 from dflowc.compiler import ir
@@ -56,6 +57,16 @@ class Wiring:
     steps: tuple[Step, ...]
     # The source of each stream.
     sources: tuple[Source, ...]
+
+    def readers(
+        self, outputs: tuple[int, ...], through: tuple[str, ...] = ()
+    ) -> dict[int, list[Step | None]]:
+        """By stream, the calls that read it, with None for the caller. It looks past calls of the kinds in `through`."""
+        found: dict[int, list[Step | None]] = defaultdict(list, {stream: [None] for stream in outputs})
+        for step in reversed(self.steps):
+            for stream in step.streams:
+                found[stream] += found[step.outputs[0]] if step.kind in through else [step]
+        return found
 
 
 def resolve(module: ir.Module, graph: ir.Graph) -> Wiring:

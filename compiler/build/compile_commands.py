@@ -13,7 +13,7 @@ from dflowc.compiler.build import cmake, environment
 from dflowc.compiler.build.cache import write_whole
 from dflowc.compiler.build.toolchain import Compiler, find_compiler
 from dflowc.compiler.emit import project as projects
-from dflowc.compiler.errors import DflowError, from_os_error
+from dflowc.compiler.errors import DflowError, os_errors
 
 # clangd looks for this in each folder above a file.
 DATABASE = Path("build", "compile_commands.json")
@@ -87,7 +87,7 @@ def write_compile_commands(udfs: Iterable[ir.Udf], folder: Path) -> None:
     own = {udf.source: udf for udf in udfs if ir.is_users_cpp(udf) and udf.source.is_relative_to(folder)}
     makers = {"file": _of_file, "project": _of_project}
     database = folder / DATABASE
-    try:
+    with os_errors(f"write {database}"):
         entries = [
             entry
             for udf in own.values()
@@ -100,5 +100,3 @@ def write_compile_commands(udfs: Iterable[ir.Udf], folder: Path) -> None:
         entries += [each for file, each in _read(database) if file not in files]
         text = json.dumps(sorted(entries, key=lambda each: each["file"]), indent=2)
         write_whole(database, f"{text}\n".encode())
-    except OSError as error:
-        raise from_os_error(error, f"write {database}") from None

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from dflowc.compiler.emit.sources import read
-from dflowc.compiler.errors import DflowError, from_os_error
+from dflowc.compiler.errors import DflowError, os_errors
 
 # A 64-bit little-endian header, as far as the table of sections, which linkers put last.
 _HEADER = struct.Struct("<4s36xQ10xHH")
@@ -29,12 +29,10 @@ _owners: dict[str, tuple[Path, int]] = {}
 
 def check_library(path: Path, udf: str) -> None:
     """Refuses a file that is no library, or is cut short: dlopen() would die of SIGBUS."""
-    try:
+    with os_errors(f"read the library {path}"):
         with path.open("rb") as file:
             header = file.read(_HEADER.size).ljust(_HEADER.size, b"\0")
         size = path.stat().st_size
-    except OSError as error:
-        raise from_os_error(error, f"read the library {path}") from None
     magic, table_offset, entry_size, entry_count = _HEADER.unpack(header)
     if magic != b"\x7fELF" or size < max(_HEADER.size, table_offset + entry_size * entry_count):
         problem = "is cut short" if magic == b"\x7fELF" else "is not a shared library"

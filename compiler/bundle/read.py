@@ -13,7 +13,7 @@ from dflowc.compiler.bundle import codec, layout, schema, verify
 from dflowc.compiler.emit import standalone
 from dflowc.compiler.emit.project import library_path
 from dflowc.compiler.emit.sources import read
-from dflowc.compiler.errors import DflowError, from_os_error
+from dflowc.compiler.errors import DflowError, os_errors
 from dflowc.compiler.stamps import Stamps, stamps_of
 
 # Only dflow-exec needs these, so a bundle that Python loads may be without them.
@@ -61,10 +61,8 @@ def _blaming(path: Path) -> Iterator[None]:
 
 
 def _digest(path: Path) -> str:
-    try:
+    with os_errors(f"read {path}"):
         return file_digest(path)
-    except OSError as error:
-        raise from_os_error(error, f"read {path}") from None
 
 
 def _read_description(directory: Path) -> _Description:

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Literal
 
 from dflowc.compiler.emit.files import Executable, Files, Folder, Symlink
-from dflowc.compiler.errors import DflowError, from_os_error
+from dflowc.compiler.errors import DflowError, from_os_error, os_errors
 
 SourceKind = Literal["file", "project", "library"]
 
@@ -28,10 +28,8 @@ _NEVER_COPIED = (".git", ".hg", ".svn", "__pycache__")
 
 def kind_of(source: Path) -> SourceKind:
     hint = "give a .cpp file, a folder with a CMakeLists.txt, or a built .so"
-    try:
+    with os_errors(f"read the C++ source {source}"):
         source.stat()
-    except OSError as error:
-        raise from_os_error(error, f"read the C++ source {source}") from None
     if source.is_dir():
         if not (source / "CMakeLists.txt").is_file():
             raise DflowError("io.file_not_found", f"{source} has no CMakeLists.txt", hint=hint)
@@ -44,10 +42,8 @@ def kind_of(source: Path) -> SourceKind:
 
 
 def read(path: Path) -> bytes:
-    try:
+    with os_errors(f"read {path}"):
         return path.read_bytes()
-    except OSError as error:
-        raise from_os_error(error, f"read {path}") from None
 
 
 def with_headers(source: Path) -> tuple[dict[PurePosixPath, Path], Files]:

@@ -1,9 +1,10 @@
 """Finds the streams whose payloads need not travel through the driver."""
 
-from collections import defaultdict
-
 from dflowc.compiler import ir
 from dflowc.compiler.wiring import Step, Wiring
+
+# These pass messages on without reading their payloads.
+_FORWARDING = ("gather", "merge")
 
 
 def _may_keep(step: Step) -> bool:
@@ -28,18 +29,9 @@ def _shares_executor(sender: Step, reader: Step) -> bool:
     )
 
 
-def _readers(wiring: Wiring, outputs: tuple[int, ...]) -> dict[int, list[Step | None]]:
-    """By stream, the calls that read its payloads, with None for the caller. A gather or a merge only forwards them."""
-    readers: dict[int, list[Step | None]] = defaultdict(list, {stream: [None] for stream in outputs})
-    for step in reversed(wiring.steps):
-        for stream in step.streams:
-            readers[stream] += readers[step.outputs[0]] if step.kind in ("gather", "merge") else [step]
-    return readers
-
-
 def find_driver_bypasses(wiring: Wiring, outputs: tuple[int, ...]) -> set[int]:
     """The streams that only nodes on Ray send and read, so the driver never fetches their bytes."""
-    readers = _readers(wiring, outputs)
+    readers = wiring.readers(outputs, _FORWARDING)
     return {
         stream
         for step in wiring.steps
@@ -50,7 +42,7 @@ def find_driver_bypasses(wiring: Wiring, outputs: tuple[int, ...]) -> set[int]:
 
 def find_references(wiring: Wiring, outputs: tuple[int, ...]) -> tuple[set[int], set[str]]:
     """The streams whose payloads stay in one executor and pass as remote references, and the nodes at their ends."""
-    readers, streams, nodes = _readers(wiring, outputs), set(), set()
+    readers, streams, nodes = wiring.readers(outputs, _FORWARDING), set(), set()
     for step in wiring.steps:
         for stream in step.outputs if _may_keep(step) else ():
             local = [each for each in readers[stream] if each and _shares_executor(step, each)]

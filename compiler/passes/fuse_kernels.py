@@ -1,7 +1,6 @@
 """Compiles a chain of native nodes into one kernel, which the first node's library holds. Each keeps its own too."""
 
 import dataclasses
-from collections import defaultdict
 
 from dflowc.compiler import ir
 from dflowc.compiler.native.compose import compose
@@ -26,11 +25,7 @@ def _follows(step: Step, before: Step, readers: dict[int, list[Step | None]]) ->
 
 
 def _chains(wiring: Wiring, outputs: tuple[int, ...]) -> list[list[Step]]:
-    # None stands for the caller.
-    readers: dict[int, list[Step | None]] = defaultdict(list, {stream: [None] for stream in outputs})
-    for step in wiring.steps:
-        for stream in step.streams:
-            readers[stream].append(step)
+    readers = wiring.readers(outputs)
     chains: list[list[Step]] = []
     open_chains: dict[int, list[Step]] = {}
     for step in filter(_may_fuse, wiring.steps):

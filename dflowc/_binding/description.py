@@ -11,7 +11,7 @@ from dflowc._binding.plan import CallPlan, NodePlan, Plan, Post, Settings
 from dflowc._binding.replica_arguments import replica_targets
 from dflowc._binding.sites import Models, NodeSite, make_call_sites
 from dflowc.compiler.c_data import Array, Enumerator, Struct, array_or_null, graph_desc
-from dflowc.compiler.errors import from_os_error
+from dflowc.compiler.errors import os_errors
 
 _versions_by_path: dict[Path, dict[tuple[int, ...], int]] = {}
 
@@ -23,10 +23,8 @@ def _loadable_name(library: Path) -> bytes:
     break `$ORIGIN`, so each later file at one path is spelled with one more "./". A run's private copy keeps
     its original's time, so it has the same name in every run.
     """
-    try:
+    with os_errors(f"load {library}"):
         status = library.stat()
-    except OSError as error:
-        raise from_os_error(error, f"load {library}") from None
     versions = _versions_by_path.setdefault(library, {})
     version = versions.setdefault((status.st_mtime_ns, status.st_size), len(versions))
     return os.fsencode(f"{library.parent}/{'./' * version}{library.name}")

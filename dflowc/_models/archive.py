@@ -21,7 +21,7 @@ from dflowc._models.heads import misreading
 from dflowc._models.onnx_file import OnnxFile, read_onnx
 from dflowc._models.session import CPU, Session
 from dflowc.compiler.bundle.json_file import read_at_most
-from dflowc.compiler.errors import DflowError, from_os_error
+from dflowc.compiler.errors import DflowError, from_os_error, os_errors
 
 CONTRACT, MODEL = "contract.json", "model.onnx"
 MAX_BYTES, MAX_MEMBERS = 8 * 2**30, 4096
@@ -217,10 +217,8 @@ def pack(model: Path, contract_file: Path, labels_file: Path | None, target: Pat
             "misconfig.option", f"{target} is one of the files to pack", hint="choose another with -o"
         )
     Session(ports.stamps[0][0], ports.stamps, (), ((CPU, {}),), 1, 1)
-    try:
+    with os_errors(f"write {target}"):
         _write(target, contract, files)
-    except OSError as error:
-        raise from_os_error(error, f"write {target}") from None
 
 
 def _write(target: Path, contract: bytes, files: dict[str, Path]) -> None:

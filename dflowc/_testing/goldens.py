@@ -9,7 +9,7 @@ from dflowc._dump.sealed import reading
 from dflowc._testing.snapshots import Arrays, find, name_of
 from dflowc.compiler.build.cache import write_whole
 from dflowc.compiler.bundle.codec import Json
-from dflowc.compiler.errors import DflowError, from_os_error
+from dflowc.compiler.errors import DflowError, os_errors
 
 FORMAT_VERSION = 1
 INDEX, ARRAYS = "dflowc-golden.json", "dflowc-arrays"
@@ -32,10 +32,8 @@ class ArrayFolder:
         return content
 
     def __setitem__(self, name: str, content: bytes) -> None:
-        try:
+        with os_errors(f"write to {self._path}"):
             (self._path / name).write_bytes(content)
-        except OSError as error:
-            raise from_os_error(error, f"write to {self._path}") from None
 
 
 def read_golden(directory: Path) -> tuple[Json, Arrays]:
@@ -57,7 +55,7 @@ def write_golden(directory: Path, content: Json, arrays: Arrays) -> None:
     if len(index := sealed.seal(content, FORMAT_VERSION)) > sealed.MAX_BYTES:
         message = f"{directory / INDEX} would be larger than {sealed.MAX_BYTES >> 20} MiB"
         raise DflowError("misconfig.option", message, hint="record fewer inputs")
-    try:
+    with os_errors(f"write the goldens in {directory}"):
         earlier = {path.name for path in folder.glob("*.npy") if _ARRAY_NAME.fullmatch(path.name)}
         unused = wanted - earlier
         try:
@@ -71,5 +69,3 @@ def write_golden(directory: Path, content: Json, arrays: Arrays) -> None:
             # Only if it is empty.
             with contextlib.suppress(OSError):
                 folder.rmdir()
-    except OSError as error:
-        raise from_os_error(error, f"write the goldens in {directory}") from None

@@ -9,7 +9,7 @@ from typing import BinaryIO
 import numpy as np
 
 from dflowc._base.extras import require_extra
-from dflowc.compiler.errors import DflowError, from_os_error
+from dflowc.compiler.errors import DflowError, os_errors
 from dflowc.vision._decoding.pixels import Unsupported
 
 SUFFIXES = (
@@ -49,11 +49,8 @@ def read_image(source: str | os.PathLike[str] | bytes | bytearray | memoryview) 
     if isinstance(source, bytes | bytearray | memoryview):
         return _decode(io.BytesIO(source), "the image")
     path = Path(source)
-    try:
-        with path.open("rb") as file:
-            return _decode(file if file.seekable() else io.BytesIO(file.read()), str(path))
-    except OSError as error:
-        raise from_os_error(error, f"read {path}") from None
+    with os_errors(f"read {path}"), path.open("rb") as file:
+        return _decode(file if file.seekable() else io.BytesIO(file.read()), str(path))
 
 
 def _match(signatures: dict[str, bytes], start: bytes) -> str | None:
