@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections.abc import Callable
 
 from dflowc._base import stacks
 from dflowc._binding.machine import Machine, state_name
@@ -12,6 +11,7 @@ from dflowc._observe.layout import Layout
 from dflowc._observe.snapshot import Snapshot, Totals
 from dflowc._observe.tables import figures, listing
 from dflowc._observe.waits import Cause
+from dflowc._remote.pool import ExecutorPool
 
 # A wait is "stuck" after this long, and a call also not before it is this many times its node's 99th percentile.
 _STUCK_SECONDS = 1.0
@@ -22,19 +22,16 @@ _MOST_WAITS = 8
 # Explaining failures may take this share of the time. Beyond it, the previous explanation is reused.
 _FAILURES_SHARE = 0.02
 
-_OWN_DOING = ("running", "pending", "source")
-
-# From a node and a replica to where its executor is in that node's code.
-Locator = Callable[[int, int], str | None]
+_IN_USER_CODE = ("running", "pending", "source")
 
 
 class Explainer:
-    def __init__(self, machine: Machine, layout: Layout, locate_remote: Locator, stall_time: float) -> None:
+    def __init__(self, machine: Machine, layout: Layout, pool: ExecutorPool, stall_time: float) -> None:
         self.layout = layout
         self._machine = machine
-        self._locate_remote = locate_remote
+        self._pool = pool
         self._stall_time = stall_time
-        self._told: set[tuple[str, int]] = set()
+        self._logged_stalls: set[tuple[str, int]] = set()
         self._recent = (0.0, "")
         self._at_replacement: Totals | None = None
 
@@ -60,11 +57,11 @@ class Explainer:
         if failed := [node.name for node, stats in nodes if state_name(stats.state) == "ProcError"]:
             return [f"failed: {listing(failed)} ended the run"]
         causes = waits.find_causes(snapshot)
-        is_at_rest = not any(cause.kind in _OWN_DOING for cause in causes)
+        is_at_rest = not any(cause.kind in _IN_USER_CODE for cause in causes)
         told = [cause for cause in causes if is_at_rest or self._is_stuck(snapshot, cause)]
         if not told:
             return find_bottleneck(snapshot)
-        return [line for cause in told[:_MOST_CAUSES] for line in self._story(snapshot, cause, may_wait)]
+        return [line for cause in told[:_MOST_CAUSES] for line in self._describe(snapshot, cause, may_wait)]
 
     def _retries(self, snapshot: Snapshot) -> list[str]:
         nodes = zip(self.layout.nodes, snapshot.nodes, strict=True)
@@ -90,19 +87,19 @@ class Explainer:
             # The runtime reports a stall for the oldest wait. Others with the same cause are slightly younger.
             if cause.age >= 0.9 * self._stall_time
         }
-        if new := [cause for key, cause in stalled.items() if key not in self._told][:_MOST_CAUSES]:
-            self._told.update(stalled)
-            story = "\n".join(line for cause in new for line in self._story(snapshot, cause, True))
+        if new := [cause for key, cause in stalled.items() if key not in self._logged_stalls][:_MOST_CAUSES]:
+            self._logged_stalls.update(stalled)
+            story = "\n".join(line for cause in new for line in self._describe(snapshot, cause, True))
             logging.getLogger("dflowc").warning(
                 "%s has stalled\n%s\n\n%s", self.layout.name, story, figures(snapshot, _MOST_ROWS)
             )
 
     def _is_stuck(self, snapshot: Snapshot, cause: Cause) -> bool:
-        is_call = cause.kind in _OWN_DOING
+        is_call = cause.kind in _IN_USER_CODE
         usual = snapshot.nodes[self.layout.calls[cause.index].node].p99_call_time if is_call else 0
         return bool(cause.age > max(_STUCK_SECONDS, _STUCK_FACTOR * usual))
 
-    def _story(self, snapshot: Snapshot, cause: Cause, may_wait: bool) -> list[str]:
+    def _describe(self, snapshot: Snapshot, cause: Cause, may_wait: bool) -> list[str]:
         state = "stuck" if self._is_stuck(snapshot, cause) else "waiting"
         waiters = [wait.waiter for wait in cause.waits.values()]
         verb = "waits" if len(waiters) == 1 else "wait"
@@ -118,9 +115,9 @@ class Explainer:
         ]
 
     def _place(self, snapshot: Snapshot, cause: Cause, may_wait: bool) -> str | None:
-        if cause.kind not in _OWN_DOING:
+        if cause.kind not in _IN_USER_CODE:
             return None
         node, replica = self.layout.calls[cause.index].node, snapshot.calls[cause.index].replica
         if self.layout.nodes[node].is_remote:
-            return self._locate_remote(node, replica) if may_wait else None
+            return self._pool.locate(node, replica) if may_wait else None
         return stacks.locate(self._machine.python_thread(node, replica))

@@ -70,7 +70,7 @@ class Run:
             raise
         if self._pool.spans_hosts:
             open_runs.end_before_ray()
-        self._explainer = Explainer(self._machine, Layout(plan), self._pool.locate, settings.stall_time)
+        self._explainer = Explainer(self._machine, Layout(plan), self._pool, settings.stall_time)
         self._reporter = Reporter(
             self._machine, self._names, self._explainer, sink.command_for if sink else None
         )
