@@ -6,7 +6,6 @@ An artifact is a set of files, named by the digest of their content. A host asks
 import fcntl
 import functools
 import os
-import shutil
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
@@ -91,12 +90,10 @@ def _fetch(artifact: Path, ask: Callable[[ArtifactRequest], ArtifactReply]) -> N
 def _unpack(reply: ArtifactReply, artifact: Path) -> None:
     if isinstance(reply.files, str):
         raise OSError(reply.files)
-    draft = Path(tempfile.mkdtemp(dir=artifact.parent))
-    try:
+    with tempfile.TemporaryDirectory(dir=artifact.parent, ignore_cleanup_errors=True) as scratch:
+        draft = Path(scratch)
         for name, pieces in reply.files.items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             with (draft / name).open("wb") as file:
                 file.writelines(map(ray.get, pieces))
         draft.rename(artifact)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)

@@ -12,6 +12,7 @@ import ray
 from dflowc._binding.executors import ExecutorHandle
 from dflowc._remote import control, output
 from dflowc._remote.ray.message_batches import DRIVER, Ack, Mailbox, MessageBatch, PayloadRef
+from dflowc._remote.ray.redelivery import ReorderBuffer
 from dflowc.compiler.errors import summarize
 
 
@@ -47,7 +48,7 @@ class Connection:
         self._executor, self._label, self._registry, self._on_message = executor, label, registry, on_message
         # Batches are forwarded along chains, so this actor's may arrive on any other actor's thread.
         self._inbox = threading.Lock()
-        self._early: dict[int, MessageBatch] = {}
+        self._reorder = ReorderBuffer()
         self._next_number = 0
         self._is_sealed = False
         # How many reports, each a reply to `actor.report`, have arrived.
@@ -101,7 +102,8 @@ class Connection:
     def seal(self) -> None:
         """Ignores this actor's batches from now on. Other actors may still be forwarding some."""
         with self._inbox:
-            self._is_sealed, self._early = True, {}
+            self._is_sealed = True
+            self._reorder.give_up_on(self.id)
 
     def close(self) -> None:
         self.seal()
@@ -129,11 +131,11 @@ class Connection:
 
     def _receive(self, batch: MessageBatch) -> None:
         with self._inbox:
-            if not self._is_sealed and batch.number >= self._next_number:
-                self._early[batch.number] = batch
-            while self._next_number in self._early:
-                self._next_number += 1
-                self._open(self._early.pop(self._next_number - 1))
+            if self._is_sealed:
+                return
+            for each in self._reorder.accept(self.id, batch.number - 1, batch.number, batch):
+                self._next_number = each.number + 1
+                self._open(each)
 
     def _open(self, batch: MessageBatch) -> None:
         for message in batch.control_messages:
