@@ -28,7 +28,7 @@ from dflowc._udf.reachable import used_on_threads
 # An executor always gets this long to exit, whatever `close(timeout=)` says.
 _EXIT_SECONDS = 1.0
 
-_open_fleets: weakref.WeakSet["ExecutorPool"] = weakref.WeakSet()
+_open_pools: weakref.WeakSet["ExecutorPool"] = weakref.WeakSet()
 
 
 def _groups(plan: Plan) -> list[list[int]]:
@@ -78,7 +78,7 @@ class ExecutorPool:
             with tempfile.TemporaryFile() as file:
                 classes = None if self.spans_hosts else file.fileno()
                 self.packer = Packer(lambda value: dumps(value).data, run, classes)
-            _open_fleets.add(self)
+            _open_pools.add(self)
 
     def start(self, machine: Machine, plan: Plan) -> None:
         if not self._groups:
@@ -210,7 +210,7 @@ class ExecutorPool:
 
 def _close_in_child() -> None:
     """A forked child that kept the arena's descriptor would keep all of the shared memory alive."""
-    for pool in _open_fleets:
+    for pool in _open_pools:
         if pool._arena is not None:
             pool._arena.close()
 

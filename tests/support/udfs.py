@@ -105,10 +105,10 @@ class Journal:
 
 def catch_up():
     """Waits until the driver and its Ray actors have each other's messages, which a Gate's file would overtake."""
-    from dflowc._remote.pool import _open_fleets
+    from dflowc._remote.pool import _open_pools
 
-    for fleet in list(_open_fleets):
-        for actor in (each for each in fleet._executors if each.host and not each.join(0)):
+    for pool in list(_open_pools):
+        for actor in (each for each in pool._executors if each.host and not each.join(0)):
             actor.locate("")
 
 
