@@ -4,53 +4,34 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dflowc import video, vision
-    from dflowc._api.graphs import Graph, graph
-    from dflowc._api.loading import load
-    from dflowc._binding.queue import Queue
-    from dflowc._models.model import Model
-    from dflowc._models.npu import npu_model
-    from dflowc._models.onnx import onnx_model
-    from dflowc._run.run import Run
-    from dflowc._udf.builtins import count_batch, gather, merge, time_batch
-    from dflowc._udf.context import Context, context
-    from dflowc._udf.cpp import cpp_udf, get_include
-    from dflowc._udf.python import pyflow
-    from dflowc._udf.recorder import Stream
-    from dflowc.compiler.errors import DflowError
-    from dflowc.compiler.specs import Spec
-    from dflowc.compiler.values import SKIP, Align, Batch, Flag, Sample, Skip
-
-__all__ = [
-    "SKIP",
-    "Align",
-    "Batch",
-    "Context",
-    "DflowError",
-    "Flag",
-    "Graph",
-    "Model",
-    "Queue",
-    "Run",
-    "Sample",
-    "Skip",
-    "Spec",
-    "Stream",
-    "context",
-    "count_batch",
-    "cpp_udf",
-    "gather",
-    "get_include",
-    "graph",
-    "load",
-    "merge",
-    "npu_model",
-    "onnx_model",
-    "pyflow",
-    "time_batch",
-    "video",
-    "vision",
-]
+    from dflowc import video as video
+    from dflowc import vision as vision
+    from dflowc._api.graphs import Graph as Graph
+    from dflowc._api.graphs import graph as graph
+    from dflowc._api.loading import load as load
+    from dflowc._binding.queue import Queue as Queue
+    from dflowc._models.model import Model as Model
+    from dflowc._models.npu import npu_model as npu_model
+    from dflowc._models.onnx import onnx_model as onnx_model
+    from dflowc._run.run import Run as Run
+    from dflowc._udf.builtins import count_batch as count_batch
+    from dflowc._udf.builtins import gather as gather
+    from dflowc._udf.builtins import merge as merge
+    from dflowc._udf.builtins import time_batch as time_batch
+    from dflowc._udf.context import Context as Context
+    from dflowc._udf.context import context as context
+    from dflowc._udf.cpp import cpp_udf as cpp_udf
+    from dflowc._udf.cpp import get_include as get_include
+    from dflowc._udf.python import pyflow as pyflow
+    from dflowc._udf.recorder import Stream as Stream
+    from dflowc.compiler.errors import DflowError as DflowError
+    from dflowc.compiler.specs import Spec as Spec
+    from dflowc.compiler.values import SKIP as SKIP
+    from dflowc.compiler.values import Align as Align
+    from dflowc.compiler.values import Batch as Batch
+    from dflowc.compiler.values import Flag as Flag
+    from dflowc.compiler.values import Sample as Sample
+    from dflowc.compiler.values import Skip as Skip
 
 # Each is imported on first use, so that an executor starts without the compiler.
 _NAMES_BY_MODULE = {
@@ -72,6 +53,7 @@ _NAMES_BY_MODULE = {
 }
 
 if not TYPE_CHECKING:
+    __all__ = sorted(["video", "vision", *(name for names in _NAMES_BY_MODULE.values() for name in names)])
 
     def __getattr__(name: str) -> Any:
         if name in ("video", "vision"):

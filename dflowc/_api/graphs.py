@@ -174,7 +174,7 @@ class Graph(Subgraph):
             values: One for each input of the graph.
             meta: The transaction's metadata, such as `stream_id`, and `timeout`, as for calling a `df.Run`.
         """
-        from dflowc._graph.program import lower
+        from dflowc._graph.program import lower_one
         from dflowc._run.run import is_answering, pull_by_transaction
         from dflowc.compiler.passes.find_items import find_items
 
@@ -192,14 +192,14 @@ class Graph(Subgraph):
             transactions = pull_by_transaction(run)
         if recorded.returns == "stream":
             return [sample.value for samples in transactions for sample in samples]
-        module = lower(self.name, [recorded], self.name).module
+        module = lower_one(recorded).module
         items = find_items(resolve(module, module.graphs[0]))
         return [_shape(recorded, items, samples) for samples in transactions]
 
     def _program(self) -> Program:
-        from dflowc._graph.program import lower
+        from dflowc._graph.program import lower_one
 
-        return lower(self.name, [self._record()], self.name)
+        return lower_one(self._record())
 
     def _wired_program(self) -> Program:
         """The program for a description or a picture, which may show wrong specs and options but not wrong wiring."""

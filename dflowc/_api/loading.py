@@ -16,7 +16,7 @@ from dflowc._udf.code import Code
 from dflowc._udf.configured import parts_of
 from dflowc._udf.python import as_configured
 from dflowc._udf.python_code import PythonCode
-from dflowc._udf.recorder import LiveArgument, active, wiring_error
+from dflowc._udf.recorder import active, live_arguments, wiring_error
 from dflowc.compiler import ir
 from dflowc.compiler.bundle.read import read_bundle
 from dflowc.compiler.errors import DflowError
@@ -47,15 +47,8 @@ def _replay(graph: ir.Graph, take_objects: Callable[[], StoredObjects]) -> Calla
         for call, constants in zip(graph.calls, values.constants, strict=True):
             live = nodes[call.node]
             procs = live.code.stored.udf.procs if live.code.stored else live.code.default_procs({})
-            arguments = [
-                LiveArgument(
-                    constant if each.stream is None else streams[each.stream], each.parameter, each.keyword
-                )
-                for each, constant in zip(call.arguments, constants, strict=True)
-            ]
-            streams += recorder.add_call(
-                live, next(proc for proc in procs if proc.name == call.proc), arguments
-            )
+            proc = next(proc for proc in procs if proc.name == call.proc)
+            streams += recorder.add_call(live, proc, live_arguments(call, constants, streams))
         outputs = tuple(streams[index] for index in graph.outputs)
         if graph.returns == "dict":
             return dict(zip(graph.output_keys, outputs, strict=True))

@@ -4,7 +4,7 @@ import os
 
 from dflowc._binding.plan import Settings
 from dflowc._dump.dumping import begin_dump
-from dflowc._graph.program import lower
+from dflowc._graph.program import lower_one
 from dflowc._graph.recording import Recording
 from dflowc._launch.deploy import read_deploy
 from dflowc._launch.preparing import plan_for
@@ -20,11 +20,7 @@ def start(
 ) -> Run:
     folder = path_setting("dump", dump)
     is_deployed = deploy is not None and not recorded.issues
-    overrides = (
-        read_deploy(deploy, lower(recorded.name, [recorded], recorded.name).module.graphs[0])
-        if is_deployed
-        else {}
-    )
+    overrides = read_deploy(deploy, lower_one(recorded).module.graphs[0]) if is_deployed else {}
     prepared = plan_for(recorded, overrides)
-    sink = None if folder is None else begin_dump(folder, lower(recorded.name, [recorded], recorded.name))
+    sink = None if folder is None else begin_dump(folder, lower_one(recorded))
     return Run(prepared, settings, sink)

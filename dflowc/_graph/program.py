@@ -176,3 +176,7 @@ def lower(
     module, origins = fuse_kernels(insert_windows(ir.Module(name, lowered, graphs, main)))
     codes = {entry.id: entry.code for entry in entries}
     return Program(module, codes | {added: codes[origin] for added, origin in origins.items()}, recordings)
+
+
+def lower_one(recording: Recording) -> Program:
+    return lower(recording.name, [recording], recording.name)

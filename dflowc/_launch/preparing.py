@@ -5,7 +5,7 @@ import dataclasses
 from typing import NamedTuple
 
 from dflowc._binding.plan import Plan
-from dflowc._graph.program import Program, lower
+from dflowc._graph.program import Program, lower_one
 from dflowc._graph.recording import Recording
 from dflowc._launch import deploy
 from dflowc._launch.planning import make_plan
@@ -41,7 +41,7 @@ def _load_called_models(plan: Plan) -> None:
 
 def plan_for(recording: Recording, overrides: deploy.Overrides, only: str | None = None) -> Prepared:
     """Validates, and builds what is not cached. With `only`, no other node gets a library: their sources may be gone."""
-    program = lower(recording.name, [recording], recording.name)
+    program = lower_one(recording)
     program = dataclasses.replace(program, module=deploy.apply(program.module, overrides))
     program.require_valid()
     plan = make_plan(program, program.libraries(no_progress, is_portable=False, only=only))

@@ -12,7 +12,15 @@ from dflowc._udf.code import ModelCode
 from dflowc._udf.configured import parts_of
 from dflowc._udf.python import as_configured, pyflow
 from dflowc._udf.python_code import PythonCode
-from dflowc._udf.recorder import LiveArgument, LiveCall, LiveNode, Recorder, Stream, active
+from dflowc._udf.recorder import (
+    LiveArgument,
+    LiveCall,
+    LiveNode,
+    Recorder,
+    Stream,
+    active,
+    live_arguments,
+)
 from dflowc.compiler import ir
 from dflowc.compiler.errors import DflowError
 
@@ -87,12 +95,7 @@ def _record_again(old: Recording, name: str, substitute: _Substitute) -> Recordi
     token = active.set(recorder)
     try:
         for call in old.recorder.calls:
-            arguments = [
-                LiveArgument(
-                    constant if each.stream is None else streams[each.stream], each.parameter, each.keyword
-                )
-                for each, constant in zip(call.call.arguments, call.constants, strict=True)
-            ]
+            arguments = live_arguments(call.call, call.constants, streams)
             if call.node.name == name:
                 streams += substitute.call(recorder, call, arguments)
             else:

@@ -34,24 +34,15 @@ def _candidates(
                 if value is not code.public:
                     yield udf.id, f"{name}, which {udf.id} uses,", udf.location, value
             yield udf.id, udf.id, udf.location, code.public
-    for recording in program.recordings:
-        for node in recording.recorder.nodes.values():
-            if nodes is not None and node.name not in nodes:
-                continue
-            yield (
-                node.name,
-                f"an argument of the constructor of {node.name}",
-                node.location,
-                (node.args, node.kwargs),
-            )
-        for call in recording.recorder.calls:
-            if nodes is None or call.node.name in nodes:
-                yield (
-                    call.node.name,
-                    f"a constant given to {call.node.name}",
-                    call.call.location,
-                    call.constants,
-                )
+    for recorder in (recording.recorder for recording in program.recordings):
+        for name, node in recorder.nodes.items():
+            if nodes is None or name in nodes:
+                what = f"an argument of the constructor of {name}"
+                yield name, what, node.location, (node.args, node.kwargs)
+        for call in recorder.calls:
+            name = call.node.name
+            if nodes is None or name in nodes:
+                yield name, f"a constant given to {name}", call.call.location, call.constants
 
 
 def raise_unpicklable(program: Program, whole: Exception, nodes: Collection[str] | None) -> NoReturn:

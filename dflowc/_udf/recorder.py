@@ -142,6 +142,14 @@ class LiveArgument:
     keyword: str | None = None
 
 
+def live_arguments(call: ir.Call, constants: Sequence[Any], streams: Sequence[Stream]) -> list[LiveArgument]:
+    """The arguments with which to record an earlier call again."""
+    return [
+        LiveArgument(constant if each.stream is None else streams[each.stream], each.parameter, each.keyword)
+        for each, constant in zip(call.arguments, constants, strict=True)
+    ]
+
+
 @dataclass(frozen=True)
 class LiveCall:
     node: LiveNode
