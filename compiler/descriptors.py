@@ -88,7 +88,7 @@ def lower_graph(
     bypasses = find_driver_bypasses(wiring, graph.outputs)
     for fields, node in zip(nodes, graph.nodes, strict=True):
         fields["is_remote"] = node.placement != "thread"
-        fields["is_distant"] = node.placement == "ray"
+        fields["is_cross_host"] = node.placement == "ray"
         fields["is_pinned"] = node.name in pinned
     for fields, step in zip(calls, wiring.steps, strict=True):
         fields["keeps_objects"] = array_or_null("bool", [each in by_reference for each in step.outputs])

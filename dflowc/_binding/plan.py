@@ -77,7 +77,7 @@ class NodePlan(NamedTuple):
         return self.placement.kind != "thread"
 
     @property
-    def is_distant(self) -> bool:
+    def is_cross_host(self) -> bool:
         return self.placement.kind == "ray"
 
 

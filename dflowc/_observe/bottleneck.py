@@ -28,7 +28,7 @@ def _cores_used(snapshot: Snapshot, node: int) -> float:
 
 def _cores_used_here(snapshot: Snapshot) -> float:
     nodes = enumerate(snapshot.layout.nodes)
-    return sum(_cores_used(snapshot, index) for index, node in nodes if not node.is_distant)
+    return sum(_cores_used(snapshot, index) for index, node in nodes if not node.is_cross_host)
 
 
 def _starved_share(snapshot: Snapshot, node: int) -> float:
@@ -67,7 +67,7 @@ def _sleeps_for_a_starved_gil(snapshot: Snapshot, node: int) -> bool:
 
 def _shortage(snapshot: Snapshot, node: int) -> tuple[str, str] | None:
     """If the node lacks CPU: a description of the shortage, and its remedy."""
-    is_here = not snapshot.layout.nodes[node].is_distant
+    is_here = not snapshot.layout.nodes[node].is_cross_host
     used, quota = _cores_used_here(snapshot), snapshot.cpu_quota
     if is_here and quota is not None and used >= _FULL_CORE * quota:
         return f"the run uses all of its cgroup's quota of {quota:.3g} CPU", "a higher CPU quota"
@@ -155,7 +155,7 @@ def _advice(snapshot: Snapshot, node: int) -> tuple[str, list[str]]:
         hints = [f"replicas={replicas}, so that its waits overlap"]
         return doing, hints + _batch_hint(snapshot, node, "if one request can serve several items")
 
-    if shape.is_distant:
+    if shape.is_cross_host:
         replicas = _replicas_to_keep_up(snapshot, node, max(_MOST_REPLICAS_ADVISED, 2 * shape.replicas))
         return doing, [*cheaper, f"replicas={replicas}, if the cluster has cores to spare"]
     needs_process = shape.language in ("function", "class") and not shape.is_remote

@@ -12,7 +12,7 @@ class Node:
     language: str
     replicas: int
     is_remote: bool
-    is_distant: bool
+    is_cross_host: bool
     group: str | None
     batch: Batch | None
     balance: str | None
@@ -53,7 +53,7 @@ class Layout:
                 node.language,
                 node.replicas,
                 node.is_remote,
-                node.is_distant,
+                node.is_cross_host,
                 node.placement.group,
                 node.batch,
                 node.balance,

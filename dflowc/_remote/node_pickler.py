@@ -48,7 +48,7 @@ class NodePickler:
         plan = prepared.plan
         settings = DriverSettings.capture()
         artifact_sets = [
-            _new_artifacts() if plan.nodes[indices[0]].is_distant else None for indices in groups
+            _new_artifacts() if plan.nodes[indices[0]].is_cross_host else None for indices in groups
         ]
         pickles = []
         for indices, artifacts in zip(groups, artifact_sets, strict=True):

@@ -66,7 +66,7 @@ class ExecutorPool:
         self.pickler = NodePickler(pins, settings.is_tapped)
         groups = _groups(plan)
         self._importing = reentry.check_imports(plan.name) if groups else frozenset()
-        self.spans_hosts = any(node.is_distant for node in plan.nodes)
+        self.spans_hosts = any(node.is_cross_host for node in plan.nodes)
         self._make_actor = _connect_to_ray() if self.spans_hosts else None
         self._groups: list[tuple[list[int], Pickled]] = []
         if groups:
@@ -110,12 +110,14 @@ class ExecutorPool:
         label = nodes[0].name if len(nodes) == 1 else f"group {nodes[0].placement.group}"
         restarts = max(node.placement.restarts for node in nodes)
         resources = {key: amount for node in nodes for key, amount in node.placement.resources}
-        is_distant = nodes[0].is_distant
-        make = self._make_actor if self._make_actor and is_distant else ChildExecutor
+        is_cross_host = nodes[0].is_cross_host
+        make = self._make_actor if self._make_actor and is_cross_host else ChildExecutor
         executors = []
         for replica in range(max(node.replicas for node in nodes)):
             variables = (
-                interpreter_variables() | own_variables(nodes) if is_distant else environment(nodes, replica)
+                interpreter_variables() | own_variables(nodes)
+                if is_cross_host
+                else environment(nodes, replica)
             )
             launch = Launch(
                 label,
@@ -143,7 +145,7 @@ class ExecutorPool:
         """
         node = plan.nodes[index]
         code = Code(plans, description, {index: node.replicas})
-        if node.placement.group is None and not (node.is_distant and node.placement.resources):
+        if node.placement.group is None and not (node.is_cross_host and node.placement.resources):
             return self._launch(machine, [node], code)
         for executor in self._by_node[index]:
             executor.add(code)

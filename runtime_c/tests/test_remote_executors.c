@@ -110,7 +110,7 @@ static int be_executor(char** words) {
   to_driver.mailbox = dfrt_remote_executor_connect((uint32_t)atoi(words[0]), journal, sizeof journal);
   begin_graph(&f, 1);
   add_op(&f, "Add", atoi(words[1]), 0, NO_STREAM);
-  f.nodes->is_distant = true;
+  f.nodes->is_cross_host = true;
   f.graph.address.channel = (uint32_t)atoi(words[2]);
   pthread_t sender, node;
   CHECK_EQUAL(pthread_create(&sender, NULL, send_batches, &to_driver), 0);
@@ -207,7 +207,7 @@ static void test_a_chain_outlives_kills_cancellations_and_suspensions_and_leaks_
              add_op(&graph, "Add", 100,
                     add_op(&graph, "Add", 10, add_op(&graph, "Add", 1, 0, NO_STREAM), NO_STREAM), NO_STREAM));
   for (int node = 0; node < STAGES; node++) {
-    graph.nodes[node].is_remote = graph.nodes[node].is_distant = true;
+    graph.nodes[node].is_remote = graph.nodes[node].is_cross_host = true;
     pthread_mutex_init(&ends[node].lock, NULL);
   }
   CHECK_EQUAL(dfrt_run_create(&graph.graph, &graph.run), DFLOW_OK);

@@ -103,7 +103,7 @@ static dflow_msg* pack_tensor(const dfrt_task* batch, uint32_t input) {
   if (list == NULL) return NULL;
   // The members' bytes may never come to the driver.
   list->host_kind = DFRT_HOST_UNSTACKED;
-  return batch->replica->desc->is_distant ? list : dfrt_batch_stack(batch->replica, list);
+  return batch->replica->desc->is_cross_host ? list : dfrt_batch_stack(batch->replica, list);
 }
 
 bool dfrt_batch_pack(dfrt_task* batch) {

@@ -53,7 +53,7 @@ typedef struct dfrt_node_desc {
   void* models;                // the interpreter's, for run_model()
   const char* const* devices;  // by replica
   bool is_remote;              // executors run it; see dfrt_executor_host()
-  bool is_distant;             // on other hosts
+  bool is_cross_host;          // on other hosts
   bool is_pinned;              // its replica follows from the id, since it shares objects with other nodes
   uint32_t first_replica;      // in an executor, the number of its one replica
 } dfrt_node_desc;

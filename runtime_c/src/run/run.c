@@ -13,7 +13,7 @@ uint64_t dfrt_run_capacity(const dfrt_run* run) {
   uint64_t capacity = run->capacity;
   for (const dfrt_node_desc* node = run->graph->nodes; node < run->graph->nodes + run->graph->node_count;
        node++)
-    capacity += node->is_distant ? node->replicas * DFRT_MAX_REMOTE_CALLS : 0;
+    capacity += node->is_cross_host ? node->replicas * DFRT_MAX_REMOTE_CALLS : 0;
   return capacity;
 }
 
@@ -41,7 +41,7 @@ dflow_code dfrt_run_create(const dfrt_graph_desc* graph, dfrt_run** created) {
   run->spare_failure =
       dfrt_failure_create(DFLOW_E_MEMORY, DFRT_NO_NODE, "the system has run out of memory or threads", NULL);
   run->is_in_executor = graph->address.offset != 0;
-  if (run->is_in_executor && run->pool != NULL && !graph->nodes->is_distant)
+  if (run->is_in_executor && run->pool != NULL && !graph->nodes->is_cross_host)
     dfrt_pool_borrow_from(run->pool, dfrt_local_executor_lease);
   const bool has_memory =
       run->pool != NULL && run->spare_failure != NULL && graph->is_traced == (run->trace != NULL);

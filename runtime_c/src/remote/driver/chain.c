@@ -8,8 +8,8 @@
 
 static bool may_follow(const dfrt_stage* leader, const dfrt_stage* stage) {
   const dfrt_node_desc *first = leader->replicas->desc, *second = stage->replicas->desc;
-  if (!leader->replicas->is_pipelined || !stage->replicas->is_pipelined || !first->is_distant ||
-      !second->is_distant || leader->desc->output_count != 1 || stage->input_count != 1 ||
+  if (!leader->replicas->is_pipelined || !stage->replicas->is_pipelined || !first->is_cross_host ||
+      !second->is_cross_host || leader->desc->output_count != 1 || stage->input_count != 1 ||
       first->balance > DFRT_BALANCE_STREAM || leader->replica_count != stage->replica_count) {
     return false;
   }

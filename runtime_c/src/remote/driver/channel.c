@@ -5,9 +5,9 @@ dfrt_channel* dfrt_channel_create(dfrt_replica* replica) {
   // A proc that takes queues needs its own thread. Only the executor will know which do, so allow for all.
   uint32_t lane_count = 0;
   DFRT_EACH_PROCESSOR(each, replica) lane_count += each->desc->input_count > 0 || lane_count == 0;
-  const size_t slot_count = !replica->is_pipelined      ? 0
-                            : replica->desc->is_distant ? DFRT_MAX_REMOTE_CALLS
-                                                        : DFRT_MAX_CALLS_AHEAD;
+  const size_t slot_count = !replica->is_pipelined         ? 0
+                            : replica->desc->is_cross_host ? DFRT_MAX_REMOTE_CALLS
+                                                           : DFRT_MAX_CALLS_AHEAD;
   dfrt_channel* channel =
       calloc(1, sizeof *channel + lane_count * sizeof(dfrt_lane) + slot_count * sizeof(dfrt_slot));
   if (channel == NULL) return NULL;

@@ -8,12 +8,12 @@ static uint64_t call_window(const dfrt_replica* replica) {
   if (!channel->has_answered) return 1;
   uint64_t window = dfrt_smaller(replica->processors->desc->queue_depth, channel->slot_mask + 1);
   // Another host would sit idle for a round trip unless its next call is already there.
-  const uint64_t least = replica->desc->is_distant ? 2 : 1;
+  const uint64_t least = replica->desc->is_cross_host ? 2 : 1;
   if (replica->set->count > 1)
     window = dfrt_smaller(window, least + DFRT_WORK_AHEAD_NS / (uint64_t)(channel->call_time + 1));
   const uint64_t size = channel->input_size + channel->output_size;
   if (size <= DFRT_INLINE_BYTES) return window;
-  if (replica->desc->is_distant) window = dfrt_smaller(window, least + DFRT_REMOTE_AHEAD_BYTES / size);
+  if (replica->desc->is_cross_host) window = dfrt_smaller(window, least + DFRT_REMOTE_AHEAD_BYTES / size);
   return dfrt_smaller(window, 1 + replica->run->graph->memory_limit / DFRT_MEMORY_AHEAD_DIVISOR / size);
 }
 
@@ -46,7 +46,7 @@ static allowance allowance_of(const dfrt_replica* replica) {
 }
 
 bool dfrt_has_credit(const dfrt_replica* replica) {
-  if (!replica->desc->is_distant)
+  if (!replica->desc->is_cross_host)
     return replica->calls_ahead == 0 || replica->calls_ahead < call_window(replica);
   const allowance allowed = allowance_of(replica);
   const dfrt_channel* channel = replica->channel;

@@ -126,7 +126,7 @@ void dfrt_pipeline_step(dfrt_processor* processor, dfrt_worker* worker) {
   }
   if (channel->executor != NULL) dfrt_lane_flush(channel, channel->lanes);
   dfrt_processor_publish(processor);
-  if (replica->desc->is_distant && !run->is_stopping) dfrt_credit_update(replica);
+  if (replica->desc->is_cross_host && !run->is_stopping) dfrt_credit_update(replica);
   if (processor->stage->reads_entry) dfrt_advance(run);
 }
 

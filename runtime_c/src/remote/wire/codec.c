@@ -31,7 +31,7 @@ bool dfrt_is_portable(const dfrt_replica* replica, const dflow_msg* msg, bool ke
   if (msg->buffer == NULL) return true;
   if (dfrt_msg_is_live_object(msg)) return keeps_objects || msg->buffer->storage == DFRT_REMOTE_REF;
   if (!is_list(msg))
-    return replica->desc->is_distant || msg->payload.size <= DFRT_INLINE_BYTES ||
+    return replica->desc->is_cross_host || msg->payload.size <= DFRT_INLINE_BYTES ||
            msg->buffer->storage == DFRT_SHARED;
   for (size_t index = 0; index < dfrt_msg_item_count(msg); index++) {
     if (!dfrt_is_portable(replica, dfrt_msg_item(msg, index), keeps_objects)) return false;
