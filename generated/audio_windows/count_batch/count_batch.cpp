@@ -77,7 +77,7 @@ class Windows : public dflow::MetaFlowFunc {
   double timeout_ = -1;
   int64_t axis_ = -1;
   size_t padded_length_ = 0;  // of a short window's new first axis
-  size_t staying_count_ = 0;  // of a complete window's members, for the next
+  size_t staying_count_ = 0;  // how many members of a complete window stay for the next
   bool drops_short_ = false;
 
  private:
@@ -116,7 +116,7 @@ class Windows : public dflow::MetaFlowFunc {
     return are_alike;
   }
 
-  // Fails the oldest `count` of them.
+  // Fails the window's oldest `count` misfits.
   void FailMisfits(Window& window, size_t count) {
     const auto end = window.misfits.begin() + static_cast<ptrdiff_t>(count);
     for (auto misfit = window.misfits.begin(); misfit != end; ++misfit) {
@@ -186,7 +186,7 @@ class Windows : public dflow::MetaFlowFunc {
       Settle(window.members[window.members.size() - window.fresh], code);
   }
 
-  // Without memory for it, this call's transaction fails and the members are dropped. The stream goes on.
+  // Sends the window. Without memory, this call's transaction fails and the members are dropped.
   bool Emit(Window& window) {
     try {
       context_->SetOutput(0, Join(window.members));
@@ -231,7 +231,7 @@ class Windows : public dflow::MetaFlowFunc {
     return joined;
   }
 
-  // Forgets the stream. False if nothing went out.
+  // Sends what the stream's window holds, and forgets the stream. False if nothing went out.
   bool Flush(int64_t stream) {
     auto entry = windows_.extract(stream);
     if (entry.empty()) return false;
