@@ -10,6 +10,7 @@ import numpy.typing as npt
 import pytest
 from support.commands import succeed
 from support.helpers import raises, write
+from support.native import spec
 from support.udfs import relay, taking
 
 import dflowc as df
@@ -41,10 +42,6 @@ def giving(annotation):
     return df.pyflow(give)
 
 
-def array_of(dtype, shape=None):
-    return Annotated[np.ndarray, df.Spec(dtype, shape)]
-
-
 def test_validate_finds_every_mismatch_before_anything_is_built(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
 
@@ -66,15 +63,15 @@ def test_validate_finds_every_mismatch_before_anything_is_built(monkeypatch):
 @pytest.mark.parametrize(
     ("given", "wanted", "is_valid"),
     [
-        (array_of(np.uint8, "n"), array_of(None, "4"), True),
-        (array_of(np.uint8, "3"), array_of(None, "4"), False),
-        (array_of(np.uint8, "n n"), array_of(None, "3 4"), False),
-        (array_of(np.uint8, "3 4"), array_of(None, "n n"), False),
-        (array_of(np.uint8, ""), array_of(None, "n"), False),
-        (array_of(">f4"), array_of(np.float32), False),
+        (spec(np.uint8, "n"), spec(None, "4"), True),
+        (spec(np.uint8, "3"), spec(None, "4"), False),
+        (spec(np.uint8, "n n"), spec(None, "3 4"), False),
+        (spec(np.uint8, "3 4"), spec(None, "n n"), False),
+        (spec(np.uint8, ""), spec(None, "n"), False),
+        (spec(">f4"), spec(np.float32), False),
         (npt.NDArray[np.float32], npt.NDArray[np.floating], True),
         (npt.NDArray[np.integer], npt.NDArray[np.floating], False),
-        (array_of("U5"), npt.NDArray[np.str_], True),
+        (spec("U5"), npt.NDArray[np.str_], True),
         (npt.NDArray[np.int8] | df.Skip, npt.NDArray[np.uint8], False),
         (npt.NDArray[np.int8] | npt.NDArray[np.uint8], npt.NDArray[np.uint8], True),
     ],
@@ -86,7 +83,7 @@ def test_two_specs_on_an_edge(given, wanted, is_valid):
 def test_a_known_size_flows_through_names():
     @df.graph
     def graph(x: Annotated[np.ndarray, df.Spec(np.uint8, "224 224 3")]):
-        return taking(array_of(None, "3 64 64"))(to_planes(x))
+        return taking(spec(None, "3 64 64"))(to_planes(x))
 
     assert "float32[3 224 224]" in str(graph.validate())
 
@@ -122,10 +119,10 @@ def test_a_name_is_one_size_throughout_a_call():
     ("annotation", "good", "bad"),
     [
         (npt.NDArray[np.floating], np.zeros(1, np.float16), np.zeros(1, np.int8)),
-        (array_of("M8[s]"), np.zeros(1, "M8[s]"), np.zeros(1, "M8[ms]")),
-        (array_of([("a", "i4")]), np.zeros(1, [("a", "i4")]), np.zeros(1, [("b", "i4")])),
-        (array_of(np.float32, "2"), np.ma.zeros(2, np.float32), np.zeros(2, ">f4")),
-        (array_of(np.float32, ""), np.float32(1), 1.0),
+        (spec("M8[s]"), np.zeros(1, "M8[s]"), np.zeros(1, "M8[ms]")),
+        (spec([("a", "i4")]), np.zeros(1, [("a", "i4")]), np.zeros(1, [("b", "i4")])),
+        (spec(np.float32, "2"), np.ma.zeros(2, np.float32), np.zeros(2, ">f4")),
+        (spec(np.float32, ""), np.float32(1), 1.0),
     ],
 )
 def test_dtypes_beyond_the_plain_ones(annotation, good, bad):

@@ -5,7 +5,7 @@ import numpy as np
 import dflowc as df
 
 
-def spec(dtype, shape):
+def spec(dtype, shape=None):
     return Annotated[np.ndarray, df.Spec(dtype, shape)]
 
 
