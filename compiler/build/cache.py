@@ -21,7 +21,7 @@ import platformdirs
 
 from dflowc.compiler.build.inputs import Inputs, present
 from dflowc.compiler.build.vendoring import companions, is_shared_library
-from dflowc.compiler.errors import DflowError, from_os_error
+from dflowc.compiler.errors import DflowError, from_os_error, os_errors
 
 # The folder for the files that drivers on other hosts have sent. Its subfolders are named as entries are.
 SHIPPED = "shipped"
@@ -111,7 +111,7 @@ def _states(inputs: Inputs) -> dict[str, tuple[str, list[int]]] | None:
 def publish(key: str, library: Path, inputs: Inputs | None) -> Path:
     """Stores the library with its companions. If `inputs` is None they are unknown, and look_up() will not find it."""
     states = _states(inputs) if inputs else None
-    try:
+    with os_errors(f"write to the cache {cache_dir()} (set DFLOWC_CACHE_DIR)"):
         files = {_LIBRARY: library, **{str(place): path for place, path in companions(library).items()}}
         hashes = {name: file_digest(path) for name, path in files.items()}
         identity = [hashes, {path: state[0] for path, state in (states or {}).items()}]
@@ -126,8 +126,6 @@ def publish(key: str, library: Path, inputs: Inputs | None) -> Path:
                 "absent": inputs.absent,
             }
             write_whole(folder.with_suffix(".json"), json.dumps(record).encode())
-    except OSError as error:
-        raise from_os_error(error, f"write to the cache {cache_dir()} (set DFLOWC_CACHE_DIR)") from None
     return folder / _LIBRARY
 
 

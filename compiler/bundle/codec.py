@@ -218,14 +218,7 @@ def encode_graph(graph: ir.Graph) -> schema.Graph:
 
 
 def decode_graph(graph: schema.Graph) -> ir.Graph:
-    calls = tuple(
-        ir.Call(
-            call.node,
-            call.proc,
-            tuple(ir.Argument(each.stream, each.parameter, each.keyword) for each in call.arguments),
-        )
-        for call in graph.calls
-    )
+    calls = msgspec.convert(graph.calls, tuple[ir.Call, ...], from_attributes=True)
     nodes = tuple(map(_decode_node, graph.nodes))
     inputs = tuple(map(_decode_port, graph.inputs))
     return ir.Graph(graph.name, inputs, nodes, calls, graph.outputs, graph.returns, graph.output_keys)

@@ -160,6 +160,5 @@ def snapshot_array_like(value: Any, is_exclusive: bool, is_from_sender: bool) ->
     if not value.is_cpu:
         return value, 0
     is_own = is_own or (is_exclusive and tensors.owner_of(value) is not None)
-    return value if is_own else tensors.clone(
-        value
-    ), value.numel() * value.element_size() if tensors.is_dense(value) else 0
+    size = value.numel() * value.element_size() if tensors.is_dense(value) else 0
+    return value if is_own else tensors.clone(value), size

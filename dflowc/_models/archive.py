@@ -155,10 +155,8 @@ def is_archive(path: Path) -> bool:
 
 
 def unpack(path: Path) -> Unpacked:
-    try:
+    with os_errors(f"unpack {path} into {tempfile.gettempdir()}"):
         folder = _Folder()
-    except OSError as error:
-        raise from_os_error(error, f"unpack {path} into {tempfile.gettempdir()}") from None
     try:
         return _unpack_into(path, folder)
     except BaseException:

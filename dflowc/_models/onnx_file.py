@@ -10,7 +10,7 @@ from dflowc._base.extras import require_extra
 from dflowc._models.onnx_graph import OnnxGraph, Shape, shape_of, subgraphs, tensor_type, without_optional
 from dflowc._models.onnx_values import Input, Kind
 from dflowc.compiler import ir, specs
-from dflowc.compiler.errors import DflowError, from_os_error
+from dflowc.compiler.errors import DflowError, os_errors
 from dflowc.compiler.stamps import Stamps, stamps_of
 
 
@@ -44,11 +44,10 @@ def read_onnx(path: Path) -> OnnxFile:
     from google.protobuf.message import DecodeError
 
     stamps = stamps_of([path])
-    try:
+    with os_errors(f"read the model {path}"):
         content = path.read_bytes()
+    try:
         model = onnx.load_model_from_string(content)
-    except OSError as error:
-        raise from_os_error(error, f"read the model {path}") from None
     except DecodeError:
         model = None
     if model is None or not model.graph.output or not model.opset_import:
@@ -194,16 +193,10 @@ def _data_file(model: Path, tensor: Any) -> PurePosixPath:
     place = PurePosixPath(entries.get("location", ""))
     if place.is_absolute() or ".." in place.parts or not place.parts:
         raise DflowError("io.parse", f"{model} keeps weights outside its folder, in {str(place)!r}")
-    try:
+    what = f"{model.parent / place}, which holds the weights of {model.name}"
+    with os_errors(f"read {what}"):
         size = (model.parent / place).stat().st_size
-    except OSError as error:
-        raise from_os_error(
-            error, f"read {model.parent / place}, which holds the weights of {model.name}"
-        ) from None
-    if size < sum(
-        int(text) for key, text in entries.items() if key in ("offset", "length") and text.isdecimal()
-    ):
-        raise DflowError(
-            "io.parse", f"{model.parent / place}, which holds the weights of {model.name}, is cut short"
-        )
+    extent = (entries.get(key, "") for key in ("offset", "length"))
+    if size < sum(int(text) for text in extent if text.isdecimal()):
+        raise DflowError("io.parse", f"{what}, is cut short")
     return place

@@ -15,7 +15,7 @@ from dflowc._dump import payloads, records
 from dflowc._dump.records import Kind
 from dflowc._dump.sealed import reading, unseal
 from dflowc._pickling import pickling
-from dflowc.compiler.errors import DflowError, from_os_error, summarize
+from dflowc.compiler.errors import DflowError, os_errors, summarize
 from dflowc.compiler.values import Flag
 
 _HINT = "copy the dump again, or record another"
@@ -146,12 +146,10 @@ class Dump:
 
 def find_dump(folder: Path, node: str) -> Dump:
     """The dump in `folder`. If `folder` is what `dump=` named, and so holds several, the latest that has the node."""
-    try:
+    with os_errors(f"read the dump {folder}"):
         is_one_run = any((folder / name).exists() for name in (records.INDEX, records.MESSAGES))
         runs = [folder] if is_one_run else list(records.runs_in(folder).values())
         runs = [run for run in runs if (run / records.MESSAGES).exists() or (run / records.INDEX).exists()]
-    except OSError as error:
-        raise from_os_error(error, f"read the dump {folder}") from None
     if not runs:
         hint = "give the folder that dump= or DFLOWC_DUMP named"
         raise DflowError("io.file_not_found", f"{folder} holds no dump", hint=hint)
