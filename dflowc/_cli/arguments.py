@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import json
+import math
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -38,6 +39,21 @@ Settings = Annotated[
         "--set", metavar="NAME=VALUE", help="Bind a setting: a Python or JSON literal, or else text."
     ),
 ]
+
+
+def _check_tolerance(value: float) -> float:
+    if not 0 <= value < math.inf:
+        raise typer.BadParameter("it must be a number from 0")
+    return value
+
+
+Rtol = Annotated[
+    float,
+    typer.Option(
+        "--rtol", callback=_check_tolerance, help="A float may be off by this share of the expected one."
+    ),
+]
+Atol = Annotated[float, typer.Option("--atol", callback=_check_tolerance, help="And by this much more.")]
 
 
 def _value(text: str) -> Any:

@@ -13,8 +13,7 @@ import typer
 
 from dflowc._base.importing import NAMESPACE_PREFIX
 from dflowc._cli import terminal
-from dflowc._cli.arguments import GraphName, Settings, open_graph
-from dflowc._cli.tolerances import Atol, Rtol
+from dflowc._cli.arguments import Atol, GraphName, Rtol, Settings, open_graph
 from dflowc._testing.dumps import find_dump
 from dflowc._testing.replaying import Outcome, Replay, Verdict, recorded_calls
 from dflowc.compiler.errors import DflowError

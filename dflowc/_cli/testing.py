@@ -10,9 +10,8 @@ import typer
 
 from dflowc._api.graphs import Graph, prepare, recording_of
 from dflowc._cli import terminal
-from dflowc._cli.arguments import GraphName, Inputs, Settings, Source, module_of, open_graph
+from dflowc._cli.arguments import Atol, GraphName, Inputs, Rtol, Settings, Source, module_of, open_graph
 from dflowc._cli.feeding import find_inputs, items_for, outcomes
-from dflowc._cli.tolerances import Atol, Rtol
 from dflowc._dump.sealed import reading
 from dflowc._launch.preparing import plan_for
 from dflowc._run import limits
