@@ -33,7 +33,7 @@ def current_call() -> Any:
 
 
 class MetaParams:
-    """What a node knows about itself: its name, device, replica, numbers of inputs and outputs, and attributes."""
+    """What a node knows about itself. An init method gets it as `params`."""
 
     def __init__(self, attributes: Mapping[str, Any]) -> None:
         params = api.params(current_node())
@@ -42,18 +42,23 @@ class MetaParams:
         self._numbers = (params.replica, params.input_count, params.output_count)
 
     def get_name(self) -> str:
+        """The node's name in the graph."""
         return str(self._name)
 
     def get_device(self) -> str:
+        """The replica's device, such as "cpu" or "cuda:0"."""
         return str(self._device)
 
     def get_replica(self) -> int:
+        """Which of the node's replicas this is, from 0."""
         return int(self._numbers[0])
 
     def get_input_num(self) -> int:
+        """The node's number of inputs."""
         return int(self._numbers[1])
 
     def get_output_num(self) -> int:
+        """The node's number of outputs."""
         return int(self._numbers[2])
 
     def get_attr(self, name: str, default: Any = _REQUIRED) -> Any:

@@ -18,6 +18,8 @@ FlowFlag = Flag
 
 
 class MsgType(enum.IntEnum):
+    """The kind of a message's payload."""
+
     TENSOR = 0
     RAW = 1
     TENSOR_LIST = 2
@@ -28,10 +30,7 @@ class MsgType(enum.IntEnum):
 
 
 class FlowMsg:
-    """A reference-counted message, which stays valid for as long as it is kept.
-
-    Its `get_` and `set_` methods for metadata are for the fields of `df.Sample`, and for a status code.
-    """
+    """A reference-counted message, which stays valid for as long as it is kept. Its metadata is as in `df.Sample`."""
 
     def __init__(self, handle: Any) -> None:
         """Takes over the caller's reference to `handle`."""
@@ -77,45 +76,59 @@ class FlowMsg:
         )
 
     def get_ret_code(self) -> int:
+        """The status that its sender set, or 0."""
         return int(self._get("ret_code"))
 
     def get_transaction_id(self) -> int:
+        """Its `trans_id`."""
         return int(self._get("trans_id"))
 
     def get_stream_id(self) -> int:
+        """Its `stream_id`."""
         return int(self._get("stream_id"))
 
     def get_flow_flags(self) -> Flag:
+        """Its `flags`: EOS, SEG, both or neither."""
         return Flag(self._get("flags"))
 
     def get_data_label(self) -> int:
+        """Its position among the items of its transaction, which joins go by."""
         return int(self._get("data_label"))
 
     def get_route_label(self) -> int:
+        """The label that chooses its replica after a scatter or gather node."""
         return int(self._get("route_label"))
 
     def get_start_time(self) -> float:
+        """Its `start_time`, in seconds."""
         return float(self._get("start_time"))
 
     def get_end_time(self) -> float:
+        """Its `end_time`, in seconds."""
         return float(self._get("end_time"))
 
     def set_ret_code(self, code: int) -> None:
+        """Sending the message with a `code` other than 0 fails its transaction."""
         self._set("ret_code", code)
 
     def set_transaction_id(self, trans_id: int) -> None:
+        """Labels it with `trans_id`, in place of the id that it would inherit from the call's first input."""
         self._set("trans_id", trans_id)
 
     def set_stream_id(self, stream_id: int) -> None:
+        """Labels it with `stream_id`, in place of the one that it would inherit."""
         self._set("stream_id", stream_id)
 
     def set_flow_flags(self, flags: int) -> None:
+        """`flags` is made of `FlowFlag.EOS` and `FlowFlag.SEG`."""
         self._set("flags", flags)
 
     def set_start_time(self, seconds: float) -> None:
+        """Sets its `start_time` to `seconds`."""
         self._set("start_time", seconds)
 
     def set_end_time(self, seconds: float) -> None:
+        """Sets its `end_time` to `seconds`."""
         self._set("end_time", seconds)
 
 
@@ -142,7 +155,7 @@ def seal(msg: FlowMsg) -> None:
 
 
 class Tensor:
-    """The array in a tensor message. Its shape, dtype, size in bytes and element count are NumPy's."""
+    """The array in a tensor message."""
 
     def __init__(self, msg: FlowMsg) -> None:
         self._msg = msg
@@ -157,16 +170,20 @@ class Tensor:
         return array if array.shape == shape else array.reshape(shape)
 
     def get_shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
         payload = api.payload(handle_of(self._msg))
         return tuple(payload.shape[0 : payload.rank])
 
     def get_data_type(self) -> np.dtype[Any]:
+        """The NumPy dtype."""
         return self.get_data().dtype
 
     def get_data_size(self) -> int:
+        """The size in bytes."""
         return self.get_data().nbytes
 
     def get_element_cnt(self) -> int:
+        """The number of elements."""
         return self.get_data().size
 
     def reshape(self, shape: Sequence[int]) -> int:
@@ -198,6 +215,8 @@ def current_node() -> Any:
 
 
 class FlowBufferFactory:
+    """Allocates tensors in the run's memory, so that sending them copies nothing."""
+
     @staticmethod
     def alloc_tensor(shape: Sequence[int], dtype: Any) -> Tensor:
         """An uninitialised tensor of this `shape` and NumPy `dtype`. It can be called only inside a node."""
