@@ -43,7 +43,7 @@ if(DFLOW_TESTS)
 endif()
 
 include(exec/layout.cmake)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS exec/graphs.h src/host/runtime.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS exec/graphs.h src/flow/description.h)
 file(GLOB exec_sources CONFIGURE_DEPENDS exec/*.c)
 add_executable(dflow-exec ${exec_sources})
 target_compile_definitions(dflow-exec PRIVATE ${DFEX_LAYOUT})

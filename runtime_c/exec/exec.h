@@ -5,6 +5,7 @@
 #include <pthread.h>
 
 #include "graphs.h"
+#include "host/runtime.h"
 #include "run/exchange.h"
 
 typedef struct dfex_paths {

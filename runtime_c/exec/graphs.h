@@ -4,7 +4,7 @@
 
 #include <math.h>
 
-#include "host/runtime.h"
+#include "flow/description.h"
 
 typedef struct dfex_graph {
   const char* name;

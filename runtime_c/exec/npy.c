@@ -6,7 +6,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "host/runtime.h"
+#include "base/codes.h"
 
 #define MAGIC "\x93NUMPY"
 #define MAGIC_SIZE 6

@@ -4,9 +4,11 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumP
 set(header ${PROJECT_SOURCE_DIR}/src/host/runtime.h)
 add_custom_command(
   OUTPUT _ffi.c
-  COMMAND ${CMAKE_C_COMPILER} -E -P -DDFLOW_DECLARATIONS_ONLY -I${PROJECT_SOURCE_DIR}/include ${header} -o runtime.i
+  COMMAND ${CMAKE_C_COMPILER} -E -P -DDFLOW_DECLARATIONS_ONLY -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src
+          -MD -MF runtime.d -MT _ffi.c ${header} -o runtime.i
   COMMAND Python::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/generate_ffi.py runtime.i _ffi.c
-  DEPENDS ${header} ${PROJECT_SOURCE_DIR}/include/dflow/udf.h generate_ffi.py
+  DEPENDS generate_ffi.py
+  DEPFILE runtime.d
   VERBATIM)
 
 file(GLOB bridge_sources CONFIGURE_DEPENDS *.c)

@@ -15,6 +15,7 @@
 #include <numpy/arrayobject.h>
 
 #include "base/sync.h"
+#include "host/runtime.h"
 #include "local/interpreter.h"
 #include "run/exchange.h"
 

@@ -6,7 +6,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "internal.h"
+#include "host/runtime.h"
+#include "local/interpreter.h"
+#include "run/exchange.h"
+#include "run/run.h"
 
 #define CHECK(condition) check((condition), #condition, __FILE__, __LINE__)
 #define CHECK_EQUAL(actual, expected) \

@@ -131,18 +131,18 @@ static void the_watchdog_rescues_a_lost_wake_up(void) {
   add_output(&f, add_op(&f, "Add", 1, 0, NO_STREAM));
   start(&f);
   // The node looks scheduled while its message comes, so nobody is woken.
-  dfrt_acquire(&f.run->lock);
-  f.run->serving[0]->replicas->is_scheduled = true;
-  dfrt_unlock(&f.run->lock);
+  dfrt_acquire(&f.run->flow.lock);
+  f.run->serving[0]->replicas->runnable.list = &(dfrt_list){0};
+  dfrt_unlock(&f.run->flow.lock);
   CHECK_EQUAL(push(&f, 1, -1), DFLOW_OK);
-  dfrt_acquire(&f.run->lock);
-  f.run->serving[0]->replicas->is_scheduled = false;
-  dfrt_unlock(&f.run->lock);
+  dfrt_acquire(&f.run->flow.lock);
+  f.run->serving[0]->replicas->runnable.list = NULL;
+  dfrt_unlock(&f.run->flow.lock);
 
   CHECK_EQUAL(pull(&f, 0), 2);
-  dfrt_acquire(&f.run->lock);
-  CHECK_EQUAL(f.run->stats.rescues--, 1);
-  dfrt_unlock(&f.run->lock);
+  dfrt_acquire(&f.run->flow.lock);
+  CHECK_EQUAL(f.run->rescues--, 1);
+  dfrt_unlock(&f.run->flow.lock);
   finish(&f);
 }
 

@@ -21,9 +21,9 @@ static void every_piece_of_a_split_call_is_done_once(void) {
   f.nodes[0].replicas = 3;
   start(&f);
   // As on a larger machine, where there are helpers to spare.
-  dfrt_acquire(&f.run->lock);
-  f.run->core_count = 8;
-  dfrt_unlock(&f.run->lock);
+  dfrt_acquire(&f.run->flow.lock);
+  f.run->scheduler.core_count = 8;
+  dfrt_unlock(&f.run->flow.lock);
   pthread_t callers[3];
   for (int index = 0; index < 3; index++) pthread_create(&callers[index], NULL, call_with_many_sizes, &f);
   for (int index = 0; index < 3; index++) pthread_join(callers[index], NULL);

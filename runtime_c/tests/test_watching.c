@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "harness.h"
+#include "local/stopwatch.h"
 
 enum { MANY = 5000, CALLS = 3, EDGES = 5 };
 
@@ -85,11 +86,11 @@ static void percentiles_are_within_a_bucket_of_the_truth(void) {
   begin_graph(&f, 1);
   add_output(&f, add_op(&f, "Add", 0, 0, NO_STREAM));
   start(&f);
-  const dfrt_task task = {.stage = f.run->stages, .replica = f.run->stages->replicas};
-  dfrt_acquire(&f.run->lock);
+  const dfrt_task task = {.stage = f.run->flow.stages, .replica = f.run->flow.stages->replicas};
+  dfrt_acquire(&f.run->flow.lock);
   for (int64_t ns = 1; ns <= 100000; ns++)
     dfrt_note_remote_span(&task, &(dfrt_span){1, ns * 1000, -1, -1, 0, 0});
-  dfrt_unlock(&f.run->lock);
+  dfrt_unlock(&f.run->flow.lock);
   const dfrt_node_stats stats = dfrt_read_node_stats(f.run, 0);
   CHECK_EQUAL(1e6 * stats.min_call_time + 0.5, 1);
   CHECK_EQUAL(1e4 * stats.median_call_time + 0.5, 500);

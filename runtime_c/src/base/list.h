@@ -15,6 +15,9 @@ typedef struct dfrt_list {
   size_t count;
 } dfrt_list;
 
+// The struct of which `pointer` is this member.
+#define DFRT_CONTAINER(type, member, pointer) ((type*)((char*)(pointer) - offsetof(type, member)))
+
 #define DFRT_EACH(type, item, list) \
   for (type* item = (type*)(list)->head; item != NULL; item = (type*)((dfrt_link*)item)->next)
 

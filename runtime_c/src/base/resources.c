@@ -12,7 +12,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "host/runtime.h"
+#include "base/resources.h"
 
 #define STANDARD_MOUNT "/sys/fs/cgroup"
 

@@ -125,6 +125,8 @@ DFRT_NOINLINE void dfrt_lock_slowly(dfrt_lock* lock) {
 
 static bool wait_for_epoch(dfrt_signal* signal, dfrt_lock* lock, int64_t deadline,
                            bool (*spin)(dfrt_spinner*, int64_t)) {
+  // That work may be just what the caller is waiting for.
+  if (dfrt_finish_deferred_work(lock)) return true;
   if (deadline != DFRT_NEVER && dfrt_now() >= deadline) return false;
   // Noted under the lock, so a notification that follows the caller's look at its condition is not missed.
   const unsigned epoch = atomic_load_explicit(&signal->epoch, memory_order_relaxed);

@@ -49,9 +49,23 @@ bool dfrt_spin_for_process(dfrt_spinner* spinner, int64_t limit);
 int64_t dfrt_spin_time(void);
 void dfrt_set_spin_time(int64_t nanoseconds);
 
+// A lock's holder can put work off until it lets go, by setting `has_deferred_work`. So code deep in a call
+// stack never frees what its callers are still using, and no other thread sees the state in between.
 typedef struct dfrt_lock {
   atomic_uint state;
+  bool has_deferred_work;
+  void (*do_deferred_work)(struct dfrt_lock* lock);
 } dfrt_lock;
+
+// With the lock held. Returns whether there was any.
+static inline bool dfrt_finish_deferred_work(dfrt_lock* lock) {
+  if (!lock->has_deferred_work) return false;
+  do {
+    lock->has_deferred_work = false;
+    lock->do_deferred_work(lock);
+  } while (lock->has_deferred_work);
+  return true;
+}
 
 enum { DFRT_UNLOCKED, DFRT_LOCKED, DFRT_CONTENDED };
 
@@ -69,6 +83,7 @@ static inline void dfrt_acquire(dfrt_lock* lock) {
 }
 
 static inline void dfrt_unlock(dfrt_lock* lock) {
+  dfrt_finish_deferred_work(lock);
   if (atomic_exchange_explicit(&lock->state, DFRT_UNLOCKED, memory_order_release) == DFRT_CONTENDED) {
     dfrt_wake(&lock->state, 1);
   }

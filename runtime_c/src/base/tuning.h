@@ -2,6 +2,16 @@
 #ifndef DFRT_TUNING_H_
 #define DFRT_TUNING_H_
 
+#include <dflow/udf.h>
+
+// The constants that tests change. Each run takes a copy of `dfrt_next_tuning` when it is created.
+typedef struct dfrt_tuning {
+  int64_t watchdog;
+  int64_t slow_call;
+  int64_t trivial_call;
+} dfrt_tuning;
+extern dfrt_tuning dfrt_next_tuning;
+
 // On the path of every message: what it calls is compiled into it, down to what is marked as apart.
 #define DFRT_HOT __attribute__((flatten, hot))
 #define DFRT_NOINLINE __attribute__((noinline))

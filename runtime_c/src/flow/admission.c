@@ -2,10 +2,10 @@
 //
 // A window goes out in a transaction. When a timeout or the end of the stream triggers one, an empty
 // "carrier" is sent from the origin, so that every other branch sees it too and no join is left waiting.
-#include "internal.h"
+#include "flow/upward.h"
 
 static dfrt_overflow policy_of(const dfrt_domain* domain) {
-  return domain->is_counted ? domain->run->graph->overflow : DFRT_BLOCK;
+  return domain->is_counted ? domain->flow->graph->overflow : DFRT_BLOCK;
 }
 
 // Whatever has been admitted is past dropping. So where the newest must win, the first nodes are kept from
@@ -27,21 +27,21 @@ bool dfrt_domain_has_room(const dfrt_domain* domain) {
   const bool keeps_newest = policy_of(domain) == DFRT_DROP_OLDEST || policy_of(domain) == DFRT_LATEST;
   for (const dfrt_stream* stream = domain->streams; stream < domain->streams + domain->stream_count;
        stream++) {
-    if (!dfrt_stream_has_room(domain->run, stream) || (keeps_newest && !are_first_readers_idle(stream)))
+    if (!dfrt_stream_has_room(domain->flow, stream) || (keeps_newest && !are_first_readers_idle(stream)))
       return false;
   }
-  return !domain->has_trigger || dfrt_stream_has_room(domain->run, &domain->run->trigger);
+  return !domain->has_trigger || dfrt_stream_has_room(domain->flow, &domain->flow->trigger);
 }
 
 void dfrt_domain_open(dfrt_txn* txn) {
   dfrt_domain* domain = txn->domain;
   dfrt_txn_move(txn, &domain->open);
-  txn->sequence = ++domain->run->last_sequence;
+  txn->sequence = ++domain->flow->last_sequence;
   if (domain->window_levels > 0) txn->admitted = dfrt_now();
   dfrt_txn_assign_id(txn);
-  if (domain->run->trace != NULL && !txn->is_flush_marker) {
-    txn->flow = txn->parent_count > 0 ? txn->parents[0]->flow : txn->sequence;
-    if (txn->parent_count == 0) dfrt_trace_admission(txn);
+  if (domain->flow->tracer != NULL && !txn->is_flush_marker) {
+    txn->trace_id = txn->parent_count > 0 ? txn->parents[0]->trace_id : txn->sequence;
+    if (txn->parent_count == 0) domain->flow->tracer->admit(txn);
   }
   if (txn->failure != NULL) txn->failure->trans_id = txn->meta.trans_id;
   // One more than will come, so that it cannot finish before it is sealed.
@@ -55,34 +55,33 @@ void dfrt_domain_send(dfrt_domain* domain, uint32_t index, dflow_msg* msg) {
   // What has crossed a junction has its metadata already.
   if (domain->cross_join == NULL) dfrt_msg_inherit(msg, &txn->meta, txn->extras);
   domain->streams[index].has_ended = msg->marks & DFRT_MARK_END;
-  dfrt_stream_send(domain->run, &domain->streams[index], msg, txn);
+  dfrt_stream_send(domain->flow, &domain->streams[index], msg, txn);
 }
 
 static void send_trigger(dfrt_domain* domain, dfrt_txn* txn, uint32_t end) {
-  dfrt_run* run = domain->run;
-  dflow_msg* trigger = dfrt_need(run, dfrt_msg_create(run->pool, DFLOW_MSG_NONE));
+  dfrt_flow* flow = domain->flow;
+  dflow_msg* trigger = dfrt_need(flow, dfrt_msg_create(flow->pool, DFLOW_MSG_NONE));
   if (trigger == NULL) return;
   dfrt_msg_inherit(trigger, &txn->meta, txn->extras);
   trigger->marks = end | (txn->is_flush_marker || txn->failure != NULL ? DFRT_MARK_EMPTY : 0);
-  dfrt_stream_send(run, &run->trigger, trigger, txn);
+  dfrt_stream_send(flow, &flow->trigger, trigger, txn);
 }
 
 void dfrt_domain_seal(dfrt_domain* domain) {
-  dfrt_run* run = domain->run;
+  dfrt_flow* flow = domain->flow;
   dfrt_txn* txn = domain->entering;
   const uint32_t end = DFRT_MARK_END | (txn->failure != NULL ? DFRT_MARK_FAILED : 0);
   domain->entering = NULL;
   for (dfrt_stream* stream = domain->streams; stream < domain->streams + domain->stream_count; stream++) {
-    if (!stream->has_ended && !run->is_stopping) dfrt_stream_send_marks(run, stream, end, 0, txn);
+    if (!stream->has_ended) dfrt_stream_send_marks(flow, stream, end, 0, txn);
     stream->has_ended = false;
   }
-  if (domain->has_trigger && !run->is_stopping) send_trigger(domain, txn, end);
-  if (!run->is_stopping) dfrt_txn_end_once(txn);
+  if (domain->has_trigger) send_trigger(domain, txn, end);
+  dfrt_txn_end_once(txn);
 }
 
 static void admit(dfrt_txn* txn) {
   dfrt_domain* domain = txn->domain;
-  const dfrt_run* run = domain->run;
   dfrt_list messages = txn->messages;
   txn->messages = (dfrt_list){0};
   if (domain->has_dropped_seg && messages.count > 0) {
@@ -93,11 +92,11 @@ static void admit(dfrt_txn* txn) {
     }
   }
   dfrt_domain_open(txn);
-  for (dflow_msg* msg; !run->is_stopping && (msg = dfrt_list_pop(&messages)) != NULL;) {
+  for (dflow_msg* msg; (msg = dfrt_list_pop(&messages)) != NULL;) {
     dfrt_domain_send(domain, msg->output, msg);
   }
   dfrt_msg_release_all(&messages);
-  if (!run->is_stopping) dfrt_domain_seal(domain);
+  dfrt_domain_seal(domain);
 }
 
 // A caller on another core has written them, and each line of theirs would stall us for as long as a quick
@@ -129,7 +128,7 @@ static bool admit_waiting(dfrt_domain* domain) {
 // The transaction that must make way for the newest, which may be the newest itself; or NULL.
 static dfrt_txn* choose_victim(dfrt_domain* domain, dfrt_txn* newest) {
   if (policy_of(domain) == DFRT_DROP_NEWEST) return newest;
-  const bool is_over = domain->waiting.count > domain->run->graph->output_depth;
+  const bool is_over = domain->waiting.count > domain->flow->graph->output_depth;
   DFRT_EACH(dfrt_txn, txn, &domain->waiting) {
     if (txn == newest || txn->is_patient) continue;
     if (policy_of(domain) == DFRT_DROP_OLDEST) return is_over ? txn : NULL;
@@ -191,7 +190,7 @@ bool dfrt_domain_advance(dfrt_domain* domain) {
   if (domain->has_ended) return false;
   bool has_moved = admit_waiting(domain);
   if (domain->cross_join != NULL) has_moved |= dfrt_cross_join_advance(domain->cross_join);
-  if (domain->entering != NULL || domain->run->is_stopping) return has_moved;
+  if (domain->entering != NULL || domain->flow->is_stopping) return has_moved;
   if (domain->is_exhausted && domain->waiting.count + domain->open.count == 0) {
     close_further(domain);
     return true;

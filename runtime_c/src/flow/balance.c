@@ -1,7 +1,7 @@
 // Which replica gets a task, and the labels that a scatter or gather node gives its outputs to decide that.
 #include <inttypes.h>
 
-#include "internal.h"
+#include "flow/upward.h"
 
 // A route label is 1 more than a point on a line of this length, along which positions lie by their weight.
 // Each replica takes an equal stretch, so the labels balance any number of them.
@@ -25,8 +25,8 @@ dfrt_replica* dfrt_choose_replica(const dfrt_stage* stage, const dfrt_task* task
              : NULL;
 }
 
-static bool check(dfrt_replica* replica, const dflow_balance* balance) {
-  const dfrt_balance role = replica->desc->balance;
+static bool check(dfrt_task* task, const dflow_balance* balance) {
+  const dfrt_balance role = task->replica->desc->balance;
   const char* problem = NULL;
   if (role != DFRT_BALANCE_SCATTER && role != DFRT_BALANCE_GATHER) {
     problem = "only a node with balance=\"scatter\" or \"gather\" may give its outputs positions";
@@ -42,7 +42,7 @@ static bool check(dfrt_replica* replica, const dflow_balance* balance) {
              balance->column >= balance->columns) {
     problem = "a position lies outside the rows and columns of its weights";
   }
-  if (problem != NULL) dfrt_replica_fail(replica, DFLOW_E_OPTION, problem, NULL);
+  if (problem != NULL) dfrt_fault_set(&task->fault, DFLOW_E_OPTION, problem, NULL);
   return problem == NULL;
 }
 
@@ -52,8 +52,8 @@ static int32_t unit_of(const dflow_balance* balance, int32_t cell) {
   return balance->affinity == DFLOW_AFFINITY_ROW ? cell / balance->columns : cell % balance->columns;
 }
 
-bool dfrt_apply_balance(dfrt_replica* replica, dflow_msg* msg, const dflow_balance* balance) {
-  if (!check(replica, balance)) return false;
+bool dfrt_apply_balance(dfrt_task* task, dflow_msg* msg, const dflow_balance* balance) {
+  if (!check(task, balance)) return false;
   const int32_t cells = balance->rows * balance->columns,
                 position = balance->row * balance->columns + balance->column;
   const int32_t unit = unit_of(balance, position);
@@ -62,7 +62,7 @@ bool dfrt_apply_balance(dfrt_replica* replica, dflow_msg* msg, const dflow_balan
   for (int32_t cell = 0; balance->weights != NULL && cell < cells; cell++) {
     const double weight = balance->weights[cell];
     if (weight < 0) {
-      dfrt_replica_fail(replica, DFLOW_E_OPTION, "a weight is negative", NULL);
+      dfrt_fault_set(&task->fault, DFLOW_E_OPTION, "a weight is negative", NULL);
       return false;
     }
     total += weight;

@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "internal.h"
+#include "flow/upward.h"
 
 static bool are_stackable(const dflow_msg* first, const dflow_msg* second) {
   const dflow_payload *a = &first->payload, *b = &second->payload;
@@ -44,7 +44,7 @@ static bool has_input_stopped(const dfrt_stage* stage) {
 bool dfrt_batch_is_ready(const dfrt_stage* stage, const dfrt_replica* replica) {
   const dfrt_task* first = dfrt_stage_next_task(stage, replica);
   return first != NULL &&
-         (first->is_alone || stage->is_gated || first->linger_until <= stage->run->clock ||
+         (first->is_alone || stage->is_gated || first->linger_until <= stage->flow->timers.clock ||
           stage->tasks.count >= stage->max_tasks || is_full(first, replica) || has_input_stopped(stage));
 }
 
@@ -71,7 +71,7 @@ dfrt_task* dfrt_batch_collect(dfrt_stage* stage, dfrt_replica* replica) {
 }
 
 static dflow_msg* pack_list(const dfrt_task* batch, uint32_t input) {
-  dfrt_pool* pool = batch->stage->run->pool;
+  dfrt_pool* pool = batch->stage->flow->pool;
   dflow_msg* list = dfrt_msg_create_list(pool, batch->member_count);
   size_t index = 0;
   for (dfrt_task* member = batch->next_member; member != NULL && list != NULL; member = member->next_member) {
@@ -86,12 +86,12 @@ dflow_msg* dfrt_batch_stack(dfrt_replica* replica, dflow_msg* list) {
   const uint64_t size = first->payload.size;
   int64_t shape[DFLOW_MAX_RANK] = {(int64_t)count};
   memcpy(shape + 1, first->shape, (size_t)first->payload.rank * sizeof *shape);
-  dflow_msg* stack = dfrt_msg_alloc_like(replica->run->pool, first, first->payload.rank + 1, shape);
+  dflow_msg* stack = dfrt_msg_alloc_like(replica->flow->pool, first, first->payload.rank + 1, shape);
   for (size_t index = 0; stack != NULL && index < count; index++)
     memcpy((char*)dfrt_buffer_bytes(stack->buffer) + index * size, dfrt_msg_item(list, index)->payload.data,
            size);
   if (stack != NULL) {
-    dfrt_count_copy(stack->pool, replica, stack->payload.size);
+    dfrt_count_copy(stack->pool, &replica->timings->copies, stack->payload.size);
     dfrt_msg_inherit(stack, &first->meta, first->extras);
   }
   dfrt_msg_release(list);
@@ -116,19 +116,19 @@ bool dfrt_batch_pack(dfrt_task* batch) {
     } else if (first->payload.type == DFLOW_MSG_TENSOR && first->payload.rank < DFLOW_MAX_RANK) {
       batch->arguments[input] = pack_tensor(batch, input);
     } else if (first->payload.type == DFLOW_MSG_TENSOR) {
-      dfrt_replica_failf(batch->replica, DFLOW_E_TYPE,
-                         "input %u has rank %d, and so no room for another axis", input, DFLOW_MAX_RANK);
+      dfrt_fault_setf(&batch->fault, DFLOW_E_TYPE, "input %u has rank %d, and so no room for another axis",
+                      input, DFLOW_MAX_RANK);
       return false;
     } else {
-      dfrt_replica_failf(
-          batch->replica, DFLOW_E_TYPE,
+      dfrt_fault_setf(
+          &batch->fault, DFLOW_E_TYPE,
           "input %u is not an array that can be stacked; annotate its parameter list[...] to get a list",
           input);
       return false;
     }
     if (batch->arguments[input] == NULL) {
-      dfrt_replica_failf(batch->replica, DFLOW_E_MEMORY, "memory_limit leaves no room for a batch of %u",
-                         batch->member_count);
+      dfrt_fault_setf(&batch->fault, DFLOW_E_MEMORY, "memory_limit leaves no room for a batch of %u",
+                      batch->member_count);
       return false;
     }
     dfrt_msg_inherit(batch->arguments[input], &first->meta, first->extras);
@@ -154,24 +154,24 @@ static int64_t length_of(const dflow_msg* whole) {
   return whole->payload.type == DFLOW_MSG_TENSOR && whole->payload.rank > 0 ? whole->shape[0] : -1;
 }
 
-bool dfrt_batch_check_kinds(const dfrt_task* batch) {
+bool dfrt_batch_check_kinds(dfrt_task* batch) {
   for (uint32_t output = 0; output < batch->stage->desc->output_count; output++) {
     const dfrt_list* staged = &batch->staged[output];
     const dflow_msg* whole = dfrt_list_first(staged);
     if (whole == NULL || (staged->count == 1 && length_of(whole) >= 0)) continue;
-    dfrt_replica_failf(batch->replica, DFLOW_E_UDF_FAILED,
-                       "the result of a batch must be one array or list, with an item for each member%s",
-                       whole->payload.type == DFLOW_MSG_NONE ? "\nhint: annotate a sink with -> None" : "");
+    dfrt_fault_setf(&batch->fault, DFLOW_E_UDF_FAILED,
+                    "the result of a batch must be one array or list, with an item for each member%s",
+                    whole->payload.type == DFLOW_MSG_NONE ? "\nhint: annotate a sink with -> None" : "");
     return false;
   }
   return true;
 }
 
-static bool check_length(const dfrt_task* batch, const dfrt_list* staged) {
+static bool check_length(dfrt_task* batch, const dfrt_list* staged) {
   const int64_t length = length_of(dfrt_list_first(staged));
   if (length != batch->member_count) {
-    dfrt_replica_failf(batch->replica, DFLOW_E_UDF_FAILED, "it gave %" PRId64 " results for a batch of %u",
-                       length, batch->member_count);
+    dfrt_fault_setf(&batch->fault, DFLOW_E_UDF_FAILED, "it gave %" PRId64 " results for a batch of %u",
+                    length, batch->member_count);
   }
   return length == batch->member_count;
 }
@@ -183,9 +183,9 @@ bool dfrt_batch_split(dfrt_task* batch) {
     if (!check_length(batch, staged)) return false;
     uint32_t index = 0;
     for (dfrt_task* member = batch->next_member; member != NULL; member = member->next_member) {
-      dflow_msg* part = slice(batch->stage->run->pool, dfrt_list_first(staged), index++);
+      dflow_msg* part = slice(batch->stage->flow->pool, dfrt_list_first(staged), index++);
       if (part == NULL) {
-        dfrt_replica_fail(batch->replica, DFLOW_E_MEMORY, "there is no memory for its output", NULL);
+        dfrt_fault_set(&batch->fault, DFLOW_E_MEMORY, "there is no memory for its output", NULL);
         return false;
       }
       if (part->marks & DFRT_MARK_SKIP) {

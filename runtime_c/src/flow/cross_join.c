@@ -5,7 +5,7 @@
 // new transaction holds the ones that it was made from, which finish, or fail, with it.
 #include <stdlib.h>
 
-#include "internal.h"
+#include "flow/upward.h"
 
 #define FIRST_BUCKET_BITS 6
 
@@ -93,27 +93,27 @@ static bool begin_merging(dfrt_cross_join* cross_join) {
   }
   if (oldest == NULL || !dfrt_domain_has_room(&stage->own_domain)) return false;
   if (is_empty_marker(oldest)) {
-    discard(dfrt_edge_pop(stage->run, &cross_join->sides[cross_join->merging].edge));
+    discard(dfrt_edge_pop(stage->flow, &cross_join->sides[cross_join->merging].edge));
     return true;
   }
-  dfrt_txn** parents = dfrt_need(stage->run, malloc(sizeof *parents));
+  dfrt_txn** parents = dfrt_need(stage->flow, malloc(sizeof *parents));
   if (parents == NULL) return false;
   *parents = oldest->txn;
   dfrt_txn* child = create_child(stage, parents, 1, oldest);
   if (child == NULL) return false;
   oldest->txn->holds++;
   dfrt_domain_open(child);
-  for (uint32_t index = 0; index < stage->input_count && !stage->run->is_stopping; index++) {
+  for (uint32_t index = 0; index < stage->input_count; index++) {
     if (index == cross_join->merging) continue;
     stage->own_domain.streams[index].has_ended = true;
-    dfrt_stream_send_marks(stage->run, &stage->own_domain.streams[index], DFRT_MARK_END, 0, child);
+    dfrt_stream_send_marks(stage->flow, &stage->own_domain.streams[index], DFRT_MARK_END, 0, child);
   }
   return true;
 }
 
 // A transaction's messages go through as they come. Those of other inputs wait for its end.
 static bool merge_once(dfrt_cross_join* cross_join) {
-  dfrt_run* run = cross_join->stage->run;
+  dfrt_flow* flow = cross_join->stage->flow;
   dfrt_domain* domain = &cross_join->stage->own_domain;
   if (domain->entering == NULL) return begin_merging(cross_join);
   dfrt_edge* edge = &cross_join->sides[cross_join->merging].edge;
@@ -123,14 +123,14 @@ static bool merge_once(dfrt_cross_join* cross_join) {
     dfrt_domain_seal(domain);
     return true;
   }
-  if (edge->queue.count == 0 || !dfrt_stream_has_room(run, &domain->streams[cross_join->merging]))
+  if (edge->queue.count == 0 || !dfrt_stream_has_room(flow, &domain->streams[cross_join->merging]))
     return false;
-  dflow_msg* msg = dfrt_edge_pop(run, edge);
+  dflow_msg* msg = dfrt_edge_pop(flow, edge);
   const bool is_end = msg->marks & DFRT_MARK_END;
   // The child has its own hold.
   if (is_end) dfrt_txn_release_hold(msg->txn, DFRT_FINISHED);
   dfrt_domain_send(domain, cross_join->merging, msg);
-  if (is_end && !run->is_stopping) dfrt_domain_seal(domain);
+  if (is_end) dfrt_domain_seal(domain);
   return true;
 }
 
@@ -186,7 +186,7 @@ static const dflow_msg* lead_of(const set* complete) {
 }
 
 static void fill_with_none(dfrt_stage* stage, set* partial, const dflow_msg* lead, uint32_t input) {
-  dflow_msg* none = dfrt_need(stage->run, dfrt_msg_create(stage->run->pool, DFLOW_MSG_NONE));
+  dflow_msg* none = dfrt_need(stage->flow, dfrt_msg_create(stage->flow->pool, DFLOW_MSG_NONE));
   if (none == NULL) return;
   dfrt_msg_inherit(none, &lead->meta, lead->extras);
   none->marks = DFRT_MARK_END;
@@ -211,8 +211,8 @@ static void release_set(dfrt_cross_join* cross_join, set* done, bool is_late) {
     }
   }
   stage->replicas->dropped += is_dropped;
-  if (is_dropped || stage->run->is_stopping) {
-    for (uint32_t index = 0; index < stage->input_count && !stage->run->is_stopping; index++) {
+  if (is_dropped) {
+    for (uint32_t index = 0; index < stage->input_count; index++) {
       if (done->parts[index] != NULL) dfrt_txn_release_hold(done->parts[index], DFRT_DROPPED);
     }
     free(done->parts);
@@ -250,7 +250,7 @@ static set* add_set(dfrt_cross_join* cross_join, set** link, uint64_t trans_id) 
   set* added = calloc(1, sizeof *added);
   if (added == NULL || (added->parts = calloc(stage->input_count, sizeof *added->parts)) == NULL) {
     free(added);
-    return dfrt_need(stage->run, NULL);
+    return dfrt_need(stage->flow, NULL);
   }
   added->trans_id = trans_id;
   added->deadline = desc->align_max_cache > 0 ? dfrt_deadline_in(desc->align_timeout) : DFRT_NEVER;
@@ -260,7 +260,7 @@ static set* add_set(dfrt_cross_join* cross_join, set** link, uint64_t trans_id) 
 
 static void read_side(dfrt_cross_join* cross_join, uint32_t input) {
   side* from = &cross_join->sides[input];
-  dflow_msg* msg = dfrt_edge_pop(cross_join->stage->run, &from->edge);
+  dflow_msg* msg = dfrt_edge_pop(cross_join->stage->flow, &from->edge);
   if (from->arriving.count == 0 && is_empty_marker(msg)) {
     discard(msg);
     return;
@@ -335,13 +335,13 @@ static bool read_least_filled(dfrt_cross_join* cross_join) {
 }
 
 static bool join_once(dfrt_cross_join* cross_join) {
-  dfrt_run* run = cross_join->stage->run;
+  dfrt_flow* flow = cross_join->stage->flow;
   if (cross_join->stage->own_domain.waiting.count > 0) return false;
   if (read_least_filled(cross_join)) return true;
   set* oldest = dfrt_list_first(&cross_join->sets);
   if (oldest == NULL) return false;
-  if (oldest->deadline > run->clock) {
-    dfrt_arm_timer(run, oldest->deadline);
+  if (oldest->deadline > flow->timers.clock) {
+    dfrt_stage_wake_by(cross_join->stage, oldest->deadline);
     return false;
   }
   release_set(cross_join, oldest, true);
@@ -359,17 +359,16 @@ static bool note_ended_inputs(dfrt_cross_join* cross_join) {
   for (set *each = dfrt_list_first(&cross_join->sets), *next; has_news && each != NULL; each = next) {
     next = (set*)each->link.next;
     if (first_awaited(cross_join, each) == UINT32_MAX) release_set(cross_join, each, false);
-    if (stage->run->is_stopping) break;
   }
   return has_news;
 }
 
 bool dfrt_cross_join_advance(dfrt_cross_join* cross_join) {
-  const dfrt_run* run = cross_join->stage->run;
+  const dfrt_flow* flow = cross_join->stage->flow;
   bool (*const once)(dfrt_cross_join*) = cross_join->stage->kind == DFRT_MERGE ? merge_once : join_once;
   bool has_moved = false;
-  while (!run->is_stopping && once(cross_join)) has_moved = true;
-  has_moved |= !run->is_stopping && note_ended_inputs(cross_join);
+  while (!flow->is_stopping && once(cross_join)) has_moved = true;
+  has_moved |= note_ended_inputs(cross_join);
   if (has_moved) dfrt_stage_note_activity(cross_join->stage);
   return has_moved;
 }

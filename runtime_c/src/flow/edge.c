@@ -1,10 +1,10 @@
 // Queues and backpressure. A reader is woken when its queue stops being empty, and a sender when the last of
 // its held messages has found room.
-#include "internal.h"
+#include "flow/upward.h"
 
-static bool has_room(const dfrt_run* run, const dfrt_edge* edge, const dflow_msg* msg) {
+static bool has_room(const dfrt_flow* flow, const dfrt_edge* edge, const dflow_msg* msg) {
   const dfrt_stage* reader = edge->reader;
-  if (reader == NULL) return dfrt_output_has_room(run, edge, msg);
+  if (reader == NULL) return dfrt_output_has_room(flow, edge, msg);
   if (edge->queue.count < dfrt_edge_capacity(edge)) return true;
   if (edge->leaves_domain || reader->input_count == 1 || dfrt_join_missing(reader) == NULL) return false;
   // One more than its cache holds is what makes an aligner give up.
@@ -40,12 +40,12 @@ static void count_arrival(dfrt_edge* edge, uint64_t queued) {
   if (queued > edge->most_queued) edge->most_queued = queued;
 }
 
-static void deliver(dfrt_run* run, dfrt_edge* edge, dflow_msg* msg) {
+static void deliver(dfrt_flow* flow, dfrt_edge* edge, dflow_msg* msg) {
   dfrt_stage* reader = edge->reader;
   // A result that goes to its caller is in no queue.
   count_arrival(edge, edge->queue.count + (reader != NULL || msg->txn->delivery == DFRT_PULLED));
   if (reader == NULL) {
-    dfrt_output_receive(run, edge, msg);
+    dfrt_output_receive(flow, edge, msg);
   } else if (edge->leaves_domain) {
     deliver_across(edge, msg);
   } else {
@@ -60,26 +60,26 @@ static void deliver(dfrt_run* run, dfrt_edge* edge, dflow_msg* msg) {
 }
 
 // When memory is short, a queue of large messages holds one, so that their sender waits and does not fail.
-static bool must_save_memory(dfrt_run* run, const dfrt_edge* edge, const dflow_msg* msg) {
+static bool must_save_memory(dfrt_flow* flow, const dfrt_edge* edge, const dflow_msg* msg) {
   if (msg->payload.size <= DFRT_INLINE_BYTES || edge->leaves_domain) return false;
   // A caller waits for memory itself, and may push several inputs before it pulls their results.
   const bool is_from_caller = edge->stream->domain->origin == NULL;
   const bool may_wait = edge->reader == NULL ? !is_from_caller || (msg->marks & DFRT_MARK_ITEM)
                                              : (!is_from_caller || edge->stream->sender != NULL) &&
                                                    edge->reader->replicas->desc->align_max_cache == 0;
-  return may_wait && dfrt_is_crowded(run, 0);
+  return may_wait && dfrt_flow_is_crowded(flow, 0);
 }
 
-static void send(dfrt_run* run, dfrt_edge* edge, dflow_msg* msg) {
+static void send(dfrt_flow* flow, dfrt_edge* edge, dflow_msg* msg) {
   dfrt_stage* sender = edge->stream->sender;
-  if (edge->held.count == 0) edge->is_tight = must_save_memory(run, edge, msg);
+  if (edge->held.count == 0) edge->is_tight = must_save_memory(flow, edge, msg);
   if (edge->skipped_txns > 0) {
     if (msg->marks & DFRT_MARK_END) edge->skipped_txns--;
     edge->dropped += !(msg->marks & DFRT_MARK_EMPTY);
     dfrt_msg_release(msg);
-  } else if (sender == NULL || (edge->held.count == 0 && has_room(run, edge, msg))) {
+  } else if (sender == NULL || (edge->held.count == 0 && has_room(flow, edge, msg))) {
     // Only stages are held up: an order asks for room before it sends.
-    deliver(run, edge, msg);
+    deliver(flow, edge, msg);
   } else {
     if (edge->held.count == 0) edge->held_since = dfrt_coarse_now();
     dfrt_list_append(&edge->held, msg);
@@ -103,47 +103,47 @@ void dfrt_edge_count_passage(dfrt_edge* edge, const dflow_msg* msg) {
   count_arrival(edge, 1);
 }
 
-DFRT_NOINLINE void dfrt_stream_send(dfrt_run* run, dfrt_stream* stream, dflow_msg* msg, dfrt_txn* txn) {
+DFRT_NOINLINE void dfrt_stream_send(dfrt_flow* flow, dfrt_stream* stream, dflow_msg* msg, dfrt_txn* txn) {
   if (!(msg->marks & DFRT_MARK_EMPTY)) count(stream, msg);
-  if (run->tap.is_open && !run->is_stopping) dfrt_tap_copy(run, stream, msg, txn);
-  for (dfrt_edge* edge = stream->edges; edge != NULL && !run->is_stopping; edge = edge->next_edge) {
+  if (flow->tap.is_open) dfrt_tap_copy(flow, stream, msg, txn);
+  for (dfrt_edge* edge = stream->edges; edge != NULL; edge = edge->next_edge) {
     if (edge->next_edge == NULL) {
       msg->txn = txn;
-      send(run, edge, msg);
+      send(flow, edge, msg);
       return;
     }
     msg->is_shared = true;
-    dflow_msg* clone = dfrt_need(run, dfrt_msg_clone(run->pool, msg));
+    dflow_msg* clone = dfrt_need(flow, dfrt_msg_clone(flow->pool, msg));
     if (clone == NULL) break;
     clone->txn = txn;
-    send(run, edge, clone);
+    send(flow, edge, clone);
   }
   dfrt_msg_release(msg);
 }
 
-void dfrt_stream_send_marks(dfrt_run* run, dfrt_stream* stream, uint32_t marks, uint32_t label,
+void dfrt_stream_send_marks(dfrt_flow* flow, dfrt_stream* stream, uint32_t marks, uint32_t label,
                             dfrt_txn* txn) {
-  const bool is_read = stream->edges != NULL || run->tap.is_open;
-  dflow_msg* msg = is_read ? dfrt_need(run, dfrt_msg_create(run->pool, DFLOW_MSG_NONE)) : NULL;
+  const bool is_read = stream->edges != NULL || flow->tap.is_open;
+  dflow_msg* msg = is_read ? dfrt_need(flow, dfrt_msg_create(flow->pool, DFLOW_MSG_NONE)) : NULL;
   if (msg == NULL) return;
   msg->marks = marks | DFRT_MARK_EMPTY;
   msg->meta.data_label = label;
-  dfrt_stream_send(run, stream, msg, txn);
+  dfrt_stream_send(flow, stream, msg, txn);
 }
 
-bool dfrt_stream_has_room(const dfrt_run* run, const dfrt_stream* stream) {
+bool dfrt_stream_has_room(const dfrt_flow* flow, const dfrt_stream* stream) {
   for (const dfrt_edge* edge = stream->edges; edge != NULL; edge = edge->next_edge) {
-    if (!has_room(run, edge, NULL)) return false;
+    if (!has_room(flow, edge, NULL)) return false;
   }
   return true;
 }
 
-bool dfrt_edge_republish(dfrt_run* run, dfrt_edge* edge) {
+bool dfrt_edge_republish(dfrt_flow* flow, dfrt_edge* edge) {
   bool has_moved = false;
-  while (edge->held.count > 0 && has_room(run, edge, dfrt_list_first(&edge->held))) {
+  while (edge->held.count > 0 && has_room(flow, edge, dfrt_list_first(&edge->held))) {
     has_moved = true;
     edge->stream->sender->held_count--;
-    deliver(run, edge, dfrt_list_pop(&edge->held));
+    deliver(flow, edge, dfrt_list_pop(&edge->held));
   }
   if (has_moved) {
     const int64_t now = dfrt_coarse_now();
@@ -160,7 +160,7 @@ bool dfrt_edge_republish(dfrt_run* run, dfrt_edge* edge) {
   return has_moved;
 }
 
-dflow_msg* dfrt_edge_pop(dfrt_run* run, dfrt_edge* edge) {
+dflow_msg* dfrt_edge_pop(dfrt_flow* flow, dfrt_edge* edge) {
   dflow_msg* msg = dfrt_list_pop(&edge->queue);
   if (edge->data_count > 0 && !(msg->marks & DFRT_MARK_EMPTY)) edge->data_count--;
   const dflow_msg* next = dfrt_list_first(&edge->queue);
@@ -169,7 +169,7 @@ dflow_msg* dfrt_edge_pop(dfrt_run* run, dfrt_edge* edge) {
     dfrt_prefetch(next->txn, sizeof(dfrt_txn));
     dfrt_prefetch(next->link.next, DFRT_MSG_HOT_BYTES);
   }
-  if (edge->held.count > 0) dfrt_edge_republish(run, edge);
+  if (edge->held.count > 0) dfrt_edge_republish(flow, edge);
   return msg;
 }
 

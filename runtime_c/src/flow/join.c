@@ -5,7 +5,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#include "internal.h"
+#include "flow/upward.h"
 
 static dflow_msg* head_of(const dfrt_input* input) {
   return input->has_ended ? NULL : dfrt_list_first(&input->edge.queue);
@@ -47,8 +47,8 @@ int64_t dfrt_join_deadline(const dfrt_stage* stage) {
 bool dfrt_join_is_ready(const dfrt_stage* stage) {
   if (dfrt_join_missing(stage) == NULL) return true;
   // A window's time may come between two items, where no carrier can reach it.
-  if (stage->kind == DFRT_WINDOW) return stage->txn != NULL && stage->flush_at <= stage->run->clock;
-  return may_give_up(stage) && dfrt_join_deadline(stage) <= stage->run->clock;
+  if (stage->kind == DFRT_WINDOW) return stage->txn != NULL && stage->flush_at <= stage->flow->timers.clock;
+  return may_give_up(stage) && dfrt_join_deadline(stage) <= stage->flow->timers.clock;
 }
 
 static uint32_t count_open_inputs(const dfrt_stage* stage, bool only_empty) {
@@ -71,7 +71,7 @@ static void give_up(dfrt_stage* stage) {
 static void fail_transaction(dfrt_stage* stage, dflow_code code, const char* message) {
   stage->has_failed = true;
   dfrt_failure* failure =
-      dfrt_need(stage->run, dfrt_failure_create(code, stage->replicas->index, message, NULL));
+      dfrt_need(stage->flow, dfrt_failure_create(code, stage->replicas->index, message, NULL));
   if (failure == NULL) return;
   failure->has_trans_id = true;
   failure->trans_id = stage->txn->meta.trans_id;
@@ -79,7 +79,7 @@ static void fail_transaction(dfrt_stage* stage, dflow_code code, const char* mes
 }
 
 static dflow_msg* pop(dfrt_stage* stage, dfrt_input* input) {
-  dflow_msg* msg = dfrt_edge_pop(stage->run, &input->edge);
+  dflow_msg* msg = dfrt_edge_pop(stage->flow, &input->edge);
   if (msg->marks & DFRT_MARK_END) input->has_ended = true;
   if (msg->marks & DFRT_MARK_FAILED) stage->has_failed = true;
   if (!(msg->marks & DFRT_MARK_EMPTY)) return msg;
@@ -116,9 +116,9 @@ static dflow_msg* take_item(dfrt_stage* stage, dfrt_input* input, uint32_t label
 }
 
 // A header of its own for each item's call, so that one call's changes to it do not reach the next.
-static dflow_msg* reuse_whole(dfrt_run* run, dflow_msg* whole) {
-  if (whole->reuse == NULL && (whole->reuse = dfrt_need(run, dfrt_reuse_create(0))) == NULL) return NULL;
-  dflow_msg* argument = dfrt_need(run, dfrt_msg_clone(run->pool, whole));
+static dflow_msg* reuse_whole(dfrt_flow* flow, dflow_msg* whole) {
+  if (whole->reuse == NULL && (whole->reuse = dfrt_need(flow, dfrt_reuse_create(0))) == NULL) return NULL;
+  dflow_msg* argument = dfrt_need(flow, dfrt_msg_clone(flow->pool, whole));
   if (argument == NULL) return NULL;
   argument->is_shared = true;
   argument->reuse = dfrt_reuse_retain(whole->reuse);
@@ -126,25 +126,25 @@ static dflow_msg* reuse_whole(dfrt_run* run, dflow_msg* whole) {
 }
 
 static bool prepare_join(dfrt_stage* stage, dfrt_task* task, bool is_late) {
-  dfrt_run* run = stage->run;
+  dfrt_flow* flow = stage->flow;
   const bool fills_gaps = is_late && !stage->replicas->desc->align_drops;
   if (stage->has_seen_items && !task->is_for_item) return false;
   stage->has_seen_items = task->is_for_item;
 
   bool is_complete = true;
-  for (uint32_t index = 0; index < stage->input_count && !run->is_stopping; index++) {
+  for (uint32_t index = 0; index < stage->input_count; index++) {
     dfrt_input* input = &stage->inputs[index];
     dflow_msg* argument;
     if (input->whole == NULL) {
       argument = take_item(stage, input, task->label);
     } else if (task->is_for_item) {
-      argument = reuse_whole(run, input->whole);
+      argument = reuse_whole(flow, input->whole);
     } else {
       argument = take_whole(input);
     }
     if (task->lead == NULL) task->lead = argument;
     if (argument == NULL && (input->is_optional || fills_gaps)) {
-      argument = dfrt_need(run, dfrt_msg_create(run->pool, DFLOW_MSG_NONE));
+      argument = dfrt_need(flow, dfrt_msg_create(flow->pool, DFLOW_MSG_NONE));
     }
     task->arguments[index] = argument;
     is_complete &= argument != NULL;
@@ -155,7 +155,7 @@ static bool prepare_join(dfrt_stage* stage, dfrt_task* task, bool is_late) {
     return false;
   }
   if (is_late && task->is_for_item) stage->first_wanted_label = task->label + 1;
-  if (!is_late || fills_gaps || task->lead == NULL || stage->has_failed || run->is_stopping) {
+  if (!is_late || fills_gaps || task->lead == NULL || stage->has_failed) {
     return is_complete && task->lead != NULL;
   }
   stage->replicas->dropped++;
@@ -176,31 +176,30 @@ static void prepare_merge(dfrt_stage* stage, dfrt_task* task) {
 
 // No waiting frees what a gather holds, so its transaction fails once that alone passes the memory limit.
 static void gather_item(dfrt_stage* stage, dflow_msg* item) {
-  dfrt_run* run = stage->run;
-  const uint64_t limit = run->graph->memory_limit;
+  dfrt_flow* flow = stage->flow;
+  const uint64_t limit = flow->graph->memory_limit;
   if (item->buffer != NULL && dfrt_buffer_has(item->buffer, DFRT_BUFFER_CHARGED))
     stage->gathered_bytes += item->payload.size;
   dfrt_list_append(&stage->gathered, item);
   if (!stage->has_failed && stage->gathered_bytes > limit && stage->gathered.count > 1 &&
-      dfrt_pool_read_stats(run->pool).used_bytes > limit) {
+      dfrt_pool_read_stats(flow->pool).used_bytes > limit) {
     char message[160];
     snprintf(message, sizeof message, "%zu items have passed the memory_limit of %" PRIu64 " bytes",
              stage->gathered.count, limit);
     stage->replicas->errors++;
     fail_transaction(stage, DFLOW_E_MEMORY, message);
   }
-  if (stage->has_failed && !run->is_stopping) dfrt_msg_release_all(&stage->gathered);
+  if (stage->has_failed) dfrt_msg_release_all(&stage->gathered);
 }
 
 static void prepare_gather(dfrt_stage* stage, dfrt_task* task) {
-  dfrt_run* run = stage->run;
+  dfrt_flow* flow = stage->flow;
   dfrt_input* input = stage->inputs;
   if (input->whole != NULL) dfrt_list_append(&stage->gathered, take_whole(input));
   while (head_of(input) != NULL) {
     dflow_msg* item = pop(stage, input);
     if (item != NULL) gather_item(stage, item);
   }
-  if (run->is_stopping) return;
   task->is_for_item = false;
   task->label = 0;
   const dfrt_txn* txn = stage->txn;
@@ -208,7 +207,7 @@ static void prepare_gather(dfrt_stage* stage, dfrt_task* task) {
   if (!input->has_ended || stage->has_failed || txn->is_cancelled || (txn->is_flush_marker && first == NULL))
     return;
 
-  dflow_msg* list = dfrt_need(run, dfrt_msg_create_list(run->pool, stage->gathered.count));
+  dflow_msg* list = dfrt_need(flow, dfrt_msg_create_list(flow->pool, stage->gathered.count));
   if (list == NULL) return;
   dfrt_msg_inherit(list, first != NULL ? &first->meta : &txn->meta,
                    first != NULL ? first->extras : txn->extras);

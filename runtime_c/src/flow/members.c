@@ -3,19 +3,19 @@
 // A batch's lead is a list with one message for each member, which has that member's metadata and no data. To
 // fail one member, the call sets that message's ret_code to a dfrt_member_fault, and its annex to the
 // exception. Both travel with a message, so an executor only has to send the list back.
-#include "internal.h"
+#include "flow/upward.h"
 
 bool dfrt_members_create(dfrt_task* batch) {
   // C++ on a thread can ask nothing about them.
   if (!batch->replica->factory->is_python && batch->replica->channel == NULL) return true;
-  dfrt_pool* pool = batch->stage->run->pool;
+  dfrt_pool* pool = batch->stage->flow->pool;
   dflow_msg* members = dfrt_msg_create_list(pool, batch->member_count);
   size_t index = 0;
   for (dfrt_task* member = batch->next_member; member != NULL; member = member->next_member) {
     dflow_msg* item = members != NULL ? dfrt_msg_create(pool, DFLOW_MSG_NONE) : NULL;
     if (item == NULL) {
       dfrt_msg_release(members);
-      dfrt_replica_fail(batch->replica, DFLOW_E_MEMORY, "memory_limit leaves no room for its batch", NULL);
+      dfrt_fault_set(&batch->fault, DFLOW_E_MEMORY, "memory_limit leaves no room for its batch", NULL);
       return false;
     }
     dfrt_msg_inherit(item, &member->lead->meta, member->lead->extras);
@@ -38,8 +38,8 @@ void dfrt_call_fail_member(dflow_call* call, size_t index, dfrt_member_fault fau
   dflow_msg* item = dfrt_msg_item(call->own_lead, index);
   if (item->meta.ret_code == 0) {
     item->meta.ret_code = (int32_t)fault;
-    item->annex = call->stage->run->is_in_executor
-                      ? dfrt_get_interpreter()->pack_cause(call->replica, step_of(fault), cause)
+    item->annex = call->stage->flow->is_in_executor
+                      ? dfrt_the_interpreter->pack_cause(call->replica, step_of(fault), cause)
                       : dfrt_buffer_retain(cause);
   }
   dfrt_buffer_release(cause);
@@ -67,7 +67,7 @@ void dfrt_members_adopt(dfrt_task* batch, dflow_msg* members) {
 static void fail_member(const dfrt_task* batch, dfrt_task* member, dflow_code code, const char* message,
                         dfrt_buffer* cause) {
   dfrt_failure* failure =
-      dfrt_need(batch->stage->run,
+      dfrt_need(batch->stage->flow,
                 dfrt_failure_create(code, batch->replica->index, message, dfrt_buffer_retain(cause)));
   if (failure == NULL) return;
   failure->has_trans_id = true;
@@ -86,7 +86,7 @@ static void call_again(dfrt_task* member, bool is_alone) {
 }
 
 void dfrt_members_conclude(dfrt_task* batch, dfrt_failure* failure, bool may_retry) {
-  dfrt_run* run = batch->stage->run;
+  dfrt_flow* flow = batch->stage->flow;
   const dflow_msg* members = dfrt_call_members(batch);
   // Then the UDF was never called, and the other members lose nothing by going on without the bad ones.
   const bool was_refused = failure != NULL && count_faults(batch, true) > 0;
@@ -95,7 +95,7 @@ void dfrt_members_conclude(dfrt_task* batch, dfrt_failure* failure, bool may_ret
                           failure->code != DFLOW_E_EXECUTOR_DIED;
   if (is_retried) {
     failure->has_trans_id = false;
-    dfrt_post_failure(run, DFRT_EVENT_RETRY, dfrt_failure_retain(failure));
+    dfrt_post_failure(flow, DFRT_EVENT_RETRY, dfrt_failure_retain(failure));
   }
   size_t index = 0;
   for (dfrt_task* member = batch->next_member; member != NULL; member = member->next_member) {
@@ -110,7 +110,6 @@ void dfrt_members_conclude(dfrt_task* batch, dfrt_failure* failure, bool may_ret
     } else if (failure != NULL) {
       fail_member(batch, member, failure->code, failure->message, failure->cause);
     }
-    if (run->is_stopping) return;
     dfrt_task_commit(member);
     dfrt_task_finish(member);
   }

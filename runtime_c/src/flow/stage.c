@@ -1,6 +1,6 @@
 // A stage cuts tasks from its queues in order, lets its replicas run them in any order, and sends their
 // outputs in order again. That one list is behind replicas, batches and generators alike.
-#include "internal.h"
+#include "flow/upward.h"
 
 bool dfrt_stage_can_prepare(const dfrt_stage* stage) {
   return stage->tasks.count < stage->max_tasks && dfrt_join_is_ready(stage) &&
@@ -31,7 +31,7 @@ static bool prepare_flush(dfrt_stage* stage, dfrt_task* task, bool has_call) {
 }
 
 void dfrt_stage_prepare(dfrt_stage* stage) {
-  dfrt_run* run = stage->run;
+  dfrt_flow* flow = stage->flow;
   dfrt_task* task = dfrt_task_create(stage);
   if (task == NULL) return;
   dfrt_list_append(&stage->tasks, task);
@@ -39,14 +39,14 @@ void dfrt_stage_prepare(dfrt_stage* stage) {
   dfrt_stage_set_activity(stage, DFRT_WORKS);
   task->argument_count = stage->desc->input_count;
   bool has_call = dfrt_join_prepare(stage, task);
-  if (stage->kind == DFRT_WINDOW && !run->is_stopping) has_call = prepare_flush(stage, task, has_call);
+  if (stage->kind == DFRT_WINDOW) has_call = prepare_flush(stage, task, has_call);
   if (task->is_last) dfrt_join_reset(stage);
-  if (run->is_stopping) return;
+  if (flow->is_stopping) return;
   if (task->is_last) stage->last_sequence = task->txn->sequence;
 
   // A join that is starved now takes more of its oldest transaction than its queues hold.
   for (uint32_t index = 0; stage->input_count > 1 && index < stage->input_count; index++) {
-    if (stage->inputs[index].edge.held.count > 0) dfrt_edge_republish(run, &stage->inputs[index].edge);
+    if (stage->inputs[index].edge.held.count > 0) dfrt_edge_republish(flow, &stage->inputs[index].edge);
   }
   if (!has_call) {
     dfrt_task_finish(task);
@@ -62,7 +62,7 @@ void dfrt_stage_prepare(dfrt_stage* stage) {
   const dfrt_node_desc* desc = stage->replicas->desc;
   if (desc->batch_size > 0 && desc->batch_timeout != 0) {
     task->linger_until = dfrt_deadline_in(desc->batch_timeout);
-    dfrt_arm_timer(run, task->linger_until);
+    dfrt_stage_wake_by(stage, task->linger_until);
   }
   if (stage->replica_count > 1 && (task->replica = dfrt_choose_replica(stage, task)) != NULL)
     dfrt_schedule(task->replica);
@@ -109,12 +109,12 @@ static void label(const dfrt_task* task, dfrt_stream* stream, dfrt_list* ready) 
 
 static void publish_output(dfrt_task* task, dfrt_stream* stream, dfrt_list* ready) {
   dfrt_stage* stage = task->stage;
-  dfrt_run* run = stage->run;
+  dfrt_flow* flow = stage->flow;
   const bool is_end = task->phase == DFRT_DONE && task->is_last;
   const bool has_failed = task->has_failed || stage->failed_txn == task->txn;
   if (stage->failed_txn == task->txn && ready->count > 0) {
     dflow_msg* first = dfrt_list_first(ready);
-    if (first->hop != NULL) dfrt_hop_discard(run, first);
+    if (first->hop != NULL) dfrt_hop_discard(flow, first);
     dfrt_msg_release_all(ready);
   }
   if (ready->count > 0 && task->flush == DFLOW_FLUSH_ANY) task->txn->domain->has_flushed = true;
@@ -130,14 +130,14 @@ static void publish_output(dfrt_task* task, dfrt_stream* stream, dfrt_list* read
 
   const bool has_none = ready->count == 0;
   if (!has_none && is_end && !has_failed) ((dflow_msg*)ready->tail)->marks |= DFRT_MARK_END;
-  while (ready->count > 0) dfrt_stream_send(run, stream, dfrt_list_pop(ready), task->txn);
+  while (ready->count > 0) dfrt_stream_send(flow, stream, dfrt_list_pop(ready), task->txn);
   // A gap, so that a join below need not wait for the next item to learn that this one is not coming.
   const bool is_gap = has_none && task->is_for_item && !stage->desc->is_generator && !has_failed &&
                       stream->next_label <= task->label;
   const uint32_t marks =
       (is_gap ? DFRT_MARK_ITEM : 0) | (is_end && (has_none || has_failed) ? DFRT_MARK_END : 0);
   if (marks != 0)
-    dfrt_stream_send_marks(run, stream, marks | (has_failed ? DFRT_MARK_FAILED : 0), task->label, task->txn);
+    dfrt_stream_send_marks(flow, stream, marks | (has_failed ? DFRT_MARK_FAILED : 0), task->label, task->txn);
   if (is_end) {
     stream->next_label = 0;
     stream->is_relabelled = stream->has_items = false;
@@ -148,14 +148,13 @@ static void publish_output(dfrt_task* task, dfrt_stream* stream, dfrt_list* read
 }
 
 void dfrt_stage_publish(dfrt_stage* stage) {
-  dfrt_run* run = stage->run;
-  for (dfrt_task* task; !run->is_stopping && (task = dfrt_list_first(&stage->tasks)) != NULL;) {
+  for (dfrt_task* task; (task = dfrt_list_first(&stage->tasks)) != NULL;) {
     const bool is_done = task->phase == DFRT_DONE;
     if (!is_done && !stage->desc->is_generator) return;
-    for (uint32_t index = 0; index < stage->desc->output_count && !run->is_stopping; index++) {
+    for (uint32_t index = 0; index < stage->desc->output_count; index++) {
       publish_output(task, &stage->outputs[index], &task->ready[index]);
     }
-    if (!is_done || run->is_stopping) return;
+    if (!is_done) return;
 
     dfrt_txn* ended = task->is_last ? task->txn : NULL;
     if (task->has_failed || task->is_last) stage->failed_txn = task->is_last ? NULL : task->txn;
@@ -164,12 +163,39 @@ void dfrt_stage_publish(dfrt_stage* stage) {
   }
 }
 
+bool dfrt_stage_is_at_gate(const dfrt_stage* stage) {
+  if (stage->txn != NULL || dfrt_stage_expects_forwarded_calls(stage)) return false;
+  for (const dfrt_stage* other = stage->replicas->set->stages; other != NULL; other = other->next_of_node) {
+    const uint64_t begun = other->txn != NULL ? other->txn->sequence : other->last_sequence;
+    if (other->inputs->edge.stream->domain == stage->inputs->edge.stream->domain &&
+        begun > stage->last_sequence)
+      return false;
+  }
+  return true;
+}
+
+static void wake(dfrt_timer* timer) {
+  dfrt_stage* stage = DFRT_CONTAINER(dfrt_stage, timer, timer);
+  dfrt_stage_arm_timers(stage);
+  DFRT_EACH(dfrt_task, task, &stage->tasks) {
+    if (task->phase == DFRT_WAITING && task->linger_until > stage->flow->timers.clock)
+      dfrt_stage_wake_by(stage, task->linger_until);
+  }
+  for (uint32_t place = 0; place < stage->replica_count; place++) dfrt_schedule(&stage->replicas[place]);
+  dfrt_advance(stage->flow);
+}
+
+void dfrt_stage_wake_by(dfrt_stage* stage, int64_t deadline) {
+  if (!dfrt_timer_is_set(&stage->timer) || deadline < stage->timer.deadline)
+    dfrt_timer_set(&stage->flow->timers, &stage->timer, deadline, wake);
+}
+
 void dfrt_stage_arm_timers(dfrt_stage* stage) {
-  dfrt_run* run = stage->run;
+  dfrt_flow* flow = stage->flow;
   const int64_t give_up_at = dfrt_join_deadline(stage);
-  if (give_up_at > run->clock) dfrt_arm_timer(run, give_up_at);
-  if (stage->flush_at > run->clock) {
-    dfrt_arm_timer(run, stage->flush_at);
+  if (give_up_at > flow->timers.clock) dfrt_stage_wake_by(stage, give_up_at);
+  if (stage->flush_at > flow->timers.clock) {
+    dfrt_stage_wake_by(stage, stage->flush_at);
   } else if (!stage->has_asked_for_marker) {
     stage->has_asked_for_marker = stage->inputs->edge.stream->domain->wants_marker = true;
   }

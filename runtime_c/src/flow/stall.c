@@ -1,6 +1,6 @@
 // Whether an edge is empty because backpressure has stopped everything above it. Then to wait for it is
 // useless to a batch, and for a junction that is itself the cause, it would be to wait for ever.
-#include "internal.h"
+#include "flow/upward.h"
 
 // The edge that an order's origin is waiting on, or NULL.
 static const dfrt_edge* awaited_by_origin(const dfrt_domain* domain) {

@@ -1,7 +1,7 @@
 // A task's memory. Each stage recycles its own, which are all of one size.
 #include <stdlib.h>
 
-#include "internal.h"
+#include "flow/upward.h"
 
 dfrt_task* dfrt_task_create(dfrt_stage* stage) {
   const size_t output_count = stage->desc->output_count;
@@ -9,7 +9,7 @@ dfrt_task* dfrt_task_create(dfrt_stage* stage) {
   if (task == NULL) {
     const size_t size =
         sizeof *task + stage->input_count * sizeof(dflow_msg*) + 2 * output_count * sizeof(dfrt_list);
-    if ((task = dfrt_need(stage->run, calloc(1, size))) == NULL) return NULL;
+    if ((task = dfrt_need(stage->flow, calloc(1, size))) == NULL) return NULL;
   }
   // The arguments and the lists behind them were left empty.
   dfrt_list* lists = (dfrt_list*)(task->arguments + stage->input_count);
@@ -22,8 +22,8 @@ dfrt_task* dfrt_task_create(dfrt_stage* stage) {
 }
 
 bool dfrt_task_set_own_lead(dfrt_task* task, const dflow_meta* meta, dfrt_buffer* extras) {
-  dfrt_run* run = task->stage->run;
-  if (task->own_lead == NULL) task->own_lead = dfrt_need(run, dfrt_msg_create(run->pool, DFLOW_MSG_NONE));
+  dfrt_flow* flow = task->stage->flow;
+  if (task->own_lead == NULL) task->own_lead = dfrt_need(flow, dfrt_msg_create(flow->pool, DFLOW_MSG_NONE));
   if (task->own_lead == NULL) return false;
   dfrt_msg_inherit(task->own_lead, meta, extras);
   task->lead = task->own_lead;
@@ -68,5 +68,7 @@ void dfrt_task_free(dfrt_task* task) {
     dfrt_msg_release_all(&task->ready[index]);
   }
   dfrt_buffer_release(task->context);
+  dfrt_timer_cancel(&task->stage->flow->timers, &task->retry);
+  if (task->fault.code != DFLOW_OK) dfrt_fault_clear(&task->fault);
   dfrt_list_prepend(task->home, task);
 }

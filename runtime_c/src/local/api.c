@@ -1,28 +1,14 @@
 // The table of functions that every UDF library is handed. They are called without the run's lock.
+#include <stdio.h>
 #include <string.h>
 
-#include "internal.h"
-
-void* dfrt_replica_host(const dfrt_replica* replica) { return replica->desc->hosts[replica->place]; }
-void* dfrt_replica_models(const dfrt_replica* replica) { return replica->desc->models; }
-void* dfrt_replica_packer(const dfrt_replica* replica) { return replica->run->graph->packer; }
-dfrt_pool* dfrt_replica_pool(const dfrt_replica* replica) { return replica->run->pool; }
-const dflow_params* dfrt_replica_params(const dfrt_replica* replica) { return &replica->params; }
-void* dfrt_call_host(const dflow_call* call) { return call->stage->desc->hosts[call->replica->place]; }
-const dflow_msg* dfrt_call_lead(const dflow_call* call) { return call->lead; }
-uint32_t dfrt_call_input_count(const dflow_call* call) { return call->stage->desc->input_count; }
-void dfrt_call_set_status(dflow_call* call, int32_t status) { call->status = status; }
-dfrt_replica* dfrt_call_node(const dflow_call* call) { return call->replica; }
-
-void* dfrt_call_context(const dflow_call* call) {
-  return call->context != NULL ? call->context->owner : call->stage->run->graph->context;
-}
-
-const dflow_call* dfrt_call_next_member(const dflow_call* call) { return call->next_member; }
-
-dflow_msg* dfrt_call_argument(const dflow_call* call, uint32_t index) {
-  return index < call->argument_count ? call->arguments[index] : NULL;
-}
+#include "base/codes.h"
+#include "base/resources.h"
+#include "local/call_api.h"
+#include "local/hold.h"
+#include "local/interpreter.h"
+#include "local/replica.h"
+#include "sched/parallel_for.h"
 
 static const dflow_attr_value* attr(const dfrt_replica* replica, const char* name) {
   for (uint32_t index = 0; index < replica->desc->attr_count; index++) {
@@ -38,13 +24,13 @@ static void fail(dfrt_replica* replica, dflow_code code, const char* message) {
 
 static dflow_msg* alloc_tensor(dfrt_replica* replica, dflow_dtype dtype, int32_t rank, const int64_t* shape) {
   if (replica == NULL) replica = dfrt_current_node();
-  return replica != NULL ? dfrt_msg_alloc_tensor(replica->run->pool, dtype, rank, shape) : NULL;
+  return replica != NULL ? dfrt_msg_alloc_tensor(replica->flow->pool, dtype, rank, shape) : NULL;
 }
 
 static dflow_msg* wrap_tensor(dfrt_replica* replica, dflow_dtype dtype, int32_t rank, const int64_t* shape,
                               const dflow_foreign* memory) {
   if (replica == NULL) replica = dfrt_current_node();
-  return replica != NULL ? dfrt_msg_wrap_tensor(replica->run->pool, dtype, rank, shape, memory) : NULL;
+  return replica != NULL ? dfrt_msg_wrap_tensor(replica->flow->pool, dtype, rank, shape, memory) : NULL;
 }
 
 static dflow_msg* alloc_scalar(dfrt_replica* replica, dflow_dtype dtype) {
@@ -56,7 +42,7 @@ static dflow_msg* alloc_scalar(dfrt_replica* replica, dflow_dtype dtype) {
 static dflow_msg* alloc_raw(dfrt_replica* replica, int32_t type, uint64_t size) {
   if (replica == NULL) replica = dfrt_current_node();
   if (replica == NULL || (type != DFLOW_MSG_RAW && type < DFLOW_MSG_USER)) return NULL;
-  return dfrt_msg_alloc_raw(replica->run->pool, type, size);
+  return dfrt_msg_alloc_raw(replica->flow->pool, type, size);
 }
 
 static const dflow_payload* payload(const dflow_msg* msg) { return &msg->payload; }
@@ -107,18 +93,18 @@ static dflow_code set_output_at(dflow_call* call, uint32_t output, dflow_msg* ms
     return DFLOW_OK;
   }
   dflow_msg* staged =
-      msg->marks & DFRT_MARK_GIVEN ? dfrt_msg_retain(msg) : dfrt_msg_clone(replica->run->pool, msg);
+      msg->marks & DFRT_MARK_GIVEN ? dfrt_msg_retain(msg) : dfrt_msg_clone(replica->flow->pool, msg);
   if (staged == NULL) {
     dfrt_replica_fail(replica, DFLOW_E_MEMORY, "there is no memory for its output", NULL);
     return DFLOW_E_MEMORY;
   }
   staged->marks = 0;
-  if (balance != NULL && !dfrt_apply_balance(replica, staged, balance)) {
+  if (balance != NULL && !dfrt_apply_balance(call, staged, balance)) {
     dfrt_msg_release(staged);
     return DFLOW_E_OPTION;
   }
   if (stage->kind == DFRT_QUEUE && !stage->desc->is_generator && dfrt_current_call() == call) {
-    return (replica->run->is_in_executor ? dfrt_hosted_send : dfrt_origin_send)(call, output, staged);
+    return replica->backend->send(call, output, staged);
   }
   dfrt_list_append(&call->staged[output], staged);
   return DFLOW_OK;
@@ -134,11 +120,11 @@ static dflow_code dequeue(dflow_call* call, uint32_t input, double timeout, dflo
   if (stage->kind != DFRT_QUEUE || input >= stage->desc->input_count || dfrt_current_call() != call) {
     return DFLOW_E_GRAPH_SHAPE;
   }
-  return (stage->run->is_in_executor ? dfrt_hosted_dequeue : dfrt_dequeue)(call, input, timeout, msg);
+  return call->replica->backend->dequeue(call, input, timeout, msg);
 }
 
 static dflow_msg* make_list(dfrt_replica* replica, dflow_msg* const* items, uint64_t count) {
-  dflow_msg* list = dfrt_msg_create_list(replica->run->pool, count);
+  dflow_msg* list = dfrt_msg_create_list(replica->flow->pool, count);
   for (uint64_t index = 0; list != NULL && index < count; index++)
     dfrt_msg_set_item(list, index, dfrt_msg_retain(items[index]));
   return list;
@@ -155,7 +141,7 @@ static dflow_msg* list_item(dflow_msg* list, uint64_t index) {
 
 static dflow_msg* alloc_like(dfrt_replica* replica, const dflow_msg* model, int32_t rank,
                              const int64_t* shape) {
-  return dfrt_msg_alloc_like(replica->run->pool, model, rank, shape);
+  return dfrt_msg_alloc_like(replica->flow->pool, model, rank, shape);
 }
 
 static void copy_meta(dflow_msg* msg, const dflow_msg* source) {
@@ -188,7 +174,7 @@ static void yield(dflow_call* call) {
   if (call->stage->desc->is_generator) call->status = DFRT_STATUS_YIELDED;
 }
 
-static bool is_resumed(const dflow_call* call) { return dfrt_task_processor(call)->has_yielded; }
+static bool is_resumed(const dflow_call* call) { return call->has_yielded; }
 
 static uint32_t cpu_count(void) { return dfrt_usable_cpus("").count; }
 
@@ -197,13 +183,32 @@ static dflow_flush flush_reason(const dflow_call* call) { return call->flush; }
 static int64_t call_time(const dflow_call* call) { return call->time; }
 
 static void request_flush(dflow_call* call, int64_t time) {
-  dfrt_run* run = call->stage->run;
-  dfrt_acquire(&run->lock);
+  dfrt_flow* flow = call->stage->flow;
+  dfrt_acquire(&flow->lock);
   if (call->stage->kind == DFRT_WINDOW) call->stage->flush_at = time;
-  dfrt_unlock(&run->lock);
+  dfrt_unlock(&flow->lock);
 }
 
-static const dfrt_interpreter* interpreter;
+static void log_line(dfrt_replica* replica, int32_t level, const char* text) {
+  if (replica == NULL) replica = dfrt_current_node();
+  if (replica == NULL) {
+    // A thread of the library's own belongs to no run.
+    if (level >= DFLOW_LOG_WARNING) fprintf(stderr, "%s\n", text);
+  } else if (replica->backend->log != NULL) {
+    replica->backend->log(replica, level, text);
+  } else {
+    dfrt_acquire(&replica->flow->lock);
+    dfrt_post_log(replica->flow, replica->index, level, text);
+    dfrt_unlock(&replica->flow->lock);
+  }
+}
+
+// Executors would each count the same cores as spare, so they keep to their own thread.
+static void split(dflow_call* call, uint64_t count, void (*work)(void* context, uint64_t piece),
+                  void* context) {
+  dfrt_parallel_for(call->replica->scheduler, dfrt_call_is_remote(call) ? 0 : DFRT_MAX_HELPERS, count, work,
+                    context);
+}
 
 static dflow_msg* run_model(dflow_call* call, const char* name, dflow_msg* inputs) {
   dfrt_replica* replica = call->replica;
@@ -215,7 +220,7 @@ static dflow_msg* run_model(dflow_call* call, const char* name, dflow_msg* input
   }
   dfrt_worker* worker = dfrt_current_worker();
   dfrt_worker_enter_python(worker, false);
-  dflow_msg* outputs = interpreter->run_model(replica, name, inputs);
+  dflow_msg* outputs = dfrt_the_interpreter->run_model(replica, name, inputs);
   dfrt_worker_leave_python(worker);
   return outputs;
 }
@@ -224,7 +229,7 @@ static dflow_api api = {
     .abi_version = DFLOW_ABI_VERSION,
     .params = dfrt_replica_params,
     .attr = attr,
-    .log = dfrt_log,
+    .log = log_line,
     .fail = fail,
     .alloc_tensor = alloc_tensor,
     .alloc_raw = alloc_raw,
@@ -253,7 +258,7 @@ static dflow_api api = {
     .call_time = call_time,
     .request_flush = request_flush,
     .alloc_scalar = alloc_scalar,
-    .split = dfrt_split,
+    .split = split,
     .run_model = run_model,
     .wrap_tensor = wrap_tensor,
     .set_attributes = set_attributes,
@@ -267,9 +272,8 @@ static dflow_api api = {
 };
 
 const dflow_api* dfrt_api(void) { return &api; }
-const dfrt_interpreter* dfrt_get_interpreter(void) { return interpreter; }
 
 void dfrt_set_interpreter(const dfrt_interpreter* given) {
-  interpreter = given;
+  dfrt_the_interpreter = given;
   api.python = given->steps;
 }

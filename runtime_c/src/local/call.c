@@ -1,49 +1,52 @@
-// One call into a node's code, and what it came to.
+#include "local/call.h"
+
 #include <inttypes.h>
 #include <string.h>
 
-#include "internal.h"
+#include "local/dispatch.h"
+#include "local/fusion.h"
+#include "local/interpreter.h"
+#include "local/stopwatch.h"
 
-void dfrt_call_note_exception(const dfrt_task* task) {
-  dfrt_replica_failf(task->replica, DFLOW_E_UDF_FAILED, "error code %d (context id %" PRIu64 ")",
-                     task->exception_code, task->exception_context_id);
-}
-
-int32_t dfrt_call_proc(const dflow_proc* proc, dfrt_task* task, dfrt_fusion role) {
-  return role != DFRT_FUSION_NONE
-             ? dfrt_fusion_call(proc, task, role)
-             : proc->call(task->replica->self, proc->data, task, task->arguments, task->argument_count);
+void dfrt_call_note_exception(dfrt_task* task) {
+  dfrt_fault_setf(&task->fault, DFLOW_E_UDF_FAILED, "error code %d (context id %" PRIu64 ")",
+                  task->exception_code, task->exception_context_id);
 }
 
 int32_t dfrt_invoke(dfrt_processor* processor, dfrt_worker* worker) {
   dfrt_replica* replica = processor->replica;
   dfrt_task* task = processor->task;
   const dfrt_fusion role = processor->stage->fusion;
-  replica->calls += !processor->has_yielded && !processor->is_polling;
+  replica->calls += !task->has_yielded && !processor->is_polling;
   task->status = DFLOW_STATUS_OK;
-  dfrt_enter_code_again(processor, worker, replica->slow_credit == 0);
-  const int32_t status = dfrt_call_proc(processor->proc, task, role);
+  dfrt_enter_code_again(processor, worker, replica->runnable.slow_credit == 0);
+  const dflow_proc* proc = processor->proc;
+  const int32_t status = role != DFRT_FUSION_NONE ? dfrt_fusion_call(proc, task, role)
+                                                  : proc->call(replica->self, proc->data, task,
+                                                               task->arguments, task->argument_count);
   dfrt_leave_code(processor, worker);
+  dfrt_task_adopt_fault(task);
   return status;
 }
+
+static void retry(dfrt_timer* timer) { dfrt_schedule(DFRT_CONTAINER(dfrt_task, retry, timer)->replica); }
 
 DFRT_NOINLINE dfrt_verdict dfrt_judge(dfrt_processor* processor, int32_t status) {
   dfrt_replica* replica = processor->replica;
   dfrt_task* task = processor->task;
-  // Even if what it yielded was refused.
-  processor->has_yielded = task->status == DFRT_STATUS_YIELDED;
+  // A generator has yielded even if its item was refused.
+  task->has_yielded = task->status == DFRT_STATUS_YIELDED;
   if (status != DFLOW_STATUS_OK) task->status = status;
   if (task->has_raised) dfrt_call_note_exception(task);
-  if (task->status == DFLOW_STATUS_PROC_PENDING && replica->fault.code == DFLOW_OK) {
-    processor->retry_at = dfrt_back_off(&processor->backoff);
-    dfrt_arm_timer(replica->run, processor->retry_at);
+  if (task->status == DFLOW_STATUS_PROC_PENDING && task->fault.code == DFLOW_OK) {
+    dfrt_timer_set(&replica->flow->timers, &task->retry, dfrt_back_off(&task->backoff), retry);
     return DFRT_PENDING;
   }
-  processor->backoff = 0;
-  if (replica->fault.code != DFLOW_OK ||
+  task->backoff = 0;
+  if (task->fault.code != DFLOW_OK ||
       (task->status != DFLOW_STATUS_OK && task->status != DFRT_STATUS_YIELDED))
     return DFRT_FAULTED;
-  return processor->has_yielded ? DFRT_YIELDED : DFRT_RETURNED;
+  return task->has_yielded ? DFRT_YIELDED : DFRT_RETURNED;
 }
 
 dfrt_verdict dfrt_call(dfrt_processor* processor, dfrt_worker* worker) {
@@ -55,45 +58,46 @@ dfrt_verdict dfrt_call(dfrt_processor* processor, dfrt_worker* worker) {
 
 void dfrt_call_abort(dfrt_processor* processor, dfrt_worker* worker) {
   dfrt_replica* replica = processor->replica;
-  if (!processor->has_yielded) return;
-  processor->has_yielded = false;
-  // A generator in C++ learns of it in its next call, which is not resumed.
+  dfrt_task* task = processor->task;
+  if (!task->has_yielded) return;
+  task->has_yielded = false;
+  // A C++ generator needs no call: it sees that its next one is not a resumption.
   if (replica->channel == NULL && !replica->factory->is_python) return;
-  // It belongs to the generator's own failure, and must not be taken for one of its clean-up.
-  const dfrt_fault earlier = replica->fault;
-  replica->fault = (dfrt_fault){0};
+  // Set the generator's own fault aside, so that it is not taken for one of its clean-up.
+  const dfrt_fault earlier = task->fault;
+  task->fault = (dfrt_fault){0};
   dfrt_schedule_other_replicas(replica);
-  dfrt_worker_begin_call(worker, replica, processor->task, false);
-  (replica->channel != NULL ? dfrt_proxy_abort : dfrt_get_interpreter()->abort)(processor->task);
+  dfrt_begin_call(worker, replica, processor->task, false);
+  replica->backend->cancel(task);
   dfrt_worker_end_call(worker);
-  // An executor's goes to the driver, with the reply.
-  if (replica->run->is_in_executor) return;
-  if (replica->fault.code != DFLOW_OK) {
+  // In an executor, a fault of the clean-up goes to the driver with the reply.
+  if (replica->flow->is_in_executor) return;
+  if (task->fault.code != DFLOW_OK) {
     replica->errors++;
-    dfrt_post_failure(replica->run, DFRT_EVENT_UNSEEN,
-                      dfrt_failure_from_fault(replica, DFLOW_E_UDF_FAILED, "", 0));
+    dfrt_post_failure(replica->flow, DFRT_EVENT_UNSEEN,
+                      dfrt_failure_from_fault(&task->fault, replica->index, DFLOW_E_UDF_FAILED, "", 0));
   }
-  replica->fault = earlier;
+  task->fault = earlier;
 }
 
 void dfrt_post_late_failure(const dfrt_task* task, dfrt_failure* failure) {
   bool is_excused = task->is_excused || task->member_count > 0;
   for (const dfrt_task* member = task; task->member_count > 0 && (member = member->next_member) != NULL;)
     is_excused &= member->is_excused;
-  dfrt_post_failure(task->stage->run, is_excused ? DFRT_EVENT_NOTICE : DFRT_EVENT_UNSEEN, failure);
+  dfrt_post_failure(task->stage->flow, is_excused ? DFRT_EVENT_NOTICE : DFRT_EVENT_UNSEEN, failure);
 }
 
 dfrt_failure* dfrt_call_take_failure(dfrt_processor* processor) {
   dfrt_replica* replica = processor->replica;
-  dfrt_run* run = replica->run;
+  dfrt_flow* flow = replica->flow;
   dfrt_task* task = processor->task;
   const char* step = strcmp(processor->desc->proc, "__call__") == 0 ? "Proc" : processor->desc->proc;
   dfrt_task_discard_staged(task);
   // The exception, or the caller's own traceback, may keep the inputs for as long as the caller keeps the
   // error.
   for (uint32_t index = 0; index < task->argument_count; index++) dfrt_msg_exempt(task->arguments[index]);
-  dfrt_failure* failure =
-      dfrt_need(run, dfrt_failure_from_fault(replica, DFLOW_E_NODE_FAILED, step, task->status));
+  dfrt_failure* failure = dfrt_need(
+      flow, dfrt_failure_from_fault(&task->fault, replica->index, DFLOW_E_NODE_FAILED, step, task->status));
   if (failure == NULL) return NULL;
   failure->has_trans_id = true;
   failure->trans_id = task->lead->meta.trans_id;
@@ -101,28 +105,28 @@ dfrt_failure* dfrt_call_take_failure(dfrt_processor* processor) {
   // What a queue proc was in the middle of is lost, and it has no one transaction to fail.
   if (processor->stage->kind == DFRT_QUEUE && !task->has_raised && failure->code != DFLOW_E_EXECUTOR_DIED)
     failure->code = DFLOW_E_NODE_FAILED;
-  if (failure->code != DFLOW_E_NODE_FAILED && !run->is_stopping) return failure;
+  if (failure->code != DFLOW_E_NODE_FAILED && !flow->is_stopping) return failure;
   if (failure->code == DFLOW_E_EXECUTOR_DIED) {
-    // The run has been told, or killed it.
+    // The run knows of that death already, or caused it.
     dfrt_failure_release(failure);
     return NULL;
   }
 
   replica->errors++;
-  if (run->is_stopping) {
+  if (flow->is_stopping) {
     dfrt_post_late_failure(task, failure);
   } else {
     processor->state = DFRT_PROC_ERROR;
-    dfrt_run_fail(run, failure);
+    dfrt_flow_fail(flow, failure);
   }
   return NULL;
 }
 
 void dfrt_broadcast_exception(const dfrt_task* raiser, dfrt_txn* txn) {
-  dfrt_run* run = raiser->stage->run;
+  dfrt_flow* flow = raiser->stage->flow;
   txn->is_raised = true;
-  dfrt_pipeline_revoke(run);
-  for (dfrt_stage* stage = run->stages; stage < run->stages + run->graph->call_count; stage++) {
+  dfrt_flow_revoke(flow);
+  for (dfrt_stage* stage = flow->stages; stage < flow->stages + flow->graph->call_count; stage++) {
     if (!stage->replicas->desc->catches_exceptions || stage->kind != DFRT_PLAIN) continue;
     dfrt_task* task = dfrt_task_create(stage);
     if (task == NULL) return;
@@ -134,7 +138,7 @@ void dfrt_broadcast_exception(const dfrt_task* raiser, dfrt_txn* txn) {
     task->exception_code = raiser->exception_code;
     task->exception_context_id = raiser->exception_context_id;
     dfrt_list_append(&stage->exceptions, task);
-    run->open_exceptions++;
+    flow->open_exceptions++;
     dfrt_schedule_stage(stage);
   }
 }

@@ -1,19 +1,13 @@
-// A chain of native stages whose work the first does in one kernel.
-//
-// Every stage of it stays in the graph. The first sends the last one's results down as a marked list, which
-// the others pass on in place of a call, and the last unpacks. So order, counts, cancellation and suspension
-// need nothing of their own. A message without the mark gets each stage's own kernel, which is how a failure
-// is blamed on the right node, and how a chain comes apart when a member is replaced.
-#include "internal.h"
+#include "local/fusion.h"
 
 bool dfrt_fusion_join(dfrt_stage* stage) {
-  const dfrt_run* run = stage->run;
+  const dfrt_flow* flow = stage->flow;
   stage->fusion = stage->desc->fusion;
   if (stage->fusion == DFRT_FUSION_NONE) return true;
   if (stage->fusion == DFRT_FUSION_FIRST) stage->first_fused = stage;
   if (stage->first_fused != NULL || stage->desc->input_count == 0) return stage->first_fused != NULL;
-  const dfrt_stream* input = &run->streams[stage->desc->inputs->stream];
-  for (const dfrt_stage* earlier = run->stages; earlier < stage && earlier->outputs <= input; earlier++)
+  const dfrt_stream* input = &flow->streams[stage->desc->inputs->stream];
+  for (const dfrt_stage* earlier = flow->stages; earlier < stage && earlier->outputs <= input; earlier++)
     stage->first_fused = earlier->first_fused;
   return stage->first_fused != NULL;
 }
@@ -47,7 +41,7 @@ DFRT_NOINLINE int32_t dfrt_fusion_call(const dflow_proc* own, dfrt_task* task, d
                                                : call(own, task);
   }
   if (call(&task->replica->factory->procs[1], task) != DFLOW_STATUS_OK) {
-    dfrt_fault_clear(&task->replica->fault);
+    dfrt_fault_clear(&task->fault);
     return call(own, task);
   }
   dflow_msg* list = dfrt_list_pop(&task->staged[0]);

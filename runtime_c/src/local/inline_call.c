@@ -1,12 +1,8 @@
-// The short way through a line of plain stages, for the commonest message: a whole one, that gives one.
-//
-// The general way queues a message, schedules its reader, aligns it, cuts a task and publishes that, which
-// costs many times a quick call. But if the reader is idle, the outcome is known: this worker calls it next.
-// So here the task itself moves on to the reader, with the output as its argument.
-//
-// Whenever the lock is released, the run is in a state that the general way could have left it in. So nothing
-// else need know of a relay, and whatever is unusual about a message or a call is left to the general way.
-#include "internal.h"
+#include "local/inline_call.h"
+
+#include "local/dispatch.h"
+#include "local/origin.h"
+#include "local/processor.h"
 
 static bool may_begin(const dfrt_processor* processor) {
   const dfrt_stage* stage = processor->stage;
@@ -18,7 +14,7 @@ static bool may_begin(const dfrt_processor* processor) {
 static bool is_idle(const dfrt_processor* reader) {
   const dfrt_stage* stage = reader->stage;
   return stage->inputs->edge.queue.count + stage->held_count == 0 && reader->replica->worker == NULL &&
-         !reader->replica->is_scheduled && may_begin(reader);
+         reader->replica->runnable.list == NULL && may_begin(reader);
 }
 
 // Whether a source's next transaction would be admitted as it is, given an idle reader.
@@ -29,7 +25,7 @@ static bool may_admit(const dfrt_processor* source) {
 }
 
 static bool has_simply_returned(const dfrt_task* task, int32_t status) {
-  return (status | task->status | task->has_raised | (int32_t)task->replica->fault.code) == 0;
+  return (status | task->status | task->has_raised | (int32_t)task->fault.code) == 0;
 }
 
 // The one plain message that the call has given, or else NULL.
@@ -69,16 +65,16 @@ static bool may_call_inline(const dfrt_stage* stage) {
          !stage->desc->is_generator && stage->replica_count == 1 &&
          replica->processors->next_of_node == NULL && replica->own_worker == NULL && desc->batch_size == 0 &&
          desc->align_max_cache == 0 && desc->balance == DFRT_BALANCE_NONE && !desc->catches_exceptions &&
-         !stage->run->graph->is_tapped;
+         !stage->flow->graph->is_tapped;
 }
 
-void dfrt_find_inline_calls(dfrt_run* run) {
-  dfrt_stage* const end = run->stages + run->graph->call_count;
-  for (dfrt_stage* stage = run->stages; stage < end; stage++) {
+void dfrt_find_inline_calls(dfrt_flow* flow) {
+  dfrt_stage* const end = flow->stages + flow->graph->call_count;
+  for (dfrt_stage* stage = flow->stages; stage < end; stage++) {
     stage->calls_inline = may_call_inline(stage);
     stage->is_called_inline = false;
   }
-  for (dfrt_stage* stage = run->stages; stage < end; stage++) {
+  for (dfrt_stage* stage = flow->stages; stage < end; stage++) {
     const dfrt_edge* edge =
         stage->calls_inline && stage->desc->output_count == 1 ? stage->outputs->edges : NULL;
     dfrt_stage* reader = edge != NULL && edge->next_edge == NULL ? edge->reader : NULL;
@@ -93,7 +89,7 @@ void dfrt_find_inline_calls(dfrt_run* run) {
 // The reader, if the general way would call it next. A slow node keeps its worker.
 static dfrt_processor* idle_reader(const dfrt_processor* sender) {
   dfrt_processor* reader = sender->stage->inline_reader;
-  const bool may_leave = sender->replica->slow_credit == 0 && !sender->stage->is_gated;
+  const bool may_leave = sender->replica->runnable.slow_credit == 0 && !sender->stage->is_gated;
   return reader != NULL && may_leave && is_idle(reader) ? reader : NULL;
 }
 
@@ -145,7 +141,7 @@ static void pass_on(dfrt_processor* sender, dfrt_processor* reader, dfrt_worker*
     dfrt_stage_change_activity(stage, DFRT_LACKS_INPUT, worker->now);
   }
   // Where the newest must win, a transaction waits outside until the first stages are idle.
-  if (stage->reads_entry && stage->run->graph->overflow != DFRT_BLOCK) dfrt_advance(stage->run);
+  if (stage->reads_entry && stage->flow->graph->overflow != DFRT_BLOCK) dfrt_advance(stage->flow);
 }
 
 static void send_and_end(dfrt_processor* processor) {
@@ -156,8 +152,7 @@ static void send_and_end(dfrt_processor* processor) {
       stage->desc->output_count > 0 ? take_output(task, &task->lead->meta, task->lead->extras) : NULL;
   dfrt_task_finish(task);
   processor->task = NULL;
-  if (msg != NULL) dfrt_stream_send(stage->run, stage->outputs, msg, txn);
-  if (stage->run->is_stopping) return;
+  if (msg != NULL) dfrt_stream_send(stage->flow, stage->outputs, msg, txn);
   dfrt_task_free(dfrt_list_pop(&stage->tasks));
   dfrt_txn_end_once(txn);
 }
@@ -165,7 +160,7 @@ static void send_and_end(dfrt_processor* processor) {
 // After a call: the reader that has been handed its output, or else NULL.
 static dfrt_processor* conclude(dfrt_processor* processor, dfrt_worker* worker, int32_t status) {
   const dfrt_task* task = processor->task;
-  if (!has_simply_returned(task, status) || worker->run->is_stopping ||
+  if (!has_simply_returned(task, status) || worker->scheduler->is_stopping ||
       (processor->stage->desc->output_count > 0 && only_output(task) == NULL)) {
     const dfrt_verdict verdict = dfrt_judge(processor, status);
     if (verdict != DFRT_PENDING) dfrt_processor_conclude(processor, verdict == DFRT_FAULTED);
@@ -184,7 +179,7 @@ static dfrt_processor* conclude(dfrt_processor* processor, dfrt_worker* worker, 
 // The same, after a source's.
 static dfrt_processor* conclude_source(dfrt_processor* source, dfrt_worker* worker, int32_t status) {
   dfrt_task* producing = source->task;
-  const bool is_usual = has_simply_returned(producing, status) && !worker->run->is_stopping &&
+  const bool is_usual = has_simply_returned(producing, status) && !worker->scheduler->is_stopping &&
                         only_item(producing) != NULL && may_admit(source);
   dfrt_processor* reader = is_usual ? idle_reader(source) : NULL;
   if (reader == NULL) {
@@ -206,7 +201,8 @@ DFRT_HOT static dfrt_processor* carry_on(dfrt_processor* processor, dfrt_worker*
                                                                  : conclude(processor, worker, status);
   while (reader != NULL) {
     processor = reader;
-    reader = worker->run->is_stopping ? NULL : conclude(processor, worker, dfrt_invoke(processor, worker));
+    reader =
+        worker->scheduler->is_stopping ? NULL : conclude(processor, worker, dfrt_invoke(processor, worker));
   }
   return processor;
 }
@@ -218,7 +214,7 @@ static dfrt_processor* call_and_carry_on(dfrt_processor* processor, dfrt_worker*
 
 static dfrt_processor* call_from_queue(dfrt_processor* processor, dfrt_worker* worker) {
   dfrt_stage* stage = processor->stage;
-  dfrt_run* run = stage->run;
+  dfrt_flow* flow = stage->flow;
   dflow_msg* head = dfrt_list_first(&stage->inputs->edge.queue);
   if (!may_begin(processor) || head->marks != DFRT_MARK_END || head->txn->is_cancelled) return NULL;
   dfrt_task* task = create_task(stage);
@@ -227,14 +223,14 @@ static dfrt_processor* call_from_queue(dfrt_processor* processor, dfrt_worker* w
   task->context = dfrt_buffer_retain(head->txn->context);
   aim(task, processor, head);
   begin(processor, worker, task);
-  dfrt_edge_pop(run, &stage->inputs->edge);
-  if (stage->reads_entry || !dfrt_run_is_simple(run)) dfrt_advance(run);
-  return run->is_stopping ? processor : call_and_carry_on(processor, worker);
+  dfrt_edge_pop(flow, &stage->inputs->edge);
+  if (stage->reads_entry || !dfrt_flow_is_simple(flow)) dfrt_advance(flow);
+  return flow->is_stopping ? processor : call_and_carry_on(processor, worker);
 }
 
 static dfrt_processor* call_from_source(dfrt_processor* source, dfrt_worker* worker) {
-  if (source->task == NULL || source->stage->inline_reader == NULL || worker->run->is_input_closed ||
-      source->backoff > 0)
+  if (source->task == NULL || source->stage->inline_reader == NULL || source->stage->flow->is_input_closed ||
+      source->task->backoff > 0)
     return NULL;
   dfrt_origin_begin_call(source);
   return call_and_carry_on(source, worker);

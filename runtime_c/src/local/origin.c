@@ -1,33 +1,9 @@
-// Stages whose outputs begin an order: sources, and queue procs, which read their own inputs.
-//
-// Each has one task for its whole life. What a source gives in one call, or a generator in one yield, is one
-// transaction. A C++ queue proc sends from inside its call, and what it sets on different outputs between two
-// reads is one.
-#include "internal.h"
+#include "local/origin.h"
+
+#include "local/dispatch.h"
+#include "local/stopwatch.h"
 
 static bool is_source(const dfrt_stage* stage) { return stage->kind == DFRT_SOURCE; }
-
-bool dfrt_origin_has_work(const dfrt_processor* processor) {
-  const dfrt_stage* stage = processor->stage;
-  const dfrt_domain* domain = &stage->own_domain;
-  if (processor->is_cut_off && processor->block == DFRT_FOR_INPUT) return true;
-  switch (processor->block) {
-    case DFRT_FOR_INPUT: {
-      const dfrt_edge* edge = &stage->inputs[processor->blocked_input].edge;
-      return edge->queue.count > 0 || dfrt_edge_has_ended(edge);
-    }
-    case DFRT_FOR_ROOM:
-      return domain->waiting.count == 0 && dfrt_domain_has_room(domain);
-    case DFRT_FOR_REPLICA:
-      return true;
-    case DFRT_NOT_BLOCKED:
-      break;
-  }
-  if (domain->is_exhausted) return false;
-  if (is_source(stage) && (stage->run->is_input_closed || stage->run->graph->overflow != DFRT_BLOCK))
-    return true;
-  return domain->waiting.count == 0;
-}
 
 static bool begin(dfrt_processor* processor) {
   dfrt_stage* stage = processor->stage;
@@ -35,7 +11,7 @@ static bool begin(dfrt_processor* processor) {
   if (task == NULL) return false;
   task->replica = processor->replica;
   dflow_meta meta = {0};
-  for (const dfrt_stage* earlier = stage->run->stages; is_source(stage) && earlier < stage; earlier++) {
+  for (const dfrt_stage* earlier = stage->flow->stages; is_source(stage) && earlier < stage; earlier++) {
     meta.stream_id += is_source(earlier);
   }
   return dfrt_task_set_own_lead(task, &meta, NULL);
@@ -46,7 +22,7 @@ dfrt_txn* dfrt_origin_create_txn(const dfrt_task* task) {
   if (txn == NULL) return NULL;
   txn->meta = task->lead->meta;
   txn->extras = dfrt_buffer_retain(task->lead->extras);
-  // A source's order counts its own.
+  // A source's domain numbers its own transactions.
   txn->has_trans_id = !is_source(task->stage);
   if (is_source(task->stage)) txn->meta.start_time = txn->meta.end_time = dfrt_wall_time();
   return txn;
@@ -87,18 +63,18 @@ static bool emit(dfrt_task* task, dfrt_failure* failure) {
     dfrt_txn_fail(txn, failure);
     if (task->has_raised) dfrt_broadcast_exception(task, txn);
   }
-  if (!stage->run->is_stopping) dfrt_domain_offer(&stage->own_domain);
+  dfrt_domain_offer(&stage->own_domain);
   return has_eos;
 }
 
 static void seal(dfrt_stage* stage) {
-  if (stage->own_domain.entering != NULL && !stage->run->is_stopping) dfrt_domain_seal(&stage->own_domain);
+  if (stage->own_domain.entering != NULL && !stage->flow->is_stopping) dfrt_domain_seal(&stage->own_domain);
 }
 
 // Takes a message from a queue proc's input.
 static dflow_msg* take(dfrt_stage* stage, dfrt_edge* edge, dfrt_outcome outcome) {
-  dflow_msg* msg = dfrt_edge_pop(stage->run, edge);
-  if (msg->marks & DFRT_MARK_END) stage->last_flow = msg->txn->flow;
+  dflow_msg* msg = dfrt_edge_pop(stage->flow, edge);
+  if (msg->marks & DFRT_MARK_END) stage->last_trace_id = msg->txn->trace_id;
   if (msg->marks & DFRT_MARK_END) dfrt_txn_release_hold(msg->txn, outcome);
   return msg;
 }
@@ -125,15 +101,15 @@ void dfrt_origin_begin_call(dfrt_processor* processor) {
 
 DFRT_NOINLINE void dfrt_origin_conclude(dfrt_processor* processor, dfrt_verdict verdict) {
   dfrt_stage* stage = processor->stage;
-  dfrt_run* run = stage->run;
+  dfrt_flow* flow = stage->flow;
   dfrt_task* task = processor->task;
   seal(stage);
   if (verdict == DFRT_PENDING) return;
   // A source goes on after one bad item, if it can. In a new executor, it or a queue proc begins again.
-  const bool goes_on = processor->has_yielded || (is_source(stage) && !stage->desc->is_generator) ||
-                       processor->replica->fault.code == DFLOW_E_EXECUTOR_DIED;
+  const bool goes_on = task->has_yielded || (is_source(stage) && !stage->desc->is_generator) ||
+                       task->fault.code == DFLOW_E_EXECUTOR_DIED;
   dfrt_failure* failure = verdict == DFRT_FAULTED ? dfrt_call_take_failure(processor) : NULL;
-  if (run->is_stopping) return;
+  if (flow->is_stopping) return;
   if (processor->replica->is_suspended && failure == NULL) {
     processor->replica->dropped++;
     dfrt_task_discard_staged(task);
@@ -144,33 +120,53 @@ DFRT_NOINLINE void dfrt_origin_conclude(dfrt_processor* processor, dfrt_verdict 
   if (failure != NULL) failure->ends_source = is_source(stage) && (!goes_on || is_last);
   const bool has_eos = emit(task, failure);
   task->has_raised = false;
-  if (!run->is_stopping && (!goes_on || is_last || (has_eos && !stage->desc->is_generator))) end(processor);
+  if (!goes_on || is_last || (has_eos && !stage->desc->is_generator)) end(processor);
 }
 
 void dfrt_origin_step(dfrt_processor* processor, dfrt_worker* worker) {
-  const dfrt_run* run = processor->stage->run;
+  const dfrt_flow* flow = processor->stage->flow;
   if (processor->task == NULL && !begin(processor)) return;
   dfrt_origin_begin_call(processor);
-  if (is_source(processor->stage) && run->is_input_closed) {
+  if (is_source(processor->stage) && flow->is_input_closed) {
     dfrt_call_abort(processor, worker);
-    if (!run->is_stopping) end(processor);
+    if (!flow->is_stopping) end(processor);
   } else {
     dfrt_origin_conclude(processor, dfrt_call(processor, worker));
   }
 }
 
+// Lets the replica's other procs run until the blocked one has work again, the deadline passes or the run
+// stops.
+static void lend_replica(dfrt_processor* blocked, int64_t deadline) {
+  dfrt_replica* replica = blocked->replica;
+  dfrt_worker* worker = blocked->own_worker;
+  replica->worker = NULL;
+  blocked->state = DFRT_READY;
+  dfrt_schedule(replica);
+  while (replica->worker != NULL || !(replica->flow->is_stopping || dfrt_processor_has_work(blocked))) {
+    const bool has_stepped = replica->runnable.step(&replica->runnable, worker);
+    if (has_stepped ? dfrt_now() >= deadline : !dfrt_worker_idle(worker, deadline)) {
+      // Now it waits only to have the replica back.
+      blocked->block = DFRT_FOR_REPLICA;
+      deadline = DFRT_NEVER;
+    }
+  }
+  replica->worker = worker;
+  blocked->state = DFRT_CALL_FLOW_FUNC;
+}
+
 // With the lock. False if the run has halted, or the deadline has passed.
 static bool block(dfrt_processor* processor, dfrt_block reason, int64_t deadline) {
-  dfrt_run* run = processor->replica->run;
+  dfrt_flow* flow = processor->replica->flow;
   processor->block = reason;
-  // That it waits is news to a batch or a junction below.
-  dfrt_advance(run);
-  if (!run->is_stopping && !dfrt_origin_has_work(processor)) {
+  // A batch or a cross-domain join below may have been waiting for this proc's next output.
+  dfrt_advance(flow);
+  if (!flow->is_stopping && !dfrt_origin_has_work(processor)) {
     dfrt_stage_note_activity(processor->stage);
-    dfrt_worker_block(processor->own_worker, processor, deadline);
+    lend_replica(processor, deadline);
     processor->block = reason;
   }
-  const bool is_ready = !run->is_stopping && dfrt_origin_has_work(processor);
+  const bool is_ready = !flow->is_stopping && dfrt_origin_has_work(processor);
   processor->block = DFRT_NOT_BLOCKED;
   return is_ready;
 }
@@ -191,9 +187,9 @@ static dfrt_worker* leave_call(dfrt_task* task) {
   return processor->own_worker;
 }
 
-dflow_code dfrt_dequeue(dfrt_task* task, uint32_t input, double timeout, dflow_msg** msg) {
+dflow_code dfrt_origin_dequeue(dfrt_task* task, uint32_t input, double timeout, dflow_msg** msg) {
   dfrt_stage* stage = task->stage;
-  dfrt_run* run = stage->run;
+  dfrt_flow* flow = stage->flow;
   *msg = NULL;
   const int64_t deadline = dfrt_deadline_in(timeout);
   dfrt_processor* processor = dfrt_task_processor(task);
@@ -204,7 +200,7 @@ dflow_code dfrt_dequeue(dfrt_task* task, uint32_t input, double timeout, dflow_m
   dflow_code code = DFLOW_OK;
   while (code == DFLOW_OK && *msg == NULL) {
     if (!block(processor, DFRT_FOR_INPUT, deadline)) {
-      code = run->is_stopping ? DFLOW_E_CLOSED : DFLOW_E_TIMEOUT;
+      code = flow->is_stopping ? DFLOW_E_CLOSED : DFLOW_E_TIMEOUT;
     } else if (edge->queue.count == 0 || processor->is_cut_off) {
       code = DFLOW_E_CLOSED;
     } else if (task->replica->is_suspended) {
@@ -214,7 +210,7 @@ dflow_code dfrt_dequeue(dfrt_task* task, uint32_t input, double timeout, dflow_m
       *msg = take(stage, edge, DFRT_FINISHED);
       dfrt_msg_inherit(task->lead, &(*msg)->meta, (*msg)->extras);
     }
-    dfrt_advance(run);
+    dfrt_advance(flow);
   }
   dfrt_enter_code(processor, worker, false);
   return code;
@@ -222,7 +218,7 @@ dflow_code dfrt_dequeue(dfrt_task* task, uint32_t input, double timeout, dflow_m
 
 dflow_code dfrt_origin_send(dfrt_task* task, uint32_t output, dflow_msg* msg) {
   dfrt_stage* stage = task->stage;
-  dfrt_run* run = stage->run;
+  dfrt_flow* flow = stage->flow;
   dfrt_domain* domain = &stage->own_domain;
   dfrt_worker* worker = leave_call(task);
   if (stage->outputs[output].has_ended) seal(stage);
@@ -230,7 +226,7 @@ dflow_code dfrt_origin_send(dfrt_task* task, uint32_t output, dflow_msg* msg) {
     dfrt_txn* txn = dfrt_origin_create_txn(task);
     if (txn != NULL) dfrt_domain_open(txn);
   }
-  const bool is_sent = !run->is_stopping;
+  const bool is_sent = !flow->is_stopping;
   if (is_sent) {
     msg->marks = DFRT_MARK_END;
     dfrt_domain_send(domain, output, msg);
@@ -238,7 +234,7 @@ dflow_code dfrt_origin_send(dfrt_task* task, uint32_t output, dflow_msg* msg) {
     for (uint32_t index = 0; index < domain->stream_count; index++)
       is_complete &= domain->streams[index].has_ended;
     if (is_complete) seal(stage);
-    dfrt_advance(run);
+    dfrt_advance(flow);
   } else {
     dfrt_msg_release(msg);
   }

@@ -8,9 +8,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/resources.h"
 #include "base/sync.h"
 #include "base/tuning.h"
-#include "host/runtime.h"
 #include "memory/fork_copy.h"
 
 typedef struct span {

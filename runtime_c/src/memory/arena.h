@@ -5,16 +5,16 @@
 #define DFRT_ARENA_H_
 
 #include "base/list.h"
-#include "memory/pool.h"
+#include "memory/buffer.h"
 
-struct dfrt_arena {
+typedef struct dfrt_arena {
   dfrt_link link;
   char* base;
   uint64_t size;
   int descriptor;  // -1 once it is closed
   dfrt_list gaps;  // by address
   dfrt_list blocks;
-};
+} dfrt_arena;
 
 // NULL if the system refuses.
 dfrt_arena* dfrt_arena_create(uint64_t memory_limit);

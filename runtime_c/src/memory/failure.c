@@ -1,10 +1,9 @@
-// Failures, and the faults that a node's code records before they become one.
+#include "memory/failure.h"
+
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-#include "internal.h"
 
 dfrt_failure* dfrt_failure_create(dflow_code code, uint32_t node, const char* message, dfrt_buffer* cause) {
   const size_t size = strlen(message) + 1;
@@ -33,12 +32,12 @@ void dfrt_failure_release(dfrt_failure* failure) {
   free(failure);
 }
 
-void dfrt_replica_fail(dfrt_replica* replica, dflow_code code, const char* message, dfrt_buffer* cause) {
-  if (replica->fault.code != DFLOW_OK) {
+void dfrt_fault_set(dfrt_fault* fault, dflow_code code, const char* message, dfrt_buffer* cause) {
+  if (fault->code != DFLOW_OK) {
     dfrt_buffer_release(cause);
     return;
   }
-  replica->fault = (dfrt_fault){code, message != NULL ? strdup(message) : NULL, cause};
+  *fault = (dfrt_fault){code, message != NULL ? strdup(message) : NULL, cause};
 }
 
 static void drop_cause(dfrt_buffer* cause) {
@@ -64,22 +63,20 @@ void dfrt_fault_clear(dfrt_fault* fault) {
   *fault = (dfrt_fault){0};
 }
 
-void dfrt_replica_failf(dfrt_replica* replica, dflow_code code, const char* format, ...) {
+void dfrt_fault_setf(dfrt_fault* fault, dflow_code code, const char* format, ...) {
   char message[1024];
   va_list arguments;
   va_start(arguments, format);
   vsnprintf(message, sizeof message, format, arguments);
   va_end(arguments);
-  dfrt_replica_fail(replica, code, message, NULL);
+  dfrt_fault_set(fault, code, message, NULL);
 }
 
-dfrt_failure* dfrt_failure_from_fault(dfrt_replica* replica, dflow_code code, const char* step,
+dfrt_failure* dfrt_failure_from_fault(dfrt_fault* fault, uint32_t node, dflow_code code, const char* step,
                                       int32_t status) {
-  dfrt_replica_failf(replica, code, "%s returned %d", step, status);
-  const dfrt_fault fault = replica->fault;
-  replica->fault = (dfrt_fault){0};
-  dfrt_failure* failure = dfrt_failure_create(fault.code, replica->index,
-                                              fault.message != NULL ? fault.message : "", fault.cause);
-  free(fault.message);
+  dfrt_fault_setf(fault, code, "%s returned %d", step, status);
+  dfrt_failure* failure = dfrt_failure_create(fault->code, node, fault->message != NULL ? fault->message : "",
+                                              dfrt_buffer_retain(fault->cause));
+  dfrt_fault_clear(fault);
   return failure;
 }

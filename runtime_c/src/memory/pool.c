@@ -4,8 +4,7 @@
 
 #include "base/sync.h"
 #include "base/tuning.h"
-#include "memory/arena.h"
-#include "memory/message.h"
+#include "memory/header.h"
 
 // Four classes to each doubling, so a buffer wastes at most a fifth of its room. Class 0 has no bytes.
 #define LINE 64
@@ -68,6 +67,18 @@ dfrt_pool* dfrt_pool_create(uint64_t limit) {
 }
 
 dfrt_copies* dfrt_pool_copies(dfrt_pool* pool) { return &pool->copies; }
+
+static _Thread_local dfrt_copies* const* thread_copies;
+void dfrt_count_thread_copies_in(dfrt_copies* const* slot) { thread_copies = slot; }
+
+void dfrt_count_copy(dfrt_pool* pool, dfrt_copies* copies, uint64_t bytes) {
+  if (copies == NULL && thread_copies != NULL) copies = *thread_copies;
+  // A UDF that calls another graph's run is a caller like any other there.
+  if (copies == NULL || copies->pool != pool) copies = &pool->copies;
+  atomic_fetch_add_explicit(&copies->count, 1, memory_order_relaxed);
+  atomic_fetch_add_explicit(&copies->bytes, bytes, memory_order_relaxed);
+}
+
 void dfrt_pool_share(dfrt_pool* pool, dfrt_arena* arena) { pool->arena = arena; }
 void dfrt_pool_borrow_from(dfrt_pool* pool, dfrt_borrow borrow) { pool->borrow = borrow; }
 

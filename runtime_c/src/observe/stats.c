@@ -1,48 +1,21 @@
-// Snapshots of what a run has done and is waiting for, and the names of things.
+#include "observe/stats.h"
+
 #include <string.h>
 
-#include "internal.h"
-
-#define NAME_OF(enumerator, name) name,
-#define NAME_OF_DTYPE(enumerator, name, size) name,
-#define LOOK_UP(names, index) ((size_t)(index) < sizeof names / sizeof *names ? names[index] : NULL)
-
-const char* dfrt_code_name(dflow_code code) {
-  static const char* const names[] = {DFLOW_CODES(NAME_OF)};
-  return LOOK_UP(names, code);
-}
-
-dflow_code dfrt_code_of(const char* name) {
-  dflow_code code = DFLOW_OK;
-  while (strcmp(dfrt_code_name(code), name) != 0) code++;
-  return code;
-}
+#include "local/life_cycle.h"
+#include "observe/stalls.h"
 
 const char* dfrt_state_name(dfrt_state state) {
+#define NAME_OF(enumerator, name) name,
   static const char* const names[] = {DFRT_STATES(NAME_OF)};
-  return LOOK_UP(names, state);
-}
-
-const char* dfrt_dtype_name(dflow_dtype dtype) {
-  static const char* const names[] = {DFLOW_DTYPES(NAME_OF_DTYPE)};
-  return LOOK_UP(names, dtype);
+  return names[state];
 }
 
 static double seconds(int64_t ns) { return 1e-9 * (double)ns; }
 
 // The clocks of a run stop with it.
 static int64_t time_of(const dfrt_run* run) {
-  return run->is_stopping ? run->coarse_stopped_at : dfrt_coarse_now();
-}
-
-// Since when a caller's transaction has waited for admission, or DFRT_NEVER.
-static int64_t unadmitted_since(const dfrt_run* run) {
-  int64_t since = DFRT_NEVER;
-  for (const dfrt_domain* domain = run->domains; domain != NULL && domain->origin == NULL;
-       domain = domain->next_of_run) {
-    if (domain->waiting.count > 0 && domain->waiting_since < since) since = domain->waiting_since;
-  }
-  return since;
+  return run->flow.is_stopping ? run->flow.coarse_stopped_at : dfrt_coarse_now();
 }
 
 static void count_closes(dfrt_run* run, dfrt_run_stats* stats) {
@@ -54,57 +27,41 @@ static void count_closes(dfrt_run* run, dfrt_run_stats* stats) {
 }
 
 static dfrt_run_stats read_run(dfrt_run* run) {
-  const int64_t now = run->is_stopping ? run->stopped_at : dfrt_now(), unadmitted = unadmitted_since(run);
-  dfrt_run_stats stats = run->stats;
-  stats.is_stopping = run->is_stopping;
-  if (run->is_stopping) count_closes(run, &stats);
-  stats.is_input_closed = run->input_domains->is_exhausted;
-  stats.is_answering = run->is_answering;
-  stats.is_fed_alone = run->feeding == DFRT_FED_ALONE;
-  stats.is_tap_full = run->tap.is_full;
+  const int64_t now = run->flow.is_stopping ? run->flow.stopped_at : dfrt_now(),
+                unadmitted = dfrt_unadmitted_since(run);
+  const dfrt_counts* counts = &run->flow.stats;
+  dfrt_run_stats stats = {.pushed = counts->pushed,
+                          .finished = counts->finished,
+                          .failed = counts->failed,
+                          .dropped = counts->dropped,
+                          .most_in_flight = counts->most_in_flight,
+                          .workers = run->scheduler.started_workers,
+                          .wakeups = run->scheduler.wakeups,
+                          .helped_pieces = run->scheduler.helped_pieces,
+                          .rescues = run->rescues};
+  stats.is_stopping = run->flow.is_stopping;
+  if (run->flow.is_stopping) count_closes(run, &stats);
+  stats.is_input_closed = run->flow.input_domains->is_exhausted;
+  stats.is_answering = run->flow.is_answering;
+  stats.is_fed_alone = run->flow.feeding == DFRT_FED_ALONE;
+  stats.is_tap_full = run->flow.tap.is_full;
   stats.unadmitted_for = unadmitted != DFRT_NEVER ? seconds(time_of(run) - unadmitted) : -1;
 
-  const int64_t last_loaded = run->live_txns > 0 ? now : run->load_changed_at;
-  stats.elapsed = run->has_started ? seconds(now - run->started_at) : 0;
-  stats.active_time = seconds(run->active_ns + last_loaded - run->load_changed_at);
+  const int64_t last_loaded = run->flow.live_txns > 0 ? now : run->flow.load_changed_at;
+  stats.elapsed = run->flow.has_started ? seconds(now - run->flow.started_at) : 0;
+  stats.active_time = seconds(run->flow.active_ns + last_loaded - run->flow.load_changed_at);
   stats.idle_for = seconds(now - last_loaded);
-  stats.active_span = seconds(last_loaded - run->first_loaded_at);
+  stats.active_span = seconds(last_loaded - run->flow.first_loaded_at);
 
-  const dfrt_pool_stats pool = dfrt_pool_read_stats(run->pool);
+  const dfrt_pool_stats pool = dfrt_pool_read_stats(run->flow.pool);
   stats.live_buffers = pool.live_buffers;
   stats.live_messages = pool.live_messages;
   stats.used_bytes = pool.used_bytes;
   stats.cached_bytes = pool.cached_bytes;
   stats.allocations = pool.allocations;
-  stats.copies = atomic_load(&dfrt_pool_copies(run->pool)->count);
-  stats.copied_bytes = atomic_load(&dfrt_pool_copies(run->pool)->bytes);
+  stats.copies = atomic_load(&dfrt_pool_copies(run->flow.pool)->count);
+  stats.copied_bytes = atomic_load(&dfrt_pool_copies(run->flow.pool)->bytes);
   return stats;
-}
-
-uint32_t dfrt_awaited_input(const dfrt_stage* stage) {
-  if (stage->processors->block == DFRT_FOR_INPUT) return stage->processors->blocked_input;
-  if (stage->kind != DFRT_PLAIN && stage->kind != DFRT_MERGE) return UINT32_MAX;
-  if (stage->cross_join != NULL) return dfrt_cross_join_missing(stage->cross_join);
-  const dfrt_input* missing = dfrt_join_missing(stage);
-  return missing != NULL && dfrt_join_oldest(stage) != NULL ? (uint32_t)(missing - stage->inputs)
-                                                            : UINT32_MAX;
-}
-
-static bool is_in_call(const dfrt_processor* processor) {
-  const dfrt_replica* replica = processor->replica;
-  return !replica->is_down && !replica->is_retired &&
-         (processor->is_in_code || processor->is_polling || replica->calls_ahead > 0 ||
-          (processor->backoff > 0 && processor->task != NULL));
-}
-
-// NULL if none is in a call.
-static const dfrt_processor* longest_in_call(const dfrt_stage* stage) {
-  const dfrt_processor* longest = NULL;
-  for (const dfrt_processor* each = stage->processors; each < stage->processors + stage->replica_count;
-       each++) {
-    if (is_in_call(each) && (longest == NULL || each->entered_at < longest->entered_at)) longest = each;
-  }
-  return longest;
 }
 
 static void read_timings(dfrt_node_stats* stats, const dfrt_timings* timings) {
@@ -140,9 +97,9 @@ static dfrt_node_stats read_node(const dfrt_run* run, uint32_t index, int64_t no
         stats.state = each->state;
       }
       // Each of a source's looks has been counted.
-      if (is_in_call(each) && !each->is_polling && now > each->entered_at)
+      if (dfrt_is_in_call(each) && !each->is_polling && now > each->entered_at)
         stats.busy_time += seconds(now - each->entered_at);
-      if (replica != first || run->is_stopping) continue;
+      if (replica != first || run->flow.is_stopping) continue;
       stats.queued += each->stage->waiting_tasks;
       for (uint32_t input = 0; input < each->stage->input_count; input++)
         stats.queued += each->stage->inputs[input].edge.queue.count;
@@ -161,13 +118,13 @@ static const dfrt_txn* txn_of(const dfrt_stage* stage, const dfrt_processor* cal
 
 static dfrt_call_stats read_call(const dfrt_stage* stage, int64_t now) {
   dfrt_call_stats stats = {.awaited_input = -1, .call_age = -1};
-  if (!stage->run->has_started) return stats;
+  if (!stage->flow->has_started) return stats;
   int64_t spent[DFRT_LACKS_ROOM + 1];
   memcpy(spent, stage->time_spent, sizeof spent);
   spent[stage->activity] += now - stage->since;
   stats.input_wait_time = seconds(spent[DFRT_LACKS_INPUT] + spent[DFRT_LACKS_PARTNER]);
   stats.room_wait_time = seconds(spent[DFRT_LACKS_ROOM]);
-  if (stage->run->is_stopping) return stats;
+  if (stage->flow->is_stopping) return stats;
 
   stats.activity = stage->activity;
   stats.activity_age = seconds(now - stage->since);
@@ -178,11 +135,11 @@ static dfrt_call_stats read_call(const dfrt_stage* stage, int64_t now) {
     stats.activity_age = seconds(dfrt_now() - first->linger_until) + stage->replicas->desc->batch_timeout;
   for (uint32_t place = 0; place < stage->replica_count; place++)
     stats.is_down |= stage->replicas[place].is_down;
-  const dfrt_processor* calling = longest_in_call(stage);
+  const dfrt_processor* calling = dfrt_longest_in_call(stage);
   if (calling != NULL) {
     stats.call_age = seconds(now - calling->entered_at);
     stats.replica = calling->replica->place;
-    stats.is_pending = calling->backoff > 0;
+    stats.is_pending = calling->task != NULL && calling->task->backoff > 0;
   }
   const dfrt_txn* txn = txn_of(stage, calling);
   stats.has_trans_id = txn != NULL && !txn->is_flush_marker;
@@ -216,26 +173,26 @@ static dfrt_edge_stats read_edge(const dfrt_edge* edge, int64_t now) {
 }
 
 dfrt_run_stats dfrt_read_run_stats(dfrt_run* run) {
-  dfrt_acquire(&run->lock);
+  dfrt_acquire(&run->flow.lock);
   const dfrt_run_stats stats = read_run(run);
-  dfrt_unlock(&run->lock);
+  dfrt_unlock(&run->flow.lock);
   return stats;
 }
 
 dfrt_node_stats dfrt_read_node_stats(dfrt_run* run, uint32_t index) {
-  dfrt_acquire(&run->lock);
+  dfrt_acquire(&run->flow.lock);
   const dfrt_node_stats stats = read_node(run, index, time_of(run));
-  dfrt_unlock(&run->lock);
+  dfrt_unlock(&run->flow.lock);
   return stats;
 }
 
 dfrt_run_stats dfrt_read_stats(dfrt_run* run, dfrt_node_stats* replicas, dfrt_call_stats* calls,
                                dfrt_edge_stats* edges) {
-  const dfrt_graph_desc* graph = run->graph;
-  dfrt_acquire(&run->lock);
+  const dfrt_graph_desc* graph = run->flow.graph;
+  dfrt_acquire(&run->flow.lock);
   const int64_t now = time_of(run);
   for (uint32_t index = 0; index < graph->node_count; index++) replicas[index] = read_node(run, index, now);
-  for (const dfrt_stage* stage = run->stages; stage < run->stages + graph->call_count; stage++) {
+  for (const dfrt_stage* stage = run->flow.stages; stage < run->flow.stages + graph->call_count; stage++) {
     *calls++ = read_call(stage, now);
     for (uint32_t input = 0; input < stage->desc->input_count; input++) {
       *edges++ = read_edge(stage->cross_join != NULL ? dfrt_cross_join_edge(stage->cross_join, input)
@@ -244,56 +201,24 @@ dfrt_run_stats dfrt_read_stats(dfrt_run* run, dfrt_node_stats* replicas, dfrt_ca
     }
   }
   for (uint32_t index = 0; index < graph->output_count; index++)
-    *edges++ = read_edge(&run->outputs[index], now);
+    *edges++ = read_edge(&run->flow.outputs[index], now);
   const dfrt_run_stats stats = read_run(run);
-  dfrt_unlock(&run->lock);
+  dfrt_unlock(&run->flow.lock);
   return stats;
 }
 
-// A source may wait for the world for as long as it likes, and so may any stage for its next transaction.
-static int64_t stuck_since(const dfrt_stage* stage) {
-  const dfrt_processor* calling = stage->kind != DFRT_SOURCE ? longest_in_call(stage) : NULL;
-  if (calling != NULL) return calling->entered_at;
-  const bool is_held_up = stage->activity == DFRT_LACKS_PARTNER || stage->activity == DFRT_LACKS_ROOM ||
-                          (stage->activity == DFRT_WORKS && stage->replicas->is_down);
-  return is_held_up ? stage->since : DFRT_NEVER;
-}
-
-// Lowers `soonest` to when it would be, if it is not.
-static bool is_new_stall(dfrt_run* run, int64_t since, int64_t* told, int64_t* soonest) {
-  if (since == DFRT_NEVER || since == *told) return false;
-  const int64_t left = since + dfrt_nanoseconds(run->graph->stall_time) - dfrt_coarse_now();
-  if (left > 0 && left + run->coarse_margin < *soonest) *soonest = left + run->coarse_margin;
-  if (left <= 0) *told = since;
-  return left <= 0;
-}
-
-int64_t dfrt_watch_for_stalls(dfrt_run* run) {
-  if (run->graph->stall_time == 0 || !run->has_started || run->is_stopping) return DFRT_NEVER;
-  int64_t soonest = dfrt_nanoseconds(run->graph->stall_time);
-  bool is_due = is_new_stall(run, unadmitted_since(run), &run->told_stall, &soonest);
-  for (dfrt_stage* stage = run->stages; stage < run->stages + run->graph->call_count; stage++)
-    is_due |= is_new_stall(run, stuck_since(stage), &stage->told_stall, &soonest);
-  if (is_due && !run->is_stall_posted) {
-    run->is_stall_posted = true;
-    run->stall_event.kind = DFRT_EVENT_STALL;
-    dfrt_post_event(run, &run->stall_event);
-  }
-  return soonest;
-}
-
 bool dfrt_has_begun_to_close(dfrt_run* run, uint32_t index, uint32_t place) {
-  dfrt_acquire(&run->lock);
+  dfrt_acquire(&run->flow.lock);
   const bool has_begun = dfrt_replica_has_begun_to_close(&run->serving[index]->replicas[place]);
-  dfrt_unlock(&run->lock);
+  dfrt_unlock(&run->flow.lock);
   return has_begun;
 }
 
 uint64_t dfrt_busy_python_thread(dfrt_run* run, uint32_t index, uint32_t place) {
-  dfrt_acquire(&run->lock);
+  dfrt_acquire(&run->flow.lock);
   const dfrt_replica* replica = &run->serving[index]->replicas[place];
   const uint64_t thread =
       replica->worker != NULL && replica->factory->is_python ? (uint64_t)replica->worker->thread : 0;
-  dfrt_unlock(&run->lock);
+  dfrt_unlock(&run->flow.lock);
   return thread;
 }

@@ -3,12 +3,14 @@
 // Under the lock, an event is only noted in one of two buffers. The host lends a thread that turns the other
 // into text. If that thread falls a whole buffer behind, events are counted as lost: a trace that held the
 // run back would show another run than the one that was asked about.
+#include "observe/trace.h"
+
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "internal.h"
+#include "run/run.h"
 
 // The kernel's PID_MAX_LIMIT.
 #define MAX_THREAD_ID (1u << 22)
@@ -34,26 +36,15 @@ typedef struct event {
   bool has_own_thread;
 } event;
 
-struct dfrt_trace {
+typedef struct dfrt_trace {
+  dfrt_tracer tracer;
   event* filling;
   event* spare;
   uint32_t count;
   uint64_t lost;
   int64_t origin;
-  dfrt_signal signal;
   event events[2][DFRT_TRACE_EVENTS];
-};
-
-dfrt_trace* dfrt_trace_create(void) {
-  dfrt_trace* trace = calloc(1, sizeof *trace);
-  if (trace == NULL) return NULL;
-  trace->filling = trace->events[0];
-  trace->spare = trace->events[1];
-  trace->origin = dfrt_now();
-  return trace;
-}
-
-void dfrt_trace_wake(dfrt_trace* trace) { dfrt_notify(&trace->signal); }
+} dfrt_trace;
 
 static void note(dfrt_trace* trace, const event* noted) {
   if (trace->count == DFRT_TRACE_EVENTS) {
@@ -61,49 +52,60 @@ static void note(dfrt_trace* trace, const event* noted) {
     return;
   }
   trace->filling[trace->count++] = *noted;
-  if (trace->count == DFRT_TRACE_EVENTS / 16) dfrt_notify(&trace->signal);
+  if (trace->count == DFRT_TRACE_EVENTS / 16) dfrt_notify(&trace->tracer.signal);
 }
 
-void dfrt_trace_admission(const dfrt_txn* txn) {
-  const dfrt_run* run = txn->run;
-  note(run->trace, &(event){.start = dfrt_now(),
-                            .flow = txn->flow,
-                            .trans_id = txn->meta.trans_id,
-                            .process = run->pid,
-                            .thread = run->pid,
-                            .kind = ADMISSION});
+static void note_admission(const dfrt_txn* txn) {
+  const dfrt_run* run = dfrt_run_of(txn->flow);
+  note((dfrt_trace*)run->flow.tracer, &(event){.start = dfrt_now(),
+                                               .flow = txn->trace_id,
+                                               .trans_id = txn->meta.trans_id,
+                                               .process = run->flow.pid,
+                                               .thread = run->flow.pid,
+                                               .kind = ADMISSION});
 }
 
 static void describe(event* noted, const dfrt_task* task) {
   // In a halted run, its transaction is gone.
-  const dfrt_txn* txn = task->stage->run->is_stopping ? NULL : task->txn;
-  noted->flow = txn != NULL ? txn->flow : task->stage->last_flow;
+  const dfrt_txn* txn = task->stage->flow->is_stopping ? NULL : task->txn;
+  noted->flow = txn != NULL ? txn->trace_id : task->stage->last_trace_id;
   noted->trans_id = txn != NULL ? txn->meta.trans_id : task->lead->meta.trans_id;
   noted->number = task->is_for_item ? task->label + 1 : 0;
 }
 
-void dfrt_trace_call(const dfrt_task* task, const dfrt_span* span) {
-  dfrt_run* run = task->stage->run;
+static void note_call(const dfrt_task* task, const dfrt_span* span) {
+  dfrt_run* run = dfrt_run_of(task->stage->flow);
   event noted = {.start = span->start,
                  .elapsed = span->elapsed,
                  .process = span->process,
                  .thread = span->thread,
-                 .call = (uint32_t)(task->stage - run->stages),
+                 .call = (uint32_t)(task->stage - run->flow.stages),
                  .number = task->member_count,
                  .place = (uint16_t)task->replica->place,
                  .kind = CALL,
                  .is_batch = task->member_count > 0,
                  .has_own_thread = task->replica->own_worker != NULL};
   if (!noted.is_batch) describe(&noted, task);
-  note(run->trace, &noted);
+  note((dfrt_trace*)run->flow.tracer, &noted);
   // An event has one flow, so each member of a batch gets a mark inside it.
   noted.kind = MEMBER;
   noted.elapsed = 0;
   noted.is_batch = false;
   for (const dfrt_task* member = task; task->member_count > 0 && (member = member->next_member) != NULL;) {
     describe(&noted, member);
-    note(run->trace, &noted);
+    note((dfrt_trace*)run->flow.tracer, &noted);
   }
+}
+
+bool dfrt_trace_attach(dfrt_run* run) {
+  dfrt_trace* trace = calloc(1, sizeof *trace);
+  if (trace == NULL) return false;
+  trace->tracer = (dfrt_tracer){.admit = note_admission, .call = note_call};
+  trace->filling = trace->events[0];
+  trace->spare = trace->events[1];
+  trace->origin = dfrt_now();
+  run->flow.tracer = &trace->tracer;
+  return true;
 }
 
 typedef struct writer {
@@ -165,7 +167,7 @@ static bool is_new(writer* out, uint32_t id, uint8_t bit) {
 }
 
 static void name_tracks(writer* out, const event* first) {
-  if (first->process != out->run->pid && is_new(out, first->process, 2)) {
+  if (first->process != out->run->flow.pid && is_new(out, first->process, 2)) {
     begin_name(out, first, "process_name");
     put(out, "executor of ");
     put(out, out->names[first->call]);
@@ -229,16 +231,16 @@ static void flush(writer* out) {
 
 static void write_events(dfrt_run* run, dfrt_trace* trace, writer* out) {
   for (bool is_last = false; !is_last && out->error == 0;) {
-    dfrt_acquire(&run->lock);
-    if (trace->count < DFRT_TRACE_EVENTS / 16 && !run->is_over)
-      dfrt_sleep(&trace->signal, &run->lock, dfrt_now() + DFRT_TRACE_FLUSH_NS);
-    is_last = run->is_over;
+    dfrt_acquire(&run->flow.lock);
+    if (trace->count < DFRT_TRACE_EVENTS / 16 && !run->flow.is_over)
+      dfrt_sleep(&trace->tracer.signal, &run->flow.lock, dfrt_now() + DFRT_TRACE_FLUSH_NS);
+    is_last = run->flow.is_over;
     event* const events = trace->filling;
     const uint32_t count = trace->count;
     trace->filling = trace->spare;
     trace->spare = events;
     trace->count = 0;
-    dfrt_unlock(&run->lock);
+    dfrt_unlock(&run->flow.lock);
 
     for (uint32_t index = 0; index < count; index++) {
       put_event(out, &events[index]);
@@ -249,17 +251,17 @@ static void write_events(dfrt_run* run, dfrt_trace* trace, writer* out) {
 }
 
 dfrt_trace_result dfrt_trace_write(dfrt_run* run, int file, const char* const* names) {
-  const uint32_t call_count = run->graph->call_count;
+  const uint32_t call_count = run->flow.graph->call_count;
   size_t longest = 0;
   for (uint32_t index = 0; index <= call_count; index++) {
     if (strlen(names[index]) > longest) longest = strlen(names[index]);
   }
-  dfrt_trace* trace = run->trace;
+  dfrt_trace* trace = (dfrt_trace*)run->flow.tracer;
   writer out = {.run = run, .origin = trace->origin, .names = names, .file = file};
   out.end = out.text = file >= 0 ? malloc(TEXT_BYTES + MAX_EVENT_BYTES + 3 * longest) : NULL;
   out.seen = out.text != NULL ? calloc(MAX_THREAD_ID, 1) : NULL;
   if (out.seen != NULL) {
-    begin_name(&out, &(event){.process = run->pid, .thread = run->pid}, "process_name");
+    begin_name(&out, &(event){.process = run->flow.pid, .thread = run->flow.pid}, "process_name");
     out.text[0] = '[';
     put(&out, names[call_count]);
     put(&out, "\"}}");
@@ -271,10 +273,10 @@ dfrt_trace_result dfrt_trace_write(dfrt_run* run, int file, const char* const* n
   free(out.seen);
   free(out.text);
 
-  dfrt_acquire(&run->lock);
+  dfrt_acquire(&run->flow.lock);
   const dfrt_trace_result result = {out.error, trace->lost};
-  run->trace = NULL;
-  dfrt_unlock(&run->lock);
+  run->flow.tracer = NULL;
+  dfrt_unlock(&run->flow.lock);
   free(trace);
   return result;
 }

@@ -5,63 +5,13 @@
 #ifndef DFRT_EXCHANGE_H_
 #define DFRT_EXCHANGE_H_
 
-#include "host/runtime.h"
+#include "flow/delivery.h"
+#include "memory/failure.h"
 #include "memory/message.h"
-
-#define DFRT_NO_NODE UINT32_MAX
-#define DFRT_ANY_OUTPUT UINT32_MAX
+#include "run/control.h"
 
 typedef struct dfrt_txn dfrt_txn;
-
-typedef enum dfrt_event_kind {
-  DFRT_EVENT_ANSWER,   // the ticket with this token has its answer
-  DFRT_EVENT_LOG,      // the caller frees `text`
-  DFRT_EVENT_UNSEEN,   // a failure that no caller can receive any more
-  DFRT_EVENT_NOTICE,   // a failure to log now, which a caller may still receive
-  DFRT_EVENT_BARRIER,  // every event from before dfrt_post_barrier() with this token has been given
-  DFRT_EVENT_STALL,    // something has waited for the graph's `stall_time`
-  DFRT_EVENT_RETRY,    // the failure of a batch whose members are tried again alone
-} dfrt_event_kind;
-
-typedef struct dfrt_event {
-  dfrt_link link;
-  dfrt_event_kind kind;
-  uint64_t token;
-  uint32_t node;
-  int32_t level;
-  char* text;
-  struct dfrt_failure* failure;
-} dfrt_event;
-
-typedef struct dfrt_failure {
-  dfrt_link link;
-  atomic_uint references;
-  dflow_code code;
-  uint32_t node;
-  bool has_trans_id;
-  bool is_fatal;     // it is the run's, and not one transaction's
-  bool ends_source;  // its source gives nothing more
-  bool was_noticed;  // as an event
-  bool is_unclaimed;
-  bool was_taken;   // while it was
-  bool is_excused;  // it is to be logged, and not raised
-  uint64_t trans_id;
-  uint32_t label;
-  uint64_t sequence;
-  dfrt_buffer* cause;  // the host's exception, perhaps packed; or NULL
-  dfrt_event event;
-  const char* message;
-} dfrt_failure;
-
-// Accepts NULL.
-void dfrt_failure_release(dfrt_failure* failure);
-
-typedef enum dfrt_delivery {
-  DFRT_AWAITED,    // answered when it has finished
-  DFRT_ANNOUNCED,  // the same, with an event
-  DFRT_STREAMED,   // the same, but each result is an answer of its own, before the last one that has none
-  DFRT_PULLED,     // answered when it is admitted; results go to dfrt_pull()
-} dfrt_delivery;
+typedef struct dfrt_completions dfrt_completions;
 
 typedef struct dfrt_request {
   dfrt_delivery delivery;
@@ -69,6 +19,7 @@ typedef struct dfrt_request {
   bool is_patient;  // the overflow policy never drops it
   bool is_alone;    // it feeds only this input
   uint32_t input;
+  dfrt_completions* completions;  // gets `token` when the ticket has its answer; or NULL
   uint64_t token;
   uint32_t meta_fields;
   dflow_meta meta;
@@ -129,10 +80,6 @@ dflow_code dfrt_pull(dfrt_run* run, uint32_t output, double timeout, dflow_msg**
 // The oldest failure that dfrt_pull() has yet to give; then those that a streamed or patient ticket has yet
 // to. Or NULL.
 dfrt_failure* dfrt_take_unread_failure(dfrt_run* run);
-
-// In a tapped run, the messages that were sent since the last take, once there are many or the timeout has
-// passed. Until the next take, they count as its backlog. DFLOW_E_CLOSED once there will be no more.
-dflow_code dfrt_tap_take(dfrt_run* run, double timeout, dfrt_list* messages);
 
 // DFLOW_E_CLOSED once the run is joined or abandoned and no event is left.
 dflow_code dfrt_next_event(dfrt_run* run, double timeout, dfrt_event* event);

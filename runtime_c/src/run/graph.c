@@ -1,7 +1,9 @@
-// Allocates the teams, stages and streams of a graph's description. wiring.c connects them.
+#include "run/graph.h"
+
 #include <stdlib.h>
 
-#include "internal.h"
+#include "local/fusion.h"
+#include "run/replica_set.h"
 
 // calloc() may answer NULL for nothing, which would look like a failure.
 static void* allocate(size_t count, size_t size) { return calloc(count + 1, size); }
@@ -26,9 +28,9 @@ static bool count_streams(const dfrt_graph_desc* graph, uint32_t* count) {
 }
 
 static bool build_stage(dfrt_run* run, uint32_t index, dfrt_stream* outputs) {
-  const dfrt_call_desc* call = &run->graph->calls[index];
-  dfrt_stage* stage = &run->stages[index];
-  *stage = (dfrt_stage){.run = run,
+  const dfrt_call_desc* call = &run->flow.graph->calls[index];
+  dfrt_stage* stage = &run->flow.stages[index];
+  *stage = (dfrt_stage){.flow = &run->flow,
                         .desc = call,
                         .kind = call->kind,
                         .outputs = outputs,
@@ -42,17 +44,16 @@ static bool build_stage(dfrt_run* run, uint32_t index, dfrt_stream* outputs) {
 }
 
 static bool build_replica_sets(dfrt_run* run) {
-  const dfrt_graph_desc* graph = run->graph;
+  const dfrt_graph_desc* graph = run->flow.graph;
   dfrt_stage** first_stages = allocate(graph->node_count, sizeof(dfrt_stage*));
   bool is_built = first_stages != NULL;
   for (uint32_t index = graph->call_count; is_built && index-- > 0;) {
-    run->stages[index].next_of_node = first_stages[graph->calls[index].node];
-    first_stages[graph->calls[index].node] = &run->stages[index];
+    run->flow.stages[index].next_of_node = first_stages[graph->calls[index].node];
+    first_stages[graph->calls[index].node] = &run->flow.stages[index];
   }
   for (uint32_t index = 0; is_built && index < graph->node_count; index++) {
     dfrt_replica_set* set = dfrt_replica_set_create(run, graph, index, first_stages[index]);
-    is_built =
-        set != NULL && (!graph->nodes[index].is_remote || run->manager != NULL || dfrt_manager_create(run));
+    is_built = set != NULL;
     if (set == NULL) break;
     dfrt_list_append(&run->replica_sets, set);
     dfrt_replica_set_install(set);
@@ -62,36 +63,38 @@ static bool build_replica_sets(dfrt_run* run) {
 }
 
 static void find_remote_streams(dfrt_run* run) {
-  const dfrt_graph_desc* graph = run->graph;
+  const dfrt_graph_desc* graph = run->flow.graph;
   // The local readers come second, and have the last word.
   for (int is_remote = 1; is_remote >= 0; is_remote--) {
     for (const dfrt_call_desc* call = graph->calls; call < graph->calls + graph->call_count; call++) {
       for (uint32_t port = 0; graph->nodes[call->node].is_remote == is_remote && port < call->input_count;
            port++)
-        run->streams[call->inputs[port].stream].is_remote = is_remote;
+        run->flow.streams[call->inputs[port].stream].is_remote = is_remote;
     }
   }
   for (uint32_t index = 0; index < graph->output_count; index++)
-    run->streams[graph->outputs[index]].is_remote = false;
+    run->flow.streams[graph->outputs[index]].is_remote = false;
 }
 
 dflow_code dfrt_graph_build(dfrt_run* run) {
-  const dfrt_graph_desc* graph = run->graph;
-  if (!count_streams(graph, &run->stream_count)) return DFLOW_E_GRAPH_SHAPE;
-  run->stages = allocate(graph->call_count, sizeof(dfrt_stage));
-  run->streams = allocate(run->stream_count, sizeof(dfrt_stream));
-  run->outputs = allocate(graph->output_count, sizeof(dfrt_edge));
-  run->input_domains = allocate(graph->input_count, sizeof(dfrt_domain));
+  const dfrt_graph_desc* graph = run->flow.graph;
+  if (!count_streams(graph, &run->flow.stream_count)) return DFLOW_E_GRAPH_SHAPE;
+  run->flow.stages = allocate(graph->call_count, sizeof(dfrt_stage));
+  run->flow.streams = allocate(run->flow.stream_count, sizeof(dfrt_stream));
+  run->flow.outputs = allocate(graph->output_count, sizeof(dfrt_edge));
+  run->flow.input_domains = allocate(graph->input_count, sizeof(dfrt_domain));
   run->serving = allocate(graph->node_count, sizeof(dfrt_replica_set*));
   run->timings = allocate(graph->node_count, sizeof(dfrt_timings));
-  if (run->timings == NULL || run->stages == NULL || run->streams == NULL || run->outputs == NULL ||
-      run->input_domains == NULL || run->serving == NULL) {
+  if (run->timings == NULL || run->flow.stages == NULL || run->flow.streams == NULL ||
+      run->flow.outputs == NULL || run->flow.input_domains == NULL || run->serving == NULL) {
     return DFLOW_E_MEMORY;
   }
-  dfrt_stream* outputs = run->streams + graph->input_count;
+  for (uint32_t index = 0; index < graph->node_count; index++)
+    run->timings[index].copies.pool = run->flow.pool;
+  dfrt_stream* outputs = run->flow.streams + graph->input_count;
   for (uint32_t index = 0; index < graph->call_count; index++) {
     if (!build_stage(run, index, outputs)) return DFLOW_E_MEMORY;
-    if (!dfrt_fusion_join(&run->stages[index])) return DFLOW_E_GRAPH_SHAPE;
+    if (!dfrt_fusion_join(&run->flow.stages[index])) return DFLOW_E_GRAPH_SHAPE;
     outputs += graph->calls[index].output_count;
   }
   find_remote_streams(run);
@@ -99,21 +102,20 @@ dflow_code dfrt_graph_build(dfrt_run* run) {
 }
 
 void dfrt_graph_free(dfrt_run* run) {
-  for (uint32_t index = 0; run->stages != NULL && index < run->graph->call_count; index++) {
-    dfrt_stage* stage = &run->stages[index];
+  for (uint32_t index = 0; run->flow.stages != NULL && index < run->flow.graph->call_count; index++) {
+    dfrt_stage* stage = &run->flow.stages[index];
     while (stage->free_tasks.count > 0) free(dfrt_list_pop(&stage->free_tasks));
     dfrt_cross_join_free(stage->cross_join);
     free(stage->inputs);
   }
-  for (uint32_t index = 0; run->outputs != NULL && index < run->graph->output_count; index++) {
-    dfrt_msg_release_all(&run->outputs[index].queue);
+  for (uint32_t index = 0; run->flow.outputs != NULL && index < run->flow.graph->output_count; index++) {
+    dfrt_msg_release_all(&run->flow.outputs[index].queue);
   }
-  free(run->input_domains);
-  free(run->outputs);
-  free(run->streams);
-  free(run->stages);
+  free(run->flow.input_domains);
+  free(run->flow.outputs);
+  free(run->flow.streams);
+  free(run->flow.stages);
   free(run->serving);
   free(run->timings);
   while (run->replica_sets.count > 0) dfrt_replica_set_free(dfrt_list_pop(&run->replica_sets));
-  if (run->manager != NULL) dfrt_manager_free(run->manager);
 }

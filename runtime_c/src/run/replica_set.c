@@ -1,10 +1,11 @@
-// The replicas of one node. A run has one team for each, and for a while a second when code is replaced.
+#include "run/replica_set.h"
+
 #include <stdlib.h>
 
-#include "internal.h"
+#include "local/step.h"
 
-// Of a plain call that is its node's only one. Anything else waits for each reply, and so meets its other
-// procs, its batch or an exception in the same order as on a thread.
+// Only a plain call that is its node's only one is pipelined. Any other waits for each reply, so that it
+// meets its node's other procs, its batch or an exception in the same order as on a thread.
 static bool may_send_ahead(const dfrt_node_desc* desc, const dfrt_stage* stage) {
   return desc->is_remote && stage != NULL && stage->next_of_node == NULL && stage->kind == DFRT_PLAIN &&
          !stage->desc->is_generator && desc->batch_size == 0 && !desc->catches_exceptions;
@@ -18,9 +19,8 @@ static void add_processors(dfrt_replica* replica, const dfrt_graph_desc* graph) 
     dfrt_processor* processor = *last = &set->processors[ordinal * set->count + replica->place];
     *processor = (dfrt_processor){.stage = stage,
                                   .replica = replica,
-                                  .desc = &graph->calls[stage - replica->run->stages],
-                                  .ordinal = ordinal,
-                                  .retry_at = DFRT_NEVER};
+                                  .desc = &graph->calls[stage - replica->flow->stages],
+                                  .ordinal = ordinal};
     replica->params.input_count += processor->desc->input_count;
     replica->params.output_count += processor->desc->output_count;
     last = &processor->next_of_node;
@@ -42,7 +42,10 @@ dfrt_replica_set* dfrt_replica_set_create(dfrt_run* run, const dfrt_graph_desc* 
   for (uint32_t place = 0; place < count; place++) {
     dfrt_replica* replica = &set->replicas[place];
     *replica = (dfrt_replica){
-        .run = run,
+        .flow = &run->flow,
+        .scheduler = &run->scheduler,
+        .backend = desc->is_remote ? run->remote_backend : run->local_backend,
+        .timings = &run->timings[index],
         .set = set,
         .index = index,
         .place = place,
@@ -52,11 +55,11 @@ dfrt_replica_set* dfrt_replica_set_create(dfrt_run* run, const dfrt_graph_desc* 
                    .replica = desc->first_replica + place},
         .is_pipelined = may_send_ahead(desc, stages),
         .is_down = desc->is_remote,
-        .retry_at = DFRT_NEVER,
-        .slow_credit = desc->library != NULL ? DFRT_SLOW_CREDIT : 0,  // until it has shown otherwise
+        // Its code counts as slow until it has shown otherwise.
+        .runnable = {.step = dfrt_replica_step, .slow_credit = desc->library != NULL ? DFRT_SLOW_CREDIT : 0},
     };
     add_processors(replica, graph);
-    if (desc->is_remote && (replica->channel = dfrt_channel_create(replica)) == NULL) {
+    if (replica->backend->create != NULL && !replica->backend->create(replica)) {
       dfrt_replica_set_free(set);
       return NULL;
     }
@@ -65,13 +68,19 @@ dfrt_replica_set* dfrt_replica_set_create(dfrt_run* run, const dfrt_graph_desc* 
 }
 
 void dfrt_replica_set_free(dfrt_replica_set* set) {
-  DFRT_EACH_REPLICA(replica, set) dfrt_channel_free(replica->channel);
+  DFRT_EACH_REPLICA(replica, set) {
+    if (replica->channel != NULL) replica->backend->destroy(replica);
+  }
+  dfrt_failure_release(set->failure);
   free(set);
 }
 
 void dfrt_replica_set_install(dfrt_replica_set* set) {
   const dfrt_replica* first = set->replicas;
-  first->run->serving[first->index] = set;
+  dfrt_replica_set** serving = &dfrt_run_of(first->flow)->serving[first->index];
+  if (*serving != NULL) (*serving)->is_installed = false;
+  *serving = set;
+  set->is_installed = true;
   DFRT_EACH_PROCESSOR(processor, first) {
     dfrt_stage* stage = processor->stage;
     const dfrt_call_desc* call = stage->desc = processor->desc;
@@ -90,23 +99,6 @@ void dfrt_replica_set_install(dfrt_replica_set* set) {
   }
 }
 
-void dfrt_replica_set_load(dfrt_replica_set* set) {
-  DFRT_EACH_REPLICA(replica, set) dfrt_replica_load(replica);
-}
-
 void dfrt_replica_set_serve(dfrt_replica_set* set) {
   DFRT_EACH_REPLICA(replica, set) replica->is_serving = dfrt_replica_is_wanted(replica);
-}
-
-void dfrt_replica_set_dismiss(dfrt_replica_set* set) {
-  dfrt_run* run = set->replicas->run;
-  if (set->is_dismissed || run->is_stopping) return;
-  set->is_dismissed = true;
-  DFRT_EACH_REPLICA(replica, set) {
-    replica->is_serving = false;
-    dfrt_unschedule(replica);
-    if (replica->channel != NULL) dfrt_channel_interrupt(replica->channel);
-    dfrt_replica_retire(replica);
-  }
-  dfrt_wake_all_workers(run);
 }

@@ -1,5 +1,7 @@
 // A caller's side of a transaction: asking for one, and taking its answer.
-#include "internal.h"
+#include "run/exchange.h"
+#include "run/run.h"
+#include "run/wiring.h"
 
 static bool pack_extras(dfrt_pool* pool, const dfrt_request* request, dfrt_buffer** buffer) {
   if (request->user_data_size == 0 && request->attributes_size == 0) return true;
@@ -9,47 +11,47 @@ static bool pack_extras(dfrt_pool* pool, const dfrt_request* request, dfrt_buffe
 }
 
 bool dfrt_is_crowded(dfrt_run* run, uint64_t more_bytes) {
-  const dfrt_pool_stats pool = dfrt_pool_read_stats(run->pool);
-  return pool.used_bytes + more_bytes > pool.limit / 2;
+  return dfrt_flow_is_crowded(&run->flow, more_bytes);
 }
 
-bool dfrt_input_is_remote(const dfrt_run* run, uint32_t input) { return run->streams[input].is_remote; }
+bool dfrt_input_is_remote(const dfrt_run* run, uint32_t input) { return run->flow.streams[input].is_remote; }
 
 static bool has_open_txns(const dfrt_run* run) {
-  for (const dfrt_domain* domain = run->domains; domain != NULL; domain = domain->next_of_run) {
+  for (const dfrt_domain* domain = run->flow.domains; domain != NULL; domain = domain->next_of_run) {
     if (domain->open.count > 0) return true;
   }
   return false;
 }
 
 dflow_code dfrt_await_memory(dfrt_run* run, uint64_t more_bytes, double timeout) {
-  if (run->graph->overflow != DFRT_BLOCK || more_bytes > run->graph->memory_limit ||
+  if (run->flow.graph->overflow != DFRT_BLOCK || more_bytes > run->flow.graph->memory_limit ||
       !dfrt_is_crowded(run, more_bytes)) {
     return DFLOW_OK;
   }
   const int64_t deadline = dfrt_deadline_in(timeout);
   dflow_code code = DFLOW_OK;
-  dfrt_acquire(&run->lock);
+  dfrt_acquire(&run->flow.lock);
   while (code == DFLOW_OK && has_open_txns(run) && dfrt_is_crowded(run, more_bytes)) {
-    if (!dfrt_wait(&run->memory_signal, &run->lock, deadline)) code = DFLOW_E_TIMEOUT;
+    if (!dfrt_wait(&run->flow.memory_signal, &run->flow.lock, deadline)) code = DFLOW_E_TIMEOUT;
   }
-  dfrt_unlock(&run->lock);
+  dfrt_unlock(&run->flow.lock);
   return code;
 }
 
 static dflow_code check_request(dfrt_run* run, const dfrt_request* request, size_t input_count) {
   const dfrt_feeding feeding = request->is_alone ? DFRT_FED_ALONE : DFRT_FED_WHOLE;
-  if (!run->has_started || run->is_stopping || run->is_input_closed) return DFLOW_E_CLOSED;
-  if (input_count != (request->is_alone ? 1 : run->graph->input_count) || run->input_domains->is_exhausted ||
-      (request->is_alone && request->input >= run->graph->input_count) ||
-      (run->feeding != DFRT_NOT_FED && run->feeding != feeding) ||
-      (request->delivery != DFRT_PULLED && (!run->is_answering || request->is_alone))) {
+  if (!run->flow.has_started || run->flow.is_stopping || run->flow.is_input_closed) return DFLOW_E_CLOSED;
+  if (input_count != (request->is_alone ? 1 : run->flow.graph->input_count) ||
+      run->flow.input_domains->is_exhausted ||
+      (request->is_alone && request->input >= run->flow.graph->input_count) ||
+      (run->flow.feeding != DFRT_NOT_FED && run->flow.feeding != feeding) ||
+      (request->delivery != DFRT_PULLED && (!run->flow.is_answering || request->is_alone))) {
     return DFLOW_E_GRAPH_SHAPE;
   }
-  if (run->feeding == feeding) return DFLOW_OK;
-  run->feeding = feeding;
-  if (request->is_alone) dfrt_wire(run);
-  return run->is_stopping ? DFLOW_E_CLOSED : DFLOW_OK;
+  if (run->flow.feeding == feeding) return DFLOW_OK;
+  run->flow.feeding = feeding;
+  if (request->is_alone) dfrt_wire(&run->flow);
+  return run->flow.is_stopping ? DFLOW_E_CLOSED : DFLOW_OK;
 }
 
 static void fill(dfrt_txn* txn, const dfrt_request* request, dfrt_list* inputs, double now) {
@@ -59,7 +61,7 @@ static void fill(dfrt_txn* txn, const dfrt_request* request, dfrt_list* inputs, 
   txn->has_trans_id = request->meta_fields & DFLOW_META_TRANS_ID;
   txn->meta.start_time = txn->meta.end_time = now;
   dfrt_meta_assign(&txn->meta, request->meta_fields, &request->meta);
-  txn->deadline = dfrt_deadline_in(request->timeout);
+  txn->completions = request->completions;
   txn->has_ticket = true;
   txn->event.kind = DFRT_EVENT_ANSWER;
   txn->event.token = request->token;
@@ -75,25 +77,25 @@ static void fill(dfrt_txn* txn, const dfrt_request* request, dfrt_list* inputs, 
 dflow_code dfrt_submit(dfrt_run* run, const dfrt_request* request, dfrt_list* inputs, dfrt_txn** ticket) {
   const double now = dfrt_wall_time();
   dfrt_buffer* extras = NULL;
-  dflow_code code = request->user_data_size > DFLOW_MAX_USER_DATA ? DFLOW_E_OPTION
-                    : pack_extras(run->pool, request, &extras)    ? DFLOW_OK
-                                                                  : DFLOW_E_MEMORY;
-  dfrt_acquire(&run->lock);
+  dflow_code code = request->user_data_size > DFLOW_MAX_USER_DATA   ? DFLOW_E_OPTION
+                    : pack_extras(run->flow.pool, request, &extras) ? DFLOW_OK
+                                                                    : DFLOW_E_MEMORY;
+  dfrt_acquire(&run->flow.lock);
   if (code == DFLOW_OK) code = check_request(run, request, inputs->count);
-  dfrt_txn* txn =
-      code == DFLOW_OK ? dfrt_txn_create(&run->input_domains[request->is_alone ? request->input : 0]) : NULL;
+  dfrt_txn* txn = code == DFLOW_OK
+                      ? dfrt_txn_create(&run->flow.input_domains[request->is_alone ? request->input : 0])
+                      : NULL;
   if (txn != NULL) {
     fill(txn, request, inputs, now);
     txn->extras = extras;
-    if (txn->delivery == DFRT_AWAITED || txn->delivery == DFRT_ANNOUNCED) dfrt_add_waiter_behind(run);
-    if (!run->is_stopping) dfrt_domain_offer(txn->domain);
-    if (txn->deadline != DFRT_NEVER && txn->deadline <= dfrt_now()) dfrt_txn_give_up(txn, DFLOW_E_TIMEOUT);
-    dfrt_arm_timer(run, txn->deadline);
-    dfrt_advance(run);
-    if (run->manager != NULL) dfrt_manager_drive(run->manager);
+    if (txn->delivery == DFRT_AWAITED || txn->delivery == DFRT_ANNOUNCED) dfrt_add_waiter_behind(&run->flow);
+    dfrt_domain_offer(txn->domain);
+    dfrt_txn_set_timeout(txn, dfrt_deadline_in(request->timeout));
+    dfrt_advance(&run->flow);
+    if (run->executors != NULL) run->executors->drive(run);
     *ticket = txn;
   }
-  dfrt_unlock(&run->lock);
+  dfrt_unlock(&run->flow.lock);
   if (txn != NULL) return DFLOW_OK;
   dfrt_msg_release_all(inputs);
   dfrt_buffer_release(extras);
@@ -110,14 +112,14 @@ static void take_answer(dfrt_txn* txn, dfrt_answer* taken) {
   *taken = (dfrt_answer){.has_trans_id = txn->has_trans_id, .trans_id = txn->meta.trans_id};
   if (has_sample(txn)) {
     dfrt_list_append(&taken->results, dfrt_list_pop(&txn->messages));
-    dfrt_republish_outputs(txn->run);
-    dfrt_advance(txn->run);
+    dfrt_republish_outputs(txn->flow);
+    dfrt_advance(txn->flow);
     return;
   }
   taken->code = txn->code;
   if (txn->is_patient) {
     // map() will come for those behind it next.
-    const dfrt_hint* hint = &txn->run->hints[(txn->sequence + 2) % DFRT_HINT_COUNT];
+    const dfrt_hint* hint = &txn->flow->hints[(txn->sequence + 2) % DFRT_HINT_COUNT];
     dfrt_prefetch(hint->txn, sizeof *txn);
     dfrt_prefetch(hint->result, DFRT_MSG_HOT_BYTES);
     dfrt_prefetch(hint->buffer, sizeof(dfrt_buffer));
@@ -131,46 +133,46 @@ static void take_answer(dfrt_txn* txn, dfrt_answer* taken) {
 }
 
 dflow_code dfrt_await_answer(dfrt_txn* txn, double timeout, dfrt_answer* taken) {
-  dfrt_run* run = txn->run;
-  dfrt_acquire(&run->lock);
+  dfrt_run* run = dfrt_run_of(txn->flow);
+  dfrt_acquire(&run->flow.lock);
   if (!has_news(txn) && timeout != 0) {
     const int64_t deadline = dfrt_deadline_in(timeout);
     // Unlike the others, a streamed transaction holds its sender back while nobody is reading it.
     const bool is_behind = txn->delivery == DFRT_STREAMED;
     txn->is_awaited = is_behind;
     if (is_behind) {
-      dfrt_add_waiter_behind(run);
-      dfrt_advance(run);
+      dfrt_add_waiter_behind(&run->flow);
+      dfrt_advance(&run->flow);
     }
-    while (!has_news(txn) &&
-           (run->manager != NULL ? dfrt_wait_for_process : dfrt_wait)(&txn->signal, &run->lock, deadline))
+    while (!has_news(txn) && (run->executors != NULL ? dfrt_wait_for_process : dfrt_wait)(
+                                 &txn->signal, &run->flow.lock, deadline))
       continue;
     txn->is_awaited = false;
-    if (is_behind) run->waiters_behind--;
+    if (is_behind) run->flow.waiters_behind--;
   }
   const bool is_ready = has_news(txn);
   if (is_ready) take_answer(txn, taken);
-  dfrt_unlock(&run->lock);
+  dfrt_unlock(&run->flow.lock);
   return is_ready ? DFLOW_OK : DFLOW_E_TIMEOUT;
 }
 
 static void cancel(dfrt_txn* txn) {
   if (txn->is_answered) return;
   dfrt_txn_give_up(txn, DFLOW_E_DROPPED);
-  dfrt_advance(txn->run);
+  dfrt_advance(txn->flow);
 }
 
 void dfrt_cancel(dfrt_txn* txn, bool is_excused) {
-  dfrt_acquire(&txn->run->lock);
+  dfrt_acquire(&txn->flow->lock);
   txn->is_excused = is_excused;
   cancel(txn);
-  dfrt_unlock(&txn->run->lock);
+  dfrt_unlock(&txn->flow->lock);
 }
 
 void dfrt_release_ticket(dfrt_txn* txn) {
-  dfrt_run* run = txn->run;
-  dfrt_acquire(&run->lock);
+  dfrt_run* run = dfrt_run_of(txn->flow);
+  dfrt_acquire(&run->flow.lock);
   cancel(txn);
   dfrt_txn_drop_ticket(txn);
-  dfrt_unlock(&run->lock);
+  dfrt_unlock(&run->flow.lock);
 }

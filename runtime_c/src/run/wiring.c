@@ -1,22 +1,16 @@
-// Connects streams to their readers, and finds the order that each belongs to.
-//
-// A stage whose inputs are all of one order is in that order. Sources and queue procs begin their own, and so
-// does a junction, which stands before a stage whose inputs are of several.
-//
-// The first push says whether the inputs are one order or one each, and by then sources may be running.
-// Wiring again is safe: whatever a source feeds comes out the same either way, and nothing else has seen a
-// message.
-#include "internal.h"
+#include "run/wiring.h"
+
+#include "local/inline_call.h"
 
 typedef struct wiring {
-  dfrt_run* run;
+  dfrt_flow* flow;
   dfrt_domain** last_domain;
   dfrt_stage** last_watched;
 } wiring;
 
 static void begin_domain(wiring* state, dfrt_domain* domain, dfrt_stream* streams, uint32_t count,
                          bool is_counted) {
-  domain->run = state->run;
+  domain->flow = state->flow;
   domain->streams = streams;
   domain->stream_count = count;
   domain->is_counted = is_counted;
@@ -45,8 +39,8 @@ static void connect(dfrt_stream* stream, dfrt_edge* edge, dfrt_stage* reader, ui
 }
 
 static dfrt_stream* stream_of(const dfrt_stage* stage, uint32_t port) {
-  dfrt_run* run = stage->run;
-  return stage->desc->input_count > 0 ? &run->streams[stage->desc->inputs[port].stream] : &run->trigger;
+  dfrt_flow* flow = stage->flow;
+  return stage->desc->input_count > 0 ? &flow->streams[stage->desc->inputs[port].stream] : &flow->trigger;
 }
 
 static bool has_several_domains(const dfrt_stage* stage) {
@@ -59,7 +53,7 @@ static bool has_several_domains(const dfrt_stage* stage) {
 // Gives the streams that the stage reads in place of its own.
 static dfrt_stream* wire_cross_join(wiring* state, dfrt_stage* stage) {
   if (stage->cross_join == NULL &&
-      !(stage->cross_join = dfrt_need(stage->run, dfrt_cross_join_create(stage))))
+      !(stage->cross_join = dfrt_need(stage->flow, dfrt_cross_join_create(stage))))
     return NULL;
   dfrt_domain* domain = &stage->own_domain;
   begin_domain(state, domain, domain->streams, stage->input_count, false);
@@ -77,7 +71,7 @@ static uint32_t windows_above(const dfrt_stream* stream) {
 static void wire_in_domain(wiring* state, dfrt_stage* stage) {
   const dfrt_node_desc* node = stage->replicas->desc;
   dfrt_stream* crossed = has_several_domains(stage) ? wire_cross_join(state, stage) : NULL;
-  if (state->run->is_stopping) return;
+  if (state->flow->is_stopping) return;
 
   dfrt_stream output = {.sender = stage};
   stage->window_level = 0;
@@ -102,7 +96,7 @@ static void wire_in_domain(wiring* state, dfrt_stage* stage) {
         (uint32_t)dfrt_larger(output.domain->window_levels, stage->window_level + 1);
   }
   const uint64_t depth = output.depth + stage->desc->queue_depth + stage->max_tasks;
-  state->run->capacity = dfrt_larger(state->run->capacity, depth + state->run->graph->output_depth);
+  state->flow->capacity = dfrt_larger(state->flow->capacity, depth + state->flow->graph->output_depth);
   for (dfrt_stream* stream = stage->outputs; stream < stage->outputs + stage->desc->output_count; stream++) {
     stream->edges = NULL;
     stream->sender = stage;
@@ -122,47 +116,47 @@ static void wire_origin(wiring* state, dfrt_stage* stage) {
 
 // Calls without inputs go with the graph's first input; failing that, with its first source.
 static void wire_inputs(wiring* state) {
-  dfrt_run* run = state->run;
-  const dfrt_graph_desc* graph = run->graph;
-  dfrt_domain* first = run->input_domains;
-  if (run->feeding != DFRT_FED_ALONE) begin_domain(state, first, run->streams, graph->input_count, true);
-  for (uint32_t input = 0; run->feeding == DFRT_FED_ALONE && input < graph->input_count; input++) {
-    begin_domain(state, &run->input_domains[input], &run->streams[input], 1, true);
+  dfrt_flow* flow = state->flow;
+  const dfrt_graph_desc* graph = flow->graph;
+  dfrt_domain* first = flow->input_domains;
+  if (flow->feeding != DFRT_FED_ALONE) begin_domain(state, first, flow->streams, graph->input_count, true);
+  for (uint32_t input = 0; flow->feeding == DFRT_FED_ALONE && input < graph->input_count; input++) {
+    begin_domain(state, &flow->input_domains[input], &flow->streams[input], 1, true);
   }
   for (uint32_t index = graph->call_count; index-- > 0;) {
-    if (run->stages[index].kind == DFRT_SOURCE && graph->input_count == 0)
-      first = &run->stages[index].own_domain;
+    if (flow->stages[index].kind == DFRT_SOURCE && graph->input_count == 0)
+      first = &flow->stages[index].own_domain;
   }
-  if (first != run->input_domains) run->input_domains->is_exhausted = true;
-  run->trigger.edges = NULL;
-  run->trigger.domain = first;
+  if (first != flow->input_domains) flow->input_domains->is_exhausted = true;
+  flow->trigger.edges = NULL;
+  flow->trigger.domain = first;
 }
 
-void dfrt_wire(dfrt_run* run) {
-  const dfrt_graph_desc* graph = run->graph;
-  wiring state = {run, &run->domains, &run->watched};
-  run->capacity = graph->output_depth;
-  run->is_answering = run->feeding != DFRT_FED_ALONE;
+void dfrt_wire(dfrt_flow* flow) {
+  const dfrt_graph_desc* graph = flow->graph;
+  wiring state = {flow, &flow->domains, &flow->watched};
+  flow->capacity = graph->output_depth;
+  flow->is_answering = flow->feeding != DFRT_FED_ALONE;
   wire_inputs(&state);
   // Sources first, since a call that comes before one in the graph may be in its order.
-  for (dfrt_stage* stage = run->stages; stage < run->stages + graph->call_count; stage++) {
+  for (dfrt_stage* stage = flow->stages; stage < flow->stages + graph->call_count; stage++) {
     if (stage->kind == DFRT_SOURCE) wire_origin(&state, stage);
   }
-  for (dfrt_stage* stage = run->stages; stage < run->stages + graph->call_count && !run->is_stopping;
+  for (dfrt_stage* stage = flow->stages; stage < flow->stages + graph->call_count && !flow->is_stopping;
        stage++) {
     const bool is_origin = dfrt_is_origin(stage);
     if (stage->kind == DFRT_QUEUE) wire_origin(&state, stage);
     if (!is_origin) wire_in_domain(&state, stage);
-    if (is_origin || stage->kind == DFRT_WINDOW) run->is_answering = false;
+    if (is_origin || stage->kind == DFRT_WINDOW) flow->is_answering = false;
     if (is_origin || stage->replicas->desc->batch_size > 0) {
       *state.last_watched = stage;
       state.last_watched = &stage->next_watched;
     }
   }
-  for (uint32_t index = 0; index < graph->output_count && !run->is_stopping; index++) {
-    run->outputs[index].output = index;
-    connect(&run->streams[graph->outputs[index]], &run->outputs[index], NULL, graph->output_depth, false);
+  for (uint32_t index = 0; index < graph->output_count && !flow->is_stopping; index++) {
+    flow->outputs[index].output = index;
+    connect(&flow->streams[graph->outputs[index]], &flow->outputs[index], NULL, graph->output_depth, false);
   }
-  run->trigger.domain->has_trigger = run->trigger.edges != NULL;
-  if (!run->is_stopping) dfrt_find_inline_calls(run);
+  flow->trigger.domain->has_trigger = flow->trigger.edges != NULL;
+  if (!flow->is_stopping) dfrt_find_inline_calls(flow);
 }

@@ -10,22 +10,22 @@ static dfrt_slot* slot_at(const dfrt_channel* channel, uint64_t place) {
 }
 
 bool dfrt_calls_send(dfrt_task* task) {
-  dfrt_run* run = task->replica->run;
+  dfrt_flow* flow = task->replica->flow;
   dfrt_channel* channel = task->replica->channel;
   dfrt_slot* slot = slot_at(channel, channel->sent);
   slot->task = task;
-  slot->id = ++run->manager->last_call_id;
+  slot->id = ++dfrt_manager_of(flow)->last_call_id;
   slot->claim = channel->sent % DFRT_MAX_CALLS_AHEAD;
   slot->was_suspended = slot->is_revoked = false;
   dfrt_call_record record = {.tag.id = slot->id, .claim = slot->claim, .sequence = task->txn->sequence};
   slot->forwarded = task->stage->is_chain_open ? dfrt_forwarded_begin(task, &record.tag) : NULL;
-  if (run->is_stopping) return false;
+  if (flow->is_stopping) return false;
   if (!dfrt_lane_put_call(channel, channel->lanes, task, record, slot->forwarded)) {
     slot->reply.kind = DFRT_NOT_BEGUN;
     if (slot->forwarded != NULL) dfrt_forwarded_advance(slot);
     return false;
   }
-  if (channel->sent++ == channel->collected) dfrt_list_append(&run->manager->busy_channels, channel);
+  if (channel->sent++ == channel->collected) dfrt_list_append(&dfrt_manager_of(flow)->busy_channels, channel);
   return true;
 }
 
@@ -79,14 +79,14 @@ bool dfrt_calls_have_reply(const dfrt_channel* channel) {
 dfrt_slot* dfrt_calls_collect(dfrt_channel* channel) {
   if (channel->collected == channel->answered) return &((dfrt_hop*)dfrt_list_pop(&channel->hops))->slot;
   if (channel->collected + 1 == channel->sent)
-    dfrt_list_remove(&channel->replica->run->manager->busy_channels, channel);
+    dfrt_list_remove(&dfrt_manager_of(channel->replica->flow)->busy_channels, channel);
   return slot_at(channel, channel->collected++);
 }
 
 // Revokes a call that is no longer wanted, or restores one that is wanted again.
 static void update_revocation(dfrt_slot* slot, dfrt_replica* replica, const dfrt_task* task) {
   // In a halted run the task's transaction has been freed, and must not be read.
-  const bool is_stopping = replica->run->is_stopping;
+  const bool is_stopping = replica->flow->is_stopping;
   const bool is_discarded = !is_stopping && dfrt_replica_discards(replica, task);
   const bool is_revoked = is_stopping || is_discarded || dfrt_task_is_unwanted(task, false);
   slot->was_suspended |= is_discarded;
@@ -96,13 +96,13 @@ static void update_revocation(dfrt_slot* slot, dfrt_replica* replica, const dfrt
   replica->channel->executor->transport->revoke(replica->channel, slot);
 }
 
-void dfrt_pipeline_revoke(dfrt_run* run) {
-  if (run->manager == NULL) return;
-  DFRT_EACH(dfrt_channel, channel, &run->manager->busy_channels) {
+void dfrt_calls_revoke(dfrt_run* run) {
+  dfrt_flow* flow = &run->flow;
+  DFRT_EACH(dfrt_channel, channel, &dfrt_manager_of(flow)->busy_channels) {
     for (uint64_t place = channel->answered; place < channel->sent && channel->executor != NULL; place++)
       update_revocation(slot_at(channel, place), channel->replica, slot_at(channel, place)->task);
   }
-  DFRT_EACH_IN_TABLE(dfrt_forwarded_call, forwarded, &run->manager->forwarded_calls) {
+  DFRT_EACH_IN_TABLE(dfrt_forwarded_call, forwarded, &dfrt_manager_of(flow)->forwarded_calls) {
     DFRT_EACH_OPEN_HOP(hop, forwarded) {
       if (hop->has_reply || hop->replica->channel->executor == NULL) continue;
       // The hop may have no task yet.
@@ -132,7 +132,7 @@ void dfrt_calls_cut_off(dfrt_channel* channel, const char* exit_reason) {
     dfrt_slot* slot = slot_at(channel, channel->answered);
     dfrt_reply_cut_off(&slot->reply, slot->task, dfrt_slot_may_have_begun(channel, slot), exit_reason);
   }
-  if (channel->open_hops > 0 && !channel->replica->run->is_stopping)
+  if (channel->open_hops > 0 && !channel->replica->flow->is_stopping)
     dfrt_forwarded_abandon(channel, UINT64_MAX, exit_reason);
   for (dfrt_lane* lane = channel->lanes; lane < channel->lanes + channel->lane_count; lane++) {
     if (lane->processor == NULL || lane->has_reply) continue;
@@ -144,7 +144,8 @@ void dfrt_calls_cut_off(dfrt_channel* channel, const char* exit_reason) {
 
 void dfrt_calls_clear(dfrt_replica* replica) {
   dfrt_channel* channel = replica->channel;
-  if (channel->collected < channel->sent) dfrt_list_remove(&replica->run->manager->busy_channels, channel);
+  if (channel->collected < channel->sent)
+    dfrt_list_remove(&dfrt_manager_of(replica->flow)->busy_channels, channel);
   // The stage owns the tasks, and frees them.
   while (channel->collected < channel->sent)
     dfrt_slot_abandon(slot_at(channel, channel->collected++), replica);

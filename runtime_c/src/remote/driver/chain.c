@@ -19,7 +19,8 @@ static bool may_follow(const dfrt_stage* leader, const dfrt_stage* stage) {
 }
 
 void dfrt_find_chains(dfrt_run* run) {
-  for (dfrt_stage* stage = run->stages; stage < run->stages + run->graph->call_count; stage++) {
+  const dfrt_flow* flow = &run->flow;
+  for (dfrt_stage* stage = flow->stages; stage < flow->stages + flow->graph->call_count; stage++) {
     const dfrt_edge* edge = stage->desc->output_count > 0 ? stage->outputs->edges : NULL;
     if (edge == NULL || edge->next_edge != NULL || edge->reader == NULL || !may_follow(stage, edge->reader))
       continue;

@@ -1,7 +1,7 @@
 // A channel's life cycle, and the encoding of calls into its lanes.
 #include "remote/driver/driver.h"
 
-dfrt_channel* dfrt_channel_create(dfrt_replica* replica) {
+bool dfrt_channel_create(dfrt_replica* replica) {
   // A proc that takes queues needs its own thread. Only the executor will know which do, so allow for all.
   uint32_t lane_count = 0;
   DFRT_EACH_PROCESSOR(each, replica) lane_count += each->desc->input_count > 0 || lane_count == 0;
@@ -10,26 +10,27 @@ dfrt_channel* dfrt_channel_create(dfrt_replica* replica) {
                                                            : DFRT_MAX_CALLS_AHEAD;
   dfrt_channel* channel =
       calloc(1, sizeof *channel + lane_count * sizeof(dfrt_lane) + slot_count * sizeof(dfrt_slot));
-  if (channel == NULL) return NULL;
+  if (channel == NULL) return false;
+  replica->channel = channel;
   channel->replica = replica;
   channel->lane_count = lane_count;
   channel->slots = (dfrt_slot*)(channel->lanes + lane_count);
   channel->slot_mask = slot_count - 1;
   // Assume that calls are slow until one has been timed.
   channel->call_time = DFRT_WORK_AHEAD_NS + 1;
-  return channel;
+  return true;
 }
 
-void dfrt_channel_free(dfrt_channel* channel) {
-  if (channel == NULL) return;
-  atomic_fetch_sub(&channel->replica->run->credit, channel->credit);
+void dfrt_channel_free(dfrt_replica* replica) {
+  dfrt_channel* channel = replica->channel;
+  atomic_fetch_sub(&dfrt_run_of(replica->flow)->credit, channel->credit);
   dfrt_channel_detach(channel);
   dfrt_fault_clear(&channel->refusal);
   free(channel->exit_reason);
   free(channel);
 }
 
-void dfrt_channel_interrupt(dfrt_channel* channel) { dfrt_notify(&channel->signal); }
+void dfrt_channel_interrupt(dfrt_replica* replica) { dfrt_notify(&replica->channel->signal); }
 
 void dfrt_channel_detach(dfrt_channel* channel) {
   if (channel->executor != NULL) dfrt_table_take(&channel->executor->channels, channel->handle);
@@ -46,13 +47,14 @@ void dfrt_channel_detach(dfrt_channel* channel) {
 }
 
 // Sending DFRT_CLOSE is not enough, since the executor may still be in a call.
-bool dfrt_channel_has_begun_to_close(const dfrt_channel* channel) {
+bool dfrt_channel_has_begun_to_close(const dfrt_replica* replica) {
+  const dfrt_channel* channel = replica->channel;
   return channel->executor == NULL || atomic_load(&channel->lanes->memory->is_closing);
 }
 
 void dfrt_lane_flush(dfrt_channel* channel, dfrt_lane* lane) {
   if (lane->pipe.is_broken) {
-    dfrt_run_fail_for_memory(channel->replica->run);
+    dfrt_flow_fail_for_memory(channel->replica->flow);
   } else if (lane->pipe.start < lane->pipe.end) {
     channel->executor->transport->send(channel, lane);
   }
@@ -106,8 +108,8 @@ static void put_argument(const dfrt_channel* channel, dfrt_lane* lane, uint32_t 
   dfrt_put_message(&lane->pipe, codec, msg);
 }
 
-bool dfrt_lane_put_call(dfrt_channel* channel, dfrt_lane* lane, const dfrt_task* task,
-                        dfrt_call_record record, const dfrt_forwarded_call* forwarded) {
+bool dfrt_lane_put_call(dfrt_channel* channel, dfrt_lane* lane, dfrt_task* task, dfrt_call_record record,
+                        const dfrt_forwarded_call* forwarded) {
   const dfrt_executor* executor = channel->executor;
   record.lead = record.argument_count = record.is_resumed ? 0 : task->argument_count;
   channel->input_size = 0;
@@ -115,7 +117,7 @@ bool dfrt_lane_put_call(dfrt_channel* channel, dfrt_lane* lane, const dfrt_task*
     channel->input_size += task->arguments[index]->payload.size;
     if (task->arguments[index] == task->lead) record.lead = index;
     if (can_read(executor, task->arguments[index])) continue;
-    dfrt_replica_fail(channel->replica, DFLOW_E_EXECUTOR_DIED, channel->exit_reason, NULL);
+    dfrt_fault_set(&task->fault, DFLOW_E_EXECUTOR_DIED, channel->exit_reason, NULL);
     return false;
   }
   record.proc = dfrt_task_processor(task)->ordinal;

@@ -14,7 +14,7 @@ static uint64_t call_window(const dfrt_replica* replica) {
   const uint64_t size = channel->input_size + channel->output_size;
   if (size <= DFRT_INLINE_BYTES) return window;
   if (replica->desc->is_cross_host) window = dfrt_smaller(window, least + DFRT_REMOTE_AHEAD_BYTES / size);
-  return dfrt_smaller(window, 1 + replica->run->graph->memory_limit / DFRT_MEMORY_AHEAD_DIVISOR / size);
+  return dfrt_smaller(window, 1 + replica->flow->graph->memory_limit / DFRT_MEMORY_AHEAD_DIVISOR / size);
 }
 
 // The limits of a replica on another host, or of the open chain that it heads. The larger one applies.
@@ -38,7 +38,7 @@ static allowance allowance_of(const dfrt_replica* replica) {
     if (!head->is_chain_open) break;
   }
   const uint64_t room =
-      dfrt_smaller(DFRT_REMOTE_AHEAD_BYTES, replica->run->graph->memory_limit / DFRT_MEMORY_AHEAD_DIVISOR);
+      dfrt_smaller(DFRT_REMOTE_AHEAD_BYTES, replica->flow->graph->memory_limit / DFRT_MEMORY_AHEAD_DIVISOR);
   const uint64_t fitting = dfrt_smaller(room / size, DFRT_JOURNAL_AHEAD_BYTES / journaled);
   const uint64_t filling = dfrt_smaller(dfrt_smaller(most, DFRT_REMOTE_AHEAD_NS / slowest), fitting);
   return (allowance){dfrt_smaller(queued, DFRT_MAX_REMOTE_CALLS),
@@ -68,7 +68,8 @@ void dfrt_credit_update(dfrt_replica* replica) {
   if (head == NULL || head == stage) {
     // Publish the extra credit, so that map() reads far enough ahead to use it.
     const uint64_t extra = allowed.filling - dfrt_smaller(allowed.filling, allowed.queued);
-    atomic_fetch_add_explicit(&replica->run->credit, extra - replica->channel->credit, memory_order_relaxed);
+    atomic_fetch_add_explicit(&dfrt_run_of(replica->flow)->credit, extra - replica->channel->credit,
+                              memory_order_relaxed);
     replica->channel->credit = extra;
   }
   if (head != NULL) {

@@ -18,7 +18,7 @@ static bool receive_fault(dfrt_channel* channel, dfrt_record_kind kind, dfrt_cur
   if (kind == DFRT_NOT_OPENED) {
     dfrt_replica_set_fail(replica->set, failure);
   } else {
-    dfrt_post_failure(replica->run, DFRT_EVENT_UNSEEN, failure);
+    dfrt_post_failure(replica->flow, DFRT_EVENT_UNSEEN, failure);
   }
   dfrt_reply_clear(&reply);
   return true;
@@ -40,7 +40,7 @@ static bool receive_opening(dfrt_channel* channel, dfrt_cursor* body) {
   }
   dfrt_notify(&channel->signal);
   dfrt_schedule(replica);
-  dfrt_advance(replica->run);
+  dfrt_advance(replica->flow);
   return true;
 }
 
@@ -60,7 +60,7 @@ static bool receive_for_channel(dfrt_channel* channel, const dfrt_record* record
       int32_t level;
       if (!dfrt_get(body, &level, sizeof level) || body->left == 0 || body->at[body->left - 1] != 0)
         return false;
-      dfrt_post_log(channel->replica->run, channel->replica->index, level, body->at);
+      dfrt_post_log(channel->replica->flow, channel->replica->index, level, body->at);
       return true;
     }
     case DFRT_BEGIN:
@@ -69,7 +69,7 @@ static bool receive_for_channel(dfrt_channel* channel, const dfrt_record* record
     case DFRT_FENCE: {
       uint64_t fence;
       if (!dfrt_get(body, &fence, sizeof fence)) return false;
-      if (!channel->replica->run->is_stopping) dfrt_forwarded_abandon(channel, fence, NULL);
+      if (!channel->replica->flow->is_stopping) dfrt_forwarded_abandon(channel, fence, NULL);
       return true;
     }
     case DFRT_CLOSING:
@@ -114,8 +114,8 @@ void dfrt_dispatch_records(dfrt_executor* executor, dfrt_pipe* pipe) {
   for (dfrt_cursor body; dfrt_pipe_next(pipe, &record, &body);)
     pipe->is_broken = !receive(executor, &record, &body);
   if (!pipe->is_broken) return;
-  dfrt_run_fail(executor->manager->run,
-                dfrt_failure_create(
-                    DFLOW_E_EXECUTOR_DIED, DFRT_NO_NODE,
-                    "an executor sent what makes no sense: a UDF has written outside its buffers", NULL));
+  dfrt_flow_fail(executor->manager->flow,
+                 dfrt_failure_create(
+                     DFLOW_E_EXECUTOR_DIED, DFRT_NO_NODE,
+                     "an executor sent what makes no sense: a UDF has written outside its buffers", NULL));
 }

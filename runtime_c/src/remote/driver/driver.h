@@ -4,17 +4,30 @@
 #ifndef DFRT_DRIVER_H_
 #define DFRT_DRIVER_H_
 
+#include "local/call_api.h"
+#include "local/dispatch.h"
+#include "local/interpreter.h"
+#include "local/life_cycle.h"
+#include "local/origin.h"
+#include "local/processor.h"
+#include "local/step.h"
+#include "local/stopwatch.h"
 #include "memory/arena.h"
+#include "remote/attach.h"
 #include "remote/transport/mailbox.h"
 #include "remote/transport/shm.h"
 
+typedef struct dfrt_executor_manager dfrt_executor_manager;
+typedef struct dfrt_channel dfrt_channel;
+typedef struct dfrt_forwarded_call dfrt_forwarded_call;
+typedef struct dfrt_hop dfrt_hop;
+
 struct dfrt_executor_manager {
-  dfrt_run* run;
+  dfrt_flow* flow;
   dfrt_arena* arena;
   dfrt_buffer* doorbell_block;
-  dfrt_worker io_thread;  // it takes only the steps that run no user code and never wait
-  bool has_thread;
-  bool is_driven;  // a thread is about to empty `ready`, so the I/O thread need not be woken
+  dfrt_worker* io_thread;  // it takes only the steps that run no user code and never wait
+  bool is_driven;          // a thread is about to empty `ready`, so the I/O thread need not be woken
   atomic_bool is_woken;
   // Read without the lock, so none is freed before the run. One that was released is reused.
   _Atomic(dfrt_executor*) executors;
@@ -25,6 +38,8 @@ struct dfrt_executor_manager {
   uint32_t last_mailbox;
   dfrt_table forwarded_calls;
 };
+
+static inline dfrt_executor_manager* dfrt_manager_of(dfrt_flow* flow) { return dfrt_run_of(flow)->manager; }
 
 static inline dfrt_doorbell* dfrt_io_doorbell(const dfrt_executor_manager* manager) {
   return manager->doorbell_block->bytes;
@@ -105,7 +120,7 @@ struct dfrt_executor {
 static inline void dfrt_executor_set_transport(dfrt_executor* executor, const dfrt_transport* transport) {
   executor->transport = transport;
   executor->codec = transport->codec;
-  executor->codec.pool = executor->manager->run->pool;
+  executor->codec.pool = executor->manager->flow->pool;
   executor->codec.side = executor;
 }
 
@@ -182,21 +197,25 @@ bool dfrt_reply_decode(dfrt_reply* reply, dfrt_channel* channel, dfrt_record_kin
 // Makes up the reply to a call that will get none. If the call had begun, it fails with `exit_reason`.
 // Otherwise it will be sent again.
 void dfrt_reply_cut_off(dfrt_reply* reply, const dfrt_task* task, bool was_begun, const char* exit_reason);
-// Moves the outputs to the task, and the fault to its replica.
+// Moves the outputs and the fault to the task.
 void dfrt_reply_apply(dfrt_reply* reply, dfrt_task* task);
 void dfrt_reply_clear(dfrt_reply* reply);
 // Clears a reply that will not be collected because the run has halted, and reports its fault.
 void dfrt_slot_abandon(dfrt_slot* slot, dfrt_replica* replica);
 
-// channel.c
+// channel.c. The first four are entries of the backend; see sched/backend.h.
+bool dfrt_channel_create(dfrt_replica* replica);
+void dfrt_channel_free(dfrt_replica* replica);
+void dfrt_channel_interrupt(dfrt_replica* replica);
+bool dfrt_channel_has_begun_to_close(const dfrt_replica* replica);
 void dfrt_channel_detach(dfrt_channel* channel);
 void dfrt_lane_flush(dfrt_channel* channel, dfrt_lane* lane);
 void dfrt_lane_send(dfrt_channel* channel, dfrt_lane* lane, dfrt_record_kind kind, const void* body,
                     size_t size);
 // Encodes a call, without flushing it. Records a fault and returns false if an argument is a remote reference
 // whose executor has died.
-bool dfrt_lane_put_call(dfrt_channel* channel, dfrt_lane* lane, const dfrt_task* task,
-                        dfrt_call_record record, const dfrt_forwarded_call* forwarded);
+bool dfrt_lane_put_call(dfrt_channel* channel, dfrt_lane* lane, dfrt_task* task, dfrt_call_record record,
+                        const dfrt_forwarded_call* forwarded);
 
 // remote_ref.c
 // Returns NULL if there is no memory.
@@ -205,6 +224,10 @@ dfrt_buffer* dfrt_remote_ref_create(dfrt_executor* executor, const dfrt_lease* l
 void dfrt_remote_refs_flush(dfrt_executor_manager* manager);
 
 // chain.c
+void dfrt_find_chains(dfrt_run* run);
+// Has the messages of the stage's chain, if it is in one, go through the driver until the chain is empty and
+// fit again.
+void dfrt_chain_close(dfrt_stage* member);
 // Called before the stage takes its next message. It does nothing unless the stage is a chain's head.
 void dfrt_chain_try_to_open(dfrt_stage* head);
 // Whether the stage heads a chain that will open once it is empty, and so must take no more messages.
@@ -242,10 +265,26 @@ dfrt_slot* dfrt_calls_collect(dfrt_channel* channel);
 bool dfrt_calls_are_running(const dfrt_channel* channel);
 // Gives every unanswered call a reply, after the executor's death and before the channel is detached.
 void dfrt_calls_cut_off(dfrt_channel* channel, const char* exit_reason);
+void dfrt_calls_revoke(dfrt_run* run);
 // Abandons the pipelined calls of a replica that has closed.
 void dfrt_calls_clear(dfrt_replica* replica);
 
-// pipeline.c and proxy.c serve only the rest of the runtime.
+// pipeline.c. The first three are entries of the backend.
+bool dfrt_pipeline_has_work(const dfrt_replica* replica);
+void dfrt_pipeline_step(dfrt_replica* replica, dfrt_worker* worker);
+void dfrt_pipeline_schedule(dfrt_replica* replica);
+// Has the I/O thread look at the run.
+void dfrt_manager_wake(dfrt_executor_manager* manager);
+// Steps the pipelined replicas that have work on this thread, which must not be in a step.
+void dfrt_manager_drive(dfrt_run* run);
+
+// proxy.c
+// Stands in for the code of a replica that is not pipelined.
+extern const dflow_factory dfrt_proxy_factory;
+// Waits for the executor's Init. Returns false, perhaps with a fault, if the replica will not serve.
+bool dfrt_proxy_open(dfrt_replica* replica);
+void dfrt_proxy_close(dfrt_replica* replica);
+void dfrt_proxy_abort(dfrt_task* task);
 
 // dispatch.c
 // Acts on every complete record in the pipe. A corrupt one fails the run.
@@ -258,8 +297,14 @@ void dfrt_shm_poll(dfrt_executor* executor);
 // Answers the executor's request for leases, and releases the lock meanwhile.
 void dfrt_shm_grant_leases(dfrt_executor* executor);
 
-// executor.c. Above it is manager.c.
+// executor.c
 // Releases all that its process held, and starts a new incarnation.
 void dfrt_executor_clear(dfrt_executor* executor);
+
+// manager.c. The last three are the run's hooks; see run/run.h.
+bool dfrt_manager_create(dfrt_run* run);
+bool dfrt_manager_start(dfrt_run* run);
+void dfrt_manager_note_closing(dfrt_run* run);
+void dfrt_manager_free(dfrt_run* run);
 
 #endif  // DFRT_DRIVER_H_

@@ -23,9 +23,10 @@ static dfrt_executor* create(dfrt_executor_manager* manager) {
 }
 
 dfrt_executor* dfrt_executor_create(dfrt_run* run) {
-  dfrt_acquire(&run->lock);
-  dfrt_executor* executor = run->is_over ? NULL : create(run->manager);
-  dfrt_unlock(&run->lock);
+  dfrt_flow* flow = &run->flow;
+  dfrt_acquire(&flow->lock);
+  dfrt_executor* executor = flow->is_over ? NULL : create(dfrt_manager_of(flow));
+  dfrt_unlock(&flow->lock);
   return executor;
 }
 
@@ -35,7 +36,7 @@ static dfrt_address host(dfrt_executor* executor, dfrt_channel* channel) {
   channel->handle = channel->block != NULL ? dfrt_table_add(&executor->channels, channel) : DFRT_NO_HANDLE;
   if (channel->handle == DFRT_NO_HANDLE) {
     dfrt_channel_detach(channel);
-    dfrt_run_fail_for_memory(manager->run);
+    dfrt_flow_fail_for_memory(manager->flow);
     return (dfrt_address){0};
   }
   channel->executor = executor;
@@ -47,25 +48,25 @@ static dfrt_address host(dfrt_executor* executor, dfrt_channel* channel) {
 }
 
 dfrt_address dfrt_executor_host(dfrt_executor* executor, const dfrt_node_desc* desc, uint32_t place) {
-  dfrt_run* run = executor->manager->run;
+  dfrt_flow* flow = executor->manager->flow;
   dfrt_address address = {0};
-  dfrt_acquire(&run->lock);
-  DFRT_EACH(dfrt_replica_set, set, &run->replica_sets) {
+  dfrt_acquire(&flow->lock);
+  DFRT_EACH(dfrt_replica_set, set, &dfrt_run_of(flow)->replica_sets) {
     dfrt_replica* replica = set->replicas->desc == desc ? &set->replicas[place] : NULL;
     if (replica != NULL && dfrt_replica_is_wanted(replica) && replica->channel->executor == NULL &&
         !replica->channel->is_lost)
       address = host(executor, replica->channel);
   }
-  dfrt_unlock(&run->lock);
+  dfrt_unlock(&flow->lock);
   return address;
 }
 
 uint64_t dfrt_executor_completed_calls(dfrt_executor* executor) {
-  dfrt_run* run = executor->manager->run;
-  dfrt_acquire(&run->lock);
+  dfrt_flow* flow = executor->manager->flow;
+  dfrt_acquire(&flow->lock);
   dfrt_shm_poll(executor);
   const uint64_t completed_calls = executor->completed_calls;
-  dfrt_unlock(&run->lock);
+  dfrt_unlock(&flow->lock);
   return completed_calls;
 }
 
@@ -87,7 +88,7 @@ void dfrt_executor_clear(dfrt_executor* executor) {
 // Whether the executor is starting, calling or closing the channel's replica.
 static bool is_in_code(const dfrt_channel* channel) {
   return channel->replica->is_down || dfrt_calls_are_running(channel) ||
-         dfrt_channel_has_begun_to_close(channel);
+         dfrt_channel_has_begun_to_close(channel->replica);
 }
 
 // The channel in whose code the executor died, or else its first.
@@ -100,28 +101,28 @@ static dfrt_channel* find_culprit(const dfrt_executor* executor) {
 }
 
 static bool reap(dfrt_executor* executor, const char* reason, bool may_restart) {
-  dfrt_run* run = executor->manager->run;
+  dfrt_flow* flow = executor->manager->flow;
   // Take the replies that it sent before it died.
   dfrt_shm_poll(executor);
-  dfrt_manager_drive(executor->manager);
+  dfrt_manager_drive(dfrt_run_of(executor->manager->flow));
   const dfrt_channel* culprit = find_culprit(executor);
   const uint32_t index = culprit != NULL ? culprit->replica->index : DFRT_NO_NODE;
   // A replica that is no longer wanted has no transaction to report the death, so post an event. That is only
   // a notice if the executor would have been restarted in a live run, and did not die in close().
   if (culprit != NULL && reason != NULL && !dfrt_replica_is_wanted(culprit->replica)) {
-    const bool is_harmless = may_restart && !dfrt_channel_has_begun_to_close(culprit);
-    dfrt_post_failure(run, is_harmless ? DFRT_EVENT_NOTICE : DFRT_EVENT_UNSEEN,
+    const bool is_harmless = may_restart && !dfrt_channel_has_begun_to_close(culprit->replica);
+    dfrt_post_failure(flow, is_harmless ? DFRT_EVENT_NOTICE : DFRT_EVENT_UNSEEN,
                       dfrt_failure_create(DFLOW_E_EXECUTOR_DIED, index, reason, NULL));
   }
   bool is_needed = false;
   DFRT_EACH_CHANNEL(channel, executor) {
     dfrt_replica* replica = channel->replica;
     // A replacement that cannot start is refused, whatever `restarts` says.
-    channel->is_lost = !may_restart || run->serving[replica->index] != replica->set;
+    channel->is_lost = !may_restart || !replica->set->is_installed;
     dfrt_calls_cut_off(channel, reason != NULL ? reason : "");
     dfrt_channel_detach(channel);
     if (channel->is_lost && dfrt_replica_is_wanted(replica)) {
-      if (run->serving[replica->index] == replica->set) replica->processors->state = DFRT_PROC_ERROR;
+      if (replica->set->is_installed) replica->processors->state = DFRT_PROC_ERROR;
       dfrt_replica_set_fail(replica->set, dfrt_failure_create(DFLOW_E_EXECUTOR_DIED, index,
                                                               reason != NULL ? reason : "", NULL));
     }
@@ -135,30 +136,30 @@ static bool reap(dfrt_executor* executor, const char* reason, bool may_restart) 
   }
   executor->transport->recover(executor->manager);
   dfrt_executor_clear(executor);
-  return is_needed && !run->is_stopping;
+  return is_needed && !flow->is_stopping;
 }
 
 bool dfrt_executor_reap(dfrt_executor* executor, const char* reason, bool may_restart) {
-  dfrt_run* run = executor->manager->run;
-  dfrt_acquire(&run->lock);
+  dfrt_flow* flow = executor->manager->flow;
+  dfrt_acquire(&flow->lock);
   const bool is_needed = reap(executor, reason, may_restart);
-  dfrt_unlock(&run->lock);
+  dfrt_unlock(&flow->lock);
   return is_needed;
 }
 
 void dfrt_executor_release(dfrt_executor* executor) {
-  dfrt_acquire(&executor->manager->run->lock);
+  dfrt_acquire(&executor->manager->flow->lock);
   executor->is_released = true;
-  dfrt_unlock(&executor->manager->run->lock);
+  dfrt_unlock(&executor->manager->flow->lock);
 }
 
 void dfrt_executor_refuse(dfrt_executor* executor, const char* code, const char* message) {
-  dfrt_acquire(&executor->manager->run->lock);
+  dfrt_acquire(&executor->manager->flow->lock);
   DFRT_EACH_CHANNEL(channel, executor) {
     if (channel->has_opened) continue;
     channel->refusal = (dfrt_fault){dfrt_code_of(code), strdup(message), NULL};
     channel->is_lost = true;
     dfrt_channel_detach(channel);
   }
-  dfrt_unlock(&executor->manager->run->lock);
+  dfrt_unlock(&executor->manager->flow->lock);
 }

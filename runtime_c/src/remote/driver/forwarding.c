@@ -6,15 +6,15 @@
 #include "remote/driver/driver.h"
 
 dfrt_forwarded_call* dfrt_forwarded_begin(const dfrt_task* task, dfrt_call_tag* tag) {
-  dfrt_run* run = task->stage->run;
+  dfrt_flow* flow = task->stage->flow;
   uint32_t count = 0;
   for (const dfrt_stage* each = task->stage->follower; each != NULL; each = each->follower) count++;
   dfrt_forwarded_call* forwarded = malloc(sizeof *forwarded + count * sizeof(dfrt_hop));
   const uint32_t handle =
-      forwarded != NULL ? dfrt_table_add(&run->manager->forwarded_calls, forwarded) : DFRT_NO_HANDLE;
+      forwarded != NULL ? dfrt_table_add(&dfrt_manager_of(flow)->forwarded_calls, forwarded) : DFRT_NO_HANDLE;
   if (handle == DFRT_NO_HANDLE) {
     free(forwarded);
-    return dfrt_need(run, NULL);
+    return dfrt_need(flow, NULL);
   }
   *forwarded = (dfrt_forwarded_call){.id = tag->id, .handle = handle, .hop_count = count, .txn = task->txn};
   const dfrt_stage* stage = task->stage;
@@ -37,8 +37,8 @@ static void end(dfrt_executor_manager* manager, dfrt_forwarded_call* forwarded) 
   free(dfrt_table_take(&manager->forwarded_calls, forwarded->handle));
 }
 
-void dfrt_hop_discard(dfrt_run* run, dflow_msg* msg) {
-  end(run->manager, msg->hop->slot.forwarded);
+void dfrt_hop_discard(dfrt_flow* flow, dflow_msg* msg) {
+  end(dfrt_manager_of(flow), msg->hop->slot.forwarded);
   msg->hop = NULL;
 }
 
@@ -56,10 +56,10 @@ void dfrt_forwarded_advance(dfrt_slot* slot) {
     replica->channel->cannot_forward = true;
     dfrt_chain_close(task->stage);
   }
-  if (forwarding == DFRT_FORWARDED && replica->fault.code == DFLOW_OK) {
+  if (forwarding == DFRT_FORWARDED && task->fault.code == DFLOW_OK) {
     ((dflow_msg*)dfrt_list_first(task->staged))->hop = &forwarded->hops[forwarded->next];
   } else {
-    end(replica->run->manager, forwarded);
+    end(dfrt_manager_of(replica->flow), forwarded);
   }
 }
 
@@ -89,7 +89,8 @@ void dfrt_forwarded_receive(dfrt_channel* channel, dfrt_reply* reply) {
 }
 
 void dfrt_forwarded_abandon(dfrt_channel* channel, uint64_t fence, const char* exit_reason) {
-  DFRT_EACH_IN_TABLE(dfrt_forwarded_call, forwarded, &channel->replica->run->manager->forwarded_calls) {
+  DFRT_EACH_IN_TABLE(dfrt_forwarded_call, forwarded,
+                     &dfrt_manager_of(channel->replica->flow)->forwarded_calls) {
     DFRT_EACH_OPEN_HOP(hop, forwarded) {
       if (hop->replica != channel->replica || hop->has_reply || forwarded->id > fence) continue;
       dfrt_reply_cut_off(&hop->slot.reply, hop->slot.task,
@@ -102,7 +103,7 @@ void dfrt_forwarded_abandon(dfrt_channel* channel, uint64_t fence, const char* e
 
 void dfrt_forwarded_clear(dfrt_replica* replica) {
   replica->channel->hops = (dfrt_list){0};
-  DFRT_EACH_IN_TABLE(dfrt_forwarded_call, forwarded, &replica->run->manager->forwarded_calls) {
+  DFRT_EACH_IN_TABLE(dfrt_forwarded_call, forwarded, &dfrt_manager_of(replica->flow)->forwarded_calls) {
     DFRT_EACH_OPEN_HOP(hop, forwarded) {
       if (hop->replica != replica || !hop->has_reply) continue;
       dfrt_slot_abandon(&hop->slot, replica);

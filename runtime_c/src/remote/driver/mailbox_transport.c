@@ -53,7 +53,7 @@ static void revoke_call(dfrt_channel* channel, const dfrt_slot* slot) {
 // fencing token, and neither forward nor accept any call up to that id. Each lane echoes the token after the
 // calls that it already has. The driver then knows which hops will get no reply, and sends those itself.
 static void recover(dfrt_executor_manager* manager) {
-  dfrt_run* run = manager->run;
+  dfrt_flow* flow = manager->flow;
   const uint64_t fence = manager->last_call_id;
   for (dfrt_executor* executor = manager->executors; executor != NULL; executor = executor->next) {
     if (!executor->transport->forwards_calls || executor->is_released) continue;
@@ -62,7 +62,7 @@ static void recover(dfrt_executor_manager* manager) {
       if (channel->open_hops > 0) dfrt_lane_send(channel, channel->lanes, DFRT_FENCE, &fence, sizeof fence);
     }
   }
-  for (uint32_t index = 0; index < run->graph->call_count; index++) dfrt_chain_close(&run->stages[index]);
+  for (uint32_t index = 0; index < flow->graph->call_count; index++) dfrt_chain_close(&flow->stages[index]);
 }
 
 static const dfrt_transport transport = {
@@ -80,34 +80,34 @@ static const dfrt_transport transport = {
 };
 
 dfrt_mailbox* dfrt_executor_use_mailbox(dfrt_executor* executor) {
-  dfrt_run* run = executor->manager->run;
-  dfrt_acquire(&run->lock);
+  dfrt_flow* flow = executor->manager->flow;
+  dfrt_acquire(&flow->lock);
   dfrt_executor_set_transport(executor, &transport);
-  executor->mailbox.lock = &run->lock;
-  executor->mailbox.pool = run->pool;
+  executor->mailbox.lock = &flow->lock;
+  executor->mailbox.pool = flow->pool;
   dfrt_mailbox_reset(&executor->mailbox, ++executor->manager->last_mailbox);
-  dfrt_unlock(&run->lock);
+  dfrt_unlock(&flow->lock);
   return &executor->mailbox;
 }
 
 void dfrt_executor_set_clock(dfrt_executor* executor, int64_t lead) {
-  dfrt_acquire(&executor->manager->run->lock);
+  dfrt_acquire(&executor->manager->flow->lock);
   executor->clock_offset = lead;
-  dfrt_unlock(&executor->manager->run->lock);
+  dfrt_unlock(&executor->manager->flow->lock);
 }
 
 void dfrt_executor_deliver(dfrt_executor* executor, const char* bytes, uint64_t size) {
   dfrt_executor_manager* manager = executor->manager;
   dfrt_pipe records = dfrt_pipe_over(bytes, size);
-  dfrt_acquire(&manager->run->lock);
+  dfrt_acquire(&manager->flow->lock);
   manager->is_driven = true;
   dfrt_dispatch_records(executor, &records);
-  dfrt_manager_drive(manager);
-  dfrt_unlock(&manager->run->lock);
+  dfrt_manager_drive(dfrt_run_of(executor->manager->flow));
+  dfrt_unlock(&manager->flow->lock);
 }
 
 void dfrt_executor_lose_track(dfrt_executor* executor) {
-  dfrt_acquire(&executor->manager->run->lock);
+  dfrt_acquire(&executor->manager->flow->lock);
   executor->is_journal_lost = true;
-  dfrt_unlock(&executor->manager->run->lock);
+  dfrt_unlock(&executor->manager->flow->lock);
 }

@@ -30,7 +30,8 @@ static bool can_send(const dfrt_processor* processor) {
          (stage->follower == NULL || !dfrt_chain_is_draining(stage));
 }
 
-bool dfrt_pipeline_has_work(const dfrt_processor* processor) {
+bool dfrt_pipeline_has_work(const dfrt_replica* replica) {
+  const dfrt_processor* processor = replica->processors;
   return processor->task != NULL || dfrt_calls_have_reply(processor->replica->channel) || can_send(processor);
 }
 
@@ -68,7 +69,7 @@ static void collect(dfrt_processor* processor) {
   } else {
     if (task->has_raised) dfrt_call_note_exception(task);
     processor->task = task;
-    dfrt_processor_conclude(processor, replica->fault.code != DFLOW_OK || task->status != DFLOW_STATUS_OK);
+    dfrt_processor_conclude(processor, task->fault.code != DFLOW_OK || task->status != DFLOW_STATUS_OK);
   }
 }
 
@@ -80,7 +81,7 @@ static bool is_portable(const dfrt_task* task) {
 }
 
 static void make_portable(dfrt_task* task, dfrt_worker* worker) {
-  dfrt_worker_begin_call(worker, task->replica, task, false);
+  dfrt_begin_call(worker, task->replica, task, false);
   for (uint32_t index = 0; index < task->argument_count; index++) {
     if (!dfrt_make_portable(worker, task->replica, task->arguments[index], false)) break;
   }
@@ -92,10 +93,10 @@ static void send(dfrt_processor* processor) {
   dfrt_replica* replica = processor->replica;
   dfrt_task* task = processor->task;
   const bool is_unwanted = dfrt_task_is_unwanted(task, false) || dfrt_replica_discards(replica, task);
-  if (replica->fault.code == DFLOW_OK && (!is_open_to_driver(replica) || is_unwanted)) {
+  if (task->fault.code == DFLOW_OK && (!is_open_to_driver(replica) || is_unwanted)) {
     put_back(task);
-  } else if (replica->fault.code != DFLOW_OK || !dfrt_calls_send(task)) {
-    if (!replica->run->is_stopping) dfrt_processor_conclude(processor, true);
+  } else if (task->fault.code != DFLOW_OK || !dfrt_calls_send(task)) {
+    if (!replica->flow->is_stopping) dfrt_processor_conclude(processor, true);
     return;
   } else {
     if (replica->calls_ahead++ == 0) processor->entered_at = dfrt_coarse_now();
@@ -104,33 +105,31 @@ static void send(dfrt_processor* processor) {
   processor->task = NULL;
 }
 
-void dfrt_pipeline_step(dfrt_processor* processor, dfrt_worker* worker) {
-  dfrt_replica* replica = processor->replica;
+void dfrt_pipeline_step(dfrt_replica* replica, dfrt_worker* worker) {
+  dfrt_processor* processor = replica->processors;
   dfrt_channel* channel = replica->channel;
-  dfrt_run* run = replica->run;
+  dfrt_flow* flow = replica->flow;
   if (processor->task != NULL) {
     // Its arguments need pickling or copying, which must not hold up the I/O thread.
     if (worker != replica->own_worker) return;
     dfrt_schedule_other_replicas(replica);
     make_portable(processor->task, worker);
-    if (!run->is_stopping) send(processor);
+    if (!flow->is_stopping) send(processor);
   }
   // A reply means that the executor has begun its next call, if it has one.
   if (dfrt_calls_have_reply(channel)) processor->entered_at = dfrt_coarse_now();
-  while (!run->is_stopping && dfrt_calls_have_reply(channel)) collect(processor);
+  while (!flow->is_stopping && dfrt_calls_have_reply(channel)) collect(processor);
   dfrt_processor_publish(processor);
-  while (!run->is_stopping && processor->task == NULL && can_send(processor)) {
+  while (!flow->is_stopping && processor->task == NULL && can_send(processor)) {
     if (processor->stage->follower != NULL) dfrt_chain_try_to_open(processor->stage);
     processor->task = dfrt_processor_claim(processor);
-    if (processor->task != NULL && !run->is_stopping && is_portable(processor->task)) send(processor);
+    if (processor->task != NULL && !flow->is_stopping && is_portable(processor->task)) send(processor);
   }
   if (channel->executor != NULL) dfrt_lane_flush(channel, channel->lanes);
   dfrt_processor_publish(processor);
-  if (replica->desc->is_cross_host && !run->is_stopping) dfrt_credit_update(replica);
-  if (processor->stage->reads_entry) dfrt_advance(run);
+  if (replica->desc->is_cross_host && !flow->is_stopping) dfrt_credit_update(replica);
+  if (processor->stage->reads_entry) dfrt_advance(flow);
 }
-
-dfrt_list* dfrt_manager_ready(dfrt_executor_manager* manager) { return &manager->ready; }
 
 void dfrt_manager_wake(dfrt_executor_manager* manager) {
   if (manager->is_driven) return;
@@ -138,13 +137,20 @@ void dfrt_manager_wake(dfrt_executor_manager* manager) {
   dfrt_doorbell_ring(dfrt_io_doorbell(manager));
 }
 
-void dfrt_manager_drive(dfrt_executor_manager* manager) {
+void dfrt_pipeline_schedule(dfrt_replica* replica) {
+  dfrt_executor_manager* manager = dfrt_manager_of(replica->flow);
+  dfrt_runnable_enlist(&replica->runnable, &manager->ready, false);
+  dfrt_manager_wake(manager);
+}
+
+void dfrt_manager_drive(dfrt_run* run) {
+  dfrt_executor_manager* manager = run->manager;
   manager->is_driven = true;
   for (dfrt_replica* replica;
-       !manager->run->is_stopping && (replica = dfrt_list_pop(&manager->ready)) != NULL;) {
-    replica->is_scheduled = false;
-    if (replica->worker == NULL) dfrt_worker_step(&manager->io_thread, replica->processors);
+       !manager->flow->is_stopping && (replica = dfrt_list_first(&manager->ready)) != NULL;) {
+    dfrt_runnable_withdraw(&replica->runnable);
+    if (replica->worker == NULL) dfrt_step(manager->io_thread, replica->processors);
   }
   manager->is_driven = false;
-  if (manager->run->is_stopping) dfrt_manager_wake(manager);
+  if (manager->flow->is_stopping) dfrt_manager_wake(manager);
 }

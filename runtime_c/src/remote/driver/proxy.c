@@ -7,13 +7,13 @@ static dfrt_lane* lane_of(const dfrt_task* task) {
 }
 
 static void wait_on_channel(dfrt_channel* channel) {
-  dfrt_wait(&channel->signal, &channel->replica->run->lock, DFRT_NEVER);
+  dfrt_wait(&channel->signal, &channel->replica->flow->lock, DFRT_NEVER);
 }
 
 bool dfrt_proxy_open(dfrt_replica* replica) {
   dfrt_channel* channel = replica->channel;
   while (!channel->has_opened && channel->refusal.code == DFLOW_OK && dfrt_replica_is_wanted(replica))
-    dfrt_sleep(&channel->signal, &replica->run->lock, DFRT_NEVER);
+    dfrt_sleep(&channel->signal, &replica->flow->lock, DFRT_NEVER);
   replica->fault = channel->refusal;
   channel->refusal = (dfrt_fault){0};
   return channel->has_opened && dfrt_replica_is_wanted(replica);
@@ -21,13 +21,13 @@ bool dfrt_proxy_open(dfrt_replica* replica) {
 
 void dfrt_proxy_close(dfrt_replica* replica) {
   dfrt_channel* channel = replica->channel;
-  dfrt_unlock(&replica->run->lock);
+  dfrt_unlock(&replica->flow->lock);
   dfrt_worker_leave_python(replica->own_worker);
-  dfrt_acquire(&replica->run->lock);
+  dfrt_acquire(&replica->flow->lock);
   channel->is_closing = true;
   for (uint32_t index = 0; index < channel->lane_count && channel->executor != NULL; index++)
     dfrt_lane_send(channel, &channel->lanes[index], DFRT_CLOSE, NULL, 0);
-  while (channel->executor != NULL) dfrt_sleep(&channel->signal, &replica->run->lock, DFRT_NEVER);
+  while (channel->executor != NULL) dfrt_sleep(&channel->signal, &replica->flow->lock, DFRT_NEVER);
   dfrt_calls_clear(replica);
 }
 
@@ -59,8 +59,7 @@ static dfrt_reply send_call(dfrt_task* task) {
     while (replica->is_down && dfrt_replica_is_wanted(replica) && !processor->is_cut_off)
       wait_on_channel(channel);
     if (replica->is_down || processor->is_cut_off ||
-        !dfrt_lane_put_call(channel, lane, task, (dfrt_call_record){.is_resumed = processor->has_yielded},
-                            NULL)) {
+        !dfrt_lane_put_call(channel, lane, task, (dfrt_call_record){.is_resumed = task->has_yielded}, NULL)) {
       return cut_off(channel);
     }
     dfrt_lane_flush(channel, lane);
@@ -77,7 +76,7 @@ static dfrt_reply serve_request(dfrt_task* task, dfrt_reply request) {
   dfrt_lane* lane = lane_of(task);
   dflow_msg* msg = dfrt_list_pop(&request.outputs);
   dfrt_reply_apply(&request, task);
-  dfrt_unlock(&replica->run->lock);
+  dfrt_unlock(&replica->flow->lock);
 
   dflow_code code = DFLOW_E_MEMORY;
   if (request.kind == DFRT_DEQUEUE) {
@@ -89,7 +88,7 @@ static dfrt_reply serve_request(dfrt_task* task, dfrt_reply request) {
   const bool is_readable = msg == NULL || dfrt_make_portable(processor->own_worker, replica, msg, false);
   dfrt_worker_leave_python(processor->own_worker);
 
-  dfrt_acquire(&replica->run->lock);
+  dfrt_acquire(&replica->flow->lock);
   // Ending the stream makes the proc return, and the fault that is recorded then fails the run.
   if (!is_readable) code = DFLOW_E_CLOSED;
   if (!processor->is_cut_off) {
@@ -112,18 +111,18 @@ static int32_t call(void* self, const void* data, dflow_call* task, dflow_msg* c
   (void)data;
   dfrt_replica* replica = task->replica;
   dfrt_processor* processor = dfrt_task_processor(task);
-  for (uint32_t index = 0; !processor->has_yielded && index < count; index++) {
+  for (uint32_t index = 0; !task->has_yielded && index < count; index++) {
     if (!dfrt_make_portable(processor->own_worker, replica, inputs[index], false)) return DFLOW_STATUS_FAILED;
   }
   dfrt_worker_leave_python(processor->own_worker);
 
-  dfrt_acquire(&replica->run->lock);
+  dfrt_acquire(&replica->flow->lock);
   dfrt_reply reply = send_call(task);
   while (reply.kind == DFRT_DEQUEUE || reply.kind == DFRT_SEND) reply = serve_request(task, reply);
   dfrt_reply_apply(&reply, task);
   if (reply.kind == DFRT_CUT_OFF || !reply.record.has_yielded)
     processor->is_under_way = processor->is_cut_off = false;
-  dfrt_unlock(&replica->run->lock);
+  dfrt_unlock(&replica->flow->lock);
   if (reply.record.has_yielded) task->status = DFRT_STATUS_YIELDED;
   return reply.record.status;
 }
@@ -131,7 +130,7 @@ static int32_t call(void* self, const void* data, dflow_call* task, dflow_msg* c
 void dfrt_proxy_abort(dfrt_task* task) {
   dfrt_replica* replica = task->replica;
   dfrt_processor* processor = dfrt_task_processor(task);
-  dfrt_acquire(&replica->run->lock);
+  dfrt_acquire(&replica->flow->lock);
   if (!processor->is_cut_off) {
     dfrt_lane_send(replica->channel, lane_of(task), DFRT_ABORT,
                    &(dfrt_call_record){.proc = processor->ordinal}, sizeof(dfrt_call_record));
@@ -140,7 +139,7 @@ void dfrt_proxy_abort(dfrt_task* task) {
     dfrt_reply_clear(&reply);
   }
   processor->is_under_way = processor->is_cut_off = false;
-  dfrt_unlock(&replica->run->lock);
+  dfrt_unlock(&replica->flow->lock);
 }
 
 static const dflow_proc procs[] = {{.call = call}, {.call = call, .takes_queues = true}};

@@ -59,7 +59,7 @@ void dfrt_reply_apply(dfrt_reply* reply, dfrt_task* task) {
   dfrt_replica* replica = task->replica;
   dfrt_note_remote_span(task, &record->span);
   if (record->copies > 0) {
-    dfrt_copies* copies = &replica->run->timings[replica->index].copies;
+    dfrt_copies* copies = &replica->timings->copies;
     atomic_fetch_add(&copies->count, record->copies);
     atomic_fetch_add(&copies->bytes, record->copied_bytes);
   }
@@ -67,8 +67,8 @@ void dfrt_reply_apply(dfrt_reply* reply, dfrt_task* task) {
   if (record->has_raised)
     dfrt_api()->raise_exception(task, record->exception_code, record->exception_context_id);
   if (reply->fault.code != DFLOW_OK) {
-    dfrt_replica_fail(replica, reply->fault.code, reply->fault.message,
-                      dfrt_buffer_retain(reply->fault.cause));
+    dfrt_fault_set(&task->fault, reply->fault.code, reply->fault.message,
+                   dfrt_buffer_retain(reply->fault.cause));
     dfrt_fault_clear(&reply->fault);
   }
   for (dflow_msg* msg; (msg = dfrt_list_pop(&reply->outputs)) != NULL;) {
@@ -92,7 +92,7 @@ void dfrt_slot_abandon(dfrt_slot* slot, dfrt_replica* replica) {
     if (slot->task != NULL) {
       dfrt_post_late_failure(slot->task, failure);
     } else {
-      dfrt_post_failure(replica->run, DFRT_EVENT_NOTICE, failure);
+      dfrt_post_failure(replica->flow, DFRT_EVENT_NOTICE, failure);
     }
   }
   dfrt_reply_clear(&slot->reply);

@@ -74,22 +74,22 @@ void dfrt_shm_poll(dfrt_executor* executor) {
 }
 
 void dfrt_shm_grant_leases(dfrt_executor* executor) {
-  dfrt_run* run = executor->manager->run;
+  dfrt_flow* flow = executor->manager->flow;
   const dfrt_lease_request wanted = executor->wanted;
   const uint32_t incarnation = executor->incarnation;
   executor->wanted.count = 0;
 
   // Allocate without the lock, since fresh pages can take milliseconds.
-  dfrt_unlock(&run->lock);
+  dfrt_unlock(&flow->lock);
   dfrt_buffer* buffers[DFRT_MAX_CALLS_AHEAD];
   uint32_t count = 0;
   while (wanted.size > DFRT_INLINE_BYTES && count < wanted.count && count < DFRT_MAX_CALLS_AHEAD &&
-         (count == 0 || !dfrt_is_crowded(run, wanted.size)) &&
-         (buffers[count] = dfrt_buffer_alloc(run->pool, wanted.size)) != NULL) {
+         (count == 0 || !dfrt_flow_is_crowded(flow, wanted.size)) &&
+         (buffers[count] = dfrt_buffer_alloc(flow->pool, wanted.size)) != NULL) {
     count++;
   }
-  const uint64_t used_bytes = dfrt_pool_read_stats(run->pool).used_bytes;
-  dfrt_acquire(&run->lock);
+  const uint64_t used_bytes = dfrt_pool_read_stats(flow->pool).used_bytes;
+  dfrt_acquire(&flow->lock);
 
   dfrt_uplink_memory* memory = executor->memory;
   const bool is_alive = executor->incarnation == incarnation;

@@ -90,4 +90,12 @@ _Noreturn void dfrt_uplink_die(const char* reason);
 // Returns its argument, or ends the process for lack of memory if that is NULL.
 void* dfrt_uplink_need(void* allocated);
 
+// Entries of the backend; see sched/backend.h. The log is uplink.c's, and the rest are serve.c's.
+void dfrt_hosted_serve(dfrt_worker* worker);
+dflow_code dfrt_hosted_dequeue(dfrt_task* task, uint32_t input, double timeout, dflow_msg** msg);
+dflow_code dfrt_hosted_send(dfrt_task* task, uint32_t output, dflow_msg* msg);
+void dfrt_hosted_log(const dfrt_replica* replica, int32_t level, const char* text);
+// shm_transport.c: how the executor's pool gets its large buffers from the driver. No lock.
+dfrt_buffer* dfrt_local_executor_lease(dfrt_pool* pool, uint64_t size, uint64_t* used_bytes);
+
 #endif  // DFRT_EXECUTOR_H_

@@ -1,6 +1,9 @@
 // One thread of a hosted replica: it reads its lane, runs each call and replies.
 //
 // Unless a comment says otherwise, functions here hold the run's lock, which only this replica's threads use.
+#include "local/call.h"
+#include "local/interpreter.h"
+#include "local/stopwatch.h"
 #include "remote/executor/executor.h"
 
 static _Thread_local dfrt_hosted_lane* own_lane;
@@ -20,11 +23,11 @@ static dfrt_record_kind next_record(dfrt_hosted_lane* self, dfrt_cursor* body) {
     if (self->pipe.is_broken)
       dfrt_uplink_die("the executor has run out of memory, or a UDF has overwritten its ring");
     if (!has_data(&self->memory->ring)) {
-      dfrt_unlock(&self->replica->run->lock);
+      dfrt_unlock(&self->replica->flow->lock);
       dfrt_worker_leave_python(self->worker);
       dfrt_uplink_go_idle();
       dfrt_doorbell_await(&self->memory->doorbell, has_data, &self->memory->ring);
-      dfrt_acquire(&self->replica->run->lock);
+      dfrt_acquire(&self->replica->flow->lock);
     }
     if (dfrt_ring_read(&self->memory->ring, &self->pipe)) dfrt_uplink.transport->refill(self);
     count_waiting_records(self);
@@ -52,12 +55,6 @@ static bool keeps_objects(const dfrt_task* task, uint32_t output) {
   return by_output != NULL && by_output[output];
 }
 
-bool dfrt_call_is_remote(const dflow_call* call) { return call->stage->run->is_in_executor; }
-
-bool dfrt_output_is_pickled(const dflow_call* call, uint32_t output) {
-  return dfrt_call_is_remote(call) && !keeps_objects(call, output);
-}
-
 static bool has_portable_outputs(const dfrt_task* task) {
   for (uint32_t output = 0; output < task->stage->desc->output_count; output++) {
     DFRT_EACH(dflow_msg, msg, &task->staged[output]) {
@@ -69,9 +66,9 @@ static bool has_portable_outputs(const dfrt_task* task) {
 
 static void make_reply_portable(dfrt_hosted_lane* self, dfrt_task* task) {
   dfrt_replica* replica = self->replica;
-  dfrt_fault* fault = &replica->fault;
+  dfrt_fault* fault = &task->fault;
   if (fault->code == DFLOW_OK && has_portable_outputs(task)) return;
-  dfrt_worker_begin_call(self->worker, replica, task, true);
+  dfrt_begin_call(self->worker, replica, task, true);
   for (uint32_t output = 0; output < task->stage->desc->output_count; output++) {
     DFRT_EACH(dflow_msg, msg, &task->staged[output]) {
       if (fault->code == DFLOW_OK)
@@ -81,7 +78,7 @@ static void make_reply_portable(dfrt_hosted_lane* self, dfrt_task* task) {
   if (fault->cause != NULL && fault->cause->size == 0) {
     dfrt_worker_enter_python(self->worker, false);
     dfrt_buffer* live = fault->cause;
-    fault->cause = dfrt_get_interpreter()->pack_cause(replica, fault->message, live);
+    fault->cause = dfrt_the_interpreter->pack_cause(replica, fault->message, live);
     dfrt_buffer_release(live);
   }
   dfrt_worker_end_call(self->worker);
@@ -122,17 +119,17 @@ static void put_outputs(dfrt_hosted_lane* self, dfrt_pipe* pipe, const dfrt_task
   }
 }
 
-// Encodes a reply with the task's staged outputs and the replica's fault, and then releases both.
+// Encodes a reply with the task's staged outputs and its fault, and then releases both.
 static void put_reply(dfrt_hosted_lane* self, dfrt_record_kind kind, dfrt_task* task,
                       dfrt_reply_record record, route onward) {
-  dfrt_fault* fault = &self->replica->fault;
+  dfrt_fault* fault = &task->fault;
   const uint32_t output_count = task->stage->desc->output_count;
   make_reply_portable(self, task);
   for (uint32_t output = 0; output < output_count; output++)
     record.output_count += (uint32_t)task->staged[output].count;
   const bool has_member_faults = dfrt_members_have_faults(task);
   record.output_count += has_member_faults;
-  dfrt_copies* copies = &self->replica->run->timings->copies;
+  dfrt_copies* copies = &self->replica->timings->copies;
   if (atomic_load_explicit(&copies->count, memory_order_relaxed) > 0) {
     record.copies = atomic_exchange(&copies->count, 0);
     record.copied_bytes = atomic_exchange(&copies->bytes, 0);
@@ -172,9 +169,9 @@ static void put_reply(dfrt_hosted_lane* self, dfrt_record_kind kind, dfrt_task* 
 
 static dfrt_processor* get_call(dfrt_hosted_lane* self, dfrt_cursor* body, dfrt_call_record* record) {
   const dfrt_replica* replica = self->replica;
-  if (!dfrt_get(body, record, sizeof *record) || record->proc >= replica->run->graph->call_count)
+  if (!dfrt_get(body, record, sizeof *record) || record->proc >= replica->flow->graph->call_count)
     dfrt_uplink_die("a UDF has overwritten the executor's ring");
-  return replica->run->stages[record->proc].processors;
+  return replica->flow->stages[record->proc].processors;
 }
 
 static bool is_kept(const dfrt_input* input, const dflow_msg* msg) {
@@ -239,6 +236,7 @@ static void fill_task(dfrt_hosted_lane* self, dfrt_processor* processor, const d
     task->arguments[index] = get_argument(self, &processor->stage->inputs[index], body);
     if (index == record->lead) task->lead = task->arguments[index];
   }
+  dfrt_task_adopt_fault(task);
   task->is_exception_unread = record->has_exception;
   task->exception_code = record->exception_code;
   task->exception_context_id = record->exception_context_id;
@@ -254,17 +252,17 @@ static bool call_until_done(dfrt_hosted_lane* self, dfrt_processor* processor,
     const dfrt_verdict verdict = dfrt_call(processor, self->worker);
     self->replica->worker = NULL;
     if (verdict != DFRT_PENDING || record->sequence == 0) return true;
-    dfrt_run* run = self->replica->run;
-    dfrt_unlock(&run->lock);
+    dfrt_flow* flow = self->replica->flow;
+    dfrt_unlock(&flow->lock);
     dfrt_worker_leave_python(self->worker);
-    dfrt_acquire(&run->lock);
-    dfrt_sleep(&self->worker->signal, &run->lock, processor->retry_at);
+    dfrt_acquire(&flow->lock);
+    dfrt_sleep(&self->worker->signal, &flow->lock, processor->task->retry.deadline);
     if (dfrt_uplink.transport->is_revoked(self, record)) return false;
   }
 }
 
 static void end_task(dfrt_processor* processor) {
-  if (!processor->has_yielded) {
+  if (!processor->task->has_yielded) {
     dfrt_task_free(processor->task);
     processor->task = NULL;
   }
@@ -274,7 +272,6 @@ static void end_task(dfrt_processor* processor) {
 }
 
 static void make_call(dfrt_hosted_lane* self, dfrt_cursor* body) {
-  dfrt_replica* replica = self->replica;
   dfrt_call_record record;
   dfrt_processor* processor = get_call(self, body, &record);
   const route onward = {record.sequence, dfrt_take(body, record.tag.hops_left * sizeof(dfrt_route_entry))};
@@ -284,17 +281,17 @@ static void make_call(dfrt_hosted_lane* self, dfrt_cursor* body) {
   // Skip the items that follow a failed one in its transaction, as a thread would.
   const bool follows_failure = record.sequence != 0 && record.sequence == self->failed_sequence;
   bool is_made = dfrt_uplink.transport->claim(self, &record, !record.is_void && !follows_failure);
-  if (is_made && replica->fault.code == DFLOW_OK) is_made = call_until_done(self, processor, &record);
+  if (is_made && task->fault.code == DFLOW_OK) is_made = call_until_done(self, processor, &record);
   if (!is_made) {
     dfrt_task_discard_staged(task);
-    dfrt_fault_clear(&replica->fault);
+    dfrt_fault_clear(&task->fault);
   }
   const int32_t status = task->status == DFRT_STATUS_YIELDED ? DFLOW_STATUS_OK : task->status;
   make_reply_portable(self, task);
-  if (is_made && (replica->fault.code != DFLOW_OK || status != DFLOW_STATUS_OK))
+  if (is_made && (task->fault.code != DFLOW_OK || status != DFLOW_STATUS_OK))
     self->failed_sequence = record.sequence;
   const dfrt_reply_record reply = {
-      .tag = record.tag, .status = status, .span = processor->span, .has_yielded = processor->has_yielded};
+      .tag = record.tag, .status = status, .span = processor->span, .has_yielded = task->has_yielded};
   if (!record.is_void) put_reply(self, is_made ? DFRT_REPLY : DFRT_SKIPPED, task, reply, onward);
   end_task(processor);
 }
@@ -311,9 +308,9 @@ static void release_remote_ref(dfrt_hosted_lane* self, dfrt_cursor* body) {
   uint32_t remote_ref;
   if (dfrt_get(body, &remote_ref, sizeof remote_ref)) dfrt_uplink_release_remote_ref(remote_ref);
   // Enter Python, so that the object's finaliser can run.
-  dfrt_unlock(&self->replica->run->lock);
+  dfrt_unlock(&self->replica->flow->lock);
   dfrt_worker_enter_python(self->worker, true);
-  dfrt_acquire(&self->replica->run->lock);
+  dfrt_acquire(&self->replica->flow->lock);
 }
 
 // Serves records until the driver answers a request, or closes the lane.
@@ -330,27 +327,27 @@ static void serve(dfrt_hosted_lane* self, dfrt_cursor* body) {
 }
 
 static void announce(const dfrt_replica* replica) {
-  dfrt_pipe* pipe = dfrt_uplink_begin(DFRT_OPENED, replica->run->graph->address.channel, 0);
+  dfrt_pipe* pipe = dfrt_uplink_begin(DFRT_OPENED, replica->flow->graph->address.channel, 0);
   DFRT_EACH_PROCESSOR(each, replica) dfrt_put(pipe, &(uint8_t){each->stage->kind == DFRT_QUEUE}, 1);
   dfrt_uplink_end(false);
   dfrt_uplink_flush();
 }
 
 void dfrt_hosted_serve(dfrt_worker* worker) {
-  dfrt_replica* replica = worker->own_replica;
-  dfrt_run* run = replica->run;
+  dfrt_replica* replica = worker->owner;
+  dfrt_flow* flow = replica->flow;
   // Wait until the replica has opened. If it does not, the driver frees the lane's memory.
-  while (replica->set->starting_count > 0 && !run->is_stopping)
-    dfrt_sleep(&run->life_signal, &run->lock, DFRT_NEVER);
-  if (run->is_stopping) return;
+  while (replica->set->starting_count > 0 && !flow->is_stopping)
+    dfrt_sleep(&flow->life_signal, &flow->lock, DFRT_NEVER);
+  if (flow->is_stopping) return;
   dfrt_lane_memory* memory =
-      (dfrt_lane_memory*)dfrt_uplink_address(run->graph->address.offset) + worker->lane;
+      (dfrt_lane_memory*)dfrt_uplink_address(flow->graph->address.offset) + worker->lane;
   dfrt_hosted_lane self = {.worker = worker,
                            .replica = replica,
-                           .channel = run->graph->address.channel,
+                           .channel = flow->graph->address.channel,
                            .memory = memory,
                            .codec = dfrt_uplink.transport->codec};
-  self.codec.pool = run->pool;
+  self.codec.pool = flow->pool;
   self.codec.side = &self.readers;
   own_lane = &self;
   if (worker->lane == 0) announce(replica);
@@ -360,7 +357,7 @@ void dfrt_hosted_serve(dfrt_worker* worker) {
   dfrt_uplink.transport->begin_closing(&self);
   dfrt_uplink_go_idle();
   dfrt_pipe_clear(&self.pipe);
-  dfrt_run_halt(run);
+  dfrt_flow_stop(flow);
 }
 
 // Asks the driver to dequeue or send for a queue proc, which calls this without the lock. The replica's other

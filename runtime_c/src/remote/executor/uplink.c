@@ -81,7 +81,7 @@ void dfrt_uplink_release_remote_ref(uint32_t handle) {
 
 void dfrt_hosted_log(const dfrt_replica* replica, int32_t level, const char* text) {
   if (dfrt_uplink.fork_count != dfrt_fork_count) return;
-  dfrt_pipe* pipe = dfrt_uplink_begin(DFRT_LOG, replica->run->graph->address.channel, 0);
+  dfrt_pipe* pipe = dfrt_uplink_begin(DFRT_LOG, replica->flow->graph->address.channel, 0);
   dfrt_put(pipe, &level, sizeof level);
   dfrt_put(pipe, text, strlen(text) + 1);
   end_and_flush();

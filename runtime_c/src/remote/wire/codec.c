@@ -40,7 +40,7 @@ bool dfrt_is_portable(const dfrt_replica* replica, const dflow_msg* msg, bool ke
 }
 
 static bool refuse_memory(dfrt_replica* replica, uint64_t size) {
-  const dfrt_pool_stats stats = dfrt_pool_read_stats(replica->run->pool);
+  const dfrt_pool_stats stats = dfrt_pool_read_stats(replica->flow->pool);
   dfrt_replica_failf(replica, DFLOW_E_MEMORY,
                      "no room for %" PRIu64 " bytes: %" PRIu64 " of the memory_limit of %" PRIu64
                      " are in use",
@@ -68,13 +68,13 @@ static bool convert(dfrt_worker* worker, dfrt_replica* replica, dflow_msg* msg, 
   if (is_list(msg)) return make_items_portable(worker, replica, msg, keeps_objects);
   if (dfrt_msg_is_live_object(msg)) {
     dfrt_worker_enter_python(worker, true);
-    return dfrt_get_interpreter()->pack(replica, msg);
+    return dfrt_the_interpreter->pack(replica, msg);
   }
-  if (!replica->run->is_in_executor) dfrt_worker_leave_python(worker);
-  dfrt_buffer* copy = dfrt_buffer_alloc(replica->run->pool, msg->payload.size);
+  if (!replica->flow->is_in_executor) dfrt_worker_leave_python(worker);
+  dfrt_buffer* copy = dfrt_buffer_alloc(replica->flow->pool, msg->payload.size);
   if (copy == NULL) return refuse_memory(replica, msg->payload.size);
   memcpy(copy->bytes, dfrt_msg_bytes(msg), msg->payload.size);
-  dfrt_count_copy(msg->pool, replica, msg->payload.size);
+  dfrt_count_copy(msg->pool, &replica->timings->copies, msg->payload.size);
   if (msg->payload.data != NULL) msg->payload.data = copy->bytes;
   dfrt_buffer_release(msg->buffer);
   msg->buffer = copy;

@@ -6,8 +6,10 @@
 #ifndef DFRT_PROTOCOL_H_
 #define DFRT_PROTOCOL_H_
 
+#include "base/codes.h"
 #include "base/table.h"
-#include "internal.h"
+#include "local/replica.h"
+#include "remote/api.h"
 #include "remote/wire/pipe.h"
 
 // Each comment gives the record's body.

@@ -1,0 +1,149 @@
+#include "local/dispatch.h"
+
+bool dfrt_origin_has_work(const dfrt_processor* processor) {
+  const dfrt_stage* stage = processor->stage;
+  const dfrt_domain* domain = &stage->own_domain;
+  if (processor->is_cut_off && processor->block == DFRT_FOR_INPUT) return true;
+  switch (processor->block) {
+    case DFRT_FOR_INPUT: {
+      const dfrt_edge* edge = &stage->inputs[processor->blocked_input].edge;
+      return edge->queue.count > 0 || dfrt_edge_has_ended(edge);
+    }
+    case DFRT_FOR_ROOM:
+      return domain->waiting.count == 0 && dfrt_domain_has_room(domain);
+    case DFRT_FOR_REPLICA:
+      return true;
+    case DFRT_NOT_BLOCKED:
+      break;
+  }
+  if (domain->is_exhausted) return false;
+  if (stage->kind == DFRT_SOURCE &&
+      (stage->flow->is_input_closed || stage->flow->graph->overflow != DFRT_BLOCK))
+    return true;
+  return domain->waiting.count == 0;
+}
+
+// A generator's transaction may have failed further down, where its remaining items would only be discarded.
+bool dfrt_task_is_unwanted(const dfrt_task* task, bool has_yielded) {
+  const dfrt_txn* txn = task->txn;
+  const dfrt_stage* stage = task->stage;
+  return txn->is_cancelled || stage->failed_txn == txn || (txn->is_raised && stage->input_count > 1) ||
+         (txn->failure != NULL && has_yielded);
+}
+
+// A generator whose task is behind another replica's cannot send yet, so it may make only a queue's worth of
+// items.
+static bool has_room_to_resume(const dfrt_task* task) {
+  for (uint32_t index = 0; index < task->stage->desc->output_count; index++) {
+    if (task->ready[index].count >= task->stage->desc->queue_depth) return false;
+  }
+  return true;
+}
+
+bool dfrt_processor_has_work(const dfrt_processor* processor) {
+  const dfrt_stage* stage = processor->stage;
+  const dfrt_replica* replica = processor->replica;
+  if (!replica->is_serving || replica->flow->tap.is_full) return false;
+  if (processor->task != NULL && dfrt_timer_is_set(&processor->task->retry)) return false;
+  if (replica->is_pipelined) return replica->backend->has_work(replica);
+  if (replica->is_down && !processor->is_cut_off && processor->block == DFRT_NOT_BLOCKED) return false;
+  if (dfrt_is_origin(stage)) return dfrt_origin_has_work(processor);
+  if (processor->task == NULL && stage->exceptions.count > 0) return true;
+  if (stage->held_count > 0) return false;
+  if (processor->task != NULL) return has_room_to_resume(processor->task);
+  if (dfrt_stage_can_prepare(stage)) return true;
+  return dfrt_is_batched(stage) ? dfrt_batch_is_ready(stage, processor->replica)
+                                : dfrt_stage_next_task(stage, processor->replica) != NULL;
+}
+
+// The sequence number of the transaction that the processor's work is for, or 0 for work that cannot wait.
+static uint64_t urgency_of(const dfrt_processor* processor) {
+  const dfrt_stage* stage = processor->stage;
+  // After whatever had been admitted when it last ran.
+  if (dfrt_is_origin(stage)) return processor->sequence_at_step + 1;
+  if (processor->task == NULL && stage->exceptions.count > 0) return 0;
+  const dfrt_task* task =
+      processor->task != NULL ? processor->task : dfrt_stage_next_task(stage, processor->replica);
+  if (task != NULL && task->member_count > 0) task = task->next_member;
+  const dfrt_txn* txn = task != NULL ? task->txn : dfrt_join_oldest(stage);
+  return txn != NULL ? txn->sequence : 0;
+}
+
+void dfrt_processor_rest(dfrt_processor* processor) {
+  if (processor->state == DFRT_PROC_ERROR) return;
+  if (processor->replica->flow->has_started) dfrt_stage_note_activity(processor->stage);
+  if (processor->stage->held_count > 0) {
+    processor->state = DFRT_REPUBLISH_OUTPUT_DATA;
+  } else if (processor->replica->is_down) {
+    processor->state = DFRT_INIT_FLOW_FUNC;
+  } else if (processor->task != NULL || processor->replica->calls_ahead > 0) {
+    processor->state = DFRT_CALL_FLOW_FUNC;
+  } else {
+    processor->state = processor->replica->is_suspended ? DFRT_SUSPEND : DFRT_READY;
+  }
+}
+
+dfrt_processor* dfrt_replica_next_processor(const dfrt_replica* replica, const dfrt_worker* worker) {
+  dfrt_processor* first = replica->processors;
+  if (first != NULL && first->next_of_node == NULL) return dfrt_processor_has_work(first) ? first : NULL;
+
+  // The oldest transaction, and in it the order in which the graph calls the procs. Sources take turns.
+  dfrt_processor* chosen = NULL;
+  uint64_t oldest = 0;
+  for (dfrt_processor* each = first; each != NULL; each = each->next_of_node) {
+    if ((each->own_worker != NULL && each->own_worker != worker) || !dfrt_processor_has_work(each)) continue;
+    const uint64_t urgency = urgency_of(each);
+    if (chosen == NULL || urgency < oldest) {
+      oldest = urgency;
+      chosen = each;
+    }
+  }
+  return chosen;
+}
+
+DFRT_NOINLINE static void enqueue(dfrt_replica* replica, bool is_urgent) {
+  if (replica->runnable.list != NULL || replica->worker != NULL || replica->flow->is_stopping) return;
+  // A pipelined replica has a task only while that waits to be packed or copied, which is its own worker's
+  // job.
+  if (replica->is_pipelined && replica->processors->task == NULL) {
+    if (dfrt_processor_has_work(replica->processors)) replica->backend->schedule(replica);
+  } else if (replica->own_worker != NULL) {
+    if (!replica->is_serving) return;
+    DFRT_EACH_PROCESSOR(each, replica) {
+      if (each->own_worker->is_idle && dfrt_processor_has_work(each)) dfrt_worker_wake(each->own_worker);
+    }
+  } else if (dfrt_replica_next_processor(replica, NULL) != NULL) {
+    dfrt_make_ready(replica->scheduler, &replica->runnable, is_urgent);
+  }
+}
+
+// The newest work goes first, so that a message moves on while it is in the cache. Full queues keep this from
+// starving a node.
+void dfrt_schedule(dfrt_replica* replica) { enqueue(replica, true); }
+
+// A slow node keeps its worker, and the nodes below get another. A quick node's worker follows its message,
+// but first works off a backlog that keeps inline calls from passing through the node.
+void dfrt_schedule_after_step(dfrt_replica* replica) {
+  enqueue(replica, replica->runnable.slow_credit > 0 || replica->processors->stage->is_called_inline);
+}
+
+// One replica is enough: before it begins its call, it finds another for whatever is left.
+void dfrt_schedule_stage(dfrt_stage* stage) {
+  if (stage->replica_count == 1) {
+    dfrt_schedule(stage->replicas);
+    return;
+  }
+  // They take turns, so that light loads are spread too.
+  for (uint32_t turn = 1; turn <= stage->replica_count; turn++) {
+    const uint32_t place = (stage->last_replica + turn) % stage->replica_count;
+    if (stage->replicas[place].worker != NULL || !dfrt_processor_has_work(&stage->processors[place]))
+      continue;
+    dfrt_schedule(&stage->replicas[place]);
+    return;
+  }
+}
+
+void dfrt_schedule_other_replicas(const dfrt_replica* replica) {
+  if (replica->set->count == 1) return;
+  DFRT_EACH_PROCESSOR(each, replica) dfrt_schedule_stage(each->stage);
+}

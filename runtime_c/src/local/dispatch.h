@@ -1,0 +1,28 @@
+// Which replicas have work, and how each gets a thread for it. Every function expects the run's lock.
+#ifndef DFRT_LOCAL_DISPATCH_H_
+#define DFRT_LOCAL_DISPATCH_H_
+
+#include "local/replica.h"
+
+bool dfrt_processor_has_work(const dfrt_processor* processor);
+// The same for a source or a queue proc, whether or not it is allowed to run now.
+bool dfrt_origin_has_work(const dfrt_processor* processor);
+// Of the replica's processors that this worker may run, the one with the oldest work; or NULL.
+dfrt_processor* dfrt_replica_next_processor(const dfrt_replica* replica, const dfrt_worker* worker);
+// Whether no call should be made, or resumed, for the task, because its transaction was cancelled or has
+// failed.
+bool dfrt_task_is_unwanted(const dfrt_task* task, bool has_yielded);
+// Moves the processor to the state that it waits in.
+void dfrt_processor_rest(dfrt_processor* processor);
+
+// Finds the replica a thread, if it has work and no thread.
+void dfrt_schedule(dfrt_replica* replica);
+// The same, when its worker has let go of it.
+void dfrt_schedule_after_step(dfrt_replica* replica);
+// The same for one of the stage's replicas that has work.
+void dfrt_schedule_stage(dfrt_stage* stage);
+// A step calls this before it releases the lock, since its replica may be the only one that was woken for
+// other work too.
+void dfrt_schedule_other_replicas(const dfrt_replica* replica);
+
+#endif  // DFRT_LOCAL_DISPATCH_H_

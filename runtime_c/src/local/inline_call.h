@@ -1,0 +1,20 @@
+// The short way through a line of plain stages, for the commonest message: a whole one that gives one.
+//
+// The general way queues a message, schedules its reader, joins it, cuts a task and publishes that, which
+// costs many times a quick call. But if the reader is idle, the outcome is known: this worker calls it next.
+// So here the task itself moves on to the reader, with the output as its argument.
+//
+// Whenever the lock is released, the run is in a state that the general way could have left it in. So no
+// other code need know of inline calls, and whatever is unusual about a message or a call is left to the
+// general way.
+#ifndef DFRT_LOCAL_INLINE_CALL_H_
+#define DFRT_LOCAL_INLINE_CALL_H_
+
+#include "local/replica.h"
+
+// Finds the stages that may call inline, after the wiring or a node's code has changed.
+void dfrt_find_inline_calls(dfrt_flow* flow);
+// For such a stage that has work. Returns the last processor that it called, or NULL if it has done nothing.
+dfrt_processor* dfrt_call_inline(dfrt_processor* processor, dfrt_worker* worker);
+
+#endif  // DFRT_LOCAL_INLINE_CALL_H_

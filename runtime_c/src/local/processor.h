@@ -1,0 +1,23 @@
+// Takes one task of a stage through its call and publishes it, in the same way for every kind of UDF. Every
+// function expects the run's lock.
+#ifndef DFRT_LOCAL_PROCESSOR_H_
+#define DFRT_LOCAL_PROCESSOR_H_
+
+#include "local/replica.h"
+
+// Makes at most one call, and releases the lock around it.
+void dfrt_processor_step(dfrt_processor* processor, dfrt_worker* worker);
+
+// The parts of that step, for a call that is made elsewhere.
+// Returns the next task, if it is to be called.
+dfrt_task* dfrt_processor_claim(dfrt_processor* processor);
+// Ends the processor's task after its call. Every plain call's result comes back to the flow through this.
+void dfrt_processor_conclude(dfrt_processor* processor, bool has_faulted);
+// Ends a task that is not to be called, because it is unwanted or its node is suspended.
+void dfrt_task_dismiss(dfrt_task* task, bool is_suspended);
+// Sends the outputs of the tasks that are done.
+void dfrt_processor_publish(dfrt_processor* processor);
+// Fails the task's transaction, and takes the failure.
+void dfrt_task_fail(dfrt_task* task, dfrt_failure* failure);
+
+#endif  // DFRT_LOCAL_PROCESSOR_H_

@@ -1,0 +1,41 @@
+#include "local/step.h"
+
+#include "local/dispatch.h"
+#include "local/inline_call.h"
+#include "local/life_cycle.h"
+#include "local/origin.h"
+#include "local/processor.h"
+
+void dfrt_step(dfrt_worker* worker, dfrt_processor* processor) {
+  dfrt_flow* flow = processor->replica->flow;
+  processor->replica->worker = worker;
+  dfrt_processor* reached = processor->stage->calls_inline ? dfrt_call_inline(processor, worker) : NULL;
+  if (reached != NULL) {
+    processor = reached;
+  } else if (dfrt_is_origin(processor->stage)) {
+    dfrt_origin_step(processor, worker);
+    processor->sequence_at_step = flow->last_sequence;
+  } else if (processor->replica->is_pipelined) {
+    processor->replica->backend->step(processor->replica, worker);
+  } else {
+    dfrt_processor_step(processor, worker);
+  }
+  dfrt_processor_rest(processor);
+  if (!dfrt_flow_is_simple(flow)) dfrt_advance(flow);
+
+  dfrt_replica* replica = processor->replica;
+  replica->worker = NULL;
+  dfrt_schedule_after_step(replica);
+  if (!flow->is_halted) return;
+  dfrt_replica_retire(replica);
+  if (replica->own_worker_count > 1) dfrt_wake_all_workers(replica->scheduler);
+}
+
+bool dfrt_replica_step(dfrt_runnable* runnable, dfrt_worker* worker) {
+  const dfrt_replica* replica = (dfrt_replica*)runnable;
+  dfrt_processor* processor = replica->worker == NULL && !replica->flow->is_stopping
+                                  ? dfrt_replica_next_processor(replica, worker)
+                                  : NULL;
+  if (processor != NULL) dfrt_step(worker, processor);
+  return processor != NULL;
+}

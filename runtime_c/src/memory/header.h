@@ -1,0 +1,81 @@
+// The layout of a message's header. Each reader of a message has its own header, and they share its buffer.
+#ifndef DFRT_MEMORY_HEADER_H_
+#define DFRT_MEMORY_HEADER_H_
+
+#include "base/list.h"
+#include "memory/buffer.h"
+
+// On an edge, each transaction is any number of data messages and then its end: a mark on the last of them,
+// or a message that is nothing but marks.
+enum {
+  DFRT_MARK_END = 1,
+  DFRT_MARK_EMPTY = 2,       // no data
+  DFRT_MARK_FAILED = 4,      // with the end: a node above failed this transaction
+  DFRT_MARK_ITEM = 8,        // one of several, told apart by data_label; with EMPTY, a gap among them
+  DFRT_MARK_PLACED = 16,     // not yet on an edge: its sender chose its labels
+  DFRT_MARK_GIVEN = 64,      // not on an edge: made only to be sent, so its header need not be copied
+  DFRT_MARK_SKIP = 32,       // not on an edge: it stands for df.SKIP
+  DFRT_MARK_OF_FLUSH = 128,  // in the tap: its transaction is a carrier
+};
+
+// In own_meta, beside the ABI's fields.
+enum { DFRT_META_LABELS = 1 << 16, DFRT_META_EXTRAS = 1 << 17 };
+
+enum {
+  DFRT_HOST_PLAIN,
+  DFRT_HOST_SCALAR,  // a tensor of rank 0 that was a NumPy scalar
+  DFRT_HOST_SHAPED,  // an array that cannot be a read-only view: of a subclass, of objects, or an odd one of
+                     // torch's
+  DFRT_HOST_TORCH,   // a tensor that was torch's
+  DFRT_HOST_FUSED,   // a list of results on their way down a fused chain; no host sees it
+  DFRT_HOST_UNSTACKED,  // a list of a batch's members, which its executor is to stack
+  DFRT_HOST_REPEATED,   // a header alone, for a reused message that the executor has been sent already
+};
+
+// The caller's user data and attributes, shared by all the messages that inherit them.
+typedef struct dfrt_extras {
+  uint32_t user_data_size;
+  uint32_t attributes_size;
+  uint8_t user_data[DFLOW_MAX_USER_DATA];
+  char attributes[];  // encoded by the host
+} dfrt_extras;
+
+// What the calls of one transaction share when a join gives each of them the same message, so that it is
+// copied or pickled once and not for each call.
+typedef struct dfrt_reuse {
+  atomic_uint references;
+  uint64_t id;                   // by which an executor knows it again
+  _Atomic(dflow_msg*) portable;  // the message in a form that another process can read, or NULL
+  dfrt_buffer* values;           // the host's copy for each replica, or NULL
+} dfrt_reuse;
+
+struct dflow_msg {
+  dfrt_link link;
+  dfrt_pool* pool;
+  atomic_uint references;
+
+  // Its place in the flow.
+  uint32_t marks;
+  struct dfrt_txn* txn;  // only while on an edge
+  union {
+    int64_t arrived;    // at a join that may give up
+    uint64_t sequence;  // of its transaction, once it has left the graph
+  };
+  struct dfrt_hop* hop;  // if its reader has been sent it already; see remote/driver/forwarding.c
+  uint32_t output;       // of the graph; or its stream, before its transaction is admitted and in the tap
+
+  uint32_t own_meta;    // the DFLOW_META_* fields that it does not inherit
+  uint8_t host_kind;    // how the host turns it back into the value that was sent
+  bool is_shared;       // it has been given to several readers, even if the others are done with it by now
+  bool is_handed_over;  // a resident object, to which the driver has no other reader
+  dfrt_reuse* reuse;    // or NULL. A clone has none
+  dflow_meta meta;
+  dfrt_buffer* extras;  // a dfrt_extras, or NULL
+  dfrt_buffer* annex;   // a dtype that dflow_dtype lacks, in the host's encoding; or NULL
+  dfrt_buffer* buffer;
+  dfrt_buffer* former;  // the buffer before a copy for writing, which its holder may still be reading
+  dflow_payload payload;
+  int64_t shape[DFLOW_MAX_RANK];
+};
+
+#endif  // DFRT_MEMORY_HEADER_H_

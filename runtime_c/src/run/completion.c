@@ -1,0 +1,56 @@
+#include "run/completion.h"
+
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "run/run.h"
+
+dfrt_completions* dfrt_completions_create(dfrt_run* run, bool posts_events) {
+  dfrt_completions* queue = malloc(sizeof *queue);
+  if (queue == NULL) return NULL;
+  *queue = (dfrt_completions){.flow = &run->flow,
+                              .descriptor = -1,
+                              .posts_events = posts_events,
+                              .event.kind = DFRT_EVENT_COMPLETIONS};
+  dfrt_acquire(&run->flow.lock);
+  dfrt_list_append(&run->completion_queues, queue);
+  dfrt_unlock(&run->flow.lock);
+  return queue;
+}
+
+void dfrt_completions_destroy(dfrt_completions* queue) {
+  dfrt_flow* flow = queue->flow;
+  dfrt_acquire(&flow->lock);
+  dfrt_list_remove(&dfrt_run_of(flow)->completion_queues, queue);
+  if (queue->is_posted) dfrt_list_remove(&flow->events, &queue->event);
+  dfrt_unlock(&flow->lock);
+  if (queue->descriptor >= 0) close(queue->descriptor);
+  free(queue);
+}
+
+int dfrt_completions_descriptor(dfrt_completions* queue) {
+  dfrt_acquire(&queue->flow->lock);
+  if (queue->descriptor < 0)
+    queue->descriptor = eventfd(queue->answers.count > 0, EFD_CLOEXEC | EFD_NONBLOCK);
+  const int descriptor = queue->descriptor;
+  dfrt_unlock(&queue->flow->lock);
+  return descriptor;
+}
+
+dflow_code dfrt_completions_take(dfrt_completions* queue, double timeout, uint64_t* tokens, size_t capacity,
+                                 size_t* count) {
+  dfrt_flow* flow = queue->flow;
+  const int64_t deadline = dfrt_deadline_in(timeout);
+  dfrt_acquire(&flow->lock);
+  while (queue->answers.count == 0 && !flow->is_over && dfrt_wait(&queue->signal, &flow->lock, deadline))
+    continue;
+  for (*count = 0; *count < capacity && queue->answers.count > 0; ++*count) {
+    dfrt_txn* txn = DFRT_CONTAINER(dfrt_txn, event, dfrt_list_first(&queue->answers));
+    tokens[*count] = txn->event.token;
+    dfrt_completions_remove(txn);
+  }
+  const dflow_code code = *count > 0 ? DFLOW_OK : flow->is_over ? DFLOW_E_CLOSED : DFLOW_E_TIMEOUT;
+  dfrt_unlock(&flow->lock);
+  return code;
+}

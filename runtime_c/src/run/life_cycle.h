@@ -1,0 +1,12 @@
+// The first steps of a run's life. control.h has the rest.
+#ifndef DFRT_RUN_LIFE_CYCLE_H_
+#define DFRT_RUN_LIFE_CYCLE_H_
+
+#include "run/run.h"
+
+// Returns a run with no stages and no threads, or NULL if there is no memory.
+dfrt_run* dfrt_run_allocate(const dfrt_graph_desc* graph);
+// Once its graph is built: starts its threads, and begins to load its nodes.
+void dfrt_run_start(dfrt_run* run);
+
+#endif  // DFRT_RUN_LIFE_CYCLE_H_
