@@ -84,8 +84,10 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 	$(BIN)/cmake -S runtime_c -B build/strict -G Ninja -DDFLOW_TESTS=ON -DDFLOW_BRIDGE=ON -DCMAKE_BUILD_TYPE=Release \
-	  -DCMAKE_COMPILE_WARNING_AS_ERROR=ON -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" --log-level=WARNING
+	  -DCMAKE_COMPILE_WARNING_AS_ERROR=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
+	  -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" --log-level=WARNING
 	$(BIN)/cmake --build build/strict
+	$(BIN)/python runtime_c/check_layers.py build/strict
 
 format: .venv/installed
 	$(BIN)/ruff format

@@ -21,11 +21,12 @@ target_include_directories(future_abi PRIVATE ../include)
 
 add_library(harness OBJECT harness.c)
 target_link_libraries(harness PUBLIC dflow_runtime)
+target_include_directories(harness PUBLIC .)
 target_compile_definitions(harness PUBLIC UDFS="$<TARGET_FILE:udfs>" UDFS_TWIN="$<TARGET_FILE:udfs_twin>"
                                           KERNELS="$<TARGET_FILE:kernels>"
                                           FUTURE_ABI="$<TARGET_FILE:future_abi>" WINDOWS="$<TARGET_FILE:windows>")
 
-file(GLOB tests CONFIGURE_DEPENDS test_*.c)
+file(GLOB_RECURSE tests CONFIGURE_DEPENDS test_*.c)
 foreach(source IN LISTS tests)
   cmake_path(GET source STEM name)
   add_executable(${name} ${source})

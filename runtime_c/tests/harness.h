@@ -1,6 +1,5 @@
 // Checks, and a builder for graphs of the UDFs in udfs.cpp. Stream 0 is the graph's one input.
-#ifndef DFRT_TESTS_HARNESS_H_
-#define DFRT_TESTS_HARNESS_H_
+#pragma once
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -61,5 +60,3 @@ int64_t call(fixture* f, int64_t value);
 dflow_code push(fixture* f, int64_t value, double timeout);
 int64_t pull(fixture* f, uint32_t output);
 void await_count(const atomic_int* counter, int count);
-
-#endif  // DFRT_TESTS_HARNESS_H_

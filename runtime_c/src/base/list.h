@@ -1,6 +1,5 @@
 // An intrusive list. A link is the first member of whatever is listed, so the two pointers are one.
-#ifndef DFRT_LIST_H_
-#define DFRT_LIST_H_
+#pragma once
 
 #include <stddef.h>
 
@@ -58,5 +57,3 @@ static inline void* dfrt_list_pop(dfrt_list* list) {
   if (link != NULL) dfrt_list_remove(list, link);
   return link;
 }
-
-#endif  // DFRT_LIST_H_

@@ -1,8 +1,7 @@
 // How much CPU and memory this process may use, given the machine, its affinity and its cgroups.
 //
 // /proc and /sys are looked for under `root`, which is "" except in tests.
-#ifndef DFRT_BASE_RESOURCES_H_
-#define DFRT_BASE_RESOURCES_H_
+#pragma once
 
 #include <dflow/udf.h>
 
@@ -14,5 +13,3 @@ typedef struct dfrt_cpus {
 dfrt_cpus dfrt_usable_cpus(const char* root);
 uint64_t dfrt_usable_memory(const char* root);
 uint64_t dfrt_default_memory_limit(void);
-
-#endif  // DFRT_BASE_RESOURCES_H_

@@ -1,6 +1,5 @@
 // A lock and a signal on futexes. Both spin first, and make a system call only when a thread sleeps.
-#ifndef DFRT_SYNC_H_
-#define DFRT_SYNC_H_
+#pragma once
 
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -131,5 +130,3 @@ static inline void dfrt_notify(dfrt_signal* signal) {
   atomic_fetch_add(&signal->epoch, 1);
   if (atomic_load(&signal->sleepers) != 0) dfrt_wake(&signal->epoch, INT32_MAX);
 }
-
-#endif  // DFRT_SYNC_H_

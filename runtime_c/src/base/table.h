@@ -1,6 +1,5 @@
 // Small numbers for pointers, which another process can quote back. A wrong number finds nothing.
-#ifndef DFRT_TABLE_H_
-#define DFRT_TABLE_H_
+#pragma once
 
 #include <stdint.h>
 #include <stdlib.h>
@@ -48,5 +47,3 @@ static inline void* dfrt_table_take(dfrt_table* table, uint32_t handle) {
   table->first_free = handle;
   return item;
 }
-
-#endif  // DFRT_TABLE_H_

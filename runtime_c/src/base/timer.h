@@ -1,7 +1,6 @@
 // Deadlines, in a pairing heap. A timer is embedded in whatever it wakes, so setting one never allocates or
 // fails. The caller's lock guards a heap and its timers.
-#ifndef DFRT_BASE_TIMER_H_
-#define DFRT_BASE_TIMER_H_
+#pragma once
 
 #include "base/sync.h"
 
@@ -37,5 +36,3 @@ void dfrt_timers_sleep(dfrt_timers* timers, dfrt_lock* lock);
 
 // For exponential backoff: doubles `*delay`, which starts as 0, and returns the time of the next try.
 int64_t dfrt_back_off(int64_t* delay);
-
-#endif  // DFRT_BASE_TIMER_H_

@@ -1,6 +1,5 @@
 // Every constant that trades one cost against another. Times are nanoseconds.
-#ifndef DFRT_TUNING_H_
-#define DFRT_TUNING_H_
+#pragma once
 
 #include <dflow/udf.h>
 
@@ -124,5 +123,3 @@ extern dfrt_tuning dfrt_next_tuning;
 // Bounds on what piles up when nobody reads it.
 #define DFRT_MAX_UNREAD_FAILURES 1024
 #define DFRT_MAX_UNREAD_LOGS 4096
-
-#endif  // DFRT_TUNING_H_

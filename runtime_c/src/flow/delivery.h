@@ -1,6 +1,5 @@
 // How a transaction's results reach its caller.
-#ifndef DFRT_FLOW_DELIVERY_H_
-#define DFRT_FLOW_DELIVERY_H_
+#pragma once
 
 #define DFRT_ANY_OUTPUT UINT32_MAX
 
@@ -10,5 +9,3 @@ typedef enum dfrt_delivery {
   DFRT_STREAMED,   // the same, but each result is an answer of its own, before the last one that has none
   DFRT_PULLED,     // answered when it is admitted; results go to dfrt_pull()
 } dfrt_delivery;
-
-#endif  // DFRT_FLOW_DELIVERY_H_

@@ -1,6 +1,5 @@
 // A graph as the host describes it to the runtime: plain data, which cffi and dflow-exec both fill in.
-#ifndef DFRT_FLOW_DESCRIPTION_H_
-#define DFRT_FLOW_DESCRIPTION_H_
+#pragma once
 
 #include <dflow/udf.h>
 
@@ -110,5 +109,3 @@ typedef struct dfrt_graph_desc {
   bool is_traced;        // see dfrt_trace_write()
   double stall_time;     // see DFRT_EVENT_STALL; 0 for never
 } dfrt_graph_desc;
-
-#endif  // DFRT_FLOW_DESCRIPTION_H_

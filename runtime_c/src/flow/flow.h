@@ -3,8 +3,7 @@
 // A stage is one call in the graph: its queues, and the tasks that it has cut from them. An ordering domain
 // is a sequence of transactions with one origin. The flow's lock guards all of it. Every function here
 // expects that lock held, unless it says otherwise.
-#ifndef DFRT_FLOW_FLOW_H_
-#define DFRT_FLOW_FLOW_H_
+#pragma once
 
 #include "base/timer.h"
 #include "base/tuning.h"
@@ -600,5 +599,3 @@ void dfrt_republish_outputs(dfrt_flow* flow);
 void dfrt_add_waiter_behind(dfrt_flow* flow);
 // Takes the next sample or failure that can be pulled, if there is one.
 bool dfrt_output_take(dfrt_flow* flow, uint32_t output, dflow_msg** sample, dfrt_failure** failure);
-
-#endif  // DFRT_FLOW_FLOW_H_

@@ -1,6 +1,5 @@
 // The later layers that the flow still uses. No other layer may do this.
-#ifndef DFRT_FLOW_UPWARD_H_
-#define DFRT_FLOW_UPWARD_H_
+#pragma once
 
 #include "flow/flow.h"
 #include "local/call.h"
@@ -8,5 +7,3 @@
 #include "local/interpreter.h"
 #include "local/processor.h"
 #include "remote/attach.h"
-
-#endif  // DFRT_FLOW_UPWARD_H_

@@ -1,8 +1,7 @@
 // All that a host program needs to create, watch and end a run. Private.
 //
 // cffi reads this file after the preprocessor, so the headers that it includes hold only plain declarations.
-#ifndef DFRT_HOST_RUNTIME_H_
-#define DFRT_HOST_RUNTIME_H_
+#pragma once
 
 #include "base/codes.h"
 #include "base/resources.h"
@@ -17,5 +16,3 @@
 // Begins to load and initialise the nodes; see dfrt_await_start(). DFLOW_E_GRAPH_SHAPE or DFLOW_E_MEMORY if
 // there is no run.
 dflow_code dfrt_run_create(const dfrt_graph_desc* graph, dfrt_run** run);
-
-#endif  // DFRT_HOST_RUNTIME_H_

@@ -1,7 +1,6 @@
 // One call into a node's code, and what came of it. Every function expects the run's lock, and those that
 // take a worker release it around the node's code.
-#ifndef DFRT_LOCAL_CALL_H_
-#define DFRT_LOCAL_CALL_H_
+#pragma once
 
 #include "local/replica.h"
 
@@ -24,5 +23,3 @@ dfrt_failure* dfrt_call_take_failure(dfrt_processor* processor);
 void dfrt_post_late_failure(const dfrt_task* task, dfrt_failure* failure);
 // Gives each node that catches exceptions a task that delivers the raiser's.
 void dfrt_broadcast_exception(const dfrt_task* raiser, dfrt_txn* txn);
-
-#endif  // DFRT_LOCAL_CALL_H_

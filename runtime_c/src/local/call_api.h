@@ -1,6 +1,5 @@
 // What Python UDFs that use the C ABI directly (dflowc.flow_func) need beside it.
-#ifndef DFRT_LOCAL_CALL_API_H_
-#define DFRT_LOCAL_CALL_API_H_
+#pragma once
 
 #include <dflow/udf.h>
 
@@ -13,5 +12,3 @@ dflow_msg* dfrt_call_argument(const dflow_call* call, uint32_t index);
 uint32_t dfrt_call_input_count(const dflow_call* call);
 // What the call returns in place of a success.
 void dfrt_call_set_status(dflow_call* call, int32_t status);
-
-#endif  // DFRT_LOCAL_CALL_API_H_

@@ -1,6 +1,5 @@
 // Which replicas have work, and how each gets a thread for it. Every function expects the run's lock.
-#ifndef DFRT_LOCAL_DISPATCH_H_
-#define DFRT_LOCAL_DISPATCH_H_
+#pragma once
 
 #include "local/replica.h"
 
@@ -24,5 +23,3 @@ void dfrt_schedule_stage(dfrt_stage* stage);
 // A step calls this before it releases the lock, since its replica may be the only one that was woken for
 // other work too.
 void dfrt_schedule_other_replicas(const dfrt_replica* replica);
-
-#endif  // DFRT_LOCAL_DISPATCH_H_

@@ -4,8 +4,7 @@
 // which the others pass on in place of a call, and the last unpacks. So order, counts, cancellation and
 // suspension need no special case. A message without the mark gets each stage's own kernel. That is how a
 // failure is blamed on the right node, and how a chain comes apart when a member is replaced.
-#ifndef DFRT_LOCAL_FUSION_H_
-#define DFRT_LOCAL_FUSION_H_
+#pragma once
 
 #include "local/replica.h"
 
@@ -16,5 +15,3 @@ bool dfrt_fusion_join(dfrt_stage* stage);
 void dfrt_fusion_end(dfrt_stage* stage);
 // Stands in for the call of the stage's `own` proc. No lock.
 int32_t dfrt_fusion_call(const dflow_proc* own, dfrt_task* task, dfrt_fusion role);
-
-#endif  // DFRT_LOCAL_FUSION_H_

@@ -2,13 +2,10 @@
 //
 // A held transaction goes through the graph as usual, and delays no other. Only its count as finished,
 // dropped or failed waits. A run that halts finishes it like any other, so no hold is touched after that.
-#ifndef DFRT_LOCAL_HOLD_H_
-#define DFRT_LOCAL_HOLD_H_
+#pragma once
 
 #include <dflow/udf.h>
 
 // dflow_api's hold() and settle(). They take the lock themselves.
 dflow_hold* dfrt_hold(dflow_call* call);
 void dfrt_settle(dflow_call* call, dflow_hold* hold, dflow_code code, const char* message);
-
-#endif  // DFRT_LOCAL_HOLD_H_

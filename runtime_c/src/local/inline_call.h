@@ -7,8 +7,7 @@
 // Whenever the lock is released, the run is in a state that the general way could have left it in. So no
 // other code need know of inline calls, and whatever is unusual about a message or a call is left to the
 // general way.
-#ifndef DFRT_LOCAL_INLINE_CALL_H_
-#define DFRT_LOCAL_INLINE_CALL_H_
+#pragma once
 
 #include "local/replica.h"
 
@@ -16,5 +15,3 @@
 void dfrt_find_inline_calls(dfrt_flow* flow);
 // For such a stage that has work. Returns the last processor that it called, or NULL if it has done nothing.
 dfrt_processor* dfrt_call_inline(dfrt_processor* processor, dfrt_worker* worker);
-
-#endif  // DFRT_LOCAL_INLINE_CALL_H_

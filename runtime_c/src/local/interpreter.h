@@ -1,6 +1,5 @@
 // What an interpreter's steps may ask of the runtime about the call that they are making. Private.
-#ifndef DFRT_INTERPRETER_H_
-#define DFRT_INTERPRETER_H_
+#pragma once
 
 #include "memory/failure.h"
 #include "sched/interpreter.h"
@@ -45,5 +44,3 @@ bool dfrt_call_is_remote(const dflow_call* call);
 bool dfrt_output_is_pickled(const dflow_call* call, uint32_t output);
 // As dflow_api's fail(), with an exception, which it takes. The first of a call stands.
 void dfrt_replica_fail(dflow_node* replica, dflow_code code, const char* message, dfrt_buffer* cause);
-
-#endif  // DFRT_INTERPRETER_H_

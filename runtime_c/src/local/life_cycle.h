@@ -1,7 +1,6 @@
 // A replica's life, in whichever backend: started, served by its own workers if it needs any, and retired.
 // Every function expects the run's lock.
-#ifndef DFRT_LOCAL_LIFE_CYCLE_H_
-#define DFRT_LOCAL_LIFE_CYCLE_H_
+#pragma once
 
 #include "local/replica.h"
 
@@ -28,5 +27,3 @@ void dfrt_replica_started(dfrt_replica* replica);
 // Fails its start with its fault, or else with the status that Init returned.
 void dfrt_replica_fail_start(dfrt_replica* replica, int32_t status);
 void dfrt_replica_closed(dfrt_replica* replica);
-
-#endif  // DFRT_LOCAL_LIFE_CYCLE_H_

@@ -3,8 +3,7 @@
 //
 // Static initialisers and constructors of users' libraries are rarely written to run beside each other, or on
 // changing threads.
-#ifndef DFRT_LOADER_H_
-#define DFRT_LOADER_H_
+#pragma once
 
 #include <dflow/udf.h>
 
@@ -35,5 +34,3 @@ typedef struct dfrt_load_error {
 dfrt_library* dfrt_library_open(const char* path, const dflow_api* api, dfrt_load_error* error);
 void dfrt_library_close(dfrt_library* library);
 const dflow_factory* dfrt_library_find(const dfrt_library* library, const char* name, dfrt_load_error* error);
-
-#endif  // DFRT_LOADER_H_

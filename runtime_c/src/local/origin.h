@@ -3,8 +3,7 @@
 // Each has one task for its whole life. What a source gives in one call, or a generator in one yield, is one
 // transaction. A C++ queue proc sends from inside its call, and what it sets on different outputs between two
 // reads is one transaction.
-#ifndef DFRT_LOCAL_ORIGIN_H_
-#define DFRT_LOCAL_ORIGIN_H_
+#pragma once
 
 #include "local/call.h"
 
@@ -18,5 +17,3 @@ dfrt_txn* dfrt_origin_create_txn(const dfrt_task* task);
 // A backend's send() and dequeue(), for a queue proc whose queues are in this process.
 dflow_code dfrt_origin_send(dfrt_task* task, uint32_t output, dflow_msg* msg);
 dflow_code dfrt_origin_dequeue(dfrt_task* task, uint32_t input, double timeout, dflow_msg** msg);
-
-#endif  // DFRT_LOCAL_ORIGIN_H_

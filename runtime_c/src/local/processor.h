@@ -1,7 +1,6 @@
 // Takes one task of a stage through its call and publishes it, in the same way for every kind of UDF. Every
 // function expects the run's lock.
-#ifndef DFRT_LOCAL_PROCESSOR_H_
-#define DFRT_LOCAL_PROCESSOR_H_
+#pragma once
 
 #include "local/replica.h"
 
@@ -19,5 +18,3 @@ void dfrt_task_dismiss(dfrt_task* task, bool is_suspended);
 void dfrt_processor_publish(dfrt_processor* processor);
 // Fails the task's transaction, and takes the failure.
 void dfrt_task_fail(dfrt_task* task, dfrt_failure* failure);
-
-#endif  // DFRT_LOCAL_PROCESSOR_H_

@@ -1,8 +1,7 @@
 // A replica is one instance of a node's UDF. A replica set is all of a node's replicas, with one version of
 // its code. A processor runs one stage's tasks on one replica. The run's lock guards them all, unless a field
 // says otherwise.
-#ifndef DFRT_LOCAL_REPLICA_H_
-#define DFRT_LOCAL_REPLICA_H_
+#pragma once
 
 #include "flow/flow.h"
 #include "local/loader.h"
@@ -130,5 +129,3 @@ dfrt_fault* dfrt_current_fault(dfrt_replica* replica);
 #define dfrt_replica_failf(replica, ...) dfrt_fault_setf(dfrt_current_fault(replica), __VA_ARGS__)
 // Gives a task any fault that was recorded for its replica outside the call, as by a thread of the UDF's own.
 void dfrt_task_adopt_fault(dfrt_task* task);
-
-#endif  // DFRT_LOCAL_REPLICA_H_

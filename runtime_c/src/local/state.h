@@ -6,8 +6,7 @@
 // that found a full queue lead to RepublishOutputData until their readers have made room, and a call that
 // yielded or is pending leads back to CallFlowFunc. Suspend stands in for Ready while the node discards its
 // input. ProcError is final.
-#ifndef DFRT_LOCAL_STATE_H_
-#define DFRT_LOCAL_STATE_H_
+#pragma once
 
 #define DFRT_STATES(X)                                   \
   X(DFRT_INIT, "Init")                                   \
@@ -23,5 +22,3 @@
 
 #define DFRT_STATE_ENUMERATOR(state, name) state,
 typedef enum dfrt_state { DFRT_STATES(DFRT_STATE_ENUMERATOR) } dfrt_state;
-
-#endif  // DFRT_LOCAL_STATE_H_

@@ -1,6 +1,5 @@
 // What a worker does with a replica that has work. Both functions expect the run's lock.
-#ifndef DFRT_LOCAL_STEP_H_
-#define DFRT_LOCAL_STEP_H_
+#pragma once
 
 #include "local/replica.h"
 
@@ -8,5 +7,3 @@
 void dfrt_step(dfrt_worker* worker, dfrt_processor* processor);
 // A replica's dfrt_runnable.step: the same for whichever of its processors has the oldest work.
 bool dfrt_replica_step(dfrt_runnable* runnable, dfrt_worker* worker);
-
-#endif  // DFRT_LOCAL_STEP_H_

@@ -2,8 +2,7 @@
 //
 // Reading a precise clock costs a tenth of a quick call, and a coarse one a fiftieth. So only a sample of
 // quick C++ calls is timed precisely, and the coarse clock catches any other that turns out long.
-#ifndef DFRT_LOCAL_STOPWATCH_H_
-#define DFRT_LOCAL_STOPWATCH_H_
+#pragma once
 
 #include "local/replica.h"
 
@@ -15,5 +14,3 @@ void dfrt_enter_code_again(dfrt_processor* processor, dfrt_worker* worker, bool 
 // Records a call that an executor has timed; and one that its executor died in.
 void dfrt_note_remote_span(const dfrt_task* task, const dfrt_span* span);
 void dfrt_note_fatal_span(const dfrt_task* task);
-
-#endif  // DFRT_LOCAL_STOPWATCH_H_

@@ -1,7 +1,6 @@
 // The backend for code that runs in this process. A replica is loaded and initialised on the loader, attached
 // to its own worker if it wants one, and closed the same way back.
-#ifndef DFRT_LOCAL_THREADS_H_
-#define DFRT_LOCAL_THREADS_H_
+#pragma once
 
 #include "local/replica.h"
 
@@ -13,5 +12,3 @@ bool dfrt_thread_open(dfrt_replica* replica, dfrt_worker* worker);
 void dfrt_thread_close(dfrt_replica* replica, dfrt_worker* worker);
 bool dfrt_thread_unload(dfrt_replica* replica);
 void dfrt_thread_cancel(dfrt_task* task);
-
-#endif  // DFRT_LOCAL_THREADS_H_

@@ -1,6 +1,5 @@
 // A histogram of one node's call times, over all its replicas.
-#ifndef DFRT_LOCAL_TIMINGS_H_
-#define DFRT_LOCAL_TIMINGS_H_
+#pragma once
 
 #include "flow/flow.h"
 
@@ -23,5 +22,3 @@ void dfrt_timings_add(dfrt_timings* timings, const dfrt_span* span, uint32_t wei
 int64_t dfrt_timings_quantile(const dfrt_timings* timings, double fraction);
 // Begins anew for new code, keeping only the total.
 void dfrt_restart_timings(dfrt_timings* timings);
-
-#endif  // DFRT_LOCAL_TIMINGS_H_

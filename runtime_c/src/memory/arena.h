@@ -1,8 +1,7 @@
 // One sparse memfd that the driver and all executors of a run map whole, so that an offset names the same
 // bytes everywhere. Only the driver hands out its pages, and keeps its books in private memory: an executor
 // may be killed at any instruction. Safe from any thread.
-#ifndef DFRT_ARENA_H_
-#define DFRT_ARENA_H_
+#pragma once
 
 #include "base/list.h"
 #include "memory/buffer.h"
@@ -32,5 +31,3 @@ void dfrt_arena_give(dfrt_buffer* block);
 static inline uint64_t dfrt_arena_offset(const dfrt_arena* arena, const void* address) {
   return (uint64_t)((const char*)address - arena->base);
 }
-
-#endif  // DFRT_ARENA_H_

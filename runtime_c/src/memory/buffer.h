@@ -1,6 +1,5 @@
 // A reference-counted block of memory: the payload of one or more messages. Safe from any thread.
-#ifndef DFRT_MEMORY_BUFFER_H_
-#define DFRT_MEMORY_BUFFER_H_
+#pragma once
 
 #include <dflow/udf.h>
 #include <stdatomic.h>
@@ -72,5 +71,3 @@ static inline bool dfrt_buffer_is_private(dfrt_buffer* buffer) {
   // Acquire: our writes must come after the reads of whoever has just let go.
   return !buffer->is_immutable && atomic_load_explicit(&buffer->references, memory_order_acquire) == 1;
 }
-
-#endif  // DFRT_MEMORY_BUFFER_H_

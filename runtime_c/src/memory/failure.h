@@ -2,8 +2,7 @@
 //
 // A fault is what a node's code records while it runs. Once the call has returned, the fault becomes a
 // failure, which is reference-counted and goes to a caller, or to the host as an event.
-#ifndef DFRT_MEMORY_FAILURE_H_
-#define DFRT_MEMORY_FAILURE_H_
+#pragma once
 
 #include "base/list.h"
 #include "memory/pool.h"
@@ -81,5 +80,3 @@ dfrt_failure* dfrt_failure_from_fault(dfrt_fault* fault, uint32_t node, dflow_co
 // Copies a packed exception. It does not count against the memory limit, since it may be reporting that
 // limit.
 dfrt_buffer* dfrt_cause_copy(dfrt_pool* pool, const void* bytes, uint64_t size);
-
-#endif  // DFRT_MEMORY_FAILURE_H_

@@ -1,8 +1,7 @@
 // A forked child expects memory of its own, but in a shared block it would see the parent's next message. So
 // each block that it may look at is copied before the fork, and the copy takes the block's place in the
 // child.
-#ifndef DFRT_FORK_COPY_H_
-#define DFRT_FORK_COPY_H_
+#pragma once
 
 #include <string.h>
 #include <sys/mman.h>
@@ -21,5 +20,3 @@ static inline void dfrt_fork_copy_discard(void* copy, size_t size) {
 static inline void dfrt_fork_copy_adopt(void* copy, void* block, size_t size) {
   if (copy != NULL) mremap(copy, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, block);
 }
-
-#endif  // DFRT_FORK_COPY_H_

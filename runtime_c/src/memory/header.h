@@ -1,6 +1,5 @@
 // The layout of a message's header. Each reader of a message has its own header, and they share its buffer.
-#ifndef DFRT_MEMORY_HEADER_H_
-#define DFRT_MEMORY_HEADER_H_
+#pragma once
 
 #include "base/list.h"
 #include "memory/buffer.h"
@@ -77,5 +76,3 @@ struct dflow_msg {
   dflow_payload payload;
   int64_t shape[DFLOW_MAX_RANK];
 };
-
-#endif  // DFRT_MEMORY_HEADER_H_

@@ -1,6 +1,5 @@
 // A message: a header that belongs to one reader, and a buffer that all readers share.
-#ifndef DFRT_MESSAGE_H_
-#define DFRT_MESSAGE_H_
+#pragma once
 
 #include "memory/header.h"
 #include "memory/pool.h"
@@ -82,5 +81,3 @@ dfrt_buffer* dfrt_extras_create(dfrt_pool* pool, const void* user_data, uint32_t
 static inline const dfrt_extras* dfrt_msg_extras(const dflow_msg* msg) {
   return msg->extras != NULL ? dfrt_buffer_bytes(msg->extras) : NULL;
 }
-
-#endif  // DFRT_MESSAGE_H_

@@ -1,8 +1,7 @@
 // Counted buffers, and the pool that recycles them and message headers. Safe from any thread.
 //
 // A pool outlives its run for as long as anything from it does: results belong to the caller.
-#ifndef DFRT_POOL_H_
-#define DFRT_POOL_H_
+#pragma once
 
 #include "memory/arena.h"
 #include "memory/buffer.h"
@@ -65,5 +64,3 @@ bool dfrt_buffer_exempt(dfrt_buffer* buffer);
 // Memory for one dflow_msg, uninitialised.
 void* dfrt_header_alloc(dfrt_pool* pool);
 void dfrt_header_recycle(dfrt_pool* pool, void* header);
-
-#endif  // DFRT_POOL_H_

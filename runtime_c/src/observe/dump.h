@@ -1,6 +1,5 @@
 // Hands the host a copy of every message that a tapped run sends, for it to write down. Safe from any thread.
-#ifndef DFRT_OBSERVE_DUMP_H_
-#define DFRT_OBSERVE_DUMP_H_
+#pragma once
 
 #include "run/control.h"
 
@@ -12,5 +11,3 @@ dflow_code dfrt_tap_take(dfrt_run* run, double timeout, struct dfrt_list* messag
 
 // Ends the copying of messages, and discards those that were not taken.
 void dfrt_tap_close(dfrt_run* run);
-
-#endif  // DFRT_OBSERVE_DUMP_H_

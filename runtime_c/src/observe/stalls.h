@@ -1,7 +1,6 @@
 // What a run has been waiting for the longest, and the event that reports a wait as long as the graph's
 // `stall_time`.
-#ifndef DFRT_OBSERVE_STALLS_H_
-#define DFRT_OBSERVE_STALLS_H_
+#pragma once
 
 #include "run/run.h"
 
@@ -14,5 +13,3 @@ int64_t dfrt_unadmitted_since(const dfrt_run* run);
 bool dfrt_is_in_call(const dfrt_processor* processor);
 // The stage's processor that has been in its call the longest, or NULL if none is in one.
 const dfrt_processor* dfrt_longest_in_call(const dfrt_stage* stage);
-
-#endif  // DFRT_OBSERVE_STALLS_H_

@@ -1,6 +1,5 @@
 // Snapshots of what a run has done and is waiting for. Safe from any thread.
-#ifndef DFRT_OBSERVE_STATS_H_
-#define DFRT_OBSERVE_STATS_H_
+#pragma once
 
 #include "flow/activity.h"
 #include "local/state.h"
@@ -101,5 +100,3 @@ dfrt_run_stats dfrt_read_stats(dfrt_run* run, dfrt_node_stats* nodes, dfrt_call_
 // The pthread that is in this replica's Python code, or 0.
 uint64_t dfrt_busy_python_thread(dfrt_run* run, uint32_t node, uint32_t replica);
 bool dfrt_has_begun_to_close(dfrt_run* run, uint32_t node, uint32_t replica);
-
-#endif  // DFRT_OBSERVE_STATS_H_

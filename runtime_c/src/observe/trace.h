@@ -1,6 +1,5 @@
 // Traces of every call, in Chrome's format.
-#ifndef DFRT_OBSERVE_TRACE_H_
-#define DFRT_OBSERVE_TRACE_H_
+#pragma once
 
 #include "run/control.h"
 
@@ -15,5 +14,3 @@ typedef struct dfrt_trace_result {
 // Once, in a traced run. Writes until the run is over or the file fails, which for -1 is at once. `names` are
 // those of the calls and then that of the graph, each as it would stand between quotes in JSON.
 dfrt_trace_result dfrt_trace_write(dfrt_run* run, int file, const char* const* names);
-
-#endif  // DFRT_OBSERVE_TRACE_H_

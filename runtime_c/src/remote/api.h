@@ -1,7 +1,6 @@
 // How the host starts and watches executors, and how an executor connects to its driver. Safe from any
 // thread.
-#ifndef DFRT_REMOTE_API_H_
-#define DFRT_REMOTE_API_H_
+#pragma once
 
 #include "run/control.h"
 
@@ -53,5 +52,3 @@ bool dfrt_local_executor_connect(int arena, uint64_t offset, int lifeline, int d
 void dfrt_hosted_fail(uint32_t channel, bool is_late, const char* code, const char* message,
                       const char* cause, uint64_t cause_size);
 void dfrt_hosted_close(uint32_t channel);
-
-#endif  // DFRT_REMOTE_API_H_

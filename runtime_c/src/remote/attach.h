@@ -1,6 +1,5 @@
 // How a run gets the backends that reach other processes.
-#ifndef DFRT_REMOTE_ATTACH_H_
-#define DFRT_REMOTE_ATTACH_H_
+#pragma once
 
 #include "run/run.h"
 
@@ -15,5 +14,3 @@ bool dfrt_stage_expects_forwarded_calls(const dfrt_stage* stage);
 // no task.
 void dfrt_hop_attach(dfrt_task* task);
 void dfrt_hop_discard(dfrt_flow* flow, dflow_msg* msg);
-
-#endif  // DFRT_REMOTE_ATTACH_H_

@@ -1,7 +1,6 @@
 // A completion queue tells a caller which of its many tickets have their answers. Every function is safe from
 // any thread.
-#ifndef DFRT_RUN_COMPLETION_H_
-#define DFRT_RUN_COMPLETION_H_
+#pragma once
 
 #include "run/exchange.h"
 
@@ -16,5 +15,3 @@ int dfrt_completions_descriptor(dfrt_completions* queue);
 // in time, and DFLOW_E_CLOSED once the run is over and none is left.
 dflow_code dfrt_completions_take(dfrt_completions* queue, double timeout, uint64_t* tokens, size_t capacity,
                                  size_t* count);
-
-#endif  // DFRT_RUN_COMPLETION_H_

@@ -1,8 +1,7 @@
 // How a host program steers and ends a run. What goes in and out of it is in exchange.h.
 //
 // Every function is safe from any thread. Timeouts are seconds, and a negative one is none.
-#ifndef DFRT_RUN_CONTROL_H_
-#define DFRT_RUN_CONTROL_H_
+#pragma once
 
 #include "flow/description.h"
 
@@ -33,5 +32,3 @@ bool dfrt_post_barrier(dfrt_run* run, uint64_t token);
 // Once started: how many transactions the graph's longest path may come to hold.
 uint64_t dfrt_run_capacity(const dfrt_run* run);
 bool dfrt_is_own_thread(const dfrt_run* run);
-
-#endif  // DFRT_RUN_CONTROL_H_

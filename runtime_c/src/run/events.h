@@ -1,9 +1,6 @@
-#ifndef DFRT_RUN_EVENTS_H_
-#define DFRT_RUN_EVENTS_H_
+#pragma once
 
 #include "run/run.h"
 
 // Frees the events that nobody took, when the run is destroyed.
 void dfrt_discard_events(dfrt_run* run);
-
-#endif  // DFRT_RUN_EVENTS_H_

@@ -2,8 +2,7 @@
 //
 // Every function is safe from any thread. One that waits returns DFLOW_E_TIMEOUT when its timeout passes, and
 // may then be called again. Messages and failures that it hands out are the caller's to release.
-#ifndef DFRT_EXCHANGE_H_
-#define DFRT_EXCHANGE_H_
+#pragma once
 
 #include "flow/delivery.h"
 #include "memory/failure.h"
@@ -83,5 +82,3 @@ dfrt_failure* dfrt_take_unread_failure(dfrt_run* run);
 
 // DFLOW_E_CLOSED once the run is joined or abandoned and no event is left.
 dflow_code dfrt_next_event(dfrt_run* run, double timeout, dfrt_event* event);
-
-#endif  // DFRT_EXCHANGE_H_

@@ -1,11 +1,8 @@
 // Allocates the replica sets, stages and streams of a graph's description. wiring.h connects them. No lock.
-#ifndef DFRT_RUN_GRAPH_H_
-#define DFRT_RUN_GRAPH_H_
+#pragma once
 
 #include "run/run.h"
 
 // Returns DFLOW_E_GRAPH_SHAPE or DFLOW_E_MEMORY if it cannot. dfrt_graph_free() then frees what it made.
 dflow_code dfrt_graph_build(dfrt_run* run);
 void dfrt_graph_free(dfrt_run* run);
-
-#endif  // DFRT_RUN_GRAPH_H_

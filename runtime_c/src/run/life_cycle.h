@@ -1,6 +1,5 @@
 // The first steps of a run's life. control.h has the rest.
-#ifndef DFRT_RUN_LIFE_CYCLE_H_
-#define DFRT_RUN_LIFE_CYCLE_H_
+#pragma once
 
 #include "run/run.h"
 
@@ -8,5 +7,3 @@
 dfrt_run* dfrt_run_allocate(const dfrt_graph_desc* graph);
 // Once its graph is built: starts its threads, and begins to load its nodes.
 void dfrt_run_start(dfrt_run* run);
-
-#endif  // DFRT_RUN_LIFE_CYCLE_H_

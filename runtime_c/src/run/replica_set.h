@@ -1,7 +1,6 @@
 // Makes the replicas of one node. A run has one set for each node, and for a while a second when its code is
 // replaced.
-#ifndef DFRT_RUN_REPLICA_SET_H_
-#define DFRT_RUN_REPLICA_SET_H_
+#pragma once
 
 #include "run/run.h"
 
@@ -14,5 +13,3 @@ void dfrt_replica_set_free(dfrt_replica_set* set);
 void dfrt_replica_set_install(dfrt_replica_set* set);
 // Lets its replicas take tasks.
 void dfrt_replica_set_serve(dfrt_replica_set* set);
-
-#endif  // DFRT_RUN_REPLICA_SET_H_

@@ -1,6 +1,5 @@
 // A run: a flow, the threads that serve it, and the replica sets of its nodes. The flow's lock guards it all.
-#ifndef DFRT_RUN_RUN_H_
-#define DFRT_RUN_RUN_H_
+#pragma once
 
 #include "local/replica.h"
 #include "run/control.h"
@@ -68,5 +67,3 @@ static inline bool dfrt_has_live_replicas(const dfrt_run* run) {
   }
   return false;
 }
-
-#endif  // DFRT_RUN_RUN_H_

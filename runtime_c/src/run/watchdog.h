@@ -2,12 +2,9 @@
 //
 // Under the lock, work that can be done always has a thread on its way. So whatever the watchdog finds is a
 // lost wake-up: it is rescued and counted, and the count fails the tests.
-#ifndef DFRT_RUN_WATCHDOG_H_
-#define DFRT_RUN_WATCHDOG_H_
+#pragma once
 
 #include "run/run.h"
 
 // With the lock.
 void dfrt_start_watchdog(dfrt_run* run);
-
-#endif  // DFRT_RUN_WATCHDOG_H_

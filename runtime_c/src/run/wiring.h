@@ -6,12 +6,9 @@
 // The first push says whether the graph's inputs share one domain or have one each, and by then sources may
 // be running. Wiring again is safe: whatever a source feeds comes out the same either way, and nothing else
 // has seen a message.
-#ifndef DFRT_RUN_WIRING_H_
-#define DFRT_RUN_WIRING_H_
+#pragma once
 
 #include "flow/flow.h"
 
 // With the lock, once the nodes are loaded, and again if the inputs turn out to be fed alone.
 void dfrt_wire(dfrt_flow* flow);
-
-#endif  // DFRT_RUN_WIRING_H_

@@ -2,8 +2,7 @@
 //
 // The layers below remote/ reach executors only through this table. Entries expect the run's lock, unless
 // they say otherwise, and those marked optional may be NULL.
-#ifndef DFRT_SCHED_BACKEND_H_
-#define DFRT_SCHED_BACKEND_H_
+#pragma once
 
 #include "sched/worker.h"
 
@@ -43,5 +42,3 @@ typedef struct dfrt_backend {
   void (*step)(dflow_node* replica, dfrt_worker* worker);
   void (*schedule)(dflow_node* replica);
 } dfrt_backend;
-
-#endif  // DFRT_SCHED_BACKEND_H_

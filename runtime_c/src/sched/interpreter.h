@@ -1,6 +1,5 @@
 // How an interpreter plugs into the runtime, which includes none of its headers.
-#ifndef DFRT_SCHED_INTERPRETER_H_
-#define DFRT_SCHED_INTERPRETER_H_
+#pragma once
 
 #include "memory/message.h"
 
@@ -22,5 +21,3 @@ typedef struct dfrt_interpreter {
   // Inside. From a list to a list; or NULL, and the node's fault.
   dflow_msg* (*run_model)(dflow_node* replica, const char* name, dflow_msg* inputs);
 } dfrt_interpreter;
-
-#endif  // DFRT_SCHED_INTERPRETER_H_

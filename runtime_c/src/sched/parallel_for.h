@@ -1,6 +1,5 @@
 // Shares one call's loop with the workers that have nothing else to do.
-#ifndef DFRT_SCHED_PARALLEL_FOR_H_
-#define DFRT_SCHED_PARALLEL_FOR_H_
+#pragma once
 
 #include "sched/worker.h"
 
@@ -9,5 +8,3 @@
 // begun.
 void dfrt_parallel_for(dfrt_scheduler* scheduler, uint32_t max_helpers, uint64_t count,
                        void (*work)(void* context, uint64_t piece), void* context);
-
-#endif  // DFRT_SCHED_PARALLEL_FOR_H_

@@ -6,8 +6,7 @@
 // so slow nodes overlap. If a quick node suddenly blocks, a timer notices within two ticks.
 //
 // Every function expects the run's lock, unless it says otherwise.
-#ifndef DFRT_SCHED_WORKER_H_
-#define DFRT_SCHED_WORKER_H_
+#pragma once
 
 #include <pthread.h>
 
@@ -123,5 +122,3 @@ void dfrt_worker_end_call(dfrt_worker* worker);
 // Without the lock. A worker stays in the interpreter from call to call, until it leaves.
 void dfrt_worker_enter_python(dfrt_worker* worker, bool is_quick);
 void dfrt_worker_leave_python(dfrt_worker* worker);
-
-#endif  // DFRT_SCHED_WORKER_H_

@@ -1,8 +1,7 @@
 // The driver's side of executors. The run's lock guards all of it, and every function here expects it held.
 //
 // The files are listed below from the bottom up, and each uses only those before it.
-#ifndef DFRT_DRIVER_H_
-#define DFRT_DRIVER_H_
+#pragma once
 
 #include "local/call_api.h"
 #include "local/dispatch.h"
@@ -306,5 +305,3 @@ bool dfrt_manager_create(dfrt_run* run);
 bool dfrt_manager_start(dfrt_run* run);
 void dfrt_manager_note_closing(dfrt_run* run);
 void dfrt_manager_free(dfrt_run* run);
-
-#endif  // DFRT_DRIVER_H_

@@ -2,8 +2,7 @@
 // replica as any run does, but takes its calls from the driver.
 //
 // uplink.c is at the bottom. serve.c and the two transports use it, and not each other.
-#ifndef DFRT_EXECUTOR_H_
-#define DFRT_EXECUTOR_H_
+#pragma once
 
 #include "remote/transport/shm.h"
 
@@ -97,5 +96,3 @@ dflow_code dfrt_hosted_send(dfrt_task* task, uint32_t output, dflow_msg* msg);
 void dfrt_hosted_log(const dfrt_replica* replica, int32_t level, const char* text);
 // shm_transport.c: how the executor's pool gets its large buffers from the driver. No lock.
 dfrt_buffer* dfrt_local_executor_lease(dfrt_pool* pool, uint64_t size, uint64_t* used_bytes);
-
-#endif  // DFRT_EXECUTOR_H_

@@ -1,8 +1,7 @@
 // The transport between hosts. Records collect in a mailbox, and the host program (Python, over Ray) takes
 // them as one message batch and delivers that to the other end. A large payload travels out of band, beside
 // the records, and only its readers fetch it.
-#ifndef DFRT_MAILBOX_H_
-#define DFRT_MAILBOX_H_
+#pragma once
 
 #include "remote/wire/codec.h"
 
@@ -60,5 +59,3 @@ bool dfrt_mailbox_take(dfrt_mailbox* mailbox, double timeout, dfrt_message_batch
 void dfrt_message_batch_clear(dfrt_message_batch* batch);
 // Adds an incoming out-of-band payload, and consumes the reference.
 bool dfrt_mailbox_receive(dfrt_mailbox* mailbox, uint64_t key, dfrt_buffer* buffer);
-
-#endif  // DFRT_MAILBOX_H_

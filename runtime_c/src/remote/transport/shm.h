@@ -3,8 +3,7 @@
 // A ring has one writer and one reader, and each publishes with one store, so either may be killed at any
 // instruction. Large payloads stay in the arena, where only the driver allocates. It records each lease until
 // the executor returns it or dies, so a death leaks nothing and leaves nothing to repair.
-#ifndef DFRT_SHM_H_
-#define DFRT_SHM_H_
+#pragma once
 
 #include "remote/wire/codec.h"
 
@@ -62,5 +61,3 @@ typedef struct dfrt_lane_memory {
   atomic_uint claims[DFRT_MAX_CALLS_AHEAD];
   atomic_bool is_closing;
 } dfrt_lane_memory;
-
-#endif  // DFRT_SHM_H_

@@ -1,6 +1,5 @@
 // Encodes messages in records. A small payload is copied, and a large one is replaced by a lease.
-#ifndef DFRT_CODEC_H_
-#define DFRT_CODEC_H_
+#pragma once
 
 #include "remote/wire/protocol.h"
 
@@ -42,5 +41,3 @@ void dfrt_put_message(dfrt_pipe* pipe, const dfrt_codec* codec, const dflow_msg*
 // Returns DFLOW_E_VERSION if the record is corrupt. After DFLOW_E_MEMORY, or DFLOW_E_EXECUTOR_DIED for a lost
 // payload, the cursor is past the message and decoding can go on.
 dflow_code dfrt_get_message(dfrt_cursor* cursor, const dfrt_codec* codec, dflow_msg** msg);
-
-#endif  // DFRT_CODEC_H_

@@ -2,8 +2,7 @@
 //
 // Records are built and parsed here, and not in shared memory, so that one may be of any size and cannot
 // change while it is being checked.
-#ifndef DFRT_PIPE_H_
-#define DFRT_PIPE_H_
+#pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -70,5 +69,3 @@ static inline bool dfrt_get(dfrt_cursor* cursor, void* target, uint64_t size) {
 
 // Consumes the next record. Returns false if no complete record is there.
 bool dfrt_pipe_next(dfrt_pipe* pipe, dfrt_record* record, dfrt_cursor* body);
-
-#endif  // DFRT_PIPE_H_

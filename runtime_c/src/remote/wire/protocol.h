@@ -3,8 +3,7 @@
 // The driver schedules every call, with the same code as for threads, and an executor only runs them. Each
 // replica in an executor has a channel. A channel has one lane for each of the replica's threads, which
 // carries that thread's calls. All of an executor's records return through its one uplink.
-#ifndef DFRT_PROTOCOL_H_
-#define DFRT_PROTOCOL_H_
+#pragma once
 
 #include "base/codes.h"
 #include "base/table.h"
@@ -117,5 +116,3 @@ typedef struct dfrt_revoke_record {
   uint64_t id;
   uint64_t is_revoked;
 } dfrt_revoke_record;
-
-#endif  // DFRT_PROTOCOL_H_
