@@ -82,7 +82,7 @@ lint: .venv/installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+	@$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 	$(BIN)/cmake -S runtime_c -B build/strict -G Ninja -DDFLOW_TESTS=ON -DDFLOW_BRIDGE=ON -DCMAKE_BUILD_TYPE=Release \
 	  -DCMAKE_COMPILE_WARNING_AS_ERROR=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
 	  -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" --log-level=WARNING
@@ -92,7 +92,7 @@ lint: .venv/installed
 format: .venv/installed
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
-	$(BIN)/clang-format -i $(C_FILES)
+	@$(BIN)/clang-format -i $(C_FILES)
 
 sanitize: .venv/installed
 	$(call c_tests,asan,'-DDFLOW_SANITIZE=address;undefined')

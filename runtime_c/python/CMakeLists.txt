@@ -5,7 +5,7 @@ set(header ${PROJECT_SOURCE_DIR}/src/host/runtime.h)
 add_custom_command(
   OUTPUT _ffi.c
   COMMAND ${CMAKE_C_COMPILER} -E -P -DDFLOW_DECLARATIONS_ONLY -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src
-          -MD -MF runtime.d -MT _ffi.c ${header} -o runtime.i
+          -MD -MF runtime.d -MT _ffi.c -include ${header} -x c /dev/null -o runtime.i
   COMMAND Python::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/generate_ffi.py runtime.i _ffi.c
   DEPENDS generate_ffi.py
   DEPFILE runtime.d
