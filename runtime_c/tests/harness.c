@@ -62,7 +62,7 @@ uint32_t add_op(fixture* f, const char* proc, int64_t n, uint32_t first, uint32_
 void add_output(fixture* f, uint32_t stream) { f->outputs[f->graph.output_count++] = stream; }
 
 dflow_code try_start(fixture* f) {
-  // So that it finds a lost wake-up before the next message makes it good.
+  // Run the watchdog often, so that it finds a lost wake-up before the next message hides it.
   dfrt_next_tuning.watchdog = 300000;
   CHECK_EQUAL(dfrt_run_create(&f->graph, &f->run), DFLOW_OK);
   return dfrt_await_start(f->run, PATIENCE);

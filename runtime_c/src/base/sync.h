@@ -29,7 +29,7 @@ int64_t dfrt_nanoseconds(double seconds);
 int64_t dfrt_deadline_in(double seconds);
 double dfrt_wall_time(void);
 
-// Rises in a forked child. Whatever was made under another value has lost its threads, and perhaps its locks.
+// Rises in a forked child. An object made under an earlier count has lost its threads, and may hold locks.
 extern unsigned dfrt_fork_count;
 void dfrt_watch_forks(void);
 
@@ -41,7 +41,7 @@ typedef struct dfrt_spinner {
 // One step of a busy wait, on a spinner that starts as zeros. False once it has lasted `limit`.
 bool dfrt_spin(dfrt_spinner* spinner, int64_t limit);
 
-// The same, for what another process will do. Those often outnumber the cores, so it yields at once.
+// The same, when waiting for another process. Processes often outnumber the cores, so it yields at once.
 bool dfrt_spin_for_process(dfrt_spinner* spinner, int64_t limit);
 
 // How long the waiters of this process spin before they sleep. It depends on the process's CPU quota.
@@ -88,7 +88,7 @@ static inline void dfrt_unlock(dfrt_lock* lock) {
   }
 }
 
-// For a few instructions at a time. Letting go is a plain store, where a dfrt_lock needs a locked one.
+// A lock for a few instructions. Unlocking is a plain store, where a dfrt_lock needs an atomic exchange.
 typedef struct dfrt_spin_lock {
   atomic_bool is_held;
 } dfrt_spin_lock;
@@ -118,9 +118,9 @@ typedef struct dfrt_signal {
 
 // With the lock held, which is released meanwhile. False if the deadline passed without a notification.
 bool dfrt_wait(dfrt_signal* signal, dfrt_lock* lock, int64_t deadline);
-// The same, for what other processes will do.
+// The same, with the spinning of dfrt_spin_for_process().
 bool dfrt_wait_for_process(dfrt_signal* signal, dfrt_lock* lock, int64_t deadline);
-// The same without the spinning, for a thread whose delay nobody feels.
+// The same without spinning, for a thread whose latency does not matter.
 bool dfrt_sleep(dfrt_signal* signal, dfrt_lock* lock, int64_t deadline);
 
 // With the lock held.

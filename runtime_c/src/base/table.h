@@ -1,4 +1,4 @@
-// Small numbers for pointers, which another process can quote back. A wrong number finds nothing.
+// Maps small integer handles to pointers, for another process to use. An invalid handle gives NULL.
 #pragma once
 
 #include <stdint.h>

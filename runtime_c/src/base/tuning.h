@@ -11,7 +11,7 @@ typedef struct dfrt_tuning {
 } dfrt_tuning;
 extern dfrt_tuning dfrt_next_tuning;
 
-// On the path of every message: what it calls is compiled into it, down to what is marked as apart.
+// Marks a function on every message's path: all that it calls is inlined, except what is DFRT_NOINLINE.
 #define DFRT_HOT __attribute__((flatten, hot))
 #define DFRT_NOINLINE __attribute__((noinline))
 
@@ -35,12 +35,12 @@ extern dfrt_tuning dfrt_next_tuning;
 #define DFRT_SLOW_PYTHON_CALL_NS 30000
 // A call this short takes less than handing the run's lock to another core does.
 #define DFRT_TRIVIAL_CALL_NS 500
-// A node counts as slow until this many timed calls in a row were quick.
+// A replica counts as slow until this many timed calls in a row were quick.
 #define DFRT_SLOW_CREDIT 4
 // Two clock reads would be a fifth of a quick C++ call, so only one call in this many is timed. A prime, so
 // that a pattern in the calls does not keep step with it.
 #define DFRT_TIMED_CALL_INTERVAL 17
-// To time a trivial call takes longer than to make it.
+// The same for trivial calls, which take less time to make than to time.
 #define DFRT_TIMED_TRIVIAL_CALL_INTERVAL 61
 // A node whose calls take this long on average has their CPU time read too, which takes a microsecond.
 #define DFRT_CPU_TIMED_CALL_NS 100000
@@ -54,17 +54,17 @@ extern dfrt_tuning dfrt_next_tuning;
 #define DFRT_TRACE_EVENTS (1u << 17)
 #define DFRT_TRACE_FLUSH_NS 200000000
 
-// How far down the ready list a worker looks for a node of its own language.
+// How far down the ready list a worker looks for a replica in its current language (Python or C++).
 #define DFRT_READY_LOOKAHEAD 4
-// How often a node is passed over for that: enough to empty the queues of several stages.
+// How often a replica may be passed over for that: enough to empty the queues of several stages.
 #define DFRT_MAX_LOST_TURNS 64
 
-// A split call wakes a helper for this many pieces, since one comes late by about a piece. A few threads use
-// up the bandwidth of memory, which is what most kernels wait for.
+// A parallel for wakes one helper for this many pieces, since waking takes about as long as a piece. A few
+// threads saturate memory bandwidth, which limits most kernels.
 #define DFRT_PIECES_PER_HELPER 3
 #define DFRT_MAX_HELPERS 7
 
-// How soon a call that was expected to be quick is found blocking, while other nodes wait for a worker.
+// How often the monitor checks whether a non-blocking call has blocked, while other replicas need a worker.
 #define DFRT_TICK_NS 1000000
 #define DFRT_WATCHDOG_NS 1500000000
 
@@ -74,7 +74,7 @@ extern dfrt_tuning dfrt_next_tuning;
 
 // Free buffers are kept up to this many bytes, or as many as were once in use together if that is more.
 #define DFRT_POOL_CACHE_BYTES (16u << 20)
-// They are given back when the run has had no transaction for this long.
+// Cached buffers go back to the system when the run has had no transaction for this long.
 #define DFRT_IDLE_NS 1000000000
 // Free message headers are small, but a burst of submissions should not pin them for good.
 #define DFRT_POOL_CACHE_HEADERS 4096
@@ -88,22 +88,22 @@ extern dfrt_tuning dfrt_next_tuning;
 #define DFRT_ARENA_SLACK 4
 #define DFRT_ARENA_RING_BYTES ((uint64_t)1 << 30)
 
-// Calls are sent to an executor ahead of their turn, so that one switch of process serves many. Of several
-// replicas each gets only this much work ahead, since another may be free sooner.
+// Calls to an executor are pipelined, so that one context switch serves many. Where a node has several
+// replicas, each is sent only this much work ahead, since another may be free sooner.
 #define DFRT_MAX_CALLS_AHEAD 64
 #define DFRT_WORK_AHEAD_NS 500000
-// An executor borrows blocks for the calls that it has waiting, up to this many bytes.
+// An executor leases output blocks in advance for its queued calls, up to this many bytes.
 #define DFRT_SPARE_BYTES (1u << 20)
-// What those calls take and give must fit into this fraction of the memory limit.
+// The inputs and outputs of pipelined calls must fit into this fraction of the memory limit.
 #define DFRT_MEMORY_AHEAD_DIVISOR 16
 
 // A call to another host costs hundreds of microseconds, and so does a stored object. A payload up to this
 // size goes with its record.
 #define DFRT_REMOTE_INLINE_BYTES (64u << 10)
-// An executor that has more calls to make keeps its replies this long, so that they share a parcel.
+// An executor with more calls to make delays its replies this long, so that they share a message batch.
 #define DFRT_REPLY_LINGER_NS 2000000
-// To fill a parcel, this many calls may be on their way for each node, within these bounds of work and size.
-// A queue_depth below the default is taken literally.
+// To fill a message batch, this many calls may be in flight for each node, within these bounds of work and
+// size. A queue_depth below the default is taken literally.
 #define DFRT_REMOTE_CALLS_PER_NODE 256
 #define DFRT_DEEP_QUEUE 16
 #define DFRT_REMOTE_AHEAD_NS 10000000
@@ -112,8 +112,7 @@ extern dfrt_tuning dfrt_next_tuning;
 // Each reply names the rest of its chain, so a longer one is cut.
 #define DFRT_MAX_FOLLOWERS 31
 
-// How many transactions of one input wait for their partners where orders meet, unless df.Align says
-// otherwise.
+// How many unmatched transactions a cross-domain join keeps for each input, unless df.Align says otherwise.
 #define DFRT_JOIN_CACHE 1024
 
 // What may wait to be dumped: this many bytes, or this fraction of the memory limit.

@@ -203,7 +203,7 @@ static void log_line(dfrt_replica* replica, int32_t level, const char* text) {
   }
 }
 
-// Executors would each count the same cores as spare, so they keep to their own thread.
+// Executors use no helper threads, since each of them would count the same cores as spare.
 static void split(dflow_call* call, uint64_t count, void (*work)(void* context, uint64_t piece),
                   void* context) {
   dfrt_parallel_for(call->replica->scheduler, dfrt_call_is_remote(call) ? 0 : DFRT_MAX_HELPERS, count, work,

@@ -102,12 +102,12 @@ dfrt_failure* dfrt_call_take_failure(dfrt_processor* processor) {
   failure->has_trans_id = true;
   failure->trans_id = task->lead->meta.trans_id;
   failure->label = task->label;
-  // What a queue proc was in the middle of is lost, and it has no one transaction to fail.
+  // A queue proc's fault fails the run: its work in progress is lost, and belongs to no one transaction.
   if (processor->stage->kind == DFRT_QUEUE && !task->has_raised && failure->code != DFLOW_E_EXECUTOR_DIED)
     failure->code = DFLOW_E_NODE_FAILED;
   if (failure->code != DFLOW_E_NODE_FAILED && !flow->is_stopping) return failure;
   if (failure->code == DFLOW_E_EXECUTOR_DIED) {
-    // The run knows of that death already, or caused it.
+    // The run already knows of this executor's death, or caused it.
     dfrt_failure_release(failure);
     return NULL;
   }

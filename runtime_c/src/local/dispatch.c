@@ -59,7 +59,7 @@ bool dfrt_processor_has_work(const dfrt_processor* processor) {
 // The sequence number of the transaction that the processor's work is for, or 0 for work that cannot wait.
 static uint64_t urgency_of(const dfrt_processor* processor) {
   const dfrt_stage* stage = processor->stage;
-  // After whatever had been admitted when it last ran.
+  // A source or queue proc ranks behind every transaction that had been admitted when it last ran.
   if (dfrt_is_origin(stage)) return processor->sequence_at_step + 1;
   if (processor->task == NULL && stage->exceptions.count > 0) return 0;
   const dfrt_task* task =
@@ -87,7 +87,7 @@ dfrt_processor* dfrt_replica_next_processor(const dfrt_replica* replica, const d
   dfrt_processor* first = replica->processors;
   if (first != NULL && first->next_of_node == NULL) return dfrt_processor_has_work(first) ? first : NULL;
 
-  // The oldest transaction, and in it the order in which the graph calls the procs. Sources take turns.
+  // Choose the oldest transaction, and within it the proc that the graph calls first. Sources take turns.
   dfrt_processor* chosen = NULL;
   uint64_t oldest = 0;
   for (dfrt_processor* each = first; each != NULL; each = each->next_of_node) {
@@ -121,8 +121,8 @@ DFRT_NOINLINE static void enqueue(dfrt_replica* replica, bool is_urgent) {
 // starving a node.
 void dfrt_schedule(dfrt_replica* replica) { enqueue(replica, true); }
 
-// A slow node keeps its worker, and the nodes below get another. A quick node's worker follows its message,
-// but first works off a backlog that keeps inline calls from passing through the node.
+// A slow replica keeps its worker, and the stages below get another. A quick replica's worker follows its
+// message, but first clears any backlog, which would keep inline calls from passing through the stage.
 void dfrt_schedule_after_step(dfrt_replica* replica) {
   enqueue(replica, replica->runnable.slow_credit > 0 || replica->processors->stage->is_called_inline);
 }
@@ -133,7 +133,7 @@ void dfrt_schedule_stage(dfrt_stage* stage) {
     dfrt_schedule(stage->replicas);
     return;
   }
-  // They take turns, so that light loads are spread too.
+  // Replicas take turns, so that light loads are spread too.
   for (uint32_t turn = 1; turn <= stage->replica_count; turn++) {
     const uint32_t place = (stage->last_replica + turn) % stage->replica_count;
     if (stage->replicas[place].worker != NULL || !dfrt_processor_has_work(&stage->processors[place]))

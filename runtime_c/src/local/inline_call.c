@@ -10,7 +10,7 @@ static bool may_begin(const dfrt_processor* processor) {
          !processor->replica->is_suspended;
 }
 
-// Whether a message that came now would be its next call.
+// Whether the reader has nothing queued or running, so that a new message would be its next call.
 static bool is_idle(const dfrt_processor* reader) {
   const dfrt_stage* stage = reader->stage;
   return stage->inputs->edge.queue.count + stage->held_count == 0 && reader->replica->worker == NULL &&
@@ -34,7 +34,7 @@ static dflow_msg* only_output(const dfrt_task* task) {
   return task->staged->count == 1 && msg->marks == 0 ? msg : NULL;
 }
 
-// The same of a source, unless that may be its last.
+// The same for a source, but NULL if the message may be its last.
 static dflow_msg* only_item(const dfrt_task* task) {
   dflow_msg* msg = only_output(task);
   return msg != NULL && !(msg->own_meta & DFLOW_META_FLAGS) && !task->ends_source ? msg : NULL;
@@ -50,7 +50,7 @@ static dflow_msg* take_output(dfrt_task* task, const dflow_meta* meta, dfrt_buff
   return msg;
 }
 
-// All that the call itself reads.
+// Points the task at another processor, setting only the fields that the call itself reads.
 static void aim(dfrt_task* task, const dfrt_processor* processor, dflow_msg* argument) {
   task->stage = processor->stage;
   task->replica = processor->replica;
@@ -86,7 +86,7 @@ void dfrt_find_inline_calls(dfrt_flow* flow) {
   }
 }
 
-// The reader, if the general way would call it next. A slow node keeps its worker.
+// The reader, if the scheduler would call it next anyway. A slow replica keeps its worker.
 static dfrt_processor* idle_reader(const dfrt_processor* sender) {
   dfrt_processor* reader = sender->stage->inline_reader;
   const bool may_leave = sender->replica->runnable.slow_credit == 0 && !sender->stage->is_gated;
@@ -110,7 +110,7 @@ static void begin(dfrt_processor* processor, dfrt_worker* worker, dfrt_task* tas
 
 static void admit(dfrt_processor* source, dfrt_txn* txn) {
   dfrt_domain_open(txn);
-  // This seals it.
+  // A source's call gives one whole transaction, so nothing more will enter it.
   txn->domain->entering = NULL;
   txn->open_count--;
   source->is_polling = false;
@@ -140,7 +140,7 @@ static void pass_on(dfrt_processor* sender, dfrt_processor* reader, dfrt_worker*
   } else {
     dfrt_stage_change_activity(stage, DFRT_LACKS_INPUT, worker->now);
   }
-  // Where the newest must win, a transaction waits outside until the first stages are idle.
+  // Under a dropping overflow policy, admission waits until the first stages are idle, as this one now is.
   if (stage->reads_entry && stage->flow->graph->overflow != DFRT_BLOCK) dfrt_advance(stage->flow);
 }
 
@@ -194,8 +194,7 @@ static dfrt_processor* conclude_source(dfrt_processor* source, dfrt_worker* work
   return reader;
 }
 
-// Goes on from a call that has returned, through each reader that its message can be handed to. Gives the
-// last.
+// After a call has returned, calls each reader that its message can be handed to. Returns the last.
 DFRT_HOT static dfrt_processor* carry_on(dfrt_processor* processor, dfrt_worker* worker, int32_t status) {
   dfrt_processor* reader = processor->stage->kind == DFRT_SOURCE ? conclude_source(processor, worker, status)
                                                                  : conclude(processor, worker, status);

@@ -1,12 +1,13 @@
-// The short way through a line of plain stages, for the commonest message: a whole one that gives one.
+// Inline calls: the fast path through a line of plain stages, for a call that takes one message and gives
+// one.
 //
-// The general way queues a message, schedules its reader, joins it, cuts a task and publishes that, which
+// The general path queues a message, schedules its reader, joins it, cuts a task and publishes that, which
 // costs many times a quick call. But if the reader is idle, the outcome is known: this worker calls it next.
 // So here the task itself moves on to the reader, with the output as its argument.
 //
-// Whenever the lock is released, the run is in a state that the general way could have left it in. So no
-// other code need know of inline calls, and whatever is unusual about a message or a call is left to the
-// general way.
+// Whenever the lock is released, the run is in a state that the general path could have left it in. So no
+// other code need know of inline calls, and anything unusual about a message or a call takes the general
+// path.
 #pragma once
 
 #include "local/replica.h"

@@ -28,7 +28,7 @@ typedef enum dfrt_member_fault {
 } dfrt_member_fault;
 // Of a batch, a list of messages that have only each member's metadata; else NULL.
 const dflow_msg* dfrt_call_members(const dflow_call* call);
-// Inside. Takes the exception. A member's first fault stands.
+// Call this from inside the interpreter. Takes the exception. A member's first fault stands.
 void dfrt_call_fail_member(dflow_call* call, size_t index, dfrt_member_fault fault, dfrt_buffer* cause);
 
 void* dfrt_replica_host(const dflow_node* replica);

@@ -91,7 +91,7 @@ void dfrt_replica_started(dfrt_replica* replica) {
   DFRT_EACH_PROCESSOR(each, replica) dfrt_processor_rest(each);
   if (--replica->set->starting_count > 0) return;
   dfrt_notify(&replica->flow->life_signal);
-  // The run begins there, if this was its last set.
+  // If this was the last set to start, the run begins when the lock is released.
   replica->flow->lock.has_deferred_work = true;
 }
 
@@ -146,8 +146,8 @@ static bool settle_kinds(dfrt_replica* replica) {
   return true;
 }
 
-// A queue proc waits inside its call. The first does so on the node's own worker, which runs the plain procs
-// meanwhile. One thread cannot wait in two, so each further one has a thread to itself.
+// A queue proc waits inside its call. The first does so on the replica's own worker, which runs the plain
+// procs meanwhile. One thread cannot wait in two calls, so each further queue proc has a thread to itself.
 static bool start_own_workers(dfrt_replica* replica) {
   bool needs_one = replica->factory->attach != NULL || replica->backend->needs_own_worker, is_taken = false;
   DFRT_EACH_PROCESSOR(each, replica) { needs_one |= each->stage->kind == DFRT_QUEUE; }

@@ -9,7 +9,7 @@ static struct {
   dfrt_signal signal;
   dfrt_list jobs;
   bool has_thread;
-  uintptr_t term;     // a thread of an earlier term was abandoned, and ends if its job ever does
+  uintptr_t term;     // the thread's generation. An abandoned thread exits if its job ever returns
   const void* owner;  // of the running job
 } loader;
 

@@ -37,7 +37,7 @@ void dfrt_task_dismiss(dfrt_task* task, bool is_suspended) {
     dfrt_task_fail(task, failure);
   } else {
     replica->dropped += task->txn->is_cancelled;
-    // Nothing below may take the hole for a skipped message.
+    // Mark it failed, so that the stages below do not take the missing output for a skip.
     task->has_failed = true;
   }
   dfrt_task_finish(task);
@@ -146,7 +146,7 @@ static void run_batch(dfrt_processor* processor, dfrt_worker* worker) {
                          : flow->is_stopping ? DFRT_PENDING
                                              : dfrt_call(processor, worker);
   if (verdict == DFRT_PENDING) return;
-  // Such a result, like the None of a sink that lacks its annotation, would be no better for one member.
+  // A result of the wrong kind, such as None from a sink with no annotation, would recur if retried alone.
   const bool is_wrong_kind = verdict == DFRT_RETURNED && !dfrt_batch_check_kinds(batch);
   if (is_wrong_kind || (verdict == DFRT_RETURNED && !dfrt_batch_split(batch))) verdict = DFRT_FAULTED;
   dfrt_failure* failure = verdict == DFRT_FAULTED ? dfrt_call_take_failure(processor) : NULL;

@@ -27,7 +27,7 @@ struct dfrt_library {
   entry entries[];
 };
 
-// An abandoned loader may come back to life beside its successor, hence the lock.
+// The lock is needed because an abandoned loader thread may resume beside its successor.
 static struct {
   dfrt_lock lock;
   dfrt_list libraries;

@@ -2,7 +2,7 @@
 
 void dfrt_note_remote_span(const dfrt_task* task, const dfrt_span* span) {
   dfrt_flow* flow = task->replica->flow;
-  // The span comes through memory that a UDF can write to.
+  // The span comes through shared memory, which a UDF could have overwritten.
   if (span->start <= 0 || span->elapsed < 0) return;
   dfrt_timings_add(task->replica->timings, span, 1);
   dfrt_span* last = &dfrt_task_processor(task)->span;
@@ -33,7 +33,7 @@ DFRT_NOINLINE static void enter_timed(dfrt_processor* processor, dfrt_worker* wo
   const dfrt_timings* timings = replica->timings;
   const bool reads_cpu = timings->total >= (int64_t)timings->count * DFRT_CPU_TIMED_CALL_NS;
   const bool reads_run_delay = reads_cpu && is_due_for_run_delay(timings);
-  // A slow call does not stand for the quick ones before it.
+  // A timed quick call represents the untimed ones before it. A slow call represents only itself.
   processor->weight = is_quick ? replica->untimed_calls + 1 : 1;
   replica->untimed_calls = 0;
   dfrt_begin_call(worker, replica, processor->task, is_quick);
@@ -52,7 +52,7 @@ static bool is_due_for_timing(const dfrt_replica* replica) {
 
 static void note_entry(dfrt_processor* processor, const dfrt_worker* worker) {
   dfrt_stage* stage = processor->stage;
-  // A pending call that is made again, or a source that looks again, is still the same wait.
+  // Retrying a pending call, or polling a source again, continues the same wait.
   if (processor->task->backoff == 0 && !processor->is_polling) processor->entered_at = worker->now;
   processor->is_in_code = true;
   if (stage->activity != DFRT_WORKS && !stage->flow->is_stopping)

@@ -40,7 +40,7 @@ void dfrt_timings_add(dfrt_timings* timings, const dfrt_span* span, uint32_t wei
   timings->cpu += span->cpu;
   timings->total_with_cpu += span->elapsed;
   if (span->run_delay < 0) return;
-  // Both are read outside the span, so together they can exceed it.
+  // CPU time and run delay are read outside the span, so their sum can exceed it.
   if (span->elapsed - span->cpu > span->run_delay)
     timings->sleep += span->elapsed - span->cpu - span->run_delay;
   timings->total_with_sleep += span->elapsed;

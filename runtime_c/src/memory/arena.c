@@ -22,18 +22,18 @@ typedef struct span {
 typedef struct block {
   span span;
   dfrt_arena* arena;
-  void* snapshot;  // during a fork
+  void* snapshot;  // its private copy, during a fork
   dfrt_buffer buffer;
 } block;
 
-// Blocks change hands in the pool, so this is taken only when one is made or given up.
+// The pool recycles blocks, so this lock is taken only when one is created or freed.
 static dfrt_lock lock;
 static dfrt_list arenas;
 
 static uint64_t page_size(void) { return (uint64_t)sysconf(_SC_PAGESIZE); }
 static uint64_t whole_pages(uint64_t size) { return (size + page_size() - 1) / page_size() * page_size(); }
 
-// The child gets the blocks that the host can see, and loses the rest.
+// A forked child gets a copy of each block that the host has an array over, and loses the rest.
 static void snapshot_before_fork(void) {
   dfrt_acquire(&lock);
   DFRT_EACH(dfrt_arena, arena, &arenas) {
@@ -128,7 +128,7 @@ void dfrt_arena_destroy(dfrt_arena* arena) {
   free(arena);
 }
 
-// The first that fits, so that blocks stay together and leave the rest in one piece.
+// First fit, which keeps the blocks together and the free space in one piece.
 static char* cut_from_gap(dfrt_arena* arena, uint64_t size) {
   DFRT_EACH(span, gap, &arena->gaps) {
     if (gap->size < size) continue;
@@ -151,7 +151,7 @@ dfrt_buffer* dfrt_arena_take(dfrt_arena* arena, uint64_t size) {
   char* start = cut_from_gap(arena, size);
   *taken = (block){.span = {.start = start, .size = size}, .arena = arena, .buffer.bytes = start};
   if (start != NULL) dfrt_list_append(&arena->blocks, taken);
-  // Now, so that a lack of pages is an error here, and not a SIGBUS at the first write.
+  // Commit the pages now, so that a shortage is an error here and not a SIGBUS at the first write.
   int refusal = start != NULL ? EINTR : ENOMEM;
   while (refusal == EINTR)
     refusal = posix_fallocate(arena->descriptor, (off_t)dfrt_arena_offset(arena, start), (off_t)size);
@@ -175,7 +175,7 @@ static void join_if_adjacent(dfrt_arena* arena, span* first, span* second) {
 void dfrt_arena_give(dfrt_buffer* buffer) {
   block* given = (block*)((char*)buffer - offsetof(block, buffer));
   dfrt_arena* arena = given->arena;
-  // The block's own memory serves for the gap, so that giving cannot fail.
+  // The block's record is reused for the gap, so that freeing never allocates.
   span* gap = &given->span;
   madvise(gap->start, gap->size, MADV_REMOVE);
   dfrt_acquire(&lock);

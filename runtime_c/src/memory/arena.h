@@ -1,6 +1,6 @@
 // One sparse memfd that the driver and all executors of a run map whole, so that an offset names the same
-// bytes everywhere. Only the driver hands out its pages, and keeps its books in private memory: an executor
-// may be killed at any instruction. Safe from any thread.
+// bytes everywhere. Only the driver allocates in it, and keeps the accounting in private memory, because an
+// executor may be killed at any instruction. Safe from any thread.
 #pragma once
 
 #include "base/list.h"
@@ -17,14 +17,14 @@ typedef struct dfrt_arena {
 
 // NULL if the system refuses.
 dfrt_arena* dfrt_arena_create(uint64_t memory_limit);
-// An executor's view, for good. It closes the descriptor.
+// Maps the arena in an executor for the life of the process, and closes the descriptor.
 char* dfrt_arena_map(int descriptor, uint64_t* size);
 // Gives back the address space of all but its blocks, which may outlive the run by far.
 void dfrt_arena_close(dfrt_arena* arena);
-// When it has no block left.
+// Call this once no block is left.
 void dfrt_arena_destroy(dfrt_arena* arena);
 
-// Pages of zeros, under a header of which only `bytes` is set. NULL if there is no room, or it is closed.
+// Returns zeroed pages, in a buffer of which only `bytes` is set. NULL if the arena is full or closed.
 dfrt_buffer* dfrt_arena_take(dfrt_arena* arena, uint64_t size);
 void dfrt_arena_give(dfrt_buffer* block);
 

@@ -10,10 +10,10 @@ typedef enum dfrt_storage {
   DFRT_ON_HEAP,     // its bytes follow the header
   DFRT_SHARED,      // in the arena
   DFRT_VIEW,        // a part of the buffer `owner`
-  DFRT_FETCHED,     // an enclosure from another host, which the interpreter's `owner` keeps alive
-  DFRT_STORED,      // the same, but its bytes are not here
+  DFRT_FETCHED,     // an out-of-band payload from another machine, kept alive by `owner`
+  DFRT_STORED,      // the same, but still in the object store
   DFRT_HOSTED,      // memory, or an object, that `owner` keeps alive for the interpreter or a library
-  DFRT_REMOTE_REF,  // what stayed in an executor
+  DFRT_REMOTE_REF,  // a remote reference: the value stayed in an executor
 } dfrt_storage;
 
 enum {
@@ -31,10 +31,10 @@ typedef struct dfrt_buffer {
   // Called for the last reference, perhaps under a lock. It ends, now or later, in dfrt_buffer_recycle().
   void (*drop)(struct dfrt_buffer* buffer);
   atomic_uint references;
-  uint32_t handle;  // what the other process calls it
+  uint32_t handle;  // its handle in the other process
   union {
-    uint32_t incarnation;  // of the executor where it is resident
-    uint32_t view;         // in an executor, its number among the loans
+    uint32_t incarnation;  // of the executor that holds a remote reference
+    uint32_t view;         // in an executor, the number of its lease
   };
   uint8_t size_class;
   uint8_t storage;

@@ -14,7 +14,7 @@ enum {
   DFRT_MARK_PLACED = 16,     // not yet on an edge: its sender chose its labels
   DFRT_MARK_GIVEN = 64,      // not on an edge: made only to be sent, so its header need not be copied
   DFRT_MARK_SKIP = 32,       // not on an edge: it stands for df.SKIP
-  DFRT_MARK_OF_FLUSH = 128,  // in the tap: its transaction is a carrier
+  DFRT_MARK_OF_FLUSH = 128,  // in the tap: its transaction is a flush marker
 };
 
 // In own_meta, beside the ABI's fields.
@@ -57,16 +57,16 @@ struct dflow_msg {
   uint32_t marks;
   struct dfrt_txn* txn;  // only while on an edge
   union {
-    int64_t arrived;    // at a join that may give up
+    int64_t arrived;    // at a join that has a timeout
     uint64_t sequence;  // of its transaction, once it has left the graph
   };
-  struct dfrt_hop* hop;  // if its reader has been sent it already; see remote/driver/forwarding.c
+  struct dfrt_hop* hop;  // if it was forwarded to its reader; see remote/driver/forwarding.c
   uint32_t output;       // of the graph; or its stream, before its transaction is admitted and in the tap
 
   uint32_t own_meta;    // the DFLOW_META_* fields that it does not inherit
   uint8_t host_kind;    // how the host turns it back into the value that was sent
   bool is_shared;       // it has been given to several readers, even if the others are done with it by now
-  bool is_handed_over;  // a resident object, to which the driver has no other reader
+  bool is_handed_over;  // a remote reference that has no other reader in the driver
   dfrt_reuse* reuse;    // or NULL. A clone has none
   dflow_meta meta;
   dfrt_buffer* extras;  // a dfrt_extras, or NULL

@@ -9,7 +9,7 @@
 #define DTYPE_SIZE(dtype, name, size) size,
 static const uint8_t dtype_sizes[] = {DFLOW_DTYPES(DTYPE_SIZE)};
 
-// False if the shape is not one, or the product overflows.
+// Returns false if the shape is invalid or the product overflows.
 static bool scale_by_shape(uint64_t* product, int32_t rank, const int64_t* shape) {
   if (rank < 0 || rank > DFLOW_MAX_RANK) return false;
   for (int32_t axis = 0; axis < rank; axis++) {
@@ -73,7 +73,7 @@ typedef struct lender {
 
 static void give_back(dfrt_buffer* buffer) {
   lender* owner = buffer->owner;
-  // A forked child has none of the lender's threads, and perhaps its locks.
+  // In a forked child, the library that owns the memory has lost its threads and may hold locks.
   if (owner->fork_count == dfrt_fork_count) owner->memory.release(owner->memory.context);
   free(owner);
   dfrt_buffer_recycle(buffer);

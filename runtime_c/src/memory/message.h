@@ -4,7 +4,7 @@
 #include "memory/header.h"
 #include "memory/pool.h"
 
-// Those that make a message return NULL if there is no memory for it.
+// Functions that make a message return NULL if there is no memory for it.
 
 // A message of this type with no data, dtype or shape.
 dflow_msg* dfrt_msg_create(dfrt_pool* pool, int32_t type);
@@ -15,7 +15,7 @@ dflow_msg* dfrt_msg_wrap_tensor(dfrt_pool* pool, dflow_dtype dtype, int32_t rank
 // A tensor of the same dtype as `model`, whatever that is. The model must have elements, or the new one none.
 dflow_msg* dfrt_msg_alloc_like(dfrt_pool* pool, const dflow_msg* model, int32_t rank, const int64_t* shape);
 bool dfrt_msg_dtypes_equal(const dflow_msg* first, const dflow_msg* second);
-// Each item must be set before the list is read. That takes the reference.
+// Set each item before the list is read. dfrt_msg_set_item() takes the item's reference.
 dflow_msg* dfrt_msg_create_list(dfrt_pool* pool, size_t count);
 void dfrt_msg_set_item(dflow_msg* list, size_t index, dflow_msg* item);
 size_t dfrt_msg_item_count(const dflow_msg* list);
@@ -33,13 +33,13 @@ void dfrt_msg_release_all(dfrt_list* messages);
 // Stops counting its buffers against the memory limit. Accepts NULL.
 void dfrt_msg_exempt(const dflow_msg* msg);
 
-// With an id of 0 it gets a new one. NULL if there is no memory.
+// An `id` of 0 asks for a new id. Returns NULL if there is no memory.
 dfrt_reuse* dfrt_reuse_create(uint64_t id);
 // Both accept NULL.
 dfrt_reuse* dfrt_reuse_retain(dfrt_reuse* reuse);
 void dfrt_reuse_release(dfrt_reuse* reuse);
 
-// True if nothing else holds its header, as a batch does to try its members again.
+// True if nothing else holds its header. A batch does hold it, to retry its members.
 static inline bool dfrt_msg_has_one_holder(const dflow_msg* msg) {
   return atomic_load_explicit(&msg->references, memory_order_acquire) == 1;
 }
@@ -75,7 +75,7 @@ void dfrt_msg_inherit(dflow_msg* msg, const dflow_meta* meta, dfrt_buffer* extra
 dfrt_buffer* dfrt_extras_create(dfrt_pool* pool, const void* user_data, uint32_t user_data_size,
                                 const char* attributes, uint32_t attributes_size);
 
-// What is read of a header of low rank.
+// The part of a header that is read for a tensor of low rank, and so is worth prefetching.
 #define DFRT_MSG_HOT_BYTES (offsetof(dflow_msg, shape) + 16)
 
 static inline const dfrt_extras* dfrt_msg_extras(const dflow_msg* msg) {

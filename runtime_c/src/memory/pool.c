@@ -50,7 +50,8 @@ static uint64_t bytes_of(uint8_t size_class) {
 __attribute__((weak, visibility("default"))) void __asan_poison_memory_region(const volatile void*, size_t);
 __attribute__((weak, visibility("default"))) void __asan_unpoison_memory_region(const volatile void*, size_t);
 
-// Rounding up and recycling would hide from it an access past a tensor's end, or after its release.
+// Tells AddressSanitizer a buffer's true size. Rounding up and recycling would otherwise hide an access past
+// a tensor's end, or after its release.
 static void expose(dfrt_buffer* buffer, uint64_t size) {
   if (__asan_poison_memory_region == NULL || buffer->storage != DFRT_ON_HEAP) return;
   __asan_poison_memory_region(buffer + 1, bytes_of(buffer->size_class) - sizeof *buffer);
@@ -73,7 +74,7 @@ void dfrt_count_thread_copies_in(dfrt_copies* const* slot) { thread_copies = slo
 
 void dfrt_count_copy(dfrt_pool* pool, dfrt_copies* copies, uint64_t bytes) {
   if (copies == NULL && thread_copies != NULL) copies = *thread_copies;
-  // A UDF that calls another graph's run is a caller like any other there.
+  // When a UDF calls another run, its copies count there as a caller's.
   if (copies == NULL || copies->pool != pool) copies = &pool->copies;
   atomic_fetch_add_explicit(&copies->count, 1, memory_order_relaxed);
   atomic_fetch_add_explicit(&copies->bytes, bytes, memory_order_relaxed);
@@ -172,7 +173,7 @@ DFRT_NOINLINE static dfrt_buffer* make_buffer(dfrt_pool* pool, uint8_t size_clas
   const uint64_t size = bytes_of(size_class) - sizeof(dfrt_buffer);
   dfrt_buffer* buffer = dfrt_arena_take(pool->arena, size);
   if (buffer != NULL) return buffer;
-  // Cached blocks may be what keeps the gaps apart.
+  // Cached blocks may be fragmenting the arena, so free them and try again.
   dfrt_pool_trim(pool, false);
   return dfrt_arena_take(pool->arena, size);
 }
@@ -250,7 +251,7 @@ dfrt_buffer* dfrt_buffer_foreign(dfrt_pool* pool, dfrt_storage storage, void* ow
 void dfrt_buffer_charge(dfrt_buffer* buffer, uint64_t size) {
   if (dfrt_buffer_has(buffer, DFRT_BUFFER_CHARGED)) return;
   buffer->size = size;
-  // Less than its own header, which does not count either, is not worth the atomic operations.
+  // A payload smaller than a header (which is not counted either) is not worth the atomic operations.
   if (size < sizeof(dflow_msg)) return;
   atomic_fetch_add_explicit(&buffer->pool->charged_bytes, size, memory_order_relaxed);
   // Release: whoever discharges it must see the size.
@@ -288,7 +289,7 @@ DFRT_HOT void dfrt_buffer_recycle(dfrt_buffer* buffer) {
   if (pool->fork_count != dfrt_fork_count) return;
   dfrt_buffer_discharge(buffer);
   const bool is_exempt = dfrt_buffer_has(buffer, DFRT_BUFFER_EXEMPT);
-  // A foreign header has none of the bytes that it stood for.
+  // A foreign buffer never owned the bytes that its size described.
   if (buffer->size_class == 0) buffer->size = 0;
   if (buffer->size_class == 0 || buffer->storage != DFRT_SHARED) buffer->storage = DFRT_ON_HEAP;
   atomic_store_explicit(&buffer->flags, 0, memory_order_relaxed);
@@ -296,14 +297,14 @@ DFRT_HOT void dfrt_buffer_recycle(dfrt_buffer* buffer) {
   const uint64_t size = buffer->size;
   dfrt_spin_acquire(&pool->lock);
   if (is_exempt && buffer->storage == DFRT_SHARED) pool->exempt_arena_bytes -= size;
-  // What a caller has kept may be far more than the run ever needs again.
+  // Callers may have kept far more buffers than the run will need again, so cache those only within budget.
   if (pool->caches && (!is_exempt || pool->stats.cached_bytes + size <= cache_budget(pool))) {
     dfrt_buffer** list = &pool->free_buffers[buffer->size_class][buffer->storage];
     buffer->next = *list;
     *list = buffer;
     pool->stats.cached_bytes += bytes_of(buffer->size_class);
   } else {
-    // While it still counts, and so keeps the arena alive.
+    // Free the buffer while it still counts as live, which keeps the arena alive.
     dfrt_spin_unlock(&pool->lock);
     free_buffer(buffer);
     dfrt_spin_acquire(&pool->lock);

@@ -35,7 +35,7 @@ void dfrt_count_copy(dfrt_pool* pool, dfrt_copies* copies, uint64_t bytes);
 dfrt_pool* dfrt_pool_create(uint64_t limit);
 // From now on its large buffers are in the arena, which it takes.
 void dfrt_pool_share(dfrt_pool* pool, dfrt_arena* arena);
-// In an executor, they are borrowed from the driver. A refusal gives the bytes that the run is using.
+// In an executor, large buffers are leased from the driver. A refusal sets `used_bytes` to the run's use.
 typedef dfrt_buffer* (*dfrt_borrow)(dfrt_pool* pool, uint64_t size, uint64_t* used_bytes);
 void dfrt_pool_borrow_from(dfrt_pool* pool, dfrt_borrow borrow);
 // Gives up the creator's reference.
@@ -48,7 +48,7 @@ dfrt_pool_stats dfrt_pool_read_stats(dfrt_pool* pool);
 dfrt_buffer* dfrt_buffer_alloc(dfrt_pool* pool, uint64_t size);
 // For the runtime's own data, which no other process is to see.
 dfrt_buffer* dfrt_buffer_alloc_local(dfrt_pool* pool, uint64_t size);
-// A header for what lies elsewhere.
+// A buffer for memory, or an object, that the pool does not own.
 dfrt_buffer* dfrt_buffer_foreign(dfrt_pool* pool, dfrt_storage storage, void* owner,
                                  void (*drop)(dfrt_buffer*));
 void dfrt_buffer_recycle(dfrt_buffer* buffer);

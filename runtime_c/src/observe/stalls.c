@@ -25,7 +25,7 @@ const dfrt_processor* dfrt_longest_in_call(const dfrt_stage* stage) {
   return longest;
 }
 
-// A source may wait for the world for as long as it likes, and so may any stage for its next transaction.
+// Since when the stage has been stuck. A source that waits for data, or an idle stage, is not stuck.
 static int64_t stuck_since(const dfrt_stage* stage) {
   const dfrt_processor* calling = stage->kind != DFRT_SOURCE ? dfrt_longest_in_call(stage) : NULL;
   if (calling != NULL) return calling->entered_at;

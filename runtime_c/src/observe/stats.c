@@ -91,12 +91,12 @@ static dfrt_node_stats read_node(const dfrt_run* run, uint32_t index, int64_t no
     stats.dropped += replica->dropped;
     stats.is_busy |= replica->worker != NULL || replica->is_on_loader || replica->calls_ahead > 0;
     stats.queued += replica->calls_ahead > 0 ? replica->calls_ahead - 1 : 0;
-    // Of several processors, the one that is doing something speaks for the node.
+    // A node shows the state of whichever of its processors is doing something.
     DFRT_EACH_PROCESSOR(each, replica) {
       if (each->state != DFRT_READY && stats.state != DFRT_CALL_FLOW_FUNC && stats.state != DFRT_PROC_ERROR) {
         stats.state = each->state;
       }
-      // Each of a source's looks has been counted.
+      // Add the call under way. A polling source's time has been counted already, poll by poll.
       if (dfrt_is_in_call(each) && !each->is_polling && now > each->entered_at)
         stats.busy_time += seconds(now - each->entered_at);
       if (replica != first || run->flow.is_stopping) continue;
@@ -108,7 +108,7 @@ static dfrt_node_stats read_node(const dfrt_run* run, uint32_t index, int64_t no
   return stats;
 }
 
-// What this replica is called for, or else what the stage is waiting with; or NULL.
+// The transaction of the processor's call, or else the one that the stage is waiting with; or NULL.
 static const dfrt_txn* txn_of(const dfrt_stage* stage, const dfrt_processor* calling) {
   DFRT_EACH(dfrt_task, task, &stage->tasks) {
     if (calling != NULL && task->phase == DFRT_RUNNING && task->replica == calling->replica) return task->txn;

@@ -12,7 +12,7 @@ typedef struct dfrt_run_stats {
   uint64_t dropped;
   uint64_t workers;
   uint64_t wakeups;
-  uint64_t helped_pieces;  // of split calls
+  uint64_t helped_pieces;  // of parallel loops
   uint64_t rescues;        // by the watchdog; each is a bug
   uint64_t live_buffers;
   uint64_t live_messages;

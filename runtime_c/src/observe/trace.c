@@ -15,7 +15,7 @@
 // The kernel's PID_MAX_LIMIT.
 #define MAX_THREAD_ID (1u << 22)
 #define TEXT_BYTES (256u << 10)
-// Of one event and the names of its tracks, but for the node's name.
+// The most text that one event and its tracks' names take, apart from the node's name.
 #define MAX_EVENT_BYTES 1024
 #define ENDING "\n]\n"
 
@@ -215,7 +215,7 @@ static int write_at(int file, const char* text, size_t size, off_t offset) {
   return 0;
 }
 
-// Each piece is written over the ending of the last, so that even a killed run leaves valid JSON.
+// Each write overwrites the last one's closing bracket, so that even a killed run leaves valid JSON.
 static void flush(writer* out) {
   const size_t size = (size_t)(out->end - out->text);
   put(out, ENDING);

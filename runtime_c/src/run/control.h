@@ -13,7 +13,8 @@ void dfrt_run_suspend(dfrt_run* run, uint32_t node, bool is_suspended);
 void dfrt_run_stop(dfrt_run* run);
 // After a stop: true once every node is closed and every thread has ended.
 bool dfrt_run_join(dfrt_run* run, double timeout);
-// For a run that cannot be joined: frees the loader from it. The run and its description must then be leaked.
+// For a run that cannot be joined: replaces the loader if it is stuck in this run's code. The run and its
+// description must then be leaked.
 void dfrt_run_abandon(dfrt_run* run);
 // After a join, when no ticket is left.
 void dfrt_run_destroy(dfrt_run* run);
@@ -21,7 +22,7 @@ void dfrt_run_destroy(dfrt_run* run);
 // Loads what `graph` has for this node, beside the code that is serving. `graph` is wired as the run's is.
 // One at a time; see dfrt_await_replacement(). DFLOW_E_GRAPH_SHAPE for a source or a queue proc.
 dflow_code dfrt_replace_begin(dfrt_run* run, uint32_t node, const dfrt_graph_desc* graph);
-// Gives up, unless the new code is serving, and says whether it is.
+// Cancels the replacement, unless the new code is serving. Returns whether it is.
 bool dfrt_replace_end(dfrt_run* run);
 // Whether a node of this description is still open.
 bool dfrt_is_in_use(dfrt_run* run, const dfrt_node_desc* desc);

@@ -53,22 +53,22 @@ dflow_code dfrt_await_wanted(dfrt_run* run, double timeout);
 // If the new could not start, it gives the failure's code and the failure.
 dflow_code dfrt_await_replacement(dfrt_run* run, double timeout, dfrt_failure** failure);
 
-// Whether only executors read this input of the graph, so that its sender may as well pack it.
+// Whether only executors read this input of the graph, so that its sender may as well serialise it.
 bool dfrt_input_is_remote(const dfrt_run* run, uint32_t input);
 
 // Whether the pool would be more than half full. The rest is left for what the nodes make.
 bool dfrt_is_crowded(dfrt_run* run, uint64_t more_bytes);
-// For a caller that reads ahead, and has this many transactions under way.
+// Whether a caller that reads ahead, and has `count` transactions in flight, should submit another.
 bool dfrt_has_use_for_more(dfrt_run* run, uint64_t count);
-// Waits while it would, if transactions that are under way could free something.
+// Waits while dfrt_is_crowded() is true and transactions in flight could still free memory.
 dflow_code dfrt_await_memory(dfrt_run* run, uint64_t more_bytes, double timeout);
 
 // Never waits: a transaction that finds no room queues for admission. Takes the messages, one for each input
 // of the graph, whatever it returns. The ticket must be released.
 dflow_code dfrt_submit(dfrt_run* run, const dfrt_request* request, dfrt_list* inputs, dfrt_txn** ticket);
 dflow_code dfrt_await_answer(dfrt_txn* ticket, double timeout, dfrt_answer* answer);
-// Unless it has its answer, it gets DFLOW_E_DROPPED, and no further call starts for it. The failure of an
-// excused transaction, one that was begun ahead of being asked for, is a notice and does not count as unseen.
+// Answers an unanswered ticket with DFLOW_E_DROPPED, and starts no further call for it. `is_excused` is for
+// one that was submitted speculatively: its failure is only logged, and does not count as unseen.
 void dfrt_cancel(dfrt_txn* ticket, bool is_excused);
 // Cancels too. A failure that was never taken becomes an event.
 void dfrt_release_ticket(dfrt_txn* ticket);
@@ -76,8 +76,8 @@ void dfrt_release_ticket(dfrt_txn* ticket);
 // Gives a sample or a failure, in the order of admission; neither once the stream has ended.
 dflow_code dfrt_pull(dfrt_run* run, uint32_t output, double timeout, dflow_msg** sample,
                      dfrt_failure** failure);
-// The oldest failure that dfrt_pull() has yet to give; then those that a streamed or patient ticket has yet
-// to. Or NULL.
+// Takes the oldest failure that no caller has read, or NULL: first those for dfrt_pull(), then those of
+// streamed or patient tickets.
 dfrt_failure* dfrt_take_unread_failure(dfrt_run* run);
 
 // DFLOW_E_CLOSED once the run is joined or abandoned and no event is left.

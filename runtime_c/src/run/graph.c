@@ -5,7 +5,7 @@
 #include "local/fusion.h"
 #include "run/replica_set.h"
 
-// calloc() may answer NULL for nothing, which would look like a failure.
+// calloc() may return NULL for a size of 0, which would look like a failure.
 static void* allocate(size_t count, size_t size) { return calloc(count + 1, size); }
 
 static bool count_streams(const dfrt_graph_desc* graph, uint32_t* count) {
@@ -64,7 +64,7 @@ static bool build_replica_sets(dfrt_run* run) {
 
 static void find_remote_streams(dfrt_run* run) {
   const dfrt_graph_desc* graph = run->flow.graph;
-  // The local readers come second, and have the last word.
+  // Local readers are visited second, so an input counts as remote only if it has none.
   for (int is_remote = 1; is_remote >= 0; is_remote--) {
     for (const dfrt_call_desc* call = graph->calls; call < graph->calls + graph->call_count; call++) {
       for (uint32_t port = 0; graph->nodes[call->node].is_remote == is_remote && port < call->input_count;

@@ -141,7 +141,7 @@ dflow_code dfrt_await_start(dfrt_run* run, double timeout) {
 
 static dflow_code await_behind_samples(dfrt_run* run, bool (*is_reached)(const dfrt_run*), double timeout) {
   dfrt_acquire(&run->flow.lock);
-  // Until the input is closed, unread samples are not what keeps the end away.
+  // Waiting for the end lifts backpressure from unread samples, but only once no more input can come.
   const bool is_behind = run->flow.is_input_closed || run->flow.input_domains->is_exhausted;
   if (is_behind) dfrt_add_waiter_behind(&run->flow);
   dfrt_advance(&run->flow);

@@ -47,7 +47,7 @@ static void set_gates(dfrt_replica_set* serving, bool is_gated) {
   for (dfrt_stage* stage = serving->stages; stage != NULL; stage = stage->next_of_node)
     stage->is_gated = is_gated;
   if (run->executors != NULL) run->executors->stop_forwarding(serving->stages);
-  // Samples that nobody pulls must not keep a transaction from its end.
+  // Lift the backpressure of unread samples, which could keep a gated transaction from ending.
   if (is_gated) {
     dfrt_add_waiter_behind(&run->flow);
   } else {

@@ -4,8 +4,8 @@
 
 #include "local/step.h"
 
-// Only a plain call that is its node's only one is pipelined. Any other waits for each reply, so that it
-// meets its node's other procs, its batch or an exception in the same order as on a thread.
+// Only a plain stage that is its node's only stage is pipelined. Any other waits for each reply, so that its
+// calls interleave with other procs, batches and exceptions as they would on a thread.
 static bool may_send_ahead(const dfrt_node_desc* desc, const dfrt_stage* stage) {
   return desc->is_remote && stage != NULL && stage->next_of_node == NULL && stage->kind == DFRT_PLAIN &&
          !stage->desc->is_generator && desc->batch_size == 0 && !desc->catches_exceptions;
@@ -91,7 +91,7 @@ void dfrt_replica_set_install(dfrt_replica_set* set) {
       stage->inputs[port].is_optional = call->inputs[port].is_optional;
       stage->inputs[port].is_list = call->inputs[port].is_list;
     }
-    // Beyond one task for each replica, room for results that wait their turn, and for batches of several
+    // Allow one task for each replica, and more for results that wait their turn and for batches of several
     // shapes.
     const size_t batch_size = first->desc->batch_size;
     const bool is_serial = set->count == 1 && batch_size == 0 && !first->is_pipelined;

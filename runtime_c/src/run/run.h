@@ -11,7 +11,7 @@ typedef struct dfrt_executor_hooks {
   void (*wired)(dfrt_run* run);
   // Sends the calls that have become possible from this thread, which saves waking another.
   void (*drive)(dfrt_run* run);
-  // Keeps calls that were sent ahead from starting, if they are no longer wanted.
+  // Revokes pipelined calls that have not begun and are no longer wanted.
   void (*revoke)(dfrt_run* run);
   // Has the stage's calls go through the driver, and not from executor to executor, since it is being
   // suspended or replaced.

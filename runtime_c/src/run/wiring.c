@@ -50,7 +50,7 @@ static bool has_several_domains(const dfrt_stage* stage) {
   return false;
 }
 
-// Gives the streams that the stage reads in place of its own.
+// Puts a cross-domain join before the stage, and returns the joined streams for it to read.
 static dfrt_stream* wire_cross_join(wiring* state, dfrt_stage* stage) {
   if (stage->cross_join == NULL &&
       !(stage->cross_join = dfrt_need(stage->flow, dfrt_cross_join_create(stage))))
@@ -85,7 +85,7 @@ static void wire_in_domain(wiring* state, dfrt_stage* stage) {
   }
   for (uint32_t port = 0; port < stage->input_count; port++) {
     dfrt_stream* stream = crossed != NULL ? &crossed[port] : stream_of(stage, port);
-    // A join must not be what keeps a batch on its other branch from filling.
+    // Deepen the queue by what a batch on the join's other branch holds back, or that batch could never fill.
     const uint64_t depth = stage->desc->queue_depth + output.slack - stream->slack;
     const bool caches = node->align_max_cache > 0 && stage->input_count > 1 && crossed == NULL;
     connect(stream, &stage->inputs[port].edge, stage, caches ? node->align_max_cache : depth, false);
@@ -138,7 +138,7 @@ void dfrt_wire(dfrt_flow* flow) {
   flow->capacity = graph->output_depth;
   flow->is_answering = flow->feeding != DFRT_FED_ALONE;
   wire_inputs(&state);
-  // Sources first, since a call that comes before one in the graph may be in its order.
+  // Sources first, since a call that precedes a source in the graph may be in its ordering domain.
   for (dfrt_stage* stage = flow->stages; stage < flow->stages + graph->call_count; stage++) {
     if (stage->kind == DFRT_SOURCE) wire_origin(&state, stage);
   }

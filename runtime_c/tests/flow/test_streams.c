@@ -1,4 +1,4 @@
-// Replicas, batches, orders that meet, queue procs and windows, on real threads for the sanitizers to watch.
+// Replicas, batches, cross-domain joins, queue procs and windows, on real threads for the sanitizers.
 #include "harness.h"
 
 enum { COUNT = 300 };
@@ -60,7 +60,7 @@ static void replicas_and_batches_keep_the_order_and_fail_only_the_bad_member(voi
   finish(&f);
 }
 
-static void build_meeting_orders(fixture* f, uint32_t depth, uint32_t input_count) {
+static void build_cross_domain_join(fixture* f, uint32_t depth, uint32_t input_count) {
   begin_graph(f, depth);
   // Stream 0 is then the input, or else the first source.
   f->graph.input_count = f->stream_count = input_count;
@@ -74,10 +74,10 @@ static void build_meeting_orders(fixture* f, uint32_t depth, uint32_t input_coun
   add_output(f, add_window(f, 3, add_window(f, 7, add_call(f, node, "Add", forwarded, NO_STREAM))));
 }
 
-static void nothing_is_lost_where_orders_meet(void) {
+static void a_cross_domain_join_loses_nothing(void) {
   for (uint32_t depth = 1; depth <= 16; depth *= 4) {
     fixture f;
-    build_meeting_orders(&f, depth, 0);
+    build_cross_domain_join(&f, depth, 0);
     start(&f);
     CHECK_EQUAL(pull_total(&f), 3 * (COUNT * (COUNT + 1) / 2) + COUNT);
     finish(&f);
@@ -87,7 +87,7 @@ static void nothing_is_lost_where_orders_meet(void) {
 static void stopping_at_any_moment_frees_everything(void) {
   for (int round = 0; round < 150; round++) {
     fixture f;
-    build_meeting_orders(&f, 1 + (uint32_t)round % 4, 1);
+    build_cross_domain_join(&f, 1 + (uint32_t)round % 4, 1);
     f.graph.overflow = (dfrt_overflow)(round / 4 % 4);
     f.nodes[3].align_max_cache = (uint32_t)round % 3;
     f.nodes[3].align_timeout = 0.0002;
@@ -101,6 +101,6 @@ static void stopping_at_any_moment_frees_everything(void) {
 
 int main(void) {
   RUN(replicas_and_batches_keep_the_order_and_fail_only_the_bad_member);
-  RUN(nothing_is_lost_where_orders_meet);
+  RUN(a_cross_domain_join_loses_nothing);
   RUN(stopping_at_any_moment_frees_everything);
 }

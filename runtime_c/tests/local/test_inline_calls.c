@@ -1,4 +1,4 @@
-// Lines of quick nodes from a source to a sink, where relays must look like the general way.
+// Lines of quick nodes from a source to a sink, where inline calls must behave like the general path.
 #include <sched.h>
 
 #include "harness.h"

@@ -61,7 +61,7 @@ static void watching_a_run_changes_and_misses_nothing(void) {
   add_output(&f, add_op(&f, "Add", 0, left, add_op(&f, "Add", 10, 0, NO_STREAM)));
   f.nodes[1].replicas = 2;
   f.graph.is_traced = f.graph.is_tapped = true;
-  // So that the tap is often full.
+  // A small limit, so that the tap is often full.
   f.graph.memory_limit = 1 << 17;
   trace_file = memfd_create("trace", 0);
   start(&f);
