@@ -1,12 +1,12 @@
 """What `dump=` adds to each message and to a start. It writes to the system's temporary folder."""
 
-import collections
 import itertools
 import tempfile
 
 import numpy as np
 from _measure import medians, show, timed
 from _rows import Row, report
+from _stages import drain, repeat
 
 import dflowc as df
 
@@ -19,14 +19,9 @@ def relay(x: object) -> object:
     return x
 
 
-@df.graph
-def chain(x: df.Stream) -> object:
-    return relay(relay(relay(x)))
-
-
 def feed(value: object, count: int, dump: str | None) -> None:
-    with chain.start(dump=dump) as run:
-        collections.deque(run.map(itertools.repeat(value, count)), maxlen=0)
+    with repeat(relay, STREAMS - 1).start(dump=dump) as run:
+        drain(run.map(itertools.repeat(value, count)))
 
 
 def added(value: object, count: int) -> float:

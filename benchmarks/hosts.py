@@ -2,18 +2,18 @@
 
 import collections
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import ray
 from _measure import at_least, at_most, resident_bytes, timed
 from _rows import Row, report
+from _stages import SMALL, drain, repeat
 from ray.dag import InputNode
 
 import dflowc as df
 
-SMALL = np.arange(16, dtype=np.float32)
 FRAME = np.random.default_rng(0).integers(0, 256, (1080, 1920, 3), np.uint8)
 STORE = "object_store_memory"
 MOST_GROWTH = 5 * FRAME.nbytes
@@ -37,17 +37,7 @@ class Stage:
 
 
 def chain(function: Callable[[Any], Any], length: int = 3) -> df.Graph:
-    @df.graph
-    def stages(x: df.Stream) -> df.Stream:
-        for _ in range(length):
-            x = df.pyflow(function, placement="ray")(x)
-        return x
-
-    return stages
-
-
-def drain(results: Iterable[Any]) -> None:
-    collections.deque(results, maxlen=0)
+    return repeat(df.pyflow(function, placement="ray"), length)
 
 
 def pipelined(submit: Callable[[], Any], count: int, window: int) -> None:

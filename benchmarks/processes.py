@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 from _measure import at_least, at_most, timed
+from _stages import SMALL, repeat
 
 import dflowc as df
 
-SMALL = np.arange(16, dtype=np.float32)
 MEDIUM = np.zeros(1 << 16, np.uint8)
 FRAME = np.random.default_rng(0).integers(0, 256, (1080, 1920, 3), dtype=np.uint8)
 
@@ -34,12 +34,7 @@ def count_primes(limit: int) -> int:
 
 
 def chain(function: Callable[[Any], Any], length: int, **options: Any) -> df.Graph:
-    def stages(x: df.Stream) -> df.Stream:
-        for _ in range(length):
-            x = df.pyflow(function, placement="process", **options)(x)
-        return x
-
-    return df.graph(stages)
+    return repeat(df.pyflow(function, placement="process", **options), length)
 
 
 def forward(function: Callable[[Any], Any], source: Any, sink: Any) -> None:

@@ -1,40 +1,20 @@
 """Start-up, time per message and memory of a chain of 1,000 nodes, for each node, against one of 10."""
 
-import collections
-
-import numpy as np
 from _measure import at_most, resident_bytes, timed
 from _rows import Row, report
-
-import dflowc as df
+from _stages import SMALL, drain, relay, repeat
 
 FEW, MANY = 10, 1000
 SHORT = "10 nodes"
-ITEM = np.arange(16, dtype=np.float32)
 # What a thousand nodes lose in the processor's caches.
 SLACK = 1.5
 
 
-@df.pyflow
-def relay(x: np.ndarray) -> np.ndarray:
-    return x
-
-
-def chain(length: int) -> df.Graph:
-    @df.graph
-    def stages(x: df.Stream) -> df.Stream:
-        for _ in range(length):
-            x = relay(x)
-        return x
-
-    return stages
-
-
 def bytes_per_node(length: int) -> float:
     before = resident_bytes()
-    runs = [chain(length).start() for _ in range(2 * MANY // length)]
+    runs = [repeat(relay, length).start() for _ in range(2 * MANY // length)]
     for run in runs:
-        run(ITEM)
+        run(SMALL)
     used = resident_bytes() - before
     for run in runs:
         run.close()
@@ -42,20 +22,19 @@ def bytes_per_node(length: int) -> float:
 
 
 def main() -> None:
-    chain(FEW).run(ITEM)
+    repeat(relay, FEW).run(SMALL)
     # The large one first, since the other may use the memory that it frees.
     many, few = bytes_per_node(MANY), bytes_per_node(FEW)
     sizes = f"{many / 1024:.1f} KiB", SHORT, f"{few / 1024:.1f} KiB"
     report(Row("1,000 nodes, memory for each", *sizes, many / few, False, SLACK, many <= SLACK * few))
-    starts = [timed(lambda length=length: chain(length).start().close(), length) for length in (FEW, MANY)]
+    starts = [
+        timed(lambda length=length: repeat(relay, length).start().close(), length) for length in (FEW, MANY)
+    ]
     at_most("1,000 nodes, start for each", SHORT, SLACK, *starts)
-    with chain(FEW).start() as short, chain(MANY).start() as long:
+    with repeat(relay, FEW).start() as short, repeat(relay, MANY).start() as long:
         calls = 1_000_000
         streams = [
-            timed(
-                lambda run=run, length=length: collections.deque(run.map([ITEM] * (calls // length)), 0),
-                calls,
-            )
+            timed(lambda run=run, length=length: drain(run.map([SMALL] * (calls // length))), calls)
             for run, length in ((short, FEW), (long, MANY))
         ]
         at_most("1,000 nodes, message for each", SHORT, SLACK, *streams)

@@ -9,15 +9,9 @@ from typing import Any
 
 import numpy as np
 from _measure import at_least, timed
+from _stages import SMALL, relay, repeat
 
 import dflowc as df
-
-ITEM = np.arange(16, dtype=np.float32)
-
-
-@df.pyflow
-def relay(x: np.ndarray) -> np.ndarray:
-    return x
 
 
 @df.pyflow
@@ -52,8 +46,8 @@ class Queues:
 
 
 def main() -> None:
-    peer, few, many = Queues(), [ITEM] * 3000, [ITEM] * 20_000
-    with df.graph(lambda x: relay(relay(relay(x)))).start() as run:
+    peer, few, many = Queues(), [SMALL] * 3000, [SMALL] * 20_000
+    with repeat(relay, 3).start() as run:
         trips = [timed(lambda call=call: [call(item) for item in few], len(few)) for call in (peer, run)]
         streams = [timed(lambda each=each: list(each.map(many)), len(many)) for each in (peer, run)]
         at_least("threads, round trip of 64 B", "queue.Queue", 5, *trips)
@@ -61,7 +55,7 @@ def main() -> None:
         rows = [{"id": index, "name": "a row", "score": 0.5, "tags": ["a", "b"]} for index in range(20_000)]
         streams = [timed(lambda each=each: list(each.map(rows)), len(rows)) for each in (peer, run)]
         at_least("threads, stream of small dicts", "queue.Queue", 5, *streams)
-    with df.graph(lambda x: nap(nap(nap(nap(nap(nap(x))))))).start() as run:
+    with repeat(nap, 6).start() as run:
         alone = timed(lambda: list(map(nap, few[:50])), 50)
         piped = timed(lambda: list(run.map(few[:200])), 200)
         at_least("six stages that each sleep 5 ms", "one alone", 0.85, alone, piped)

@@ -3,34 +3,23 @@
 import tempfile
 from pathlib import Path
 
-import numpy as np
 from _measure import medians, resident_bytes, show, timed
 from _rows import Row, report
+from _stages import SMALL, drain, relay, repeat
 
-import dflowc as df
-
-ITEMS = [np.arange(16, dtype=np.float32)] * 50_000
+ITEMS = [SMALL] * 50_000
 STAGES = 3
 MOST_SECONDS = 0.5e-6
 MOST_GROWTH = 20 << 20
 
 
-@df.pyflow
-def relay(x: np.ndarray) -> np.ndarray:
-    return x
-
-
-def drain(run: df.Run) -> None:
-    for _ in run.map(ITEMS):
-        pass
-
-
 def measure(placement: str, path: Path) -> None:
-    stage = relay.options(placement=placement)
-    graph = df.graph(lambda x: stage(stage(stage(x))))
+    graph = repeat(relay.options(placement=placement), STAGES)
     before = resident_bytes()
     with graph.start() as plain, graph.start(trace=path) as traced:
-        timers = [timed(lambda run=run: drain(run), STAGES * len(ITEMS)) for run in (plain, traced)]
+        timers = [
+            timed(lambda run=run: drain(run.map(ITEMS)), STAGES * len(ITEMS)) for run in (plain, traced)
+        ]
         without, with_trace = medians(*timers, rounds=15)
         growth, calls = resident_bytes() - before, STAGES * traced.stats()["finished"]
     with path.open() as lines:
