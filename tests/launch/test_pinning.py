@@ -150,10 +150,9 @@ def test_models_are_found_wherever_a_udf_keeps_them(tmp_path):
         assert run(ROW).tolist() == [[30] * 4]
 
 
-def test_an_executor_restarts_after_the_cache_is_deleted(tmp_path, monkeypatch, copies):
-    monkeypatch.setenv("DFLOWC_CACHE_DIR", str(tmp_path / "cache"))
+def test_an_executor_restarts_after_the_cache_is_deleted(empty_cache, copies):
     with through(same, **placed("process")).start() as run:
-        shutil.rmtree(tmp_path / "cache")
+        shutil.rmtree(empty_cache)
         restart(run, "process")
         assert run(7) == 7
 

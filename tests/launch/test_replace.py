@@ -14,8 +14,6 @@ from support.udfs import PATIENCE, Gate, Journal, apply, count_up, echo, eventua
 import dflowc as df
 
 PLACES = {"thread": {}, "process": {"placement": "process"}, "group": {"placement": "process", "group": "g"}}
-
-
 ON_RAY = {"ray": {"placement": "ray"}, "ray-group": {"placement": "ray", "group": "g"}}
 
 

@@ -142,7 +142,7 @@ def test_runs_executors_models_and_explain_keep_to_the_cgroup(tmp_path):
     assert done.stdout.split() == ["1", "1", "0.5", "resource.memory"], done.stderr
 
 
-def test_a_build_runs_as_many_jobs_as_there_are_usable_cpus(tmp_path, monkeypatch):
+def test_a_build_runs_as_many_jobs_as_there_are_usable_cpus(empty_cache, monkeypatch):
     commands, run = [], cmake.Tree.run
     monkeypatch.setattr(
         cmake.Tree,
@@ -152,7 +152,6 @@ def test_a_build_runs_as_many_jobs_as_there_are_usable_cpus(tmp_path, monkeypatc
         ),
     )
     monkeypatch.setattr(program, "cpu_count", lambda: 7)
-    monkeypatch.setenv("DFLOWC_CACHE_DIR", str(tmp_path))
     assert through(abs).run(-1) == 1
     assert "-DDFLOW_JOBS=7" in commands[0] and "-j7" in commands[1]
 

@@ -9,7 +9,7 @@ import threading
 import numpy as np
 import pytest
 from support.helpers import raises
-from support.udfs import PATIENCE, apply, eventually, fail_on_bad, same, through
+from support.udfs import apply, fail_on_bad, same, through
 
 import dflowc as df
 
@@ -111,19 +111,6 @@ def test_a_future_that_is_kept_may_be_read_after_the_run(caplog):
     assert future.exception(0).code == "runtime.udf_failed"
     del future
     assert caplog.text == ""
-
-
-def test_a_sink_s_failures_are_logged_at_once_and_hold_nothing_up(caplog):
-    @df.graph
-    def sink(x):
-        apply(x, fail_on_bad)
-
-    with raises("runtime.udf_failed"), sink.start() as run:
-        run.push("bad")
-        eventually(lambda: "a bad item" in caplog.text)
-        for _ in range(1100):
-            run.push("bad", timeout=PATIENCE)
-    assert caplog.text.count("runtime.udf_failed") == 1101
 
 
 @df.pyflow

@@ -191,22 +191,25 @@ def test_a_blocked_caller_does_not_hold_the_gil():
         assert [sample.value for sample in run] == list(range(10_000))
 
 
-@pytest.mark.shares_memory
-def test_stages_that_block_overlap_also_beyond_the_cores():
-    stages = os.cpu_count() + 4
-    together = threading.Barrier(stages)
+@pytest.mark.parametrize(
+    ("stages", "quick_calls"),
+    [(6, 0), pytest.param(os.cpu_count() + 4, 500, marks=pytest.mark.shares_memory)],
+)
+def test_stages_that_block_overlap_also_beyond_the_cores(stages, quick_calls):
+    waiting = Journal()
 
     def stage(number):
         def meet(item):
             # Only when the pipeline is full does each stage hold the item that it waits with.
-            if item == stages - number:
-                together.wait(PATIENCE)
+            if item == stages - 1 - number:
+                waiting.append(number)
+                eventually(lambda: len(list(waiting)) == stages)
             return item
 
         return meet
 
     with through(*map(stage, range(stages))).start() as run:
-        assert list(run.map([-1] * 500)) == [-1] * 500
+        assert list(run.map([-1] * quick_calls)) == [-1] * quick_calls
         assert list(run.map(range(stages + 1))) == list(range(stages + 1))
 
 
@@ -353,19 +356,3 @@ def test_what_an_abandoned_map_read_ahead_is_not_raised_even_if_it_fails_during_
         results.close()
         threading.Thread(target=open_once_closed).start()
     assert "a bad item" in caplog.text
-
-
-def test_six_stages_that_block_are_all_in_a_call_at_once():
-    waiting = Journal()
-
-    def stage(number):
-        def meet(item):
-            if item == 5 - number:
-                waiting.append(number)
-                eventually(lambda: len(list(waiting)) == 6)
-            return item
-
-        return meet
-
-    with through(*map(stage, range(6))).start() as run:
-        assert list(run.map(range(6))) == list(range(6))

@@ -2,7 +2,7 @@
 
 import pytest
 from support.helpers import raises
-from support.udfs import fail_on_bad, same, through, values
+from support.udfs import PATIENCE, apply, eventually, fail_on_bad, same, through, values
 
 import dflowc as df
 
@@ -41,14 +41,19 @@ def test_with_errors_log_they_are_only_logged_but_a_caller_still_gets_its_own(ca
     assert caplog.text.count("runtime.udf_failed") == 2
 
 
-def test_every_failure_of_a_graph_without_outputs_is_counted():
-    @df.pyflow
-    def save(x) -> None:
-        raise ValueError
+@pytest.mark.parametrize("outputs", [0, 1])
+def test_a_sink_s_failures_are_logged_at_once_are_counted_and_hold_nothing_up(outputs, caplog):
+    @df.graph
+    def sink(x):
+        apply.options(outputs=outputs)(x, fail_on_bad)
 
-    with raises("runtime.udf_failed") as caught, df.graph(lambda x: save(x)).start() as run:
-        feed(run, *range(1100))
-    assert (caught.value.trans_id, caught.value.report["failures"]) == (1, 1100)
+    with raises("runtime.udf_failed") as caught, sink.start() as run:
+        run.push("bad")
+        eventually(lambda: "a bad item" in caplog.text)
+        for _ in range(1100):
+            run.push("bad", timeout=PATIENCE)
+    assert caplog.text.count("runtime.udf_failed") == 1101
+    assert (caught.value.trans_id, caught.value.report["failures"]) == (1, 1101)
 
 
 @pytest.mark.parametrize("errors", ["raise", "log"])
