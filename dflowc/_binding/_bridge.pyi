@@ -17,8 +17,6 @@ PackedMeta = tuple[int, int, int, float, float, int, bytes, bytes] | None
 
 class CallSite:
     function: Callable[..., Any] | None
-    generator: Any
-    context: Context | None
     overrides: dict[ContextVar[Any], Any]
     def __init__(
         self,
@@ -31,6 +29,7 @@ class CallSite:
         wants_tensors: bool,
         /,
     ) -> None: ...
+    def take_generator(self) -> tuple[Context, Any] | None: ...
 
 class Ticket:
     def result(self) -> Any: ...

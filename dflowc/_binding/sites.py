@@ -125,10 +125,6 @@ class NodeSite:
             if callable(close := getattr(instance, "close", None)):
                 steps.callback(self._context.run, close)
             for _, site in self._calls:
-                steps.callback(
-                    (self._context if site.context is None else site.context).run,
-                    close_generator,
-                    site.generator,
-                )
+                for context, generator in iter(site.take_generator, None):
+                    steps.callback(context.run, close_generator, generator)
                 site.function = None
-                del site.generator

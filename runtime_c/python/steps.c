@@ -5,7 +5,16 @@
 
 #include <structmember.h>
 
-// One call in a graph. Only one thread at a time runs it, so it holds that call's arguments and result.
+// A generator between two of its items. Its task points to it through dfrt_call_host_state(), but the call
+// site owns it: a run that stops frees its tasks without the GIL, and the node's close() then closes it.
+typedef struct suspended {
+  dfrt_link link;
+  PyObject* generator;
+  PyObject* context;
+} suspended;
+
+// One call in a graph, on one replica. `arguments` and `result` are scratch space for one pass through the
+// wrapper. What lasts longer belongs to the task.
 typedef struct call_site {
   PyObject ob_base;
   PyObject* function;  // set when the node is constructed
@@ -22,16 +31,32 @@ typedef struct call_site {
   int is_generator;
   int is_batched;
   int wants_tensors;
-  PyObject* generator;  // between two of its items
-  PyObject* context;    // that generator's; else NULL, or an empty one to reuse
-  PyObject* overrides;  // a dict of the context variables that the node's constructor set, or NULL
+  dfrt_list generators;     // of `suspended`
+  PyObject* spare_context;  // an empty one for the next call to reuse, or NULL
+  PyObject* overrides;      // a dict of the context variables that the node's constructor set, or NULL
 } call_site;
+
+static void free_generator(call_site* site, suspended* state) {
+  dfrt_list_remove(&site->generators, state);
+  Py_XDECREF(state->generator);
+  Py_DECREF(state->context);
+  PyMem_Free(state);
+}
+
+// For close(), after the node's last call: (context, generator) of one that is unfinished, or None.
+static PyObject* take_generator(call_site* site, PyObject* Py_UNUSED(nothing)) {
+  suspended* state = dfrt_list_first(&site->generators);
+  if (state == NULL) Py_RETURN_NONE;
+  PyObject* pair = PyTuple_Pack(2, state->context, state->generator);
+  free_generator(site, state);
+  return pair;
+}
 
 static void call_site_dealloc(PyObject* self) {
   call_site* site = (call_site*)self;
   Py_XDECREF(site->function);
-  Py_XDECREF(site->generator);
-  Py_XDECREF(site->context);
+  while (site->generators.count > 0) free_generator(site, dfrt_list_first(&site->generators));
+  Py_XDECREF(site->spare_context);
   Py_XDECREF(site->overrides);
   Py_XDECREF(site->owner);
   Py_XDECREF(site->constants);
@@ -87,9 +112,8 @@ PyTypeObject dfpy_call_site_type = {
     .tp_basicsize = sizeof(call_site),
     .tp_new = call_site_new,
     .tp_dealloc = call_site_dealloc,
+    .tp_methods = (PyMethodDef[]){DFPY_METHOD("take_generator", take_generator, METH_NOARGS), {0}},
     .tp_members = (PyMemberDef[]){{"function", T_OBJECT_EX, offsetof(call_site, function), 0, NULL},
-                                  {"generator", T_OBJECT, offsetof(call_site, generator), 0, NULL},
-                                  {"context", T_OBJECT, offsetof(call_site, context), READONLY, NULL},
                                   {"overrides", T_OBJECT, offsetof(call_site, overrides), 0, NULL},
                                   {0}},
 };
@@ -124,7 +148,8 @@ static const uint32_t* parameters(dflow_call* call) { return ((call_site*)dfrt_c
 
 static bool view(dflow_call* call, uint32_t input, dflow_msg* msg) {
   call_site* site = dfrt_call_host(call);
-  if (site->generator != NULL) return true;
+  // A generator that is resumed has its inputs already.
+  if (*dfrt_call_host_state(call) != NULL) return true;
   site->arguments[site->slots[input]] = dfpy_to_input(msg, call, (PyObject*)site, site->wants_tensors);
   return site->arguments[site->slots[input]] != NULL || fail_in_bridge(call);
 }
@@ -137,59 +162,73 @@ static bool has_length(PyObject* result, uint32_t length) {
   return (PyTuple_Check(result) || PyList_Check(result)) && PySequence_Fast_GET_SIZE(result) == length;
 }
 
-static PyObject* call_function(call_site* site) {
-  return PyObject_Vectorcall(site->function, site->arguments + 1,
-                             site->positional_count | PY_VECTORCALL_ARGUMENTS_OFFSET, site->keywords);
+static void end_generator(dflow_call* call, suspended* state) {
+  *dfrt_call_host_state(call) = NULL;
+  free_generator(dfrt_call_host(call), state);
 }
 
-// df.SKIP when it has no more.
-static PyObject* next_item(dflow_call* call, call_site* site) {
-  if (site->generator == NULL) {
-    site->generator = call_function(site);
-    // A decorator may have turned the generator function into a plain one, whose result must not be iterated.
-    if (site->generator != NULL && !PyIter_Check(site->generator)) {
-      Py_XDECREF(PyObject_CallMethod(site->owner, "refuse_non_iterator", "(O)", site->generator));
-      Py_CLEAR(site->generator);
-    }
-    if (site->generator == NULL) return NULL;
-  }
-  PyObject* item = PyIter_Next(site->generator);
+// Gives the generator's next item, or df.SKIP when it has no more.
+static PyObject* resume(dflow_call* call, suspended* state) {
+  if (PyContext_Enter(state->context) < 0) return NULL;
+  PyObject* item = PyIter_Next(state->generator);
   if (item != NULL) {
     dfrt_call_set_status(call, DFRT_STATUS_YIELDED);
-    return item;
+  } else {
+    Py_CLEAR(state->generator);
+    if (!PyErr_Occurred()) item = Py_NewRef(dfpy_skip);
   }
-  Py_CLEAR(site->generator);
-  return PyErr_Occurred() ? NULL : Py_NewRef(dfpy_skip);
+  if (PyContext_Exit(state->context) < 0) Py_CLEAR(item);
+  if (state->generator == NULL) end_generator(call, state);
+  return item;
+}
+
+static PyObject* start_generator(dflow_call* call, call_site* site, PyObject* generator, PyObject* context) {
+  // A decorator may have turned the generator function into a plain one, whose result must not be iterated.
+  if (!PyIter_Check(generator))
+    return PyObject_CallMethod(site->owner, "refuse_non_iterator", "(O)", generator);
+  suspended* state = PyMem_Malloc(sizeof *state);
+  if (state == NULL) return PyErr_NoMemory();
+  *state = (suspended){.generator = Py_NewRef(generator), .context = Py_NewRef(context)};
+  dfrt_list_append(&site->generators, state);
+  *dfrt_call_host_state(call) = state;
+  return resume(call, state);
 }
 
 void dfpy_abort_call(dflow_call* call) {
-  call_site* site = dfrt_call_host(call);
+  suspended* state = *dfrt_call_host_state(call);
   PyObject* result = NULL;
-  if (PyContext_Enter(site->context) == 0) {
-    result = PyObject_CallMethod(dfpy_hooks, "close_generator", "(O)", site->generator);
-    PyContext_Exit(site->context);
+  if (PyContext_Enter(state->context) == 0) {
+    result = PyObject_CallMethod(dfpy_hooks, "close_generator", "(O)", state->generator);
+    PyContext_Exit(state->context);
   }
   if (result == NULL) fail_in_udf(call);
   Py_XDECREF(result);
-  Py_CLEAR(site->generator);
-  Py_CLEAR(site->context);
+  end_generator(call, state);
 }
 
 // Each call has a context of its own, which a generator keeps until it ends.
-static PyObject* call_in_context(dflow_call* call, call_site* site) {
-  if (site->generator == NULL && !dfpy_prepare_context(call, site->overrides, &site->context)) return NULL;
-  if (PyContext_Enter(site->context) < 0) return NULL;
-  PyObject* result = site->is_generator ? next_item(call, site) : call_function(site);
-  if (PyContext_Exit(site->context) < 0) Py_CLEAR(result);
-  if (site->generator == NULL && (result == NULL || !dfpy_context_is_empty(site->context)))
-    Py_CLEAR(site->context);
+static PyObject* call_function(dflow_call* call, call_site* site) {
+  PyObject *context = site->spare_context, *result = NULL;
+  site->spare_context = NULL;
+  if (dfpy_prepare_context(call, site->overrides, &context) && PyContext_Enter(context) == 0) {
+    result = PyObject_Vectorcall(site->function, site->arguments + 1,
+                                 site->positional_count | PY_VECTORCALL_ARGUMENTS_OFFSET, site->keywords);
+    if (PyContext_Exit(context) < 0) Py_CLEAR(result);
+  }
+  if (result != NULL && site->is_generator) Py_SETREF(result, start_generator(call, site, result, context));
+  if (result != NULL && Py_REFCNT(context) == 1 && dfpy_context_is_empty(context)) {
+    site->spare_context = context;
+  } else {
+    Py_XDECREF(context);
+  }
   return result;
 }
 
 static bool invoke(dflow_call* call, uint32_t output_count) {
   call_site* site = dfrt_call_host(call);
   site->output_count = output_count;
-  site->result = call_in_context(call, site);
+  suspended* state = *dfrt_call_host_state(call);
+  site->result = state != NULL ? resume(call, state) : call_function(call, site);
   if (site->result != NULL && site->is_batched)
     Py_SETREF(site->result, dfpy_screen_batch(call, site->owner, site->result, output_count));
   if (site->result == NULL) return fail_in_udf(call);
