@@ -15,23 +15,23 @@ from dflowc._udf.context import log
 from dflowc.compiler.errors import DflowError
 
 
-class _Answer(Future[Any]):
+class TransactionFuture(Future[Any]):
     """A future that cancels its transaction, and knows whether anyone has looked at its failure."""
 
-    def __init__(
-        self, run: object, ticket: bridge.Ticket, unseen: UnseenFailures, check_thread: Callable[[], None]
-    ) -> None:
+    # Set by the submitter, and dropped on completion.
+    ticket: bridge.Ticket | None = None
+
+    def __init__(self, run: object, unseen: UnseenFailures, check_thread: Callable[[], None]) -> None:
         super().__init__()
         # Keeps the run reachable, since an unreachable run ends.
         self._run = run
         self._check_thread = check_thread
-        self._ticket: bridge.Ticket | None = ticket
         self._unseen = unseen
         self._unread_error: DflowError | None = None
 
     def cancel(self) -> bool:
         is_cancelled = super().cancel()
-        if is_cancelled and (ticket := self._ticket) is not None:
+        if is_cancelled and (ticket := self.ticket) is not None:
             ticket.cancel(False)
         return is_cancelled
 
@@ -53,16 +53,16 @@ class _Answer(Future[Any]):
             del self
 
     def _check_wait(self, timeout: float | None) -> None:
-        if self._ticket is not None and timeout != 0 and not self.done():
+        if self.ticket is not None and timeout != 0 and not self.done():
             self._check_thread()
 
     def __del__(self) -> None:
         if self._unread_error is not None:
             self._unseen.add(self._unread_error)
 
-    def settle(self) -> None:
-        ticket, self._ticket = self._ticket, None
-        if ticket is None or not self.set_running_or_notify_cancel():
+    def complete(self, ticket: bridge.Ticket) -> None:
+        self.ticket = None
+        if not self.set_running_or_notify_cancel():
             return
         try:
             result = ticket.result()
@@ -75,6 +75,14 @@ class _Answer(Future[Any]):
             self.set_result(result)
 
 
+def _call_and_log(function: Callable[..., None], *arguments: Any) -> None:
+    try:
+        function(*arguments)
+    except BaseException:
+        # A callback's SystemExit must not leave every later future unanswered.
+        log.exception("a callback of a future raised")
+
+
 class EventDispatcher(BackgroundThread):
     def __init__(self, port: bridge.Port, reporter: Reporter, unseen: UnseenFailures) -> None:
         super().__init__("dispatcher", "a future's callback")
@@ -82,19 +90,10 @@ class EventDispatcher(BackgroundThread):
         self._port = port
         self._reporter = reporter
         self._tokens = itertools.count()
-        self._lock = threading.RLock()
-        self._answers: dict[int, _Answer] = {}
         self._barriers: dict[int, threading.Event] = {}
 
-    def announce(self, run: object, submit: Callable[[int], bridge.Ticket]) -> Future[Any]:
-        """The future of the ticket that `submit` makes for a token."""
-        token = next(self._tokens)
-        # The lock is held because the answer may arrive before the future is in `_answers`.
-        with self._lock:
-            answer = self._answers[token] = _Answer(run, submit(token), self.unseen, self._check_thread)
-        return answer
-
-    def _check_thread(self) -> None:
+    def check_thread(self) -> None:
+        """Raises on a thread that would wait for ever for a future of this run."""
         if self._reporter.machine.is_own_thread():
             raise self._reporter.error("runtime.deadlock", None, None)
         if self.is_current:
@@ -127,22 +126,16 @@ class EventDispatcher(BackgroundThread):
 
     def _serve(self) -> None:
         while (event := self._port.next_event()) is not None:
-            try:
-                self._deliver(*event)
-            except BaseException:
-                # A callback's SystemExit must not leave every later future unanswered.
-                log.exception("a callback of a future raised")
+            _call_and_log(self._deliver, *event)
             del event
 
     def _deliver(self, kind: str, details: Any) -> None:
         match kind:
-            case "answer":
-                # Take the lock only if the future is not there yet: a caller that submits in a loop nearly always holds it.
-                if (answer := self._answers.pop(details, None)) is None:
-                    with self._lock:
-                        answer = self._answers.pop(details, None)
-                if answer is not None:
-                    answer.settle()
+            case "completions":
+                completed = self._port.take_completed()[::-1]
+                # Each future is dropped as soon as it is done, since that is what reports an unread failure.
+                while completed:
+                    _call_and_log(TransactionFuture.complete, *completed.pop())
             case "barrier":
                 self._barriers[details].set()
             case "stall":

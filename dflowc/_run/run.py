@@ -23,7 +23,7 @@ from dflowc._observe.tracing import Tracer
 from dflowc._remote.pinning import Pins
 from dflowc._remote.pool import ExecutorPool
 from dflowc._run import open_runs
-from dflowc._run.dispatcher import EventDispatcher
+from dflowc._run.dispatcher import EventDispatcher, TransactionFuture
 from dflowc._run.ending import Ending, State
 from dflowc._run.failures import UnseenFailures
 from dflowc._run.input_checks import input_checker
@@ -38,8 +38,6 @@ from dflowc.compiler.values import Sample
 if TYPE_CHECKING:
     from dflowc._binding._bridge import RawSample
 
-# The runtime's dfrt_delivery.
-_ANNOUNCED, _STREAMED = 1, 2
 # Large enough for `map` to fill the largest batch.
 _MAX_MAP_WINDOW = 2**21
 
@@ -124,15 +122,15 @@ class Run:
 
     def submit(self, *values: Any, timeout: float | None = None, **meta: Any) -> Future[Any]:
         """Like `run(*values, timeout=, **meta)`, but gives a future at once. Cancelling it cancels the transaction."""
-        return self._dispatcher.announce(
-            self, lambda token: self._submit(values, timeout, meta, _ANNOUNCED, token)
-        )
+        future = TransactionFuture(self, self._unseen, self._dispatcher.check_thread)
+        future.ticket = self._submit(values, timeout, meta, future)
+        return future
 
     def stream(
         self, *values: Any, timeout: float | None = None, **meta: Any
     ) -> Generator[Sample, None, None]:
         """Like `run(*values, timeout=, **meta)`, but yields each sample as it is made. Closing it cancels the rest."""
-        samples = self._stream(self._submit(values, timeout, meta, _STREAMED, 0))
+        samples = self._stream(self._submit(values, timeout, meta, None))
         # Enters the generator's `try`, so that closing it cancels even before the first sample.
         next(samples)
         return samples
@@ -275,11 +273,11 @@ class Run:
         self._unseen.raise_first()
 
     def _submit(
-        self, values: tuple[Any, ...], timeout: float | None, meta: dict[str, Any], delivery: int, token: int
+        self, values: tuple[Any, ...], timeout: float | None, meta: dict[str, Any], future: Future[Any] | None
     ) -> bridge.Ticket:
         if self._check_inputs:
             self._check_inputs(values, None)
-        return self._port.submit(values, timeout, metadata.pack(meta) if meta else None, delivery, token)
+        return self._port.submit(values, timeout, metadata.pack(meta) if meta else None, future)
 
     def _push(
         self, values: tuple[Any, ...], name: str | None, timeout: float | None, meta: dict[str, Any]

@@ -2,11 +2,13 @@
 #ifndef DFPY_PORT_H_
 #define DFPY_PORT_H_
 
+#include "run/completion.h"
 #include "value.h"
 
 typedef struct dfpy_port {
   PyObject ob_base;
   dfrt_run* run;
+  dfrt_completions* completions;  // the tickets of futures that have their answer
   unsigned fork_count;
   PyObject* owner;         // keeps the run alive, and makes the exceptions for its errors
   PyObject* keys;          // of a graph that returns a dict, or None
@@ -33,7 +35,9 @@ bool dfpy_parse_timeout(dfpy_port* port, PyObject* object, double* timeout);
 dfrt_txn* dfpy_submit(dfpy_port* port, PyObject* const* args, PyObject* context, dfrt_request* request,
                       int patience);
 
-PyObject* dfpy_ticket_new(dfpy_port* port, dfrt_txn* txn);
+// The methods Port.submit() and Port.take_completed().
+PyObject* dfpy_submit_for_ticket(dfpy_port* port, PyObject* const* args, Py_ssize_t count);
+PyObject* dfpy_take_completed(dfpy_port* port, PyObject* nothing);
 bool dfpy_await_answer(dfpy_port* port, dfrt_txn* txn, dfrt_answer* answer);
 // Takes what the answer holds, and gives the result in the graph's shape, or raises its failure.
 PyObject* dfpy_answer_to_result(dfpy_port* port, dfrt_answer* answer);

@@ -5,9 +5,11 @@
 #include "port.h"
 
 static void port_dealloc(PyObject* self) {
-  Py_XDECREF(((dfpy_port*)self)->owner);
-  Py_XDECREF(((dfpy_port*)self)->keys);
-  Py_XDECREF(((dfpy_port*)self)->list_outputs);
+  dfpy_port* port = (dfpy_port*)self;
+  if (port->completions != NULL && !dfpy_is_forked(port)) dfrt_completions_destroy(port->completions);
+  Py_XDECREF(port->owner);
+  Py_XDECREF(port->keys);
+  Py_XDECREF(port->list_outputs);
   Py_TYPE(self)->tp_free(self);
   dfpy_drop_released();
 }
@@ -28,7 +30,10 @@ static PyObject* port_new(PyTypeObject* type, PyObject* args, PyObject* Py_UNUSE
   port->keys = Py_NewRef(keys);
   port->list_outputs = Py_NewRef(list_outputs);
   port->returns_tuple = returns_tuple;
-  return (PyObject*)port;
+  port->completions = dfrt_completions_create(port->run, true);
+  if (port->completions != NULL) return (PyObject*)port;
+  Py_DECREF(port);
+  return PyErr_NoMemory();
 }
 
 static bool submit_and_await(dfpy_port* port, PyObject* const* args, dfrt_request* request,
@@ -92,15 +97,6 @@ static PyObject* port_push(dfpy_port* port, PyObject* const* args, Py_ssize_t Py
   if (answer.code == DFLOW_OK) return PyLong_FromUnsignedLongLong(answer.trans_id);
   if (answer.code == DFLOW_E_TIMEOUT) Py_RETURN_NONE;
   return dfpy_port_raise(port, answer.code, answer.failure, NULL);
-}
-
-// submit(values, timeout, meta, delivery, token)
-static PyObject* port_submit(dfpy_port* port, PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
-  dfrt_request request = {.delivery = (dfrt_delivery)PyLong_AsLong(args[3]),
-                          .token = PyLong_AsUnsignedLongLong(args[4])};
-  if (PyErr_Occurred()) return NULL;
-  dfrt_txn* txn = dfpy_submit(port, args, NULL, &request, DFPY_BRIEF_PATIENCE_NS);
-  return txn != NULL ? dfpy_ticket_new(port, txn) : NULL;
 }
 
 typedef struct pull {
@@ -194,8 +190,8 @@ static PyObject* port_next_event(dfpy_port* port, PyObject* Py_UNUSED(nothing)) 
   }
   if (code != DFLOW_OK) Py_RETURN_NONE;
   switch (event.kind) {
-    case DFRT_EVENT_ANSWER:
-      return Py_BuildValue("sK", "answer", (unsigned long long)event.token);
+    case DFRT_EVENT_COMPLETIONS:
+      return Py_BuildValue("sO", "completions", Py_None);
     case DFRT_EVENT_LOG: {
       PyObject* line = Py_BuildValue("s(Iiy)", "log", event.node, event.level, event.text);
       free(event.text);
@@ -241,7 +237,8 @@ PyTypeObject dfpy_port_type = {
         (PyMethodDef[]){
             DFPY_METHOD("call", port_call, METH_FASTCALL),
             DFPY_METHOD("push", port_push, METH_FASTCALL),
-            DFPY_METHOD("submit", port_submit, METH_FASTCALL),
+            DFPY_METHOD("submit", dfpy_submit_for_ticket, METH_FASTCALL),
+            DFPY_METHOD("take_completed", dfpy_take_completed, METH_NOARGS),
             DFPY_METHOD("pull", port_pull, METH_FASTCALL),
             DFPY_METHOD("alloc", port_alloc, METH_FASTCALL),
             DFPY_METHOD("await_start", port_await_start, METH_NOARGS),

@@ -1,10 +1,13 @@
 // A ticket is a caller's claim on one transaction's answer. Dropping it cancels an unfinished transaction.
 #include "port.h"
 
+#define TOKENS_PER_TAKE 256
+
 typedef struct ticket {
   PyObject ob_base;
   dfpy_port* port;
   dfrt_txn* txn;
+  PyObject* future;  // until the ticket leaves the completion queue; else NULL
 } ticket;
 
 extern PyTypeObject dfpy_ticket_type;
@@ -108,20 +111,48 @@ PyObject* dfpy_sample_tuple(dflow_msg* msg) {
   return sample;
 }
 
-PyObject* dfpy_ticket_new(dfpy_port* port, dfrt_txn* txn) {
-  ticket* self = PyObject_New(ticket, &dfpy_ticket_type);
-  if (self == NULL) {
-    dfrt_release_ticket(txn);
-    return NULL;
-  }
+// submit(values, timeout, meta, future) gives a ticket. With None for the future, its samples are streamed.
+// Otherwise the ticket's address is its token in the completion queue, which holds a reference to it.
+PyObject* dfpy_submit_for_ticket(dfpy_port* port, PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
+  ticket* self = (ticket*)PyType_GenericAlloc(&dfpy_ticket_type, 0);
+  if (self == NULL) return NULL;
   self->port = (dfpy_port*)Py_NewRef(port);
-  self->txn = txn;
+  dfrt_request request = {.delivery = DFRT_STREAMED};
+  if (args[3] != Py_None)
+    request =
+        (dfrt_request){.delivery = DFRT_AWAITED, .completions = port->completions, .token = (uintptr_t)self};
+  self->txn = dfpy_submit(port, args, NULL, &request, DFPY_BRIEF_PATIENCE_NS);
+  // The GIL has been held since the transaction began, so nobody can have taken its token yet.
+  if (self->txn == NULL) {
+    Py_CLEAR(self);
+  } else if (request.completions != NULL) {
+    self->future = Py_NewRef(args[3]);
+    Py_INCREF(self);
+  }
   return (PyObject*)self;
+}
+
+// Gives (future, ticket) for the oldest tickets that have their answer. It never waits.
+PyObject* dfpy_take_completed(dfpy_port* port, PyObject* Py_UNUSED(nothing)) {
+  PyObject* pairs = PyList_New(0);
+  uint64_t tokens[TOKENS_PER_TAKE];
+  for (size_t count; pairs != NULL && dfrt_completions_take(port->completions, 0, tokens, TOKENS_PER_TAKE,
+                                                            &count) == DFLOW_OK;) {
+    for (size_t index = 0; index < count; index++) {
+      ticket* self = (ticket*)(uintptr_t)tokens[index];
+      PyObject* future = self->future;
+      self->future = NULL;
+      PyObject* pair = Py_BuildValue("NN", future, self);
+      if (pairs != NULL && (pair == NULL || PyList_Append(pairs, pair) < 0)) Py_CLEAR(pairs);
+      Py_XDECREF(pair);
+    }
+  }
+  return pairs;
 }
 
 static void ticket_dealloc(PyObject* object) {
   ticket* self = (ticket*)object;
-  if (!dfpy_is_forked(self->port)) dfrt_release_ticket(self->txn);
+  if (self->txn != NULL && !dfpy_is_forked(self->port)) dfrt_release_ticket(self->txn);
   Py_DECREF(self->port);
   Py_TYPE(object)->tp_free(object);
 }

@@ -4,8 +4,7 @@
 #define DFRT_ANY_OUTPUT UINT32_MAX
 
 typedef enum dfrt_delivery {
-  DFRT_AWAITED,    // answered when it has finished
-  DFRT_ANNOUNCED,  // the same, with an event
-  DFRT_STREAMED,   // the same, but each result is an answer of its own, before the last one that has none
-  DFRT_PULLED,     // answered when it is admitted; results go to dfrt_pull()
+  DFRT_AWAITED,   // answered when it has finished
+  DFRT_STREAMED,  // the same, but each result is an answer of its own, before the last one that has none
+  DFRT_PULLED,    // answered when it is admitted; results go to dfrt_pull()
 } dfrt_delivery;

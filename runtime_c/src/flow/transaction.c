@@ -52,11 +52,7 @@ void dfrt_txn_answer(dfrt_txn* txn, dflow_code code) {
   txn->is_answered = true;
   txn->code = code;
   dfrt_timer_cancel(&flow->timers, &txn->timeout);
-  if (txn->delivery == DFRT_AWAITED || txn->delivery == DFRT_ANNOUNCED) flow->waiters_behind--;
-  if (txn->delivery == DFRT_ANNOUNCED && txn->has_ticket) {
-    txn->is_announced = true;
-    dfrt_post_event(flow, &txn->event);
-  }
+  if (txn->delivery == DFRT_AWAITED) flow->waiters_behind--;
   if (txn->completions != NULL && txn->has_ticket) dfrt_completions_add(txn);
   dfrt_notify(&txn->signal);
 }
@@ -188,8 +184,7 @@ void dfrt_txn_give_up(dfrt_txn* txn, dflow_code code) {
 }
 
 void dfrt_txn_drop_ticket(dfrt_txn* txn) {
-  if (txn->is_announced && txn->completions != NULL) dfrt_completions_remove(txn);
-  if (txn->is_announced) dfrt_list_remove(&txn->flow->events, &txn->event);
+  if (txn->is_announced) dfrt_completions_remove(txn);
   if (txn->list == NULL) disown_failure(txn);
   txn->has_ticket = false;
   recycle_if_unused(txn);

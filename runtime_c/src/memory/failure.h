@@ -10,7 +10,6 @@
 #define DFRT_NO_NODE UINT32_MAX
 
 typedef enum dfrt_event_kind {
-  DFRT_EVENT_ANSWER,       // the ticket with this token has its answer
   DFRT_EVENT_COMPLETIONS,  // a completion queue is no longer empty
   DFRT_EVENT_LOG,          // the caller frees `text`
   DFRT_EVENT_UNSEEN,       // a failure that no caller can receive any more

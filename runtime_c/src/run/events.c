@@ -23,9 +23,7 @@ static bool pop_event(dfrt_run* run, dfrt_event* event) {
   dfrt_event* posted = dfrt_list_pop(&run->flow.events);
   if (posted == NULL) return false;
   *event = *posted;
-  if (event->kind == DFRT_EVENT_ANSWER) {
-    DFRT_CONTAINER(dfrt_txn, event, posted)->is_announced = false;
-  } else if (event->kind == DFRT_EVENT_COMPLETIONS) {
+  if (event->kind == DFRT_EVENT_COMPLETIONS) {
     DFRT_CONTAINER(dfrt_completions, event, posted)->is_posted = false;
   } else if (event->kind == DFRT_EVENT_STALL) {
     run->is_stall_posted = false;

@@ -63,7 +63,6 @@ static void fill(dfrt_txn* txn, const dfrt_request* request, dfrt_list* inputs, 
   dfrt_meta_assign(&txn->meta, request->meta_fields, &request->meta);
   txn->completions = request->completions;
   txn->has_ticket = true;
-  txn->event.kind = DFRT_EVENT_ANSWER;
   txn->event.token = request->token;
   uint32_t stream = 0;
   DFRT_EACH(dflow_msg, msg, inputs) {
@@ -88,7 +87,7 @@ dflow_code dfrt_submit(dfrt_run* run, const dfrt_request* request, dfrt_list* in
   if (txn != NULL) {
     fill(txn, request, inputs, now);
     txn->extras = extras;
-    if (txn->delivery == DFRT_AWAITED || txn->delivery == DFRT_ANNOUNCED) dfrt_add_waiter_behind(&run->flow);
+    if (txn->delivery == DFRT_AWAITED) dfrt_add_waiter_behind(&run->flow);
     dfrt_domain_offer(txn->domain);
     dfrt_txn_set_timeout(txn, dfrt_deadline_in(request->timeout));
     dfrt_advance(&run->flow);
