@@ -2,7 +2,8 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from dflowc.compiler import ir
 from dflowc.compiler.describe import describe_options
@@ -17,8 +18,7 @@ from dflowc.compiler.wiring import Step, Wiring, resolve
 ModelOutputs = Mapping[str, Sequence[str]]
 
 
-@dataclass(frozen=True)
-class _Shape:
+class _Shape(Struct, frozen=True):
     # A generated id, so that no user's name can clash with a keyword of DOT or with another id.
     id: str
     kind: str
@@ -26,23 +26,20 @@ class _Shape:
     notes: list[str]
 
 
-@dataclass(frozen=True)
-class _Box:
+class _Box(Struct, frozen=True):
     kind: str
     title: str
     shapes: list[_Shape]
 
 
-@dataclass(frozen=True)
-class _Arrow:
+class _Arrow(Struct, frozen=True):
     tail: str
     head: str
     lines: list[str]
     has_items: bool
 
 
-@dataclass(frozen=True)
-class _Picture:
+class _Picture(Struct, frozen=True):
     name: str
     shapes: list[_Shape]
     boxes: list[_Box]

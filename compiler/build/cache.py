@@ -21,7 +21,7 @@ import platformdirs
 
 from dflowc.compiler.build.inputs import Inputs, present
 from dflowc.compiler.build.vendoring import companions, is_shared_library
-from dflowc.compiler.errors import DflowError, from_os_error, os_errors
+from dflowc.compiler.errors import DflowError, os_errors
 
 # The folder for the files that drivers on other hosts have sent. Its subfolders are named as entries are.
 SHIPPED = "shipped"
@@ -162,12 +162,10 @@ def _remove_unless_held(entry: Path) -> bool:
 def clean() -> tuple[int, int]:
     """Removes every entry that is not held, and nothing else in the folder. Gives their number and their bytes."""
     count = size = 0
-    try:
+    with os_errors(f"empty the cache {cache_dir()}"):
         for entry in [*_entries().glob("*"), *(cache_dir() / SHIPPED).glob("*")]:
             if _KEY.fullmatch(entry.name):
                 own = sum(path.stat().st_size for path in entry.rglob("*") if path.is_file())
                 if _remove_unless_held(entry):
                     count, size = count + 1, size + own
-    except OSError as error:
-        raise from_os_error(error, f"empty the cache {cache_dir()}") from None
     return count, size

@@ -52,16 +52,10 @@ def _project(udf: ir.Udf, folder: str, variant: Variant) -> projects.Project:
     return dataclasses.replace(project, files=variant.locate(project.files, project.originals))
 
 
-def _settings(udf: ir.Udf, project: projects.Project) -> dict[str, str]:
-    """The variables that this UDF's build gets beside the compiler's."""
-    if not (isinstance(udf, ir.CppUdf) and projects.source_kind(udf) == "project"):
-        return {}
-    return environment.project_settings(project.files)
-
-
 def _key(udf: ir.Udf, compiler: Compiler, level: int | None, variant: Variant) -> tuple[str, _Settings]:
     project = _project(_anonymous(udf), "udf", variant)
-    settings = tuple(_settings(udf, project).items())
+    is_cmake = isinstance(udf, ir.CppUdf) and projects.source_kind(udf) == "project"
+    settings = tuple(environment.project_settings(project.files).items()) if is_cmake else ()
     levels = str(level) if isinstance(udf, ir.NativeUdf) else ""
     parts = (_digest(project.files), _sdk_digest(), compiler.identity, repr(settings), levels, variant)
     return cache.digest(map(str.encode, parts)), settings
@@ -131,21 +125,16 @@ def _compile(
     # If a source was saved again since its key was taken, it is unknown which version the job has.
     edited = {key for key, udf in udfs.items() if _key(udf, compiler, level, variant)[0] != key}
     what = ", ".join(udf.id for udf in udfs.values())
-    progress(0, 0, what)
+
+    def on_step(done: int, total: int) -> None:
+        progress(done, total, what)
+
+    on_step(0, 0)
     sdk = variant.locate(projects.sdk(), projects.sdk_headers())
     files = {**sdk, **projects.tree_of("udfs", (each for _, each in jobs))}
     libraries = {}
     try:
-        with cmake.built(
-            files,
-            compiler,
-            "all",
-            lambda done, total: progress(done, total, what),
-            level,
-            variant,
-            settings,
-            parallel,
-        ) as tree:
+        with cmake.built(files, compiler, "all", on_step, level, variant, settings, parallel) as tree:
             for key, (udf, project) in zip(udfs, jobs, strict=True):
                 library = projects.library_path(tree.root / "build", project.folder)
                 # A wrapper or a kernel includes only our headers and the compiler's, and both are in its key.

@@ -57,15 +57,9 @@ def project_of(udf: ir.Udf, folder: str) -> Project:
         return Project(folder, {CMAKE_LISTS: render("builtin.cmake")})
     if isinstance(udf, ir.NativeUdf) and udf.kernels:
         return Project(folder, {main: kernel_source(udf), CMAKE_LISTS: render("kernel.cmake", folder=folder)})
-    if isinstance(udf, ir.NativeUdf):
+    if isinstance(udf, ir.NativeUdf) or (kind := source_kind(udf)) == "library":
         return Project(folder, {CMAKE_LISTS: render("prebuilt.cmake", folder=folder)})
-    match source_kind(udf):
-        case "library":
-            return Project(folder, {CMAKE_LISTS: render("prebuilt.cmake", folder=folder)})
-        case "project":
-            return _of_cmake_project(udf, folder)
-        case "file":
-            return _of_file(udf, folder)
+    return _of_cmake_project(udf, folder) if kind == "project" else _of_file(udf, folder)
 
 
 def _of_cmake_project(udf: ir.CppUdf, folder: str) -> Project:

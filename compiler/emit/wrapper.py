@@ -1,22 +1,21 @@
 """The C++ wrapper of a Python UDF. It depends on the signature alone."""
 
 import functools
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from dflowc.compiler import ir, specs
 from dflowc.compiler.emit.escape import slug
 from dflowc.compiler.emit.render import render
 
 
-@dataclass(frozen=True)
-class _Axis:
+class _Axis(Struct, frozen=True):
     # The size, or the index of the name.
     value: int
     name: str | None
 
 
-@dataclass(frozen=True)
-class _Check:
+class _Check(Struct, frozen=True):
     constant: str
     text: str
     dtype: str
@@ -25,14 +24,12 @@ class _Check:
     allows_none: bool
 
 
-@dataclass(frozen=True)
-class _Port:
+class _Port(Struct, frozen=True):
     name: str
     check: _Check | None
 
 
-@dataclass(frozen=True)
-class _Proc:
+class _Proc(Struct, frozen=True):
     name: str
     namespace: str
     signature: str

@@ -46,6 +46,9 @@ class Nest:
     def nodes(self) -> list[Expr]:
         return postorder((*self.values, *self.offsets))
 
+    def loads(self) -> list[Expr]:
+        return [node for node in self.nodes() if node.op in ("load", "word")]
+
 
 def arrange(nest: Nest, stage: int) -> list[Nest]:
     """`stage` is the number of the tensor that it computes."""
@@ -159,16 +162,13 @@ def _continues(total: Expr, outer: Loop, inner: Loop) -> bool:
     )
 
 
-def _offsets(nest: Nest) -> list[Expr]:
-    return [node.args[0] for node in nest.nodes() if node.op == "load"]
-
-
 def _unroll_small(nest: Nest) -> Nest:
     """Unrolls the small loops along which an access is interleaved, so the loop around them handles whole groups."""
     for loop in nest.loops[::-1]:
         if not (is_small(loop.extent) and _may_unroll(nest, loop)):
             continue
-        steps = [stride(offset, loop.variable) for offset in (*_offsets(nest), *nest.offsets)]
+        offsets = (*(each.args[0] for each in nest.loads()), *nest.offsets)
+        steps = [stride(offset, loop.variable) for offset in offsets]
         is_interleaved = any(step is None or 0 < abs(step.fixed or 0) <= _MAX_STORES for step in steps)
         if is_interleaved and len(nest.nodes()) * (loop.extent.fixed or 0) <= _MAX_UNROLLED_NODES:
             nest = _unroll(nest, loop)
@@ -194,7 +194,7 @@ def _order(nest: Nest) -> Nest:
     if not nest.loops:
         return nest
     # In a reduction the loads outnumber the stores, so only they count.
-    offsets = [*_offsets(nest), *(() if nest.reducer else nest.offsets)]
+    offsets = [*(each.args[0] for each in nest.loads()), *(() if nest.reducer else nest.offsets)]
     efforts = {loop: sum(effort(offset, loop.variable) for offset in offsets) for loop in nest.loops}
 
     def as_innermost(loop: Loop) -> float:

@@ -5,13 +5,16 @@ from collections.abc import Iterable
 import numpy as np
 
 from dflowc.compiler.native.expr import Expr, postorder, terms
+from dflowc.compiler.native.scalars import COMPARISONS
 from dflowc.compiler.native.sizes import Shape
 from dflowc.compiler.native.tensors import Check, Kernel, Tensor
 
-_OPERATORS = {
-    **{"div": "//", "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">=", "equal": "=="},
-    **{"not_equal": "!=", "bitwise_and": "&", "bitwise_or": "|", "multiply": "*", "divide": "/"},
+# The operations that Python and C++ write with the same operator.
+INFIX = {
+    **dict(zip(COMPARISONS, ("<", "<=", ">", ">=", "==", "!="), strict=True)),
+    **{"bitwise_and": "&", "bitwise_or": "|", "multiply": "*", "divide": "/"},
 }
+_OPERATORS = {**INFIX, "div": "//"}
 # An expression shares its parts, so written out it could be of any length.
 _MAX_LETTERS = 44
 _MAX_ELEMENTS = 12

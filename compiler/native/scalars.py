@@ -15,20 +15,8 @@ PREDICATES = (*COMPARISONS, "isnan", "isinf", "isfinite", "signbit")
 # The maths library computes these. They are not folded, since NumPy's last bit differs between machines.
 LIBRARY = (
     *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "cbrt", "power", "hypot", "arctan2"),
-    *(
-        "sin",
-        "cos",
-        "tan",
-        "arcsin",
-        "arccos",
-        "arctan",
-        "sinh",
-        "cosh",
-        "tanh",
-        "arcsinh",
-        "arccosh",
-        "arctanh",
-    ),
+    *("sin", "cos", "tan", "arcsin", "arccos", "arctan"),
+    *("sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh"),
 )
 # Nor are these folded, since NumPy's choice between 0.0 and -0.0 differs between machines too.
 _EXTREMES = ("minimum", "maximum", "fmin", "fmax")

@@ -2,7 +2,8 @@
 
 import dataclasses
 from collections.abc import Iterator
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from dflowc.compiler.native import rewrites, scalars, sizes
 from dflowc.compiler.native.accesses import needs_loops
@@ -15,31 +16,27 @@ from dflowc.compiler.native.sizes import Shape
 from dflowc.compiler.native.tensors import FOUND, Check, Kernel, Tensor, axes
 
 
-@dataclass(frozen=True)
-class Allocate:
+class Allocate(Struct, frozen=True):
     buffer: Buffer
     shape: Shape
     # None for scratch.
     output: int | None
 
 
-@dataclass(frozen=True)
-class Stage:
+class Stage(Struct, frozen=True):
     tensor: Tensor
     buffer: Buffer
     nests: list[Nest]
 
 
-@dataclass(frozen=True)
-class Release:
+class Release(Struct, frozen=True):
     buffer: Buffer
 
 
 Step = Check | Allocate | Stage | Release
 
 
-@dataclass(frozen=True)
-class Schedule:
+class Schedule(Struct, frozen=True):
     inputs: list[Buffer]
     steps: list[Step]
     # Scratch that lies in the memory of a later buffer, which overwrites it element by element.
@@ -104,13 +101,9 @@ def _stage(tensor: Tensor, buffers: dict[Tensor, Buffer]) -> Stage:
     return Stage(tensor, buffers[tensor], nests)
 
 
-def _loads(nest: Nest) -> list[Expr]:
-    return [node for node in nest.nodes() if node.op in ("load", "word")]
-
-
 def _last_readers(stages: list[Stage]) -> dict[Buffer, Stage]:
     readers = {stage.buffer: stage for stage in stages}
-    return readers | {node.attr: stage for stage in stages for nest in stage.nests for node in _loads(nest)}
+    return readers | {node.attr: stage for stage in stages for nest in stage.nests for node in nest.loads()}
 
 
 def _homes(stages: list[Stage], kept: set[Tensor]) -> dict[Buffer, Buffer]:
@@ -125,7 +118,7 @@ def _homes(stages: list[Stage], kept: set[Tensor]) -> dict[Buffer, Buffer]:
         if all(
             not nest.reducer and len(nest.offsets) == 1 and node.args == nest.offsets
             for nest in last.nests
-            for node in _loads(nest)
+            for node in nest.loads()
             if node.attr is stage.buffer
         ):
             taken.add(last.buffer)

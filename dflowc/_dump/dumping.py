@@ -91,19 +91,11 @@ class DumpWriter:
         kind, payload = self._encode(message)
         while self._unwritten_classes:
             write_record(file, bytes([Kind.CLASS]), [self._unwritten_classes.pop(0)])
-        (
-            stream,
-            sequence,
-            (trans_id, user_data, attributes, *rest),
-            _,
-            _,
-            is_end,
-            is_item,
-            failed,
-            is_flush,
-        ) = message
-        marks = END * is_end | ITEM * is_item | FAILED * failed | FLUSH * is_flush
-        head = MESSAGE.pack(kind, marks, stream, sequence, trans_id, *rest, len(user_data), len(attributes))
+        trans_id, user_data, attributes, *rest = message.meta
+        marks = END * message.is_end | ITEM * message.is_item
+        marks |= FAILED * message.has_failed | FLUSH * message.is_flush_marker
+        sizes = len(user_data), len(attributes)
+        head = MESSAGE.pack(kind, marks, message.stream, message.sequence, trans_id, *rest, *sizes)
         write_record(file, head + user_data + attributes, payload)
 
 

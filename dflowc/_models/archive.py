@@ -64,24 +64,21 @@ class _Member(tarfile.TarInfo):
         return super()._proc_member(tar)  # type: ignore[misc]
 
 
-def _contract_error(path: Path, problem: object) -> DflowError:
-    hint = "correct the contract, and pack the model again; docs/models.md has the format"
-    return DflowError("io.parse", f"the contract of {path} {problem}", hint=hint)
-
-
 @contextlib.contextmanager
 def _blaming(path: Path) -> Iterator[None]:
     try:
         yield
     except contracts.Disagreement as error:
-        raise _contract_error(path, error) from None
+        hint = "correct the contract, and pack the model again; docs/models.md has the format"
+        raise DflowError("io.parse", f"the contract of {path} {error}", hint=hint) from None
 
 
 def require_readable_head(path: Path, contract: contracts.Contract, model: OnnxFile) -> None:
     """Raises if the postprocessing would misread the model. The rest of such an archive can still be used."""
     post = contract["postprocessing"]
-    if post and (problem := misreading(post, len(contract["labels"]), model)):
-        raise _contract_error(path, problem)
+    with _blaming(path):
+        if post and (problem := misreading(post, len(contract["labels"]), model)):
+            raise contracts.Disagreement(problem)
 
 
 def _members(tar: tarfile.TarFile) -> Iterator[tuple[PurePosixPath, tarfile.TarInfo]]:

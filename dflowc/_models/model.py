@@ -16,7 +16,7 @@ from dflowc._models import archive, postprocessing, preprocessing
 from dflowc._models.contract import head_shapes
 from dflowc._models.onnx import model_of
 from dflowc._udf.python import pyflow
-from dflowc._udf.recorder import find_file, wiring_error
+from dflowc._udf.recorder import as_result, find_file, wiring_error
 from dflowc.compiler import ir, specs
 from dflowc.compiler.errors import DflowError
 
@@ -102,11 +102,11 @@ class Model:
         return Graph(Definition(wire, name, signature, (getattr, (self, part)), ports=tuple(ports)), {})
 
     def _preprocess(self, *streams: Any) -> Any:
-        return self._prepare(*streams) if self._contract["preprocessing"] else _one_or_all(streams)
+        return self._prepare(*streams) if self._contract["preprocessing"] else as_result([*streams])
 
     def _postprocess(self, *streams: Any) -> Any:
         if (post := self._contract["postprocessing"]) is None:
-            return _one_or_all(streams)
+            return as_result([*streams])
         archive.require_readable_head(self._path, self._contract, self._model)
         head = [streams[self._output_names.index(post[key])] for key in head_shapes(self._contract)]
         udf = pyflow(Model.interpret, name=f"{self._name}_postprocess")
@@ -122,10 +122,6 @@ def _port(entry: dict[str, Any], is_batched: bool) -> ir.Port:
     stem = "".join(filter(str.isalnum, entry["name"].encode("ascii", "ignore").decode()))
     sizes = tuple(size or f"_{stem}_{at}" for at, size in enumerate(entry["shape"]))
     return ir.Port(entry["name"], specs.from_parts(entry["dtype"], sizes[is_batched:]))
-
-
-def _one_or_all(streams: tuple[Any, ...]) -> Any:
-    return streams if len(streams) > 1 else streams[0]
 
 
 def _all(result: Any) -> tuple[Any, ...]:

@@ -154,12 +154,8 @@ def _providers(given: Any) -> Providers:
 def model_of(file: Attachment, ports: OnnxFile, providers: Any, threads: Any, options: Options) -> Configured:
     with given_to(file.path.stem):
         threads = None if threads is None else _THREADS.check("threads", threads)
-    code = OnnxCode(
-        dataclasses.replace(file, companions=ports.data_files, stamps=ports.stamps),
-        ports,
-        _providers(providers),
-        threads,
-    )
+    file = dataclasses.replace(file, companions=ports.data_files, stamps=ports.stamps)
+    code = OnnxCode(file, ports, _providers(providers), threads)
     return Configured(code, check_options(options, code.name))
 
 

@@ -29,18 +29,8 @@ _SIZED_BY_VALUES = {
 }
 # Operators that give the values of their first input, selected, rearranged or in another dtype.
 _KEEPS_VALUES = {
-    *(
-        "Identity",
-        "Cast",
-        "Reshape",
-        "Flatten",
-        "Squeeze",
-        "Unsqueeze",
-        "Transpose",
-        "Slice",
-        "Expand",
-        "Pad",
-    ),
+    *("Identity", "Cast", "Slice", "Expand", "Pad"),
+    *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"),
     *("Gather", "GatherElements", "GatherND", "QuantizeLinear", "DequantizeLinear"),
 }
 # The outputs of operators that hold indices, and not values.

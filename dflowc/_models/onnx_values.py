@@ -20,9 +20,6 @@ class Input(NamedTuple):
     spec: Spec | None
     is_optional: bool
 
-    def converter(self) -> Callable[[Any], Any]:
-        return _CONVERTERS[self.kind]
-
     def check(self, value: Any) -> None:
         if self.spec is None or (self.kind == "tensor" and specs.accepts(self.spec, value, {})):
             return
@@ -82,7 +79,7 @@ def _each(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda items: None if items is None else [convert(item) for item in items]
 
 
-_CONVERTERS: dict[Kind, Callable[[Any], Any]] = {
+CONVERTERS: dict[Kind, Callable[[Any], Any]] = {
     "tensor": _as_array,
     "strings": _as_strings,
     "sequence": _each(_as_array),

@@ -7,7 +7,7 @@ from typing import Any
 from dflowc._base.attachments import Attachment
 from dflowc._base.extras import require_extra
 from dflowc._binding.resources import cpu_count
-from dflowc._models.onnx_values import Input, bind
+from dflowc._models.onnx_values import CONVERTERS, Input, bind
 from dflowc._remote.pinning import Pins
 from dflowc._udf.context import context
 from dflowc.compiler.errors import DflowError
@@ -61,7 +61,7 @@ class Session:
         # An executor's copy was checked as it was made.
         files = files if path == files[0][0] else ()
         self._inputs = inputs
-        self._converters = [(each.name, each.converter()) for each in inputs]
+        self._converters = [(each.name, CONVERTERS[each.kind]) for each in inputs]
         require_unchanged(files)
         # ONNX Runtime maps external weights, so it would see them rewritten. An executor is given a copy already.
         self._pins = Pins()

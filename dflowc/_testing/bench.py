@@ -77,15 +77,8 @@ class _Recorded:
 
 def _alone(node: LiveNode, calls: Sequence[Call]) -> LiveNode:
     """The node as a replay runs it: on a thread, and without the options whose effect depends on timing."""
-    options: dict[str, Any] = {
-        **node.options,
-        "placement": "thread",
-        "group": None,
-        "env": None,
-        "resources": None,
-        "restarts": None,
-        "align": None,
-    }
+    unset = dict.fromkeys(("group", "env", "resources", "restarts", "align"))
+    options: dict[str, Any] = {**node.options, **unset, "placement": "thread"}
     if options.get("balance") != "stream":
         options["replicas"] = None
     if batch := options.get("batch"):

@@ -83,11 +83,8 @@ class Observer:
         """The streams that may carry a transaction that the node has too: those with an origin in common."""
         # The graph's inputs are one origin, and calls without streams go with them or with the first source.
         steps, own = self._wiring.steps, set()
-        first = (
-            -1
-            if self._input_count
-            else next((at for at, each in enumerate(steps) if each.kind == "source"), -1)
-        )
+        sources = (at for at, each in enumerate(steps) if each.kind == "source")
+        first = -1 if self._input_count else next(sources, -1)
         origins = [{-1}] * self._input_count
         for index, step in enumerate(steps):
             inherited = {each for stream in step.streams for each in origins[stream]} or {first}
@@ -186,13 +183,8 @@ def _node_finding(comparer: Comparer, expected: Json, received: Json, failed: se
     found = []
     before, now = _failures(expected), _failures(received)
     for trans_id in (each for each in {*before, *now} if before.get(each) != now.get(each)):
-        change = (
-            "now fails"
-            if trans_id not in before
-            else "fails otherwise"
-            if trans_id in now
-            else "no longer fails"
-        )
+        failing = "fails otherwise" if trans_id in before else "now fails"
+        change = failing if trans_id in now else "no longer fails"
         sides = Difference("", before.get(trans_id, "no failure"), now.get(trans_id, "no failure"))
         found.append(
             ((trans_id, 0), Finding(name, f"{name} {change} in transaction {trans_id}{sides}", trans_id))

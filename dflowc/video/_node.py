@@ -1,6 +1,5 @@
 """What the video nodes share: their C++ code, their options, and the gst-launch line of their reports."""
 
-import math
 import numbers
 import os
 import re
@@ -50,12 +49,12 @@ def is_text(value: Any) -> bool:
 
 
 def is_number(value: Any, low: float, high: float) -> bool:
-    return (
-        isinstance(value, numbers.Real)
-        and not isinstance(value, bool)
-        and math.isfinite(value)
-        and low <= float(value) <= high
-    )
+    # NaN and the infinities are outside any bounds.
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and low <= float(value) <= high
+
+
+def is_integer(value: Any, low: int, high: int) -> bool:
+    return isinstance(value, numbers.Integral) and is_number(value, low, high)
 
 
 def with_property(launch: str, element: str, name: str, value: str) -> list[str]:

@@ -16,6 +16,7 @@ from dflowc.video._node import (
     VideoCode,
     add_node,
     claim_file,
+    is_integer,
     is_number,
     is_text,
     refuse,
@@ -98,13 +99,7 @@ def rtsp_sink(
         options: The node's options, such as `name`.
     """
     node = "rtsp_sink"
-    require(
-        isinstance(port, int | np.integer) and is_number(port, 1, 65535),
-        node,
-        "port",
-        port,
-        "from 1 to 65535",
-    )
+    require(is_integer(port, 1, 65535), node, "port", port, "from 1 to 65535")
     require(is_text(host), node, "host", host, "an address of this machine")
     is_path = isinstance(path, str) and re.fullmatch(r"(/[\w.~-]+)+", path, re.ASCII) is not None
     require(is_path, node, "path", path, 'like "/stream", of letters, digits and -._~')

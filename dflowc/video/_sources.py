@@ -19,6 +19,7 @@ from dflowc.video._node import (
     VideoCode,
     add_node,
     claim_file,
+    is_integer,
     is_number,
     is_text,
     refuse,
@@ -86,11 +87,8 @@ class _Output(NamedTuple):
 
 def _check_output(node: str, format: Any, size: Any, fps: Any) -> _Output:
     require(isinstance(format, str) and format in _SPECS, node, "format", format, '"RGB" or "NV12"')
-    is_size = (
-        isinstance(size, tuple | list)
-        and len(size) == 2
-        and all(isinstance(side, int | np.integer) and is_number(side, 1, _LONGEST_SIDE) for side in size)
-    )
+    is_pair = isinstance(size, tuple | list) and len(size) == 2
+    is_size = is_pair and all(is_integer(side, 1, _LONGEST_SIDE) for side in size)
     require(size is None or is_size, node, "size", size, f"(height, width), each from 1 to {_LONGEST_SIDE}")
     require(
         fps is None or is_number(fps, 1e-6, 1000), node, "fps", fps, "frames a second, above 0 and up to 1000"

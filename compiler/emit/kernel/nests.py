@@ -41,7 +41,7 @@ def _within(nest: Nest, outer: list[Loop], scope: Scope) -> list[Statement]:
 
 
 def _transposes(nest: Nest, outer: Loop) -> bool:
-    offsets = [*(node.args[0] for node in nest.nodes() if node.op in ("load", "word")), *nest.offsets]
+    offsets = [*(node.args[0] for node in nest.loads()), *nest.offsets]
     return not nest.reducer and any(
         effort(each, nest.loops[-1].variable) == FAR and 0 < effort(each, outer.variable) <= NEAR
         for each in offsets

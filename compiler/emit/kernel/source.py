@@ -3,7 +3,8 @@
 import functools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from dflowc.compiler import ir
 from dflowc.compiler.emit.escape import cpp_string, slug
@@ -25,23 +26,20 @@ from dflowc.compiler.native.tensors import Check, Kernel
 _TABLE_COLUMNS = 8
 
 
-@dataclass(frozen=True)
-class _Table:
+class _Table(Struct, frozen=True):
     type: str
     name: str
     rows: list[str]
 
 
-@dataclass(frozen=True)
-class _Function:
+class _Function(Struct, frozen=True):
     name: str
     comment: str
     parameters: list[str]
     body: list[Statement]
 
 
-@dataclass(frozen=True)
-class _Input:
+class _Input(Struct, frozen=True):
     index: int
     parameter: str
     expected: str
@@ -55,15 +53,13 @@ class _Input:
     pointer: str
 
 
-@dataclass(frozen=True)
-class _Require:
+class _Require(Struct, frozen=True):
     holds: str
     code: str
     parts: list[str]
 
 
-@dataclass(frozen=True)
-class _Allocate:
+class _Allocate(Struct, frozen=True):
     name: str
     dtype: str
     type: str
@@ -71,8 +67,7 @@ class _Allocate:
     is_scalar: bool
 
 
-@dataclass(frozen=True)
-class _Run:
+class _Run(Struct, frozen=True):
     function: str
     arguments: list[str]
     # None if it has no loop to share.
@@ -83,37 +78,29 @@ class _Run:
     if_empty: tuple[str, str, str, str] | None
 
 
-@dataclass(frozen=True)
-class _Release:
+class _Release(Struct, frozen=True):
     name: str
 
 
-@dataclass
-class _Kernel:
-    namespace: str
-    signature: str
-    tables: list[_Table] = field(default_factory=list)
-    functions: list[_Function] = field(default_factory=list)
-    steps: list[_Input | Let | _Require | _Allocate | _Run | _Release] = field(default_factory=list)
-    outputs: list[str] = field(default_factory=list)
+class _KernelCode:
+    """One kernel as C++. templates/kernel.cpp.j2 prints its public attributes."""
 
-
-class _Writer:
     def __init__(self, kernel: Kernel, namespace: str) -> None:
+        self.namespace = namespace
+        self.signature = signature_text(kernel)
+        self.functions: list[_Function] = []
+        self.steps: list[_Input | Let | _Require | _Allocate | _Run | _Release] = []
         self._kernel = kernel
         self._schedule = steps.schedule(kernel)
         self._taken: set[str] = set()
-        self._names = _BufferNames(
-            {
-                buffer: self._identifier(each.attr)
-                for buffer, each in zip(self._schedule.inputs, kernel.inputs, strict=True)
-            }
-        )
+        inputs = (self._identifier(each.attr) for each in kernel.inputs)
+        self._names = _BufferNames(zip(self._schedule.inputs, inputs, strict=True))
         self._names.update({guest: home.name for guest, home in self._schedule.homes.items()})
         self._sizes: dict[Expr, str] = {}
         self._scope = Scope(self._names, {})
         self._tables: dict[Buffer, None] = {}
-        self._made = _Kernel(namespace, signature_text(kernel))
+        self.outputs = self._write_steps()
+        self.tables = list(map(_table, self._tables))
 
     def _identifier(self, name: str) -> str:
         """The underscore keeps it from being a keyword, a macro or a name of ours."""
@@ -123,8 +110,9 @@ class _Writer:
         self._taken.add(stem)
         return f"{stem}_"
 
-    def write(self) -> _Kernel:
-        self._made.steps += self._inputs()
+    def _write_steps(self) -> list[str]:
+        """Fills `steps` and `functions`, and gives the names of the outputs' buffers."""
+        self.steps += self._inputs()
         outputs: dict[int, str] = {}
         for step in self._schedule.steps:
             match step:
@@ -133,23 +121,18 @@ class _Writer:
                 case steps.Allocate(buffer, shape, output):
                     is_scalar = output is not None and self._kernel.gives_scalar[output]
                     dtype, kind = f"DFLOW_{buffer.dtype.upper()}", memory_type(buffer.dtype)
-                    self._add(_Allocate(buffer.name, dtype, kind, self._texts(*shape), is_scalar))
+                    self.steps.append(_Allocate(buffer.name, dtype, kind, self._texts(*shape), is_scalar))
                     outputs |= {} if output is None else {output: buffer.name}
                 case steps.Stage():
                     for nest in step.nests:
                         self._run(step, nest)
                 case steps.Release(buffer):
-                    self._add(_Release(buffer.name))
-        self._made.outputs = [name for _, name in sorted(outputs.items())]
-        self._made.tables = list(map(_table, self._tables))
-        return self._made
-
-    def _add(self, step: _Require | _Allocate | _Run | _Release) -> None:
-        self._made.steps.append(step)
+                    self.steps.append(_Release(buffer.name))
+        return [name for _, name in sorted(outputs.items())]
 
     def _texts(self, *values: Expr) -> list[str]:
         self._note_tables(postorder(values))
-        self._made.steps += self._scope.name(values, "n")
+        self.steps += self._scope.name(values, "n")
         return list(map(self._scope.index, values))
 
     def _note_tables(self, nodes: list[Expr]) -> None:
@@ -158,9 +141,7 @@ class _Writer:
         }
 
     def _inputs(self) -> Iterator[_Input]:
-        for index, (tensor, buffer) in enumerate(
-            zip(self._kernel.inputs, self._schedule.inputs, strict=True)
-        ):
+        for index, tensor in enumerate(self._kernel.inputs):
             binds, tests = [], []
             for at, extent in enumerate(tensor.shape):
                 if extent.op == "size" and extent not in self._sizes:
@@ -169,17 +150,15 @@ class _Writer:
                 else:
                     tests.append((at, self._sizes.get(extent, str(extent.fixed))))
             expected, dtype = type_text(tensor.dtype, tensor.shape), f"DFLOW_{tensor.dtype.upper()}"
-            kind = memory_type(tensor.dtype)
-            yield _Input(
-                index, tensor.attr, expected, dtype, tensor.rank, binds, tests, kind, self._names[buffer]
-            )
+            kind, pointer = memory_type(tensor.dtype), self._names[self._schedule.inputs[index]]
+            yield _Input(index, tensor.attr, expected, dtype, tensor.rank, binds, tests, kind, pointer)
 
     def _require(self, check: Check) -> None:
         message = [*check.message, *([f"\n{check.place}"] if check.place else [])]
         self._note_tables(postorder([check.holds]))
         values = self._texts(*(part for part in message if isinstance(part, Expr) and part.op != "const"))
         lets, [holds] = self._scope.evaluate([check.holds], "n")
-        self._made.steps += lets
+        self.steps += lets
         parts, text = [], ""
         for part in message:
             if isinstance(part, str) or part.op == "const":
@@ -188,7 +167,7 @@ class _Writer:
                 parts += [*([cpp_string(text)] if text else []), values.pop(0)]
                 text = ""
         parts += [cpp_string(text)] if text else []
-        self._add(_Require(holds, "DFLOW_E_TYPE" if check.is_spec else "DFLOW_E_UDF_FAILED", parts))
+        self.steps.append(_Require(holds, "DFLOW_E_TYPE" if check.is_spec else "DFLOW_E_UDF_FAILED", parts))
 
     def _run(self, stage: steps.Stage, nest: Nest) -> None:
         shared = shared_loop(nest)
@@ -213,10 +192,10 @@ class _Writer:
             *(f"{value_type(size.dtype)} {name}" for size, name in sizes.items()),
             *(f"{kind}* __restrict {name}" for name, kind in pointers.items()),
         ]
-        name = f"Loops{len(self._made.functions)}"
+        name = f"Loops{len(self.functions)}"
         what = type_text(stage.tensor.dtype, stage.tensor.shape)
         comment = f"{'a part of ' * (len(stage.nests) > 1)}{stage.buffer.name}: {what}"
-        self._made.functions.append(
+        self.functions.append(
             _Function(name, comment, parameters, statements_of(nest, Scope(self._names, sizes)))
         )
 
@@ -224,29 +203,19 @@ class _Writer:
         cost = len(nest.values) + sum(cost_of(node.op) for node in nodes if node.args and node.op != "poly")
         turns = self._texts(*(loop.extent for loop in others))
         grain = TILE if shared and shared is nest.loops[-1] else 1
-        self._add(
-            _Run(
-                name, [*sizes.values(), *pointers], extent, grain, [f"{cost}.0", *turns], self._if_empty(nest)
-            )
-        )
+        arguments, work = [*sizes.values(), *pointers], [f"{cost}.0", *turns]
+        self.steps.append(_Run(name, arguments, extent, grain, work, self._if_empty(nest)))
 
     def _if_empty(self, nest: Nest) -> tuple[str, str, str, str] | None:
-        """Its loops are not run then, since what they hoist may read what no check has covered."""
-        count, span = (
-            product(loop.extent for loop in nest.loops if loop.is_reduced),
-            limits(nest.target.dtype),
-        )
-        # For the others, a check has failed the call.
-        starts = {"sum": 0, "prod": 1, **({"min": span[1], "max": span[0]} if span else {})}
-        if nest.reducer not in starts or is_at_least(count, 1):
+        """What a reduction of no elements gives. Its loops are skipped then: a hoisted load could be out of bounds."""
+        count = product(loop.extent for loop in nest.loops if loop.is_reduced)
+        dtype, span = nest.target.dtype, limits(nest.target.dtype)
+        # The other reductions have no identity, and a check fails the call before they run.
+        identities = {"sum": 0, "prod": 1, **({"min": span[1], "max": span[0]} if span else {})}
+        if nest.reducer not in identities or is_at_least(count, 1):
             return None
-        dtype = nest.target.dtype
-        return (
-            self._texts(count)[0],
-            self._names[nest.target],
-            memory_type(dtype),
-            literal(starts[nest.reducer], dtype),
-        )
+        identity = literal(identities[nest.reducer], dtype)
+        return self._texts(count)[0], self._names[nest.target], memory_type(dtype), identity
 
 
 def _from_sizes(roots: tuple[Expr, ...]) -> list[Expr]:
@@ -272,13 +241,8 @@ def _table(buffer: Buffer) -> _Table:
     return _Table(memory_type(buffer.dtype), buffer.name, rows)
 
 
-@functools.lru_cache(maxsize=256)
-def _written(kernel: Kernel, namespace: str) -> _Kernel:
-    return _Writer(kernel, namespace).write()
+_code_of = functools.lru_cache(maxsize=256)(_KernelCode)
 
 
 def kernel_source(udf: ir.NativeUdf) -> bytes:
-    kernels = [
-        _written(kernel, namespace) for kernel, namespace in zip(udf.kernels, ("own", "fused"), strict=False)
-    ]
-    return render("kernel.cpp", udf=udf, kernels=kernels)
+    return render("kernel.cpp", udf=udf, kernels=list(map(_code_of, udf.kernels, ("own", "fused"))))

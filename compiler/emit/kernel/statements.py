@@ -1,43 +1,37 @@
 """What the kernel template prints. Expressions in them are text already."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 
-@dataclass(frozen=True)
-class Let:
+class Let(Struct, frozen=True):
     type: str
     name: str
     value: str
 
 
-@dataclass(frozen=True)
-class Tile:
+class Tile(Struct, frozen=True):
     type: str
     name: str
     length: int
 
 
-@dataclass(frozen=True)
-class Declare:
+class Declare(Struct, frozen=True):
     type: str
     name: str
     arguments: str = ""
 
 
-@dataclass(frozen=True)
-class Assign:
+class Assign(Struct, frozen=True):
     target: str
     value: str
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(Struct, frozen=True):
     function: str
     arguments: list[str]
 
 
-@dataclass(frozen=True)
-class For:
+class For(Struct, frozen=True):
     variable: str
     start: str
     stop: str

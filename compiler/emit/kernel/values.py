@@ -9,22 +9,11 @@ import numpy as np
 
 from dflowc.compiler.emit.kernel.statements import Let
 from dflowc.compiler.native.expr import Expr, postorder
-from dflowc.compiler.native.printing import polynomial_text
+from dflowc.compiler.native.printing import INFIX, polynomial_text
 from dflowc.compiler.native.scalars import Buffer
 
 _TYPES = {"bool": "bool", "float16": "Half", "float32": "float", "float64": "double"}
-_OPERATORS = {
-    **{"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "bitwise_and": "&", "bitwise_or": "|"},
-    **{
-        "bitwise_xor": "^",
-        "less": "<",
-        "less_equal": "<=",
-        "greater": ">",
-        "greater_equal": ">=",
-        "equal": "==",
-    },
-    "not_equal": "!=",
-}
+_OPERATORS = {**INFIX, "add": "+", "subtract": "-", "bitwise_xor": "^"}
 _HALF_CASTS = {
     ("float16", "float32"): "HalfToFloat",
     ("float32", "float16"): "FloatToHalf",

@@ -65,18 +65,15 @@ def _copy(a: Any) -> Traced:
 def _arange(start: Any = 0, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
     if not holds_symbol((start, stop, step)):
         return traced(np.arange(start, stop, step, dtype=dtype))
+    hint = "write start + np.arange(n) * step"
     try:
         first, end, pace = as_shape(0) * (stop is None) + tuple(
             as_size(n) for n in (start, stop, step) if n is not None
         )
     except TypeError:
-        raise Refusal(
-            "calls np.arange with floats and a named size", "write start + np.arange(n) * step"
-        ) from None
+        raise Refusal("calls np.arange with floats and a named size", hint) from None
     if not pace.fixed:
-        raise Refusal(
-            "calls np.arange with a step that is 0 or not fixed", "write start + np.arange(n) * step"
-        )
+        raise Refusal("calls np.arange with a step that is 0 or not fixed", hint)
     count = sizes.larger(-sizes.divided(first - end, pace), 0)
     kinds: list[Any] = [np.int64, *(traced(each).dtype for each in (start, stop, step) if each is not None)]
     to = dtype_name(np.result_type(*kinds) if dtype is None else dtype)

@@ -65,27 +65,22 @@ def _extreme(reducer: str, a: Any, axis: Any = None, *, keepdims: bool = False) 
         return _reduce(reducer, x.tensor, axis, keepdims, x.tensor.dtype)
     if axis is not None:
         # Positions are kept in 32-bit lanes when the loop runs along another axis.
-        is_short = scalars.apply("less", count, const(2**31))
-        require(
-            is_short if x.ndim > 1 else const(True, "bool"),
-            f"{reducer} takes an axis of under 2**31 elements",
-        )
+        if x.ndim > 1:
+            is_short = scalars.apply("less", count, const(2**31))
+            require(is_short, f"{reducer} takes an axis of under 2**31 elements")
         return _reduce(reducer, x.tensor, (axis,), keepdims, INDEX)
     position = _reduce(reducer, views.ravel(x).tensor, 0, False, INDEX)
     return views.reshaped(position, [ONE] * x.ndim) if keepdims else position
 
 
-for _functions, _implementation, _reducer in (
-    *(
-        ((np.sum,), _total, "sum"),
-        ((np.prod,), _total, "prod"),
-        ((np.any,), _truth, "max"),
-        ((np.all,), _truth, "min"),
-    ),
-    *(((np.min, np.amin), _extreme, "min"), ((np.max, np.amax), _extreme, "max")),
-    *(((np.argmin,), _extreme, "argmin"), ((np.argmax,), _extreme, "argmax")),
-):
-    implements(*_functions)(functools.partial(_implementation, _reducer))
+implements(np.sum)(functools.partial(_total, "sum"))
+implements(np.prod)(functools.partial(_total, "prod"))
+implements(np.any)(functools.partial(_truth, "max"))
+implements(np.all)(functools.partial(_truth, "min"))
+implements(np.min, np.amin)(functools.partial(_extreme, "min"))
+implements(np.max, np.amax)(functools.partial(_extreme, "max"))
+implements(np.argmin)(functools.partial(_extreme, "argmin"))
+implements(np.argmax)(functools.partial(_extreme, "argmax"))
 
 
 @implements(np.count_nonzero)

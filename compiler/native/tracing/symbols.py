@@ -179,11 +179,10 @@ def _operator(op: str, *, is_reflected: bool = False) -> Callable[["Number", Any
         if isinstance(other, list | tuple):
             return int(self)
         if (value := number_expr(other)) is None:
+            operands = (other, self) if is_reflected else (self, other)
             if op == "power":
-                return FUNCTIONS[operator.pow](
-                    operator.pow, *((other, self) if is_reflected else (self, other))
-                )
-            return getattr(np, op)(*((other, self) if is_reflected else (self, other)))
+                return FUNCTIONS[operator.pow](operator.pow, *operands)
+            return getattr(np, op)(*operands)
         return number(arithmetic(op, *((value, self.value) if is_reflected else (self.value, value))))
 
     return method

@@ -36,18 +36,8 @@ from dflowc.compiler.native.tracing.symbols import (
 )
 
 _DIRECT = (
-    *(
-        "add",
-        "subtract",
-        "multiply",
-        "divide",
-        "floor_divide",
-        "remainder",
-        "fmod",
-        "negative",
-        "absolute",
-        "sign",
-    ),
+    *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "fmod"),
+    *("negative", "absolute", "sign"),
     *("sqrt", "floor", "ceil", "trunc", "rint", "minimum", "maximum", "fmin", "fmax", "copysign", "invert"),
     *("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"),
     *scalars.PREDICATES,
@@ -244,14 +234,8 @@ def _call(
     if not isinstance(target, Traced | None):
         raise Refusal("changes a constant array by what it is given", "make a new array: total = total + x")
     out = None if target is None else target.dtype
-    result = _result(
-        ufunc,
-        args,
-        kwargs.get("dtype"),
-        out,
-        kwargs.get("casting", "same_kind"),
-        written or functools.partial(ufunc, dtype=kwargs.get("dtype")),
-    )
+    dtype, casting = kwargs.get("dtype"), kwargs.get("casting", "same_kind")
+    result = _result(ufunc, args, dtype, out, casting, written or functools.partial(ufunc, dtype=dtype))
     if target is None:
         return Traced(result, is_scalar=True)
     target.overwrite(broadcast_to(cast(result, target.tensor.dtype), target.tensor.shape))
