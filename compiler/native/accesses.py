@@ -57,7 +57,7 @@ def accesses(
 
 
 def _reshaped(index: Index, shape: Shape, source: Shape) -> Index:
-    """Runs of axes that hold the same elements on both sides are mapped apart, so that most need no division."""
+    """The source's index for a reshape's. Groups of axes with equal products map separately, which saves divisions."""
     ours = [at for at, extent in enumerate(shape) if extent != ONE]
     theirs = [at for at, extent in enumerate(source) if extent != ONE]
     found = [ZERO] * len(source)

@@ -1,6 +1,6 @@
 """Scalar expressions: sizes, indices and the values of single elements.
 
-Two that are built alike are equal, which is all there is to common subexpressions. The operators + - * are for sizes
+Two with the same structure are equal, which eliminates common subexpressions. The operators + - * are for sizes
 and indices. They keep a polynomial in one form, so that what cancels is gone and a stride can be read off.
 """
 

@@ -97,7 +97,7 @@ def _is_worth_storing(tensor: Tensor, reads: list[_Read], cost: int) -> bool:
 
 
 def _is_repeated_by_an_outer_loop(read: _Read) -> bool:
-    """What only inner loops would repeat is hoisted out of them."""
+    """Whether an outer loop would compute the same elements again. Repeats in inner loops are hoisted, and so free."""
     used = frozenset[Expr]().union(*(place.variables for place in read.index))
     shape = loop_shape(read.stage)
     moves = [each in used for each, n in zip(axes(len(shape)), shape, strict=True) if not is_small(n)]

@@ -34,7 +34,7 @@ class Loop:
 
 @dataclass(frozen=True)
 class Nest:
-    """For each turn of its loops, stores values at offsets; or reduces them there, over the reduced loops."""
+    """Nested loops whose body stores `values` at `offsets` of `target`, or with a `reducer`, accumulates them there."""
 
     target: Buffer
     # The last is the one to vectorise. Of the others, those that are reduced come last.
@@ -113,7 +113,7 @@ def _settles(loop: Loop, choices: list[Expr], inner: set[int]) -> bool:
 
 def _cut_at(nest: Nest, loop: Loop, test: Expr, step: int) -> list[Nest]:
     start = test - loop.variable * step
-    # The first turn on which the test has its last sign.
+    # The test is linear in the loop's variable. This is the first iteration after its sign has changed.
     turn = -sizes.divided(start, step) if step > 0 else sizes.divided(start, -step) + 1
     turn = sizes.smaller(sizes.larger(turn, 0), loop.extent)
     parts = []
@@ -135,7 +135,7 @@ def _merge(nest: Nest) -> Nest:
             nest = _with(nest, loop, [], [{loop.variable: ZERO}])
     nodes = nest.nodes()
     sums = [node for node in nodes if node.op == "poly"]
-    # One that is used by itself, and not in a sum.
+    # Expressions that are used outside a polynomial. A loop whose variable is among them cannot merge.
     alone = {*nest.offsets, *nest.values, *(arg for node in nodes if node.op != "poly" for arg in node.args)}
     for outer, inner in itertools.permutations(nest.loops, 2):
         if (
@@ -150,7 +150,7 @@ def _merge(nest: Nest) -> Nest:
 
 
 def _continues(total: Expr, outer: Loop, inner: Loop) -> bool:
-    """Whether one step of the outer loop is to this sum what a whole inner loop is."""
+    """Whether the outer loop's stride in this index is the inner loop's stride times its length."""
     own = {outer.variable, inner.variable}
     direct = {atoms: factor for atoms, factor in terms(total).items() if not own.isdisjoint(atoms)}
     long, short = (stride(from_terms(direct), loop.variable) for loop in (outer, inner))

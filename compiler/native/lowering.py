@@ -57,7 +57,7 @@ class Lowering:
 
 
 def _still_divides(value: Expr, inner: Index, outer: Index) -> bool:
-    """Where merged axes are contiguous, the divisions that take them apart have cancelled."""
+    """Whether a reshape leaves a division for each element. If its source is contiguous, the divisions cancel."""
     added = {node for node in postorder(inner, set(postorder(outer))) if node.op == "div" and node.variables}
     return bool(added) and not added.isdisjoint(postorder([value]))
 
@@ -67,7 +67,7 @@ def _written_out(reducer: str, values: list[Expr], dtype: str) -> Expr:
         return const(reducer in ("prod", "min"), dtype)
     if reducer.startswith("arg"):
         return scalars.cast(_position(values, "less" if reducer == "argmin" else "greater"), dtype)
-    # 64-bit lanes are slow, and a few short integers cannot overflow these.
+    # 64-bit lanes are slow, and the sum of a few short integers cannot overflow 32 bits.
     is_short = reducer == "sum" and values[0].range is not None and np.dtype(values[0].dtype).itemsize <= 2
     working = "int32" if is_short and np.dtype(dtype).kind in "iu" else dtype
     parts = [scalars.cast(value, working) for value in values]

@@ -21,7 +21,7 @@ _MAX_ELEMENTS = 12
 
 
 def polynomial_text(node: Expr, texts: dict[Expr, str]) -> str:
-    """`texts` has its atoms, each safe as a factor."""
+    """The polynomial as text. `texts` has the text of each of its atoms, in parentheses where a product needs them."""
     signed = [
         ("- " if factor < 0 else "+ ")
         + " * ".join([str(abs(factor))] * (abs(factor) != 1 or not atoms) + [texts[atom] for atom in atoms])

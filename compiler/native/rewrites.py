@@ -13,7 +13,7 @@ from dflowc.compiler.native.scalars import Buffer
 
 _MAX_CASES = 2**16
 _ENUMERATED = ("add", "subtract", "multiply", "divide", "negative", "cast")
-# Copying aside what is looked up pays if it lets this many operations for each be vectorised.
+# Copying indexed loads into a tile pays if, for each load, this many operations can then be vectorised.
 _WORK_PER_LOOKUP = 1.5
 
 Array = np.ndarray[Any, Any]

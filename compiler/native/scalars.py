@@ -54,7 +54,7 @@ def apply(op: str, *args: Expr) -> Expr:
     is_tie = op in _EXTREMES and first.attr == last.attr == 0
     if all(arg.op == "const" for arg in args) and (first.range or not (op in LIBRARY or is_tie)):
         if op == "power" and last.attr < 0:
-            # A check has failed the call by then.
+            # A negative integer exponent fails a check first, so this value is never used.
             return const(0, dtype)
         with np.errstate(all="ignore"):
             return const(getattr(np, op)(*map(to_numpy, args)).item(), dtype)
@@ -137,7 +137,7 @@ def cast(value: Expr, dtype: str) -> Expr:
 def load(buffer: Buffer, offset: Expr) -> Expr:
     if buffer.data is None or offset.fixed is None:
         return Expr("load", buffer.dtype, (offset,), buffer, buffer.range)
-    # Outside it only in an arm of a choice that is not taken.
+    # An offset can be out of bounds only in the branch of a `choose` that is not taken, so any value will do.
     is_inside = 0 <= offset.fixed < buffer.data.size
     return const(buffer.data[offset.fixed].item() if is_inside else 0, buffer.dtype)
 

@@ -46,7 +46,7 @@ def smaller(first: Expr, second: Expr | int) -> Expr:
 
 def larger(first: Expr, second: Expr | int) -> Expr:
     if second in (0, ZERO):
-        # What is cut from a slice of a slice adds up.
+        # The length of a slice of a slice: max(max(n - 1, 0) - 1, 0) is max(n - 2, 0).
         for atoms, factor in terms(first).items():
             is_slice = (
                 factor == 1 and len(atoms) == 1 and atoms[0].op == "maximum" and atoms[0].args[1] == ZERO

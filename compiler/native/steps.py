@@ -63,7 +63,7 @@ def schedule(kernel: Kernel) -> Schedule:
 
 
 def _results(kernel: Kernel, free_number: int) -> list[Tensor]:
-    """The tensor to store in each output's buffer. A last reshape changes only what the buffer is called."""
+    """The tensor to store in each output's buffer. A final reshape changes only the buffer's shape."""
     results: list[Tensor] = []
     for tensor in kernel.outputs:
         while tensor.op == "reshape":

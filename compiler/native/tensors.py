@@ -102,7 +102,7 @@ class Kernel:
         ).hexdigest()[:32]
 
     def tensors(self) -> list[Tensor]:
-        """The inputs and all that is needed, each after its operands."""
+        """The inputs, and every tensor that an output or a check needs, each after its operands."""
         return needed([*self.inputs, *self.outputs, *(each.witness for each in self.checks if each.witness)])
 
 

@@ -9,7 +9,7 @@ from dflowc.compiler.emit.kernel.tiles import Tiler
 from dflowc.compiler.emit.kernel.values import Scope
 from dflowc.compiler.native.loops import FAR, NEAR, Loop, Nest, effort
 
-# A transposition is in the middle of a cache line for each place of its tile, and those may share one set.
+# A transposing loop keeps one cache line open for each element of its tile, and they may all map to one cache set.
 _TRANSPOSING_TILE = 32
 
 
@@ -20,7 +20,7 @@ def statements_of(nest: Nest, scope: Scope) -> list[Statement]:
 def _within(nest: Nest, outer: list[Loop], scope: Scope) -> list[Statement]:
     first, store = writer.hoisted(nest, scope), functools.partial(writer.stores, nest)
     if len(outer) == 1 and _transposes(nest, outer[0]):
-        # The tiles go outside the last outer loop, whose next turns use the rest of each line.
+        # Loop blocking: the outer loop runs inside each tile, so its next iterations use the rest of each cache line.
         tiler, inner = Tiler(nest, _TRANSPOSING_TILE), writer.inside(outer[0], scope)
         body = [*writer.hoisted(nest, inner), *tiler.one_tile(inner, store)]
         return [*first, tiler.over_tiles(scope, [writer.loop_over(nest, outer[0], scope, body)])]

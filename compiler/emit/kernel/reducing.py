@@ -1,4 +1,4 @@
-"""The loops of a reduction, inside those that it keeps. See dflow/kernel/reducers.h."""
+"""The loops over a reduction's reduced axes, which run inside those over its kept axes. See dflow/kernel/reducers.h."""
 
 import functools
 
@@ -10,9 +10,9 @@ from dflowc.compiler.native import scalars
 from dflowc.compiler.native.expr import ONE, ZERO, stride
 from dflowc.compiler.native.loops import Loop, Nest
 
-# Each tile of a reduction along it ends with steps across the lanes. Sum's 32 bits allow up to 2**15.
+# Long, since each tile ends with a slow step that combines the vector's lanes. Sum's 32-bit lanes allow up to 2**15.
 _LONG_TILE = 2048
-# How many rows ahead a reduction across rows fetches. Processors do not foresee so many short runs.
+# How many rows ahead a reduction across rows fetches. The hardware's prefetcher cannot follow so many short runs.
 _ROWS_AHEAD = 8
 
 
@@ -41,7 +41,7 @@ def _along(nest: Nest, scope: Scope) -> list[Statement]:
     """The innermost loop is reduced: each total takes whole tiles."""
     tiler, along = Tiler(nest, _LONG_TILE), nest.loops[-1].variable
     totals = [scope.fresh("total") for _ in nest.values]
-    # What lies in a row already is read where it is.
+    # A value that is a contiguous load needs no copy in a tile: the reducer reads it from its buffer.
     starts = {
         value: scalars.substitute(value.args, {along: START})[0]
         for value in nest.values
@@ -103,7 +103,7 @@ def _across(nest: Nest, scope: Scope) -> list[Statement]:
 
 
 def _prefetches(nest: Nest, rows: Loop, length: int, scope: Scope) -> list[Statement]:
-    """After the last row of a tile comes the first of the next."""
+    """Prefetches the row `_ROWS_AHEAD` further on. Past a tile's last row, it wraps to the first rows of the next tile."""
     along, ahead = nest.loops[-1].variable, rows.variable + _ROWS_AHEAD
     is_past = scalars.apply("greater_equal", ahead, rows.extent)
     later = {

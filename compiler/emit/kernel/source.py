@@ -45,9 +45,9 @@ class _Input(Struct, frozen=True):
     expected: str
     dtype: str
     rank: int
-    # Names, and their axes.
+    # The named sizes that this input defines, each with its axis.
     binds: list[tuple[str, int]]
-    # Axes, and what they must be.
+    # Its other axes, each with the size that it must have.
     tests: list[tuple[int, str]]
     type: str
     pointer: str
@@ -70,7 +70,7 @@ class _Allocate(Struct, frozen=True):
 class _Run(Struct, frozen=True):
     function: str
     arguments: list[str]
-    # None if it has no loop to share.
+    # The length of the loop that threads split between them, or None if there is none.
     extent: str | None
     grain: int
     work: list[str]
@@ -103,7 +103,7 @@ class _KernelCode:
         self.tables = list(map(_table, self._tables))
 
     def _identifier(self, name: str) -> str:
-        """The underscore keeps it from being a keyword, a macro or a name of ours."""
+        """A unique C++ name for a user's name. The final underscore avoids keywords, macros and our own names."""
         stem = re.sub(r"^(?=\d)", "n", slug(name))
         while stem in self._taken:
             stem += "x"

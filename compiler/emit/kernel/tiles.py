@@ -79,7 +79,7 @@ class Tiler:
         return [*statements, *([self.over_lanes(body)] if body else [])]
 
     def _steps(self, scope: Scope) -> list[tuple[bool, list[Expr]]]:
-        """Those of one kind that do not wait for each other go together."""
+        """The lookups and library calls in order, as (is_call, nodes). Independent ones of one kind share a step."""
         depths: dict[Expr, int] = {}
         steps: dict[tuple[int, bool], list[Expr]] = defaultdict(list)
         for node in postorder(self._nest.values, scope.names):
@@ -90,7 +90,7 @@ class Tiler:
         return [(is_call, nodes) for (_, is_call), nodes in sorted(steps.items())]
 
     def _needed_again(self, wanted: list[Expr], steps: list[Expr], scope: Scope) -> list[Expr]:
-        """Of what the loop for `wanted` computes, what a later one reads and should not compute again."""
+        """The costly subexpressions of `wanted` that a later loop reads too, and so are kept in tiles."""
         now = set(postorder(wanted, scope.names))
         later = postorder(self._nest.values, {*scope.names, *now, *steps})
         read = dict.fromkeys([*(arg for node in later for arg in node.args), *self._nest.values])
@@ -128,7 +128,7 @@ def fill(tiles: dict[Expr, str], scope: Scope) -> list[Statement]:
 
 
 def at_start(scope: Scope) -> Scope:
-    """For expressions of START."""
+    """An inner scope that can print START, the index of the tile's first element."""
     inner = scope.inner()
     inner.names[START] = "tile"
     return inner

@@ -72,11 +72,11 @@ class Scope:
         return f"{stem}{next(self._numbers)}"
 
     def index(self, node: Expr) -> str:
-        """Of a constant, or of what has a name."""
+        """The C++ text of an expression that is a constant, or that has a name already."""
         return literal(node.attr, node.dtype) if node.op == "const" else self.names[node]
 
     def name(self, roots: Iterable[Expr], stem: str = "v") -> list[Let]:
-        """Gives each a name, for the blocks below."""
+        """Declares a variable for each expression, which inner scopes then use."""
         roots = list(roots)
         return self._print(roots, {each for each in roots if each.args}, stem)[0]
 
@@ -135,7 +135,7 @@ class Scope:
                     "floor_divide" if op == "div" else "integer_power" if op == "power" and node.range else op
                 )
                 return f"{function_name(op)}({', '.join(args)})", True
-        # C++ computes in int what is narrower.
+        # C++ promotes narrower types to int, so the result is cast back, to wrap around as in NumPy.
         is_widened = np.dtype(node.dtype).itemsize < 4 and (
             node.dtype != "bool" or node.op.startswith("bitwise")
         )

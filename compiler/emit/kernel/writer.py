@@ -31,7 +31,7 @@ def loop_over(nest: Nest, loop: Loop, scope: Scope, body: list[Statement], advic
 
 
 def hoisted(nest: Nest, scope: Scope) -> list[Statement]:
-    """Names the largest expressions that need no loop further in."""
+    """Declares the largest subexpressions that no inner loop changes, so that they are computed outside those."""
     bound = {loop.variable for loop in nest.loops if loop.variable in scope.names}
     read = [arg for node in nest.nodes() if not node.variables <= bound for arg in node.args]
     wanted = [*read, *nest.values, *(loop.extent for loop in own_loops(nest))]
