@@ -14,7 +14,7 @@ from typing import Any
 import cloudpickle
 
 from dflowc._base import unpickling
-from dflowc._udf.configured import parts_of
+from dflowc._udf.configured import Configured, parts_of
 from dflowc._udf.python import as_configured, is_marked_class, pyflow, unmarked
 
 if sys.version_info >= (3, 14):
@@ -127,6 +127,9 @@ class CopyingPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, types.CodeType):
             # cloudpickle drops the file's name, which a traceback needs.
             return marshal.loads, (marshal.dumps(value),)
+        if type(value) is types.MethodType and value.__func__ is Configured.options:
+            # A UDF without options loads as the decorated function or class, which is no `self` for this method.
+            return getattr, (value.__self__, "options")
         if isinstance(value, functools.cached_property):
             return functools.cached_property, (value.func,), {"attrname": value.attrname}
         if isinstance(value, types.FunctionType) and (configured := as_configured(value)):

@@ -60,6 +60,14 @@ def test_a_loaded_graph_can_be_inlined_and_saved_again(bundle):
     assert df.load(bundle).run(np.float32(2)) == Point(38)
 
 
+@pytest.mark.parametrize("udf", [relay, Offset, Scale], ids=["function", "class", "cpp"])
+def test_a_udf_may_hold_the_options_method_of_another(udf, tmp_path):
+    configure = udf.options
+    describe = df.pyflow(lambda name: repr(configure(name=name)))
+    df.graph(lambda name: describe(name)).save(tmp_path)
+    assert df.load(tmp_path).run("other") == describe("other")
+
+
 def test_a_udf_is_a_graph_whose_settings_are_its_arguments(bundle):
     assert df.load(bundle, "relay").run(1) == 1
     assert df.load(bundle, "Scale").bind(factor=3).run(np.float32(2)) == 6
