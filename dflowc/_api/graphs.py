@@ -8,11 +8,9 @@ from __future__ import annotations
 
 import difflib
 import functools
-import importlib
 import itertools
 import operator
 import os
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 from dflowc._base.signatures import signature_of
 from dflowc._graph.definition import Definition, Subgraph
 from dflowc._graph.recording import Recording
+from dflowc._remote import reentry
 from dflowc._udf import recorder as recording
 from dflowc._udf.annotations import local_aliases, location_of
 from dflowc.compiler import ir
@@ -34,8 +33,8 @@ if TYPE_CHECKING:
     from dflowc.compiler.build.libraries import Progress
 
 # Outside an executor, import them now: a program may drop its privileges, and so lose access, before it starts a graph.
-if "dflowc._remote.hosting" not in sys.modules:
-    importlib.import_module("dflowc._api.starting")
+if not reentry.is_executor:
+    import dflowc._api.starting  # noqa: F401
 
 
 @dataclass(frozen=True)

@@ -96,6 +96,7 @@ class NodeRunner:
         logging.root.addHandler(_ToDriver(send))
         for name, level in handshake.log_levels.items():
             logging.getLogger(name).setLevel(level)
+        reentry.is_executor = True
         reentry.importing_above.update(handshake.importing)
         self._send = send
         self._settings = Settings(1, "block", handshake.memory_limit)

@@ -5,6 +5,7 @@ import traceback
 
 from dflowc.compiler.errors import DflowError
 
+is_executor = False
 # In an executor: the modules that its driver, or a driver above that, was importing when it started executors.
 importing_above: set[str] = set()
 
