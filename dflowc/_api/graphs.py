@@ -22,7 +22,6 @@ from dflowc._graph.recording import Recording
 from dflowc._remote import reentry
 from dflowc._udf import recorder as recording
 from dflowc._udf.annotations import local_aliases, location_of
-from dflowc.compiler import ir
 from dflowc.compiler.errors import DflowError
 from dflowc.compiler.values import SKIP, Sample
 from dflowc.compiler.wiring import resolve
@@ -30,7 +29,6 @@ from dflowc.compiler.wiring import resolve
 if TYPE_CHECKING:
     from dflowc._graph.program import Program
     from dflowc._run.run import Run
-    from dflowc.compiler.build.libraries import Progress
 
 # Outside an executor, import them now: a program may drop its privileges, and so lose access, before it starts a graph.
 if not reentry.is_executor:
@@ -273,11 +271,3 @@ def is_template(graph: Graph) -> bool:
 
 def recording_of(graph: Graph) -> Recording:
     return graph._record()
-
-
-def prepare(graph: Graph, progress: Progress) -> ir.Graph:
-    """Builds what `start` would, and gives the graph's IR."""
-    program = graph._program()
-    program.require_valid()
-    program.libraries(progress, is_portable=False)
-    return program.module.graphs[0]

@@ -220,15 +220,12 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         module, name = migration.current_name(module, name)
         found = super().find_class(importing.full_name(self.namespace, module), name)
-        if module.startswith("cloudpickle") and name == "subimport":
+        helper = name if module.startswith("cloudpickle") else None
+        if helper == "subimport":
             return lambda stored: found(migration.current_name(stored)[0])
-        if (
-            self._udf_classes is not None
-            and module.startswith("cloudpickle")
-            and name == "_make_skeleton_class"
-        ):
+        if helper == "_make_skeleton_class" and self._udf_classes is not None:
             return functools.partial(_make_own_class, self._udf_classes, found)
-        if not (module.startswith("cloudpickle") and name == "_class_setstate"):
+        if helper != "_class_setstate":
             return found
         # The closure must not refer to `self`, whose memo holds the closure: that would be a reference cycle.
         updates = self.updates

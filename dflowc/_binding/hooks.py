@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from dflowc._base.introspection import walk
 from dflowc._binding.plain_data import copy_contents, kind_of, list_contents, refill, snapshot_array_like
 from dflowc._binding.tensors import clone_on_device, from_array, to_array
 from dflowc.compiler.errors import DflowError, summarize
@@ -112,22 +113,21 @@ def unpickling_error(cause: Exception) -> DflowError:
     return error
 
 
+def _linked_errors(error: BaseException) -> list[BaseException]:
+    members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    return [each for each in (error.__cause__, error.__context__, *members) if each is not None]
+
+
 def clear_locals(error: BaseException) -> list[Any]:
     """Clears the finished frames in the tracebacks of an error and its causes. Gives the values that they still hold."""
-    errors, seen, held = [error], set(), list[Any]()
-    while errors:
-        each = errors.pop()
-        if id(each) in seen:
-            continue
-        seen.add(id(each))
+    held = list[Any]()
+    for each in walk([error], _linked_errors):
         for frame, _ in traceback.walk_tb(each.__traceback__):
             # Clearing would close a generator that has caught the error and is still in use. The collector
             # tracks a generator's frame only once the generator has finished.
             if not frame.f_code.co_flags & _RESUMABLE or gc.is_tracked(frame):
                 with contextlib.suppress(RuntimeError):
                     frame.clear()
-        errors += [other for other in (each.__cause__, each.__context__) if other is not None]
-        errors += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
         held += each.args, vars(each), each.obj if isinstance(each, AttributeError) else None
     return held
 

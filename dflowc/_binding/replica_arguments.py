@@ -2,11 +2,11 @@
 
 import copy
 import gc
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from dflowc._base.introspection import walk
 from dflowc._binding import tensors
 from dflowc._binding.plain_data import Kind, kind_of
 from dflowc._binding.plan import NodePlan, PythonTarget
@@ -23,18 +23,10 @@ def _is_copied(value: Any) -> bool:
     return kind is not Kind.OTHER and not hasattr(type(value), "__getattr__")
 
 
-def _shared_parts(arguments: Any) -> Iterator[Any]:
-    """The objects inside the arguments that replicas share, because they are not plain data."""
-    seen, pending = set(), [arguments]
-    while pending:
-        value = pending.pop()
-        if id(value) in seen:
-            continue
-        seen.add(id(value))
-        if not _is_copied(value):
-            yield value
-        elif kind_of(type(value)) is not Kind.ARRAY_LIKE:
-            pending += gc.get_referents(value)
+def _copied_contents(value: Any) -> list[Any]:
+    return (
+        gc.get_referents(value) if _is_copied(value) and kind_of(type(value)) is not Kind.ARRAY_LIKE else []
+    )
 
 
 def replica_targets(node: NodePlan, count: int) -> list[PythonTarget]:
@@ -44,7 +36,8 @@ def replica_targets(node: NodePlan, count: int) -> list[PythonTarget]:
     if count == 1 or node.language != "class":
         return [python] * count
     arguments = python.args, dict(python.kwargs)
-    shared = {id(value): value for value in _shared_parts(arguments)}
+    # Replicas share whatever is not plain data.
+    shared = {id(value): value for value in walk([arguments], _copied_contents) if not _is_copied(value)}
     # A lock says that the replicas are meant to share their arguments. No executor could be given one.
     if any(type(value).__module__ in ("_thread", "threading") for value in shared.values()):
         return [python] * count

@@ -1,5 +1,6 @@
 """The commands and their arguments. Exit status: 0; 1 for a failure; 2 for wrong usage."""
 
+import contextlib
 import dataclasses
 import enum
 import importlib.metadata
@@ -116,15 +117,14 @@ def build(
         raise typer.BadParameter("--emit-only and --check compile nothing", param_hint=f"--{variant}")
     directory = output or Path("generated", file.stem)
     program = SourceFile(file, parse_settings(settings)).program()
+    program.require_valid()
     if check:
-        program.require_valid()
         if diff := diff_sources(program.module, directory):
             print(diff, end="")
             print(f"{directory} is stale: run the same command without --check", file=sys.stderr)
             raise typer.Exit(1)
         print(f"{directory} is up to date")
         return
-    program.require_valid()
     udfs = program.module.udfs
     if not emit_only:
         # Before the build, since an editor helps most with a file that does not compile.
@@ -197,7 +197,7 @@ def check(
 ) -> None:
     """Validate every graph of a file, a bundle or a model archive, without building."""
     try:
-        with terminal.prints_to_stderr():
+        with contextlib.redirect_stdout(sys.stderr):
             report = Report.of(open_program(source, graph, settings).issues())
     except DflowError as error:
         report = Report.of([error])
@@ -229,7 +229,7 @@ def show(
     settings: Settings = None,
 ) -> None:
     """Print or draw every graph of a file, a bundle or a model archive, without building."""
-    with terminal.prints_to_stderr():
+    with contextlib.redirect_stdout(sys.stderr):
         program = open_program(source, graph, settings)
     program.require_valid()
     module = program.module

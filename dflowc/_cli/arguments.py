@@ -11,8 +11,9 @@ import typer
 
 from dflowc._api.graphs import Graph, recording_of, with_cached_recording
 from dflowc._api.loading import choose, load
+from dflowc._cli import terminal
 from dflowc._cli.source_file import SourceFile
-from dflowc._graph.program import Program, lower
+from dflowc._graph.program import Program, lower, lower_one
 from dflowc._models import archive
 from dflowc._models.model import Model
 from dflowc.compiler import ir
@@ -97,8 +98,13 @@ def graph_identity(source: Path, graph: Graph, settings: list[str] | None) -> st
     return " ".join([f"{source.resolve().name}:{graph.name}", *words])
 
 
-def module_of(graph: Graph) -> ir.Module:
-    return lower(graph.name, [recording_of(graph)], None).module
+def build_graph(graph: Graph) -> ir.Module:
+    """Builds what `start` would, with a progress bar, and gives the graph's IR."""
+    program = lower_one(recording_of(graph))
+    program.require_valid()
+    with terminal.build_progress() as progress:
+        program.libraries(progress, is_portable=False)
+    return program.module
 
 
 def open_program(source: Path, name: str | None, settings: list[str] | None) -> Program:

@@ -18,7 +18,7 @@ from dflowc.compiler import graphviz
 from dflowc.compiler.build import cache, toolchain
 from dflowc.compiler.build.scratch import is_noexec, scratch_folder
 from dflowc.compiler.emit.render import render
-from dflowc.compiler.errors import DflowError, from_os_error
+from dflowc.compiler.errors import DflowError, os_errors
 from dflowc.video._requirements import find_missing
 
 
@@ -35,11 +35,9 @@ def _version(command: Sequence[str | Path]) -> str:
 
 def _cache() -> str:
     folder = cache.cache_dir()
-    try:
+    with os_errors(f"write to {folder} (set DFLOWC_CACHE_DIR)"):
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise from_os_error(error, f"write to {folder} (set DFLOWC_CACHE_DIR)") from None
     if is_noexec(folder):
         hint = "set DFLOWC_CACHE_DIR to a folder on another file system"
         raise DflowError(

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import typer
 
+from dflowc._binding import resources
 from dflowc._cli import inputs, terminal
 from dflowc._run.reporter import ends_the_run
 from dflowc._run.run import Run, is_answering
@@ -57,7 +58,7 @@ def _submit(run: Run, item: inputs.Item) -> Future[Any]:
 
 def _answers(run: Run, items: Iterator[inputs.Item]) -> Iterator[Outcome]:
     window: collections.deque[tuple[Outcome, Future[Any], int]] = collections.deque()
-    room = inputs.memory_limit() * _SHARE_IN_FLIGHT
+    room = resources.default_memory_limit() * _SHARE_IN_FLIGHT
     try:
         for item in items:
             size = item.array_bytes

@@ -18,11 +18,12 @@ import numpy as np
 
 from dflowc import video
 from dflowc._api.graphs import graph, recording_of
+from dflowc._binding import resources
 from dflowc._cli import index
 from dflowc._launch.preparing import plan_for
 from dflowc._run.limits import check_settings
 from dflowc._run.run import Run
-from dflowc.compiler.errors import DflowError, from_os_error
+from dflowc.compiler.errors import DflowError, from_os_error, os_errors
 from dflowc.vision._decoding import reading as images
 
 _VIDEOS = (
@@ -79,11 +80,6 @@ class Item:
         return sum(part.nbytes for part in parts if isinstance(part, np.ndarray))
 
 
-def memory_limit() -> int:
-    """The memory limit of the run that the items go to."""
-    return check_settings(1, "block", None, None).memory_limit
-
-
 def _natural(path: Path) -> list[Any]:
     """A sort key that puts frame2 before frame10."""
     return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]+)", path.name))]
@@ -98,11 +94,9 @@ def expand(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
     """Gives the files to read, and the other entries of the folders, which are skipped."""
     files, skipped = [], []
     for path in paths:
-        try:
+        with os_errors(f"read {path}"):
             path.stat()
             shown = sorted(filter(_is_shown, path.iterdir()), key=_natural) if path.is_dir() else None
-        except OSError as error:
-            raise from_os_error(error, f"read {path}") from None
         if shown is None:
             if path.suffix.lower() not in _SUFFIXES:
                 raise DflowError("io.parse", f"{path} is of no kind that can be read", hint=_KINDS)
@@ -141,7 +135,7 @@ def _spread(value: Any, names: Sequence[str], label: str) -> tuple[Any, ...]:
 
 
 def _require_room(path: Path, size: int) -> None:
-    if size > (limit := memory_limit()):
+    if size > (limit := resources.default_memory_limit()):
         message = f"{path} holds {size:,} bytes, and a run may use {limit:,}"
         raise DflowError("resource.memory", message, hint="split it into smaller files")
 
@@ -215,9 +209,7 @@ def _read_frames(path: Path, whole: Origin, names: Sequence[str], numbering: Num
     try:
         # The path is absolute, or a name that begins with ~ would be taken for a home folder.
         prepared = plan_for(recording_of(graph(lambda: video.source(path.absolute()))), {})
-        with Run(
-            prepared, check_settings(_FRAMES_AHEAD, "block", None, None)._replace(trace=None, stall_time=0)
-        ) as run:
+        with Run(prepared, check_settings(_FRAMES_AHEAD)._replace(trace=None, stall_time=0)) as run:
             while (frame := run.pull()) is not None:
                 origin = _frame_origin(whole, frame.trans_id)
                 values = _spread(frame.value, names, origin.label)

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from dflowc._cli import index
-from dflowc.compiler.errors import DflowError, from_os_error
+from dflowc.compiler.errors import DflowError, from_os_error, os_errors
 
 _RESULT_NAME = re.compile(r"(\d{6}|[1-9]\d{6,18})((?:\.\w+)*\.(?:npy|json|bin))", re.ASCII)
 _DRAFT = ".dflowc-draft-"
@@ -102,15 +102,13 @@ class ResultFolder:
 
     def begin(self, kept: Sequence[index.Entry]) -> None:
         """Removes the results of earlier runs except those in `kept`, and starts a new index."""
-        try:
+        with os_errors(f"write to {self.path}"):
             # The files go first, since only the old index tells them from a user's.
             self._remove([*self._drafts, *self.results.difference(*(entry.files for entry in kept))])
             content = b"".join(map(index.encode, kept))
             self._place({index.NAME: content})
             self._index = os.open(index.NAME, os.O_WRONLY | os.O_APPEND, dir_fd=self._folder)
             self._index_size = len(content)
-        except OSError as error:
-            raise from_os_error(error, f"write to {self.path}") from None
 
     def commit(self, entry: index.Entry, files: Mapping[str, bytes]) -> None:
         """Writes the files and the line, or neither."""

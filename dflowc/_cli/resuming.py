@@ -13,7 +13,7 @@ import msgspec
 from dflowc._cli import index, inputs
 from dflowc._cli.result_folder import ResultFolder
 from dflowc.compiler import ir
-from dflowc.compiler.errors import DflowError, from_os_error
+from dflowc.compiler.errors import DflowError, os_errors
 from dflowc.compiler.wiring import resolve
 from dflowc.video._sinks import files_written
 
@@ -137,11 +137,9 @@ class Numbering:
                 raise refusal(
                     f"{file} is not a regular file, so it cannot be compared with what was read before"
                 )
-            try:
+            with os_errors(f"read {file}"):
                 frames = sorted(parts.get(self.path_of(file), set()) | parts.get(str(file), set()))
                 listed += map(self._identify, inputs.origins_in(file, frames))
-            except OSError as error:
-                raise from_os_error(error, f"read {file}") from None
         return listed
 
     def _match(self, given: list[_Input], left: dict[int, index.Entry], key: _Key) -> list[_Input]:

@@ -6,9 +6,9 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from dflowc._api.graphs import Graph, prepare
+from dflowc._api.graphs import Graph
 from dflowc._cli import inputs, terminal
-from dflowc._cli.arguments import module_of
+from dflowc._cli.arguments import build_graph
 from dflowc._cli.feeding import find_inputs, items_for, outcomes
 from dflowc._cli.result_folder import ResultFolder
 from dflowc._cli.result_writer import OutputOptions, ResultWriter
@@ -24,9 +24,8 @@ _MOST_ROWS = 100
 
 def run_graph(graph: Graph, paths: Sequence[Path], output: OutputOptions | None, deploy: Path | None) -> bool:
     """True if every transaction succeeded."""
-    with terminal.build_progress() as progress:
-        shape = prepare(graph, progress)
-    module = module_of(graph)
+    module = build_graph(graph)
+    [shape] = module.graphs
     files = find_inputs(module, paths)
     if output is None:
         return _run(graph, shape, files, None, deploy)

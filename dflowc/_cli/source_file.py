@@ -15,15 +15,13 @@ from dflowc._udf.code import Code
 from dflowc._udf.configured import Configured, parts_of
 from dflowc._udf.options import Options
 from dflowc._udf.python import as_configured
-from dflowc.compiler.errors import DflowError, from_os_error, summarize, user_traceback
+from dflowc.compiler.errors import DflowError, os_errors, summarize, user_traceback
 
 
 def _execute(path: Path) -> types.ModuleType:
     """As an import would, so code under `if __name__ == "__main__"` does not run."""
-    try:
+    with os_errors(f"read {path}"):
         source = path.read_bytes()
-    except OSError as error:
-        raise from_os_error(error, f"read {path}") from None
     if path.suffix != ".py":
         # It would run on threads, but its UDFs would be pickled as those of an installed module, by name.
         hint = "give a file whose name ends in .py, in lower case"

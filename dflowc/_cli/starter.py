@@ -7,7 +7,7 @@ import numpy as np
 
 from dflowc.compiler.emit.project import Files, write_files
 from dflowc.compiler.emit.render import render
-from dflowc.compiler.errors import DflowError, from_os_error
+from dflowc.compiler.errors import DflowError, os_errors
 
 CPP_SOURCE = "smooth.cpp"
 
@@ -27,7 +27,7 @@ def _files(name: str, is_cpp: bool) -> Files:
 
 def create_starter(folder: Path, *, is_cpp: bool) -> None:
     """Writes the starter project. The folder's name appears in no code, so it may be anything."""
-    try:
+    with os_errors(f"create {folder}"):
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             problem = "is not empty" if folder.is_dir() else "is a file"
             raise DflowError("misconfig.option", f"{folder} {problem}", hint="choose a new or empty folder")
@@ -39,5 +39,3 @@ def create_starter(folder: Path, *, is_cpp: bool) -> None:
             for place in files:
                 (folder / place).unlink(missing_ok=True)
             raise
-    except OSError as error:
-        raise from_os_error(error, f"create {folder}") from None

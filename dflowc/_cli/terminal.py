@@ -27,10 +27,6 @@ def print_error(error: BaseException, prefix: str = "") -> None:
     print(f"{prefix}{error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
 
 
-def prints_to_stderr() -> contextlib.AbstractContextManager[Any]:
-    return contextlib.redirect_stdout(sys.stderr)
-
-
 def _progress() -> Progress:
     console = Console(stderr=True)
     columns = (

@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from dflowc._api.graphs import Graph, prepare, recording_of
+from dflowc._api.graphs import Graph, recording_of
 from dflowc._cli import terminal
-from dflowc._cli.arguments import Atol, GraphName, Inputs, Rtol, Settings, Source, module_of, open_graph
+from dflowc._cli.arguments import Atol, GraphName, Inputs, Rtol, Settings, Source, build_graph, open_graph
 from dflowc._cli.feeding import find_inputs, items_for, outcomes
 from dflowc._dump.sealed import reading
 from dflowc._launch.preparing import plan_for
@@ -30,15 +30,12 @@ _QUEUE_DEPTH = 16
 
 def _observe(graph: Graph, paths: Sequence[Path], arrays: Arrays) -> tuple[Json, list[DflowError]]:
     """What every node gave, and the failures of transactions. Any other failure is raised."""
-    with terminal.build_progress() as progress:
-        shape = prepare(graph, progress)
-    module, recording = module_of(graph), recording_of(graph)
+    module = build_graph(graph)
+    [shape] = module.graphs
     items = items_for(shape, find_inputs(module, paths))
     observer = Observer(resolve(module, shape), len(shape.inputs), arrays)
     failures = []
-    with Run(
-        plan_for(recording, {}), limits.check_settings(_QUEUE_DEPTH, "block", None, None), observer
-    ) as run:
+    with Run(plan_for(recording_of(graph), {}), limits.check_settings(_QUEUE_DEPTH), observer) as run:
         for origin, _, take in outcomes(run, items, shape):
             try:
                 take()
@@ -52,14 +49,6 @@ def _observe(graph: Graph, paths: Sequence[Path], arrays: Arrays) -> tuple[Json,
     return observer.content(failures), failures
 
 
-def _print_uncompared(content: Json) -> int:
-    streams = [stream for node in content["nodes"] for stream in node["outputs"]]
-    reasons = [(stream["name"], why) for stream in streams for why in find(stream, "opaque")]
-    for name, why in dict.fromkeys(reasons):
-        print(f"not compared, from {name}: {why}", file=sys.stderr)
-    return len(reasons)
-
-
 def _summary(content: Json) -> str:
     streams = [stream for node in content["nodes"] for stream in node["outputs"]]
     messages = sum(len(each["messages"]) for stream in streams for each in stream["transactions"])
@@ -71,8 +60,10 @@ def _summary(content: Json) -> str:
         )
     text = f"{terminal.count(messages, 'message')} of {terminal.count(len(content['nodes']), 'node')}"
     text += f", and {terminal.count(failures, 'failed transaction')}" if failures else ""
-    uncompared = _print_uncompared(content)
-    return f"{text} ({terminal.count(uncompared, 'value')} not compared)" if uncompared else text
+    uncompared = [(stream["name"], why) for stream in streams for why in find(stream, "opaque")]
+    for name, why in dict.fromkeys(uncompared):
+        print(f"not compared, from {name}: {why}", file=sys.stderr)
+    return f"{text} ({terminal.count(len(uncompared), 'value')} not compared)" if uncompared else text
 
 
 def _print_findings(found: list[Finding], failures: list[DflowError]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dflowc._base.bytecode import names_of
+from dflowc._base.introspection import walk
 from dflowc._udf.recorder import Recorder, Stream, live_streams
 from dflowc.compiler import ir
 from dflowc.compiler.errors import DflowError
@@ -45,14 +46,11 @@ class _Search:
         return type(value) is Stream
 
     def finds_stream(self, root: Any) -> bool:
-        seen, pending = {}, [root]
-        while pending:
-            value = pending.pop()
-            if id(value) not in seen and id(value) not in self._clean:
-                if self._is_stream(value):
-                    return True
-                seen[id(value)] = value
-                pending += _contents(value)
+        seen = {}
+        for value in walk([root], lambda each: () if id(each) in self._clean else _contents(each)):
+            if id(value) not in self._clean and self._is_stream(value):
+                return True
+            seen[id(value)] = value
         self._clean |= seen
         return False
 

@@ -46,8 +46,8 @@ def _interpreters(snapshot: Snapshot) -> dict[str | None, list[int]]:
     """The nodes that share a GIL: the driver's under None, and each group's under its name."""
     interpreters: dict[str | None, list[int]] = {}
     for index, node in enumerate(snapshot.layout.nodes):
-        if node.language in ("function", "class") and (node.group or not node.is_remote):
-            interpreters.setdefault(node.group if node.is_remote else None, []).append(index)
+        if node.language in ("function", "class") and (node.placement.group or not node.is_remote):
+            interpreters.setdefault(node.placement.group if node.is_remote else None, []).append(index)
     return interpreters
 
 
@@ -86,8 +86,7 @@ def _shortage(snapshot: Snapshot, node: int) -> tuple[str, str] | None:
 
 
 def _takes_and_gives_tensors(snapshot: Snapshot, node: int) -> bool:
-    calls = [snapshot.layout.calls[index] for index in snapshot.layout.nodes[node].calls]
-    edges = [edge for call in calls for edge in (*call.inputs, *call.outputs)]
+    edges = [edge for call in snapshot.layout.calls_of(node) for edge in (*call.inputs, *call.outputs)]
     return bool(edges) and all(snapshot.last_message(edge)["last_type"] == "tensor" for edge in edges)
 
 
@@ -99,8 +98,7 @@ def _native_hint(snapshot: Snapshot, node: int) -> list[str]:
 
 
 def _batch_hint(snapshot: Snapshot, node: int, reason: str) -> list[str]:
-    shape = snapshot.layout.nodes[node]
-    calls = [snapshot.layout.calls[index] for index in shape.calls]
+    shape, calls = snapshot.layout.nodes[node], snapshot.layout.calls_of(node)
     may_batch = shape.batch is None and all(call.inputs and not call.is_generator for call in calls)
     return [f"batch=df.Batch(...), {reason}"] if may_batch else []
 
@@ -125,7 +123,7 @@ def _ways_to_fill(snapshot: Snapshot, node: int) -> list[str]:
 def _advice(snapshot: Snapshot, node: int) -> tuple[str, list[str]]:
     """What its calls spend their time on, and what to try."""
     shape, shortage = snapshot.layout.nodes[node], _shortage(snapshot, node)
-    calls = [snapshot.layout.calls[index] for index in shape.calls]
+    calls = snapshot.layout.calls_of(node)
     cheaper = _native_hint(snapshot, node)
     if shape.language == "model":
         cheaper += _batch_hint(snapshot, node, "since a model does more for less in a batch")
@@ -150,13 +148,12 @@ def _advice(snapshot: Snapshot, node: int) -> tuple[str, list[str]]:
         return doing, [overlap, *([] if is_waiting else cheaper)]
     if snapshot.busy_shares[node] < _LIMITING_SHARE:
         return doing, _ways_to_fill(snapshot, node)
+    replicas = _replicas_to_keep_up(snapshot, node, max(_MOST_REPLICAS_ADVISED, 2 * shape.replicas))
     if is_waiting:
-        replicas = _replicas_to_keep_up(snapshot, node, max(_MOST_REPLICAS_ADVISED, 2 * shape.replicas))
         hints = [f"replicas={replicas}, so that its waits overlap"]
         return doing, hints + _batch_hint(snapshot, node, "if one request can serve several items")
 
     if shape.is_cross_host:
-        replicas = _replicas_to_keep_up(snapshot, node, max(_MOST_REPLICAS_ADVISED, 2 * shape.replicas))
         return doing, [*cheaper, f"replicas={replicas}, if the cluster has cores to spare"]
     needs_process = shape.language in ("function", "class") and not shape.is_remote
     if snapshot.cores == 1 or (shape.replicas >= snapshot.cores and not needs_process):
@@ -207,10 +204,10 @@ def _an_output(snapshot: Snapshot) -> list[str] | None:
 
 def _a_batch(snapshot: Snapshot) -> list[str] | None:
     """Detects a batched node that spends the run waiting out its timeout, with batches that are not full."""
-    for node, stats in zip(snapshot.layout.nodes, snapshot.nodes, strict=True):
+    for index, (node, stats) in enumerate(zip(snapshot.layout.nodes, snapshot.nodes, strict=True)):
         if node.batch is None or not stats.calls:
             continue
-        size = snapshot.edges[snapshot.layout.calls[node.calls[0]].inputs[0]].messages / stats.calls
+        size = snapshot.edges[snapshot.layout.calls_of(index)[0].inputs[0]].messages / stats.calls
         waited = stats.calls * node.batch.timeout / snapshot.working_time
         if size < _SATURATED_SHARE * node.batch.max_size and waited >= _LIMITING_SHARE:
             headline = (
@@ -226,7 +223,7 @@ def _busiest(snapshot: Snapshot) -> int:
 
     def rank(node: int) -> tuple[float, bool]:
         share, stats = snapshot.busy_shares[node], snapshot.nodes[node]
-        is_source = layout.calls[layout.nodes[node].calls[0]].kind == "source"
+        is_source = layout.calls_of(node)[0].kind == "source"
         is_waiting = is_source and (_is_waiting(snapshot, node) or not stats.max_call_time)
         return (_SATURATED_SHARE * share if is_waiting else share), stats.is_busy
 
@@ -235,7 +232,7 @@ def _busiest(snapshot: Snapshot) -> int:
 
 def _with_its_chain(snapshot: Snapshot, node: int) -> str:
     shape = snapshot.layout.nodes[node]
-    is_fused = any(snapshot.edges[edge].is_fused for edge in snapshot.layout.calls[shape.calls[0]].outputs)
+    is_fused = any(snapshot.edges[edge].is_fused for edge in snapshot.layout.calls_of(node)[0].outputs)
     return f"{shape.name}, with the nodes that are fused into it," if is_fused else shape.name
 
 

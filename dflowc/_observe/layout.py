@@ -3,20 +3,6 @@
 from dataclasses import dataclass, field
 
 from dflowc._binding.plan import Plan
-from dflowc.compiler.values import Batch
-
-
-@dataclass(frozen=True)
-class Node:
-    name: str
-    language: str
-    replicas: int
-    is_remote: bool
-    is_cross_host: bool
-    group: str | None
-    batch: Batch | None
-    balance: str | None
-    calls: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -48,18 +34,10 @@ class Layout:
     def __init__(self, plan: Plan) -> None:
         self.name = plan.name
         self.nodes = [
-            Node(
-                node.name,
-                node.language,
-                node.replicas,
-                node.is_remote,
-                node.is_cross_host,
-                node.placement.group,
-                node.batch,
-                node.balance,
-            )
-            for node in plan.nodes
+            node._replace(descriptor={}, library=None, python=None, models={}) for node in plan.nodes
         ]
+        # By node, the indices of its calls.
+        self.node_calls: list[list[int]] = [[] for _ in plan.nodes]
         self.calls: list[Call] = []
         self.edges: list[Edge] = []
         senders: list[int | None] = [None] * len(plan.inputs)
@@ -73,7 +51,7 @@ class Layout:
 
         for index, call in enumerate(plan.calls):
             node = self.nodes[call.node]
-            node.calls.append(index)
+            self.node_calls[call.node].append(index)
             label = node.name if call.proc == "__call__" else f"{node.name}.{call.proc}"
             self.calls.append(Call(label, call.node, call.kind, call.is_generator, call.fusion))
             for port, stream in enumerate(each.stream for each in call.arguments if each.stream is not None):
@@ -81,6 +59,9 @@ class Layout:
             senders += [index] * call.output_count
         for index, stream in enumerate(plan.outputs):
             connect(stream, None, plan.output_keys[index] if plan.output_keys else index)
+
+    def calls_of(self, node: int) -> list[Call]:
+        return [self.calls[index] for index in self.node_calls[node]]
 
     def reader_of(self, edge: Edge) -> str:
         return f"output {edge.port!r}" if edge.reader is None else self.calls[edge.reader].label

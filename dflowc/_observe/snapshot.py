@@ -78,10 +78,10 @@ class Snapshot:
 
     def input_wait(self, node: int) -> float:
         """The shortest wait among the node's procs, since a node is idle only while all of them are."""
-        return float(min(self.calls[call].input_wait_time for call in self.layout.nodes[node].calls))
+        return float(min(self.calls[call].input_wait_time for call in self.layout.node_calls[node]))
 
     def room_wait(self, node: int) -> float:
-        return float(max(self.calls[call].room_wait_time for call in self.layout.nodes[node].calls))
+        return float(max(self.calls[call].room_wait_time for call in self.layout.node_calls[node]))
 
     def last_message(self, edge: int) -> dict[str, Any]:
         stats = self.edges[edge]

@@ -72,6 +72,11 @@ def _is_own_file(name: str, file: object) -> bool:
     return isinstance(file, str) and name.partition(".")[0] != "dflowc" and not is_installed(file)
 
 
+def _is_namespace_package(module: object) -> bool:
+    spec = None if hasattr(module, "__file__") else getattr(module, "__spec__", None)
+    return getattr(spec, "submodule_search_locations", None) is not None
+
+
 def _parents(name: str) -> Iterator[str]:
     while name := name.rpartition(".")[0]:
         yield name
@@ -173,9 +178,7 @@ class Project:
         parent, _, tail = name.rpartition(".")
         if name in importing.sources:
             return _take_snapshot(name, Spec(name, None))
-        if name in sys.modules and (
-            parent or hasattr(sys.modules[name], "__file__") or not self._is_package(name)
-        ):
+        if name in sys.modules and (parent or not _is_namespace_package(sys.modules[name])):
             return None
         if not tail or name.partition(".")[0] == "dflowc" or importing.namespace_of(name):
             return None
@@ -191,13 +194,6 @@ class Project:
             _is_own_file(name, spec.origin) if spec.has_location else bool(spec.submodule_search_locations)
         )
         return _take_snapshot(name, spec) if is_own else None
-
-    @staticmethod
-    def _is_package(name: str) -> bool:
-        return (
-            getattr(getattr(sys.modules[name], "__spec__", None), "submodule_search_locations", None)
-            is not None
-        )
 
     def _submodules(self, name: str) -> Iterator[str]:
         snapshot = self._find(name)

@@ -7,7 +7,7 @@ import fcntl
 import functools
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -43,17 +43,14 @@ class Artifacts:
     def __init__(self) -> None:
         self.by_digest: dict[str, tuple[tuple[str, ...], Stamps]] = {}
 
-    def _add(self, files: Mapping[str, Path]) -> str:
-        artifact = tuple(files), stamps_of(files.values())
-        self.by_digest[digest := _digest(*artifact)] = artifact
-        return digest
-
     def place(self, attachment: Attachment) -> PurePosixPath:
         """Registers an attachment, and gives the path that it will have on a host, relative to `folder()`."""
         files = attachment.files()
         top = os.path.commonpath([file.parent for file in files])
         named = {str(file.relative_to(top)): file for file in files}
-        return PurePosixPath(self._add(named), files[0].relative_to(top))
+        artifact = tuple(named), stamps_of(named.values())
+        self.by_digest[digest := _digest(*artifact)] = artifact
+        return PurePosixPath(digest, files[0].relative_to(top))
 
     def upload(self, digest: str) -> ArtifactReply:
         names, stamps = self.by_digest[digest]

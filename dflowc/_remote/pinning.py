@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from dflowc._base.attachments import Attachment
 from dflowc._binding.plan import Plan
 from dflowc._remote.private_copies import Copy, private_copy
-from dflowc.compiler.errors import from_os_error
+from dflowc.compiler.errors import os_errors
 from dflowc.compiler.origins import is_installed
 from dflowc.compiler.stamps import require_unchanged
 
@@ -18,13 +18,6 @@ _FROM_ORIGIN = re.compile(rb"\$(?:ORIGIN|\{ORIGIN\})([^\0:]*)")
 _SELF_LOCATING = (b"dladdr\0", b"dladdr1\0", b"dlinfo\0")
 
 
-def _read(library: Path) -> bytes:
-    try:
-        return library.read_bytes()
-    except OSError as error:
-        raise from_os_error(error, f"load {library}") from None
-
-
 def _find_neighbours(library: Path) -> tuple[list[Path], set[Path]]:
     """The library, with those that it finds through `$ORIGIN`; and the folders in which they may look for more.
 
@@ -32,7 +25,8 @@ def _find_neighbours(library: Path) -> tuple[list[Path], set[Path]]:
     """
     found, folders = [library], set[Path]()
     for each in found:
-        content = _read(each)
+        with os_errors(f"load {each}"):
+            content = each.read_bytes()
         named = {
             Path(os.path.normpath(f"{each.parent}{os.fsdecode(end)}"))
             for end in _FROM_ORIGIN.findall(content)

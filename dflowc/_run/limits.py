@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from dflowc._binding import resources
 from dflowc._binding.plan import Settings
-from dflowc._binding.resources import default_memory_limit
 from dflowc.compiler.errors import DflowError
 from dflowc.compiler.values import MAX_QUEUE_DEPTH
 
@@ -37,9 +37,13 @@ def _check_choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
 
 
 def check_settings(
-    queue_depth: Any, overflow: Any, memory_limit: Any, trace: Any, errors: Any = "raise"
+    queue_depth: Any,
+    overflow: Any = "block",
+    memory_limit: Any = None,
+    trace: Any = None,
+    errors: Any = "raise",
 ) -> Settings:
-    memory_limit = default_memory_limit() if memory_limit is None else memory_limit
+    memory_limit = resources.default_memory_limit() if memory_limit is None else memory_limit
     return Settings(
         _check_count("queue_depth", queue_depth, MAX_QUEUE_DEPTH),
         _check_choice("overflow", overflow, OVERFLOWS),

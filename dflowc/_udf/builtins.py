@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dflowc._udf import recorder as recording
-from dflowc._udf.code import Code, Recipe
+from dflowc._udf.code import Code
 from dflowc._udf.options import Options, given_to
 from dflowc._udf.recorder import LiveArgument, Stream, wiring_error
 from dflowc.compiler import ir
@@ -34,9 +34,6 @@ class BuiltinCode(Code):
 
     def lower(self, udf_id: str, procs: tuple[ir.Proc, ...]) -> ir.Udf:
         return ir.BuiltinUdf(udf_id, self.name, procs)
-
-    def recipe(self) -> Recipe:
-        raise TypeError(f"df.{self.name} is a function, and is pickled as one")
 
 
 def _add(name: str, streams: Sequence[Stream], **attributes: Any) -> Stream:

@@ -63,9 +63,9 @@ class Code(abc.ABC):
     @abc.abstractmethod
     def lower(self, udf_id: str, procs: tuple[ir.Proc, ...]) -> ir.Udf: ...
 
-    @abc.abstractmethod
     def recipe(self) -> Recipe:
-        """How to pickle the UDF."""
+        """How to pickle the UDF. Built-in and traced code have no recipe, since no user's object holds them."""
+        raise TypeError(f"the code of {self.name} is not a Python object")
 
 
 class ModelCode(Code):

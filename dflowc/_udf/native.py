@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from dflowc._base.stacks import last_user_line
 from dflowc._udf import recorder as recording
@@ -49,9 +49,6 @@ class NativeCode(Code):
 
     def lower(self, udf_id: str, procs: tuple[ir.Proc, ...]) -> ir.Udf:
         return dataclasses.replace(self._udf, id=udf_id)
-
-    def recipe(self) -> NoReturn:
-        raise TypeError(f"the native code of {self.name} is not a Python object")
 
 
 def compile_call(code: Code, proc: ir.Proc, arguments: Sequence[LiveArgument]) -> NativeCode:

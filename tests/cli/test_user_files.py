@@ -18,9 +18,9 @@ from support.models import write_archive
 from support.udfs import same, through
 
 import dflowc as df
+from dflowc._binding import resources
 from dflowc._cli import feeding, inputs
 from dflowc._dump import sealed
-from dflowc._run import limits
 from dflowc._testing import goldens
 from dflowc._testing.dumps import find_dump
 from dflowc.compiler.bundle import codec
@@ -180,14 +180,14 @@ def test_a_json_line_has_a_limit():
 
 
 def test_arrays_past_the_memory_of_a_run_are_refused_before_they_are_read(monkeypatch):
-    monkeypatch.setattr(limits, "default_memory_limit", lambda: MIB)
+    monkeypatch.setattr(resources, "default_memory_limit", lambda: MIB)
     np.savez_compressed("a.npz", np.zeros(MIB))
     result, _ = run_on("a.npz", sparse("b.npy", 2**36))
     fails(result, "resource.memory: a.npz holds 8,388,736 bytes", "resource.memory: b.npy holds")
 
 
 def test_large_inputs_wait_for_room(monkeypatch):
-    monkeypatch.setattr(limits, "default_memory_limit", lambda: 16 * MIB)
+    monkeypatch.setattr(resources, "default_memory_limit", lambda: 16 * MIB)
     items = (
         inputs.Item(inputs.Origin(str(number)), number, (np.full(MIB, number, np.uint8),))
         for number in range(40)
