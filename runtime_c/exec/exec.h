@@ -1,6 +1,5 @@
 // dflow-exec runs a bundle that needs no Python on .npy files.
-#ifndef DFEX_EXEC_H_
-#define DFEX_EXEC_H_
+#pragma once
 
 #include <pthread.h>
 
@@ -58,5 +57,3 @@ void dfex_catch_signals(void);
 void dfex_stop_on_signal(dfrt_run* run);
 // Call it once the nodes are closed. If a signal has arrived, it now has its usual effect.
 void dfex_end_watching(void);
-
-#endif  // DFEX_EXEC_H_

@@ -1,6 +1,5 @@
 // What a bundle's generated graphs.c gives dflow-exec. Private: each bundle has the dflow-exec that fits it.
-#ifndef DFEX_GRAPHS_H_
-#define DFEX_GRAPHS_H_
+#pragma once
 
 #include <math.h>
 
@@ -19,5 +18,3 @@ typedef struct dfex_graphs {
   const dfex_graph* graphs;
   uint32_t count;
 } dfex_graphs;
-
-#endif  // DFEX_GRAPHS_H_

@@ -1,6 +1,5 @@
 // One run of a graph on files.
-#ifndef DFEX_JOB_H_
-#define DFEX_JOB_H_
+#pragma once
 
 #include "results.h"
 
@@ -23,5 +22,3 @@ typedef struct dfex_job {
 void dfex_run_inputs(dfex_job* job);
 // Takes the failure, and names the file that it came from.
 void dfex_report_job_failure(const dfex_job* job, dfrt_failure* failure);
-
-#endif  // DFEX_JOB_H_

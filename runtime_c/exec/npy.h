@@ -1,6 +1,5 @@
 // NumPy's .npy files, of the dtypes that C++ knows.
-#ifndef DFEX_NPY_H_
-#define DFEX_NPY_H_
+#pragma once
 
 #include <stdio.h>
 
@@ -14,5 +13,3 @@ typedef struct dfex_problem {
 // Gives a tensor message; or NULL, and the reason in `problem`.
 dflow_msg* dfex_npy_read(FILE* file, dfrt_pool* pool, dfex_problem* problem);
 bool dfex_npy_write(FILE* file, const dflow_payload* tensor);
-
-#endif  // DFEX_NPY_H_

@@ -1,7 +1,6 @@
 // The folder of -o: its index, its files and resuming. dflowc/_cli/result_folder.py keeps the same rules, and
 // docs/cli.md describes them.
-#ifndef DFEX_RESULTS_H_
-#define DFEX_RESULTS_H_
+#pragma once
 
 #include "exec.h"
 
@@ -76,5 +75,3 @@ bool dfex_commit(dfex_folder* folder, uint64_t number, const dfex_origin* origin
 bool dfex_is_resumable(const dfrt_graph_desc* graph);
 // Marks the entries to keep, and sets the number of each of `count` transactions: 0 for one to skip.
 bool dfex_plan_resume(dfex_folder* folder, const dfex_paths* inputs, size_t count, uint64_t* numbers);
-
-#endif  // DFEX_RESULTS_H_

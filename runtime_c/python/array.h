@@ -1,7 +1,6 @@
 // NumPy arrays as messages (array.c), and snapshots of the containers that hold them (snapshot.c).
 // `is_given` always means that the caller's one reference is about to be dropped, so no copy may be needed.
-#ifndef DFPY_ARRAY_H_
-#define DFPY_ARRAY_H_
+#pragma once
 
 #include "bridge.h"
 
@@ -56,5 +55,3 @@ void dfpy_expect_torch(long change);
 static inline bool dfpy_is_plain_array(PyObject* value) {
   return PyArray_CheckExact(value) && !PyDataType_REFCHK(PyArray_DESCR((PyArrayObject*)value));
 }
-
-#endif  // DFPY_ARRAY_H_

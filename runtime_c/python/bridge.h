@@ -1,7 +1,6 @@
 // The base of the bridge, which holds every call to CPython and NumPy. Every function of the bridge needs the
 // GIL unless it says otherwise, and one that returns NULL or false has set an exception.
-#ifndef DFPY_BRIDGE_H_
-#define DFPY_BRIDGE_H_
+#pragma once
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -60,5 +59,3 @@ void dfpy_end_thread(void);
 void dfpy_bar_workers(void);
 // Discards a KeyboardInterrupt that was sent to this thread and has not been raised yet.
 void dfpy_discard_interrupt(void);
-
-#endif  // DFPY_BRIDGE_H_

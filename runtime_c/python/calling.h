@@ -1,6 +1,5 @@
 // Calling a Python UDF (steps.c), its batches (batch.c), and what it asks of the runtime (call.c).
-#ifndef DFPY_CALLING_H_
-#define DFPY_CALLING_H_
+#pragma once
 
 #include "value.h"
 
@@ -10,5 +9,3 @@ void dfpy_abort_call(dflow_call* call);
 // the call site's.
 PyObject* dfpy_screen_batch(dflow_call* call, PyObject* owner, PyObject* result, uint32_t output_count);
 dflow_msg* dfpy_run_model(dflow_node* node, const char* name, dflow_msg* inputs);
-
-#endif  // DFPY_CALLING_H_

@@ -1,6 +1,5 @@
 // The contextvars.Context that each Python call runs in; dflowc/_binding/contexts.py has the rules.
-#ifndef DFPY_CONTEXT_H_
-#define DFPY_CONTEXT_H_
+#pragma once
 
 #include "bridge.h"
 
@@ -9,5 +8,3 @@ bool dfpy_context_is_empty(PyObject* context);
 // Leaves the context for a new call in `context`, which holds NULL or an empty one to reuse. `overrides` is a
 // dict of variables, or NULL.
 bool dfpy_prepare_context(const dflow_call* call, PyObject* overrides, PyObject** context);
-
-#endif  // DFPY_CONTEXT_H_

@@ -1,6 +1,5 @@
 // Python exceptions as the runtime's failures, and the way back.
-#ifndef DFPY_FAILURE_H_
-#define DFPY_FAILURE_H_
+#pragma once
 
 #include "bridge.h"
 
@@ -8,5 +7,3 @@
 bool dfpy_fail(dflow_node* node, dflow_code code, const char* step);
 // Releases the failure, and gives it as the tuple that _bridge.pyi describes. None for NULL.
 PyObject* dfpy_failure_tuple(dfrt_failure* failure);
-
-#endif  // DFPY_FAILURE_H_

@@ -1,6 +1,5 @@
 // A port is a Python caller's handle on a run. port.c submits and waits, and ticket.c takes the answers.
-#ifndef DFPY_PORT_H_
-#define DFPY_PORT_H_
+#pragma once
 
 #include "run/completion.h"
 #include "value.h"
@@ -46,5 +45,3 @@ PyObject* dfpy_sample_tuple(dflow_msg* msg);
 
 // tap.c: the method Port.take_tapped().
 PyObject* dfpy_take_tapped(dfpy_port* port, PyObject* nothing);
-
-#endif  // DFPY_PORT_H_

@@ -1,6 +1,5 @@
 // Python values as messages (value.c), as bytes for another process (packing.c), and back (reading.c).
-#ifndef DFPY_VALUE_H_
-#define DFPY_VALUE_H_
+#pragma once
 
 #include "array.h"
 
@@ -28,5 +27,3 @@ PyObject* dfpy_to_value(dflow_msg* msg, bool is_result);
 // For a call that reads the message once, and so may take what nobody else reads. `site` identifies its
 // replica. With `wants_tensor`, an array arrives as a torch tensor.
 PyObject* dfpy_to_input(dflow_msg* msg, const dflow_call* call, PyObject* site, bool wants_tensor);
-
-#endif  // DFPY_VALUE_H_

@@ -1,6 +1,5 @@
 // Reads a message's attributes, which the runtime carries as a JSON object of strings.
-#ifndef DFLOW_VIDEO_ATTRIBUTES_H_
-#define DFLOW_VIDEO_ATTRIBUTES_H_
+#pragma once
 
 #include <flow_func/meta_flow_func.h>
 
@@ -70,5 +69,3 @@ inline std::map<std::string, std::string> ReadAttributes(const FlowMsg& msg) {
 }
 
 }  // namespace dflow::video
-
-#endif  // DFLOW_VIDEO_ATTRIBUTES_H_

@@ -1,6 +1,5 @@
 // FFmpeg's headers, its objects as owning pointers, and its statuses as errors. For FFmpeg 4.4 to 8.
-#ifndef DFLOW_VIDEO_AV_H_
-#define DFLOW_VIDEO_AV_H_
+#pragma once
 
 extern "C" {
 #include <libavcodec/avcodec.h>
@@ -43,5 +42,3 @@ inline void Check(int status, const char* problem) {
 }
 
 }  // namespace dflow::video
-
-#endif  // DFLOW_VIDEO_AV_H_

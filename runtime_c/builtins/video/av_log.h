@@ -4,8 +4,7 @@
 // and both report success. FFmpeg has one log callback for the process, and the process may have several
 // copies of this library, so the callback can keep no table of listeners. Instead, a context that has a
 // listener gets a marked copy of its AVClass, from which the callback of any copy finds that listener.
-#ifndef DFLOW_VIDEO_AV_LOG_H_
-#define DFLOW_VIDEO_AV_LOG_H_
+#pragma once
 
 #include <algorithm>
 #include <cstring>
@@ -82,5 +81,3 @@ class LogListener {
 };
 
 }  // namespace dflow::video
-
-#endif  // DFLOW_VIDEO_AV_LOG_H_

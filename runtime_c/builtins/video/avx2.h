@@ -1,7 +1,6 @@
 // Whether the CPU has AVX2, and what the conversions that use it share. Without it, libswscale does their
 // work.
-#ifndef DFLOW_VIDEO_AVX2_H_
-#define DFLOW_VIDEO_AVX2_H_
+#pragma once
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -24,5 +23,3 @@ inline bool HasAvx2() { return false; }
 #endif
 
 }  // namespace dflow::video
-
-#endif  // DFLOW_VIDEO_AVX2_H_

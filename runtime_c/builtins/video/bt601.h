@@ -1,7 +1,6 @@
 // Changes an NV12 frame of any matrix and range to BT.601 in limited range, which df.vision.nv12_to_rgb
 // expects.
-#ifndef DFLOW_VIDEO_BT601_H_
-#define DFLOW_VIDEO_BT601_H_
+#pragma once
 
 #include <algorithm>
 #include <cmath>
@@ -62,5 +61,3 @@ inline void ConvertToBt601(const FlowMsg& nv12, const YuvColours& from) {
 }
 
 }  // namespace dflow::video
-
-#endif  // DFLOW_VIDEO_BT601_H_

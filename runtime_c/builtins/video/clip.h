@@ -1,7 +1,6 @@
 // One file, as the frames that a node gives: at the rate that was asked for, with their times, the last with
 // EOS.
-#ifndef DFLOW_VIDEO_CLIP_H_
-#define DFLOW_VIDEO_CLIP_H_
+#pragma once
 
 #include "converter.h"
 #include "decoder.h"
@@ -90,5 +89,3 @@ class Clip {
 };
 
 }  // namespace dflow::video
-
-#endif  // DFLOW_VIDEO_CLIP_H_

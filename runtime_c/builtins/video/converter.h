@@ -1,6 +1,5 @@
 // From a decoded frame to an upright tensor of the size and format that the node gives.
-#ifndef DFLOW_VIDEO_CONVERTER_H_
-#define DFLOW_VIDEO_CONVERTER_H_
+#pragma once
 
 #include "filters.h"
 #include "output.h"
@@ -72,5 +71,3 @@ class Converter {
 };
 
 }  // namespace dflow::video
-
-#endif  // DFLOW_VIDEO_CONVERTER_H_

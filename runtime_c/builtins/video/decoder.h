@@ -1,6 +1,5 @@
 // The decoded frames of a file with their times, up to its end or its first damage.
-#ifndef DFLOW_VIDEO_DECODER_H_
-#define DFLOW_VIDEO_DECODER_H_
+#pragma once
 
 #include "demuxer.h"
 
@@ -131,5 +130,3 @@ class Decoder {
 };
 
 }  // namespace dflow::video
-
-#endif  // DFLOW_VIDEO_DECODER_H_

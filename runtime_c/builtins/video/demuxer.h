@@ -1,6 +1,5 @@
 // The packets of a local file's video track. The track and the times are those that the ffmpeg program takes.
-#ifndef DFLOW_VIDEO_DEMUXER_H_
-#define DFLOW_VIDEO_DEMUXER_H_
+#pragma once
 
 #include <unistd.h>
 
@@ -233,5 +232,3 @@ class Demuxer {
 };
 
 }  // namespace dflow::video
-
-#endif  // DFLOW_VIDEO_DEMUXER_H_

@@ -2,8 +2,7 @@
 //
 // Neither encoder holds back or reorders a frame, so each frame gives its packet at once. Packets get their
 // times from the caller, which keeps irregular times out of the rate control.
-#ifndef DFLOW_VIDEO_ENCODER_H_
-#define DFLOW_VIDEO_ENCODER_H_
+#pragma once
 
 extern "C" {
 #include <libswscale/swscale.h>
@@ -108,5 +107,3 @@ class Encoder {
 };
 
 }  // namespace dflow::video
-
-#endif  // DFLOW_VIDEO_ENCODER_H_

@@ -1,6 +1,5 @@
 // From GStreamer's errors to ours.
-#ifndef DFLOW_VIDEO_FAULTS_H_
-#define DFLOW_VIDEO_FAULTS_H_
+#pragma once
 
 #include <cerrno>
 #include <cstring>
@@ -98,5 +97,3 @@ inline std::string MissingPlugin(GstMessage* message) {
 }
 
 }  // namespace dflow::video
-
-#endif  // DFLOW_VIDEO_FAULTS_H_

@@ -1,6 +1,5 @@
 // FFmpeg's filters, and those with which the ffmpeg program turns a frame upright.
-#ifndef DFLOW_VIDEO_FILTERS_H_
-#define DFLOW_VIDEO_FILTERS_H_
+#pragma once
 
 extern "C" {
 #include <libavfilter/avfilter.h>
@@ -122,5 +121,3 @@ inline Orientation Orient(const AVStream& track, const AVFrame& frame) {
 }
 
 }  // namespace dflow::video
-
-#endif  // DFLOW_VIDEO_FILTERS_H_

@@ -1,6 +1,5 @@
 // Frames between GStreamer's layout, whose rows are padded, and tensors, whose rows are not.
-#ifndef DFLOW_VIDEO_FRAMES_H_
-#define DFLOW_VIDEO_FRAMES_H_
+#pragma once
 
 #include <gst/video/video.h>
 
@@ -68,5 +67,3 @@ inline FlowMsg ToTensor(const MetaContext& context, const GstVideoInfo& info, Re
 }
 
 }  // namespace dflow::video
-
-#endif  // DFLOW_VIDEO_FRAMES_H_

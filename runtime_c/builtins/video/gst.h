@@ -1,6 +1,5 @@
 // GStreamer's start, its references as C++ ones, and a way to wait for it that has an end.
-#ifndef DFLOW_VIDEO_GST_H_
-#define DFLOW_VIDEO_GST_H_
+#pragma once
 
 #include <gst/gst.h>
 
@@ -51,5 +50,3 @@ void FinishOrLeave(const char* what, Work work) {
 }
 
 }  // namespace dflow::video
-
-#endif  // DFLOW_VIDEO_GST_H_

@@ -4,8 +4,7 @@
 // the element's own thread has been let go. A demuxer that fails at once may so fail unheard, and the
 // pipeline then waits for ever. What belongs to the trial is said on the thread that adds the element. So an
 // error from any other thread goes straight to the pipeline's bus.
-#ifndef DFLOW_VIDEO_LOST_ERRORS_H_
-#define DFLOW_VIDEO_LOST_ERRORS_H_
+#pragma once
 
 #include "gst.h"
 
@@ -45,5 +44,3 @@ class ErrorBypass {
 };
 
 }  // namespace dflow::video
-
-#endif  // DFLOW_VIDEO_LOST_ERRORS_H_

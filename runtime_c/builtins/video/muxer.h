@@ -1,6 +1,5 @@
 // Packets of one video track into a local file.
-#ifndef DFLOW_VIDEO_MUXER_H_
-#define DFLOW_VIDEO_MUXER_H_
+#pragma once
 
 #include <filesystem>
 
@@ -109,5 +108,3 @@ class Muxer {
 };
 
 }  // namespace dflow::video
-
-#endif  // DFLOW_VIDEO_MUXER_H_

@@ -1,6 +1,5 @@
 // What all video nodes share, whether they use GStreamer or FFmpeg: attributes, failures and clocks.
-#ifndef DFLOW_VIDEO_NODE_H_
-#define DFLOW_VIDEO_NODE_H_
+#pragma once
 
 #include <dlfcn.h>
 #include <flow_func/meta_flow_func.h>
@@ -49,5 +48,3 @@ inline void KeepLibraryLoaded() {
 }
 
 }  // namespace dflow::video
-
-#endif  // DFLOW_VIDEO_NODE_H_

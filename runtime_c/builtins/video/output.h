@@ -1,6 +1,5 @@
 // What every source is asked to give, and the metadata that it puts on a frame.
-#ifndef DFLOW_VIDEO_OUTPUT_H_
-#define DFLOW_VIDEO_OUTPUT_H_
+#pragma once
 
 #include <numeric>
 #include <optional>
@@ -54,5 +53,3 @@ inline void Label(const FlowMsg& frame, const OutputOptions& options, std::strin
 }
 
 }  // namespace dflow::video
-
-#endif  // DFLOW_VIDEO_OUTPUT_H_

@@ -4,8 +4,7 @@
 // A path with {stem} therefore replaces only an earlier run's copy of the same clip, which it knows by a mark
 // in the file. Where clips come by their paths, a file is also replaced only once the new one is finished,
 // and a copy that has been replaced is kept until the run closes, in case it is one of those clips.
-#ifndef DFLOW_VIDEO_OUTPUT_PATHS_H_
-#define DFLOW_VIDEO_OUTPUT_PATHS_H_
+#pragma once
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -226,5 +225,3 @@ class OutputPaths {
 };
 
 }  // namespace dflow::video
-
-#endif  // DFLOW_VIDEO_OUTPUT_PATHS_H_

@@ -1,6 +1,5 @@
 // One GStreamer pipeline, and what its bus has said.
-#ifndef DFLOW_VIDEO_PIPELINE_H_
-#define DFLOW_VIDEO_PIPELINE_H_
+#pragma once
 
 #include <condition_variable>
 #include <deque>
@@ -153,5 +152,3 @@ class Pipeline {
 };
 
 }  // namespace dflow::video
-
-#endif  // DFLOW_VIDEO_PIPELINE_H_

@@ -1,6 +1,5 @@
 // Frames from planes, whose rows are padded, to tensors, whose rows are not.
-#ifndef DFLOW_VIDEO_PLANES_H_
-#define DFLOW_VIDEO_PLANES_H_
+#pragma once
 
 #include <algorithm>
 #include <cstring>
@@ -34,5 +33,3 @@ inline FlowMsg CopyToTensor(const MetaContext& context, bool is_rgb, int height,
 }
 
 }  // namespace dflow::video
-
-#endif  // DFLOW_VIDEO_PLANES_H_

@@ -1,6 +1,5 @@
 // What a node is to launch, and its passwords, which are in no attribute that is stored and in no message.
-#ifndef DFLOW_VIDEO_RECIPE_H_
-#define DFLOW_VIDEO_RECIPE_H_
+#pragma once
 
 #include <algorithm>
 #include <cstdlib>
@@ -70,5 +69,3 @@ class Recipe {
 };
 
 }  // namespace dflow::video
-
-#endif  // DFLOW_VIDEO_RECIPE_H_

@@ -1,6 +1,5 @@
 // What a sink takes: a tensor of RGB pixels, and the shape of a pixel.
-#ifndef DFLOW_VIDEO_RGB_FRAME_H_
-#define DFLOW_VIDEO_RGB_FRAME_H_
+#pragma once
 
 #include <algorithm>
 #include <cstring>
@@ -71,5 +70,3 @@ class RgbFrame {
 };
 
 }  // namespace dflow::video
-
-#endif  // DFLOW_VIDEO_RGB_FRAME_H_

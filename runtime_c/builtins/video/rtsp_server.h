@@ -1,6 +1,5 @@
 // An RTSP server with a thread of its own. The sinks of a process that name one address share it.
-#ifndef DFLOW_VIDEO_RTSP_SERVER_H_
-#define DFLOW_VIDEO_RTSP_SERVER_H_
+#pragma once
 
 #include <gst/rtsp-server/rtsp-server.h>
 
@@ -112,5 +111,3 @@ class RtspServer {
 };
 
 }  // namespace dflow::video
-
-#endif  // DFLOW_VIDEO_RTSP_SERVER_H_

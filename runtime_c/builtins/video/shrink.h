@@ -2,8 +2,7 @@
 //
 // libswscale filters every source row horizontally and then combines rows. Combining rows first needs no
 // shuffling of bytes, and leaves only the target's rows to be filtered horizontally. It needs AVX2.
-#ifndef DFLOW_VIDEO_SHRINK_H_
-#define DFLOW_VIDEO_SHRINK_H_
+#pragma once
 
 #include <algorithm>
 #include <cmath>
@@ -170,5 +169,3 @@ class PlaneShrinker {
 };
 
 }  // namespace dflow::video
-
-#endif  // DFLOW_VIDEO_SHRINK_H_

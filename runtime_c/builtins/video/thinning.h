@@ -1,6 +1,5 @@
 // fps= for a GStreamer pipeline: drops frames before they are scaled and converted, and delays none.
-#ifndef DFLOW_VIDEO_THINNING_H_
-#define DFLOW_VIDEO_THINNING_H_
+#pragma once
 
 #include <cmath>
 #include <optional>
@@ -40,5 +39,3 @@ class Thinning {
 };
 
 }  // namespace dflow::video
-
-#endif  // DFLOW_VIDEO_THINNING_H_

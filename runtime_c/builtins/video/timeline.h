@@ -1,6 +1,5 @@
 // Gives each frame of a file a time that is later than the one before, as containers and players require.
-#ifndef DFLOW_VIDEO_TIMELINE_H_
-#define DFLOW_VIDEO_TIMELINE_H_
+#pragma once
 
 #include <algorithm>
 #include <cmath>
@@ -75,5 +74,3 @@ class Timeline {
 };
 
 }  // namespace dflow::video
-
-#endif  // DFLOW_VIDEO_TIMELINE_H_

@@ -2,8 +2,7 @@
 //
 // The factors have 13 bits of fraction and each product is rounded down, so that the bytes equal
 // libswscale's.
-#ifndef DFLOW_VIDEO_TO_RGB_H_
-#define DFLOW_VIDEO_TO_RGB_H_
+#pragma once
 
 #include <array>
 
@@ -111,5 +110,3 @@ class RgbWriter {
 };
 
 }  // namespace dflow::video
-
-#endif  // DFLOW_VIDEO_TO_RGB_H_

@@ -2,8 +2,7 @@
 //
 // Durations cannot tell, since the sound may be longer than the picture. But MP4, Matroska, AVI and Ogg begin
 // each part with its size, so this looks for a part that ends beyond the file.
-#ifndef DFLOW_VIDEO_TRUNCATION_H_
-#define DFLOW_VIDEO_TRUNCATION_H_
+#pragma once
 
 #include <algorithm>
 #include <filesystem>
@@ -85,5 +84,3 @@ inline std::string Shortfall(const std::string& path) {
 }
 
 }  // namespace dflow::video
-
-#endif  // DFLOW_VIDEO_TRUNCATION_H_

@@ -1,6 +1,5 @@
 // One file that a sink writes, from its first frame until it is finished.
-#ifndef DFLOW_VIDEO_VIDEO_FILE_H_
-#define DFLOW_VIDEO_VIDEO_FILE_H_
+#pragma once
 
 #include <climits>
 #include <optional>
@@ -134,5 +133,3 @@ class VideoFile {
 };
 
 }  // namespace dflow::video
-
-#endif  // DFLOW_VIDEO_VIDEO_FILE_H_

@@ -1,6 +1,5 @@
 // The quick conversion of 8-bit YUV 4:2:0, which nearly all video is, straight into the output tensor.
-#ifndef DFLOW_VIDEO_YUV420_H_
-#define DFLOW_VIDEO_YUV420_H_
+#pragma once
 
 #include <optional>
 #include <tuple>
@@ -117,5 +116,3 @@ class Yuv420Converter {
 };
 
 }  // namespace dflow::video
-
-#endif  // DFLOW_VIDEO_YUV420_H_

@@ -1,6 +1,5 @@
 // NumPy's operations on one element, where C++ has no operator for them or leaves a case undefined.
-#ifndef DFLOW_KERNEL_ELEMENTS_H_
-#define DFLOW_KERNEL_ELEMENTS_H_
+#pragma once
 
 #include <stdint.h>
 
@@ -245,5 +244,3 @@ DFLOW_INLINE Vector<T> LoadVector(const T* place) {
 
 }  // namespace
 }  // namespace dflow::kernel
-
-#endif  // DFLOW_KERNEL_ELEMENTS_H_

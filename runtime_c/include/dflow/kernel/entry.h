@@ -2,8 +2,7 @@
 //
 // DFLOW_LEVEL is the one being compiled: 1 for the baseline, and 3 or 4 for x86-64-v3 or v4. The lowest that
 // a library has is compiled with DFLOW_LEVELS, in which bit n says that it has level n, and holds the entry.
-#ifndef DFLOW_KERNEL_ENTRY_H_
-#define DFLOW_KERNEL_ENTRY_H_
+#pragma once
 
 #include <dflow/kernel/frame.h>
 
@@ -93,5 +92,3 @@ const dflow_library* dflow_library_entry(const dflow_api* given) {
     if (api != df_api) api = df_api;                                                         \
     return &(factory);                                                                       \
   }
-
-#endif  // DFLOW_KERNEL_ENTRY_H_

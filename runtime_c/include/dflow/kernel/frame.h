@@ -1,6 +1,5 @@
 // One call of a kernel: its messages, its failures, and the splitting of its loops.
-#ifndef DFLOW_KERNEL_FRAME_H_
-#define DFLOW_KERNEL_FRAME_H_
+#pragma once
 
 #include <dflow/kernel/elements.h>
 #include <dflow/udf.h>
@@ -192,5 +191,3 @@ int32_t Call(void* self, const void*, dflow_call* call, dflow_msg* const* inputs
 
 }  // namespace
 }  // namespace dflow::kernel
-
-#endif  // DFLOW_KERNEL_FRAME_H_

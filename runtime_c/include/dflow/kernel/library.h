@@ -3,8 +3,7 @@
 //
 // The end of a tile and a single value go through the same vector function as the rest. So a result depends
 // neither on an element's place nor on how the work was split.
-#ifndef DFLOW_KERNEL_LIBRARY_H_
-#define DFLOW_KERNEL_LIBRARY_H_
+#pragma once
 
 #include <dflow/kernel/elements.h>
 
@@ -104,5 +103,3 @@ DFLOW_RECENT(2, Arctan2, atan2)
 DFLOW_RECENT(2, Hypot, hypot)
 
 }  // namespace dflow::kernel
-
-#endif  // DFLOW_KERNEL_LIBRARY_H_

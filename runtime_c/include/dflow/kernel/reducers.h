@@ -2,8 +2,7 @@
 //
 // A reducer by itself works along the innermost loop, and takes a tile of its own elements at a time.
 // `Each` keeps one for each place of a tile, and takes one element for each.
-#ifndef DFLOW_KERNEL_REDUCERS_H_
-#define DFLOW_KERNEL_REDUCERS_H_
+#pragma once
 
 #include <dflow/kernel/elements.h>
 
@@ -216,5 +215,3 @@ class Each<Position<T, kIsMax>, R, kTile> {
 
 }  // namespace
 }  // namespace dflow::kernel
-
-#endif  // DFLOW_KERNEL_REDUCERS_H_

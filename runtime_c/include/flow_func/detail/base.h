@@ -1,6 +1,5 @@
 // What all the headers share. Nothing in `detail` is for users.
-#ifndef FLOW_FUNC_DETAIL_BASE_H_
-#define FLOW_FUNC_DETAIL_BASE_H_
+#pragma once
 
 #include <flow_func/flow_func_defines.h>
 
@@ -38,5 +37,3 @@ inline std::string Describe(dflow_dtype dtype, size_t rank, const int64_t* shape
 }
 
 }  // namespace dflow::detail
-
-#endif  // FLOW_FUNC_DETAIL_BASE_H_

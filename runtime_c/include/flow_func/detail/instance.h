@@ -1,6 +1,5 @@
 // One node's object behind the C ABI. No exception gets past it.
-#ifndef FLOW_FUNC_DETAIL_INSTANCE_H_
-#define FLOW_FUNC_DETAIL_INSTANCE_H_
+#pragma once
 
 #include <cxxabi.h>
 #include <flow_func/detail/log.h>
@@ -163,5 +162,3 @@ struct InstanceOf final : Instance {
 };
 
 }  // namespace dflow::detail
-
-#endif  // FLOW_FUNC_DETAIL_INSTANCE_H_

@@ -3,8 +3,7 @@
 //
 // The list belongs to the library and not to the runtime, since dlclose() often unloads nothing: the
 // initialisers would then not run for the next dlopen().
-#ifndef FLOW_FUNC_DETAIL_LIBRARY_H_
-#define FLOW_FUNC_DETAIL_LIBRARY_H_
+#pragma once
 
 #include <flow_func/detail/instance.h>
 
@@ -71,5 +70,3 @@ extern "C" __attribute__((used, visibility("default"))) inline const dflow_libra
 #define FLOW_FUNC_JOIN_TOKENS(first, second) first##second
 #define FLOW_FUNC_NUMBERED(prefix, number) FLOW_FUNC_JOIN_TOKENS(prefix, number)
 #define FLOW_FUNC_UNIQUE_NAME FLOW_FUNC_NUMBERED(flow_func_registration_, __COUNTER__)
-
-#endif  // FLOW_FUNC_DETAIL_LIBRARY_H_

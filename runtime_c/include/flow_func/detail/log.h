@@ -1,7 +1,6 @@
 // The rate limit behind the log macros. It is kept for each node, since all the nodes and runs of a process
 // share a library's statics, and one must not use up another's lines or be given its count.
-#ifndef FLOW_FUNC_DETAIL_LOG_H_
-#define FLOW_FUNC_DETAIL_LOG_H_
+#pragma once
 
 #include <flow_func/detail/base.h>
 
@@ -114,5 +113,3 @@ FLOW_FUNC_PER_LIBRARY __attribute__((format(printf, 3, 4))) inline void Log(cons
 }
 
 }  // namespace dflow::detail
-
-#endif  // FLOW_FUNC_DETAIL_LOG_H_

@@ -1,6 +1,5 @@
 // The base class of a UDF with several procs. Include <flow_func/meta_multi_func.h>.
-#ifndef FLOW_FUNC_DETAIL_MULTI_FUNC_H_
-#define FLOW_FUNC_DETAIL_MULTI_FUNC_H_
+#pragma once
 
 #include <flow_func/detail/library.h>
 
@@ -78,5 +77,3 @@ class Registrar {
 
 #define FLOW_FUNC_REGISTRAR(Class) \
   [[maybe_unused]] static const auto FLOW_FUNC_UNIQUE_NAME = ::dflow::detail::Registrar<Class>(#Class)
-
-#endif  // FLOW_FUNC_DETAIL_MULTI_FUNC_H_

@@ -1,6 +1,5 @@
 // The base class of a UDF with one proc. Include <flow_func/meta_flow_func.h>.
-#ifndef FLOW_FUNC_DETAIL_SINGLE_FUNC_H_
-#define FLOW_FUNC_DETAIL_SINGLE_FUNC_H_
+#pragma once
 
 #include <flow_func/detail/library.h>
 
@@ -44,5 +43,3 @@ bool RegisterSingleFunc(const std::string& name) {
 #define REGISTER_FLOW_FUNC(name, ...)                        \
   [[maybe_unused]] static const bool FLOW_FUNC_UNIQUE_NAME = \
       ::dflow::detail::RegisterSingleFunc<__VA_ARGS__>(name)
-
-#endif  // FLOW_FUNC_DETAIL_SINGLE_FUNC_H_
