@@ -1,6 +1,6 @@
 """AddressSanitizer ends a process that did not load its runtime first, so a library that needs it is refused before that.
 
-runtime_c/exec/sanitizer.c does the same for dflow-exec.
+runtime_c/exec/library.c does the same for dflow-exec.
 """
 
 import ctypes

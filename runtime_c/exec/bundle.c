@@ -1,57 +1,28 @@
 // Finds a bundle's graph, and makes it ready to run from where the bundle is now.
 #include <dlfcn.h>
-#include <elf.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "exec.h"
 
-// dlopen() dies of SIGBUS on a library that is cut short. Linkers put the table of sections last, so a file
-// that holds all of that table is whole. Any other fault is left for dlopen() to report.
-static void require_whole(const char* library) {
-  FILE* file = fopen(library, "rbe");
-  if (file == NULL) return;
-  Elf64_Ehdr header;
-  struct stat status;
-  const bool is_short =
-      fread(&header, sizeof header, 1, file) == 1 && memcmp(header.e_ident, ELFMAG, SELFMAG) == 0 &&
-      fstat(fileno(file), &status) == 0 &&
-      (uint64_t)status.st_size < header.e_shoff + (uint64_t)header.e_shnum * header.e_shentsize;
-  fclose(file);
-  if (!is_short) return;
-  dfex_report_error("io.parse", "%s is cut short\n  hint: build the bundle again, or copy it again", library);
-  exit(EXIT_FAILURE);
-}
-
 static const dfex_graphs* open_graphs(const char* bundle, char** arguments) {
   char* path = dfex_format("%s/build/dflow-graphs/graphs.so", bundle);
-  if (access(path, F_OK) != 0) {
-    dfex_report_error(
-        "io.file_not_found",
-        "%s has no graph that runs without Python\n  hint: it must be a built bundle of only C++ "
-        "and built-in "
-        "nodes; `dflowc run` runs the others",
-        bundle);
-    exit(EXIT_FAILURE);
-  }
-  require_whole(path);
-  dfex_preload_sanitizer(path, arguments);
+  if (access(path, F_OK) != 0)
+    DFEX_DIE("io.file_not_found",
+             "%s has no graph that runs without Python\n  hint: it must be a built bundle of only C++ and "
+             "built-in nodes; `dflowc run` runs the others",
+             bundle);
+  dfex_prepare_library(path, arguments);
   void* library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
   const dfex_graphs* graphs = library != NULL ? dlsym(library, "dflow_graphs") : NULL;
   free(path);
-  if (graphs == NULL) {
-    dfex_report_error("build.load", "%s", dlerror());
-    exit(EXIT_FAILURE);
-  }
+  if (graphs == NULL) DFEX_DIE("build.load", "%s", dlerror());
   if (strcmp(graphs->layout, DFEX_LAYOUT) == 0) return graphs;
   char* own = dfex_format("%s/build/dflow-exec", bundle);
   if (strcmp(arguments[0], own) != 0) execv(arguments[0] = own, arguments);
-  dfex_report_error("misconfig.version", "%s is of another version, and has no dflow-exec that fits it",
-                    bundle);
-  exit(EXIT_FAILURE);
+  DFEX_DIE("misconfig.version", "%s is of another version, and has no dflow-exec that fits it", bundle);
 }
 
 static const dfex_graph* choose(const dfex_graphs* graphs, const char* name, const char* bundle) {
@@ -74,8 +45,7 @@ const dfex_graph* dfex_load_graph(const char* bundle, const char* name, char** a
     nodes[index] = graph.desc.nodes[index];
     if (nodes[index].library == NULL) continue;
     nodes[index].library = dfex_format("%s/%s", bundle, nodes[index].library);
-    require_whole(nodes[index].library);
-    dfex_preload_sanitizer(nodes[index].library, arguments);
+    dfex_prepare_library(nodes[index].library, arguments);
   }
   graph.desc.nodes = nodes;
   graph.desc.memory_limit = dfrt_default_memory_limit();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pthread.h>
+#include <stdlib.h>
 
 #include "graphs.h"
 #include "host/runtime.h"
@@ -20,6 +21,7 @@ typedef struct dfex_error {
 // report.c
 // Prints an error with its code, and makes the exit status 1.
 void dfex_report_error(const char* code, const char* format, ...) __attribute__((format(printf, 2, 3)));
+#define DFEX_DIE(...) (dfex_report_error(__VA_ARGS__), exit(EXIT_FAILURE))
 void dfex_report_file_error(const char* verb, const char* path);
 // Takes the failure. `source` is the file that it came from, or NULL.
 void dfex_report_failure(const dfrt_graph_desc* graph, dfrt_failure* failure, const char* source);
@@ -37,8 +39,9 @@ char* dfex_format(const char* format, ...) __attribute__((format(printf, 1, 2)))
 // it.
 const dfex_graph* dfex_load_graph(const char* bundle, const char* name, char** arguments);
 
-// sanitizer.c. Starts the program again with `arguments`, if the library needs AddressSanitizer preloaded.
-void dfex_preload_sanitizer(const char* library, char** arguments);
+// library.c. Exits if the library is cut short. If it needs AddressSanitizer, starts the program again with
+// `arguments`.
+void dfex_prepare_library(const char* library, char** arguments);
 
 // files.c
 // Makes room for one more in an array of `count` items that only this function has allocated.

@@ -51,8 +51,7 @@ void dfex_report_failure(const dfrt_graph_desc* graph, dfrt_failure* failure, co
 
 void* dfex_need(void* allocated) {
   if (allocated != NULL) return allocated;
-  dfex_report_error("resource.memory", "the system has run out of memory");
-  exit(EXIT_FAILURE);
+  DFEX_DIE("resource.memory", "the system has run out of memory");
 }
 
 void dfex_start_thread(pthread_t* thread, void* (*work)(void*), void* argument) {

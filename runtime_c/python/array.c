@@ -29,10 +29,7 @@ static int memory_get_buffer(PyObject* self, Py_buffer* view, int flags) {
 }
 
 PyTypeObject dfpy_memory_type = {
-    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
-    .tp_name = "dflowc.Memory",
-    .tp_basicsize = sizeof(memory),
-    .tp_dealloc = memory_dealloc,
+    DFPY_TYPE("Memory", memory, memory_dealloc),
     .tp_as_buffer = &(PyBufferProcs){.bf_getbuffer = memory_get_buffer},
 };
 

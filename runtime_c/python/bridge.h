@@ -20,6 +20,10 @@
 
 // CPython's method tables want one type for functions of several.
 #define DFPY_METHOD(name, function, flags) {name, (PyCFunction)(void (*)(void))function, flags, NULL}
+// The fields that each of our PyTypeObjects begins with.
+#define DFPY_TYPE(name, object, dealloc)                                                              \
+  .ob_base = {PyObject_HEAD_INIT(NULL) 0}, .tp_name = "dflowc." name, .tp_basicsize = sizeof(object), \
+  .tp_dealloc = dealloc
 
 // bridge.c
 extern PyObject* dfpy_skip;   // df.SKIP
@@ -56,6 +60,6 @@ void dfpy_enter(bool is_quick);
 void dfpy_leave(void);
 void dfpy_end_thread(void);
 // For the program's exit: from now on, a worker that wants the GIL sleeps for ever.
-void dfpy_bar_workers(void);
+PyObject* dfpy_bar_workers(PyObject* module, PyObject* nothing);
 // Discards a KeyboardInterrupt that was sent to this thread and has not been raised yet.
 void dfpy_discard_interrupt(void);

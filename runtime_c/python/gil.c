@@ -40,7 +40,10 @@ void dfpy_take_gil(PyThreadState* state, int patience) {
   dfpy_claim_gil(patience);
 }
 
-void dfpy_bar_workers(void) { atomic_store(&are_workers_barred, true); }
+PyObject* dfpy_bar_workers(PyObject* Py_UNUSED(module), PyObject* Py_UNUSED(nothing)) {
+  atomic_store(&are_workers_barred, true);
+  Py_RETURN_NONE;
+}
 
 void dfpy_leave(void) {
   dfpy_drop_released();

@@ -17,11 +17,6 @@ static PyObject* configure(PyObject* Py_UNUSED(module), PyObject* const* args, P
   Py_RETURN_NONE;
 }
 
-static PyObject* bar_workers(PyObject* Py_UNUSED(module), PyObject* Py_UNUSED(nothing)) {
-  dfpy_bar_workers();
-  Py_RETURN_NONE;
-}
-
 static PyModuleDef definition = {
     .m_base = PyModuleDef_HEAD_INIT,
     .m_name = "dflowc._binding._bridge",
@@ -29,7 +24,7 @@ static PyModuleDef definition = {
     .m_methods =
         (PyMethodDef[]){
             DFPY_METHOD("configure", configure, METH_FASTCALL),
-            DFPY_METHOD("bar_workers", bar_workers, METH_NOARGS),
+            DFPY_METHOD("bar_workers", dfpy_bar_workers, METH_NOARGS),
             {0},
         },
 };

@@ -99,22 +99,23 @@ static PyObject* port_push(dfpy_port* port, PyObject* const* args, Py_ssize_t Py
   return dfpy_port_raise(port, answer.code, answer.failure, NULL);
 }
 
-typedef struct pull {
+// What a wait for a sample or for a replacement needs, and gives.
+typedef struct waiting {
   dfrt_run* run;
   uint32_t output;
   dflow_msg* sample;
   dfrt_failure* failure;
-} pull;
+} waiting;
 
 static dflow_code attempt_pull(void* context, double timeout) {
-  pull* state = context;
+  waiting* state = context;
   return dfrt_pull(state->run, state->output, timeout, &state->sample, &state->failure);
 }
 
 // pull(output index or None, timeout)
 static PyObject* port_pull(dfpy_port* port, PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
-  pull state = {port->run, args[0] == Py_None ? DFRT_ANY_OUTPUT : (uint32_t)PyLong_AsLong(args[0]), NULL,
-                NULL};
+  waiting state = {.run = port->run, .output = DFRT_ANY_OUTPUT};
+  if (args[0] != Py_None) state.output = (uint32_t)PyLong_AsLong(args[0]);
   dflow_code code;
   if (!dfpy_wait(port, attempt_pull, &state, args[1], &code)) return NULL;
   if (state.failure != NULL) return dfpy_port_raise(port, state.failure->code, state.failure, NULL);
@@ -147,18 +148,13 @@ static PyObject* port_await_end(dfpy_port* port, PyObject* timeout) {
   return await_run(port, attempt_end, timeout);
 }
 
-typedef struct replacement {
-  dfrt_run* run;
-  dfrt_failure* failure;
-} replacement;
-
 static dflow_code attempt_replacement(void* context, double timeout) {
-  replacement* state = context;
+  waiting* state = context;
   return dfrt_await_replacement(state->run, timeout, &state->failure);
 }
 
 static PyObject* port_await_replacement(dfpy_port* port, PyObject* Py_UNUSED(nothing)) {
-  replacement state = {port->run, NULL};
+  waiting state = {.run = port->run};
   dflow_code code;
   if (!dfpy_wait(port, attempt_replacement, &state, Py_None, &code)) return NULL;
   return code == DFLOW_OK ? Py_NewRef(Py_None) : dfpy_port_raise(port, code, state.failure, NULL);
@@ -228,11 +224,8 @@ static PyObject* port_interrupt_udfs(dfpy_port* port, PyObject* Py_UNUSED(nothin
 }
 
 PyTypeObject dfpy_port_type = {
-    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
-    .tp_name = "dflowc.Port",
-    .tp_basicsize = sizeof(dfpy_port),
+    DFPY_TYPE("Port", dfpy_port, port_dealloc),
     .tp_new = port_new,
-    .tp_dealloc = port_dealloc,
     .tp_methods =
         (PyMethodDef[]){
             DFPY_METHOD("call", port_call, METH_FASTCALL),

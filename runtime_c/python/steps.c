@@ -107,11 +107,8 @@ static PyObject* call_site_new(PyTypeObject* type, PyObject* args, PyObject* Py_
 }
 
 PyTypeObject dfpy_call_site_type = {
-    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
-    .tp_name = "dflowc.CallSite",
-    .tp_basicsize = sizeof(call_site),
+    DFPY_TYPE("CallSite", call_site, call_site_dealloc),
     .tp_new = call_site_new,
-    .tp_dealloc = call_site_dealloc,
     .tp_methods = (PyMethodDef[]){DFPY_METHOD("take_generator", take_generator, METH_NOARGS), {0}},
     .tp_members = (PyMemberDef[]){{"function", T_OBJECT_EX, offsetof(call_site, function), 0, NULL},
                                   {"overrides", T_OBJECT, offsetof(call_site, overrides), 0, NULL},

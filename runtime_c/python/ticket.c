@@ -178,10 +178,7 @@ static PyObject* ticket_cancel(ticket* self, PyObject* is_excused) {
 }
 
 PyTypeObject dfpy_ticket_type = {
-    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
-    .tp_name = "dflowc.Ticket",
-    .tp_basicsize = sizeof(ticket),
-    .tp_dealloc = ticket_dealloc,
+    DFPY_TYPE("Ticket", ticket, ticket_dealloc),
     .tp_methods =
         (PyMethodDef[]){
             DFPY_METHOD("result", ticket_result, METH_NOARGS),

@@ -37,6 +37,13 @@ static dflow_msg* object_to_message(dfrt_pool* pool, PyObject* value, unsigned s
   return msg;
 }
 
+// Gives the message an annex that describes `dtype`. If it cannot, it releases the message and gives NULL.
+static dflow_msg* with_annex(dflow_msg* msg, PyObject* dtype) {
+  if ((msg->annex = dfpy_annex_of(msg->pool, dtype)) != NULL) return msg;
+  dfrt_msg_release(msg);
+  return NULL;
+}
+
 // An array subclass or an unusual tensor travels as an object, with its dtype and shape beside it for specs.
 static dflow_msg* shaped_to_message(dfrt_pool* pool, PyObject* value, unsigned sending) {
   PyObject* packed = PyObject_CallMethod(dfpy_hooks, "checked_layout", "(O)", value);
@@ -49,10 +56,7 @@ static dflow_msg* shaped_to_message(dfrt_pool* pool, PyObject* value, unsigned s
     msg->host_kind = DFRT_HOST_SHAPED;
     msg->payload.dtype = PyArray_DescrCheck(dtype) ? dfpy_dtype_of((PyArray_Descr*)dtype) : DFLOW_DTYPE_OTHER;
     dfrt_msg_set_shape(msg, rank, shape);
-    if ((msg->annex = dfpy_annex_of(pool, dtype)) == NULL) {
-      dfrt_msg_release(msg);
-      msg = NULL;
-    }
+    msg = with_annex(msg, dtype);
   }
   Py_DECREF(packed);
   return msg;
@@ -88,10 +92,7 @@ static dflow_msg* torch_to_message(dfrt_pool* pool, PyObject* tensor, unsigned s
   if (msg != NULL && array != Py_None) msg->host_kind = DFRT_HOST_TORCH;
   if (msg != NULL && dtype != Py_None) {
     msg->payload.dtype = DFLOW_DTYPE_OTHER;
-    if ((msg->annex = dfpy_annex_of(pool, dtype)) == NULL) {
-      dfrt_msg_release(msg);
-      msg = NULL;
-    }
+    msg = with_annex(msg, dtype);
   }
   Py_DECREF(parts);
   return msg;

@@ -193,12 +193,9 @@ static PyObject* window_next(PyObject* object) {
 }
 
 PyTypeObject dfpy_window_type = {
-    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
-    .tp_name = "dflowc.Window",
-    .tp_basicsize = sizeof(window),
+    DFPY_TYPE("Window", window, window_dealloc),
     .tp_itemsize = sizeof(slot),
     .tp_new = window_new,
-    .tp_dealloc = window_dealloc,
     .tp_iter = PyObject_SelfIter,
     .tp_iternext = window_next,
     .tp_methods = (PyMethodDef[]){DFPY_METHOD("feed", window_feed, METH_NOARGS),
