@@ -14,7 +14,6 @@ from dflowc._binding.plan import CallPlan, Driver, NodePlan, PythonTarget
 from dflowc._binding.queue import Queue
 from dflowc._binding.torch_use import may_import_torch
 from dflowc.compiler.errors import DflowError
-from dflowc.compiler.values import SKIP
 
 
 def make_call_sites(node: NodePlan, call: CallPlan, replicas: int) -> list[bridge.CallSite]:
@@ -39,16 +38,6 @@ def make_call_sites(node: NodePlan, call: CallPlan, replicas: int) -> list[bridg
         bool(node.python and node.python.wants_tensors),
     )
     return [bridge.CallSite(*fields) for _ in range(replicas)]
-
-
-def _sending_nothing(proc: Callable[[], None]) -> Callable[[], Any]:
-    """Makes a flow_func proc return df.SKIP, since it has sent its outputs itself."""
-
-    def call() -> Any:
-        proc()
-        return SKIP
-
-    return call
 
 
 class Models:
@@ -107,7 +96,7 @@ class NodeSite:
             for call, site in self._calls:
                 method = getattr(self._instance, call.proc)
                 site.function = (
-                    _sending_nothing(self._drive().adapt(method))
+                    self._drive().adapt(method)
                     if call.is_low_level
                     else CallChecks(self._name, call).guard(method)
                 )

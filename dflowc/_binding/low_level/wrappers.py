@@ -11,6 +11,7 @@ from dflowc._binding.low_level.message import FlowMsg, api
 from dflowc._binding.low_level.statuses import FLOW_FUNC_ERR_END_OF_STREAM
 from dflowc._binding.native import ffi, lib
 from dflowc.compiler.errors import DflowError
+from dflowc.compiler.values import SKIP, Skip
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -69,21 +70,23 @@ class LowLevel:
     def init(self, method: Callable[..., Any]) -> int:
         return _status(method(self._context))
 
-    def adapt(self, method: Callable[..., Any]) -> Callable[[], None]:
-        """The proc as a function without arguments."""
+    def adapt(self, method: Callable[..., Any]) -> Callable[[], Skip]:
+        """The proc as a function without arguments. That returns df.SKIP, since a proc sends its outputs itself."""
         marks = proc_marks(method)
         assert marks is not None
 
-        def with_messages() -> None:
+        def with_messages() -> Skip:
             call = current_call()
             handles = (lib.dfrt_call_argument(call, index) for index in itertools.count())
             inputs = [FlowMsg(api.retain(each)) for each in itertools.takewhile(ffi.NULL.__ne__, handles)]
             lib.dfrt_call_set_status(call, _status(method(self._context, inputs)))
+            return SKIP
 
-        def with_queues() -> None:
+        def with_queues() -> Skip:
             call = current_call()
             with contextlib.suppress(EOFError):
                 status = _status(method(self._context, list(map(FlowMsgQueue, range(api.input_count(call))))))
                 lib.dfrt_call_set_status(call, 0 if status == FLOW_FUNC_ERR_END_OF_STREAM else status)
+            return SKIP
 
         return with_queues if marks[1] else with_messages
