@@ -164,7 +164,8 @@ class NodeRunner:
         try:
             settings.apply_to_thread()
             machine = Machine(plan, self._settings, self._packer, post)
-            port = bridge.Port(None, machine.start(), False, None, ())
+            # The port uses the run until it is freed, so it must keep the machine alive.
+            port = bridge.Port(machine, machine.start(), False, None, ())
         except Exception as error:
             self._report(post, False, "build.load", b"load", error)
         else:

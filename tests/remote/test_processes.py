@@ -1,5 +1,6 @@
 """Executors: where nodes run, how they start and stop, what they print, and which signals they ignore."""
 
+import atexit
 import ctypes
 import logging
 import multiprocessing
@@ -274,3 +275,15 @@ def test_a_death_whose_status_was_discarded_is_not_called_a_clean_exit():
         finally:
             signal.signal(signal.SIGCHLD, earlier)
     assert caught.value.code == "runtime.executor_died"
+
+
+def test_an_executor_exits_by_itself_and_so_runs_its_exit_hooks(tmp_path):
+    mark = tmp_path / "exited"
+
+    @df.pyflow(placement="process")
+    def register(x):
+        atexit.register(mark.touch)
+        return x
+
+    df.graph(lambda x: register(x)).run(1)
+    assert mark.exists()
