@@ -134,8 +134,8 @@ if __name__ == "__main__":
     # About the largest whose pools fit the usual limit of 8 MiB.
     against_dora("400x400x3", np.ascontiguousarray(FRAME[:400, :400]), 300, None)
     against_holoscan()
-    against_gstreamer("C++, from a source to a sink", 1, 3)
-    against_gstreamer("C++, from a source to two sinks", 2, None)
+    against_gstreamer("C++, from a source to a sink", 1, 2)
+    against_gstreamer("C++, from a source to two sinks", 2, 2)
     ray.init("local", include_dashboard=False, logging_level="ERROR")
     for trip in TRIPS:
         against_compiled_graphs(*trip)

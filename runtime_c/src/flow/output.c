@@ -54,6 +54,7 @@ bool dfrt_outputs_hold_back(const dfrt_domain* domain) {
 // False if the run has failed.
 static bool check_set_aside(dfrt_flow* flow, const dfrt_edge* edge, size_t count, uint64_t bytes) {
   if (count <= edge->capacity || bytes <= flow->graph->memory_limit) return true;
+  if (flow->is_stopping) return false;
   char message[160];
   snprintf(message, sizeof message,
            "%zu unread samples of output %u were set aside, and passed the memory_limit of %" PRIu64 " bytes",

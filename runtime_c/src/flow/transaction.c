@@ -116,7 +116,8 @@ static void finish(dfrt_txn* txn) {
 }
 
 DFRT_NOINLINE void dfrt_txn_end_once(dfrt_txn* txn) {
-  if (--txn->open_count > 0) return;
+  // A run that has failed may have lost one of its messages, so the halt answers it instead.
+  if (--txn->open_count > 0 || txn->flow->is_stopping) return;
   dfrt_flow* flow = txn->flow;
   dfrt_failure* failure = txn->failure;
   if (failure != NULL &&

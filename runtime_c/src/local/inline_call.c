@@ -200,8 +200,9 @@ DFRT_HOT static dfrt_processor* carry_on(dfrt_processor* processor, dfrt_worker*
                                                                  : conclude(processor, worker, status);
   while (reader != NULL) {
     processor = reader;
-    reader =
-        worker->scheduler->is_stopping ? NULL : conclude(processor, worker, dfrt_invoke(processor, worker));
+    reader = processor->stage->flow->is_stopping
+                 ? NULL
+                 : conclude(processor, worker, dfrt_invoke(processor, worker));
   }
   return processor;
 }

@@ -65,8 +65,10 @@ static void do_deferred_work(dfrt_lock* lock) {
   dfrt_flow* flow = DFRT_CONTAINER(dfrt_flow, lock, lock);
   dfrt_run* run = dfrt_run_of(flow);
   if (!run->has_begun && !flow->is_stopping && has_started_all(run)) begin(run);
-  if (flow->has_unwanted_calls && run->executors != NULL) run->executors->revoke(run);
-  flow->has_unwanted_calls = false;
+  if (flow->has_unwanted_calls) {
+    flow->has_unwanted_calls = false;
+    if (run->executors != NULL) run->executors->revoke(run);
+  }
   if (flow->is_stopping && !flow->is_halted) {
     dfrt_flow_halt(flow);
     DFRT_EVERY_REPLICA(replica, run) dfrt_replica_stop(replica);
