@@ -112,6 +112,7 @@ static void a_failure_whose_ticket_is_dropped_becomes_an_event(void) {
 }
 
 static void stopping_under_load_frees_everything(void) {
+  const dfrt_delivery deliveries[] = {DFRT_AWAITED, DFRT_STREAMED, DFRT_PULLED};
   for (int round = 0; round < 200; round++) {
     fixture f;
     begin_graph(&f, 1 + (uint32_t)round % 3);
@@ -119,8 +120,10 @@ static void stopping_under_load_frees_everything(void) {
     add_output(&f, add_op(&f, "Add", 0, add_op(&f, "ThrowOn", round % 40, items, NO_STREAM), 0));
     start(&f);
     dfrt_txn* tickets[20];
-    for (int index = 0; index < 20; index++)
-      tickets[index] = submit(&f, (dfrt_delivery)(index % 4), index, index % 4 == DFRT_PULLED ? 0 : -1);
+    for (int index = 0; index < 20; index++) {
+      const dfrt_delivery delivery = deliveries[(size_t)index % (sizeof deliveries / sizeof *deliveries)];
+      tickets[index] = submit(&f, delivery, index, delivery == DFRT_PULLED ? 0 : -1);
+    }
     dfrt_answer answer;
     if (tickets[round % 20] != NULL) {
       CHECK_EQUAL(dfrt_await_answer(tickets[round % 20], PATIENCE, &answer), DFLOW_OK);
