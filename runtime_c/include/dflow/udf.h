@@ -54,7 +54,9 @@ enum {
   X(DFLOW_E_FILE_NOT_FOUND, "io.file_not_found")       \
   X(DFLOW_E_PERMISSION_DENIED, "io.permission_denied") \
   X(DFLOW_E_CONNECTION_FAILED, "io.connection_failed") \
-  X(DFLOW_E_CODEC_FAILED, "codec.failed")
+  X(DFLOW_E_CODEC_FAILED, "codec.failed")              \
+  X(DFLOW_E_CANCELLED, "runtime.cancelled")            \
+  X(DFLOW_E_OVERLOADED, "runtime.overloaded")
 
 #define DFLOW_CODE_ENUMERATOR(code, name) code,
 typedef enum dflow_code { DFLOW_CODES(DFLOW_CODE_ENUMERATOR) } dflow_code;

@@ -17,6 +17,9 @@ typedef enum dfrt_balance {
 
 typedef enum dfrt_overflow { DFRT_BLOCK, DFRT_DROP_NEWEST, DFRT_DROP_OLDEST, DFRT_LATEST } dfrt_overflow;
 
+// Which earlier transactions a transaction waits its turn behind: all, those with its stream_id, or none.
+typedef enum dfrt_order { DFRT_ORDER_RUN, DFRT_ORDER_STREAM, DFRT_ORDER_NONE } dfrt_order;
+
 typedef enum dfrt_stage_kind {
   DFRT_PLAIN,
   DFRT_SOURCE,
@@ -36,6 +39,7 @@ typedef struct dfrt_node_desc {
   bool catches_exceptions;
   bool is_stateless;
   uint32_t replicas;
+  uint32_t concurrency;  // how many transactions may be inside an object whose procs feed each other
   dfrt_balance balance;
   uint32_t batch_size;
   double batch_timeout;
@@ -102,6 +106,10 @@ typedef struct dfrt_graph_desc {
   uint32_t output_depth;
   uint64_t memory_limit;
   dfrt_overflow overflow;
+  dfrt_order order;
+  uint64_t max_in_flight;  // 0 for the default
+  bool limits_waiting;
+  uint64_t max_waiting;
   void* packer;          // the interpreter's, for objects that leave the process
   void* context;         // the interpreter's, for calls whose transaction brings none
   dfrt_address address;  // in an executor, where a run is one node that takes its calls from the driver

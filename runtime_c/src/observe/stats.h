@@ -22,6 +22,12 @@ typedef struct dfrt_run_stats {
   uint64_t copies;  // by callers
   uint64_t copied_bytes;
   uint64_t most_in_flight;
+  uint64_t waiting;    // for admission
+  uint64_t in_flight;  // admitted, and not yet ended
+  // From a transaction's call to its result, in seconds; 0 until one has finished.
+  double median_latency;
+  double p99_latency;
+  double max_latency;
   // After a stop: the replicas that have got as far as their close(), and those that are still in it.
   uint64_t closes_begun;
   uint64_t closes_under_way;
