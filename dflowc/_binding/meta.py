@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import math
 import numbers
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from dflowc._binding.native import bridge
 from dflowc.compiler.errors import DflowError
-from dflowc.compiler.values import Flag
+from dflowc.compiler.values import Flag, Sample
 
 if TYPE_CHECKING:
     from dflowc._binding._bridge import Meta, PackedMeta
 
 MAX_USER_DATA = 64
 _FLAGS = tuple(Flag(bits) for bits in range(4))
+
+bridge.configure_samples(
+    Sample, [getattr(Sample, field.name) for field in dataclasses.fields(Sample)], _FLAGS, json.loads
+)
 
 
 def _refuse(name: str, value: Any, wanted: str) -> DflowError:

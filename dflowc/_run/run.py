@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -34,9 +34,6 @@ from dflowc._run.reporter import Reporter, ends_the_run
 from dflowc._run.tap import Sink, Tap
 from dflowc.compiler.errors import DflowError
 from dflowc.compiler.values import Sample
-
-if TYPE_CHECKING:
-    from dflowc._binding._bridge import RawSample
 
 # Large enough for `map` to fill the largest batch.
 _MAX_MAP_WINDOW = 2**21
@@ -167,8 +164,7 @@ class Run:
 
         `output` is an output's key or index, or None for any. After `timeout`, it raises `runtime.timeout`.
         """
-        raw = self._port.pull(None if output is None else self._names.output_index(output), timeout)
-        return None if raw is None else self._sample(raw)
+        return self._port.pull(None if output is None else self._names.output_index(output), timeout)
 
     def __iter__(self) -> Iterator[Sample]:
         """Pulls until the stream ends or the run is closed.
@@ -291,14 +287,11 @@ class Run:
         try:
             self._ending.streams.add(ticket)
             yield None
-            while (raw := ticket.next_sample()) is not None:
-                yield self._sample(raw)
+            while (sample := ticket.next_sample()) is not None:
+                yield sample
         finally:
             ticket.cancel(False)
             self._ending.streams.discard(ticket)
-
-    def _sample(self, raw: RawSample) -> Sample:
-        return Sample(raw[0], self._names.outputs[raw[1]], *metadata.unpack(raw[2]))
 
     def _node_index(self, node: str) -> int:
         self._check_open()
@@ -329,6 +322,7 @@ def explainer_of(run: Run) -> Explainer:
 def pull_by_transaction(run: Run) -> list[list[Sample]]:
     """Pulls until the stream ends, and groups the samples by transaction."""
     transactions: dict[int, list[Sample]] = {}
-    while (raw := run._port.pull(None, None)) is not None:
-        transactions.setdefault(raw[3], []).append(run._sample(raw))
+    while (numbered := run._port.pull_numbered()) is not None:
+        sequence, sample = numbered
+        transactions.setdefault(sequence, []).append(sample)
     return list(transactions.values())

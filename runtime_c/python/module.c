@@ -4,7 +4,7 @@
 
 // What the other files add to the module.
 extern PyMethodDef dfpy_call_methods[], dfpy_batch_methods[], dfpy_context_methods[], dfpy_mail_methods[],
-    dfpy_termination_methods[];
+    dfpy_sample_methods[], dfpy_termination_methods[];
 extern PyTypeObject dfpy_memory_type, dfpy_window_type, dfpy_ticket_type, dfpy_call_site_type;
 
 static const dfrt_interpreter interpreter = {&dfpy_steps,     dfpy_enter,      dfpy_leave,
@@ -37,6 +37,7 @@ static bool install(void) {
       PyModule_AddFunctions(module, dfpy_batch_methods) == 0 &&
       PyModule_AddFunctions(module, dfpy_context_methods) == 0 &&
       PyModule_AddFunctions(module, dfpy_mail_methods) == 0 &&
+      PyModule_AddFunctions(module, dfpy_sample_methods) == 0 &&
       PyModule_AddFunctions(module, dfpy_termination_methods) == 0 && PyType_Ready(&dfpy_memory_type) == 0 &&
       PyModule_AddType(module, &dfpy_port_type) == 0 && PyModule_AddType(module, &dfpy_window_type) == 0 &&
       PyModule_AddType(module, &dfpy_ticket_type) == 0 &&

@@ -40,8 +40,9 @@ PyObject* dfpy_take_completed(dfpy_port* port, PyObject* nothing);
 bool dfpy_await_answer(dfpy_port* port, dfrt_txn* txn, dfrt_answer* answer);
 // Takes what the answer holds, and gives the result in the graph's shape, or raises its failure.
 PyObject* dfpy_answer_to_result(dfpy_port* port, dfrt_answer* answer);
-// Releases the message, and gives (value, output, meta tuple, sequence).
-PyObject* dfpy_sample_tuple(dflow_msg* msg);
+
+// sample.c: releases the message, and gives a df.Sample.
+PyObject* dfpy_to_sample(const dfpy_port* port, dflow_msg* msg);
 
 // tap.c: the method Port.take_tapped().
 PyObject* dfpy_take_tapped(dfpy_port* port, PyObject* nothing);

@@ -112,15 +112,31 @@ static dflow_code attempt_pull(void* context, double timeout) {
   return dfrt_pull(state->run, state->output, timeout, &state->sample, &state->failure);
 }
 
+// Leaves NULL in `sample` once the stream has ended.
+static bool pull_message(dfpy_port* port, PyObject* output, PyObject* timeout, dflow_msg** sample) {
+  waiting state = {.run = port->run, .output = DFRT_ANY_OUTPUT};
+  if (output != Py_None) state.output = (uint32_t)PyLong_AsLong(output);
+  dflow_code code;
+  if (!dfpy_wait(port, attempt_pull, &state, timeout, &code)) return false;
+  if (state.failure != NULL) return dfpy_port_raise(port, state.failure->code, state.failure, NULL);
+  *sample = state.sample;
+  return code == DFLOW_OK || dfpy_port_raise(port, code, NULL, NULL);
+}
+
 // pull(output index or None, timeout)
 static PyObject* port_pull(dfpy_port* port, PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
-  waiting state = {.run = port->run, .output = DFRT_ANY_OUTPUT};
-  if (args[0] != Py_None) state.output = (uint32_t)PyLong_AsLong(args[0]);
-  dflow_code code;
-  if (!dfpy_wait(port, attempt_pull, &state, args[1], &code)) return NULL;
-  if (state.failure != NULL) return dfpy_port_raise(port, state.failure->code, state.failure, NULL);
-  if (code != DFLOW_OK) return dfpy_port_raise(port, code, NULL, NULL);
-  return state.sample != NULL ? dfpy_sample_tuple(state.sample) : Py_NewRef(Py_None);
+  dflow_msg* msg = NULL;
+  if (!pull_message(port, args[0], args[1], &msg)) return NULL;
+  return msg != NULL ? dfpy_to_sample(port, msg) : Py_NewRef(Py_None);
+}
+
+// Gives (the sequence number of its transaction, the next sample), or None. Unlike an id, that never repeats.
+static PyObject* port_pull_numbered(dfpy_port* port, PyObject* Py_UNUSED(nothing)) {
+  dflow_msg* msg = NULL;
+  if (!pull_message(port, Py_None, Py_None, &msg)) return NULL;
+  if (msg == NULL) Py_RETURN_NONE;
+  const unsigned long long sequence = msg->sequence;
+  return Py_BuildValue("KN", sequence, dfpy_to_sample(port, msg));
 }
 
 static PyObject* await_run(dfpy_port* port, dfpy_attempt attempt, PyObject* timeout) {
@@ -233,6 +249,7 @@ PyTypeObject dfpy_port_type = {
             DFPY_METHOD("submit", dfpy_submit_for_ticket, METH_FASTCALL),
             DFPY_METHOD("take_completed", dfpy_take_completed, METH_NOARGS),
             DFPY_METHOD("pull", port_pull, METH_FASTCALL),
+            DFPY_METHOD("pull_numbered", port_pull_numbered, METH_NOARGS),
             DFPY_METHOD("alloc", port_alloc, METH_FASTCALL),
             DFPY_METHOD("await_start", port_await_start, METH_NOARGS),
             DFPY_METHOD("await_wanted", port_await_wanted, METH_O),

@@ -100,17 +100,6 @@ PyObject* dfpy_answer_to_result(dfpy_port* port, dfrt_answer* answer) {
   return result;
 }
 
-PyObject* dfpy_sample_tuple(dflow_msg* msg) {
-  dfpy_drop_released();
-  PyObject* value = dfpy_to_value(msg, true);
-  PyObject* sample = value != NULL ? Py_BuildValue("NINK", value, msg->output, dfpy_meta_tuple(msg),
-                                                   (unsigned long long)msg->sequence)
-                                   : NULL;
-  dfrt_msg_release(msg);
-  dfpy_drop_released();
-  return sample;
-}
-
 // submit(values, timeout, meta, future) gives a ticket. With None for the future, its samples are streamed.
 // Otherwise the ticket's address is its token in the completion queue, which holds a reference to it.
 PyObject* dfpy_submit_for_ticket(dfpy_port* port, PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
@@ -168,7 +157,7 @@ static PyObject* ticket_result(ticket* self, PyObject* Py_UNUSED(nothing)) {
 static PyObject* ticket_next_sample(ticket* self, PyObject* Py_UNUSED(nothing)) {
   dfrt_answer answer;
   if (!dfpy_await_answer(self->port, self->txn, &answer)) return NULL;
-  if (answer.results.count > 0) return dfpy_sample_tuple(dfrt_list_pop(&answer.results));
+  if (answer.results.count > 0) return dfpy_to_sample(self->port, dfrt_list_pop(&answer.results));
   return answer.code == DFLOW_OK ? Py_NewRef(Py_None) : raise_answer(self->port, &answer);
 }
 
