@@ -47,7 +47,9 @@ bool dfpy_wait(dfpy_port* port, dfpy_attempt attempt, void* context, PyObject* l
     const bool is_last = timeout > 0 && timeout - waited <= SLICE_SECONDS;
     PyThreadState* state = dfpy_release_gil();
     *code = attempt(context, !is_last ? SLICE_SECONDS : timeout > waited ? timeout - waited : 0);
-    dfpy_take_gil(state, 0);
+    // A caller that takes a queue's worth of samples wakes their sender with the first, and soon waits again.
+    // Without a claim, that worker would go to sleep on the GIL meanwhile.
+    dfpy_take_gil(state, DFPY_BRIEF_PATIENCE_NS);
     if (*code != DFLOW_E_TIMEOUT || is_last) return true;
     if (!attend_to_python(port, 1e-9 * (double)(dfrt_now() - start))) return false;
     waited = 1e-9 * (double)(dfrt_now() - start);
