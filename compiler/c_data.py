@@ -38,6 +38,7 @@ def graph_desc(
     calls: Sequence[Struct],
     outputs: Sequence[int],
     queue_depth: int,
+    order: str,
 ) -> Struct:
     """A dfrt_graph_desc. `queue_depth` is for the outputs, and for each call whose node has none of its own."""
     calls = [{**call, "queue_depth": call["queue_depth"] or queue_depth} for call in calls]
@@ -50,4 +51,5 @@ def graph_desc(
         "outputs": Array("uint32_t", outputs),
         "output_count": len(outputs),
         "output_depth": queue_depth,
+        "order": Enumerator("DFRT_ORDER", order),
     }

@@ -22,7 +22,7 @@ def describe(module: ir.Module, graph: ir.Graph) -> str:
         outputs = [f"{key!r}: {label}" for key, label in zip(graph.output_keys, outputs, strict=True)]
     return "\n".join(
         [
-            f"graph {graph.name}({inputs})",
+            f"graph {graph.name}({inputs}){describe_order(graph)}",
             *(
                 f"  {call:{width}}   {kind}{_launch(step)}"
                 for step, (call, kind) in zip(wiring.steps, rows, strict=True)
@@ -30,6 +30,11 @@ def describe(module: ir.Module, graph: ir.Graph) -> str:
             f"  returns {', '.join(outputs) or 'nothing'}",
         ]
     )
+
+
+def describe_order(graph: ir.Graph) -> str:
+    """What follows the graph's name, unless its order is the default."""
+    return "" if graph.order == "run" else f", order={graph.order!r}"
 
 
 def describe_kernels(module: ir.Module) -> list[str]:

@@ -41,6 +41,7 @@ def _node(node: ir.Node, udf: ir.Udf, is_retried: bool) -> Struct:
         "attr_count": len(attributes),
         "catches_exceptions": node.catch_exceptions,
         "replicas": node.replicas,
+        "concurrency": node.concurrency,
         "balance": Enumerator("DFRT_BALANCE", node.balance) if node.balance else None,
     }
     if batch := node.batch:

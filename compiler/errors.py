@@ -28,6 +28,8 @@ HINTS: Mapping[str, str] = {
     "runtime.closed": "start the graph again",
     "runtime.suspended": "call run.resume() for the node",
     "runtime.dropped": "the transaction was given up before it finished",
+    "runtime.cancelled": "run.cancel() was called for its stream; later transactions of the stream run as usual",
+    "runtime.overloaded": "try again later, or raise max_waiting",
     "runtime.deadlock": "do not wait for a run from code that the run itself is waiting for",
     "resource.memory": "raise memory_limit, lower queue_depth, or keep fewer results",
     "io.file_not_found": "check the path",

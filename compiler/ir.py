@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Literal, TypeGuard
 
 from dflowc.compiler.options import NodeOptions
 from dflowc.compiler.specs import Spec
+from dflowc.compiler.values import Order
 
 if TYPE_CHECKING:
     from dflowc.compiler.native.tensors import Kernel
@@ -184,6 +185,7 @@ class Graph:
     returns: Literal["nothing", "stream", "tuple", "dict"]
     output_keys: tuple[str, ...] = ()
     location: Location | None = field(default=None, compare=False)
+    order: Order = "run"
 
 
 @dataclass(frozen=True)
@@ -209,6 +211,10 @@ def is_users_cpp(udf: Udf) -> TypeGuard[CppUdf]:
 
 def is_video(udf: Udf) -> bool:
     return isinstance(udf, CppUdf) and udf.name.startswith(VIDEO_PREFIX)
+
+
+def is_video_sink(udf: Udf) -> bool:
+    return is_video(udf) and udf.name.endswith("Sink")
 
 
 def video_library(udf: Udf) -> str:

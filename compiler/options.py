@@ -152,6 +152,8 @@ class NodeOptions:
     queue_depth: int | None = _field(None, count(1, MAX_QUEUE_DEPTH))
     catch_exceptions: bool = _field(False, _FLAG, is_deployable=False)
     replicas: int = _field(1, count(1, MAX_REPLICAS))
+    # How many transactions may be inside an object whose procs feed each other; None stands for one.
+    concurrency: int | None = _field(None, count(1, MAX_QUEUE_DEPTH), is_deployable=False)
     batch: Batch | None = _field(None, _BATCH)  # noqa: RUF009
     align: Align | None = _field(None, _ALIGN)  # noqa: RUF009
     balance: str | None = _field(None, _one_of("stream", "scatter", "gather"))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec import Struct
 
 from dflowc.compiler import ir
-from dflowc.compiler.describe import describe_options
+from dflowc.compiler.describe import describe_options, describe_order
 from dflowc.compiler.emit.render import render
 from dflowc.compiler.passes.check_specs import known_specs, of_member
 from dflowc.compiler.passes.find_items import find_items
@@ -154,7 +154,12 @@ def _picture(module: ir.Module, graph: ir.Graph, models: ModelOutputs) -> _Pictu
     inputs = [_Shape(f"input{index}", "input", port.name, []) for index, port in enumerate(graph.inputs)]
     outputs = [_Shape(f"output{index}", "output", name, []) for index, name in enumerate(names)]
     calls, boxes = _call_shapes(wiring, graph.outputs, models)
-    return _Picture(graph.name, [*inputs, *calls, *outputs], boxes, list(_arrows(graph, wiring, models)))
+    return _Picture(
+        graph.name + describe_order(graph),
+        [*inputs, *calls, *outputs],
+        boxes,
+        list(_arrows(graph, wiring, models)),
+    )
 
 
 def to_dot(module: ir.Module, models: ModelOutputs) -> str:

@@ -2,7 +2,11 @@
 
 import enum
 from dataclasses import dataclass
-from typing import Any, Final
+from typing import Any, Final, Literal, get_args
+
+# Which earlier transactions one waits its turn behind: all, those with its stream_id, or none.
+Order = Literal["run", "stream", "none"]
+ORDERS: tuple[Order, ...] = get_args(Order)
 
 MAX_QUEUE_DEPTH = 2**20
 

@@ -13,7 +13,7 @@ from dflowc.compiler.bundle import schema
 from dflowc.compiler.bundle.json_file import read_json
 from dflowc.compiler.errors import DflowError, from_os_error
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MAX_JSON_BYTES = 64 * 2**20
 
 Json = dict[str, Any]
@@ -214,11 +214,15 @@ def encode_graph(graph: ir.Graph) -> schema.Graph:
     )
     nodes = tuple(map(_encode_node, graph.nodes))
     inputs = tuple(map(_encode_port, graph.inputs))
-    return schema.Graph(graph.name, inputs, nodes, calls, graph.outputs, graph.returns, graph.output_keys)
+    return schema.Graph(
+        graph.name, inputs, nodes, calls, graph.outputs, graph.returns, graph.output_keys, graph.order
+    )
 
 
 def decode_graph(graph: schema.Graph) -> ir.Graph:
     calls = msgspec.convert(graph.calls, tuple[ir.Call, ...], from_attributes=True)
     nodes = tuple(map(_decode_node, graph.nodes))
     inputs = tuple(map(_decode_port, graph.inputs))
-    return ir.Graph(graph.name, inputs, nodes, calls, graph.outputs, graph.returns, graph.output_keys)
+    return ir.Graph(
+        graph.name, inputs, nodes, calls, graph.outputs, graph.returns, graph.output_keys, order=graph.order
+    )

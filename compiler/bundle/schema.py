@@ -1,6 +1,6 @@
 """The JSON objects of a bundle, as types that msgspec checks. docs/bundle.md describes them.
 
-Version 2 only added fields that may be absent, so these types read version 1 as well.
+Versions 2 and 3 only added fields that may be absent, so these types read every version.
 """
 
 from typing import Annotated, Any, Literal
@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from dflowc.compiler.options import MAX_PORTS
+from dflowc.compiler.values import Order
 
 # Text that can become a C string: it has no NUL, and no surrogate but those that stand for a file name's bytes.
 Text = Annotated[str, Meta(pattern=r"\A[^\x00\ud800-\udc7f\udd00-\udfff]*\Z")]
@@ -86,6 +87,7 @@ class Graph(_Object):
     outputs: Annotated[tuple[Index, ...], Meta(max_length=MAX_PORTS)]
     returns: Literal["nothing", "stream", "tuple", "dict"]
     output_keys: tuple[str, ...] = ()
+    order: Order = "run"
 
 
 class UdfEntry(_Object):

@@ -41,7 +41,7 @@ def _graph(module: ir.Module, graph: ir.Graph, folders: Mapping[str, str]) -> St
         fields["library"] = str(library_path(Path("build"), folders[node.udf])) if node.udf in built else None
     return {
         "name": graph.name,
-        "desc": graph_desc(len(graph.inputs), nodes, calls, graph.outputs, _QUEUE_DEPTH),
+        "desc": graph_desc(len(graph.inputs), nodes, calls, graph.outputs, _QUEUE_DEPTH, graph.order),
         "infixes": array_or_null("char* const", output_infixes(graph)),
         "wants_processes": any(node.placement != "thread" for node in graph.nodes),
     }

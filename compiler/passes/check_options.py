@@ -4,11 +4,13 @@ from collections.abc import Iterator
 
 from dflowc.compiler import ir, options
 from dflowc.compiler.errors import DflowError
+from dflowc.compiler.passes.find_self_feeding import find_self_feeding
 from dflowc.compiler.wiring import Step, Wiring
 
 
 def check_options(wiring: Wiring) -> list[DflowError]:
     joins = {step.node.name for step in wiring.steps if len(step.streams) > 1 and step.kind == "plain"}
+    self_feeding = find_self_feeding(wiring)
     groups: dict[str | None, list[ir.Node]] = {None: []}
     for step in wiring.steps:
         if step.node.group is not None:
@@ -16,7 +18,10 @@ def check_options(wiring: Wiring) -> list[DflowError]:
     problems = {
         (step.node.name, problem): step.node
         for step in wiring.steps
-        for problem in (*_problems(step, joins), *_disagreements(step.node, groups[step.node.group]))
+        for problem in (
+            *_problems(step, joins, self_feeding),
+            *_disagreements(step.node, groups[step.node.group]),
+        )
     }
     return [option_issue(node, problem) for (_, problem), node in problems.items()]
 
@@ -51,7 +56,7 @@ def _spreading_options(node: ir.Node, is_built_in: bool) -> list[str]:
     return ["devices"] if len(node.devices) > (0 if is_built_in else 1) else names
 
 
-def _problems(step: Step, joins: set[str]) -> Iterator[str]:
+def _problems(step: Step, joins: set[str], self_feeding: set[str]) -> Iterator[str]:
     node = step.node
     is_low_level = isinstance(step.udf, ir.CppUdf) or step.proc.is_low_level
     is_built_in = step.kind in ("window", "gather", "merge")
@@ -74,6 +79,11 @@ def _problems(step: Step, joins: set[str]) -> Iterator[str]:
         yield f"a {step.kind if is_built_in else 'native function'} cannot run models"
     if node.align and node.name not in joins:
         yield "align is for a call with several streams"
+    if node.concurrency and node.name not in self_feeding:
+        yield (
+            "concurrency is for an object in which one proc feeds another, with no window or Queue function between; "
+            "to overlap other calls, use replicas"
+        )
     if node.balance in ("scatter", "gather") and not is_low_level:
         yield f"balance={node.balance!r} is for C++ and flow_func procs, which can give their outputs positions"
     if node.catch_exceptions and not is_low_level:

@@ -6,6 +6,7 @@ would double its start, so there they are imported only by the methods that need
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
 import functools
 import itertools
@@ -14,16 +15,16 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 from dflowc._base.signatures import signature_of
-from dflowc._graph.definition import Definition, Subgraph
+from dflowc._graph.definition import Definition, Subgraph, checked_order
 from dflowc._graph.recording import Recording
 from dflowc._remote import reentry
 from dflowc._udf import recorder as recording
 from dflowc._udf.annotations import local_aliases, location_of
 from dflowc.compiler.errors import DflowError
-from dflowc.compiler.values import SKIP, Sample
+from dflowc.compiler.values import SKIP, Order, Sample
 from dflowc.compiler.wiring import resolve
 
 if TYPE_CHECKING:
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
 # Outside an executor, import them now: a program may drop its privileges, and so lose access, before it starts a graph.
 if not reentry.is_executor:
     import dflowc._api.starting  # noqa: F401
+
+_NOT_GIVEN: Any = object()
 
 
 @dataclass(frozen=True)
@@ -143,6 +146,9 @@ class Graph(Subgraph):
         dump: str | os.PathLike[str] | None = None,
         *,
         errors: str = "raise",
+        order: Order | None = None,
+        max_in_flight: int | None = None,
+        max_waiting: int | None = None,
     ) -> Run:
         """Runs the graph's function, validates, builds what is not cached, loads and initialises the nodes.
 
@@ -155,12 +161,20 @@ class Graph(Subgraph):
             dump: A folder to record every message in.
             errors: What becomes of a failed transaction that no caller received. With "raise", leaving the `with`
                 block raises the first. With "log" it is only logged, for jobs that skip bad records on purpose.
+            order: Which earlier transactions one waits its turn behind: all of the "run", those of its "stream", or
+                "none". By default, the graph's own.
+            max_in_flight: The most transactions that are admitted at once. By default, enough for one stream to fill
+                every replica, batch and queue.
+            max_waiting: The most calls that may wait for admission. Any further one fails with `runtime.overloaded`.
         """
         from dflowc._api.starting import start
         from dflowc._run import limits
 
-        settings = limits.check_settings(queue_depth, overflow, memory_limit, trace, errors)
-        return start(self._record_for_start(), settings, deploy, dump)
+        settings = limits.check_settings(
+            queue_depth, overflow, memory_limit, trace, errors, max_in_flight, max_waiting
+        )
+        order = self._definition.order if order is None else checked_order(order)
+        return start(dataclasses.replace(self._record_for_start(), order=order), settings, deploy, dump)
 
     def run(self, *values: Any, **meta: Any) -> Any:
         """Starts the graph, runs one transaction and closes the run.
@@ -228,11 +242,22 @@ def _shape(recorded: Recording, items: set[int], samples: list[Sample]) -> Any:
     return result if recorded.returns == "dict" else tuple(result.values())
 
 
-def graph(function: Callable[..., Any], /) -> Graph:
-    """Makes a `df.Graph` of `function`, which wires UDFs by calling them on streams.
+@overload
+def graph(function: Callable[..., Any], /, *, order: Order = "run") -> Graph: ...
+@overload
+def graph(*, order: Order = "run") -> Callable[[Callable[..., Any]], Graph]: ...
+def graph(function: Any = _NOT_GIVEN, /, *, order: Order = "run") -> Any:
+    """Makes a `df.Graph`, as `@df.graph` or `@df.graph(order=...)`.
 
-    Its positional parameters are the graph's inputs, and its keyword-only ones are settings for `Graph.bind`.
+    Args:
+        function: Wires UDFs by calling them on streams. Its positional parameters are the graph's inputs, and its
+            keyword-only ones are settings for `Graph.bind`.
+        order: The order of each run that does not choose its own; see `Graph.start`.
     """
+    order = checked_order(order)
+    decorate = functools.partial(graph, order=order)
+    if function is _NOT_GIVEN:
+        return decorate
     if not callable(function) or isinstance(function, type | Graph):
         raise DflowError("misconfig.option", f"df.graph takes a function, not {function!r:.60}")
     plain = function.func if isinstance(function, functools.partial) else function
@@ -240,7 +265,10 @@ def graph(function: Callable[..., Any], /) -> Graph:
     scope = local_aliases(recording.user_frame())
     signature = signature_of(function)
     return Graph(
-        Definition(function, name, signature, (graph, (function,)), location_of(function), scope), {}
+        Definition(
+            function, name, signature, (decorate, (function,)), location_of(function), scope, order=order
+        ),
+        {},
     )
 
 

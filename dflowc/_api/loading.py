@@ -136,7 +136,15 @@ def load(directory: str | os.PathLike[str], name: str | None = None) -> Graph:
         inputs = graphs[name].inputs
         signature = inspect.Signature(positional_inputs(len(inputs)))
         return Graph(
-            Definition(_replay(graphs[name], take_objects), name, signature, recipe, ports=inputs), {}
+            Definition(
+                _replay(graphs[name], take_objects),
+                name,
+                signature,
+                recipe,
+                ports=inputs,
+                order=graphs[name].order,
+            ),
+            {},
         )
 
     def define(objects: StoredObjects) -> Definition:

@@ -66,9 +66,12 @@ class Description:
         nodes = list(map(self._node, plan.nodes, sites, hosted))
         calls = [self._call(call, plan.nodes[call.node], sites[call.node], settings) for call in plan.calls]
         fields = {
-            **graph_desc(len(plan.inputs), nodes, calls, plan.outputs, settings.queue_depth),
+            **graph_desc(len(plan.inputs), nodes, calls, plan.outputs, settings.queue_depth, plan.order),
             "memory_limit": settings.memory_limit,
             "overflow": Enumerator("DFRT", settings.overflow),
+            "max_in_flight": settings.max_in_flight,
+            "limits_waiting": settings.max_waiting is not None,
+            "max_waiting": settings.max_waiting,
             "packer": _address(packer),
             "context": _address(context),
             "address": post and {"offset": post.offset, "channel": post.channel},

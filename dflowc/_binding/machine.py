@@ -68,6 +68,9 @@ class Machine:
     def close_input(self) -> None:
         lib.dfrt_run_close_input(self.handle)
 
+    def cancel_stream(self, stream_id: int) -> int:
+        return int(lib.dfrt_cancel_stream(self.handle, stream_id))
+
     def suspend(self, node: int, is_suspended: bool) -> None:
         lib.dfrt_run_suspend(self.handle, node, is_suspended)
 

@@ -136,6 +136,7 @@ class Plan(NamedTuple):
     list_outputs: tuple[bool, ...] = ()
     # What sends each stream, for messages.
     stream_labels: tuple[str, ...] = ()
+    order: str = "run"
 
 
 def plan_of_one_node(plan: Plan, index: int, is_tapped: bool) -> Plan:
@@ -171,3 +172,7 @@ class Settings(NamedTuple):
     stall_time: float = 0.0
     # What becomes of a transaction's failure that no caller receives: "raise" at the run's end, or only "log".
     errors: str = "raise"
+    # The most transactions that are admitted at once, or None for the runtime's default.
+    max_in_flight: int | None = None
+    # The most calls that wait for admission, or None for no limit.
+    max_waiting: int | None = None

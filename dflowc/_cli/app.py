@@ -38,6 +38,7 @@ from dflowc._cli.running import run_graph
 from dflowc._cli.source_file import SourceFile
 from dflowc._cli.starter import CPP_SOURCE, create_starter
 from dflowc._cli.testing import test
+from dflowc._graph.definition import checked_order
 from dflowc._models import archive
 from dflowc.compiler import graphviz, ir
 from dflowc.compiler.build import cache, sanitizer
@@ -47,6 +48,7 @@ from dflowc.compiler.bundle.write import diff_sources
 from dflowc.compiler.describe import describe, describe_kernels
 from dflowc.compiler.emit.project import is_prebuilt
 from dflowc.compiler.errors import DflowError
+from dflowc.compiler.values import ORDERS
 
 app = typer.Typer(
     help="Compile and run streaming pipelines of Python and C++ functions.",
@@ -175,16 +177,24 @@ def run(
     deploy: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A deploy file, which places the nodes.")
     ] = None,
+    order: Annotated[
+        str | None,
+        typer.Option(
+            metavar="|".join(ORDERS),
+            help="Which transactions keep their order. By default, as the graph says.",
+        ),
+    ] = None,
 ) -> None:
     """Run a graph, or a model archive, on files, one transaction each."""
     if overwrite and resume:
         raise typer.BadParameter("choose one of them", param_hint="--overwrite, --resume")
     if (overwrite or resume) and output is None:
         raise typer.BadParameter("it needs -o DIR", param_hint="--resume" if resume else "--overwrite")
+    chosen = None if order is None else checked_order(order)
     opened = open_graph(source, graph, settings)
     identity = graph_identity(source, opened, settings)
     options = OutputOptions(output, overwrite, resume, identity) if output else None
-    if not run_graph(opened, inputs or [], options, deploy):
+    if not run_graph(opened, inputs or [], options, deploy, chosen):
         raise typer.Exit(1)
 
 

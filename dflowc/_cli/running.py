@@ -18,23 +18,35 @@ from dflowc._run.reporter import ends_the_run
 from dflowc._run.run import explainer_of, is_answering
 from dflowc.compiler import ir
 from dflowc.compiler.errors import DflowError
+from dflowc.compiler.values import Order
 
 _MOST_ROWS = 100
 
 
-def run_graph(graph: Graph, paths: Sequence[Path], output: OutputOptions | None, deploy: Path | None) -> bool:
+def run_graph(
+    graph: Graph,
+    paths: Sequence[Path],
+    output: OutputOptions | None,
+    deploy: Path | None,
+    order: Order | None,
+) -> bool:
     """True if every transaction succeeded."""
     module = build_graph(graph)
     [shape] = module.graphs
     files = find_inputs(module, paths)
     if output is None:
-        return _run(graph, shape, files, None, deploy)
+        return _run(graph, shape, files, None, deploy, order)
     with contextlib.closing(ResultFolder(output.directory)) as folder:
-        return _run(graph, shape, files, ResultWriter(output, folder, module, files), deploy)
+        return _run(graph, shape, files, ResultWriter(output, folder, module, files), deploy, order)
 
 
 def _run(
-    graph: Graph, shape: ir.Graph, files: Sequence[Path], writer: ResultWriter | None, deploy: Path | None
+    graph: Graph,
+    shape: ir.Graph,
+    files: Sequence[Path],
+    writer: ResultWriter | None,
+    deploy: Path | None,
+    order: Order | None,
 ) -> bool:
     items = items_for(shape, files, writer.numbering if writer else None)
     total = (
@@ -43,7 +55,7 @@ def _run(
         else None
     )
     done = failed = 0
-    with graph.start(deploy=deploy) as run:
+    with graph.start(deploy=deploy, order=order) as run:
         answers, explainer = is_answering(run), explainer_of(run)
         if writer:
             writer.begin(answers)

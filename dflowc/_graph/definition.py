@@ -11,6 +11,14 @@ from dflowc._udf.python import decorate_loaded_classes
 from dflowc._udf.recorder import Recorder, active, wiring_error
 from dflowc.compiler import ir
 from dflowc.compiler.errors import DflowError
+from dflowc.compiler.values import ORDERS, Order
+
+
+def checked_order(order: Any) -> Order:
+    for choice in ORDERS:
+        if isinstance(order, str) and order == choice:
+            return choice
+    raise DflowError("misconfig.option", f"order must be one of {', '.join(ORDERS)}, not {order!r:.80}")
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,8 @@ class Definition:
     scope: Scope = field(default_factory=dict)
     # Its inputs, where there are no annotations to read them from.
     ports: tuple[ir.Port, ...] | None = None
+    # The order of a run that does not choose one. Inside another graph, it has no effect.
+    order: Order = "run"
 
     @property
     def settings(self) -> dict[str, inspect.Parameter]:
@@ -50,7 +60,7 @@ class Definition:
     def record(self, settings: Mapping[str, Any]) -> Recording:
         """Runs the function on streams. Whatever goes wrong becomes an issue of the recording."""
         decorate_loaded_classes()
-        recorded = Recording(self.name, self.location, Recorder())
+        recorded = Recording(self.name, self.location, Recorder(), order=self.order)
         try:
             recorded.inputs = self._inputs(recorded) if self.ports is None else self.ports
         except DflowError as error:

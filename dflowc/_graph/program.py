@@ -16,6 +16,7 @@ from dflowc.compiler.build.variants import Variant
 from dflowc.compiler.emit.project import source_kind
 from dflowc.compiler.errors import DflowError
 from dflowc.compiler.passes.check_options import check_options, option_issue
+from dflowc.compiler.passes.check_order import check_order
 from dflowc.compiler.passes.check_specs import check_specs
 from dflowc.compiler.passes.fuse_kernels import fuse_kernels
 from dflowc.compiler.passes.insert_windows import insert_windows
@@ -39,6 +40,7 @@ class Program:
                 *recording.issues,
                 *check_specs(wiring),
                 *(() if recording.issues else check_options(wiring)),
+                *check_order(wiring, graph.order),
             ]
             found += (
                 option_issue(node, problem)
@@ -155,6 +157,7 @@ def _lower_graph(recording: Recording, table: _UdfTable) -> ir.Graph:
         recording.returns,
         recording.output_keys,
         recording.location,
+        recording.order,
     )
 
 

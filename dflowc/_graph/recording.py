@@ -9,6 +9,7 @@ from dflowc._graph.stray_streams import find_stray_streams
 from dflowc._udf.recorder import Recorder, Stream, active, check_port_counts
 from dflowc.compiler import ir
 from dflowc.compiler.errors import DflowError, summarize, user_traceback
+from dflowc.compiler.values import Order
 
 
 @dataclass
@@ -20,6 +21,7 @@ class Recording:
     outputs: tuple[int, ...] = ()
     returns: Literal["nothing", "stream", "tuple", "dict"] = "nothing"
     output_keys: tuple[str, ...] = ()
+    order: Order = "run"
 
     @property
     def issues(self) -> list[DflowError]:

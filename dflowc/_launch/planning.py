@@ -121,4 +121,5 @@ def make_plan(program: Program, libraries: Mapping[str, Path]) -> Plan:
         str(graph.location or ""),
         tuple(stream in items for stream in graph.outputs),
         tuple(source.label for source in wiring.sources),
+        graph.order,
     )

@@ -10,7 +10,18 @@ from dflowc._binding.machine import Machine, dtype_name, state_name
 from dflowc._binding.stats import MESSAGE_TYPES
 from dflowc._observe.layout import Layout
 
-_RUN_KEYS = ("pushed", "finished", "failed", "dropped", "copies", "copied_bytes", "elapsed", "active_time")
+_RUN_KEYS = (
+    "pushed",
+    "finished",
+    "failed",
+    "dropped",
+    "waiting",
+    "in_flight",
+    "copies",
+    "copied_bytes",
+    "elapsed",
+    "active_time",
+)
 _DEBUG_KEYS = (
     *("workers", "wakeups", "helped_pieces", "rescues"),
     *("live_buffers", "live_messages", "used_bytes", "cached_bytes", "allocations"),
@@ -103,6 +114,11 @@ class Snapshot:
         layout = self.layout
         return {
             **_pick(self.run, _RUN_KEYS),
+            "latency": {
+                "p50": self.run.median_latency,
+                "p99": self.run.p99_latency,
+                "max": self.run.max_latency,
+            },
             "nodes": {
                 node.name: {
                     "state": state_name(stats.state),

@@ -12,11 +12,14 @@ from dflowc.compiler.values import MAX_QUEUE_DEPTH
 
 STALL_SECONDS = 5.0
 OVERFLOWS = ("block", "drop_newest", "drop_oldest", "latest")
+_MAX_TRANSACTIONS = 2**63 - 1
 
 
-def _check_count(name: str, value: Any, limit: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 1 <= int(value) <= limit:
-        raise DflowError("misconfig.option", f"{name} must be an int from 1 to {limit:,}, not {value!r}")
+def _check_count(name: str, value: Any, limit: int, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= limit:
+        raise DflowError(
+            "misconfig.option", f"{name} must be an int from {least} to {limit:,}, not {value!r}"
+        )
     return int(value)
 
 
@@ -42,6 +45,8 @@ def check_settings(
     memory_limit: Any = None,
     trace: Any = None,
     errors: Any = "raise",
+    max_in_flight: Any = None,
+    max_waiting: Any = None,
 ) -> Settings:
     memory_limit = resources.default_memory_limit() if memory_limit is None else memory_limit
     return Settings(
@@ -51,4 +56,10 @@ def check_settings(
         path_setting("trace", trace),
         stall_time=STALL_SECONDS,
         errors=_check_choice("errors", errors, ("raise", "log")),
+        max_in_flight=None
+        if max_in_flight is None
+        else _check_count("max_in_flight", max_in_flight, _MAX_TRANSACTIONS),
+        max_waiting=None
+        if max_waiting is None
+        else _check_count("max_waiting", max_waiting, _MAX_TRANSACTIONS, least=0),
     )

@@ -34,7 +34,14 @@ _VERBS = {
     "runtime.dropped": "dropped the transaction",
 }
 # These codes are not failures. They are counted as drops, and raised only to the transaction's own caller.
-DROPS = ("runtime.timeout", "runtime.closed", "runtime.suspended", "runtime.dropped")
+DROPS = (
+    "runtime.timeout",
+    "runtime.closed",
+    "runtime.suspended",
+    "runtime.dropped",
+    "runtime.cancelled",
+    "runtime.overloaded",
+)
 _REPLAYED = ("runtime.udf_failed", "runtime.node_failed", "runtime.executor_died")
 _MOST_CAUSES = 4
 
@@ -179,6 +186,11 @@ class Reporter:
                 message = f"a UDF of {self._graph} waits for its own run, which waits for that UDF"
             case "runtime.dropped":
                 message = f"{'the transaction' if trans_id is None else what} was dropped for lack of room"
+            case "runtime.cancelled":
+                message = f"{'the transaction' if trans_id is None else what} was cancelled"
+            case "runtime.overloaded":
+                limit = self.machine.description.graph.max_waiting
+                message = f"{self._graph} has no room for the transaction, and max_waiting={limit} lets no more calls wait"
             case "misconfig.graph_shape":
                 return self._refusal()
             case _:

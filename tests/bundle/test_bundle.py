@@ -125,7 +125,7 @@ def test_sources_are_the_same_bytes_anywhere_and_every_json_file_has_a_version(s
     )
     assert first == second
     assert not [name for name, content in first.items() if str(ROOT).encode() in content]
-    assert {json.loads(path.read_bytes())["format_version"] for path in saved.rglob("*.json")} == {2}
+    assert {json.loads(path.read_bytes())["format_version"] for path in saved.rglob("*.json")} == {3}
 
 
 def test_a_moved_bundle_builds_with_plain_cmake(bundle):
@@ -181,7 +181,7 @@ def replace(old, new):
 @pytest.mark.parametrize(
     ("name", "damage", "code"),
     [
-        ("graph.json", edit(format_version=3), "misconfig.version"),
+        ("graph.json", edit(format_version=4), "misconfig.version"),
         ("Scale/config.json", edit(format_version=99), "misconfig.version"),
         ("build/manifest.json", edit(python="cpython-39"), "misconfig.version"),
         ("graph.json", lambda data: data[:100], "io.parse"),

@@ -46,6 +46,7 @@ static const dfex_graph graphs[] = {{
     .outputs = (const uint32_t[]){2},
     .output_count = 1,
     .output_depth = 16,
+    .order = DFRT_ORDER_RUN,
   },
   .infixes = (const char* const[]){""},
 }};
