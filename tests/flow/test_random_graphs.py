@@ -1,5 +1,6 @@
 """Seeded random graphs, with random delays, failures and queue depths, against the sequential interpreter."""
 
+import collections
 import contextlib
 import gc
 import math
@@ -9,9 +10,19 @@ import threading
 
 import numpy as np
 import pytest
-from support.interpreter import interpret_window
-from support.random_graphs import Part, Rule, both, count_from, fold, interpret_queue, running_total
-from support.udfs import PATIENCE
+from support.interpreter import (
+    FAILED,
+    GAP,
+    Transaction,
+    allowed_outcomes,
+    count_given_up,
+    in_promised_order,
+    interpret_calls,
+    interpret_sources,
+    interpret_window,
+)
+from support.random_graphs import Part, Rule, both, expand, fold, interpret_queue, one, replay, running_total
+from support.udfs import PATIENCE, pair
 
 import dflowc as df
 from dflowc._binding.native import lib
@@ -25,16 +36,46 @@ CASES = [
     *((seed, (1, 0.5)[seed % 2]) for seed in PROCESS_SEEDS),
     *(pytest.param(seed, (1, 1, 0.7)[seed % 3], marks=pytest.mark.ray) for seed in RAY_SEEDS),
 ]
+ORDERS = ["run", "stream", "none"]
+STREAM_IDS = [0, 4, -8, "door"]
 
 
-def outcome(function, *args):
-    try:
-        return function(*args)
-    except ValueError:
-        return "failed"
-    except df.DflowError as error:
-        assert isinstance(error.__cause__, ValueError), error
-        return "failed"
+def outcome(future):
+    """Its result, or its error's code."""
+    error = future.exception(PATIENCE)
+    if error is None:
+        return future.result()
+    assert error.code != FAILED or isinstance(error.__cause__, ValueError), error
+    return FAILED if error.code == FAILED else error.code
+
+
+def random_limits(rng):
+    return {"queue_depth": rng.choice([1, 2, 16]), "max_in_flight": rng.choice([None, None, 1, 2, 7])}
+
+
+def pull_all(run, feed=None):
+    """Every sample's stream id and value, while `feed` pushes on another thread."""
+
+    def feed_and_close():
+        feed()
+        run.close_input()
+
+    if feed:
+        threading.Thread(target=feed_and_close).start()
+    pulled = []
+    while True:
+        try:
+            sample = run.pull(timeout=PATIENCE)
+        except df.DflowError as error:
+            assert isinstance(error.__cause__, ValueError), error
+            continue
+        if sample is None:
+            return pulled
+        pulled.append((sample.stream_id, sample.value))
+
+
+def results_of(transactions):
+    return [(each.stream_id, each.value) for each in transactions if each.has_value]
 
 
 def check_empty(run):
@@ -64,37 +105,79 @@ def quiet(caplog):
 @pytest.mark.parametrize(("seed", "share"), CASES)
 def test_a_graph_that_answers(seed, share, remote):
     rng = random.Random(seed)
-    first, second = Part(rng, share, remote, fails=0.03), Part(rng, share, remote, fails=0.03)
-    values = [np.int64(rng.getrandbits(20)) for _ in range(60)]
-    expected = [outcome(lambda x: second.interpret(first.interpret(x)), value) for value in values]
+    order = rng.choice(ORDERS)
+    admission = {
+        "overflow": rng.choice(["block"] * 9 + ["drop_newest", "drop_oldest", "latest"]),
+        "max_waiting": rng.choice([None] * 6 + [0, 20]),
+    }
+    # "latest" admits the streams in turn, and so not in the order of their trans_ids.
+    id_order = "stream" if (order, admission["overflow"]) == ("run", "latest") else order
+    first, second = (Part(rng, share, remote, 0.03, order, id_order) for _ in range(2))
+    inputs = [Transaction(np.int64(rng.getrandbits(20)), rng.choice(STREAM_IDS)) for _ in range(60)]
+    expected = list(interpret_calls(interpret_calls(inputs, first.interpret), second.interpret))
+    timeouts = [rng.random() / 200 if rng.random() < 0.05 else None for _ in inputs]
+    cancelled_stream, cancelled_after = rng.choice(STREAM_IDS), rng.randrange(2 * len(inputs))
 
     graph = df.graph(lambda x: second.wire(first.wire(x)))
     # Leaving `with run` would raise the failure of a transaction that was cancelled too late, and close() does not.
-    with contextlib.closing(graph.start(queue_depth=rng.choice([1, 2, 16]))) as run:
-        futures = [run.submit(value, stream_id=rng.randrange(4)) for value in values]
+    with contextlib.closing(graph.start(order=order, **admission, **random_limits(rng))) as run:
+        futures, cancelled_count = [], 0
+        for index, each in enumerate(inputs):
+            futures.append(run.submit(each.value, stream_id=each.stream_id, timeout=timeouts[index]))
+            if index == cancelled_after:
+                cancelled_count = run.cancel(stream_id=cancelled_stream)
         # Some are cancelled, which must not disturb the others.
         kept = [index for index, future in enumerate(futures) if rng.random() > 0.1 or not future.cancel()]
-        assert [outcome(futures[index].result, PATIENCE) for index in kept] == [
-            expected[index] for index in kept
-        ]
+        outcomes = [outcome(futures[index]) for index in kept]
         del futures
+        for index, received in zip(kept, outcomes, strict=True):
+            is_cancelled = inputs[index].stream_id == cancelled_stream and index <= cancelled_after < len(
+                inputs
+            )
+            allowed = allowed_outcomes(
+                expected[index].value,
+                **admission,
+                has_timeout=timeouts[index] is not None,
+                is_stream_cancelled=is_cancelled,
+            )
+            assert any(type(each) is type(received) and each == received for each in allowed), (
+                index,
+                received,
+                allowed,
+            )
+
+    # A future that was cancelled may have been counted in any way before that.
+    unknown, stats = len(inputs) - len(kept), run.stats()
+    counts = collections.Counter(
+        "failed" if each is FAILED else "dropped" if isinstance(each, str) else "finished"
+        for each in outcomes
+    )
+    assert all(0 <= stats[key] - counts[key] <= unknown for key in ("finished", "failed", "dropped"))
+    assert 0 <= cancelled_count - [str(each) for each in outcomes].count("runtime.cancelled") <= unknown
+    assert (stats["pushed"], stats["waiting"], stats["in_flight"]) == (len(inputs), 0, 0)
     check_empty(run)
 
 
 @pytest.mark.parametrize(("seed", "share"), CASES)
 def test_a_graph_of_sources_windows_and_queues(seed, share, remote):
     rng = random.Random(seed)
-    count, rule = rng.randint(0, 50), Rule(rng.getrandbits(30))
-    origin = rng.choice(["push", "source", "two sources", "two inputs", "merged sources"])
+    order, rule = rng.choice(ORDERS), Rule(rng.getrandbits(30))
+    origin = rng.choice(["push", "source", "two sources", "joins of joins", "two inputs", "merged sources"])
+    gaps = rng.choice([0, 0.2]) if origin not in ("push", "two inputs") else 0
+    a, b, c = (
+        [GAP if rng.random() < gaps else np.int64(rng.getrandbits(20)) for _ in range(rng.randint(0, 60))]
+        for _ in range(3)
+    )
     # Merged sources interleave unpredictably, so nothing that depends on their order may follow.
-    is_ordered = origin != "merged sources"
-    part_count = rng.randint(1, 4) if is_ordered else 1
+    is_ordered = origin != "merged sources" and order != "none"
     parts = [
-        Part(rng, share, remote, fails=0, has_ids_in_order=is_ordered and index == 0)
-        for index in range(part_count)
+        Part(rng, share, remote, 0, order, order if is_ordered and index == 0 else "none")
+        for index in range(rng.randint(1, 4) if is_ordered else 1)
     ]
     # The size of a window, which may be to the end of the stream; or 0 for a Queue function.
     links = [rng.choice([0, 1, 2, 3, 4, math.inf]) for _ in parts[1:]]
+    placed = {"placement": remote, "group": "a"} if share == 1 else {}
+    source, total = replay.options(**placed), running_total.options(**placed)
 
     def wire(x):
         x = parts[0].wire(x)
@@ -104,41 +187,104 @@ def test_a_graph_of_sources_windows_and_queues(seed, share, remote):
             x = part.wire(x if link else total(x))
         return x
 
-    placed = {"placement": remote, "group": "a"} if share == 1 else {}
-    source, total = count_from.options(**placed), running_total.options(**placed)
-    graph = df.graph(
-        {
-            "push": wire,
-            "source": lambda: wire(source(0, count)),
-            "two sources": lambda: wire(both(source(0, count), source(100, count + 3), rule)),
-            "merged sources": lambda: wire(
-                df.merge(source(0, count // 3), source(count // 3, count - count // 3))
-            ),
-            "two inputs": lambda a, b: wire(both(a, b, rule)),
-        }[origin]
-    )
-    starts = [rule(value, 100 + value) if origin.startswith("two") else value for value in range(count)]
-    transactions = [(parts[0].interpret(value), False) for value in starts]
+    def joins_of_joins():
+        x, y, z = source(a), source(b), source(c)
+        return wire(both(both(x, y, rule), both(z, y, rule), rule))
+
+    def feed():
+        for index in range(max(len(a), len(b))):
+            for name, values in {"x": a, "y": b if origin == "two inputs" else []}.items():
+                if index < len(values):
+                    run.push(values[index], input=name if origin == "two inputs" else None)
+
+    joined = interpret_sources(rule, a, b)
+    function, starts = {
+        "push": (wire, a),
+        "source": (lambda: wire(source(a)), a),
+        "two sources": (lambda: wire(both(source(a), source(b), rule)), joined),
+        "joins of joins": (joins_of_joins, interpret_sources(rule, joined, interpret_sources(rule, c, b))),
+        "merged sources": (lambda: wire(df.merge(source(a), source(b))), a + b),
+        "two inputs": (lambda x, y: wire(both(x, y, rule)), joined),
+    }[origin]
+    # A source's gap is a transaction with no value, so a gather gives [] for it. Nothing of it passes a join or a merge.
+    starts = [value for value in starts if value is not GAP or origin == "source"]
+    transactions = interpret_calls(map(Transaction, starts), parts[0].interpret)
     for link, part in zip(links, parts[1:], strict=True):
         linked = interpret_window(transactions, link, rule) if link else interpret_queue(transactions)
-        transactions = [
-            (part.interpret(value, is_flush_marker), is_flush_marker) for value, is_flush_marker in linked
-        ]
+        transactions = interpret_calls(linked, part.interpret)
+    expected = [value for _, value in results_of(transactions)]
 
-    with graph.start(queue_depth=rng.choice([1, 2, 16])) as run:
-
-        def feed():
-            for value in range(count):
-                if origin == "push":
-                    run.push(np.int64(value))
-                else:
-                    run.push(np.int64(value), input="a")
-                    run.push(np.int64(100 + value), input="b")
-            run.close_input()
-
-        if origin in ("push", "two inputs"):
-            threading.Thread(target=feed).start()
-        pulled = [sample.value for sample in iter(lambda: run.pull(timeout=PATIENCE), None)]
-    expected = [value for value, _ in transactions if value is not df.SKIP]
+    with df.graph(function).start(order=order, **random_limits(rng)) as run:
+        pulled = [value for _, value in pull_all(run, feed if origin in ("push", "two inputs") else None)]
     assert pulled == expected if is_ordered else sorted(pulled) == sorted(expected)
     check_empty(run)
+
+
+@pytest.mark.parametrize(("seed", "share"), CASES)
+def test_streams_with_flags_and_failures_above_windows(seed, share, remote):
+    rng = random.Random(seed)
+    order = rng.choice(ORDERS)
+    part = Part(rng, share, remote, 0, order)
+    # Every failure is on the only path to the windows. On a side branch, timing would decide whether they got the value.
+    before, after = (Rule(rng.getrandbits(30), 0.15, rng.choice([0, 0.15]), 0.2) for _ in range(2))
+    sizes = [] if order == "none" else [rng.randint(1, 5) for _ in range(rng.randint(0, 2))]
+    rule, replicas = Rule(rng.getrandbits(30), delays=0.2), rng.randint(1, 3)
+    inputs = [
+        Transaction(np.int64(rng.getrandbits(20)), rng.choice(STREAM_IDS), flushes=rng.random() < 0.15)
+        for _ in range(60)
+    ]
+
+    @df.graph
+    def graph(x):
+        x = one.options(replicas=replicas)(part.wire(one(x, before)), after)
+        for size in sizes:
+            x = fold.options(replicas=replicas)(df.count_batch(x, size), rule)
+        return x
+
+    def feed():
+        for each in inputs:
+            flags = {"flags": rng.choice([df.Flag.EOS, df.Flag.SEG])} if each.flushes else {}
+            run.push(each.value, stream_id=each.stream_id, **flags)
+
+    transactions = interpret_calls(interpret_calls(inputs, lambda each: before(each.value)), part.interpret)
+    transactions = list(
+        interpret_calls(transactions, lambda each: after(each.value) if each.has_value else GAP)
+    )
+    failures = sum(each.value is FAILED for each in transactions)
+    for size in sizes:
+        transactions = interpret_window(transactions, size, rule)
+
+    with graph.start(order=order, **random_limits(rng)) as run:
+        pulled = pull_all(run, feed)
+    # The windows that the end of the input flushes come in no promised order among the streams.
+    promised = "stream" if sizes else order
+    assert in_promised_order(promised, pulled) == in_promised_order(promised, results_of(transactions))
+    assert (run.stats()["failed"], run.stats()["dropped"]) == (failures, 0)
+    check_empty(run)
+
+
+@pytest.mark.parametrize(("seed", "share"), CASES[::3])
+def test_a_join_that_gives_up(seed, share, remote):
+    rng = random.Random(seed)
+    order, has_items, drop = rng.choice(ORDERS), rng.random() < 0.5, rng.random() < 0.5
+    align = df.Align(rng.choice([None, 0.0002, 0.002]), rng.choice([1, 3, 1024]), drop)
+    items, left, right = (Rule(rng.getrandbits(30), delays=rng.choice([0, 0.2, 1])) for _ in range(3))
+    branch = one.options(replicas=rng.randint(1, 3), **({"placement": remote, "group": "a"} if share else {}))
+    inputs = [np.int64(rng.getrandbits(20)) for _ in range(40)]
+
+    @df.graph
+    def graph(x):
+        x = expand(x, items) if has_items else x
+        return df.gather(pair.options(align=align)(branch(x, left), branch(x, right)))
+
+    with graph.start(order=order, **random_limits(rng)) as run:
+        futures = [run.submit(value, stream_id=rng.choice(STREAM_IDS)) for value in inputs]
+        outcomes = list(map(outcome, futures))
+    given_up = 0
+    for value, received in zip(inputs, outcomes, strict=True):
+        expected = [(left(x), right(x)) for x in (items.items(value) if has_items else [value])]
+        is_dropped = received == "runtime.dropped"
+        assert not is_dropped or (drop and not has_items)
+        given_up += count_given_up(expected, [] if is_dropped else received, drop)
+    assert run.stats()["dropped"] == outcomes.count("runtime.dropped")
+    assert run.stats()["nodes"]["pair"]["dropped"] == (given_up if drop else 0)

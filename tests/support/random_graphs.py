@@ -2,12 +2,12 @@
 
 import random
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 import dflowc as df
-from support.interpreter import WHOLE, interpret
+from support.interpreter import WHOLE, Transaction, are_related, interpret, whole
 
 
 @dataclass(frozen=True)
@@ -38,13 +38,16 @@ def one(x, rule):
 
 @df.pyflow
 class Stateful:
-    """A class UDF, which also checks that each replica sees its transactions in order."""
+    """A class UDF, which also checks that each replica sees its transactions in the order that is promised."""
 
-    last = 0
+    def __init__(self, order):
+        self.order, self.last = order, {}
 
     def __call__(self, x, rule):
-        assert df.context().trans_id >= self.last
-        self.last = df.context().trans_id
+        context = df.context()
+        key = {"run": None, "stream": context.stream_id, "none": context.trans_id}[self.order]
+        assert context.trans_id >= self.last.get(key, 0)
+        self.last[key] = context.trans_id
         return rule(x)
 
 
@@ -79,8 +82,8 @@ def fold(xs, rule):
 
 
 @df.pyflow
-def count_from(start, count):
-    yield from map(np.int64, range(start, start + count))
+def replay(values):
+    yield from values
 
 
 @df.pyflow
@@ -94,33 +97,75 @@ def running_total(queue: df.Queue):
 
 
 def interpret_queue(transactions):
-    """What `running_total` gives, in the form that `interpret_window` uses."""
-    return (
-        (total, False) for total in running_total(value for value, _ in transactions if value is not df.SKIP)
+    return map(Transaction, running_total(each.value for each in transactions if each.has_value))
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What is known of a stream before the graph runs, which decides what it can be joined with."""
+
+    lineage: tuple = ()
+    # The generators above it since the last gather, also through merges and joins by label.
+    generators: frozenset = frozenset()
+    # A merge's labels depend on what it happened to get, so nothing joins on them.
+    is_merged: bool = False
+    # It may carry the call for an item that has no children, which has no label of its own.
+    lacks_labels: bool = False
+
+    def can_meet(self, other, kind):
+        """Whether the docs define what a node of this kind gives for the two streams."""
+        if self.is_merged or other.is_merged:
+            return False
+        if kind != "merge" and are_related(self.lineage, other.lineage):
+            return True
+        if self.lacks_labels or other.lacks_labels:
+            return False
+        has_one_lineage = all(each.generators == set(each.lineage) for each in (self, other))
+        return kind == "merge" or has_one_lineage or not self.generators & other.generators
+
+
+def shape_of(name, kind, inputs):
+    first, last = inputs[0], inputs[-1]
+    generators = first.generators | last.generators
+    if kind == "gather":
+        return Shape()
+    if kind == "expand":
+        return Shape((*first.lineage, name), generators | {name})
+    if kind == "merge" or not are_related(first.lineage, last.lineage):
+        return Shape((name,), generators, is_merged=kind == "merge")
+    may_be_childless = kind == "either" and 0 < len(first.lineage) < len(last.lineage)
+    return replace(
+        max(inputs, key=lambda each: len(each.lineage)),
+        generators=generators,
+        lacks_labels=may_be_childless or first.lacks_labels or last.lacks_labels,
     )
 
 
 class Part:
-    """A random graph from one stream to one. Each step is a node's kind, its rule, its inputs and its options."""
+    """A random graph from one stream to one. Each step is a node's kind, its rule, its inputs and its options.
 
-    def __init__(self, rng, share, kind, fails, *, has_ids_in_order=True):
-        self.share, self.placement = share, kind
-        self.replicas = rng.choice([1, 1, 2]) if kind == "ray" else None
-        self.steps = []
-        # A merge's labels depend on what it happened to get, so nothing joins on them.
-        joinable = [0]
-        kinds = ["one", "in_list", "in_stack", "expand", "both", "either", "gather", "merge"]
+    `share` of the nodes get `placement`. `order` is the run's, and `id_order` is that in which trans_ids must rise.
+    """
+
+    def __init__(self, rng, share, placement, fails, order="run", id_order=None):
+        self.share, self.placement, self.order, self.id_order = share, placement, order, id_order or order
+        self.replicas = rng.choice([1, 1, 2]) if placement == "ray" else None
+        self.steps, self.shapes = [], [Shape()]
+        kinds = ["one", "stateful", "in_list", "in_stack", "expand", "both", "either", "gather", "merge"]
         # On Ray, favour plain calls, since those form chains from actor to actor.
-        kinds += ["one"] * 6 if kind == "ray" else []
+        kinds += ["one"] * 6 if placement == "ray" else []
+        # Some graphs are mostly nested generators and their joins.
+        kinds += rng.choice([[], ["expand", "both", "either"] * 3])
         for stream in range(1, rng.randint(2, 9)):
-            kind = rng.choice(kinds + ["stateful"] * has_ids_in_order)
-            inputs = (
-                [rng.choice(joinable), rng.choice(joinable)] if kind in ("both", "either", "merge") else []
-            )
-            inputs = inputs or [max(rng.randrange(stream), rng.randrange(stream))]
+            kind, inputs = rng.choice(kinds), [max(rng.randrange(stream), rng.randrange(stream))]
+            if kind in ("both", "either", "merge"):
+                inputs = [0] if self.shapes[inputs[0]].is_merged else inputs
+                shape = self.shapes[inputs[0]]
+                partners = [index for index, each in enumerate(self.shapes) if shape.can_meet(each, kind)]
+                inputs = rng.sample([*inputs, rng.choice(partners)], 2) if partners else [0, 0]
+            if kind == "expand" and len(self.shapes[inputs[0]].generators) > 3:
+                kind = "one"
             self.add(rng, kind, inputs, fails)
-            if kind in ("expand", "gather") or (kind != "merge" and inputs[0] in joinable):
-                joinable.append(stream)
         self.add(rng, "gather", [len(self.steps)], fails)
 
     def add(self, rng, kind, inputs, fails):
@@ -130,12 +175,16 @@ class Part:
         options = {"queue_depth": rng.choice([None, 1, 2]), "replicas": rng.choice([1, 1, 2, 3])}
         if self.placement == "ray":
             options["replicas"] = self.replicas if rng.random() < 0.8 else rng.choice([1, 2])
-        options["balance"] = rng.choice([None, None, "stream"])
+        options["balance"] = rng.choice([None, None, None if self.order == "none" else "stream"])
         if kind.startswith("in_"):
             options["batch"] = df.Batch(rng.randint(1, 6), rng.choice([0, 0.001]))
+        if kind in ("both", "either") and rng.random() < 0.2:
+            # Limits that are never reached must change nothing.
+            options["align"] = df.Align(1000.0, 100_000, rng.choice([True, False]))
         if self.share and rng.random() < self.share:
             # In groups, so that a graph starts a few executors and not dozens.
             options.update(placement=self.placement, group=rng.choice("ab"))
+        self.shapes.append(shape_of(len(self.steps), kind, [self.shapes[index] for index in inputs]))
         self.steps.append((kind, rule, inputs, options))
 
     def wire(self, x):
@@ -147,14 +196,15 @@ class Part:
             elif kind == "gather":
                 streams.append(fold.options(**options)(df.gather(*given), rule))
             elif kind == "stateful":
-                streams.append(Stateful.options(**options)()(*given, rule))
+                streams.append(Stateful.options(**options)(self.id_order)(*given, rule))
             else:
                 streams.append(globals()[kind].options(**options)(*given, rule))
         return streams[-1]
 
-    def interpret(self, value, is_flush_marker=False):
-        """Raises ValueError if the transaction fails."""
-        streams = [{} if value is df.SKIP else {WHOLE: value}]
-        for kind, rule, inputs, _ in self.steps:
-            streams.append(interpret(kind, rule, [streams[index] for index in inputs], is_flush_marker))
-        return streams[-1].get(WHOLE, df.SKIP)
+    def interpret(self, transaction):
+        """The transaction's value at the output. Raises ValueError if it fails."""
+        streams = [whole(transaction.value)]
+        for name, (kind, rule, inputs, _) in enumerate(self.steps):
+            given = [streams[index] for index in inputs]
+            streams.append(interpret(name, kind, rule, given, transaction.is_flush_marker))
+        return streams[-1].at(WHOLE)
