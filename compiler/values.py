@@ -49,7 +49,7 @@ class Sample:
     start_time: float
     end_time: float
     flags: Flag
-    stream_id: int
+    stream_id: int | str
     data_label: int = 0
     route_label: int = 0
 

@@ -8,10 +8,10 @@ import numpy as np
 from dflowc.compiler.values import Flag, Sample
 
 # trans_id, user_data, attributes, start_time, end_time, flags, stream_id, data_label, route_label
-Meta = tuple[int, bytes, bytes, float, float, int, int, int, int]
+Meta = tuple[int, bytes, bytes, float, float, int, int | str, int, int]
 # stream, sequence, marks, meta, value, problem
 RawTapped = tuple[int, int, int, Meta, Any, BaseException | str | None]
-PackedMeta = tuple[int, int, int, float, float, int, bytes, bytes] | None
+PackedMeta = tuple[int, int, int, float, float, int, bytes, bytes, str | None] | None
 
 class CallSite:
     function: Callable[..., Any] | None
@@ -68,6 +68,8 @@ class Port:
 
 class Window:
     failure: BaseException | None
+    index: int
+    has_lost_item: bool
     def __init__(
         self,
         port: Port,
@@ -75,6 +77,7 @@ class Window:
         check: Callable[..., None] | None,
         size: int,
         context: Context | None,
+        is_ordered: bool,
         /,
     ) -> None: ...
     def __iter__(self) -> Window: ...

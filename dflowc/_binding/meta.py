@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import json
 import math
 import numbers
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from dflowc._binding._bridge import Meta, PackedMeta
 
 MAX_USER_DATA = 64
+MAX_STREAM_NAME = 64
+STREAM_IDS = f"a 64-bit int, or a str of up to {MAX_STREAM_NAME} bytes in UTF-8"
 _FLAGS = tuple(Flag(bits) for bits in range(4))
 
 bridge.configure_samples(
@@ -36,6 +39,35 @@ def _integer(low: int, high: int, wanted: str) -> Callable[[str, Any], int]:
         return int(value)
 
     return check
+
+
+_int_stream_id = _integer(-(2**63), 2**63, STREAM_IDS)
+
+
+def _stream_id(name: str, value: Any) -> int:
+    if not isinstance(value, str):
+        return _int_stream_id(name, value)
+    try:
+        text = value.encode()
+    except UnicodeEncodeError:
+        raise _refuse(name, value, STREAM_IDS) from None
+    if len(text) > MAX_STREAM_NAME:
+        raise _refuse(name, value, STREAM_IDS)
+    # Bundles and dumps store this number, so the hash must never change.
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little", signed=True)
+
+
+def stream_number(stream_id: Any) -> int:
+    """The number that the runtime and C++ know a stream by: an int itself, or the hash of a str."""
+    return _stream_id("stream_id", stream_id)
+
+
+def is_stream_id(value: Any) -> bool:
+    try:
+        stream_number(value)
+    except DflowError:
+        return False
+    return True
 
 
 def _time(name: str, value: Any) -> float:
@@ -65,7 +97,7 @@ def _attributes(name: str, value: Any) -> bytes:
 # Each field's place in the packed tuple, its DFLOW_META_* bit in the C ABI, and its check.
 _FIELDS: dict[str, tuple[int, int, Callable[[str, Any], Any]]] = {
     "trans_id": (1, 1, _integer(0, 2**64, "an int from 0 to 2**64 - 1")),
-    "stream_id": (2, 2, _integer(-(2**63), 2**63, "a 64-bit int")),
+    "stream_id": (2, 2, _stream_id),
     "start_time": (3, 4, _time),
     "end_time": (4, 8, _time),
     "flags": (5, 16, _integer(0, len(_FLAGS), "made of df.Flag.EOS and df.Flag.SEG")),
@@ -89,7 +121,7 @@ def pack(given: Mapping[str, Any]) -> PackedMeta:
     return tuple(packed)
 
 
-def unpack(meta: Meta) -> tuple[int, bytes, dict[str, str], float, float, Flag, int, int, int]:
+def unpack(meta: Meta) -> tuple[int, bytes, dict[str, str], float, float, Flag, int | str, int, int]:
     """Gives the metadata in the order of a Sample's fields."""
     trans_id, user_data, attributes, start_time, end_time, flags, stream_id, data_label, route_label = meta
     decoded = json.loads(attributes) if attributes else {}

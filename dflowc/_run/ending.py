@@ -67,6 +67,7 @@ class Ending:
         self.replacer: Replacer | None = None
         # The tickets of unfinished `run.stream()` calls.
         self.streams: set[bridge.Ticket] = set()
+        self.has_cancelled_streams = False
         self.was_requested = False
         # True when no caller is left to receive failures: the `Run` is unreachable, or the program is exiting.
         self.is_orphaned = False
@@ -116,8 +117,10 @@ class Ending:
             self._deadline = min(self._deadline, time.monotonic() + timeout)
         self._halt()
 
-    def cancel_streams(self) -> None:
-        for ticket in self.streams.copy():
+    def add_stream(self, ticket: bridge.Ticket) -> None:
+        self.streams.add(ticket)
+        # Another thread may have ended the run since the ticket was submitted.
+        if self.has_cancelled_streams:
             ticket.cancel(False)
 
     def wait(self) -> None:
@@ -193,17 +196,26 @@ class Ending:
         if not self._is_stopped and (port := self.port) is not None:
             self._enter(State.DRAINING)
             self._machine.close_input()
+            self._cancel_streams()
             # A run that is cancelled or fails meanwhile has nothing left to wait for.
             start = time.monotonic()
-            self._await(
+            has_drained = self._await(
                 port.await_wanted,
                 lambda: start + GRACE_SECONDS if self._waits_in_vain() else math.inf,
                 lambda: f"{self._busy()} to finish",
             )
+            if not has_drained:
+                log.warning("%s ends without the next item of %s, which is blocked", self.graph, self._busy())
+
+    def _cancel_streams(self) -> None:
+        """Cancels each unfinished `run.stream()`, since it may be endless, and its reader may be gone."""
+        self.has_cancelled_streams = True
+        for ticket in self.streams.copy():
+            ticket.cancel(False)
 
     def _waits_in_vain(self) -> bool:
-        """Whether an orphaned run waits only for sources that are blocked on their next item."""
-        if not self.is_orphaned or self._holds_data:
+        """Whether the run waits only for sources that are blocked on their next item."""
+        if self._holds_data:
             return False
         busy, stats = set(self._machine.busy_nodes()), self._machine.run_stats()
         return (

@@ -21,7 +21,6 @@ class _Ending(Protocol):
 
     def finish(self) -> None: ...
     def cancel(self, cause: BaseException | None = None) -> None: ...
-    def cancel_streams(self) -> None: ...
     def wait(self) -> None: ...
 
 
@@ -91,8 +90,6 @@ def _finish_in_turn(runs: dict[_Ending, _Origin]) -> None:
             ending.cancel(uncaught)
     try:
         for ending in sorted(newest_first, key=lambda each: runs[each].is_in_a_udf):
-            # Nobody will read the rest of a `run.stream()`, and it may be endless.
-            ending.cancel_streams()
             ending.finish()
             ending.wait()
     except BaseException as error:

@@ -250,6 +250,19 @@ class Reporter:
             hint="gather them with df.gather(), or read them with run.stream() or run.pull()",
         )
 
+    def unread_stream_error(self, trans_id: int | None) -> DflowError:
+        message = (
+            f"the run of {self._graph} ended, and so cancelled a stream that had not been read to its end"
+        )
+        hint = "read it inside the `with` block; if another thread reads it, join that thread there"
+        return DflowError("runtime.cancelled", message, trans_id=trans_id, hint=hint)
+
+    def unread_samples_error(self) -> DflowError:
+        limit = self.machine.description.graph.memory_limit
+        message = f"the push was refused: samples of {self._graph} that nobody has pulled fill memory_limit={limit:,}"
+        hint = "pull results between pushes, or from another thread, or use run.map(); those that are there are kept"
+        return DflowError("resource.memory", message, hint=hint)
+
     def bad_timeout(self, timeout: Any) -> DflowError:
         return timeouts.bad_timeout(timeout)
 

@@ -27,7 +27,7 @@ from dflowc._run.dispatcher import EventDispatcher, TransactionFuture
 from dflowc._run.ending import Ending, State
 from dflowc._run.failures import UnseenFailures
 from dflowc._run.input_checks import input_checker
-from dflowc._run.mapping import map_in_order
+from dflowc._run.mapping import Mapper
 from dflowc._run.names import Names
 from dflowc._run.replacing import Replacer
 from dflowc._run.reporter import Reporter, ends_the_run
@@ -80,6 +80,7 @@ class Run:
             ending.port = self._port = bridge.Port(
                 self._reporter, address, plan.returns == "tuple", keys, plan.list_outputs
             )
+            self._mapper = Mapper(plan.name, self._port, self._check_inputs)
             ending.dispatcher = self._dispatcher = EventDispatcher(self._port, self._reporter, self._unseen)
             if sink:
                 ending.writers.append(Tap(self._port, self._machine, sink))
@@ -132,9 +133,12 @@ class Run:
         next(samples)
         return samples
 
-    def map(self, *iterables: Iterable[Any], return_exceptions: bool = False) -> Iterator[Any]:
-        """Lazily gives the result for each item, in order. `iterables` has one iterable for each input.
+    def map(
+        self, *iterables: Iterable[Any], return_exceptions: bool = False, ordered: bool = True
+    ) -> Iterator[Any]:
+        """Lazily gives the result for each item. `iterables` has one iterable for each input.
 
+        Results come in the order of the items; or, if `ordered` is False, as `(index, result)` as each finishes.
         With `return_exceptions`, a failed transaction's DflowError is yielded in its place instead of raised.
         """
         self._check_open()
@@ -142,7 +146,7 @@ class Run:
             raise self._reporter.error("misconfig.graph_shape", None, None)
         size = min(self._machine.capacity(), _MAX_MAP_WINDOW)
         context = contexts.snapshot()
-        return map_in_order(self, self._port, self._check_inputs, size, context, iterables, return_exceptions)
+        return self._mapper.results(self, size, context, iterables, return_exceptions, bool(ordered))
 
     def push(self, *values: Any, input: str | None = None, timeout: float | None = None, **meta: Any) -> int:
         """Starts a transaction and returns its id. Read its results with `pull`.
@@ -192,6 +196,14 @@ class Run:
         """An uninitialised array of this `shape` and `dtype`. Sending it copies nothing, and makes it read-only."""
         return self._port.alloc(shape, dtype)
 
+    def cancel(self, *, stream_id: int | str) -> int:
+        """Cancels the waiting and admitted transactions that have this `stream_id`, and returns how many.
+
+        Their callers get `runtime.cancelled`. What a call that is under way returns later is discarded.
+        """
+        self._check_not_inherited()
+        return self._machine.cancel_stream(metadata.stream_number(stream_id))
+
     def suspend(self, node: str) -> None:
         """Makes the node named `node` discard its input: each transaction fails with `runtime.suspended`."""
         self._machine.suspend(self._node_index(node), True)
@@ -214,6 +226,9 @@ class Run:
         """Figures for the run, each node and each edge, as JSON-able data. What is under "debug" may change."""
         self._check_not_inherited()
         stats = self._explainer.snapshot().as_data()
+        lost_items = self._mapper.lost_items
+        stats["pushed"] += lost_items
+        stats["dropped"] += lost_items
         for index, node in enumerate(stats["nodes"].values()):
             node["restarts"] = self._pool.restarts(index)
             node["pids"] = self._pool.pids(index) or [self._machine.pid]
@@ -285,10 +300,14 @@ class Run:
 
     def _stream(self, ticket: bridge.Ticket) -> Generator[Any, None, None]:
         try:
-            self._ending.streams.add(ticket)
+            self._ending.add_stream(ticket)
             yield None
             while (sample := ticket.next_sample()) is not None:
                 yield sample
+        except DflowError as error:
+            if self._ending.has_cancelled_streams and error.code == "runtime.dropped" and error.node is None:
+                raise self._reporter.unread_stream_error(error.trans_id) from None
+            raise
         finally:
             ticket.cancel(False)
             self._ending.streams.discard(ticket)

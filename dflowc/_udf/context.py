@@ -30,7 +30,7 @@ class Context:
     start_time: float
     end_time: float
     flags: Flag
-    stream_id: int
+    stream_id: int | str
     data_label: int
     route_label: int
     replica: int

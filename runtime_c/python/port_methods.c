@@ -96,6 +96,8 @@ static PyObject* port_push(dfpy_port* port, PyObject* const* args, Py_ssize_t Py
   if (!submit_and_await(port, args, &request, &answer)) return NULL;
   if (answer.code == DFLOW_OK) return PyLong_FromUnsignedLongLong(answer.trans_id);
   if (answer.code == DFLOW_E_TIMEOUT) Py_RETURN_NONE;
+  if (answer.code == DFLOW_E_MEMORY && answer.failure == NULL)
+    return dfpy_raise(PyObject_CallMethod(port->owner, "unread_samples_error", NULL));
   return dfpy_port_raise(port, answer.code, answer.failure, NULL);
 }
 

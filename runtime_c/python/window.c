@@ -11,10 +11,15 @@
 // How often a reader that waits for the feeder looks for a signal, and for the end of the run.
 #define SECONDS_BETWEEN_CHECKS 0.05
 
-// A transaction; or why its item was refused, which is raised in its place.
+#define NO_SLOT ((Py_ssize_t) - 1)
+
+// An item: its transaction; or why it was refused, which is raised in its place. Both are NULL in a free
+// slot.
 typedef struct slot {
   dfrt_txn* txn;
   PyObject* refusal;
+  Py_ssize_t index;  // in map()'s input
+  Py_ssize_t next;   // among the free slots, or those that are due
 } slot;
 
 typedef struct window {
@@ -29,8 +34,18 @@ typedef struct window {
   // For the reader and the feeder to wait for each other.
   dfrt_lock lock;
   dfrt_signal changed;
-  Py_ssize_t first;
-  Py_ssize_t count;
+  // For results in the order in which they finish; else NULL. A ticket's token is its slot.
+  dfrt_completions* completions;
+  // The slots that the reader takes in turn: all of them, or with `completions` only the refused. The first
+  // is atomic because a reader that waits for completions looks at it without the GIL.
+  _Atomic(Py_ssize_t) first_due;
+  Py_ssize_t last_due;
+  Py_ssize_t first_free;
+  Py_ssize_t slots_used;  // those beyond have never held an item
+  Py_ssize_t count;       // of the items in the window
+  Py_ssize_t next_index;
+  Py_ssize_t index;    // of the item that the reader took last, or -1 if it raised for another reason
+  bool has_lost_item;  // the feeder got an item after the window had closed
   slot slots[];
 } window;
 
@@ -53,11 +68,40 @@ static bool await_change(window* self, int64_t deadline) {
   return has_changed;
 }
 
-static slot pop(window* self) {
-  const slot oldest = self->slots[self->first];
-  if (++self->first == Py_SIZE(self)) self->first = 0;
+static Py_ssize_t first_due(window* self) {
+  return atomic_load_explicit(&self->first_due, memory_order_relaxed);
+}
+
+static void set_first_due(window* self, Py_ssize_t at) {
+  atomic_store_explicit(&self->first_due, at, memory_order_relaxed);
+}
+
+static Py_ssize_t reserve(window* self) {
+  const Py_ssize_t at = self->first_free;
+  if (at == NO_SLOT) return self->slots_used++;
+  self->first_free = self->slots[at].next;
+  return at;
+}
+
+static void occupy(window* self, Py_ssize_t at, dfrt_txn* txn, PyObject* refusal) {
+  self->slots[at] = (slot){txn, refusal, self->next_index++, NO_SLOT};
+  self->count++;
+  if (self->completions != NULL && txn != NULL) return;
+  if (first_due(self) == NO_SLOT) {
+    set_first_due(self, at);
+  } else {
+    self->slots[self->last_due].next = at;
+  }
+  self->last_due = at;
+}
+
+static slot vacate(window* self, Py_ssize_t at) {
+  const slot taken = self->slots[at];
+  if (at == first_due(self)) set_first_due(self, taken.next);
+  self->slots[at] = (slot){.next = self->first_free};
+  self->first_free = at;
   self->count--;
-  return oldest;
+  return taken;
 }
 
 // Cancels an item whose result nobody will read. If it has failed, that is logged and not raised.
@@ -71,7 +115,11 @@ static void discard(const window* self, slot unwanted) {
 static PyObject* window_close(window* self, PyObject* Py_UNUSED(nothing)) {
   Py_CLEAR(self->items);
   Py_CLEAR(self->failure);
-  while (self->count > 0) discard(self, pop(self));
+  // In turn, so that the runtime gives up the oldest first.
+  while (first_due(self) != NO_SLOT) discard(self, vacate(self, first_due(self)));
+  for (Py_ssize_t at = 0; self->count > 0; at++) {
+    if (self->slots[at].txn != NULL) discard(self, vacate(self, at));
+  }
   notify(self);
   Py_RETURN_NONE;
 }
@@ -79,35 +127,47 @@ static PyObject* window_close(window* self, PyObject* Py_UNUSED(nothing)) {
 static void window_dealloc(PyObject* object) {
   window* self = (window*)object;
   Py_DECREF(window_close(self, NULL));
+  if (self->completions != NULL && !dfpy_is_forked(self->port)) dfrt_completions_destroy(self->completions);
   Py_XDECREF(self->check);
   Py_XDECREF(self->context);
   Py_XDECREF(self->port);
   Py_TYPE(object)->tp_free(object);
 }
 
-// Window(port, items, check, size, context or None)
+// Window(port, items, check, size, context or None, is_ordered)
 static PyObject* window_new(PyTypeObject* type, PyObject* args, PyObject* Py_UNUSED(kwargs)) {
   PyObject *port, *items, *check, *context;
   Py_ssize_t size;
-  if (!PyArg_ParseTuple(args, "O!OOnO", &dfpy_port_type, &port, &items, &check, &size, &context)) return NULL;
+  int is_ordered;
+  if (!PyArg_ParseTuple(args, "O!OOnOp", &dfpy_port_type, &port, &items, &check, &size, &context,
+                        &is_ordered) ||
+      !dfpy_check_process((dfpy_port*)port)) {
+    return NULL;
+  }
   window* self = (window*)type->tp_alloc(type, size);
   if (self == NULL) return NULL;
   self->port = (dfpy_port*)Py_NewRef(port);
   self->items = Py_NewRef(items);
   self->check = Py_NewRef(check);
   if (context != Py_None) self->context = Py_NewRef(context);
-  return (PyObject*)self;
+  self->first_free = NO_SLOT;
+  set_first_due(self, NO_SLOT);
+  if (is_ordered || (self->completions = dfrt_completions_create(self->port->run, false)) != NULL)
+    return (PyObject*)self;
+  Py_DECREF(self);
+  return PyErr_NoMemory();
 }
 
-static dfrt_txn* submit(const window* self, PyObject* values) {
+static dfrt_txn* submit(const window* self, PyObject* values, Py_ssize_t at) {
   if (self->check != Py_None) {
     PyObject* checked = PyObject_CallFunctionObjArgs(self->check, values, Py_None, NULL);
     if (checked == NULL) return NULL;
     Py_DECREF(checked);
   }
   PyObject* const args[] = {values, Py_None, Py_None};
-  return dfpy_submit(self->port, args, self->context,
-                     &(dfrt_request){.delivery = DFRT_AWAITED, .is_patient = true}, DFPY_CALLER_PATIENCE_NS);
+  dfrt_request request = {
+      .delivery = DFRT_AWAITED, .is_patient = true, .completions = self->completions, .token = (uint64_t)at};
+  return dfpy_submit(self->port, args, self->context, &request, DFPY_CALLER_PATIENCE_NS);
 }
 
 static bool has_room(const window* self) {
@@ -122,16 +182,20 @@ static bool add_item(window* self) {
   PyObject* items = Py_NewRef(self->items);
   PyObject* values = PyIter_Next(items);
   Py_DECREF(items);
-  slot added = {values != NULL && self->items != NULL ? submit(self, values) : NULL, NULL};
-  if (added.txn == NULL && values != NULL && PyErr_ExceptionMatches(PyExc_Exception))
-    added.refusal = dfpy_catch();
-  Py_XDECREF(values);
-  if (self->items == NULL || (added.txn == NULL && added.refusal == NULL)) {
-    discard(self, added);
-    return false;
+  if (values == NULL) return false;
+  const Py_ssize_t at = reserve(self);
+  dfrt_txn* txn = self->items != NULL ? submit(self, values, at) : NULL;
+  PyObject* refusal = txn == NULL && PyErr_ExceptionMatches(PyExc_Exception) ? dfpy_catch() : NULL;
+  const bool is_added = self->items != NULL && (txn != NULL || refusal != NULL);
+  // Before `values` is released: a finaliser could let the reader run, and take this slot's token.
+  if (is_added) {
+    occupy(self, at, txn, refusal);
+  } else {
+    self->has_lost_item = self->items == NULL && txn == NULL;
+    discard(self, (slot){.txn = txn, .refusal = refusal});
   }
-  self->slots[(self->first + self->count++) % Py_SIZE(self)] = added;
-  return true;
+  Py_DECREF(values);
+  return is_added;
 }
 
 // Waits for room, submits one item, and says whether to go on. The loop is left to Python, which lets other
@@ -170,24 +234,54 @@ static bool fill(window* self) {
   return true;
 }
 
+typedef struct choice {
+  window* window;
+  Py_ssize_t at;
+} choice;
+
+// Chooses a refused item, or else one that has its answer.
+static dflow_code attempt_choice(void* context, double timeout) {
+  choice* state = context;
+  if ((state->at = first_due(state->window)) != NO_SLOT) return DFLOW_OK;
+  uint64_t token;
+  size_t count;
+  const dflow_code code = dfrt_completions_take(state->window->completions, timeout, &token, 1, &count);
+  if (code == DFLOW_OK) state->at = (Py_ssize_t)token;
+  return code;
+}
+
+// The slot whose result comes next, or NO_SLOT with an exception.
+static Py_ssize_t choose(window* self) {
+  choice state = {self, first_due(self)};
+  if (state.at != NO_SLOT) return state.at;
+  dflow_code code;
+  if (!dfpy_wait(self->port, attempt_choice, &state, Py_None, &code)) return NO_SLOT;
+  if (code != DFLOW_OK) dfpy_port_raise(self->port, code, NULL, NULL);
+  return state.at;
+}
+
 // The slot stays in the window until it has its answer, so that the feeder counts it.
-static PyObject* take_oldest(window* self) {
-  dfrt_txn* txn = self->slots[self->first].txn;
-  if (txn == NULL) return dfpy_raise(pop(self).refusal);
+static PyObject* take(window* self, Py_ssize_t at) {
+  dfrt_txn* txn = self->slots[at].txn;
+  self->index = self->slots[at].index;
+  if (txn == NULL) return dfpy_raise(vacate(self, at).refusal);
   dfrt_answer answer;
   if (!dfpy_await_answer(self->port, txn, &answer)) {
-    discard(self, pop(self));
+    discard(self, vacate(self, at));
     return NULL;
   }
-  dfrt_release_ticket(pop(self).txn);
+  dfrt_release_ticket(vacate(self, at).txn);
   return dfpy_answer_to_result(self->port, &answer);
 }
 
 // It may be called again after it has raised.
 static PyObject* window_next(PyObject* object) {
   window* self = (window*)object;
+  self->index = -1;
   if (!(has_feeder(self) ? await_feeder(self) : fill(self)) || self->count == 0) return NULL;
-  PyObject* result = take_oldest(self);
+  const Py_ssize_t at = choose(self);
+  if (at == NO_SLOT) return NULL;
+  PyObject* result = take(self, at);
   notify(self);
   return result;
 }
@@ -201,5 +295,8 @@ PyTypeObject dfpy_window_type = {
     .tp_methods = (PyMethodDef[]){DFPY_METHOD("feed", window_feed, METH_NOARGS),
                                   DFPY_METHOD("close", window_close, METH_NOARGS),
                                   {0}},
-    .tp_members = (PyMemberDef[]){{"failure", T_OBJECT, offsetof(window, failure), READONLY, NULL}, {0}},
+    .tp_members = (PyMemberDef[]){{"failure", T_OBJECT, offsetof(window, failure), READONLY, NULL},
+                                  {"index", T_PYSSIZET, offsetof(window, index), READONLY, NULL},
+                                  {"has_lost_item", T_BOOL, offsetof(window, has_lost_item), READONLY, NULL},
+                                  {0}},
 };

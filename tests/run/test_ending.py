@@ -1,11 +1,13 @@
 """How a run ends in a program that goes on: by `with`, by `close`, or by becoming unreachable."""
 
+import collections
 import gc
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.helpers import is_running, pid_of
+from support.helpers import is_running, pid_of, raises
 from support.udfs import Gate, Journal, eventually, same, through
 
 import dflowc as df
@@ -110,3 +112,41 @@ def test_a_udf_or_a_callback_may_close_its_own_run():
     run.submit(1).add_done_callback(lambda _: (run.close(), journal.append("returned")))
     gate.open()
     eventually(lambda: journal == [1, "closed", "returned"])
+
+
+@df.pyflow
+def endless(x):
+    while True:
+        yield x
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS)
+@pytest.mark.parametrize("order", ["run", "none"])
+def test_leaving_the_block_cancels_streams_that_are_not_read_to_their_end(placement, order):
+    with df.graph(lambda x: endless.options(placement=placement)(x)).start(order=order) as run:
+        begun, unbegun = run.stream(1), run.stream(2)
+        assert next(begun).value == 1
+    for samples in (begun, unbegun):
+        with raises("runtime.cancelled", "not been read to its end"):
+            list(samples)
+    assert run.stats()["dropped"] == 2
+
+
+def test_a_thread_that_is_still_reading_a_stream_is_told_that_it_was_cut_short():
+    with ThreadPoolExecutor(1) as pool:
+        with df.graph(lambda x: endless(x)).start() as run:
+            samples = run.stream(1)
+            next(samples)
+            reading = pool.submit(collections.deque, samples, 0)
+        assert reading.exception().code == "runtime.cancelled"
+
+
+def test_leaving_the_block_gives_up_a_source_that_stays_blocked(short_grace, caplog):
+    gate = Gate()
+
+    def listen():
+        yield gate(1)
+
+    with df.graph(lambda: df.pyflow(listen)()).start():
+        gate.await_entry()
+    assert "ends without the next item of listen" in caplog.text

@@ -84,7 +84,7 @@ class FlowMsg:
         return int(self._get("trans_id"))
 
     def get_stream_id(self) -> int:
-        """Its `stream_id`."""
+        """Its `stream_id` as C++ sees it: for one that was given as a str, the hash."""
         return int(self._get("stream_id"))
 
     def get_flow_flags(self) -> Flag:
