@@ -71,6 +71,8 @@ class NodePlan(NamedTuple):
     models: Mapping[str, Callable[[], Any]] = {}
     # "function" or "class" for Python; otherwise "model", "video" or "compiled".
     language: str = "compiled"
+    # How many transactions may be inside it, if its procs feed each other.
+    concurrency: int | None = None
 
     @property
     def is_remote(self) -> bool:

@@ -16,6 +16,7 @@ from dflowc.compiler.c_data import Struct
 from dflowc.compiler.descriptors import lower_graph
 from dflowc.compiler.passes.check_specs import spec_of
 from dflowc.compiler.passes.find_items import find_items
+from dflowc.compiler.passes.find_self_feeding import find_self_feeding
 from dflowc.compiler.wiring import Step, Wiring, resolve
 
 
@@ -43,7 +44,9 @@ def _with_secrets(node: ir.Node, live: LiveNode) -> ir.Node:
     return dataclasses.replace(node, attributes=attributes) if live.secrets else node
 
 
-def _node(node: ir.Node, descriptor: Struct, udf: ir.Udf, live: LiveNode, library: Path | None) -> NodePlan:
+def _node(
+    node: ir.Node, descriptor: Struct, udf: ir.Udf, live: LiveNode, library: Path | None, feeds_itself: bool
+) -> NodePlan:
     code, device = live.code, live.code.device(node)
     options = {name: value for name, value in vars(node).items() if name in Placement._fields}
     placement = Placement(node.placement, device_kind=device, **options)
@@ -61,6 +64,7 @@ def _node(node: ir.Node, descriptor: Struct, udf: ir.Udf, live: LiveNode, librar
         placement,
         models,
         language,
+        (node.concurrency or 1) if feeds_itself else None,
     )
 
 
@@ -97,7 +101,7 @@ def make_plan(program: Program, libraries: Mapping[str, Path]) -> Plan:
     [graph], [recording] = program.module.graphs, program.recordings
     wiring = resolve(program.module, graph)
     udfs, items = {udf.id: udf for udf in program.module.udfs}, find_items(wiring)
-    live = recording.recorder.nodes
+    live, self_feeding = recording.recorder.nodes, find_self_feeding(wiring)
     graph = dataclasses.replace(
         graph, nodes=tuple(_with_secrets(node, live[node.name]) for node in graph.nodes)
     )
@@ -107,7 +111,14 @@ def make_plan(program: Program, libraries: Mapping[str, Path]) -> Plan:
         graph.name,
         tuple(port.name for port in graph.inputs),
         tuple(
-            _node(node, descriptor, udfs[node.udf], live[node.name], libraries.get(node.udf))
+            _node(
+                node,
+                descriptor,
+                udfs[node.udf],
+                live[node.name],
+                libraries.get(node.udf),
+                node.name in self_feeding,
+            )
             for node, descriptor in zip(graph.nodes, nodes, strict=True)
         ),
         tuple(

@@ -1,5 +1,6 @@
 """What limits a run that is moving, and what would help."""
 
+from dflowc._observe import restraints
 from dflowc._observe.snapshot import Snapshot
 from dflowc._observe.tables import duration, listing
 
@@ -249,6 +250,8 @@ def _verdict(snapshot: Snapshot) -> list[str]:
     if snapshot.active_span > _MEASURABLE_SECONDS and idle > _LIMITING_SHARE and not has_backlog:
         headline = f"the caller, who leaves the run idle {idle:.0%} of the time; {busiest}"
         return _lines(headline, ["moving the work that makes each input, or uses each result, into a node"])
+    if restraint := next(restraints.of_a_moving_run(snapshot, node), None):
+        return _lines(f"{restraint.text}; {busiest}", [restraint.remedy])
     has_time_to_spare = share < _LIMITING_SHARE
     if lines := (has_time_to_spare and (_an_output(snapshot) or _a_batch(snapshot))) or _the_gil(snapshot):
         return lines

@@ -5,7 +5,7 @@ import time
 
 from dflowc._base import stacks
 from dflowc._binding.machine import Machine, state_name
-from dflowc._observe import waits
+from dflowc._observe import restraints, waits
 from dflowc._observe.bottleneck import find_bottleneck
 from dflowc._observe.layout import Layout
 from dflowc._observe.snapshot import Snapshot, Totals
@@ -108,6 +108,9 @@ class Explainer:
             self._place(snapshot, cause, may_wait),
             *map(str, list(cause.waits.values())[:_MOST_WAITS]),
         ]
+        if cause.kind in ("running", "pending"):
+            found = restraints.behind_a_call(snapshot, self.layout.calls[cause.index].node)
+            details += (f"{each.text}; try {each.remedy}" for each in found)
         return [
             f"{state}: {waits.in_words(snapshot, cause)}{behind}",
             *(f"  {line}" for line in details if line),

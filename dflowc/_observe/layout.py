@@ -33,6 +33,7 @@ class Layout:
 
     def __init__(self, plan: Plan) -> None:
         self.name = plan.name
+        self.order = plan.order
         self.nodes = [
             node._replace(descriptor={}, library=None, python=None, models={}) for node in plan.nodes
         ]

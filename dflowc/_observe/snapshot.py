@@ -58,6 +58,7 @@ class Snapshot:
     def __init__(self, machine: Machine, layout: Layout, earlier: "Totals | None" = None) -> None:
         """The shares cover the time since the `earlier` totals, or else since the start."""
         self.layout = layout
+        self.max_in_flight: int | None = machine.description.graph.max_in_flight or None
         self.run, self.nodes, self.calls, self.edges = machine.all_stats(len(layout.calls), len(layout.edges))
         everyone = range(len(layout.nodes))
         self.totals = Totals(
