@@ -1,5 +1,6 @@
 """`dflowc test`."""
 
+import dataclasses
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -28,14 +29,18 @@ from dflowc.compiler.wiring import resolve
 _QUEUE_DEPTH = 16
 
 
-def _observe(graph: Graph, paths: Sequence[Path], arrays: Arrays) -> tuple[Json, list[DflowError]]:
+def _observe(
+    graph: Graph, paths: Sequence[Path], arrays: Arrays, counts_skips: bool
+) -> tuple[Json, list[DflowError]]:
     """What every node gave, and the failures of transactions. Any other failure is raised."""
     module = build_graph(graph)
     [shape] = module.graphs
     items = items_for(shape, find_inputs(module, paths))
     observer = Observer(resolve(module, shape), len(shape.inputs), arrays)
     failures = []
-    with Run(plan_for(recording_of(graph), {}), limits.check_settings(_QUEUE_DEPTH), observer) as run:
+    # Under another order, what an object gives could depend on timing.
+    recording = dataclasses.replace(recording_of(graph), order="run")
+    with Run(plan_for(recording, {}), limits.check_settings(_QUEUE_DEPTH), observer) as run:
         for origin, _, take in outcomes(run, items, shape):
             try:
                 take()
@@ -46,7 +51,7 @@ def _observe(graph: Graph, paths: Sequence[Path], arrays: Arrays) -> tuple[Json,
                 elif error.code != "misconfig.graph_shape" or error.trans_id is None:
                     error.add_note(f"  the test stopped at {origin.label}")
                     raise
-    return observer.content(failures), failures
+    return observer.content(failures, counts_skips), failures
 
 
 def _summary(content: Json) -> str:
@@ -91,9 +96,10 @@ def test(
 ) -> None:
     """Compare every node's output with the recorded one, and name the first that differs."""
     recorded = None if update else goldens.read_golden(golden)
+    counts_skips = recorded is None or goldens.counts_skips(recorded[0])
     with tempfile.TemporaryDirectory(prefix="dflowc-") as scratch:
         arrays = goldens.ArrayFolder(Path(scratch))
-        content, failures = _observe(open_graph(source, graph, settings), paths or [], arrays)
+        content, failures = _observe(open_graph(source, graph, settings), paths or [], arrays, counts_skips)
         if recorded is None:
             for error in failures:
                 terminal.print_error(error, f"transaction {error.trans_id} is recorded as failing: ")
@@ -102,7 +108,9 @@ def test(
             print(f"recorded {summary} in {golden}")
             return
         with reading(golden / goldens.INDEX, goldens.HINT):
-            found = list(findings(Comparer(rtol, atol, recorded[1], arrays), recorded[0], content))
+            found = list(
+                findings(Comparer(rtol, atol, recorded[1], arrays, counts_skips), recorded[0], content)
+            )
     if found:
         _print_findings(found, failures)
         raise typer.Exit(1)

@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
+from dflowc._binding.meta import stream_number
 from dflowc._bundle.saving import save
 from dflowc._dump import records
 from dflowc._dump.payloads import Encoder
-from dflowc._dump.records import END, FAILED, FLUSH, ITEM, MESSAGE, Bytes, Kind, write_record
+from dflowc._dump.records import END, FAILED, FLUSH, ITEM, MESSAGE, NAMED, Bytes, Kind, write_record
 from dflowc._dump.sealed import seal
 from dflowc._graph.program import Program
 from dflowc._run.tap import Tapped
@@ -91,12 +92,17 @@ class DumpWriter:
         kind, payload = self._encode(message)
         while self._unwritten_classes:
             write_record(file, bytes([Kind.CLASS]), [self._unwritten_classes.pop(0)])
-        trans_id, user_data, attributes, *rest = message.meta
+        trans_id, user_data, attributes, start_time, end_time, flags, stream_id, *labels = message.meta
+        rest = (start_time, end_time, flags, stream_number(stream_id), *labels)
         marks = END * message.is_end | ITEM * message.is_item
         marks |= FAILED * message.has_failed | FLUSH * message.is_flush_marker
+        name = b""
+        if isinstance(stream_id, str):
+            marks |= NAMED
+            name = bytes([len(stream_id.encode())]) + stream_id.encode()
         sizes = len(user_data), len(attributes)
         head = MESSAGE.pack(kind, marks, message.stream, message.sequence, trans_id, *rest, *sizes)
-        write_record(file, head + user_data + attributes, payload)
+        write_record(file, head + user_data + attributes + name, payload)
 
 
 def _claim(folder: Path) -> Path:

@@ -12,7 +12,7 @@ from typing import BinaryIO
 from dflowc._dump.sealed import digest
 from dflowc.compiler.bundle import codec, layout
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 INDEX, MESSAGES, CODE = "dump.json", "messages.bin", "code"
 
 # The size of a record's body and its CRC-32. Then comes the CRC-32 of those two, without which a damaged size
@@ -20,7 +20,7 @@ INDEX, MESSAGES, CODE = "dump.json", "messages.bin", "code"
 _FRAME = struct.Struct("<QI")
 _CHECK = struct.Struct("<I")
 # Kind, marks, stream, sequence, trans_id, start_time, end_time, flags, stream_id, data_label, route_label, and the
-# sizes of user_data and attributes, which follow.
+# sizes of user_data and attributes, which follow. With the mark NAMED, so do a byte for a size and the stream's name.
 MESSAGE = struct.Struct("<BBIQQddIqIIBI")
 
 Bytes = bytes | memoryview
@@ -39,7 +39,7 @@ class Kind(enum.IntEnum):
     CLOSE = 7
 
 
-END, ITEM, FAILED, FLUSH = 1, 2, 4, 8
+END, ITEM, FAILED, FLUSH, NAMED = 1, 2, 4, 8, 16
 
 
 def runs_in(folder: Path) -> dict[int, Path]:

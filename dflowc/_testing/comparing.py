@@ -60,13 +60,14 @@ class Comparer:
     atol: float
     expected_arrays: Arrays
     received_arrays: Arrays
+    compares_labels: bool = True
 
     def messages(self, expected: Sequence[Json], received: Sequence[Json]) -> Difference | None:
         """Compares one transaction's messages on one stream. Each has a "value", and perhaps a "label" and "flags"."""
         has_several = max(len(expected), len(received)) > 1
         for index, (old, new) in enumerate(zip(expected, received, strict=False)):
             name = f"item {index}" if has_several else "value"
-            for key in ("label", "flags"):
+            for key in ("label", "flags") if self.compares_labels else ("flags",):
                 if old.get(key, 0) != new.get(key, 0):
                     return Difference(f"the {key} of {name}", str(old.get(key, 0)), str(new.get(key, 0)))
             if difference := next(self._values(old["value"], new["value"], name), None):

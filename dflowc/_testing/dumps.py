@@ -44,7 +44,7 @@ class Message(NamedTuple):
     start_time: float
     end_time: float
     flags: Flag
-    stream_id: int
+    stream_id: int | str
     data_label: int
     route_label: int
 
@@ -57,7 +57,12 @@ def _message(offset: int, body: bytes) -> Message:
     kind, marks, _, sequence, trans_id, *rest, user_size, attributes_size = records.MESSAGE.unpack_from(body)
     middle = records.MESSAGE.size + user_size
     start = middle + attributes_size
-    meta: Any = (trans_id, body[records.MESSAGE.size : middle], body[middle:start], *rest)
+    start_time, end_time, flags, stream_id, *labels = rest
+    user_data, attributes = body[records.MESSAGE.size : middle], body[middle:start]
+    if marks & records.NAMED:
+        end = start + 1 + body[start]
+        stream_id, start = body[start + 1 : end].decode(), end
+    meta: Any = (trans_id, user_data, attributes, start_time, end_time, flags, stream_id, *labels)
     return Message(Kind(kind), marks, sequence, offset + start, len(body) - start, *metadata.unpack(meta))
 
 
@@ -71,6 +76,8 @@ class Dump:
         with reading(directory / records.INDEX, _HINT):
             self.labels: list[str] = self._index["streams"]
             self.calls = [Call(*(call[name] for name in Call._fields)) for call in self._index["calls"]]
+        # Before format 3, `yield df.SKIP` used up no label.
+        self.has_current_labels: bool = self._index["format_version"] >= 3
         # These two are known only after `read`.
         self.is_cut_short = True
         self.has_stream_ended = False

@@ -11,7 +11,7 @@ from dflowc.compiler.build.cache import write_whole
 from dflowc.compiler.bundle.codec import Json
 from dflowc.compiler.errors import DflowError, os_errors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 INDEX, ARRAYS = "dflowc-golden.json", "dflowc-arrays"
 HINT = "restore it from git, or record it again with --update"
 
@@ -47,6 +47,11 @@ def read_golden(directory: Path) -> tuple[Json, Arrays]:
         for name in set(find(content, "file")):
             arrays[name]
     return content, arrays
+
+
+def counts_skips(content: Json) -> bool:
+    """Whether the goldens were recorded since `yield df.SKIP` uses up a label, and in a source an id."""
+    return bool(content["format_version"] >= 2)
 
 
 def write_golden(directory: Path, content: Json, arrays: Arrays) -> None:

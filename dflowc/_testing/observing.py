@@ -16,7 +16,12 @@ from dflowc.compiler.values import SKIP
 from dflowc.compiler.wiring import Wiring
 
 # trans_id and stream_id. Unlike the order of arrival, they are the same in every run.
-_Key = tuple[int, int]
+_Key = tuple[int, int | str]
+
+
+def _rank(key: _Key) -> tuple[int, bool, int | str]:
+    """Sorts keys, among which int and str stream ids may be mixed."""
+    return key[0], isinstance(key[1], str), key[1]
 
 
 class Observer:
@@ -93,12 +98,12 @@ class Observer:
             own |= found if step.node.name == node else set()
         return {stream for stream in range(self._input_count, len(origins)) if origins[stream] & own}
 
-    def _unsettled(self, failures: Sequence[DflowError]) -> set[tuple[int, int, int | None]]:
+    def _unsettled(self, failures: Sequence[DflowError]) -> set[tuple[int, int, int | str | None]]:
         """How far a failed transaction gets beside and below its failure is a matter of timing.
 
         Each is a stream, a trans_id and a stream_id; the last is None where the node has no output to tell it.
         """
-        unsettled: set[tuple[int, int, int | None]] = set()
+        unsettled: set[tuple[int, int, int | str | None]] = set()
         for node in {error.node for error in failures}:
             above, beside = self._above(node), self._beside(node)
             outputs = [each for step in self._wiring.steps if step.node.name == node for each in step.outputs]
@@ -106,7 +111,7 @@ class Observer:
             for trans_id in {
                 each.trans_id for each in failures if each.node == node and each.trans_id is not None
             }:
-                stream_ids: list[int | None] = [key[1] for key in keys if key[0] == trans_id]
+                stream_ids: list[int | str | None] = [key[1] for key in keys if key[0] == trans_id]
                 unsettled |= {
                     (stream, trans_id, stream_id)
                     for stream in beside
@@ -115,17 +120,46 @@ class Observer:
                 }
         return unsettled
 
-    def content(self, failures: Sequence[DflowError]) -> Json:
-        """The content of the golden. It waits for the run to close."""
+    def _ids_without_skips(self) -> list[dict[_Key, int]]:
+        """By stream, the id that each transaction of a Python source would have if `yield df.SKIP` used up none."""
+        ids: list[dict[_Key, int]] = [{} for _ in range(self._input_count)]
+        for step in self._wiring.steps:
+            found = {key: new for stream in step.streams for key, new in ids[stream].items()}
+            if step.kind == "source" and step.proc.is_generator:
+                keys = {key for each in step.outputs for key in (*self._streams[each], *self._failed[each])}
+                found = {key: new for new, key in enumerate(sorted(keys, key=_rank), 1)}
+            ids += [found] * len(step.outputs)
+        return ids
+
+    def content(self, failures: Sequence[DflowError], counts_skips: bool = True) -> Json:
+        """The content of the golden. It waits for the run to close.
+
+        Without `counts_skips`, transactions have the ids that goldens of format 1 gave them.
+        """
         self._closed.wait()
         if self._error is not None:
             raise self._error
         unsettled = self._unsettled(failures)
+        ids = [{} for _ in self._streams] if counts_skips else self._ids_without_skips()
+        # By node, since a failure does not tell its stream_id.
+        failed_ids = {
+            step.node.name: {
+                key[0]: new
+                for stream in (*step.streams, *step.outputs)
+                for key, new in ids[stream].items()
+                if not step.outputs or key in self._failed[step.outputs[0]]
+            }
+            for step in self._wiring.steps
+        }
 
         def stream_of(stream: int) -> Json:
             transactions = [
-                {"id": key[0], **({"stream_id": key[1]} if key[1] else {}), "messages": messages}
-                for key, messages in sorted(self._streams[stream].items())
+                {
+                    "id": ids[stream].get(key, key[0]),
+                    **({"stream_id": key[1]} if key[1] != 0 else {}),
+                    "messages": messages,
+                }
+                for key, messages in sorted(self._streams[stream].items(), key=lambda pair: _rank(pair[0]))
                 if unsettled.isdisjoint([(stream, *key), (stream, key[0], None)])
             ]
             return {"name": self._wiring.sources[stream].label, "transactions": transactions}
@@ -137,7 +171,8 @@ class Observer:
         for error in sorted(failures, key=lambda error: error.trans_id or 0):
             # The error's message is left out, since it may hold a path or an address.
             cause = " ".join(filter(None, (error.code, error.report.get("exception"))))
-            nodes[str(error.node)]["failures"].append({"id": error.trans_id, "error": cause})
+            trans_id = failed_ids[str(error.node)].get(error.trans_id or 0, error.trans_id)
+            nodes[str(error.node)]["failures"].append({"id": trans_id, "error": cause})
         return {"inputs": list(map(stream_of, range(self._input_count))), "nodes": list(nodes.values())}
 
 
@@ -162,7 +197,7 @@ def _first(
     comparer: Comparer, expected: Json, received: Json, failed: set[int]
 ) -> tuple[_Key, Difference] | None:
     old, new = _by_key(expected), _by_key(received)
-    for key in sorted({*old, *new}):
+    for key in sorted({*old, *new}, key=_rank):
         # A failure that is new or gone is reported at the node that failed, and not again at each node below it.
         is_excused = key[0] in failed and not (key in old and key in new)
         if not is_excused and (difference := comparer.messages(old.get(key, []), new.get(key, []))):
@@ -171,7 +206,7 @@ def _first(
 
 
 def _transaction(key: _Key) -> str:
-    return f"transaction {key[0]}{f' of stream {key[1]}' if key[1] else ''}"
+    return f"transaction {key[0]}{f' of stream {key[1]!r}' if key[1] != 0 else ''}"
 
 
 def _node_finding(comparer: Comparer, expected: Json, received: Json, failed: set[int]) -> Finding | None:
@@ -194,7 +229,7 @@ def _node_finding(comparer: Comparer, expected: Json, received: Json, failed: se
             found.append(
                 (first[0], Finding(name, f"{label} differs in {_transaction(first[0])}, at {first[1]}"))
             )
-    return min(found, key=lambda pair: pair[0])[1] if found else None
+    return min(found, key=lambda pair: _rank(pair[0]))[1] if found else None
 
 
 def findings(comparer: Comparer, expected: Json, received: Json) -> Iterator[Finding]:

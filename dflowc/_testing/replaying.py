@@ -74,6 +74,25 @@ def _live_calls(graph: Graph, calls: Sequence[Call]) -> list[LiveCall]:
     return live
 
 
+def _joins_nested_items(graph: Graph, calls: Sequence[Call]) -> bool:
+    """Whether one of the calls joins items with items that a generator made of them, or of their own."""
+    recording = recording_of(graph)
+    # By stream, the generators that its items have come through, the outermost first.
+    lineages: list[tuple[int, ...]] = [()] * len(recording.inputs)
+    for index, call in enumerate(recording.recorder.calls):
+        inputs = {lineages[each.stream] for each in call.call.arguments if each.stream is not None}
+        nested = inputs - {()}
+        if call.node.name == calls[0].node and len({each[0] for each in nested}) < len(nested):
+            return True
+        lineage = max(inputs, key=len, default=())
+        if call.proc.takes_queues or call.node.code.name == "gather":
+            lineage = ()
+        elif call.proc.is_generator and inputs:
+            lineage += (index,)
+        lineages += [lineage] * len(call.proc.outputs)
+    return False
+
+
 def _message_lists(dump: Dump, graph: Graph) -> set[int]:
     """The streams whose sender makes lists of messages."""
     low_level = {
@@ -94,6 +113,12 @@ class Replay:
         self._streams = dump.read({stream for call in calls for stream in (*call.inputs, *call.outputs)})
         live = _live_calls(graph, calls)
         self.node = live[0].node
+        # Before labels counted skips, a join paired such items by their labels too, as a replay does.
+        if dump.has_current_labels and calls[0].kind == "plain" and _joins_nested_items(graph, calls):
+            problem = (
+                "it joins items with those made of them, and a dump does not say which item each came from"
+            )
+            raise _refuse(self.node.name, problem, "replay a node above or below it")
         code = self.node.code
         self._keeps_state = isinstance(code, CppCode) or (isinstance(code, PythonCode) and code.is_class)
         self._bench = Bench(dump, calls, live, _message_lists(dump, graph))
@@ -103,6 +128,8 @@ class Replay:
         options = self.node.options
         if self._keeps_state and (options.get("replicas") or 1) > 1 and options.get("balance") != "stream":
             yield f"one object now gets the calls that {options['replicas']} replicas shared"
+        if self._keeps_state and turns.are_interleaved(self._streams[each] for each in self._outputs):
+            yield "the items of different transactions took turns, and now each transaction's come together"
         if options.get("batch"):
             yield "each transaction now makes its own batches"
         if options.get("align"):
@@ -175,7 +202,7 @@ class Replay:
     ) -> Verdict:
         """Compares results with the record. `gap` says why the record may end early; only what it has then counts."""
         arrays: dict[str, bytes] = {}
-        comparer = Comparer(*self._tolerances, arrays, arrays)
+        comparer = Comparer(*self._tolerances, arrays, arrays, self._dump.has_current_labels)
 
         def entry(message: Message | Sample, value: Any) -> dict[str, Any]:
             return {"label": message.data_label, "value": take_snapshot(value, arrays)}
@@ -227,11 +254,11 @@ class Replay:
         failures: list[Verdict] = []
         feeder = threading.Thread(target=self._push_all, args=(run, all_turns, failures), daemon=True)
         feeder.start()
-        received: dict[tuple[int, int], list[Sample]] = collections.defaultdict(list)
+        received: dict[tuple[int, int | str], list[Sample]] = collections.defaultdict(list)
         for sample in self._pull_all(run, failures):
             received[sample.trans_id, sample.stream_id].append(sample)
         feeder.join()
-        recorded: dict[tuple[int, int], dict[int, Part]] = collections.defaultdict(
+        recorded: dict[tuple[int, int | str], dict[int, Part]] = collections.defaultdict(
             lambda: {stream: [] for stream in self._outputs}
         )
         for stream in self._outputs:

@@ -1,7 +1,8 @@
 """Cuts the recorded messages of a node into turns: what one of its calls was given, and gave, in one transaction."""
 
 import collections
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from dflowc._dump.records import END, FAILED, FLUSH, Kind
@@ -58,8 +59,19 @@ def _keyed(messages: Sequence[Message], by_sequence: bool) -> Iterator[tuple[Has
 
 
 def is_in_one_order(call: Call, streams: Streams) -> bool:
-    """Whether the call's streams are in one ordering domain. All streams of a domain begin with the same transaction."""
-    return len({streams[each][0].sequence for each in (*call.inputs, *call.outputs) if streams[each]}) <= 1
+    """Whether the call's streams are in one ordering domain. No two domains share a transaction."""
+    sequences = [{message.sequence for message in streams[each]} for each in (*call.inputs, *call.outputs)]
+    most = max(sequences, key=len)
+    return not any(each and each.isdisjoint(most) for each in sequences)
+
+
+def are_interleaved(streams: Iterable[Sequence[Message]]) -> bool:
+    """Whether, on any of the streams, one transaction has a value between two of another's."""
+    for messages in streams:
+        runs = [key for key, _ in itertools.groupby(each.sequence for each in messages if each.has_value)]
+        if len(runs) > len(set(runs)):
+            return True
+    return False
 
 
 def _turns_of(index: int, call: Call, streams: Streams) -> Iterator[Turn]:

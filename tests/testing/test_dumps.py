@@ -344,6 +344,6 @@ def test_damage_is_found_and_a_cut_keeps_what_came_before(tmp_path):
         (run / name).write_bytes(good)
     shutil.rmtree(run / "code")
     index = json.loads((run / "dump.json").read_text())
-    (run / "dump.json").write_text(json.dumps(index | {"format_version": 3}))
+    (run / "dump.json").write_text(json.dumps(index | {"format_version": 4}))
     with raises("misconfig.version"):
         find_dump(tmp_path, "same")

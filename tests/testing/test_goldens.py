@@ -243,7 +243,7 @@ def test_damage_is_found_and_line_ends_are_none(command, tmp_path):
     says(command(), 0)
     path.unlink()
     says(command(), 1, "io.parse")
-    index.write_text('{"format_version": 2}')
+    index.write_text('{"format_version": 3}')
     with raises("misconfig.version"):
         goldens.read_golden(gold)
 
