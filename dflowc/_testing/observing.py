@@ -215,7 +215,7 @@ def _node_finding(comparer: Comparer, expected: Json, received: Json, failed: se
     if old != new:
         outputs = Difference("its outputs", ", ".join(old) or "none", ", ".join(new) or "none")
         return Finding(name, f"{name} differs in {outputs}")
-    found = []
+    found: list[tuple[_Key, Finding]] = []
     before, now = _failures(expected), _failures(received)
     for trans_id in (each for each in {*before, *now} if before.get(each) != now.get(each)):
         failing = "fails otherwise" if trans_id in before else "now fails"
