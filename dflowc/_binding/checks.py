@@ -181,7 +181,7 @@ class CallChecks:
             if members and port.spec.depth > 0:
                 are_all_good &= self._check_members(port, value, sizes, members)
                 continue
-            found = None if value is SKIP else port.spec.find_mismatch(value, sizes)
+            found = None if value is SKIP else _find_mismatch(port, None, value, sizes)
             # Anything else that is wrong with an array is for the wrapper to find.
             if found and (port.spec.depth > 0 or found.size_name is not None):
                 raise self._complaints.at_port(port, found)
@@ -196,10 +196,24 @@ class CallChecks:
             if port.is_output and (item is SKIP or isinstance(item, BaseException)):
                 continue
             own_sizes.update(sizes)
-            if found := port.spec.find_mismatch(item, own_sizes):
+            if found := _find_mismatch(port, index, item, own_sizes):
                 bridge.refuse_member(index, self._complaints.at_port(port, found), not port.is_output)
                 are_all_good = False
         return are_all_good
+
+
+def _find_mismatch(port: _Port, member: int | None, value: Any, sizes: Sizes) -> Mismatch | None:
+    """Checks a list that a join reuses only for its first call, and again if a size that it names has changed."""
+    cache = None if port.is_output or port.spec.depth == 0 else bridge.reuse_cache(port.number, member)
+    if cache is None:
+        return port.spec.find_mismatch(value, sizes)
+    key = port.spec, *(sizes.get(size) for size in port.spec.parts[1] or () if isinstance(size, str))
+    if key in cache:
+        return None
+    found = port.spec.find_mismatch(value, sizes)
+    if found is None:
+        cache[key] = True
+    return found
 
 
 def _checked_items(check: Callable[[Any], Any], items: Iterator[Any]) -> Iterator[Any]:

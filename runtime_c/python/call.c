@@ -83,6 +83,20 @@ static PyObject* to_mutable(PyObject* Py_UNUSED(module), PyObject* address) {
   return dfpy_mutable_view(PyLong_AsVoidPtr(address));
 }
 
+// reuse_cache(input, member of the batch or None) gives the dfpy_reuse_cache() of that argument of the
+// current call, or None unless a join reuses it.
+static PyObject* reuse_cache(PyObject* Py_UNUSED(module), PyObject* const* args,
+                             Py_ssize_t Py_UNUSED(count)) {
+  const dflow_call* call = dfrt_current_call();
+  const dflow_msg* msg = call != NULL ? dfrt_call_argument(call, (uint32_t)PyLong_AsLong(args[0])) : NULL;
+  if (msg != NULL && args[1] != Py_None) {
+    const size_t member = PyLong_AsSize_t(args[1]);
+    const bool has_member = msg->payload.type == DFLOW_MSG_TENSOR_LIST && member < dfrt_msg_item_count(msg);
+    msg = has_member ? dfrt_msg_item(msg, member) : NULL;
+  }
+  return Py_XNewRef(msg != NULL && msg->reuse != NULL ? dfpy_reuse_cache(msg) : Py_None);
+}
+
 static PyObject* expect_torch(PyObject* Py_UNUSED(module), PyObject* change) {
   dfpy_expect_torch(PyLong_AsLong(change));
   Py_RETURN_NONE;
@@ -90,6 +104,7 @@ static PyObject* expect_torch(PyObject* Py_UNUSED(module), PyObject* change) {
 
 PyMethodDef dfpy_call_methods[] = {
     DFPY_METHOD("expect_torch", expect_torch, METH_O),
+    DFPY_METHOD("reuse_cache", reuse_cache, METH_FASTCALL),
     DFPY_METHOD("current", current, METH_NOARGS),
     DFPY_METHOD("alloc", alloc, METH_FASTCALL),
     DFPY_METHOD("dequeue", dequeue, METH_VARARGS),

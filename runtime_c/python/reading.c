@@ -31,7 +31,11 @@ static PyObject* read_tensor(const dflow_msg* msg, reader how) {
     return descr != NULL ? PyArray_Scalar((void*)msg->payload.data, (PyArray_Descr*)descr, NULL) : NULL;
   }
   if (how.is_caller) return dfpy_own_array(msg, may_take_bytes(msg, how));
-  const bool needs_copy = how.must_not_share || (!dfrt_msg_is_private(msg) && dfpy_may_use_torch());
+  // An executor's own copy of a reused payload counts against no limit.
+  const bool is_free_to_keep =
+      msg->buffer->storage == DFRT_ON_HEAP && dfrt_buffer_has(msg->buffer, DFRT_BUFFER_EXEMPT);
+  const bool needs_copy =
+      (how.must_not_share && !is_free_to_keep) || (!dfrt_msg_is_private(msg) && dfpy_may_use_torch());
   return needs_copy ? dfpy_view_of_copy(msg) : dfpy_view(msg);
 }
 
@@ -93,8 +97,7 @@ static PyObject* read_payload(dflow_msg* msg, reader how) {
   }
 }
 
-// Borrowed: the dict from each call site to its copy of the value.
-static PyObject* copies_of(const dflow_msg* msg) {
+PyObject* dfpy_reuse_cache(const dflow_msg* msg) {
   if (msg->reuse->values == NULL) {
     PyObject* copies = PyDict_New();
     msg->reuse->values = copies != NULL ? dfpy_hold(msg->pool, copies) : NULL;
@@ -104,11 +107,11 @@ static PyObject* copies_of(const dflow_msg* msg) {
 }
 
 static PyObject* read_reused(dflow_msg* msg, reader how) {
-  PyObject* copies = copies_of(msg);
+  PyObject* copies = dfpy_reuse_cache(msg);
   PyObject* value = copies != NULL ? Py_XNewRef(PyDict_GetItemWithError(copies, how.site)) : NULL;
   if (value != NULL || PyErr_Occurred()) return value;
   how.reads_once = false;
-  // An executor is not told when the transaction ends, and keeps its copy until the next one begins.
+  // An executor is not told when the transaction ends, and keeps its copy until a later one replaces it.
   how.must_not_share = dfrt_call_is_remote(how.call);
   value = read_payload(msg, how);
   if (value != NULL && PyDict_SetItem(copies, how.site, value) < 0) Py_CLEAR(value);

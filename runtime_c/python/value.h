@@ -27,3 +27,6 @@ PyObject* dfpy_to_value(dflow_msg* msg, bool is_result);
 // For a call that reads the message once, and so may take what nobody else reads. `site` identifies its
 // replica. With `wants_tensor`, an array arrives as a torch tensor.
 PyObject* dfpy_to_input(dflow_msg* msg, const dflow_call* call, PyObject* site, bool wants_tensor);
+// Borrowed: a dict that lives as long as a join reuses the message. It maps each call site to its copy of the
+// value, and holds the spec checks that the value has passed.
+PyObject* dfpy_reuse_cache(const dflow_msg* msg);

@@ -28,7 +28,6 @@ enum {
   DFRT_HOST_TORCH,   // a tensor that was torch's
   DFRT_HOST_FUSED,   // a list of results on their way down a fused chain; no host sees it
   DFRT_HOST_UNSTACKED,  // a list of a batch's members, which its executor is to stack
-  DFRT_HOST_REPEATED,   // a header alone, for a reused message that the executor has been sent already
 };
 
 // The caller's user data and attributes, shared by all the messages that inherit them.
@@ -43,6 +42,7 @@ typedef struct dfrt_extras {
 // copied or pickled once and not for each call.
 typedef struct dfrt_reuse {
   atomic_uint references;
+  atomic_uint watchers;          // these keep only the struct alive. All the references together count as one
   uint64_t id;                   // by which an executor knows it again
   _Atomic(dflow_msg*) portable;  // the message in a form that another process can read, or NULL
   dfrt_buffer* values;           // the host's copy for each replica, or NULL

@@ -231,6 +231,7 @@ dfrt_reuse* dfrt_reuse_create(uint64_t id) {
   dfrt_reuse* reuse = calloc(1, sizeof *reuse);
   if (reuse == NULL) return NULL;
   atomic_init(&reuse->references, 1);
+  atomic_init(&reuse->watchers, 1);
   reuse->id = id != 0 ? id : atomic_fetch_add(&last_id, 1) + 1;
   return reuse;
 }
@@ -244,7 +245,22 @@ DFRT_NOINLINE void dfrt_reuse_release(dfrt_reuse* reuse) {
   if (reuse == NULL || atomic_fetch_sub_explicit(&reuse->references, 1, memory_order_acq_rel) != 1) return;
   dfrt_msg_release(atomic_load(&reuse->portable));
   dfrt_buffer_release(reuse->values);
-  free(reuse);
+  dfrt_reuse_unwatch(reuse);
+}
+
+dfrt_reuse* dfrt_reuse_watch(dfrt_reuse* reuse) {
+  atomic_fetch_add_explicit(&reuse->watchers, 1, memory_order_relaxed);
+  return reuse;
+}
+
+void dfrt_reuse_unwatch(dfrt_reuse* reuse) {
+  if (atomic_fetch_sub_explicit(&reuse->watchers, 1, memory_order_acq_rel) == 1) free(reuse);
+}
+
+// A message that has been changed must not be taken for the one that the join gave to the other calls.
+static void forget_reuse(dflow_msg* msg) {
+  dfrt_reuse_release(msg->reuse);
+  msg->reuse = NULL;
 }
 
 void dfrt_msg_set_shape(dflow_msg* msg, int32_t rank, const int64_t* shape) {
@@ -259,6 +275,7 @@ bool dfrt_msg_reshape(dflow_msg* msg, int32_t rank, const int64_t* shape) {
     return false;
   }
   dfrt_msg_set_shape(msg, rank, shape);
+  forget_reuse(msg);
   return true;
 }
 
@@ -273,6 +290,7 @@ void* dfrt_msg_mutable_data(dflow_msg* msg) {
     msg->former = msg->buffer;
     msg->buffer = copy;
   }
+  forget_reuse(msg);
   return (void*)msg->payload.data;
 }
 

@@ -38,6 +38,12 @@ dfrt_reuse* dfrt_reuse_create(uint64_t id);
 // Both accept NULL.
 dfrt_reuse* dfrt_reuse_retain(dfrt_reuse* reuse);
 void dfrt_reuse_release(dfrt_reuse* reuse);
+// A watcher holds none of the payload, and can only ask whether the last reference has gone.
+dfrt_reuse* dfrt_reuse_watch(dfrt_reuse* reuse);
+void dfrt_reuse_unwatch(dfrt_reuse* reuse);
+static inline bool dfrt_reuse_is_over(const dfrt_reuse* reuse) {
+  return atomic_load_explicit(&reuse->references, memory_order_relaxed) == 0;
+}
 
 // True if nothing else holds its header. A batch does hold it, to retry its members.
 static inline bool dfrt_msg_has_one_holder(const dflow_msg* msg) {

@@ -41,7 +41,7 @@ void dfrt_channel_detach(dfrt_channel* channel) {
   channel->replica->is_down = true;
   for (dfrt_lane* lane = channel->lanes; lane < channel->lanes + channel->lane_count; lane++) {
     dfrt_pipe_clear(&lane->pipe);
-    memset(lane->reuse_ids, 0, sizeof lane->reuse_ids);
+    dfrt_sent_reuses_clear(&lane->sent_reuses);
   }
   dfrt_notify(&channel->signal);
 }
@@ -67,11 +67,13 @@ void dfrt_lane_send(dfrt_channel* channel, dfrt_lane* lane, dfrt_record_kind kin
 }
 
 // A remote reference can be read only by the process that made it.
-static bool can_read(const dfrt_executor* executor, const dflow_msg* msg) {
+static bool can_read(const dfrt_executor* executor, const dfrt_lane* lane, const dflow_msg* msg) {
+  if (msg->reuse != NULL && dfrt_sent_reuses_find(&lane->sent_reuses, msg->reuse) != DFRT_NO_REUSE_SLOT)
+    return true;
   const dfrt_buffer* buffer = msg->buffer;
   for (size_t index = 0; msg->payload.type == DFLOW_MSG_TENSOR_LIST && index < dfrt_msg_item_count(msg);
        index++) {
-    if (!can_read(executor, dfrt_msg_item(msg, index))) return false;
+    if (!can_read(executor, lane, dfrt_msg_item(msg, index))) return false;
   }
   return buffer == NULL || buffer->storage != DFRT_REMOTE_REF ||
          (buffer->owner == executor && buffer->incarnation == executor->incarnation);
@@ -92,22 +94,6 @@ static void put_lead(dfrt_pipe* pipe, const dfrt_codec* codec, const dfrt_task* 
   dfrt_put_message(pipe, codec, members != NULL ? members : &bare);
 }
 
-static void put_argument(const dfrt_channel* channel, dfrt_lane* lane, uint32_t input, const dflow_msg* msg) {
-  const dfrt_codec* codec = &channel->executor->codec;
-  if (msg->reuse != NULL && codec->caches_reused) {
-    uint64_t* last_id = &lane->reuse_ids[input % DFRT_REMEMBERED_INPUTS];
-    if (*last_id == msg->reuse->id) {
-      const dflow_msg repeated = {.host_kind = DFRT_HOST_REPEATED,
-                                  .reuse = msg->reuse,
-                                  .payload = {.type = DFLOW_MSG_NONE, .rank = -1}};
-      dfrt_put_message(&lane->pipe, codec, &repeated);
-      return;
-    }
-    *last_id = msg->reuse->id;
-  }
-  dfrt_put_message(&lane->pipe, codec, msg);
-}
-
 bool dfrt_lane_put_call(dfrt_channel* channel, dfrt_lane* lane, dfrt_task* task, dfrt_call_record record,
                         const dfrt_forwarded_call* forwarded) {
   const dfrt_executor* executor = channel->executor;
@@ -116,7 +102,7 @@ bool dfrt_lane_put_call(dfrt_channel* channel, dfrt_lane* lane, dfrt_task* task,
   for (uint32_t index = 0; index < record.argument_count; index++) {
     channel->input_size += task->arguments[index]->payload.size;
     if (task->arguments[index] == task->lead) record.lead = index;
-    if (can_read(executor, task->arguments[index])) continue;
+    if (can_read(executor, lane, task->arguments[index])) continue;
     dfrt_fault_set(&task->fault, DFLOW_E_EXECUTOR_DIED, channel->exit_reason, NULL);
     return false;
   }
@@ -132,7 +118,7 @@ bool dfrt_lane_put_call(dfrt_channel* channel, dfrt_lane* lane, dfrt_task* task,
   if (forwarded != NULL) put_route(pipe, forwarded);
   if (record.lead == record.argument_count) put_lead(pipe, &executor->codec, task);
   for (uint32_t index = 0; index < record.argument_count; index++)
-    put_argument(channel, lane, index, task->arguments[index]);
+    dfrt_put_argument(pipe, &executor->codec, &lane->sent_reuses, task->arguments[index]);
   dfrt_pipe_end(pipe);
   return true;
 }

@@ -52,15 +52,13 @@ typedef struct dfrt_reply {
   dfrt_list outputs;
 } dfrt_reply;
 
-#define DFRT_REMEMBERED_INPUTS 8
-
 typedef struct dfrt_lane {
   dfrt_lane_memory* memory;
   dfrt_pipe pipe;
   dfrt_reply reply;
   dfrt_processor* processor;  // whose thread is blocked until `reply` comes, or NULL
   bool has_reply;
-  uint64_t reuse_ids[DFRT_REMEMBERED_INPUTS];  // by input: the reused message that the executor has cached
+  dfrt_sent_reuses sent_reuses;
 } dfrt_lane;
 
 // A pipelined call in flight.

@@ -22,6 +22,7 @@ typedef struct dfrt_hosted_lane {
   dfrt_lane_memory* memory;
   dfrt_pipe pipe;
   dfrt_codec codec;
+  dfrt_kept_reuses kept_reuses;
   uint32_t waiting_records;  // in `pipe`
   uint64_t failed_sequence;  // of the last transaction with a failed call
   dfrt_readers readers;

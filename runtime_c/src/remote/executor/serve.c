@@ -174,48 +174,10 @@ static dfrt_processor* get_call(dfrt_hosted_lane* self, dfrt_cursor* body, dfrt_
   return replica->flow->stages[record->proc].processors;
 }
 
-static bool is_kept(const dfrt_input* input, const dflow_msg* msg) {
-  return input->whole != NULL && input->whole->reuse->id == msg->reuse->id;
-}
-
-// A join passes one message to the call for each item, and each call decodes a new header for it. Those
-// headers must share the dfrt_reuse that the input has kept, which holds this replica's copy of the value.
-static void recognize_reuse(dfrt_input* input, dflow_msg* msg) {
-  if (msg->reuse == NULL) {
-    for (size_t index = 0; msg->payload.type == DFLOW_MSG_TENSOR_LIST && index < dfrt_msg_item_count(msg);
-         index++)
-      recognize_reuse(input, dfrt_msg_item(msg, index));
-    return;
-  }
-  if (is_kept(input, msg)) {
-    dfrt_reuse_release(msg->reuse);
-    msg->reuse = dfrt_reuse_retain(input->whole->reuse);
-    return;
-  }
-  dfrt_msg_release(input->whole);
-  // Shared memory is leased again for each call. Keeping the payload would count against the memory limit.
-  const bool keeps_payload = dfrt_uplink.transport->codec.caches_reused;
-  input->whole = dfrt_uplink_need(keeps_payload ? dfrt_msg_clone(msg->pool, msg)
-                                                : dfrt_msg_create(msg->pool, DFLOW_MSG_NONE));
-  input->whole->reuse = dfrt_reuse_retain(msg->reuse);
-}
-
 // Fails as get_message() does.
-static dflow_msg* get_argument(dfrt_hosted_lane* self, dfrt_input* input, dfrt_cursor* body) {
+static dflow_msg* get_argument(dfrt_hosted_lane* self, dfrt_cursor* body) {
   dflow_msg* msg = get_message(self, body);
-  if (msg == NULL) return NULL;
-  if (msg->host_kind == DFRT_HOST_REPEATED) {
-    dflow_msg* repeated = msg;
-    msg = is_kept(input, repeated) ? dfrt_msg_clone(repeated->pool, input->whole) : NULL;
-    dfrt_msg_release(repeated);
-    if (msg == NULL) {
-      dfrt_replica_fail(self->replica, DFLOW_E_EXECUTOR_DIED, DFRT_LOST_PAYLOAD, NULL);
-      return NULL;
-    }
-    msg->reuse = dfrt_reuse_retain(input->whole->reuse);
-  }
-  msg->own_meta = 0;
-  recognize_reuse(input, msg);
+  if (msg != NULL) msg->own_meta = 0;
   return msg;
 }
 
@@ -233,7 +195,7 @@ static void fill_task(dfrt_hosted_lane* self, dfrt_processor* processor, const d
   }
   if (!record->is_resumed) task->argument_count = record->argument_count;
   for (uint32_t index = 0; index < record->argument_count; index++) {
-    task->arguments[index] = get_argument(self, &processor->stage->inputs[index], body);
+    task->arguments[index] = get_argument(self, body);
     if (index == record->lead) task->lead = task->arguments[index];
   }
   dfrt_task_adopt_fault(task);
@@ -349,11 +311,13 @@ void dfrt_hosted_serve(dfrt_worker* worker) {
                            .codec = dfrt_uplink.transport->codec};
   self.codec.pool = flow->pool;
   self.codec.side = &self.readers;
+  self.codec.kept = &self.kept_reuses;
   own_lane = &self;
   if (worker->lane == 0) announce(replica);
   dfrt_cursor body;
   serve(&self, &body);
   own_lane = NULL;
+  dfrt_kept_reuses_clear(&self.kept_reuses);
   dfrt_uplink.transport->begin_closing(&self);
   dfrt_uplink_go_idle();
   dfrt_pipe_clear(&self.pipe);

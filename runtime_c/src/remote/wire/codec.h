@@ -2,6 +2,7 @@
 #pragma once
 
 #include "remote/wire/protocol.h"
+#include "remote/wire/reuse_cache.h"
 
 #define DFRT_LOST_PAYLOAD "a large message was lost on its way between hosts"
 
@@ -26,9 +27,10 @@ typedef struct dfrt_codec {
   bool (*lend)(void* side, const dflow_msg* msg, dfrt_lease* lease);
   // Returns a new reference, or NULL.
   dfrt_buffer* (*resolve)(const struct dfrt_codec* codec, const dfrt_lease* lease);
-  uint64_t copied_bytes;  // a payload up to this size is copied into the record
-  bool may_lose;          // payloads can be lost in transit, so an unresolved lease is not corruption
-  bool caches_reused;     // the executor keeps a message that a join reuses, so it is sent only once
+  uint64_t copied_bytes;   // a payload up to this size is copied into the record
+  bool may_lose;           // payloads can be lost in transit, so an unresolved lease is not corruption
+  bool caches_reused;      // the executor keeps any payload that a join reuses, and not only a list
+  dfrt_kept_reuses* kept;  // of an executor's lane; else NULL
 } dfrt_codec;
 
 // Whether the message can be encoded as it is. With `keeps_objects`, live objects may stay unpickled.
@@ -38,6 +40,9 @@ bool dfrt_is_portable(const dfrt_replica* replica, const dflow_msg* msg, bool ke
 bool dfrt_make_portable(dfrt_worker* worker, dfrt_replica* replica, dflow_msg* msg, bool keeps_objects);
 
 void dfrt_put_message(dfrt_pipe* pipe, const dfrt_codec* codec, const dflow_msg* msg);
+// The same for a call's argument. It leaves out what the lane's executor has kept from an earlier call.
+void dfrt_put_argument(dfrt_pipe* pipe, const dfrt_codec* codec, dfrt_sent_reuses* sent,
+                       const dflow_msg* msg);
 // Returns DFLOW_E_VERSION if the record is corrupt. After DFLOW_E_MEMORY, or DFLOW_E_EXECUTOR_DIED for a lost
 // payload, the cursor is past the message and decoding can go on.
 dflow_code dfrt_get_message(dfrt_cursor* cursor, const dfrt_codec* codec, dflow_msg** msg);
