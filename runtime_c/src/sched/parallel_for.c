@@ -1,5 +1,7 @@
 #include "sched/parallel_for.h"
 
+#include <sched.h>
+
 typedef struct loop {
   dfrt_runnable runnable;  // it is spare work while it wants helpers
   void (*work)(void* context, uint64_t piece);
@@ -39,6 +41,24 @@ static uint64_t count_spare_cores(const dfrt_scheduler* scheduler) {
   return scheduler->is_stopping || busy >= scheduler->core_count ? 0 : scheduler->core_count - busy;
 }
 
+// The kernel takes a core on which a caller spins for a busy one. If no other is free, it leaves a helper
+// on the core of the thread that wakes it, where it cannot run until the loop is over; and so again for every
+// later loop. A helper that is there is therefore kept off this core for the moment of its waking.
+static void rouse_helper(dfrt_scheduler* scheduler) {
+  const dfrt_worker* helper = dfrt_list_first(&scheduler->idle_workers);
+  const int core = sched_getcpu();
+  cpu_set_t allowed;
+  bool is_kept_off = false;
+  if (helper != NULL && core >= 0 && helper->idle_core == core &&
+      pthread_getaffinity_np(helper->thread, sizeof allowed, &allowed) == 0) {
+    cpu_set_t others = allowed;
+    CPU_CLR((size_t)core, &others);
+    is_kept_off = pthread_setaffinity_np(helper->thread, sizeof others, &others) == 0;
+  }
+  dfrt_rouse_worker(scheduler);
+  if (is_kept_off) pthread_setaffinity_np(helper->thread, sizeof allowed, &allowed);
+}
+
 void dfrt_parallel_for(dfrt_scheduler* scheduler, uint32_t max_helpers, uint64_t count,
                        void (*work)(void* context, uint64_t piece), void* context) {
   loop job = {.runnable.step = help, .work = work, .context = context, .count = count};
@@ -46,7 +66,7 @@ void dfrt_parallel_for(dfrt_scheduler* scheduler, uint32_t max_helpers, uint64_t
   job.wanted_helpers = (uint32_t)dfrt_smaller(dfrt_smaller(count_spare_cores(scheduler), max_helpers),
                                               count / DFRT_PIECES_PER_HELPER);
   if (job.wanted_helpers > 0) dfrt_runnable_enlist(&job.runnable, &scheduler->spare_work, false);
-  for (uint32_t helper = 0; helper < job.wanted_helpers; helper++) dfrt_rouse_worker(scheduler);
+  for (uint32_t helper = 0; helper < job.wanted_helpers; helper++) rouse_helper(scheduler);
   dfrt_unlock(scheduler->lock);
 
   take_pieces(&job);

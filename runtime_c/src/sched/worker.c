@@ -1,5 +1,6 @@
 #include "sched/worker.h"
 
+#include <sched.h>
 #include <stdlib.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -95,6 +96,7 @@ bool dfrt_worker_idle(dfrt_worker* worker, int64_t deadline) {
   dfrt_scheduler* scheduler = worker->scheduler;
   set_nonblocking(worker, false);
   worker->is_idle = true;
+  worker->idle_core = sched_getcpu();
   // The newest is woken first, since it is the likeliest to be still spinning.
   if (worker->role == DFRT_SHARED_WORKER) dfrt_list_prepend(&scheduler->idle_workers, worker);
   if (worker->is_in_python) {

@@ -67,6 +67,7 @@ struct dfrt_worker {
   uint32_t lane;  // which of its owner's workers it is
   pthread_t thread;
   uint32_t tid;
+  int idle_core;  // the core on which it last went idle
   dfrt_signal signal;
 
   // Of the call that it is in, or NULL.
