@@ -49,9 +49,9 @@ def test_the_order_comes_from_start_or_else_from_the_graph(order):
 def test_start_can_restore_the_order_of_the_run():
     gate = Gate()
     with df.graph(lambda x: holding(gate)(x), order="none").start(order="run") as run:
-        run.submit("held")
-        with raises("runtime.timeout", 'order="run" keeps every later transaction behind it'):
-            run("free", timeout=0.2)
+        _, free = run.submit("held"), run.submit("free")
+        eventually(lambda: 'order="run" keeps every later transaction behind it' in run.explain())
+        assert not free.done()
         gate.open()
 
 
