@@ -48,8 +48,6 @@ foreach(layer IN LISTS layers)
   target_link_libraries(dflow_runtime INTERFACE dflow_${layer} $<TARGET_OBJECTS:dflow_${layer}>)
   set(earlier dflow_${layer})
 endforeach()
-# See flow/upward.h.
-target_include_directories(dflow_flow PRIVATE src)
 target_link_libraries(dflow_runtime INTERFACE Threads::Threads ${CMAKE_DL_LIBS} m)
 
 if(DFLOW_BRIDGE OR SKBUILD)

@@ -192,7 +192,7 @@ static void record_next(dfex_job* job, const char* source, dflow_msg* sample) {
 static void* push_each(void* argument) {
   dfex_job* job = argument;
   for (size_t position = 0; position < job->count; position++) {
-    dfrt_await_memory(job->run, 0, DFEX_FOR_EVER);
+    dfrt_await_memory(job->run, 0, true, DFEX_FOR_EVER);
     dfrt_txn* ticket;
     const dflow_code code = submit(job, position, DFRT_PULLED, &ticket);
     if (code == DFLOW_E_CLOSED) break;

@@ -55,10 +55,12 @@ static PyObject* port_call(dfpy_port* port, PyObject* const* args, Py_ssize_t Py
 typedef struct demand {
   dfrt_run* run;
   uint64_t bytes;
+  bool has_timeout;
 } demand;
 
 static dflow_code attempt_memory(void* context, double timeout) {
-  return dfrt_await_memory(((demand*)context)->run, ((demand*)context)->bytes, timeout);
+  return dfrt_await_memory(((demand*)context)->run, ((demand*)context)->bytes,
+                           ((demand*)context)->has_timeout, timeout);
 }
 
 // The bytes that pushing these values would add. A container is walked only when memory is short, and a small
@@ -82,7 +84,7 @@ static bool measure(PyObject* values, demand* wanted) {
 // push(values, timeout, meta, the index of an input that is fed alone or None) gives the id, or None if the
 // timeout passed.
 static PyObject* port_push(dfpy_port* port, PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
-  demand wanted = {port->run, 0};
+  demand wanted = {port->run, 0, args[1] != Py_None};
   double timeout;
   dflow_code code = DFLOW_OK;
   if (!dfpy_check_process(port) || !dfpy_parse_timeout(port, args[1], &timeout) || !measure(args[0], &wanted))

@@ -170,7 +170,7 @@ typedef struct dflow_balance {
 typedef enum dflow_flush {
   DFLOW_FLUSH_NONE,
   DFLOW_FLUSH_STREAM,  // that of this call's stream_id, because of an EOS or SEG flag
-  DFLOW_FLUSH_DUE,     // one whose timeout has passed
+  DFLOW_FLUSH_DUE,     // that of this call's stream_id, if its timeout has passed
   DFLOW_FLUSH_ANY,     // any, at the end of the stream; calls repeat until none is sent
 } dflow_flush;
 
@@ -275,8 +275,8 @@ typedef struct dflow_api {
   // Sets every field, and the user data and attributes.
   void (*copy_meta)(dflow_msg* msg, const dflow_msg* source);
 
-  // For the built-in windows. Times are monotonic nanoseconds. request_flush() replaces any earlier request,
-  // and INT64_MAX means never.
+  // For the built-in windows. Times are monotonic nanoseconds. request_flush() replaces any earlier request
+  // for this call's stream_id, and INT64_MAX means never.
   dflow_flush (*flush_reason)(const dflow_call* call);
   int64_t (*call_time)(const dflow_call* call);
   void (*request_flush)(dflow_call* call, int64_t time);

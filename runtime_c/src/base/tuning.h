@@ -115,6 +115,9 @@ extern dfrt_tuning dfrt_next_tuning;
 // How many unmatched transactions a cross-domain join keeps for each input, unless df.Align says otherwise.
 #define DFRT_JOIN_CACHE 1024
 
+// Under order="stream" or "none", max_in_flight is by default this many times what one stream can fill.
+#define DFRT_STREAMS_IN_FLIGHT 8
+
 // What may wait to be dumped: this many bytes, or this fraction of the memory limit.
 #define DFRT_TAP_BYTES (64u << 20)
 #define DFRT_TAP_MEMORY_DIVISOR 8

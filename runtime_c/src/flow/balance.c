@@ -1,32 +1,55 @@
 // Which replica gets a task, and the labels that a scatter or gather node gives its outputs to decide that.
 #include <inttypes.h>
 
-#include "flow/upward.h"
+#include "flow/internal.h"
 
 // A route label is 1 more than a point on a line of this length, along which positions lie by their weight.
 // Each replica takes an equal stretch, so the labels balance any number of them.
 #define ROUTE_SPAN 65536u
 
-dfrt_replica* dfrt_choose_replica(const dfrt_stage* stage, const dfrt_task* task) {
+typedef struct stream_number {
+  dfrt_entry entry;
+  uint64_t number;
+} stream_number;
+
+// New ids are numbered in turn, so that 0, 4, 8 and 12 are spread over four replicas. The numbers are the
+// run's, so nodes that share objects or executors agree on them.
+static uint64_t number_of(dfrt_flow* flow, int64_t stream_id) {
+  stream_number* known = dfrt_map_find(&flow->stream_numbers, (uint64_t)stream_id);
+  if (known != NULL) return known->number;
+  known = dfrt_need(flow, dfrt_map_add(&flow->stream_numbers, (uint64_t)stream_id, sizeof *known));
+  return known != NULL ? known->number = flow->stream_numbers.count - 1 : 0;
+}
+
+uint32_t dfrt_place_by_id(const dfrt_stage* stage, const dflow_meta* meta) {
+  if (stage->replica_count == 1) return 0;
+  if (stage->node->balance == DFRT_BALANCE_STREAM)
+    return (uint32_t)(number_of(stage->flow, meta->stream_id) % stage->replica_count);
+  return stage->node->is_pinned ? (uint32_t)(meta->trans_id % stage->replica_count) : DFRT_ANY_PLACE;
+}
+
+uint32_t dfrt_choose_place(const dfrt_task* task) {
+  const dfrt_stage* stage = task->stage;
   const uint64_t count = stage->replica_count;
   const dflow_meta* meta = &task->lead->meta;
-  if (stage->replicas->desc->balance == DFRT_BALANCE_STREAM)
-    return &stage->replicas[(uint64_t)meta->stream_id % count];
-  if (stage->replicas->desc->is_pinned) return &stage->replicas[meta->trans_id % count];
+  // An executor has forwarded the message to a replica already.
+  if (task->arguments[0] != NULL && task->arguments[0]->hop != NULL) return DFRT_ANY_PLACE;
+  if (stage->object != NULL) return ((const dfrt_grant*)task->txn->slots[stage->object->slot])->place;
+  const uint32_t place = dfrt_place_by_id(stage, meta);
+  if (place != DFRT_ANY_PLACE) return place;
   for (uint32_t index = 0; index < task->argument_count; index++) {
     const uint32_t route = task->arguments[index]->meta.route_label;
-    // Turned by the id, so that transactions of few positions still use every replica.
-    if (route != 0) return &stage->replicas[((route - 1) * count / ROUTE_SPAN + meta->trans_id) % count];
+    // The id turns the line, so that transactions of few positions still use every replica.
+    if (route != 0) return (uint32_t)(((route - 1) * count / ROUTE_SPAN + meta->trans_id) % count);
   }
   // An object may keep state between a transaction's calls. A function's items can go anywhere.
-  const bool has_several_calls = stage->replicas->processors->next_of_node != NULL || task->is_for_item;
-  return has_several_calls && !stage->replicas->desc->is_stateless
-             ? &stage->replicas[task->txn->sequence % count]
-             : NULL;
+  const bool has_several_calls = stage->is_one_of_several || task->is_for_item;
+  return has_several_calls && !stage->node->is_stateless ? (uint32_t)(task->txn->sequence % count)
+                                                         : DFRT_ANY_PLACE;
 }
 
 static bool check(dfrt_task* task, const dflow_balance* balance) {
-  const dfrt_balance role = task->replica->desc->balance;
+  const dfrt_balance role = task->stage->node->balance;
   const char* problem = NULL;
   if (role != DFRT_BALANCE_SCATTER && role != DFRT_BALANCE_GATHER) {
     problem = "only a node with balance=\"scatter\" or \"gather\" may give its outputs positions";

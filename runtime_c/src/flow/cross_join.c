@@ -1,68 +1,65 @@
-// Where orders meet. A junction reads a stage's inputs and makes transactions of a new order from them, so
-// the stage and everything below it see one order, as anywhere else.
+// Where domains meet. A cross-domain join reads a stage's inputs and makes transactions of a new domain from
+// them, so the stage and everything below it see one domain, as anywhere else.
 //
 // For a merge, each transaction that arrives becomes one. For a join, those of one trans_id together do. A
 // new transaction holds the ones that it was made from, which finish, or fail, with it.
-#include <stdlib.h>
+#include "flow/internal.h"
 
-#include "flow/upward.h"
+typedef struct set set;
 
-#define FIRST_BUCKET_BITS 6
-
-// The transactions of one trans_id that have come so far.
-typedef struct set {
-  dfrt_link link;  // oldest first
-  struct set* next_in_bucket;
-  uint64_t trans_id;
-  int64_t deadline;
+// One transaction's messages on one input.
+typedef struct part {
+  dfrt_link link;  // among its input's parts, oldest first
+  dfrt_txn* txn;
+  set* set;  // NULL until its end has come
   dfrt_list messages;
-  dfrt_txn** parts;  // by input
-} set;
+} part;
+
+// The sets of one trans_id. Ids may repeat, and then the nth part of each input goes in the nth set.
+typedef struct group {
+  dfrt_entry entry;
+  dfrt_list sets;
+  set* lacking[];  // by input, the first set that lacks it
+} group;
+
+struct set {
+  dfrt_link link;  // among the join's sets, oldest first
+  dfrt_link group_link;
+  group* group;
+  int64_t deadline;
+  part* parts[];  // by input
+};
 
 typedef struct side {
-  dfrt_edge edge;
-  dfrt_list arriving;  // of a transaction whose end has yet to come
-  uint64_t cached;     // its parts in sets
+  dfrt_list parts;
+  dfrt_list arriving;
   bool has_ended;
 } side;
 
 struct dfrt_cross_join {
-  dfrt_stage* stage;
   dfrt_list sets;
-  set** buckets;  // by trans_id
-  unsigned bucket_bits;
-  uint32_t merging;  // the input that the entering transaction comes from
+  dfrt_map groups;
   side sides[];
 };
 
-dfrt_cross_join* dfrt_cross_join_create(dfrt_stage* stage) {
+bool dfrt_cross_join_create(dfrt_stage* stage) {
   const size_t count = stage->input_count;
-  dfrt_cross_join* cross_join = calloc(1, sizeof *cross_join + count * (sizeof(side) + sizeof(dfrt_stream)));
-  if (cross_join == NULL || (cross_join->buckets = calloc(1 << FIRST_BUCKET_BITS, sizeof(set*))) == NULL) {
-    free(cross_join);
-    return NULL;
-  }
-  cross_join->bucket_bits = FIRST_BUCKET_BITS;
-  cross_join->stage = stage;
-  stage->own_domain.cross_join = cross_join;
-  stage->own_domain.streams = (dfrt_stream*)(cross_join->sides + count);
-  return cross_join;
+  stage->cross_join =
+      calloc(1, sizeof(dfrt_cross_join) + count * (sizeof(side) + sizeof(dfrt_edge) + sizeof(dfrt_stream)));
+  if (dfrt_need(stage->flow, stage->cross_join) == NULL) return false;
+  stage->inlets = (dfrt_edge*)(stage->cross_join->sides + count);
+  stage->own_domain.streams = (dfrt_stream*)(stage->inlets + count);
+  return true;
 }
 
-dfrt_edge* dfrt_cross_join_edge(dfrt_cross_join* cross_join, uint32_t input) {
-  return &cross_join->sides[input].edge;
-}
-
-// Takes the array, and moves the parents to its front.
-static dfrt_txn* create_child(dfrt_stage* stage, dfrt_txn** parents, uint32_t count, const dflow_msg* lead) {
+// Returns a transaction like the lead's, with room for this many parents.
+static dfrt_txn* create_child(dfrt_stage* stage, const dflow_msg* lead, uint32_t parent_count) {
   dfrt_txn* child = dfrt_txn_create(&stage->own_domain);
-  if (child == NULL) {
-    free(parents);
+  if (child == NULL) return NULL;
+  child->parents = dfrt_need(stage->flow, malloc(parent_count * sizeof *child->parents));
+  if (child->parents == NULL || !dfrt_partition_join(child, (int64_t)lead->txn->partition->entry.key)) {
+    dfrt_txn_abort(child);
     return NULL;
-  }
-  child->parents = parents;
-  for (uint32_t index = 0; index < count; index++) {
-    if (parents[index] != NULL) parents[child->parent_count++] = parents[index];
   }
   const bool has_data = !(lead->marks & DFRT_MARK_EMPTY);
   child->has_trans_id = true;
@@ -73,320 +70,283 @@ static dfrt_txn* create_child(dfrt_stage* stage, dfrt_txn** parents, uint32_t co
   return child;
 }
 
-static bool is_empty_marker(const dflow_msg* msg) {
-  return msg->txn->is_flush_marker && (msg->marks & DFRT_MARK_EMPTY) && (msg->marks & DFRT_MARK_END);
+// Gives the child a hold on the parent.
+static void adopt(dfrt_txn* child, dfrt_txn* parent) {
+  child->parents[child->parent_count++] = parent;
+  child->flush_flags |= parent->flush_flags;
 }
 
-static void discard(dflow_msg* end) {
-  dfrt_txn_release_hold(end->txn, DFRT_FINISHED);
-  dfrt_msg_release(end);
+// ---- Merging
+
+static dfrt_txn* begin_merging(dfrt_stage* stage, const dfrt_edge* inlet, const dflow_msg* first) {
+  dfrt_txn* parent = first->txn;
+  dfrt_txn* child = create_child(stage, first, 1);
+  if (child == NULL) return NULL;
+  adopt(child, parent);
+  parent->holds++;
+  parent->place_holds += parent->place_holds > 0;
+  child->is_merged = true;
+  child->is_blank = parent->is_blank && (first->marks & DFRT_MARK_EMPTY);
+  dfrt_activation* activation = dfrt_txn_open(child) ? dfrt_activate(stage, child) : NULL;
+  if (activation == NULL) return NULL;
+  for (uint32_t input = 0; input < stage->input_count; input++)
+    activation->ports[input].has_ended = input != inlet->index;
+  dfrt_back_up_flags(child);
+  return child;
 }
 
-static bool begin_merging(dfrt_cross_join* cross_join) {
-  dfrt_stage* stage = cross_join->stage;
-  const dflow_msg* oldest = NULL;
-  for (uint32_t index = 0; index < stage->input_count; index++) {
-    const dflow_msg* head = dfrt_list_first(&cross_join->sides[index].edge.queue);
-    if (head == NULL || (oldest != NULL && oldest->txn->sequence <= head->txn->sequence)) continue;
-    oldest = head;
-    cross_join->merging = index;
+// A transaction's messages go through as they come.
+static void merge(dfrt_stage* stage, const dfrt_edge* inlet, dflow_msg* msg) {
+  dfrt_txn* parent = msg->txn;
+  void** child = &parent->slots[inlet->slot];
+  if (*child == NULL && (*child = begin_merging(stage, inlet, msg)) == NULL) {
+    dfrt_msg_release(msg);
+    return;
   }
-  if (oldest == NULL || !dfrt_domain_has_room(&stage->own_domain)) return false;
-  if (is_empty_marker(oldest)) {
-    discard(dfrt_edge_pop(stage->flow, &cross_join->sides[cross_join->merging].edge));
-    return true;
-  }
-  dfrt_txn** parents = dfrt_need(stage->flow, malloc(sizeof *parents));
-  if (parents == NULL) return false;
-  *parents = oldest->txn;
-  dfrt_txn* child = create_child(stage, parents, 1, oldest);
-  if (child == NULL) return false;
-  oldest->txn->holds++;
-  dfrt_domain_open(child);
-  for (uint32_t index = 0; index < stage->input_count; index++) {
-    if (index == cross_join->merging) continue;
-    stage->own_domain.streams[index].has_ended = true;
-    dfrt_stream_send_marks(stage->flow, &stage->own_domain.streams[index], DFRT_MARK_END, 0, child);
-  }
-  return true;
-}
-
-// A transaction's messages go through as they come. Those of other inputs wait for its end.
-static bool merge_once(dfrt_cross_join* cross_join) {
-  dfrt_flow* flow = cross_join->stage->flow;
-  dfrt_domain* domain = &cross_join->stage->own_domain;
-  if (domain->entering == NULL) return begin_merging(cross_join);
-  dfrt_edge* edge = &cross_join->sides[cross_join->merging].edge;
-  for (uint32_t other = 0; edge->queue.count == 0 && other < cross_join->stage->input_count; other++) {
-    if (!dfrt_is_stalled_behind(edge, &cross_join->sides[other].edge)) continue;
-    // The rest of it cannot come until that input is read, so it goes on in a transaction of its own.
-    dfrt_domain_seal(domain);
-    return true;
-  }
-  if (edge->queue.count == 0 || !dfrt_stream_has_room(flow, &domain->streams[cross_join->merging]))
-    return false;
-  dflow_msg* msg = dfrt_edge_pop(flow, edge);
   const bool is_end = msg->marks & DFRT_MARK_END;
-  // The child has its own hold.
-  if (is_end) dfrt_txn_release_hold(msg->txn, DFRT_FINISHED);
-  dfrt_domain_send(domain, cross_join->merging, msg);
-  if (is_end) dfrt_domain_seal(domain);
-  return true;
+  dfrt_stream_send(&stage->own_domain.streams[inlet->index], msg, *child);
+  if (!is_end) return;
+  dfrt_txn_end_once(*child);
+  dfrt_txn_end_once(parent);
+  *child = NULL;
 }
 
-static uint64_t id_of(const dflow_msg* msg) {
-  return msg->marks & DFRT_MARK_EMPTY ? msg->txn->meta.trans_id : msg->meta.trans_id;
+// ---- Matching by id
+
+static bool fills_gaps(const dfrt_stage* stage) {
+  return stage->node->align_max_cache > 0 && !stage->node->align_drops;
 }
 
-static set** bucket_of(const dfrt_cross_join* cross_join, uint64_t trans_id) {
-  return &cross_join->buckets[(trans_id * 0x9E3779B97F4A7C15u) >> (64 - cross_join->bucket_bits)];
+static bool is_required(const dfrt_stage* stage, uint32_t input) {
+  return !stage->inputs[input].is_optional && !fills_gaps(stage);
 }
 
-// Without the memory for it, look-ups only get slower.
-static void grow_buckets(dfrt_cross_join* cross_join) {
-  set** buckets = calloc((size_t)2 << cross_join->bucket_bits, sizeof *buckets);
-  if (buckets == NULL) return;
-  free(cross_join->buckets);
-  cross_join->buckets = buckets;
-  cross_join->bucket_bits++;
-  for (set* each = (set*)cross_join->sets.tail; each != NULL; each = (set*)each->link.previous) {
-    each->next_in_bucket = *bucket_of(cross_join, each->trans_id);
-    *bucket_of(cross_join, each->trans_id) = each;
+// The first input that the set is still waiting for. If one that it needs has ended, it waits for none.
+static uint32_t first_awaited(const dfrt_stage* stage, const set* partial) {
+  uint32_t awaited = DFRT_NO_INPUT;
+  for (uint32_t input = stage->input_count; input-- > 0;) {
+    if (partial->parts[input] != NULL) continue;
+    if (!stage->cross_join->sides[input].has_ended) {
+      awaited = input;
+    } else if (is_required(stage, input)) {
+      return DFRT_NO_INPUT;
+    }
   }
+  return awaited;
 }
 
-// The link to the oldest set of that id that lacks this input, or to the end of its bucket. Ids may repeat.
-static set** find_set(dfrt_cross_join* cross_join, uint64_t trans_id, uint32_t input) {
-  set** link = bucket_of(cross_join, trans_id);
-  while (*link != NULL &&
-         ((*link)->trans_id != trans_id || (input != UINT32_MAX && (*link)->parts[input] != NULL))) {
-    link = &(*link)->next_in_bucket;
+uint32_t dfrt_cross_join_missing(const dfrt_stage* stage, uint64_t* trans_id) {
+  const set* oldest = dfrt_list_first(&stage->cross_join->sets);
+  if (oldest == NULL) return DFRT_NO_INPUT;
+  *trans_id = oldest->group->entry.key;
+  return first_awaited(stage, oldest);
+}
+
+static set* next_in_group(const set* each) {
+  return each->group_link.next != NULL ? DFRT_CONTAINER(set, group_link, each->group_link.next) : NULL;
+}
+
+static void free_set(dfrt_stage* stage, set* gone) {
+  dfrt_cross_join* join = stage->cross_join;
+  for (uint32_t input = 0; input < stage->input_count; input++) {
+    if (gone->group->lacking[input] == gone) gone->group->lacking[input] = next_in_group(gone);
+    part* each = gone->parts[input];
+    if (each == NULL) continue;
+    dfrt_list_remove(&join->sides[input].parts, each);
+    stage->inlets[input].unmatched--;
+    dfrt_discard_all(stage->flow, &each->messages);
+    free(each);
   }
-  return link;
+  dfrt_list_remove(&join->sets, gone);
+  dfrt_list_remove(&gone->group->sets, &gone->group_link);
+  if (gone->group->sets.count == 0) dfrt_map_delete(&join->groups, gone->group);
+  free(gone);
 }
 
-static void unlink_set(dfrt_cross_join* cross_join, set* gone) {
-  set** link = find_set(cross_join, gone->trans_id, UINT32_MAX);
-  while (*link != gone) link = &(*link)->next_in_bucket;
-  *link = gone->next_in_bucket;
-  dfrt_list_remove(&cross_join->sets, gone);
-  for (uint32_t index = 0; index < cross_join->stage->input_count; index++) {
-    cross_join->sides[index].cached -= gone->parts[index] != NULL;
-  }
-}
-
-// The first input's first message, unless that input has no data.
-static const dflow_msg* lead_of(const set* complete) {
-  const dflow_msg* lead = dfrt_list_first(&complete->messages);
-  DFRT_EACH(dflow_msg, msg, &complete->messages) {
-    if (!(msg->marks & DFRT_MARK_EMPTY) && ((lead->marks & DFRT_MARK_EMPTY) || msg->output < lead->output))
-      lead = msg;
+// The first message with data of the first input that has any; failing that, any message.
+static const dflow_msg* lead_of(const dfrt_stage* stage, const set* done) {
+  const dflow_msg* lead = NULL;
+  for (uint32_t input = 0; input < stage->input_count; input++) {
+    if (done->parts[input] == NULL) continue;
+    DFRT_EACH(dflow_msg, msg, &done->parts[input]->messages) {
+      if (!(msg->marks & DFRT_MARK_EMPTY)) return msg;
+      if (lead == NULL) lead = msg;
+    }
   }
   return lead;
 }
 
-static void fill_with_none(dfrt_stage* stage, set* partial, const dflow_msg* lead, uint32_t input) {
-  dflow_msg* none = dfrt_need(stage->flow, dfrt_msg_create(stage->flow->pool, DFLOW_MSG_NONE));
+static void add_none(dfrt_txn* child, const dflow_msg* lead, uint32_t input) {
+  dflow_msg* none = dfrt_need(child->flow, dfrt_msg_create(child->flow->pool, DFLOW_MSG_NONE));
   if (none == NULL) return;
   dfrt_msg_inherit(none, &lead->meta, lead->extras);
   none->marks = DFRT_MARK_END;
   none->output = input;
-  dfrt_list_append(&partial->messages, none);
+  dfrt_list_append(&child->messages, none);
+}
+
+static void drop_set(dfrt_stage* stage, set* done, const dflow_msg* lead) {
+  const bool has_data = !(lead->marks & DFRT_MARK_EMPTY);
+  stage->dropped += has_data;
+  for (uint32_t input = 0; input < stage->input_count; input++) {
+    dfrt_txn* parent = done->parts[input] != NULL ? done->parts[input]->txn : NULL;
+    if (parent == NULL) continue;
+    if (parent->flush_flags != 0 && stage->own_domain.window_levels > 0 && !stage->own_domain.is_exhausted)
+      dfrt_send_flush_marker(&stage->own_domain, (int64_t)parent->partition->entry.key, parent->flush_flags);
+    dfrt_txn_release_hold(parent, has_data ? DFRT_DROPPED : DFRT_FINISHED);
+  }
+}
+
+static void admit_set(dfrt_stage* stage, set* done, const dflow_msg* lead) {
+  dfrt_txn* child = create_child(stage, lead, stage->input_count);
+  if (child == NULL) return;
+  const bool has_data = !(lead->marks & DFRT_MARK_EMPTY);
+  child->is_blank = !has_data;
+  for (uint32_t input = 0; input < stage->input_count; input++) {
+    part* each = done->parts[input];
+    if (each == NULL) {
+      if (has_data && fills_gaps(stage)) add_none(child, lead, input);
+      continue;
+    }
+    adopt(child, each->txn);
+    child->is_blank &= each->txn->is_blank;
+    while (each->messages.count > 0)
+      dfrt_list_append(&child->messages, dfrt_unbuffer(stage->flow, dfrt_list_pop(&each->messages)));
+  }
+  dfrt_txn_admit(child);
 }
 
 // Makes the set a transaction, with what it has; or drops it, if what it lacks cannot be None.
-static void release_set(dfrt_cross_join* cross_join, set* done, bool is_late) {
-  dfrt_stage* stage = cross_join->stage;
-  const dfrt_node_desc* desc = stage->replicas->desc;
-  unlink_set(cross_join, done);
-  dfrt_stage_set_activity(stage, DFRT_WORKS);
-  const dflow_msg* lead = lead_of(done);
-  bool is_dropped = false;
-  for (uint32_t index = 0; index < stage->input_count && !(lead->marks & DFRT_MARK_EMPTY); index++) {
-    if (done->parts[index] != NULL) continue;
-    if (desc->align_max_cache > 0 && !desc->align_drops) {
-      fill_with_none(stage, done, lead, index);
-    } else {
-      is_dropped |= is_late || !stage->inputs[index].is_optional;
-    }
-  }
-  stage->replicas->dropped += is_dropped;
-  if (is_dropped) {
-    for (uint32_t index = 0; index < stage->input_count; index++) {
-      if (done->parts[index] != NULL) dfrt_txn_release_hold(done->parts[index], DFRT_DROPPED);
-    }
-    free(done->parts);
-  } else {
-    dfrt_txn* child = create_child(stage, done->parts, stage->input_count, lead);
-    while (child != NULL && done->messages.count > 0)
-      dfrt_list_append(&child->messages, dfrt_list_pop(&done->messages));
-  }
-  dfrt_msg_release_all(&done->messages);
-  free(done);
+static void release_set(dfrt_stage* stage, set* done, bool is_late) {
+  const dflow_msg* lead = lead_of(stage, done);
+  bool is_dropped = stage->own_domain.is_exhausted;
+  for (uint32_t input = 0; input < stage->input_count && !(lead->marks & DFRT_MARK_EMPTY); input++)
+    is_dropped |=
+        done->parts[input] == NULL && !fills_gaps(stage) && (is_late || !stage->inputs[input].is_optional);
+  (is_dropped ? drop_set : admit_set)(stage, done, lead);
+  free_set(stage, done);
+  dfrt_stage_set_activity(stage, DFRT_WORKS, dfrt_flow_now(stage->flow));
 }
 
-static uint32_t first_awaited(const dfrt_cross_join* cross_join, const set* partial) {
-  for (uint32_t index = 0; index < cross_join->stage->input_count; index++) {
-    if (partial->parts[index] == NULL && !cross_join->sides[index].has_ended) return index;
+// The oldest set of this id that lacks the input, which may be a new one.
+static set* set_for(dfrt_stage* stage, uint64_t trans_id, uint32_t input) {
+  dfrt_cross_join* join = stage->cross_join;
+  const size_t pointers = stage->input_count * sizeof(void*);
+  group* same = dfrt_map_find(&join->groups, trans_id);
+  if (same == NULL &&
+      (same = dfrt_need(stage->flow, dfrt_map_add(&join->groups, trans_id, sizeof *same + pointers))) == NULL)
+    return NULL;
+  if (same->lacking[input] != NULL) return same->lacking[input];
+  set* added = dfrt_need(stage->flow, calloc(1, sizeof *added + pointers));
+  if (added == NULL) return NULL;
+  added->group = same;
+  added->deadline =
+      stage->node->align_max_cache > 0 ? dfrt_deadline_in(stage->node->align_timeout) : DFRT_NEVER;
+  dfrt_list_append(&join->sets, added);
+  dfrt_list_append(&same->sets, &added->group_link);
+  for (uint32_t each = 0; each < stage->input_count; each++) {
+    if (same->lacking[each] == NULL) same->lacking[each] = added;
   }
-  return UINT32_MAX;
+  return added;
 }
 
-uint32_t dfrt_cross_join_missing(const dfrt_cross_join* cross_join) {
-  if (cross_join->stage->own_domain.entering != NULL) return cross_join->merging;
-  return cross_join->sets.count > 0 ? first_awaited(cross_join, dfrt_list_first(&cross_join->sets))
-                                    : UINT32_MAX;
-}
-
-bool dfrt_cross_join_oldest(const dfrt_cross_join* cross_join, uint64_t* trans_id) {
-  const set* oldest = dfrt_list_first(&cross_join->sets);
-  if (oldest != NULL) *trans_id = oldest->trans_id;
-  return oldest != NULL;
-}
-
-static set* add_set(dfrt_cross_join* cross_join, set** link, uint64_t trans_id) {
-  dfrt_stage* stage = cross_join->stage;
-  const dfrt_node_desc* desc = stage->replicas->desc;
-  set* added = calloc(1, sizeof *added);
-  if (added == NULL || (added->parts = calloc(stage->input_count, sizeof *added->parts)) == NULL) {
-    free(added);
-    return dfrt_need(stage->flow, NULL);
-  }
-  added->trans_id = trans_id;
-  added->deadline = desc->align_max_cache > 0 ? dfrt_deadline_in(desc->align_timeout) : DFRT_NEVER;
-  dfrt_list_append(&cross_join->sets, added);
-  return *link = added;
-}
-
-static void read_side(dfrt_cross_join* cross_join, uint32_t input) {
-  side* from = &cross_join->sides[input];
-  dflow_msg* msg = dfrt_edge_pop(cross_join->stage->flow, &from->edge);
-  if (from->arriving.count == 0 && is_empty_marker(msg)) {
-    discard(msg);
-    return;
-  }
-  msg->output = input;
-  dfrt_list_append(&from->arriving, msg);
-  if (!(msg->marks & DFRT_MARK_END)) return;
-
-  const uint64_t trans_id = id_of(dfrt_list_first(&from->arriving));
-  if (cross_join->sets.count >> cross_join->bucket_bits != 0) grow_buckets(cross_join);
-  set** link = find_set(cross_join, trans_id, input);
-  set* target = *link != NULL ? *link : add_set(cross_join, link, trans_id);
+static void match(dfrt_stage* stage, dfrt_edge* inlet, part* whole) {
+  const dflow_msg* first = dfrt_list_first(&whole->messages);
+  side* from = &stage->cross_join->sides[inlet->index];
+  set* target = set_for(
+      stage, first->marks & DFRT_MARK_EMPTY ? whole->txn->meta.trans_id : first->meta.trans_id, inlet->index);
   if (target == NULL) return;
-  target->parts[input] = msg->txn;
-  from->cached++;
-  while (from->arriving.count > 0) dfrt_list_append(&target->messages, dfrt_list_pop(&from->arriving));
-  if (first_awaited(cross_join, target) == UINT32_MAX) release_set(cross_join, target, false);
-}
-
-// A caller may well push all of one input before the other. A source has no such excuse.
-static uint64_t cache_limit(const dfrt_cross_join* cross_join, const side* from) {
-  const dfrt_stage* stage = cross_join->stage;
-  const dfrt_domain* domain = from->edge.stream->domain;
-  if (stage->replicas->desc->align_max_cache > 0) return stage->replicas->desc->align_max_cache;
-  const bool is_source = domain->origin != NULL && domain->origin->kind == DFRT_SOURCE;
-  return is_source || stage->desc->queue_depth > DFRT_JOIN_CACHE ? stage->desc->queue_depth : DFRT_JOIN_CACHE;
-}
-
-static bool may_read(dfrt_cross_join* cross_join, uint32_t input) {
-  const side* from = &cross_join->sides[input];
-  const dflow_msg* head = dfrt_list_first(&from->edge.queue);
-  return from->cached < cache_limit(cross_join, from) || from->arriving.count > 0 || is_empty_marker(head) ||
-         *find_set(cross_join, id_of(head), input) != NULL;
-}
-
-// Whether to keep holding this input back would be to wait for ever: every other one is full of ids that the
-// rest lack, or has ended; or one of them is made from what this one's sender has yet to send.
-static bool is_only_way_on(const dfrt_cross_join* cross_join, uint32_t blocked) {
-  bool could_get_more = false;
-  for (const side* other = cross_join->sides; other < cross_join->sides + cross_join->stage->input_count;
-       other++) {
-    if (other->edge.queue.count > 0 || other->has_ended) continue;
-    if (dfrt_is_stalled_behind(&other->edge, &cross_join->sides[blocked].edge)) return true;
-    could_get_more = true;
+  target->group->lacking[inlet->index] = next_in_group(target);
+  target->parts[inlet->index] = whole;
+  whole->set = target;
+  dfrt_list_remove(&from->arriving, whole);
+  dfrt_list_append(&from->parts, whole);
+  inlet->unmatched++;
+  whole->txn->holds++;
+  dfrt_txn_end_once(whole->txn);
+  if (first_awaited(stage, target) == DFRT_NO_INPUT) {
+    release_set(stage, target, false);
+  } else if (inlet->may_give_up && from->parts.count > stage->node->align_max_cache) {
+    release_set(stage, ((part*)dfrt_list_first(&from->parts))->set, true);
   }
-  return !could_get_more;
 }
 
-// Of the inputs that have a message, the least filled is read first: it is the likeliest to complete a set.
-static bool read_least_filled(dfrt_cross_join* cross_join) {
-  uint32_t chosen = UINT32_MAX, blocked = UINT32_MAX;
-  for (uint32_t index = 0; index < cross_join->stage->input_count; index++) {
-    const side* from = &cross_join->sides[index];
-    if (from->edge.queue.count == 0) continue;
-    if (!may_read(cross_join, index)) {
-      blocked = index;
-    } else if (chosen == UINT32_MAX || from->cached < cross_join->sides[chosen].cached) {
-      chosen = index;
+static void collect(dfrt_stage* stage, dfrt_edge* inlet, dflow_msg* msg) {
+  dfrt_txn* txn = msg->txn;
+  part* arriving = txn->slots[inlet->slot];
+  if (arriving == NULL) {
+    if ((arriving = txn->slots[inlet->slot] = dfrt_need(stage->flow, calloc(1, sizeof *arriving))) == NULL) {
+      dfrt_msg_release(msg);
+      return;
     }
+    arriving->txn = txn;
+    dfrt_list_append(&stage->cross_join->sides[inlet->index].arriving, arriving);
   }
-  if (chosen == UINT32_MAX && blocked != UINT32_MAX) {
-    if (cross_join->stage->replicas->desc->align_max_cache > 0) {
-      set* oldest = dfrt_list_first(&cross_join->sets);
-      while (oldest->parts[blocked] == NULL) oldest = (set*)oldest->link.next;
-      release_set(cross_join, oldest, true);
-      return true;
-    }
-    if (is_only_way_on(cross_join, blocked)) chosen = blocked;
-  }
-  if (chosen != UINT32_MAX) read_side(cross_join, chosen);
-  return chosen != UINT32_MAX;
+  msg->output = inlet->index;
+  dfrt_list_append(&arriving->messages, msg);
+  const bool is_beyond_bound = inlet->allowance > 0 || arriving->messages.count > inlet->capacity;
+  if (is_beyond_bound && !dfrt_buffer_message(stage->flow, msg)) dfrt_fail_for_cycle(inlet);
+  if (msg->marks & DFRT_MARK_END) match(stage, inlet, arriving);
 }
 
-static bool join_once(dfrt_cross_join* cross_join) {
-  dfrt_flow* flow = cross_join->stage->flow;
-  if (cross_join->stage->own_domain.waiting.count > 0) return false;
-  if (read_least_filled(cross_join)) return true;
-  set* oldest = dfrt_list_first(&cross_join->sets);
-  if (oldest == NULL) return false;
-  if (oldest->deadline > flow->timers.clock) {
-    dfrt_stage_wake_by(cross_join->stage, oldest->deadline);
-    return false;
-  }
-  release_set(cross_join, oldest, true);
-  return true;
+static void give_up_late_sets(dfrt_stage* stage) {
+  dfrt_timers* timers = &stage->flow->timers;
+  set* oldest;
+  while ((oldest = dfrt_list_first(&stage->cross_join->sets)) != NULL && oldest->deadline <= timers->clock)
+    release_set(stage, oldest, true);
+  if (oldest != NULL) dfrt_stage_wake_by(stage, oldest->deadline);
 }
 
-static bool note_ended_inputs(dfrt_cross_join* cross_join) {
-  dfrt_stage* stage = cross_join->stage;
-  bool has_news = false, have_all_ended = true;
-  for (side* from = cross_join->sides; from < cross_join->sides + stage->input_count; from++) {
-    if (!from->has_ended && dfrt_edge_has_ended(&from->edge)) has_news = from->has_ended = true;
-    have_all_ended &= from->has_ended;
+static void note_ended_inputs(dfrt_stage* stage) {
+  dfrt_cross_join* join = stage->cross_join;
+  bool has_news = false, have_all_ended = true, is_in_vain = false;
+  for (uint32_t input = 0; input < stage->input_count; input++) {
+    side* from = &join->sides[input];
+    if (!from->has_ended && dfrt_inlet_has_ended(&stage->inlets[input])) has_news = from->has_ended = true;
   }
-  stage->own_domain.is_exhausted = have_all_ended;
-  for (set *each = dfrt_list_first(&cross_join->sets), *next; has_news && each != NULL; each = next) {
+  for (set *each = dfrt_list_first(&join->sets), *next; has_news && each != NULL; each = next) {
     next = (set*)each->link.next;
-    if (first_awaited(cross_join, each) == UINT32_MAX) release_set(cross_join, each, false);
+    if (first_awaited(stage, each) == DFRT_NO_INPUT) release_set(stage, each, false);
   }
-  return has_news;
+  for (uint32_t input = 0; input < stage->input_count; input++) {
+    const side* from = &join->sides[input];
+    have_all_ended &= from->has_ended;
+    // Once a needed input has nothing left to match, the join will never give anything again.
+    is_in_vain |=
+        stage->kind != DFRT_MERGE && from->has_ended && from->parts.count == 0 && is_required(stage, input);
+  }
+  if (stage->own_domain.is_exhausted || !(have_all_ended || is_in_vain)) return;
+  stage->own_domain.is_exhausted = true;
+  dfrt_mark_domain(&stage->own_domain);
 }
 
-bool dfrt_cross_join_advance(dfrt_cross_join* cross_join) {
-  const dfrt_flow* flow = cross_join->stage->flow;
-  bool (*const once)(dfrt_cross_join*) = cross_join->stage->kind == DFRT_MERGE ? merge_once : join_once;
-  bool has_moved = false;
-  while (!flow->is_stopping && once(cross_join)) has_moved = true;
-  has_moved |= note_ended_inputs(cross_join);
-  if (has_moved) dfrt_stage_note_activity(cross_join->stage);
-  return has_moved;
+void dfrt_cross_join_advance(dfrt_stage* stage) {
+  for (dfrt_edge* inlet = stage->inlets; inlet < stage->inlets + stage->input_count; inlet++) {
+    for (dflow_msg* msg; !stage->flow->is_stopping && (msg = dfrt_list_pop(&inlet->queue)) != NULL;) {
+      dfrt_txn* txn = msg->txn;
+      if (txn->is_flush_marker && (msg->marks & DFRT_MARK_EMPTY) && (msg->marks & DFRT_MARK_END) &&
+          txn->slots[inlet->slot] == NULL) {
+        dfrt_msg_release(msg);
+        dfrt_txn_end_once(txn);
+      } else if (stage->kind == DFRT_MERGE) {
+        merge(stage, inlet, msg);
+      } else {
+        collect(stage, inlet, msg);
+      }
+    }
+  }
+  if (stage->node->align_max_cache > 0) give_up_late_sets(stage);
+  note_ended_inputs(stage);
+  for (uint32_t input = 0; input < stage->input_count; input++) dfrt_edge_update(&stage->inlets[input]);
 }
 
-void dfrt_cross_join_clear(dfrt_cross_join* cross_join) {
-  for (side* from = cross_join->sides; from < cross_join->sides + cross_join->stage->input_count; from++) {
-    dfrt_edge_clear(&from->edge);
-    dfrt_msg_release_all(&from->arriving);
+void dfrt_cross_join_clear(dfrt_stage* stage) {
+  dfrt_cross_join* join = stage->cross_join;
+  while (join->sets.count > 0) free_set(stage, dfrt_list_first(&join->sets));
+  dfrt_map_clear(&join->groups);
+  for (uint32_t input = 0; input < stage->input_count; input++) {
+    dfrt_discard_all(stage->flow, &stage->inlets[input].queue);
+    for (part* each; (each = dfrt_list_pop(&join->sides[input].arriving)) != NULL; free(each))
+      dfrt_discard_all(stage->flow, &each->messages);
   }
-  for (set* each; (each = dfrt_list_first(&cross_join->sets)) != NULL;) {
-    unlink_set(cross_join, each);
-    dfrt_msg_release_all(&each->messages);
-    free(each->parts);
-    free(each);
-  }
-}
-
-void dfrt_cross_join_free(dfrt_cross_join* cross_join) {
-  if (cross_join != NULL) free(cross_join->buckets);
-  free(cross_join);
 }

@@ -1,138 +1,200 @@
 // The graph's outputs. A result goes to its transaction's ticket, or waits in its output's queue to be
 // pulled.
 //
-// Those queues push back like any other, unless a caller is waiting for something behind them. Then they
-// grow, up to the memory limit: that caller would otherwise wait for a pull that it alone might make.
+// Unread results hold their senders back, unless a caller is waiting for something behind them. Then they are
+// set aside, up to the memory limit, since that caller would otherwise wait for a read that it alone might
+// make.
 #include <inttypes.h>
 #include <stdio.h>
 
-#include "flow/upward.h"
+#include "flow/internal.h"
 
-static bool is_sample(const dflow_msg* msg) {
-  return msg->txn->delivery == DFRT_PULLED && !(msg->marks & DFRT_MARK_EMPTY);
+#define EACH_OUTPUT(edge, flow) \
+  for (dfrt_edge* edge = (flow)->outputs; edge < (flow)->outputs + (flow)->graph->output_count; edge++)
+
+// Samples and failures are pulled by rank: the order of admission under "run", and otherwise the order of
+// their release.
+static uint64_t next_rank(const dfrt_txn* txn) {
+  return txn->flow->order == DFRT_ORDER_RUN ? txn->sequence : ++txn->flow->last_rank;
 }
 
-static uint64_t weight_of(const dflow_msg* msg) { return sizeof *msg + msg->payload.size; }
-
-// A sample must not pass an open transaction of its order, which may yet fail.
-static bool can_be_pulled(const dfrt_edge* edge) {
-  const dflow_msg* sample = dfrt_list_first(&edge->queue);
-  const dfrt_txn* open = sample != NULL ? dfrt_list_first(&edge->stream->domain->open) : NULL;
-  return sample != NULL && (open == NULL || sample->sequence <= open->sequence);
-}
-
-static bool starves_a_puller(const dfrt_flow* flow, const dfrt_edge* full) {
-  for (const dfrt_edge* other = flow->outputs; other < flow->outputs + flow->graph->output_count; other++) {
-    if (other != full && other->pullers > 0 && !can_be_pulled(other)) return true;
-  }
-  return false;
-}
-
-bool dfrt_output_has_room(const dfrt_flow* flow, const dfrt_edge* edge, const dflow_msg* msg) {
-  // A caller who waits for this very message has nothing in the way.
-  if (flow->waiters_behind > (msg != NULL && msg->txn->is_awaited)) return true;
-  if (msg == NULL || is_sample(msg))
-    return edge->queue.count < dfrt_edge_capacity(edge) || starves_a_puller(flow, edge);
-  const dfrt_txn* txn = msg->txn;
-  return (msg->marks & DFRT_MARK_EMPTY) || txn->is_cancelled ||
-         txn->messages.count < dfrt_edge_capacity(edge) || flow->puller_count > 0;
-}
-
-bool dfrt_outputs_hold_back(const dfrt_domain* domain) {
-  const dfrt_flow* flow = domain->flow;
-  // What was waiting when the input closed is what the end waits for.
-  if (!domain->is_counted || flow->is_input_closed || flow->graph->output_count == 0) return false;
-  // And a caller who waits for the end waits for the sources.
-  if (!flow->is_answering && flow->waiters_behind > 0) return false;
-  for (const dfrt_edge* edge = flow->outputs; edge < flow->outputs + flow->graph->output_count; edge++) {
-    const bool is_over = edge->queue.count + (edge->stream->sender == NULL) > dfrt_edge_capacity(edge);
-    if (is_over && edge->stream->domain == domain && !starves_a_puller(flow, edge)) return true;
-  }
-  return flow->unread_failures.count >= DFRT_MAX_UNREAD_FAILURES;
-}
-
-// False if the run has failed.
-static bool check_set_aside(dfrt_flow* flow, const dfrt_edge* edge, size_t count, uint64_t bytes) {
-  if (count <= edge->capacity || bytes <= flow->graph->memory_limit) return true;
-  if (flow->is_stopping) return false;
+static void fail_for_unread(dfrt_flow* flow, const dfrt_edge* edge, size_t count) {
+  if (flow->is_stopping) return;
   char message[160];
   snprintf(message, sizeof message,
            "%zu unread samples of output %u were set aside, and passed the memory_limit of %" PRIu64 " bytes",
-           count, edge->output, flow->graph->memory_limit);
+           count, edge->index, flow->graph->memory_limit);
   dfrt_flow_fail(flow, dfrt_failure_create(DFLOW_E_MEMORY, DFRT_NO_NODE, message, NULL));
-  return false;
 }
 
-void dfrt_output_receive(dfrt_flow* flow, dfrt_edge* edge, dflow_msg* msg) {
+static void queue_sample(dfrt_txn* txn, dflow_msg* sample) {
+  dfrt_flow* flow = txn->flow;
+  dfrt_edge* edge = &flow->outputs[sample->output];
+  sample->item.position = next_rank(txn);
+  dfrt_list_append(&edge->queue, sample);
+  flow->unread_bytes += dfrt_weight_of(sample);
+  dfrt_notify(&flow->pull_signal);
+  const bool is_in_the_way = edge->queue.count > edge->capacity && dfrt_output_is_in_the_way(edge);
+  edge->has_set_aside = edge->queue.count > edge->capacity && (edge->has_set_aside || is_in_the_way || flow->pushers > 0);
+  if (is_in_the_way && flow->unread_bytes > flow->graph->memory_limit && edge->queue.count > edge->capacity + 1)
+    fail_for_unread(flow, edge, edge->queue.count);
+  dfrt_edge_update(edge);
+}
+
+void dfrt_output_release(dfrt_txn* txn) {
+  for (dflow_msg* sample; txn->delivery == DFRT_PULLED && (sample = dfrt_list_pop(&txn->messages)) != NULL;) {
+    dfrt_edge* edge = &txn->flow->outputs[sample->output];
+    dfrt_gauge_of(edge, txn)->load--;
+    dfrt_gauge_update(edge, txn);
+    if (txn->is_cancelled) {
+      dfrt_msg_release(sample);
+    } else {
+      queue_sample(txn, sample);
+    }
+  }
+}
+
+static void receive_streamed(dfrt_edge* edge, dfrt_txn* txn, dflow_msg* msg) {
+  dfrt_notify(&txn->signal);
+  const size_t bound = dfrt_gauge_of(edge, txn)->is_tight ? 1 : edge->capacity;
+  if (txn->messages.count <= bound + 1 || !dfrt_is_in_the_way(txn) || dfrt_buffer_message(txn->flow, msg) ||
+      txn->failure != NULL)
+    return;
+  char message[200];
+  snprintf(
+      message, sizeof message,
+      "%zu unread samples were set aside for a caller behind them, and passed the memory_limit of %" PRIu64
+      " bytes",
+      txn->messages.count, txn->flow->graph->memory_limit);
+  dfrt_txn_fail_at(txn, NULL, DFLOW_E_MEMORY, message);
+}
+
+void dfrt_output_receive(dfrt_edge* edge, dflow_msg* msg) {
   dfrt_txn* txn = msg->txn;
   const bool is_end = msg->marks & DFRT_MARK_END;
-  msg->output = edge->output;
+  msg->output = edge->index;
   msg->sequence = txn->sequence;
-  if (is_sample(msg)) {
-    dfrt_list_append(&edge->queue, msg);
-    flow->unread_bytes += weight_of(msg);
-    dfrt_notify(&flow->pull_signal);
-    if (!check_set_aside(flow, edge, edge->queue.count, flow->unread_bytes)) return;
-  } else if ((msg->marks & DFRT_MARK_EMPTY) || txn->is_cancelled) {
+  dfrt_item_clear(&msg->item);
+  if ((msg->marks & DFRT_MARK_EMPTY) || txn->is_cancelled) {
     dfrt_msg_release(msg);
+  } else if (txn->delivery == DFRT_PULLED && dfrt_predecessor(txn) == NULL) {
+    queue_sample(txn, msg);
   } else {
     dfrt_list_append(&txn->messages, msg);
-    if (txn->delivery == DFRT_STREAMED) dfrt_notify(&txn->signal);
-    // Their buffers are the pool's to limit.
-    if (!check_set_aside(flow, edge, txn->messages.count, txn->messages.count * sizeof *msg)) return;
+    if (txn->delivery == DFRT_PULLED) {
+      // A sample must not pass its transaction's predecessor, which may yet fail.
+      dfrt_gauge_of(edge, txn)->load++;
+      dfrt_gauge_update(edge, txn);
+    } else if (txn->delivery == DFRT_STREAMED) {
+      receive_streamed(edge, txn, msg);
+    } else if (txn->messages.count > edge->capacity &&
+               txn->messages.count * sizeof *msg > txn->flow->graph->memory_limit) {
+      // Their buffers are the pool's to limit.
+      fail_for_unread(txn->flow, edge, txn->messages.count);
+    }
   }
   if (is_end) dfrt_txn_end_once(txn);
 }
 
-void dfrt_output_receive_failure(dfrt_flow* flow, dfrt_failure* failure) {
+void dfrt_output_add_failure(dfrt_txn* txn, dfrt_failure* failure) {
+  dfrt_flow* flow = txn->flow;
+  failure->sequence = next_rank(txn);
   if (flow->graph->output_count == 0) {
-    // Nobody has a reason to pull, so it is told at once, and holds nothing up.
+    // Nobody has a reason to pull, so the failure is told at once, and holds nothing up.
     const bool is_kept = flow->unread_failures.count < DFRT_MAX_UNREAD_FAILURES;
     dfrt_post_failure(flow, is_kept ? DFRT_EVENT_NOTICE : DFRT_EVENT_UNSEEN, failure);
     if (!is_kept) return;
     dfrt_failure_retain(failure);
   }
-  // Another order's may have been admitted later and ended sooner.
+  // Another domain's transaction may have been admitted later and ended sooner.
   dfrt_link* later = NULL;
-  for (dfrt_link* link = flow->unread_failures.tail; link != NULL; link = link->previous) {
-    if (((dfrt_failure*)link)->sequence < failure->sequence) break;
+  for (dfrt_link* link = flow->unread_failures.tail;
+       link != NULL && ((dfrt_failure*)link)->sequence >= failure->sequence; link = link->previous)
     later = link;
-  }
   dfrt_list_insert_before(&flow->unread_failures, later, failure);
   dfrt_notify(&flow->pull_signal);
 }
 
-void dfrt_republish_outputs(dfrt_flow* flow) {
-  for (uint32_t index = 0; index < flow->graph->output_count; index++) {
-    if (flow->outputs[index].held.count > 0) dfrt_edge_republish(flow, &flow->outputs[index]);
+static void wake_admission(dfrt_flow* flow) {
+  for (dfrt_domain* domain = flow->domains; domain != NULL; domain = domain->next_of_flow) {
+    if (domain->waiting.count > 0) dfrt_mark_domain(domain);
   }
 }
 
-void dfrt_add_waiter_behind(dfrt_flow* flow) {
-  flow->waiters_behind++;
-  dfrt_republish_outputs(flow);
+// Wakes the senders that unread results may be holding back: for this transaction's sake, or for NULL, for
+// anyone's.
+static void wake_senders(dfrt_flow* flow, const dfrt_txn* txn) {
+  if (flow->unread_bytes + flow->unread_failures.count + flow->streamed_txns == 0 || flow->is_stopping)
+    return;
+  wake_admission(flow);
+  EACH_OUTPUT(edge, flow) {
+    dfrt_wake_sender(edge, txn != NULL && txn->domain == edge->stream->domain ? txn : NULL);
+    const dfrt_stage* sender = edge->stream->sender;
+    if (txn != NULL || sender == NULL || (flow->order != DFRT_ORDER_RUN && flow->drainers == 0)) continue;
+    DFRT_EACH(dfrt_activation, activation, &sender->blocked) dfrt_mark_activation(activation);
+  }
+}
+
+static size_t* count_of(dfrt_flow* flow, dfrt_waiter waiter) {
+  return waiter == DFRT_PULLER ? &flow->pullers : waiter == DFRT_PUSHER ? &flow->pushers : &flow->drainers;
+}
+
+void dfrt_begin_wait(dfrt_flow* flow, dfrt_waiter waiter) {
+  ++*count_of(flow, waiter);
+  wake_senders(flow, NULL);
+}
+
+void dfrt_end_wait(dfrt_flow* flow, dfrt_waiter waiter) { --*count_of(flow, waiter); }
+
+void dfrt_txn_set_waiter(dfrt_txn* txn, bool is_waiter) {
+  if (is_waiter == txn->is_waiter) return;
+  txn->is_waiter = is_waiter;
+  const size_t change = is_waiter ? 1 : SIZE_MAX;
+  // A pushed transaction's results wait behind its stream's, but they are not worth setting other samples
+  // aside.
+  if (txn->delivery != DFRT_PULLED) txn->flow->waiters += change;
+  txn->partition->waiters += change;
+  if (is_waiter && (txn->delivery != DFRT_PULLED || txn->flow->streamed_txns > 0))
+    wake_senders(txn->flow, txn);
+}
+
+dflow_msg* dfrt_txn_take_result(dfrt_txn* txn) {
+  dfrt_flow* flow = txn->flow;
+  const size_t count = txn->messages.count;
+  EACH_OUTPUT(edge, flow) {
+    if (txn->phase == DFRT_TXN_OPEN && count == (dfrt_gauge_of(edge, txn)->is_tight ? 1 : edge->capacity) + 1)
+      dfrt_wake_sender(edge, txn);
+  }
+  return dfrt_unbuffer(flow, dfrt_list_pop(&txn->messages));
+}
+
+dfrt_failure* dfrt_output_take_failure(dfrt_flow* flow) {
+  wake_admission(flow);
+  return dfrt_list_pop(&flow->unread_failures);
 }
 
 bool dfrt_output_take(dfrt_flow* flow, uint32_t output, dflow_msg** sample, dfrt_failure** failure) {
-  dfrt_edge* oldest = NULL;
-  uint64_t sequence = UINT64_MAX;
-  for (dfrt_edge* edge = flow->outputs; edge < flow->outputs + flow->graph->output_count; edge++) {
+  dfrt_edge* first = NULL;
+  uint64_t rank = UINT64_MAX;
+  EACH_OUTPUT(edge, flow) {
     const dflow_msg* head = dfrt_list_first(&edge->queue);
-    if ((output == DFRT_ANY_OUTPUT || output == edge->output) && can_be_pulled(edge) &&
-        head->sequence < sequence) {
-      oldest = edge;
-      sequence = head->sequence;
-    }
+    if (head == NULL || (output != DFRT_ANY_OUTPUT && output != edge->index) || head->item.position >= rank)
+      continue;
+    first = edge;
+    rank = head->item.position;
   }
   const dfrt_failure* failed = dfrt_list_first(&flow->unread_failures);
-  if (failed != NULL && failed->sequence < sequence) {
-    *failure = dfrt_list_pop(&flow->unread_failures);
-  } else if (oldest != NULL) {
-    flow->unread_bytes -= weight_of(dfrt_list_first(&oldest->queue));
-    *sample = dfrt_edge_pop(flow, oldest);
-  } else {
-    return false;
+  if (failed != NULL && failed->sequence < rank) {
+    *failure = dfrt_output_take_failure(flow);
+    return true;
   }
-  dfrt_advance(flow);
+  if (first == NULL) return false;
+  if (first->is_full || first->stream->sender == NULL) wake_admission(flow);
+  *sample = dfrt_list_pop(&first->queue);
+  flow->unread_bytes -= dfrt_weight_of(*sample);
+  if (flow->is_halted) return true;
+  dfrt_edge_update(first);
+  // Another caller may be waiting for the output that this one has just emptied, or to push.
+  if (flow->pushers > 0 || (first->queue.count == 0 && first->pullers > 0)) wake_senders(flow, NULL);
   return true;
 }

@@ -1,9 +1,9 @@
 // A second header for each message that the graph sends, for the host to write down on a thread of its own.
 //
 // A dump must be whole and its backlog bounded, so a full tap keeps calls from starting, as a slow node
-// would. Refusing room in the queues would do too, but batches and junctions would take that for
+// would. Refusing room in the queues would do too, but batches and joins would take that for
 // backpressure, and decide otherwise than without a dump.
-#include "flow/upward.h"
+#include "flow/internal.h"
 
 uint64_t dfrt_tap_limit(const dfrt_flow* flow) {
   const uint64_t share = flow->graph->memory_limit / DFRT_TAP_MEMORY_DIVISOR;
@@ -20,7 +20,7 @@ void dfrt_tap_copy(dfrt_flow* flow, const dfrt_stream* stream, const dflow_msg* 
   if (copy == NULL) return;
   copy->output = (uint32_t)(stream - flow->streams);
   copy->sequence = txn->sequence;
-  if (txn->is_flush_marker) copy->marks |= DFRT_MARK_OF_FLUSH;
+  if (txn->is_blank) copy->marks |= DFRT_MARK_OF_FLUSH;
   if (copy->marks & DFRT_MARK_EMPTY) {
     copy->own_meta = DFRT_META_LABELS;
     dfrt_msg_inherit(copy, &txn->meta, txn->extras);

@@ -1,7 +1,6 @@
-// A task's memory. Each stage recycles its own, which are all of one size.
-#include <stdlib.h>
-
-#include "flow/upward.h"
+// A task's memory, and the lists in which it waits for a replica. Each stage recycles its own tasks, which
+// are of one size.
+#include "flow/internal.h"
 
 dfrt_task* dfrt_task_create(dfrt_stage* stage) {
   const size_t output_count = stage->desc->output_count;
@@ -16,6 +15,7 @@ dfrt_task* dfrt_task_create(dfrt_stage* stage) {
   *task = (dfrt_task){.stage = stage,
                       .home = &stage->free_tasks,
                       .phase = DFRT_RUNNING,
+                      .place = DFRT_ANY_PLACE,
                       .staged = lists,
                       .ready = lists + output_count};
   return task;
@@ -32,7 +32,7 @@ bool dfrt_task_set_own_lead(dfrt_task* task, const dflow_meta* meta, dfrt_buffer
 
 void dfrt_task_release_arguments(dfrt_task* task) {
   for (uint32_t index = 0; index < task->stage->input_count; index++) {
-    dfrt_msg_release(task->arguments[index]);
+    if (task->arguments[index] != NULL) dfrt_discard(task->stage->flow, task->arguments[index]);
     task->arguments[index] = NULL;
   }
   dfrt_msg_release(task->own_lead);
@@ -40,35 +40,60 @@ void dfrt_task_release_arguments(dfrt_task* task) {
 }
 
 void dfrt_task_discard_staged(dfrt_task* task) {
-  for (uint32_t index = 0; index < task->stage->desc->output_count; index++) {
-    dfrt_msg_release_all(&task->staged[index]);
-  }
+  for (uint32_t index = 0; index < task->stage->desc->output_count; index++)
+    dfrt_discard_all(task->stage->flow, &task->staged[index]);
 }
 
-void dfrt_task_commit(dfrt_task* task) {
-  for (uint32_t index = 0; index < task->stage->desc->output_count; index++) {
-    for (dflow_msg* msg; (msg = dfrt_list_pop(&task->staged[index])) != NULL;) {
-      dfrt_msg_inherit(msg, &task->lead->meta, task->lead->extras);
-      dfrt_list_append(&task->ready[index], msg);
-    }
-  }
+void dfrt_task_enqueue(dfrt_task* task) {
+  dfrt_stage* stage = task->stage;
+  const bool is_pinned = task->place != DFRT_ANY_PLACE;
+  DFRT_MOVE_TO(task, NULL);
+  task->phase = DFRT_WAITING;
+  task->list = is_pinned ? &stage->pinned[task->place] : &stage->waiting;
+  // A task that was put back is older than those that have been cut since.
+  dfrt_task* later = NULL;
+  for (dfrt_task* each = (dfrt_task*)task->list->tail; each != NULL && each->serial > task->serial;
+       each = (dfrt_task*)each->link.previous)
+    later = each;
+  dfrt_list_insert_before(task->list, later, task);
+  stage->waiting_count++;
+  task->activation->pinned_count += is_pinned;
+  dfrt_mark_stage(stage);
 }
 
-void dfrt_task_finish(dfrt_task* task) {
-  if (task->phase == DFRT_WAITING) task->stage->waiting_tasks--;
-  task->phase = DFRT_DONE;
-  // Before anything is sent, so that the next reader of a passed-on buffer finds it private.
-  dfrt_task_release_arguments(task);
+void dfrt_task_dequeue(dfrt_task* task) {
+  DFRT_MOVE_TO(task, NULL);
+  task->phase = DFRT_RUNNING;
+  task->stage->waiting_count--;
+  dfrt_activation* activation = task->activation;
+  if (task->place != DFRT_ANY_PLACE && --activation->pinned_count == 0 &&
+      task->stage->flow->order == DFRT_ORDER_STREAM)
+    dfrt_mark_activation(dfrt_activation_at(task->stage, dfrt_successor(task->txn)));
 }
 
 void dfrt_task_free(dfrt_task* task) {
-  if (task->phase != DFRT_DONE) dfrt_task_finish(task);
+  dfrt_flow* flow = task->stage->flow;
+  if (task->list != NULL || task->is_abandoned) dfrt_mark_stage(task->stage);
+  DFRT_MOVE_TO(task, NULL);
+  if (task->phase != DFRT_DONE) dfrt_task_release_arguments(task);
   for (uint32_t index = 0; index < task->stage->desc->output_count; index++) {
-    dfrt_msg_release_all(&task->staged[index]);
-    dfrt_msg_release_all(&task->ready[index]);
+    dfrt_discard_all(flow, &task->staged[index]);
+    dfrt_discard_all(flow, &task->ready[index]);
   }
-  dfrt_buffer_release(task->context);
-  dfrt_timer_cancel(&task->stage->flow->timers, &task->retry);
+  dfrt_item_clear(&task->item);
+  if (task->lineage != NULL) dfrt_lineage_release(task->lineage);
+  dfrt_timer_cancel(&flow->timers, &task->retry);
   if (task->fault.code != DFLOW_OK) dfrt_fault_clear(&task->fault);
+  flow->abandoned_tasks -= task->is_abandoned;
+  if (task->txn != NULL) dfrt_txn_unpin(task->txn);
   dfrt_list_prepend(task->home, task);
+}
+
+void dfrt_task_free_with_members(dfrt_task* task) {
+  for (dfrt_task *member = task->member_count > 0 ? task->next_member : NULL, *next; member != NULL;
+       member = next) {
+    next = member->next_member;
+    dfrt_task_free(member);
+  }
+  dfrt_task_free(task);
 }

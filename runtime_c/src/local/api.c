@@ -185,7 +185,8 @@ static int64_t call_time(const dflow_call* call) { return call->time; }
 static void request_flush(dflow_call* call, int64_t time) {
   dfrt_flow* flow = call->stage->flow;
   dfrt_acquire(&flow->lock);
-  if (call->stage->kind == DFRT_WINDOW) call->stage->flush_at = time;
+  if (call->stage->kind == DFRT_WINDOW && !flow->is_stopping)
+    dfrt_window_set_deadline(call->stage, call->lead->meta.stream_id, time);
   dfrt_unlock(&flow->lock);
 }
 

@@ -80,13 +80,6 @@ void dfrt_call_abort(dfrt_processor* processor, dfrt_worker* worker) {
   task->fault = earlier;
 }
 
-void dfrt_post_late_failure(const dfrt_task* task, dfrt_failure* failure) {
-  bool is_excused = task->is_excused || task->member_count > 0;
-  for (const dfrt_task* member = task; task->member_count > 0 && (member = member->next_member) != NULL;)
-    is_excused &= member->is_excused;
-  dfrt_post_failure(task->stage->flow, is_excused ? DFRT_EVENT_NOTICE : DFRT_EVENT_UNSEEN, failure);
-}
-
 dfrt_failure* dfrt_call_take_failure(dfrt_processor* processor) {
   dfrt_replica* replica = processor->replica;
   dfrt_flow* flow = replica->flow;
@@ -101,7 +94,7 @@ dfrt_failure* dfrt_call_take_failure(dfrt_processor* processor) {
   if (failure == NULL) return NULL;
   failure->has_trans_id = true;
   failure->trans_id = task->lead->meta.trans_id;
-  failure->label = task->label;
+  failure->label = dfrt_label_at(task->item.position);
   // A queue proc's fault fails the run: its work in progress is lost, and belongs to no one transaction.
   if (processor->stage->kind == DFRT_QUEUE && !task->has_raised && failure->code != DFLOW_E_EXECUTOR_DIED)
     failure->code = DFLOW_E_NODE_FAILED;
@@ -139,6 +132,11 @@ void dfrt_broadcast_exception(const dfrt_task* raiser, dfrt_txn* txn) {
     task->exception_context_id = raiser->exception_context_id;
     dfrt_list_append(&stage->exceptions, task);
     flow->open_exceptions++;
-    dfrt_schedule_stage(stage);
+    dfrt_mark_stage(stage);
   }
+}
+
+void dfrt_count_failure(const dfrt_task* call, const dfrt_task* task, const dfrt_failure* failure) {
+  ++*(dfrt_is_drop(failure->code) ? &call->replica->dropped : &call->replica->errors);
+  if (call->has_raised && !call->stage->flow->is_stopping) dfrt_broadcast_exception(call, task->txn);
 }

@@ -19,7 +19,8 @@ void dfrt_call_abort(dfrt_processor* processor, dfrt_worker* worker);
 // After DFRT_FAULTED, returns the failure for the task's transaction. If it is the whole run's, fails that
 // and returns NULL.
 dfrt_failure* dfrt_call_take_failure(dfrt_processor* processor);
-// Reports, and takes, the failure of a call that outlasted its run.
-void dfrt_post_late_failure(const dfrt_task* task, dfrt_failure* failure);
 // Gives each node that catches exceptions a task that delivers the raiser's.
 void dfrt_broadcast_exception(const dfrt_task* raiser, dfrt_txn* txn);
+// Counts the failure of a task, which is the call's own or a member of its batch, and broadcasts what the
+// call has raised.
+void dfrt_count_failure(const dfrt_task* call, const dfrt_task* task, const dfrt_failure* failure);

@@ -6,11 +6,11 @@ bool dfrt_origin_has_work(const dfrt_processor* processor) {
   if (processor->is_cut_off && processor->block == DFRT_FOR_INPUT) return true;
   switch (processor->block) {
     case DFRT_FOR_INPUT: {
-      const dfrt_edge* edge = &stage->inputs[processor->blocked_input].edge;
-      return edge->queue.count > 0 || dfrt_edge_has_ended(edge);
+      const dfrt_edge* edge = &stage->inputs[stage->awaited_input].edge;
+      return edge->queue.count > 0 || dfrt_inlet_has_ended(edge);
     }
     case DFRT_FOR_ROOM:
-      return domain->waiting.count == 0 && dfrt_domain_has_room(domain);
+      return dfrt_domain_has_room(domain, processor->task->lead->meta.stream_id);
     case DFRT_FOR_REPLICA:
       return true;
     case DFRT_NOT_BLOCKED:
@@ -23,23 +23,6 @@ bool dfrt_origin_has_work(const dfrt_processor* processor) {
   return domain->waiting.count == 0;
 }
 
-// A generator's transaction may have failed further down, where its remaining items would only be discarded.
-bool dfrt_task_is_unwanted(const dfrt_task* task, bool has_yielded) {
-  const dfrt_txn* txn = task->txn;
-  const dfrt_stage* stage = task->stage;
-  return txn->is_cancelled || stage->failed_txn == txn || (txn->is_raised && stage->input_count > 1) ||
-         (txn->failure != NULL && has_yielded);
-}
-
-// A generator whose task is behind another replica's cannot send yet, so it may make only a queue's worth of
-// items.
-static bool has_room_to_resume(const dfrt_task* task) {
-  for (uint32_t index = 0; index < task->stage->desc->output_count; index++) {
-    if (task->ready[index].count >= task->stage->desc->queue_depth) return false;
-  }
-  return true;
-}
-
 bool dfrt_processor_has_work(const dfrt_processor* processor) {
   const dfrt_stage* stage = processor->stage;
   const dfrt_replica* replica = processor->replica;
@@ -49,11 +32,9 @@ bool dfrt_processor_has_work(const dfrt_processor* processor) {
   if (replica->is_down && !processor->is_cut_off && processor->block == DFRT_NOT_BLOCKED) return false;
   if (dfrt_is_origin(stage)) return dfrt_origin_has_work(processor);
   if (processor->task == NULL && stage->exceptions.count > 0) return true;
-  if (stage->held_count > 0) return false;
-  if (processor->task != NULL) return has_room_to_resume(processor->task);
-  if (dfrt_stage_can_prepare(stage)) return true;
-  return dfrt_is_batched(stage) ? dfrt_batch_is_ready(stage, processor->replica)
-                                : dfrt_stage_next_task(stage, processor->replica) != NULL;
+  const dfrt_task* task = processor->task;
+  if (task == NULL) return dfrt_stage_has_work(stage, replica->place);
+  return !task->has_yielded || dfrt_task_may_resume(task);
 }
 
 // The sequence number of the transaction that the processor's work is for, or 0 for work that cannot wait.
@@ -62,19 +43,15 @@ static uint64_t urgency_of(const dfrt_processor* processor) {
   // A source or queue proc ranks behind every transaction that had been admitted when it last ran.
   if (dfrt_is_origin(stage)) return processor->sequence_at_step + 1;
   if (processor->task == NULL && stage->exceptions.count > 0) return 0;
-  const dfrt_task* task =
-      processor->task != NULL ? processor->task : dfrt_stage_next_task(stage, processor->replica);
+  const dfrt_task* task = processor->task;
   if (task != NULL && task->member_count > 0) task = task->next_member;
-  const dfrt_txn* txn = task != NULL ? task->txn : dfrt_join_oldest(stage);
+  const dfrt_txn* txn = task != NULL ? task->txn : dfrt_stage_next_txn(stage, processor->replica->place);
   return txn != NULL ? txn->sequence : 0;
 }
 
 void dfrt_processor_rest(dfrt_processor* processor) {
   if (processor->state == DFRT_PROC_ERROR) return;
-  if (processor->replica->flow->has_started) dfrt_stage_note_activity(processor->stage);
-  if (processor->stage->held_count > 0) {
-    processor->state = DFRT_REPUBLISH_OUTPUT_DATA;
-  } else if (processor->replica->is_down) {
+  if (processor->replica->is_down) {
     processor->state = DFRT_INIT_FLOW_FUNC;
   } else if (processor->task != NULL || processor->replica->calls_ahead > 0) {
     processor->state = DFRT_CALL_FLOW_FUNC;
@@ -146,4 +123,20 @@ void dfrt_schedule_stage(dfrt_stage* stage) {
 void dfrt_schedule_other_replicas(const dfrt_replica* replica) {
   if (replica->set->count == 1) return;
   DFRT_EACH_PROCESSOR(each, replica) dfrt_schedule_stage(each->stage);
+}
+
+static void schedule_woken(dfrt_stage* stage) {
+  // A replica that has work of its own cannot leave it to another.
+  for (uint32_t place = 0; stage->replica_count > 1 && place < stage->replica_count; place++) {
+    dfrt_replica* replica = &stage->replicas[place];
+    if (stage->processors[place].task != NULL || stage->pinned[place].count > 0 || replica->is_pipelined)
+      dfrt_schedule(replica);
+  }
+  dfrt_schedule_stage(stage);
+}
+
+void dfrt_advance(dfrt_flow* flow) {
+  dfrt_drain(flow);
+  for (dfrt_stage* stage; (stage = dfrt_next_woken(flow)) != NULL;) schedule_woken(stage);
+  flow->lock.has_deferred_work = flow->needs_attention;
 }

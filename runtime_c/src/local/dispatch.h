@@ -8,12 +8,12 @@ bool dfrt_processor_has_work(const dfrt_processor* processor);
 bool dfrt_origin_has_work(const dfrt_processor* processor);
 // Of the replica's processors that this worker may run, the one with the oldest work; or NULL.
 dfrt_processor* dfrt_replica_next_processor(const dfrt_replica* replica, const dfrt_worker* worker);
-// Whether no call should be made, or resumed, for the task, because its transaction was cancelled or has
-// failed.
-bool dfrt_task_is_unwanted(const dfrt_task* task, bool has_yielded);
 // Moves the processor to the state that it waits in.
 void dfrt_processor_rest(dfrt_processor* processor);
 
+// Drains the flow, and finds threads for the work that this makes. It also happens before the lock is
+// released.
+void dfrt_advance(dfrt_flow* flow);
 // Finds the replica a thread, if it has work and no thread.
 void dfrt_schedule(dfrt_replica* replica);
 // The same, when its worker has let go of it.

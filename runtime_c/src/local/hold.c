@@ -6,7 +6,7 @@
 dflow_hold* dfrt_hold(dflow_call* call) {
   dfrt_flow* flow = call->stage->flow;
   dfrt_acquire(&flow->lock);
-  dfrt_txn* txn = call->stage->kind == DFRT_WINDOW && !flow->is_stopping ? call->txn : NULL;
+  dfrt_txn* txn = call->stage->kind == DFRT_WINDOW && call->activation != NULL ? call->txn : NULL;
   if (txn != NULL) txn->holds++;
   dfrt_unlock(&flow->lock);
   return (dflow_hold*)txn;
@@ -14,13 +14,12 @@ dflow_hold* dfrt_hold(dflow_call* call) {
 
 // Not through dfrt_txn_fail(), which would close the generator that is still giving the transaction's other
 // items. A graph with a window is always pulled, so this is where its failures go in the end.
-static void report(const dfrt_replica* replica, const dfrt_txn* txn, dflow_code code, const char* message) {
+static void report(const dfrt_replica* replica, dfrt_txn* txn, dflow_code code, const char* message) {
   dfrt_failure* failure = dfrt_need(replica->flow, dfrt_failure_create(code, replica->index, message, NULL));
   if (failure == NULL) return;
   failure->has_trans_id = true;
   failure->trans_id = txn->meta.trans_id;
-  failure->sequence = txn->sequence;
-  dfrt_output_receive_failure(replica->flow, failure);
+  dfrt_output_add_failure(txn, failure);
 }
 
 void dfrt_settle(dflow_call* call, dflow_hold* hold, dflow_code code, const char* message) {

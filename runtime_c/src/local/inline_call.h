@@ -14,5 +14,6 @@
 
 // Finds the stages that may call inline, after the wiring or a node's code has changed.
 void dfrt_find_inline_calls(dfrt_flow* flow);
-// For such a stage that has work. Returns the last processor that it called, or NULL if it has done nothing.
+// Takes the next task of such a stage, and calls it there and at each reader that it can be passed on to.
+// Returns the last processor, whose replica the worker then has.
 dfrt_processor* dfrt_call_inline(dfrt_processor* processor, dfrt_worker* worker);

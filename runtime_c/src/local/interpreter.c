@@ -18,7 +18,8 @@ dfrt_replica* dfrt_call_node(const dflow_call* call) { return call->replica; }
 void** dfrt_call_host_state(dflow_call* call) { return &call->host_state; }
 
 void* dfrt_call_context(const dflow_call* call) {
-  return call->context != NULL ? call->context->owner : call->stage->flow->graph->context;
+  return call->txn != NULL && call->txn->context != NULL ? call->txn->context->owner
+                                                         : call->stage->flow->graph->context;
 }
 
 const dflow_call* dfrt_call_next_member(const dflow_call* call) { return call->next_member; }

@@ -13,30 +13,24 @@ void dfrt_replica_closed(dfrt_replica* replica) {
                       dfrt_failure_from_fault(&replica->fault, replica->index, DFLOW_OK, "", 0));
   if (--replica->set->live_count > 0) return;
   dfrt_notify(&flow->life_signal);
-  flow->lock.has_deferred_work = true;
+  dfrt_flow_alert(flow);
 }
 
 static void clear_processor(dfrt_processor* processor) {
   dfrt_task* task = processor->task;
-  // A task that has a transaction is in its stage's list, and is freed from there.
-  if (task != NULL && task->txn == NULL) dfrt_task_free(task);
+  if (task != NULL) dfrt_task_free_with_members(task);
   processor->task = NULL;
   if (processor->state != DFRT_PROC_ERROR) processor->state = DFRT_SCHEDULE_FINISH;
 }
 
 void dfrt_replica_retire(dfrt_replica* replica) {
+  // After a stop, the halt first takes the tasks away from their transactions, and then calls this again.
+  if (replica->flow->is_stopping && !replica->flow->is_halted) return;
   if (replica->is_retired || replica->is_loading || replica->worker != NULL || replica->own_worker_count > 0)
     return;
   replica->is_retired = true;
   dfrt_timer_cancel(&replica->flow->timers, &replica->retry);
-  DFRT_EACH_PROCESSOR(each, replica) {
-    clear_processor(each);
-    // The stage's tasks are shared with the other replicas.
-    bool is_last = true;
-    for (uint32_t place = 0; place < each->stage->replica_count; place++)
-      is_last &= each->stage->replicas[place].is_retired;
-    if (is_last) dfrt_stage_clear(each->stage);
-  }
+  DFRT_EACH_PROCESSOR(each, replica) clear_processor(each);
   if (replica->backend->unload == NULL || !replica->backend->unload(replica)) dfrt_replica_closed(replica);
 }
 
@@ -92,7 +86,7 @@ void dfrt_replica_started(dfrt_replica* replica) {
   if (--replica->set->starting_count > 0) return;
   dfrt_notify(&replica->flow->life_signal);
   // If this was the last set to start, the run begins when the lock is released.
-  replica->flow->lock.has_deferred_work = true;
+  dfrt_flow_alert(replica->flow);
 }
 
 static void serve_own_replica(dfrt_worker* worker) {
@@ -131,6 +125,12 @@ static bool settle_kinds(dfrt_replica* replica) {
     const bool takes_queues = each->proc != NULL && each->proc->takes_queues;
     if (takes_queues && replica->flow->has_started) {
       dfrt_replica_failf(replica, DFLOW_E_OPTION, "%s takes queues, so it cannot replace other code",
+                         each->desc->proc);
+      return false;
+    }
+    if (takes_queues && replica->flow->order == DFRT_ORDER_NONE) {
+      dfrt_replica_failf(replica, DFLOW_E_OPTION,
+                         "%s takes queues, so it needs an order\nhint: use order=\"stream\" or \"run\"",
                          each->desc->proc);
       return false;
     }

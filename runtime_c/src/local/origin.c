@@ -36,13 +36,17 @@ static size_t count_staged(const dfrt_task* task) {
 }
 
 // Takes the failure, if there is one. True if an output has the EOS flag.
-static bool emit(dfrt_task* task, dfrt_failure* failure) {
+static bool emit(dfrt_task* task, dfrt_failure* failure, bool has_skipped) {
   dfrt_stage* stage = task->stage;
-  dfrt_txn* txn = count_staged(task) > 0 || failure != NULL ? dfrt_origin_create_txn(task) : NULL;
+  dfrt_txn* txn =
+      count_staged(task) > 0 || failure != NULL || has_skipped ? dfrt_origin_create_txn(task) : NULL;
   if (txn == NULL) {
     dfrt_failure_release(failure);
     return false;
   }
+  // A skipped item uses up an id, so that a join with another source neither shifts nor waits.
+  txn->is_blank = has_skipped;
+  txn->is_counted &= !has_skipped;
   bool has_eos = false;
   for (uint32_t output = 0; output < stage->desc->output_count; output++) {
     const bool are_items = task->staged[output].count > 1;
@@ -63,7 +67,7 @@ static bool emit(dfrt_task* task, dfrt_failure* failure) {
     dfrt_txn_fail(txn, failure);
     if (task->has_raised) dfrt_broadcast_exception(task, txn);
   }
-  dfrt_domain_offer(&stage->own_domain);
+  dfrt_domain_offer(txn);
   return has_eos;
 }
 
@@ -71,22 +75,16 @@ static void seal(dfrt_stage* stage) {
   if (stage->own_domain.entering != NULL && !stage->flow->is_stopping) dfrt_domain_seal(&stage->own_domain);
 }
 
-// Takes a message from a queue proc's input.
-static dflow_msg* take(dfrt_stage* stage, dfrt_edge* edge, dfrt_outcome outcome) {
-  dflow_msg* msg = dfrt_edge_pop(stage->flow, edge);
-  if (msg->marks & DFRT_MARK_END) stage->last_trace_id = msg->txn->trace_id;
-  if (msg->marks & DFRT_MARK_END) dfrt_txn_release_hold(msg->txn, outcome);
-  return msg;
-}
-
 static void end(dfrt_processor* processor) {
   dfrt_stage* stage = processor->stage;
   stage->own_domain.is_exhausted = true;
+  dfrt_mark_domain(&stage->own_domain);
+  dfrt_mark_stage(stage);
   processor->is_polling = false;
   for (uint32_t index = 0; index < stage->desc->input_count; index++) {
     dfrt_edge* edge = &stage->inputs[index].edge;
     for (; edge->queue.count > 0; processor->replica->dropped++)
-      dfrt_msg_release(take(stage, edge, DFRT_DROPPED));
+      dfrt_msg_release(dfrt_inlet_take(edge, DFRT_DROPPED));
   }
   dfrt_task_free(processor->task);
   processor->task = NULL;
@@ -110,6 +108,7 @@ DFRT_NOINLINE void dfrt_origin_conclude(dfrt_processor* processor, dfrt_verdict 
                        task->fault.code == DFLOW_E_EXECUTOR_DIED;
   dfrt_failure* failure = verdict == DFRT_FAULTED ? dfrt_call_take_failure(processor) : NULL;
   if (flow->is_stopping) return;
+  const bool has_skipped = is_source(stage) && verdict == DFRT_YIELDED && count_staged(task) == 0;
   if (processor->replica->is_suspended && failure == NULL) {
     processor->replica->dropped++;
     dfrt_task_discard_staged(task);
@@ -118,7 +117,7 @@ DFRT_NOINLINE void dfrt_origin_conclude(dfrt_processor* processor, dfrt_verdict 
   processor->is_polling =
       is_source(stage) && !stage->desc->is_generator && failure == NULL && count_staged(task) == 0;
   if (failure != NULL) failure->ends_source = is_source(stage) && (!goes_on || is_last);
-  const bool has_eos = emit(task, failure);
+  const bool has_eos = emit(task, failure, has_skipped);
   task->has_raised = false;
   if (!goes_on || is_last || (has_eos && !stage->desc->is_generator)) end(processor);
 }
@@ -156,18 +155,23 @@ static void lend_replica(dfrt_processor* blocked, int64_t deadline) {
 }
 
 // With the lock. False if the run has halted, or the deadline has passed.
-static bool block(dfrt_processor* processor, dfrt_block reason, int64_t deadline) {
-  dfrt_flow* flow = processor->replica->flow;
+static bool block(dfrt_processor* processor, dfrt_block reason, uint32_t input, int64_t deadline) {
+  dfrt_stage* stage = processor->stage;
+  dfrt_flow* flow = stage->flow;
   processor->block = reason;
-  // A batch or a cross-domain join below may have been waiting for this proc's next output.
-  dfrt_advance(flow);
+  stage->awaited_input = input;
+  stage->awaits_room = reason == DFRT_FOR_ROOM;
   if (!flow->is_stopping && !dfrt_origin_has_work(processor)) {
-    dfrt_stage_note_activity(processor->stage);
+    // That it waits is news to a batch below, and may close a cycle.
+    dfrt_mark_stage(stage);
+    dfrt_advance(flow);
     lend_replica(processor, deadline);
     processor->block = reason;
   }
   const bool is_ready = !flow->is_stopping && dfrt_origin_has_work(processor);
   processor->block = DFRT_NOT_BLOCKED;
+  stage->awaited_input = DFRT_NO_INPUT;
+  stage->awaits_room = false;
   return is_ready;
 }
 
@@ -178,10 +182,10 @@ static dfrt_worker* leave_call(dfrt_task* task) {
   dfrt_leave_code(processor, processor->own_worker);
   if (!task->has_raised) return processor->own_worker;
   seal(task->stage);
-  if (block(processor, DFRT_FOR_ROOM, DFRT_NEVER)) {
+  if (block(processor, DFRT_FOR_ROOM, DFRT_NO_INPUT, DFRT_NEVER)) {
     dfrt_call_note_exception(task);
     dfrt_failure* failure = dfrt_call_take_failure(processor);
-    if (failure != NULL) emit(task, failure);
+    if (failure != NULL) emit(task, failure, false);
     task->has_raised = false;
   }
   return processor->own_worker;
@@ -196,21 +200,19 @@ dflow_code dfrt_origin_dequeue(dfrt_task* task, uint32_t input, double timeout, 
   dfrt_edge* edge = &stage->inputs[input].edge;
   dfrt_worker* worker = leave_call(task);
   seal(stage);
-  processor->blocked_input = input;
   dflow_code code = DFLOW_OK;
   while (code == DFLOW_OK && *msg == NULL) {
-    if (!block(processor, DFRT_FOR_INPUT, deadline)) {
+    if (!block(processor, DFRT_FOR_INPUT, input, deadline)) {
       code = flow->is_stopping ? DFLOW_E_CLOSED : DFLOW_E_TIMEOUT;
     } else if (edge->queue.count == 0 || processor->is_cut_off) {
       code = DFLOW_E_CLOSED;
     } else if (task->replica->is_suspended) {
       task->replica->dropped++;
-      dfrt_msg_release(take(stage, edge, DFRT_DROPPED));
+      dfrt_msg_release(dfrt_inlet_take(edge, DFRT_DROPPED));
     } else {
-      *msg = take(stage, edge, DFRT_FINISHED);
+      *msg = dfrt_inlet_take(edge, DFRT_FINISHED);
       dfrt_msg_inherit(task->lead, &(*msg)->meta, (*msg)->extras);
     }
-    dfrt_advance(flow);
   }
   dfrt_enter_code(processor, worker, false);
   return code;
@@ -222,7 +224,8 @@ dflow_code dfrt_origin_send(dfrt_task* task, uint32_t output, dflow_msg* msg) {
   dfrt_domain* domain = &stage->own_domain;
   dfrt_worker* worker = leave_call(task);
   if (stage->outputs[output].has_ended) seal(stage);
-  if (domain->entering == NULL && block(dfrt_task_processor(task), DFRT_FOR_ROOM, DFRT_NEVER)) {
+  if (domain->entering == NULL &&
+      block(dfrt_task_processor(task), DFRT_FOR_ROOM, DFRT_NO_INPUT, DFRT_NEVER)) {
     dfrt_txn* txn = dfrt_origin_create_txn(task);
     if (txn != NULL) dfrt_domain_open(txn);
   }
@@ -234,7 +237,6 @@ dflow_code dfrt_origin_send(dfrt_task* task, uint32_t output, dflow_msg* msg) {
     for (uint32_t index = 0; index < domain->stream_count; index++)
       is_complete &= domain->streams[index].has_ended;
     if (is_complete) seal(stage);
-    dfrt_advance(flow);
   } else {
     dfrt_msg_release(msg);
   }

@@ -1,5 +1,6 @@
 #include "local/processor.h"
 
+#include "local/batch.h"
 #include "local/call.h"
 #include "local/dispatch.h"
 
@@ -18,114 +19,87 @@ static void deliver_exception(dfrt_processor* processor, dfrt_worker* worker) {
   dfrt_task_free(task);
   processor->task = NULL;
   flow->open_exceptions--;
-}
-
-void dfrt_task_fail(dfrt_task* task, dfrt_failure* failure) {
-  *(dfrt_is_drop(failure->code) ? &task->replica->dropped : &task->replica->errors) += 1;
-  task->has_failed = true;
-  dfrt_txn_fail(task->txn, failure);
+  dfrt_mark_flow(flow);
 }
 
 void dfrt_task_dismiss(dfrt_task* task, bool is_suspended) {
   dfrt_replica* replica = task->replica;
-  if (is_suspended && !dfrt_task_is_unwanted(task, false)) {
-    dfrt_failure* failure = dfrt_need(
-        replica->flow, dfrt_failure_create(DFLOW_E_SUSPENDED, replica->index, "it is suspended", NULL));
-    if (failure == NULL) return;
-    failure->has_trans_id = true;
-    failure->trans_id = task->lead->meta.trans_id;
-    dfrt_task_fail(task, failure);
-  } else {
-    replica->dropped += task->txn->is_cancelled;
-    // Mark it failed, so that the stages below do not take the missing output for a skip.
-    task->has_failed = true;
+  dfrt_failure* failure =
+      is_suspended && !dfrt_task_is_unwanted(task)
+          ? dfrt_need(replica->flow,
+                      dfrt_failure_create(DFLOW_E_SUSPENDED, replica->index, "it is suspended", NULL))
+          : NULL;
+  replica->dropped += failure != NULL || task->txn->is_cancelled;
+  if (failure == NULL) {
+    dfrt_task_give_up(task);
+    return;
   }
-  dfrt_task_finish(task);
+  failure->has_trans_id = true;
+  failure->trans_id = task->lead->meta.trans_id;
+  dfrt_task_complete(task, failure);
 }
 
-// Finishes a waiting task that is not to be called.
-static bool dismiss(dfrt_replica* replica, dfrt_task* task) {
-  const bool is_discarded = dfrt_replica_discards(replica, task);
-  if (!dfrt_task_is_unwanted(task, false) && !is_discarded) return false;
+// Gives the task to the replica, and returns true; or ends it, if it is not to be called.
+static bool accept(dfrt_replica* replica, dfrt_task* task) {
   task->replica = replica;
+  const bool is_discarded = dfrt_replica_discards(replica, task);
+  if (!is_discarded && !dfrt_task_is_unwanted(task)) return true;
   dfrt_task_dismiss(task, is_discarded);
+  return false;
+}
+
+static bool accept_batch(dfrt_replica* replica, dfrt_task* batch) {
+  for (dfrt_task **link = &batch->next_member, *member; (member = *link) != NULL;) {
+    dfrt_task* next = member->next_member;
+    if (accept(replica, member)) {
+      link = &member->next_member;
+    } else {
+      *link = next;
+      batch->member_count--;
+    }
+  }
+  if (batch->member_count == 0) {
+    dfrt_task_free(batch);
+    return false;
+  }
+  batch->replica = replica;
+  batch->lead = batch->next_member->lead;
   return true;
 }
 
-static dfrt_task* claim_batch(dfrt_processor* processor) {
-  dfrt_stage* stage = processor->stage;
-  const dfrt_flow* flow = stage->flow;
-  while (!flow->is_stopping && dfrt_stage_can_prepare(stage)) {
-    dfrt_stage_prepare(stage);
-    // Room in the queue lets more be admitted at once, and those may still join.
-    if (!dfrt_join_is_ready(stage)) dfrt_advance(stage->flow);
-  }
-  if (!dfrt_batch_is_ready(stage, processor->replica)) return NULL;
-  DFRT_EACH(dfrt_task, task, &stage->tasks) {
-    if (task->phase == DFRT_WAITING) dismiss(processor->replica, task);
-  }
-  return !flow->is_stopping && dfrt_batch_is_ready(stage, processor->replica)
-             ? dfrt_batch_collect(stage, processor->replica)
-             : NULL;
-}
-
 dfrt_task* dfrt_processor_claim(dfrt_processor* processor) {
-  dfrt_stage* stage = processor->stage;
-  if (dfrt_is_batched(stage)) return claim_batch(processor);
-  dfrt_task* task = dfrt_stage_next_task(stage, processor->replica);
-  if (task == NULL) {
-    dfrt_stage_prepare(stage);
-    task = dfrt_stage_next_task(stage, processor->replica);
-  }
-  if (task == NULL || stage->flow->is_stopping || dismiss(processor->replica, task)) return NULL;
-  stage->waiting_tasks--;
-  task->phase = DFRT_RUNNING;
-  task->replica = processor->replica;
-  return task;
+  dfrt_task* task = dfrt_stage_take(processor->stage, processor->replica->place);
+  // A message that an executor has forwarded has had its call sent already.
+  if (task == NULL || (task->arguments[0] != NULL && task->arguments[0]->hop != NULL)) return task;
+  return (task->member_count > 0 ? accept_batch : accept)(processor->replica, task) ? task : NULL;
 }
 
-// What one yield gives on several outputs has one label, so an output that it skips gets a gap.
-static void keep_outputs_in_step(dfrt_task* task) {
-  dfrt_flow* flow = task->stage->flow;
-  const uint32_t count = task->stage->desc->output_count;
-  bool has_any = false;
-  for (uint32_t index = 0; index < count; index++) has_any |= task->staged[index].count > 0;
-  for (uint32_t index = 0; has_any && index < count; index++) {
-    dflow_msg* gap =
-        task->staged[index].count == 0 ? dfrt_need(flow, dfrt_msg_create(flow->pool, DFLOW_MSG_NONE)) : NULL;
-    if (gap == NULL) continue;
-    gap->marks = DFRT_MARK_SKIP;
-    dfrt_list_append(&task->staged[index], gap);
-  }
-}
-
-DFRT_NOINLINE void dfrt_processor_conclude(dfrt_processor* processor, bool has_faulted) {
+void dfrt_processor_conclude(dfrt_processor* processor, bool has_faulted) {
   dfrt_task* task = processor->task;
   dfrt_failure* failure = has_faulted ? dfrt_call_take_failure(processor) : NULL;
-  if (processor->replica->flow->is_stopping) return;
-  if (failure != NULL) dfrt_task_fail(task, failure);
-  if (failure != NULL && task->has_raised) dfrt_broadcast_exception(task, task->txn);
-  dfrt_task_commit(task);
-  dfrt_task_finish(task);
   processor->task = NULL;
+  if (failure != NULL) dfrt_count_failure(task, task, failure);
+  dfrt_task_complete(task, failure);
 }
 
 static void run_task(dfrt_processor* processor, dfrt_worker* worker) {
   dfrt_task* task = processor->task;
-  const bool is_abandoned = dfrt_task_is_unwanted(task, task->has_yielded);
-  const dfrt_verdict verdict = is_abandoned ? DFRT_RETURNED : dfrt_call(processor, worker);
-  if (verdict == DFRT_PENDING) return;
-  if (verdict == DFRT_YIELDED) {
-    keep_outputs_in_step(task);
-    dfrt_task_commit(task);
+  if (dfrt_task_is_unwanted(task)) {
+    dfrt_call_abort(processor, worker);
+    processor->task = NULL;
+    dfrt_task_give_up(task);
     return;
   }
-  dfrt_call_abort(processor, worker);
-  if (is_abandoned) {
-    task->has_failed = true;
-    dfrt_task_discard_staged(task);
+  dfrt_processor_finish_call(processor, worker, dfrt_call(processor, worker));
+}
+
+void dfrt_processor_finish_call(dfrt_processor* processor, dfrt_worker* worker, dfrt_verdict verdict) {
+  if (verdict == DFRT_YIELDED) {
+    dfrt_task_yield(processor->task);
+  } else if (verdict != DFRT_PENDING) {
+    dfrt_call_abort(processor, worker);
+    dfrt_processor_conclude(processor, verdict == DFRT_FAULTED);
   }
-  dfrt_processor_conclude(processor, verdict == DFRT_FAULTED);
 }
 
 // Copying may take a while, and touches only what the batch holds.
@@ -150,7 +124,6 @@ static void run_batch(dfrt_processor* processor, dfrt_worker* worker) {
   const bool is_wrong_kind = verdict == DFRT_RETURNED && !dfrt_batch_check_kinds(batch);
   if (is_wrong_kind || (verdict == DFRT_RETURNED && !dfrt_batch_split(batch))) verdict = DFRT_FAULTED;
   dfrt_failure* failure = verdict == DFRT_FAULTED ? dfrt_call_take_failure(processor) : NULL;
-  if (flow->is_stopping) return;
 
   // A batch that could not be put together has called nothing, so trying again repeats no effect.
   const bool may_retry = !is_packed || (processor->replica->desc->retries_batch && !is_wrong_kind);
@@ -160,35 +133,16 @@ static void run_batch(dfrt_processor* processor, dfrt_worker* worker) {
   processor->task = NULL;
 }
 
-DFRT_NOINLINE void dfrt_processor_publish(dfrt_processor* processor) {
-  dfrt_stage* stage = processor->stage;
-  if (stage->flow->is_stopping) return;
-  processor->state = DFRT_SCHEDULE_FINISH;
-  dfrt_stage_publish(stage);
-  if (stage->kind == DFRT_WINDOW || stage->replicas->desc->align_max_cache > 0) dfrt_stage_arm_timers(stage);
-  // The oldest task may now be another replica's, and there is room for more.
-  for (uint32_t place = 0; stage->replica_count > 1 && place < stage->replica_count; place++) {
-    dfrt_replica* replica = &stage->replicas[place];
-    if (stage->processors[place].task != NULL || stage->waiting_tasks > 0 || replica->is_pipelined)
-      dfrt_schedule(replica);
-  }
-}
-
 void dfrt_processor_step(dfrt_processor* processor, dfrt_worker* worker) {
   dfrt_stage* stage = processor->stage;
-  dfrt_flow* flow = stage->flow;
   if (processor->task == NULL && stage->exceptions.count > 0) {
     deliver_exception(processor, worker);
     return;
   }
-  if (processor->task == NULL) {
-    processor->state = DFRT_PREPARE_INPUT_DATA;
-    processor->task = dfrt_processor_claim(processor);
-    if (stage->reads_entry || !dfrt_flow_is_simple(flow)) dfrt_advance(flow);
-  }
-  if (processor->task != NULL && !flow->is_stopping) {
-    processor->state = DFRT_CALL_FLOW_FUNC;
-    (dfrt_is_batched(stage) ? run_batch : run_task)(processor, worker);
-  }
-  dfrt_processor_publish(processor);
+  if (processor->task == NULL && (processor->task = dfrt_processor_claim(processor)) == NULL) return;
+  // The room that the task has left is filled before the call, so that the stages above work meanwhile.
+  dfrt_advance(stage->flow);
+  if (stage->flow->is_stopping) return;
+  processor->state = DFRT_CALL_FLOW_FUNC;
+  (dfrt_is_batched(stage) ? run_batch : run_task)(processor, worker);
 }

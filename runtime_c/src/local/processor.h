@@ -2,7 +2,7 @@
 // function expects the run's lock.
 #pragma once
 
-#include "local/replica.h"
+#include "local/call.h"
 
 // Makes at most one call, and releases the lock around it.
 void dfrt_processor_step(dfrt_processor* processor, dfrt_worker* worker);
@@ -10,11 +10,9 @@ void dfrt_processor_step(dfrt_processor* processor, dfrt_worker* worker);
 // The parts of that step, for a call that is made elsewhere.
 // Returns the next task, if it is to be called.
 dfrt_task* dfrt_processor_claim(dfrt_processor* processor);
-// Ends the processor's task after its call. Every plain call's result comes back to the flow through this.
+// Ends the processor's task after its call.
 void dfrt_processor_conclude(dfrt_processor* processor, bool has_faulted);
 // Ends a task that is not to be called, because it is unwanted or its node is suspended.
 void dfrt_task_dismiss(dfrt_task* task, bool is_suspended);
-// Sends the outputs of the tasks that are done.
-void dfrt_processor_publish(dfrt_processor* processor);
-// Fails the task's transaction, and takes the failure.
-void dfrt_task_fail(dfrt_task* task, dfrt_failure* failure);
+// Yields or ends the processor's task, as its call has said.
+void dfrt_processor_finish_call(dfrt_processor* processor, dfrt_worker* worker, dfrt_verdict verdict);

@@ -9,7 +9,9 @@
 #include "local/timings.h"
 #include "sched/backend.h"
 
+typedef struct dflow_node dfrt_replica;
 typedef struct dfrt_replica_set dfrt_replica_set;
+typedef struct dfrt_processor dfrt_processor;
 
 // What a queue proc is waiting for, inside its call.
 typedef enum dfrt_block { DFRT_NOT_BLOCKED, DFRT_FOR_INPUT, DFRT_FOR_ROOM, DFRT_FOR_REPLICA } dfrt_block;
@@ -28,7 +30,6 @@ struct dfrt_processor {
   bool is_cut_off;    // that executor has died
   uint64_t sequence_at_step;
   dfrt_block block;
-  uint32_t blocked_input;
 
   bool is_in_code;
   bool is_polling;  // it is a source whose last call gave nothing
@@ -104,8 +105,6 @@ struct dfrt_replica_set {
 static inline bool dfrt_replica_is_wanted(const dfrt_replica* replica) {
   return !replica->flow->is_stopping && !replica->set->is_dismissed;
 }
-
-static inline bool dfrt_is_batched(const dfrt_stage* stage) { return stage->replicas->desc->batch_size > 0; }
 
 // A suspended node discards its tasks, but still lets a flush marker through.
 static inline bool dfrt_replica_discards(const dfrt_replica* replica, const dfrt_task* task) {

@@ -9,9 +9,8 @@
 void dfrt_step(dfrt_worker* worker, dfrt_processor* processor) {
   dfrt_flow* flow = processor->replica->flow;
   processor->replica->worker = worker;
-  dfrt_processor* reached = processor->stage->calls_inline ? dfrt_call_inline(processor, worker) : NULL;
-  if (reached != NULL) {
-    processor = reached;
+  if (processor->stage->inline_reader != NULL && processor->task == NULL) {
+    processor = dfrt_call_inline(processor, worker);
   } else if (dfrt_is_origin(processor->stage)) {
     dfrt_origin_step(processor, worker);
     processor->sequence_at_step = flow->last_sequence;
@@ -21,7 +20,7 @@ void dfrt_step(dfrt_worker* worker, dfrt_processor* processor) {
     dfrt_processor_step(processor, worker);
   }
   dfrt_processor_rest(processor);
-  if (!dfrt_flow_is_simple(flow)) dfrt_advance(flow);
+  dfrt_advance(flow);
 
   dfrt_replica* replica = processor->replica;
   replica->worker = NULL;

@@ -23,15 +23,15 @@ void dfrt_note_fatal_span(const dfrt_task* task) {
 
 // The run delay is read for the first call, and then about once in DFRT_RUN_DELAY_INTERVAL_NS of call time.
 static bool is_due_for_run_delay(const dfrt_timings* timings) {
-  if (timings->count == 0) return true;
-  const uint64_t mean = (uint64_t)timings->total / timings->count;
-  return timings->count % (1 + DFRT_RUN_DELAY_INTERVAL_NS / mean) == 0;
+  if (timings->calls.count == 0) return true;
+  const uint64_t mean = (uint64_t)timings->calls.total / timings->calls.count;
+  return timings->calls.count % (1 + DFRT_RUN_DELAY_INTERVAL_NS / mean) == 0;
 }
 
 DFRT_NOINLINE static void enter_timed(dfrt_processor* processor, dfrt_worker* worker, bool is_quick) {
   dfrt_replica* replica = processor->replica;
   const dfrt_timings* timings = replica->timings;
-  const bool reads_cpu = timings->total >= (int64_t)timings->count * DFRT_CPU_TIMED_CALL_NS;
+  const bool reads_cpu = timings->calls.total >= (int64_t)timings->calls.count * DFRT_CPU_TIMED_CALL_NS;
   const bool reads_run_delay = reads_cpu && is_due_for_run_delay(timings);
   // A timed quick call represents the untimed ones before it. A slow call represents only itself.
   processor->weight = is_quick ? replica->untimed_calls + 1 : 1;
@@ -55,8 +55,7 @@ static void note_entry(dfrt_processor* processor, const dfrt_worker* worker) {
   // Retrying a pending call, or polling a source again, continues the same wait.
   if (processor->task->backoff == 0 && !processor->is_polling) processor->entered_at = worker->now;
   processor->is_in_code = true;
-  if (stage->activity != DFRT_WORKS && !stage->flow->is_stopping)
-    dfrt_stage_change_activity(stage, DFRT_WORKS, worker->now);
+  if (!stage->flow->is_stopping) dfrt_stage_set_activity(stage, DFRT_WORKS, worker->now);
 }
 
 void dfrt_enter_code_again(dfrt_processor* processor, dfrt_worker* worker, bool is_quick) {

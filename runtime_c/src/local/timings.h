@@ -5,20 +5,15 @@
 
 typedef struct dfrt_timings {
   int64_t earlier_total;  // of the code that it replaced
-  uint64_t count;
-  int64_t total;
-  int64_t least;
-  int64_t most;
   int64_t cpu;
   int64_t total_with_cpu;  // of the calls whose CPU time was read
   int64_t sleep;
   int64_t total_with_sleep;  // of the calls whose run delay was read too
   dfrt_copies copies;        // written without the lock
-  uint64_t buckets[DFRT_BUCKET_COUNT];
+  dfrt_histogram calls;
 } dfrt_timings;
 
 // Adds a call that stands for `weight` calls, of which the others were not timed.
 void dfrt_timings_add(dfrt_timings* timings, const dfrt_span* span, uint32_t weight);
-int64_t dfrt_timings_quantile(const dfrt_timings* timings, double fraction);
 // Begins anew for new code, keeping only the total.
 void dfrt_restart_timings(dfrt_timings* timings);

@@ -48,6 +48,34 @@ typedef struct dfrt_reuse {
   dfrt_buffer* values;           // the host's copy for each replica, or NULL
 } dfrt_reuse;
 
+typedef struct dfrt_lineage dfrt_lineage;
+
+// Which of its transaction's items a message is. The run's lock guards it.
+typedef struct dfrt_item {
+  uint64_t position;     // rises along an edge; see dfrt_position_of()
+  uint32_t scope;        // names the stage that gave it its label
+  dfrt_lineage* parent;  // the item that it was made from, where a join may ask; else NULL
+} dfrt_item;
+
+struct dfrt_lineage {
+  uint32_t references;
+  dfrt_item item;
+};
+
+// A position is a label, in the upper half. The marks of childless items take no label, so they are counted
+// in the lower half, just before the next one.
+static inline uint64_t dfrt_position_of(uint32_t label) { return (uint64_t)label << 32 | UINT32_MAX; }
+static inline uint64_t dfrt_childless_position(uint32_t next_label, uint32_t count) {
+  return (uint64_t)next_label << 32 | count % UINT32_MAX;
+}
+static inline bool dfrt_is_childless(uint64_t position) { return (uint32_t)position != UINT32_MAX; }
+static inline uint32_t dfrt_label_at(uint64_t position) { return (uint32_t)(position >> 32); }
+
+static inline dfrt_item dfrt_item_copy(const dfrt_item* item) {
+  if (item->parent != NULL) item->parent->references++;
+  return *item;
+}
+
 struct dflow_msg {
   dfrt_link link;
   dfrt_pool* pool;
@@ -60,12 +88,15 @@ struct dflow_msg {
     int64_t arrived;    // at a join that has a timeout
     uint64_t sequence;  // of its transaction, once it has left the graph
   };
+  dfrt_item
+      item;  // only while on an edge, but for a sample, whose position is its rank among those to be pulled
   struct dfrt_hop* hop;  // if it was forwarded to its reader; see remote/driver/forwarding.c
   uint32_t output;       // of the graph; or its stream, before its transaction is admitted and in the tap
 
   uint32_t own_meta;    // the DFLOW_META_* fields that it does not inherit
   uint8_t host_kind;    // how the host turns it back into the value that was sent
   bool is_shared;       // it has been given to several readers, even if the others are done with it by now
+  bool is_buffered;     // it counts in the flow's `buffered_bytes`
   bool is_handed_over;  // a remote reference that has no other reader in the driver
   dfrt_reuse* reuse;    // or NULL. A clone has none
   dflow_meta meta;

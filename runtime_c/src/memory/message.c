@@ -37,6 +37,8 @@ dflow_msg* dfrt_msg_create(dfrt_pool* pool, int32_t type) {
   msg->reuse = NULL;
   msg->meta = (dflow_meta){0};
   msg->hop = NULL;
+  msg->item.parent = NULL;
+  msg->is_buffered = false;
   msg->extras = msg->annex = msg->buffer = msg->former = NULL;
   msg->payload = (dflow_payload){.type = type, .rank = -1, .shape = msg->shape};
   return msg;
@@ -188,6 +190,8 @@ DFRT_HOT dflow_msg* dfrt_msg_clone(dfrt_pool* pool, const dflow_msg* msg) {
   clone->buffer = dfrt_buffer_retain(msg->buffer);
   clone->former = NULL;
   clone->hop = NULL;
+  clone->item.parent = NULL;
+  clone->is_buffered = false;
   clone->payload = msg->payload;
   clone->payload.shape = clone->shape;
   dfrt_msg_set_shape(clone, msg->payload.rank, msg->shape);
@@ -211,7 +215,21 @@ DFRT_HOT void dfrt_msg_release(dflow_msg* msg) {
   dfrt_buffer_release(msg->annex);
   dfrt_buffer_release(msg->extras);
   if (msg->reuse != NULL) dfrt_reuse_release(msg->reuse);
+  dfrt_item_clear(&msg->item);
   dfrt_header_recycle(msg->pool, msg);
+}
+
+dfrt_lineage* dfrt_lineage_create(const dfrt_item* item) {
+  dfrt_lineage* lineage = malloc(sizeof *lineage);
+  if (lineage != NULL) *lineage = (dfrt_lineage){1, dfrt_item_copy(item)};
+  return lineage;
+}
+
+void dfrt_lineage_release(dfrt_lineage* lineage) {
+  for (dfrt_lineage* parent; lineage != NULL && --lineage->references == 0; lineage = parent) {
+    parent = lineage->item.parent;
+    free(lineage);
+  }
 }
 
 void dfrt_msg_release_all(dfrt_list* messages) {

@@ -30,6 +30,16 @@ dflow_msg* dfrt_msg_retain(dflow_msg* msg);
 // Accepts NULL.
 void dfrt_msg_release(dflow_msg* msg);
 void dfrt_msg_release_all(dfrt_list* messages);
+
+// Makes the item a parent for others. NULL if there is no memory.
+dfrt_lineage* dfrt_lineage_create(const dfrt_item* item);
+void dfrt_lineage_release(dfrt_lineage* lineage);
+static inline void dfrt_item_clear(dfrt_item* item) {
+  if (item->parent == NULL) return;
+  dfrt_lineage_release(item->parent);
+  item->parent = NULL;
+}
+
 // Stops counting its buffers against the memory limit. Accepts NULL.
 void dfrt_msg_exempt(const dflow_msg* msg);
 

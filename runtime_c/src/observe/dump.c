@@ -7,7 +7,6 @@ static void let_calls_start(dfrt_run* run) {
   if (!run->flow.tap.is_full) return;
   run->flow.tap.is_full = false;
   DFRT_EVERY_REPLICA(replica, run) dfrt_schedule(replica);
-  dfrt_advance(&run->flow);
 }
 
 dflow_code dfrt_tap_take(dfrt_run* run, double timeout, dfrt_list* messages) {

@@ -3,7 +3,7 @@
 int64_t dfrt_unadmitted_since(const dfrt_run* run) {
   int64_t since = DFRT_NEVER;
   for (const dfrt_domain* domain = run->flow.domains; domain != NULL && domain->origin == NULL;
-       domain = domain->next_of_run) {
+       domain = domain->next_of_flow) {
     if (domain->waiting.count > 0 && domain->waiting_since < since) since = domain->waiting_since;
   }
   return since;

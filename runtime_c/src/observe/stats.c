@@ -39,6 +39,12 @@ static dfrt_run_stats read_run(dfrt_run* run) {
                           .wakeups = run->scheduler.wakeups,
                           .helped_pieces = run->scheduler.helped_pieces,
                           .rescues = run->rescues};
+  for (const dfrt_domain* domain = run->flow.domains; domain != NULL; domain = domain->next_of_flow)
+    stats.waiting += domain->is_counted ? domain->waiting.count : 0;
+  stats.in_flight = run->flow.in_flight;
+  stats.median_latency = seconds(dfrt_histogram_quantile(&run->flow.latencies, 0.5));
+  stats.p99_latency = seconds(dfrt_histogram_quantile(&run->flow.latencies, 0.99));
+  stats.max_latency = seconds(run->flow.latencies.most);
   stats.is_stopping = run->flow.is_stopping;
   if (run->flow.is_stopping) count_closes(run, &stats);
   stats.is_input_closed = run->flow.input_domains->is_exhausted;
@@ -71,13 +77,22 @@ static void read_timings(dfrt_node_stats* stats, const dfrt_timings* timings) {
       timings->total_with_cpu > 0 ? (double)timings->cpu / (double)timings->total_with_cpu : -1;
   stats->sleep_share =
       timings->total_with_sleep > 0 ? (double)timings->sleep / (double)timings->total_with_sleep : -1;
-  stats->busy_time = seconds(timings->earlier_total + timings->total);
-  if (timings->count == 0) return;
-  stats->min_call_time = seconds(timings->least);
-  stats->median_call_time = seconds(dfrt_timings_quantile(timings, 0.5));
-  stats->mean_call_time = seconds(timings->total) / (double)timings->count;
-  stats->p99_call_time = seconds(dfrt_timings_quantile(timings, 0.99));
-  stats->max_call_time = seconds(timings->most);
+  stats->busy_time = seconds(timings->earlier_total + timings->calls.total);
+  if (timings->calls.count == 0) return;
+  stats->min_call_time = seconds(timings->calls.least);
+  stats->median_call_time = seconds(dfrt_histogram_quantile(&timings->calls, 0.5));
+  stats->mean_call_time = seconds(timings->calls.total) / (double)timings->calls.count;
+  stats->p99_call_time = seconds(dfrt_histogram_quantile(&timings->calls, 0.99));
+  stats->max_call_time = seconds(timings->calls.most);
+}
+
+static dfrt_state state_of(const dfrt_processor* processor) {
+  const dfrt_stage* stage = processor->stage;
+  const bool is_between_calls = processor->state == DFRT_READY ||
+                                (processor->state == DFRT_CALL_FLOW_FUNC && !dfrt_is_in_call(processor));
+  const bool is_held =
+      stage->activity == DFRT_LACKS_ROOM && !dfrt_is_origin(stage) && !stage->flow->is_stopping;
+  return is_between_calls && is_held ? DFRT_REPUBLISH_OUTPUT_DATA : processor->state;
 }
 
 static dfrt_node_stats read_node(const dfrt_run* run, uint32_t index, int64_t now) {
@@ -93,27 +108,33 @@ static dfrt_node_stats read_node(const dfrt_run* run, uint32_t index, int64_t no
     stats.queued += replica->calls_ahead > 0 ? replica->calls_ahead - 1 : 0;
     // A node shows the state of whichever of its processors is doing something.
     DFRT_EACH_PROCESSOR(each, replica) {
-      if (each->state != DFRT_READY && stats.state != DFRT_CALL_FLOW_FUNC && stats.state != DFRT_PROC_ERROR) {
-        stats.state = each->state;
+      if (state_of(each) != DFRT_READY && stats.state != DFRT_CALL_FLOW_FUNC &&
+          stats.state != DFRT_PROC_ERROR) {
+        stats.state = state_of(each);
       }
       // Add the call under way. A polling source's time has been counted already, poll by poll.
       if (dfrt_is_in_call(each) && !each->is_polling && now > each->entered_at)
         stats.busy_time += seconds(now - each->entered_at);
-      if (replica != first || run->flow.is_stopping) continue;
-      stats.queued += each->stage->waiting_tasks;
-      for (uint32_t input = 0; input < each->stage->input_count; input++)
-        stats.queued += each->stage->inputs[input].edge.queue.count;
+      if (replica != first) continue;
+      const dfrt_stage* stage = each->stage;
+      stats.calls += stage->calls;
+      stats.errors += stage->errors;
+      stats.dropped += stage->dropped;
+      if (!run->flow.has_started || run->flow.is_stopping) continue;
+      stats.queued += stage->waiting_count;
+      for (uint32_t input = 0; input < stage->input_count; input++)
+        stats.queued += dfrt_edge_queued(&stage->inputs[input].edge);
     }
   }
   return stats;
 }
 
-// The transaction of the processor's call, or else the one that the stage is waiting with; or NULL.
-static const dfrt_txn* txn_of(const dfrt_stage* stage, const dfrt_processor* calling) {
-  DFRT_EACH(dfrt_task, task, &stage->tasks) {
-    if (calling != NULL && task->phase == DFRT_RUNNING && task->replica == calling->replica) return task->txn;
+// The transaction of the processor's call, or NULL.
+static const dfrt_txn* txn_of(const dfrt_processor* calling) {
+  DFRT_EACH(dfrt_task, task, &calling->stage->running) {
+    if (task->replica == calling->replica) return (task->member_count > 0 ? task->next_member : task)->txn;
   }
-  return calling == NULL && !dfrt_is_origin(stage) ? dfrt_join_oldest(stage) : NULL;
+  return NULL;
 }
 
 static dfrt_call_stats read_call(const dfrt_stage* stage, int64_t now) {
@@ -128,10 +149,11 @@ static dfrt_call_stats read_call(const dfrt_stage* stage, int64_t now) {
 
   stats.activity = stage->activity;
   stats.activity_age = seconds(now - stage->since);
-  if (dfrt_awaited_input(stage) != UINT32_MAX) stats.awaited_input = dfrt_awaited_input(stage);
-  stats.is_lingering = stage->activity != DFRT_WORKS && stage->held_count == 0 && stage->waiting_tasks > 0;
-  const dfrt_task* first = dfrt_list_first(&stage->tasks);
-  if (stats.is_lingering && first->linger_until > 0 && first->linger_until != DFRT_NEVER)
+  if (dfrt_awaited_input(stage) != DFRT_NO_INPUT) stats.awaited_input = dfrt_awaited_input(stage);
+  stats.is_lingering =
+      stage->activity != DFRT_WORKS && stage->activity != DFRT_LACKS_ROOM && stage->waiting_count > 0;
+  const dfrt_task* first = dfrt_list_first(&stage->waiting);
+  if (stats.is_lingering && first != NULL && first->linger_until > 0 && first->linger_until != DFRT_NEVER)
     stats.activity_age = seconds(dfrt_now() - first->linger_until) + stage->replicas->desc->batch_timeout;
   for (uint32_t place = 0; place < stage->replica_count; place++)
     stats.is_down |= stage->replicas[place].is_down;
@@ -141,28 +163,28 @@ static dfrt_call_stats read_call(const dfrt_stage* stage, int64_t now) {
     stats.replica = calling->replica->place;
     stats.is_pending = calling->task != NULL && calling->task->backoff > 0;
   }
-  const dfrt_txn* txn = txn_of(stage, calling);
-  stats.has_trans_id = txn != NULL && !txn->is_flush_marker;
-  if (stats.has_trans_id) stats.trans_id = txn->meta.trans_id;
-  if (calling == NULL && txn == NULL && stage->cross_join != NULL)
-    stats.has_trans_id = dfrt_cross_join_oldest(stage->cross_join, &stats.trans_id);
+  const dfrt_txn* txn = calling != NULL ? txn_of(calling) : NULL;
+  if (txn != NULL) stats.trans_id = txn->meta.trans_id;
+  stats.has_trans_id =
+      calling != NULL ? txn != NULL && !txn->is_flush_marker : dfrt_awaited_id(stage, &stats.trans_id);
   return stats;
 }
 
 static dfrt_edge_stats read_edge(const dfrt_edge* edge, int64_t now) {
   const dfrt_stream* stream = edge->stream;
   if (stream == NULL) return (dfrt_edge_stats){.full_for = -1};
-  const int64_t held_for = edge->held.count > 0 ? now - edge->held_since : 0;
-  const bool is_full = edge->held.count > 0 || edge->queue.count >= edge->capacity;
+  const int64_t held_for = edge->is_full ? now - edge->full_since : 0;
+  const size_t queued = dfrt_edge_queued(edge);
+  const bool is_full = edge->is_full || queued >= edge->capacity;
   dfrt_edge_stats stats = {
       .messages = stream->messages,
       .bytes = stream->bytes,
       .dropped = edge->dropped,
-      .queued = edge->queue.count,
+      .queued = queued,
       .capacity = edge->capacity,
       .max_queued = edge->most_queued,
       .mean_queued = edge->arrivals > 0 ? (double)edge->queued_sum / (double)edge->arrivals : 0,
-      .room_wait_time = seconds(edge->held_ns + held_for),
+      .room_wait_time = seconds(edge->full_ns + held_for),
       .full_for = is_full ? seconds(held_for) : -1,
       .is_fused = stream->is_fused,
       .type = stream->type,
@@ -195,9 +217,8 @@ dfrt_run_stats dfrt_read_stats(dfrt_run* run, dfrt_node_stats* replicas, dfrt_ca
   for (const dfrt_stage* stage = run->flow.stages; stage < run->flow.stages + graph->call_count; stage++) {
     *calls++ = read_call(stage, now);
     for (uint32_t input = 0; input < stage->desc->input_count; input++) {
-      *edges++ = read_edge(stage->cross_join != NULL ? dfrt_cross_join_edge(stage->cross_join, input)
-                                                     : &stage->inputs[input].edge,
-                           now);
+      *edges++ =
+          read_edge(stage->cross_join != NULL ? &stage->inlets[input] : &stage->inputs[input].edge, now);
     }
   }
   for (uint32_t index = 0; index < graph->output_count; index++)

@@ -70,7 +70,7 @@ static void describe(event* noted, const dfrt_task* task) {
   const dfrt_txn* txn = task->stage->flow->is_stopping ? NULL : task->txn;
   noted->flow = txn != NULL ? txn->trace_id : task->stage->last_trace_id;
   noted->trans_id = txn != NULL ? txn->meta.trans_id : task->lead->meta.trans_id;
-  noted->number = task->is_for_item ? task->label + 1 : 0;
+  noted->number = task->is_for_item ? dfrt_label_at(task->item.position) + 1 : 0;
 }
 
 static void note_call(const dfrt_task* task, const dfrt_span* span) {

@@ -46,8 +46,8 @@ dflow_code dfrt_completions_take(dfrt_completions* queue, double timeout, uint64
   while (queue->answers.count == 0 && !flow->is_over && dfrt_wait(&queue->signal, &flow->lock, deadline))
     continue;
   for (*count = 0; *count < capacity && queue->answers.count > 0; ++*count) {
-    dfrt_txn* txn = DFRT_CONTAINER(dfrt_txn, event, dfrt_list_first(&queue->answers));
-    tokens[*count] = txn->event.token;
+    dfrt_txn* txn = DFRT_CONTAINER(dfrt_txn, completion_link, dfrt_list_first(&queue->answers));
+    tokens[*count] = txn->token;
     dfrt_completions_remove(txn);
   }
   const dflow_code code = *count > 0 ? DFLOW_OK : flow->is_over ? DFLOW_E_CLOSED : DFLOW_E_TIMEOUT;

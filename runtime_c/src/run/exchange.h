@@ -60,8 +60,9 @@ bool dfrt_input_is_remote(const dfrt_run* run, uint32_t input);
 bool dfrt_is_crowded(dfrt_run* run, uint64_t more_bytes);
 // Whether a caller that reads ahead, and has `count` transactions in flight, should submit another.
 bool dfrt_has_use_for_more(dfrt_run* run, uint64_t count);
-// Waits while dfrt_is_crowded() is true and transactions in flight could still free memory.
-dflow_code dfrt_await_memory(dfrt_run* run, uint64_t more_bytes, double timeout);
+// Waits while dfrt_is_crowded() is true and transactions in flight could still free memory. `has_timeout` is
+// the push's own.
+dflow_code dfrt_await_memory(dfrt_run* run, uint64_t more_bytes, bool has_timeout, double timeout);
 
 // Never waits: a transaction that finds no room queues for admission. Takes the messages, one for each input
 // of the graph, whatever it returns. The ticket must be released.
@@ -70,6 +71,9 @@ dflow_code dfrt_await_answer(dfrt_txn* ticket, double timeout, dfrt_answer* answ
 // Answers an unanswered ticket with DFLOW_E_DROPPED, and starts no further call for it. `is_excused` is for
 // one that was submitted speculatively: its failure is only logged, and does not count as unseen.
 void dfrt_cancel(dfrt_txn* ticket, bool is_excused);
+// Says that no more transactions are coming for now, so that batches stop waiting until this one has
+// finished.
+void dfrt_hurry(dfrt_txn* ticket);
 // Cancels too. A failure that was never taken becomes an event.
 void dfrt_release_ticket(dfrt_txn* ticket);
 

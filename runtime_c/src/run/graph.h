@@ -1,4 +1,4 @@
-// Allocates the replica sets, stages and streams of a graph's description. wiring.h connects them. No lock.
+// Gives each node of a run's flow its replica set. No lock.
 #pragma once
 
 #include "run/run.h"

@@ -2,10 +2,10 @@
 #include "run/life_cycle.h"
 
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "base/resources.h"
 #include "local/dispatch.h"
+#include "local/inline_call.h"
 #include "local/life_cycle.h"
 #include "local/threads.h"
 #include "run/events.h"
@@ -13,7 +13,6 @@
 #include "run/graph.h"
 #include "run/replica_set.h"
 #include "run/watchdog.h"
-#include "run/wiring.h"
 #include "sched/monitor.h"
 
 dfrt_pool* dfrt_run_pool(const dfrt_run* run) { return run->flow.pool; }
@@ -52,11 +51,10 @@ static void begin(dfrt_run* run) {
   if (flow->is_in_executor) return;
   dfrt_wire(flow);
   if (flow->is_stopping) return;
-  flow->has_started = true;
+  dfrt_find_inline_calls(flow);
   if (run->executors != NULL) run->executors->wired(run);
-  dfrt_start_clocks(flow);
   DFRT_EACH(dfrt_replica_set, set, &run->replica_sets) dfrt_replica_set_serve(set);
-  dfrt_advance(flow);
+  dfrt_flow_start(flow);
 }
 
 // The one place where a run begins or halts. It comes just before the lock is released, when no caller up the
@@ -64,6 +62,9 @@ static void begin(dfrt_run* run) {
 static void do_deferred_work(dfrt_lock* lock) {
   dfrt_flow* flow = DFRT_CONTAINER(dfrt_flow, lock, lock);
   dfrt_run* run = dfrt_run_of(flow);
+  if (flow->has_changes) dfrt_advance(flow);
+  if (!flow->needs_attention) return;
+  flow->needs_attention = false;
   if (!run->has_begun && !flow->is_stopping && has_started_all(run)) begin(run);
   if (flow->has_unwanted_calls) {
     flow->has_unwanted_calls = false;
@@ -77,7 +78,7 @@ static void do_deferred_work(dfrt_lock* lock) {
   if (flow->is_halted && run->executors != NULL) run->executors->closing(run);
 }
 
-dfrt_run* dfrt_run_allocate(const dfrt_graph_desc* graph) {
+dfrt_run* dfrt_run_allocate(void) {
   dfrt_watch_forks();
   dfrt_run* run = calloc(1, sizeof *run);
   if (run == NULL) return NULL;
@@ -86,23 +87,13 @@ dfrt_run* dfrt_run_allocate(const dfrt_graph_desc* graph) {
                                                                         : DFRT_SPIN_NS);
   dfrt_flow* flow = &run->flow;
   flow->lock.do_deferred_work = do_deferred_work;
-  flow->graph = graph;
-  flow->tap.is_open = graph->is_tapped;
-  flow->is_in_executor = graph->address.offset != 0;
-  flow->pid = (uint32_t)getpid();
-  flow->coarse_margin = 3 * dfrt_coarse_resolution() / 2;
-  flow->pool = dfrt_pool_create(graph->memory_limit);
-  flow->spare_failure =
-      dfrt_failure_create(DFLOW_E_MEMORY, DFRT_NO_NODE, "the system has run out of memory or threads", NULL);
   run->scheduler = (dfrt_scheduler){.lock = &flow->lock,
                                     .timers = &flow->timers,
                                     .exit_signal = &flow->life_signal,
                                     .tuning = dfrt_next_tuning,
                                     .core_count = cpus.count};
   run->local_backend = &dfrt_thread_backend;
-  if (flow->pool != NULL && flow->spare_failure != NULL) return run;
-  dfrt_run_destroy(run);
-  return NULL;
+  return run;
 }
 
 void dfrt_run_start(dfrt_run* run) {
@@ -117,7 +108,7 @@ void dfrt_run_start(dfrt_run* run) {
   }
   DFRT_EVERY_REPLICA(replica, run) dfrt_replica_load(replica);
   // A graph with no node begins at once.
-  flow->lock.has_deferred_work = true;
+  dfrt_flow_alert(flow);
   dfrt_unlock(&flow->lock);
 }
 
@@ -145,10 +136,9 @@ static dflow_code await_behind_samples(dfrt_run* run, bool (*is_reached)(const d
   dfrt_acquire(&run->flow.lock);
   // Waiting for the end lifts backpressure from unread samples, but only once no more input can come.
   const bool is_behind = run->flow.is_input_closed || run->flow.input_domains->is_exhausted;
-  if (is_behind) dfrt_add_waiter_behind(&run->flow);
-  dfrt_advance(&run->flow);
+  if (is_behind) dfrt_begin_wait(&run->flow, DFRT_DRAINER);
   const dflow_code code = await(run, is_reached, timeout);
-  if (is_behind) run->flow.waiters_behind--;
+  if (is_behind) dfrt_end_wait(&run->flow, DFRT_DRAINER);
   dfrt_unlock(&run->flow.lock);
   return code;
 }
@@ -163,11 +153,15 @@ dflow_code dfrt_await_wanted(dfrt_run* run, double timeout) {
 
 void dfrt_run_close_input(dfrt_run* run) {
   dfrt_acquire(&run->flow.lock);
-  run->flow.is_input_closed = run->flow.input_domains->is_exhausted = true;
-  for (uint32_t index = 0; index < run->flow.graph->input_count; index++)
-    run->flow.input_domains[index].is_exhausted = true;
-  dfrt_advance(&run->flow);
+  if (run->flow.has_started) dfrt_flow_close_input(&run->flow);
   dfrt_unlock(&run->flow.lock);
+}
+
+uint64_t dfrt_cancel_stream(dfrt_run* run, int64_t stream_id) {
+  dfrt_acquire(&run->flow.lock);
+  const uint64_t count = dfrt_flow_cancel_stream(&run->flow, stream_id);
+  dfrt_unlock(&run->flow.lock);
+  return count;
 }
 
 void dfrt_run_suspend(dfrt_run* run, uint32_t index, bool is_suspended) {
@@ -234,16 +228,10 @@ void dfrt_run_abandon(dfrt_run* run) {
 
 void dfrt_run_destroy(dfrt_run* run) {
   dfrt_discard_events(run);
-  dfrt_msg_release_all(&run->flow.tap.messages);
-  while (run->flow.unread_failures.count > 0) dfrt_failure_release(dfrt_list_pop(&run->flow.unread_failures));
-  while (run->flow.free_txns.count > 0) free(dfrt_list_pop(&run->flow.free_txns));
   for (dfrt_worker* each; (each = run->scheduler.threads) != NULL; free(each))
     run->scheduler.threads = each->next_thread;
   dfrt_graph_free(run);
   if (run->executors != NULL) run->executors->free(run);
-  dfrt_failure_release(run->flow.failure);
-  dfrt_failure_release(run->flow.spare_failure);
-  if (run->flow.pool != NULL) dfrt_pool_release(run->flow.pool);
-  free(run->flow.tracer);
+  dfrt_flow_free(&run->flow);
   free(run);
 }

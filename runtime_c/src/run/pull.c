@@ -2,43 +2,49 @@
 #include "run/exchange.h"
 #include "run/run.h"
 
-static dflow_code await_next(dfrt_run* run, uint32_t output, int64_t deadline, dflow_msg** sample,
+static dflow_code await_next(dfrt_flow* flow, uint32_t output, int64_t deadline, dflow_msg** sample,
                              dfrt_failure** failure) {
   for (;;) {
-    dfrt_republish_outputs(&run->flow);
-    dfrt_advance(&run->flow);
-    if (dfrt_output_take(&run->flow, output, sample, failure) || run->flow.has_ended) return DFLOW_OK;
-    if (run->flow.is_stopping) return DFLOW_E_CLOSED;
-    if (!dfrt_wait(&run->flow.pull_signal, &run->flow.lock, deadline)) return DFLOW_E_TIMEOUT;
+    dfrt_finish_deferred_work(&flow->lock);
+    if (dfrt_output_take(flow, output, sample, failure) || flow->has_nothing_wanted) return DFLOW_OK;
+    if (flow->is_stopping) return DFLOW_E_CLOSED;
+    if (!dfrt_wait(&flow->pull_signal, &flow->lock, deadline)) return DFLOW_E_TIMEOUT;
   }
+}
+
+static void note_puller(dfrt_run* run) {
+  if (run->pulling_threads == 0) run->first_puller = pthread_self();
+  if (run->pulling_threads < 2)
+    run->pulling_threads = pthread_equal(run->first_puller, pthread_self()) ? 1 : 2;
 }
 
 dflow_code dfrt_pull(dfrt_run* run, uint32_t output, double timeout, dflow_msg** sample,
                      dfrt_failure** failure) {
+  dfrt_flow* flow = &run->flow;
   *sample = NULL;
   *failure = NULL;
   dflow_code code = DFLOW_OK;
-  dfrt_acquire(&run->flow.lock);
-  if (!dfrt_output_take(&run->flow, output, sample, failure)) {
-    run->flow.puller_count++;
-    if (output != DFRT_ANY_OUTPUT) run->flow.outputs[output].pullers++;
-    code = await_next(run, output, dfrt_deadline_in(timeout), sample, failure);
-    if (output != DFRT_ANY_OUTPUT) run->flow.outputs[output].pullers--;
-    run->flow.puller_count--;
+  dfrt_acquire(&flow->lock);
+  note_puller(run);
+  if (!dfrt_output_take(flow, output, sample, failure)) {
+    if (output != DFRT_ANY_OUTPUT) flow->outputs[output].pullers++;
+    dfrt_begin_wait(flow, DFRT_PULLER);
+    code = await_next(flow, output, dfrt_deadline_in(timeout), sample, failure);
+    dfrt_end_wait(flow, DFRT_PULLER);
+    if (output != DFRT_ANY_OUTPUT) flow->outputs[output].pullers--;
   }
-  dfrt_unlock(&run->flow.lock);
+  dfrt_unlock(&flow->lock);
   return code;
 }
 
 dfrt_failure* dfrt_take_unread_failure(dfrt_run* run) {
   dfrt_acquire(&run->flow.lock);
-  dfrt_failure* failure = dfrt_list_pop(&run->flow.unread_failures);
+  dfrt_failure* failure = dfrt_output_take_failure(&run->flow);
   if (failure == NULL &&
       (failure = dfrt_failure_retain(dfrt_list_pop(&run->flow.unclaimed_failures))) != NULL) {
     failure->is_unclaimed = false;
     failure->was_taken = true;
   }
-  dfrt_advance(&run->flow);
   dfrt_unlock(&run->flow.lock);
   return failure;
 }

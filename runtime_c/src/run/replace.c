@@ -41,25 +41,20 @@ dflow_code dfrt_replace_begin(dfrt_run* run, uint32_t index, const dfrt_graph_de
   return code;
 }
 
-static void set_gates(dfrt_replica_set* serving, bool is_gated) {
+static bool is_gated(const dfrt_replica_set* set) { return set->stages->gate != DFRT_OPEN_GATE; }
+
+static void set_gates(dfrt_replica_set* serving, bool is_closed) {
   dfrt_run* run = dfrt_run_of(serving->replicas->flow);
-  if (serving->stages->is_gated == is_gated) return;
-  for (dfrt_stage* stage = serving->stages; stage != NULL; stage = stage->next_of_node)
-    stage->is_gated = is_gated;
+  if (is_gated(serving) == is_closed) return;
+  dfrt_set_gates(serving->stages, is_closed);
   if (run->executors != NULL) run->executors->stop_forwarding(serving->stages);
-  // Lift the backpressure of unread samples, which could keep a gated transaction from ending.
-  if (is_gated) {
-    dfrt_add_waiter_behind(&run->flow);
-  } else {
-    run->flow.waiters_behind--;
-  }
-  DFRT_EACH_REPLICA(replica, serving) dfrt_schedule(replica);
-  dfrt_advance(&run->flow);
+  // Lift the backpressure of unread samples, which could keep a transaction from passing the node.
+  (is_closed ? dfrt_begin_wait : dfrt_end_wait)(&run->flow, DFRT_DRAINER);
 }
 
 static bool is_drained(const dfrt_replica_set* set) {
   for (const dfrt_stage* stage = set->stages; stage != NULL; stage = stage->next_of_node) {
-    if (stage->tasks.count > 0 || !dfrt_stage_is_at_gate(stage)) return false;
+    if (!dfrt_stage_is_drained(stage)) return false;
   }
   for (uint32_t place = 0; place < set->count; place++) {
     if (set->replicas[place].worker != NULL) return false;
@@ -93,7 +88,7 @@ static bool advance(dfrt_run* run) {
   dfrt_replica_set* serving = run->serving[successor->replicas->index];
   if (replacement->predecessor != NULL) return replacement->predecessor->live_count == 0;
   set_gates(serving, successor->starting_count == 0 && successor->failure == NULL);
-  if (serving->stages->is_gated && !run->flow.is_stopping && is_drained(serving)) {
+  if (is_gated(serving) && !run->flow.is_stopping && is_drained(serving)) {
     change_places(replacement->predecessor = serving, successor);
     return serving->live_count == 0;
   }

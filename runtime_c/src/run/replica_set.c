@@ -86,16 +86,12 @@ void dfrt_replica_set_install(dfrt_replica_set* set) {
     const dfrt_call_desc* call = stage->desc = processor->desc;
     stage->replicas = set->replicas;
     stage->processors = processor;
-    stage->replica_count = set->count;
+    stage->node = first->desc;
     for (uint32_t port = 0; port < call->input_count; port++) {
       stage->inputs[port].is_optional = call->inputs[port].is_optional;
       stage->inputs[port].is_list = call->inputs[port].is_list;
     }
-    // Allow one task for each replica, and more for results that wait their turn and for batches of several
-    // shapes.
-    const size_t batch_size = first->desc->batch_size;
-    const bool is_serial = set->count == 1 && batch_size == 0 && !first->is_pipelined;
-    stage->max_tasks = is_serial ? 1 : set->count * (call->queue_depth + 2 * batch_size);
+    if (first->is_pipelined) stage->max_tasks = set->count * call->queue_depth;
   }
 }
 

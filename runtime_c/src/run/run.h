@@ -36,6 +36,9 @@ struct dfrt_run {
   dfrt_replacement replacement;
   dfrt_list completion_queues;
   bool has_begun;
+  // The first thread that pulled, and how many have: 0, 1, or 2 for more.
+  pthread_t first_puller;
+  uint32_t pulling_threads;
 
   const dfrt_backend* local_backend;
   // These three are NULL unless a node is remote.

@@ -1,7 +1,8 @@
 // A caller's side of a transaction: asking for one, and taking its answer.
+#include "local/dispatch.h"
+#include "local/inline_call.h"
 #include "run/exchange.h"
 #include "run/run.h"
-#include "run/wiring.h"
 
 static bool pack_extras(dfrt_pool* pool, const dfrt_request* request, dfrt_buffer** buffer) {
   if (request->user_data_size == 0 && request->attributes_size == 0) return true;
@@ -17,13 +18,23 @@ bool dfrt_is_crowded(dfrt_run* run, uint64_t more_bytes) {
 bool dfrt_input_is_remote(const dfrt_run* run, uint32_t input) { return run->flow.streams[input].is_remote; }
 
 static bool has_open_txns(const dfrt_run* run) {
-  for (const dfrt_domain* domain = run->flow.domains; domain != NULL; domain = domain->next_of_run) {
+  for (const dfrt_domain* domain = run->flow.domains; domain != NULL; domain = domain->next_of_flow) {
     if (domain->open.count > 0) return true;
   }
   return false;
 }
 
-dflow_code dfrt_await_memory(dfrt_run* run, uint64_t more_bytes, double timeout) {
+// Until another thread has pulled, the one that pushes may be the only one that ever will.
+static bool is_only_reader(const dfrt_run* run) {
+  return run->pulling_threads == 0 ||
+         (run->pulling_threads == 1 && pthread_equal(run->first_puller, pthread_self()));
+}
+
+static bool has_set_aside_all(const dfrt_flow* flow) {
+  return flow->unread_bytes >= flow->graph->memory_limit;
+}
+
+dflow_code dfrt_await_memory(dfrt_run* run, uint64_t more_bytes, bool has_timeout, double timeout) {
   if (run->flow.graph->overflow != DFRT_BLOCK || more_bytes > run->flow.graph->memory_limit ||
       !dfrt_is_crowded(run, more_bytes)) {
     return DFLOW_OK;
@@ -31,9 +42,13 @@ dflow_code dfrt_await_memory(dfrt_run* run, uint64_t more_bytes, double timeout)
   const int64_t deadline = dfrt_deadline_in(timeout);
   dflow_code code = DFLOW_OK;
   dfrt_acquire(&run->flow.lock);
-  while (code == DFLOW_OK && has_open_txns(run) && dfrt_is_crowded(run, more_bytes)) {
+  const bool sets_aside = !has_timeout && is_only_reader(run);
+  if (sets_aside) dfrt_begin_wait(&run->flow, DFRT_PUSHER);
+  while (code == DFLOW_OK && has_open_txns(run) && dfrt_is_crowded(run, more_bytes) &&
+         !(sets_aside && has_set_aside_all(&run->flow))) {
     if (!dfrt_wait(&run->flow.memory_signal, &run->flow.lock, deadline)) code = DFLOW_E_TIMEOUT;
   }
+  if (sets_aside) dfrt_end_wait(&run->flow, DFRT_PUSHER);
   dfrt_unlock(&run->flow.lock);
   return code;
 }
@@ -50,7 +65,10 @@ static dflow_code check_request(dfrt_run* run, const dfrt_request* request, size
   }
   if (run->flow.feeding == feeding) return DFLOW_OK;
   run->flow.feeding = feeding;
-  if (request->is_alone) dfrt_wire(&run->flow);
+  if (request->is_alone) {
+    dfrt_wire(&run->flow);
+    if (!run->flow.is_stopping) dfrt_find_inline_calls(&run->flow);
+  }
   return run->flow.is_stopping ? DFLOW_E_CLOSED : DFLOW_OK;
 }
 
@@ -63,7 +81,7 @@ static void fill(dfrt_txn* txn, const dfrt_request* request, dfrt_list* inputs, 
   dfrt_meta_assign(&txn->meta, request->meta_fields, &request->meta);
   txn->completions = request->completions;
   txn->has_ticket = true;
-  txn->event.token = request->token;
+  txn->token = request->token;
   uint32_t stream = 0;
   DFRT_EACH(dflow_msg, msg, inputs) {
     msg->marks = DFRT_MARK_END | (msg->marks & DFRT_MARK_SKIP ? DFRT_MARK_EMPTY : 0);
@@ -87,8 +105,7 @@ dflow_code dfrt_submit(dfrt_run* run, const dfrt_request* request, dfrt_list* in
   if (txn != NULL) {
     fill(txn, request, inputs, now);
     txn->extras = extras;
-    if (txn->delivery == DFRT_AWAITED) dfrt_add_waiter_behind(&run->flow);
-    dfrt_domain_offer(txn->domain);
+    dfrt_domain_offer(txn);
     dfrt_txn_set_timeout(txn, dfrt_deadline_in(request->timeout));
     dfrt_advance(&run->flow);
     if (run->executors != NULL) run->executors->drive(run);
@@ -110,9 +127,7 @@ static bool has_news(const dfrt_txn* txn) { return txn->is_answered || has_sampl
 static void take_answer(dfrt_txn* txn, dfrt_answer* taken) {
   *taken = (dfrt_answer){.has_trans_id = txn->has_trans_id, .trans_id = txn->meta.trans_id};
   if (has_sample(txn)) {
-    dfrt_list_append(&taken->results, dfrt_list_pop(&txn->messages));
-    dfrt_republish_outputs(txn->flow);
-    dfrt_advance(txn->flow);
+    dfrt_list_append(&taken->results, dfrt_txn_take_result(txn));
     return;
   }
   taken->code = txn->code;
@@ -124,30 +139,37 @@ static void take_answer(dfrt_txn* txn, dfrt_answer* taken) {
     dfrt_prefetch(hint->buffer, sizeof(dfrt_buffer));
   }
   // A push is answered while it is still in the run, and what it holds then is no part of the answer.
-  if (txn->list == NULL) {
+  if (txn->phase == DFRT_TXN_FINISHED) {
     taken->results = txn->messages;
     taken->failure = dfrt_txn_take_failure(txn);
     txn->messages = (dfrt_list){0};
   }
 }
 
+static void wait_for_news(dfrt_run* run, dfrt_txn* txn, int64_t deadline) {
+  dfrt_flow* flow = &run->flow;
+  // Unlike the others, a streamed transaction holds its sender back while nobody is reading it.
+  const bool is_streamed = txn->delivery == DFRT_STREAMED;
+  const bool sets_aside =
+      txn->delivery == DFRT_PULLED && !dfrt_timer_is_set(&txn->timeout) && is_only_reader(run);
+  if (is_streamed) dfrt_txn_set_waiter(txn, true);
+  if (sets_aside) dfrt_begin_wait(flow, DFRT_PUSHER);
+  while (!has_news(txn) &&
+         (run->executors != NULL ? dfrt_wait_for_process : dfrt_wait)(&txn->signal, &flow->lock, deadline))
+    continue;
+  if (is_streamed) dfrt_txn_set_waiter(txn, false);
+  if (!sets_aside) return;
+  dfrt_end_wait(flow, DFRT_PUSHER);
+  // Nobody else is going to make room.
+  if (!txn->is_answered && has_set_aside_all(flow) && is_only_reader(run))
+    dfrt_txn_give_up(txn, DFLOW_E_MEMORY);
+}
+
 dflow_code dfrt_await_answer(dfrt_txn* txn, double timeout, dfrt_answer* taken) {
   dfrt_run* run = dfrt_run_of(txn->flow);
   dfrt_acquire(&run->flow.lock);
   if (!has_news(txn) && timeout != 0) {
-    const int64_t deadline = dfrt_deadline_in(timeout);
-    // Unlike the others, a streamed transaction holds its sender back while nobody is reading it.
-    const bool is_behind = txn->delivery == DFRT_STREAMED;
-    txn->is_awaited = is_behind;
-    if (is_behind) {
-      dfrt_add_waiter_behind(&run->flow);
-      dfrt_advance(&run->flow);
-    }
-    while (!has_news(txn) && (run->executors != NULL ? dfrt_wait_for_process : dfrt_wait)(
-                                 &txn->signal, &run->flow.lock, deadline))
-      continue;
-    txn->is_awaited = false;
-    if (is_behind) run->flow.waiters_behind--;
+    wait_for_news(run, txn, dfrt_deadline_in(timeout));
   }
   const bool is_ready = has_news(txn);
   if (is_ready) take_answer(txn, taken);
@@ -156,9 +178,13 @@ dflow_code dfrt_await_answer(dfrt_txn* txn, double timeout, dfrt_answer* taken) 
 }
 
 static void cancel(dfrt_txn* txn) {
-  if (txn->is_answered) return;
-  dfrt_txn_give_up(txn, DFLOW_E_DROPPED);
-  dfrt_advance(txn->flow);
+  if (!txn->is_answered) dfrt_txn_give_up(txn, DFLOW_E_DROPPED);
+}
+
+void dfrt_hurry(dfrt_txn* txn) {
+  dfrt_acquire(&txn->flow->lock);
+  dfrt_txn_hurry(txn);
+  dfrt_unlock(&txn->flow->lock);
 }
 
 void dfrt_cancel(dfrt_txn* txn, bool is_excused) {

@@ -10,28 +10,32 @@ static void rescue_stage(dfrt_run* run, dfrt_stage* stage) {
     has_work = true;
     is_served |= replica->runnable.list != NULL || (each->own_worker != NULL && !each->own_worker->is_idle);
   }
-  if (has_work && !is_served) {
-    run->rescues++;
-    dfrt_schedule_stage(stage);
+  run->rescues += has_work && !is_served;
+}
+
+// Rises whenever the flow admits a transaction, cuts a task, sends a message, or has one more that a replica
+// could take.
+static uint64_t measure_progress(const dfrt_flow* flow) {
+  uint64_t progress = flow->last_sequence;
+  DFRT_EACH_STAGE(stage, flow) {
+    progress += stage->last_serial + stage->ready.count;
+    for (uint32_t input = 0; input < stage->input_count; input++)
+      progress += stage->inputs[input].edge.arrivals;
   }
-  for (uint32_t input = 0; input < stage->input_count; input++) {
-    run->rescues += dfrt_edge_republish(&run->flow, &stage->inputs[input].edge);
-  }
+  return progress;
 }
 
 static void rescue_stuck_work(dfrt_run* run) {
-  for (uint32_t index = 0; index < run->flow.graph->call_count; index++)
-    rescue_stage(run, &run->flow.stages[index]);
-  for (dfrt_domain* domain = run->flow.domains; domain != NULL && !run->flow.is_stopping;
-       domain = domain->next_of_run) {
-    run->rescues += dfrt_domain_advance(domain);
-  }
-  dfrt_advance(&run->flow);
-  if (run->scheduler.ready.count > 0 && run->scheduler.nonblocking_count == 0 &&
-      !dfrt_timer_is_set(&run->scheduler.tick)) {
-    run->rescues++;
-    dfrt_ensure_worker(&run->scheduler);
-  }
+  dfrt_flow* flow = &run->flow;
+  dfrt_scheduler* scheduler = &run->scheduler;
+  DFRT_EACH_STAGE(stage, flow) rescue_stage(run, stage);
+  run->rescues +=
+      scheduler->ready.count > 0 && scheduler->nonblocking_count == 0 && !dfrt_timer_is_set(&scheduler->tick);
+  const uint64_t progress = measure_progress(flow);
+  dfrt_mark_everything(flow);
+  dfrt_advance(flow);
+  run->rescues += measure_progress(flow) > progress;
+  dfrt_ensure_worker(scheduler);
 }
 
 static void watch(dfrt_timer* timer) {

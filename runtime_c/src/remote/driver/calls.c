@@ -84,11 +84,11 @@ dfrt_slot* dfrt_calls_collect(dfrt_channel* channel) {
 }
 
 // Revokes a call that is no longer wanted, or restores one that is wanted again.
-static void update_revocation(dfrt_slot* slot, dfrt_replica* replica, const dfrt_task* task) {
-  // In a halted run the task's transaction has been freed, and must not be read.
-  const bool is_stopping = replica->flow->is_stopping;
-  const bool is_discarded = !is_stopping && dfrt_replica_discards(replica, task);
-  const bool is_revoked = is_stopping || is_discarded || dfrt_task_is_unwanted(task, false);
+static void update_revocation(dfrt_slot* slot, dfrt_replica* replica, const dfrt_txn* txn) {
+  const bool is_discarded = replica->is_suspended && !txn->is_flush_marker && !replica->flow->is_stopping;
+  // A hop may have no task yet.
+  const bool is_revoked = replica->flow->is_stopping || is_discarded ||
+                          (slot->task != NULL ? dfrt_task_is_unwanted(slot->task) : txn->is_cancelled);
   slot->was_suspended |= is_discarded;
   // Only a suspension can be undone: the node may be resumed before the call's turn.
   if (is_revoked == slot->is_revoked || (!is_revoked && !slot->was_suspended)) return;
@@ -100,16 +100,16 @@ void dfrt_calls_revoke(dfrt_run* run) {
   dfrt_flow* flow = &run->flow;
   DFRT_EACH(dfrt_channel, channel, &dfrt_manager_of(flow)->busy_channels) {
     for (uint64_t place = channel->answered; place < channel->sent && channel->executor != NULL; place++)
-      update_revocation(slot_at(channel, place), channel->replica, slot_at(channel, place)->task);
+      update_revocation(slot_at(channel, place), channel->replica, slot_at(channel, place)->task->txn);
   }
   DFRT_EACH_IN_TABLE(dfrt_forwarded_call, forwarded, &dfrt_manager_of(flow)->forwarded_calls) {
     DFRT_EACH_OPEN_HOP(hop, forwarded) {
       if (hop->has_reply || hop->replica->channel->executor == NULL) continue;
-      // The hop may have no task yet.
-      const dfrt_task task = {.stage = hop->replica->processors->stage, .txn = forwarded->txn};
-      update_revocation(&hop->slot, hop->replica, &task);
+      update_revocation(&hop->slot, hop->replica, forwarded->txn);
     }
   }
+  for (dflow_msg* msg; (msg = dfrt_list_pop(&flow->discarded)) != NULL; dfrt_msg_release(msg))
+    dfrt_hop_discard(flow, msg);
 }
 
 // A blocking call uses its lane's first claim. For another host, the driver sets it on DFRT_BEGIN.
@@ -146,7 +146,6 @@ void dfrt_calls_clear(dfrt_replica* replica) {
   dfrt_channel* channel = replica->channel;
   if (channel->collected < channel->sent)
     dfrt_list_remove(&dfrt_manager_of(replica->flow)->busy_channels, channel);
-  // The stage owns the tasks, and frees them.
   while (channel->collected < channel->sent)
     dfrt_slot_abandon(slot_at(channel, channel->collected++), replica);
   if (channel->open_hops > 0) dfrt_forwarded_clear(replica);

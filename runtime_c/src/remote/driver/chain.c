@@ -20,6 +20,9 @@ static bool may_follow(const dfrt_stage* leader, const dfrt_stage* stage) {
 
 void dfrt_find_chains(dfrt_run* run) {
   const dfrt_flow* flow = &run->flow;
+  // An executor makes its calls in the order in which they come, so under the other orders a slow one would
+  // hold up the rest.
+  if (flow->order != DFRT_ORDER_RUN) return;
   for (dfrt_stage* stage = flow->stages; stage < flow->stages + flow->graph->call_count; stage++) {
     const dfrt_edge* edge = stage->desc->output_count > 0 ? stage->outputs->edges : NULL;
     if (edge == NULL || edge->next_edge != NULL || edge->reader == NULL || !may_follow(stage, edge->reader))
@@ -35,7 +38,7 @@ static bool can_open(const dfrt_stage* head) {
   DFRT_EACH_IN_CHAIN(member, head) {
     DFRT_EACH_REPLICA(replica, member->replicas->set) {
       if (!replica->is_pipelined || replica->is_down || replica->is_suspended ||
-          replica->channel->cannot_forward || member->is_gated)
+          replica->channel->cannot_forward || member->gate != DFRT_OPEN_GATE)
         return false;
     }
   }
@@ -44,8 +47,12 @@ static bool can_open(const dfrt_stage* head) {
 
 static bool is_empty(const dfrt_stage* head) {
   DFRT_EACH_IN_CHAIN(member, head) {
-    const dfrt_edge* edge = &member->inputs->edge;
-    if (member->tasks.count > 0 || (member != head && edge->queue.count + edge->held.count > 0)) return false;
+    // The head's queue does not count, since nothing in it has been sent anywhere.
+    if (member->running.count + member->waiting_count +
+                member->inputs->edge.stream->domain->gauges[member->inputs->edge.number].tasks >
+            0 ||
+        (member != head && member->inputs->edge.queued > 0))
+      return false;
   }
   return true;
 }
@@ -64,11 +71,4 @@ void dfrt_chain_close(dfrt_stage* member) {
   if (head == NULL) return;
   head->is_chain_open = false;
   DFRT_EACH_REPLICA(replica, head->replicas->set) dfrt_schedule(replica);
-}
-
-bool dfrt_stage_expects_forwarded_calls(const dfrt_stage* stage) {
-  for (uint32_t place = 0; stage->chain_head != NULL && place < stage->replica_count; place++) {
-    if (stage->replicas[place].channel->open_hops > 0) return true;
-  }
-  return false;
 }

@@ -65,6 +65,7 @@ void dfrt_credit_update(dfrt_replica* replica) {
   const allowance allowed = allowance_of(replica);
   stage->max_tasks = stage->replica_count *
                      dfrt_larger(dfrt_larger(allowed.queued, allowed.filling), stage->desc->queue_depth);
+  dfrt_stage_update_slots(stage);
   if (head == NULL || head == stage) {
     // Publish the extra credit, so that map() reads far enough ahead to use it.
     const uint64_t extra = allowed.filling - dfrt_smaller(allowed.filling, allowed.queued);

@@ -3,6 +3,7 @@
 // The files are listed below from the bottom up, and each uses only those before it.
 #pragma once
 
+#include "local/batch.h"
 #include "local/call_api.h"
 #include "local/dispatch.h"
 #include "local/interpreter.h"
@@ -237,6 +238,10 @@ bool dfrt_has_credit(const dfrt_replica* replica);
 void dfrt_credit_update(dfrt_replica* replica);
 
 // forwarding.c
+// For a task whose message has been forwarded to its executor already; and for such a message that will get
+// no task.
+void dfrt_hop_attach(dfrt_task* task);
+void dfrt_hop_discard(dfrt_flow* flow, dflow_msg* msg);
 // Completes the tag. Returns NULL, and fails the run, if there is no memory.
 dfrt_forwarded_call* dfrt_forwarded_begin(const dfrt_task* task, dfrt_call_tag* tag);
 // Called once the slot's reply has been applied. Hands the forwarded call to the task's output, or frees it.

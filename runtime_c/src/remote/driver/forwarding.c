@@ -17,9 +17,12 @@ dfrt_forwarded_call* dfrt_forwarded_begin(const dfrt_task* task, dfrt_call_tag* 
     return dfrt_need(flow, NULL);
   }
   *forwarded = (dfrt_forwarded_call){.id = tag->id, .handle = handle, .hop_count = count, .txn = task->txn};
-  const dfrt_stage* stage = task->stage;
+  task->txn->pins++;
+  dfrt_stage* stage = task->stage;
   DFRT_EACH_OPEN_HOP(hop, forwarded) {
     stage = stage->follower;
+    // The stage's present code will get this call, so a gate must let it through.
+    stage->last_sequence = task->txn->sequence;
     *hop = (dfrt_hop){.replica = &stage->replicas[task->replica->place],
                       .slot = {.id = forwarded->id, .forwarded = forwarded}};
     hop->replica->channel->open_hops++;
@@ -34,6 +37,7 @@ static void end(dfrt_executor_manager* manager, dfrt_forwarded_call* forwarded) 
     hop->replica->channel->open_hops--;
     dfrt_reply_clear(&hop->slot.reply);
   }
+  dfrt_txn_unpin(forwarded->txn);
   free(dfrt_table_take(&manager->forwarded_calls, forwarded->handle));
 }
 
@@ -105,8 +109,7 @@ void dfrt_forwarded_clear(dfrt_replica* replica) {
   replica->channel->hops = (dfrt_list){0};
   DFRT_EACH_IN_TABLE(dfrt_forwarded_call, forwarded, &dfrt_manager_of(replica->flow)->forwarded_calls) {
     DFRT_EACH_OPEN_HOP(hop, forwarded) {
-      if (hop->replica != replica || !hop->has_reply) continue;
-      dfrt_slot_abandon(&hop->slot, replica);
+      if (hop->replica == replica) dfrt_slot_abandon(&hop->slot, replica);
     }
   }
 }
@@ -114,6 +117,7 @@ void dfrt_forwarded_clear(dfrt_replica* replica) {
 void dfrt_forwarded_free(dfrt_executor_manager* manager) {
   DFRT_EACH_IN_TABLE(dfrt_forwarded_call, forwarded, &manager->forwarded_calls) {
     DFRT_EACH_OPEN_HOP(hop, forwarded) dfrt_reply_clear(&hop->slot.reply);
+    dfrt_txn_unpin(forwarded->txn);
     free(forwarded);
   }
   free(manager->forwarded_calls.entries);

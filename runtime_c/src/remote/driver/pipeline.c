@@ -24,20 +24,15 @@ static bool is_open_to_driver(const dfrt_replica* replica) {
 static bool can_send(const dfrt_processor* processor) {
   const dfrt_replica* replica = processor->replica;
   const dfrt_stage* stage = processor->stage;
-  if (replica->is_down || stage->held_count > 0 || !dfrt_has_credit(replica)) return false;
-  if (dfrt_stage_next_task(stage, replica) != NULL) return is_open_to_driver(replica);
-  return dfrt_stage_can_prepare(stage) && !has_idle_sibling(replica) &&
-         (stage->follower == NULL || !dfrt_chain_is_draining(stage));
+  if (replica->is_down || !dfrt_stage_has_work(stage, replica->place) || !dfrt_has_credit(replica))
+    return false;
+  if (dfrt_stage_next_task(stage, replica->place) != NULL) return is_open_to_driver(replica);
+  return !has_idle_sibling(replica) && (stage->follower == NULL || !dfrt_chain_is_draining(stage));
 }
 
 bool dfrt_pipeline_has_work(const dfrt_replica* replica) {
   const dfrt_processor* processor = replica->processors;
   return processor->task != NULL || dfrt_calls_have_reply(processor->replica->channel) || can_send(processor);
-}
-
-static void put_back(dfrt_task* task) {
-  task->phase = DFRT_WAITING;
-  task->stage->waiting_tasks++;
 }
 
 static void note_call_time(dfrt_replica* replica, int64_t elapsed) {
@@ -63,7 +58,7 @@ static void collect(dfrt_processor* processor) {
   // This may free the slot.
   if (slot->forwarded != NULL) dfrt_forwarded_advance(slot);
   if (kind == DFRT_NOT_BEGUN) {
-    put_back(task);
+    dfrt_task_put_back(task, replica->place);
   } else if (kind == DFRT_SKIPPED) {
     dfrt_task_dismiss(task, was_suspended);
   } else {
@@ -92,9 +87,9 @@ static void make_portable(dfrt_task* task, dfrt_worker* worker) {
 static void send(dfrt_processor* processor) {
   dfrt_replica* replica = processor->replica;
   dfrt_task* task = processor->task;
-  const bool is_unwanted = dfrt_task_is_unwanted(task, false) || dfrt_replica_discards(replica, task);
+  const bool is_unwanted = dfrt_task_is_unwanted(task) || dfrt_replica_discards(replica, task);
   if (task->fault.code == DFLOW_OK && (!is_open_to_driver(replica) || is_unwanted)) {
-    put_back(task);
+    dfrt_task_put_back(task, replica->place);
   } else if (task->fault.code != DFLOW_OK || !dfrt_calls_send(task)) {
     if (!replica->flow->is_stopping) dfrt_processor_conclude(processor, true);
     return;
@@ -119,16 +114,17 @@ void dfrt_pipeline_step(dfrt_replica* replica, dfrt_worker* worker) {
   // A reply means that the executor has begun its next call, if it has one.
   if (dfrt_calls_have_reply(channel)) processor->entered_at = dfrt_coarse_now();
   while (!flow->is_stopping && dfrt_calls_have_reply(channel)) collect(processor);
-  dfrt_processor_publish(processor);
-  while (!flow->is_stopping && processor->task == NULL && can_send(processor)) {
+  for (dfrt_advance(flow); !flow->is_stopping && processor->task == NULL && can_send(processor);) {
     if (processor->stage->follower != NULL) dfrt_chain_try_to_open(processor->stage);
-    processor->task = dfrt_processor_claim(processor);
-    if (processor->task != NULL && !flow->is_stopping && is_portable(processor->task)) send(processor);
+    dfrt_task* task = dfrt_processor_claim(processor);
+    if (task != NULL && task->arguments[0] != NULL && task->arguments[0]->hop != NULL) {
+      dfrt_hop_attach(task);
+    } else if ((processor->task = task) != NULL && !flow->is_stopping && is_portable(task)) {
+      send(processor);
+    }
   }
   if (channel->executor != NULL) dfrt_lane_flush(channel, channel->lanes);
-  dfrt_processor_publish(processor);
   if (replica->desc->is_cross_host && !flow->is_stopping) dfrt_credit_update(replica);
-  if (processor->stage->reads_entry) dfrt_advance(flow);
 }
 
 void dfrt_manager_wake(dfrt_executor_manager* manager) {

@@ -96,4 +96,6 @@ void dfrt_slot_abandon(dfrt_slot* slot, dfrt_replica* replica) {
     }
   }
   dfrt_reply_clear(&slot->reply);
+  if (slot->task != NULL) dfrt_task_free(slot->task);
+  slot->task = NULL;
 }

@@ -1,6 +1,7 @@
 // One thread of a hosted replica: it reads its lane, runs each call and replies.
 //
 // Unless a comment says otherwise, functions here hold the run's lock, which only this replica's threads use.
+#include "local/batch.h"
 #include "local/call.h"
 #include "local/interpreter.h"
 #include "local/stopwatch.h"

@@ -3,7 +3,9 @@
 // A batch's lead is a list with one message for each member, which has that member's metadata and no data. To
 // fail one member, the call sets that message's ret_code to a dfrt_member_fault, and its annex to the
 // exception. Both travel with a message, so an executor only has to send the list back.
-#include "flow/upward.h"
+#include "local/batch.h"
+#include "local/call.h"
+#include "local/interpreter.h"
 
 bool dfrt_members_create(dfrt_task* batch) {
   // C++ on a thread can ask nothing about them.
@@ -69,20 +71,13 @@ static void fail_member(const dfrt_task* batch, dfrt_task* member, dflow_code co
   dfrt_failure* failure =
       dfrt_need(batch->stage->flow,
                 dfrt_failure_create(code, batch->replica->index, message, dfrt_buffer_retain(cause)));
-  if (failure == NULL) return;
-  failure->has_trans_id = true;
-  failure->trans_id = member->lead->meta.trans_id;
-  failure->label = member->label;
-  dfrt_task_fail(member, failure);
-  if (batch->has_raised) dfrt_broadcast_exception(batch, member->txn);
-}
-
-static void call_again(dfrt_task* member, bool is_alone) {
-  member->phase = DFRT_WAITING;
-  member->is_alone = is_alone;
-  member->linger_until = 0;
-  member->stage->waiting_tasks++;
-  member->replica->retries += is_alone;
+  if (failure != NULL) {
+    failure->has_trans_id = true;
+    failure->trans_id = member->lead->meta.trans_id;
+    failure->label = dfrt_label_at(member->item.position);
+    dfrt_count_failure(batch, member, failure);
+  }
+  dfrt_task_complete(member, failure);
 }
 
 void dfrt_members_conclude(dfrt_task* batch, dfrt_failure* failure, bool may_retry) {
@@ -98,19 +93,21 @@ void dfrt_members_conclude(dfrt_task* batch, dfrt_failure* failure, bool may_ret
     dfrt_post_failure(flow, DFRT_EVENT_RETRY, dfrt_failure_retain(failure));
   }
   size_t index = 0;
-  for (dfrt_task* member = batch->next_member; member != NULL; member = member->next_member) {
+  for (dfrt_task *member = batch->next_member, *next; member != NULL; member = next) {
+    next = member->next_member;
     const dflow_msg* item = members != NULL ? dfrt_msg_item(members, index++) : NULL;
     const int32_t fault = item != NULL ? item->meta.ret_code : 0;
     if (failure != NULL || fault != 0) dfrt_task_discard_staged(member);
-    if (fault != 0) {
+    if (fault != 0 && !flow->is_stopping) {
       fail_member(batch, member, DFLOW_E_UDF_FAILED, step_of(fault), item->annex);
     } else if (was_refused || is_retried) {
-      call_again(member, is_retried);
-      continue;
+      member->is_alone = is_retried;
+      member->replica->retries += is_retried;
+      dfrt_task_put_back(member, batch->replica->place);
     } else if (failure != NULL) {
       fail_member(batch, member, failure->code, failure->message, failure->cause);
+    } else {
+      dfrt_task_complete(member, NULL);
     }
-    dfrt_task_commit(member);
-    dfrt_task_finish(member);
   }
 }

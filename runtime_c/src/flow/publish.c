@@ -1,0 +1,172 @@
+// Sends the outputs of an activation's tasks in the order in which they were cut, gives them their labels,
+// and ends the transaction on each of the stage's streams.
+#include "flow/internal.h"
+
+// Returns the task's item as the parent of new ones, or NULL if it is called for no item.
+static dfrt_lineage* parent_for(dfrt_task* task) {
+  if (task->is_for_item && task->lineage == NULL)
+    task->lineage = dfrt_need(task->stage->flow, dfrt_lineage_create(&task->item));
+  return task->lineage;
+}
+
+// The next position in the stage's own scope. It is borrowed.
+static dfrt_item new_item(dfrt_task* task, const dfrt_stream* stream, uint64_t position) {
+  return (dfrt_item){position, dfrt_stage_scope(task->stage), stream->feeds_join ? parent_for(task) : NULL};
+}
+
+// An item's one output keeps its place, so that it still meets its siblings in a join. Other outputs are new
+// items.
+static void label(dfrt_task* task, const dfrt_stream* stream, dfrt_labeller* labeller, dfrt_list* ready) {
+  const bool is_generator = task->stage->desc->is_generator;
+  const uint32_t own_label = task->is_for_item ? dfrt_label_at(task->item.position) : 0;
+  // After items, what a window flushes is one more of them.
+  const bool are_new_items = is_generator || ready->count > 1 || (labeller->has_items && !task->is_for_item);
+  labeller->is_relabelled |= are_new_items;
+  if (!labeller->is_relabelled || (!is_generator && labeller->next_label < own_label))
+    labeller->next_label = own_label;
+  DFRT_EACH(dflow_msg, msg, ready) {
+    const bool is_placed = msg->marks & DFRT_MARK_PLACED;
+    if (!is_placed) msg->meta.data_label = labeller->next_label++;
+    labeller->has_items |= are_new_items || task->is_for_item || is_placed;
+    msg->marks =
+        (labeller->has_items ? DFRT_MARK_ITEM : 0) | (msg->marks & DFRT_MARK_SKIP ? DFRT_MARK_EMPTY : 0);
+    if (!labeller->has_items) continue;
+    const uint64_t position = dfrt_position_of(msg->meta.data_label);
+    const dfrt_item item = is_placed ? (dfrt_item){position, dfrt_stage_scope(task->stage), NULL}
+                           : labeller->is_relabelled ? new_item(task, stream, position)
+                                                     : task->item;
+    msg->item = dfrt_item_copy(&item);
+  }
+  labeller->childless_count = 0;
+}
+
+// An item that gives nothing leaves a gap, so that a join below need not wait for the next to learn that this
+// one is not coming. Where the outputs are new items, the gap takes no label, and says only that their parent
+// has no children.
+static void send_gap(dfrt_task* task, dfrt_stream* stream, dfrt_labeller* labeller, uint32_t end) {
+  const uint32_t own_label = dfrt_label_at(task->item.position);
+  const bool is_childless = task->stage->desc->is_generator || dfrt_is_childless(task->item.position) ||
+                            labeller->next_label > own_label;
+  dfrt_item item = task->item;
+  if (task->stage->desc->is_generator || labeller->is_relabelled) {
+    item = new_item(task, stream,
+                    is_childless ? dfrt_childless_position(labeller->next_label, labeller->childless_count++)
+                                 : dfrt_position_of(own_label));
+  }
+  if (!is_childless) {
+    labeller->next_label = own_label + 1;
+    labeller->childless_count = 0;
+    labeller->has_items = true;
+  }
+  const bool is_needed = !is_childless || stream->feeds_join;
+  if (is_needed || end != 0)
+    dfrt_stream_send_marks(stream, (is_needed ? DFRT_MARK_ITEM : 0) | end, is_needed ? &item : NULL,
+                           task->txn);
+}
+
+// `end` is DFRT_MARK_END if nothing follows.
+static void publish_output(dfrt_activation* activation, dfrt_task* task, uint32_t index, uint32_t end) {
+  dfrt_stage* stage = activation->stage;
+  dfrt_stream* stream = &stage->outputs[index];
+  dfrt_labeller* labeller = &activation->outputs[index];
+  dfrt_list* ready = &task->ready[index];
+  const bool has_any = ready->count > 0;
+  if (has_any && task->flush == DFLOW_FLUSH_ANY) stage->domain->has_flushed = true;
+  if (has_any) label(task, stream, labeller, ready);
+  if (stage->node->balance == DFRT_BALANCE_SCATTER || stage->node->balance == DFRT_BALANCE_GATHER) {
+    // Positions come in any order, and those on an edge must rise.
+    while (ready->count > 0) dfrt_list_append(&labeller->unsorted, dfrt_list_pop(ready));
+    if (end == 0) return;
+    dfrt_sort_by_label(ready = &labeller->unsorted);
+  } else if (!has_any && task->is_for_item && task->phase == DFRT_DONE && !task->has_published) {
+    send_gap(task, stream, labeller, end);
+    return;
+  }
+  if (ready->count == 0 && end != 0) dfrt_stream_send_marks(stream, end, NULL, activation->txn);
+  if (ready->count > 0) ((dflow_msg*)ready->tail)->marks |= end;
+  while (ready->count > 0) dfrt_stream_send(stream, dfrt_list_pop(ready), activation->txn);
+}
+
+// Lets the next transaction publish, and frees the activation.
+static void pass(dfrt_activation* activation) {
+  dfrt_stage* stage = activation->stage;
+  dfrt_txn* txn = activation->txn;
+  for (uint32_t index = 0; !activation->has_sent_end && index < stage->desc->output_count; index++)
+    dfrt_stream_send_marks(&stage->outputs[index], DFRT_MARK_END | DFRT_MARK_FAILED, NULL, txn);
+  dfrt_activation_free(activation);
+  dfrt_activation* next = dfrt_activation_at(stage, dfrt_successor(txn));
+  if (next != NULL && (next->has_begun || !next->has_turn)) dfrt_mark_activation(next);
+  if (stage->object != NULL) dfrt_grant_pass(stage->object, txn);
+  dfrt_txn_end_once(txn);
+}
+
+bool dfrt_publish(dfrt_activation* activation) {
+  dfrt_stage* stage = activation->stage;
+  if (!dfrt_has_passed(stage, dfrt_predecessor(activation->txn))) return false;
+  dfrt_gauge* gauge = dfrt_gauge_of(&stage->inputs->edge, activation->txn);
+  const size_t unpublished = gauge->tasks;
+  for (dfrt_task* task; (task = activation->first_task) != NULL; gauge->tasks--) {
+    const bool is_done = task->phase == DFRT_DONE;
+    if (!is_done && !stage->desc->is_generator) break;
+    // What a failed task gave before it failed still goes out, but nothing of the tasks after it does.
+    if (activation->failed_serial == 0 || task->serial <= activation->failed_serial) {
+      task->is_for_item &= task->serial != activation->failed_serial || task->ready->count > 0;
+      const bool is_last =
+          is_done && activation->is_cut && task->next_task == NULL && !activation->has_failed;
+      const bool has_any = stage->desc->output_count > 0 && task->ready->count > 0;
+      for (uint32_t index = 0; index < stage->desc->output_count; index++)
+        publish_output(activation, task, index, is_last ? DFRT_MARK_END : 0);
+      task->has_published |= has_any;
+      activation->has_sent_end = is_last;
+      // A generator that was behind another task may go on.
+      if (has_any && !is_done) dfrt_mark_stage(stage);
+    }
+    if (!is_done) break;
+    activation->first_task = task->next_task;
+    dfrt_task_free(task);
+  }
+  const bool has_passed = activation->is_cut && activation->first_task == NULL;
+  if (has_passed) pass(activation);
+  if (gauge->tasks < unpublished && gauge->reader != NULL && gauge->reader->need == DFRT_NEEDS_SLOT)
+    dfrt_activation_update(gauge->reader);
+  return has_passed;
+}
+
+bool dfrt_task_pass_on(dfrt_task* task) {
+  dfrt_activation* activation = task->activation;
+  dfrt_stage *stage = task->stage, *reader = stage->outputs->edges->reader;
+  dfrt_txn* txn = task->txn;
+  if (activation == NULL || activation->is_dirty || activation->first_task != task ||
+      task->next_task != NULL || !activation->is_cut || task->is_for_item || activation->outputs->has_items ||
+      txn->is_cancelled || txn->slots[reader->slot] != NULL)
+    return false;
+  if (reader->ready.count + reader->passing.count + reader->waiting_count + reader->running.count > 0 ||
+      reader->gate != DFRT_OPEN_GATE || !dfrt_has_passed(reader, dfrt_predecessor(txn)) ||
+      dfrt_own_obstacle(reader, txn) != NULL || dfrt_shared_obstacle(reader) != NULL)
+    return false;
+
+  dflow_msg* msg = dfrt_list_pop(task->staged);
+  dfrt_msg_inherit(msg, &task->lead->meta, task->lead->extras);
+  msg->meta.data_label = 0;
+  msg->marks = DFRT_MARK_END;
+  dfrt_msg_release(task->lead);
+  task->lead = task->arguments[0] = msg;
+  dfrt_edge_count_passage(&reader->inputs->edge, msg);
+
+  // The activation is already what the reader's would be once it had cut this task.
+  txn->slots[stage->slot] = &dfrt_passed;
+  txn->slots[reader->slot] = activation;
+  txn->open_count--;
+  task->stage = activation->stage = reader;
+  task->serial = ++reader->last_serial;
+  if (txn->sequence > reader->last_sequence) reader->last_sequence = txn->sequence;
+  DFRT_MOVE_TO(task, &reader->running);
+  dfrt_gauge_of(&reader->inputs->edge, txn)->tasks++;
+  dfrt_gauge* gauge = dfrt_gauge_of(&stage->inputs->edge, txn);
+  gauge->tasks--;
+  if (gauge->reader != NULL) dfrt_activation_update(gauge->reader);
+  if (stage->ready.count + stage->waiting_count > 0 || stage->flow->graph->overflow != DFRT_BLOCK ||
+      stage->flow->is_replacing)
+    dfrt_mark_stage(stage);
+  return true;
+}

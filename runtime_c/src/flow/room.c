@@ -1,0 +1,242 @@
+// Backpressure: whether an edge has room, and who is woken when it gets some.
+//
+// A message is always delivered at once. What waits is its sender's next call, while an edge holds more than
+// its bound. There are two bounds. A gauge bounds the transactions that keep their order among themselves.
+// The shared bound is for what any of them could be kept waiting by: activations that need only a replica, an
+// inlet's queue, and unread samples.
+#include "flow/internal.h"
+
+static size_t bound_of(const dfrt_edge* edge, bool is_tight) {
+  return (is_tight ? 1 : edge->capacity) + edge->allowance;
+}
+
+static bool is_within(const dfrt_edge* edge, const dfrt_gauge* gauge, size_t coming) {
+  // One more than its cache holds is what makes a join give up.
+  return (edge->may_give_up ? dfrt_gauge_cached(gauge) : gauge->load + coming) <=
+         bound_of(edge, gauge->is_tight);
+}
+
+// What the reader waits for may need this very sender to get to the end of the transaction, as in join(items,
+// gather(items)). Under "stream" it may need the sender's replica, which a later transaction's generator can
+// be holding.
+bool dfrt_keeps_accepting(const dfrt_edge* edge, const dfrt_gauge* gauges, const dfrt_txn* txn) {
+  const dfrt_activation* head = gauges[edge->reader->inputs->edge.number].reader;
+  if (head == NULL) return false;
+  const dfrt_order order = edge->reader->flow->order;
+  const bool waits_elsewhere = head->need == DFRT_NEEDS_PARTNER
+                                   ? !edge->may_give_up
+                                   : head->need == DFRT_NEEDS_PERMIT && order != DFRT_ORDER_RUN;
+  return waits_elsewhere &&
+         (head->txn == txn || (order == DFRT_ORDER_STREAM && edge->stream->is_below_generator));
+}
+
+bool dfrt_is_in_the_way(const dfrt_txn* txn) {
+  const dfrt_flow* flow = txn->flow;
+  if (flow->drainers > 0) return true;
+  if (flow->order == DFRT_ORDER_RUN) return flow->waiters + flow->pullers + flow->pushers > txn->is_waiter;
+  return flow->order == DFRT_ORDER_STREAM && txn->partition->waiters > txn->is_waiter;
+}
+
+static bool starves_a_puller(const dfrt_edge* full) {
+  const dfrt_flow* flow = full->stream->domain->flow;
+  for (const dfrt_edge* other = flow->outputs;
+       flow->pullers > 0 && other < flow->outputs + flow->graph->output_count; other++) {
+    if (other != full && other->pullers > 0 && other->queue.count == 0) return true;
+  }
+  return false;
+}
+
+bool dfrt_output_is_in_the_way(const dfrt_edge* output) {
+  const dfrt_flow* flow = output->stream->domain->flow;
+  return flow->waiters + flow->drainers > 0 || starves_a_puller(output);
+}
+
+static bool sets_aside_for_a_pusher(const dfrt_flow* flow) {
+  return flow->pushers > 0 && flow->unread_bytes < flow->graph->memory_limit;
+}
+
+bool dfrt_outputs_hold_back(const dfrt_domain* domain) {
+  const dfrt_flow* flow = domain->flow;
+  if (flow->unread_bytes + flow->unread_failures.count == 0) return false;
+  // What was waiting when the input closed is what the end waits for, and so are the sources.
+  if (!domain->is_counted || flow->is_input_closed || flow->graph->output_count == 0 ||
+      (!flow->is_answering && flow->drainers > 0) || sets_aside_for_a_pusher(flow))
+    return false;
+  for (const dfrt_edge* edge = flow->outputs; edge < flow->outputs + flow->graph->output_count; edge++) {
+    // A stage may send one more than the bound before it waits.
+    const bool is_over = edge->queue.count + (edge->stream->sender == NULL) >
+                         bound_of(edge, edge->is_tight) + (edge->stream->sender != NULL);
+    if (is_over && edge->has_set_aside && edge->stream->domain == domain && !starves_a_puller(edge)) return true;
+  }
+  return flow->unread_failures.count >= DFRT_MAX_UNREAD_FAILURES;
+}
+
+// A cross-domain join passes on the backpressure of the edges that it feeds: one for a merge, and otherwise
+// all.
+#define EACH_CROSSED_EDGE(each, inlet)                                                                   \
+  for (const dfrt_input *                                                                                \
+           input = (inlet)->reader->inputs + ((inlet)->reader->kind == DFRT_MERGE ? (inlet)->index : 0), \
+          *end = (inlet)->reader->kind == DFRT_MERGE ? input + 1 : input + (inlet)->reader->input_count; \
+       input < end && (each = &input->edge) != NULL; input++)
+
+static bool has_room_across(const dfrt_edge* inlet, const dfrt_txn* txn, int64_t stream_id, size_t coming) {
+  const dfrt_stage* reader = inlet->reader;
+  const dfrt_txn* child =
+      reader->kind == DFRT_MERGE && txn != NULL && txn->slots != NULL ? txn->slots[inlet->slot] : NULL;
+  const dfrt_gauge* gauges = child != NULL ? child->gauges : dfrt_gauges_for(&reader->own_domain, stream_id);
+  const dfrt_edge* edge;
+  EACH_CROSSED_EDGE(edge, inlet) {
+    if (!is_within(edge, &gauges[edge->number], coming) &&
+        !(child != NULL && dfrt_keeps_accepting(edge, gauges, child)))
+      return false;
+  }
+  return true;
+}
+
+bool dfrt_edge_has_room(const dfrt_edge* edge, const dfrt_gauge* gauges, const dfrt_txn* txn, size_t coming) {
+  const dfrt_gauge* gauge = &gauges[edge->number];
+  if (edge->kind == DFRT_TO_STAGE)
+    return is_within(edge, gauge, coming) || dfrt_keeps_accepting(edge, gauges, txn);
+  if (edge->kind == DFRT_TO_INLET) {
+    return edge->reader->cross_join == NULL ||
+           has_room_across(edge, txn,
+                           txn->partition != NULL ? (int64_t)txn->partition->entry.key : txn->meta.stream_id,
+                           coming);
+  }
+  if (txn->is_cancelled || txn->delivery == DFRT_AWAITED) return true;
+  if (txn->delivery == DFRT_PULLED) return is_within(edge, gauge, coming);
+  return coming > 0 || txn->messages.count <= bound_of(edge, gauge->is_tight) || dfrt_is_in_the_way(txn);
+}
+
+// What counts against the shared bound.
+static size_t shared_load(const dfrt_edge* edge) {
+  const dfrt_stage* reader = edge->reader;
+  if (edge->kind != DFRT_TO_STAGE) return edge->queue.count + edge->unmatched;
+  return reader->ready.count + reader->passing.count + (dfrt_is_batched(reader) ? 0 : reader->waiting.count);
+}
+
+static size_t shared_bound(const dfrt_edge* edge) {
+  const bool is_cache = edge->kind == DFRT_TO_INLET && edge->reader->kind == DFRT_PLAIN;
+  if (!is_cache || edge->is_tight) return bound_of(edge, edge->is_tight);
+  // A source can be paused, but a caller may well push all of one input before it begins with the other.
+  const dfrt_stage* origin = edge->stream->domain->origin;
+  return dfrt_larger(edge->capacity, origin != NULL && origin->kind == DFRT_SOURCE ? 0 : DFRT_JOIN_CACHE) +
+         edge->capacity + edge->allowance;
+}
+
+bool dfrt_is_within_shared(const dfrt_edge* edge, size_t coming) {
+  if (edge->kind == DFRT_TO_STAGE ? edge->reader->flow->order == DFRT_ORDER_RUN : edge->may_give_up)
+    return true;
+  return shared_load(edge) + coming <= shared_bound(edge);
+}
+
+bool dfrt_edge_has_shared_room(const dfrt_edge* edge, size_t coming) {
+  if (!dfrt_is_within_shared(edge, coming)) {
+    return edge->kind == DFRT_TO_OUTPUT &&
+           (dfrt_output_is_in_the_way(edge) || sets_aside_for_a_pusher(edge->stream->domain->flow));
+  }
+  if (edge->kind != DFRT_TO_INLET || edge->reader->cross_join == NULL ||
+      edge->reader->flow->order == DFRT_ORDER_RUN)
+    return true;
+  const dfrt_edge* crossed;
+  EACH_CROSSED_EDGE(crossed, edge) {
+    if (!dfrt_is_within_shared(crossed, coming)) return false;
+  }
+  // What a merge makes is bounded already, since its parents keep their places.
+  return edge->reader->kind == DFRT_MERGE ||
+         edge->reader->own_domain.open.count < edge->reader->flow->default_max_in_flight;
+}
+
+dfrt_edge* dfrt_own_obstacle(const dfrt_stage* stage, const dfrt_txn* txn) {
+  DFRT_EACH_OUTPUT_EDGE(edge, stage) {
+    if (!dfrt_edge_has_room(edge, txn->gauges, txn, 0)) return edge;
+  }
+  return NULL;
+}
+
+dfrt_edge* dfrt_shared_obstacle(const dfrt_stage* stage) {
+  DFRT_EACH_OUTPUT_EDGE(edge, stage) {
+    if (!dfrt_edge_has_shared_room(edge, 0)) return edge;
+  }
+  return NULL;
+}
+
+// `partition` and `gauges` are NULL for the shared bound.
+static void wake(const dfrt_edge* edge, dfrt_partition* partition, const dfrt_gauge* gauges,
+                 const dfrt_txn* txn) {
+  dfrt_domain* domain = edge->stream->domain;
+  dfrt_stage* origin = domain->origin;
+  if (edge->stream->sender != NULL) {
+    if (gauges != NULL) dfrt_mark_activation(gauges[edge->number].sender);
+    dfrt_mark_stage(edge->stream->sender);
+  } else if (origin != NULL && origin->cross_join != NULL) {
+    const dfrt_txn* parent =
+        txn != NULL && txn->is_merged && txn->parents[0]->phase == DFRT_TXN_OPEN ? txn->parents[0] : NULL;
+    for (const dfrt_edge* inlet = origin->inlets; inlet < origin->inlets + origin->input_count; inlet++) {
+      if (origin->kind == DFRT_MERGE && inlet->index != edge->index) continue;
+      const dfrt_domain* above = inlet->stream->domain;
+      const int64_t stream_id = partition != NULL ? (int64_t)partition->entry.key : 0;
+      if (parent != NULL && parent->domain == above) {
+        wake(inlet, parent->partition, parent->gauges, parent);
+      } else {
+        wake(inlet, partition != NULL ? dfrt_partition_find(above, stream_id) : NULL,
+             gauges != NULL ? dfrt_gauges_for(above, stream_id) : NULL, NULL);
+      }
+    }
+  } else {
+    if (partition != NULL) dfrt_partition_offer_turn(partition);
+    if (domain->waiting.count > 0) dfrt_mark_domain(domain);
+    if (origin != NULL && origin->awaits_room) dfrt_mark_stage(origin);
+  }
+}
+
+void dfrt_wake_sender(const dfrt_edge* edge, const dfrt_txn* txn) {
+  wake(edge, txn != NULL ? txn->partition : NULL, txn != NULL ? txn->gauges : NULL, txn);
+}
+
+void dfrt_wake_all_senders(const dfrt_edge* edge) {
+  const dfrt_stage *sender = edge->stream->sender, *origin = edge->stream->domain->origin;
+  dfrt_wake_sender(edge, NULL);
+  if (sender != NULL) {
+    DFRT_EACH(dfrt_activation, activation, &sender->blocked) dfrt_mark_activation(activation);
+  } else if (origin != NULL && origin->cross_join != NULL) {
+    for (uint32_t input = 0; input < origin->input_count; input++)
+      dfrt_wake_all_senders(&origin->inlets[input]);
+  } else if (edge->stream->domain->flow->order == DFRT_ORDER_STREAM) {
+    DFRT_EACH(dfrt_txn, txn, &edge->stream->domain->waiting) dfrt_partition_offer_turn(txn->partition);
+  }
+}
+
+void dfrt_edge_set_full(dfrt_edge* edge, bool is_full) {
+  if (is_full == edge->is_full) return;
+  const int64_t now = dfrt_flow_now(edge->stream->domain->flow);
+  if (!is_full) edge->full_ns += now - edge->full_since;
+  edge->full_since = now;
+  edge->is_full = is_full;
+}
+
+void dfrt_gauge_update(dfrt_edge* edge, const dfrt_txn* txn) {
+  dfrt_gauge* gauge = dfrt_gauge_of(edge, txn);
+  if (gauge->is_over || edge->stream->sender == NULL) dfrt_wake_sender(edge, txn);
+  if (edge->allowance > 0 && edge->queued == 0) edge->allowance = 0;
+  gauge->is_over = !is_within(edge, gauge, 0);
+  if (edge->kind == DFRT_TO_STAGE && txn->flow->order == DFRT_ORDER_RUN)
+    dfrt_edge_set_full(edge, gauge->is_over);
+}
+
+void dfrt_edge_update(dfrt_edge* edge) {
+  if (edge->kind == DFRT_TO_INLET && edge->allowance > 0 && shared_load(edge) == 0) edge->allowance = 0;
+  const bool is_full = !dfrt_is_within_shared(edge, 0);
+  if (!is_full && (edge->is_full || edge->stream->sender == NULL)) dfrt_wake_sender(edge, NULL);
+  dfrt_edge_set_full(edge, is_full);
+}
+
+size_t dfrt_edge_queued(const dfrt_edge* edge) {
+  const size_t count = edge->kind == DFRT_TO_STAGE ? edge->queued : edge->queue.count;
+  const dfrt_flow* flow = edge->stream->domain->flow;
+  const bool is_exempt =
+      flow->buffered_bytes > 0 ||
+      (edge->kind == DFRT_TO_STAGE ? flow->order != DFRT_ORDER_RUN
+                                   : edge->kind == DFRT_TO_OUTPUT && count > edge->capacity + 1);
+  return is_exempt ? count : dfrt_smaller(count, edge->capacity);
+}
