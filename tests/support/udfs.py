@@ -113,21 +113,23 @@ def catch_up():
 
 
 class Gate:
-    """A function that holds its caller, in any process, until it is opened."""
+    """A function that holds its caller, in any process, until it is opened. Given values, it holds only those."""
 
     __name__ = "gate"
 
-    def __init__(self):
+    def __init__(self, *held):
+        self._held = held
         self.seen = Journal()
         self._opened = Journal()
 
     def __call__(self, x):
-        self.seen.append(x)
-        eventually(lambda: self._opened)
+        if not self._held or x in self._held:
+            self.seen.append(x)
+            eventually(lambda: self._opened)
         return x
 
-    def await_entry(self):
-        eventually(lambda: self.seen)
+    def await_entry(self, count=1):
+        eventually(lambda: len(list(self.seen)) >= count)
         catch_up()
 
     def open(self):
@@ -140,6 +142,11 @@ def eventually(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.001)
+
+
+def results(futures):
+    """Each future's result, or its error's code."""
+    return [each.exception().code if each.exception(PATIENCE) else each.result() for each in futures]
 
 
 @df.pyflow
