@@ -1,5 +1,7 @@
 """Mixed messages through threads and executors, with random failures, kills, swaps, suspensions and cancellations.
 
+A third of the transactions run under each order.
+
 Usage: python soak.py [TRANSACTIONS [SEED]]
 """
 
@@ -23,6 +25,8 @@ import dflowc as df
 from dflowc._binding.native import lib
 
 ROUND = 5000
+ORDERS = ("run", "stream", "none")
+STREAM_IDS = (1, 2, 3, "north", "south")
 MOST_GROWTH = 32 << 20
 # Of a transaction that has no bad number.
 MISHAPS = {"runtime.executor_died", "runtime.suspended"}
@@ -122,18 +126,26 @@ def judge(number, outcome):
 
 def play_round(run, numbers, rng, outcomes):
     asked, mapped = numbers[: ROUND // 25], numbers[ROUND // 25 :]
-    futures = [run.submit(message(number)) for number in asked]
-    for number, future in zip(asked, futures, strict=True):
-        is_cancelled = not is_bad(number) and rng.random() < 0.5 and future.cancel()
-        outcomes["cancelled" if is_cancelled else judge(number, future.exception(60) or future.result())] += 1
+    ids, cancelled_id = rng.choices(STREAM_IDS, k=len(asked)), rng.choice(STREAM_IDS)
+    futures = [run.submit(message(number), stream_id=each) for number, each in zip(asked, ids, strict=True)]
+    unseen_cancellations = run.cancel(stream_id=cancelled_id)
+    for number, stream_id, future in zip(asked, ids, futures, strict=True):
+        if stream_id != cancelled_id and not is_bad(number) and rng.random() < 0.5 and future.cancel():
+            outcomes["cancelled"] += 1
+        elif stream_id == cancelled_id and getattr(future.exception(60), "code", None) == "runtime.cancelled":
+            outcomes["cancelled with its stream"] += 1
+            unseen_cancellations -= 1
+        else:
+            outcomes[judge(number, future.exception(60) or future.result())] += 1
+    assert unseen_cancellations == 0
     outcomes.update(map(judge, mapped, run.map(list(map(message, mapped)), return_exceptions=True)))
 
 
-def soak(count, seed):
+def soak(count, seed, order):
     rng, is_over = random.Random(seed), threading.Event()
     outcomes, events, sizes = collections.Counter(), collections.Counter(), []
     # Closed and not left: that would raise the failure of a transaction that was cancelled too late to prevent it.
-    with contextlib.closing(mixture.start()) as run, ThreadPoolExecutor(1) as meddler:
+    with contextlib.closing(mixture.start(order=order)) as run, ThreadPoolExecutor(1) as meddler:
         meddling = meddler.submit(meddle, run, random.Random(seed + 1), is_over, events)
         try:
             for start in range(0, count, ROUND):
@@ -145,7 +157,9 @@ def soak(count, seed):
     stats = run.stats()
     early, late = max(sizes[: len(sizes) // 4 + 1]), max(sizes)
     messages = sum(edge["messages"] for edge in stats["edges"])
-    print(f"{count:,} transactions, {messages:,} messages: {dict(outcomes)}\nmeanwhile: {dict(events)}")
+    print(
+        f"order={order!r}: {count:,} transactions, {messages:,} messages: {dict(outcomes)}\nmeanwhile: {dict(events)}"
+    )
     print(
         f"memory: {early >> 20} MiB in the first quarter, {late >> 20} MiB in all; {stats['debug']['rescues']} rescues"
     )
@@ -161,5 +175,7 @@ if __name__ == "__main__":
     lib.dfrt_next_tuning.watchdog = 300_000
     logging.getLogger("dflowc").setLevel(logging.CRITICAL)
     start = time.monotonic()
-    soak(int(sys.argv[1]) if sys.argv[1:] else 2_000_000, int(sys.argv[2]) if sys.argv[2:] else 0)
+    total, seed = int(sys.argv[1]) if sys.argv[1:] else 2_000_000, int(sys.argv[2]) if sys.argv[2:] else 0
+    for order in ORDERS:
+        soak(total // len(ORDERS), seed, order)
     print(f"in {time.monotonic() - start:.0f} s")
