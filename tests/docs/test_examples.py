@@ -4,11 +4,13 @@ import itertools
 import re
 import shutil
 import sys
+import threading
 from pathlib import Path
 
 import audio_windows
 import decode_folder
 import detect_crop_classify as coin_counting
+import four_cameras
 import numpy as np
 import photo_stats
 import pytest
@@ -17,6 +19,7 @@ import semantic_search
 import skimage
 from support.commands import execute, succeed
 from support.helpers import ROOT
+from support.udfs import PATIENCE
 
 
 @pytest.mark.parametrize(
@@ -48,6 +51,31 @@ def test_detect_crop_classify_agrees_with_plain_calls():
 def test_audio_windows_follow_the_notes():
     expected = [440] * 3 + [660] * 4 + [880] * 3
     np.testing.assert_allclose(audio_windows.track_pitch.run(), expected, atol=3)
+
+
+def test_three_cameras_deliver_every_frame_while_the_fourth_is_stalled(monkeypatch):
+    monkeypatch.setattr(four_cameras, "FRAME_RATE", 1000)
+    stalls, resume = threading.Semaphore(0), threading.Event()
+
+    def stall():
+        stalls.release()
+        resume.wait(PATIENCE)
+
+    # The source goes silent while the call still blocks, and before its frames have used up their room.
+    monkeypatch.setattr(four_cameras, "SILENT_FRAME", four_cameras.BLOCKING_FRAME + 2)
+    frames = list(range(four_cameras.FRAMES))
+    with four_cameras.watch.bind(stall=stall).start() as run:
+        samples = [run.pull(timeout=PATIENCE) for _ in range(3 * len(frames) + four_cameras.BLOCKING_FRAME)]
+        assert stalls.acquire(timeout=PATIENCE) and stalls.acquire(timeout=PATIENCE)
+        resume.set()
+        assert [each.value for each in run] == frames[four_cameras.BLOCKING_FRAME :]
+    for camera in (0, 1, 3):
+        assert [each.value for each in samples if each.stream_id == camera] == frames
+
+
+def test_four_cameras_reports_each_camera_under_both_orders():
+    printed = succeed(sys.executable, ROOT / "examples/four_cameras.py")
+    assert re.findall(r"camera (\d): 60 frames", printed) == list("01230123")
 
 
 def test_scatter_gather_agrees_with_numpy():
