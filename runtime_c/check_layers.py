@@ -11,8 +11,6 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 LAYERS = ["base", "memory", "flow", "sched", "local", "run", "observe", "remote", "host", "python", "exec"]
-# The layer that may still use later ones; see flow/upward.h.
-EXEMPT = "flow"
 
 
 def symbols(object_file: Path, which: str) -> list[str]:
@@ -35,7 +33,6 @@ def main(build: Path) -> int:
     uses = {
         source: {owners[name]: name for name in symbols(file, "--undefined-only") if name in owners}
         for source, file in objects.items()
-        if layer_of(source) != EXEMPT
     }
     problems = [
         f"{source} uses {name} of {owner}, which is in a later layer"

@@ -75,7 +75,7 @@ static void deliver_to_queue(dfrt_edge* edge, dflow_msg* msg) {
   } else if (reader->own_domain.is_exhausted || txn->is_cancelled) {
     reader->dropped++;
     edge->dropped++;
-    if (txn->outcome < DFRT_DROPPED) txn->outcome = DFRT_DROPPED;
+    dfrt_txn_worsen(txn, DFRT_DROPPED);
     dfrt_msg_release(msg);
   } else {
     dfrt_list_append(&edge->queue, msg);

@@ -149,16 +149,23 @@ static inline size_t dfrt_gauge_cached(const dfrt_gauge* gauge) {
   return dfrt_larger(gauge->data, gauge->load / 2);
 }
 
-// output.c and transaction.c use each other.
+// outcome.c
+static inline void dfrt_txn_worsen(dfrt_txn* txn, dfrt_outcome outcome) {
+  if (outcome > txn->outcome) txn->outcome = outcome;
+}
+// Marks its activations, and their stages.
+void dfrt_txn_wake_stages(const dfrt_txn* txn);
+// Fails it on behalf of the stage's node.
+void dfrt_txn_fail_at(dfrt_txn* txn, dfrt_stage* stage, dflow_code code, const char* message);
+
+// output.c
 void dfrt_output_receive(dfrt_edge* edge, dflow_msg* msg);
 // Lets the transaction's samples be pulled, now that none before it can fail any more.
 void dfrt_output_release(dfrt_txn* txn);
-// Marks its activations, and their stages.
-void dfrt_txn_wake_stages(const dfrt_txn* txn);
+
+// transaction.c
 void dfrt_txn_accept(dfrt_txn* txn);
 void dfrt_txn_answer(dfrt_txn* txn, dflow_code code);
-// Fails it on behalf of the stage's node.
-void dfrt_txn_fail_at(dfrt_txn* txn, dfrt_stage* stage, dflow_code code, const char* message);
 // Once every participant has ended it.
 void dfrt_txn_close(dfrt_txn* txn);
 void dfrt_txn_abort(dfrt_txn* txn);

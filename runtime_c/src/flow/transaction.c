@@ -90,10 +90,6 @@ static void disown_failure(dfrt_txn* txn) {
   }
 }
 
-static void worsen(dfrt_txn* txn, dfrt_outcome outcome) {
-  if (outcome > txn->outcome) txn->outcome = outcome;
-}
-
 // Adds it to the run's statistics, once.
 static void tally(dfrt_txn* txn) {
   dfrt_counts* stats = &txn->flow->stats;
@@ -195,49 +191,8 @@ void dfrt_txn_close(dfrt_txn* txn) {
 }
 
 void dfrt_txn_release_hold(dfrt_txn* txn, dfrt_outcome outcome) {
-  worsen(txn, outcome);
+  dfrt_txn_worsen(txn, outcome);
   if (--txn->holds == 0 && txn->phase == DFRT_TXN_HELD) finish(txn);
-}
-
-static bool comes_before(const dfrt_failure* first, const dfrt_failure* second) {
-  if (dfrt_is_drop(first->code) != dfrt_is_drop(second->code)) return dfrt_is_drop(second->code);
-  return first->node != second->node ? first->node < second->node : first->label < second->label;
-}
-
-void dfrt_txn_fail(dfrt_txn* txn, dfrt_failure* failure) {
-  worsen(txn, dfrt_is_drop(failure->code) ? DFRT_DROPPED : DFRT_FAILED);
-  dfrt_failure* loser = txn->failure;
-  if (loser == NULL || comes_before(failure, loser)) {
-    txn->failure = failure;
-  } else {
-    loser = failure;
-  }
-  if (loser != NULL && !dfrt_is_drop(loser->code)) {
-    dfrt_post_failure(txn->flow, DFRT_EVENT_NOTICE, loser);
-  } else {
-    dfrt_failure_release(loser);
-  }
-  // Its generators are to be closed, also those that are waiting for room.
-  if (txn->slots != NULL) dfrt_txn_wake_stages(txn);
-}
-
-void dfrt_txn_wake_stages(const dfrt_txn* txn) {
-  for (uint32_t slot = 0; slot < txn->domain->stage_count; slot++) {
-    dfrt_activation* activation = txn->slots[slot];
-    if (activation == NULL || activation == &dfrt_passed) continue;
-    dfrt_mark_activation(activation);
-    dfrt_mark_stage(activation->stage);
-  }
-}
-
-void dfrt_txn_fail_at(dfrt_txn* txn, dfrt_stage* stage, dflow_code code, const char* message) {
-  if (stage != NULL) ++*(dfrt_is_drop(code) ? &stage->dropped : &stage->errors);
-  dfrt_failure* failure = dfrt_need(
-      txn->flow, dfrt_failure_create(code, stage != NULL ? stage->desc->node : DFRT_NO_NODE, message, NULL));
-  if (failure == NULL) return;
-  failure->has_trans_id = true;
-  failure->trans_id = txn->meta.trans_id;
-  dfrt_txn_fail(txn, failure);
 }
 
 // EOS and SEG must reach the windows even if their transaction is dropped, so a blank one takes its place in
@@ -262,7 +217,7 @@ void dfrt_txn_give_up(dfrt_txn* txn, dflow_code code) {
   if (txn->is_cancelled || txn->phase > DFRT_TXN_OPEN) return;
   txn->is_cancelled = true;
   flow->cancelled_txns++;
-  worsen(txn, DFRT_DROPPED);
+  dfrt_txn_worsen(txn, DFRT_DROPPED);
   dfrt_txn_answer(txn, code);
   if (txn->phase != DFRT_TXN_OPEN) {
     if (txn->phase == DFRT_TXN_WAITING) {
@@ -351,7 +306,7 @@ void dfrt_txn_abort(dfrt_txn* txn) {
     leave_domain(txn);
   }
   while (txn->place_holds > 0) dfrt_release_place(txn);
-  worsen(txn, flow->failure != NULL ? DFRT_FAILED : DFRT_DROPPED);
+  dfrt_txn_worsen(txn, flow->failure != NULL ? DFRT_FAILED : DFRT_DROPPED);
   disown_failure(txn);
   if (!txn->is_answered && txn->has_ticket) {
     if (txn->delivery != DFRT_STREAMED) dfrt_msg_release_all(&txn->messages);
