@@ -162,6 +162,7 @@ def test_a_udf_may_close_its_own_run():
 def test_the_failure_of_a_stream_that_is_never_read_is_raised_on_leaving(caplog):
     with raises("runtime.udf_failed"), through(fail_on_bad).start() as run:
         samples = run.stream("bad")
+        eventually(lambda: run.stats()["failed"] == 1)
     del samples
     assert caplog.text.count("runtime.udf_failed") == 1
 

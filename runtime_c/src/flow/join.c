@@ -275,12 +275,14 @@ static uint32_t count_open_ports(dfrt_activation* activation, bool only_empty) {
 
 // Fills the task, and returns whether it needs a call.
 static bool prepare(dfrt_activation* activation, dfrt_task* task) {
-  const dfrt_stage* stage = activation->stage;
+  dfrt_stage* stage = activation->stage;
   if (stage->kind == DFRT_GATHER) {
     prepare_gather(activation, task);
     return false;
   }
   const uint32_t late_ports = stage->inputs->edge.may_give_up ? count_open_ports(activation, true) : 0;
+  // Giving up ends a wait, so a join that keeps doing so is not reported as stalled.
+  if (late_ports > 0) dfrt_stage_set_activity(stage, DFRT_WORKS, dfrt_flow_now(stage->flow));
   if (!choose_item(activation, task, late_ports > 0)) return false;
   if (stage->kind == DFRT_MERGE) {
     prepare_merge(activation, task);

@@ -66,7 +66,8 @@ bool dfrt_outputs_hold_back(const dfrt_domain* domain) {
     // A stage may send one more than the bound before it waits.
     const bool is_over = edge->queue.count + (edge->stream->sender == NULL) >
                          bound_of(edge, edge->is_tight) + (edge->stream->sender != NULL);
-    if (is_over && edge->has_set_aside && edge->stream->domain == domain && !starves_a_puller(edge)) return true;
+    if (is_over && edge->has_set_aside && edge->stream->domain == domain && !starves_a_puller(edge))
+      return true;
   }
   return flow->unread_failures.count >= DFRT_MAX_UNREAD_FAILURES;
 }

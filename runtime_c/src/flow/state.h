@@ -60,12 +60,12 @@ typedef struct dfrt_edge {
   size_t allowance;  // added to the capacity, to break a deadlock; see waits.c
   char* cycle;       // that deadlock, in words
   bool is_tight;
-  bool is_full;      // by the bound that all its transactions share
+  bool is_full;        // by the bound that all its transactions share
   bool has_set_aside;  // of an output: samples beyond its bound, for a caller behind them
-  bool may_give_up;  // its reader is a join with df.Align
-  dfrt_list queue;   // of an inlet or an output
-  size_t unmatched;  // transactions that a cross-domain join keeps
-  uint32_t pullers;  // callers that wait for this output alone
+  bool may_give_up;    // its reader is a join with df.Align
+  dfrt_list queue;     // of an inlet or an output
+  size_t unmatched;    // transactions that a cross-domain join keeps
+  uint32_t pullers;    // callers that wait for this output alone
 
   size_t queued;  // over all the activations of its reader
   uint64_t arrivals;
