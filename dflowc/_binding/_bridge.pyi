@@ -11,7 +11,7 @@ from dflowc.compiler.values import Flag, Sample
 Meta = tuple[int, bytes, bytes, float, float, int, int | str, int, int]
 # stream, sequence, marks, meta, value, problem
 RawTapped = tuple[int, int, int, Meta, Any, BaseException | str | None]
-PackedMeta = tuple[int, int, int, float, float, int, bytes, bytes, str | None] | None
+PackedMeta = tuple[int, int, int | bytes, float, float, int, bytes, bytes] | None
 
 class CallSite:
     function: Callable[..., Any] | None
@@ -33,6 +33,7 @@ class Ticket:
     def result(self) -> Any: ...
     def next_sample(self) -> Sample | None: ...
     def cancel(self, is_excused: bool, /) -> None: ...
+    def hurry(self) -> None: ...
 
 class Port:
     def __init__(
@@ -75,6 +76,7 @@ class Window:
         port: Port,
         items: Iterator[Any],
         check: Callable[..., None] | None,
+        meta: PackedMeta,
         size: int,
         context: Context | None,
         is_ordered: bool,

@@ -68,8 +68,10 @@ class Machine:
     def close_input(self) -> None:
         lib.dfrt_run_close_input(self.handle)
 
-    def cancel_stream(self, stream_id: int) -> int:
-        return int(lib.dfrt_cancel_stream(self.handle, stream_id))
+    def cancel_stream(self, stream_id: int | bytes) -> int:
+        if isinstance(stream_id, bytes):
+            return int(lib.dfrt_cancel_stream(self.handle, 0, stream_id, len(stream_id)))
+        return int(lib.dfrt_cancel_stream(self.handle, stream_id, ffi.NULL, 0))
 
     def suspend(self, node: int, is_suspended: bool) -> None:
         lib.dfrt_run_suspend(self.handle, node, is_suspended)

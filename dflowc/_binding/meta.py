@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 import json
 import math
 import numbers
@@ -44,7 +43,7 @@ def _integer(low: int, high: int, wanted: str) -> Callable[[str, Any], int]:
 _int_stream_id = _integer(-(2**63), 2**63, STREAM_IDS)
 
 
-def _stream_id(name: str, value: Any) -> int:
+def _stream_id(name: str, value: Any) -> int | bytes:
     if not isinstance(value, str):
         return _int_stream_id(name, value)
     try:
@@ -53,18 +52,17 @@ def _stream_id(name: str, value: Any) -> int:
         raise _refuse(name, value, STREAM_IDS) from None
     if len(text) > MAX_STREAM_NAME:
         raise _refuse(name, value, STREAM_IDS)
-    # Bundles and dumps store this number, so the hash must never change.
-    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little", signed=True)
+    return text
 
 
-def stream_number(stream_id: Any) -> int:
-    """The number that the runtime and C++ know a stream by: an int itself, or the hash of a str."""
+def pack_stream_id(stream_id: Any) -> int | bytes:
+    """An int as it is, or the UTF-8 of a str. Raises `misconfig.option` for anything else."""
     return _stream_id("stream_id", stream_id)
 
 
 def is_stream_id(value: Any) -> bool:
     try:
-        stream_number(value)
+        pack_stream_id(value)
     except DflowError:
         return False
     return True

@@ -13,6 +13,7 @@ import typer
 
 from dflowc._binding import resources
 from dflowc._cli import inputs, terminal
+from dflowc._run.dispatcher import hurry
 from dflowc._run.reporter import ends_the_run
 from dflowc._run.run import Run, is_answering
 from dflowc.compiler import ir
@@ -59,17 +60,23 @@ def _submit(run: Run, item: inputs.Item) -> Future[Any]:
 def _answers(run: Run, items: Iterator[inputs.Item]) -> Iterator[Outcome]:
     window: collections.deque[tuple[Outcome, Future[Any], int]] = collections.deque()
     room = resources.default_memory_limit() * _SHARE_IN_FLIGHT
+
+    def take_oldest() -> Outcome:
+        outcome, future, _ = window.popleft()
+        hurry(future)
+        return outcome
+
     try:
         for item in items:
             size = item.array_bytes
             while window and sum(taken for _, _, taken in window) + size > room:
-                yield window.popleft()[0]
+                yield take_oldest()
             future = _submit(run, item)
             window.append((Outcome(item.origin, item.number, future.result), future, size))
             while window and (len(window) >= _IN_FLIGHT or window[0][1].done()):
-                yield window.popleft()[0]
+                yield take_oldest()
         while window:
-            yield window.popleft()[0]
+            yield take_oldest()
     finally:
         for _, future, _ in window:
             if not future.cancel():

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from dflowc._binding.meta import stream_number
 from dflowc._bundle.saving import save
 from dflowc._dump import records
 from dflowc._dump.payloads import Encoder
@@ -93,13 +92,14 @@ class DumpWriter:
         while self._unwritten_classes:
             write_record(file, bytes([Kind.CLASS]), [self._unwritten_classes.pop(0)])
         trans_id, user_data, attributes, start_time, end_time, flags, stream_id, *labels = message.meta
-        rest = (start_time, end_time, flags, stream_number(stream_id), *labels)
+        rest = (start_time, end_time, flags, 0 if isinstance(stream_id, str) else stream_id, *labels)
         marks = END * message.is_end | ITEM * message.is_item
         marks |= FAILED * message.has_failed | FLUSH * message.is_flush_marker
         name = b""
         if isinstance(stream_id, str):
             marks |= NAMED
-            name = bytes([len(stream_id.encode())]) + stream_id.encode()
+            text = stream_id.encode(errors="surrogateescape")
+            name = bytes([len(text)]) + text
         sizes = len(user_data), len(attributes)
         head = MESSAGE.pack(kind, marks, message.stream, message.sequence, trans_id, *rest, *sizes)
         write_record(file, head + user_data + attributes + name, payload)

@@ -75,6 +75,12 @@ class TransactionFuture(Future[Any]):
             self.set_result(result)
 
 
+def hurry(future: Future[Any]) -> None:
+    """Says that the caller submits nothing more until this future is done, so that no batch waits for more."""
+    if isinstance(future, TransactionFuture) and (ticket := future.ticket) is not None:
+        ticket.hurry()
+
+
 def _call_and_log(function: Callable[..., None], *arguments: Any) -> None:
     try:
         function(*arguments)

@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import Context
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from dflowc._binding.native import bridge
 from dflowc._run.reporter import ends_the_run
 from dflowc._udf.context import log
 from dflowc.compiler.errors import DflowError
+
+if TYPE_CHECKING:
+    from dflowc._binding._bridge import PackedMeta
 
 # Taking an item from one of these never waits.
 _IN_MEMORY = (list, tuple, range, np.ndarray, str, bytes, dict, set, frozenset)
@@ -38,6 +41,7 @@ class Mapper:
         run: object,
         window_size: int,
         context: Context,
+        meta: "PackedMeta",
         iterables: tuple[Iterable[Any], ...],
         return_exceptions: bool,
         is_ordered: bool,
@@ -49,7 +53,13 @@ class Mapper:
         items = zip(*iterables, strict=False)
         may_block = any(type(iterable) not in _IN_MEMORY for iterable in iterables)
         window = bridge.Window(
-            self._port, items, self._check_inputs, window_size, None if may_block else context, is_ordered
+            self._port,
+            items,
+            self._check_inputs,
+            meta,
+            window_size,
+            None if may_block else context,
+            is_ordered,
         )
         with contextlib.closing(window):
             if may_block:

@@ -257,6 +257,11 @@ class Reporter:
         hint = "read it inside the `with` block; if another thread reads it, join that thread there"
         return DflowError("runtime.cancelled", message, trans_id=trans_id, hint=hint)
 
+    def stream_clash_error(self, number: int) -> DflowError:
+        message = f"this stream_id and another that has transactions in the run both have the number {number}"
+        hint = "a str's number is its 64-bit hash, as GetStreamId() gives it; pass the str itself, or choose another id"
+        return DflowError("misconfig.option", message, hint=hint)
+
     def unread_samples_error(self) -> DflowError:
         limit = self.machine.description.graph.memory_limit
         message = f"the push was refused: samples of {self._graph} that nobody has pulled fill memory_limit={limit:,}"

@@ -134,19 +134,25 @@ class Run:
         return samples
 
     def map(
-        self, *iterables: Iterable[Any], return_exceptions: bool = False, ordered: bool = True
+        self,
+        *iterables: Iterable[Any],
+        return_exceptions: bool = False,
+        ordered: bool = True,
+        stream_id: int | str | None = None,
     ) -> Iterator[Any]:
         """Lazily gives the result for each item. `iterables` has one iterable for each input.
 
         Results come in the order of the items; or, if `ordered` is False, as `(index, result)` as each finishes.
         With `return_exceptions`, a failed transaction's DflowError is yielded in its place instead of raised.
+        `stream_id` is that of every item.
         """
         self._check_open()
         if not self._machine.run_stats().is_answering:
             raise self._reporter.error("misconfig.graph_shape", None, None)
         size = min(self._machine.capacity(), _MAX_MAP_WINDOW)
         context = contexts.snapshot()
-        return self._mapper.results(self, size, context, iterables, return_exceptions, bool(ordered))
+        meta = None if stream_id is None else metadata.pack({"stream_id": stream_id})
+        return self._mapper.results(self, size, context, meta, iterables, return_exceptions, bool(ordered))
 
     def push(self, *values: Any, input: str | None = None, timeout: float | None = None, **meta: Any) -> int:
         """Starts a transaction and returns its id. Read its results with `pull`.
@@ -202,7 +208,7 @@ class Run:
         Their callers get `runtime.cancelled`. What a call that is under way returns later is discarded.
         """
         self._check_not_inherited()
-        return self._machine.cancel_stream(metadata.stream_number(stream_id))
+        return self._machine.cancel_stream(metadata.pack_stream_id(stream_id))
 
     def suspend(self, node: str) -> None:
         """Makes the node named `node` discard its input: each transaction fails with `runtime.suspended`."""

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 from dflowc import flow_func as ff
 from dflowc._api.graphs import graph, recording_of
 from dflowc._binding.low_level.message import make_list, to_message
-from dflowc._binding.meta import stream_number
 from dflowc._dump.records import ITEM
 from dflowc._launch.preparing import plan_for
 from dflowc._run import limits
@@ -69,7 +68,7 @@ class _Recorded:
         else:
             msg = to_message(slot.value)
         msg.set_transaction_id(slot.message.trans_id)
-        msg.set_stream_id(stream_number(slot.message.stream_id))
+        msg.set_stream_id(slot.message.stream_id)
         msg.set_flow_flags(slot.message.flags)
         msg.set_start_time(slot.message.start_time)
         msg.set_end_time(slot.message.end_time)

@@ -61,7 +61,7 @@ def _message(offset: int, body: bytes) -> Message:
     user_data, attributes = body[records.MESSAGE.size : middle], body[middle:start]
     if marks & records.NAMED:
         end = start + 1 + body[start]
-        stream_id, start = body[start + 1 : end].decode(), end
+        stream_id, start = body[start + 1 : end].decode(errors="surrogateescape"), end
     meta: Any = (trans_id, user_data, attributes, start_time, end_time, flags, stream_id, *labels)
     return Message(Kind(kind), marks, sequence, offset + start, len(body) - start, *metadata.unpack(meta))
 

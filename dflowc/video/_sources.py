@@ -10,6 +10,7 @@ from urllib.parse import unquote_to_bytes
 
 import numpy as np
 
+from dflowc._binding.meta import STREAM_IDS, is_stream_id
 from dflowc._udf.context import context
 from dflowc._udf.python import pyflow
 from dflowc._udf.recorder import Stream, wiring_error
@@ -119,7 +120,7 @@ def _add_source(
     realtime: bool,
     reconnect: bool,
     timeout: float | None,
-    stream_id: int | None,
+    stream_id: int | str | None,
     attributes: Mapping[str, str] | None,
     options: dict[str, Any],
 ) -> Stream:
@@ -128,8 +129,7 @@ def _add_source(
     require(
         timeout is None or is_number(timeout, 1e-3, 1e9), node, "timeout", timeout, "None or seconds above 0"
     )
-    is_id = isinstance(stream_id, int | np.integer) and -(2**63) <= stream_id < 2**63
-    require(stream_id is None or is_id, node, "stream_id", stream_id, "a 64-bit int")
+    require(stream_id is None or is_stream_id(stream_id), node, "stream_id", stream_id, STREAM_IDS)
     is_texts = isinstance(attributes, Mapping) and all(
         isinstance(each, str) for pair in attributes.items() for each in pair
     )
@@ -139,8 +139,11 @@ def _add_source(
     settings: dict[str, Any] = {
         **output._asdict(),
         "attributes": json.dumps({"source": str(origin.location) or str(launch), **(attributes or {})}),
-        **({} if stream_id is None else {"stream_id": int(stream_id)}),
     }
+    if isinstance(stream_id, str):
+        settings["stream_name"] = stream_id
+    elif stream_id is not None:
+        settings["stream_id"] = int(stream_id)
     if origin.kind == "file":
         code = VideoCode(node, "file_source.cpp", "FileSource", proc, _FFMPEG)
         command = []
@@ -170,7 +173,7 @@ def source(
     reconnect: bool = False,
     timeout: float | None = 10.0,
     transport: str = "tcp",
-    stream_id: int | None = None,
+    stream_id: int | str | None = None,
     attributes: Mapping[str, str] | None = None,
     **options: Any,
 ) -> Stream:
@@ -245,7 +248,7 @@ def gst_source(
     realtime: bool = False,
     reconnect: bool = False,
     timeout: float | None = None,
-    stream_id: int | None = None,
+    stream_id: int | str | None = None,
     attributes: Mapping[str, str] | None = None,
     **options: Any,
 ) -> Stream:

@@ -130,6 +130,10 @@ class Windows : public dflow::MetaFlowFunc {
 
   void Add(const FlowMsg& msg) {
     const int64_t stream = msg.GetStreamId();
+    // Two ids may have one number, and must not share a window.
+    const auto open = windows_.find(stream);
+    if (open != windows_.end() && open->second.members.front().msg.GetStreamName() != msg.GetStreamName())
+      Flush(stream);
     Window& window = windows_[stream];
     if (window.IsWaiting()) waiting_.erase({window.opened, stream});
     Place(window, msg);

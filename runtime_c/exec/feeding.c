@@ -153,8 +153,12 @@ static void answer_each(dfex_job* job) {
   for (size_t position = 0; position < job->count; position++) {
     if (job->numbers[position] == 0) continue;
     while (begun > finished &&
-           (begun - finished == MAX_IN_FLIGHT || !dfrt_has_use_for_more(job->run, begun - finished)))
-      finish(job, &window[finished++ % MAX_IN_FLIGHT]);
+           (begun - finished == MAX_IN_FLIGHT || !dfrt_has_use_for_more(job->run, begun - finished))) {
+      pending* oldest = &window[finished++ % MAX_IN_FLIGHT];
+      // Nothing is submitted until it has finished, so its batch would wait in vain.
+      if (oldest->ticket != NULL) dfrt_hurry(oldest->ticket);
+      finish(job, oldest);
+    }
     pending txn = {.number = job->numbers[position], .source = *files_of(job, position)};
     // Noted before the files are read, so that the next run notices a change during the reading.
     if (job->folder.path != NULL)
@@ -192,6 +196,7 @@ static void record_next(dfex_job* job, const char* source, dflow_msg* sample) {
 static void* push_each(void* argument) {
   dfex_job* job = argument;
   for (size_t position = 0; position < job->count; position++) {
+    // Another thread pulls, so this waits for it as a push with a timeout does, and sets no sample aside.
     dfrt_await_memory(job->run, 0, true, DFEX_FOR_EVER);
     dfrt_txn* ticket;
     const dflow_code code = submit(job, position, DFRT_PULLED, &ticket);

@@ -65,22 +65,32 @@ bool dfpy_parse_timeout(dfpy_port* port, PyObject* object, double* timeout) {
   return dfpy_raise(PyObject_CallMethod(port->owner, "bad_timeout", "(O)", object));
 }
 
+// From an int, or the UTF-8 of a str, whose length the caller has checked.
+static bool parse_stream_id(PyObject* stream_id, dfrt_request* request) {
+  if (PyBytes_Check(stream_id) && dfrt_stream_name_set(&request->stream_name, PyBytes_AS_STRING(stream_id),
+                                                       (size_t)PyBytes_GET_SIZE(stream_id))) {
+    request->meta.stream_id = request->stream_name.number;
+    return true;
+  }
+  request->meta.stream_id = PyLong_AsLongLong(stream_id);
+  return !PyErr_Occurred();
+}
+
 // From None, or (fields, trans_id, stream_id, start_time, end_time, flags, user_data, attributes).
 static bool parse_meta(PyObject* meta, dfrt_request* request) {
   if (meta == Py_None) return true;
   unsigned long long trans_id;
-  long long stream_id;
+  PyObject* stream_id;
   Py_ssize_t user_data_size, attributes_size;
-  if (!PyArg_ParseTuple(meta, "IKLddIy#y#", &request->meta_fields, &trans_id, &stream_id,
+  if (!PyArg_ParseTuple(meta, "IKOddIy#y#", &request->meta_fields, &trans_id, &stream_id,
                         &request->meta.start_time, &request->meta.end_time, &request->meta.flags,
                         &request->user_data, &user_data_size, &request->attributes, &attributes_size)) {
     return false;
   }
   request->meta.trans_id = trans_id;
-  request->meta.stream_id = stream_id;
   request->user_data_size = (uint32_t)user_data_size;
   request->attributes_size = (uint32_t)attributes_size;
-  return true;
+  return parse_stream_id(stream_id, request);
 }
 
 // Refuses an object whose snapshot passes the memory limit, as the pool would refuse an array. push() and
@@ -153,5 +163,8 @@ dfrt_txn* dfpy_submit(dfpy_port* port, PyObject* const* args, PyObject* context,
   dfrt_txn* txn;
   const dflow_code code = dfrt_submit(port->run, request, &inputs, &txn);
   dfrt_buffer_release(request->context);
+  if (code == DFLOW_E_OPTION)
+    return dfpy_raise(
+        PyObject_CallMethod(port->owner, "stream_clash_error", "L", (long long)request->meta.stream_id));
   return code == DFLOW_OK ? txn : dfpy_port_raise(port, code, NULL, NULL);
 }

@@ -51,8 +51,7 @@ static PyObject* attributes_of(const dfrt_extras* extras) {
 }
 
 static bool fill(PyObject* sample, const dfpy_port* port, dflow_msg* msg) {
-  static const dfrt_extras no_extras;
-  const dfrt_extras* extras = msg->extras != NULL ? dfrt_msg_extras(msg) : &no_extras;
+  const dfrt_extras* extras = dfrt_msg_extras(msg);
   const dflow_meta* meta = &msg->meta;
   return set(sample, VALUE, dfpy_to_value(msg, true)) &&
          set(sample, OUTPUT,
@@ -66,7 +65,7 @@ static bool fill(PyObject* sample, const dfpy_port* port, dflow_msg* msg) {
          set(sample, END_TIME, PyFloat_FromDouble(meta->end_time)) &&
          set(sample, FLAGS,
              Py_NewRef(PyTuple_GET_ITEM(flags, meta->flags % (uint32_t)PyTuple_GET_SIZE(flags)))) &&
-         set(sample, STREAM_ID, PyLong_FromLongLong(meta->stream_id)) &&
+         set(sample, STREAM_ID, dfpy_stream_id(msg)) &&
          set(sample, DATA_LABEL, PyLong_FromUnsignedLong(meta->data_label)) &&
          set(sample, ROUTE_LABEL, PyLong_FromUnsignedLong(meta->route_label));
 }

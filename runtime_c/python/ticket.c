@@ -166,6 +166,11 @@ static PyObject* ticket_cancel(ticket* self, PyObject* is_excused) {
   Py_RETURN_NONE;
 }
 
+static PyObject* ticket_hurry(ticket* self, PyObject* Py_UNUSED(nothing)) {
+  if (!dfpy_is_forked(self->port)) dfrt_hurry(self->txn);
+  Py_RETURN_NONE;
+}
+
 PyTypeObject dfpy_ticket_type = {
     DFPY_TYPE("Ticket", ticket, ticket_dealloc),
     .tp_methods =
@@ -173,6 +178,7 @@ PyTypeObject dfpy_ticket_type = {
             DFPY_METHOD("result", ticket_result, METH_NOARGS),
             DFPY_METHOD("next_sample", ticket_next_sample, METH_NOARGS),
             DFPY_METHOD("cancel", ticket_cancel, METH_O),
+            DFPY_METHOD("hurry", ticket_hurry, METH_NOARGS),
             {0},
         },
 };

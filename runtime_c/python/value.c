@@ -153,12 +153,18 @@ dflow_msg* dfpy_batch_to_message(dfrt_pool* pool, PyObject* value, unsigned send
   return rows;
 }
 
+PyObject* dfpy_stream_id(const dflow_msg* msg) {
+  const dfrt_stream_name* name = dfrt_msg_stream_name(msg);
+  // C++ may have set bytes that are not UTF-8. The escapes keep two such names different.
+  return name != NULL ? PyUnicode_DecodeUTF8(name->text, name->size, "surrogateescape")
+                      : PyLong_FromLongLong(msg->meta.stream_id);
+}
+
 PyObject* dfpy_meta_tuple(const dflow_msg* msg) {
-  static const dfrt_extras no_extras;
-  const dfrt_extras* extras = msg->extras != NULL ? dfrt_msg_extras(msg) : &no_extras;
+  const dfrt_extras* extras = dfrt_msg_extras(msg);
   const dflow_meta* meta = &msg->meta;
-  return Py_BuildValue("Ky#y#ddILII", (unsigned long long)meta->trans_id, extras->user_data,
+  return Py_BuildValue("Ky#y#ddINII", (unsigned long long)meta->trans_id, extras->user_data,
                        (Py_ssize_t)extras->user_data_size, extras->attributes,
                        (Py_ssize_t)extras->attributes_size, meta->start_time, meta->end_time, meta->flags,
-                       (long long)meta->stream_id, meta->data_label, meta->route_label);
+                       dfpy_stream_id(msg), meta->data_label, meta->route_label);
 }

@@ -10,6 +10,8 @@ enum {
 dflow_msg* dfpy_to_message(dfrt_pool* pool, PyObject* value, unsigned sending);
 // The result of a batch, as a message that the runtime can split.
 dflow_msg* dfpy_batch_to_message(dfrt_pool* pool, PyObject* value, unsigned sending);
+// An int or a str.
+PyObject* dfpy_stream_id(const dflow_msg* msg);
 // The message's metadata, as the tuple that _bridge.pyi describes.
 PyObject* dfpy_meta_tuple(const dflow_msg* msg);
 

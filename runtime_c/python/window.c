@@ -27,6 +27,7 @@ typedef struct window {
   dfpy_port* port;
   PyObject* items;  // gives a tuple of values for each item; NULL once it has ended, or the window is closed
   PyObject* check;  // raises for values that the graph refuses; or None
+  PyObject* meta;   // of every item, as dfpy_submit() takes it
   // A snapshot of the context of map()'s caller. NULL with a feeder, which runs in that context, so that an
   // item sees the variables that the iterable has set.
   PyObject* context;
@@ -129,17 +130,18 @@ static void window_dealloc(PyObject* object) {
   Py_DECREF(window_close(self, NULL));
   if (self->completions != NULL && !dfpy_is_forked(self->port)) dfrt_completions_destroy(self->completions);
   Py_XDECREF(self->check);
+  Py_XDECREF(self->meta);
   Py_XDECREF(self->context);
   Py_XDECREF(self->port);
   Py_TYPE(object)->tp_free(object);
 }
 
-// Window(port, items, check, size, context or None, is_ordered)
+// Window(port, items, check, meta, size, context or None, is_ordered)
 static PyObject* window_new(PyTypeObject* type, PyObject* args, PyObject* Py_UNUSED(kwargs)) {
-  PyObject *port, *items, *check, *context;
+  PyObject *port, *items, *check, *meta, *context;
   Py_ssize_t size;
   int is_ordered;
-  if (!PyArg_ParseTuple(args, "O!OOnOp", &dfpy_port_type, &port, &items, &check, &size, &context,
+  if (!PyArg_ParseTuple(args, "O!OOOnOp", &dfpy_port_type, &port, &items, &check, &meta, &size, &context,
                         &is_ordered) ||
       !dfpy_check_process((dfpy_port*)port)) {
     return NULL;
@@ -149,6 +151,7 @@ static PyObject* window_new(PyTypeObject* type, PyObject* args, PyObject* Py_UNU
   self->port = (dfpy_port*)Py_NewRef(port);
   self->items = Py_NewRef(items);
   self->check = Py_NewRef(check);
+  self->meta = Py_NewRef(meta);
   if (context != Py_None) self->context = Py_NewRef(context);
   self->first_free = NO_SLOT;
   set_first_due(self, NO_SLOT);
@@ -164,7 +167,7 @@ static dfrt_txn* submit(const window* self, PyObject* values, Py_ssize_t at) {
     if (checked == NULL) return NULL;
     Py_DECREF(checked);
   }
-  PyObject* const args[] = {values, Py_None, Py_None};
+  PyObject* const args[] = {values, Py_None, self->meta};
   dfrt_request request = {
       .delivery = DFRT_AWAITED, .is_patient = true, .completions = self->completions, .token = (uint64_t)at};
   return dfpy_submit(self->port, args, self->context, &request, DFPY_CALLER_PATIENCE_NS);
@@ -198,6 +201,15 @@ static bool add_item(window* self) {
   return is_added;
 }
 
+// No more items are coming, so a batch that has room for more need not wait for them. Every item says so,
+// because the last may finish first.
+static void end_items(window* self) {
+  for (Py_ssize_t at = 0; at < self->slots_used && !dfpy_is_forked(self->port); at++) {
+    if (self->slots[at].txn != NULL) dfrt_hurry(self->slots[at].txn);
+  }
+  Py_CLEAR(self->items);
+}
+
 // Waits for room, submits one item, and says whether to go on. The loop is left to Python, which lets other
 // threads run between two items.
 static PyObject* window_feed(window* self, PyObject* Py_UNUSED(nothing)) {
@@ -207,7 +219,7 @@ static PyObject* window_feed(window* self, PyObject* Py_UNUSED(nothing)) {
     // The failure is stored first, or the reader could take the end of the items for a normal one.
     self->failure = PyErr_Occurred() ? dfpy_catch() : NULL;
     if (self->items == NULL) Py_CLEAR(self->failure);
-    Py_CLEAR(self->items);
+    end_items(self);
   }
   notify(self);
   return PyBool_FromLong(is_added);
@@ -228,7 +240,7 @@ static bool await_feeder(window* self) {
 static bool fill(window* self) {
   while (self->items != NULL && has_room(self)) {
     if (add_item(self)) continue;
-    Py_CLEAR(self->items);
+    end_items(self);
     return !PyErr_Occurred();
   }
   return true;

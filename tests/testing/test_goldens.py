@@ -14,7 +14,7 @@ import pytest
 from support.arrays import ARRAYS
 from support.cli import dflowc_here
 from support.commands import dflowc
-from support.helpers import contents, flip_a_bit, raises, unpack, write
+from support.helpers import contents, flip_a_bit, raises, unpack, versions_of, write
 
 import dflowc as df
 from dflowc._testing import goldens
@@ -248,8 +248,9 @@ def test_damage_is_found_and_line_ends_are_none(command, tmp_path):
         goldens.read_golden(gold)
 
 
-def test_goldens_of_format_1_pass(tmp_path):
-    unpack("golden-1", tmp_path)
+@pytest.mark.parametrize("fixture", versions_of("golden"))
+def test_goldens_of_each_format_version_pass(fixture, tmp_path):
+    unpack(fixture, tmp_path)
     result = dflowc("test", "pipeline.py", "-i", "inputs.jsonl", "--golden", "golden", cwd=tmp_path)
     assert result.returncode == 0, result
 

@@ -11,6 +11,7 @@ from support.helpers import ROOT, unpack, versions_of, write
 from support.udfs import same, through
 
 from dflowc._dump.dumping import begin_dump
+from dflowc._testing.dumps import find_dump
 
 SCRIPT = """
     import dataclasses
@@ -78,11 +79,17 @@ def test_a_dump_of_each_format_version_replays(fixture, tmp_path):
     (sys.implementation.cache_tag, platform.machine()) != ("cpython-311", "x86_64"),
     reason="it was built there",
 )
-def test_a_dump_of_format_2_replays_with_its_own_code_and_that_code_s_classes(tmp_path):
-    unpack("dump-2", tmp_path)
+@pytest.mark.parametrize("fixture", versions_of("dump")[1:])
+def test_a_dump_since_format_2_replays_with_its_own_code_and_that_code_s_classes(fixture, tmp_path):
+    unpack(fixture, tmp_path)
     (tmp_path / "pipeline.py").unlink()
     result = dflowc("replay", "dump", "--node", "weigh", cwd=tmp_path)
     assert result.returncode == 0 and result.stdout.endswith("\n5 equal\n"), result
+
+
+def test_a_dump_of_format_3_has_the_names_of_its_streams(tmp_path):
+    [inputs] = find_dump(unpack("dump-3", tmp_path) / "dump", "weigh").read({0}).values()
+    assert [each.stream_id for each in inputs] == [0, "door", "", "größe", 7]
 
 
 def test_a_node_that_asks_ray_for_resources_is_replayed_on_a_thread(tmp_path):

@@ -42,14 +42,20 @@ def server(tmp_path_factory):
 
 
 @pytest.mark.parametrize("placement", ["thread", "process"])
-def test_a_file_gives_every_frame_with_its_time_and_the_last_is_flagged(clip, placement):
-    samples = samples_of(reading(clip, stream_id=7, attributes={"room": "größe"}, placement=placement))
+@pytest.mark.parametrize("stream_id", [7, "tür"])
+def test_a_file_gives_every_frame_with_its_time_and_the_last_is_flagged(clip, placement, stream_id):
+    samples = samples_of(
+        reading(clip, stream_id=stream_id, attributes={"room": "größe"}, placement=placement)
+    )
     assert np.abs(np.int16([each.value for each in samples]) - decode(clip, 48, 64)).max() == 0
     times = [(each.start_time, each.end_time) for each in samples]
     assert np.allclose(times, [(number / 25, (number + 1) / 25) for number in range(25)])
     assert [each.flags for each in samples] == [0] * 24 + [df.Flag.EOS]
     assert [each.trans_id for each in samples] == list(range(1, 26))
-    assert (samples[3].stream_id, samples[3].attributes) == (7, {"source": str(clip), "room": "größe"})
+    assert (samples[3].stream_id, samples[3].attributes) == (
+        stream_id,
+        {"source": str(clip), "room": "größe"},
+    )
     assert samples[0].value.flags.writeable
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from dflowc._binding import hooks
 from dflowc._binding.low_level.statuses import FLOW_FUNC_ERR_PARAM_INVALID, FLOW_FUNC_SUCCESS
+from dflowc._binding.meta import pack_stream_id
 from dflowc._binding.native import bridge, ffi, lib
 from dflowc.compiler.errors import DflowError
 from dflowc.compiler.values import Flag
@@ -83,9 +84,12 @@ class FlowMsg:
         """Its `trans_id`."""
         return int(self._get("trans_id"))
 
-    def get_stream_id(self) -> int:
-        """Its `stream_id` as C++ sees it: for one that was given as a str, the hash."""
-        return int(self._get("stream_id"))
+    def get_stream_id(self) -> int | str:
+        """Its `stream_id`."""
+        size = ffi.new("uint64_t*")
+        if (name := api.stream_name(self._handle, size)) == ffi.NULL:
+            return int(self._get("stream_id"))
+        return bytes(ffi.buffer(name, size[0])).decode(errors="surrogateescape")
 
     def get_flow_flags(self) -> Flag:
         """Its `flags`: EOS, SEG, both or neither."""
@@ -115,9 +119,13 @@ class FlowMsg:
         """Labels it with `trans_id`, in place of the id that it would inherit from the call's first input."""
         self._set("trans_id", trans_id)
 
-    def set_stream_id(self, stream_id: int) -> None:
+    def set_stream_id(self, stream_id: int | str) -> None:
         """Labels it with `stream_id`, in place of the one that it would inherit."""
-        self._set("stream_id", stream_id)
+        packed = pack_stream_id(stream_id)
+        if isinstance(packed, int):
+            self._set("stream_id", packed)
+        elif api.set_stream_name(self._handle, packed, len(packed)) != lib.DFLOW_OK:
+            raise DflowError("resource.memory", "there is no memory for a stream's name")
 
     def set_flow_flags(self, flags: int) -> None:
         """`flags` is made of `FlowFlag.EOS` and `FlowFlag.SEG`."""

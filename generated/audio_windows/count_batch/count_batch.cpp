@@ -52,13 +52,14 @@ class Windows : public dflow::MetaFlowFunc {
 
   int32_t Proc(const std::vector<FlowMsg>& inputs) final {
     dflow_call* call = context_->Handle();
+    const int64_t stream = api->call_meta(call)->stream_id;
     if (!inputs.empty() && Admit(inputs[0])) Add(inputs[0]);
     switch (api->flush_reason(call)) {
       case DFLOW_FLUSH_STREAM:
-        Flush(api->call_meta(call)->stream_id);
+        Flush(stream);
         break;
       case DFLOW_FLUSH_DUE:
-        if (Deadline() <= api->call_time(call)) Flush(waiting_.begin()->second);
+        if (Deadline(stream) <= api->call_time(call)) Flush(stream);
         break;
       case DFLOW_FLUSH_ANY:
         while (!waiting_.empty() && !Flush(waiting_.begin()->second)) continue;
@@ -67,7 +68,7 @@ class Windows : public dflow::MetaFlowFunc {
       case DFLOW_FLUSH_NONE:
         break;
     }
-    if (timeout_ >= 0) api->request_flush(call, Deadline());
+    if (timeout_ >= 0) api->request_flush(call, Deadline(stream));
     return FLOW_FUNC_SUCCESS;
   }
 
@@ -129,6 +130,10 @@ class Windows : public dflow::MetaFlowFunc {
 
   void Add(const FlowMsg& msg) {
     const int64_t stream = msg.GetStreamId();
+    // Two ids may have one number, and must not share a window.
+    const auto open = windows_.find(stream);
+    if (open != windows_.end() && open->second.members.front().msg.GetStreamName() != msg.GetStreamName())
+      Flush(stream);
     Window& window = windows_[stream];
     if (window.IsWaiting()) waiting_.erase({window.opened, stream});
     Place(window, msg);
@@ -248,9 +253,10 @@ class Windows : public dflow::MetaFlowFunc {
     return has_emitted;
   }
 
-  int64_t Deadline() const {
-    if (waiting_.empty() || timeout_ >= 1e9) return INT64_MAX;
-    return waiting_.begin()->first + static_cast<int64_t>(timeout_ * 1e9);
+  int64_t Deadline(int64_t stream) const {
+    const auto window = windows_.find(stream);
+    if (window == windows_.end() || !window->second.IsWaiting() || timeout_ >= 1e9) return INT64_MAX;
+    return window->second.opened + static_cast<int64_t>(timeout_ * 1e9);
   }
 
   std::unordered_map<int64_t, Window> windows_;

@@ -33,7 +33,7 @@ class FileSink : public MetaFlowFunc {
     const FlowMsg& msg = inputs[0];
     const RgbFrame frame(msg);
     paths_->NoteClip(frame.Source());
-    const int64_t stream = paths_->HasStem() ? msg.GetStreamId() : 0;
+    const Stream stream = paths_->HasStem() ? Stream(msg.GetStreamId(), msg.GetStreamName()) : Stream();
     OpenFiles& files = files_[stream];
     std::unique_ptr<VideoFile> file = TakeFile(frame.Source(), files);
     Attempt([&] { Write(file, frame, msg.GetStartTime(), msg.GetEndTime()); });
@@ -55,6 +55,7 @@ class FileSink : public MetaFlowFunc {
   }
 
  private:
+  using Stream = std::pair<int64_t, std::optional<std::string>>;
   // In the order of their latest writes, oldest first.
   using OpenFiles = std::vector<std::unique_ptr<VideoFile>>;
 
@@ -101,7 +102,7 @@ class FileSink : public MetaFlowFunc {
   std::optional<OutputPaths> paths_;
   // Merged clips take turns, and must not finish each other's files. Sources have a stream_id each, but the
   // clips of df.video.frames nodes share that of their transaction.
-  std::map<int64_t, OpenFiles> files_;
+  std::map<Stream, OpenFiles> files_;
   size_t clips_at_once_ = 1;
   std::optional<Error> failure_;
 };

@@ -19,6 +19,7 @@ struct OutputOptions {
         width(Attribute<int32_t>(params, "width")),
         fps(Attribute<double>(params, "fps")) {
     if (int64_t id; params.GetAttr("stream_id").GetVal(id) == FLOW_FUNC_SUCCESS) stream_id = id;
+    if (std::string name; params.GetAttr("stream_name").GetVal(name) == FLOW_FUNC_SUCCESS) stream_name = name;
   }
 
   bool is_rgb = true;
@@ -27,6 +28,7 @@ struct OutputOptions {
   int width = 0;
   double fps = 0;
   std::optional<int64_t> stream_id;
+  std::optional<std::string> stream_name;
 };
 
 // The shape of one pixel.
@@ -39,6 +41,7 @@ struct PixelAspect {
 inline void Label(const FlowMsg& frame, const OutputOptions& options, std::string attributes,
                   PixelAspect pixel) {
   if (options.stream_id) frame.SetStreamId(*options.stream_id);
+  if (options.stream_name) frame.SetStreamName(*options.stream_name);
   if (pixel.width != pixel.height) {
     const int64_t common = std::gcd(pixel.width, pixel.height);
     const std::string ratio =

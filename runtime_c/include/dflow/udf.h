@@ -20,9 +20,10 @@ extern "C" {
 #endif
 
 enum {
-  DFLOW_ABI_VERSION = 2,
+  DFLOW_ABI_VERSION = 3,
   DFLOW_MAX_RANK = 32,
   DFLOW_MAX_USER_DATA = 64,
+  DFLOW_MAX_STREAM_NAME = 64,
 };
 
 // What a factory's functions and procs return. Any other value is a failure too.
@@ -110,7 +111,7 @@ typedef struct dflow_payload {
 
 typedef struct dflow_meta {
   uint64_t trans_id;
-  int64_t stream_id;
+  int64_t stream_id;  // or the hash of a str; see stream_name()
   double start_time;  // seconds
   double end_time;
   uint32_t flags;    // DFLOW_FLAG_*
@@ -276,7 +277,7 @@ typedef struct dflow_api {
   void (*copy_meta)(dflow_msg* msg, const dflow_msg* source);
 
   // For the built-in windows. Times are monotonic nanoseconds. request_flush() replaces any earlier request
-  // for this call's stream_id, and INT64_MAX means never.
+  // for this call's stream_id (before version 3, for any stream), and INT64_MAX means never.
   dflow_flush (*flush_reason)(const dflow_call* call);
   int64_t (*call_time)(const dflow_call* call);
   void (*request_flush)(dflow_call* call, int64_t time);
@@ -320,6 +321,12 @@ typedef struct dflow_api {
   bool (*is_resumed)(const dflow_call* call);
   // How many threads of this process can compute at once, within its affinity and its cgroup's quota.
   uint32_t (*cpu_count)(void);
+
+  // Since version 3. The message's stream_id if that is a str, as UTF-8 that is not NUL-terminated; else
+  // NULL.
+  const char* (*stream_name)(const dflow_msg* msg, uint64_t* size);
+  // Sets the stream_id to a str. DFLOW_E_OPTION beyond DFLOW_MAX_STREAM_NAME bytes, or DFLOW_E_MEMORY.
+  dflow_code (*set_stream_name)(dflow_msg* msg, const char* text, uint64_t size);
 } dflow_api;
 
 typedef struct dflow_proc {

@@ -5,6 +5,8 @@
 
 #include <flow_func/detail/base.h>
 
+#include <optional>
+#include <string_view>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -67,7 +69,13 @@ class FlowMsg {
   // An output inherits from the call's first input whatever is not set on it.
   int32_t GetRetCode() const { return Meta().ret_code; }
   uint64_t GetTransactionId() const { return Meta().trans_id; }
+  // For a stream_id that is a str, GetStreamId() gives its hash and GetStreamName() the str.
   int64_t GetStreamId() const { return Meta().stream_id; }
+  std::optional<std::string> GetStreamName() const {
+    uint64_t size = 0;
+    const char* text = detail::api->stream_name(Handle(), &size);
+    return text != nullptr ? std::optional(std::string(text, size)) : std::nullopt;
+  }
   uint32_t GetFlowFlags() const { return Meta().flags; }
   uint32_t GetDataLabel() const { return Meta().data_label; }
   uint32_t GetRouteLabel() const { return Meta().route_label; }
@@ -78,6 +86,12 @@ class FlowMsg {
   void SetRetCode(int32_t code) const { Set(DFLOW_META_RET_CODE, &dflow_meta::ret_code, code); }
   void SetTransactionId(uint64_t id) const { Set(DFLOW_META_TRANS_ID, &dflow_meta::trans_id, id); }
   void SetStreamId(int64_t id) const { Set(DFLOW_META_STREAM_ID, &dflow_meta::stream_id, id); }
+  // Fails the transaction if the name has more than 64 bytes.
+  void SetStreamName(std::string_view name) const {
+    const dflow_code code = detail::api->set_stream_name(Handle(), name.data(), name.size());
+    if (code == DFLOW_E_OPTION) throw detail::Error(code, "a stream's name may have up to 64 bytes");
+    if (code != DFLOW_OK) throw detail::Error(code, "there is no memory for a stream's name");
+  }
   void SetFlowFlags(uint32_t flags) const { Set(DFLOW_META_FLAGS, &dflow_meta::flags, flags); }
   void SetStartTime(double seconds) const { Set(DFLOW_META_START_TIME, &dflow_meta::start_time, seconds); }
   void SetEndTime(double seconds) const { Set(DFLOW_META_END_TIME, &dflow_meta::end_time, seconds); }

@@ -59,8 +59,8 @@ static void set_meta(dflow_msg* msg, uint32_t fields, const dflow_meta* values) 
 
 static const void* user_data(const dflow_call* call, uint32_t* size) {
   const dfrt_extras* extras = dfrt_msg_extras(call->lead);
-  *size = extras != NULL ? extras->user_data_size : 0;
-  return extras != NULL ? extras->user_data : NULL;
+  *size = extras->user_data_size;
+  return call->lead->extras != NULL ? extras->user_data : NULL;
 }
 
 static void raise_exception(dflow_call* call, int32_t code, uint64_t context_id) {
@@ -152,9 +152,9 @@ static void copy_meta(dflow_msg* msg, const dflow_msg* source) {
 
 static bool set_attributes(dflow_msg* msg, const char* json, uint64_t size) {
   if (size > UINT32_MAX) return false;
-  const dfrt_extras* old = msg->extras != NULL ? dfrt_msg_extras(msg) : NULL;
-  dfrt_buffer* extras = dfrt_extras_create(msg->pool, old != NULL ? old->user_data : NULL,
-                                           old != NULL ? old->user_data_size : 0, json, (uint32_t)size);
+  dfrt_extras head = *dfrt_msg_extras(msg);
+  head.attributes_size = (uint32_t)size;
+  dfrt_buffer* extras = dfrt_extras_create(msg->pool, &head, json);
   if (extras == NULL) return false;
   dfrt_buffer_release(msg->extras);
   msg->extras = extras;
@@ -163,9 +163,25 @@ static bool set_attributes(dflow_msg* msg, const char* json, uint64_t size) {
 }
 
 static const char* attributes(const dflow_msg* msg, uint64_t* size) {
-  const dfrt_extras* extras = msg->extras != NULL ? dfrt_msg_extras(msg) : NULL;
-  *size = extras != NULL ? extras->attributes_size : 0;
-  return extras != NULL ? extras->attributes : "";
+  *size = dfrt_msg_extras(msg)->attributes_size;
+  return *size > 0 ? dfrt_msg_extras(msg)->attributes : "";
+}
+
+static const char* stream_name(const dflow_msg* msg, uint64_t* size) {
+  const dfrt_stream_name* name = dfrt_msg_stream_name(msg);
+  *size = name != NULL ? name->size : 0;
+  return name != NULL ? name->text : NULL;
+}
+
+static dflow_code set_stream_name(dflow_msg* msg, const char* text, uint64_t size) {
+  dfrt_stream_name name;
+  if (!dfrt_stream_name_set(&name, text, size)) return DFLOW_E_OPTION;
+  dfrt_buffer* extras = dfrt_extras_rename(msg->pool, msg->extras, &name);
+  if (extras == NULL) return DFLOW_E_MEMORY;
+  dfrt_buffer_release(msg->extras);
+  msg->extras = extras;
+  set_meta(msg, DFLOW_META_STREAM_ID, &(dflow_meta){.stream_id = name.number});
+  return DFLOW_OK;
 }
 
 static void end_source(dflow_call* call) { call->ends_source = true; }
@@ -270,6 +286,8 @@ static dflow_api api = {
     .yield = yield,
     .is_resumed = is_resumed,
     .cpu_count = cpu_count,
+    .stream_name = stream_name,
+    .set_stream_name = set_stream_name,
 };
 
 const dflow_api* dfrt_api(void) { return &api; }

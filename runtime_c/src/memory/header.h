@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/list.h"
-#include "memory/buffer.h"
+#include "memory/extras.h"
 
 // On an edge, each transaction is any number of data messages and then its end: a mark on the last of them,
 // or a message that is nothing but marks.
@@ -29,14 +29,6 @@ enum {
   DFRT_HOST_FUSED,   // a list of results on their way down a fused chain; no host sees it
   DFRT_HOST_UNSTACKED,  // a list of a batch's members, which its executor is to stack
 };
-
-// The caller's user data and attributes, shared by all the messages that inherit them.
-typedef struct dfrt_extras {
-  uint32_t user_data_size;
-  uint32_t attributes_size;
-  uint8_t user_data[DFLOW_MAX_USER_DATA];
-  char attributes[];  // encoded by the host
-} dfrt_extras;
 
 // What the calls of one transaction share when a join gives each of them the same message, so that it is
 // copied or pickled once and not for each call.

@@ -312,18 +312,6 @@ void* dfrt_msg_mutable_data(dflow_msg* msg) {
   return (void*)msg->payload.data;
 }
 
-dfrt_buffer* dfrt_extras_create(dfrt_pool* pool, const void* user_data, uint32_t user_data_size,
-                                const char* attributes, uint32_t attributes_size) {
-  dfrt_buffer* buffer = dfrt_buffer_alloc_local(pool, sizeof(dfrt_extras) + attributes_size);
-  if (buffer == NULL) return NULL;
-  dfrt_extras* extras = dfrt_buffer_bytes(buffer);
-  extras->user_data_size = user_data_size;
-  extras->attributes_size = attributes_size;
-  if (user_data_size > 0) memcpy(extras->user_data, user_data, user_data_size);
-  if (attributes_size > 0) memcpy(extras->attributes, attributes, attributes_size);
-  return buffer;
-}
-
 void dfrt_meta_assign(dflow_meta* target, uint32_t fields, const dflow_meta* source) {
   if (fields & DFLOW_META_TRANS_ID) target->trans_id = source->trans_id;
   if (fields & DFLOW_META_STREAM_ID) target->stream_id = source->stream_id;
@@ -337,16 +325,32 @@ void dfrt_meta_assign(dflow_meta* target, uint32_t fields, const dflow_meta* sou
   }
 }
 
+// A message that has set its own stream or its own attributes may need the name from one buffer of extras,
+// and the rest from the other. Returns a reference.
+DFRT_NOINLINE static dfrt_buffer* combine_extras(const dflow_msg* msg, dfrt_buffer* inherited) {
+  // It has both of its own, as a window does, which may be of another stream than the call that flushed it.
+  if ((msg->own_meta & DFLOW_META_STREAM_ID) && (msg->own_meta & DFRT_META_EXTRAS))
+    return dfrt_buffer_retain(msg->extras);
+  const int64_t stream_id = msg->meta.stream_id;
+  const dfrt_stream_name* name = msg->own_meta & DFLOW_META_STREAM_ID ? dfrt_msg_stream_name(msg) : NULL;
+  if (name == NULL) name = dfrt_stream_name_in(inherited, stream_id);
+  dfrt_buffer* rest = msg->own_meta & DFRT_META_EXTRAS ? msg->extras : inherited;
+  const bool is_named = name == NULL || dfrt_stream_names_equal(name, dfrt_stream_name_in(rest, stream_id));
+  dfrt_buffer* renamed = is_named ? NULL : dfrt_extras_rename(msg->pool, rest, name);
+  return renamed != NULL ? renamed : dfrt_buffer_retain(rest);
+}
+
 void dfrt_msg_inherit(dflow_msg* msg, const dflow_meta* meta, dfrt_buffer* extras) {
-  const bool keeps_extras = msg->own_meta & DFRT_META_EXTRAS;
   if (msg->own_meta == 0) {
     msg->meta = *meta;
   } else {
     dfrt_meta_assign(&msg->meta, ~msg->own_meta, meta);
   }
-  msg->own_meta = 0;
-  if (!keeps_extras && msg->extras != extras) {
-    dfrt_buffer_release(msg->extras);
-    msg->extras = dfrt_buffer_retain(extras);
+  dfrt_buffer* former = msg->extras;
+  if (former != extras) {
+    const bool has_own = msg->own_meta & (DFLOW_META_STREAM_ID | DFRT_META_EXTRAS);
+    msg->extras = has_own ? combine_extras(msg, extras) : dfrt_buffer_retain(extras);
+    dfrt_buffer_release(former);
   }
+  msg->own_meta = 0;
 }

@@ -87,13 +87,12 @@ void dfrt_meta_assign(dflow_meta* target, uint32_t fields, const dflow_meta* sou
 // Takes the extras, and every field of the metadata that it has not set itself.
 void dfrt_msg_inherit(dflow_msg* msg, const dflow_meta* meta, dfrt_buffer* extras);
 
-// NULL if there is no memory.
-dfrt_buffer* dfrt_extras_create(dfrt_pool* pool, const void* user_data, uint32_t user_data_size,
-                                const char* attributes, uint32_t attributes_size);
-
 // The part of a header that is read for a tensor of low rank, and so is worth prefetching.
 #define DFRT_MSG_HOT_BYTES (offsetof(dflow_msg, shape) + 16)
 
-static inline const dfrt_extras* dfrt_msg_extras(const dflow_msg* msg) {
-  return msg->extras != NULL ? dfrt_buffer_bytes(msg->extras) : NULL;
+static inline const dfrt_extras* dfrt_msg_extras(const dflow_msg* msg) { return dfrt_extras_in(msg->extras); }
+
+// NULL if its stream_id is an int.
+static inline const dfrt_stream_name* dfrt_msg_stream_name(const dflow_msg* msg) {
+  return dfrt_stream_name_in(msg->extras, msg->meta.stream_id);
 }

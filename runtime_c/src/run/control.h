@@ -8,8 +8,9 @@
 typedef struct dfrt_run dfrt_run;
 
 void dfrt_run_close_input(dfrt_run* run);
-// Cancels the stream's waiting and admitted transactions, and returns how many.
-uint64_t dfrt_cancel_stream(dfrt_run* run, int64_t stream_id);
+// Cancels the stream's waiting and admitted transactions, and returns how many. The stream is the str of
+// `size` bytes at `text`; or, if that is NULL, the int `stream_id`.
+uint64_t dfrt_cancel_stream(dfrt_run* run, int64_t stream_id, const char* text, uint32_t size);
 void dfrt_run_suspend(dfrt_run* run, uint32_t node, bool is_suspended);
 // Gives up every transaction, and closes each node as soon as it is out of its own code. Does not wait.
 void dfrt_run_stop(dfrt_run* run);

@@ -22,6 +22,7 @@ typedef struct dfrt_request {
   uint64_t token;
   uint32_t meta_fields;
   dflow_meta meta;
+  dfrt_stream_name stream_name;  // if it is set, `meta` has its number
   const void* user_data;
   uint32_t user_data_size;
   const char* attributes;
@@ -65,7 +66,8 @@ bool dfrt_has_use_for_more(dfrt_run* run, uint64_t count);
 dflow_code dfrt_await_memory(dfrt_run* run, uint64_t more_bytes, bool has_timeout, double timeout);
 
 // Never waits: a transaction that finds no room queues for admission. Takes the messages, one for each input
-// of the graph, whatever it returns. The ticket must be released.
+// of the graph, whatever it returns. The ticket must be released. DFLOW_E_OPTION if another stream in the
+// run has the number of this one.
 dflow_code dfrt_submit(dfrt_run* run, const dfrt_request* request, dfrt_list* inputs, dfrt_txn** ticket);
 dflow_code dfrt_await_answer(dfrt_txn* ticket, double timeout, dfrt_answer* answer);
 // Answers an unanswered ticket with DFLOW_E_DROPPED, and starts no further call for it. `is_excused` is for

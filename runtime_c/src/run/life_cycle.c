@@ -157,13 +157,6 @@ void dfrt_run_close_input(dfrt_run* run) {
   dfrt_unlock(&run->flow.lock);
 }
 
-uint64_t dfrt_cancel_stream(dfrt_run* run, int64_t stream_id) {
-  dfrt_acquire(&run->flow.lock);
-  const uint64_t count = dfrt_flow_cancel_stream(&run->flow, stream_id);
-  dfrt_unlock(&run->flow.lock);
-  return count;
-}
-
 void dfrt_run_suspend(dfrt_run* run, uint32_t index, bool is_suspended) {
   dfrt_acquire(&run->flow.lock);
   DFRT_EACH_REPLICA(replica, run->serving[index]) {

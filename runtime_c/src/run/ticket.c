@@ -1,13 +1,19 @@
 // A caller's side of a transaction: asking for one, and taking its answer.
+#include <string.h>
+
 #include "local/dispatch.h"
 #include "local/inline_call.h"
 #include "run/exchange.h"
-#include "run/run.h"
+#include "run/streams.h"
 
 static bool pack_extras(dfrt_pool* pool, const dfrt_request* request, dfrt_buffer** buffer) {
-  if (request->user_data_size == 0 && request->attributes_size == 0) return true;
-  *buffer = dfrt_extras_create(pool, request->user_data, request->user_data_size, request->attributes,
-                               request->attributes_size);
+  if (request->user_data_size == 0 && request->attributes_size == 0 && !request->stream_name.is_set)
+    return true;
+  dfrt_extras head = {.user_data_size = request->user_data_size,
+                      .attributes_size = request->attributes_size,
+                      .stream = request->stream_name};
+  if (head.user_data_size > 0) memcpy(head.user_data, request->user_data, head.user_data_size);
+  *buffer = dfrt_extras_create(pool, &head, request->attributes);
   return *buffer != NULL;
 }
 
@@ -99,9 +105,13 @@ dflow_code dfrt_submit(dfrt_run* run, const dfrt_request* request, dfrt_list* in
                                                                     : DFLOW_E_MEMORY;
   dfrt_acquire(&run->flow.lock);
   if (code == DFLOW_OK) code = check_request(run, request, inputs->count);
-  dfrt_txn* txn = code == DFLOW_OK
-                      ? dfrt_txn_create(&run->flow.input_domains[request->is_alone ? request->input : 0])
-                      : NULL;
+  dfrt_domain* domain =
+      code == DFLOW_OK ? &run->flow.input_domains[request->is_alone ? request->input : 0] : NULL;
+  const int64_t stream_id = request->meta.stream_id;
+  if (code == DFLOW_OK &&
+      dfrt_is_number_taken(domain, stream_id, request->stream_name.is_set ? &request->stream_name : NULL))
+    code = DFLOW_E_OPTION;
+  dfrt_txn* txn = code == DFLOW_OK ? dfrt_txn_create(domain) : NULL;
   if (txn != NULL) {
     fill(txn, request, inputs, now);
     txn->extras = extras;
