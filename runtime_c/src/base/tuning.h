@@ -92,6 +92,12 @@ extern dfrt_tuning dfrt_next_tuning;
 // replicas, each is sent only this much work ahead, since another may be free sooner.
 #define DFRT_MAX_CALLS_AHEAD 64
 #define DFRT_WORK_AHEAD_NS 500000
+// Unless the order is "run", calls that have waited this long behind another are recalled, for any replica
+// to take. To recall one from another host takes a round trip.
+#define DFRT_RECALL_NS 500000
+#define DFRT_REMOTE_RECALL_NS 10000000
+// The I/O thread puts a batch together itself if that copies no more than this.
+#define DFRT_QUICK_BATCH_BYTES (64u << 10)
 // An executor leases output blocks in advance for its queued calls, up to this many bytes.
 #define DFRT_SPARE_BYTES (1u << 20)
 // The inputs and outputs of pipelined calls must fit into this fraction of the memory limit.

@@ -23,7 +23,7 @@ static bool may_join(const dfrt_task* first, const dfrt_task* task) {
   return true;
 }
 
-static bool is_full(const dfrt_task* first) {
+bool dfrt_batch_is_full(const dfrt_task* first) {
   uint32_t wanted = first->stage->node->batch_size;
   if (first->list->count < wanted) return false;
   for (const dfrt_task* task = first; task != NULL && wanted > 0; task = (const dfrt_task*)task->link.next)
@@ -34,7 +34,7 @@ static bool is_full(const dfrt_task* first) {
 bool dfrt_batch_is_ready(const dfrt_task* first) {
   const dfrt_stage* stage = first->stage;
   return first->is_alone || stage->is_starved || first->linger_until <= stage->flow->timers.clock ||
-         is_full(first);
+         dfrt_batch_is_full(first);
 }
 
 dfrt_task* dfrt_batch_collect(dfrt_task* first) {

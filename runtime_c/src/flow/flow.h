@@ -144,6 +144,8 @@ static inline bool dfrt_inlet_has_ended(const dfrt_edge* inlet) {
 bool dfrt_stage_has_work(const dfrt_stage* stage, uint32_t place);
 // The oldest task that has been cut and that the replica may run, or NULL.
 dfrt_task* dfrt_stage_next_task(const dfrt_stage* stage, uint32_t place);
+// Whether a whole batch is waiting that begins with this task.
+bool dfrt_batch_is_full(const dfrt_task* first);
 // The transaction that the replica's next task would be for, or NULL.
 const dfrt_txn* dfrt_stage_next_txn(const dfrt_stage* stage, uint32_t place);
 // Returns the replica's next task, or batch of tasks; or NULL. It is the replica's until it is completed or

@@ -28,7 +28,7 @@ bool dfrt_processor_has_work(const dfrt_processor* processor) {
   const dfrt_replica* replica = processor->replica;
   if (!replica->is_serving || replica->flow->tap.is_full) return false;
   if (processor->task != NULL && dfrt_timer_is_set(&processor->task->retry)) return false;
-  if (replica->is_pipelined) return replica->backend->has_work(replica);
+  if (replica->is_pipelined || replica->is_stepping) return replica->backend->has_work(replica);
   if (replica->is_down && !processor->is_cut_off && processor->block == DFRT_NOT_BLOCKED) return false;
   if (dfrt_is_origin(stage)) return dfrt_origin_has_work(processor);
   if (processor->task == NULL && stage->exceptions.count > 0) return true;
@@ -82,7 +82,7 @@ DFRT_NOINLINE static void enqueue(dfrt_replica* replica, bool is_urgent) {
   if (replica->runnable.list != NULL || replica->worker != NULL || replica->flow->is_stopping) return;
   // A pipelined replica has a task only while that waits to be packed or copied, which is its own worker's
   // job.
-  if (replica->is_pipelined && replica->processors->task == NULL) {
+  if (replica->is_stepping || (replica->is_pipelined && replica->processors->task == NULL)) {
     if (dfrt_processor_has_work(replica->processors)) replica->backend->schedule(replica);
   } else if (replica->own_worker != NULL) {
     if (!replica->is_serving) return;

@@ -111,15 +111,8 @@ static bool without_lock(dfrt_task* batch, bool (*work)(dfrt_task*)) {
   return has_succeeded;
 }
 
-static void run_batch(dfrt_processor* processor, dfrt_worker* worker) {
-  const dfrt_flow* flow = processor->replica->flow;
+void dfrt_processor_conclude_batch(dfrt_processor* processor, dfrt_verdict verdict, bool is_packed) {
   dfrt_task* batch = processor->task;
-  const bool is_packed =
-      batch->arguments[0] != NULL || (dfrt_members_create(batch) && without_lock(batch, dfrt_batch_pack));
-  dfrt_verdict verdict = !is_packed          ? DFRT_FAULTED
-                         : flow->is_stopping ? DFRT_PENDING
-                                             : dfrt_call(processor, worker);
-  if (verdict == DFRT_PENDING) return;
   // A result of the wrong kind, such as None from a sink with no annotation, would recur if retried alone.
   const bool is_wrong_kind = verdict == DFRT_RETURNED && !dfrt_batch_check_kinds(batch);
   if (is_wrong_kind || (verdict == DFRT_RETURNED && !dfrt_batch_split(batch))) verdict = DFRT_FAULTED;
@@ -131,6 +124,17 @@ static void run_batch(dfrt_processor* processor, dfrt_worker* worker) {
   dfrt_failure_release(failure);
   dfrt_task_free(batch);
   processor->task = NULL;
+}
+
+static void run_batch(dfrt_processor* processor, dfrt_worker* worker) {
+  const dfrt_flow* flow = processor->replica->flow;
+  dfrt_task* batch = processor->task;
+  const bool is_packed =
+      batch->arguments[0] != NULL || (dfrt_members_create(batch) && without_lock(batch, dfrt_batch_pack));
+  dfrt_verdict verdict = !is_packed          ? DFRT_FAULTED
+                         : flow->is_stopping ? DFRT_PENDING
+                                             : dfrt_call(processor, worker);
+  if (verdict != DFRT_PENDING) dfrt_processor_conclude_batch(processor, verdict, is_packed);
 }
 
 void dfrt_processor_step(dfrt_processor* processor, dfrt_worker* worker) {

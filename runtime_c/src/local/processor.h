@@ -12,6 +12,8 @@ void dfrt_processor_step(dfrt_processor* processor, dfrt_worker* worker);
 dfrt_task* dfrt_processor_claim(dfrt_processor* processor);
 // Ends the processor's task after its call.
 void dfrt_processor_conclude(dfrt_processor* processor, bool has_faulted);
+// The same for a batch. Unless it `is_packed`, it has a fault and was never called.
+void dfrt_processor_conclude_batch(dfrt_processor* processor, dfrt_verdict verdict, bool is_packed);
 // Ends a task that is not to be called, because it is unwanted or its node is suspended.
 void dfrt_task_dismiss(dfrt_task* task, bool is_suspended);
 // Yields or ends the processor's task, as its call has said.

@@ -55,6 +55,7 @@ struct dflow_node {
 
   struct dfrt_channel* channel;  // the backend's own state, if an executor runs the replica
   bool is_pipelined;             // it is sent calls before the last has returned
+  bool is_stepping;              // its executor is resuming its generator or source on credit
   bool is_down;                  // its executor is not ready
   uint32_t calls_ahead;
 

@@ -154,6 +154,8 @@ dflow_code dfrt_await_wanted(dfrt_run* run, double timeout) {
 void dfrt_run_close_input(dfrt_run* run) {
   dfrt_acquire(&run->flow.lock);
   if (run->flow.has_started) dfrt_flow_close_input(&run->flow);
+  // A source in an executor may have credit for more steps.
+  dfrt_flow_revoke(&run->flow);
   dfrt_unlock(&run->flow.lock);
 }
 

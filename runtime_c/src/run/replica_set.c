@@ -5,10 +5,11 @@
 #include "local/step.h"
 
 // Only a plain stage that is its node's only stage is pipelined. Any other waits for each reply, so that its
-// calls interleave with other procs, batches and exceptions as they would on a thread.
+// calls interleave with other procs and exceptions as they would on a thread. For generators and sources, see
+// remote/driver/steps.c.
 static bool may_send_ahead(const dfrt_node_desc* desc, const dfrt_stage* stage) {
   return desc->is_remote && stage != NULL && stage->next_of_node == NULL && stage->kind == DFRT_PLAIN &&
-         !stage->desc->is_generator && desc->batch_size == 0 && !desc->catches_exceptions;
+         !stage->desc->is_generator && !desc->catches_exceptions;
 }
 
 static void add_processors(dfrt_replica* replica, const dfrt_graph_desc* graph) {
@@ -91,7 +92,7 @@ void dfrt_replica_set_install(dfrt_replica_set* set) {
       stage->inputs[port].is_optional = call->inputs[port].is_optional;
       stage->inputs[port].is_list = call->inputs[port].is_list;
     }
-    if (first->is_pipelined) stage->max_tasks = set->count * call->queue_depth;
+    if (first->is_pipelined && !dfrt_is_batched(stage)) stage->max_tasks = set->count * call->queue_depth;
   }
 }
 

@@ -36,8 +36,9 @@ typedef struct dfrt_backend {
   // Optional. Sends a log line elsewhere than to this run's host.
   void (*log)(const dflow_node* replica, int32_t level, const char* text);
 
-  // Only for a pipelined replica, which is sent calls before the last has returned. No worker waits for
-  // those, so the backend says when there is something to send or collect, does it, and finds the thread.
+  // Only for a pipelined or stepping replica, which is sent calls before the last has returned. No worker
+  // waits for those, so the backend says when there is something to send or collect, does it, and finds the
+  // thread.
   bool (*has_work)(const dflow_node* replica);
   void (*step)(dflow_node* replica, dfrt_worker* worker);
   void (*schedule)(dflow_node* replica);

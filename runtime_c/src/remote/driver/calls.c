@@ -1,32 +1,73 @@
 // The calls that a channel has in flight, and the matching of replies to them.
 //
 // A call waits for its reply in one of three places. A blocking call (proxy.c) waits in its lane. A pipelined
-// call waits in a slot, and is matched by position, since an executor answers in order. A forwarded call
-// waits in a hop, and is matched by its tag.
+// call or a step waits in a slot, and is matched by position, since an executor answers in order. A forwarded
+// call waits in a hop, and is matched by its tag.
 #include "remote/driver/driver.h"
 
-static dfrt_slot* slot_at(const dfrt_channel* channel, uint64_t place) {
-  return &channel->slots[place & channel->slot_mask];
+bool dfrt_call_is_unwanted(dfrt_task* task) {
+  DFRT_EACH_SERVED(each, task) {
+    if (dfrt_task_is_unwanted(each) || dfrt_replica_discards(task->replica, each)) return true;
+  }
+  return false;
+}
+
+bool dfrt_steps_are_unwanted(const dfrt_task* task) {
+  const dfrt_flow* flow = task->stage->flow;
+  return flow->is_stopping ||
+         (task->stage->kind == DFRT_SOURCE ? flow->is_input_closed : dfrt_task_is_unwanted(task));
+}
+
+void dfrt_call_put_back(dfrt_task* task, bool stays) {
+  if (task->member_count == 0) {
+    dfrt_task_put_back(task, stays ? task->replica->place : task->place);
+    return;
+  }
+  for (dfrt_task *member = task->next_member, *next; member != NULL; member = next) {
+    next = member->next_member;
+    dfrt_call_put_back(member, stays);
+  }
+  dfrt_task_free(task);
+}
+
+// Prepares the next slot, and gives the call its id and its claim.
+static dfrt_slot* begin_slot(dfrt_channel* channel, dfrt_task* task, dfrt_call_record* record) {
+  dfrt_slot* slot = dfrt_slot_at(channel, channel->sent);
+  slot->task = task;
+  slot->id = record->tag.id = ++channel->executor->manager->last_call_id;
+  slot->claim = record->claim = channel->sent % DFRT_MAX_CALLS_AHEAD;
+  slot->was_suspended = slot->is_revoked = slot->is_recalled = false;
+  return slot;
+}
+
+static void end_slot(dfrt_channel* channel) {
+  if (channel->sent++ == channel->collected)
+    dfrt_list_append(&channel->executor->manager->busy_channels, channel);
 }
 
 bool dfrt_calls_send(dfrt_task* task) {
-  dfrt_flow* flow = task->replica->flow;
   dfrt_channel* channel = task->replica->channel;
-  dfrt_slot* slot = slot_at(channel, channel->sent);
-  slot->task = task;
-  slot->id = ++dfrt_manager_of(flow)->last_call_id;
-  slot->claim = channel->sent % DFRT_MAX_CALLS_AHEAD;
-  slot->was_suspended = slot->is_revoked = false;
-  dfrt_call_record record = {.tag.id = slot->id, .claim = slot->claim, .sequence = task->txn->sequence};
+  // The members of a failed batch may be tried again, which must come before any later batch.
+  dfrt_call_record record = {.sequence = task->member_count > 0 ? 0 : task->txn->sequence,
+                             .is_on_credit = task->member_count > 0 && task->replica->calls_ahead > 0};
+  dfrt_slot* slot = begin_slot(channel, task, &record);
   slot->forwarded = task->stage->is_chain_open ? dfrt_forwarded_begin(task, &record.tag) : NULL;
-  if (flow->is_stopping) return false;
+  if (task->replica->flow->is_stopping) return false;
   if (!dfrt_lane_put_call(channel, channel->lanes, task, record, slot->forwarded)) {
     slot->reply.kind = DFRT_NOT_BEGUN;
     if (slot->forwarded != NULL) dfrt_forwarded_advance(slot);
     return false;
   }
-  if (channel->sent++ == channel->collected) dfrt_list_append(&dfrt_manager_of(flow)->busy_channels, channel);
+  end_slot(channel);
   return true;
+}
+
+void dfrt_calls_send_step(dfrt_task* task, uint64_t item_limit) {
+  dfrt_channel* channel = task->replica->channel;
+  dfrt_call_record record = {.item_limit = item_limit, .is_resumed = true, .is_on_credit = true};
+  begin_slot(channel, NULL, &record);
+  dfrt_lane_put_call(channel, channel->lanes, task, record, NULL);
+  end_slot(channel);
 }
 
 // Also counts the replies that show progress, after which a restart is worth trying. A source's do not, since
@@ -41,24 +82,29 @@ static bool decode(dfrt_reply* reply, const dfrt_processor* processor, dfrt_reco
   return true;
 }
 
-static bool is_for_a_hop(const dfrt_channel* channel, dfrt_cursor body) {
-  dfrt_call_tag tag;
-  return channel->executor->transport->forwards_calls && dfrt_get(&body, &tag, sizeof tag) && tag.hop > 0;
+// A stepping replica counts as being in a call for as long as its executor has steps left to make.
+static void note_step(dfrt_replica* replica) {
+  if (!replica->is_stepping) return;
+  replica->calls_ahead = replica->channel->answered < replica->channel->sent;
+  replica->processors->entered_at = dfrt_coarse_now();
 }
 
 bool dfrt_calls_receive(dfrt_channel* channel, const dfrt_record* record, dfrt_cursor* body) {
   dfrt_replica* replica = channel->replica;
   channel->has_answered = true;
   channel->begun_id = 0;
-  if (is_for_a_hop(channel, *body)) {
+  dfrt_call_tag tag;
+  if (!dfrt_get(&(dfrt_cursor){body->at, body->left}, &tag, sizeof tag)) return false;
+  if (channel->executor->transport->forwards_calls && tag.hop > 0) {
     dfrt_reply reply = {0};
     if (!decode(&reply, replica->processors, record->kind, body)) return false;
     dfrt_forwarded_receive(channel, &reply);
-  } else if (replica->is_pipelined) {
+  } else if (replica->is_pipelined || tag.id != 0) {
     if (channel->answered == channel->sent) return false;
-    if (!decode(&slot_at(channel, channel->answered)->reply, replica->processors, record->kind, body))
+    if (!decode(&dfrt_slot_at(channel, channel->answered)->reply, replica->processors, record->kind, body))
       return false;
     channel->answered++;
+    note_step(replica);
     dfrt_schedule(replica);
   } else {
     dfrt_lane* lane = &channel->lanes[record->lane];
@@ -80,7 +126,13 @@ dfrt_slot* dfrt_calls_collect(dfrt_channel* channel) {
   if (channel->collected == channel->answered) return &((dfrt_hop*)dfrt_list_pop(&channel->hops))->slot;
   if (channel->collected + 1 == channel->sent)
     dfrt_list_remove(&dfrt_manager_of(channel->replica->flow)->busy_channels, channel);
-  return slot_at(channel, channel->collected++);
+  return dfrt_slot_at(channel, channel->collected++);
+}
+
+static void set_revoked(dfrt_channel* channel, dfrt_slot* slot, bool is_revoked) {
+  if (is_revoked == slot->is_revoked) return;
+  slot->is_revoked = is_revoked;
+  channel->executor->transport->revoke(channel, slot);
 }
 
 // Revokes a call that is no longer wanted, or restores one that is wanted again.
@@ -88,19 +140,37 @@ static void update_revocation(dfrt_slot* slot, dfrt_replica* replica, const dfrt
   const bool is_discarded = replica->is_suspended && !txn->is_flush_marker && !replica->flow->is_stopping;
   // A hop may have no task yet.
   const bool is_revoked = replica->flow->is_stopping || is_discarded ||
-                          (slot->task != NULL ? dfrt_task_is_unwanted(slot->task) : txn->is_cancelled);
+                          (slot->task != NULL ? dfrt_call_is_unwanted(slot->task) : txn->is_cancelled);
   slot->was_suspended |= is_discarded;
   // Only a suspension can be undone: the node may be resumed before the call's turn.
-  if (is_revoked == slot->is_revoked || (!is_revoked && !slot->was_suspended)) return;
-  slot->is_revoked = is_revoked;
-  replica->channel->executor->transport->revoke(replica->channel, slot);
+  if (is_revoked || (slot->was_suspended && !slot->is_recalled))
+    set_revoked(replica->channel, slot, is_revoked);
+}
+
+void dfrt_calls_revoke_steps(dfrt_channel* channel) {
+  for (uint64_t place = channel->answered; place < channel->sent; place++)
+    set_revoked(channel, dfrt_slot_at(channel, place), true);
+}
+
+static void revoke_unwanted(dfrt_channel* channel) {
+  dfrt_replica* replica = channel->replica;
+  if (!replica->is_pipelined) {
+    const dfrt_task* task = replica->processors->task;
+    if (task != NULL && dfrt_steps_are_unwanted(task)) dfrt_calls_revoke_steps(channel);
+    return;
+  }
+  for (uint64_t place = channel->answered; place < channel->sent; place++) {
+    dfrt_slot* slot = dfrt_slot_at(channel, place);
+    const dfrt_task* task = slot->task;
+    if (task != NULL)
+      update_revocation(slot, replica, (task->member_count > 0 ? task->next_member : task)->txn);
+  }
 }
 
 void dfrt_calls_revoke(dfrt_run* run) {
   dfrt_flow* flow = &run->flow;
   DFRT_EACH(dfrt_channel, channel, &dfrt_manager_of(flow)->busy_channels) {
-    for (uint64_t place = channel->answered; place < channel->sent && channel->executor != NULL; place++)
-      update_revocation(slot_at(channel, place), channel->replica, slot_at(channel, place)->task->txn);
+    if (channel->executor != NULL) revoke_unwanted(channel);
   }
   DFRT_EACH_IN_TABLE(dfrt_forwarded_call, forwarded, &dfrt_manager_of(flow)->forwarded_calls) {
     DFRT_EACH_OPEN_HOP(hop, forwarded) {
@@ -112,26 +182,29 @@ void dfrt_calls_revoke(dfrt_run* run) {
     dfrt_hop_discard(flow, msg);
 }
 
-// A blocking call uses its lane's first claim. For another host, the driver sets it on DFRT_BEGIN.
+// For another host, the driver sets a blocking call's claim on DFRT_BEGIN.
 static bool lane_may_have_begun(const dfrt_channel* channel, const dfrt_lane* lane) {
-  return channel->executor->is_journal_lost || atomic_load(lane->memory->claims) & DFRT_BEGUN;
+  return channel->executor->is_journal_lost ||
+         atomic_load(&lane->memory->claims[DFRT_BLOCKING_CLAIM]) & DFRT_BEGUN;
 }
 
 bool dfrt_calls_are_running(const dfrt_channel* channel) {
   for (const dfrt_lane* lane = channel->lanes; lane < channel->lanes + channel->lane_count; lane++) {
     if (lane->processor != NULL && !lane->has_reply && lane_may_have_begun(channel, lane)) return true;
   }
-  return channel->begun_id != 0 || (channel->answered < channel->sent &&
-                                    dfrt_slot_may_have_begun(channel, slot_at(channel, channel->answered)));
+  return channel->begun_id != 0 ||
+         (channel->answered < channel->sent &&
+          dfrt_slot_may_have_begun(channel, dfrt_slot_at(channel, channel->answered)));
 }
 
 void dfrt_calls_cut_off(dfrt_channel* channel, const char* exit_reason) {
   free(channel->exit_reason);
   channel->exit_reason = strdup(exit_reason);
   for (; channel->answered < channel->sent; channel->answered++) {
-    dfrt_slot* slot = slot_at(channel, channel->answered);
+    dfrt_slot* slot = dfrt_slot_at(channel, channel->answered);
     dfrt_reply_cut_off(&slot->reply, slot->task, dfrt_slot_may_have_begun(channel, slot), exit_reason);
   }
+  note_step(channel->replica);
   if (channel->open_hops > 0 && !channel->replica->flow->is_stopping)
     dfrt_forwarded_abandon(channel, UINT64_MAX, exit_reason);
   for (dfrt_lane* lane = channel->lanes; lane < channel->lanes + channel->lane_count; lane++) {
@@ -142,12 +215,17 @@ void dfrt_calls_cut_off(dfrt_channel* channel, const char* exit_reason) {
   DFRT_EACH_PROCESSOR(each, channel->replica) each->is_cut_off |= each->is_under_way;
 }
 
+void dfrt_calls_discard(dfrt_channel* channel, uint64_t end) {
+  if (channel->collected < end && end == channel->sent)
+    dfrt_list_remove(&dfrt_manager_of(channel->replica->flow)->busy_channels, channel);
+  while (channel->collected < end)
+    dfrt_slot_abandon(dfrt_slot_at(channel, channel->collected++), channel->replica);
+}
+
 void dfrt_calls_clear(dfrt_replica* replica) {
   dfrt_channel* channel = replica->channel;
-  if (channel->collected < channel->sent)
-    dfrt_list_remove(&dfrt_manager_of(replica->flow)->busy_channels, channel);
-  while (channel->collected < channel->sent)
-    dfrt_slot_abandon(slot_at(channel, channel->collected++), replica);
+  dfrt_calls_discard(channel, channel->sent);
+  dfrt_timer_cancel(&replica->flow->timers, &channel->recall_timer);
   if (channel->open_hops > 0) dfrt_forwarded_clear(replica);
   replica->calls_ahead = 0;
 }

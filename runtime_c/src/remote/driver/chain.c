@@ -8,9 +8,10 @@
 
 static bool may_follow(const dfrt_stage* leader, const dfrt_stage* stage) {
   const dfrt_node_desc *first = leader->replicas->desc, *second = stage->replicas->desc;
-  if (!leader->replicas->is_pipelined || !stage->replicas->is_pipelined || !first->is_cross_host ||
-      !second->is_cross_host || leader->desc->output_count != 1 || stage->input_count != 1 ||
-      first->balance > DFRT_BALANCE_STREAM || leader->replica_count != stage->replica_count) {
+  if (dfrt_is_batched(leader) || dfrt_is_batched(stage) || !leader->replicas->is_pipelined ||
+      !stage->replicas->is_pipelined || !first->is_cross_host || !second->is_cross_host ||
+      leader->desc->output_count != 1 || stage->input_count != 1 || first->balance > DFRT_BALANCE_STREAM ||
+      leader->replica_count != stage->replica_count) {
     return false;
   }
   // Replica i sends to replica i, which must be where the driver would have sent it.

@@ -5,9 +5,9 @@ bool dfrt_channel_create(dfrt_replica* replica) {
   // A proc that takes queues needs its own thread. Only the executor will know which do, so allow for all.
   uint32_t lane_count = 0;
   DFRT_EACH_PROCESSOR(each, replica) lane_count += each->desc->input_count > 0 || lane_count == 0;
-  const size_t slot_count = !replica->is_pipelined         ? 0
-                            : replica->desc->is_cross_host ? DFRT_MAX_REMOTE_CALLS
-                                                           : DFRT_MAX_CALLS_AHEAD;
+  const size_t slot_count = !replica->is_pipelined && !dfrt_takes_steps(replica) ? 0
+                            : replica->desc->is_cross_host                       ? DFRT_MAX_REMOTE_CALLS
+                                                                                 : DFRT_MAX_CALLS_AHEAD;
   dfrt_channel* channel =
       calloc(1, sizeof *channel + lane_count * sizeof(dfrt_lane) + slot_count * sizeof(dfrt_slot));
   if (channel == NULL) return false;
@@ -98,9 +98,11 @@ bool dfrt_lane_put_call(dfrt_channel* channel, dfrt_lane* lane, dfrt_task* task,
                         const dfrt_forwarded_call* forwarded) {
   const dfrt_executor* executor = channel->executor;
   record.lead = record.argument_count = record.is_resumed ? 0 : task->argument_count;
+  // The executor still has a generator's lead. Only a source's changes from step to step.
+  if (record.is_resumed && task->stage->kind != DFRT_SOURCE) record.lead = DFRT_NO_INPUT;
   channel->input_size = 0;
   for (uint32_t index = 0; index < record.argument_count; index++) {
-    channel->input_size += task->arguments[index]->payload.size;
+    channel->input_size += dfrt_wire_size(task->arguments[index]);
     if (task->arguments[index] == task->lead) record.lead = index;
     if (can_read(executor, lane, task->arguments[index])) continue;
     dfrt_fault_set(&task->fault, DFLOW_E_EXECUTOR_DIED, channel->exit_reason, NULL);

@@ -1,4 +1,4 @@
-// Flow control: how many pipelined calls a replica, or an open chain, may have in flight.
+// Flow control: how many pipelined calls or steps a replica, or an open chain, may have in flight.
 #include "remote/driver/driver.h"
 
 // The limit that follows from the replica's own queue depth, speed and message sizes.
@@ -45,8 +45,18 @@ static allowance allowance_of(const dfrt_replica* replica) {
                      is_shallow ? 0 : dfrt_smaller(filling, DFRT_MAX_REMOTE_CALLS)};
 }
 
+bool dfrt_has_idle_sibling(const dfrt_replica* replica) {
+  for (uint32_t place = 0; replica->calls_ahead > 0 && place < replica->set->count; place++) {
+    const dfrt_replica* other = &replica->set->replicas[place];
+    if (other->calls_ahead == 0 && !other->is_down && other->worker == NULL &&
+        other->processors->task == NULL)
+      return true;
+  }
+  return false;
+}
+
 bool dfrt_has_credit(const dfrt_replica* replica) {
-  if (!replica->desc->is_cross_host)
+  if (!replica->desc->is_cross_host || dfrt_is_batched(replica->processors->stage))
     return replica->calls_ahead == 0 || replica->calls_ahead < call_window(replica);
   const allowance allowed = allowance_of(replica);
   const dfrt_channel* channel = replica->channel;
@@ -60,8 +70,39 @@ bool dfrt_has_credit(const dfrt_replica* replica) {
   return last->replicas[replica->place].channel->open_hops < dfrt_larger(allowed.queued, allowed.filling);
 }
 
+// The items that are made ahead wait for the queues that they go to, so the shortest of those sets the limit.
+static uint64_t depth_below(const dfrt_stage* stage) {
+  const dfrt_stream* streams = stage->outputs;
+  uint64_t depth = UINT64_MAX;
+  for (uint32_t output = 0; output < stage->desc->output_count; output++) {
+    for (const dfrt_edge* edge = streams[output].edges; edge != NULL; edge = edge->next_edge)
+      depth = dfrt_smaller(depth, edge->reader != NULL ? edge->reader->desc->queue_depth : edge->capacity);
+  }
+  return depth != UINT64_MAX ? depth : stage->desc->queue_depth;
+}
+
+uint64_t dfrt_step_window(const dfrt_replica* replica, uint64_t* item_limit) {
+  const dfrt_channel* channel = replica->channel;
+  uint64_t window = dfrt_smaller(depth_below(replica->processors->stage), DFRT_MAX_CALLS_AHEAD);
+  uint64_t room = replica->flow->graph->memory_limit / DFRT_MEMORY_AHEAD_DIVISOR;
+  if (replica->desc->is_cross_host) {
+    if (window >= DFRT_DEEP_QUEUE) window = dfrt_larger(window, allowance_of(replica).filling);
+    room = dfrt_smaller(room, DFRT_REMOTE_AHEAD_BYTES);
+  }
+  if (channel->output_size * window > room) window = room / channel->output_size;
+  *item_limit = window > 0 ? dfrt_larger(room / window, 1) : UINT64_MAX;
+  return window;
+}
+
+void dfrt_note_call_time(dfrt_channel* channel, int64_t elapsed) {
+  if (elapsed <= 0) return;
+  // The estimate rises at once and falls slowly, since one that is too high costs only a context switch.
+  channel->call_time = elapsed > channel->call_time ? elapsed : (channel->call_time + elapsed) / 2;
+}
+
 void dfrt_credit_update(dfrt_replica* replica) {
   dfrt_stage *stage = replica->processors->stage, *head = stage->chain_head;
+  if (dfrt_is_batched(stage)) return;
   const allowance allowed = allowance_of(replica);
   stage->max_tasks = stage->replica_count *
                      dfrt_larger(dfrt_larger(allowed.queued, allowed.filling), stage->desc->queue_depth);

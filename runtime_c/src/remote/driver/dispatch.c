@@ -64,8 +64,16 @@ static bool receive_for_channel(dfrt_channel* channel, const dfrt_record* record
       return true;
     }
     case DFRT_BEGIN:
-      atomic_store(channel->lanes[record->lane].memory->claims, DFRT_BEGUN);
-      return dfrt_get(body, &channel->begun_id, sizeof channel->begun_id);
+      if (!dfrt_get(body, &channel->begun_id, sizeof channel->begun_id)) return false;
+      if (channel->begun_id == 0)
+        atomic_store(&channel->lanes[record->lane].memory->claims[DFRT_BLOCKING_CLAIM], DFRT_BEGUN);
+      return true;
+    case DFRT_RECALL: {
+      uint64_t id;
+      if (!dfrt_get(body, &id, sizeof id)) return false;
+      dfrt_recall_confirm(channel, id);
+      return true;
+    }
     case DFRT_FENCE: {
       uint64_t fence;
       if (!dfrt_get(body, &fence, sizeof fence)) return false;

@@ -32,8 +32,8 @@ struct dfrt_executor_manager {
   // Read without the lock, so none is freed before the run. One that was released is reused.
   _Atomic(dfrt_executor*) executors;
   _Atomic(dfrt_buffer*) released_refs;  // remote references whose executors have yet to be told
-  dfrt_list ready;                      // pipelined replicas that have work
-  dfrt_list busy_channels;              // those with pipelined calls in flight
+  dfrt_list ready;                      // pipelined and stepping replicas that have work
+  dfrt_list busy_channels;              // those with slots in use
   uint64_t last_call_id;
   uint32_t last_mailbox;
   dfrt_table forwarded_calls;
@@ -62,14 +62,15 @@ typedef struct dfrt_lane {
   dfrt_sent_reuses sent_reuses;
 } dfrt_lane;
 
-// A pipelined call in flight.
+// A call that was sent ahead: a pipelined call, or a step.
 typedef struct dfrt_slot {
-  dfrt_task* task;
+  dfrt_task* task;  // NULL for a step, and once the call has been taken back
   uint64_t id;
   dfrt_forwarded_call* forwarded;  // or NULL
   uint32_t claim;                  // an index into the lane's claims
   bool was_suspended;
   bool is_revoked;
+  bool is_recalled;
   dfrt_reply reply;
 } dfrt_slot;
 
@@ -85,6 +86,9 @@ typedef struct dfrt_transport {
   bool (*is_claimed)(const dfrt_channel* channel, const dfrt_slot* slot);
   // Tells the executor that `slot->is_revoked` has changed.
   void (*revoke)(dfrt_channel* channel, const dfrt_slot* slot);
+  // Revokes the call unless it has begun. Returns true if it is known at once that it had not; another host
+  // says so later, with DFRT_RECALL.
+  bool (*recall)(dfrt_channel* channel, const dfrt_slot* slot);
   // Repairs what an executor's death may have left half done.
   void (*recover)(dfrt_executor_manager* manager);
 } dfrt_transport;
@@ -136,12 +140,18 @@ struct dfrt_channel {
   dfrt_fault refusal;  // why its first start failed
   char* exit_reason;   // of its last executor
 
-  // A ring of pipelined calls, which only calls.c moves: collected <= answered <= sent.
+  // A ring of the calls that were sent ahead, which only calls.c moves: collected <= answered <= sent.
   dfrt_slot* slots;
   uint64_t slot_mask;
   uint64_t sent;
   uint64_t answered;
   uint64_t collected;
+  bool is_draining;  // the executor may be skipping batches, so none is sent until all are back
+
+  // For recall.c.
+  dfrt_timer recall_timer;
+  uint64_t watched;  // the place of the call that it has seen running
+  int64_t watched_since;
 
   // What credit.c reckons with.
   bool has_answered;
@@ -189,6 +199,18 @@ struct dfrt_forwarded_call {
 #define DFRT_EACH_IN_CHAIN(member, head) \
   for (const dfrt_stage* member = (head); member != NULL; member = member->follower)
 
+// Whether the replica's only proc is a generator or a source; see steps.c.
+static inline bool dfrt_takes_steps(const dfrt_replica* replica) {
+  const dfrt_processor* only = replica->processors;
+  return only != NULL && only->next_of_node == NULL && !replica->desc->catches_exceptions &&
+         (only->stage->kind == DFRT_SOURCE || (only->stage->kind == DFRT_PLAIN && only->desc->is_generator));
+}
+
+// The tasks that a pipelined call is made for: a batch's members, or else its own.
+#define DFRT_EACH_SERVED(each, task)                                                            \
+  for (dfrt_task* each = (task)->member_count > 0 ? (task)->next_member : (task); each != NULL; \
+       each = (task)->member_count > 0 ? each->next_member : NULL)
+
 // reply.c
 // Returns false if the record is corrupt.
 bool dfrt_reply_decode(dfrt_reply* reply, dfrt_channel* channel, dfrt_record_kind kind, dfrt_cursor* body);
@@ -232,8 +254,14 @@ void dfrt_chain_try_to_open(dfrt_stage* head);
 bool dfrt_chain_is_draining(const dfrt_stage* head);
 
 // credit.c
+// Whether the replica has calls in flight, while another of its set has none.
+bool dfrt_has_idle_sibling(const dfrt_replica* replica);
 // Whether the replica may be sent another call.
 bool dfrt_has_credit(const dfrt_replica* replica);
+// How many steps its generator or source may be sent ahead, and the size of the largest item for which that
+// holds.
+uint64_t dfrt_step_window(const dfrt_replica* replica, uint64_t* item_limit);
+void dfrt_note_call_time(dfrt_channel* channel, int64_t elapsed);
 // Called after a step of a replica on another host, which may have freed credit or emptied its chain.
 void dfrt_credit_update(dfrt_replica* replica);
 
@@ -256,8 +284,20 @@ void dfrt_forwarded_clear(dfrt_replica* replica);
 void dfrt_forwarded_free(dfrt_executor_manager* manager);
 
 // calls.c
+static inline dfrt_slot* dfrt_slot_at(const dfrt_channel* channel, uint64_t place) {
+  return &channel->slots[place & channel->slot_mask];
+}
+// Whether the call is unwanted, or is for a suspended node; for a batch, whether that holds for any member.
+bool dfrt_call_is_unwanted(dfrt_task* task);
+// Whether a generator is unwanted, or a source is to stop.
+bool dfrt_steps_are_unwanted(const dfrt_task* task);
+// Gives a task or a batch whose call was not made back to its stage. With `stays`, it is kept for the same
+// replica.
+void dfrt_call_put_back(dfrt_task* task, bool stays);
 // Encodes a pipelined call, without flushing it. Returns false if its replica has a fault or the run failed.
 bool dfrt_calls_send(dfrt_task* task);
+// The same for a step of a generator or a source, which cannot fail.
+void dfrt_calls_send_step(dfrt_task* task, uint64_t item_limit);
 // Matches a reply to its call. Returns false if the record is corrupt, or no call is waiting.
 bool dfrt_calls_receive(dfrt_channel* channel, const dfrt_record* record, dfrt_cursor* body);
 // Whether the oldest pipelined call has its reply. If so, dfrt_calls_collect() removes it.
@@ -267,11 +307,33 @@ dfrt_slot* dfrt_calls_collect(dfrt_channel* channel);
 bool dfrt_calls_are_running(const dfrt_channel* channel);
 // Gives every unanswered call a reply, after the executor's death and before the channel is detached.
 void dfrt_calls_cut_off(dfrt_channel* channel, const char* exit_reason);
+void dfrt_calls_revoke_steps(dfrt_channel* channel);
 void dfrt_calls_revoke(dfrt_run* run);
-// Abandons the pipelined calls of a replica that has closed.
+// Abandons the calls before this place, which have all been answered or never will be.
+void dfrt_calls_discard(dfrt_channel* channel, uint64_t end);
+// Abandons all the calls of a replica that has closed.
 void dfrt_calls_clear(dfrt_replica* replica);
 
-// pipeline.c. The first three are entries of the backend.
+// recall.c
+// Sees to it that the calls which have been sent do not wait long behind a slow one.
+void dfrt_recall_watch(dfrt_channel* channel);
+// Acts on DFRT_RECALL.
+void dfrt_recall_confirm(dfrt_channel* channel, uint64_t id);
+
+// steps.c
+// Encodes steps until `window` are on their way. `live` are already, and the first of them has the lead's id.
+void dfrt_steps_send(dfrt_task* task, uint64_t live, uint64_t window, uint64_t item_limit);
+// Applies the reply to a blocking call, and returns the call's status. The replica is stepping afterwards if
+// more steps are on their way.
+int32_t dfrt_steps_apply(dfrt_reply* reply, dfrt_task* task);
+void dfrt_steps_stop(dfrt_replica* replica);
+bool dfrt_steps_have_work(const dfrt_replica* replica);
+// Whether the next reply can be taken only by the replica's own worker.
+bool dfrt_steps_need_worker(const dfrt_replica* replica);
+// Takes the replies that there is room for, and sends more steps.
+void dfrt_steps_advance(dfrt_replica* replica, dfrt_worker* worker);
+
+// pipeline.c. The first three are entries of the backend, and serve stepping replicas too.
 bool dfrt_pipeline_has_work(const dfrt_replica* replica);
 void dfrt_pipeline_step(dfrt_replica* replica, dfrt_worker* worker);
 void dfrt_pipeline_schedule(dfrt_replica* replica);

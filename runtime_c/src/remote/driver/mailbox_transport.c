@@ -49,6 +49,11 @@ static void revoke_call(dfrt_channel* channel, const dfrt_slot* slot) {
   post(channel->executor, DFRT_REVOKE, channel->handle, 0, &record, sizeof record);
 }
 
+static bool recall(dfrt_channel* channel, const dfrt_slot* slot) {
+  post(channel->executor, DFRT_RECALL, channel->handle, 0, &slot->id, sizeof slot->id);
+  return false;
+}
+
 // The dead executor may have held calls to forward, and other executors' replies. So the survivors get a
 // fencing token, and neither forward nor accept any call up to that id. Each lane echoes the token after the
 // calls that it already has. The driver then knows which hops will get no reply, and sends those itself.
@@ -76,6 +81,7 @@ static const dfrt_transport transport = {
     .send = send_records,
     .is_claimed = is_claimed,
     .revoke = revoke_call,
+    .recall = recall,
     .recover = recover,
 };
 

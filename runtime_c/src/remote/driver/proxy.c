@@ -58,12 +58,16 @@ static dfrt_reply send_call(dfrt_task* task) {
   for (;;) {
     while (replica->is_down && dfrt_replica_is_wanted(replica) && !processor->is_cut_off)
       wait_on_channel(channel);
-    if (replica->is_down || processor->is_cut_off ||
-        !dfrt_lane_put_call(channel, lane, task, (dfrt_call_record){.is_resumed = task->has_yielded}, NULL)) {
+    dfrt_call_record record = {.claim = DFRT_BLOCKING_CLAIM, .is_resumed = task->has_yielded};
+    const uint64_t window = dfrt_takes_steps(replica) ? dfrt_step_window(replica, &record.item_limit) : 0;
+    if (replica->is_down || processor->is_cut_off || !dfrt_lane_put_call(channel, lane, task, record, NULL))
       return cut_off(channel);
-    }
+    const uint64_t earlier_steps = channel->sent;
+    // A source that has just had nothing to give is likely to have nothing again.
+    if (window > 0 && !processor->is_polling) dfrt_steps_send(task, 1, 1 + window, record.item_limit);
     dfrt_lane_flush(channel, lane);
     const dfrt_reply reply = await_reply(task);
+    dfrt_calls_discard(channel, earlier_steps);
     if (reply.kind != DFRT_NOT_BEGUN) return reply;
   }
 }
@@ -119,25 +123,25 @@ static int32_t call(void* self, const void* data, dflow_call* task, dflow_msg* c
   dfrt_acquire(&replica->flow->lock);
   dfrt_reply reply = send_call(task);
   while (reply.kind == DFRT_DEQUEUE || reply.kind == DFRT_SEND) reply = serve_request(task, reply);
-  dfrt_reply_apply(&reply, task);
-  if (reply.kind == DFRT_CUT_OFF || !reply.record.has_yielded)
-    processor->is_under_way = processor->is_cut_off = false;
+  const int32_t status = dfrt_steps_apply(&reply, task);
   dfrt_unlock(&replica->flow->lock);
-  if (reply.record.has_yielded) task->status = DFRT_STATUS_YIELDED;
-  return reply.record.status;
+  return status;
 }
 
 void dfrt_proxy_abort(dfrt_task* task) {
   dfrt_replica* replica = task->replica;
   dfrt_processor* processor = dfrt_task_processor(task);
   dfrt_acquire(&replica->flow->lock);
+  dfrt_steps_stop(replica);
   if (!processor->is_cut_off) {
-    dfrt_lane_send(replica->channel, lane_of(task), DFRT_ABORT,
-                   &(dfrt_call_record){.proc = processor->ordinal}, sizeof(dfrt_call_record));
+    const dfrt_call_record record = {.proc = processor->ordinal, .lead = DFRT_NO_INPUT, .is_resumed = true};
+    dfrt_calls_revoke_steps(replica->channel);
+    dfrt_lane_send(replica->channel, lane_of(task), DFRT_ABORT, &record, sizeof record);
     dfrt_reply reply = await_reply(task);
     if (reply.kind == DFRT_REPLY) dfrt_reply_apply(&reply, task);
     dfrt_reply_clear(&reply);
   }
+  dfrt_calls_discard(replica->channel, replica->channel->sent);
   processor->is_under_way = processor->is_cut_off = false;
   dfrt_unlock(&replica->flow->lock);
 }

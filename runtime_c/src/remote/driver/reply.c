@@ -38,7 +38,7 @@ bool dfrt_reply_decode(dfrt_reply* reply, dfrt_channel* channel, dfrt_record_kin
       reply->fault = (dfrt_fault){code, strdup(problem), NULL};
     if (msg == NULL) continue;
     msg->output = output;
-    size += msg->payload.size;
+    size += dfrt_wire_size(msg);
     dfrt_list_append(&reply->outputs, msg);
   }
   // A reply without a payload says nothing about the size of the next.
@@ -84,7 +84,7 @@ void dfrt_reply_apply(dfrt_reply* reply, dfrt_task* task) {
 
 void dfrt_slot_abandon(dfrt_slot* slot, dfrt_replica* replica) {
   const dfrt_fault* fault = &slot->reply.fault;
-  replica->calls += slot->reply.kind == DFRT_REPLY;
+  replica->calls += slot->reply.kind == DFRT_REPLY && !replica->processors->desc->is_generator;
   if (slot->reply.kind == DFRT_REPLY && fault->code != DFLOW_OK && fault->message != NULL) {
     replica->errors++;
     dfrt_failure* failure =
@@ -96,6 +96,6 @@ void dfrt_slot_abandon(dfrt_slot* slot, dfrt_replica* replica) {
     }
   }
   dfrt_reply_clear(&slot->reply);
-  if (slot->task != NULL) dfrt_task_free(slot->task);
+  if (slot->task != NULL) dfrt_task_free_with_members(slot->task);
   slot->task = NULL;
 }

@@ -52,6 +52,12 @@ static void revoke_call(dfrt_channel* channel, const dfrt_slot* slot) {
   }
 }
 
+static bool recall(dfrt_channel* channel, const dfrt_slot* slot) {
+  unsigned unclaimed = 0;
+  return atomic_compare_exchange_strong(&channel->lanes->memory->claims[slot->claim], &unclaimed,
+                                        DFRT_REVOKED);
+}
+
 // The executor may have died while ringing the doorbell: after it cleared the flag, and before the system
 // call.
 static void recover(dfrt_executor_manager* manager) { dfrt_doorbell_force(dfrt_io_doorbell(manager)); }
@@ -62,6 +68,7 @@ const dfrt_transport dfrt_shm_transport = {
     .send = send_records,
     .is_claimed = is_claimed,
     .revoke = revoke_call,
+    .recall = recall,
     .recover = recover,
 };
 

@@ -26,6 +26,7 @@ typedef struct dfrt_hosted_lane {
   uint32_t waiting_records;  // in `pipe`
   uint64_t failed_sequence;  // of the last transaction with a failed call
   dfrt_readers readers;
+  bool has_credit;  // for a call that `is_on_credit`
   bool cannot_forward;
   bool is_closed;
 } dfrt_hosted_lane;

@@ -13,7 +13,8 @@ typedef struct hosted {
   dfrt_link link;
   uint32_t channel;
   uint32_t lane_count;
-  uint64_t fence;  // see dfrt_open_record
+  uint64_t fence;    // see dfrt_open_record
+  uint64_t last_id;  // of the calls whose turn has come
   dfrt_lane_memory* memory;
   uint64_t* revoked;  // call ids
   size_t revoked_count;
@@ -179,12 +180,22 @@ static void revoke(hosted* replica, dfrt_revoke_record record) {
   replica->revoked[replica->revoked_count++] = record.id;
 }
 
+static void recall(hosted* replica, uint64_t id) {
+  if (id <= replica->last_id) return;
+  revoke(replica, (dfrt_revoke_record){id, true});
+  dfrt_put_record(dfrt_uplink.pipe, DFRT_RECALL, replica->channel, 0, &id, sizeof id);
+  journal_last_record();
+  dfrt_mailbox_set_due(&self.mailbox, 0);
+}
+
 static bool claim(const dfrt_hosted_lane* lane, const dfrt_call_record* call, bool is_wanted) {
   const uint64_t id = call->tag.id;
   dfrt_acquire(self.mailbox.lock);
   self.waiting_calls--;
+  hosted* replica = find(lane->channel);
+  replica->last_id = dfrt_larger(replica->last_id, id);
   // A replica's calls come in the order of their ids, so older revocations are of no more use.
-  const bool begins = !forget_revoked(find(lane->channel), 0, id) && is_wanted;
+  const bool begins = !forget_revoked(replica, 0, id) && is_wanted;
   if (begins) {
     dfrt_put_record(dfrt_uplink.pipe, DFRT_BEGIN, lane->channel, lane->worker->lane, &id, sizeof id);
     journal_last_record();
@@ -271,6 +282,7 @@ static void receive(const dfrt_record* record, dfrt_cursor body) {
   hosted* replica = find(record->channel);
   dfrt_open_record opening;
   dfrt_revoke_record revocation;
+  uint64_t id;
   if (record->kind == DFRT_OPEN && dfrt_get(&body, &opening, sizeof opening)) {
     open_channel(record->channel, opening);
   } else if (record->kind == DFRT_FENCE && dfrt_get(&body, &self.fence, sizeof self.fence)) {
@@ -279,6 +291,8 @@ static void receive(const dfrt_record* record, dfrt_cursor body) {
   } else if (replica != NULL && record->kind == DFRT_REVOKE &&
              dfrt_get(&body, &revocation, sizeof revocation)) {
     revoke(replica, revocation);
+  } else if (replica != NULL && record->kind == DFRT_RECALL && dfrt_get(&body, &id, sizeof id)) {
+    recall(replica, id);
   } else if (replica != NULL && record->kind == DFRT_FOR_LANE) {
     put_for_lane(&replica->feeds[record->lane], body);
   }

@@ -214,7 +214,7 @@ static bool call_until_done(dfrt_hosted_lane* self, dfrt_processor* processor,
     self->replica->worker = self->worker;
     const dfrt_verdict verdict = dfrt_call(processor, self->worker);
     self->replica->worker = NULL;
-    if (verdict != DFRT_PENDING || record->sequence == 0) return true;
+    if (verdict != DFRT_PENDING || record->tag.id == 0 || record->item_limit > 0) return true;
     dfrt_flow* flow = self->replica->flow;
     dfrt_unlock(&flow->lock);
     dfrt_worker_leave_python(self->worker);
@@ -234,6 +234,22 @@ static void end_task(dfrt_processor* processor) {
   dfrt_uplink_flush();
 }
 
+// Whether a generator or a source has given what the driver took for granted when it sent the next step: one
+// item, which is neither its last nor too large.
+static bool is_usual_step(const dfrt_task* task, uint64_t item_limit) {
+  uint64_t size = 0;
+  bool goes_on = task->has_yielded;
+  for (uint32_t output = 0; output < task->stage->desc->output_count; output++) {
+    DFRT_EACH(dflow_msg, msg, &task->staged[output]) {
+      size += dfrt_wire_size(msg);
+      if (task->stage->desc->is_generator) continue;
+      if ((msg->own_meta & DFLOW_META_FLAGS) && (msg->meta.flags & DFLOW_FLAG_EOS)) return false;
+      goes_on = true;
+    }
+  }
+  return goes_on && !task->ends_source && size <= item_limit;
+}
+
 static void make_call(dfrt_hosted_lane* self, dfrt_cursor* body) {
   dfrt_call_record record;
   dfrt_processor* processor = get_call(self, body, &record);
@@ -243,7 +259,8 @@ static void make_call(dfrt_hosted_lane* self, dfrt_cursor* body) {
   processor->span = (dfrt_span){0};
   // Skip the items that follow a failed one in its transaction, as a thread would.
   const bool follows_failure = record.sequence != 0 && record.sequence == self->failed_sequence;
-  bool is_made = dfrt_uplink.transport->claim(self, &record, !record.is_void && !follows_failure);
+  const bool is_wanted = !record.is_void && !follows_failure && (self->has_credit || !record.is_on_credit);
+  bool is_made = dfrt_uplink.transport->claim(self, &record, is_wanted);
   if (is_made && task->fault.code == DFLOW_OK) is_made = call_until_done(self, processor, &record);
   if (!is_made) {
     dfrt_task_discard_staged(task);
@@ -251,10 +268,15 @@ static void make_call(dfrt_hosted_lane* self, dfrt_cursor* body) {
   }
   const int32_t status = task->status == DFRT_STATUS_YIELDED ? DFLOW_STATUS_OK : task->status;
   make_reply_portable(self, task);
-  if (is_made && (task->fault.code != DFLOW_OK || status != DFLOW_STATUS_OK))
-    self->failed_sequence = record.sequence;
-  const dfrt_reply_record reply = {
-      .tag = record.tag, .status = status, .span = processor->span, .has_yielded = task->has_yielded};
+  const bool has_failed = task->fault.code != DFLOW_OK || status != DFLOW_STATUS_OK;
+  if (is_made && has_failed) self->failed_sequence = record.sequence;
+  self->has_credit = is_made && !has_failed && !dfrt_members_have_faults(task) &&
+                     (record.item_limit == 0 || is_usual_step(task, record.item_limit));
+  const dfrt_reply_record reply = {.tag = record.tag,
+                                   .status = status,
+                                   .span = processor->span,
+                                   .has_yielded = task->has_yielded,
+                                   .ends_credit = !self->has_credit};
   if (!record.is_void) put_reply(self, is_made ? DFRT_REPLY : DFRT_SKIPPED, task, reply, onward);
   end_task(processor);
 }
@@ -262,6 +284,8 @@ static void make_call(dfrt_hosted_lane* self, dfrt_cursor* body) {
 static void abort_call(dfrt_hosted_lane* self, dfrt_cursor* body) {
   dfrt_call_record record;
   dfrt_processor* processor = get_call(self, body, &record);
+  // The generator may have reached its end on credit.
+  if (processor->task == NULL) fill_task(self, processor, &record, body);
   dfrt_call_abort(processor, self->worker);
   put_reply(self, DFRT_REPLY, processor->task, (dfrt_reply_record){0}, (route){0});
   end_task(processor);

@@ -55,9 +55,12 @@ typedef struct dfrt_uplink_memory {
 // the call runs. After a death, the claims say which calls had begun.
 enum { DFRT_BEGUN = 1, DFRT_REVOKED = 2 };
 
+// The index of a blocking call's claim. Those before it are for calls that are sent ahead.
+enum { DFRT_BLOCKING_CLAIM = DFRT_MAX_CALLS_AHEAD };
+
 typedef struct dfrt_lane_memory {
   dfrt_ring ring;
   dfrt_doorbell doorbell;
-  atomic_uint claims[DFRT_MAX_CALLS_AHEAD];
+  atomic_uint claims[DFRT_BLOCKING_CLAIM + 1];
   atomic_bool is_closing;
 } dfrt_lane_memory;

@@ -34,6 +34,13 @@ typedef struct header {
 
 static bool is_list(const dflow_msg* msg) { return msg->payload.type == DFLOW_MSG_TENSOR_LIST; }
 
+uint64_t dfrt_wire_size(const dflow_msg* msg) {
+  uint64_t size = msg->payload.size;
+  for (size_t index = 0; is_list(msg) && msg->reuse == NULL && index < dfrt_msg_item_count(msg); index++)
+    size += dfrt_wire_size(dfrt_msg_item(msg, index));
+  return size;
+}
+
 bool dfrt_is_portable(const dfrt_replica* replica, const dflow_msg* msg, bool keeps_objects) {
   if (msg->buffer == NULL) return true;
   if (dfrt_msg_is_live_object(msg)) return keeps_objects || msg->buffer->storage == DFRT_REMOTE_REF;

@@ -33,6 +33,9 @@ typedef struct dfrt_codec {
   dfrt_kept_reuses* kept;  // of an executor's lane; else NULL
 } dfrt_codec;
 
+// The size of its payload, or of its items'. A list that a join reuses crosses once, so its items do not
+// count.
+uint64_t dfrt_wire_size(const dflow_msg* msg);
 // Whether the message can be encoded as it is. With `keeps_objects`, live objects may stay unpickled.
 bool dfrt_is_portable(const dfrt_replica* replica, const dflow_msg* msg, bool keeps_objects);
 // Pickles objects, and copies large arrays into the arena. The worker must be inside a call of the replica,

@@ -24,6 +24,7 @@ typedef enum dfrt_record_kind {
   DFRT_FOR_LANE,  // records
   DFRT_REVOKE,    // dfrt_revoke_record
   DFRT_FENCE,     // a call id. It is also sent to lanes, which echo it
+  DFRT_RECALL,    // a call id. The channel echoes it if the call has not begun, and then skips the call
   // and from a channel to the driver:
   DFRT_BEGIN,  // a call id
   DFRT_CLOSING,
@@ -49,7 +50,7 @@ typedef enum dfrt_record_kind {
 
 // Identifies a pipelined call, and is echoed in its reply. See driver/forwarding.c for hops.
 typedef struct dfrt_call_tag {
-  uint64_t id;         // grows over the whole run; every hop of a forwarded call has the same
+  uint64_t id;         // grows over the whole run, and every hop has the same; 0 for a blocking call
   uint32_t forwarded;  // the driver's handle of the forwarded call
   uint16_t hop;        // 0 if the driver sent the call itself
   uint16_t hops_left;  // the length of the route
@@ -69,13 +70,15 @@ typedef struct dfrt_call_record {
   uint32_t proc;
   uint32_t claim;  // an index into the lane's claims
   uint32_t argument_count;
-  uint32_t lead;      // the argument whose metadata the outputs inherit; `argument_count` if it is none
-  uint64_t sequence;  // of the transaction if the call is pipelined; else 0
+  uint32_t lead;        // the argument whose metadata the outputs inherit; `argument_count` if it is none
+  uint64_t sequence;    // of the transaction if the call is pipelined and no batch; else 0
+  uint64_t item_limit;  // of a step: a larger item ends the credit. 0 for any other call
   uint64_t exception_context_id;
   int32_t exception_code;
   bool has_exception;
-  bool is_resumed;  // the next step of a generator: only the lead follows
-  bool is_void;     // fenced off: decoded to release its payloads, but neither run nor answered
+  bool is_resumed;    // the next step of a generator: no argument follows, and only a source's lead
+  bool is_on_credit;  // it is skipped if the call before it was skipped, or has ended the credit
+  bool is_void;       // fenced off: decoded to release its payloads, but neither run nor answered
 } dfrt_call_record;
 
 // An output index that marks the list of a batch's members, which is sent back if any has a fault.
@@ -99,6 +102,7 @@ typedef struct dfrt_reply_record {
   uint8_t has_yielded;
   uint8_t ends_source;
   uint8_t forwarding;
+  uint8_t ends_credit;
 } dfrt_reply_record;
 
 typedef struct dfrt_lease_request {
