@@ -9,7 +9,7 @@ import threading
 import numpy as np
 import pytest
 from support.helpers import raises
-from support.udfs import apply, fail_on_bad, same, through
+from support.udfs import apply, eventually, fail_on_bad, same, through
 
 import dflowc as df
 
