@@ -206,8 +206,8 @@ def test_a_graph_of_sources_windows_and_queues(seed, share, remote):
         "merged sources": (lambda: wire(df.merge(source(a), source(b))), a + b),
         "two inputs": (lambda x, y: wire(both(x, y, rule)), joined),
     }[origin]
-    # A source's gap is a transaction with no value, so a gather gives [] for it. Nothing of it passes a join or a merge.
-    starts = [value for value in starts if value is not GAP or origin == "source"]
+    # A source's gap only uses up an id, so even a gather gives nothing for it.
+    starts = [value for value in starts if value is not GAP]
     transactions = interpret_calls(map(Transaction, starts), parts[0].interpret)
     for link, part in zip(links, parts[1:], strict=True):
         linked = interpret_window(transactions, link, rule) if link else interpret_queue(transactions)

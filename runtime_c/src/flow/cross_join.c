@@ -163,15 +163,21 @@ static void free_set(dfrt_stage* stage, set* gone) {
   free(gone);
 }
 
+static const dflow_msg* first_with_data(const part* each) {
+  DFRT_EACH(dflow_msg, msg, &each->messages) {
+    if (!(msg->marks & DFRT_MARK_EMPTY)) return msg;
+  }
+  return NULL;
+}
+
 // The first message with data of the first input that has any; failing that, any message.
 static const dflow_msg* lead_of(const dfrt_stage* stage, const set* done) {
   const dflow_msg* lead = NULL;
   for (uint32_t input = 0; input < stage->input_count; input++) {
     if (done->parts[input] == NULL) continue;
-    DFRT_EACH(dflow_msg, msg, &done->parts[input]->messages) {
-      if (!(msg->marks & DFRT_MARK_EMPTY)) return msg;
-      if (lead == NULL) lead = msg;
-    }
+    const dflow_msg* msg = first_with_data(done->parts[input]);
+    if (msg != NULL) return msg;
+    if (lead == NULL) lead = dfrt_list_first(&done->parts[input]->messages);
   }
   return lead;
 }
@@ -201,6 +207,7 @@ static void admit_set(dfrt_stage* stage, set* done, const dflow_msg* lead) {
   dfrt_txn* child = create_child(stage, lead, stage->input_count);
   if (child == NULL) return;
   const bool has_data = !(lead->marks & DFRT_MARK_EMPTY);
+  // A set that cannot give a call is only a gap, so a gather below gives nothing for it.
   child->is_blank = !has_data;
   for (uint32_t input = 0; input < stage->input_count; input++) {
     part* each = done->parts[input];
@@ -209,7 +216,7 @@ static void admit_set(dfrt_stage* stage, set* done, const dflow_msg* lead) {
       continue;
     }
     adopt(child, each->txn);
-    child->is_blank &= each->txn->is_blank;
+    child->is_blank |= is_required(stage, input) && first_with_data(each) == NULL;
     while (each->messages.count > 0)
       dfrt_list_append(&child->messages, dfrt_unbuffer(stage->flow, dfrt_list_pop(&each->messages)));
   }

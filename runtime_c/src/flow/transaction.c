@@ -206,6 +206,7 @@ static void leave_flags_behind(dfrt_txn* txn) {
     blank->is_counted = false;
     blank->is_blank = blank->is_patient = blank->has_trans_id = true;
     blank->meta = txn->meta;
+    blank->extras = dfrt_buffer_retain(txn->extras);
     blank->meta.stream_id = (int64_t)txn->partition->entry.key;
     dfrt_partition_enqueue(blank, txn);
   }
