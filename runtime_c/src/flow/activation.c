@@ -67,7 +67,9 @@ static bool is_late(dfrt_activation* activation) {
     const dfrt_edge* edge = &stage->inputs[input].edge;
     if (head == NULL) continue;
     if (dfrt_gauge_cached(dfrt_gauge_of(edge, activation->txn)) > edge->capacity) return true;
-    if (stage->awaiting.count > edge->capacity && stage->awaiting.head == &activation->link) return true;
+    activation->is_evicted |=
+        stage->awaiting.count > edge->capacity && stage->awaiting.head == &activation->link;
+    if (activation->is_evicted) return true;
     if (timeout != DFRT_NEVER && head->arrived + timeout < deadline) deadline = head->arrived + timeout;
   }
   if (deadline <= stage->flow->timers.clock) return true;

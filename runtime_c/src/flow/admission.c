@@ -158,9 +158,7 @@ void dfrt_domain_seal(dfrt_domain* domain) {
 // queueing any.
 static bool would_queue(const dfrt_edge* edge, const dfrt_txn* txn, bool is_shared) {
   const dfrt_stage* reader = edge->reader;
-  const dfrt_overflow policy = policy_of(edge->stream->domain);
-  if ((policy != DFRT_DROP_OLDEST && policy != DFRT_LATEST) || reader == NULL) return false;
-  if (edge->kind == DFRT_TO_INLET) return is_shared && edge->queue.count > 0;
+  if (edge->kind != DFRT_TO_STAGE || !dfrt_newest_wins(edge->stream->domain)) return false;
   for (uint32_t input = 0; input < reader->input_count; input++) {
     if (reader->inputs[input].edge.stream->sender != NULL) return false;
   }
@@ -215,8 +213,10 @@ const dfrt_edge* dfrt_domain_obstacle(const dfrt_domain* domain) {
   const dfrt_edge* edge = entry_obstacle(domain, NULL, true);
   if (edge != NULL) return edge;
   if (domain->waiting.count > 0) return entry_obstacle(domain, dfrt_list_first(&domain->waiting), false);
+  const dfrt_stage* origin = domain->origin;
+  const int64_t last = domain->recent != NULL ? (int64_t)domain->recent->entry.key : 0;
   const dfrt_txn next =
-      next_of_stream(domain, domain->recent != NULL ? (int64_t)domain->recent->entry.key : 0);
+      next_of_stream(domain, origin != NULL && origin->awaits_room ? origin->next_stream_id : last);
   return entry_obstacle(domain, &next, false);
 }
 

@@ -34,7 +34,12 @@ static void advance_stage(dfrt_stage* stage) {
     }
   }
   stage->is_dirty = false;
-  if (stage->passing.count > 0 && dfrt_shared_obstacle(stage) == NULL) dfrt_mark_stage(stage);
+  if (stage->passing.count > 0 || (stage->ready.count > 0 && dfrt_is_batched(stage))) {
+    dfrt_edge* obstacle = dfrt_shared_obstacle(stage);
+    if (obstacle == NULL && stage->passing.count > 0) dfrt_mark_stage(stage);
+    // Its reader may make room before it has noticed that there was none, and would then wake nobody.
+    if (obstacle != NULL && !dfrt_is_within_shared(obstacle, 0)) dfrt_edge_set_full(obstacle, true);
+  }
   dfrt_stage_note_activity(stage);
   wake(stage);
 }
@@ -93,11 +98,21 @@ void dfrt_drain(dfrt_flow* flow) {
   flow->now = 0;
 }
 
+// One that is next to be cut is owed no wake-up: whether it still has room is asked at the cut.
+static void mark_waiting_activations(const dfrt_txn* txn) {
+  DFRT_EACH_STAGE(stage, txn->flow) {
+    dfrt_activation* activation = stage->domain == txn->domain ? dfrt_activation_at(stage, txn) : NULL;
+    if (activation != NULL && activation->need != DFRT_NEEDS_REPLICA &&
+        activation->need != DFRT_NEEDS_NOTHING)
+      dfrt_mark_activation(activation);
+  }
+}
+
 void dfrt_mark_everything(dfrt_flow* flow) {
   DFRT_EACH_STAGE(stage, flow) dfrt_mark_stage(stage);
   for (dfrt_domain* domain = flow->domains; domain != NULL; domain = domain->next_of_flow) {
     dfrt_mark_domain(domain);
-    DFRT_EACH(dfrt_txn, txn, &domain->open) dfrt_txn_wake_stages(txn);
+    DFRT_EACH(dfrt_txn, txn, &domain->open) mark_waiting_activations(txn);
     if (flow->order != DFRT_ORDER_STREAM) continue;
     DFRT_EACH(dfrt_txn, txn, &domain->waiting) dfrt_partition_offer_turn(txn->partition);
   }

@@ -52,7 +52,7 @@ static void deliver_to_stage(dfrt_edge* edge, dflow_msg* msg) {
     dfrt_mark_activation(dfrt_gauge_of(&reader->inputs->edge, txn)->reader);
   }
   const size_t bound = gauge->is_tight ? 1 : edge->capacity;
-  if (gauge->load > bound + 1 && !edge->may_give_up && !activation->has_failed && !txn->is_cancelled) {
+  if (gauge->load > bound + 1 && !activation->has_failed && !txn->is_cancelled) {
     if (dfrt_keeps_accepting(edge, txn->gauges, txn)) {
       if (!dfrt_buffer_message(txn->flow, msg)) fail_for_buffering(activation, edge);
     } else if (edge->allowance > 0 && !dfrt_buffer_message(txn->flow, msg)) {
@@ -103,6 +103,7 @@ static void deliver(dfrt_edge* edge, dflow_msg* msg, dfrt_txn* txn) {
   if (is_tight != gauge->is_tight || is_tight != edge->is_tight) {
     gauge->is_tight = edge->is_tight = is_tight;
     dfrt_wake_sender(edge, txn);
+    if (edge->kind != DFRT_TO_STAGE || txn->flow->order != DFRT_ORDER_RUN) dfrt_edge_update(edge);
   }
   if (edge->kind == DFRT_TO_STAGE) {
     deliver_to_stage(edge, msg);

@@ -26,6 +26,12 @@ static inline int64_t dfrt_flow_now(dfrt_flow* flow) {
   return flow->now != 0 ? flow->now : (flow->now = dfrt_coarse_now());
 }
 
+// Whether the domain's overflow policy drops a waiting transaction for a newer one.
+static inline bool dfrt_newest_wins(const dfrt_domain* domain) {
+  const dfrt_overflow policy = domain->flow->graph->overflow;
+  return domain->is_counted && (policy == DFRT_DROP_OLDEST || policy == DFRT_LATEST);
+}
+
 // Of an open transaction.
 static inline dfrt_txn* dfrt_predecessor(const dfrt_txn* txn) {
   if (txn->flow->order == DFRT_ORDER_RUN) return (dfrt_txn*)txn->link.previous;

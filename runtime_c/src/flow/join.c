@@ -76,6 +76,7 @@ static bool choose_item(dfrt_activation* activation, dfrt_task* task, bool is_la
   bool is_nested = false;
   EACH_PORT(port, activation) {
     const dflow_msg* head = head_of(port);
+
     if (head != NULL && !(head->marks & DFRT_MARK_ITEM)) port->whole = pop(activation, port);
     is_nested |= port->is_ancestor || (head_of(port) != NULL && head_of(port)->item.parent != NULL);
   }
@@ -198,6 +199,7 @@ static bool prepare_join(dfrt_activation* activation, dfrt_task* task, bool is_l
 // Whole messages first, then items by label, and of equals the first input's. So the order does not depend on
 // timing.
 static void prepare_merge(dfrt_activation* activation, dfrt_task* task) {
+  if (activation->has_failed) return;
   EACH_PORT(port, activation) {
     if (port->whole != NULL) dfrt_list_append(task->ready, take_whole(port));
   }
@@ -315,6 +317,7 @@ dfrt_task* dfrt_cut(dfrt_activation* activation) {
   bool has_call = due != NULL ? dfrt_window_flush_now(task, due) : !is_lost && prepare(activation, task);
   if (activation->has_failed || txn->is_cancelled) throw_away(activation);
   activation->has_begun = true;
+  activation->is_evicted = false;
   activation->is_cut = count_open_ports(activation, false) == 0;
   if (stage->kind == DFRT_WINDOW && due == NULL) has_call = dfrt_window_prepare(task, has_call);
   if (txn->sequence > stage->last_sequence) stage->last_sequence = txn->sequence;

@@ -16,11 +16,13 @@ static dfrt_item new_item(dfrt_task* task, const dfrt_stream* stream, uint64_t p
 
 // An item's one output keeps its place, so that it still meets its siblings in a join. Other outputs are new
 // items.
-static void label(dfrt_task* task, const dfrt_stream* stream, dfrt_labeller* labeller, dfrt_list* ready) {
+static void label(dfrt_task* task, const dfrt_stream* stream, dfrt_labeller* labeller, dfrt_list* ready,
+                  bool is_last) {
   const bool is_generator = task->stage->desc->is_generator;
   const uint32_t own_label = task->is_for_item ? dfrt_label_at(task->item.position) : 0;
-  // After items, what a window flushes is one more of them.
-  const bool are_new_items = is_generator || ready->count > 1 || (labeller->has_items && !task->is_for_item);
+  // Only a transaction's one message is no item, so what a window flushes before or after others is one.
+  const bool are_new_items =
+      is_generator || ready->count > 1 || (!task->is_for_item && (labeller->has_items || !is_last));
   labeller->is_relabelled |= are_new_items;
   if (!labeller->is_relabelled || (!is_generator && labeller->next_label < own_label))
     labeller->next_label = own_label;
@@ -72,7 +74,7 @@ static void publish_output(dfrt_activation* activation, dfrt_task* task, uint32_
   dfrt_list* ready = &task->ready[index];
   const bool has_any = ready->count > 0;
   if (has_any && task->flush == DFLOW_FLUSH_ANY) stage->domain->has_flushed = true;
-  if (has_any) label(task, stream, labeller, ready);
+  if (has_any) label(task, stream, labeller, ready, end != 0);
   if (stage->node->balance == DFRT_BALANCE_SCATTER || stage->node->balance == DFRT_BALANCE_GATHER) {
     // Positions come in any order, and those on an edge must rise.
     while (ready->count > 0) dfrt_list_append(&labeller->unsorted, dfrt_list_pop(ready));

@@ -118,7 +118,10 @@ static size_t shared_load(const dfrt_edge* edge) {
 
 static size_t shared_bound(const dfrt_edge* edge) {
   const bool is_cache = edge->kind == DFRT_TO_INLET && edge->reader->kind == DFRT_PLAIN;
-  if (!is_cache || edge->is_tight) return bound_of(edge, edge->is_tight);
+  // What has been admitted is past dropping, so where the newest must win, only one waits for a queue proc.
+  const bool holds_one = edge->kind == DFRT_TO_INLET && edge->reader->kind == DFRT_QUEUE &&
+                         edge->stream->sender == NULL && dfrt_newest_wins(edge->stream->domain);
+  if (!is_cache || edge->is_tight) return bound_of(edge, edge->is_tight || holds_one);
   // A source can be paused, but a caller may well push all of one input before it begins with the other.
   const dfrt_stage* origin = edge->stream->domain->origin;
   return dfrt_larger(edge->capacity, origin != NULL && origin->kind == DFRT_SOURCE ? 0 : DFRT_JOIN_CACHE) +

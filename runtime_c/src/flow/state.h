@@ -207,6 +207,7 @@ struct dfrt_activation {
   bool has_seen_items;
   bool is_mixed;  // a merge's items are of several scopes
   bool has_sent_end;
+  bool is_evicted;    // from a join's cache, so it gives up on its next set
   bool is_abandoned;  // its tasks have been, since it was cancelled
   bool keeps_slot;  // though it has no task left, so that cancelled transactions cannot pile up behind a hung
                     // one
@@ -330,6 +331,7 @@ struct dfrt_stage {
   dfrt_edge* inlets;       // of that join
   uint32_t awaited_input;  // that a queue proc is waiting for, or DFRT_NO_INPUT
   bool awaits_room;        // a queue proc does
+  int64_t next_stream_id;  // that it awaits room for
   uint64_t last_trace_id;  // of what it read last
 
   uint32_t window_level;

@@ -106,7 +106,9 @@ static bool may_deliver(const dfrt_edge* edge, uint64_t visit) {
   // Generators that wait for room hold their replicas.
   if (dfrt_shared_obstacle(sender) != NULL || sender->running.count >= sender->replica_count) return false;
   if (sender->flow->order == DFRT_ORDER_RUN && dfrt_stage_obstacle(sender) != NULL) return false;
-  return sender->ready.count + sender->waiting_count > 0 || may_receive(sender, visit);
+  // Other waiting tasks may need the very replicas that those generators hold.
+  const size_t waiting = sender->running.count > 0 ? sender->waiting.count : sender->waiting_count;
+  return sender->ready.count + waiting > 0 || may_receive(sender, visit);
 }
 
 bool dfrt_may_get_more(dfrt_stage* stage) {
@@ -126,6 +128,7 @@ typedef struct search {
 static bool from_empty(search* self, const dfrt_edge* edge);
 static bool from_full(search* self, const dfrt_edge* edge);
 static bool from_admission(search* self, const dfrt_domain* domain);
+static bool from_held_up(search* self, const dfrt_domain* domain);
 
 static size_t load_of(const dfrt_edge* edge) { return edge->queue.count + edge->unmatched + edge->queued; }
 
@@ -181,7 +184,11 @@ static bool from_stage(search* self, dfrt_stage* stage) {
            found(self, stage);
   }
   if (stage->running.count + stage->ready.count + stage->waiting_count > 0) return false;
-  if (stage->cross_join != NULL) return from_inlets(self, stage);
+  const dfrt_activation* blocked = dfrt_list_first(&stage->blocked);
+  // An object or a gate opens once other transactions have passed the node.
+  if (blocked != NULL && blocked->need == DFRT_NEEDS_PERMIT && from_held_up(self, NULL))
+    return found(self, stage);
+  if (stage->cross_join != NULL) return from_empty(self, &stage->inputs->edge);
   const uint32_t awaited = dfrt_awaited_input(stage);
   const dfrt_edge* input = &stage->inputs[awaited != DFRT_NO_INPUT ? awaited : 0].edge;
   return input->queue.count == 0 && from_empty(self, input) && found(self, stage);
@@ -189,7 +196,8 @@ static bool from_stage(search* self, dfrt_stage* stage) {
 
 static bool from_full(search* self, const dfrt_edge* edge) {
   dfrt_stage* reader = edge->reader;
-  if (reader == NULL) return false;
+  // Samples that are not yet in their output's queue wait for an earlier transaction to end.
+  if (reader == NULL) return dfrt_edge_has_shared_room(edge, 0) && from_held_up(self, edge->stream->domain);
   const bool is_growable = edge->kind == DFRT_TO_INLET && is_holding_back(growable_edge(reader, edge->index));
   if (is_growable && reader == self->start) return found(self, reader);
   return is_growable && reader->cross_join != NULL && reader->kind != DFRT_MERGE &&
@@ -198,22 +206,29 @@ static bool from_full(search* self, const dfrt_edge* edge) {
              : from_stage(self, reader);
 }
 
-// Transactions that are held up inside the domain may be keeping all the places.
-static bool from_admission(search* self, const dfrt_domain* domain) {
-  const dfrt_edge* obstacle = dfrt_domain_obstacle(domain);
-  if (obstacle != NULL) return from_full(self, obstacle);
-  DFRT_EACH_STAGE(stage, domain->flow) {
-    if (domain->waiting.count > 0 && stage->domain != NULL && dfrt_stage_obstacle(stage) != NULL &&
-        from_stage(self, stage))
+// Follows the stages that lack room: those of this domain, or for NULL, of any.
+static bool from_held_up(search* self, const dfrt_domain* domain) {
+  DFRT_EACH_STAGE(stage, self->start->flow) {
+    if (stage->domain != NULL && (domain == NULL || stage->domain == domain) &&
+        dfrt_stage_obstacle(stage) != NULL && from_stage(self, stage))
       return true;
   }
   return false;
+}
+
+// Transactions that are held up inside the flow may be keeping all the places.
+static bool from_admission(search* self, const dfrt_domain* domain) {
+  const dfrt_edge* obstacle = dfrt_domain_obstacle(domain);
+  if (obstacle != NULL) return from_full(self, obstacle);
+  return domain->waiting.count > 0 && from_held_up(self, NULL);
 }
 
 static bool from_empty(search* self, const dfrt_edge* edge) {
   const dfrt_domain* domain = edge->stream->domain;
   if (edge->stream->sender != NULL) return from_stage(self, edge->stream->sender);
   if (domain->has_ended) return false;
+  // An input ends only when every transaction of its domain has.
+  if (domain->is_exhausted && from_held_up(self, domain)) return true;
   if (domain->origin == NULL) return from_admission(self, domain);
   return domain->origin->cross_join != NULL ? from_inlets(self, domain->origin)
                                             : from_stage(self, domain->origin);

@@ -14,10 +14,15 @@ static void fall_due(dfrt_timer* timer) {
   dfrt_stage* stage = deadline->stage;
   const int64_t stream_id = (int64_t)deadline->entry.key;
   dfrt_list_append(&stage->due, &deadline->link);
-  if (stage->domain->is_flushing || stage->domain->has_ended) return;
   // The time may come between two items of a transaction, where no marker can reach the window.
   dfrt_mark_activation(dfrt_gauges_for(stage->domain, stream_id)[stage->inputs->edge.number].reader);
-  dfrt_send_flush_marker(stage->domain, stream_id, 0);
+  if (!stage->domain->is_flushing && !stage->domain->has_ended)
+    dfrt_send_flush_marker(stage->domain, stream_id, 0);
+}
+
+static void set_again(dfrt_deadline* due) {
+  dfrt_list_remove(&due->stage->due, &due->link);
+  dfrt_timer_set(&due->stage->flow->timers, &due->timer, due->timer.deadline, fall_due);
 }
 
 void dfrt_window_set_deadline(dfrt_stage* stage, int64_t stream_id, int64_t time) {
@@ -58,16 +63,20 @@ bool dfrt_window_prepare(dfrt_task* task, bool has_call) {
   // Windows side by side see the same time for a transaction, and so go out together. Its items take their
   // own time.
   task->time = is_last && !task->is_for_item ? txn->admitted : dfrt_now();
-  if (has_call) return true;
-  if (task->activation->has_failed) return false;
-
-  dfrt_deadline* deadline =
-      txn->is_flush_marker ? dfrt_map_find(&stage->deadlines, (uint64_t)txn->meta.stream_id) : NULL;
-  if (txn->is_closing && txn->domain->closing_level == stage->window_level) {
+  dfrt_deadline* deadline = txn->is_flush_marker && is_last
+                                ? dfrt_map_find(&stage->deadlines, (uint64_t)txn->meta.stream_id)
+                                : NULL;
+  if (task->activation->has_failed) {
+    // Nothing can go out in this marker, so another must come.
+    if (deadline != NULL && !dfrt_timer_is_set(&deadline->timer)) set_again(deadline);
+    return false;
+  }
+  if (!has_call && txn->is_closing && txn->domain->closing_level == stage->window_level) {
     task->flush = DFLOW_FLUSH_ANY;
   } else if (task->flush == DFLOW_FLUSH_NONE && deadline != NULL && deadline->timer.deadline <= task->time) {
+    // The marker may also bring what a window above has flushed.
     task->flush = DFLOW_FLUSH_DUE;
     forget(deadline);
   }
-  return task->flush != DFLOW_FLUSH_NONE && call_without_input(task, &txn->meta);
+  return has_call || (task->flush != DFLOW_FLUSH_NONE && call_without_input(task, &txn->meta));
 }

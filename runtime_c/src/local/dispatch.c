@@ -113,7 +113,10 @@ void dfrt_schedule_stage(dfrt_stage* stage) {
   // Replicas take turns, so that light loads are spread too.
   for (uint32_t turn = 1; turn <= stage->replica_count; turn++) {
     const uint32_t place = (stage->last_replica + turn) % stage->replica_count;
-    if (stage->replicas[place].worker != NULL || !dfrt_processor_has_work(&stage->processors[place]))
+    // One that holds a generator is scheduled for that, and may have no room to resume it by the time it
+    // runs.
+    if (stage->replicas[place].worker != NULL || stage->processors[place].task != NULL ||
+        !dfrt_processor_has_work(&stage->processors[place]))
       continue;
     dfrt_schedule(&stage->replicas[place]);
     return;

@@ -161,6 +161,7 @@ static bool block(dfrt_processor* processor, dfrt_block reason, uint32_t input, 
   processor->block = reason;
   stage->awaited_input = input;
   stage->awaits_room = reason == DFRT_FOR_ROOM;
+  stage->next_stream_id = processor->task->lead->meta.stream_id;
   if (!flow->is_stopping && !dfrt_origin_has_work(processor)) {
     // That it waits is news to a batch below, and may close a cycle.
     dfrt_mark_stage(stage);
