@@ -9,7 +9,7 @@ C_FILES := $(shell find runtime_c examples benchmarks tests -name '*.[ch]' -o -n
 # Public-domain and CC0 photographs that come with scikit-image.
 PHOTOS := astronaut.png coffee.png chelsea.png rocket.jpg hubble_deep_field.jpg
 
-.PHONY: demo test test-c test-processes test-ray test-heavy test-floors test-all soak golden pictures lint format sanitize bench clean
+.PHONY: demo test test-c test-processes test-ray test-heavy test-floors test-all simulate soak golden pictures lint format sanitize bench clean
 
 demo: .venv/installed
 	$(BIN)/dflowc build examples/photo_stats.py -o build/demo
@@ -63,6 +63,13 @@ test-floors:
 	$(FLOORS)/bin/pip install --quiet --no-compile --requirement $(FLOORS)/pins.txt pytest pytest-timeout pytest-xdist
 	. $(FLOORS)/bin/activate && pip install --quiet --no-build-isolation --no-deps --editable .
 	. $(FLOORS)/bin/activate && env -u DFLOWC_CACHE_DIR pytest --numprocesses=auto --maxprocesses=8 $(FLOOR_TESTS)
+
+SCHEDULES ?= 1000000
+FIRST_SEED ?= 0
+simulate: .venv/installed
+	$(BIN)/cmake -S runtime_c -B build/c -G Ninja -DDFLOW_TESTS=ON -DCMAKE_BUILD_TYPE=RelWithDebInfo --log-level=WARNING
+	$(BIN)/cmake --build build/c --target simulate
+	build/c/tests/simulate $(SCHEDULES) $(FIRST_SEED)
 
 SOAK_TRANSACTIONS ?= 2000000
 soak: .venv/installed

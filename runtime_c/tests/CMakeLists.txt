@@ -38,3 +38,11 @@ foreach(source IN LISTS tests)
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES TIMEOUT 120)
 endforeach()
+
+# The simulator has only the flow and the layers below it, and gives them a clock of its own.
+file(GLOB simulator_sources CONFIGURE_DEPENDS flow/simulator/*.c)
+add_executable(simulate ${simulator_sources})
+target_link_libraries(simulate PRIVATE dflow_flow dflow_memory dflow_base Threads::Threads m)
+target_link_options(simulate PRIVATE LINKER:--wrap=clock_gettime)
+add_test(NAME simulate COMMAND simulate)
+set_tests_properties(simulate PROPERTIES TIMEOUT 120)
