@@ -1,5 +1,6 @@
 """Across ordering domains, joins and Queue functions never hang, count what they discard, and bound their memory."""
 
+import collections
 import contextlib
 import itertools
 
@@ -209,7 +210,12 @@ def test_an_unread_stream_keeps_to_the_memory_limit(order):
     ) as run:
         unread = run.stream(600)
         # The second call needs the generator that the first one holds.
-        with pytest.raises(df.DflowError) as caught:
-            run(1, timeout=1)
-        assert caught.value.code in ("resource.memory", "runtime.timeout") and len(list(made)) < 64
-        unread.close()
+        if order == "none":
+            with raises("runtime.timeout"):
+                run(1, timeout=0.3)
+            unread.close()
+        else:
+            assert len(run(1, timeout=PATIENCE)) == 1
+            with raises("resource.memory"):
+                collections.deque(unread, 0)
+        assert len(list(made)) < 64

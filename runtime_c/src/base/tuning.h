@@ -124,6 +124,9 @@ extern dfrt_tuning dfrt_next_tuning;
 // Under order="stream" or "none", max_in_flight is by default this many times what one stream can fill.
 #define DFRT_STREAMS_IN_FLIGHT 8
 
+// How many items a stalled stream's generator may make, so that it ends and frees its replica for the others.
+#define DFRT_MAX_OVERRUN 1024
+
 // What may wait to be dumped: this many bytes, or this fraction of the memory limit.
 #define DFRT_TAP_BYTES (64u << 20)
 #define DFRT_TAP_MEMORY_DIVISOR 8

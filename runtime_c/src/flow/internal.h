@@ -127,6 +127,8 @@ void dfrt_release_place(dfrt_txn* txn);
 // than fits.
 bool dfrt_edge_has_room(const dfrt_edge* edge, const dfrt_gauge* gauges, const dfrt_txn* txn, size_t coming);
 bool dfrt_edge_has_shared_room(const dfrt_edge* edge, size_t coming);
+// How many messages count against that room, for an open transaction.
+size_t dfrt_own_load(const dfrt_edge* edge, const dfrt_txn* txn);
 // The first of the stage's output edges that has no such room, or NULL.
 dfrt_edge* dfrt_own_obstacle(const dfrt_stage* stage, const dfrt_txn* txn);
 dfrt_edge* dfrt_shared_obstacle(const dfrt_stage* stage);

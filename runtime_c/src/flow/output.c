@@ -164,7 +164,7 @@ dflow_msg* dfrt_txn_take_result(dfrt_txn* txn) {
   dfrt_flow* flow = txn->flow;
   const size_t count = txn->messages.count;
   EACH_OUTPUT(edge, flow) {
-    if (txn->phase == DFRT_TXN_OPEN && count == (dfrt_gauge_of(edge, txn)->is_tight ? 1 : edge->capacity) + 1)
+    if (txn->phase == DFRT_TXN_OPEN && count > (dfrt_gauge_of(edge, txn)->is_tight ? 1 : edge->capacity))
       dfrt_wake_sender(edge, txn);
   }
   return dfrt_unbuffer(flow, dfrt_list_pop(&txn->messages));

@@ -109,6 +109,14 @@ bool dfrt_edge_has_room(const dfrt_edge* edge, const dfrt_gauge* gauges, const d
   return coming > 0 || txn->messages.count <= bound_of(edge, gauge->is_tight) || dfrt_is_in_the_way(txn);
 }
 
+size_t dfrt_own_load(const dfrt_edge* edge, const dfrt_txn* txn) {
+  if (edge->kind == DFRT_TO_OUTPUT && txn->delivery == DFRT_STREAMED) return txn->messages.count;
+  if (edge->kind != DFRT_TO_INLET || edge->reader->cross_join == NULL) return dfrt_gauge_of(edge, txn)->load;
+  const dfrt_txn* child = edge->reader->kind == DFRT_MERGE ? txn->slots[edge->slot] : NULL;
+  // Nothing is known of what a join across domains holds for one transaction.
+  return child != NULL ? dfrt_gauge_of(&edge->reader->inputs[edge->index].edge, child)->load : SIZE_MAX / 2;
+}
+
 // What counts against the shared bound.
 static size_t shared_load(const dfrt_edge* edge) {
   const dfrt_stage* reader = edge->reader;

@@ -132,20 +132,54 @@ void dfrt_task_yield(dfrt_task* task) {
   commit(task);
 }
 
+static bool is_free_of(const dfrt_task* task, const dfrt_txn* other) {
+  return other->gauges != task->txn->gauges && dfrt_own_obstacle(task->stage, other) == NULL;
+}
+
+// Whether a transaction that is not behind the task's own is waiting for nothing but its replica.
+static bool is_in_demand(const dfrt_task* task) {
+  const dfrt_stage* stage = task->stage;
+  if (stage->flow->order == DFRT_ORDER_RUN) return false;
+  DFRT_EACH(dfrt_task, other, &stage->pinned[task->place != DFRT_ANY_PLACE ? task->place : 0]) {
+    if (task->place != DFRT_ANY_PLACE && is_free_of(task, other->txn)) return true;
+  }
+  if (stage->running.count < stage->replica_count) return false;
+  DFRT_EACH(dfrt_activation, other, &stage->ready) {
+    if (is_free_of(task, other->txn)) return true;
+  }
+  return false;
+}
+
+// A generator holds its replica until it ends. So that a stall further down does not stop other streams
+// here, it may make some items beyond its bounds while they are waiting, in the hope of ending.
+static bool may_overrun(const dfrt_task* task) {
+  if (!is_in_demand(task)) return false;
+  const dfrt_stage* stage = task->stage;
+  const uint64_t budget = stage->flow->graph->memory_limit / DFRT_MEMORY_AHEAD_DIVISOR;
+  DFRT_EACH_OUTPUT_EDGE(edge, stage) {
+    const dflow_msg* held = dfrt_list_first(&task->ready[out - stage->outputs]);
+    const uint64_t size = held != NULL ? held->payload.size : out->bytes / dfrt_larger(out->messages, 1);
+    const uint64_t count = task->ready[out - stage->outputs].count + dfrt_own_load(edge, task->txn);
+    if (count >= DFRT_MAX_OVERRUN || count * (sizeof *held + size) >= budget || edge->is_tight) return false;
+  }
+  return true;
+}
+
 bool dfrt_task_may_resume(const dfrt_task* task) {
   const dfrt_stage* stage = task->stage;
   if (dfrt_task_is_unwanted(task)) return true;
+  bool has_room = dfrt_own_obstacle(stage, task->txn) == NULL;
   // A generator that is behind another task cannot publish yet, so it may make only a queue's worth of items.
-  for (uint32_t index = 0; index < stage->desc->output_count; index++) {
-    if (task->ready[index].count >= stage->desc->queue_depth) return false;
-  }
-  return dfrt_own_obstacle(stage, task->txn) == NULL && dfrt_shared_obstacle(stage) == NULL;
+  for (uint32_t index = 0; index < stage->desc->output_count; index++)
+    has_room &= task->ready[index].count < stage->desc->queue_depth;
+  return (has_room || may_overrun(task)) && dfrt_shared_obstacle(stage) == NULL;
 }
 
 void dfrt_post_late_failure(const dfrt_task* task, dfrt_failure* failure) {
-  bool is_excused = task->txn != NULL ? task->txn->is_excused : task->member_count > 0;
+  // A cancelled transaction's caller has had its answer, so such a failure is only logged.
+  bool is_excused = task->txn != NULL ? task->txn->is_cancelled : task->member_count > 0;
   for (const dfrt_task* member = task; task->member_count > 0 && (member = member->next_member) != NULL;)
-    is_excused &= member->txn->is_excused;
+    is_excused &= member->txn->is_cancelled;
   dfrt_post_failure(task->stage->flow, is_excused ? DFRT_EVENT_NOTICE : DFRT_EVENT_UNSEEN, failure);
 }
 

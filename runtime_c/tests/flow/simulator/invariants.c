@@ -77,7 +77,8 @@ static size_t overshoot_of(const dfrt_edge* edge) {
   const size_t each = sender->desc->is_generator   ? sender->desc->queue_depth
                       : sender->kind == DFRT_MERGE ? sender->input_count
                                                    : 2;
-  return 1 + sender->max_tasks * each;
+  const bool may_overrun = sender->desc->is_generator && sim.graph.order != DFRT_ORDER_RUN;
+  return 1 + sender->max_tasks * (may_overrun ? DFRT_MAX_OVERRUN : each);
 }
 
 static void check_edge(const dfrt_edge* edge) {
