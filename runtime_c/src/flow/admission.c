@@ -31,6 +31,8 @@ bool dfrt_txn_open(dfrt_txn* txn) {
   dfrt_list_append(&domain->open, txn);
   dfrt_list_append(&txn->partition->open, &txn->partition_link);
   domain->has_opened = true;
+  // It may have taken the last room, which a batch or a deadlock is waiting to hear.
+  if (flow->watched != NULL) dfrt_mark_flow(flow);
   txn->sequence = ++flow->last_sequence;
   if (txn->is_counted) {
     txn->place_holds = 1;
@@ -257,7 +259,7 @@ static dfrt_txn* next_by_stream(dfrt_domain* domain) {
     if (domain->turns.count <= held_back) return NULL;
     dfrt_partition* partition = DFRT_CONTAINER(dfrt_partition, link, domain->turns.head);
     dfrt_txn* txn = DFRT_TXN_IN_PARTITION(partition->waiting.head);
-    if (is_held_back(txn)) {
+    if (is_held_back(txn) && entry_obstacle(domain, txn, false) == NULL) {
       while (txn != NULL && txn->delivery == DFRT_PULLED)
         txn = DFRT_TXN_IN_PARTITION(txn->partition_link.next);
     }

@@ -47,6 +47,7 @@ static void advance_stage(dfrt_stage* stage) {
 // What a batch or a deadlock waits for is spread over other stages, so these are looked at once nothing else
 // moves.
 static void look_at_waits(dfrt_flow* flow) {
+  if (flow->is_replacing) dfrt_move_gates(flow);
   for (dfrt_stage* stage = flow->watched; stage != NULL; stage = stage->next_watched) {
     if (stage->cross_join != NULL || stage->kind == DFRT_QUEUE) dfrt_break_deadlock(stage);
     const bool was_starved = stage->is_starved;

@@ -103,6 +103,7 @@ static void deliver(dfrt_edge* edge, dflow_msg* msg, dfrt_txn* txn) {
   if (is_tight != gauge->is_tight || is_tight != edge->is_tight) {
     gauge->is_tight = edge->is_tight = is_tight;
     dfrt_wake_sender(edge, txn);
+    if (edge->kind != DFRT_TO_INLET) dfrt_gauge_update(edge, txn);
     if (edge->kind != DFRT_TO_STAGE || txn->flow->order != DFRT_ORDER_RUN) dfrt_edge_update(edge);
   }
   if (edge->kind == DFRT_TO_STAGE) {

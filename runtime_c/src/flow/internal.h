@@ -272,6 +272,9 @@ dfrt_task* dfrt_batch_collect(dfrt_task* first);
 // stage.c
 // Cuts the tasks that need no replica's asking.
 void dfrt_stage_advance(dfrt_stage* stage);
+// A closed gate could hold back a gated stage of an earlier domain, so it lets more through until that has
+// drained.
+void dfrt_move_gates(dfrt_flow* flow);
 
 // waits.c
 // Whether more could reach the stage without its doing anything.

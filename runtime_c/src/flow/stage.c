@@ -35,9 +35,10 @@ void dfrt_stage_advance(dfrt_stage* stage) {
     if (next != NULL) enqueue(dfrt_cut(next));
   }
   // Under "none", a join's cache counts the transactions that wait, so the oldest may have to give up.
-  if (stage->awaiting.count > stage->inputs->edge.capacity && stage->inputs->edge.may_give_up) {
+  while (stage->awaiting.count > stage->inputs->edge.capacity && stage->inputs->edge.may_give_up) {
     dfrt_activation* oldest = dfrt_list_first(&stage->awaiting);
     dfrt_activation_update(oldest);
+    if (oldest->list == &stage->awaiting) break;
   }
   if (!is_batched || stage->waiting_count == 0) return;
   wake_for_linger(stage, &stage->waiting);
@@ -242,6 +243,22 @@ void dfrt_set_gates(dfrt_stage* first_of_node, bool is_closed) {
       DFRT_EACH(dfrt_activation, activation, lists[index]) dfrt_mark_activation(activation);
     }
     dfrt_mark_stage(stage);
+  }
+}
+
+void dfrt_move_gates(dfrt_flow* flow) {
+  bool is_busy_above = false;
+  for (const dfrt_domain* domain = flow->domains; domain != NULL; domain = domain->next_of_flow) {
+    bool is_busy = false;
+    DFRT_EACH_STAGE(stage, flow) {
+      if (stage->domain != domain || stage->gate == DFRT_OPEN_GATE) continue;
+      if (is_busy_above && stage->gate < flow->last_sequence) {
+        stage->gate = flow->last_sequence;
+        DFRT_EACH(dfrt_activation, activation, &stage->blocked) dfrt_mark_activation(activation);
+      }
+      is_busy |= !dfrt_stage_is_drained(stage);
+    }
+    is_busy_above |= is_busy;
   }
 }
 

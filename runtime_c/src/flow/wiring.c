@@ -162,7 +162,8 @@ static void find_joins(dfrt_flow* flow) {
 
 // Gives the domain's inlets and objects their slots, after those of its stages.
 static void lay_out(dfrt_domain* domain) {
-  if (domain->has_opened) return;
+  // A source's transactions may be using what it has.
+  if (domain->has_opened || domain->waiting.count > 0) return;
   domain->slot_count = domain->stage_count;
   DFRT_EACH_STAGE(stage, domain->flow) {
     for (uint32_t input = 0; stage->cross_join != NULL && input < stage->input_count; input++) {
