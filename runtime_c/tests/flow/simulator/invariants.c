@@ -249,10 +249,12 @@ void check_idle(void) {
 
 static void check_results(uint32_t id) {
   const history* actual = &sim.histories[id];
-  bool may_drop = sim.padding > 0, is_complete = !actual->is_disturbed;
-  DFRT_EACH_STAGE(stage, &sim.flow)
-  may_drop |= stage->node->align_max_cache > 0 || (stage->cross_join != NULL && stage->kind != DFRT_MERGE &&
-                                                   sim.behaviours[index_of(stage)].called.is_timed);
+  bool may_fail = sim.padding > 0, may_drop = false, is_complete = !actual->is_disturbed;
+  DFRT_EACH_STAGE(stage, &sim.flow) {
+    may_fail |= stage->node->align_max_cache > 0;
+    may_drop |= stage->cross_join != NULL && stage->kind != DFRT_MERGE &&
+                sim.behaviours[index_of(stage)].called.is_timed;
+  }
   EACH_DOMAIN(domain) {
     if (!domain->is_counted || domain->stream_count == 0) continue;
     const uint32_t origin = domain->origin != NULL ? MAX_INPUTS + index_of(domain->origin)
@@ -262,11 +264,11 @@ static void check_results(uint32_t id) {
   EACH(origin, MAX_ORIGINS) {
     const dfrt_txn* txn = sim.requests[origin][id].txn;
     if (!is_complete || txn == NULL || txn->outcome == DFRT_FINISHED) continue;
-    EXPECT(may_drop);
+    EXPECT(may_fail || may_drop);
     is_complete = false;
   }
-  // Memory may have run out in a domain that reports to no request.
-  if (!is_complete || (may_drop && !sim.flow.is_answering && sim.padding > 0)) return;
+  // A failure below a queue proc reaches no request.
+  if (!is_complete || (may_fail && !sim.flow.is_answering)) return;
   const history expected = predict(id);
   EACH(call, sim.graph.call_count)
   EXPECT(sim.behaviours[call].called.is_timed || actual->calls[call] == expected.calls[call]);
