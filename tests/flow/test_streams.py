@@ -140,13 +140,15 @@ def test_below_a_source_and_a_generator_a_result_is_a_list_however_many_items_it
         graph.run(timeout=1)
 
 
-def test_an_endless_source_is_bounded_and_stops_when_the_input_closes():
+def test_an_endless_source_is_bounded_and_stops_when_the_input_closes(pytestconfig):
     numbers = itertools.count()
     with df.graph(lambda: relay(emit(numbers))).start(queue_depth=2) as run:
         eventually(lambda: run.stats()["nodes"]["relay"]["state"] == "RepublishOutputData")
         run.close_input()
         pulled = values(run)
-    assert pulled == list(range(len(pulled))) and len(pulled) <= 7
+    # In an executor, the source has credit for another queue's worth.
+    most = 7 if pytestconfig.option.placement == "thread" else 9
+    assert pulled == list(range(len(pulled))) and len(pulled) <= most
 
 
 @pytest.mark.shares_memory

@@ -152,22 +152,19 @@ def test_a_failure_follows_the_items_before_it_and_ends_the_generator(there, las
     assert after == ["finally"]
 
 
-@pytest.mark.parametrize("restarts", [0, 1])
-def test_items_that_were_made_before_a_death_arrive_once(there, restarts):
-    @df.pyflow(restarts=restarts, **there)
+def test_items_that_were_made_before_a_death_arrive_once(there):
+    @df.pyflow(restarts=1, **there)
     def doomed(dies):
         yield from range(5)
         if dies:
             os.abort()
 
-    run = df.graph(lambda dies: doomed(dies)).start()
-    samples = run.stream(True)
-    assert [sample.value for sample in itertools.islice(samples, 5)] == list(range(5))
-    with raises(DIED):
-        next(samples)
-    if restarts:
+    with df.graph(lambda dies: doomed(dies)).start() as run:
+        samples = run.stream(True)
+        assert [sample.value for sample in itertools.islice(samples, 5)] == list(range(5))
+        with raises(DIED):
+            next(samples)
         assert run(False) == list(range(5))
-    run.close()
 
 
 def test_items_that_wait_in_the_driver_outlive_their_executor():

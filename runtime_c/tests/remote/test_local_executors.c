@@ -149,6 +149,66 @@ static void test_kills_and_cancellations_fail_only_their_own_and_leak_nothing(vo
   finish_remotely(&f, supervisors, count);
 }
 
+static void test_batches_that_were_sent_ahead_outlive_retries_cancellations_and_kills(void) {
+  enum { WINDOW = 50, ROUNDS = 30, BAD = 21 };
+  fixture f;
+  begin_graph(&f, 8);
+  f.graph.order = DFRT_ORDER_NONE;
+  add_output(&f, add_op(&f, "NegateBatch", BAD, 0, NO_STREAM));
+  f.nodes->replicas = 2;
+  f.nodes->batch_size = 4;
+  f.nodes->retries_batch = true;
+  supervisor supervisors[2];
+  const size_t count = start_remotely(&f, supervisors);
+  int deaths = 0;
+  for (int round = 0; round < ROUNDS; round++) {
+    dfrt_txn* tickets[WINDOW];
+    for (int index = 0; index < WINDOW; index++)
+      tickets[index] = submit_filled(&f, index, round % 2 ? LARGE : 1);
+    for (int index = 0; index < WINDOW; index++) {
+      if (round % 3 == 0 && index == round) kill_executor(&supervisors[(size_t)round % count]);
+      if (index % 9 == 0 && index + 5 < WINDOW) dfrt_cancel(tickets[index + 5], false);
+      dfrt_answer answer = await_answer(tickets[index]);
+      deaths += answer.code == DFLOW_E_EXECUTOR_DIED;
+      if (answer.code == DFLOW_OK) CHECK_EQUAL(value_of(dfrt_list_pop(&answer.results)), -index);
+      CHECK(answer.code == (index == BAD ? DFLOW_E_UDF_FAILED : DFLOW_OK) ||
+            answer.code == DFLOW_E_EXECUTOR_DIED || (answer.code == DFLOW_E_DROPPED && index % 9 == 5));
+      dfrt_msg_release_all(&answer.results);
+      dfrt_failure_release(answer.failure);
+    }
+  }
+  CHECK(deaths <= ROUNDS / 3 * 4);
+  finish_remotely(&f, supervisors, count);
+}
+
+static void test_a_source_on_credit_skips_no_item_and_begins_again_after_a_kill(void) {
+  fixture f;
+  begin_graph(&f, 8);
+  add_output(&f, add_op(&f, "Source", 0, NO_STREAM, NO_STREAM));
+  supervisor supervisors[1];
+  const size_t count = start_remotely(&f, supervisors);
+  for (int64_t last = 0, kills = 0, is_killed = false; kills < 10;) {
+    dflow_msg* sample;
+    dfrt_failure* failure;
+    CHECK_EQUAL(dfrt_pull(f.run, 0, PATIENCE, &sample, &failure), DFLOW_OK);
+    if (failure != NULL) {
+      CHECK(is_killed && failure->code == DFLOW_E_EXECUTOR_DIED);
+      dfrt_failure_release(failure);
+      continue;
+    }
+    const int64_t value = value_of(sample);
+    if (is_killed && value == 1) {
+      is_killed = false;
+      last = 0;
+      kills++;
+    }
+    CHECK_EQUAL(value, ++last);
+    if (value == 200 + kills) kill_executor(supervisors);
+    is_killed |= value == 200 + kills;
+  }
+  finish_remotely(&f, supervisors, count);
+}
+
 static void test_a_queue_proc_reads_and_sends_through_the_driver(void) {
   fixture f;
   begin_graph(&f, 2);
@@ -198,6 +258,8 @@ static void test_code_is_replaced_under_load(void) {
 int main(int count, char** words) {
   if (count > 1) return be_executor(words + 1);
   RUN(test_kills_and_cancellations_fail_only_their_own_and_leak_nothing);
+  RUN(test_batches_that_were_sent_ahead_outlive_retries_cancellations_and_kills);
+  RUN(test_a_source_on_credit_skips_no_item_and_begins_again_after_a_kill);
   RUN(test_a_queue_proc_reads_and_sends_through_the_driver);
   RUN(test_code_is_replaced_under_load);
   return 0;
