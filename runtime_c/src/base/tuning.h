@@ -102,6 +102,9 @@ extern dfrt_tuning dfrt_next_tuning;
 #define DFRT_SPARE_BYTES (1u << 20)
 // The inputs and outputs of pipelined calls must fit into this fraction of the memory limit.
 #define DFRT_MEMORY_AHEAD_DIVISOR 16
+// An executor's output is refused at the memory limit, where a thread's is only counted. So what the flow
+// keeps beyond its bounds leaves this fraction free, and the run stops or fails before calls fail one by one.
+#define DFRT_MEMORY_RESERVE_DIVISOR 4
 
 // A call to another host costs hundreds of microseconds, and so does a stored object. A payload up to this
 // size goes with its record.

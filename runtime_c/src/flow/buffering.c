@@ -14,7 +14,7 @@ bool dfrt_buffer_message(dfrt_flow* flow, dflow_msg* msg) {
   if (!msg->is_buffered) flow->buffered_bytes += dfrt_weight_of(msg);
   msg->is_buffered = true;
   // The pool does not count headers, but it does count the messages that are within their bounds.
-  const uint64_t limit = flow->graph->memory_limit;
+  const uint64_t limit = flow->buffering_limit;
   return flow->buffered_bytes <= limit / 2 ||
          (flow->buffered_bytes <= limit && dfrt_pool_read_stats(flow->pool).used_bytes <= limit);
 }

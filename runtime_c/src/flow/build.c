@@ -91,6 +91,7 @@ dflow_code dfrt_flow_build(dfrt_flow* flow, const dfrt_graph_desc* graph) {
   flow->coarse_margin = 3 * dfrt_coarse_resolution() / 2;
   if (!count_streams(graph, &flow->stream_count)) return DFLOW_E_GRAPH_SHAPE;
   flow->pool = dfrt_pool_create(graph->memory_limit);
+  flow->buffering_limit = graph->memory_limit;
   flow->spare_failure =
       dfrt_failure_create(DFLOW_E_MEMORY, DFRT_NO_NODE, "the system has run out of memory or threads", NULL);
   flow->stages = allocate(graph->call_count, sizeof(dfrt_stage));

@@ -37,8 +37,7 @@ static void queue_sample(dfrt_txn* txn, dflow_msg* sample) {
   const bool is_in_the_way = edge->queue.count > edge->capacity && dfrt_output_is_in_the_way(edge);
   edge->has_set_aside =
       edge->queue.count > edge->capacity && (edge->has_set_aside || is_in_the_way || flow->pushers > 0);
-  if (is_in_the_way && flow->unread_bytes > flow->graph->memory_limit &&
-      edge->queue.count > edge->capacity + 1)
+  if (is_in_the_way && flow->unread_bytes > flow->buffering_limit && edge->queue.count > edge->capacity + 1)
     fail_for_unread(flow, edge, edge->queue.count);
   dfrt_edge_update(edge);
 }

@@ -52,7 +52,7 @@ bool dfrt_output_is_in_the_way(const dfrt_edge* output) {
 }
 
 static bool sets_aside_for_a_pusher(const dfrt_flow* flow) {
-  return flow->pushers > 0 && flow->unread_bytes < flow->graph->memory_limit;
+  return flow->pushers > 0 && flow->unread_bytes < flow->buffering_limit;
 }
 
 bool dfrt_outputs_hold_back(const dfrt_domain* domain) {

@@ -585,7 +585,8 @@ struct dfrt_flow {
   size_t abandoned_tasks;
   size_t open_exceptions;
   uint64_t last_sequence;
-  uint64_t buffered_bytes;  // of messages that are kept beyond their edge's bound
+  uint64_t buffering_limit;  // how much of the memory limit unread samples and the next field may take
+  uint64_t buffered_bytes;   // of messages that are kept beyond their edge's bound
 
   dfrt_signal life_signal;  // for the start, the end and the join
   bool has_ended;           // every transaction has finished, and no call is running

@@ -36,9 +36,7 @@ static bool is_only_reader(const dfrt_run* run) {
          (run->pulling_threads == 1 && pthread_equal(run->first_puller, pthread_self()));
 }
 
-static bool has_set_aside_all(const dfrt_flow* flow) {
-  return flow->unread_bytes >= flow->graph->memory_limit;
-}
+static bool has_set_aside_all(const dfrt_flow* flow) { return flow->unread_bytes >= flow->buffering_limit; }
 
 dflow_code dfrt_await_memory(dfrt_run* run, uint64_t more_bytes, bool has_timeout, double timeout) {
   if (run->flow.graph->overflow != DFRT_BLOCK || more_bytes > run->flow.graph->memory_limit ||

@@ -15,6 +15,7 @@ bool dfrt_manager_create(dfrt_run* run) {
   }
   *manager = (dfrt_executor_manager){.flow = flow, .arena = arena, .doorbell_block = block};
   run->manager = manager;
+  flow->buffering_limit -= flow->buffering_limit / DFRT_MEMORY_RESERVE_DIVISOR;
   return true;
 }
 
