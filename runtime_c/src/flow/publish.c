@@ -112,10 +112,10 @@ bool dfrt_publish(dfrt_activation* activation) {
     if (!is_done && !stage->desc->is_generator) break;
     // What a failed task gave before it failed still goes out, but nothing of the tasks after it does.
     if (activation->failed_serial == 0 || task->serial <= activation->failed_serial) {
-      task->is_for_item &= task->serial != activation->failed_serial || task->ready->count > 0;
+      const bool has_any = stage->desc->output_count > 0 && task->ready->count > 0;
+      task->is_for_item &= task->serial != activation->failed_serial || has_any;
       const bool is_last =
           is_done && activation->is_cut && task->next_task == NULL && !activation->has_failed;
-      const bool has_any = stage->desc->output_count > 0 && task->ready->count > 0;
       for (uint32_t index = 0; index < stage->desc->output_count; index++)
         publish_output(activation, task, index, is_last ? DFRT_MARK_END : 0);
       task->has_published |= has_any;

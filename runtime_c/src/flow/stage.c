@@ -160,7 +160,10 @@ static bool may_overrun(const dfrt_task* task) {
   DFRT_EACH_OUTPUT_EDGE(edge, stage) {
     const dflow_msg* held = dfrt_list_first(&task->ready[out - stage->outputs]);
     const uint64_t size = held != NULL ? held->payload.size : out->bytes / dfrt_larger(out->messages, 1);
-    const uint64_t count = task->ready[out - stage->outputs].count + dfrt_own_load(edge, task->txn);
+    // An edge wakes its sender only while it has no room, so only then may its load be what stops this.
+    const bool has_room = dfrt_edge_has_room(edge, task->txn->gauges, task->txn, 0);
+    const uint64_t count =
+        task->ready[out - stage->outputs].count + (has_room ? 0 : dfrt_own_load(edge, task->txn));
     if (count >= DFRT_MAX_OVERRUN || count * (sizeof *held + size) >= budget || edge->is_tight) return false;
   }
   return true;
