@@ -79,6 +79,15 @@ static void pull_some(void* subject) {
   pull(sim.graph.output_count > 0 && chance(50) ? below(sim.graph.output_count) : DFRT_ANY_OUTPUT);
 }
 
+// Takes the output's next sample, or waits for it.
+static void pull_favourite(void* subject) {
+  dfrt_edge* output = subject;
+  const bool must_wait = !pull(output->index);
+  if (must_wait == sim.is_pulling) return;
+  output->pullers = sim.is_pulling = must_wait;
+  (must_wait ? dfrt_begin_wait : dfrt_end_wait)(&sim.flow, DFRT_PULLER);
+}
+
 static void cancel(void* subject) {
   dfrt_txn* txn = ((request*)subject)->txn;
   TRACE("caller: cancels id %d\n", (int)txn->meta.trans_id);
@@ -133,7 +142,13 @@ void propose_callers(void) {
   const uint32_t origin = may_disturb ? below(MAX_ORIGINS) : 0;
   if (may_disturb && sim.last_ids[origin] > 0 && flow->live_txns > 0)
     propose(16, cancel_stream, &sim.requests[origin][sim.last_ids[origin]]);
-  if (flow->unread_bytes + flow->unread_failures.count > 0) propose(reader_speed, pull_some, NULL);
+  if (sim.is_stalling && sim.favourite != DFRT_ANY_OUTPUT) {
+    dfrt_edge* output = &flow->outputs[sim.favourite];
+    if (!sim.is_pulling || output->queue.count + flow->unread_failures.count > 0)
+      propose(reader_speed, pull_favourite, output);
+  } else if (flow->unread_bytes + flow->unread_failures.count > 0) {
+    propose(reader_speed, pull_some, NULL);
+  }
   propose_gates(may_disturb);
 }
 

@@ -130,6 +130,8 @@ static void pick_conditions(void) {
   sim.caller_speed = 1u << below(9);
   sim.reader_speed = chance(25) ? 0 : 1u << below(8);
   sim.timer_speed = 1u << below(5);
+  sim.favourite = sim.reader_speed > 0 && sim.graph.output_count > 1 && chance(30) ? 0 : DFRT_ANY_OUTPUT;
+  sim.is_charged = sim.padding > 0 && chance(50);
   sim.is_stalling = true;
 }
 
@@ -144,8 +146,8 @@ void make_graph(void) {
   graph->max_in_flight = chance(20) ? 1 + below(6) : 0;
   graph->limits_waiting = chance(10);
   graph->max_waiting = below(4);
-  sim.padding = chance(10) ? 5000 : 0;
-  graph->memory_limit = sim.padding > 0 ? 20000 + below(200000) : 1u << 30;
+  sim.padding = chance(15) ? 5000 : 0;
+  graph->memory_limit = sim.padding > 0 ? 10000 + below(chance(50) ? 40000 : 200000) : 1u << 30;
   sim.is_fed_alone = has_domains && graph->input_count > 1 && chance(50);
   EACH(input, graph->input_count)
   sim.shapes[input] = (shape){.origins = sim.is_fed_alone ? 1u << input : 1, .most = 1};

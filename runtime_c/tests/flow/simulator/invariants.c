@@ -81,8 +81,9 @@ static size_t overshoot_of(const dfrt_edge* edge) {
   return 1 + sender->max_tasks * (may_overrun ? DFRT_MAX_OVERRUN : each);
 }
 
-static void check_edge(const dfrt_edge* edge) {
-  size_t queued = 0, loads[STREAM_IDS] = {0}, unbuffered[STREAM_IDS] = {0};
+// Returns the bytes that it keeps beyond its bound, for transactions that have not failed.
+static uint64_t check_edge(const dfrt_edge* edge) {
+  size_t queued = 0, kept = 0, loads[STREAM_IDS] = {0}, unbuffered[STREAM_IDS] = {0};
   DFRT_EACH(dfrt_txn, txn, &edge->stream->domain->open) {
     const dfrt_activation* activation = activation_at(edge->reader, txn);
     if (activation == NULL || activation == &dfrt_passed) continue;
@@ -92,8 +93,9 @@ static void check_edge(const dfrt_edge* edge) {
       EXPECT(msg->txn == txn);
       queued++;
       loads[key]++;
-      unbuffered[key] += !msg->is_buffered && !(msg->marks & DFRT_MARK_EMPTY) && !txn->is_cancelled &&
-                         !activation->has_failed;
+      if ((msg->marks & DFRT_MARK_EMPTY) || txn->is_cancelled || activation->has_failed) continue;
+      unbuffered[key] += !msg->is_buffered;
+      kept += msg->is_buffered ? msg->payload.size : 0;
     }
     EXPECT(loads[key] <= txn->gauges[edge->number].load);
     // A cross-domain join lets a whole transaction in at once, and a burst may come with what a join lacked.
@@ -102,11 +104,12 @@ static void check_edge(const dfrt_edge* edge) {
       EXPECT(unbuffered[key] <= edge->capacity + overshoot_of(edge));
   }
   EXPECT(queued == edge->queued);
+  return kept;
 }
 
 void check_bounds(void) {
   const dfrt_flow* flow = &sim.flow;
-  uint64_t open = 0, live = flow->held_txns.count;
+  uint64_t open = 0, kept = 0, live = flow->held_txns.count;
   EACH_DOMAIN(domain) {
     live += domain->open.count + domain->waiting.count;
     DFRT_EACH(dfrt_txn, txn, &domain->open) open += txn->is_counted;
@@ -116,14 +119,16 @@ void check_bounds(void) {
     EXPECT(!sim.graph.limits_waiting || calls <= sim.graph.max_waiting);
   }
   EXPECT(live == flow->live_txns);
+
   EXPECT(open <= flow->in_flight &&
          (sim.graph.max_in_flight == 0 || flow->in_flight <= sim.graph.max_in_flight));
   DFRT_EACH_STAGE(stage, flow) {
     EXPECT(stage->running.count <= stage->replica_count);
     EACH(port, dfrt_is_origin(stage) ? 0 : stage->input_count) {
-      if (stage->inputs[port].edge.queued > 0) check_edge(&stage->inputs[port].edge);
+      if (stage->inputs[port].edge.queued > 0) kept += check_edge(&stage->inputs[port].edge);
     }
   }
+  EXPECT(kept <= flow->buffered_bytes && kept <= sim.graph.memory_limit);
 }
 
 // ---- Progress
@@ -203,7 +208,7 @@ void check_stalled(void) {
   // Unread results never hold up a caller that waits.
   EACH_REQUEST(each, 0) {
     if (!has_hung && sim.flow.is_answering && sim.padding == 0 && sim.hangs == 0)
-      EXPECT(each->txn->is_answered);
+      EXPECT(each->txn->is_answered && (!sim.is_pulling || each->txn->phase == DFRT_TXN_FINISHED));
   }
   if (sim.graph.order == DFRT_ORDER_RUN || shares_more_than_replicas()) return;
   EACH_DOMAIN(domain) {

@@ -104,6 +104,16 @@ static void give_output(processor* self) {
   dfrt_domain_seal(domain);
 }
 
+// It may return before its inputs have ended, and then the rest is dropped.
+static void end_queue(dfrt_stage* stage) {
+  end_origin(stage);
+  EACH(port, stage->input_count) {
+    dfrt_edge* inlet = &stage->inputs[port].edge;
+    EACH(id, dfrt_inlet_has_ended(inlet) ? 0 : MAX_IDS) sim.histories[id].is_disturbed = true;
+    while (inlet->queue.count > 0) dfrt_msg_release(dfrt_inlet_take(inlet, DFRT_DROPPED));
+  }
+}
+
 // A queue proc passes on each message that it reads.
 static void take_input(processor* self) {
   dfrt_stage* stage = self->stage;
@@ -114,7 +124,10 @@ static void take_input(processor* self) {
   dfrt_edge* inlet = &stage->inputs[self->step].edge;
   if (inlet->queue.count == 0 || sim.behaviours[index_of(stage)].reads_in_step)
     self->step = (self->step + 1) % stage->input_count;
-  if (!has_more) end_origin(stage);
+  if (!has_more || (chance(sim.failures) && chance(30))) {
+    end_queue(stage);
+    return;
+  }
   if (inlet->queue.count == 0) return;
   dflow_msg* msg = dfrt_inlet_take(inlet, DFRT_FINISHED);
   self->output = value_of(msg);

@@ -120,17 +120,20 @@ typedef struct simulation {
   uint32_t id_counts[MAX_ORIGINS];
   uint32_t stream_id_count;  // 0 if each origin is a stream
   uint32_t padding;          // of each message
+  bool is_charged;           // messages are the host's, so the pool counts them but cannot refuse them
   bool is_fed_alone;
 
   // How often each thing goes wrong, in percent.
   uint32_t failures, cancellations, hangs, audits;
   uint32_t caller_speed, reader_speed, timer_speed;
-  bool is_stalling;  // calls may hang, and callers may leave results unread
+  uint32_t favourite;  // the only output that is read while callers stall, or DFRT_ANY_OUTPUT
+  bool is_stalling;    // calls may hang, and callers may leave results unread
 
   dfrt_flow flow;
   replica replicas[MAX_CALLS][MAX_REPLICAS];      // by node
   processor processors[MAX_CALLS][MAX_REPLICAS];  // by call
   dfrt_stage* gated;
+  bool is_pulling;  // a caller waits for the favourite output
   request requests[MAX_ORIGINS][MAX_IDS];
   uint32_t last_ids[MAX_ORIGINS];
   history histories[MAX_IDS];

@@ -1,4 +1,5 @@
 // What calls compute, and a sequential reference that says which calls and results each id should have.
+#include <stdlib.h>
 #include <string.h>
 
 #include "simulator.h"
@@ -8,8 +9,12 @@ dflow_msg* message_of(value content, const dfrt_txn* txn) {
   content.sequence = txn != NULL ? txn->sequence : 0;
   // A few have another shape, and so cannot be stacked with the rest.
   const int64_t size = (int64_t)(sizeof content + sim.padding + (content.hash % 5 == 0));
-  dflow_msg* msg = dfrt_msg_alloc_tensor(sim.flow.pool, DFLOW_UINT8, 1, &size);
-  if (msg != NULL) memcpy(dfrt_buffer_bytes(msg->buffer), &content, sizeof content);
+  void* own = sim.is_charged ? malloc((size_t)size) : NULL;
+  dflow_msg* msg = own != NULL ? dfrt_msg_wrap_tensor(sim.flow.pool, DFLOW_UINT8, 1, &size,
+                                                      &(dflow_foreign){own, true, free, own})
+                               : dfrt_msg_alloc_tensor(sim.flow.pool, DFLOW_UINT8, 1, &size);
+  if (own != NULL) dfrt_buffer_charge(msg->buffer, (uint64_t)size);
+  if (msg != NULL) memcpy(own != NULL ? own : dfrt_buffer_bytes(msg->buffer), &content, sizeof content);
   return msg;
 }
 
