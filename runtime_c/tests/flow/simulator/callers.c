@@ -69,8 +69,13 @@ static bool pull(uint32_t output) {
   dfrt_failure* failure = NULL;
   if (!dfrt_output_take(&sim.flow, output, &sample, &failure)) return false;
   TRACE("caller: pulls #%d\n", sample != NULL ? (int)sample->sequence : -1);
-  receive_failure(failure);
-  if (sample != NULL) check_sample(sample), receive(sample);
+  if (sample != NULL) {
+    check_sample(sample);
+    receive(sample);
+  } else {
+    check_pulled_failure(failure);
+    receive_failure(failure);
+  }
   return true;
 }
 

@@ -54,6 +54,15 @@ void check_sample(const dflow_msg* sample) {
     check_turn(sim.last_pulled[sample->output], sample->meta.stream_id, sample->sequence);
 }
 
+void check_pulled_failure(const dfrt_failure* failure) {
+  if (!sim.flow.is_answering || sim.graph.order == DFRT_ORDER_NONE || failure->code != DFLOW_E_UDF_FAILED)
+    return;
+  const request* failed = &sim.requests[0][failure->trans_id];
+  EACH(output, sim.graph.output_count)
+  EXPECT(sim.last_pulled[output][sim.graph.order == DFRT_ORDER_STREAM ? failed->stream_id : 0] <=
+         failed->txn->sequence);
+}
+
 static bool is_behind(const request* later, const request* earlier) {
   return sim.graph.order == DFRT_ORDER_RUN || later == earlier ||
          (sim.graph.order == DFRT_ORDER_STREAM && later->stream_id == earlier->stream_id);
@@ -217,17 +226,16 @@ void check_stalled(void) {
   }
 }
 
-// Whether the window still holds what came before an EOS or SEG of its stream.
-static bool has_missed_flags(const dfrt_stage* stage, int64_t stream_id, const window* held) {
-  bool has_missed = false;
-  EACH(origin, stage->window_level == 0 ? MAX_ORIGINS : 0) {
+void check_flags(const dfrt_stage* stage, int64_t stream_id, uint64_t next_id) {
+  const window* held = &sim.processors[index_of(stage)]->windows[stream_id];
+  EACH(origin, held->count > 0 && stage->window_level == 0 ? MAX_ORIGINS : 0) {
     EACH_REQUEST(each, origin) {
-      has_missed |= each->txn->domain == stage->domain && each->txn->is_accepted &&
-                    each->stream_id == stream_id && each->txn->meta.flags != 0 &&
-                    each->txn->meta.trans_id >= held->first_id;
+      const dfrt_txn* txn = each->txn;
+      if (txn->domain == stage->domain && txn->is_accepted && each->stream_id == stream_id &&
+          txn->meta.flags != 0)
+        EXPECT(txn->meta.trans_id < held->first_id || txn->meta.trans_id >= next_id);
     }
   }
-  return has_missed;
 }
 
 void check_idle(void) {
@@ -245,7 +253,7 @@ void check_idle(void) {
       const window* held = &sim.processors[index_of(stage)]->windows[stream_id];
       if (held->count == 0) continue;
       EXPECT(!sim.flow.is_input_closed && sim.behaviours[index_of(stage)].window_time == 0);
-      EXPECT(!has_missed_flags(stage, stream_id, held));
+      check_flags(stage, stream_id, MAX_IDS);
     }
   }
 }

@@ -151,6 +151,7 @@ bool call_window(processor* self, const dfrt_task* task) {
   window* own = &self->windows[stream_id];
   if (sim.flow.is_stopping) return false;
   if (task->argument_count > 0) {
+    check_flags(self->stage, stream_id, task->lead->meta.trans_id);
     if (own->count == 0)
       *own = (window){.first_id = task->lead->meta.trans_id, .deadline = task->time + how->window_time};
     if (how->holds && task->activation != NULL) (own->held[own->count] = task->txn)->holds++;

@@ -53,6 +53,7 @@ void advance(void) {
 
 dfrt_failure* make_failure(const dfrt_stage* stage, uint64_t id) {
   dfrt_failure* failure = dfrt_failure_create(DFLOW_E_UDF_FAILED, stage->desc->node, "simulated", NULL);
+  failure->trans_id = id;
   sim.histories[id].is_disturbed = true;
   if (sim.untold_count < sizeof sim.untold / sizeof *sim.untold) sim.untold[sim.untold_count++] = failure;
   return failure;

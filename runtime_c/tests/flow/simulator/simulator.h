@@ -205,6 +205,9 @@ void read_the_rest(void);
 void check_call(const processor* self, const dfrt_task* task, const value* arguments);
 void check_answer(const dfrt_txn* txn);
 void check_sample(const dflow_msg* sample);
+void check_pulled_failure(const dfrt_failure* failure);
+// The window must hold nothing from before an EOS or SEG that came before this id.
+void check_flags(const dfrt_stage* stage, int64_t stream_id, uint64_t next_id);
 void check_bounds(void);
 void check_wake_ups(bool marks_everything);
 // When no action is left: while some calls and callers are stalled, when none is, and after the halt.
