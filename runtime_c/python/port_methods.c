@@ -204,6 +204,8 @@ static PyObject* port_next_event(dfpy_port* port, PyObject* Py_UNUSED(nothing)) 
     code = dfrt_next_event(port->run, seconds_between_drops, &event);
     dfpy_take_gil(state, 0);
   }
+  // Once the run is over, no other thread may come to drop what it released last.
+  if (code != DFLOW_OK) dfpy_drop_released();
   if (code != DFLOW_OK) Py_RETURN_NONE;
   switch (event.kind) {
     case DFRT_EVENT_COMPLETIONS:
