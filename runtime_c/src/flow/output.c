@@ -34,6 +34,9 @@ static void queue_sample(dfrt_txn* txn, dflow_msg* sample) {
   dfrt_list_append(&edge->queue, sample);
   flow->unread_bytes += dfrt_weight_of(sample);
   dfrt_notify(&flow->pull_signal);
+  // An executor's next outputs would be refused, so it waits however few samples have filled the memory.
+  const dfrt_stage* sender = edge->stream->sender;
+  edge->is_tight |= sender != NULL && sender->node->is_remote && flow->unread_bytes >= flow->buffering_limit;
   const bool is_in_the_way = edge->queue.count > edge->capacity && dfrt_output_is_in_the_way(edge);
   edge->has_set_aside =
       edge->queue.count > edge->capacity && (edge->has_set_aside || is_in_the_way || flow->pushers > 0);
