@@ -24,6 +24,9 @@ else()
   include(CheckCCompilerFlag)
   check_c_compiler_flag(-mstringop-strategy=libcall has_stringop_strategy)
   add_compile_options($<$<BOOL:${has_stringop_strategy}>:-mstringop-strategy=libcall>)
+  # In a shared object, this finds a thread-local variable without a full function call.
+  check_c_compiler_flag(-mtls-dialect=gnu2 has_tls_descriptors)
+  add_compile_options($<$<BOOL:${has_tls_descriptors}>:-mtls-dialect=gnu2>)
 endif()
 
 find_package(Threads REQUIRED)

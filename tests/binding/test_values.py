@@ -201,7 +201,8 @@ def test_every_buffer_goes_back_to_the_pool():
         assert len(list(run.map([np.full(9, value) for value in range(90)], return_exceptions=True))) == 90
         run(np.ones(1), attributes={"a": "b"})
         eventually(lambda: gc.collect() >= 0 and run.stats()["debug"]["live_buffers"] == 0)
-        assert run.stats()["debug"]["live_messages"] == 0
+        # A worker gives back the headers that it has at hand when it goes idle.
+        eventually(lambda: run.stats()["debug"]["live_messages"] == 0)
 
 
 def test_a_message_over_the_memory_limit_fails_alone():

@@ -105,7 +105,9 @@ bool dfrt_spin_for_process(dfrt_spinner* spinner, int64_t limit) {
   return true;
 }
 
-void dfrt_wake(atomic_uint* word, int threads) { syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, threads); }
+DFRT_NOINLINE void dfrt_wake(atomic_uint* word, int threads) {
+  syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, threads);
+}
 
 static void sleep_while_equal(atomic_uint* word, unsigned value, int64_t deadline) {
   const struct timespec until = {deadline / NS_PER_SECOND, deadline % NS_PER_SECOND};

@@ -40,7 +40,8 @@ void dfrt_timer_remove(dfrt_timers* timers, dfrt_timer* timer) {
   timer->fire = NULL;
 }
 
-void dfrt_timer_set(dfrt_timers* timers, dfrt_timer* timer, int64_t deadline, void (*fire)(dfrt_timer*)) {
+DFRT_NOINLINE void dfrt_timer_set(dfrt_timers* timers, dfrt_timer* timer, int64_t deadline,
+                                  void (*fire)(dfrt_timer*)) {
   dfrt_timer_cancel(timers, timer);
   if (deadline == DFRT_NEVER) return;
   *timer = (dfrt_timer){.fire = fire, .deadline = deadline};

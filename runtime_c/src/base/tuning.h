@@ -78,6 +78,8 @@ extern dfrt_tuning dfrt_next_tuning;
 #define DFRT_IDLE_NS 1000000000
 // Free message headers are small, but a burst of submissions should not pin them for good.
 #define DFRT_POOL_CACHE_HEADERS 4096
+// A busy worker keeps a few for itself, since a quick call would otherwise take the pool's lock twice.
+#define DFRT_HEADERS_AT_HAND 4
 #define DFRT_CACHED_TRANSACTIONS 1024
 
 // Up to a page, a payload is cheaper to copy through a ring than to lend and get back.

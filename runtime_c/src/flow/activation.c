@@ -3,8 +3,6 @@
 
 #include "flow/internal.h"
 
-dfrt_activation dfrt_passed = {.is_cut = true};
-
 dfrt_activation* dfrt_activate(dfrt_stage* stage, dfrt_txn* txn) {
   dfrt_activation* activation = txn->slots[stage->slot];
   if (activation != NULL) return activation;
@@ -125,7 +123,7 @@ static void stop_waiting(dfrt_activation* activation) {
   activation->waiting_in = NULL;
 }
 
-void dfrt_activation_update(dfrt_activation* activation) {
+DFRT_NOINLINE void dfrt_activation_update(dfrt_activation* activation) {
   if (activation == NULL) return;
   dfrt_stage* stage = activation->stage;
   const dfrt_txn* txn = activation->txn;

@@ -2,6 +2,8 @@
 //
 // A window goes out in a transaction. When a timeout or the end of the stream triggers one, an empty flush
 // marker is sent from the origin, so that every other branch sees it too and no join is left waiting.
+#include <string.h>
+
 #include "flow/internal.h"
 
 static dfrt_overflow policy_of(const dfrt_domain* domain) {
@@ -10,23 +12,29 @@ static dfrt_overflow policy_of(const dfrt_domain* domain) {
 
 // ---- Opening
 
+// Gives it its slots, and under "none" its gauges. They come in one block, unless the slots alone fit in it.
+static bool lay_out(dfrt_txn* txn) {
+  dfrt_domain* domain = txn->domain;
+  const size_t gauge_count = domain->flow->order == DFRT_ORDER_NONE ? domain->edge_count : 0;
+  txn->slots = txn->own_slots;
+  if (gauge_count == 0 && domain->slot_count <= DFRT_OWN_SLOTS) return true;
+  const size_t size =
+      sizeof(dfrt_link) + domain->slot_count * sizeof(void*) + gauge_count * sizeof(dfrt_gauge);
+  void* block = domain->free_blocks.count > 0 ? dfrt_list_pop(&domain->free_blocks) : malloc(size);
+  txn->slots = block != NULL ? memset(block, 0, size) : NULL;
+  if (block != NULL && gauge_count > 0) txn->gauges = (dfrt_gauge*)(txn->slots + domain->slot_count);
+  return block != NULL;
+}
+
 bool dfrt_txn_open(dfrt_txn* txn) {
   dfrt_domain* domain = txn->domain;
   dfrt_flow* flow = domain->flow;
-  void** slots =
-      domain->slot_count <= DFRT_OWN_SLOTS ? txn->own_slots : calloc(domain->slot_count, sizeof *slots);
-  dfrt_gauge* gauges =
-      flow->order != DFRT_ORDER_NONE ? txn->gauges : calloc(domain->edge_count + 1, sizeof *gauges);
-  if (slots == NULL || gauges == NULL) {
-    if (slots != txn->own_slots) free(slots);
-    if (gauges != txn->gauges) free(gauges);
+  if (!lay_out(txn)) {
     // The halt finds it among the waiting ones.
     dfrt_partition_enqueue(txn, NULL);
     dfrt_flow_fail_for_memory(flow);
     return false;
   }
-  txn->slots = slots;
-  txn->gauges = gauges;
   txn->phase = DFRT_TXN_OPEN;
   dfrt_list_append(&domain->open, txn);
   dfrt_list_append(&txn->partition->open, &txn->partition_link);
@@ -101,7 +109,7 @@ void dfrt_send_flush_marker(dfrt_domain* domain, int64_t stream_id, uint32_t fla
   seal(txn);
 }
 
-void dfrt_back_up_flags(const dfrt_txn* txn) {
+DFRT_NOINLINE void dfrt_back_up_flags(const dfrt_txn* txn) {
   if (txn->flush_flags != 0 && txn->domain->window_levels > 0)
     dfrt_send_flush_marker(txn->domain, (int64_t)txn->partition->entry.key, txn->flush_flags);
 }
@@ -173,12 +181,10 @@ static bool would_queue(const dfrt_edge* edge, const dfrt_txn* txn, bool is_shar
 
 // The first entry edge that has no room for the transaction: by the shared bounds, or else by its own gauges.
 static const dfrt_edge* entry_obstacle(const dfrt_domain* domain, const dfrt_txn* txn, bool is_shared) {
-  for (uint32_t index = 0; index < domain->stream_count + domain->has_trigger; index++) {
-    DFRT_EACH_EDGE(edge, index < domain->stream_count ? &domain->streams[index] : &domain->flow->trigger) {
-      if (!(is_shared ? dfrt_edge_has_shared_room(edge, 1) : dfrt_edge_has_room(edge, txn->gauges, txn, 1)) ||
-          would_queue(edge, txn, is_shared))
-        return edge;
-    }
+  for (const dfrt_edge* edge = domain->edges; edge != NULL; edge = edge->next_of_sender) {
+    if (!(is_shared ? dfrt_edge_has_shared_room(edge, 1) : dfrt_edge_has_room(edge, txn->gauges, txn, 1)) ||
+        would_queue(edge, txn, is_shared))
+      return edge;
   }
   return NULL;
 }
@@ -205,7 +211,7 @@ static dfrt_txn next_of_stream(const dfrt_domain* domain, int64_t stream_id) {
                     .meta.stream_id = stream_id};
 }
 
-bool dfrt_domain_has_room(const dfrt_domain* domain, int64_t stream_id) {
+DFRT_NOINLINE bool dfrt_domain_has_room(const dfrt_domain* domain, int64_t stream_id) {
   const dfrt_txn next = next_of_stream(domain, stream_id);
   return domain->waiting.count == 0 && has_place(domain, NULL) &&
          entry_obstacle(domain, &next, true) == NULL && entry_obstacle(domain, &next, false) == NULL;
@@ -285,7 +291,7 @@ static void set_capped(dfrt_domain* domain, bool is_capped) {
   (is_capped ? dfrt_list_append : dfrt_list_remove)(&domain->flow->capped_domains, domain);
 }
 
-static void admit_waiting(dfrt_domain* domain) {
+DFRT_NOINLINE static void admit_waiting(dfrt_domain* domain) {
   dfrt_flow* flow = domain->flow;
   while (domain->waiting.count > 0 && !flow->is_stopping && free_places(domain) > 0 &&
          entry_obstacle(domain, NULL, true) == NULL) {
@@ -321,7 +327,7 @@ static dfrt_txn* choose_victim(dfrt_txn* newest) {
   return NULL;
 }
 
-static void make_way(dfrt_txn* newest) {
+DFRT_NOINLINE static void make_way(dfrt_txn* newest) {
   dfrt_domain* domain = newest->domain;
   dfrt_txn* victim = choose_victim(newest);
   if (victim == NULL) return;
@@ -335,7 +341,7 @@ static void make_way(dfrt_txn* newest) {
   dfrt_txn_give_up(victim, DFLOW_E_DROPPED);
 }
 
-void dfrt_domain_offer(dfrt_txn* txn) {
+DFRT_HOT void dfrt_domain_offer(dfrt_txn* txn) {
   dfrt_domain* domain = txn->domain;
   dfrt_flow* flow = domain->flow;
   flow->streamed_txns += txn->delivery == DFRT_STREAMED;

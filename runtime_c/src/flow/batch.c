@@ -31,7 +31,7 @@ bool dfrt_batch_is_full(const dfrt_task* first) {
   return wanted == 0;
 }
 
-bool dfrt_batch_is_ready(const dfrt_task* first) {
+DFRT_NOINLINE bool dfrt_batch_is_ready(const dfrt_task* first) {
   const dfrt_stage* stage = first->stage;
   return first->is_alone || stage->is_starved || first->linger_until <= stage->flow->timers.clock ||
          dfrt_batch_is_full(first);

@@ -28,7 +28,7 @@ void dfrt_discard(dfrt_flow* flow, dflow_msg* msg) {
   dfrt_flow_revoke(flow);
 }
 
-void dfrt_discard_all(dfrt_flow* flow, dfrt_list* messages) {
+DFRT_NOINLINE void dfrt_discard_all(dfrt_flow* flow, dfrt_list* messages) {
   while (messages->count > 0) dfrt_discard(flow, dfrt_list_pop(messages));
 }
 

@@ -131,6 +131,7 @@ void dfrt_flow_free(dfrt_flow* flow) {
     dfrt_free_objects(domain);
     dfrt_map_clear(&domain->partitions);
     free(domain->gauges);
+    free_all(&domain->free_blocks);
   }
   for (uint32_t index = 0; flow->stages != NULL && index < flow->graph->call_count; index++)
     free_stage(&flow->stages[index]);

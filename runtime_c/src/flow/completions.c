@@ -3,7 +3,7 @@
 
 #include "flow/internal.h"
 
-void dfrt_completions_add(dfrt_txn* txn) {
+DFRT_NOINLINE void dfrt_completions_add(dfrt_txn* txn) {
   dfrt_completions* queue = txn->completions;
   txn->is_announced = true;
   dfrt_list_append(&queue->answers, &txn->completion_link);

@@ -11,12 +11,6 @@ static void advance_activation(dfrt_activation* activation) {
   dfrt_activation_update(activation);
 }
 
-static void wake(dfrt_stage* stage) {
-  if (stage->is_woken || stage->node->library == NULL) return;
-  stage->is_woken = true;
-  DFRT_CHAIN_APPEND(stage->flow->woken_stages, stage, next_woken);
-}
-
 static void advance_stage(dfrt_stage* stage) {
   dfrt_flow* flow = stage->flow;
   if (stage->cross_join != NULL) dfrt_cross_join_advance(stage);
@@ -41,7 +35,9 @@ static void advance_stage(dfrt_stage* stage) {
     if (obstacle != NULL && !dfrt_is_within_shared(obstacle, 0)) dfrt_edge_set_full(obstacle, true);
   }
   dfrt_stage_note_activity(stage);
-  wake(stage);
+  const size_t work =
+      stage->ready.count + stage->waiting_count + stage->exceptions.count + stage->running.count;
+  if (stage->node->library != NULL && (work > 0 || !stage->is_simple)) dfrt_wake_stage(stage);
 }
 
 // What a batch or a deadlock waits for is spread over other stages, so these are looked at once nothing else
@@ -53,7 +49,7 @@ static void look_at_waits(dfrt_flow* flow) {
     const bool was_starved = stage->is_starved;
     stage->is_starved = dfrt_is_batched(stage) && stage->waiting_count > 0 &&
                         stage->node->batch_timeout != 0 && !dfrt_may_get_more(stage);
-    if (stage->is_starved && !was_starved) wake(stage);
+    if (stage->is_starved && !was_starved) dfrt_wake_stage(stage);
   }
 }
 

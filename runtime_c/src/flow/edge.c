@@ -2,13 +2,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#include "flow/internal.h"
-
-static void count_arrival(dfrt_edge* edge, uint64_t queued) {
-  edge->arrivals++;
-  edge->queued_sum += queued;
-  if (queued > edge->most_queued) edge->most_queued = queued;
-}
+#include "flow/direct.h"
 
 // When memory is short, an edge holds one large message, so that its sender waits and does not fail.
 static bool must_save_memory(const dfrt_edge* edge, const dflow_msg* msg) {
@@ -31,7 +25,7 @@ static void fail_for_buffering(dfrt_activation* activation, const dfrt_edge* edg
   dfrt_txn_fail_at(activation->txn, activation->stage, DFLOW_E_MEMORY, message);
 }
 
-static void deliver_to_stage(dfrt_edge* edge, dflow_msg* msg) {
+DFRT_NOINLINE static void deliver_to_stage(dfrt_edge* edge, dflow_msg* msg) {
   dfrt_txn* txn = msg->txn;
   dfrt_stage* reader = edge->reader;
   dfrt_activation* activation = dfrt_activate(reader, txn);
@@ -60,12 +54,12 @@ static void deliver_to_stage(dfrt_edge* edge, dflow_msg* msg) {
     }
   }
   if (gauge->load > bound && !gauge->is_over) dfrt_gauge_update(edge, txn);
-  count_arrival(edge, gauge->load > bound ? dfrt_edge_queued(edge) : edge->queued);
+  dfrt_edge_count(edge, gauge->load > bound ? dfrt_edge_queued(edge) : edge->queued);
   if (queue->count == 1) dfrt_activation_update(activation);
 }
 
 // Here the message's domain is done with it. The transaction stays unfinished until the queue proc is, too.
-static void deliver_to_queue(dfrt_edge* edge, dflow_msg* msg) {
+DFRT_NOINLINE static void deliver_to_queue(dfrt_edge* edge, dflow_msg* msg) {
   dfrt_txn* txn = msg->txn;
   dfrt_stage* reader = edge->reader;
   const bool is_end = msg->marks & DFRT_MARK_END;
@@ -107,12 +101,12 @@ static void deliver(dfrt_edge* edge, dflow_msg* msg, dfrt_txn* txn) {
     if (edge->kind != DFRT_TO_STAGE || txn->flow->order != DFRT_ORDER_RUN) dfrt_edge_update(edge);
   }
   if (edge->kind == DFRT_TO_STAGE) {
-    deliver_to_stage(edge, msg);
+    if (!dfrt_hand_over(edge, msg)) deliver_to_stage(edge, msg);
     return;
   }
   // A result that goes to its caller is in no queue.
   const bool is_queued = edge->kind == DFRT_TO_INLET || txn->delivery == DFRT_PULLED;
-  count_arrival(edge, dfrt_edge_queued(edge) + (is_queued && edge->queue.count < edge->capacity));
+  dfrt_edge_count(edge, dfrt_edge_queued(edge) + (is_queued && edge->queue.count < edge->capacity));
   if (edge->kind == DFRT_TO_OUTPUT) {
     dfrt_output_receive(edge, msg);
   } else if (edge->reader->cross_join == NULL) {
@@ -123,26 +117,10 @@ static void deliver(dfrt_edge* edge, dflow_msg* msg, dfrt_txn* txn) {
   }
 }
 
-static void count(dfrt_stream* stream, const dflow_msg* msg) {
-  stream->messages++;
-  // What a fused chain passes on is not what this edge stands for.
-  if ((stream->is_fused = msg->host_kind == DFRT_HOST_FUSED)) return;
-  stream->bytes += msg->payload.size;
-  stream->type = msg->payload.type;
-  stream->dtype = msg->payload.dtype;
-  stream->rank = msg->payload.rank;
-  for (int32_t axis = 0; axis < stream->rank; axis++) stream->shape[axis] = msg->shape[axis];
-}
-
-void dfrt_edge_count_passage(dfrt_edge* edge, const dflow_msg* msg) {
-  count(edge->stream, msg);
-  count_arrival(edge, 1);
-}
-
-void dfrt_stream_send(dfrt_stream* stream, dflow_msg* msg, dfrt_txn* txn) {
+DFRT_NOINLINE DFRT_HOT void dfrt_stream_send(dfrt_stream* stream, dflow_msg* msg, dfrt_txn* txn) {
   dfrt_flow* flow = txn->flow;
   const bool is_empty = msg->marks & DFRT_MARK_EMPTY;
-  if (!is_empty) count(stream, msg);
+  if (!is_empty) dfrt_stream_count(stream, msg);
   if (flow->tap.is_open &&
       !(is_empty && (msg->marks & DFRT_MARK_ITEM) && dfrt_is_childless(msg->item.position)))
     dfrt_tap_copy(flow, stream, msg, txn);
@@ -160,7 +138,8 @@ void dfrt_stream_send(dfrt_stream* stream, dflow_msg* msg, dfrt_txn* txn) {
   dfrt_msg_release(msg);
 }
 
-void dfrt_stream_send_marks(dfrt_stream* stream, uint32_t marks, const dfrt_item* item, dfrt_txn* txn) {
+DFRT_NOINLINE void dfrt_stream_send_marks(dfrt_stream* stream, uint32_t marks, const dfrt_item* item,
+                                          dfrt_txn* txn) {
   dfrt_flow* flow = txn->flow;
   dflow_msg* msg = stream->edges != NULL || flow->tap.is_open
                        ? dfrt_need(flow, dfrt_msg_create(flow->pool, DFLOW_MSG_NONE))

@@ -172,6 +172,11 @@ void dfrt_task_put_back(dfrt_task* task, uint32_t place);
 // For a plain task that has staged one whole message: if the stream's only reader would call it next, makes
 // the task that reader's, with the message as its argument, and returns true.
 bool dfrt_task_pass_on(dfrt_task* task);
+// For a simple stage's task that has staged one whole message on its output, if it has one: completes and
+// publishes it at once, if nothing is before it, and returns true.
+bool dfrt_task_pass_out(dfrt_task* task);
+// A quicker dfrt_stage_take() for a simple stage, which gives only a task that has been cut already.
+dfrt_task* dfrt_take_handed_over(dfrt_stage* stage);
 // Reports, and takes, the failure of a task that was abandoned.
 void dfrt_post_late_failure(const dfrt_task* task, dfrt_failure* failure);
 

@@ -8,9 +8,8 @@
 
 #define DFRT_EACH_EDGE(edge, stream) \
   for (dfrt_edge* edge = (stream)->edges; edge != NULL; edge = edge->next_edge)
-#define DFRT_EACH_OUTPUT_EDGE(edge, stage)                                                               \
-  for (dfrt_stream* out = (stage)->outputs; out < (stage)->outputs + (stage)->desc->output_count; out++) \
-  DFRT_EACH_EDGE(edge, out)
+#define DFRT_EACH_OUTPUT_EDGE(edge, stage) \
+  for (dfrt_edge* edge = (stage)->edges; edge != NULL; edge = edge->next_of_sender)
 #define DFRT_TXN_IN_PARTITION(link) ((link) != NULL ? DFRT_CONTAINER(dfrt_txn, partition_link, link) : NULL)
 
 static inline uint32_t dfrt_stage_scope(const dfrt_stage* stage) {
@@ -60,6 +59,12 @@ static inline void dfrt_mark_activation(dfrt_activation* activation) {
   dfrt_mark_flow(activation->stage->flow);
 }
 
+static inline void dfrt_wake_stage(dfrt_stage* stage) {
+  if (stage->is_woken) return;
+  stage->is_woken = stage->flow->lock.has_deferred_work = true;
+  DFRT_CHAIN_APPEND(stage->flow->woken_stages, stage, next_woken);
+}
+
 // One participant is done with the transaction.
 static inline void dfrt_txn_end_once(dfrt_txn* txn) {
   if (--txn->open_count > 0) return;
@@ -98,6 +103,23 @@ static inline void dfrt_stage_wake_by(dfrt_stage* stage, int64_t deadline) {
     dfrt_timer_set(&stage->flow->timers, &stage->timer, deadline, dfrt_stage_timer_fired);
 }
 
+static inline void dfrt_edge_count(dfrt_edge* edge, uint64_t queued) {
+  edge->arrivals++;
+  edge->queued_sum += queued;
+  if (queued > edge->most_queued) edge->most_queued = queued;
+}
+
+static inline void dfrt_stream_count(dfrt_stream* stream, const dflow_msg* msg) {
+  stream->messages++;
+  // What a fused chain passes on is not what this edge stands for.
+  if ((stream->is_fused = msg->host_kind == DFRT_HOST_FUSED)) return;
+  stream->bytes += msg->payload.size;
+  stream->type = msg->payload.type;
+  stream->dtype = msg->payload.dtype;
+  stream->rank = msg->payload.rank;
+  for (int32_t axis = 0; axis < stream->rank; axis++) stream->shape[axis] = msg->shape[axis];
+}
+
 // completions.c
 void dfrt_completions_add(dfrt_txn* txn);
 
@@ -125,13 +147,40 @@ void dfrt_release_place(dfrt_txn* txn);
 // Whether the edge has room for the transaction, by its gauge; and by the bound that all transactions share.
 // `coming` is 1 for one that is yet to be admitted, and 0 for a stage, which waits only once it has sent more
 // than fits.
-bool dfrt_edge_has_room(const dfrt_edge* edge, const dfrt_gauge* gauges, const dfrt_txn* txn, size_t coming);
-bool dfrt_edge_has_shared_room(const dfrt_edge* edge, size_t coming);
+bool dfrt_weigh_room(const dfrt_edge* edge, const dfrt_gauge* gauges, const dfrt_txn* txn, size_t coming);
+bool dfrt_weigh_shared_room(const dfrt_edge* edge, size_t coming);
+// What counts against the shared bound.
+static inline size_t dfrt_shared_load(const dfrt_edge* edge) {
+  const dfrt_stage* reader = edge->reader;
+  if (edge->kind != DFRT_TO_STAGE) return edge->queue.count + edge->unmatched;
+  return reader->ready.count + reader->passing.count + (dfrt_is_batched(reader) ? 0 : reader->waiting.count);
+}
+// The same two questions, answered at once for an edge that holds next to nothing.
+static inline bool dfrt_edge_has_room(const dfrt_edge* edge, const dfrt_gauge* gauges, const dfrt_txn* txn,
+                                      size_t coming) {
+  return (edge->kind == DFRT_TO_STAGE && gauges[edge->number].load + coming <= 1) ||
+         dfrt_weigh_room(edge, gauges, txn, coming);
+}
+static inline bool dfrt_edge_has_shared_room(const dfrt_edge* edge, size_t coming) {
+  return (edge->kind != DFRT_TO_INLET && dfrt_shared_load(edge) + coming <= 1) ||
+         dfrt_weigh_shared_room(edge, coming);
+}
 // How many messages count against that room, for an open transaction.
 size_t dfrt_own_load(const dfrt_edge* edge, const dfrt_txn* txn);
 // The first of the stage's output edges that has no such room, or NULL.
-dfrt_edge* dfrt_own_obstacle(const dfrt_stage* stage, const dfrt_txn* txn);
-dfrt_edge* dfrt_shared_obstacle(const dfrt_stage* stage);
+static inline dfrt_edge* dfrt_own_obstacle(const dfrt_stage* stage, const dfrt_txn* txn) {
+  DFRT_EACH_OUTPUT_EDGE(edge, stage) {
+    if (!dfrt_edge_has_room(edge, txn->gauges, txn, 0)) return edge;
+  }
+  return NULL;
+}
+static inline dfrt_edge* dfrt_shared_obstacle(const dfrt_stage* stage) {
+  if (!stage->has_shared_bounds) return NULL;
+  DFRT_EACH_OUTPUT_EDGE(edge, stage) {
+    if (!dfrt_edge_has_shared_room(edge, 0)) return edge;
+  }
+  return NULL;
+}
 // Whether the edge's reader takes the transaction's messages beyond the bound, since holding them back could
 // deadlock.
 bool dfrt_keeps_accepting(const dfrt_edge* edge, const dfrt_gauge* gauges, const dfrt_txn* txn);
@@ -220,8 +269,6 @@ void dfrt_activation_free(dfrt_activation* activation);
 void dfrt_stream_send(dfrt_stream* stream, dflow_msg* msg, dfrt_txn* txn);
 // Sends a message that is nothing but these marks. `item` is NULL unless it is a gap.
 void dfrt_stream_send_marks(dfrt_stream* stream, uint32_t marks, const dfrt_item* item, dfrt_txn* txn);
-// Counts a message that goes to the stream's only reader without being queued.
-void dfrt_edge_count_passage(dfrt_edge* edge, const dflow_msg* msg);
 
 // admission.c
 // Opens a transaction that has joined its partition, whether or not there is room; and sends all that it has
@@ -257,6 +304,8 @@ void dfrt_cross_join_clear(dfrt_stage* stage);
 dfrt_task* dfrt_cut(dfrt_activation* activation);
 
 // publish.c
+// Lets the next transaction publish, and frees the activation.
+void dfrt_activation_pass(dfrt_activation* activation);
 // Sends what the activation's oldest tasks have ready. If that ends it, frees it and returns true.
 bool dfrt_publish(dfrt_activation* activation);
 

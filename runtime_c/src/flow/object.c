@@ -75,7 +75,7 @@ static void grant_next(dfrt_object* object, struct dfrt_line* line) {
   EACH_STAGE_OF(stage, object) dfrt_mark_activation(dfrt_activation_at(stage, grant->txn));
 }
 
-void dfrt_request_grants(dfrt_txn* txn) {
+DFRT_NOINLINE void dfrt_request_grants(dfrt_txn* txn) {
   for (dfrt_object* object = txn->domain->objects; object != NULL; object = object->next_of_domain) {
     dfrt_grant* grant = txn->slots[object->slot] = dfrt_need(txn->flow, malloc(sizeof *grant));
     if (grant == NULL) return;
@@ -89,7 +89,7 @@ void dfrt_request_grants(dfrt_txn* txn) {
   }
 }
 
-void dfrt_grant_pass(dfrt_object* object, dfrt_txn* txn) {
+DFRT_NOINLINE void dfrt_grant_pass(dfrt_object* object, dfrt_txn* txn) {
   dfrt_grant* grant = txn->slots[object->slot];
   if (--grant->stages_left > 0) return;
   struct dfrt_line* line = &object->lines[grant->place];

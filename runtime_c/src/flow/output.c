@@ -45,7 +45,7 @@ static void queue_sample(dfrt_txn* txn, dflow_msg* sample) {
   dfrt_edge_update(edge);
 }
 
-void dfrt_output_release(dfrt_txn* txn) {
+DFRT_NOINLINE void dfrt_output_release(dfrt_txn* txn) {
   for (dflow_msg* sample; txn->delivery == DFRT_PULLED && (sample = dfrt_list_pop(&txn->messages)) != NULL;) {
     dfrt_edge* edge = &txn->flow->outputs[sample->output];
     dfrt_gauge_of(edge, txn)->load--;
@@ -73,7 +73,7 @@ static void receive_streamed(dfrt_edge* edge, dfrt_txn* txn, dflow_msg* msg) {
   dfrt_txn_fail_at(txn, NULL, DFLOW_E_MEMORY, message);
 }
 
-void dfrt_output_receive(dfrt_edge* edge, dflow_msg* msg) {
+DFRT_NOINLINE void dfrt_output_receive(dfrt_edge* edge, dflow_msg* msg) {
   dfrt_txn* txn = msg->txn;
   const bool is_end = msg->marks & DFRT_MARK_END;
   msg->output = edge->index;
@@ -100,7 +100,7 @@ void dfrt_output_receive(dfrt_edge* edge, dflow_msg* msg) {
   if (is_end) dfrt_txn_end_once(txn);
 }
 
-void dfrt_output_add_failure(dfrt_txn* txn, dfrt_failure* failure) {
+DFRT_NOINLINE void dfrt_output_add_failure(dfrt_txn* txn, dfrt_failure* failure) {
   dfrt_flow* flow = txn->flow;
   failure->sequence = next_rank(txn);
   if (flow->graph->output_count == 0) {
@@ -127,7 +127,7 @@ static void wake_admission(dfrt_flow* flow) {
 
 // Wakes the senders that unread results may be holding back: for this transaction's sake, or for NULL, for
 // anyone's.
-static void wake_senders(dfrt_flow* flow, const dfrt_txn* txn) {
+DFRT_NOINLINE static void wake_senders(dfrt_flow* flow, const dfrt_txn* txn) {
   if (flow->unread_bytes + flow->unread_failures.count + flow->streamed_txns == 0 || flow->is_stopping)
     return;
   wake_admission(flow);

@@ -59,14 +59,14 @@ void dfrt_partition_take_turn(dfrt_partition* partition) {
   dfrt_list_append(&partition->domain->turns, &partition->link);
 }
 
-void dfrt_partition_offer_turn(dfrt_partition* partition) {
+DFRT_NOINLINE void dfrt_partition_offer_turn(dfrt_partition* partition) {
   if (partition->waiting.count == 0) return;
   dfrt_mark_domain(partition->domain);
   if (!partition->has_turn && partition->domain->flow->order == DFRT_ORDER_STREAM)
     dfrt_partition_take_turn(partition);
 }
 
-void dfrt_partition_enqueue(dfrt_txn* txn, dfrt_txn* next) {
+DFRT_NOINLINE void dfrt_partition_enqueue(dfrt_txn* txn, dfrt_txn* next) {
   txn->phase = DFRT_TXN_WAITING;
   txn->domain->patient_count += txn->is_patient;
   if (txn->domain->waiting.count == 0) txn->domain->waiting_since = dfrt_coarse_now();

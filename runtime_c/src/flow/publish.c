@@ -89,8 +89,7 @@ static void publish_output(dfrt_activation* activation, dfrt_task* task, uint32_
   while (ready->count > 0) dfrt_stream_send(stream, dfrt_list_pop(ready), activation->txn);
 }
 
-// Lets the next transaction publish, and frees the activation.
-static void pass(dfrt_activation* activation) {
+void dfrt_activation_pass(dfrt_activation* activation) {
   dfrt_stage* stage = activation->stage;
   dfrt_txn* txn = activation->txn;
   for (uint32_t index = 0; !activation->has_sent_end && index < stage->desc->output_count; index++)
@@ -128,47 +127,8 @@ bool dfrt_publish(dfrt_activation* activation) {
     dfrt_task_free(task);
   }
   const bool has_passed = activation->is_cut && activation->first_task == NULL;
-  if (has_passed) pass(activation);
+  if (has_passed) dfrt_activation_pass(activation);
   if (gauge->tasks < unpublished && gauge->reader != NULL && gauge->reader->need == DFRT_NEEDS_SLOT)
     dfrt_activation_update(gauge->reader);
   return has_passed;
-}
-
-bool dfrt_task_pass_on(dfrt_task* task) {
-  dfrt_activation* activation = task->activation;
-  dfrt_stage *stage = task->stage, *reader = stage->outputs->edges->reader;
-  dfrt_txn* txn = task->txn;
-  if (activation == NULL || activation->is_dirty || activation->first_task != task ||
-      task->next_task != NULL || !activation->is_cut || task->is_for_item || activation->outputs->has_items ||
-      txn->is_cancelled || txn->slots[reader->slot] != NULL)
-    return false;
-  if (reader->ready.count + reader->passing.count + reader->waiting_count + reader->running.count > 0 ||
-      reader->gate != DFRT_OPEN_GATE || !dfrt_has_passed(reader, dfrt_predecessor(txn)) ||
-      dfrt_own_obstacle(reader, txn) != NULL || dfrt_shared_obstacle(reader) != NULL)
-    return false;
-
-  dflow_msg* msg = dfrt_list_pop(task->staged);
-  dfrt_msg_inherit(msg, &task->lead->meta, task->lead->extras);
-  msg->meta.data_label = 0;
-  msg->marks = DFRT_MARK_END;
-  dfrt_msg_release(task->lead);
-  task->lead = task->arguments[0] = msg;
-  dfrt_edge_count_passage(&reader->inputs->edge, msg);
-
-  // The activation is already what the reader's would be once it had cut this task.
-  txn->slots[stage->slot] = &dfrt_passed;
-  txn->slots[reader->slot] = activation;
-  txn->open_count--;
-  task->stage = activation->stage = reader;
-  task->serial = ++reader->last_serial;
-  if (txn->sequence > reader->last_sequence) reader->last_sequence = txn->sequence;
-  DFRT_MOVE_TO(task, &reader->running);
-  dfrt_gauge_of(&reader->inputs->edge, txn)->tasks++;
-  dfrt_gauge* gauge = dfrt_gauge_of(&stage->inputs->edge, txn);
-  gauge->tasks--;
-  if (gauge->reader != NULL) dfrt_activation_update(gauge->reader);
-  if (stage->ready.count + stage->waiting_count > 0 || stage->flow->graph->overflow != DFRT_BLOCK ||
-      stage->flow->is_replacing)
-    dfrt_mark_stage(stage);
-  return true;
 }

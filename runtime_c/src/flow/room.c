@@ -55,7 +55,7 @@ static bool sets_aside_for_a_pusher(const dfrt_flow* flow) {
   return flow->pushers > 0 && flow->unread_bytes < flow->buffering_limit;
 }
 
-bool dfrt_outputs_hold_back(const dfrt_domain* domain) {
+DFRT_NOINLINE bool dfrt_outputs_hold_back(const dfrt_domain* domain) {
   const dfrt_flow* flow = domain->flow;
   if (flow->unread_bytes + flow->unread_failures.count == 0) return false;
   // What was waiting when the input closed is what the end waits for, and so are the sources.
@@ -94,7 +94,8 @@ static bool has_room_across(const dfrt_edge* inlet, const dfrt_txn* txn, int64_t
   return true;
 }
 
-bool dfrt_edge_has_room(const dfrt_edge* edge, const dfrt_gauge* gauges, const dfrt_txn* txn, size_t coming) {
+DFRT_NOINLINE bool dfrt_weigh_room(const dfrt_edge* edge, const dfrt_gauge* gauges, const dfrt_txn* txn,
+                                   size_t coming) {
   const dfrt_gauge* gauge = &gauges[edge->number];
   if (edge->kind == DFRT_TO_STAGE)
     return is_within(edge, gauge, coming) || dfrt_keeps_accepting(edge, gauges, txn);
@@ -117,13 +118,6 @@ size_t dfrt_own_load(const dfrt_edge* edge, const dfrt_txn* txn) {
   return child != NULL ? dfrt_gauge_of(&edge->reader->inputs[edge->index].edge, child)->load : SIZE_MAX / 2;
 }
 
-// What counts against the shared bound.
-static size_t shared_load(const dfrt_edge* edge) {
-  const dfrt_stage* reader = edge->reader;
-  if (edge->kind != DFRT_TO_STAGE) return edge->queue.count + edge->unmatched;
-  return reader->ready.count + reader->passing.count + (dfrt_is_batched(reader) ? 0 : reader->waiting.count);
-}
-
 static size_t shared_bound(const dfrt_edge* edge) {
   const bool is_cache = edge->kind == DFRT_TO_INLET && edge->reader->kind == DFRT_PLAIN;
   // What has been admitted is past dropping, so where the newest must win, only one waits for a queue proc.
@@ -139,10 +133,10 @@ static size_t shared_bound(const dfrt_edge* edge) {
 bool dfrt_is_within_shared(const dfrt_edge* edge, size_t coming) {
   if (edge->kind == DFRT_TO_STAGE ? edge->reader->flow->order == DFRT_ORDER_RUN : edge->may_give_up)
     return true;
-  return shared_load(edge) + coming <= shared_bound(edge);
+  return dfrt_shared_load(edge) + coming <= shared_bound(edge);
 }
 
-bool dfrt_edge_has_shared_room(const dfrt_edge* edge, size_t coming) {
+DFRT_NOINLINE bool dfrt_weigh_shared_room(const dfrt_edge* edge, size_t coming) {
   if (!dfrt_is_within_shared(edge, coming)) {
     return edge->kind == DFRT_TO_OUTPUT &&
            (dfrt_output_is_in_the_way(edge) || sets_aside_for_a_pusher(edge->stream->domain->flow));
@@ -157,20 +151,6 @@ bool dfrt_edge_has_shared_room(const dfrt_edge* edge, size_t coming) {
   // What a merge makes is bounded already, since its parents keep their places.
   return edge->reader->kind == DFRT_MERGE ||
          edge->reader->own_domain.open.count < edge->reader->flow->default_max_in_flight;
-}
-
-dfrt_edge* dfrt_own_obstacle(const dfrt_stage* stage, const dfrt_txn* txn) {
-  DFRT_EACH_OUTPUT_EDGE(edge, stage) {
-    if (!dfrt_edge_has_room(edge, txn->gauges, txn, 0)) return edge;
-  }
-  return NULL;
-}
-
-dfrt_edge* dfrt_shared_obstacle(const dfrt_stage* stage) {
-  DFRT_EACH_OUTPUT_EDGE(edge, stage) {
-    if (!dfrt_edge_has_shared_room(edge, 0)) return edge;
-  }
-  return NULL;
 }
 
 // `partition` and `gauges` are NULL for the shared bound.
@@ -202,7 +182,7 @@ static void wake(const dfrt_edge* edge, dfrt_partition* partition, const dfrt_ga
   }
 }
 
-void dfrt_wake_sender(const dfrt_edge* edge, const dfrt_txn* txn) {
+DFRT_NOINLINE void dfrt_wake_sender(const dfrt_edge* edge, const dfrt_txn* txn) {
   wake(edge, txn != NULL ? txn->partition : NULL, txn != NULL ? txn->gauges : NULL, txn);
 }
 
@@ -227,7 +207,7 @@ void dfrt_edge_set_full(dfrt_edge* edge, bool is_full) {
   edge->is_full = is_full;
 }
 
-void dfrt_gauge_update(dfrt_edge* edge, const dfrt_txn* txn) {
+DFRT_NOINLINE void dfrt_gauge_update(dfrt_edge* edge, const dfrt_txn* txn) {
   dfrt_gauge* gauge = dfrt_gauge_of(edge, txn);
   if (gauge->is_over || edge->stream->sender == NULL) dfrt_wake_sender(edge, txn);
   if (edge->allowance > 0 && edge->queued == 0) edge->allowance = 0;
@@ -236,8 +216,8 @@ void dfrt_gauge_update(dfrt_edge* edge, const dfrt_txn* txn) {
     dfrt_edge_set_full(edge, gauge->is_over);
 }
 
-void dfrt_edge_update(dfrt_edge* edge) {
-  if (edge->kind == DFRT_TO_INLET && edge->allowance > 0 && shared_load(edge) == 0) edge->allowance = 0;
+DFRT_NOINLINE void dfrt_edge_update(dfrt_edge* edge) {
+  if (edge->kind == DFRT_TO_INLET && edge->allowance > 0 && dfrt_shared_load(edge) == 0) edge->allowance = 0;
   const bool is_full = !dfrt_is_within_shared(edge, 0);
   if (!is_full && (edge->is_full || edge->stream->sender == NULL)) dfrt_wake_sender(edge, NULL);
   dfrt_edge_set_full(edge, is_full);

@@ -158,6 +158,7 @@ static bool may_overrun(const dfrt_task* task) {
   const dfrt_stage* stage = task->stage;
   const uint64_t budget = stage->flow->graph->memory_limit / DFRT_MEMORY_AHEAD_DIVISOR;
   DFRT_EACH_OUTPUT_EDGE(edge, stage) {
+    const dfrt_stream* out = edge->stream;
     const dflow_msg* held = dfrt_list_first(&task->ready[out - stage->outputs]);
     const uint64_t size = held != NULL ? held->payload.size : out->bytes / dfrt_larger(out->messages, 1);
     // An edge wakes its sender only while it has no room, so only then may its load be what stops this.
@@ -169,7 +170,7 @@ static bool may_overrun(const dfrt_task* task) {
   return true;
 }
 
-bool dfrt_task_may_resume(const dfrt_task* task) {
+DFRT_NOINLINE bool dfrt_task_may_resume(const dfrt_task* task) {
   const dfrt_stage* stage = task->stage;
   if (dfrt_task_is_unwanted(task)) return true;
   bool has_room = dfrt_own_obstacle(stage, task->txn) == NULL;

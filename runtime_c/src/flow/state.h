@@ -52,10 +52,11 @@ typedef struct dfrt_edge {
   dfrt_edge_kind kind;
   dfrt_stream* stream;
   struct dfrt_edge* next_edge;  // of the same stream
-  dfrt_stage* reader;           // NULL for an output
-  uint32_t index;               // which of its reader's inputs, or of the graph's outputs
-  uint32_t number;              // in its domain; see dfrt_txn.gauges
-  uint32_t slot;                // of an inlet; see dfrt_txn.slots
+  struct dfrt_edge* next_of_sender;
+  dfrt_stage* reader;  // NULL for an output
+  uint32_t index;      // which of its reader's inputs, or of the graph's outputs
+  uint32_t number;     // in its domain; see dfrt_txn.gauges
+  uint32_t slot;       // of an inlet; see dfrt_txn.slots
   size_t capacity;
   size_t allowance;  // added to the capacity, to break a deadlock; see waits.c
   char* cycle;       // that deadlock, in words
@@ -247,13 +248,15 @@ struct dfrt_domain {
   dfrt_domain* next_dirty;
   dfrt_stream* streams;  // where its transactions enter
   uint32_t stream_count;
+  dfrt_edge* edges;    // of all those, and of the flow's trigger if that is this domain's
   dfrt_stage* origin;  // NULL for the graph's inputs
   dfrt_object* objects;
   uint32_t participants;  // stages, inlets and outputs, which must each end every transaction
   uint32_t stage_count;   // which have the first slots
   uint32_t slot_count;
   uint32_t edge_count;
-  dfrt_gauge* gauges;  // under "run"; otherwise they stay empty
+  dfrt_gauge* gauges;     // under "run"; otherwise they stay empty
+  dfrt_list free_blocks;  // for a transaction's slots and gauges
   bool has_trigger;
   bool has_outputs;  // of the graph
   bool is_counted;   // in the run's statistics, and subject to its overflow policy and admission limits
@@ -296,12 +299,15 @@ struct dfrt_stage {
   dfrt_input* inputs;
   uint32_t input_count;  // a plain call without inputs reads the flow's trigger
   dfrt_stream* outputs;
+  dfrt_edge* edges;  // of all those
   dfrt_stage* next_of_node;
   dfrt_stage* next_watched;
   dfrt_stage* next_dirty;
   dfrt_stage* next_woken;
   bool is_dirty;
   bool is_woken;
+  bool is_simple;          // a plain call with one input, one replica and at most one output
+  bool has_shared_bounds;  // on an output; see room.c
   bool is_one_of_several;  // procs of its node
   bool is_starved;         // nothing more can come to fill its batch
 
@@ -354,6 +360,7 @@ struct dfrt_stage {
   dfrt_fusion fusion;
   dfrt_stage* first_fused;               // of its chain
   struct dfrt_processor* inline_reader;  // see local/inline_call.h
+  bool calls_inline;
   bool is_called_inline;
   // Of a chain on other hosts; see remote/driver/chain.c. The last two are its head's.
   dfrt_stage* chain_head;

@@ -14,7 +14,8 @@ static bool is_of_the_graph(const dfrt_flow* flow, const dfrt_stream* stream) {
   return (uintptr_t)stream - (uintptr_t)flow->streams < flow->stream_count * sizeof *stream;
 }
 
-void dfrt_tap_copy(dfrt_flow* flow, const dfrt_stream* stream, const dflow_msg* msg, const dfrt_txn* txn) {
+DFRT_NOINLINE void dfrt_tap_copy(dfrt_flow* flow, const dfrt_stream* stream, const dflow_msg* msg,
+                                 const dfrt_txn* txn) {
   dfrt_tap* tap = &flow->tap;
   dflow_msg* copy = is_of_the_graph(flow, stream) ? dfrt_need(flow, dfrt_msg_clone(flow->pool, msg)) : NULL;
   if (copy == NULL) return;

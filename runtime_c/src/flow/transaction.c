@@ -137,8 +137,10 @@ static void finish(dfrt_txn* txn) {
 static void leave_domain(dfrt_txn* txn) {
   dfrt_list_remove(&txn->domain->open, txn);
   dfrt_list_remove(&txn->partition->open, &txn->partition_link);
-  if (txn->slots != txn->own_slots) free(txn->slots);
-  if (txn->flow->order == DFRT_ORDER_NONE) free(txn->gauges);
+  dfrt_list* blocks = &txn->domain->free_blocks;
+  if (txn->slots != txn->own_slots) {
+    blocks->count < DFRT_CACHED_TRANSACTIONS ? dfrt_list_prepend(blocks, txn->slots) : free(txn->slots);
+  }
   txn->slots = NULL;
   txn->gauges = NULL;
   txn->phase = DFRT_TXN_NEW;
@@ -150,7 +152,7 @@ static bool is_pulled_further_down(const dfrt_txn* txn) {
   return txn->holds > 0 && txn->domain->origin != NULL && !txn->domain->has_outputs;
 }
 
-static void route_failure(dfrt_txn* txn) {
+DFRT_NOINLINE static void route_failure(dfrt_txn* txn) {
   dfrt_failure* failure = txn->failure;
   if (txn->is_cancelled || (txn->delivery == DFRT_PULLED && dfrt_is_drop(failure->code))) {
     disown_failure(txn);
@@ -163,7 +165,7 @@ static void route_failure(dfrt_txn* txn) {
   }
 }
 
-void dfrt_txn_close(dfrt_txn* txn) {
+DFRT_HOT void dfrt_txn_close(dfrt_txn* txn) {
   dfrt_flow* flow = txn->flow;
   dfrt_domain* domain = txn->domain;
   dfrt_txn* successor = dfrt_successor(txn);
@@ -190,7 +192,7 @@ void dfrt_txn_close(dfrt_txn* txn) {
   }
 }
 
-void dfrt_txn_release_hold(dfrt_txn* txn, dfrt_outcome outcome) {
+DFRT_NOINLINE void dfrt_txn_release_hold(dfrt_txn* txn, dfrt_outcome outcome) {
   dfrt_txn_worsen(txn, outcome);
   if (--txn->holds == 0 && txn->phase == DFRT_TXN_HELD) finish(txn);
 }
@@ -213,7 +215,7 @@ static void leave_flags_behind(dfrt_txn* txn) {
   blank->meta.flags = blank->flush_flags |= txn->flush_flags;
 }
 
-void dfrt_txn_give_up(dfrt_txn* txn, dflow_code code) {
+DFRT_NOINLINE void dfrt_txn_give_up(dfrt_txn* txn, dflow_code code) {
   dfrt_flow* flow = txn->flow;
   if (txn->is_cancelled || txn->phase > DFRT_TXN_OPEN) return;
   txn->is_cancelled = true;
@@ -298,7 +300,7 @@ void dfrt_txn_set_timeout(dfrt_txn* txn, int64_t deadline) {
   }
 }
 
-void dfrt_txn_abort(dfrt_txn* txn) {
+DFRT_NOINLINE void dfrt_txn_abort(dfrt_txn* txn) {
   dfrt_flow* flow = txn->flow;
   if (txn->phase == DFRT_TXN_WAITING) dfrt_partition_dequeue(txn);
   if (txn->phase == DFRT_TXN_OPEN) {

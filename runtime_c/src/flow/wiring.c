@@ -160,8 +160,34 @@ static void find_joins(dfrt_flow* flow) {
   }
 }
 
+// Chains the edges of these streams from `last` on, and returns the chain's end.
+static dfrt_edge** chain_edges(dfrt_edge** last, const dfrt_stream* streams, uint32_t count) {
+  for (const dfrt_stream* stream = streams; stream < streams + count; stream++) {
+    DFRT_EACH_EDGE(edge, stream) {
+      *last = edge;
+      last = &edge->next_of_sender;
+    }
+  }
+  *last = NULL;
+  return last;
+}
+
+static void classify(dfrt_stage* stage) {
+  const dfrt_call_desc* desc = stage->desc;
+  stage->is_simple = stage->kind == DFRT_PLAIN && desc->input_count == 1 && desc->output_count <= 1 &&
+                     !desc->is_generator && stage->replica_count == 1 && !stage->is_one_of_several &&
+                     !dfrt_is_batched(stage) && stage->node->balance == DFRT_BALANCE_NONE;
+  stage->has_shared_bounds = false;
+  chain_edges(&stage->edges, stage->outputs, desc->output_count);
+  DFRT_EACH_OUTPUT_EDGE(edge, stage) {
+    stage->has_shared_bounds |= edge->kind != DFRT_TO_STAGE || stage->flow->order != DFRT_ORDER_RUN;
+  }
+}
+
 // Gives the domain's inlets and objects their slots, after those of its stages.
 static void lay_out(dfrt_domain* domain) {
+  chain_edges(chain_edges(&domain->edges, domain->streams, domain->stream_count), &domain->flow->trigger,
+              domain->has_trigger);
   // A source's transactions may be using what it has.
   if (domain->has_opened || domain->waiting.count > 0) return;
   domain->slot_count = domain->stage_count;
@@ -214,6 +240,7 @@ void dfrt_wire(dfrt_flow* flow) {
             graph->output_depth);
   flow->trigger.domain->has_trigger = flow->trigger.edges != NULL;
   find_joins(flow);
+  DFRT_EACH_STAGE(stage, flow) classify(stage);
   for (dfrt_domain* domain = flow->domains; domain != NULL; domain = domain->next_of_flow) lay_out(domain);
   flow->default_max_in_flight = default_max_in_flight(flow);
 }

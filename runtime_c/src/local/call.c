@@ -13,7 +13,7 @@ void dfrt_call_note_exception(dfrt_task* task) {
                   task->exception_code, task->exception_context_id);
 }
 
-int32_t dfrt_invoke(dfrt_processor* processor, dfrt_worker* worker) {
+DFRT_HOT int32_t dfrt_invoke(dfrt_processor* processor, dfrt_worker* worker) {
   dfrt_replica* replica = processor->replica;
   dfrt_task* task = processor->task;
   const dfrt_fusion role = processor->stage->fusion;

@@ -78,7 +78,7 @@ dfrt_processor* dfrt_replica_next_processor(const dfrt_replica* replica, const d
   return chosen;
 }
 
-DFRT_NOINLINE static void enqueue(dfrt_replica* replica, bool is_urgent) {
+DFRT_NOINLINE DFRT_HOT static void enqueue(dfrt_replica* replica, bool is_urgent) {
   if (replica->runnable.list != NULL || replica->worker != NULL || replica->flow->is_stopping) return;
   // A pipelined replica has a task only while that waits to be packed or copied, which is its own worker's
   // job.
@@ -138,7 +138,7 @@ static void schedule_woken(dfrt_stage* stage) {
   dfrt_schedule_stage(stage);
 }
 
-void dfrt_advance(dfrt_flow* flow) {
+DFRT_NOINLINE void dfrt_advance(dfrt_flow* flow) {
   dfrt_drain(flow);
   for (dfrt_stage* stage; (stage = dfrt_next_woken(flow)) != NULL;) schedule_woken(stage);
   flow->lock.has_deferred_work = flow->needs_attention;

@@ -14,6 +14,7 @@
 
 // Finds the stages that may call inline, after the wiring or a node's code has changed.
 void dfrt_find_inline_calls(dfrt_flow* flow);
-// Takes the next task of such a stage, and calls it there and at each reader that it can be passed on to.
-// Returns the last processor, whose replica the worker then has.
+// Takes the next task of such a stage, and calls it there and at each reader that it can go on to. For a
+// source that has just been called, it begins at the reader. Returns the last processor, whose replica the
+// worker then has.
 dfrt_processor* dfrt_call_inline(dfrt_processor* processor, dfrt_worker* worker);

@@ -22,7 +22,7 @@ static void deliver_exception(dfrt_processor* processor, dfrt_worker* worker) {
   dfrt_mark_flow(flow);
 }
 
-void dfrt_task_dismiss(dfrt_task* task, bool is_suspended) {
+DFRT_NOINLINE void dfrt_task_dismiss(dfrt_task* task, bool is_suspended) {
   dfrt_replica* replica = task->replica;
   dfrt_failure* failure =
       is_suspended && !dfrt_task_is_unwanted(task)
@@ -39,8 +39,7 @@ void dfrt_task_dismiss(dfrt_task* task, bool is_suspended) {
   dfrt_task_complete(task, failure);
 }
 
-// Gives the task to the replica, and returns true; or ends it, if it is not to be called.
-static bool accept(dfrt_replica* replica, dfrt_task* task) {
+bool dfrt_accept(dfrt_replica* replica, dfrt_task* task) {
   task->replica = replica;
   const bool is_discarded = dfrt_replica_discards(replica, task);
   if (!is_discarded && !dfrt_task_is_unwanted(task)) return true;
@@ -51,7 +50,7 @@ static bool accept(dfrt_replica* replica, dfrt_task* task) {
 static bool accept_batch(dfrt_replica* replica, dfrt_task* batch) {
   for (dfrt_task **link = &batch->next_member, *member; (member = *link) != NULL;) {
     dfrt_task* next = member->next_member;
-    if (accept(replica, member)) {
+    if (dfrt_accept(replica, member)) {
       link = &member->next_member;
     } else {
       *link = next;
@@ -67,11 +66,11 @@ static bool accept_batch(dfrt_replica* replica, dfrt_task* batch) {
   return true;
 }
 
-dfrt_task* dfrt_processor_claim(dfrt_processor* processor) {
+DFRT_NOINLINE dfrt_task* dfrt_processor_claim(dfrt_processor* processor) {
   dfrt_task* task = dfrt_stage_take(processor->stage, processor->replica->place);
   // A message that an executor has forwarded has had its call sent already.
   if (task == NULL || (task->arguments[0] != NULL && task->arguments[0]->hop != NULL)) return task;
-  return (task->member_count > 0 ? accept_batch : accept)(processor->replica, task) ? task : NULL;
+  return (task->member_count > 0 ? accept_batch : dfrt_accept)(processor->replica, task) ? task : NULL;
 }
 
 void dfrt_processor_conclude(dfrt_processor* processor, bool has_faulted) {
@@ -93,7 +92,8 @@ static void run_task(dfrt_processor* processor, dfrt_worker* worker) {
   dfrt_processor_finish_call(processor, worker, dfrt_call(processor, worker));
 }
 
-void dfrt_processor_finish_call(dfrt_processor* processor, dfrt_worker* worker, dfrt_verdict verdict) {
+DFRT_NOINLINE void dfrt_processor_finish_call(dfrt_processor* processor, dfrt_worker* worker,
+                                              dfrt_verdict verdict) {
   if (verdict == DFRT_YIELDED) {
     dfrt_task_yield(processor->task);
   } else if (verdict != DFRT_PENDING) {

@@ -18,3 +18,5 @@ void dfrt_processor_conclude_batch(dfrt_processor* processor, dfrt_verdict verdi
 void dfrt_task_dismiss(dfrt_task* task, bool is_suspended);
 // Yields or ends the processor's task, as its call has said.
 void dfrt_processor_finish_call(dfrt_processor* processor, dfrt_worker* worker, dfrt_verdict verdict);
+// Gives the task to the replica, and returns true; or ends it, if it is not to be called.
+bool dfrt_accept(dfrt_replica* replica, dfrt_task* task);

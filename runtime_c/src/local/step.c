@@ -9,13 +9,14 @@
 void dfrt_step(dfrt_worker* worker, dfrt_processor* processor) {
   dfrt_flow* flow = processor->replica->flow;
   processor->replica->worker = worker;
-  if (processor->stage->inline_reader != NULL && processor->task == NULL) {
-    processor = dfrt_call_inline(processor, worker);
-  } else if (processor->replica->is_pipelined || processor->replica->is_stepping) {
+  if (processor->replica->is_pipelined || processor->replica->is_stepping) {
     processor->replica->backend->step(processor->replica, worker);
   } else if (dfrt_is_origin(processor->stage)) {
     dfrt_origin_step(processor, worker);
     processor->sequence_at_step = flow->last_sequence;
+    if (processor->stage->inline_reader != NULL) processor = dfrt_call_inline(processor, worker);
+  } else if (processor->stage->calls_inline && processor->task == NULL) {
+    processor = dfrt_call_inline(processor, worker);
   } else {
     dfrt_processor_step(processor, worker);
   }

@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/tuning.h"
+
 dfrt_failure* dfrt_failure_create(dflow_code code, uint32_t node, const char* message, dfrt_buffer* cause) {
   const size_t size = strlen(message) + 1;
   dfrt_failure* failure = calloc(1, sizeof *failure + size);
@@ -32,7 +34,8 @@ void dfrt_failure_release(dfrt_failure* failure) {
   free(failure);
 }
 
-void dfrt_fault_set(dfrt_fault* fault, dflow_code code, const char* message, dfrt_buffer* cause) {
+DFRT_NOINLINE void dfrt_fault_set(dfrt_fault* fault, dflow_code code, const char* message,
+                                  dfrt_buffer* cause) {
   if (fault->code != DFLOW_OK) {
     dfrt_buffer_release(cause);
     return;
@@ -57,7 +60,7 @@ dfrt_buffer* dfrt_cause_copy(dfrt_pool* pool, const void* bytes, uint64_t size) 
   return cause;
 }
 
-void dfrt_fault_clear(dfrt_fault* fault) {
+DFRT_NOINLINE void dfrt_fault_clear(dfrt_fault* fault) {
   free(fault->message);
   dfrt_buffer_release(fault->cause);
   *fault = (dfrt_fault){0};

@@ -225,7 +225,7 @@ dfrt_lineage* dfrt_lineage_create(const dfrt_item* item) {
   return lineage;
 }
 
-void dfrt_lineage_release(dfrt_lineage* lineage) {
+DFRT_NOINLINE void dfrt_lineage_release(dfrt_lineage* lineage) {
   for (dfrt_lineage* parent; lineage != NULL && --lineage->references == 0; lineage = parent) {
     parent = lineage->item.parent;
     free(lineage);

@@ -284,7 +284,7 @@ bool dfrt_buffer_exempt(dfrt_buffer* buffer) {
   return was_exempt || has_room;
 }
 
-DFRT_HOT void dfrt_buffer_recycle(dfrt_buffer* buffer) {
+DFRT_NOINLINE DFRT_HOT void dfrt_buffer_recycle(dfrt_buffer* buffer) {
   dfrt_pool* pool = buffer->pool;
   if (pool->fork_count != dfrt_fork_count) return;
   dfrt_buffer_discharge(buffer);
@@ -314,7 +314,14 @@ DFRT_HOT void dfrt_buffer_recycle(dfrt_buffer* buffer) {
   unlock_or_free(pool);
 }
 
-void* dfrt_header_alloc(dfrt_pool* pool) {
+// The headers that this thread has recycled last. They still count as live, which keeps their pool alive.
+static _Thread_local struct {
+  dfrt_pool* pool;
+  free_header* first;
+  uint32_t room;
+} at_hand;
+
+DFRT_NOINLINE static void* take_header(dfrt_pool* pool) {
   dfrt_spin_acquire(&pool->lock);
   free_header* header = pool->free_headers;
   if (header != NULL) {
@@ -329,7 +336,7 @@ void* dfrt_header_alloc(dfrt_pool* pool) {
   return header;
 }
 
-void dfrt_header_recycle(dfrt_pool* pool, void* memory) {
+DFRT_NOINLINE static void return_header(dfrt_pool* pool, void* memory) {
   if (pool->fork_count != dfrt_fork_count) return;
   free_header* header = memory;
   dfrt_spin_acquire(&pool->lock);
@@ -342,4 +349,28 @@ void dfrt_header_recycle(dfrt_pool* pool, void* memory) {
   }
   unlock_or_free(pool);
   if (!is_kept) free(header);
+}
+
+void* dfrt_header_alloc(dfrt_pool* pool) {
+  free_header* header = at_hand.first;
+  if (header == NULL || at_hand.pool != pool) return take_header(pool);
+  at_hand.first = header->next;
+  at_hand.room++;
+  return header;
+}
+
+void dfrt_header_recycle(dfrt_pool* pool, void* memory) {
+  if (at_hand.room == 0 || !pool->caches || (at_hand.first != NULL && at_hand.pool != pool)) {
+    return_header(pool, memory);
+    return;
+  }
+  *(free_header*)memory = (free_header){at_hand.first};
+  at_hand.first = memory;
+  at_hand.pool = pool;
+  at_hand.room--;
+}
+
+void dfrt_keep_headers_at_hand(bool keeps) {
+  while (at_hand.first != NULL) return_header(at_hand.pool, dfrt_header_alloc(at_hand.pool));
+  at_hand.room = keeps ? DFRT_HEADERS_AT_HAND : 0;
 }

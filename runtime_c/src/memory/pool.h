@@ -64,3 +64,6 @@ bool dfrt_buffer_exempt(dfrt_buffer* buffer);
 // Memory for one dflow_msg, uninitialised.
 void* dfrt_header_alloc(dfrt_pool* pool);
 void dfrt_header_recycle(dfrt_pool* pool, void* header);
+// Gives back the headers that this thread has kept for itself, and says whether it is to keep any from now
+// on.
+void dfrt_keep_headers_at_hand(bool keeps);

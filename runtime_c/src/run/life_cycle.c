@@ -62,7 +62,7 @@ static void begin(dfrt_run* run) {
 static void do_deferred_work(dfrt_lock* lock) {
   dfrt_flow* flow = DFRT_CONTAINER(dfrt_flow, lock, lock);
   dfrt_run* run = dfrt_run_of(flow);
-  if (flow->has_changes) dfrt_advance(flow);
+  if (flow->has_changes || flow->woken_stages.first != NULL) dfrt_advance(flow);
   if (!flow->needs_attention) return;
   flow->needs_attention = false;
   if (!run->has_begun && !flow->is_stopping && has_started_all(run)) begin(run);

@@ -16,7 +16,7 @@ static void set_nonblocking(dfrt_worker* worker, bool is_nonblocking) {
   worker->scheduler->nonblocking_count += is_nonblocking ? 1u : -1u;
 }
 
-void dfrt_worker_wake(dfrt_worker* worker) {
+DFRT_NOINLINE void dfrt_worker_wake(dfrt_worker* worker) {
   if (!worker->is_idle) return;
   worker->is_idle = false;
   if (worker->role == DFRT_SHARED_WORKER) dfrt_list_remove(&worker->scheduler->idle_workers, worker);
@@ -97,6 +97,7 @@ bool dfrt_worker_idle(dfrt_worker* worker, int64_t deadline) {
   set_nonblocking(worker, false);
   worker->is_idle = true;
   worker->idle_core = sched_getcpu();
+  dfrt_keep_headers_at_hand(true);
   // The newest is woken first, since it is the likeliest to be still spinning.
   if (worker->role == DFRT_SHARED_WORKER) dfrt_list_prepend(&scheduler->idle_workers, worker);
   if (worker->is_in_python) {
@@ -166,10 +167,12 @@ static void* thread_main(void* argument) {
   if (worker->role != DFRT_SERVICE) pthread_setname_np(pthread_self(), "dflow-worker");
   worker->tid = (uint32_t)syscall(SYS_gettid);
   dfrt_count_thread_copies_in(&worker->copies);
+  dfrt_keep_headers_at_hand(worker->role != DFRT_SERVICE);
 
   dfrt_acquire(scheduler->lock);
   worker->body(worker);
   dfrt_unlock(scheduler->lock);
+  dfrt_keep_headers_at_hand(false);
 
   dfrt_worker_leave_python(worker);
   if (worker->has_been_in_python) dfrt_the_interpreter->end_thread();

@@ -121,7 +121,10 @@ static void step(void* subject) {
   if (dfrt_is_origin(self->stage)) {
     step_origin(self);
   } else {
-    if (self->task == NULL) self->step = 0, self->task = dfrt_stage_take(self->stage, owner->place);
+    if (self->task == NULL) self->step = 0;
+    if (self->task == NULL && self->stage->is_simple && chance(80))
+      self->task = dfrt_take_handed_over(self->stage);
+    if (self->task == NULL) self->task = dfrt_stage_take(self->stage, owner->place);
     if (self->task != NULL && !accept(self->task)) self->task = NULL;
   }
   if (self->task == NULL) {
@@ -151,11 +154,7 @@ static bool stage_outputs(processor* self, dfrt_task* task, const value* input) 
   return true;
 }
 
-static bool may_call_inline(const dfrt_stage* stage) {
-  return stage != NULL && stage->kind == DFRT_PLAIN && stage->desc->input_count == 1 &&
-         stage->desc->output_count <= 1 && !stage->desc->is_generator && stage->replica_count == 1 &&
-         !stage->is_one_of_several && !dfrt_is_batched(stage) && stage->node->balance == DFRT_BALANCE_NONE;
-}
+static bool may_call_inline(const dfrt_stage* stage) { return stage != NULL && stage->is_simple; }
 
 static bool pass_on(processor* self) {
   const dfrt_stage* stage = self->stage;
@@ -172,6 +171,12 @@ static bool pass_on(processor* self) {
   begin_call(reader);
   if (stage->is_dirty) end_step(self->replica);
   return true;
+}
+
+static bool pass_out(const processor* self, dfrt_task* task) {
+  const dfrt_stage* stage = self->stage;
+  return stage->is_simple && (stage->desc->output_count == 0 || task->staged->count == 1) && !chance(20) &&
+         dfrt_task_pass_out(task);
 }
 
 static void end_call(void* subject) {
@@ -204,7 +209,7 @@ static void end_call(void* subject) {
       return;
     } else if (!is_batch && pass_on(self)) {
       return;
-    } else {
+    } else if (!pass_out(self, member)) {
       dfrt_task_complete(member, NULL);
     }
   }

@@ -118,7 +118,7 @@ static bool run(uint32_t* actions, uint32_t close_at, uint32_t stop_at) {
     if (timer != NULL) propose(timer->deadline <= sim.now ? 32 : sim.timer_speed, fire_timer, &flow->timers);
     const bool is_idle = chosen.total_weight == 0;
     if (!is_idle) chosen.act(chosen.subject);
-    if (flow->has_changes) advance();
+    if (flow->has_changes || flow->woken_stages.first != NULL) advance();
     if (flow->is_stopping) break;
     check_bounds();
 
