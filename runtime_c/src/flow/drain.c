@@ -88,6 +88,7 @@ void dfrt_drain(dfrt_flow* flow) {
     } else {
       flow->has_changes = false;
       if (flow->watched != NULL) look_at_waits(flow);
+      if (flow->has_generators && flow->order == DFRT_ORDER_STREAM) dfrt_free_generators(flow);
       check_end(flow);
       if (flow->is_replacing) dfrt_notify(&flow->life_signal);
     }

@@ -96,6 +96,8 @@ static void deliver(dfrt_edge* edge, dflow_msg* msg, dfrt_txn* txn) {
   const bool is_tight = must_save_memory(edge, msg);
   if (is_tight != gauge->is_tight || is_tight != edge->is_tight) {
     gauge->is_tight = edge->is_tight = is_tight;
+    // Samples that were set aside keep pushes out by this bound too.
+    if (edge->has_set_aside) dfrt_mark_domain(txn->domain);
     dfrt_wake_sender(edge, txn);
     if (edge->kind != DFRT_TO_INLET) dfrt_gauge_update(edge, txn);
     if (edge->kind != DFRT_TO_STAGE || txn->flow->order != DFRT_ORDER_RUN) dfrt_edge_update(edge);

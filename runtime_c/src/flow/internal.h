@@ -330,6 +330,10 @@ void dfrt_move_gates(dfrt_flow* flow);
 bool dfrt_may_get_more(dfrt_stage* stage);
 // If the stage waits for an input that is held back by the stage itself, lets an edge on that cycle grow.
 void dfrt_break_deadlock(dfrt_stage* stage);
+// Under "stream", a generator may hold its replica while its samples wait for a predecessor, which by way of
+// an object, a gate or a shared bound waits for that replica. If nothing else can move, this lets one more
+// sample through.
+void dfrt_free_generators(dfrt_flow* flow);
 
 // clocks.c
 void dfrt_stage_note_activity(dfrt_stage* stage);

@@ -47,7 +47,8 @@ static void queue_sample(dfrt_txn* txn, dflow_msg* sample) {
 
 DFRT_NOINLINE void dfrt_output_release(dfrt_txn* txn) {
   for (dflow_msg* sample; txn->delivery == DFRT_PULLED && (sample = dfrt_list_pop(&txn->messages)) != NULL;) {
-    dfrt_edge* edge = &txn->flow->outputs[sample->output];
+    dfrt_edge* edge = &txn->flow->outputs[dfrt_unbuffer(txn->flow, sample)->output];
+    dfrt_gauge_of(edge, txn)->may_pass = false;
     dfrt_gauge_of(edge, txn)->load--;
     dfrt_gauge_update(edge, txn);
     if (txn->is_cancelled) {
@@ -58,12 +59,8 @@ DFRT_NOINLINE void dfrt_output_release(dfrt_txn* txn) {
   }
 }
 
-static void receive_streamed(dfrt_edge* edge, dfrt_txn* txn, dflow_msg* msg) {
-  dfrt_notify(&txn->signal);
-  const size_t bound = dfrt_gauge_of(edge, txn)->is_tight ? 1 : edge->capacity;
-  if (txn->messages.count <= bound + 1 || !dfrt_is_in_the_way(txn) || dfrt_buffer_message(txn->flow, msg) ||
-      txn->failure != NULL)
-    return;
+static void set_aside(dfrt_txn* txn, dflow_msg* msg) {
+  if (dfrt_buffer_message(txn->flow, msg) || txn->failure != NULL) return;
   char message[200];
   snprintf(
       message, sizeof message,
@@ -71,6 +68,12 @@ static void receive_streamed(dfrt_edge* edge, dfrt_txn* txn, dflow_msg* msg) {
       " bytes",
       txn->messages.count, txn->flow->graph->memory_limit);
   dfrt_txn_fail_at(txn, NULL, DFLOW_E_MEMORY, message);
+}
+
+static void receive_streamed(dfrt_edge* edge, dfrt_txn* txn, dflow_msg* msg) {
+  dfrt_notify(&txn->signal);
+  const size_t bound = dfrt_gauge_of(edge, txn)->is_tight ? 1 : edge->capacity;
+  if (txn->messages.count > bound + 1 && dfrt_is_in_the_way(txn)) set_aside(txn, msg);
 }
 
 DFRT_NOINLINE void dfrt_output_receive(dfrt_edge* edge, dflow_msg* msg) {
@@ -87,7 +90,10 @@ DFRT_NOINLINE void dfrt_output_receive(dfrt_edge* edge, dflow_msg* msg) {
     dfrt_list_append(&txn->messages, msg);
     if (txn->delivery == DFRT_PULLED) {
       // A sample must not pass its transaction's predecessor, which may yet fail.
-      dfrt_gauge_of(edge, txn)->load++;
+      dfrt_gauge* gauge = dfrt_gauge_of(edge, txn);
+      if (gauge->may_pass) set_aside(txn, msg);
+      gauge->may_pass = false;
+      gauge->load++;
       dfrt_gauge_update(edge, txn);
     } else if (txn->delivery == DFRT_STREAMED) {
       receive_streamed(edge, txn, msg);

@@ -106,7 +106,7 @@ DFRT_NOINLINE bool dfrt_weigh_room(const dfrt_edge* edge, const dfrt_gauge* gaug
                            coming);
   }
   if (txn->is_cancelled || txn->delivery == DFRT_AWAITED) return true;
-  if (txn->delivery == DFRT_PULLED) return is_within(edge, gauge, coming);
+  if (txn->delivery == DFRT_PULLED) return is_within(edge, gauge, coming) || gauge->may_pass;
   return coming > 0 || txn->messages.count <= bound_of(edge, gauge->is_tight) || dfrt_is_in_the_way(txn);
 }
 
@@ -179,6 +179,8 @@ static void wake(const dfrt_edge* edge, dfrt_partition* partition, const dfrt_ga
     if (partition != NULL) dfrt_partition_offer_turn(partition);
     if (domain->waiting.count > 0) dfrt_mark_domain(domain);
     if (origin != NULL && origin->awaits_room) dfrt_mark_stage(origin);
+    // Admission may now be waiting for another edge, and that one may be on a cycle.
+    if (domain->flow->watched != NULL) dfrt_mark_flow(domain->flow);
   }
 }
 

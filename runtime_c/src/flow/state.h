@@ -41,6 +41,7 @@ typedef struct dfrt_gauge {
   size_t data;              // those of them that are more than marks; only counted at a join that may give up
   bool is_tight;            // memory is short, so the bound is 1
   bool is_over;             // its sender may be waiting for room
+  bool may_pass;            // one more result, at an output, to break a deadlock
   dfrt_activation* sender;  // that is waiting for that room, or NULL
   // These two are kept only for a stage's first input.
   size_t tasks;             // that the reader has cut, and not yet published
@@ -577,6 +578,7 @@ struct dfrt_flow {
   bool is_answering;
   bool is_in_executor;
   bool has_windows;
+  bool has_generators;
   uint64_t capacity;  // how many transactions its longest path holds
   uint64_t visit;
   dfrt_map stream_numbers;  // for balance="stream"

@@ -37,6 +37,12 @@ static bool is_working(const dfrt_stage* stage) {
   return false;
 }
 
+// Generators that wait for room hold their replicas, and a task that needs one replica may need one of those.
+static bool has_call_for_a_replica(const dfrt_stage* stage) {
+  const size_t waiting = stage->running.count > 0 ? stage->waiting.count : stage->waiting_count;
+  return stage->running.count < stage->replica_count && stage->ready.count + waiting > 0;
+}
+
 const dfrt_edge* dfrt_stage_obstacle(const dfrt_stage* stage) {
   if (dfrt_is_origin(stage)) {
     const bool may_drop = stage->kind == DFRT_SOURCE && stage->flow->graph->overflow != DFRT_BLOCK;
@@ -103,12 +109,9 @@ static bool may_deliver(const dfrt_edge* edge, uint64_t visit) {
   if (sender->visit == visit) return false;
   sender->visit = visit;
   if (is_working(sender)) return true;
-  // Generators that wait for room hold their replicas.
   if (dfrt_shared_obstacle(sender) != NULL || sender->running.count >= sender->replica_count) return false;
   if (sender->flow->order == DFRT_ORDER_RUN && dfrt_stage_obstacle(sender) != NULL) return false;
-  // Other waiting tasks may need the very replicas that those generators hold.
-  const size_t waiting = sender->running.count > 0 ? sender->waiting.count : sender->waiting_count;
-  return sender->ready.count + waiting > 0 || may_receive(sender, visit);
+  return has_call_for_a_replica(sender) || may_receive(sender, visit);
 }
 
 bool dfrt_may_get_more(dfrt_stage* stage) {
@@ -251,4 +254,48 @@ void dfrt_break_deadlock(dfrt_stage* stage) {
   if (edge == inlet) dfrt_edge_update(edge);
   dfrt_wake_all_senders(inlet);
   dfrt_mark_stage(edge->reader);
+}
+
+// ---- Samples that hold a generator back
+
+typedef struct held_output {
+  const dfrt_edge* edge;
+  const dfrt_txn* txn;
+} held_output;
+
+// False if the transaction waits for room that a caller or another domain may make.
+static bool note_obstacle(held_output* held, const dfrt_stage* stage, const dfrt_txn* txn) {
+  const dfrt_edge* edge = dfrt_own_obstacle(stage, txn);
+  if (edge == NULL || edge->kind == DFRT_TO_STAGE) return true;
+  if (edge->stream->is_below_generator) *held = (held_output){edge, txn};
+  return edge->kind == DFRT_TO_OUTPUT && txn->delivery == DFRT_PULLED;
+}
+
+// Whether the stage can do nothing until another stage does.
+static bool is_stuck(held_output* held, const dfrt_stage* stage) {
+  const dfrt_edge* shared = dfrt_shared_obstacle(stage);
+  if (is_working(stage) || (shared != NULL ? shared->kind != DFRT_TO_STAGE : has_call_for_a_replica(stage)))
+    return false;
+  DFRT_EACH(dfrt_task, task, &stage->running) {
+    if (!note_obstacle(held, stage, task->txn)) return false;
+  }
+  DFRT_EACH(dfrt_activation, activation, &stage->blocked) {
+    if (activation->need == DFRT_NEEDS_ROOM && !note_obstacle(held, stage, activation->txn)) return false;
+  }
+  return true;
+}
+
+DFRT_NOINLINE void dfrt_free_generators(dfrt_flow* flow) {
+  bool is_in_demand = false;
+  DFRT_EACH_STAGE(stage, flow) {
+    is_in_demand |= stage->desc->is_generator && stage->ready.count + stage->waiting_count > 0 &&
+                    !is_working(stage) && !has_call_for_a_replica(stage);
+  }
+  held_output held = {0};
+  DFRT_EACH_STAGE(stage, flow) {
+    if (!is_in_demand || (!dfrt_is_origin(stage) && !is_stuck(&held, stage))) return;
+  }
+  if (held.edge == NULL) return;
+  dfrt_gauge_of(held.edge, held.txn)->may_pass = true;
+  dfrt_wake_sender(held.edge, held.txn);
 }

@@ -229,6 +229,7 @@ void dfrt_wire(dfrt_flow* flow) {
     if (!dfrt_is_origin(stage)) wire_in_domain(&state, stage);
     if (flow->is_stopping) return;
     flow->has_windows |= stage->kind == DFRT_WINDOW;
+    flow->has_generators |= stage->kind == DFRT_PLAIN && stage->desc->is_generator;
     flow->is_answering &= !dfrt_is_origin(stage) && stage->kind != DFRT_WINDOW;
     if (stage->kind != DFRT_QUEUE && stage->cross_join == NULL && !dfrt_is_batched(stage)) continue;
     *state.last_watched = stage;
