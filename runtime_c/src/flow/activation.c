@@ -31,7 +31,7 @@ dfrt_deadline* dfrt_due_deadline(const dfrt_activation* activation) {
   if (stage->due.count == 0 || !activation->has_begun) return NULL;
   if (stage->flow->order == DFRT_ORDER_RUN) return DFRT_CONTAINER(dfrt_deadline, link, stage->due.head);
   dfrt_deadline* deadline = dfrt_map_find(&stage->deadlines, activation->txn->partition->entry.key);
-  return deadline != NULL && !dfrt_timer_is_set(&deadline->timer) ? deadline : NULL;
+  return deadline != NULL && deadline->is_due ? deadline : NULL;
 }
 
 static bool has_turn(const dfrt_activation* activation) {

@@ -374,7 +374,8 @@ struct dfrt_stage {
 // When a window's stream is to be flushed.
 typedef struct dfrt_deadline {
   dfrt_entry entry;
-  dfrt_link link;  // once it is due
+  dfrt_link link;  // while it is due
+  bool is_due;
   dfrt_timer timer;
   dfrt_stage* stage;
 } dfrt_deadline;

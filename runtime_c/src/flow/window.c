@@ -2,9 +2,14 @@
 // builtins/windows.cpp.
 #include "flow/internal.h"
 
+static void take_from_due(dfrt_deadline* deadline) {
+  if (deadline->is_due) dfrt_list_remove(&deadline->stage->due, &deadline->link);
+  deadline->is_due = false;
+}
+
 static void forget(dfrt_deadline* deadline) {
   dfrt_stage* stage = deadline->stage;
-  if (!dfrt_timer_is_set(&deadline->timer)) dfrt_list_remove(&stage->due, &deadline->link);
+  take_from_due(deadline);
   dfrt_timer_cancel(&stage->flow->timers, &deadline->timer);
   dfrt_map_delete(&stage->deadlines, deadline);
 }
@@ -14,6 +19,7 @@ static void fall_due(dfrt_timer* timer) {
   dfrt_stage* stage = deadline->stage;
   const int64_t stream_id = (int64_t)deadline->entry.key;
   dfrt_list_append(&stage->due, &deadline->link);
+  deadline->is_due = true;
   // The time may come between two items of a transaction, where no marker can reach the window.
   dfrt_mark_activation(dfrt_gauges_for(stage->domain, stream_id)[stage->inputs->edge.number].reader);
   if (!stage->domain->is_flushing && !stage->domain->has_ended)
@@ -21,7 +27,7 @@ static void fall_due(dfrt_timer* timer) {
 }
 
 static void set_again(dfrt_deadline* due) {
-  dfrt_list_remove(&due->stage->due, &due->link);
+  take_from_due(due);
   dfrt_timer_set(&due->stage->flow->timers, &due->timer, due->timer.deadline, fall_due);
 }
 
@@ -48,7 +54,9 @@ bool dfrt_window_flush_now(dfrt_task* task, dfrt_deadline* deadline) {
   meta.stream_id = (int64_t)deadline->entry.key;
   task->flush = DFLOW_FLUSH_DUE;
   task->time = dfrt_now();
-  forget(deadline);
+  // The call replaces the deadline. If its transaction is cancelled first, the marker behind it finds it
+  // still there.
+  take_from_due(deadline);
   return call_without_input(task, &meta);
 }
 
