@@ -14,7 +14,7 @@ RESULTS = HERE.parent / "build" / "bench"
 ONLINE = ("batching", "models")
 ALL = (
     *("threads", "processes", "frameworks", "hosts", "kernels", "scaling"),
-    *("joins", *ONLINE, "video", "tracing", "dumps", "build_time"),
+    *("orders", "growth", "joins", *ONLINE, "video", "tracing", "dumps", "build_time"),
 )
 
 
