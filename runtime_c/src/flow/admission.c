@@ -247,7 +247,7 @@ static dfrt_txn* next_in_line(dfrt_domain* domain) {
   dfrt_txn* txn = dfrt_list_first(&domain->waiting);
   // A caller who waits for its result passes the pushes. Few of those wait: one for each thread, or a queue's
   // worth.
-  if (is_held_back(txn)) {
+  if (is_held_back(txn) && entry_obstacle(domain, txn, false) == NULL) {
     while (txn != NULL && txn->delivery == DFRT_PULLED) txn = (dfrt_txn*)txn->link.next;
   }
   return txn != NULL && entry_obstacle(domain, txn, false) == NULL ? txn : NULL;
