@@ -42,6 +42,7 @@ def _node(node: ir.Node, udf: ir.Udf, is_retried: bool) -> Struct:
         "catches_exceptions": node.catch_exceptions,
         "replicas": node.replicas,
         "concurrency": node.concurrency,
+        "call_timeout": node.call_timeout,
         "balance": Enumerator("DFRT_BALANCE", node.balance) if node.balance else None,
     }
     if batch := node.batch:

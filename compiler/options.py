@@ -24,6 +24,8 @@ MAX_PORTS = 1024
 MAX_REPLICAS = 1024
 MAX_BATCH_SIZE = 2**20
 MAX_RESTARTS = 2**31 - 1
+# Well within the range of the runtime's clock.
+MAX_SECONDS = 10**9
 
 # The arguments of ray.remote(), and the resources that they stand for.
 _RESOURCE_ALIASES = {"num_cpus": "CPU", "num_gpus": "GPU"}
@@ -121,6 +123,7 @@ class _Align(msgspec.Struct, forbid_unknown_fields=True):
 
 
 _FLAG = Option(bool, "True or False")
+_SECONDS = Option(Annotated[float, Meta(gt=0, le=MAX_SECONDS)], f"seconds above 0, up to {MAX_SECONDS:,}")
 _NAME = Option(str, "one line of text", is_name)
 _BATCH = Option(
     _Batch,
@@ -154,6 +157,7 @@ class NodeOptions:
     replicas: int = _field(1, count(1, MAX_REPLICAS))
     # How many transactions may be inside an object whose procs feed each other; None stands for one.
     concurrency: int | None = _field(None, count(1, MAX_QUEUE_DEPTH), is_deployable=False)
+    call_timeout: float | None = _field(None, _SECONDS)
     batch: Batch | None = _field(None, _BATCH)  # noqa: RUF009
     align: Align | None = _field(None, _ALIGN)  # noqa: RUF009
     balance: str | None = _field(None, _one_of("stream", "scatter", "gather"))

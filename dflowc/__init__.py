@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from dflowc._models.model import Model as Model
     from dflowc._models.npu import npu_model as npu_model
     from dflowc._models.onnx import onnx_model as onnx_model
+    from dflowc._observe.health import Health as Health
     from dflowc._run.run import Run as Run
     from dflowc._udf.builtins import count_batch as count_batch
     from dflowc._udf.builtins import gather as gather
@@ -47,6 +48,7 @@ _NAMES_BY_MODULE = {
     "_models.npu": ("npu_model",),
     "_models.onnx": ("onnx_model",),
     "_udf.context": ("Context", "context"),
+    "_observe.health": ("Health",),
     "_run.run": ("Run",),
     "compiler.specs": ("Spec",),
     "compiler.values": ("SKIP", "Align", "Batch", "Flag", "Sample", "Skip"),

@@ -20,6 +20,7 @@ def check_options(wiring: Wiring) -> list[DflowError]:
         for step in wiring.steps
         for problem in (
             *_problems(step, joins, self_feeding),
+            *_restarts_of_a_sink(step, groups[step.node.group] or [step.node]),
             *_disagreements(step.node, groups[step.node.group]),
         )
     }
@@ -45,6 +46,16 @@ def _disagreements(node: ir.Node, group: list[ir.Node]) -> Iterator[str]:
         if names:
             yield f"it shares the executors of group {node.group!r} with {other.name}, but not its {names[0]}"
             return
+
+
+def _restarts_of_a_sink(step: Step, sharing: list[ir.Node]) -> Iterator[str]:
+    """`sharing` has the nodes of its executor, which a timeout of any of them starts again."""
+    timed = next((node for node in sharing if node.call_timeout), None)
+    if timed and ir.is_video(step.udf) and not step.outputs and step.node.placement != "thread":
+        yield (
+            f"the call_timeout of {timed.name} would start this video sink's executor again, and lose what it has "
+            "written: give the sink an executor without call_timeout"
+        )
 
 
 def _spreading_options(node: ir.Node, is_built_in: bool) -> list[str]:
@@ -83,6 +94,13 @@ def _problems(step: Step, joins: set[str], self_feeding: set[str]) -> Iterator[s
         yield (
             "concurrency is for an object in which one proc feeds another, with no window or Queue function between; "
             "to overlap other calls, use replicas"
+        )
+    if node.call_timeout and is_built_in:
+        yield f"a {step.kind} cannot hang, so it can have no call_timeout: give that to the node that may"
+    elif node.call_timeout and step.kind == "queue":
+        yield (
+            "a Queue function is one call for the whole stream, so it can have no call_timeout: "
+            "move the work that may hang into a node of its own"
         )
     if node.balance in ("scatter", "gather") and not is_low_level:
         yield f"balance={node.balance!r} is for C++ and flow_func procs, which can give their outputs positions"

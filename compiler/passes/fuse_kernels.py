@@ -9,9 +9,9 @@ from dflowc.compiler.wiring import Step, Wiring, resolve
 
 def _may_fuse(step: Step) -> bool:
     node = step.node
-    return (
-        isinstance(step.udf, ir.NativeUdf) and node.placement == "thread" and not (node.batch or node.align)
-    )
+    # A fused chain is one call, so a call_timeout could not tell one node's time from the others'.
+    is_plain = not (node.batch or node.align or node.call_timeout)
+    return isinstance(step.udf, ir.NativeUdf) and node.placement == "thread" and is_plain
 
 
 def _follows(step: Step, before: Step, readers: dict[int, list[Step | None]]) -> bool:

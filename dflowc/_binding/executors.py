@@ -46,6 +46,10 @@ class ExecutorHandle:
     def has_completed_calls(self) -> bool:
         return bool(lib.dfrt_executor_completed_calls(self._handle))
 
+    def has_timed_out(self) -> bool:
+        """Whether its process has ended itself, since a call outlived its `call_timeout`."""
+        return bool(lib.dfrt_executor_has_timed_out(self._handle))
+
     def reap(self, reason: str | None, may_restart: bool) -> bool:
         """Fails the calls that the dead process had begun. Says whether a node needs a new process."""
         text = ffi.NULL if reason is None else reason.replace("\0", "").encode(errors="replace")

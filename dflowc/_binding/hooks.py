@@ -157,6 +157,14 @@ def close_generator(generator: Any) -> None:
         generator.close()
 
 
+def no_transaction_error() -> DflowError:
+    return DflowError(
+        "misconfig.graph_shape",
+        "cancel_earlier() needs a call that is under way for a transaction",
+        hint="a source or a Queue function has none: call it in the next node, before that call returns",
+    )
+
+
 def outside_call_error() -> DflowError:
     hint = "use a context or a queue only on the thread that called the proc, and before it returns"
     return DflowError("misconfig.graph_shape", "this thread is not in a call of a UDF", hint=hint)

@@ -120,10 +120,12 @@ class Machine:
         calls, edges = ffi.new("dfrt_call_stats[]", call_count), ffi.new("dfrt_edge_stats[]", edge_count)
         return lib.dfrt_read_stats(self.handle, nodes, calls, edges), nodes, calls, edges
 
+    def node_stats(self, node: int) -> Any:
+        return lib.dfrt_read_node_stats(self.handle, node)
+
     def busy_nodes(self) -> list[str]:
         """The names of the nodes that are executing their UDF's code now."""
-        names = enumerate(self.node_names)
-        return [name for index, name in names if lib.dfrt_read_node_stats(self.handle, index).is_busy]
+        return [name for index, name in enumerate(self.node_names) if self.node_stats(index).busy_replicas]
 
     def python_thread(self, node: int, replica: int) -> int:
         """The id of the thread that is executing this replica's Python code, or 0."""

@@ -226,7 +226,7 @@ def _busiest(snapshot: Snapshot) -> int:
         share, stats = snapshot.busy_shares[node], snapshot.nodes[node]
         is_source = layout.calls_of(node)[0].kind == "source"
         is_waiting = is_source and (_is_waiting(snapshot, node) or not stats.max_call_time)
-        return (_SATURATED_SHARE * share if is_waiting else share), stats.is_busy
+        return (_SATURATED_SHARE * share if is_waiting else share), bool(stats.busy_replicas)
 
     return max(range(len(layout.nodes)), key=rank)
 
@@ -271,7 +271,7 @@ def _verdict(snapshot: Snapshot) -> list[str]:
 
 def find_bottleneck(snapshot: Snapshot) -> list[str]:
     run = snapshot.run
-    if not any(stats.max_call_time or stats.is_busy for stats in snapshot.nodes):
+    if not any(stats.max_call_time or stats.busy_replicas for stats in snapshot.nodes):
         return ["idle: no node has been called" + ("" if run.is_input_closed else ", and the input is open")]
     drops = [f"  {run.dropped} of {run.pushed} transactions were dropped"] if run.dropped else []
     return _verdict(snapshot) + drops

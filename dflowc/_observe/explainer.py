@@ -23,6 +23,11 @@ _MOST_WAITS = 8
 _FAILURES_SHARE = 0.02
 
 _IN_USER_CODE = ("running", "pending", "source")
+# What to say of the nodes for which each of these statistics is not 0.
+_MISHAPS = {
+    "retries": "retried: batches of {} failed and ran again member by member; the log says why",
+    "timeouts": "timed out: calls of {} outlived call_timeout, and their transactions were dropped",
+}
 
 
 class Explainer:
@@ -49,7 +54,7 @@ class Explainer:
     def explain(self, snapshot: Snapshot | None = None, *, may_wait: bool = True) -> str:
         """With `may_wait`, it asks executors which line they are at, which can block."""
         snapshot = snapshot or self.snapshot()
-        verdict = "\n".join([*self.verdict(snapshot, may_wait=may_wait), *self._retries(snapshot)])
+        verdict = "\n".join([*self.verdict(snapshot, may_wait=may_wait), *self._mishaps(snapshot)])
         return f"{verdict}\n\n{figures(snapshot, _MOST_ROWS)}".rstrip()
 
     def verdict(self, snapshot: Snapshot, *, may_wait: bool) -> list[str]:
@@ -63,13 +68,12 @@ class Explainer:
             return find_bottleneck(snapshot)
         return [line for cause in told[:_MOST_CAUSES] for line in self._describe(snapshot, cause, may_wait)]
 
-    def _retries(self, snapshot: Snapshot) -> list[str]:
-        nodes = zip(self.layout.nodes, snapshot.nodes, strict=True)
-        retried = [node.name for node, stats in nodes if stats.retries]
-        if not retried:
-            return []
+    def _mishaps(self, snapshot: Snapshot) -> list[str]:
+        nodes = list(zip(self.layout.nodes, snapshot.nodes, strict=True))
         return [
-            f"retried: batches of {listing(retried)} failed and ran again member by member; the log says why"
+            text.format(listing(names))
+            for count, text in _MISHAPS.items()
+            if (names := [node.name for node, stats in nodes if getattr(stats, count)])
         ]
 
     def for_a_failure(self) -> str:

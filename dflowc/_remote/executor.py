@@ -17,6 +17,7 @@ from dflowc._remote.seeding import GeneratorReport
 
 # How long to wait for the answer to a stack query. A UDF that holds the GIL in C prevents one.
 _ANSWER_SECONDS = 0.5
+_TIMED_OUT = "was killed, since a call in it outlived its call_timeout"
 
 
 class Code(NamedTuple):
@@ -141,6 +142,10 @@ class Executor(BackgroundThread):
             self._lock.acquire()
             self._clean_up()
             deaths_in_a_row = 1 if self._handle.has_completed_calls() else deaths_in_a_row + 1
+            if self._handle.has_timed_out():
+                # This is no death that `restarts` counts.
+                deaths_in_a_row = 0
+                exit_reason = exit_reason and f"its executor (pid {self.pid}) {_TIMED_OUT}"
             may_restart = deaths_in_a_row <= self._launch.restarts and not self._is_exit_requested
             if exit_reason and deaths_in_a_row > self._launch.restarts > 0:
                 exit_reason += (

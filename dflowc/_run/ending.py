@@ -24,6 +24,7 @@ from dflowc._binding.plan import Plan
 from dflowc._remote.pool import ExecutorPool
 from dflowc._run import open_runs
 from dflowc._run.dispatcher import EventDispatcher
+from dflowc._run.hung_threads import HungThreads
 from dflowc._run.replacing import Replacer
 from dflowc._run.reporter import Reporter
 from dflowc._udf.context import log
@@ -198,13 +199,21 @@ class Ending:
             self._machine.close_input()
             self._cancel_streams()
             # A run that is cancelled or fails meanwhile has nothing left to wait for.
-            start = time.monotonic()
+            start, hung = time.monotonic(), HungThreads(self._machine, self._sources)
             has_drained = self._await(
                 port.await_wanted,
-                lambda: start + GRACE_SECONDS if self._waits_in_vain() else math.inf,
+                lambda: (start if self._waits_in_vain() else hung.stuck_since()) + GRACE_SECONDS,
                 lambda: f"{self._busy()} to finish",
             )
-            if not has_drained:
+            if not has_drained and hung.nodes:
+                stats = self._machine.run_stats()
+                log.warning(
+                    "%s ends without %d transaction(s) that wait for %s, which has outlived its call_timeout",
+                    self.graph,
+                    stats.pushed - stats.finished - stats.failed - stats.dropped,
+                    ", ".join(hung.nodes),
+                )
+            elif not has_drained:
                 log.warning("%s ends without the next item of %s, which is blocked", self.graph, self._busy())
 
     def _cancel_streams(self) -> None:

@@ -30,6 +30,7 @@ _VERBS = {
     "build.load": "cannot be loaded",
     "misconfig.version": "cannot be loaded",
     "runtime.init_failed": "could not be initialised",
+    "runtime.timeout": "timed out",
     "runtime.suspended": "dropped the transaction",
     "runtime.dropped": "dropped the transaction",
 }
@@ -44,6 +45,8 @@ DROPS = (
 )
 _REPLAYED = ("runtime.udf_failed", "runtime.node_failed", "runtime.executor_died")
 _MOST_CAUSES = 4
+_SOURCE_HINT = "the source has ended, so the rest of its data is lost"
+_CALL_TIMEOUT_HINT = "the run goes on; if the call was only slow, raise the node's call_timeout"
 
 # Gives the command that reproduces a failure of the named node.
 Command = Callable[[str], str | None]
@@ -136,7 +139,7 @@ class Reporter:
         if failure.ends_source:
             error.report["ends_source"] = True
             if error.report["hint"] == HINTS["runtime.udf_failed"]:
-                error.report["hint"] = "the source has ended, so the rest of its data is lost"
+                error.report["hint"] = _SOURCE_HINT
         error.report["explain"] = self.explainer.for_a_failure()
         if (
             self._command_for
@@ -146,6 +149,10 @@ class Reporter:
         ):
             error.report["command"] = command
         return error
+
+    def summary(self, raw: tuple[Any, ...]) -> str:
+        """A failure in one line. Unlike `from_failure`, this does not count as telling a caller of it."""
+        return str(self._to_error(Failure._make(raw)).report["message"])
 
     def _to_error(self, failure: Failure) -> DflowError:
         code, trans_id, text = failure.code, failure.trans_id, failure.message.decode(errors="replace")
@@ -165,6 +172,8 @@ class Reporter:
         )
         if code == "build.load":
             hint = hint or load_hint(first_line)
+        elif code == "runtime.timeout":
+            hint = hint or (_SOURCE_HINT if failure.ends_source else _CALL_TIMEOUT_HINT)
         return DflowError(
             code, message, node=node, trans_id=trans_id, detail="\n".join(lines), hint=hint, command=command
         )

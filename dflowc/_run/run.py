@@ -18,6 +18,7 @@ from dflowc._binding.plan import Settings
 from dflowc._binding.timeouts import check_timeout
 from dflowc._launch.preparing import Prepared
 from dflowc._observe.explainer import Explainer
+from dflowc._observe.health import Health, node_problems
 from dflowc._observe.layout import Layout
 from dflowc._observe.tracing import Tracer
 from dflowc._remote.pinning import Pins
@@ -246,6 +247,19 @@ class Run:
         """In words: first the bottleneck and what would help, or who waits for whom; then the figures."""
         self._check_not_inherited()
         return self._explainer.explain()
+
+    def health(self) -> Health:
+        """Whether the run can do its work, as a readiness check would ask. It never waits.
+
+        It is not `ok` if the run has failed or closed, a node has no live replica, or a call on a thread has outlived
+        its `call_timeout` and is still running. `problems` says which.
+        """
+        self._check_not_inherited()
+        if (failure := self._port.failure()) is not None:
+            return Health([f"the run of {self._names.graph} has failed: {self._reporter.summary(failure)}"])
+        if self._ending.was_requested or self._machine.run_stats().is_stopping:
+            return Health([f"the run of {self._names.graph} is closed"])
+        return Health(list(node_problems(self._machine)))
 
     def close_input(self) -> None:
         """Ends the stream. The outputs end once they are drained."""

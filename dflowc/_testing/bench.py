@@ -77,7 +77,7 @@ class _Recorded:
 
 def _alone(node: LiveNode, calls: Sequence[Call]) -> LiveNode:
     """The node as a replay runs it: on a thread, and without the options whose effect depends on timing."""
-    unset = dict.fromkeys(("group", "env", "resources", "restarts", "align", "concurrency"))
+    unset = dict.fromkeys(("group", "env", "resources", "restarts", "align", "concurrency", "call_timeout"))
     options: dict[str, Any] = {**node.options, **unset, "placement": "thread"}
     if options.get("balance") != "stream":
         options["replicas"] = None

@@ -37,6 +37,30 @@ class Context:
     device: str
     log: logging.Logger
     _models: Any = field(default=None, repr=False, compare=False)
+    _call: "bridge.CallHandle | None" = field(default=None, repr=False, compare=False)
+    # Its place in a batch.
+    _member: int | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether nobody waits for this call any more, so that a long one may as well return.
+
+        Its transaction was cancelled or has timed out, or the run is closing. In a batch, that must hold for every member.
+        """
+        return self._call is not None and self._call.is_cancelled()
+
+    @property
+    def deadline(self) -> float | None:
+        """When the node's `call_timeout` or the caller's `timeout` ends this call, by `time.monotonic()`; or None."""
+        return None if self._call is None else self._call.deadline()
+
+    def cancel_earlier(self) -> None:
+        """Cancels the unfinished transactions of this `stream_id` that were admitted before this one.
+
+        Their callers get `runtime.cancelled`. On a batch's own context, it does so for every member.
+        """
+        if self._call is not None and not self._call.cancel_earlier(self._member):
+            raise hooks.no_transaction_error()
 
     @property
     def members(self) -> tuple["Context", ...]:
@@ -78,8 +102,9 @@ class _BatchContext(Context):
 
     @functools.cached_property
     def members(self) -> tuple[Context, ...]:
-        place = [getattr(self, name) for name in _PLACE]
-        return tuple(Context(*meta.unpack(raw), *place) for raw in self._metas)
+        place = {name: getattr(self, name) for name in _PLACE}
+        metas = enumerate(map(meta.unpack, self._metas))
+        return tuple(Context(*each, **place | {"_member": index}) for index, each in metas)
 
     def __getattr__(self, name: str) -> Any:
         if name not in _METADATA:
@@ -102,7 +127,8 @@ class _BatchContext(Context):
 def context() -> Context:
     """The context of the UDF that this thread is running. Outside a run, it has defaults."""
     node, replica, device, raw = bridge.current() or (None, 0, "cpu", None)
-    place = (replica, device, log.getChild(node) if node else log, bridge.current_models())
+    logger = log.getChild(node) if node else log
+    place = (replica, device, logger, bridge.current_models(), bridge.current_handle(), None)
     if (metas := bridge.batch_members()) is not None:
         return _BatchContext(metas, place)
     return Context(*meta.unpack(raw or _NO_META), *place)

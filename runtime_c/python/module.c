@@ -4,8 +4,9 @@
 
 // What the other files add to the module.
 extern PyMethodDef dfpy_call_methods[], dfpy_batch_methods[], dfpy_context_methods[], dfpy_mail_methods[],
-    dfpy_sample_methods[], dfpy_termination_methods[];
-extern PyTypeObject dfpy_memory_type, dfpy_window_type, dfpy_ticket_type, dfpy_call_site_type;
+    dfpy_sample_methods[], dfpy_termination_methods[], dfpy_call_handle_methods[];
+extern PyTypeObject dfpy_memory_type, dfpy_window_type, dfpy_ticket_type, dfpy_call_site_type,
+    dfpy_call_handle_type;
 
 static const dfrt_interpreter interpreter = {&dfpy_steps,     dfpy_enter,      dfpy_leave,
                                              dfpy_end_thread, dfpy_abort_call, dfpy_pack_for_node,
@@ -42,6 +43,8 @@ static bool install(void) {
       PyModule_AddType(module, &dfpy_port_type) == 0 && PyModule_AddType(module, &dfpy_window_type) == 0 &&
       PyModule_AddType(module, &dfpy_ticket_type) == 0 &&
       PyModule_AddType(module, &dfpy_call_site_type) == 0 &&
+      PyModule_AddFunctions(module, dfpy_call_handle_methods) == 0 &&
+      PyModule_AddType(module, &dfpy_call_handle_type) == 0 &&
       PyDict_SetItemString(PyImport_GetModuleDict(), definition.m_name, module) == 0;
   Py_XDECREF(module);
   if (is_installed) dfrt_set_interpreter(&interpreter);

@@ -32,6 +32,12 @@ def current_call() -> Any:
     return call
 
 
+def _current_handle() -> "bridge.CallHandle":
+    if (handle := bridge.current_handle()) is None:
+        raise hooks.outside_call_error()
+    return handle
+
+
 class MetaParams:
     """What a node knows about itself. An init method gets it as `params`."""
 
@@ -137,6 +143,19 @@ class MetaRunContext(MetaParams):
         size = ffi.new("uint32_t*")
         data = api.user_data(current_call(), size)
         return bytes(ffi.buffer(data, size[0])) if size[0] else b""
+
+    def is_cancelled(self) -> bool:
+        """Whether nobody waits for this call any more; see `df.context().cancelled`."""
+        return _current_handle().is_cancelled()
+
+    def get_deadline(self) -> float | None:
+        """When this call times out, by `time.monotonic()`; or None. See `df.context().deadline`."""
+        return _current_handle().deadline()
+
+    def cancel_earlier(self) -> None:
+        """Cancels the unfinished transactions of this stream that were admitted before the current one."""
+        if not _current_handle().cancel_earlier(None):
+            raise hooks.no_transaction_error()
 
     def raise_exception(self, code: int, context_id: int = 0) -> None:
         """Fails the current transaction. A node that catches exceptions gets `code` and `context_id`."""

@@ -327,6 +327,9 @@ typedef struct dflow_api {
   const char* (*stream_name)(const dflow_msg* msg, uint64_t* size);
   // Sets the stream_id to a str. DFLOW_E_OPTION beyond DFLOW_MAX_STREAM_NAME bytes, or DFLOW_E_MEMORY.
   dflow_code (*set_stream_name)(dflow_msg* msg, const char* text, uint64_t size);
+  // Since version 3. Whether nobody waits for this call any more, so that it may as well return. Any thread
+  // may ask while the call is under way.
+  bool (*is_cancelled)(dflow_call* call);
 } dflow_api;
 
 typedef struct dflow_proc {

@@ -114,6 +114,10 @@ class MetaRunContext : public MetaParams {
     return detail::api->get_exception(Call("GetException"), &code, &id);
   }
 
+  // Whether nobody waits for this call any more: its transaction was cancelled or has timed out, or the run
+  // is closing. A long proc may check it now and then, and return early.
+  bool IsCancelled() const { return detail::api->is_cancelled(Call("IsCancelled")); }
+
   // For the built-in UDFs.
   dflow_call* Handle() const { return Call("the context"); }
 

@@ -113,6 +113,9 @@ extern dfrt_tuning dfrt_next_tuning;
 #define DFRT_REMOTE_INLINE_BYTES (64u << 10)
 // An executor with more calls to make delays its replies this long, so that they share a message batch.
 #define DFRT_REPLY_LINGER_NS 2000000
+// An executor on another host whose call has timed out lives this much longer, so that its last records can
+// leave. If they cannot, the driver recovers them from the journal, which takes longer.
+#define DFRT_LAST_WORDS_NS 100000000
 // To fill a message batch, this many calls may be in flight for each node, within these bounds of work and
 // size. A queue_depth below the default is taken literally.
 #define DFRT_REMOTE_CALLS_PER_NODE 256

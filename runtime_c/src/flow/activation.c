@@ -160,7 +160,7 @@ void dfrt_activation_abandon(dfrt_activation* activation) {
     if (task->phase == DFRT_RUNNING) {
       task->activation = NULL;
       task->is_abandoned = true;
-      stage->flow->abandoned_tasks++;
+      stage->flow->abandoned_tasks += !task->is_overdue;
       continue;
     }
     if (task->phase == DFRT_WAITING) dfrt_task_dequeue(task);

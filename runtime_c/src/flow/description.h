@@ -40,6 +40,7 @@ typedef struct dfrt_node_desc {
   bool is_stateless;
   uint32_t replicas;
   uint32_t concurrency;  // how many transactions may be inside an object whose procs feed each other
+  double call_timeout;   // in seconds; 0 for none
   dfrt_balance balance;
   uint32_t batch_size;
   double batch_timeout;

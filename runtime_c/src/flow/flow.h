@@ -26,6 +26,11 @@ static inline bool dfrt_is_origin(const dfrt_stage* stage) {
 }
 static inline bool dfrt_is_batched(const dfrt_stage* stage) { return stage->node->batch_size > 0; }
 
+// The tasks that a call is made for: a batch's members, or else its own.
+#define DFRT_EACH_SERVED(each, task)                                                            \
+  for (dfrt_task* each = (task)->member_count > 0 ? (task)->next_member : (task); each != NULL; \
+       each = (task)->member_count > 0 ? each->next_member : NULL)
+
 // ---- Building
 
 // Both need no lock. After DFLOW_E_GRAPH_SHAPE or DFLOW_E_MEMORY too, dfrt_flow_free() frees what was made.
@@ -200,6 +205,21 @@ bool dfrt_apply_balance(dfrt_task* task, dflow_msg* msg, const dflow_balance* ba
 void dfrt_set_gates(dfrt_stage* first_of_node, bool is_closed);
 // Whether every transaction before the closed gate has passed the stage.
 bool dfrt_stage_is_drained(const dfrt_stage* stage);
+
+// ---- Calls under way; see cancellation.c
+
+// Whether nobody waits for what the call will give. For a batch, that must hold for every member.
+bool dfrt_task_is_cancelled(dfrt_task* task);
+// When the timeouts of the call's transactions will all have passed, or DFRT_NEVER.
+int64_t dfrt_task_caller_deadline(dfrt_task* task);
+// For a running call that has outlived its call_timeout: gives up its transactions, or ends its source. The
+// replica still gives the task back when the call returns. `message` says why, for the callers.
+void dfrt_task_time_out(dfrt_task* task, const char* message);
+// Gives up the transactions of this one's stream that were admitted before it.
+void dfrt_txn_cancel_earlier(dfrt_txn* txn);
+// The same for the transaction of a call: for a batch, that of the member at this index, or of every member.
+void dfrt_task_cancel_earlier(dfrt_task* task, uint32_t member);
+#define DFRT_ALL_MEMBERS UINT32_MAX
 
 // ---- Results
 

@@ -139,6 +139,11 @@ struct dflow_call {
   int64_t backoff;  // the delay before a pending call is made again, or 0
   dfrt_timer retry;
 
+  dfrt_timer timeout;               // of the call or step under way, if its node has a call_timeout
+  bool is_overdue;                  // it has outlived that, so the run no longer waits for it
+  struct dfrt_call_handle* handle;  // see call_handle.h; or NULL
+  struct dfrt_hosted_call* hosted;  // in an executor, while the call is under way
+
   int64_t linger_until;    // for others to share its batch
   dfrt_task* next_member;  // of a batch; the batch's own task heads the chain
   uint32_t member_count;
@@ -462,8 +467,9 @@ struct dfrt_txn {
   dfrt_buffer* context;  // the host's snapshot of its caller's context, or NULL
   dfrt_list messages;    // until it is admitted, each with its stream in `output`; then its results
   dfrt_failure* failure;
-  int64_t born;      // or 0, if its latency is not measured
-  int64_t admitted;  // only in a domain that has windows
+  dfrt_failure* overdue_call;  // for its caller, if a call_timeout is why it was given up
+  int64_t born;                // or 0, if its latency is not measured
+  int64_t admitted;            // only in a domain that has windows
   dfrt_timer timeout;
   struct dfrt_completions* completions;  // that hears of its answer, or NULL
   dfrt_link completion_link;
@@ -592,7 +598,7 @@ struct dfrt_flow {
   size_t live_txns;
   size_t cancelled_txns;
   size_t streamed_txns;
-  size_t abandoned_tasks;
+  size_t abandoned_tasks;  // that are not overdue
   size_t open_exceptions;
   uint64_t last_sequence;
   uint64_t buffering_limit;  // how much of the memory limit unread samples and the next field may take

@@ -1,5 +1,6 @@
 // A task's memory, and the lists in which it waits for a replica. Each stage recycles its own tasks, which
 // are of one size.
+#include "flow/call_handle.h"
 #include "flow/internal.h"
 
 dfrt_task* dfrt_task_create(dfrt_stage* stage) {
@@ -73,6 +74,7 @@ void dfrt_task_dequeue(dfrt_task* task) {
 
 void dfrt_task_free(dfrt_task* task) {
   dfrt_flow* flow = task->stage->flow;
+  if (task->handle != NULL) dfrt_call_handle_detach(task);
   if (task->list != NULL || task->is_abandoned) dfrt_mark_stage(task->stage);
   DFRT_MOVE_TO(task, NULL);
   if (task->phase != DFRT_DONE) dfrt_task_release_arguments(task);
@@ -84,7 +86,7 @@ void dfrt_task_free(dfrt_task* task) {
   if (task->lineage != NULL) dfrt_lineage_release(task->lineage);
   dfrt_timer_cancel(&flow->timers, &task->retry);
   if (task->fault.code != DFLOW_OK) dfrt_fault_clear(&task->fault);
-  flow->abandoned_tasks -= task->is_abandoned;
+  flow->abandoned_tasks -= task->is_abandoned && !task->is_overdue;
   if (task->txn != NULL) dfrt_txn_unpin(task->txn);
   dfrt_list_prepend(task->home, task);
 }

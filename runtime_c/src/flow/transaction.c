@@ -51,6 +51,7 @@ static void free_if_unused(dfrt_txn* txn) {
   txn->context = NULL;
   if (txn->has_ticket) return;
   dfrt_discard_all(flow, &txn->messages);
+  if (txn->overdue_call != NULL) dfrt_failure_release(txn->overdue_call);
   if (flow->free_txns.count < DFRT_CACHED_TRANSACTIONS) {
     dfrt_list_prepend(&flow->free_txns, txn);
   } else {

@@ -5,6 +5,7 @@
 #include "base/codes.h"
 #include "base/resources.h"
 #include "local/call_api.h"
+#include "local/cancellation.h"
 #include "local/hold.h"
 #include "local/interpreter.h"
 #include "local/replica.h"
@@ -288,6 +289,7 @@ static dflow_api api = {
     .cpu_count = cpu_count,
     .stream_name = stream_name,
     .set_stream_name = set_stream_name,
+    .is_cancelled = dfrt_call_is_cancelled,
 };
 
 const dflow_api* dfrt_api(void) { return &api; }

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "local/call_timeout.h"
 #include "local/dispatch.h"
 #include "local/fusion.h"
 #include "local/interpreter.h"
@@ -39,6 +40,10 @@ DFRT_NOINLINE dfrt_verdict dfrt_judge(dfrt_processor* processor, int32_t status)
   if (status != DFLOW_STATUS_OK) task->status = status;
   if (task->has_raised) dfrt_call_note_exception(task);
   if (task->status == DFLOW_STATUS_PROC_PENDING && task->fault.code == DFLOW_OK) {
+    if (dfrt_pending_call_times_out(processor)) {
+      task->status = DFLOW_STATUS_OK;
+      return DFRT_RETURNED;
+    }
     dfrt_timer_set(&replica->flow->timers, &task->retry, dfrt_back_off(&task->backoff), retry);
     return DFRT_PENDING;
   }
@@ -53,7 +58,10 @@ dfrt_verdict dfrt_call(dfrt_processor* processor, dfrt_worker* worker) {
   processor->stage->last_replica = processor->replica->place;
   dfrt_schedule_other_replicas(processor->replica);
   worker->now = dfrt_coarse_now();
-  return dfrt_judge(processor, dfrt_invoke(processor, worker));
+  dfrt_call_timer_start(processor->task);
+  const int32_t status = dfrt_invoke(processor, worker);
+  dfrt_call_timer_stop(processor->task);
+  return dfrt_judge(processor, status);
 }
 
 void dfrt_call_abort(dfrt_processor* processor, dfrt_worker* worker) {
@@ -67,9 +75,11 @@ void dfrt_call_abort(dfrt_processor* processor, dfrt_worker* worker) {
   const dfrt_fault earlier = task->fault;
   task->fault = (dfrt_fault){0};
   dfrt_schedule_other_replicas(replica);
+  dfrt_call_timer_start(task);
   dfrt_begin_call(worker, replica, processor->task, false);
   replica->backend->cancel(task);
   dfrt_worker_end_call(worker);
+  dfrt_call_timer_stop(task);
   // In an executor, a fault of the clean-up goes to the driver with the reply.
   if (replica->flow->is_in_executor) return;
   if (task->fault.code != DFLOW_OK) {

@@ -3,10 +3,11 @@
 #include "local/dispatch.h"
 #include "local/processor.h"
 
+// Only the general path sets the timer of a call_timeout.
 static bool may_call_inline(const dfrt_stage* stage) {
   return (stage->is_simple || stage->kind == DFRT_SOURCE) && !stage->is_one_of_several &&
          stage->replicas->own_worker == NULL && !stage->node->catches_exceptions &&
-         !stage->flow->graph->is_tapped;
+         stage->node->call_timeout == 0 && !stage->flow->graph->is_tapped;
 }
 
 void dfrt_find_inline_calls(dfrt_flow* flow) {

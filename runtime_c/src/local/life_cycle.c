@@ -134,6 +134,13 @@ static bool settle_kinds(dfrt_replica* replica) {
                          each->desc->proc);
       return false;
     }
+    if (takes_queues && desc->call_timeout > 0) {
+      dfrt_replica_failf(replica, DFLOW_E_OPTION,
+                         "%s takes queues, so it can have no call_timeout\n"
+                         "hint: move the work that may hang into a node of its own",
+                         each->desc->proc);
+      return false;
+    }
     if (takes_queues) each->stage->kind = DFRT_QUEUE;
     if (dfrt_is_origin(each->stage) &&
         (desc->replicas > 1 || desc->batch_size > 0 || desc->align_max_cache > 0)) {

@@ -87,7 +87,7 @@ void dfrt_members_conclude(dfrt_task* batch, dfrt_failure* failure, bool may_ret
   const bool was_refused = failure != NULL && count_faults(batch, true) > 0;
   // A retry must not cost another executor.
   const bool is_retried = failure != NULL && may_retry && !was_refused && batch->member_count > 1 &&
-                          failure->code != DFLOW_E_EXECUTOR_DIED;
+                          failure->code != DFLOW_E_EXECUTOR_DIED && !batch->is_overdue;
   if (is_retried) {
     failure->has_trans_id = false;
     dfrt_post_failure(flow, DFRT_EVENT_RETRY, dfrt_failure_retain(failure));

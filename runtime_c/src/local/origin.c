@@ -103,6 +103,13 @@ DFRT_NOINLINE void dfrt_origin_conclude(dfrt_processor* processor, dfrt_verdict 
   dfrt_task* task = processor->task;
   seal(stage);
   if (verdict == DFRT_PENDING) return;
+  // A source that has timed out has been ended already, and what it gives now is discarded.
+  if (task->is_overdue) {
+    dfrt_failure* late = verdict == DFRT_FAULTED ? dfrt_call_take_failure(processor) : NULL;
+    if (late != NULL) dfrt_post_failure(flow, DFRT_EVENT_NOTICE, late);
+    if (!flow->is_stopping) end(processor);
+    return;
+  }
   // A source goes on after one bad item, if it can. In a new executor, it or a queue proc begins again.
   const bool goes_on = task->has_yielded || (is_source(stage) && !stage->desc->is_generator) ||
                        task->fault.code == DFLOW_E_EXECUTOR_DIED;
@@ -130,7 +137,9 @@ void dfrt_origin_step(dfrt_processor* processor, dfrt_worker* worker) {
     dfrt_call_abort(processor, worker);
     if (!flow->is_stopping) end(processor);
   } else {
-    dfrt_origin_conclude(processor, dfrt_call(processor, worker));
+    const dfrt_verdict verdict = dfrt_call(processor, worker);
+    if (processor->task->is_overdue) dfrt_call_abort(processor, worker);
+    dfrt_origin_conclude(processor, verdict);
   }
 }
 

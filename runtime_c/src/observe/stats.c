@@ -104,7 +104,11 @@ static dfrt_node_stats read_node(const dfrt_run* run, uint32_t index, int64_t no
     stats.errors += replica->errors;
     stats.retries += replica->retries;
     stats.dropped += replica->dropped;
-    stats.is_busy |= replica->worker != NULL || replica->is_on_loader || replica->calls_ahead > 0;
+    stats.timeouts += replica->timeouts;
+    stats.overdue_calls += replica->overdue_calls;
+    stats.down_replicas += replica->is_down;
+    stats.hung_replicas += replica->overdue_calls > 0 && replica->worker != NULL;
+    stats.busy_replicas += replica->worker != NULL || replica->is_on_loader || replica->calls_ahead > 0;
     stats.queued += replica->calls_ahead > 0 ? replica->calls_ahead - 1 : 0;
     // A node shows the state of whichever of its processors is doing something.
     DFRT_EACH_PROCESSOR(each, replica) {

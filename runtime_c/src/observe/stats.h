@@ -49,6 +49,11 @@ typedef struct dfrt_node_stats {
   uint64_t errors;
   uint64_t retries;  // members of failed batches that were tried again alone
   uint64_t dropped;
+  uint64_t timeouts;       // calls that outlived call_timeout
+  uint64_t overdue_calls;  // those of them that are still running
+  uint64_t down_replicas;  // whose executor is starting
+  uint64_t busy_replicas;  // in their own code
+  uint64_t hung_replicas;  // those of them that an overdue call keeps from all other work
   uint64_t queued;
   uint64_t copies;
   uint64_t copied_bytes;
@@ -60,7 +65,6 @@ typedef struct dfrt_node_stats {
   double busy_time;    // over all its replicas, with the calls that are under way
   double cpu_share;    // of its long calls, or -1 if it has had none
   double sleep_share;  // of a sample of those: neither on a core nor waiting for one. -1 if that is unknown
-  bool is_busy;        // in its own code
 } dfrt_node_stats;
 
 typedef struct dfrt_call_stats {

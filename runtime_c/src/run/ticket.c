@@ -152,6 +152,8 @@ static void take_answer(dfrt_txn* txn, dfrt_answer* taken) {
     taken->failure = dfrt_txn_take_failure(txn);
     txn->messages = (dfrt_list){0};
   }
+  if (txn->overdue_call != NULL && taken->failure == NULL)
+    taken->failure = dfrt_failure_retain(txn->overdue_call);
 }
 
 static void wait_for_news(dfrt_run* run, dfrt_txn* txn, int64_t deadline) {

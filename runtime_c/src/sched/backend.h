@@ -36,6 +36,13 @@ typedef struct dfrt_backend {
   // Optional. Sends a log line elsewhere than to this run's host.
   void (*log)(const dflow_node* replica, int32_t level, const char* text);
 
+  // Optional. Stops a call that has outlived its call_timeout, and may release the lock.
+  void (*stop_call)(dflow_call* task);
+  // Only where the transactions are another process's: these stand in for those of flow/cancellation.c.
+  bool (*is_cancelled)(dflow_call* task);
+  int64_t (*caller_deadline)(dflow_call* task);
+  void (*cancel_earlier)(dflow_call* task, uint32_t member);
+
   // Only for a pipelined or stepping replica, which is sent calls before the last has returned. No worker
   // waits for those, so the backend says when there is something to send or collect, does it, and finds the
   // thread.

@@ -89,7 +89,7 @@ static void a_new_loader_takes_over_from_one_that_is_stuck(void) {
   await_count(&gate, 1);
   dfrt_run_stop(stuck.run);
   CHECK(!dfrt_run_join(stuck.run, 0.01));
-  CHECK(dfrt_read_node_stats(stuck.run, 0).is_busy);
+  CHECK(dfrt_read_node_stats(stuck.run, 0).busy_replicas > 0);
   dfrt_run_abandon(stuck.run);
 
   begin_one_call(&next, UDFS, "Ops", "Add");

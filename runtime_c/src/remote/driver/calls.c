@@ -36,7 +36,7 @@ static dfrt_slot* begin_slot(dfrt_channel* channel, dfrt_task* task, dfrt_call_r
   slot->task = task;
   slot->id = record->tag.id = ++channel->executor->manager->last_call_id;
   slot->claim = record->claim = channel->sent % DFRT_MAX_CALLS_AHEAD;
-  slot->was_suspended = slot->is_revoked = slot->is_recalled = false;
+  slot->was_suspended = slot->is_revoked = slot->is_recalled = slot->is_cancelled = false;
   return slot;
 }
 
@@ -145,11 +145,16 @@ static void update_revocation(dfrt_slot* slot, dfrt_replica* replica, const dfrt
   // Only a suspension can be undone: the node may be resumed before the call's turn.
   if (is_revoked || (slot->was_suspended && !slot->is_recalled))
     set_revoked(replica->channel, slot, is_revoked);
+  if (slot->task != NULL ? dfrt_task_is_cancelled(slot->task)
+                         : replica->flow->is_stopping || txn->is_cancelled)
+    dfrt_slot_cancel(replica->channel, slot);
 }
 
 void dfrt_calls_revoke_steps(dfrt_channel* channel) {
-  for (uint64_t place = channel->answered; place < channel->sent; place++)
+  for (uint64_t place = channel->answered; place < channel->sent; place++) {
     set_revoked(channel, dfrt_slot_at(channel, place), true);
+    dfrt_slot_cancel(channel, dfrt_slot_at(channel, place));
+  }
 }
 
 static void revoke_unwanted(dfrt_channel* channel) {
@@ -172,6 +177,7 @@ void dfrt_calls_revoke(dfrt_run* run) {
   DFRT_EACH(dfrt_channel, channel, &dfrt_manager_of(flow)->busy_channels) {
     if (channel->executor != NULL) revoke_unwanted(channel);
   }
+  dfrt_blocking_calls_cancel(dfrt_manager_of(flow));
   DFRT_EACH_IN_TABLE(dfrt_forwarded_call, forwarded, &dfrt_manager_of(flow)->forwarded_calls) {
     DFRT_EACH_OPEN_HOP(hop, forwarded) {
       if (hop->has_reply || hop->replica->channel->executor == NULL) continue;

@@ -79,10 +79,16 @@ static bool can_read(const dfrt_executor* executor, const dfrt_lane* lane, const
          (buffer->owner == executor && buffer->incarnation == executor->incarnation);
 }
 
-static void put_route(dfrt_pipe* pipe, const dfrt_forwarded_call* forwarded) {
+static int64_t on_clock_of(const dfrt_executor* executor, int64_t time) {
+  return time != DFRT_NEVER ? time + executor->clock_offset : DFRT_NEVER;
+}
+
+static void put_route(dfrt_pipe* pipe, const dfrt_forwarded_call* forwarded, int64_t deadline) {
   for (const dfrt_hop* hop = forwarded->hops; hop < forwarded->hops + forwarded->hop_count; hop++) {
     const dfrt_channel* channel = hop->replica->channel;
-    dfrt_put(pipe, &(dfrt_route_entry){channel->executor->mailbox.id, channel->handle},
+    dfrt_put(pipe,
+             &(dfrt_route_entry){channel->executor->mailbox.id, channel->handle,
+                                 on_clock_of(channel->executor, deadline)},
              sizeof(dfrt_route_entry));
   }
 }
@@ -109,6 +115,9 @@ bool dfrt_lane_put_call(dfrt_channel* channel, dfrt_lane* lane, dfrt_task* task,
     return false;
   }
   record.proc = dfrt_task_processor(task)->ordinal;
+  const int64_t deadline = dfrt_task_caller_deadline(task);
+  record.deadline = on_clock_of(executor, deadline);
+  if (record.tag.id == 0) record.blocking_id = lane->blocking_id = ++executor->manager->last_call_id;
   record.has_exception = task->is_exception_unread;
   record.exception_code = task->exception_code;
   record.exception_context_id = task->exception_context_id;
@@ -117,7 +126,7 @@ bool dfrt_lane_put_call(dfrt_channel* channel, dfrt_lane* lane, dfrt_task* task,
   dfrt_pipe* pipe = &lane->pipe;
   dfrt_pipe_begin(pipe, DFRT_CALL, 0, 0);
   dfrt_put(pipe, &record, sizeof record);
-  if (forwarded != NULL) put_route(pipe, forwarded);
+  if (forwarded != NULL) put_route(pipe, forwarded, deadline);
   if (record.lead == record.argument_count) put_lead(pipe, &executor->codec, task);
   for (uint32_t index = 0; index < record.argument_count; index++)
     dfrt_put_argument(pipe, &executor->codec, &lane->sent_reuses, task->arguments[index]);

@@ -74,6 +74,12 @@ static bool receive_for_channel(dfrt_channel* channel, const dfrt_record* record
       dfrt_recall_confirm(channel, id);
       return true;
     }
+    case DFRT_CANCEL_EARLIER: {
+      dfrt_cancel_earlier_record request;
+      if (!dfrt_get(body, &request, sizeof request)) return false;
+      dfrt_cancel_earlier_receive(channel, &channel->lanes[record->lane], request);
+      return true;
+    }
     case DFRT_FENCE: {
       uint64_t fence;
       if (!dfrt_get(body, &fence, sizeof fence)) return false;

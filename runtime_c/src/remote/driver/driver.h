@@ -59,6 +59,7 @@ typedef struct dfrt_lane {
   dfrt_reply reply;
   dfrt_processor* processor;  // whose thread is blocked until `reply` comes, or NULL
   bool has_reply;
+  uint64_t blocking_id;  // of the last blocking call; 0 once that has been told that it is cancelled
   dfrt_sent_reuses sent_reuses;
 } dfrt_lane;
 
@@ -71,6 +72,7 @@ typedef struct dfrt_slot {
   bool was_suspended;
   bool is_revoked;
   bool is_recalled;
+  bool is_cancelled;  // and the executor has been told so
   dfrt_reply reply;
 } dfrt_slot;
 
@@ -89,6 +91,8 @@ typedef struct dfrt_transport {
   // Revokes the call unless it has begun. Returns true if it is known at once that it had not; another host
   // says so later, with DFRT_RECALL.
   bool (*recall)(dfrt_channel* channel, const dfrt_slot* slot);
+  // Lets a call see that it is cancelled. Unless it is a blocking call, it has been revoked before.
+  void (*cancel)(dfrt_channel* channel, dfrt_lane* lane, dfrt_cancel_record record);
   // Repairs what an executor's death may have left half done.
   void (*recover)(dfrt_executor_manager* manager);
 } dfrt_transport;
@@ -103,6 +107,7 @@ struct dfrt_executor {
   uint32_t incarnation;
   uint64_t completed_calls;
   bool is_released;
+  bool has_timed_out;  // its process is ending itself, since a call has outlived its call_timeout
 
   // For shared memory.
   dfrt_buffer* block;  // holds `memory`
@@ -170,6 +175,10 @@ struct dfrt_channel {
   dfrt_lane lanes[];
 };
 
+static inline dfrt_slot* dfrt_slot_at(const dfrt_channel* channel, uint64_t place) {
+  return &channel->slots[place & channel->slot_mask];
+}
+
 static inline bool dfrt_slot_may_have_begun(const dfrt_channel* channel, const dfrt_slot* slot) {
   return channel->executor->is_journal_lost || channel->executor->transport->is_claimed(channel, slot);
 }
@@ -205,11 +214,6 @@ static inline bool dfrt_takes_steps(const dfrt_replica* replica) {
   return only != NULL && only->next_of_node == NULL && !replica->desc->catches_exceptions &&
          (only->stage->kind == DFRT_SOURCE || (only->stage->kind == DFRT_PLAIN && only->desc->is_generator));
 }
-
-// The tasks that a pipelined call is made for: a batch's members, or else its own.
-#define DFRT_EACH_SERVED(each, task)                                                            \
-  for (dfrt_task* each = (task)->member_count > 0 ? (task)->next_member : (task); each != NULL; \
-       each = (task)->member_count > 0 ? each->next_member : NULL)
 
 // reply.c
 // Returns false if the record is corrupt.
@@ -283,10 +287,16 @@ void dfrt_forwarded_abandon(dfrt_channel* channel, uint64_t fence, const char* e
 void dfrt_forwarded_clear(dfrt_replica* replica);
 void dfrt_forwarded_free(dfrt_executor_manager* manager);
 
+// cancellation.c
+// These tell the executor, once, that a call is cancelled: one that was sent ahead, and a lane's blocking
+// call if that is.
+void dfrt_slot_cancel(dfrt_channel* channel, dfrt_slot* slot);
+void dfrt_lane_update_cancellation(dfrt_channel* channel, dfrt_lane* lane);
+void dfrt_blocking_calls_cancel(dfrt_executor_manager* manager);
+// Acts on DFRT_CANCEL_EARLIER.
+void dfrt_cancel_earlier_receive(dfrt_channel* channel, dfrt_lane* lane, dfrt_cancel_earlier_record record);
+
 // calls.c
-static inline dfrt_slot* dfrt_slot_at(const dfrt_channel* channel, uint64_t place) {
-  return &channel->slots[place & channel->slot_mask];
-}
 // Whether the call is unwanted, or is for a suspended node; for a batch, whether that holds for any member.
 bool dfrt_call_is_unwanted(dfrt_task* task);
 // Whether a generator is unwanted, or a source is to stop.

@@ -70,11 +70,20 @@ uint64_t dfrt_executor_completed_calls(dfrt_executor* executor) {
   return completed_calls;
 }
 
+bool dfrt_executor_has_timed_out(dfrt_executor* executor) {
+  dfrt_flow* flow = executor->manager->flow;
+  dfrt_acquire(&flow->lock);
+  dfrt_shm_poll(executor);
+  const bool has_timed_out = executor->has_timed_out;
+  dfrt_unlock(&flow->lock);
+  return has_timed_out;
+}
+
 void dfrt_executor_clear(dfrt_executor* executor) {
   executor->incarnation++;
   executor->completed_calls = executor->wanted.count = 0;
   executor->clock_offset = 0;
-  executor->is_journal_lost = false;
+  executor->is_journal_lost = executor->has_timed_out = false;
   dfrt_mailbox_reset(&executor->mailbox, 0);
   for (uint32_t handle = 0; handle < executor->leases.size; handle++)
     dfrt_buffer_release(dfrt_table_take(&executor->leases, handle));
@@ -109,7 +118,8 @@ static bool reap(dfrt_executor* executor, const char* reason, bool may_restart) 
   const uint32_t index = culprit != NULL ? culprit->replica->index : DFRT_NO_NODE;
   // A replica that is no longer wanted has no transaction to report the death, so post an event. That is only
   // a notice if the executor would have been restarted in a live run, and did not die in close().
-  if (culprit != NULL && reason != NULL && !dfrt_replica_is_wanted(culprit->replica)) {
+  if (culprit != NULL && reason != NULL && !executor->has_timed_out &&
+      !dfrt_replica_is_wanted(culprit->replica)) {
     const bool is_harmless = may_restart && !dfrt_channel_has_begun_to_close(culprit->replica);
     dfrt_post_failure(flow, is_harmless ? DFRT_EVENT_NOTICE : DFRT_EVENT_UNSEEN,
                       dfrt_failure_create(DFLOW_E_EXECUTOR_DIED, index, reason, NULL));

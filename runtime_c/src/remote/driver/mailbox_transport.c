@@ -54,6 +54,11 @@ static bool recall(dfrt_channel* channel, const dfrt_slot* slot) {
   return false;
 }
 
+static void cancel(dfrt_channel* channel, dfrt_lane* lane, dfrt_cancel_record record) {
+  post(channel->executor, DFRT_CANCEL, channel->handle, (uint32_t)(lane - channel->lanes), &record,
+       sizeof record);
+}
+
 // The dead executor may have held calls to forward, and other executors' replies. So the survivors get a
 // fencing token, and neither forward nor accept any call up to that id. Each lane echoes the token after the
 // calls that it already has. The driver then knows which hops will get no reply, and sends those itself.
@@ -82,6 +87,7 @@ static const dfrt_transport transport = {
     .is_claimed = is_claimed,
     .revoke = revoke_call,
     .recall = recall,
+    .cancel = cancel,
     .recover = recover,
 };
 

@@ -35,6 +35,8 @@ static dfrt_reply await_reply(const dfrt_task* task) {
   dfrt_channel* channel = task->replica->channel;
   dfrt_lane* lane = lane_of(task);
   lane->processor = dfrt_task_processor(task);
+  // The lock has been released since the task was last found to be wanted.
+  dfrt_lane_update_cancellation(channel, lane);
   while (!lane->has_reply) wait_on_channel(channel);
   const dfrt_reply reply = lane->reply;
   lane->reply = (dfrt_reply){0};

@@ -1,4 +1,5 @@
 // Replies from executors: decoding them, and applying them to tasks.
+#include "local/call_timeout.h"
 #include "remote/driver/driver.h"
 
 void dfrt_reply_clear(dfrt_reply* reply) {
@@ -26,6 +27,11 @@ bool dfrt_reply_decode(dfrt_reply* reply, dfrt_channel* channel, dfrt_record_kin
     is_valid =
         dfrt_take(body, sizeof(uint64_t) + reply->record.tag.hops_left * sizeof(dfrt_route_entry)) != NULL;
   if (reply->record.span.start > 0) reply->record.span.start -= channel->executor->clock_offset;
+  if (is_valid && reply->record.is_dying) {
+    channel->executor->has_timed_out = true;
+    // Its other calls are better kept here, where another replica can take them.
+    channel->replica->is_down = true;
+  }
   uint64_t size = 0;
   for (uint32_t count = 0, output = 0; is_valid && count < reply->record.output_count; count++) {
     dflow_msg* msg = NULL;
@@ -64,6 +70,7 @@ void dfrt_reply_apply(dfrt_reply* reply, dfrt_task* task) {
     atomic_fetch_add(&copies->bytes, record->copied_bytes);
   }
   task->ends_source = record->ends_source;
+  if (record->has_timed_out) dfrt_call_time_out(task);
   if (record->has_raised)
     dfrt_api()->raise_exception(task, record->exception_code, record->exception_context_id);
   if (reply->fault.code != DFLOW_OK) {

@@ -58,6 +58,11 @@ static bool recall(dfrt_channel* channel, const dfrt_slot* slot) {
                                         DFRT_REVOKED);
 }
 
+static void cancel(dfrt_channel* channel, dfrt_lane* lane, dfrt_cancel_record record) {
+  (void)channel;
+  atomic_store(&lane->memory->cancelled_ids[record.claim], record.id);
+}
+
 // The executor may have died while ringing the doorbell: after it cleared the flag, and before the system
 // call.
 static void recover(dfrt_executor_manager* manager) { dfrt_doorbell_force(dfrt_io_doorbell(manager)); }
@@ -69,6 +74,7 @@ const dfrt_transport dfrt_shm_transport = {
     .is_claimed = is_claimed,
     .revoke = revoke_call,
     .recall = recall,
+    .cancel = cancel,
     .recover = recover,
 };
 

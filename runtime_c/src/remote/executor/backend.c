@@ -14,6 +14,10 @@ static const dfrt_backend backend = {
     .dequeue = dfrt_hosted_dequeue,
     .send = dfrt_hosted_send,
     .log = dfrt_hosted_log,
+    .stop_call = dfrt_hosted_stop_call,
+    .is_cancelled = dfrt_hosted_is_cancelled,
+    .caller_deadline = dfrt_hosted_caller_deadline,
+    .cancel_earlier = dfrt_hosted_cancel_earlier,
 };
 
 void dfrt_attach_to_driver(dfrt_run* run) {

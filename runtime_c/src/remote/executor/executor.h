@@ -1,7 +1,8 @@
 // An executor's side. Each replica that it hosts is a run of its own, which loads, starts and closes the
 // replica as any run does, but takes its calls from the driver.
 //
-// uplink.c is at the bottom. serve.c and the two transports use it, and not each other.
+// uplink.c is at the bottom. serve.c and the two transports use it, and not each other. serve.c also uses
+// cancellation.c.
 #pragma once
 
 #include "remote/transport/shm.h"
@@ -29,11 +30,20 @@ typedef struct dfrt_hosted_lane {
   bool has_credit;  // for a call that `is_on_credit`
   bool cannot_forward;
   bool is_closed;
+  bool is_dying;  // its call has timed out and has been answered, and the process is about to end
 } dfrt_hosted_lane;
+
+// A call that is under way, as `dfrt_task.hosted` points to it.
+typedef struct dfrt_hosted_call {
+  dfrt_hosted_lane* lane;
+  const dfrt_call_record* record;
+  bool is_abort;  // it closes a generator
+} dfrt_hosted_call;
 
 // How an executor reaches the driver: see shm_transport.c and mailbox_transport.c.
 typedef struct dfrt_uplink_transport {
-  dfrt_codec codec;  // how payloads are lent; each lane has a copy, with its own pool and side
+  dfrt_codec codec;       // how payloads are lent; each lane has a copy, with its own pool and side
+  int64_t last_words_ns;  // how long the records that have been flushed may take to leave the process
 
   // These are called with the uplink's lock.
   bool (*may_forward)(uint64_t id);
@@ -41,6 +51,7 @@ typedef struct dfrt_uplink_transport {
   void (*commit)(bool is_forwarded);
   // Sends the records in the uplink's pipe. Unless the thread is idle, it may wait for more.
   void (*send)(bool is_idle);
+  void (*send_now)(void);
   // Called when a thread has run out of calls.
   void (*go_idle)(void);
 
@@ -48,6 +59,7 @@ typedef struct dfrt_uplink_transport {
   // Called for each call in turn. Begins it, and returns true, if it is wanted and was not revoked.
   bool (*claim)(const dfrt_hosted_lane* lane, const dfrt_call_record* call, bool is_wanted);
   bool (*is_revoked)(const dfrt_hosted_lane* lane, const dfrt_call_record* call);
+  bool (*is_cancelled)(const dfrt_hosted_lane* lane, const dfrt_call_record* call);
   // Asks for the records that did not fit into the lane's ring.
   void (*refill)(const dfrt_hosted_lane* lane);
   // Lets the driver know that the replica's close() comes next; and then that it has returned.
@@ -80,6 +92,8 @@ void dfrt_uplink_connect(const dfrt_uplink_transport* transport, dfrt_pipe* pipe
 dfrt_pipe* dfrt_uplink_begin(dfrt_record_kind kind, uint32_t channel, uint32_t lane);
 void dfrt_uplink_end(bool is_forwarded);
 void dfrt_uplink_flush(void);
+// The same, without waiting for more records to share the trip.
+void dfrt_uplink_flush_now(void);
 // Writes and flushes one record.
 void dfrt_uplink_send(dfrt_record_kind kind, uint32_t channel, const void* body, size_t size);
 void dfrt_uplink_go_idle(void);
@@ -90,6 +104,18 @@ void dfrt_uplink_release_remote_ref(uint32_t handle);
 _Noreturn void dfrt_uplink_die(const char* reason);
 // Returns its argument, or ends the process for lack of memory if that is NULL.
 void* dfrt_uplink_need(void* allocated);
+
+// cancellation.c, with the run's lock. The first four are entries of the backend; see sched/backend.h.
+void dfrt_hosted_stop_call(dfrt_task* task);
+bool dfrt_hosted_is_cancelled(dfrt_task* task);
+int64_t dfrt_hosted_caller_deadline(dfrt_task* task);
+void dfrt_hosted_cancel_earlier(dfrt_task* task, uint32_t member);
+// Called when the task's code has returned. It does not return itself if the call has been stopped.
+void dfrt_hosted_call_end(dfrt_task* task);
+
+static inline uint64_t dfrt_call_id(const dfrt_call_record* call) {
+  return call->tag.id != 0 ? call->tag.id : call->blocking_id;
+}
 
 // Entries of the backend; see sched/backend.h. The log is uplink.c's, and the rest are serve.c's.
 void dfrt_hosted_serve(dfrt_worker* worker);

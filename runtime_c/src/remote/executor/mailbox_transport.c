@@ -97,6 +97,7 @@ static void send_records(bool is_idle) {
   }
 }
 
+static void send_now(void) { dfrt_mailbox_set_due(&self.mailbox, 0); }
 static void go_idle(void) { send_records(true); }
 
 // Returns NULL if the channel has closed.
@@ -211,6 +212,20 @@ static bool is_revoked(const dfrt_hosted_lane* lane, const dfrt_call_record* cal
   return is_found;
 }
 
+// There are more slots than claims here. But of the calls that were sent ahead, only the one whose turn came
+// last can be running, so they all share the first claim.
+static uint32_t claim_for(bool is_blocking) { return is_blocking ? DFRT_BLOCKING_CLAIM : 0; }
+
+static void cancel(hosted* replica, uint32_t lane, dfrt_cancel_record record) {
+  const bool is_blocking = record.claim == DFRT_BLOCKING_CLAIM;
+  if (is_blocking || record.id == replica->last_id)
+    atomic_store(&replica->memory[lane].cancelled_ids[claim_for(is_blocking)], record.id);
+}
+
+static bool is_cancelled(const dfrt_hosted_lane* lane, const dfrt_call_record* call) {
+  return atomic_load(&lane->memory->cancelled_ids[claim_for(call->tag.id == 0)]) == dfrt_call_id(call);
+}
+
 static bool may_forward(uint64_t id) { return id > self.fence; }
 
 // Returns where a reply is forwarded to, with mailbox 0 for any other record. If that is a replica here, it
@@ -226,6 +241,7 @@ static dfrt_route_entry take_as_call(const dfrt_record* record, dfrt_cursor body
   dfrt_get(&body, &hop, sizeof hop);
   hosted* replica = hop.mailbox == self.mailbox.id ? find(hop.channel) : NULL;
   if (replica == NULL) return hop;
+  call.deadline = hop.deadline;
   call.tag.hop++;
   call.tag.hops_left--;
   call.is_void = call.tag.id <= self.fence || call.tag.id <= replica->fence;
@@ -282,6 +298,7 @@ static void receive(const dfrt_record* record, dfrt_cursor body) {
   hosted* replica = find(record->channel);
   dfrt_open_record opening;
   dfrt_revoke_record revocation;
+  dfrt_cancel_record cancellation;
   uint64_t id;
   if (record->kind == DFRT_OPEN && dfrt_get(&body, &opening, sizeof opening)) {
     open_channel(record->channel, opening);
@@ -291,6 +308,9 @@ static void receive(const dfrt_record* record, dfrt_cursor body) {
   } else if (replica != NULL && record->kind == DFRT_REVOKE &&
              dfrt_get(&body, &revocation, sizeof revocation)) {
     revoke(replica, revocation);
+  } else if (replica != NULL && record->kind == DFRT_CANCEL &&
+             dfrt_get(&body, &cancellation, sizeof cancellation)) {
+    cancel(replica, record->lane, cancellation);
   } else if (replica != NULL && record->kind == DFRT_RECALL && dfrt_get(&body, &id, sizeof id)) {
     recall(replica, id);
   } else if (replica != NULL && record->kind == DFRT_FOR_LANE) {
@@ -313,12 +333,15 @@ static const dfrt_uplink_transport transport = {
               .copied_bytes = DFRT_REMOTE_INLINE_BYTES,
               .may_lose = true,
               .caches_reused = true},
+    .last_words_ns = DFRT_LAST_WORDS_NS,
     .may_forward = may_forward,
     .commit = commit,
     .send = send_records,
+    .send_now = send_now,
     .go_idle = go_idle,
     .claim = claim,
     .is_revoked = is_revoked,
+    .is_cancelled = is_cancelled,
     .refill = refill,
     .begin_closing = begin_closing,
     .close = close_channel,

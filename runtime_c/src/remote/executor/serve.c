@@ -140,6 +140,7 @@ static void put_reply(dfrt_hosted_lane* self, dfrt_record_kind kind, dfrt_task* 
   record.cause_size = fault->cause != NULL ? fault->cause->size : 0;
   record.has_raised = task->has_raised;
   record.ends_source = task->ends_source;
+  record.has_timed_out = task->is_overdue;
   record.exception_code = task->exception_code;
   record.exception_context_id = task->exception_context_id;
 
@@ -212,7 +213,9 @@ static bool call_until_done(dfrt_hosted_lane* self, dfrt_processor* processor,
   for (;;) {
     // This lets an interrupt find the thread.
     self->replica->worker = self->worker;
+    processor->task->hosted = &(dfrt_hosted_call){.lane = self, .record = record};
     const dfrt_verdict verdict = dfrt_call(processor, self->worker);
+    dfrt_hosted_call_end(processor->task);
     self->replica->worker = NULL;
     if (verdict != DFRT_PENDING || record->tag.id == 0 || record->item_limit > 0) return true;
     dfrt_flow* flow = self->replica->flow;
@@ -286,7 +289,9 @@ static void abort_call(dfrt_hosted_lane* self, dfrt_cursor* body) {
   dfrt_processor* processor = get_call(self, body, &record);
   // The generator may have reached its end on credit.
   if (processor->task == NULL) fill_task(self, processor, &record, body);
+  processor->task->hosted = &(dfrt_hosted_call){.lane = self, .record = &record, .is_abort = true};
   dfrt_call_abort(processor, self->worker);
+  dfrt_hosted_call_end(processor->task);
   put_reply(self, DFRT_REPLY, processor->task, (dfrt_reply_record){0}, (route){0});
   end_task(processor);
 }

@@ -158,6 +158,11 @@ static bool is_revoked(const dfrt_hosted_lane* lane, const dfrt_call_record* cal
   return atomic_load(&lane->memory->claims[call->claim]) & DFRT_REVOKED;
 }
 
+static bool is_cancelled(const dfrt_hosted_lane* lane, const dfrt_call_record* call) {
+  return atomic_load(&lane->memory->cancelled_ids[call->claim]) == dfrt_call_id(call);
+}
+
+static void send_now(void) { send_records(true); }
 static void refill(const dfrt_hosted_lane* lane) { dfrt_uplink_send(DFRT_ROOM, lane->channel, NULL, 0); }
 static void begin_closing(const dfrt_hosted_lane* lane) { atomic_store(&lane->memory->is_closing, true); }
 // There is no journal to write, and a channel's memory belongs to the driver.
@@ -169,9 +174,11 @@ static const dfrt_uplink_transport transport = {
     .may_forward = NULL,  // no call here has a route
     .commit = commit,
     .send = send_records,
+    .send_now = send_now,
     .go_idle = go_idle,
     .claim = claim,
     .is_revoked = is_revoked,
+    .is_cancelled = is_cancelled,
     .refill = refill,
     .begin_closing = begin_closing,
     .close = close_channel,

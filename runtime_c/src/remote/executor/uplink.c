@@ -47,6 +47,12 @@ void dfrt_uplink_flush(void) {
   dfrt_unlock(&dfrt_uplink.lock);
 }
 
+void dfrt_uplink_flush_now(void) {
+  dfrt_acquire(&dfrt_uplink.lock);
+  dfrt_uplink.transport->send_now();
+  dfrt_unlock(&dfrt_uplink.lock);
+}
+
 static void end_and_flush(void) {
   dfrt_uplink_end(false);
   dfrt_uplink_flush();

@@ -62,5 +62,6 @@ typedef struct dfrt_lane_memory {
   dfrt_ring ring;
   dfrt_doorbell doorbell;
   atomic_uint claims[DFRT_BLOCKING_CLAIM + 1];
+  _Atomic uint64_t cancelled_ids[DFRT_BLOCKING_CLAIM + 1];  // by claim; see dfrt_cancel_record
   atomic_bool is_closing;
 } dfrt_lane_memory;

@@ -23,6 +23,7 @@ typedef enum dfrt_record_kind {
   DFRT_OPEN,      // dfrt_open_record
   DFRT_FOR_LANE,  // records
   DFRT_REVOKE,    // dfrt_revoke_record
+  DFRT_CANCEL,    // dfrt_cancel_record
   DFRT_FENCE,     // a call id. It is also sent to lanes, which echo it
   DFRT_RECALL,    // a call id. The channel echoes it if the call has not begun, and then skips the call
   // and from a channel to the driver:
@@ -36,6 +37,7 @@ typedef enum dfrt_record_kind {
   DFRT_OPENED,  // one byte for each proc: whether it takes queues
   DFRT_LOG,     // a level, and NUL-terminated text
   DFRT_CLOSED,
+  DFRT_CANCEL_EARLIER,  // dfrt_cancel_earlier_record
   // The same, with a dfrt_reply_record; a fault's message and cause; and outputs, each after its index.
   DFRT_NOT_OPENED,
   DFRT_LATE_FAULT,
@@ -60,6 +62,7 @@ typedef struct dfrt_call_tag {
 typedef struct dfrt_route_entry {
   uint32_t mailbox;
   uint32_t channel;
+  int64_t deadline;  // for the call there; see dfrt_call_record
 } dfrt_route_entry;
 
 // In a reply with DFRT_FORWARDED, the call's sequence and its route come before the outputs.
@@ -70,9 +73,11 @@ typedef struct dfrt_call_record {
   uint32_t proc;
   uint32_t claim;  // an index into the lane's claims
   uint32_t argument_count;
-  uint32_t lead;        // the argument whose metadata the outputs inherit; `argument_count` if it is none
-  uint64_t sequence;    // of the transaction if the call is pipelined and no batch; else 0
-  uint64_t item_limit;  // of a step: a larger item ends the credit. 0 for any other call
+  uint32_t lead;         // the argument whose metadata the outputs inherit; `argument_count` if it is none
+  uint64_t sequence;     // of the transaction if the call is pipelined and no batch; else 0
+  uint64_t blocking_id;  // stands in for the tag's id when a blocking call is cancelled
+  int64_t deadline;      // of its caller's timeout, on the executor's clock; or DFRT_NEVER
+  uint64_t item_limit;   // of a step: a larger item ends the credit. 0 for any other call
   uint64_t exception_context_id;
   int32_t exception_code;
   bool has_exception;
@@ -103,6 +108,8 @@ typedef struct dfrt_reply_record {
   uint8_t ends_source;
   uint8_t forwarding;
   uint8_t ends_credit;
+  uint8_t has_timed_out;
+  uint8_t is_dying;  // the call is still running, so the executor ends itself after this reply
 } dfrt_reply_record;
 
 typedef struct dfrt_lease_request {
@@ -115,6 +122,17 @@ typedef struct dfrt_open_record {
   uint64_t fence;  // calls up to this id were meant for an earlier replica with the same channel number
   uint64_t lane_count;
 } dfrt_open_record;
+
+// Tells a call that may be running that nobody waits for it.
+typedef struct dfrt_cancel_record {
+  uint64_t id;  // its tag's, or its `blocking_id`
+  uint64_t claim;
+} dfrt_cancel_record;
+
+typedef struct dfrt_cancel_earlier_record {
+  dfrt_call_tag tag;  // of the call that asks
+  uint64_t member;
+} dfrt_cancel_earlier_record;
 
 typedef struct dfrt_revoke_record {
   uint64_t id;

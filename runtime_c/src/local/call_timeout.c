@@ -1,0 +1,56 @@
+#include "local/call_timeout.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+void dfrt_call_time_out(dfrt_task* task) {
+  dfrt_replica* replica = task->replica;
+  // An executor's reply tells the driver, which has the transactions.
+  if (replica->flow->is_in_executor) {
+    task->is_overdue = true;
+    return;
+  }
+  char reason[96], line[192];
+  snprintf(reason, sizeof reason, "%s took longer than call_timeout=%g",
+           task->stage->desc->is_generator ? "a step" : "a call", replica->desc->call_timeout);
+  if (task->txn != NULL) {
+    snprintf(line, sizeof line, "%s, so transaction %" PRIu64 " is dropped", reason,
+             task->txn->meta.trans_id);
+  } else if (task->member_count > 0) {
+    snprintf(line, sizeof line, "%s, so its batch of %u is dropped", reason, task->member_count);
+  } else {
+    snprintf(line, sizeof line, "%s", reason);
+  }
+  dfrt_post_log(replica->flow, replica->index, DFLOW_LOG_WARNING, line);
+  replica->timeouts++;
+  dfrt_task_time_out(task, reason);
+}
+
+static void fire(dfrt_timer* timer) {
+  dfrt_task* task = DFRT_CONTAINER(dfrt_task, timeout, timer);
+  dfrt_replica* replica = task->replica;
+  replica->overdue_calls++;
+  dfrt_call_time_out(task);
+  if (replica->backend->stop_call != NULL) replica->backend->stop_call(task);
+}
+
+DFRT_NOINLINE void dfrt_call_timer_set(dfrt_task* task) {
+  const dfrt_replica* replica = task->replica;
+  dfrt_timer_set(&replica->flow->timers, &task->timeout, dfrt_deadline_in(replica->desc->call_timeout), fire);
+}
+
+DFRT_NOINLINE void dfrt_call_timer_clear(dfrt_task* task) {
+  dfrt_replica* replica = task->replica;
+  replica->overdue_calls -= !dfrt_timer_is_set(&task->timeout);
+  dfrt_timer_cancel(&replica->flow->timers, &task->timeout);
+}
+
+bool dfrt_pending_call_times_out(dfrt_processor* processor) {
+  dfrt_task* task = processor->task;
+  const double timeout = processor->replica->desc->call_timeout;
+  // A source that is pending only has nothing to give yet.
+  if (timeout > 0 && !task->is_overdue && !dfrt_is_origin(processor->stage) &&
+      dfrt_coarse_now() - processor->entered_at > dfrt_nanoseconds(timeout))
+    dfrt_call_time_out(task);
+  return task->is_overdue;
+}
