@@ -1,4 +1,4 @@
-"""Mixed messages through threads and executors, with random failures, kills, swaps, suspensions and cancellations.
+"""Mixed messages through threads and executors, with random failures, kills, swaps, suspensions, hangs and cancellations.
 
 A third of the transactions run under each order.
 
@@ -28,8 +28,9 @@ ROUND = 5000
 ORDERS = ("run", "stream", "none")
 STREAM_IDS = (1, 2, 3, "north", "south")
 MOST_GROWTH = 32 << 20
-# Of a transaction that has no bad number.
-MISHAPS = {"runtime.executor_died", "runtime.suspended"}
+CALL_TIMEOUT = 0.5
+# Of a transaction that has no bad number. On a loaded machine, any call may time out.
+MISHAPS = {"runtime.executor_died", "runtime.suspended", "runtime.timeout"}
 
 
 @dataclasses.dataclass
@@ -55,10 +56,24 @@ def is_bad(number):
     return number % 1009 == 7
 
 
-@df.pyflow(placement="process", restarts=1000, replicas=2)
+def hangs_in(number):
+    return {1234: "check", 4321: "join"}.get(number % 50_021)
+
+
+def interrupts(number):
+    """Only among those of a round that are submitted, and so have a stream of their own."""
+    return number % ROUND < ROUND // 25 and number % 67 == 0
+
+
+@df.pyflow(placement="process", restarts=1000, replicas=2, call_timeout=CALL_TIMEOUT)
 def check(value):
-    if is_bad(number_of(value)):
+    number = number_of(value)
+    if is_bad(number):
         raise ValueError("a bad number")
+    if hangs_in(number) == "check":
+        time.sleep(3600)
+    if interrupts(number):
+        df.context().cancel_earlier()
     return value
 
 
@@ -77,8 +92,10 @@ def double(items: list):
     return [2 * item for item in items]
 
 
-@df.pyflow
+@df.pyflow(call_timeout=CALL_TIMEOUT)
 def join(value, number, doubled):
+    while hangs_in(number) == "join" and not df.context().cancelled:
+        time.sleep(0.01)
     return number_of(value), number, sum(doubled)
 
 
@@ -120,7 +137,8 @@ def judge(number, outcome):
     if isinstance(outcome, df.DflowError):
         assert outcome.code in MISHAPS or (outcome.code == "runtime.udf_failed" and is_bad(number)), outcome
         return outcome.code
-    assert not is_bad(number) and outcome == (number, number, 2 * (number % 3 == 2)), (number, outcome)
+    assert not is_bad(number) and not hangs_in(number), number
+    assert outcome == (number, number, 2 * (number % 3 == 2)), (number, outcome)
     return "result"
 
 
@@ -129,15 +147,20 @@ def play_round(run, numbers, rng, outcomes):
     ids, cancelled_id = rng.choices(STREAM_IDS, k=len(asked)), rng.choice(STREAM_IDS)
     futures = [run.submit(message(number), stream_id=each) for number, each in zip(asked, ids, strict=True)]
     unseen_cancellations = run.cancel(stream_id=cancelled_id)
+    # The last number of each stream that cancels those before it.
+    interrupters = {each: number for number, each in zip(asked, ids, strict=True) if interrupts(number)}
     for number, stream_id, future in zip(asked, ids, futures, strict=True):
         if stream_id != cancelled_id and not is_bad(number) and rng.random() < 0.5 and future.cancel():
             outcomes["cancelled"] += 1
-        elif stream_id == cancelled_id and getattr(future.exception(60), "code", None) == "runtime.cancelled":
+        elif getattr(future.exception(60), "code", None) != "runtime.cancelled":
+            outcomes[judge(number, future.exception() or future.result())] += 1
+        elif stream_id == cancelled_id:
             outcomes["cancelled with its stream"] += 1
             unseen_cancellations -= 1
         else:
-            outcomes[judge(number, future.exception(60) or future.result())] += 1
-    assert unseen_cancellations == 0
+            assert number < interrupters[stream_id]
+            outcomes["interrupted"] += 1
+    assert unseen_cancellations == 0 or (unseen_cancellations < 0 and cancelled_id in interrupters)
     outcomes.update(map(judge, mapped, run.map(list(map(message, mapped)), return_exceptions=True)))
 
 

@@ -46,8 +46,12 @@ class ExecutorHandle:
     def has_completed_calls(self) -> bool:
         return bool(lib.dfrt_executor_completed_calls(self._handle))
 
+    def is_frozen(self) -> bool:
+        """Whether its process must be killed, since it is too far gone to enforce a `call_timeout` itself."""
+        return bool(lib.dfrt_executor_is_frozen(self._handle))
+
     def has_timed_out(self) -> bool:
-        """Whether its process has ended itself, since a call outlived its `call_timeout`."""
+        """Whether its process was frozen, or has ended itself since a call outlived its `call_timeout`."""
         return bool(lib.dfrt_executor_has_timed_out(self._handle))
 
     def reap(self, reason: str | None, may_restart: bool) -> bool:

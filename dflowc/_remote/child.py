@@ -23,6 +23,8 @@ _BOOT = "import sys; sys.path[:] = sys.argv[2:]; from dflowc._remote.local_execu
 # How long a process that has closed its socket gets to exit.
 _DYING_SECONDS = 0.5
 _SECONDS_BETWEEN_POLLS = 0.001
+# How often to ask whether a process that says nothing is frozen.
+_QUIET_SECONDS = 0.5
 
 # A process forked during a start would inherit the executor's end of the socket, and so hide the executor's death.
 _starting = threading.RLock()
@@ -143,7 +145,9 @@ class ChildExecutor(Executor):
                 selector.register(file, selectors.EVENT_READ, lines)
             records: list[Any] | None = []
             while records is not None:
-                for key, _ in selector.select():
+                if not (ready := selector.select(_QUIET_SECONDS)) and self._handle.is_frozen():
+                    process.kill()
+                for key, _ in ready:
                     if key.data is None:
                         for record in (records := reader.read()) or ():
                             self._on_message(record)

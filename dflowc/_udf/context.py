@@ -102,9 +102,9 @@ class _BatchContext(Context):
 
     @functools.cached_property
     def members(self) -> tuple[Context, ...]:
-        place = {name: getattr(self, name) for name in _PLACE}
+        place: dict[str, Any] = {name: getattr(self, name) for name in _PLACE}
         metas = enumerate(map(meta.unpack, self._metas))
-        return tuple(Context(*each, **place | {"_member": index}) for index, each in metas)
+        return tuple(Context(*each, **{**place, "_member": index}) for index, each in metas)
 
     def __getattr__(self, name: str) -> Any:
         if name not in _METADATA:

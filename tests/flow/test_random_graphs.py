@@ -18,11 +18,24 @@ from support.interpreter import (
     count_given_up,
     in_promised_order,
     interpret_calls,
+    interpret_interruptions,
     interpret_sources,
     interpret_window,
 )
-from support.random_graphs import Part, Rule, both, expand, fold, interpret_queue, one, replay, running_total
-from support.udfs import PATIENCE, pair
+from support.random_graphs import (
+    Part,
+    Rule,
+    both,
+    expand,
+    fold,
+    hang_on,
+    interpret_queue,
+    interrupt_on,
+    one,
+    replay,
+    running_total,
+)
+from support.udfs import PATIENCE, Gate, Journal, apply, eventually, pair, relay
 
 import dflowc as df
 from dflowc._binding.native import lib
@@ -288,3 +301,59 @@ def test_a_join_that_gives_up(seed, share, remote):
         given_up += count_given_up(expected, [] if is_dropped else received, drop)
     assert run.stats()["dropped"] == outcomes.count("runtime.dropped")
     assert run.stats()["nodes"]["pair"]["dropped"] == (given_up if drop else 0)
+
+
+def outcomes_of(transactions, early_ends):
+    """With the code that `early_ends` has for its index in the place of a transaction's value."""
+    return [early_ends.get(index, each.value) for index, each in enumerate(transactions)]
+
+
+@pytest.mark.parametrize(("seed", "share"), CASES[:3] + CASES[len(SEEDS) :: 3])
+def test_calls_that_hang(seed, share, remote):
+    rng = random.Random(seed)
+    order, released = ORDERS[seed % 3], Journal()
+    first, second = (Part(rng, share, remote, 0, order) for _ in range(2))
+    inputs = [Transaction(np.int64(number), rng.choice(STREAM_IDS)) for number in range(60)]
+    hung = rng.sample(range(len(inputs)), 2)
+    expected = interpret_calls(interpret_calls(inputs, first.interpret), second.interpret)
+    # One replica more than can hang, so that no call needs a thread that does.
+    hang = hang_on.options(call_timeout=0.5, replicas=3, **({"placement": remote} if share else {}))
+
+    @df.graph
+    def graph(x):
+        # The other branch is at work for a transaction while it hangs, and after it has timed out.
+        return pair(second.wire(first.wire(x)), hang(x, hung, released))
+
+    with graph.start(order=order, **random_limits(rng)) as run:
+        outcomes = list(map(outcome, [run.submit(each.value, stream_id=each.stream_id) for each in inputs]))
+        released.append(True)
+    received = [each[0] if isinstance(each, tuple) else each for each in outcomes]
+    assert received == outcomes_of(expected, dict.fromkeys(hung, "runtime.timeout"))
+    check_empty(run)
+
+
+@pytest.mark.parametrize(("seed", "share"), CASES[::3])
+def test_transactions_that_cancel_earlier_ones(seed, share, remote):
+    rng = random.Random(seed)
+    order, gate = rng.choice(ORDERS), Gate()
+    part = Part(rng, share, remote, 0, order)
+    inputs = [Transaction(np.int64(number), rng.choice(STREAM_IDS)) for number in range(16)]
+    interrupters = rng.sample(range(len(inputs)), 3)
+    interrupt = interrupt_on.options(**({"placement": remote, "group": "a"} if share else {}))
+    cancelled = interpret_interruptions(inputs, lambda each: each.value in interrupters)
+
+    @df.graph
+    def graph(x):
+        # The gate keeps every transaction unfinished, wherever it has got to in the other branch. The first
+        # node of that one has room for them all, so that none is kept from interrupting.
+        x = interrupt(x, interrupters)
+        return pair(part.wire(relay(x)), apply(x, gate))
+
+    with graph.start(order=order, queue_depth=64, max_in_flight=64) as run:
+        futures = [run.submit(each.value, stream_id=each.stream_id) for each in inputs]
+        eventually(lambda: all(futures[index].done() for index in cancelled))
+        gate.open()
+        received = [each[0] if isinstance(each, tuple) else each for each in map(outcome, futures)]
+    expected = interpret_calls(inputs, part.interpret)
+    assert received == outcomes_of(expected, dict.fromkeys(cancelled, "runtime.cancelled"))
+    check_empty(run)

@@ -3,6 +3,7 @@
 import gc
 import os
 import re
+import signal
 import time
 
 import numpy as np
@@ -149,6 +150,14 @@ def test_an_executor_is_replaced_each_time_even_if_it_holds_the_gil(where):
         assert codes(run.map([100, 100, 1], return_exceptions=True)) == [TIMEOUT, TIMEOUT, False]
         assert run.stats()["nodes"]["match"]["restarts"] == 2 and run.health().ok
         eventually(lambda: not is_running(first))
+
+
+def test_an_executor_that_is_stopped_is_replaced_too():
+    def freeze(x):
+        return signal.raise_signal(signal.SIGSTOP) if x == "stop" else x
+
+    with through(freeze, call_timeout=LIMIT, **PROCESS).start() as run:
+        assert codes(run.map(["a", "stop", "b"], return_exceptions=True)) == ["a", TIMEOUT, "b"]
 
 
 def test_health_reports_an_executor_that_is_starting_again():

@@ -168,6 +168,12 @@ def allowed_outcomes(expected, *, overflow, max_waiting, has_timeout, is_stream_
     return [expected, *(code for code, is_possible in early_ends.items() if is_possible)]
 
 
+def interpret_interruptions(transactions, interrupts):
+    """The indices of the transactions that a later one of their stream cancels, if none can finish before that."""
+    last = {each.stream_id: index for index, each in enumerate(transactions) if interrupts(each)}
+    return {index for index, each in enumerate(transactions) if index < last.get(each.stream_id, 0)}
+
+
 def count_given_up(expected, received, drop):
     """How many of one transaction's pairs a `df.Align` gave up. Fails if no timing could have given `received`."""
     if drop:

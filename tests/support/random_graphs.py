@@ -82,6 +82,21 @@ def fold(xs, rule):
 
 
 @df.pyflow
+def hang_on(x, values, released):
+    """Given one of `values`, it does not return before it has timed out and `released` is true."""
+    while x in values and not (df.context().cancelled and released):
+        time.sleep(0.001)
+    return x
+
+
+@df.pyflow
+def interrupt_on(x, values):
+    if x in values:
+        df.context().cancel_earlier()
+    return x
+
+
+@df.pyflow
 def replay(values):
     yield from values
 
@@ -181,6 +196,9 @@ class Part:
         if kind in ("both", "either") and rng.random() < 0.2:
             # Limits that are never reached must change nothing.
             options["align"] = df.Align(1000.0, 100_000, rng.choice([True, False]))
+        if rule.salt % 4 == 0:
+            # So must a timeout.
+            options["call_timeout"] = 1000.0
         if self.share and rng.random() < self.share:
             # In groups, so that a graph starts a few executors and not dozens.
             options.update(placement=self.placement, group=rng.choice("ab"))

@@ -116,6 +116,9 @@ extern dfrt_tuning dfrt_next_tuning;
 // An executor on another host whose call has timed out lives this much longer, so that its last records can
 // leave. If they cannot, the driver recovers them from the journal, which takes longer.
 #define DFRT_LAST_WORDS_NS 100000000
+// A local executor that is silent for this much longer than a call_timeout is frozen. It allows for pickling
+// a large result on a loaded machine.
+#define DFRT_FROZEN_NS 3000000000
 // To fill a message batch, this many calls may be in flight for each node, within these bounds of work and
 // size. A queue_depth below the default is taken literally.
 #define DFRT_REMOTE_CALLS_PER_NODE 256

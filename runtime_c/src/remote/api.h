@@ -16,7 +16,10 @@ uint64_t dfrt_executor_offset(const dfrt_executor* executor);
 dfrt_address dfrt_executor_host(dfrt_executor* executor, const dfrt_node_desc* desc, uint32_t replica);
 // How many calls the executor's current process has completed.
 uint64_t dfrt_executor_completed_calls(dfrt_executor* executor);
-// Whether that process has ended itself, since a call outlived its call_timeout.
+// Ask this now and then of a local executor, and kill its process if it is: it has left a call unanswered for
+// well beyond its call_timeout.
+bool dfrt_executor_is_frozen(dfrt_executor* executor);
+// Whether its process was found frozen, or has ended itself since a call outlived its call_timeout.
 bool dfrt_executor_has_timed_out(dfrt_executor* executor);
 // Call this once the executor's process is gone. Without a `reason`, the exit is no failure in a run that has
 // stopped. Returns false if none of its replicas waits for a new process.

@@ -38,6 +38,8 @@ void dfrt_channel_detach(dfrt_channel* channel) {
   channel->executor = NULL;
   channel->block = NULL;
   channel->begun_id = 0;
+  channel->silent_since = 0;
+  channel->is_frozen = false;
   channel->replica->is_down = true;
   for (dfrt_lane* lane = channel->lanes; lane < channel->lanes + channel->lane_count; lane++) {
     dfrt_pipe_clear(&lane->pipe);

@@ -158,6 +158,10 @@ struct dfrt_channel {
   uint64_t watched;  // the place of the call that it has seen running
   int64_t watched_since;
 
+  // For frozen.c.
+  int64_t silent_since;  // when it was first seen to await a reply, if none has come since; else 0
+  bool is_frozen;
+
   // What credit.c reckons with.
   bool has_answered;
   int64_t call_time;    // a moving estimate

@@ -224,6 +224,7 @@ void propose_replicas(void) {
       replica* each = &sim.replicas[node][place];
       if (each->calling != NULL && !(each->is_hung && sim.is_stalling))
         propose(each->speed, end_call, each->calling);
+      if (each->calling != NULL) propose_cancellations(each->calling);
       if (each->calling == NULL && each->is_scheduled) propose(32, step, each);
     }
   }

@@ -186,6 +186,9 @@ void propose_replicas(void);
 dfrt_failure* make_failure(const dfrt_stage* stage, uint64_t id);
 void retire_replicas(void);
 
+// cancellations.c
+void propose_cancellations(const processor* calling);
+
 // origins.c
 // Returns the origin's next transaction, for the caller to fill and offer.
 request* make_request(uint32_t origin, dfrt_domain* domain);
