@@ -13,7 +13,7 @@ import typer
 
 from dflowc._binding import resources
 from dflowc._cli import inputs, terminal
-from dflowc._run.dispatcher import hurry
+from dflowc._run.future import hurry
 from dflowc._run.reporter import ends_the_run
 from dflowc._run.run import Run, is_answering
 from dflowc.compiler import ir

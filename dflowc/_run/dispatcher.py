@@ -2,91 +2,16 @@
 
 import itertools
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any
 
 from dflowc._base.background import BackgroundThread
 from dflowc._binding.failure import Failure
 from dflowc._binding.native import bridge
 from dflowc._run.failures import UnseenFailures
-from dflowc._run.reporter import DROPS, Reporter
+from dflowc._run.loops import EventLoops
+from dflowc._run.reporter import Reporter
 from dflowc._udf.context import log
 from dflowc.compiler.errors import DflowError
-
-
-class TransactionFuture(Future[Any]):
-    """A future that cancels its transaction, and knows whether anyone has looked at its failure."""
-
-    # Set by the submitter, and dropped on completion.
-    ticket: bridge.Ticket | None = None
-
-    def __init__(self, run: object, unseen: UnseenFailures, check_thread: Callable[[], None]) -> None:
-        super().__init__()
-        # Keeps the run reachable, since an unreachable run ends.
-        self._run = run
-        self._check_thread = check_thread
-        self._unseen = unseen
-        self._unread_error: DflowError | None = None
-
-    def cancel(self) -> bool:
-        is_cancelled = super().cancel()
-        if is_cancelled and (ticket := self.ticket) is not None:
-            ticket.cancel(False)
-        return is_cancelled
-
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        self._check_wait(timeout)
-        error = super().exception(timeout)
-        self._unread_error = None
-        return error
-
-    def result(self, timeout: float | None = None) -> Any:
-        self._check_wait(timeout)
-        try:
-            return super().result(timeout)
-        except DflowError:
-            self._unread_error = None
-            raise
-        finally:
-            # The error's traceback has this frame, and would make a cycle that keeps the inputs alive.
-            del self
-
-    def _check_wait(self, timeout: float | None) -> None:
-        if self.ticket is not None and timeout != 0 and not self.done():
-            self._check_thread()
-
-    def __del__(self) -> None:
-        if self._unread_error is not None:
-            self._unseen.add(self._unread_error)
-
-    def complete(self, ticket: bridge.Ticket) -> None:
-        self.ticket = None
-        if not self.set_running_or_notify_cancel():
-            return
-        try:
-            result = ticket.result()
-        except Exception as error:
-            if isinstance(error, DflowError) and error.code not in DROPS:
-                self._unread_error = error
-            # Its traceback would keep this frame, and so this future, alive.
-            self.set_exception(error.with_traceback(None))
-        else:
-            self.set_result(result)
-
-
-def hurry(future: Future[Any]) -> None:
-    """Says that the caller submits nothing more until this future is done, so that no batch waits for more."""
-    if isinstance(future, TransactionFuture) and (ticket := future.ticket) is not None:
-        ticket.hurry()
-
-
-def _call_and_log(function: Callable[..., None], *arguments: Any) -> None:
-    try:
-        function(*arguments)
-    except BaseException:
-        # A callback's SystemExit must not leave every later future unanswered.
-        log.exception("a callback of a future raised")
 
 
 class EventDispatcher(BackgroundThread):
@@ -95,6 +20,7 @@ class EventDispatcher(BackgroundThread):
         self.unseen = unseen
         self._port = port
         self._reporter = reporter
+        self.loops = EventLoops(port, self.check_thread)
         self._tokens = itertools.count()
         self._barriers: dict[int, threading.Event] = {}
 
@@ -132,17 +58,21 @@ class EventDispatcher(BackgroundThread):
 
     def _serve(self) -> None:
         while (event := self._port.next_event()) is not None:
-            _call_and_log(self._deliver, *event)
+            try:
+                self._deliver(*event)
+            except BaseException:
+                # An exception in a log handler must not leave every later future unanswered.
+                log.exception("an event of the run could not be handled")
             del event
+        self.loops.close()
 
     def _deliver(self, kind: str, details: Any) -> None:
         match kind:
             case "completions":
-                completed = self._port.take_completed()[::-1]
-                # Each future is dropped as soon as it is done, since that is what reports an unread failure.
-                while completed:
-                    _call_and_log(TransactionFuture.complete, *completed.pop())
+                # When memory is short, results must not stay in it for as long as their loop is busy.
+                self.loops.deliver(for_loops=details)
             case "barrier":
+                self.loops.deliver(for_loops=True)
                 self._barriers[details].set()
             case "stall":
                 self._reporter.explainer.log_stall()

@@ -16,6 +16,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 
 from dflowc._base.background import BackgroundThread
 from dflowc._binding.machine import Machine
@@ -25,6 +26,7 @@ from dflowc._remote.pool import ExecutorPool
 from dflowc._run import open_runs
 from dflowc._run.dispatcher import EventDispatcher
 from dflowc._run.hung_threads import HungThreads
+from dflowc._run.loops import outlast_cancellation
 from dflowc._run.replacing import Replacer
 from dflowc._run.reporter import Reporter
 from dflowc._udf.context import log
@@ -86,6 +88,7 @@ class Ending:
         for lock in self._reached.values():
             lock.acquire()
         self._turn = threading.Lock()
+        self._closed: Future[None] = Future()
 
     def start(self) -> None:
         threading.Thread(target=self._serve, name="dflowc-ending", daemon=True).start()
@@ -146,6 +149,11 @@ class Ending:
         if raised is not None:
             raise raised
 
+    async def wait_in_loop(self) -> None:
+        """Waits until the run is closed, unless this thread is one of the run's. Cancelling the task cancels the run."""
+        if not self._machine.is_own_thread() and not (self.dispatcher and self.dispatcher.is_current):
+            await outlast_cancellation(self._closed, self.cancel)
+
     def _halt(self) -> None:
         self._is_stopped = True
         if self._machine.is_started:
@@ -168,6 +176,8 @@ class Ending:
         self.state = state
         if state in self._reached:
             self._reached[state].release()
+        if state == State.CLOSED:
+            self._closed.set_result(None)
 
     def _serve(self) -> None:
         if not self._turn.acquire(blocking=False):

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import Future
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from types import TracebackType
 from typing import Any, Self
 
@@ -24,14 +23,16 @@ from dflowc._observe.tracing import Tracer
 from dflowc._remote.pinning import Pins
 from dflowc._remote.pool import ExecutorPool
 from dflowc._run import open_runs
-from dflowc._run.dispatcher import EventDispatcher, TransactionFuture
+from dflowc._run.dispatcher import EventDispatcher
 from dflowc._run.ending import Ending, State
 from dflowc._run.failures import UnseenFailures
+from dflowc._run.future import TransactionFuture
 from dflowc._run.input_checks import input_checker
 from dflowc._run.mapping import Mapper
 from dflowc._run.names import Names
 from dflowc._run.replacing import Replacer
 from dflowc._run.reporter import Reporter, ends_the_run
+from dflowc._run.samples import AsyncPuller, SampleStream
 from dflowc._run.tap import Sink, Tap
 from dflowc.compiler.errors import DflowError
 from dflowc.compiler.values import Sample
@@ -119,20 +120,26 @@ class Run:
             self._check_inputs(values, None)
         return self._port.call(values, timeout, metadata.pack(meta) if meta else None)
 
-    def submit(self, *values: Any, timeout: float | None = None, **meta: Any) -> Future[Any]:
-        """Like `run(*values, timeout=, **meta)`, but gives a future at once. Cancelling it cancels the transaction."""
-        future = TransactionFuture(self, self._unseen, self._dispatcher.check_thread)
-        future.ticket = self._submit(values, timeout, meta, future)
+    def submit(self, *values: Any, timeout: float | None = None, **meta: Any) -> TransactionFuture:
+        """Like `run(*values, timeout=, **meta)`, but gives a `concurrent.futures.Future` at once, which may be awaited.
+
+        Cancelling the future, or a task that awaits it, cancels the transaction.
+        """
+        if self._check_inputs:
+            self._check_inputs(values, None)
+        future = TransactionFuture(self, self._dispatcher)
+        self._port.submit_for(values, timeout, metadata.pack(meta) if meta else None, future)
         return future
 
-    def stream(
-        self, *values: Any, timeout: float | None = None, **meta: Any
-    ) -> Generator[Sample, None, None]:
-        """Like `run(*values, timeout=, **meta)`, but yields each sample as it is made. Closing it cancels the rest."""
-        samples = self._stream(self._submit(values, timeout, meta, None))
-        # Enters the generator's `try`, so that closing it cancels even before the first sample.
-        next(samples)
-        return samples
+    def stream(self, *values: Any, timeout: float | None = None, **meta: Any) -> SampleStream:
+        """Like `run(*values, timeout=, **meta)`, but gives each sample as it is made, to `for` or `async for`.
+
+        Closing it, or cancelling a task that waits for it, cancels the rest.
+        """
+        if self._check_inputs:
+            self._check_inputs(values, None)
+        ticket = self._port.stream(values, timeout, metadata.pack(meta) if meta else None)
+        return SampleStream(self, ticket, self._ending, self._reporter, self._dispatcher.loops)
 
     def map(
         self,
@@ -182,22 +189,13 @@ class Run:
 
         It goes on after a failed transaction, which is logged now, and raised by `wait()` or on leaving `with`.
         """
-        while True:
-            try:
-                sample = self.pull()
-            except DflowError as error:
-                # After a termination signal, the program must not take its data for complete.
-                if error.code == "runtime.closed" and not bridge.termination_signal():
-                    break
-                if error.trans_id is None or ends_the_run(error):
-                    raise
-                self._unseen.add(error)
-                continue
-            if sample is None:
-                break
-            yield sample
-        if self._unseen.has_dead_source and not self._is_in_with_block:
-            self._unseen.raise_first()
+        for sample in self._pull_all(self.pull):
+            if sample is not None:
+                yield sample
+
+    def __aiter__(self) -> AsyncIterator[Sample]:
+        """As `for sample in run`, without blocking the loop."""
+        return AsyncPuller(self._pull_all(self._port.try_pull), self._port, self._dispatcher.loops)
 
     def alloc(self, shape: int | tuple[int, ...], dtype: Any) -> np.ndarray:
         """An uninitialised array of this `shape` and `dtype`. Sending it copies nothing, and makes it read-only."""
@@ -292,23 +290,33 @@ class Run:
     ) -> None:
         if self._machine.is_inherited:
             return
-        # A program that reports success must not have lost what it pushed.
-        if error is not None and not (isinstance(error, SystemExit) and error.code in (None, 0)):
-            self._ending.cancel(error)
-            self._ending.wait()
-            return
-        self._ending.finish()
+        is_cancelled = self._request_end(error)
         self._ending.wait()
+        if is_cancelled:
+            return
         if bridge.termination_signal():
             raise self._reporter.error("runtime.closed", None, None)
         self._unseen.raise_first()
 
-    def _submit(
-        self, values: tuple[Any, ...], timeout: float | None, meta: dict[str, Any], future: Future[Any] | None
-    ) -> bridge.Ticket:
-        if self._check_inputs:
-            self._check_inputs(values, None)
-        return self._port.submit(values, timeout, metadata.pack(meta) if meta else None, future)
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if not self._machine.is_inherited:
+            self._request_end(error)
+            await self._ending.wait_in_loop()
+        self.__exit__(kind, error, traceback)
+
+    def _request_end(self, error: BaseException | None) -> bool:
+        """Begins the end of a `with` block that `error` leaves, and says whether its work is cancelled."""
+        # A program that reports success must not have lost what it pushed.
+        if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
+            self._ending.finish()
+            return False
+        self._ending.cancel(error)
+        return True
 
     def _push(
         self, values: tuple[Any, ...], name: str | None, timeout: float | None, meta: dict[str, Any]
@@ -318,19 +326,25 @@ class Run:
             self._check_inputs(values, alone)
         return self._port.push(values, timeout, metadata.pack(meta) if meta else None, alone)
 
-    def _stream(self, ticket: bridge.Ticket) -> Generator[Any, None, None]:
-        try:
-            self._ending.add_stream(ticket)
-            yield None
-            while (sample := ticket.next_sample()) is not None:
-                yield sample
-        except DflowError as error:
-            if self._ending.has_cancelled_streams and error.code == "runtime.dropped" and error.node is None:
-                raise self._reporter.unread_stream_error(error.trans_id) from None
-            raise
-        finally:
-            ticket.cancel(False)
-            self._ending.streams.discard(ticket)
+    def _pull_all(self, pull: Callable[[], Any]) -> Iterator[Any]:
+        """Yields what `pull` gives until the end, and None in place of a failure that it passes over."""
+        while True:
+            try:
+                sample = pull()
+            except DflowError as error:
+                # After a termination signal, the program must not take its data for complete.
+                if error.code == "runtime.closed" and not bridge.termination_signal():
+                    break
+                if error.trans_id is None or ends_the_run(error):
+                    raise
+                self._unseen.add(error)
+                sample = None
+            else:
+                if sample is None:
+                    break
+            yield sample
+        if self._unseen.has_dead_source and not self._is_in_with_block:
+            self._unseen.raise_first()
 
     def _node_index(self, node: str) -> int:
         self._check_open()

@@ -4,9 +4,9 @@
 
 // What the other files add to the module.
 extern PyMethodDef dfpy_call_methods[], dfpy_batch_methods[], dfpy_context_methods[], dfpy_mail_methods[],
-    dfpy_sample_methods[], dfpy_termination_methods[], dfpy_call_handle_methods[];
-extern PyTypeObject dfpy_memory_type, dfpy_window_type, dfpy_ticket_type, dfpy_call_site_type,
-    dfpy_call_handle_type;
+    dfpy_future_methods[], dfpy_sample_methods[], dfpy_termination_methods[], dfpy_call_handle_methods[];
+extern PyTypeObject dfpy_memory_type, dfpy_window_type, dfpy_ticket_type, dfpy_loop_queue_type,
+    dfpy_call_site_type, dfpy_call_handle_type;
 
 static const dfrt_interpreter interpreter = {&dfpy_steps,     dfpy_enter,      dfpy_leave,
                                              dfpy_end_thread, dfpy_abort_call, dfpy_pack_for_node,
@@ -38,10 +38,12 @@ static bool install(void) {
       PyModule_AddFunctions(module, dfpy_batch_methods) == 0 &&
       PyModule_AddFunctions(module, dfpy_context_methods) == 0 &&
       PyModule_AddFunctions(module, dfpy_mail_methods) == 0 &&
+      PyModule_AddFunctions(module, dfpy_future_methods) == 0 &&
       PyModule_AddFunctions(module, dfpy_sample_methods) == 0 &&
       PyModule_AddFunctions(module, dfpy_termination_methods) == 0 && PyType_Ready(&dfpy_memory_type) == 0 &&
       PyModule_AddType(module, &dfpy_port_type) == 0 && PyModule_AddType(module, &dfpy_window_type) == 0 &&
       PyModule_AddType(module, &dfpy_ticket_type) == 0 &&
+      PyModule_AddType(module, &dfpy_loop_queue_type) == 0 &&
       PyModule_AddType(module, &dfpy_call_site_type) == 0 &&
       PyModule_AddFunctions(module, dfpy_call_handle_methods) == 0 &&
       PyModule_AddType(module, &dfpy_call_handle_type) == 0 &&

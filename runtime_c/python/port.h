@@ -7,7 +7,7 @@
 typedef struct dfpy_port {
   PyObject ob_base;
   dfrt_run* run;
-  dfrt_completions* completions;  // the tickets of futures that have their answer
+  dfrt_completions* completions;  // for the event dispatcher; see completing.c
   unsigned fork_count;
   PyObject* owner;         // keeps the run alive, and makes the exceptions for its errors
   PyObject* keys;          // of a graph that returns a dict, or None
@@ -34,12 +34,16 @@ bool dfpy_parse_timeout(dfpy_port* port, PyObject* object, double* timeout);
 dfrt_txn* dfpy_submit(dfpy_port* port, PyObject* const* args, PyObject* context, dfrt_request* request,
                       int patience);
 
-// The methods Port.submit() and Port.take_completed().
-PyObject* dfpy_submit_for_ticket(dfpy_port* port, PyObject* const* args, Py_ssize_t count);
-PyObject* dfpy_take_completed(dfpy_port* port, PyObject* nothing);
+// The method Port.stream().
+PyObject* dfpy_submit_for_samples(dfpy_port* port, PyObject* const* args, Py_ssize_t count);
 bool dfpy_await_answer(dfpy_port* port, dfrt_txn* txn, dfrt_answer* answer);
 // Takes what the answer holds, and gives the result in the graph's shape, or raises its failure.
 PyObject* dfpy_answer_to_result(dfpy_port* port, dfrt_answer* answer);
+
+// completing.c: the methods Port.submit_for(), Port.deliver() and Port.watch().
+PyObject* dfpy_submit_for_future(dfpy_port* port, PyObject* const* args, Py_ssize_t count);
+PyObject* dfpy_deliver(dfpy_port* port, PyObject* woken);
+PyObject* dfpy_watch_pull(dfpy_port* port, PyObject* const* args, Py_ssize_t count);
 
 // sample.c: releases the message, and gives a df.Sample.
 PyObject* dfpy_to_sample(const dfpy_port* port, dflow_msg* msg);

@@ -30,7 +30,7 @@ static PyObject* port_new(PyTypeObject* type, PyObject* args, PyObject* Py_UNUSE
   port->keys = Py_NewRef(keys);
   port->list_outputs = Py_NewRef(list_outputs);
   port->returns_tuple = returns_tuple;
-  port->completions = dfrt_completions_create(port->run, true);
+  port->completions = dfrt_completions_create(port->run, DFRT_ALWAYS_POSTS);
   if (port->completions != NULL) return (PyObject*)port;
   Py_DECREF(port);
   return PyErr_NoMemory();
@@ -116,15 +116,19 @@ static dflow_code attempt_pull(void* context, double timeout) {
   return dfrt_pull(state->run, state->output, timeout, &state->sample, &state->failure);
 }
 
+static bool check_pull(dfpy_port* port, dflow_code code, dfrt_failure* failure) {
+  return (code == DFLOW_OK && failure == NULL) ||
+         dfpy_port_raise(port, failure != NULL ? failure->code : code, failure, NULL);
+}
+
 // Leaves NULL in `sample` once the stream has ended.
 static bool pull_message(dfpy_port* port, PyObject* output, PyObject* timeout, dflow_msg** sample) {
   waiting state = {.run = port->run, .output = DFRT_ANY_OUTPUT};
   if (output != Py_None) state.output = (uint32_t)PyLong_AsLong(output);
   dflow_code code;
   if (!dfpy_wait(port, attempt_pull, &state, timeout, &code)) return false;
-  if (state.failure != NULL) return dfpy_port_raise(port, state.failure->code, state.failure, NULL);
   *sample = state.sample;
-  return code == DFLOW_OK || dfpy_port_raise(port, code, NULL, NULL);
+  return check_pull(port, code, state.failure);
 }
 
 // pull(output index or None, timeout)
@@ -132,6 +136,21 @@ static PyObject* port_pull(dfpy_port* port, PyObject* const* args, Py_ssize_t Py
   dflow_msg* msg = NULL;
   if (!pull_message(port, args[0], args[1], &msg)) return NULL;
   return msg != NULL ? dfpy_to_sample(port, msg) : Py_NewRef(Py_None);
+}
+
+// As pull(None, 0), but gives False where that would raise a timeout.
+static PyObject* port_try_pull(dfpy_port* port, PyObject* Py_UNUSED(nothing)) {
+  if (!dfpy_check_process(port)) return NULL;
+  waiting state = {.run = port->run, .output = DFRT_ANY_OUTPUT};
+  const dflow_code code = attempt_pull(&state, 0);
+  if (code == DFLOW_E_TIMEOUT) Py_RETURN_FALSE;
+  if (!check_pull(port, code, state.failure)) return NULL;
+  return state.sample != NULL ? dfpy_to_sample(port, state.sample) : Py_NewRef(Py_None);
+}
+
+static PyObject* port_end_watches(dfpy_port* port, PyObject* Py_UNUSED(nothing)) {
+  if (!dfpy_is_forked(port)) dfrt_end_pull_watches(port->run);
+  Py_RETURN_NONE;
 }
 
 // Gives (the sequence number of its transaction, the next sample), or None. Unlike an id, that never repeats.
@@ -209,7 +228,7 @@ static PyObject* port_next_event(dfpy_port* port, PyObject* Py_UNUSED(nothing)) 
   if (code != DFLOW_OK) Py_RETURN_NONE;
   switch (event.kind) {
     case DFRT_EVENT_COMPLETIONS:
-      return Py_BuildValue("sO", "completions", Py_None);
+      return Py_BuildValue("sN", "completions", PyBool_FromLong(dfrt_is_crowded(port->run, 0)));
     case DFRT_EVENT_LOG: {
       PyObject* line = Py_BuildValue("s(Iiy)", "log", event.node, event.level, event.text);
       free(event.text);
@@ -252,8 +271,12 @@ PyTypeObject dfpy_port_type = {
         (PyMethodDef[]){
             DFPY_METHOD("call", port_call, METH_FASTCALL),
             DFPY_METHOD("push", port_push, METH_FASTCALL),
-            DFPY_METHOD("submit", dfpy_submit_for_ticket, METH_FASTCALL),
-            DFPY_METHOD("take_completed", dfpy_take_completed, METH_NOARGS),
+            DFPY_METHOD("stream", dfpy_submit_for_samples, METH_FASTCALL),
+            DFPY_METHOD("submit_for", dfpy_submit_for_future, METH_FASTCALL),
+            DFPY_METHOD("deliver", dfpy_deliver, METH_O),
+            DFPY_METHOD("watch", dfpy_watch_pull, METH_FASTCALL),
+            DFPY_METHOD("end_watches", port_end_watches, METH_NOARGS),
+            DFPY_METHOD("try_pull", port_try_pull, METH_NOARGS),
             DFPY_METHOD("pull", port_pull, METH_FASTCALL),
             DFPY_METHOD("pull_numbered", port_pull_numbered, METH_NOARGS),
             DFPY_METHOD("alloc", port_alloc, METH_FASTCALL),

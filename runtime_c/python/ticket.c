@@ -1,14 +1,5 @@
-// A ticket is a caller's claim on one transaction's answer. Dropping it cancels an unfinished transaction.
-#include "port.h"
-
-#define TOKENS_PER_TAKE 256
-
-typedef struct ticket {
-  PyObject ob_base;
-  dfpy_port* port;
-  dfrt_txn* txn;
-  PyObject* future;  // until the ticket leaves the completion queue; else NULL
-} ticket;
+// The Python type Ticket, and how an answer becomes a result.
+#include "ticket.h"
 
 extern PyTypeObject dfpy_ticket_type;
 
@@ -100,82 +91,67 @@ PyObject* dfpy_answer_to_result(dfpy_port* port, dfrt_answer* answer) {
   return result;
 }
 
-// submit(values, timeout, meta, future) gives a ticket. With None for the future, its samples are streamed.
-// Otherwise the ticket's address is its token in the completion queue, which holds a reference to it.
-PyObject* dfpy_submit_for_ticket(dfpy_port* port, PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
-  ticket* self = (ticket*)PyType_GenericAlloc(&dfpy_ticket_type, 0);
+dfpy_ticket* dfpy_ticket_create(dfpy_port* port) {
+  dfpy_ticket* self = (dfpy_ticket*)PyType_GenericAlloc(&dfpy_ticket_type, 0);
+  if (self != NULL) self->port = (dfpy_port*)Py_NewRef(port);
+  return self;
+}
+
+// stream(values, timeout, meta) gives the ticket of a transaction whose samples are taken one by one.
+PyObject* dfpy_submit_for_samples(dfpy_port* port, PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
+  dfpy_ticket* self = dfpy_ticket_create(port);
   if (self == NULL) return NULL;
-  self->port = (dfpy_port*)Py_NewRef(port);
-  dfrt_request request = {.delivery = DFRT_STREAMED};
-  if (args[3] != Py_None)
-    request =
-        (dfrt_request){.delivery = DFRT_AWAITED, .completions = port->completions, .token = (uintptr_t)self};
-  self->txn = dfpy_submit(port, args, NULL, &request, DFPY_BRIEF_PATIENCE_NS);
-  // The GIL has been held since the transaction began, so nobody can have taken its token yet.
-  if (self->txn == NULL) {
-    Py_CLEAR(self);
-  } else if (request.completions != NULL) {
-    self->future = Py_NewRef(args[3]);
-    Py_INCREF(self);
-  }
+  self->txn =
+      dfpy_submit(port, args, NULL, &(dfrt_request){.delivery = DFRT_STREAMED}, DFPY_BRIEF_PATIENCE_NS);
+  if (self->txn == NULL) Py_CLEAR(self);
   return (PyObject*)self;
 }
 
-// Gives (future, ticket) for the oldest tickets that have their answer. It never waits.
-PyObject* dfpy_take_completed(dfpy_port* port, PyObject* Py_UNUSED(nothing)) {
-  PyObject* pairs = PyList_New(0);
-  uint64_t tokens[TOKENS_PER_TAKE];
-  for (size_t count; pairs != NULL && dfrt_completions_take(port->completions, 0, tokens, TOKENS_PER_TAKE,
-                                                            &count) == DFLOW_OK;) {
-    for (size_t index = 0; index < count; index++) {
-      ticket* self = (ticket*)(uintptr_t)tokens[index];
-      PyObject* future = self->future;
-      self->future = NULL;
-      PyObject* pair = Py_BuildValue("NN", future, self);
-      if (pairs != NULL && (pair == NULL || PyList_Append(pairs, pair) < 0)) Py_CLEAR(pairs);
-      Py_XDECREF(pair);
-    }
-  }
-  return pairs;
-}
-
 static void ticket_dealloc(PyObject* object) {
-  ticket* self = (ticket*)object;
+  dfpy_ticket* self = (dfpy_ticket*)object;
   if (self->txn != NULL && !dfpy_is_forked(self->port)) dfrt_release_ticket(self->txn);
+  Py_XDECREF(self->waiters);
+  Py_XDECREF(self->queue);
   Py_DECREF(self->port);
   Py_TYPE(object)->tp_free(object);
 }
 
-// Waits for the result. It may be called only once.
-static PyObject* ticket_result(ticket* self, PyObject* Py_UNUSED(nothing)) {
+PyObject* dfpy_ticket_result(dfpy_ticket* self) {
   dfrt_answer answer;
   if (!dfpy_await_answer(self->port, self->txn, &answer)) return NULL;
   return dfpy_answer_to_result(self->port, &answer);
 }
 
 // Waits for the next sample of a streamed transaction. None after the last.
-static PyObject* ticket_next_sample(ticket* self, PyObject* Py_UNUSED(nothing)) {
+static PyObject* ticket_next_sample(dfpy_ticket* self, PyObject* Py_UNUSED(nothing)) {
   dfrt_answer answer;
   if (!dfpy_await_answer(self->port, self->txn, &answer)) return NULL;
   if (answer.results.count > 0) return dfpy_to_sample(self->port, dfrt_list_pop(&answer.results));
   return answer.code == DFLOW_OK ? Py_NewRef(Py_None) : raise_answer(self->port, &answer);
 }
 
-static PyObject* ticket_cancel(ticket* self, PyObject* is_excused) {
+static PyObject* ticket_has_news(dfpy_ticket* self, PyObject* Py_UNUSED(nothing)) {
+  // In a forked child, the news is the error that next_sample() raises.
+  return PyBool_FromLong(dfpy_is_forked(self->port) || dfrt_has_news(self->txn));
+}
+
+static PyObject* ticket_cancel(dfpy_ticket* self, PyObject* is_excused) {
   if (!dfpy_is_forked(self->port)) dfrt_cancel(self->txn, is_excused == Py_True);
   Py_RETURN_NONE;
 }
 
-static PyObject* ticket_hurry(ticket* self, PyObject* Py_UNUSED(nothing)) {
+static PyObject* ticket_hurry(dfpy_ticket* self, PyObject* Py_UNUSED(nothing)) {
   if (!dfpy_is_forked(self->port)) dfrt_hurry(self->txn);
   Py_RETURN_NONE;
 }
 
 PyTypeObject dfpy_ticket_type = {
-    DFPY_TYPE("Ticket", ticket, ticket_dealloc),
+    DFPY_TYPE("Ticket", dfpy_ticket, ticket_dealloc),
     .tp_methods =
         (PyMethodDef[]){
-            DFPY_METHOD("result", ticket_result, METH_NOARGS),
+            DFPY_METHOD("watch", dfpy_watch_ticket, METH_FASTCALL),
+            DFPY_METHOD("share", dfpy_share_ticket, METH_NOARGS),
+            DFPY_METHOD("has_news", ticket_has_news, METH_NOARGS),
             DFPY_METHOD("next_sample", ticket_next_sample, METH_NOARGS),
             DFPY_METHOD("cancel", ticket_cancel, METH_O),
             DFPY_METHOD("hurry", ticket_hurry, METH_NOARGS),

@@ -155,7 +155,7 @@ static PyObject* window_new(PyTypeObject* type, PyObject* args, PyObject* Py_UNU
   if (context != Py_None) self->context = Py_NewRef(context);
   self->first_free = NO_SLOT;
   set_first_due(self, NO_SLOT);
-  if (is_ordered || (self->completions = dfrt_completions_create(self->port->run, false)) != NULL)
+  if (is_ordered || (self->completions = dfrt_completions_create(self->port->run, DFRT_NEVER_POSTS)) != NULL)
     return (PyObject*)self;
   Py_DECREF(self);
   return PyErr_NoMemory();

@@ -67,7 +67,7 @@ static void check_end(dfrt_flow* flow) {
   flow->has_ended = has_ended;
   flow->has_nothing_wanted = has_nothing_wanted;
   dfrt_notify(&flow->life_signal);
-  dfrt_notify(&flow->pull_signal);
+  dfrt_wake_pullers(flow);
 }
 
 void dfrt_drain(dfrt_flow* flow) {
@@ -171,5 +171,5 @@ void dfrt_flow_halt(dfrt_flow* flow) {
   dfrt_notify(&flow->tap.signal);
   dfrt_notify(&flow->memory_signal);
   dfrt_notify(&flow->life_signal);
-  dfrt_notify(&flow->pull_signal);
+  dfrt_wake_pullers(flow);
 }

@@ -125,7 +125,6 @@ void dfrt_txn_release_hold(dfrt_txn* txn, dfrt_outcome outcome);
 void dfrt_txn_unpin(dfrt_txn* txn);
 dfrt_failure* dfrt_txn_take_failure(dfrt_txn* txn);
 void dfrt_txn_drop_ticket(dfrt_txn* txn);
-void dfrt_completions_remove(dfrt_txn* txn);
 void dfrt_flow_close_input(dfrt_flow* flow);
 
 // ---- Sources and queue procs
@@ -235,6 +234,11 @@ void dfrt_end_wait(dfrt_flow* flow, dfrt_waiter waiter);
 // The same, for a caller that waits for this transaction's results. It ends by itself when the transaction
 // has its answer.
 void dfrt_txn_set_waiter(dfrt_txn* txn, bool is_waiter);
+// Puts the watch in its completion queue, unless it is there already; and takes it out, if it is.
+void dfrt_watch_announce(dfrt_watch* watch);
+void dfrt_watch_withdraw(dfrt_watch* watch);
+// Wakes every caller that waits to pull, on a thread or through a watch.
+void dfrt_wake_pullers(dfrt_flow* flow);
 // Takes the next sample or failure that can be pulled, and says whether there was one.
 bool dfrt_output_take(dfrt_flow* flow, uint32_t output, dflow_msg** sample, dfrt_failure** failure);
 // Takes the first unread result of a streamed transaction.

@@ -120,9 +120,6 @@ static inline void dfrt_stream_count(dfrt_stream* stream, const dflow_msg* msg) 
   for (int32_t axis = 0; axis < stream->rank; axis++) stream->shape[axis] = msg->shape[axis];
 }
 
-// completions.c
-void dfrt_completions_add(dfrt_txn* txn);
-
 // tap.c
 void dfrt_tap_copy(dfrt_flow* flow, const dfrt_stream* stream, const dflow_msg* msg, const dfrt_txn* txn);
 

@@ -33,7 +33,7 @@ static void queue_sample(dfrt_txn* txn, dflow_msg* sample) {
   sample->item.position = next_rank(txn);
   dfrt_list_append(&edge->queue, sample);
   flow->unread_bytes += dfrt_weight_of(sample);
-  dfrt_notify(&flow->pull_signal);
+  dfrt_wake_pullers(flow);
   // An executor's next outputs would be refused, so it waits however few samples have filled the memory.
   const dfrt_stage* sender = edge->stream->sender;
   edge->is_tight |= sender != NULL && sender->node->is_remote && flow->unread_bytes >= flow->buffering_limit;
@@ -72,6 +72,10 @@ static void set_aside(dfrt_txn* txn, dflow_msg* msg) {
 
 static void receive_streamed(dfrt_edge* edge, dfrt_txn* txn, dflow_msg* msg) {
   dfrt_notify(&txn->signal);
+  if (txn->watch.queue != NULL) {
+    dfrt_txn_set_waiter(txn, false);
+    dfrt_watch_announce(&txn->watch);
+  }
   const size_t bound = dfrt_gauge_of(edge, txn)->is_tight ? 1 : edge->capacity;
   if (txn->messages.count > bound + 1 && dfrt_is_in_the_way(txn)) set_aside(txn, msg);
 }
@@ -122,7 +126,7 @@ DFRT_NOINLINE void dfrt_output_add_failure(dfrt_txn* txn, dfrt_failure* failure)
        link != NULL && ((dfrt_failure*)link)->sequence >= failure->sequence; link = link->previous)
     later = link;
   dfrt_list_insert_before(&flow->unread_failures, later, failure);
-  dfrt_notify(&flow->pull_signal);
+  dfrt_wake_pullers(flow);
 }
 
 static void wake_admission(dfrt_flow* flow) {

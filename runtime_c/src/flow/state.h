@@ -422,6 +422,15 @@ typedef enum dfrt_txn_phase {
 
 enum { DFRT_OWN_SLOTS = 8 };
 
+// What a caller waits for through a completion queue: a ticket's answer or next sample, or a sample to pull.
+typedef struct dfrt_watch {
+  dfrt_link link;
+  struct dfrt_completions* queue;  // NULL once the token has been taken
+  uint64_t token;
+  bool is_announced;  // it is in the queue
+  bool is_for_pull;   // it is allocated, and not part of a transaction
+} dfrt_watch;
+
 // In a transaction's slot for a stage: it has published its end there.
 extern dfrt_activation dfrt_passed;
 
@@ -461,7 +470,6 @@ struct dfrt_txn {
   bool is_waiter;
   bool has_ticket;
   bool is_answered;
-  bool is_announced;  // it is in its completion queue
   dflow_meta meta;
   dfrt_buffer* extras;
   dfrt_buffer* context;  // the host's snapshot of its caller's context, or NULL
@@ -471,23 +479,22 @@ struct dfrt_txn {
   int64_t born;                // or 0, if its latency is not measured
   int64_t admitted;            // only in a domain that has windows
   dfrt_timer timeout;
-  struct dfrt_completions* completions;  // that hears of its answer, or NULL
-  dfrt_link completion_link;
-  uint64_t token;
+  dfrt_watch watch;
   dfrt_signal signal;
   dfrt_txn** parents;  // that it holds; allocated
   uint32_t parent_count;
   void* own_slots[DFRT_OWN_SLOTS];
 };
 
-// Answered tickets, for a caller that waits for many at once.
+// The watches that have news, for a caller that waits for many at once.
 typedef struct dfrt_completions {
   dfrt_link link;
   dfrt_flow* flow;
   dfrt_list answers;
   dfrt_signal signal;
-  int descriptor;  // an eventfd, or -1
-  bool posts_events;
+  int descriptor;                 // an eventfd, or -1
+  struct dfrt_completions* heir;  // that gets its watches, once its own reader has gone; or NULL
+  dfrt_posting posting;
   bool is_posted;
   dfrt_event event;
 } dfrt_completions;
@@ -613,6 +620,7 @@ struct dfrt_flow {
 
   dfrt_signal memory_signal;  // a transaction has ended
   dfrt_signal pull_signal;
+  dfrt_list pull_watches;  // each counts as one of `pullers`
   dfrt_list unread_failures;
   dfrt_list unclaimed_failures;  // borrowed from tickets whose callers may never come for them
   uint64_t unread_bytes;

@@ -70,7 +70,7 @@ void dfrt_txn_answer(dfrt_txn* txn, dflow_code code) {
   txn->code = code;
   dfrt_timer_cancel(&txn->flow->timers, &txn->timeout);
   if (txn->delivery != DFRT_PULLED) dfrt_txn_set_waiter(txn, false);
-  if (txn->completions != NULL && txn->has_ticket) dfrt_completions_add(txn);
+  if (txn->watch.queue != NULL) dfrt_watch_announce(&txn->watch);
   dfrt_notify(&txn->signal);
 }
 
@@ -282,7 +282,8 @@ void dfrt_txn_hurry(dfrt_txn* txn) {
 }
 
 void dfrt_txn_drop_ticket(dfrt_txn* txn) {
-  if (txn->is_announced) dfrt_completions_remove(txn);
+  dfrt_watch_withdraw(&txn->watch);
+  txn->watch.queue = NULL;
   if (txn->phase == DFRT_TXN_FINISHED) disown_failure(txn);
   txn->has_ticket = false;
   free_if_unused(txn);

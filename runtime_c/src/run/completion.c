@@ -6,13 +6,11 @@
 
 #include "run/run.h"
 
-dfrt_completions* dfrt_completions_create(dfrt_run* run, bool posts_events) {
+dfrt_completions* dfrt_completions_create(dfrt_run* run, dfrt_posting posting) {
   dfrt_completions* queue = malloc(sizeof *queue);
   if (queue == NULL) return NULL;
-  *queue = (dfrt_completions){.flow = &run->flow,
-                              .descriptor = -1,
-                              .posts_events = posts_events,
-                              .event.kind = DFRT_EVENT_COMPLETIONS};
+  *queue = (dfrt_completions){
+      .flow = &run->flow, .descriptor = -1, .posting = posting, .event.kind = DFRT_EVENT_COMPLETIONS};
   dfrt_acquire(&run->flow.lock);
   dfrt_list_append(&run->completion_queues, queue);
   dfrt_unlock(&run->flow.lock);
@@ -38,6 +36,32 @@ int dfrt_completions_descriptor(dfrt_completions* queue) {
   return descriptor;
 }
 
+static void move(dfrt_watch* watch, dfrt_completions* queue) {
+  if (watch->queue == NULL || watch->queue == queue) return;
+  const bool has_news = watch->is_announced;
+  dfrt_watch_withdraw(watch);
+  watch->queue = queue;
+  if (has_news) dfrt_watch_announce(watch);
+}
+
+bool dfrt_completions_adopt(dfrt_completions* queue, dfrt_txn* ticket) {
+  dfrt_acquire(&queue->flow->lock);
+  const bool may_move = queue->posting == DFRT_ALWAYS_POSTS || !queue->flow->is_stopping;
+  if (may_move) move(&ticket->watch, queue);
+  dfrt_unlock(&queue->flow->lock);
+  return may_move;
+}
+
+void dfrt_completions_hand_over(dfrt_completions* queue, dfrt_completions* heir) {
+  dfrt_acquire(&queue->flow->lock);
+  const int descriptor = queue->descriptor;
+  queue->descriptor = -1;
+  queue->heir = heir;
+  while (queue->answers.count > 0) move(dfrt_list_first(&queue->answers), heir);
+  dfrt_unlock(&queue->flow->lock);
+  if (descriptor >= 0) close(descriptor);
+}
+
 dflow_code dfrt_completions_take(dfrt_completions* queue, double timeout, uint64_t* tokens, size_t capacity,
                                  size_t* count) {
   dfrt_flow* flow = queue->flow;
@@ -46,9 +70,11 @@ dflow_code dfrt_completions_take(dfrt_completions* queue, double timeout, uint64
   while (queue->answers.count == 0 && !flow->is_over && dfrt_wait(&queue->signal, &flow->lock, deadline))
     continue;
   for (*count = 0; *count < capacity && queue->answers.count > 0; ++*count) {
-    dfrt_txn* txn = DFRT_CONTAINER(dfrt_txn, completion_link, dfrt_list_first(&queue->answers));
-    tokens[*count] = txn->token;
-    dfrt_completions_remove(txn);
+    dfrt_watch* watch = dfrt_list_first(&queue->answers);
+    tokens[*count] = watch->token;
+    dfrt_watch_withdraw(watch);
+    watch->queue = NULL;
+    if (watch->is_for_pull) free(watch);
   }
   const dflow_code code = *count > 0 ? DFLOW_OK : flow->is_over ? DFLOW_E_CLOSED : DFLOW_E_TIMEOUT;
   dfrt_unlock(&flow->lock);

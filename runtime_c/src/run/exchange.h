@@ -70,6 +70,11 @@ dflow_code dfrt_await_memory(dfrt_run* run, uint64_t more_bytes, bool has_timeou
 // run has the number of this one.
 dflow_code dfrt_submit(dfrt_run* run, const dfrt_request* request, dfrt_list* inputs, dfrt_txn** ticket);
 dflow_code dfrt_await_answer(dfrt_txn* ticket, double timeout, dfrt_answer* answer);
+// Whether dfrt_await_answer() would return at once.
+bool dfrt_has_news(dfrt_txn* ticket);
+// For a streamed ticket with no token outstanding: `queue` gets the token once, when the ticket has news. Its
+// caller counts as waiting until then. Returns false, and does nothing, if it has news already.
+bool dfrt_watch_stream(dfrt_txn* ticket, dfrt_completions* queue, uint64_t token);
 // Answers an unanswered ticket with DFLOW_E_DROPPED, and starts no further call for it. `is_excused` is for
 // one that was submitted speculatively: its failure is only logged, and does not count as unseen.
 void dfrt_cancel(dfrt_txn* ticket, bool is_excused);
@@ -82,6 +87,11 @@ void dfrt_release_ticket(dfrt_txn* ticket);
 // Gives a sample or a failure, in the order of admission; neither once the stream has ended.
 dflow_code dfrt_pull(dfrt_run* run, uint32_t output, double timeout, dflow_msg** sample,
                      dfrt_failure** failure);
+// If dfrt_pull() would wait for any output, returns DFLOW_E_TIMEOUT, and `queue` gets the token once when
+// that may have changed. Its caller counts as waiting until then. Otherwise DFLOW_OK, or DFLOW_E_MEMORY.
+dflow_code dfrt_watch_pull(dfrt_run* run, dfrt_completions* queue, uint64_t token);
+// Announces every such token now, for a caller that has stopped waiting. The others watch again.
+void dfrt_end_pull_watches(dfrt_run* run);
 // Takes the oldest failure that no caller has read, or NULL: first those for dfrt_pull(), then those of
 // streamed or patient tickets.
 dfrt_failure* dfrt_take_unread_failure(dfrt_run* run);

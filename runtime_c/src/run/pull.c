@@ -1,4 +1,6 @@
 // How a caller takes the results of pushed transactions.
+#include <stdlib.h>
+
 #include "run/exchange.h"
 #include "run/run.h"
 
@@ -35,6 +37,35 @@ dflow_code dfrt_pull(dfrt_run* run, uint32_t output, double timeout, dflow_msg**
   }
   dfrt_unlock(&flow->lock);
   return code;
+}
+
+static bool would_wait(const dfrt_flow* flow) {
+  for (uint32_t output = 0; output < flow->graph->output_count; output++) {
+    if (flow->outputs[output].queue.count > 0) return false;
+  }
+  return flow->unread_failures.count == 0 && !flow->has_nothing_wanted && !flow->is_stopping;
+}
+
+dflow_code dfrt_watch_pull(dfrt_run* run, dfrt_completions* queue, uint64_t token) {
+  dfrt_watch* watch = malloc(sizeof *watch);
+  if (watch == NULL) return DFLOW_E_MEMORY;
+  *watch = (dfrt_watch){.queue = queue, .token = token, .is_for_pull = true};
+  dfrt_acquire(&run->flow.lock);
+  const bool must_wait = would_wait(&run->flow);
+  if (must_wait) {
+    dfrt_list_append(&run->flow.pull_watches, watch);
+    dfrt_begin_wait(&run->flow, DFRT_PULLER);
+  } else {
+    free(watch);
+  }
+  dfrt_unlock(&run->flow.lock);
+  return must_wait ? DFLOW_E_TIMEOUT : DFLOW_OK;
+}
+
+void dfrt_end_pull_watches(dfrt_run* run) {
+  dfrt_acquire(&run->flow.lock);
+  dfrt_wake_pullers(&run->flow);
+  dfrt_unlock(&run->flow.lock);
 }
 
 dfrt_failure* dfrt_take_unread_failure(dfrt_run* run) {

@@ -83,9 +83,9 @@ static void fill(dfrt_txn* txn, const dfrt_request* request, dfrt_list* inputs, 
   txn->has_trans_id = request->meta_fields & DFLOW_META_TRANS_ID;
   txn->meta.start_time = txn->meta.end_time = now;
   dfrt_meta_assign(&txn->meta, request->meta_fields, &request->meta);
-  txn->completions = request->completions;
   txn->has_ticket = true;
-  txn->token = request->token;
+  txn->watch.queue = request->completions;
+  txn->watch.token = request->token;
   uint32_t stream = 0;
   DFRT_EACH(dflow_msg, msg, inputs) {
     msg->marks = DFRT_MARK_END | (msg->marks & DFRT_MARK_SKIP ? DFRT_MARK_EMPTY : 0);
@@ -185,6 +185,24 @@ dflow_code dfrt_await_answer(dfrt_txn* txn, double timeout, dfrt_answer* taken) 
   if (is_ready) take_answer(txn, taken);
   dfrt_unlock(&run->flow.lock);
   return is_ready ? DFLOW_OK : DFLOW_E_TIMEOUT;
+}
+
+bool dfrt_has_news(dfrt_txn* txn) {
+  dfrt_acquire(&txn->flow->lock);
+  const bool is_ready = has_news(txn);
+  dfrt_unlock(&txn->flow->lock);
+  return is_ready;
+}
+
+bool dfrt_watch_stream(dfrt_txn* txn, dfrt_completions* queue, uint64_t token) {
+  dfrt_acquire(&txn->flow->lock);
+  const bool must_wait = !has_news(txn);
+  if (must_wait) {
+    txn->watch = (dfrt_watch){.queue = queue, .token = token};
+    dfrt_txn_set_waiter(txn, true);
+  }
+  dfrt_unlock(&txn->flow->lock);
+  return must_wait;
 }
 
 static void cancel(dfrt_txn* txn) {

@@ -29,7 +29,7 @@ static void the_eventfd_follows_the_queue(void) {
   begin_graph(&f, 4);
   add_output(&f, add_op(&f, "Add", 0, 0, NO_STREAM));
   start(&f);
-  dfrt_completions* queue = dfrt_completions_create(f.run, false);
+  dfrt_completions* queue = dfrt_completions_create(f.run, DFRT_NEVER_POSTS);
   dfrt_txn *first = submit_to(&f, queue, 1), *second = submit_to(&f, queue, 2);
   // Answers keep their order, so after this call both are in the queue, before its eventfd is made.
   call(&f, 0);

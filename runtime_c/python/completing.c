@@ -1,0 +1,238 @@
+// Completes futures, and finds the tasks to wake, from the tokens in a completion queue.
+//
+// The port's own queue is emptied by the event dispatcher. Each event loop has a LoopQueue, and a ticket
+// moves there when a task awaits it, so that the answer reaches the loop through no other thread.
+//
+// Most futures are only awaited, or read once they are done. Those are completed here with a few stores,
+// which the GIL makes atomic. A future becomes shared when any thread first asks for its lock. It is then
+// completed through concurrent.futures' own methods, and by the dispatcher, since its loop may be the one
+// that waits.
+#include "ticket.h"
+
+// This also bounds how long one delivery keeps a loop from its other work.
+#define TOKENS_PER_TAKE 256
+
+typedef struct loop_queue {
+  PyObject ob_base;
+  dfpy_port* port;
+  dfrt_completions* completions;
+} loop_queue;
+
+// The attributes of a future, and two of the values of its `_state`.
+static struct {
+  PyObject *ticket, *state, *result, *running, *finished;
+} names;
+
+// configure_futures(the state of a running future, that of a finished one)
+static PyObject* configure_futures(PyObject* Py_UNUSED(module), PyObject* const* args,
+                                   Py_ssize_t Py_UNUSED(count)) {
+  Py_XSETREF(names.running, Py_NewRef(args[0]));
+  Py_XSETREF(names.finished, Py_NewRef(args[1]));
+  const bool is_made = (names.ticket = PyUnicode_InternFromString("_ticket")) != NULL &&
+                       (names.state = PyUnicode_InternFromString("_state")) != NULL &&
+                       (names.result = PyUnicode_InternFromString("_result")) != NULL;
+  return is_made ? Py_NewRef(Py_None) : NULL;
+}
+
+PyMethodDef dfpy_future_methods[] = {DFPY_METHOD("configure_futures", configure_futures, METH_FASTCALL), {0}};
+
+// ---- Watching
+
+// The GIL has been held since the runtime got the token, so nobody can have taken it yet.
+static void note_token(dfpy_ticket* ticket) {
+  ticket->is_watched = true;
+  Py_INCREF(ticket);
+}
+
+// submit_for(values, timeout, meta, future) sets the future's `_ticket`, which is None again once it is done.
+PyObject* dfpy_submit_for_future(dfpy_port* port, PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
+  dfpy_ticket* ticket = dfpy_ticket_create(port);
+  if (ticket == NULL) return NULL;
+  dfrt_request request = {
+      .delivery = DFRT_AWAITED, .completions = port->completions, .token = (uintptr_t)ticket};
+  if (PyObject_SetAttr(args[3], names.ticket, (PyObject*)ticket) == 0)
+    ticket->txn = dfpy_submit(port, args, NULL, &request, DFPY_BRIEF_PATIENCE_NS);
+  if (ticket->txn != NULL) {
+    ticket->future = Py_NewRef(args[3]);
+    note_token(ticket);
+  }
+  PyObject* result = ticket->txn != NULL ? Py_NewRef(Py_None) : NULL;
+  Py_DECREF(ticket);
+  return result;
+}
+
+static dfrt_completions* completions_of(dfpy_port* port, PyObject* queue) {
+  return queue != Py_None ? ((loop_queue*)queue)->completions : port->completions;
+}
+
+// `queue` is a LoopQueue, or None for the dispatcher's.
+static void move_to(dfpy_ticket* ticket, PyObject* queue) {
+  if (dfrt_completions_adopt(completions_of(ticket->port, queue), ticket->txn))
+    Py_XSETREF(ticket->queue, Py_NewRef(queue));
+}
+
+static bool add_waiter(dfpy_ticket* ticket, PyObject* waiter) {
+  if (ticket->waiters == NULL) {
+    // Making a list may collect garbage, and so let another thread make one first.
+    PyObject* waiters = PyList_New(0);
+    if (waiters == NULL) return false;
+    ticket->waiters != NULL ? Py_DECREF(waiters) : (void)(ticket->waiters = waiters);
+  }
+  return PyList_Append(ticket->waiters, waiter) == 0;
+}
+
+// watch(LoopQueue or None, waiter) has a delivery give back the waiter once the ticket's future is done, or
+// its stream has news. False if that is so already.
+PyObject* dfpy_watch_ticket(dfpy_ticket* ticket, PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
+  if (!dfpy_check_process(ticket->port) || !add_waiter(ticket, args[1])) return NULL;
+  if (ticket->is_watched) {
+    // The tasks may be on several loops, and none of those may depend on another.
+    const bool is_alone = !ticket->is_shared && PyList_GET_SIZE(ticket->waiters) == 1;
+    move_to(ticket, is_alone ? args[0] : Py_None);
+  } else if (dfrt_watch_stream(ticket->txn, completions_of(ticket->port, args[0]), (uintptr_t)ticket)) {
+    note_token(ticket);
+    ticket->queue = Py_NewRef(args[0]);
+  } else {
+    Py_CLEAR(ticket->waiters);
+    Py_RETURN_FALSE;
+  }
+  Py_RETURN_TRUE;
+}
+
+PyObject* dfpy_share_ticket(dfpy_ticket* ticket, PyObject* Py_UNUSED(nothing)) {
+  ticket->is_shared = true;
+  if (ticket->queue != NULL && !dfpy_is_forked(ticket->port)) move_to(ticket, Py_None);
+  Py_RETURN_NONE;
+}
+
+// As Ticket.watch(), for the next sample that can be pulled.
+PyObject* dfpy_watch_pull(dfpy_port* port, PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
+  dfpy_ticket* ticket = dfpy_check_process(port) ? dfpy_ticket_create(port) : NULL;
+  if (ticket == NULL) return NULL;
+  ticket->queue = Py_NewRef(args[0]);
+  const dflow_code code = add_waiter(ticket, args[1])
+                              ? dfrt_watch_pull(port->run, completions_of(port, args[0]), (uintptr_t)ticket)
+                              : DFLOW_E_MEMORY;
+  if (code == DFLOW_E_TIMEOUT) note_token(ticket);
+  Py_DECREF(ticket);
+  return code != DFLOW_E_MEMORY ? PyBool_FromLong(code == DFLOW_E_TIMEOUT) : PyErr_NoMemory();
+}
+
+// ---- Delivering
+
+// Takes the reference to `value`, which may be NULL.
+static bool call_with(PyObject* future, const char* method, PyObject* value) {
+  PyObject* nothing = PyObject_CallMethod(future, method, "(N)", value);
+  Py_XDECREF(nothing);
+  return nothing != NULL;
+}
+
+// From here on the future cannot be cancelled. Returns 0 if it has been, and -1 after an exception.
+static int begin_completion(dfpy_ticket* ticket) {
+  if (!ticket->is_shared) return PyObject_SetAttr(ticket->future, names.state, names.running) == 0 ? 1 : -1;
+  PyObject* is_wanted = PyObject_CallMethod(ticket->future, "set_running_or_notify_cancel", NULL);
+  const int status = is_wanted != NULL ? is_wanted == Py_True : -1;
+  Py_XDECREF(is_wanted);
+  return status;
+}
+
+static bool complete(dfpy_ticket* ticket) {
+  const int status = begin_completion(ticket);
+  if (status <= 0) return status == 0;
+  PyObject* result = dfpy_ticket_result(ticket);
+  if (result == NULL) return call_with(ticket->future, "_fail", dfpy_catch());
+  // Reading the result may have run Python, and so let another thread share the future.
+  if (ticket->is_shared) return call_with(ticket->future, "set_result", result);
+  const bool is_set = PyObject_SetAttr(ticket->future, names.result, result) == 0 &&
+                      PyObject_SetAttr(ticket->future, names.state, names.finished) == 0;
+  Py_DECREF(result);
+  return is_set;
+}
+
+// Keeps the first exception of a delivery. A callback's SystemExit must not leave later futures unanswered.
+static void put_off_exception(PyObject** first) {
+  if (*first == NULL) {
+    *first = dfpy_catch();
+  } else {
+    PyErr_WriteUnraisable(NULL);
+  }
+}
+
+static void deliver_one(dfpy_ticket* ticket, PyObject* woken, PyObject** exception) {
+  PyObject* future = ticket->future;
+  if (future != NULL && !complete(ticket)) put_off_exception(exception);
+  if (future != NULL && PyObject_SetAttr(future, names.ticket, Py_None) < 0) put_off_exception(exception);
+  // Dropping any of these may run Python, and by then a stream's ticket must be ready to be watched again.
+  PyObject *waiters = ticket->waiters, *queue = ticket->queue;
+  ticket->future = ticket->waiters = ticket->queue = NULL;
+  ticket->is_watched = false;
+  if (waiters != NULL && PyList_SetSlice(woken, PY_SSIZE_T_MAX, PY_SSIZE_T_MAX, waiters) < 0)
+    put_off_exception(exception);
+  Py_DECREF(ticket);
+  Py_XDECREF(waiters);
+  Py_XDECREF(queue);
+  Py_XDECREF(future);
+}
+
+// Handles the oldest tokens, adds their waiters to the list `woken`, and says whether more may be left. It
+// never waits.
+static PyObject* deliver(dfpy_port* port, dfrt_completions* completions, PyObject* woken) {
+  if (!dfpy_check_process(port)) return NULL;
+  uint64_t tokens[TOKENS_PER_TAKE];
+  size_t count;
+  dfrt_completions_take(completions, 0, tokens, TOKENS_PER_TAKE, &count);
+  PyObject* exception = NULL;
+  for (size_t index = 0; index < count; index++)
+    deliver_one((dfpy_ticket*)(uintptr_t)tokens[index], woken, &exception);
+  return exception != NULL ? dfpy_raise(exception) : PyBool_FromLong(count == TOKENS_PER_TAKE);
+}
+
+PyObject* dfpy_deliver(dfpy_port* port, PyObject* woken) { return deliver(port, port->completions, woken); }
+
+// ---- The Python type LoopQueue
+
+static void queue_dealloc(PyObject* object) {
+  loop_queue* self = (loop_queue*)object;
+  if (self->completions != NULL && !dfpy_is_forked(self->port)) dfrt_completions_destroy(self->completions);
+  Py_DECREF(self->port);
+  Py_TYPE(object)->tp_free(object);
+}
+
+// LoopQueue(port)
+static PyObject* queue_new(PyTypeObject* type, PyObject* args, PyObject* Py_UNUSED(kwargs)) {
+  dfpy_port* port;
+  if (!PyArg_ParseTuple(args, "O!", &dfpy_port_type, &port) || !dfpy_check_process(port)) return NULL;
+  loop_queue* self = (loop_queue*)type->tp_alloc(type, 0);
+  if (self == NULL) return NULL;
+  self->port = (dfpy_port*)Py_NewRef(port);
+  self->completions = dfrt_completions_create(port->run, DFRT_POSTS_IF_CROWDED);
+  if (self->completions != NULL) return (PyObject*)self;
+  Py_DECREF(self);
+  return PyErr_NoMemory();
+}
+
+static PyObject* queue_open(loop_queue* self, PyObject* Py_UNUSED(nothing)) {
+  const int descriptor = dfrt_completions_descriptor(self->completions);
+  return descriptor >= 0 ? PyLong_FromLong(descriptor) : PyErr_SetFromErrno(PyExc_OSError);
+}
+
+static PyObject* queue_deliver(loop_queue* self, PyObject* woken) {
+  return deliver(self->port, self->completions, woken);
+}
+
+static PyObject* queue_close(loop_queue* self, PyObject* Py_UNUSED(nothing)) {
+  if (!dfpy_is_forked(self->port)) dfrt_completions_hand_over(self->completions, self->port->completions);
+  Py_RETURN_NONE;
+}
+
+PyTypeObject dfpy_loop_queue_type = {
+    DFPY_TYPE("LoopQueue", loop_queue, queue_dealloc),
+    .tp_new = queue_new,
+    .tp_methods =
+        (PyMethodDef[]){
+            DFPY_METHOD("open", queue_open, METH_NOARGS),
+            DFPY_METHOD("deliver", queue_deliver, METH_O),
+            DFPY_METHOD("close", queue_close, METH_NOARGS),
+            {0},
+        },
+};
