@@ -12,10 +12,11 @@ import functools
 import itertools
 import operator
 import os
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, cast, overload
 
 from dflowc._base.signatures import signature_of
 from dflowc._graph.definition import Definition, Subgraph, checked_order
@@ -152,6 +153,8 @@ class Graph(Subgraph):
     ) -> Run:
         """Runs the graph's function, validates, builds what is not cached, loads and initialises the nodes.
 
+        In `async with graph.start()`, all that happens on another thread, and the loop goes on meanwhile.
+
         Args:
             queue_depth: How many messages each queue holds, unless its node says otherwise.
             overflow: What happens to a transaction that finds no room: "block", "drop_newest", "drop_oldest" or "latest".
@@ -168,13 +171,20 @@ class Graph(Subgraph):
             max_waiting: The most calls that may wait for admission. Any further one fails with `runtime.overloaded`.
         """
         from dflowc._api.starting import start
-        from dflowc._run import limits
+        from dflowc._run import entering, limits
 
         settings = limits.check_settings(
             queue_depth, overflow, memory_limit, trace, errors, max_in_flight, max_waiting
         )
         order = self._definition.order if order is None else checked_order(order)
-        return start(dataclasses.replace(self._record_for_start(), order=order), settings, deploy, dump)
+
+        def start_now(on_open: Callable[[Any], None] | None = None) -> Run:
+            recorded = dataclasses.replace(self._record_for_start(), order=order)
+            return start(recorded, settings, deploy, dump, on_open)
+
+        if entering.may_start_later(sys._getframe(1)):
+            return cast("Run", entering.PendingStart(start_now))
+        return start_now()
 
     def run(self, *values: Any, **meta: Any) -> Any:
         """Starts the graph, runs one transaction and closes the run.

@@ -50,7 +50,14 @@ class Run:
 
     _has_started = _is_in_with_block = False
 
-    def __init__(self, prepared: Prepared, settings: Settings, sink: Sink | None = None) -> None:
+    def __init__(
+        self,
+        prepared: Prepared,
+        settings: Settings,
+        sink: Sink | None = None,
+        on_open: Callable[[Ending], None] | None = None,
+    ) -> None:
+        """`on_open` is called before the wait for the nodes to start, with what another thread needs to cancel it."""
         plan = prepared.plan
         settings = settings._replace(is_tapped=sink is not None)
         self._names = Names(plan)
@@ -93,6 +100,8 @@ class Run:
                 writer.start()
             self._pool.start(self._machine, plan)
             ending.start()
+            if on_open:
+                on_open(ending)
             self._port.await_start()
             self._has_started = True
         except BaseException as error:

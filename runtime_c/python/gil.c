@@ -86,6 +86,8 @@ void dfpy_enter(bool is_quick) {
 // then spin for ever.
 void dfpy_discard_interrupt(void) {
   if (PyThreadState_Get()->async_exc == NULL) return;
+  // A collection meanwhile would have it raised in some finaliser instead.
+  const bool was_collecting = PyGC_Disable();
   // Not PyRun_String(), which notes a KeyboardInterrupt as unhandled, and so changes the program's exit
   // status.
   PyObject* code = Py_CompileString("None", "<dflowc>", Py_eval_input);
@@ -94,6 +96,7 @@ void dfpy_discard_interrupt(void) {
   Py_XDECREF(globals);
   Py_XDECREF(code);
   PyErr_Clear();
+  if (was_collecting) PyGC_Enable();
 }
 
 void dfpy_end_thread(void) {
