@@ -4,9 +4,8 @@ python examples/token_stream.py
 """
 
 import asyncio
-import contextlib
 import itertools
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 
 import dflowc as df
 
@@ -40,24 +39,17 @@ def chat(prompt: df.Stream) -> df.Stream:
     return detokenize(Bigrams(TEXT)(prompt))
 
 
-async def tokens(run: df.Run, prompt: str) -> AsyncIterator[str]:
-    with contextlib.closing(run.stream(prompt)) as samples:
-        while sample := await asyncio.to_thread(next, samples, None):
-            yield sample.value
-
-
 async def complete(run: df.Run, prompt: str, length: int) -> str:
     text = prompt
-    async with contextlib.aclosing(tokens(run, prompt)) as stream:
-        async for token in stream:
-            text += token
-            if len(text.split()) >= length:
-                break
+    async for token in run.stream(prompt):
+        text += token.value
+        if len(text.split()) >= length:
+            break
     return text
 
 
 async def main() -> None:
-    with chat.start() as run:
+    async with chat.start() as run:
         print(*await asyncio.gather(complete(run, "the", 6), complete(run, "it says", 5)), sep="\n")
 
 

@@ -122,7 +122,8 @@ def test_samples_that_are_always_ready_do_not_keep_other_tasks_out(read, monkeyp
             assert len(turns) == sample.value
             asyncio.get_running_loop().call_soon(turns.append, None)
             if sample.value == 499:
-                return len(turns)
+                break
+        return len(turns)
 
     with df.graph(lambda n: count_up(n)).start(queue_depth=1024) as run:
         assert run_async(main()) == 499
