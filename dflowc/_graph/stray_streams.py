@@ -22,7 +22,9 @@ def _contents(value: Any) -> Iterable[Any]:
     # Not isinstance(), which would run a proxy's own `__class__`.
     kind = type(value)
     if kind is types.FunctionType:
-        used = map(value.__globals__.get, names_of(value.__code__))
+        # Every UDF leads to dflowc's own functions, whose globals lead to its caches and to every open run.
+        is_own = str(value.__globals__.get("__name__")).startswith("dflowc.")
+        used = () if is_own else map(value.__globals__.get, names_of(value.__code__))
         return value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value), *used
     # The garbage collector sees neither the elements of an array nor the str keys of a dict.
     if issubclass(kind, np.ndarray) and value.dtype.kind in "OU":
