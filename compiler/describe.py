@@ -72,7 +72,7 @@ def _launch(step: Step) -> str:
 def _kind(step: Step, fused_into: str | None) -> str:
     if isinstance(step.udf, ir.PythonUdf):
         kind = "class" if step.udf.is_class else "generator" if step.proc.is_generator else "function"
-        words = [f"Python {kind}", step.node.placement]
+        words = [f"Python {'async ' if step.proc.is_async else ''}{kind}", step.node.placement]
     elif isinstance(step.udf, ir.NativeUdf):
         words = ["native", f"fused into {fused_into}" if fused_into else step.node.placement]
     elif ir.is_video(step.udf):

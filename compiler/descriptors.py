@@ -7,6 +7,7 @@ from collections.abc import Collection
 
 from dflowc.compiler import ir
 from dflowc.compiler.c_data import Enumerator, Struct, array_or_null
+from dflowc.compiler.passes.find_loops import find_loops
 from dflowc.compiler.passes.find_references import find_driver_bypasses, find_references
 from dflowc.compiler.passes.find_retries import find_retries
 from dflowc.compiler.passes.fuse_kernels import fusion_roles
@@ -32,7 +33,7 @@ def _attribute(value: ir.AttributeValue) -> Struct:
     return {"kind": Enumerator("DFLOW_ATTR", kind), **fields}
 
 
-def _node(node: ir.Node, udf: ir.Udf, is_retried: bool) -> Struct:
+def _node(node: ir.Node, udf: ir.Udf, is_retried: bool, calls_on_loop: int | None) -> Struct:
     attributes = [{"name": name, "value": _attribute(value)} for name, value in node.attributes]
     fields: Struct = {
         "name": node.name,
@@ -41,7 +42,8 @@ def _node(node: ir.Node, udf: ir.Udf, is_retried: bool) -> Struct:
         "attr_count": len(attributes),
         "catches_exceptions": node.catch_exceptions,
         "replicas": node.replicas,
-        "concurrency": node.concurrency,
+        "concurrency": calls_on_loop or node.concurrency,
+        "has_loop": calls_on_loop is not None or None,
         "call_timeout": node.call_timeout,
         "balance": Enumerator("DFRT_BALANCE", node.balance) if node.balance else None,
     }
@@ -82,7 +84,8 @@ def lower_graph(
     udfs = {udf.id: udf for udf in module.udfs}
     indices = {node.name: index for index, node in enumerate(graph.nodes)}
     retried, fusion = find_retries(wiring, models), fusion_roles(wiring, graph.outputs)
-    nodes = [_node(node, udfs[node.udf], node.name in retried) for node in graph.nodes]
+    loops = find_loops(wiring)
+    nodes = [_node(node, udfs[node.udf], node.name in retried, loops.get(node.name)) for node in graph.nodes]
     calls = [_call(step, indices[step.node.name], fusion.get(step.node.name)) for step in wiring.steps]
     if not has_executors:
         return nodes, calls

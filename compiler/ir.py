@@ -56,10 +56,11 @@ class Proc:
     parameters: tuple[Port, ...]
     outputs: tuple[Port, ...]
     location: Location | None = field(default=None, compare=False)
-    # These three describe Python procs. Only its library knows whether a C++ proc takes queues.
+    # These four describe Python procs. Only its library knows whether a C++ proc takes queues.
     is_generator: bool = False
     takes_queues: bool = False
     is_low_level: bool = False
+    is_async: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,9 @@ class PythonUdf:
 
     @property
     def has_own_thread(self) -> bool:
-        return self.is_class or any(proc.is_generator or proc.takes_queues for proc in self.procs)
+        return self.is_class or any(
+            proc.is_generator or proc.takes_queues or proc.is_async for proc in self.procs
+        )
 
 
 @dataclass(frozen=True)

@@ -155,7 +155,8 @@ class NodeOptions:
     queue_depth: int | None = _field(None, count(1, MAX_QUEUE_DEPTH))
     catch_exceptions: bool = _field(False, _FLAG, is_deployable=False)
     replicas: int = _field(1, count(1, MAX_REPLICAS))
-    # How many transactions may be inside an object whose procs feed each other; None stands for one.
+    # How many calls a replica has in flight, and how many transactions may be inside an object whose procs feed
+    # each other. None stands for the default; see passes/find_loops.py.
     concurrency: int | None = _field(None, count(1, MAX_QUEUE_DEPTH), is_deployable=False)
     call_timeout: float | None = _field(None, _SECONDS)
     batch: Batch | None = _field(None, _BATCH)  # noqa: RUF009

@@ -63,6 +63,7 @@ def _call_shape(shape_id: str, step: Step, is_model: bool) -> _Shape:
     role = {"source": "source", "queue": "reads queues"}.get(
         step.kind, "generator" if step.proc.is_generator else ""
     )
+    role = f"async {role}".strip() if step.proc.is_async else role
     notes = [f"{words}, {role}" if role else words]
     if batch := step.node.batch:
         wait = f", waits {batch.timeout * 1000:g} ms" if batch.timeout else ""

@@ -110,6 +110,7 @@ def encode_udf(udf: ir.Udf) -> schema.Config:
             proc.is_generator,
             proc.takes_queues,
             proc.is_low_level,
+            proc.is_async,
         )
         for proc in udf.procs
     )
@@ -140,6 +141,7 @@ def decode_udf(udf_id: str, config: schema.Config, library: Path) -> ir.Udf:
             proc.generator,
             proc.queues,
             proc.low_level,
+            proc.is_async,
         )
         for proc in config.procs
     )

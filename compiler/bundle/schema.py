@@ -42,6 +42,7 @@ class Proc(_Object):
     generator: bool = False
     queues: bool = False
     low_level: bool = False
+    is_async: bool = field(default=False, name="async")
 
 
 class Link(_Object):

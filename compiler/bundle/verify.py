@@ -50,7 +50,12 @@ def verify_udf(udf: ir.Udf) -> None:
     require(not _has_one_call(udf) or names == [ir.CALL], f"its one proc must be {ir.CALL}")
     require(not _is_builtin(udf) or udf.procs == (_BUILTIN_PROC,), "a built-in node has one plain output")
     for proc in udf.procs:
-        is_marked = (proc.is_generator and not ir.is_video(udf)) or proc.takes_queues or proc.is_low_level
+        is_marked = (
+            (proc.is_generator and not ir.is_video(udf))
+            or proc.takes_queues
+            or proc.is_low_level
+            or proc.is_async
+        )
         require(isinstance(udf, ir.PythonUdf) or not is_marked, f"{proc.name} has a flag of Python procs")
         require(not (proc.is_low_level and proc.is_generator), f"{proc.name} is low-level and a generator")
         if proc.is_low_level or ir.is_users_cpp(udf):

@@ -4,13 +4,16 @@ from collections.abc import Iterator
 
 from dflowc.compiler import ir, options
 from dflowc.compiler.errors import DflowError
+from dflowc.compiler.passes.find_loops import find_loops
 from dflowc.compiler.passes.find_self_feeding import find_self_feeding
 from dflowc.compiler.wiring import Step, Wiring
 
 
 def check_options(wiring: Wiring) -> list[DflowError]:
     joins = {step.node.name for step in wiring.steps if len(step.streams) > 1 and step.kind == "plain"}
-    self_feeding = find_self_feeding(wiring)
+    loops = find_loops(wiring)
+    generators = {step.node.name for step in wiring.steps if _is_python_generator(step)}
+    may_overlap = {*find_self_feeding(wiring), *loops, *generators}
     groups: dict[str | None, list[ir.Node]] = {None: []}
     for step in wiring.steps:
         if step.node.group is not None:
@@ -19,7 +22,8 @@ def check_options(wiring: Wiring) -> list[DflowError]:
         (step.node.name, problem): step.node
         for step in wiring.steps
         for problem in (
-            *_problems(step, joins, self_feeding),
+            *_problems(step, joins, may_overlap),
+            *(_problems_on_a_loop(step) if step.node.name in loops else ()),
             *_restarts_of_a_sink(step, groups[step.node.group] or [step.node]),
             *_disagreements(step.node, groups[step.node.group]),
         )
@@ -67,7 +71,22 @@ def _spreading_options(node: ir.Node, is_built_in: bool) -> list[str]:
     return ["devices"] if len(node.devices) > (0 if is_built_in else 1) else names
 
 
-def _problems(step: Step, joins: set[str], self_feeding: set[str]) -> Iterator[str]:
+def _is_python_generator(step: Step) -> bool:
+    return isinstance(step.udf, ir.PythonUdf) and step.proc.is_generator and step.kind == "plain"
+
+
+def _problems_on_a_loop(step: Step) -> Iterator[str]:
+    if step.proc.is_async and step.kind == "queue":
+        yield "a Queue function waits on its thread, so it cannot be async; use a class with an async method"
+    elif step.kind == "queue" or step.proc.is_low_level:
+        kind = "a Queue function" if step.kind == "queue" else "a flow_func proc"
+        yield (
+            f"{step.proc.name} is {kind}, which cannot run on the event loop of an object with async methods or "
+            "interleaved generators; give it a node of its own, and write it without async"
+        )
+
+
+def _problems(step: Step, joins: set[str], may_overlap: set[str]) -> Iterator[str]:
     node = step.node
     is_low_level = isinstance(step.udf, ir.CppUdf) or step.proc.is_low_level
     is_built_in = step.kind in ("window", "gather", "merge")
@@ -90,10 +109,10 @@ def _problems(step: Step, joins: set[str], self_feeding: set[str]) -> Iterator[s
         yield f"a {step.kind if is_built_in else 'native function'} cannot run models"
     if node.align and node.name not in joins:
         yield "align is for a call with several streams"
-    if node.concurrency and node.name not in self_feeding:
+    if node.concurrency and node.name not in may_overlap:
         yield (
-            "concurrency is for an object in which one proc feeds another, with no window or Queue function between; "
-            "to overlap other calls, use replicas"
+            "concurrency is for async code, a generator that takes streams, or an object in which one proc feeds "
+            "another with no window or Queue function between; to overlap other calls, use replicas"
         )
     if node.call_timeout and is_built_in:
         yield f"a {step.kind} cannot hang, so it can have no call_timeout: give that to the node that may"

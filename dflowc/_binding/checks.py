@@ -1,10 +1,12 @@
 """Checks the specs that a UDF's generated C++ wrapper cannot see: those of constants, items of lists, and queues."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
-from dflowc._binding.hooks import close_generator
+from dflowc._binding.hooks import close_async_generator, close_generator
 from dflowc._binding.native import bridge
 from dflowc._binding.plan import CallPlan
 from dflowc.compiler.errors import DflowError
@@ -79,10 +81,23 @@ class Complaints:
         )
 
     def refuse_non_iterator(self, result: Any) -> NoReturn:
+        if inspect.iscoroutine(result):
+            result.close()
         raise DflowError(
             "misconfig.type",
             f"{self._proc} is a generator under its decorator, but returned {describe_value(result)}{self._place}",
             hint="call it from a plain function that returns that value, or from one that does `yield from` it",
+        )
+
+    def refuse_unawaited(self, result: Any) -> NoReturn:
+        is_coroutine = inspect.iscoroutine(result)
+        if is_coroutine:
+            result.close()
+        kind = "a coroutine" if is_coroutine else "an async generator"
+        raise DflowError(
+            "misconfig.type",
+            f"{self._proc} is not async, but returned {kind}{self._place}",
+            hint=f"write it with `async def`, and {'await that' if is_coroutine else 'yield its items'}",
         )
 
     def refuse_if_ambiguous(self, result: tuple[Any, ...] | list[Any]) -> Skip | None:
@@ -164,7 +179,10 @@ class CallChecks:
         result = function(*args, **kwargs)
         check = functools.partial(self._checked_result, sizes, members)
         if not self._call.is_generator:
-            return check(result)
+            is_awaited = self._call.is_async and inspect.isawaitable(result)
+            return _checked_outcome(check, result) if is_awaited else check(result)
+        if isinstance(result, AsyncIterator):
+            return _checked_async_items(check, result)
         return _checked_items(check, result) if isinstance(result, Iterator) else result
 
     def _checked_result(self, sizes: Sizes, members: list[Sizes], result: Any) -> Any:
@@ -222,3 +240,16 @@ def _checked_items(check: Callable[[Any], Any], items: Iterator[Any]) -> Iterato
         yield from map(check, items)
     finally:
         close_generator(items)
+
+
+async def _checked_outcome(check: Callable[[Any], Any], result: Awaitable[Any]) -> Any:
+    return check(await result)
+
+
+async def _checked_async_items(check: Callable[[Any], Any], items: AsyncIterator[Any]) -> AsyncIterator[Any]:
+    try:
+        with contextlib.suppress(StopAsyncIteration):
+            while True:
+                yield check(await anext(items))
+    finally:
+        await close_async_generator(items)

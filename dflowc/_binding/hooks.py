@@ -157,6 +157,11 @@ def close_generator(generator: Any) -> None:
         generator.close()
 
 
+async def close_async_generator(generator: Any) -> None:
+    if hasattr(generator, "aclose"):
+        await generator.aclose()
+
+
 def no_transaction_error() -> DflowError:
     return DflowError(
         "misconfig.graph_shape",

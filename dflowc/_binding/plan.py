@@ -75,6 +75,14 @@ class NodePlan(NamedTuple):
     concurrency: int | None = None
 
     @property
+    def has_loop(self) -> bool:
+        return bool(self.descriptor["has_loop"])
+
+    @property
+    def calls_per_replica(self) -> int:
+        return int(self.descriptor["concurrency"]) if self.has_loop else 1
+
+    @property
     def is_remote(self) -> bool:
         return self.placement.kind != "thread"
 
@@ -115,6 +123,7 @@ class CallPlan(NamedTuple):
     is_generator: bool = False
     is_low_level: bool = False
     output_specs: tuple[PortSpec | None, ...] = ()
+    is_async: bool = False
 
     @property
     def fusion(self) -> str:

@@ -1,10 +1,12 @@
 """The Python side of nodes and calls, as the bridge sees them."""
 
 import contextlib
+import functools
+import inspect
 import weakref
 from collections.abc import Callable, Mapping
 from contextvars import Context
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dflowc._binding import contexts
 from dflowc._binding.checks import CallChecks, Complaints, queue_check
@@ -14,6 +16,9 @@ from dflowc._binding.plan import CallPlan, Driver, NodePlan, PythonTarget
 from dflowc._binding.queue import Queue
 from dflowc._binding.torch_use import may_import_torch
 from dflowc.compiler.errors import DflowError
+
+if TYPE_CHECKING:
+    from dflowc._binding.event_loop import EventLoop
 
 
 def make_call_sites(node: NodePlan, call: CallPlan, replicas: int) -> list[bridge.CallSite]:
@@ -64,8 +69,10 @@ class Models:
 class NodeSite:
     """One replica of a Python node. If it has a thread of its own, the bridge calls construct() and close() there."""
 
-    def __init__(self, name: str, python: PythonTarget, start_context: Context) -> None:
+    def __init__(self, name: str, python: PythonTarget, start_context: Context, has_loop: bool) -> None:
         self._name = name
+        self._has_loop = has_loop
+        self._loop: EventLoop | None = None
         self._python = python
         self._start_context = start_context
         # The constructor and close() share one context, so close() can reset a variable that the constructor set.
@@ -81,11 +88,30 @@ class NodeSite:
 
     def construct(self) -> int | None:
         """Makes the instance. Returns the status of a flow_func class's init, which may ask to be called again."""
-        status = self._context.run(self._construct)
+        status = self._construct_in_loop() if self._has_loop else self._context.run(self._construct)
         if overrides := contexts.changes(self._start_context, self._context):
             for _, site in self._calls:
                 site.overrides = overrides
         return status
+
+    def _construct_in_loop(self) -> int | None:
+        loop = self._loop = self._loop or _new_loop()
+        for call, site in self._calls:
+            if call.is_generator:
+                site.start = functools.partial(loop.start_generator, Complaints(self._name, call))
+            elif call.is_async:
+                site.start = loop.start_call
+        try:
+            status: int | None = loop.run(self._construct, self._context)
+        except BaseException:
+            loop.close()
+            raise
+        return status
+
+    def serve(self) -> None:
+        """Runs the calls of a replica that has an event loop. The bridge calls this."""
+        assert self._loop is not None
+        self._loop.serve()
 
     def _construct(self) -> int | None:
         python = self._python
@@ -111,9 +137,25 @@ class NodeSite:
         # Dropped here, so that its finaliser runs on this thread too.
         instance, self._instance = self._instance, None
         with contextlib.ExitStack() as steps:
+            if self._loop is not None:
+                steps.callback(self._loop.close)
             if callable(close := getattr(instance, "close", None)):
-                steps.callback(self._context.run, close)
+                steps.callback(self._call_close, close)
             for _, site in self._calls:
                 for context, generator in iter(site.take_generator, None):
                     steps.callback(context.run, close_generator, generator)
                 site.function = None
+
+    def _call_close(self, close: Callable[[], Any]) -> None:
+        if self._loop is not None:
+            self._loop.run(close, self._context)
+        elif inspect.isawaitable(closing := self._context.run(close)):
+            with contextlib.closing(_new_loop()) as loop:
+                loop.run(lambda: closing, self._context)
+
+
+def _new_loop() -> "EventLoop":
+    # Imported here, since asyncio would add a tenth to the start of every executor.
+    from dflowc._binding.event_loop import EventLoop
+
+    return EventLoop()

@@ -94,6 +94,7 @@ def _call(step: Step, descriptor: Struct, constants: tuple[Any, ...], wiring: Wi
         step.proc.is_generator,
         step.proc.is_low_level,
         tuple(map(spec_of, step.proc.outputs)),
+        step.proc.is_async,
     )
 
 

@@ -87,6 +87,8 @@ class _Substitute:
             raise _refuse(self._name, f"{name} is a Queue function")
         if new.is_generator != old.is_generator:
             raise _refuse(self._name, f"only one of it and {name} is a generator")
+        if new.is_async != old.is_async:
+            raise _refuse(self._name, f"only one of it and {name} is async")
 
 
 def _record_again(old: Recording, name: str, substitute: _Substitute) -> Recording:

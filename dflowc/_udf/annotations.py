@@ -21,7 +21,14 @@ from dflowc.compiler.values import Skip
 
 Scope = Mapping[str, Any]
 
-_ITERABLES = (collections.abc.Iterator, collections.abc.Iterable, collections.abc.Generator)
+_ITERABLES = (
+    collections.abc.Iterator,
+    collections.abc.Iterable,
+    collections.abc.Generator,
+    collections.abc.AsyncIterator,
+    collections.abc.AsyncIterable,
+    collections.abc.AsyncGenerator,
+)
 _SEQUENCES = (list, collections.abc.Sequence, collections.abc.MutableSequence, collections.abc.Collection)
 # Where reading a recursive alias, such as `type Tree = list[Tree]`, stops.
 _MAX_LIST_DEPTH = 8

@@ -79,8 +79,16 @@ class PythonCode(Code):
 
     def _require_plain_function(self, options: Options) -> None:
         proc = None if self.is_class else self.proc(ir.CALL, options)
-        if proc is None or proc.is_generator or proc.takes_queues:
-            kind = "a class" if proc is None else "a Queue function" if proc.takes_queues else "a generator"
+        if proc is None or proc.is_generator or proc.takes_queues or proc.is_async:
+            kind = (
+                "a class"
+                if proc is None
+                else "a Queue function"
+                if proc.takes_queues
+                else "async"
+                if proc.is_async
+                else "a generator"
+            )
             message = f"{self.name} is {kind}, at {(proc and proc.location) or recording.user_location()}"
             hint = "native code keeps no state and gives one result a call: write a function that takes the settings"
             raise DflowError("build.unsupported", message, node=self.name, hint=hint)
@@ -198,19 +206,19 @@ class PythonCode(Code):
         location = location_of(function)
         # A decorator may be a generator or async where the function under it is not, and the reverse.
         chain = list(layers(function))
-        if any(inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each) for each in chain):
-            hint = "write a plain function, which has a thread to block; await run.submit() to call the graph"
-            raise DflowError(
-                "build.unsupported", f"{self.name} is async, at {location}", node=self.name, hint=hint
-            )
+        is_async_generator = any(map(inspect.isasyncgenfunction, chain))
+        is_async = is_async_generator or any(map(inspect.iscoroutinefunction, chain))
         if marks := proc_marks(function):
             count = marks[0] if count is None else count
             # Checked first, since an absurd count would otherwise be allocated.
             recording.check_port_counts(self.name, 0, count, self.name)
             outputs = (ir.Port(),) * count
-            return ir.Proc(name, (), outputs, location, takes_queues=marks[1], is_low_level=True)
+            return ir.Proc(
+                name, (), outputs, location, takes_queues=marks[1], is_low_level=True, is_async=is_async
+            )
         signature, annotations = signature_of(function), Annotations(function, self.scope)
-        is_generator, result = any(map(inspect.isgeneratorfunction, chain)), signature.return_annotation
+        is_generator = is_async_generator or any(map(inspect.isgeneratorfunction, chain))
+        result = signature.return_annotation
         return ir.Proc(
             name,
             tuple(map(annotations.parameter, signature.parameters.values())),
@@ -218,6 +226,7 @@ class PythonCode(Code):
             location,
             is_generator,
             takes_queues=any(map(annotations.is_queue, signature.parameters.values())),
+            is_async=is_async,
         )
 
     def _check_queues(self, node: LiveNode, name: str, arguments: list[LiveArgument]) -> Iterator[DflowError]:

@@ -2,7 +2,7 @@
 #include "calling.h"
 
 static const dflow_msg* current_members(void) {
-  const dflow_call* call = dfrt_current_call();
+  const dflow_call* call = dfpy_current_call();
   return call != NULL ? dfrt_call_members(call) : NULL;
 }
 
@@ -40,7 +40,7 @@ static PyObject* refuse_member(PyObject* Py_UNUSED(module), PyObject* args) {
   const dflow_msg* members = current_members();
   if (members == NULL || (size_t)index >= dfrt_msg_item_count(members))
     return PyErr_Format(PyExc_IndexError, "this call has no member %zd", index);
-  if (!fail_member(dfrt_current_call(), index, is_input ? DFRT_BAD_INPUT : DFRT_BAD_RESULT, error))
+  if (!fail_member(dfpy_current_call(), index, is_input ? DFRT_BAD_INPUT : DFRT_BAD_RESULT, error))
     return NULL;
   Py_RETURN_NONE;
 }

@@ -5,22 +5,22 @@
 #include "failure.h"
 
 static dflow_call* current_call(void) {
-  dflow_call* call = dfrt_current_call();
+  dflow_call* call = dfpy_current_call();
   return call != NULL ? call : dfpy_raise(PyObject_CallMethod(dfpy_hooks, "outside_call_error", NULL));
 }
 
 // (node, replica, device, meta tuple or None) inside a UDF, and None elsewhere.
 static PyObject* current(PyObject* Py_UNUSED(module), PyObject* Py_UNUSED(nothing)) {
-  const dflow_node* node = dfrt_current_node();
+  const dflow_node* node = dfpy_current_node();
   if (node == NULL) Py_RETURN_NONE;
   const dflow_params* params = dfrt_replica_params(node);
-  const dflow_call* call = dfrt_current_call();
+  const dflow_call* call = dfpy_current_call();
   return Py_BuildValue("sIsN", params->name, params->replica, params->device,
                        call != NULL ? dfpy_meta_tuple(dfrt_call_lead(call)) : Py_NewRef(Py_None));
 }
 
 static PyObject* current_models(PyObject* Py_UNUSED(module), PyObject* Py_UNUSED(nothing)) {
-  const dflow_node* node = dfrt_current_node();
+  const dflow_node* node = dfpy_current_node();
   PyObject* models = node != NULL ? dfrt_replica_models(node) : NULL;
   return Py_NewRef(models != NULL ? models : Py_None);
 }
@@ -37,7 +37,7 @@ dflow_msg* dfpy_run_model(dflow_node* node, const char* name, dflow_msg* inputs)
 
 // alloc(shape, dtype) gives an array from the run's pool, or None outside a UDF.
 static PyObject* alloc(PyObject* Py_UNUSED(module), PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
-  const dflow_node* node = dfrt_current_node();
+  const dflow_node* node = dfpy_current_node();
   return node != NULL ? dfpy_alloc_array(dfrt_replica_pool(node), args[0], args[1]) : Py_NewRef(Py_None);
 }
 
@@ -68,7 +68,7 @@ static PyObject* set_output(PyObject* Py_UNUSED(module), PyObject* args) {
 
 // Gives the address of a new message, which the caller must release.
 static PyObject* to_message(PyObject* Py_UNUSED(module), PyObject* value) {
-  const dflow_node* node = dfrt_current_node();
+  const dflow_node* node = dfpy_current_node();
   if (node == NULL) return dfpy_raise(PyObject_CallMethod(dfpy_hooks, "outside_call_error", NULL));
   dflow_msg* msg = dfpy_to_message(dfrt_replica_pool(node), value, 0);
   return msg != NULL ? PyLong_FromVoidPtr(msg) : NULL;
@@ -87,7 +87,7 @@ static PyObject* to_mutable(PyObject* Py_UNUSED(module), PyObject* address) {
 // current call, or None unless a join reuses it.
 static PyObject* reuse_cache(PyObject* Py_UNUSED(module), PyObject* const* args,
                              Py_ssize_t Py_UNUSED(count)) {
-  const dflow_call* call = dfrt_current_call();
+  const dflow_call* call = dfpy_current_call();
   const dflow_msg* msg = call != NULL ? dfrt_call_argument(call, (uint32_t)PyLong_AsLong(args[0])) : NULL;
   if (msg != NULL && args[1] != Py_None) {
     const size_t member = PyLong_AsSize_t(args[1]);

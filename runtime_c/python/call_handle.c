@@ -46,7 +46,7 @@ PyTypeObject dfpy_call_handle_type = {
 
 // Gives the handle of the call that this thread is in, or None.
 static PyObject* current_handle(PyObject* Py_UNUSED(module), PyObject* Py_UNUSED(nothing)) {
-  dflow_call* call = dfrt_current_call();
+  dflow_call* call = dfpy_current_call();
   if (call == NULL) Py_RETURN_NONE;
   dfrt_call_handle* handle = dfrt_call_handle_of(call);
   if (handle == NULL) return PyErr_NoMemory();

@@ -1,6 +1,7 @@
 // Calling a Python UDF (steps.c), its batches (batch.c), and what it asks of the runtime (call.c).
 #pragma once
 
+#include "open_call.h"
 #include "value.h"
 
 extern const dflow_python_api dfpy_steps;

@@ -8,9 +8,12 @@ extern PyMethodDef dfpy_call_methods[], dfpy_batch_methods[], dfpy_context_metho
 extern PyTypeObject dfpy_memory_type, dfpy_window_type, dfpy_ticket_type, dfpy_loop_queue_type,
     dfpy_call_site_type, dfpy_call_handle_type;
 
-static const dfrt_interpreter interpreter = {&dfpy_steps,     dfpy_enter,      dfpy_leave,
-                                             dfpy_end_thread, dfpy_abort_call, dfpy_pack_for_node,
-                                             dfpy_pack_cause, dfpy_run_model};
+extern PyMethodDef dfpy_open_call_methods[];
+extern PyTypeObject dfpy_open_call_type;
+
+static const dfrt_interpreter interpreter = {
+    &dfpy_steps,     dfpy_enter,     dfpy_leave,    dfpy_end_thread,  dfpy_abort_call, dfpy_pack_for_node,
+    dfpy_pack_cause, dfpy_run_model, dfpy_run_loop, dfpy_resume_task, dfpy_cancel_task};
 
 static PyObject* configure(PyObject* Py_UNUSED(module), PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
   Py_XSETREF(dfpy_skip, Py_NewRef(args[0]));
@@ -37,6 +40,8 @@ static bool install(void) {
       module != NULL && PyModule_AddFunctions(module, dfpy_call_methods) == 0 &&
       PyModule_AddFunctions(module, dfpy_batch_methods) == 0 &&
       PyModule_AddFunctions(module, dfpy_context_methods) == 0 &&
+      PyModule_AddFunctions(module, dfpy_open_call_methods) == 0 &&
+      PyModule_AddType(module, &dfpy_open_call_type) == 0 &&
       PyModule_AddFunctions(module, dfpy_mail_methods) == 0 &&
       PyModule_AddFunctions(module, dfpy_future_methods) == 0 &&
       PyModule_AddFunctions(module, dfpy_sample_methods) == 0 &&

@@ -18,6 +18,7 @@ typedef struct suspended {
 typedef struct call_site {
   PyObject ob_base;
   PyObject* function;  // set when the node is constructed
+  PyObject* start;     // makes a task of the function's result, on an event loop; or NULL
   PyObject* owner;     // makes the exceptions for its errors
   PyObject* constants;
   PyObject* keywords;  // a tuple, or NULL
@@ -55,6 +56,7 @@ static PyObject* take_generator(call_site* site, PyObject* Py_UNUSED(nothing)) {
 static void call_site_dealloc(PyObject* self) {
   call_site* site = (call_site*)self;
   Py_XDECREF(site->function);
+  Py_XDECREF(site->start);
   while (site->generators.count > 0) free_generator(site, dfrt_list_first(&site->generators));
   Py_XDECREF(site->spare_context);
   Py_XDECREF(site->overrides);
@@ -111,6 +113,7 @@ PyTypeObject dfpy_call_site_type = {
     .tp_new = call_site_new,
     .tp_methods = (PyMethodDef[]){DFPY_METHOD("take_generator", take_generator, METH_NOARGS), {0}},
     .tp_members = (PyMemberDef[]){{"function", T_OBJECT_EX, offsetof(call_site, function), 0, NULL},
+                                  {"start", T_OBJECT_EX, offsetof(call_site, start), 0, NULL},
                                   {"overrides", T_OBJECT, offsetof(call_site, overrides), 0, NULL},
                                   {0}},
 };
@@ -145,7 +148,7 @@ static const uint32_t* parameters(dflow_call* call) { return ((call_site*)dfrt_c
 
 static bool view(dflow_call* call, uint32_t input, dflow_msg* msg) {
   call_site* site = dfrt_call_host(call);
-  // A generator that is resumed has its inputs already.
+  // A generator that is resumed, or a task that delivers, has its inputs already.
   if (*dfrt_call_host_state(call) != NULL) return true;
   site->arguments[site->slots[input]] = dfpy_to_input(msg, call, (PyObject*)site, site->wants_tensors);
   return site->arguments[site->slots[input]] != NULL || fail_in_bridge(call);
@@ -212,7 +215,13 @@ static PyObject* call_function(dflow_call* call, call_site* site) {
                                  site->positional_count | PY_VECTORCALL_ARGUMENTS_OFFSET, site->keywords);
     if (PyContext_Exit(context) < 0) Py_CLEAR(result);
   }
-  if (result != NULL && site->is_generator) Py_SETREF(result, start_generator(call, site, result, context));
+  if (result != NULL && site->start != NULL) {
+    Py_SETREF(result, dfpy_open_call(call, site->start, result, context));
+  } else if (result != NULL && site->is_generator) {
+    Py_SETREF(result, start_generator(call, site, result, context));
+  } else if (result != NULL && (PyCoro_CheckExact(result) || PyAsyncGen_CheckExact(result))) {
+    Py_SETREF(result, PyObject_CallMethod(site->owner, "refuse_unawaited", "(O)", result));
+  }
   if (result != NULL && Py_REFCNT(context) == 1 && dfpy_context_is_empty(context)) {
     site->spare_context = context;
   } else {
@@ -225,7 +234,9 @@ static bool invoke(dflow_call* call, uint32_t output_count) {
   call_site* site = dfrt_call_host(call);
   site->output_count = output_count;
   suspended* state = *dfrt_call_host_state(call);
-  site->result = state != NULL ? resume(call, state) : call_function(call, site);
+  site->result = state == NULL         ? call_function(call, site)
+                 : site->start != NULL ? dfpy_take_outcome(call)
+                                       : resume(call, state);
   if (site->result != NULL && site->is_batched)
     Py_SETREF(site->result, dfpy_screen_batch(call, site->owner, site->result, output_count));
   if (site->result == NULL) return fail_in_udf(call);

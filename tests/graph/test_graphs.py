@@ -348,15 +348,6 @@ def test_a_bad_argument_of_start_is_refused(name, value, words):
         through(same).start(**{name: value})
 
 
-def test_an_async_function_is_refused():
-    @df.pyflow
-    async def later(x):
-        return x
-
-    with raises("build.unsupported", "async"):
-        df.graph(lambda x: later(x)).start()
-
-
 def test_a_library_s_class_is_not_changed_and_a_copied_class_still_works():
     @dataclasses.dataclass(slots=True)
     @df.pyflow

@@ -78,10 +78,10 @@ def test_a_method_that_is_made_a_generator_is_one():
     assert df.graph(lambda n: Counter()(n)).run(3) == [0, 1, 2]
 
 
-def test_a_function_that_is_made_async_is_refused():
+def test_a_generator_that_is_made_a_coroutine_is_refused():
     @functools.wraps(numbers)
     async def wrapper(n):
         return numbers(n)
 
-    with raises("build.unsupported", "async"):
+    with raises("misconfig.type", "is a generator under its decorator"):
         graph_of(wrapper).run(3)

@@ -68,6 +68,9 @@ extern dfrt_tuning dfrt_next_tuning;
 #define DFRT_TICK_NS 1000000
 #define DFRT_WATCHDOG_NS 1500000000
 
+// How long a replica opens and resumes calls at a stretch, before the tasks of its event loop get a turn.
+#define DFRT_LOOP_POLL_NS 1000000
+
 // Backoff for init-again and proc-pending.
 #define DFRT_FIRST_RETRY_NS 100000
 #define DFRT_LAST_RETRY_NS 50000000

@@ -175,7 +175,7 @@ static bool would_queue(const dfrt_edge* edge, const dfrt_txn* txn, bool is_shar
   const bool is_ordered = reader->flow->order == DFRT_ORDER_RUN;
   if (!is_shared) return dfrt_gauge_of(edge, txn)->load > 0 || (is_ordered && reader->blocked.count > 0);
   const size_t waiting = is_ordered ? reader->waiting_count : reader->waiting.count;
-  return reader->ready.count + reader->passing.count > 0 || reader->running.count >= reader->replica_count ||
+  return reader->ready.count + reader->passing.count > 0 || dfrt_runs_all_it_can(reader) ||
          waiting >= dfrt_larger(reader->node->batch_size, 1);
 }
 

@@ -25,6 +25,14 @@ static bool count_streams(const dfrt_graph_desc* graph, uint32_t* count) {
   return graph->output_depth > 0;
 }
 
+// Beyond the tasks that are running, there is room for results that wait their turn, and for batches of
+// several shapes.
+size_t dfrt_default_max_tasks(const dfrt_stage* stage) {
+  const size_t calls = dfrt_calls_per_replica(stage->node), batch_size = stage->node->batch_size;
+  if (stage->replica_count == 1 && calls == 1 && batch_size == 0) return 1;
+  return stage->replica_count * (stage->desc->queue_depth + calls - 1 + (calls + 1) * batch_size);
+}
+
 static bool build_stage(dfrt_flow* flow, uint32_t index, dfrt_stream* outputs) {
   const dfrt_call_desc* call = &flow->graph->calls[index];
   const dfrt_node_desc* node = &flow->graph->nodes[call->node];
@@ -39,11 +47,7 @@ static bool build_stage(dfrt_flow* flow, uint32_t index, dfrt_stream* outputs) {
                         .gate = DFRT_OPEN_GATE,
                         .own_domain.origin = stage,
                         .awaited_input = DFRT_NO_INPUT};
-  // Beyond one task for each replica, there is room for results that wait their turn, and for batches of
-  // several shapes.
-  stage->max_tasks = replicas == 1 && node->batch_size == 0
-                         ? 1
-                         : replicas * (call->queue_depth + 2 * (size_t)node->batch_size);
+  stage->max_tasks = dfrt_default_max_tasks(stage);
   const uint32_t input_count = call->input_count > 0 || call->kind == DFRT_SOURCE ? call->input_count : 1;
   stage->inputs = allocate(input_count, sizeof(dfrt_input));
   stage->pinned = allocate(replicas, sizeof(dfrt_list));

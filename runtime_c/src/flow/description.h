@@ -39,7 +39,10 @@ typedef struct dfrt_node_desc {
   bool catches_exceptions;
   bool is_stateless;
   uint32_t replicas;
-  uint32_t concurrency;  // how many transactions may be inside an object whose procs feed each other
+  // How many calls of each proc a replica with an event loop may have open; and how many transactions may be
+  // inside an object whose procs feed each other.
+  uint32_t concurrency;
+  bool has_loop;  // each replica runs its calls as the tasks of an event loop; see local/open_call.h
   double call_timeout;   // in seconds; 0 for none
   dfrt_balance balance;
   uint32_t batch_size;

@@ -3,7 +3,18 @@
 
 #define POP(chain, item, next) ((item = (chain).first) != NULL && ((chain).first = item->next, true))
 
+// Tells the replicas that can end a call early to look for unwanted ones.
+static void note_setback(const dfrt_activation* activation) {
+  const dfrt_txn* txn = activation->txn;
+  if (activation->first_task == NULL ||
+      !(txn->is_cancelled || txn->failure != NULL || activation->has_failed))
+    return;
+  activation->stage->setbacks++;
+  dfrt_mark_stage(activation->stage);
+}
+
 static void advance_activation(dfrt_activation* activation) {
+  if (activation->stage->node->has_loop) note_setback(activation);
   if (activation->txn->is_cancelled && !activation->is_abandoned) dfrt_activation_abandon(activation);
   // It stays dirty meanwhile, so that it is not in the chain when it is freed.
   if (dfrt_publish(activation)) return;

@@ -25,6 +25,13 @@ static inline bool dfrt_is_origin(const dfrt_stage* stage) {
   return stage->kind == DFRT_SOURCE || stage->kind == DFRT_QUEUE;
 }
 static inline bool dfrt_is_batched(const dfrt_stage* stage) { return stage->node->batch_size > 0; }
+// How many of a stage's tasks one replica runs at once.
+static inline uint32_t dfrt_calls_per_replica(const dfrt_node_desc* node) {
+  return node->has_loop && node->concurrency > 0 ? node->concurrency : 1;
+}
+static inline bool dfrt_runs_all_it_can(const dfrt_stage* stage) {
+  return stage->running.count >= (size_t)stage->replica_count * dfrt_calls_per_replica(stage->node);
+}
 
 // The tasks that a call is made for: a batch's members, or else its own.
 #define DFRT_EACH_SERVED(each, task)                                                            \
@@ -36,6 +43,8 @@ static inline bool dfrt_is_batched(const dfrt_stage* stage) { return stage->node
 // Both need no lock. After DFLOW_E_GRAPH_SHAPE or DFLOW_E_MEMORY too, dfrt_flow_free() frees what was made.
 dflow_code dfrt_flow_build(dfrt_flow* flow, const dfrt_graph_desc* graph);
 void dfrt_flow_free(dfrt_flow* flow);
+// How many unpublished tasks the stage needs to keep its replicas busy.
+size_t dfrt_default_max_tasks(const dfrt_stage* stage);
 // Connects the stages, once their kinds are known; and again if the inputs turn out to be fed alone.
 void dfrt_wire(dfrt_flow* flow);
 void dfrt_flow_start(dfrt_flow* flow);

@@ -144,7 +144,7 @@ static bool is_in_demand(const dfrt_task* task) {
   DFRT_EACH(dfrt_task, other, &stage->pinned[task->place != DFRT_ANY_PLACE ? task->place : 0]) {
     if (task->place != DFRT_ANY_PLACE && is_free_of(task, other->txn)) return true;
   }
-  if (stage->running.count < stage->replica_count) return false;
+  if (!dfrt_runs_all_it_can(stage)) return false;
   DFRT_EACH(dfrt_activation, other, &stage->ready) {
     if (is_free_of(task, other->txn)) return true;
   }

@@ -160,6 +160,8 @@ struct dflow_call {
   dfrt_fault fault;
   void* host_state;  // see dfrt_call_host_state()
 
+  struct dfrt_open_call* open_call;  // on a replica with an event loop. The flow never looks at this
+
   dfrt_list* ready;        // outputs, to be published when the tasks before it have been
   dflow_msg* arguments[];  // one reference each, or NULL
 };
@@ -332,6 +334,7 @@ struct dfrt_stage {
   dfrt_list free_tasks;
   size_t max_tasks;
   uint64_t last_serial;
+  uint64_t setbacks;  // rises when a running task may have become unwanted, if its node has an event loop
 
   dfrt_object* object;     // if its node serves only so many transactions at a time
   uint64_t last_sequence;  // the highest that it has begun

@@ -40,7 +40,7 @@ static bool is_working(const dfrt_stage* stage) {
 // Generators that wait for room hold their replicas, and a task that needs one replica may need one of those.
 static bool has_call_for_a_replica(const dfrt_stage* stage) {
   const size_t waiting = stage->running.count > 0 ? stage->waiting.count : stage->waiting_count;
-  return stage->running.count < stage->replica_count && stage->ready.count + waiting > 0;
+  return !dfrt_runs_all_it_can(stage) && stage->ready.count + waiting > 0;
 }
 
 const dfrt_edge* dfrt_stage_obstacle(const dfrt_stage* stage) {
@@ -109,7 +109,7 @@ static bool may_deliver(const dfrt_edge* edge, uint64_t visit) {
   if (sender->visit == visit) return false;
   sender->visit = visit;
   if (is_working(sender)) return true;
-  if (dfrt_shared_obstacle(sender) != NULL || sender->running.count >= sender->replica_count) return false;
+  if (dfrt_shared_obstacle(sender) != NULL || dfrt_runs_all_it_can(sender)) return false;
   if (sender->flow->order == DFRT_ORDER_RUN && dfrt_stage_obstacle(sender) != NULL) return false;
   return has_call_for_a_replica(sender) || may_receive(sender, visit);
 }

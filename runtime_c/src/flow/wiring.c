@@ -176,7 +176,8 @@ static void classify(dfrt_stage* stage) {
   const dfrt_call_desc* desc = stage->desc;
   stage->is_simple = stage->kind == DFRT_PLAIN && desc->input_count == 1 && desc->output_count <= 1 &&
                      !desc->is_generator && stage->replica_count == 1 && !stage->is_one_of_several &&
-                     !dfrt_is_batched(stage) && stage->node->balance == DFRT_BALANCE_NONE;
+                     !dfrt_is_batched(stage) && stage->node->balance == DFRT_BALANCE_NONE &&
+                     !stage->node->has_loop;
   stage->has_shared_bounds = false;
   chain_edges(&stage->edges, stage->outputs, desc->output_count);
   DFRT_EACH_OUTPUT_EDGE(edge, stage) {

@@ -1,5 +1,7 @@
 #include "local/dispatch.h"
 
+#include "local/open_call.h"
+
 bool dfrt_origin_has_work(const dfrt_processor* processor) {
   const dfrt_stage* stage = processor->stage;
   const dfrt_domain* domain = &stage->own_domain;
@@ -17,16 +19,14 @@ bool dfrt_origin_has_work(const dfrt_processor* processor) {
       break;
   }
   if (domain->is_exhausted) return false;
-  if (stage->kind == DFRT_SOURCE &&
-      (stage->flow->is_input_closed || stage->flow->graph->overflow != DFRT_BLOCK))
-    return true;
-  return domain->waiting.count == 0;
+  return stage->kind == DFRT_SOURCE ? dfrt_source_may_go_on(stage) : domain->waiting.count == 0;
 }
 
 bool dfrt_processor_has_work(const dfrt_processor* processor) {
   const dfrt_stage* stage = processor->stage;
   const dfrt_replica* replica = processor->replica;
   if (!replica->is_serving || replica->flow->tap.is_full) return false;
+  if (replica->desc->has_loop) return dfrt_open_calls_have_work(processor);
   if (processor->task != NULL && dfrt_timer_is_set(&processor->task->retry)) return false;
   if (replica->is_pipelined || replica->is_stepping) return replica->backend->has_work(replica);
   if (replica->is_down && !processor->is_cut_off && processor->block == DFRT_NOT_BLOCKED) return false;
@@ -42,8 +42,9 @@ static uint64_t urgency_of(const dfrt_processor* processor) {
   const dfrt_stage* stage = processor->stage;
   // A source or queue proc ranks behind every transaction that had been admitted when it last ran.
   if (dfrt_is_origin(stage)) return processor->sequence_at_step + 1;
-  if (processor->task == NULL && stage->exceptions.count > 0) return 0;
-  const dfrt_task* task = processor->task;
+  if (processor->due_calls.count > 0 || (processor->task == NULL && stage->exceptions.count > 0)) return 0;
+  const dfrt_open_call* paused = dfrt_list_first(&processor->paused_calls);
+  const dfrt_task* task = paused != NULL ? paused->task : processor->task;
   if (task != NULL && task->member_count > 0) task = task->next_member;
   const dfrt_txn* txn = task != NULL ? task->txn : dfrt_stage_next_txn(stage, processor->replica->place);
   return txn != NULL ? txn->sequence : 0;
@@ -53,7 +54,7 @@ void dfrt_processor_rest(dfrt_processor* processor) {
   if (processor->state == DFRT_PROC_ERROR) return;
   if (processor->replica->is_down) {
     processor->state = DFRT_INIT_FLOW_FUNC;
-  } else if (processor->task != NULL || processor->replica->calls_ahead > 0) {
+  } else if (processor->task != NULL || processor->open_count + processor->replica->calls_ahead > 0) {
     processor->state = DFRT_CALL_FLOW_FUNC;
   } else {
     processor->state = processor->replica->is_suspended ? DFRT_SUSPEND : DFRT_READY;
@@ -129,10 +130,12 @@ void dfrt_schedule_other_replicas(const dfrt_replica* replica) {
 }
 
 static void schedule_woken(dfrt_stage* stage) {
-  // A replica that has work of its own cannot leave it to another.
+  // A replica that has work of its own cannot leave it to another. Nor is an event loop sure to answer, since
+  // a call may be blocking it.
   for (uint32_t place = 0; stage->replica_count > 1 && place < stage->replica_count; place++) {
     dfrt_replica* replica = &stage->replicas[place];
-    if (stage->processors[place].task != NULL || stage->pinned[place].count > 0 || replica->is_pipelined)
+    if (stage->processors[place].task != NULL || stage->pinned[place].count > 0 || replica->is_pipelined ||
+        stage->node->has_loop)
       dfrt_schedule(replica);
   }
   dfrt_schedule_stage(stage);

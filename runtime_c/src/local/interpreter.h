@@ -9,6 +9,17 @@ void dfrt_set_interpreter(const dfrt_interpreter* interpreter);
 
 // A generator's call has given an item, and is to be made again for the next.
 #define DFRT_STATUS_YIELDED (-564000)
+// The call goes on as a task of its replica's event loop, which will report with dfrt_loop_deliver().
+#define DFRT_STATUS_SUSPENDED (-564001)
+
+// These three are for a replica's event loop, on its thread; see event_loop.c.
+// Call this first, and whenever the eventfd is readable. False once the loop is to end.
+bool dfrt_loop_poll(int descriptor);
+// The call's task has yielded or ended. This calls its wrapper again, for the outcome. Returns whether a
+// generator may go on at once. Otherwise it waits to be resumed or cancelled.
+bool dfrt_loop_deliver(dflow_call* call);
+// Around each wait for events.
+void dfrt_loop_set_waiting(bool is_waiting);
 
 // The message that the call's outputs inherit from.
 const dflow_msg* dfrt_call_lead(const dflow_call* call);

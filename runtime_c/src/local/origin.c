@@ -5,7 +5,7 @@
 
 static bool is_source(const dfrt_stage* stage) { return stage->kind == DFRT_SOURCE; }
 
-static bool begin(dfrt_processor* processor) {
+bool dfrt_origin_create_task(dfrt_processor* processor) {
   dfrt_stage* stage = processor->stage;
   dfrt_task* task = processor->task = dfrt_task_create(stage);
   if (task == NULL) return false;
@@ -131,7 +131,7 @@ DFRT_NOINLINE void dfrt_origin_conclude(dfrt_processor* processor, dfrt_verdict 
 
 void dfrt_origin_step(dfrt_processor* processor, dfrt_worker* worker) {
   const dfrt_flow* flow = processor->stage->flow;
-  if (processor->task == NULL && !begin(processor)) return;
+  if (processor->task == NULL && !dfrt_origin_create_task(processor)) return;
   dfrt_origin_begin_call(processor);
   if (is_source(processor->stage) && flow->is_input_closed) {
     dfrt_call_abort(processor, worker);

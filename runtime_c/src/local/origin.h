@@ -9,7 +9,9 @@
 
 // With the lock, which it releases around the one call that it makes.
 void dfrt_origin_step(dfrt_processor* processor, dfrt_worker* worker);
-// The parts of that step: before the call, after it, and making the transaction for what the call gave.
+// The parts of that step: giving the processor its task, before the call, after it, and making the
+// transaction for what the call gave.
+bool dfrt_origin_create_task(dfrt_processor* processor);
 void dfrt_origin_begin_call(dfrt_processor* processor);
 void dfrt_origin_conclude(dfrt_processor* processor, dfrt_verdict verdict);
 dfrt_txn* dfrt_origin_create_txn(const dfrt_task* task);

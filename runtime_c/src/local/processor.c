@@ -47,6 +47,18 @@ bool dfrt_accept(dfrt_replica* replica, dfrt_task* task) {
   return false;
 }
 
+void dfrt_call_put_back(dfrt_task* task, bool stays) {
+  if (task->member_count == 0) {
+    dfrt_task_put_back(task, stays ? task->replica->place : task->place);
+    return;
+  }
+  for (dfrt_task *member = task->next_member, *next; member != NULL; member = next) {
+    next = member->next_member;
+    dfrt_call_put_back(member, stays);
+  }
+  dfrt_task_free(task);
+}
+
 static bool accept_batch(dfrt_replica* replica, dfrt_task* batch) {
   for (dfrt_task **link = &batch->next_member, *member; (member = *link) != NULL;) {
     dfrt_task* next = member->next_member;

@@ -16,6 +16,9 @@ void dfrt_processor_conclude(dfrt_processor* processor, bool has_faulted);
 void dfrt_processor_conclude_batch(dfrt_processor* processor, dfrt_verdict verdict, bool is_packed);
 // Ends a task that is not to be called, because it is unwanted or its node is suspended.
 void dfrt_task_dismiss(dfrt_task* task, bool is_suspended);
+// Gives a task or a batch whose call was not made back to its stage. With `stays`, it is kept for the same
+// replica.
+void dfrt_call_put_back(dfrt_task* task, bool stays);
 // Yields or ends the processor's task, as its call has said.
 void dfrt_processor_finish_call(dfrt_processor* processor, dfrt_worker* worker, dfrt_verdict verdict);
 // Gives the task to the replica, and returns true; or ends it, if it is not to be called.

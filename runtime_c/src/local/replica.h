@@ -3,6 +3,7 @@
 // says otherwise.
 #pragma once
 
+#include "base/table.h"
 #include "flow/flow.h"
 #include "local/loader.h"
 #include "local/state.h"
@@ -31,6 +32,13 @@ struct dfrt_processor {
   uint64_t sequence_at_step;
   dfrt_block block;
 
+  // On a replica with an event loop, these take the place of `task`; see open_call.h.
+  dfrt_list running_calls;  // in the order in which their steps began
+  dfrt_list paused_calls;
+  dfrt_list due_calls;  // that have a reply to be taken, or are to be cancelled
+  uint32_t open_count;
+  uint64_t seen_setbacks;  // of its stage
+
   bool is_in_code;
   bool is_polling;  // it is a source whose last call gave nothing
   int64_t entered_at;
@@ -58,6 +66,14 @@ struct dflow_node {
   bool is_stepping;              // its executor is resuming its generator or source on credit
   bool is_down;                  // its executor is not ready
   uint32_t calls_ahead;
+
+  // Only with an event loop.
+  dfrt_table open_calls;
+  uint32_t open_count;
+  uint32_t running_steps;
+  // The loop's thread writes these two without the lock.
+  _Atomic int64_t loop_busy_since;  // 0 while it waits for events
+  int64_t loop_busy_time;           // since a step last ended
 
   dfrt_job job;
   dfrt_library* library;
@@ -112,6 +128,12 @@ static inline bool dfrt_replica_is_wanted(const dfrt_replica* replica) {
 // A suspended node discards its tasks, but still lets a flush marker through.
 static inline bool dfrt_replica_discards(const dfrt_replica* replica, const dfrt_task* task) {
   return replica->is_suspended && !task->txn->is_flush_marker;
+}
+
+// Whether a source's next item would be admitted or dropped at once, or the source is to stop.
+static inline bool dfrt_source_may_go_on(const dfrt_stage* stage) {
+  return stage->flow->is_input_closed || stage->flow->graph->overflow != DFRT_BLOCK ||
+         stage->own_domain.waiting.count == 0;
 }
 
 static inline dfrt_processor* dfrt_task_processor(const dfrt_task* task) {

@@ -1,5 +1,6 @@
 #include "local/step.h"
 
+#include "local/concurrent.h"
 #include "local/dispatch.h"
 #include "local/inline_call.h"
 #include "local/life_cycle.h"
@@ -11,6 +12,8 @@ void dfrt_step(dfrt_worker* worker, dfrt_processor* processor) {
   processor->replica->worker = worker;
   if (processor->replica->is_pipelined || processor->replica->is_stepping) {
     processor->replica->backend->step(processor->replica, worker);
+  } else if (processor->replica->desc->has_loop) {
+    dfrt_concurrent_step(processor, worker);
   } else if (dfrt_is_origin(processor->stage)) {
     dfrt_origin_step(processor, worker);
     processor->sequence_at_step = flow->last_sequence;

@@ -108,7 +108,7 @@ static dfrt_node_stats read_node(const dfrt_run* run, uint32_t index, int64_t no
     stats.overdue_calls += replica->overdue_calls;
     stats.down_replicas += replica->is_down;
     stats.hung_replicas += replica->overdue_calls > 0 && replica->worker != NULL;
-    stats.busy_replicas += replica->worker != NULL || replica->is_on_loader || replica->calls_ahead > 0;
+    stats.busy_replicas += replica->worker != NULL || replica->is_on_loader || replica->calls_ahead + replica->running_steps > 0;
     stats.queued += replica->calls_ahead > 0 ? replica->calls_ahead - 1 : 0;
     // A node shows the state of whichever of its processors is doing something.
     DFRT_EACH_PROCESSOR(each, replica) {
@@ -242,8 +242,9 @@ bool dfrt_has_begun_to_close(dfrt_run* run, uint32_t index, uint32_t place) {
 uint64_t dfrt_busy_python_thread(dfrt_run* run, uint32_t index, uint32_t place) {
   dfrt_acquire(&run->flow.lock);
   const dfrt_replica* replica = &run->serving[index]->replicas[place];
-  const uint64_t thread =
-      replica->worker != NULL && replica->factory->is_python ? (uint64_t)replica->worker->thread : 0;
+  const dfrt_worker* worker =
+      atomic_load(&replica->loop_busy_since) != 0 ? replica->own_worker : replica->worker;
+  const uint64_t thread = worker != NULL && replica->factory->is_python ? (uint64_t)worker->thread : 0;
   dfrt_unlock(&run->flow.lock);
   return thread;
 }

@@ -7,6 +7,7 @@
 #include "local/dispatch.h"
 #include "local/inline_call.h"
 #include "local/life_cycle.h"
+#include "local/loop_backend.h"
 #include "local/threads.h"
 #include "run/events.h"
 #include "run/exchange.h"
@@ -93,6 +94,7 @@ dfrt_run* dfrt_run_allocate(void) {
                                     .tuning = dfrt_next_tuning,
                                     .core_count = cpus.count};
   run->local_backend = &dfrt_thread_backend;
+  run->loop_backend = &dfrt_loop_backend;
   return run;
 }
 

@@ -9,7 +9,7 @@
 // remote/driver/steps.c.
 static bool may_send_ahead(const dfrt_node_desc* desc, const dfrt_stage* stage) {
   return desc->is_remote && stage != NULL && stage->next_of_node == NULL && stage->kind == DFRT_PLAIN &&
-         !stage->desc->is_generator && !desc->catches_exceptions;
+         !stage->desc->is_generator && !desc->catches_exceptions && !desc->has_loop;
 }
 
 static void add_processors(dfrt_replica* replica, const dfrt_graph_desc* graph) {
@@ -45,7 +45,9 @@ dfrt_replica_set* dfrt_replica_set_create(dfrt_run* run, const dfrt_graph_desc* 
     *replica = (dfrt_replica){
         .flow = &run->flow,
         .scheduler = &run->scheduler,
-        .backend = desc->is_remote ? run->remote_backend : run->local_backend,
+        .backend = desc->is_remote  ? run->remote_backend
+                   : desc->has_loop ? run->loop_backend
+                                    : run->local_backend,
         .timings = &run->timings[index],
         .set = set,
         .index = index,
@@ -71,6 +73,7 @@ dfrt_replica_set* dfrt_replica_set_create(dfrt_run* run, const dfrt_graph_desc* 
 void dfrt_replica_set_free(dfrt_replica_set* set) {
   DFRT_EACH_REPLICA(replica, set) {
     if (replica->channel != NULL) replica->backend->destroy(replica);
+    free(replica->open_calls.entries);
   }
   dfrt_failure_release(set->failure);
   free(set);
@@ -92,6 +95,7 @@ void dfrt_replica_set_install(dfrt_replica_set* set) {
       stage->inputs[port].is_optional = call->inputs[port].is_optional;
       stage->inputs[port].is_list = call->inputs[port].is_list;
     }
+    if (first->desc->has_loop) stage->max_tasks = dfrt_default_max_tasks(stage);
     if (first->is_pipelined && !dfrt_is_batched(stage)) stage->max_tasks = set->count * call->queue_depth;
   }
 }

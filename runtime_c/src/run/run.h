@@ -41,6 +41,7 @@ struct dfrt_run {
   uint32_t pulling_threads;
 
   const dfrt_backend* local_backend;
+  const dfrt_backend* loop_backend;  // for a local replica that has an event loop
   // These three are NULL unless a node is remote.
   const dfrt_backend* remote_backend;
   const dfrt_executor_hooks* executors;

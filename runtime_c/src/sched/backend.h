@@ -6,6 +6,8 @@
 
 #include "sched/worker.h"
 
+struct dfrt_open_call;
+
 typedef struct dfrt_backend {
   bool needs_own_worker;
   // Optional, and without the lock: make and free `replica->channel`.
@@ -25,7 +27,7 @@ typedef struct dfrt_backend {
   void (*interrupt)(dflow_node* replica);
   // Optional. Whether a replica that was told to close has got as far as its close().
   bool (*has_begun_to_close)(const dflow_node* replica);
-  // Optional. Has an own worker take its calls from elsewhere than the flow, until the replica is to close.
+  // Optional. Takes the place of an own worker's usual wait for calls, until the replica is to close.
   void (*serve)(dfrt_worker* worker);
 
   // These four are called without the lock. cancel() ends a generator that has yielded.
@@ -49,4 +51,15 @@ typedef struct dfrt_backend {
   bool (*has_work)(const dflow_node* replica);
   void (*step)(dflow_node* replica, dfrt_worker* worker);
   void (*schedule)(dflow_node* replica);
+
+  // Only for a replica with an event loop; see local/open_call.h. All may release the lock.
+  // Where its calls are scheduled: these begin a call's next step, and ask a call to end. Neither waits.
+  void (*start_step)(struct dfrt_open_call* call, dfrt_worker* worker);
+  void (*cancel_call)(struct dfrt_open_call* call, dfrt_worker* worker);
+  // Where its calls are scheduled but not made: acts on the first reply of a call that has one.
+  void (*take_reply)(struct dfrt_open_call* call);
+  // Where its calls are made: does one piece of the work that the loop was woken for, or returns false.
+  bool (*poll)(dfrt_worker* worker);
+  // The same: acts on the end of a step, and returns whether a generator is to make its next at once.
+  bool (*end_step)(struct dfrt_open_call* call, int32_t status, dfrt_worker* worker);
 } dfrt_backend;

@@ -20,4 +20,9 @@ typedef struct dfrt_interpreter {
   dfrt_buffer* (*pack_cause)(dflow_node* replica, const char* step, const dfrt_buffer* cause);
   // Inside. From a list to a list; or NULL, and the node's fault.
   dflow_msg* (*run_model)(dflow_node* replica, const char* name, dflow_msg* inputs);
+  // Inside. Runs the replica's event loop, until dfrt_loop_poll() says that it is done.
+  void (*run_loop)(dflow_node* replica);
+  // Inside, on that loop. Lets a call that has yielded go on, and asks any open call to end.
+  void (*resume_task)(dflow_call* call);
+  void (*cancel_task)(dflow_call* call);
 } dfrt_interpreter;

@@ -2,6 +2,7 @@
 
 #include <sched.h>
 #include <stdlib.h>
+#include <sys/eventfd.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -22,6 +23,7 @@ DFRT_NOINLINE void dfrt_worker_wake(dfrt_worker* worker) {
   if (worker->role == DFRT_SHARED_WORKER) dfrt_list_remove(&worker->scheduler->idle_workers, worker);
   set_nonblocking(worker, true);
   worker->scheduler->wakeups++;
+  if (worker->descriptor >= 0) eventfd_write(worker->descriptor, 1);
   dfrt_notify(&worker->signal);
 }
 
@@ -188,8 +190,12 @@ dfrt_worker* dfrt_start_thread(dfrt_scheduler* scheduler, dfrt_thread_role role,
                                void* owner) {
   dfrt_worker* worker = malloc(sizeof *worker);
   if (worker == NULL) return NULL;
-  *worker = (dfrt_worker){
-      .next_thread = scheduler->threads, .scheduler = scheduler, .role = role, .body = body, .owner = owner};
+  *worker = (dfrt_worker){.next_thread = scheduler->threads,
+                          .scheduler = scheduler,
+                          .role = role,
+                          .body = body,
+                          .owner = owner,
+                          .descriptor = -1};
   if (pthread_create(&worker->thread, NULL, thread_main, worker) != 0) {
     free(worker);
     return NULL;

@@ -69,6 +69,7 @@ struct dfrt_worker {
   uint32_t tid;
   int idle_core;  // the core on which it last went idle
   dfrt_signal signal;
+  int descriptor;  // an eventfd that wakes it in place of the signal, while it runs an event loop; else -1
 
   // Of the call that it is in, or NULL.
   dfrt_runnable* calling;

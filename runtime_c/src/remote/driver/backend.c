@@ -23,6 +23,7 @@ static bool open_replica(dfrt_replica* replica, dfrt_worker* worker) {
 static void close_replica(dfrt_replica* replica, dfrt_worker* worker) {
   replica->worker = worker;
   dfrt_proxy_close(replica);
+  dfrt_open_calls_clear(replica);
   replica->worker = NULL;
 }
 
@@ -41,6 +42,9 @@ static const dfrt_backend backend = {
     .has_work = dfrt_pipeline_has_work,
     .step = dfrt_pipeline_step,
     .schedule = dfrt_pipeline_schedule,
+    .start_step = dfrt_open_calls_start_step,
+    .cancel_call = dfrt_open_calls_cancel,
+    .take_reply = dfrt_open_calls_take_reply,
 };
 
 static const dfrt_executor_hooks hooks = {

@@ -18,18 +18,6 @@ bool dfrt_steps_are_unwanted(const dfrt_task* task) {
          (task->stage->kind == DFRT_SOURCE ? flow->is_input_closed : dfrt_task_is_unwanted(task));
 }
 
-void dfrt_call_put_back(dfrt_task* task, bool stays) {
-  if (task->member_count == 0) {
-    dfrt_task_put_back(task, stays ? task->replica->place : task->place);
-    return;
-  }
-  for (dfrt_task *member = task->next_member, *next; member != NULL; member = next) {
-    next = member->next_member;
-    dfrt_call_put_back(member, stays);
-  }
-  dfrt_task_free(task);
-}
-
 // Prepares the next slot, and gives the call its id and its claim.
 static dfrt_slot* begin_slot(dfrt_channel* channel, dfrt_task* task, dfrt_call_record* record) {
   dfrt_slot* slot = dfrt_slot_at(channel, channel->sent);

@@ -123,7 +123,8 @@ bool dfrt_lane_put_call(dfrt_channel* channel, dfrt_lane* lane, dfrt_task* task,
   record.has_exception = task->is_exception_unread;
   record.exception_code = task->exception_code;
   record.exception_context_id = task->exception_context_id;
-  atomic_store_explicit(&lane->memory->claims[record.claim], 0, memory_order_relaxed);
+  if (record.claim != DFRT_NO_CLAIM)
+    atomic_store_explicit(&lane->memory->claims[record.claim], 0, memory_order_relaxed);
 
   dfrt_pipe* pipe = &lane->pipe;
   dfrt_pipe_begin(pipe, DFRT_CALL, 0, 0);

@@ -94,6 +94,18 @@ uint64_t dfrt_step_window(const dfrt_replica* replica, uint64_t* item_limit) {
   return window;
 }
 
+uint32_t dfrt_open_call_window(const dfrt_processor* processor, uint64_t* item_limit) {
+  const dfrt_replica* replica = processor->replica;
+  // A step that is made ahead is not counted against `concurrency`, which several procs share.
+  const uint64_t window = replica->processors->next_of_node != NULL
+                              ? 0
+                              : dfrt_smaller(depth_below(processor->stage), DFRT_MAX_CALLS_AHEAD);
+  const uint64_t calls = processor->stage->kind == DFRT_SOURCE ? 1 : dfrt_calls_per_replica(replica->desc);
+  *item_limit =
+      replica->flow->graph->memory_limit / DFRT_MEMORY_AHEAD_DIVISOR / calls / dfrt_larger(window, 1);
+  return (uint32_t)window;
+}
+
 void dfrt_note_call_time(dfrt_channel* channel, int64_t elapsed) {
   if (elapsed <= 0) return;
   // The estimate rises at once and falls slowly, since one that is too high costs only a context switch.

@@ -47,6 +47,8 @@ static bool receive_opening(dfrt_channel* channel, dfrt_cursor* body) {
 static bool receive_for_channel(dfrt_channel* channel, const dfrt_record* record, dfrt_cursor* body) {
   switch (record->kind) {
     case DFRT_REPLY:
+      return channel->replica->desc->has_loop ? dfrt_open_calls_receive(channel, body)
+                                              : dfrt_calls_receive(channel, record, body);
     case DFRT_SKIPPED:
     case DFRT_DEQUEUE:
     case DFRT_SEND:
@@ -65,7 +67,10 @@ static bool receive_for_channel(dfrt_channel* channel, const dfrt_record* record
     }
     case DFRT_BEGIN:
       if (!dfrt_get(body, &channel->begun_id, sizeof channel->begun_id)) return false;
-      if (channel->begun_id == 0)
+      if (channel->replica->desc->has_loop) {
+        atomic_store(&channel->lanes->memory->last_begun_id, channel->begun_id);
+        channel->begun_id = 0;
+      } else if (channel->begun_id == 0)
         atomic_store(&channel->lanes[record->lane].memory->claims[DFRT_BLOCKING_CLAIM], DFRT_BEGUN);
       return true;
     case DFRT_RECALL: {

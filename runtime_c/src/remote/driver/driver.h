@@ -5,6 +5,7 @@
 
 #include "local/batch.h"
 #include "local/call_api.h"
+#include "local/concurrent.h"
 #include "local/dispatch.h"
 #include "local/interpreter.h"
 #include "local/life_cycle.h"
@@ -216,6 +217,7 @@ struct dfrt_forwarded_call {
 static inline bool dfrt_takes_steps(const dfrt_replica* replica) {
   const dfrt_processor* only = replica->processors;
   return only != NULL && only->next_of_node == NULL && !replica->desc->catches_exceptions &&
+         !replica->desc->has_loop &&
          (only->stage->kind == DFRT_SOURCE || (only->stage->kind == DFRT_PLAIN && only->desc->is_generator));
 }
 
@@ -269,6 +271,8 @@ bool dfrt_has_credit(const dfrt_replica* replica);
 // How many steps its generator or source may be sent ahead, and the size of the largest item for which that
 // holds.
 uint64_t dfrt_step_window(const dfrt_replica* replica, uint64_t* item_limit);
+// The same for each generator of a replica with an event loop.
+uint32_t dfrt_open_call_window(const dfrt_processor* processor, uint64_t* item_limit);
 void dfrt_note_call_time(dfrt_channel* channel, int64_t elapsed);
 // Called after a step of a replica on another host, which may have freed credit or emptied its chain.
 void dfrt_credit_update(dfrt_replica* replica);
@@ -305,9 +309,6 @@ void dfrt_cancel_earlier_receive(dfrt_channel* channel, dfrt_lane* lane, dfrt_ca
 bool dfrt_call_is_unwanted(dfrt_task* task);
 // Whether a generator is unwanted, or a source is to stop.
 bool dfrt_steps_are_unwanted(const dfrt_task* task);
-// Gives a task or a batch whose call was not made back to its stage. With `stays`, it is kept for the same
-// replica.
-void dfrt_call_put_back(dfrt_task* task, bool stays);
 // Encodes a pipelined call, without flushing it. Returns false if its replica has a fault or the run failed.
 bool dfrt_calls_send(dfrt_task* task);
 // The same for a step of a generator or a source, which cannot fail.
@@ -346,6 +347,15 @@ bool dfrt_steps_have_work(const dfrt_replica* replica);
 bool dfrt_steps_need_worker(const dfrt_replica* replica);
 // Takes the replies that there is room for, and sends more steps.
 void dfrt_steps_advance(dfrt_replica* replica, dfrt_worker* worker);
+
+// open_calls.c, for a replica with an event loop. The first three are entries of its backend.
+void dfrt_open_calls_start_step(dfrt_open_call* call, dfrt_worker* worker);
+void dfrt_open_calls_cancel(dfrt_open_call* call, dfrt_worker* worker);
+void dfrt_open_calls_take_reply(dfrt_open_call* call);
+// These do for open calls what their namesakes in calls.c do for others.
+bool dfrt_open_calls_receive(dfrt_channel* channel, dfrt_cursor* body);
+void dfrt_open_calls_cut_off(dfrt_channel* channel, const char* exit_reason);
+void dfrt_open_calls_clear(dfrt_replica* replica);
 
 // pipeline.c. The first three are entries of the backend, and serve stepping replicas too.
 bool dfrt_pipeline_has_work(const dfrt_replica* replica);

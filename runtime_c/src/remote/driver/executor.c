@@ -96,8 +96,8 @@ void dfrt_executor_clear(dfrt_executor* executor) {
 
 // Whether the executor is starting, calling or closing the channel's replica.
 static bool is_in_code(const dfrt_channel* channel) {
-  return channel->replica->is_down || dfrt_calls_are_running(channel) ||
-         dfrt_channel_has_begun_to_close(channel->replica);
+  return channel->replica->is_down || channel->replica->running_steps > 0 ||
+         dfrt_calls_are_running(channel) || dfrt_channel_has_begun_to_close(channel->replica);
 }
 
 // The channel in whose code the executor died, or else its first.
@@ -130,6 +130,7 @@ static bool reap(dfrt_executor* executor, const char* reason, bool may_restart) 
     // A replacement that cannot start is refused, whatever `restarts` says.
     channel->is_lost = !may_restart || !replica->set->is_installed;
     dfrt_calls_cut_off(channel, reason != NULL ? reason : "");
+    dfrt_open_calls_cut_off(channel, reason != NULL ? reason : "");
     dfrt_channel_detach(channel);
     if (channel->is_lost && dfrt_replica_is_wanted(replica)) {
       if (replica->set->is_installed) replica->processors->state = DFRT_PROC_ERROR;

@@ -20,8 +20,21 @@ static const dfrt_backend backend = {
     .cancel_earlier = dfrt_hosted_cancel_earlier,
 };
 
+static const dfrt_backend loop_backend = {
+    .needs_own_worker = true,
+    .load = dfrt_thread_load,
+    .open = dfrt_thread_open,
+    .close = dfrt_thread_close,
+    .unload = dfrt_thread_unload,
+    .serve = dfrt_hosted_serve_loop,
+    .log = dfrt_hosted_log,
+    .poll = dfrt_hosted_poll,
+    .end_step = dfrt_hosted_end_step,
+};
+
 void dfrt_attach_to_driver(dfrt_run* run) {
   run->local_backend = &backend;
+  run->loop_backend = &loop_backend;
   if (!run->flow.graph->nodes->is_cross_host)
     dfrt_pool_borrow_from(run->flow.pool, dfrt_local_executor_lease);
 }

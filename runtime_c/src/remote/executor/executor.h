@@ -2,7 +2,7 @@
 // replica as any run does, but takes its calls from the driver.
 //
 // uplink.c is at the bottom. serve.c and the two transports use it, and not each other. serve.c also uses
-// cancellation.c.
+// cancellation.c, and open_calls.c uses serve.c.
 #pragma once
 
 #include "remote/transport/shm.h"
@@ -122,5 +122,21 @@ void dfrt_hosted_serve(dfrt_worker* worker);
 dflow_code dfrt_hosted_dequeue(dfrt_task* task, uint32_t input, double timeout, dflow_msg** msg);
 dflow_code dfrt_hosted_send(dfrt_task* task, uint32_t output, dflow_msg* msg);
 void dfrt_hosted_log(const dfrt_replica* replica, int32_t level, const char* text);
+// What open_calls.c uses of serve.c, with the run's lock.
+// Sets the worker's lane up, has it served, and then stops the replica.
+void dfrt_hosted_with_lane(dfrt_worker* worker, void (*serve_lane)(dfrt_hosted_lane*));
+// Moves what is in the lane's ring into its pipe.
+void dfrt_hosted_read_ring(dfrt_hosted_lane* lane);
+// Decodes a DFRT_CALL into a new task, which has a fault if an argument was lost.
+dfrt_task* dfrt_hosted_get_task(dfrt_hosted_lane* lane, dfrt_cursor* body, dfrt_call_record* record);
+// Pickles or copies what a task has staged, and its fault.
+void dfrt_hosted_make_portable(dfrt_hosted_lane* lane, dfrt_task* task);
+// Encodes a reply with the task's staged outputs and its fault, and then releases both.
+void dfrt_hosted_reply(dfrt_hosted_lane* lane, dfrt_task* task, dfrt_reply_record record);
+void dfrt_hosted_release_ref(dfrt_hosted_lane* lane, dfrt_cursor* body);
+// open_calls.c: entries of the backend for a replica with an event loop.
+void dfrt_hosted_serve_loop(dfrt_worker* worker);
+bool dfrt_hosted_poll(dfrt_worker* worker);
+bool dfrt_hosted_end_step(struct dfrt_open_call* call, int32_t status, dfrt_worker* worker);
 // shm_transport.c: how the executor's pool gets its large buffers from the driver. No lock.
 dfrt_buffer* dfrt_local_executor_lease(dfrt_pool* pool, uint64_t size, uint64_t* used_bytes);

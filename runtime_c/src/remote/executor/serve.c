@@ -18,19 +18,23 @@ static void count_waiting_records(dfrt_hosted_lane* self) {
   for (self->waiting_records = 0; dfrt_pipe_next(&rest, &record, &body);) self->waiting_records++;
 }
 
+void dfrt_hosted_read_ring(dfrt_hosted_lane* self) {
+  if (self->pipe.is_broken)
+    dfrt_uplink_die("the executor has run out of memory, or a UDF has overwritten its ring");
+  if (dfrt_ring_read(&self->memory->ring, &self->pipe)) dfrt_uplink.transport->refill(self);
+}
+
 static dfrt_record_kind next_record(dfrt_hosted_lane* self, dfrt_cursor* body) {
   dfrt_record record;
   while (!dfrt_pipe_next(&self->pipe, &record, body)) {
-    if (self->pipe.is_broken)
-      dfrt_uplink_die("the executor has run out of memory, or a UDF has overwritten its ring");
-    if (!has_data(&self->memory->ring)) {
+    if (!self->pipe.is_broken && !has_data(&self->memory->ring)) {
       dfrt_unlock(&self->replica->flow->lock);
       dfrt_worker_leave_python(self->worker);
       dfrt_uplink_go_idle();
       dfrt_doorbell_await(&self->memory->doorbell, has_data, &self->memory->ring);
       dfrt_acquire(&self->replica->flow->lock);
     }
-    if (dfrt_ring_read(&self->memory->ring, &self->pipe)) dfrt_uplink.transport->refill(self);
+    dfrt_hosted_read_ring(self);
     count_waiting_records(self);
   }
   dfrt_backlog = --self->waiting_records;
@@ -65,7 +69,7 @@ static bool has_portable_outputs(const dfrt_task* task) {
   return true;
 }
 
-static void make_reply_portable(dfrt_hosted_lane* self, dfrt_task* task) {
+void dfrt_hosted_make_portable(dfrt_hosted_lane* self, dfrt_task* task) {
   dfrt_replica* replica = self->replica;
   dfrt_fault* fault = &task->fault;
   if (fault->code == DFLOW_OK && has_portable_outputs(task)) return;
@@ -125,7 +129,7 @@ static void put_reply(dfrt_hosted_lane* self, dfrt_record_kind kind, dfrt_task* 
                       dfrt_reply_record record, route onward) {
   dfrt_fault* fault = &task->fault;
   const uint32_t output_count = task->stage->desc->output_count;
-  make_reply_portable(self, task);
+  dfrt_hosted_make_portable(self, task);
   for (uint32_t output = 0; output < output_count; output++)
     record.output_count += (uint32_t)task->staged[output].count;
   const bool has_member_faults = dfrt_members_have_faults(task);
@@ -169,6 +173,10 @@ static void put_reply(dfrt_hosted_lane* self, dfrt_record_kind kind, dfrt_task* 
   task->has_raised = false;
 }
 
+void dfrt_hosted_reply(dfrt_hosted_lane* self, dfrt_task* task, dfrt_reply_record record) {
+  put_reply(self, DFRT_REPLY, task, record, (route){0});
+}
+
 static dfrt_processor* get_call(dfrt_hosted_lane* self, dfrt_cursor* body, dfrt_call_record* record) {
   const dfrt_replica* replica = self->replica;
   if (!dfrt_get(body, record, sizeof *record) || record->proc >= replica->flow->graph->call_count)
@@ -204,6 +212,14 @@ static void fill_task(dfrt_hosted_lane* self, dfrt_processor* processor, const d
   task->is_exception_unread = record->has_exception;
   task->exception_code = record->exception_code;
   task->exception_context_id = record->exception_context_id;
+}
+
+dfrt_task* dfrt_hosted_get_task(dfrt_hosted_lane* self, dfrt_cursor* body, dfrt_call_record* record) {
+  dfrt_processor* processor = get_call(self, body, record);
+  fill_task(self, processor, record, body);
+  dfrt_task* task = processor->task;
+  processor->task = NULL;
+  return task;
 }
 
 // A pipelined call that is pending is retried here, since a retry by the driver would put it behind later
@@ -270,7 +286,7 @@ static void make_call(dfrt_hosted_lane* self, dfrt_cursor* body) {
     dfrt_fault_clear(&task->fault);
   }
   const int32_t status = task->status == DFRT_STATUS_YIELDED ? DFLOW_STATUS_OK : task->status;
-  make_reply_portable(self, task);
+  dfrt_hosted_make_portable(self, task);
   const bool has_failed = task->fault.code != DFLOW_OK || status != DFLOW_STATUS_OK;
   if (is_made && has_failed) self->failed_sequence = record.sequence;
   self->has_credit = is_made && !has_failed && !dfrt_members_have_faults(task) &&
@@ -296,7 +312,7 @@ static void abort_call(dfrt_hosted_lane* self, dfrt_cursor* body) {
   end_task(processor);
 }
 
-static void release_remote_ref(dfrt_hosted_lane* self, dfrt_cursor* body) {
+void dfrt_hosted_release_ref(dfrt_hosted_lane* self, dfrt_cursor* body) {
   uint32_t remote_ref;
   if (dfrt_get(body, &remote_ref, sizeof remote_ref)) dfrt_uplink_release_remote_ref(remote_ref);
   // Enter Python, so that the object's finaliser can run.
@@ -312,7 +328,7 @@ static void serve(dfrt_hosted_lane* self, dfrt_cursor* body) {
     if (kind == DFRT_ANSWER) return;
     if (kind == DFRT_CALL) make_call(self, body);
     if (kind == DFRT_ABORT) abort_call(self, body);
-    if (kind == DFRT_RELEASE_REF) release_remote_ref(self, body);
+    if (kind == DFRT_RELEASE_REF) dfrt_hosted_release_ref(self, body);
     if (kind == DFRT_FENCE) dfrt_uplink_send(kind, self->channel, body->at, body->left);
     self->is_closed = kind == DFRT_CLOSE;
   }
@@ -325,7 +341,7 @@ static void announce(const dfrt_replica* replica) {
   dfrt_uplink_flush();
 }
 
-void dfrt_hosted_serve(dfrt_worker* worker) {
+void dfrt_hosted_with_lane(dfrt_worker* worker, void (*serve_lane)(dfrt_hosted_lane*)) {
   dfrt_replica* replica = worker->owner;
   dfrt_flow* flow = replica->flow;
   // Wait until the replica has opened. If it does not, the driver frees the lane's memory.
@@ -344,8 +360,7 @@ void dfrt_hosted_serve(dfrt_worker* worker) {
   self.codec.kept = &self.kept_reuses;
   own_lane = &self;
   if (worker->lane == 0) announce(replica);
-  dfrt_cursor body;
-  serve(&self, &body);
+  serve_lane(&self);
   own_lane = NULL;
   dfrt_kept_reuses_clear(&self.kept_reuses);
   dfrt_uplink.transport->begin_closing(&self);
@@ -353,6 +368,10 @@ void dfrt_hosted_serve(dfrt_worker* worker) {
   dfrt_pipe_clear(&self.pipe);
   dfrt_flow_stop(flow);
 }
+
+static void serve_in_order(dfrt_hosted_lane* self) { serve(self, &(dfrt_cursor){0}); }
+
+void dfrt_hosted_serve(dfrt_worker* worker) { dfrt_hosted_with_lane(worker, serve_in_order); }
 
 // Asks the driver to dequeue or send for a queue proc, which calls this without the lock. The replica's other
 // procs are served while it waits.

@@ -149,6 +149,10 @@ static void go_idle(void) {
 }
 
 static bool claim(const dfrt_hosted_lane* lane, const dfrt_call_record* call, bool is_wanted) {
+  if (call->claim == DFRT_NO_CLAIM) {
+    atomic_store(&lane->memory->last_begun_id, call->tag.id);
+    return is_wanted;
+  }
   unsigned unclaimed = 0;
   return is_wanted &&
          atomic_compare_exchange_strong(&lane->memory->claims[call->claim], &unclaimed, DFRT_BEGUN);

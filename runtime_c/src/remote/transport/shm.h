@@ -56,12 +56,14 @@ typedef struct dfrt_uplink_memory {
 enum { DFRT_BEGUN = 1, DFRT_REVOKED = 2 };
 
 // The index of a blocking call's claim. Those before it are for calls that are sent ahead.
-enum { DFRT_BLOCKING_CLAIM = DFRT_MAX_CALLS_AHEAD };
+// Open calls have none: they begin in order, so `last_begun_id` says which have.
+enum { DFRT_BLOCKING_CLAIM = DFRT_MAX_CALLS_AHEAD, DFRT_NO_CLAIM };
 
 typedef struct dfrt_lane_memory {
   dfrt_ring ring;
   dfrt_doorbell doorbell;
   atomic_uint claims[DFRT_BLOCKING_CLAIM + 1];
   _Atomic uint64_t cancelled_ids[DFRT_BLOCKING_CLAIM + 1];  // by claim; see dfrt_cancel_record
+  _Atomic uint64_t last_begun_id;
   atomic_bool is_closing;
 } dfrt_lane_memory;

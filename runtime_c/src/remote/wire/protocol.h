@@ -15,7 +15,8 @@
 typedef enum dfrt_record_kind {
   // From the driver to a lane.
   DFRT_CALL,         // dfrt_call_record; its route; its lead, unless that is an argument; its arguments
-  DFRT_ABORT,        // dfrt_call_record: ends a generator
+  DFRT_ABORT,        // dfrt_call_record: ends a generator, or asks an open call to end
+  DFRT_RESUME,       // dfrt_call_record: gives an open call credit for one more step
   DFRT_ANSWER,       // to DFRT_DEQUEUE or DFRT_SEND: a dflow_code, and perhaps a message
   DFRT_RELEASE_REF,  // the handle of a remote reference
   DFRT_CLOSE,
@@ -53,7 +54,7 @@ typedef enum dfrt_record_kind {
 // Identifies a pipelined call, and is echoed in its reply. See driver/forwarding.c for hops.
 typedef struct dfrt_call_tag {
   uint64_t id;         // grows over the whole run, and every hop has the same; 0 for a blocking call
-  uint32_t forwarded;  // the driver's handle of the forwarded call
+  uint32_t forwarded;  // the driver's handle of the forwarded call, or of the open call
   uint16_t hop;        // 0 if the driver sent the call itself
   uint16_t hops_left;  // the length of the route
 } dfrt_call_tag;
@@ -71,7 +72,7 @@ typedef enum dfrt_forwarding { DFRT_NOT_FORWARDED, DFRT_FORWARDED, DFRT_CANNOT_F
 typedef struct dfrt_call_record {
   dfrt_call_tag tag;
   uint32_t proc;
-  uint32_t claim;  // an index into the lane's claims
+  uint32_t claim;  // an index into the lane's claims, or DFRT_NO_CLAIM
   uint32_t argument_count;
   uint32_t lead;         // the argument whose metadata the outputs inherit; `argument_count` if it is none
   uint64_t sequence;     // of the transaction if the call is pipelined and no batch; else 0
@@ -80,6 +81,7 @@ typedef struct dfrt_call_record {
   uint64_t item_limit;   // of a step: a larger item ends the credit. 0 for any other call
   uint64_t exception_context_id;
   int32_t exception_code;
+  uint32_t window;  // of an open call: how many steps it may make ahead of the driver
   bool has_exception;
   bool is_resumed;    // the next step of a generator: no argument follows, and only a source's lead
   bool is_on_credit;  // it is skipped if the call before it was skipped, or has ended the credit
