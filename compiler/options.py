@@ -130,6 +130,9 @@ _BATCH = Option(
     f"a df.Batch with a max_size from 1 to {MAX_BATCH_SIZE:,}, a timeout from 0, and a retry of True, False or None",
     record=Batch,
 )
+# The arguments of df.batched.
+BATCH_SIZE = count(1, MAX_BATCH_SIZE)
+DELAY = Option(_Amount, "seconds from 0")
 _ALIGN = Option(
     _Align, f"a df.Align with a timeout from 0 and a max_cache from 1 to {MAX_QUEUE_DEPTH:,}", record=Align
 )

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from dflowc._models.onnx import onnx_model as onnx_model
     from dflowc._observe.health import Health as Health
     from dflowc._run.run import Run as Run
+    from dflowc._udf.batching import batched as batched
     from dflowc._udf.builtins import count_batch as count_batch
     from dflowc._udf.builtins import gather as gather
     from dflowc._udf.builtins import merge as merge
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
 _NAMES_BY_MODULE = {
     "_binding.queue": ("Queue",),
     "compiler.errors": ("DflowError",),
+    "_udf.batching": ("batched",),
     "_udf.builtins": ("count_batch", "gather", "merge", "time_batch"),
     "_udf.cpp": ("cpp_udf", "get_include"),
     "_api.graphs": ("Graph", "graph"),

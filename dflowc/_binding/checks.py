@@ -89,15 +89,15 @@ class Complaints:
             hint="call it from a plain function that returns that value, or from one that does `yield from` it",
         )
 
-    def refuse_unawaited(self, result: Any) -> NoReturn:
+    def unawaited(self, result: Any) -> DflowError:
         is_coroutine = inspect.iscoroutine(result)
         if is_coroutine:
             result.close()
         kind = "a coroutine" if is_coroutine else "an async generator"
-        raise DflowError(
+        return DflowError(
             "misconfig.type",
-            f"{self._proc} is not async, but returned {kind}{self._place}",
-            hint=f"write it with `async def`, and {'await that' if is_coroutine else 'yield its items'}",
+            f"{self._proc} gave {kind}, which nothing would run{self._place}",
+            hint=f"{'await it' if is_coroutine else 'yield its items'}, in a function written with `async def`",
         )
 
     def refuse_if_ambiguous(self, result: tuple[Any, ...] | list[Any]) -> Skip | None:

@@ -55,7 +55,7 @@ def changes(before: Context, after: Context) -> dict[ContextVar[Any], Any]:
     return {variable: value for variable, value in after.items() if not _has(before, variable, value)}
 
 
-def _merge(start: Context, members: list[Context]) -> Context:
+def merge(start: Context, members: list[Context]) -> Context:
     """A batch's context. A variable that differs between its members has the value that the run started with."""
     merged = start.copy()
     for variable, value in members[0].items():
@@ -64,4 +64,4 @@ def _merge(start: Context, members: list[Context]) -> Context:
     return merged
 
 
-bridge.configure_contexts(_detachers, _merge)
+bridge.configure_contexts(_detachers, merge)

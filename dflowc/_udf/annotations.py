@@ -79,7 +79,10 @@ def layers(function: Any) -> Iterator[Any]:
     for layer in (*wrappers, inner):
         if isinstance(layer, functools.partial):
             yield from layers(layer.func)
-        elif inspect.isroutine(layer) or inspect.isclass(layer):
+        # inspect takes any object with __get__ for a routine, also one whose class has a __call__ in Python.
+        elif inspect.isclass(layer) or (
+            inspect.isroutine(layer) and not inspect.isfunction(type(layer).__call__)
+        ):
             yield layer
         elif callable(layer):
             yield from layers(type(layer).__call__)

@@ -219,8 +219,6 @@ static PyObject* call_function(dflow_call* call, call_site* site) {
     Py_SETREF(result, dfpy_open_call(call, site->start, result, context));
   } else if (result != NULL && site->is_generator) {
     Py_SETREF(result, start_generator(call, site, result, context));
-  } else if (result != NULL && (PyCoro_CheckExact(result) || PyAsyncGen_CheckExact(result))) {
-    Py_SETREF(result, PyObject_CallMethod(site->owner, "refuse_unawaited", "(O)", result));
   }
   if (result != NULL && Py_REFCNT(context) == 1 && dfpy_context_is_empty(context)) {
     site->spare_context = context;
@@ -237,6 +235,10 @@ static bool invoke(dflow_call* call, uint32_t output_count) {
   site->result = state == NULL         ? call_function(call, site)
                  : site->start != NULL ? dfpy_take_outcome(call)
                                        : resume(call, state);
+  if (site->result != NULL && (PyCoro_CheckExact(site->result) || PyAsyncGen_CheckExact(site->result))) {
+    dfpy_raise(PyObject_CallMethod(site->owner, "unawaited", "(O)", site->result));
+    return fail_in_bridge(call);
+  }
   if (site->result != NULL && site->is_batched)
     Py_SETREF(site->result, dfpy_screen_batch(call, site->owner, site->result, output_count));
   if (site->result == NULL) return fail_in_udf(call);

@@ -3,6 +3,7 @@
 Executors import this module, so it does not import pytest, which would slow their start.
 """
 
+import asyncio
 import base64
 import os
 import pickle
@@ -126,6 +127,14 @@ class Gate:
         if not self._held or x in self._held:
             self.seen.append(x)
             eventually(lambda: self._opened)
+        return x
+
+    async def wait(self, x):
+        """The same for async code. Only the calling task is held."""
+        if not self._held or x in self._held:
+            self.seen.append(x)
+            while not self._opened:
+                await asyncio.sleep(0.001)
         return x
 
     def await_entry(self, count=1):
