@@ -135,7 +135,8 @@ def test_a_request_whose_reader_is_behind_sits_out():
     with df.graph(lambda x: Decode(steps, 2)(x)).start(order="none") as run:
         unread = run.stream(10**9)
         assert run(1000, timeout=PATIENCE) == list(range(999, 0, -1))
-        assert list(steps)[0] == 2 and list(steps)[-1] == 1
+        first, *_, last = steps
+        assert (first, last) == (2, 1)
         assert next(unread).value == 10**9 - 1
         unread.close()
 
