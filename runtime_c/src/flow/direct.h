@@ -23,7 +23,8 @@ static inline void dfrt_begin_with(dfrt_stage* reader, dfrt_task* task, dflow_ms
 static inline bool dfrt_hand_over(dfrt_edge* edge, dflow_msg* msg) {
   dfrt_stage* reader = edge->reader;
   dfrt_txn* txn = msg->txn;
-  if (!reader->is_simple || msg->marks != DFRT_MARK_END || msg->hop != NULL ||
+  // A chain opens only while it has no task, and until then its head lets one message in at a time.
+  if (!reader->is_simple || msg->marks != DFRT_MARK_END || msg->hop != NULL || reader->follower != NULL ||
       !dfrt_would_begin_at_once(reader, txn))
     return false;
   dfrt_activation* activation = dfrt_activate(reader, txn);
