@@ -197,7 +197,7 @@ static void* push_each(void* argument) {
   dfex_job* job = argument;
   for (size_t position = 0; position < job->count; position++) {
     // Another thread pulls, so this waits for it as a push with a timeout does, and sets no sample aside.
-    dfrt_await_memory(job->run, 0, true, DFEX_FOR_EVER);
+    dfrt_await_memory(job->run, 0, 0, true, DFEX_FOR_EVER);
     dfrt_txn* ticket;
     const dflow_code code = submit(job, position, DFRT_PULLED, &ticket);
     if (code == DFLOW_E_CLOSED) break;

@@ -76,8 +76,7 @@ static bool parse_stream_id(PyObject* stream_id, dfrt_request* request) {
   return !PyErr_Occurred();
 }
 
-// From None, or (fields, trans_id, stream_id, start_time, end_time, flags, user_data, attributes).
-static bool parse_meta(PyObject* meta, dfrt_request* request) {
+bool dfpy_parse_meta(PyObject* meta, dfrt_request* request) {
   if (meta == Py_None) return true;
   unsigned long long trans_id;
   PyObject* stream_id;
@@ -146,7 +145,7 @@ static bool hold_context(dfpy_port* port, PyObject* snapshot, dfrt_buffer** held
 dfrt_txn* dfpy_submit(dfpy_port* port, PyObject* const* args, PyObject* context, dfrt_request* request,
                       int patience) {
   if (!dfpy_check_process(port) || !dfpy_parse_timeout(port, args[1], &request->timeout) ||
-      !parse_meta(args[2], request)) {
+      !dfpy_parse_meta(args[2], request)) {
     return NULL;
   }
   if (PyTuple_GET_SIZE(args[0]) != (request->is_alone ? 1 : dfrt_run_graph(port->run)->input_count)) {

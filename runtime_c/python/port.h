@@ -33,6 +33,8 @@ bool dfpy_parse_timeout(dfpy_port* port, PyObject* object, double* timeout);
 // one.
 dfrt_txn* dfpy_submit(dfpy_port* port, PyObject* const* args, PyObject* context, dfrt_request* request,
                       int patience);
+// From None, or (fields, trans_id, stream_id, start_time, end_time, flags, user_data, attributes).
+bool dfpy_parse_meta(PyObject* meta, dfrt_request* request);
 
 // The method Port.stream().
 PyObject* dfpy_submit_for_samples(dfpy_port* port, PyObject* const* args, Py_ssize_t count);

@@ -56,11 +56,12 @@ typedef struct demand {
   dfrt_run* run;
   uint64_t bytes;
   bool has_timeout;
+  int64_t stream_id;
 } demand;
 
 static dflow_code attempt_memory(void* context, double timeout) {
-  return dfrt_await_memory(((demand*)context)->run, ((demand*)context)->bytes,
-                           ((demand*)context)->has_timeout, timeout);
+  const demand* wanted = context;
+  return dfrt_await_memory(wanted->run, wanted->bytes, wanted->stream_id, wanted->has_timeout, timeout);
 }
 
 // The bytes that pushing these values would add. A container is walked only when memory is short, and a small
@@ -84,15 +85,19 @@ static bool measure(PyObject* values, demand* wanted) {
 // push(values, timeout, meta, the index of an input that is fed alone or None) gives the id, or None if the
 // timeout passed.
 static PyObject* port_push(dfpy_port* port, PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
-  demand wanted = {port->run, 0, args[1] != Py_None};
+  demand wanted = {.run = port->run, .has_timeout = args[1] != Py_None};
   double timeout;
   dflow_code code = DFLOW_OK;
   if (!dfpy_check_process(port) || !dfpy_parse_timeout(port, args[1], &timeout) || !measure(args[0], &wanted))
     return NULL;
-  if (wanted.bytes > 0 && !dfpy_wait(port, attempt_memory, &wanted, args[1], &code)) return NULL;
-  if (code != DFLOW_OK) Py_RETURN_NONE;
-
   dfrt_request request = {.delivery = DFRT_PULLED, .is_alone = args[3] != Py_None};
+  if (wanted.bytes > 0 && dfrt_is_crowded(port->run, wanted.bytes)) {
+    if (!dfpy_parse_meta(args[2], &request)) return NULL;
+    wanted.stream_id = request.meta.stream_id;
+    if (!dfpy_wait(port, attempt_memory, &wanted, args[1], &code)) return NULL;
+    if (code != DFLOW_OK) Py_RETURN_NONE;
+  }
+
   if (request.is_alone) request.input = (uint32_t)PyLong_AsLong(args[3]);
   dfrt_answer answer;
   if (!submit_and_await(port, args, &request, &answer)) return NULL;

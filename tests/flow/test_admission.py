@@ -216,3 +216,20 @@ def test_once_another_thread_has_pulled_unread_samples_hold_a_push_back(order):
         for count in range(2, 301):
             run.pull(timeout=PATIENCE)
             assert run.stats()["pushed"] < count + 50
+
+
+def test_a_stalled_stream_s_frames_leave_memory_for_the_pushes_of_others():
+    gate = Gate("stalled")
+
+    def measure(frame):
+        gate(df.context().stream_id)
+        return frame.size
+
+    graph = df.graph(lambda frame: apply.options(replicas=2, balance="stream")(frame, measure))
+    frame = np.zeros(3 << 20, np.uint8)
+    with graph.start(order="stream", memory_limit=32 << 20) as run:
+        assert [run.try_push(frame, stream_id="stalled") for _ in range(6)] == [True] * 5 + [False]
+        for _ in range(8):
+            run.push(frame, stream_id="live", timeout=PATIENCE)
+            assert run.pull(timeout=PATIENCE).stream_id == "live"
+        gate.open()

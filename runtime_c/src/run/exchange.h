@@ -61,9 +61,10 @@ bool dfrt_input_is_remote(const dfrt_run* run, uint32_t input);
 bool dfrt_is_crowded(dfrt_run* run, uint64_t more_bytes);
 // Whether a caller that reads ahead, and has `count` transactions in flight, should submit another.
 bool dfrt_has_use_for_more(dfrt_run* run, uint64_t count);
-// Waits while dfrt_is_crowded() is true and transactions in flight could still free memory. `has_timeout` is
-// the push's own.
-dflow_code dfrt_await_memory(dfrt_run* run, uint64_t more_bytes, bool has_timeout, double timeout);
+// Waits while dfrt_is_crowded() is true and transactions in flight could still free memory. `stream_id` and
+// `has_timeout` are the push's own.
+dflow_code dfrt_await_memory(dfrt_run* run, uint64_t more_bytes, int64_t stream_id, bool has_timeout,
+                             double timeout);
 
 // Never waits: a transaction that finds no room queues for admission. Takes the messages, one for each input
 // of the graph, whatever it returns. The ticket must be released. DFLOW_E_OPTION if another stream in the

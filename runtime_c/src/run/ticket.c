@@ -38,7 +38,25 @@ static bool is_only_reader(const dfrt_run* run) {
 
 static bool has_set_aside_all(const dfrt_flow* flow) { return flow->unread_bytes >= flow->buffering_limit; }
 
-dflow_code dfrt_await_memory(dfrt_run* run, uint64_t more_bytes, bool has_timeout, double timeout) {
+static bool has_open_txns_of(const dfrt_run* run, int64_t stream_id) {
+  for (const dfrt_domain* domain = run->flow.domains; domain != NULL; domain = domain->next_of_flow) {
+    const dfrt_partition* partition = dfrt_map_find(&domain->partitions, (uint64_t)stream_id);
+    if (partition != NULL && partition->open.count > 0) return true;
+  }
+  return false;
+}
+
+// Under "stream", a stalled stream may keep the first half of the memory for ever. So the third quarter is
+// for streams that have nothing in flight.
+static bool must_await_memory(dfrt_run* run, uint64_t more_bytes, int64_t stream_id) {
+  if (!has_open_txns(run) || !dfrt_is_crowded(run, more_bytes)) return false;
+  if (run->flow.order != DFRT_ORDER_STREAM || has_open_txns_of(run, stream_id)) return true;
+  const dfrt_pool_stats pool = dfrt_pool_read_stats(run->flow.pool);
+  return pool.used_bytes + more_bytes > pool.limit - pool.limit / 4;
+}
+
+dflow_code dfrt_await_memory(dfrt_run* run, uint64_t more_bytes, int64_t stream_id, bool has_timeout,
+                             double timeout) {
   if (run->flow.graph->overflow != DFRT_BLOCK || more_bytes > run->flow.graph->memory_limit ||
       !dfrt_is_crowded(run, more_bytes)) {
     return DFLOW_OK;
@@ -48,7 +66,7 @@ dflow_code dfrt_await_memory(dfrt_run* run, uint64_t more_bytes, bool has_timeou
   dfrt_acquire(&run->flow.lock);
   const bool sets_aside = !has_timeout && is_only_reader(run);
   if (sets_aside) dfrt_begin_wait(&run->flow, DFRT_PUSHER);
-  while (code == DFLOW_OK && has_open_txns(run) && dfrt_is_crowded(run, more_bytes) &&
+  while (code == DFLOW_OK && must_await_memory(run, more_bytes, stream_id) &&
          !(sets_aside && has_set_aside_all(&run->flow))) {
     if (!dfrt_wait(&run->flow.memory_signal, &run->flow.lock, deadline)) code = DFLOW_E_TIMEOUT;
   }
