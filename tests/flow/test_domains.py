@@ -7,7 +7,7 @@ import itertools
 import numpy as np
 import pytest
 from support.helpers import raises
-from support.udfs import PATIENCE, Gate, Journal, apply, count_up, echo, emit, maybe, pair, relay
+from support.udfs import PATIENCE, Gate, Journal, apply, count_up, echo, emit, eventually, maybe, pair, relay
 
 import dflowc as df
 
@@ -219,3 +219,88 @@ def test_an_unread_stream_keeps_to_the_memory_limit(order):
             with raises("resource.memory"):
                 collections.deque(unread, 0)
         assert len(list(made)) < 64
+
+
+def shots(camera):
+    return emit([(camera, number) for number in range(3)])
+
+
+@pytest.mark.parametrize("filters", [1, 2])
+@kept_orders
+def test_the_frames_of_merged_sources_meet_their_own_results(order, filters):
+    @df.pyflow
+    def only(queue: df.Queue, *cameras):
+        yield from (shot for shot in queue if shot[0] in cameras)
+
+    @df.graph
+    def graph():
+        shot = df.merge(shots("a"), shots("b"), shots("c"))
+        return pair(shot if filters == 1 else only(shot, "a", "b"), only(shot, "b", "c"))
+
+    with graph.start(order=order) as run:
+        pairs = sorted(*pulled(run))
+    cameras = "bc" if filters == 1 else "b"
+    assert pairs == [((camera, number),) * 2 for camera in cameras for number in range(3)]
+
+
+def test_streams_that_each_count_their_frames_may_pass_each_other_above_a_join():
+    gate = Gate("a")
+    graph = df.graph(lambda x: pair(x, echo(apply.options(replicas=2, balance="stream")(x, gate))))
+    with graph.start(order="stream") as run:
+        for camera in "ab":
+            run.push(camera, stream_id=camera, trans_id=1)
+        first = run.pull(timeout=PATIENCE).value
+        gate.open()
+        assert (first, run.pull(timeout=PATIENCE).value) == (("b", "b"), ("a", "a"))
+
+
+@every_order
+def test_two_merges_of_the_same_sources_pair_each_source_with_itself(order):
+    gate = Gate(("a", 0))
+
+    @df.graph
+    def graph():
+        a, b = shots("a"), shots("b")
+        late = apply.options(name="late")(b, lambda shot: (gate.await_entry(), shot)[1])
+        return pair(df.merge(a, late), df.merge(b, apply(a, gate)))
+
+    with graph.start(order=order) as run:
+        early = [run.pull(timeout=PATIENCE).value for _ in range(3)]
+        gate.open()
+        assert sorted(early) == [(("b", number),) * 2 for number in range(3)]
+        assert sorted(*pulled(run)) == [(("a", number),) * 2 for number in range(3)]
+
+
+@every_order
+def test_cancelling_a_stream_reaches_what_waits_for_its_partner(order):
+    with df.graph(lambda x, y: pair(x, y)).start(order=order) as run:
+        for camera in "ab":
+            run.push(camera, input="x", stream_id=camera)
+        eventually(lambda: run.stats()["in_flight"] == 0)
+        assert [run.cancel(stream_id="a"), run.cancel(stream_id="a")] == [1, 0]
+        assert run.stats()["dropped"] == 1
+        for number in (1, 2):
+            run.push(number, input="y")
+        run.close_input()
+        assert pulled(run) == [[("b", 2)]]
+    assert [run.stats()[key] for key in ("pushed", "finished", "dropped")] == [4, 3, 1]
+
+
+@kept_orders
+def test_cancelling_a_stream_reaches_what_a_queue_function_has_yet_to_read(order):
+    @df.pyflow
+    def speak(words: df.Queue, gate):
+        gate("begin")
+        yield from words
+
+    gate = Gate()
+    with df.graph(lambda word: speak(word, gate)).start(order=order, queue_depth=3) as run:
+        gate.await_entry()
+        for word in ("a1", "b1", "a2"):
+            run.push(word, stream_id=word[0])
+        assert [run.cancel(stream_id="a"), run.cancel(stream_id="a")] == [2, 0]
+        run.push("a3", stream_id="a", timeout=PATIENCE)
+        gate.open()
+        run.close_input()
+        assert sorted(*pulled(run)) == ["a3", "b1"]
+    assert [run.stats()[key] for key in ("pushed", "finished", "dropped")] == [4, 2, 2]

@@ -44,8 +44,7 @@ uint32_t dfrt_choose_place(const dfrt_task* task) {
   }
   // An object may keep state between a transaction's calls. A function's items can go anywhere.
   const bool has_several_calls = stage->is_one_of_several || task->is_for_item;
-  return has_several_calls && !stage->node->is_stateless ? (uint32_t)(task->txn->sequence % count)
-                                                         : DFRT_ANY_PLACE;
+  return has_several_calls && !stage->node->is_stateless ? dfrt_affine_place(task) : DFRT_ANY_PLACE;
 }
 
 static bool check(dfrt_task* task, const dflow_balance* balance) {

@@ -51,7 +51,8 @@ static bool build_stage(dfrt_flow* flow, uint32_t index, dfrt_stream* outputs) {
   const uint32_t input_count = call->input_count > 0 || call->kind == DFRT_SOURCE ? call->input_count : 1;
   stage->inputs = allocate(input_count, sizeof(dfrt_input));
   stage->pinned = allocate(replicas, sizeof(dfrt_list));
-  if (stage->inputs == NULL || stage->pinned == NULL) return false;
+  stage->backlogs = allocate(replicas, sizeof *stage->backlogs);
+  if (stage->inputs == NULL || stage->pinned == NULL || stage->backlogs == NULL) return false;
   stage->input_count = input_count;
   for (uint32_t input = 0; input < call->input_count; input++) {
     stage->inputs[input].is_optional = call->inputs[input].is_optional;
@@ -128,6 +129,7 @@ static void free_stage(dfrt_stage* stage) {
   free(stage->cross_join);
   free(stage->inputs);
   free(stage->pinned);
+  free(stage->backlogs);
 }
 
 void dfrt_flow_free(dfrt_flow* flow) {

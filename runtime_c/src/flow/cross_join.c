@@ -9,15 +9,24 @@ typedef struct set set;
 
 // One transaction's messages on one input.
 typedef struct part {
-  dfrt_link link;  // among its input's parts, oldest first
+  dfrt_link link;         // among its input's parts, oldest first
+  dfrt_link stream_link;  // in its partition's `unmatched`, while it is in a set and can be cancelled
+  bool is_cancellable;
   dfrt_txn* txn;
   set* set;  // NULL until its end has come
   dfrt_list messages;
 } part;
 
+// The groups of one stream_id; or all of them, at a join that pairs across streams.
+typedef struct shelf {
+  dfrt_entry entry;
+  dfrt_map groups;
+} shelf;
+
 // The sets of one trans_id. Ids may repeat, and then the nth part of each input goes in the nth set.
 typedef struct group {
   dfrt_entry entry;
+  shelf* shelf;
   dfrt_list sets;
   set* lacking[];  // by input, the first set that lacks it
 } group;
@@ -38,7 +47,8 @@ typedef struct side {
 
 struct dfrt_cross_join {
   dfrt_list sets;
-  dfrt_map groups;
+  dfrt_map shelves;  // by stream_id
+  shelf common;      // is used in their place, unless the join pairs within streams
   side sides[];
 };
 
@@ -146,6 +156,19 @@ static set* next_in_group(const set* each) {
   return each->group_link.next != NULL ? DFRT_CONTAINER(set, group_link, each->group_link.next) : NULL;
 }
 
+static void unlist(part* each) {
+  dfrt_list_remove(&each->txn->partition->unmatched, &each->stream_link);
+  each->is_cancellable = false;
+}
+
+static void free_group(dfrt_cross_join* join, group* empty) {
+  shelf* home = empty->shelf;
+  dfrt_map_delete(&home->groups, empty);
+  if (home == &join->common || home->groups.count > 0) return;
+  dfrt_map_clear(&home->groups);
+  dfrt_map_delete(&join->shelves, home);
+}
+
 static void free_set(dfrt_stage* stage, set* gone) {
   dfrt_cross_join* join = stage->cross_join;
   for (uint32_t input = 0; input < stage->input_count; input++) {
@@ -159,7 +182,7 @@ static void free_set(dfrt_stage* stage, set* gone) {
   }
   dfrt_list_remove(&join->sets, gone);
   dfrt_list_remove(&gone->group->sets, &gone->group_link);
-  if (gone->group->sets.count == 0) dfrt_map_delete(&join->groups, gone->group);
+  if (gone->group->sets.count == 0) free_group(join, gone->group);
   free(gone);
 }
 
@@ -226,6 +249,9 @@ static void admit_set(dfrt_stage* stage, set* done, const dflow_msg* lead) {
 // Makes the set a transaction, with what it has; or drops it, if what it lacks cannot be None.
 static void release_set(dfrt_stage* stage, set* done, bool is_late) {
   const dflow_msg* lead = lead_of(stage, done);
+  for (uint32_t input = 0; input < stage->input_count; input++) {
+    if (done->parts[input] != NULL && done->parts[input]->is_cancellable) unlist(done->parts[input]);
+  }
   bool is_dropped = stage->own_domain.is_exhausted;
   for (uint32_t input = 0; input < stage->input_count && !(lead->marks & DFRT_MARK_EMPTY); input++)
     is_dropped |=
@@ -235,14 +261,30 @@ static void release_set(dfrt_stage* stage, set* done, bool is_late) {
   dfrt_stage_set_activity(stage, DFRT_WORKS, dfrt_flow_now(stage->flow));
 }
 
+// Take join(frame, track(frame)), where `track` is a Queue function and `frame` merges two cameras. Each
+// camera has a frame 1, and the two need not reach both inputs, nor in one order. So if all the inputs have
+// their ids from one domain whose streams may each count for themselves, the stream is part of the id.
+static bool pairs_within_streams(const dfrt_stage* stage) {
+  const dfrt_domain* root = stage->own_domain.id_root;
+  return root->origin != NULL ? root->origin->kind == DFRT_MERGE : stage->flow->order != DFRT_ORDER_RUN;
+}
+
+static void* find_or_add(dfrt_flow* flow, dfrt_map* map, uint64_t key, size_t size) {
+  void* found = dfrt_map_find(map, key);
+  return found != NULL ? found : dfrt_need(flow, dfrt_map_add(map, key, size));
+}
+
 // The oldest set of this id that lacks the input, which may be a new one.
-static set* set_for(dfrt_stage* stage, uint64_t trans_id, uint32_t input) {
+static set* set_for(dfrt_stage* stage, const dflow_meta* meta, uint32_t input) {
   dfrt_cross_join* join = stage->cross_join;
   const size_t pointers = stage->input_count * sizeof(void*);
-  group* same = dfrt_map_find(&join->groups, trans_id);
-  if (same == NULL &&
-      (same = dfrt_need(stage->flow, dfrt_map_add(&join->groups, trans_id, sizeof *same + pointers))) == NULL)
-    return NULL;
+  shelf* home = pairs_within_streams(stage)
+                    ? find_or_add(stage->flow, &join->shelves, (uint64_t)meta->stream_id, sizeof *home)
+                    : &join->common;
+  group* same =
+      home != NULL ? find_or_add(stage->flow, &home->groups, meta->trans_id, sizeof *same + pointers) : NULL;
+  if (same == NULL) return NULL;
+  same->shelf = home;
   if (same->lacking[input] != NULL) return same->lacking[input];
   set* added = dfrt_need(stage->flow, calloc(1, sizeof *added + pointers));
   if (added == NULL) return NULL;
@@ -260,8 +302,8 @@ static set* set_for(dfrt_stage* stage, uint64_t trans_id, uint32_t input) {
 static void match(dfrt_stage* stage, dfrt_edge* inlet, part* whole) {
   const dflow_msg* first = dfrt_list_first(&whole->messages);
   side* from = &stage->cross_join->sides[inlet->index];
-  set* target = set_for(
-      stage, first->marks & DFRT_MARK_EMPTY ? whole->txn->meta.trans_id : first->meta.trans_id, inlet->index);
+  set* target =
+      set_for(stage, first->marks & DFRT_MARK_EMPTY ? &whole->txn->meta : &first->meta, inlet->index);
   if (target == NULL) return;
   target->group->lacking[inlet->index] = next_in_group(target);
   target->parts[inlet->index] = whole;
@@ -270,6 +312,8 @@ static void match(dfrt_stage* stage, dfrt_edge* inlet, part* whole) {
   dfrt_list_append(&from->parts, whole);
   inlet->unmatched++;
   whole->txn->holds++;
+  if ((whole->is_cancellable = !whole->txn->is_blank && first_with_data(whole) != NULL))
+    dfrt_list_append(&whole->txn->partition->unmatched, &whole->stream_link);
   dfrt_txn_end_once(whole->txn);
   if (first_awaited(stage, target) == DFRT_NO_INPUT) {
     release_set(stage, target, false);
@@ -294,6 +338,25 @@ static void collect(dfrt_stage* stage, dfrt_edge* inlet, dflow_msg* msg) {
   const bool is_beyond_bound = inlet->allowance > 0 || arriving->messages.count > inlet->capacity;
   if (is_beyond_bound && !dfrt_buffer_message(stage->flow, msg)) dfrt_fail_for_cycle(inlet);
   if (msg->marks & DFRT_MARK_END) match(stage, inlet, arriving);
+}
+
+uint64_t dfrt_cancel_unmatched(dfrt_partition* partition) {
+  dfrt_flow* flow = partition->domain->flow;
+  uint64_t count = 0;
+  while (partition->unmatched.count > 0 && !flow->is_stopping) {
+    part* each = DFRT_CONTAINER(part, stream_link, partition->unmatched.head);
+    unlist(each);
+    // A gap keeps its place in the set, so that its partners need not wait for ever.
+    dflow_msg* gap = dfrt_need(flow, dfrt_msg_create(flow->pool, DFLOW_MSG_NONE));
+    if (gap == NULL) break;
+    gap->marks = DFRT_MARK_EMPTY | DFRT_MARK_END | DFRT_MARK_FAILED;
+    gap->txn = each->txn;
+    gap->output = ((dflow_msg*)dfrt_list_first(&each->messages))->output;
+    dfrt_discard_all(flow, &each->messages);
+    dfrt_list_append(&each->messages, gap);
+    count += dfrt_txn_cancel(each->txn);
+  }
+  return count;
 }
 
 static void give_up_late_sets(dfrt_stage* stage) {
@@ -350,7 +413,8 @@ void dfrt_cross_join_advance(dfrt_stage* stage) {
 void dfrt_cross_join_clear(dfrt_stage* stage) {
   dfrt_cross_join* join = stage->cross_join;
   while (join->sets.count > 0) free_set(stage, dfrt_list_first(&join->sets));
-  dfrt_map_clear(&join->groups);
+  dfrt_map_clear(&join->common.groups);
+  dfrt_map_clear(&join->shelves);
   for (uint32_t input = 0; input < stage->input_count; input++) {
     dfrt_discard_all(stage->flow, &stage->inlets[input].queue);
     for (part* each; (each = dfrt_list_pop(&join->sides[input].arriving)) != NULL; free(each))

@@ -25,6 +25,7 @@ static void advance_activation(dfrt_activation* activation) {
 static void advance_stage(dfrt_stage* stage) {
   dfrt_flow* flow = stage->flow;
   if (stage->cross_join != NULL) dfrt_cross_join_advance(stage);
+  if (stage->object != NULL) dfrt_grant_free_replicas(stage->object);
   if (stage->domain != NULL) {
     dfrt_stage_advance(stage);
     const bool looks_at_replicas = flow->graph->overflow != DFRT_BLOCK;

@@ -81,13 +81,32 @@ DFRT_NOINLINE static void deliver_to_queue(dfrt_edge* edge, dflow_msg* msg) {
   if (is_end) dfrt_txn_end_once(txn);
 }
 
-dflow_msg* dfrt_inlet_take(dfrt_edge* inlet, dfrt_outcome outcome) {
-  dflow_msg* msg = dfrt_unbuffer(inlet->reader->flow, dfrt_list_pop(&inlet->queue));
+static dflow_msg* take_out(dfrt_edge* inlet, dflow_msg* msg, dfrt_outcome outcome) {
+  dfrt_list_remove(&inlet->queue, dfrt_unbuffer(inlet->reader->flow, msg));
   dfrt_edge_update(inlet);
   if (!(msg->marks & DFRT_MARK_END)) return msg;
-  inlet->reader->last_trace_id = msg->txn->trace_id;
   dfrt_txn_release_hold(msg->txn, outcome);
   return msg;
+}
+
+dflow_msg* dfrt_inlet_take(dfrt_edge* inlet, dfrt_outcome outcome) {
+  dflow_msg* msg = dfrt_list_first(&inlet->queue);
+  if (msg->marks & DFRT_MARK_END) inlet->reader->last_trace_id = msg->txn->trace_id;
+  return take_out(inlet, msg, outcome);
+}
+
+uint64_t dfrt_cancel_unread(dfrt_edge* inlet, int64_t stream_id) {
+  uint64_t count = 0;
+  for (dflow_msg *msg = dfrt_list_first(&inlet->queue), *next; msg != NULL; msg = next) {
+    next = (dflow_msg*)msg->link.next;
+    if (msg->meta.stream_id != stream_id) continue;
+    if (msg->marks & DFRT_MARK_END) count += dfrt_txn_cancel(msg->txn);
+    inlet->dropped++;
+    inlet->reader->dropped++;
+    dfrt_msg_release(take_out(inlet, msg, DFRT_DROPPED));
+    dfrt_mark_stage(inlet->reader);
+  }
+  return count;
 }
 
 static void deliver(dfrt_edge* edge, dflow_msg* msg, dfrt_txn* txn) {

@@ -223,6 +223,8 @@ void dfrt_txn_answer(dfrt_txn* txn, dflow_code code);
 // Once every participant has ended it.
 void dfrt_txn_close(dfrt_txn* txn);
 void dfrt_txn_abort(dfrt_txn* txn);
+// Cancels it, even if only another domain still holds it. Returns whether run.cancel() counts it.
+bool dfrt_txn_cancel(dfrt_txn* txn);
 
 // task.c
 void dfrt_task_release_arguments(dfrt_task* task);
@@ -237,12 +239,22 @@ uint32_t dfrt_place_by_id(const dfrt_stage* stage, const dflow_meta* meta);
 uint32_t dfrt_choose_place(const dfrt_task* task);
 void dfrt_sort_by_label(dfrt_list* messages);
 
+// affinity.c
+// Gives each class with several replicas a slot in the domain's transactions.
+void dfrt_lay_out_affinities(dfrt_domain* domain);
+// The replica of the task's class that serves its transaction. The first call chooses it.
+uint32_t dfrt_affine_place(const dfrt_task* task);
+// The place with the least of the stage's `backlogs`, which the caller has filled in.
+uint32_t dfrt_least_backlog(const dfrt_stage* stage, const dfrt_txn* txn);
+
 // object.c
 // Finds the domain's objects whose procs feed each other.
 void dfrt_find_objects(dfrt_domain* domain);
 void dfrt_free_objects(dfrt_domain* domain);
 // Puts a transaction that is being admitted in line for each of them.
 void dfrt_request_grants(dfrt_txn* txn);
+// Gives the replicas that are free to the oldest transactions that may have any.
+void dfrt_grant_free_replicas(dfrt_object* object);
 // When it has passed one of an object's stages.
 void dfrt_grant_pass(dfrt_object* object, dfrt_txn* txn);
 // Whether a transaction that has not passed this stage holds its object, or could have it at once.
@@ -264,6 +276,8 @@ void dfrt_activation_free(dfrt_activation* activation);
 // edge.c
 // Takes the message, and gives it to each of the stream's readers.
 void dfrt_stream_send(dfrt_stream* stream, dflow_msg* msg, dfrt_txn* txn);
+// Drops what a queue proc has yet to read of this stream. Returns how many transactions that cancels.
+uint64_t dfrt_cancel_unread(dfrt_edge* inlet, int64_t stream_id);
 // Sends a message that is nothing but these marks. `item` is NULL unless it is a gap.
 void dfrt_stream_send_marks(dfrt_stream* stream, uint32_t marks, const dfrt_item* item, dfrt_txn* txn);
 
@@ -294,6 +308,8 @@ bool dfrt_cross_join_create(dfrt_stage* stage);
 void dfrt_cross_join_advance(dfrt_stage* stage);
 // An input that its oldest unmatched set lacks, with that set's id; or DFRT_NO_INPUT.
 uint32_t dfrt_cross_join_missing(const dfrt_stage* stage, uint64_t* trans_id);
+// Cancels the partition's transactions that wait there for a partner, and returns how many.
+uint64_t dfrt_cancel_unmatched(dfrt_partition* partition);
 void dfrt_cross_join_clear(dfrt_stage* stage);
 
 // join.c

@@ -55,6 +55,7 @@ void dfrt_find_objects(dfrt_domain* domain) {
 void dfrt_free_objects(dfrt_domain* domain) {
   for (dfrt_object* object; (object = domain->objects) != NULL; free(object)) {
     domain->objects = object->next_of_domain;
+    while (object->waiting.count > 0) free(dfrt_list_pop(&object->waiting));
     for (struct dfrt_line* line = object->lines; line < object->lines + object->stages->replica_count;
          line++) {
       while (line->holders.count > 0) free(dfrt_list_pop(&line->holders));
@@ -67,36 +68,65 @@ static uint32_t concurrency_of(const dfrt_object* object) {
   return (uint32_t)dfrt_larger(object->stages->node->concurrency, 1);
 }
 
-static void grant_next(dfrt_object* object, struct dfrt_line* line) {
-  if (line->waiting.count == 0 || line->holders.count >= concurrency_of(object)) return;
-  dfrt_grant* grant = dfrt_list_pop(&line->waiting);
+static dfrt_list* line_of(dfrt_object* object, const dfrt_grant* grant) {
+  if (grant->place == DFRT_ANY_PLACE) return &object->waiting;
+  return grant->is_held ? &object->lines[grant->place].holders : &object->lines[grant->place].waiting;
+}
+
+// Lets the transaction in at this replica, unless that is full.
+static bool give(dfrt_object* object, dfrt_grant* grant, uint32_t place) {
+  if (grant == NULL || object->lines[place].holders.count >= concurrency_of(object)) return false;
+  dfrt_list_remove(line_of(object, grant), grant);
+  grant->place = place;
   grant->is_held = true;
-  dfrt_list_append(&line->holders, grant);
+  dfrt_list_append(line_of(object, grant), grant);
   EACH_STAGE_OF(stage, object) dfrt_mark_activation(dfrt_activation_at(stage, grant->txn));
+  return true;
+}
+
+DFRT_NOINLINE void dfrt_grant_free_replicas(dfrt_object* object) {
+  const dfrt_stage* first = object->stages;
+  for (dfrt_grant* grant; (grant = dfrt_list_first(&object->waiting)) != NULL;) {
+    for (uint32_t place = 0; place < first->replica_count; place++)
+      first->backlogs[place] = object->lines[place].holders.count;
+    // A cancelled transaction has given its grant back, but its call may keep the replica for ever.
+    EACH_STAGE_OF(stage, object) {
+      DFRT_EACH(dfrt_task, call, &stage->running) {
+        DFRT_EACH_SERVED(task, call) {
+          if (task->is_abandoned && task->place != DFRT_ANY_PLACE) first->backlogs[task->place] = UINT64_MAX;
+        }
+      }
+    }
+    const uint32_t place = dfrt_least_backlog(first, grant->txn);
+    if (first->backlogs[place] == UINT64_MAX || !give(object, grant, place)) return;
+  }
+}
+
+static void grant_next(dfrt_object* object, uint32_t place) {
+  if (place != DFRT_ANY_PLACE) give(object, dfrt_list_first(&object->lines[place].waiting), place);
+  dfrt_grant_free_replicas(object);
 }
 
 DFRT_NOINLINE void dfrt_request_grants(dfrt_txn* txn) {
   for (dfrt_object* object = txn->domain->objects; object != NULL; object = object->next_of_domain) {
     dfrt_grant* grant = txn->slots[object->slot] = dfrt_need(txn->flow, malloc(sizeof *grant));
     if (grant == NULL) return;
-    const uint32_t place = dfrt_place_by_id(object->stages, &txn->meta);
-    *grant = (dfrt_grant){
-        .txn = txn,
-        .place = place != DFRT_ANY_PLACE ? place : (uint32_t)(txn->sequence % object->stages->replica_count),
-        .stages_left = object->stage_count};
-    dfrt_list_append(&object->lines[grant->place].waiting, grant);
-    grant_next(object, &object->lines[grant->place]);
+    *grant = (dfrt_grant){.txn = txn,
+                          .place = dfrt_place_by_id(object->stages, &txn->meta),
+                          .stages_left = object->stage_count};
+    dfrt_list_append(line_of(object, grant), grant);
+    grant_next(object, grant->place);
   }
 }
 
 DFRT_NOINLINE void dfrt_grant_pass(dfrt_object* object, dfrt_txn* txn) {
   dfrt_grant* grant = txn->slots[object->slot];
   if (--grant->stages_left > 0) return;
-  struct dfrt_line* line = &object->lines[grant->place];
+  const uint32_t place = grant->place;
   // A cancelled transaction passes without waiting for its grant.
-  dfrt_list_remove(grant->is_held ? &line->holders : &line->waiting, grant);
+  dfrt_list_remove(line_of(object, grant), grant);
   free(grant);
-  grant_next(object, line);
+  grant_next(object, place);
 }
 
 bool dfrt_object_lets_more_in(const dfrt_stage* stage) {

@@ -242,6 +242,7 @@ typedef struct dfrt_partition {
   dfrt_domain* domain;
   dfrt_list waiting;  // these two link `dfrt_txn.partition_link`
   dfrt_list open;
+  dfrt_list unmatched;  // what its transactions have waiting in cross-domain joins; see cross_join.c
   size_t users;
   size_t places;   // that it holds of `max_in_flight`
   size_t waiters;  // callers that its unread results must not hold up
@@ -256,8 +257,9 @@ struct dfrt_domain {
   dfrt_domain* next_dirty;
   dfrt_stream* streams;  // where its transactions enter
   uint32_t stream_count;
-  dfrt_edge* edges;    // of all those, and of the flow's trigger if that is this domain's
-  dfrt_stage* origin;  // NULL for the graph's inputs
+  dfrt_edge* edges;            // of all those, and of the flow's trigger if that is this domain's
+  dfrt_stage* origin;          // NULL for the graph's inputs
+  const dfrt_domain* id_root;  // the domain in which its transactions got their ids; it may be this one
   dfrt_object* objects;
   uint32_t participants;  // stages, inlets and outputs, which must each end every transaction
   uint32_t stage_count;   // which have the first slots
@@ -336,6 +338,11 @@ struct dfrt_stage {
   uint64_t last_serial;
   uint64_t setbacks;  // rises when a running task may have become unwanted, if its node has an event loop
 
+  // Of a class with several replicas; see affinity.c. The last two are used only in `first_in_domain`.
+  dfrt_stage* first_in_domain;  // of its node's stages
+  uint32_t affinity_slot;
+  uint64_t* backlogs;  // by place; holds nothing between two choices of a replica
+
   dfrt_object* object;     // if its node serves only so many transactions at a time
   uint64_t last_sequence;  // the highest that it has begun
   uint64_t gate;           // the highest that it may begin, while its code is being replaced
@@ -392,7 +399,7 @@ typedef struct dfrt_deadline {
 typedef struct dfrt_grant {
   dfrt_link link;
   dfrt_txn* txn;
-  uint32_t place;
+  uint32_t place;  // or DFRT_ANY_PLACE, until it is held
   uint32_t stages_left;
   bool is_held;
 } dfrt_grant;
@@ -404,6 +411,7 @@ struct dfrt_object {
   dfrt_stage* stages;  // the node's; those whose `object` is this one count
   uint32_t stage_count;
   uint32_t slot;
+  dfrt_list waiting;  // grants that any replica may give
   struct dfrt_line {
     dfrt_list holders;
     dfrt_list waiting;

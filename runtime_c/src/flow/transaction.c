@@ -216,12 +216,16 @@ static void leave_flags_behind(dfrt_txn* txn) {
   blank->meta.flags = blank->flush_flags |= txn->flush_flags;
 }
 
+static void mark_cancelled(dfrt_txn* txn) {
+  txn->is_cancelled = true;
+  txn->flow->cancelled_txns++;
+  dfrt_txn_worsen(txn, DFRT_DROPPED);
+}
+
 DFRT_NOINLINE void dfrt_txn_give_up(dfrt_txn* txn, dflow_code code) {
   dfrt_flow* flow = txn->flow;
   if (txn->is_cancelled || txn->phase > DFRT_TXN_OPEN) return;
-  txn->is_cancelled = true;
-  flow->cancelled_txns++;
-  dfrt_txn_worsen(txn, DFRT_DROPPED);
+  mark_cancelled(txn);
   dfrt_txn_answer(txn, code);
   if (txn->phase != DFRT_TXN_OPEN) {
     if (txn->phase == DFRT_TXN_WAITING) {
@@ -250,14 +254,23 @@ static bool is_told_by_parent(const dfrt_txn* txn) {
   return false;
 }
 
+bool dfrt_txn_cancel(dfrt_txn* txn) {
+  if (txn->is_blank || txn->is_cancelled) return false;
+  const bool counts = !is_told_by_parent(txn);
+  if (txn->phase == DFRT_TXN_HELD) {
+    mark_cancelled(txn);
+    tally(txn);
+  } else {
+    dfrt_txn_give_up(txn, DFLOW_E_CANCELLED);
+  }
+  return counts;
+}
+
 static uint64_t cancel_all(const dfrt_list* txns) {
   uint64_t count = 0;
   for (dfrt_link *link = txns->head, *next; link != NULL; link = next) {
     next = link->next;
-    dfrt_txn* txn = DFRT_TXN_IN_PARTITION(link);
-    if (txn->is_blank || txn->is_cancelled) continue;
-    count += !is_told_by_parent(txn);
-    dfrt_txn_give_up(txn, DFLOW_E_CANCELLED);
+    count += dfrt_txn_cancel(DFRT_TXN_IN_PARTITION(link));
   }
   return count;
 }
@@ -265,10 +278,15 @@ static uint64_t cancel_all(const dfrt_list* txns) {
 uint64_t dfrt_flow_cancel_stream(dfrt_flow* flow, int64_t stream_id) {
   uint64_t count = 0;
   for (dfrt_domain* domain = flow->domains; domain != NULL; domain = domain->next_of_flow) {
-    // The open ones go first, since the partition may go with its last waiting transaction.
-    const dfrt_partition* partition = dfrt_partition_find(domain, stream_id);
+    // A queue proc that reads several inputs in step would be put out of step by a loss on one of them.
+    const dfrt_stage* origin = domain->origin;
+    if (origin != NULL && origin->kind == DFRT_QUEUE && origin->input_count == 1)
+      count += dfrt_cancel_unread(&origin->inputs->edge, stream_id);
+    // The waiting ones go last, since the partition may go with the last of them.
+    dfrt_partition* partition = dfrt_partition_find(domain, stream_id);
     if (partition == NULL) continue;
     count += cancel_all(&partition->open);
+    count += dfrt_cancel_unmatched(partition);
     count += cancel_all(&partition->waiting);
   }
   return count;

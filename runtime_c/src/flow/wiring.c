@@ -20,6 +20,7 @@ static void begin_domain(wiring* state, dfrt_domain* domain, dfrt_stream* stream
   domain->streams = streams;
   domain->stream_count = count;
   domain->is_counted = is_counted;
+  domain->id_root = domain;
   domain->has_trigger = domain->has_outputs = false;
   domain->participants = domain->window_levels = domain->stage_count = domain->edge_count = 0;
   domain->next_of_flow = NULL;
@@ -59,6 +60,33 @@ static bool has_several_domains(const dfrt_stage* stage) {
   return false;
 }
 
+static const dfrt_domain* root_of(const dfrt_stage* stage, uint32_t input) {
+  return stream_of(stage, input)->domain->id_root;
+}
+
+// Whether each input of `stage` has its ids from the same domain as some input of `other`.
+static bool has_roots_among(const dfrt_stage* stage, const dfrt_stage* other) {
+  for (uint32_t input = 0; input < stage->input_count; input++) {
+    uint32_t each = 0;
+    while (each < other->input_count && root_of(other, each) != root_of(stage, input)) each++;
+    if (each == other->input_count) return false;
+  }
+  return true;
+}
+
+// A queue proc and a cross-domain join pass on their inputs' ids. Two merges of the same sources, such as one
+// of their frames and one of their detections, have the same ids too.
+static const dfrt_domain* find_id_root(const dfrt_stage* stage) {
+  uint32_t input = 1;
+  while (input < stage->input_count && root_of(stage, input) == root_of(stage, 0)) input++;
+  if (input == stage->input_count) return root_of(stage, 0);
+  for (const dfrt_stage* other = stage->flow->stages; stage->kind == DFRT_MERGE && other < stage; other++) {
+    if (other->kind == DFRT_MERGE && has_roots_among(stage, other) && has_roots_among(other, stage))
+      return other->own_domain.id_root;
+  }
+  return &stage->own_domain;
+}
+
 // Returns the streams that the stage reads in place of its own.
 static dfrt_stream* wire_cross_join(wiring* state, dfrt_stage* stage) {
   if (stage->cross_join == NULL && !dfrt_cross_join_create(stage)) return NULL;
@@ -70,6 +98,7 @@ static dfrt_stream* wire_cross_join(wiring* state, dfrt_stage* stage) {
     stage->inlets[input].may_give_up = stage->node->align_max_cache > 0;
     domain->streams[input].is_below_generator = stream_of(stage, input)->is_below_generator;
   }
+  domain->id_root = find_id_root(stage);
   return domain->streams;
 }
 
@@ -129,6 +158,7 @@ static void wire_origin(wiring* state, dfrt_stage* stage) {
             stage->desc->queue_depth);
   begin_domain(state, &stage->own_domain, stage->outputs, stage->desc->output_count,
                stage->kind == DFRT_SOURCE);
+  if (stage->desc->input_count > 0) stage->own_domain.id_root = find_id_root(stage);
 }
 
 // Calls without inputs go with the graph's first input; failing that, with its first source.
@@ -185,7 +215,7 @@ static void classify(dfrt_stage* stage) {
   }
 }
 
-// Gives the domain's inlets and objects their slots, after those of its stages.
+// Gives the domain's inlets, objects and replicated classes their slots, after those of its stages.
 static void lay_out(dfrt_domain* domain) {
   chain_edges(chain_edges(&domain->edges, domain->streams, domain->stream_count), &domain->flow->trigger,
               domain->has_trigger);
@@ -199,6 +229,7 @@ static void lay_out(dfrt_domain* domain) {
   }
   dfrt_free_objects(domain);
   dfrt_find_objects(domain);
+  dfrt_lay_out_affinities(domain);
   free(domain->gauges);
   domain->gauges = dfrt_need(domain->flow, calloc(domain->edge_count + 1, sizeof *domain->gauges));
 }
