@@ -25,6 +25,7 @@ from support.interpreter import (
 from support.random_graphs import (
     Part,
     Rule,
+    await_on,
     both,
     expand,
     fold,
@@ -309,7 +310,8 @@ def outcomes_of(transactions, early_ends):
 
 
 @pytest.mark.parametrize(("seed", "share"), CASES[:3] + CASES[len(SEEDS) :: 3])
-def test_calls_that_hang(seed, share, remote):
+@pytest.mark.parametrize("udf", [hang_on, await_on], ids=["plain", "async"])
+def test_calls_that_hang(seed, share, remote, udf):
     rng = random.Random(seed)
     order, released = ORDERS[seed % 3], Journal()
     first, second = (Part(rng, share, remote, 0, order) for _ in range(2))
@@ -317,7 +319,7 @@ def test_calls_that_hang(seed, share, remote):
     hung = rng.sample(range(len(inputs)), 2)
     expected = interpret_calls(interpret_calls(inputs, first.interpret), second.interpret)
     # One replica more than can hang, so that no call needs a thread that does.
-    hang = hang_on.options(call_timeout=0.5, replicas=3, **({"placement": remote} if share else {}))
+    hang = udf.options(call_timeout=0.5, replicas=3, **({"placement": remote} if share else {}))
 
     @df.graph
     def graph(x):

@@ -8,7 +8,16 @@ import time
 
 import numpy as np
 import pytest
-from support.helpers import codes, deploy_file, is_running, on_threads_and_executors, pid_of, raises
+from support.helpers import (
+    codes,
+    deploy_file,
+    everywhere,
+    in_executors,
+    is_running,
+    on_threads_and_executors,
+    pid_of,
+    raises,
+)
 from support.udfs import (
     NEVER,
     PATIENCE,
@@ -34,11 +43,6 @@ from dflowc._run import ending
 # Long enough for a quick call on a loaded machine.
 LIMIT = 0.5
 TIMEOUT = "runtime.timeout"
-
-everywhere = pytest.mark.parametrize(
-    "where", ["thread", "process", pytest.param("ray", marks=pytest.mark.ray)]
-)
-in_executors = pytest.mark.parametrize("where", ["process", pytest.param("ray", marks=pytest.mark.ray)])
 
 
 def check_no_buffer_is_left(run):

@@ -17,6 +17,10 @@ FIXTURES = ROOT / "tests/fixtures"
 CPP = ROOT / "tests/support/cpp"
 
 on_threads_and_executors = pytest.mark.parametrize("where", ["thread", "process"])
+everywhere = pytest.mark.parametrize(
+    "where", ["thread", "process", pytest.param("ray", marks=pytest.mark.ray)]
+)
+in_executors = pytest.mark.parametrize("where", ["process", pytest.param("ray", marks=pytest.mark.ray)])
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Makes seeded random graphs. A `Part` has one input and one output, and can be both wired and interpreted."""
 
+import asyncio
 import random
 import time
 from dataclasses import dataclass, replace
@@ -86,6 +87,13 @@ def hang_on(x, values, released):
     """Given one of `values`, it does not return before it has timed out and `released` is true."""
     while x in values and not (df.context().cancelled and released):
         time.sleep(0.001)
+    return x
+
+
+@df.pyflow
+async def await_on(x, values, _released):
+    """The same, but it ends as soon as its task is cancelled."""
+    await asyncio.sleep(3600 if x in values else 0)
     return x
 
 

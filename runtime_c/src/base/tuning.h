@@ -119,6 +119,8 @@ extern dfrt_tuning dfrt_next_tuning;
 // An executor on another host whose call has timed out lives this much longer, so that its last records can
 // leave. If they cannot, the driver recovers them from the journal, which takes longer.
 #define DFRT_LAST_WORDS_NS 100000000
+// How long a task that has timed out gets to heed its cancellation, before it counts as hung.
+#define DFRT_CANCEL_GRACE_NS 1000000000
 // A local executor that is silent for this much longer than a call_timeout is frozen. It allows for pickling
 // a large result on a loaded machine.
 #define DFRT_FROZEN_NS 3000000000

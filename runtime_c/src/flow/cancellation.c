@@ -59,9 +59,8 @@ static void mark_overdue(dfrt_task* task) {
 
 void dfrt_task_time_out(dfrt_task* task, const char* message) {
   dfrt_flow* flow = task->stage->flow;
-  const bool was_overdue = task->is_overdue;
   mark_overdue(task);
-  if (was_overdue || flow->is_stopping) return;
+  if (flow->is_stopping) return;
   if (task->stage->kind == DFRT_SOURCE) end_source(task, message);
   DFRT_EACH_SERVED(each, task) {
     mark_overdue(each);

@@ -5,6 +5,7 @@
 
 void dfrt_call_time_out(dfrt_task* task) {
   dfrt_replica* replica = task->replica;
+  if (task->is_overdue) return;
   // An executor's reply tells the driver, which has the transactions.
   if (replica->flow->is_in_executor) {
     task->is_overdue = true;
@@ -29,27 +30,46 @@ void dfrt_call_time_out(dfrt_task* task) {
 static void fire(dfrt_timer* timer) {
   dfrt_task* task = DFRT_CONTAINER(dfrt_task, timeout, timer);
   dfrt_replica* replica = task->replica;
-  replica->overdue_calls++;
   dfrt_call_time_out(task);
   if (replica->backend->stop_call != NULL) replica->backend->stop_call(task);
 }
 
 DFRT_NOINLINE void dfrt_call_timer_set(dfrt_task* task) {
   const dfrt_replica* replica = task->replica;
+  if (task->is_overdue || dfrt_timer_is_set(&task->timeout)) return;
   dfrt_timer_set(&replica->flow->timers, &task->timeout, dfrt_deadline_in(replica->desc->call_timeout), fire);
 }
 
-DFRT_NOINLINE void dfrt_call_timer_clear(dfrt_task* task) {
-  dfrt_replica* replica = task->replica;
-  replica->overdue_calls -= !dfrt_timer_is_set(&task->timeout);
-  dfrt_timer_cancel(&replica->flow->timers, &task->timeout);
+int64_t dfrt_loop_blocked_time(const dfrt_replica* replica) {
+  const int64_t since = atomic_load(&replica->loop_busy_since);
+  return since != 0 ? dfrt_now() - since : 0;
+}
+
+// By a call that takes a good part of its time without ever awaiting, so that none can be cancelled.
+static bool is_loop_blocked(const dfrt_replica* replica) {
+  return dfrt_loop_blocked_time(replica) > dfrt_nanoseconds(replica->desc->call_timeout) / 2;
+}
+
+uint32_t dfrt_count_hung_calls(const dfrt_replica* replica) {
+  if (replica->desc->call_timeout == 0 || replica->channel != NULL) return 0;
+  uint32_t count = 0;
+  DFRT_EACH_PROCESSOR(each, replica) count += each->task != NULL && each->task->is_overdue;
+  const int64_t latest = is_loop_blocked(replica) ? DFRT_NEVER : dfrt_now() - DFRT_CANCEL_GRACE_NS;
+  DFRT_EACH_OPEN_CALL(call, replica) count += call->task->is_overdue && call->task->timeout.deadline < latest;
+  return count;
+}
+
+bool dfrt_replica_is_hung(const dfrt_replica* replica) {
+  const uint32_t count = dfrt_count_hung_calls(replica);
+  return count > 0 && (!replica->desc->has_loop || is_loop_blocked(replica) ||
+                       count >= dfrt_calls_per_replica(replica->desc));
 }
 
 bool dfrt_pending_call_times_out(dfrt_processor* processor) {
   dfrt_task* task = processor->task;
   const double timeout = processor->replica->desc->call_timeout;
   // A source that is pending only has nothing to give yet.
-  if (timeout > 0 && !task->is_overdue && !dfrt_is_origin(processor->stage) &&
+  if (timeout > 0 && !dfrt_is_origin(processor->stage) &&
       dfrt_coarse_now() - processor->entered_at > dfrt_nanoseconds(timeout))
     dfrt_call_time_out(task);
   return task->is_overdue;

@@ -14,8 +14,8 @@ static void take_item(dfrt_open_call* call, dfrt_verdict verdict) {
   dfrt_processor* processor = call->processor;
   dfrt_task* task = call->task;
   if (is_source(processor)) {
-    // A source that is to stop still delivers what it has made.
-    dfrt_origin_conclude(processor, verdict);
+    // A source that is to stop still delivers what it has made, unless that is too late.
+    if (!task->is_overdue) dfrt_origin_conclude(processor, verdict);
   } else if (verdict == DFRT_FAULTED) {
     dfrt_failure* failure = dfrt_call_take_failure(processor);
     if (call->is_cancelled) {

@@ -2,6 +2,7 @@
 
 #include <sys/eventfd.h>
 
+#include "local/call_timeout.h"
 #include "local/interpreter.h"
 
 // The loop counts as code of the replica that belongs to no task.
@@ -40,12 +41,18 @@ static bool call_wrapper(dfrt_open_call* call, dfrt_worker* worker) {
   const int32_t status = proc->call(replica->self, proc->data, task, task->arguments, task->argument_count);
   dfrt_worker_end_call(worker);
   if (task->status == DFRT_STATUS_SUSPENDED) return false;
+  dfrt_call_timer_stop(task);
   time_step(call, worker);
-  return replica->backend->end_step(call, status, worker);
+  const bool stays_open = task->status == DFRT_STATUS_YIELDED;
+  const bool goes_on = replica->backend->end_step(call, status, worker);
+  // It goes on to its next item, or to its clean-up.
+  if (stays_open && call->is_running) dfrt_call_timer_start(task);
+  return goes_on;
 }
 
 void dfrt_loop_start_step(dfrt_open_call* call, dfrt_worker* worker) {
   call->step_start = dfrt_now();
+  dfrt_call_timer_start(call->task);
   if (call->task->has_yielded) {
     tell_task(call, worker, dfrt_the_interpreter->resume_task);
   } else {
@@ -54,6 +61,8 @@ void dfrt_loop_start_step(dfrt_open_call* call, dfrt_worker* worker) {
 }
 
 void dfrt_loop_cancel(dfrt_open_call* call, dfrt_worker* worker) {
+  call->cancelled_at = dfrt_now();
+  dfrt_call_timer_start(call->task);
   tell_task(call, worker, dfrt_the_interpreter->cancel_task);
 }
 

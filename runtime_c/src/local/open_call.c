@@ -35,6 +35,7 @@ void dfrt_open_call_free(dfrt_open_call* call) {
   dfrt_table_take(&replica->open_calls, call->handle);
   call->processor->open_count--;
   replica->open_count--;
+  dfrt_timer_cancel(&replica->flow->timers, &call->grace);
   dfrt_failure_release(call->refusal);
   free(call);
 }

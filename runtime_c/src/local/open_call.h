@@ -23,6 +23,8 @@ typedef struct dfrt_open_call {
   dfrt_failure* refusal;  // of a generator's item; it stands once the generator has been closed
   int64_t entered_at;     // of its step, by the coarse clock
   int64_t step_start;     // the same by the precise clock, where the step is made
+  int64_t cancelled_at;   // when its task was told, where the step is made; or 0
+  dfrt_timer grace;       // in an executor, once it has timed out
 
   // For an executor's call; see remote/driver/open_calls.c.
   uint64_t id;

@@ -99,7 +99,6 @@ struct dflow_node {
   uint64_t retries;
   uint64_t dropped;
   uint64_t timeouts;
-  uint32_t overdue_calls;  // that have timed out, and are still running
   uint32_t untimed_calls;  // since the last timed one
 };
 

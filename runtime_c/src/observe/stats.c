@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "local/call_timeout.h"
 #include "local/life_cycle.h"
 #include "observe/stalls.h"
 
@@ -105,10 +106,11 @@ static dfrt_node_stats read_node(const dfrt_run* run, uint32_t index, int64_t no
     stats.retries += replica->retries;
     stats.dropped += replica->dropped;
     stats.timeouts += replica->timeouts;
-    stats.overdue_calls += replica->overdue_calls;
+    stats.overdue_calls += dfrt_count_hung_calls(replica);
     stats.down_replicas += replica->is_down;
-    stats.hung_replicas += replica->overdue_calls > 0 && replica->worker != NULL;
-    stats.busy_replicas += replica->worker != NULL || replica->is_on_loader || replica->calls_ahead + replica->running_steps > 0;
+    stats.hung_replicas += dfrt_replica_is_hung(replica);
+    stats.busy_replicas +=
+        replica->worker != NULL || replica->is_on_loader || replica->calls_ahead + replica->running_steps > 0;
     stats.queued += replica->calls_ahead > 0 ? replica->calls_ahead - 1 : 0;
     // A node shows the state of whichever of its processors is doing something.
     DFRT_EACH_PROCESSOR(each, replica) {

@@ -192,26 +192,21 @@ bool dfrt_calls_are_running(const dfrt_channel* channel) {
           dfrt_slot_may_have_begun(channel, dfrt_slot_at(channel, channel->answered)));
 }
 
-// The call that a frozen executor had begun has timed out, and that is why the executor was killed.
-static void cut_off(const dfrt_channel* channel, dfrt_reply* reply, const dfrt_task* task, bool was_begun) {
-  dfrt_reply_cut_off(reply, task, was_begun, channel->exit_reason != NULL ? channel->exit_reason : "");
-  reply->record.has_timed_out = was_begun && channel->is_frozen;
-  if (reply->record.has_timed_out) dfrt_fault_clear(&reply->fault);
-}
-
 void dfrt_calls_cut_off(dfrt_channel* channel, const char* exit_reason) {
   free(channel->exit_reason);
   channel->exit_reason = strdup(exit_reason);
   for (; channel->answered < channel->sent; channel->answered++) {
     dfrt_slot* slot = dfrt_slot_at(channel, channel->answered);
-    cut_off(channel, &slot->reply, slot->task, dfrt_slot_may_have_begun(channel, slot));
+    dfrt_reply_cut_off(&slot->reply, slot->task, dfrt_slot_may_have_begun(channel, slot), exit_reason);
+    dfrt_reply_blame_freeze(&slot->reply, channel);
   }
   note_step(channel->replica);
   if (channel->open_hops > 0 && !channel->replica->flow->is_stopping)
     dfrt_forwarded_abandon(channel, UINT64_MAX, exit_reason);
   for (dfrt_lane* lane = channel->lanes; lane < channel->lanes + channel->lane_count; lane++) {
     if (lane->processor == NULL || lane->has_reply) continue;
-    cut_off(channel, &lane->reply, lane->processor->task, lane_may_have_begun(channel, lane));
+    dfrt_reply_cut_off(&lane->reply, lane->processor->task, lane_may_have_begun(channel, lane), exit_reason);
+    dfrt_reply_blame_freeze(&lane->reply, channel);
     lane->has_reply = true;
   }
   DFRT_EACH_PROCESSOR(each, channel->replica) each->is_cut_off |= each->is_under_way;

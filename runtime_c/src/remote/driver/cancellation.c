@@ -5,15 +5,16 @@
 void dfrt_slot_cancel(dfrt_channel* channel, dfrt_slot* slot) {
   if (slot->is_cancelled) return;
   slot->is_cancelled = true;
-  channel->executor->transport->cancel(channel, channel->lanes, (dfrt_cancel_record){slot->id, slot->claim});
+  channel->executor->transport->cancel(channel, channel->lanes,
+                                       (dfrt_cancel_record){.id = slot->id, .claim = slot->claim});
 }
 
 void dfrt_lane_update_cancellation(dfrt_channel* channel, dfrt_lane* lane) {
   if (channel->executor == NULL || lane->processor == NULL || lane->has_reply || lane->blocking_id == 0 ||
       !dfrt_task_is_cancelled(lane->processor->task))
     return;
-  channel->executor->transport->cancel(channel, lane,
-                                       (dfrt_cancel_record){lane->blocking_id, DFRT_BLOCKING_CLAIM});
+  channel->executor->transport->cancel(
+      channel, lane, (dfrt_cancel_record){.id = lane->blocking_id, .claim = DFRT_BLOCKING_CLAIM});
   lane->blocking_id = 0;
 }
 
@@ -27,7 +28,12 @@ void dfrt_blocking_calls_cancel(dfrt_executor_manager* manager) {
 }
 
 // An executor answers in order, so a call that was sent ahead and is running is the first without a reply.
-static dfrt_task* running_task(const dfrt_channel* channel, const dfrt_lane* lane, uint64_t id) {
+static dfrt_task* running_task(const dfrt_channel* channel, const dfrt_lane* lane, dfrt_call_tag tag) {
+  const uint64_t id = tag.id;
+  if (channel->replica->desc->has_loop) {
+    const dfrt_open_call* call = dfrt_table_get(&channel->replica->open_calls, tag.forwarded);
+    return call != NULL && call->id == id ? call->task : NULL;
+  }
   if (id == 0) return lane->processor != NULL && !lane->has_reply ? lane->processor->task : NULL;
   if (channel->answered == channel->sent) return NULL;
   const dfrt_slot* slot = dfrt_slot_at(channel, channel->answered);
@@ -43,6 +49,6 @@ void dfrt_cancel_earlier_receive(dfrt_channel* channel, dfrt_lane* lane, dfrt_ca
     if (forwarded != NULL && forwarded->id == record.tag.id) dfrt_txn_cancel_earlier(forwarded->txn);
     return;
   }
-  dfrt_task* task = running_task(channel, lane, record.tag.id);
+  dfrt_task* task = running_task(channel, lane, record.tag);
   if (task != NULL) dfrt_task_cancel_earlier(task, (uint32_t)record.member);
 }

@@ -227,6 +227,8 @@ bool dfrt_reply_decode(dfrt_reply* reply, dfrt_channel* channel, dfrt_record_kin
 // Makes up the reply to a call that will get none. If the call had begun, it fails with `exit_reason`.
 // Otherwise it will be sent again.
 void dfrt_reply_cut_off(dfrt_reply* reply, const dfrt_task* task, bool was_begun, const char* exit_reason);
+// After that: if the executor was killed for being frozen, a call that had begun has timed out instead.
+void dfrt_reply_blame_freeze(dfrt_reply* reply, const dfrt_channel* channel);
 // Moves the outputs and the fault to the task.
 void dfrt_reply_apply(dfrt_reply* reply, dfrt_task* task);
 void dfrt_reply_clear(dfrt_reply* reply);

@@ -8,6 +8,9 @@ static bool awaits_reply(const dfrt_channel* channel) {
   for (const dfrt_lane* lane = channel->lanes; lane < channel->lanes + channel->lane_count; lane++) {
     if (lane->processor != NULL && !lane->has_reply) return true;
   }
+  DFRT_EACH_OPEN_CALL(call, channel->replica) {
+    if (call->is_running && call->id != 0 && call->replies.count == 0) return true;
+  }
   return channel->answered < channel->sent;
 }
 

@@ -3,6 +3,7 @@
 // Replies come in any order, and name their call by its handle. A generator makes a window of steps ahead.
 // Its replies wait with its call, and the replica's own worker takes each when a thread would have made that
 // step, and sends credit for one more.
+#include "local/call_timeout.h"
 #include "remote/driver/driver.h"
 
 typedef struct waiting_reply {
@@ -22,7 +23,7 @@ static void add_reply(dfrt_open_call* call, dfrt_reply* reply) {
   }
   waiting->reply = *reply;
   dfrt_list_append(&call->replies, waiting);
-  call->has_last_reply = !reply->record.has_yielded;
+  call->has_last_reply = !reply->record.has_yielded && !reply->record.is_interim;
   if (call->is_running) dfrt_open_call_set_due(call, true);
   dfrt_schedule(replica);
 }
@@ -72,6 +73,9 @@ void dfrt_open_calls_start_step(dfrt_open_call* call, dfrt_worker* worker) {
 
 void dfrt_open_calls_cancel(dfrt_open_call* call, dfrt_worker* worker) {
   (void)worker;
+  dfrt_channel* channel = channel_of(call);
+  const dfrt_cancel_record record = {call->id, dfrt_claim_of_open_call(call->handle), true};
+  if (!call->has_last_reply) channel->executor->transport->cancel(channel, channel->lanes, record);
   tell_executor(call, DFRT_ABORT);
 }
 
@@ -83,6 +87,13 @@ void dfrt_open_calls_take_reply(dfrt_open_call* call) {
     dfrt_concurrent_put_back(call);
     return;
   }
+  if (reply.record.is_interim) {
+    dfrt_call_time_out(call->task);
+    dfrt_open_call_set_due(call, call->replies.count > 0 || dfrt_open_call_is_unwanted(call));
+    return;
+  }
+  // That its executor was killed for it is no further failure.
+  if (reply.kind == DFRT_CUT_OFF && call->task->is_overdue) dfrt_fault_clear(&reply.fault);
   dfrt_reply_apply(&reply, call->task);
   call->task->status = reply.record.has_yielded ? DFRT_STATUS_YIELDED : DFLOW_STATUS_OK;
   if (dfrt_concurrent_conclude(call, reply.record.status) && call->is_running && call->replies.count > 0)
@@ -97,8 +108,9 @@ bool dfrt_open_calls_receive(dfrt_channel* channel, dfrt_cursor* body) {
     dfrt_reply_clear(&reply);
     return false;
   }
+  channel->silent_since = 0;
   channel->executor->completed_calls +=
-      !reply.record.has_yielded && call->processor->stage->kind != DFRT_SOURCE;
+      !reply.record.has_yielded && !reply.record.is_interim && call->processor->stage->kind != DFRT_SOURCE;
   add_reply(call, &reply);
   return true;
 }
@@ -111,6 +123,7 @@ void dfrt_open_calls_cut_off(dfrt_channel* channel, const char* exit_reason) {
     if (call->id == 0 || call->has_last_reply) continue;
     dfrt_reply reply;
     dfrt_reply_cut_off(&reply, NULL, call->id <= last_begun_id, exit_reason);
+    dfrt_reply_blame_freeze(&reply, channel);
     add_reply(call, &reply);
   }
 }

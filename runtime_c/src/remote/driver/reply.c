@@ -60,6 +60,11 @@ void dfrt_reply_cut_off(dfrt_reply* reply, const dfrt_task* task, bool was_begun
   if (task != NULL) dfrt_note_fatal_span(task);
 }
 
+void dfrt_reply_blame_freeze(dfrt_reply* reply, const dfrt_channel* channel) {
+  reply->record.has_timed_out = reply->kind == DFRT_CUT_OFF && channel->is_frozen;
+  if (reply->record.has_timed_out) dfrt_fault_clear(&reply->fault);
+}
+
 void dfrt_reply_apply(dfrt_reply* reply, dfrt_task* task) {
   const dfrt_reply_record* record = &reply->record;
   dfrt_replica* replica = task->replica;

@@ -28,6 +28,10 @@ static const dfrt_backend loop_backend = {
     .unload = dfrt_thread_unload,
     .serve = dfrt_hosted_serve_loop,
     .log = dfrt_hosted_log,
+    .stop_call = dfrt_hosted_stop_open_call,
+    .is_cancelled = dfrt_hosted_is_cancelled,
+    .caller_deadline = dfrt_hosted_caller_deadline,
+    .cancel_earlier = dfrt_hosted_cancel_earlier,
     .poll = dfrt_hosted_poll,
     .end_step = dfrt_hosted_end_step,
 };

@@ -105,8 +105,9 @@ _Noreturn void dfrt_uplink_die(const char* reason);
 // Returns its argument, or ends the process for lack of memory if that is NULL.
 void* dfrt_uplink_need(void* allocated);
 
-// cancellation.c, with the run's lock. The first four are entries of the backend; see sched/backend.h.
+// cancellation.c, with the run's lock. The first five are entries of the backends; see sched/backend.h.
 void dfrt_hosted_stop_call(dfrt_task* task);
+void dfrt_hosted_stop_open_call(dfrt_task* task);
 bool dfrt_hosted_is_cancelled(dfrt_task* task);
 int64_t dfrt_hosted_caller_deadline(dfrt_task* task);
 void dfrt_hosted_cancel_earlier(dfrt_task* task, uint32_t member);

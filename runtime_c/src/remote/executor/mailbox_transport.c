@@ -218,8 +218,9 @@ static uint32_t claim_for(bool is_blocking) { return is_blocking ? DFRT_BLOCKING
 
 static void cancel(hosted* replica, uint32_t lane, dfrt_cancel_record record) {
   const bool is_blocking = record.claim == DFRT_BLOCKING_CLAIM;
-  if (is_blocking || record.id == replica->last_id)
-    atomic_store(&replica->memory[lane].cancelled_ids[claim_for(is_blocking)], record.id);
+  const uint32_t claim = record.is_open_call ? record.claim : claim_for(is_blocking);
+  if (is_blocking || record.is_open_call || record.id == replica->last_id)
+    atomic_store(&replica->memory[lane].cancelled_ids[claim], record.id);
 }
 
 static bool is_cancelled(const dfrt_hosted_lane* lane, const dfrt_call_record* call) {

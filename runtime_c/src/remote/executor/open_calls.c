@@ -19,7 +19,8 @@ typedef struct hosted_loop {
 typedef struct known_call {
   dfrt_entry entry;
   dfrt_open_call* call;
-  dfrt_call_tag tag;
+  dfrt_call_record record;
+  dfrt_hosted_call hosted;
 } known_call;
 
 static _Thread_local hosted_loop* own_loop;
@@ -64,7 +65,7 @@ void dfrt_hosted_serve_loop(dfrt_worker* worker) { dfrt_hosted_with_lane(worker,
 
 // Spends one step of the call's credit, if it may.
 static bool begin_step(dfrt_open_call* call) {
-  if (call->is_cancelled || call->credit <= call->reserve) return false;
+  if (call->is_cancelled || call->task->is_overdue || call->credit <= call->reserve) return false;
   call->credit--;
   call->reserve = 0;
   dfrt_open_call_run(call);
@@ -96,11 +97,12 @@ bool dfrt_hosted_end_step(dfrt_open_call* call, int32_t status, dfrt_worker* wor
   known_call* known = dfrt_map_find(&self->calls, call->id);
   const bool has_yielded = task->has_yielded = task->status == DFRT_STATUS_YIELDED;
   const dfrt_reply_record record = {
-      .tag = known->tag, .status = status, .span = call->processor->span, .has_yielded = has_yielded};
+      .tag = known->record.tag, .status = status, .span = call->processor->span, .has_yielded = has_yielded};
   dfrt_hosted_make_portable(self->lane, task);
   if (has_yielded) note_item(call, status != DFLOW_STATUS_OK || task->fault.code != DFLOW_OK);
   dfrt_hosted_reply(self->lane, task, record);
   if (!has_yielded) {
+    dfrt_hosted_call_end(task);
     dfrt_map_delete(&self->calls, known);
     dfrt_open_call_free(call);
     dfrt_task_free(task);
@@ -115,7 +117,9 @@ static void open_call(hosted_loop* self, dfrt_cursor* body) {
   dfrt_open_call* call = dfrt_uplink_need(dfrt_open_call_create(dfrt_task_processor(task), task));
   known_call* known = dfrt_uplink_need(dfrt_map_add(&self->calls, record.tag.id, sizeof *known));
   known->call = call;
-  known->tag = record.tag;
+  known->record = record;
+  known->hosted = (dfrt_hosted_call){.lane = self->lane, .record = &known->record};
+  task->hosted = &known->hosted;
   call->id = record.tag.id;
   call->credit = call->window = record.window;
   call->item_limit = record.item_limit;
@@ -157,6 +161,16 @@ static void close_lane(dfrt_hosted_lane* lane) {
   dfrt_flow_stop(lane->replica->flow);
 }
 
+// Those that have timed out are due.
+static bool cancel_overdue_call(const dfrt_hosted_lane* lane) {
+  DFRT_EACH_PROCESSOR(each, lane->replica) {
+    if (each->due_calls.count == 0) continue;
+    cancel(dfrt_list_first(&each->due_calls), lane->worker);
+    return true;
+  }
+  return false;
+}
+
 bool dfrt_hosted_poll(dfrt_worker* worker) {
   (void)worker;
   hosted_loop* self = own_loop;
@@ -164,6 +178,7 @@ bool dfrt_hosted_poll(dfrt_worker* worker) {
   dfrt_record record;
   dfrt_cursor body;
   if (lane->is_closed) return false;
+  if (cancel_overdue_call(lane)) return true;
   while (!dfrt_pipe_next(&lane->pipe, &record, &body)) {
     if (!lane->pipe.is_broken && !dfrt_ring_has_data(&lane->memory->ring)) {
       self->is_ring_unread = false;

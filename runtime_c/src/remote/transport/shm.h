@@ -59,6 +59,10 @@ enum { DFRT_BEGUN = 1, DFRT_REVOKED = 2 };
 // Open calls have none: they begin in order, so `last_begun_id` says which have.
 enum { DFRT_BLOCKING_CLAIM = DFRT_MAX_CALLS_AHEAD, DFRT_NO_CLAIM };
 
+// Where an open call can see that it is cancelled while it blocks its event loop, which keeps it from being
+// told. Beyond so many open calls, the latest cancellation takes the place of an earlier one.
+static inline uint32_t dfrt_claim_of_open_call(uint32_t handle) { return handle % DFRT_MAX_CALLS_AHEAD; }
+
 typedef struct dfrt_lane_memory {
   dfrt_ring ring;
   dfrt_doorbell doorbell;

@@ -111,7 +111,8 @@ typedef struct dfrt_reply_record {
   uint8_t forwarding;
   uint8_t ends_credit;
   uint8_t has_timed_out;
-  uint8_t is_dying;  // the call is still running, so the executor ends itself after this reply
+  uint8_t is_interim;  // of an open call: it says only what the other two do, and the step goes on
+  uint8_t is_dying;    // the call is still running, so the executor ends itself after this reply
 } dfrt_reply_record;
 
 typedef struct dfrt_lease_request {
@@ -128,7 +129,8 @@ typedef struct dfrt_open_record {
 // Tells a call that may be running that nobody waits for it.
 typedef struct dfrt_cancel_record {
   uint64_t id;  // its tag's, or its `blocking_id`
-  uint64_t claim;
+  uint32_t claim;
+  uint32_t is_open_call;  // then it has no claim, and this one follows from its handle
 } dfrt_cancel_record;
 
 typedef struct dfrt_cancel_earlier_record {
