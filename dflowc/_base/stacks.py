@@ -4,7 +4,10 @@ import linecache
 import re
 import sys
 import traceback
+from collections.abc import Iterable
 from pathlib import Path
+from types import FrameType
+from typing import Any
 
 from dflowc.compiler.errors import DflowError, is_our_file
 from dflowc.compiler.origins import is_installed
@@ -27,10 +30,22 @@ def with_user_line(error: DflowError) -> DflowError:
 
 def locate(thread: int) -> str | None:
     """The innermost line of user code that the thread is on, and the library function that it is inside, if any."""
-    if (innermost := sys._current_frames().get(thread)) is None:
-        return None
-    places = [(frame.f_code, line) for frame, line in traceback.walk_stack(innermost)]
-    places = [place for place in places if not is_our_file(place[0].co_filename)]
+    innermost = sys._current_frames().get(thread)
+    return None if innermost is None else _describe(frame for frame, _ in traceback.walk_stack(innermost))
+
+
+def locate_await(awaitable: Any) -> str | None:
+    """The same for the `await` at which a coroutine or an async generator is suspended."""
+    frames = []
+    while frame := getattr(awaitable, "cr_frame", None) or getattr(awaitable, "ag_frame", None):
+        frames.append(frame)
+        awaitable = getattr(awaitable, "cr_await", None) or getattr(awaitable, "ag_await", None)
+    return _describe(reversed(frames))
+
+
+def _describe(frames: Iterable[FrameType]) -> str | None:
+    """`frames` begins with the innermost."""
+    places = [(frame.f_code, frame.f_lineno) for frame in frames if not is_our_file(frame.f_code.co_filename)]
     if not places:
         return None
     code, line = next((place for place in places if not is_installed(place[0].co_filename)), places[-1])

@@ -56,7 +56,7 @@ class Description:
         ]
         sites = [
             [
-                NodeSite(node.name, each, context, node.has_loop)
+                NodeSite(node.name, each, context, node.calls_on_loop is not None)
                 for each in replica_targets(node, 1 if post else node.replicas)
             ]
             if node.python and is_hosted

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from dflowc._base import stacks
 from dflowc._binding.description import Description
 from dflowc._binding.native import ffi, lib
 from dflowc._binding.plan import Plan, Post, Settings
@@ -130,6 +131,14 @@ class Machine:
     def python_thread(self, node: int, replica: int) -> int:
         """The id of the thread that is executing this replica's Python code, or 0."""
         return int(lib.dfrt_busy_python_thread(self.handle, node, replica))
+
+    def locate(self, node: int, replica: int) -> str | None:
+        """The line of the user's code at which a replica in this process is."""
+        if thread := int(lib.dfrt_loop_thread(self.handle, node, replica)):
+            from dflowc._binding import event_loop
+
+            return event_loop.locate(thread)
+        return stacks.locate(self.python_thread(node, replica))
 
     def python_threads(self) -> dict[int, str]:
         """The node whose Python code each thread is in."""

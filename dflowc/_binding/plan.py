@@ -73,14 +73,13 @@ class NodePlan(NamedTuple):
     language: str = "compiled"
     # How many transactions may be inside it, if its procs feed each other.
     concurrency: int | None = None
+    # How many calls a replica has in flight, if it has an event loop.
+    calls_on_loop: int | None = None
 
     @property
-    def has_loop(self) -> bool:
-        return bool(self.descriptor["has_loop"])
-
-    @property
-    def calls_per_replica(self) -> int:
-        return int(self.descriptor["concurrency"]) if self.has_loop else 1
+    def most_calls(self) -> int:
+        """How many calls of one proc its replicas make at once."""
+        return self.replicas * (self.calls_on_loop or 1)
 
     @property
     def is_remote(self) -> bool:

@@ -65,6 +65,7 @@ def _node(
         models,
         language,
         (node.concurrency or 1) if feeds_itself else None,
+        descriptor["concurrency"] if descriptor["has_loop"] else None,
     )
 
 

@@ -23,6 +23,8 @@ _MOST_REPLICAS_ADVISED = 16
 def _cores_used(snapshot: Snapshot, node: int) -> float:
     """How many cores the node keeps busy. Calls too short to have their CPU time sampled count as computing."""
     stats = snapshot.nodes[node]
+    if snapshot.layout.nodes[node].calls_on_loop:
+        return float(snapshot.loop_shares[node] * snapshot.layout.nodes[node].replicas)
     busy = snapshot.busy_shares[node] * snapshot.layout.nodes[node].replicas
     return float(busy * (min(stats.cpu_share, 1) if stats.cpu_share >= 0 else stats.max_call_time > 0))
 
@@ -147,7 +149,7 @@ def _advice(snapshot: Snapshot, node: int) -> tuple[str, list[str]]:
     if snapshot.run.most_in_flight == 1 and not any(call.is_generator for call in snapshot.layout.calls):
         overlap = "run.map() or run.submit(), since one transaction at a time lets nothing overlap"
         return doing, [overlap, *([] if is_waiting else cheaper)]
-    if snapshot.busy_shares[node] < _LIMITING_SHARE:
+    if snapshot.busy_shares[node] < _LIMITING_SHARE or shape.calls_on_loop:
         return doing, _ways_to_fill(snapshot, node)
     replicas = _replicas_to_keep_up(snapshot, node, max(_MOST_REPLICAS_ADVISED, 2 * shape.replicas))
     if is_waiting:
@@ -250,7 +252,9 @@ def _verdict(snapshot: Snapshot) -> list[str]:
     if snapshot.active_span > _MEASURABLE_SECONDS and idle > _LIMITING_SHARE and not has_backlog:
         headline = f"the caller, who leaves the run idle {idle:.0%} of the time; {busiest}"
         return _lines(headline, ["moving the work that makes each input, or uses each result, into a node"])
-    if restraint := next(restraints.of_a_moving_run(snapshot, node), None):
+    if restraint := restraints.of_an_event_loop(snapshot, node) or next(
+        restraints.of_a_moving_run(snapshot, node), None
+    ):
         return _lines(f"{restraint.text}; {busiest}", [restraint.remedy])
     has_time_to_spare = share < _LIMITING_SHARE
     if lines := (has_time_to_spare and (_an_output(snapshot) or _a_batch(snapshot))) or _the_gil(snapshot):

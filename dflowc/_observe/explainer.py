@@ -3,7 +3,6 @@
 import logging
 import time
 
-from dflowc._base import stacks
 from dflowc._binding.machine import Machine, state_name
 from dflowc._observe import restraints, waits
 from dflowc._observe.bottleneck import find_bottleneck
@@ -127,4 +126,4 @@ class Explainer:
         node, replica = self.layout.calls[cause.index].node, snapshot.calls[cause.index].replica
         if self.layout.nodes[node].is_remote:
             return self._pool.locate(node, replica) if may_wait else None
-        return stacks.locate(self._machine.python_thread(node, replica))
+        return self._machine.locate(node, replica)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dflowc._base.stacks import locate
 from dflowc._binding.machine import Machine
 
 
@@ -32,7 +31,7 @@ def node_problems(machine: Machine) -> Iterator[str]:
                 "a call that has outlived its" if count == 1 else f"{count} calls that have outlived their"
             )
             # With several replicas, the stack of one that is merely busy would mislead.
-            place = locate(machine.python_thread(index, 0)) if replicas == 1 else None
+            place = machine.locate(index, 0) if replicas == 1 else None
             yield f"{name} is still in {calls} call_timeout" + (f", {place}" if place else "")
         if stats.hung_replicas + stats.down_replicas == replicas:
             why = "its executor is starting" if stats.down_replicas else "a thread cannot be stopped"

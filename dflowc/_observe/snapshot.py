@@ -47,6 +47,7 @@ class Totals(NamedTuple):
     times: np.ndarray
     # By node, and for one replica.
     busy: np.ndarray
+    looping: np.ndarray
     input_waits: np.ndarray
     room_waits: np.ndarray
     edge_waits: np.ndarray
@@ -63,7 +64,8 @@ class Snapshot:
         everyone = range(len(layout.nodes))
         self.totals = Totals(
             np.array([self.run.elapsed, self.run.active_time, self.run.active_span]),
-            np.array([self.nodes[node].busy_time / layout.nodes[node].replicas for node in everyone]),
+            np.array([self.nodes[node].busy_time / self._places(node) for node in everyone]),
+            np.array([self.nodes[node].loop_time / layout.nodes[node].replicas for node in everyone]),
             np.array([self.input_wait(node) for node in everyone]),
             np.array([self.room_wait(node) for node in everyone]),
             np.array([edge.room_wait_time for edge in self.edges]),
@@ -73,12 +75,20 @@ class Snapshot:
         # A source is at work even while no transaction is.
         has_source = any(call.kind == "source" for call in layout.calls)
         self.working_time: float = max(elapsed if has_source else active_time, *recent.busy, 1e-9)
-        self.busy_shares = (recent.busy / self.working_time).clip(0, 1)
+        # A node with an event loop can take no more if its loop is always busy, or all its calls are in flight.
+        self.loop_shares = (recent.looping / self.working_time).clip(0, 1)
+        self.call_shares = (recent.busy / self.working_time).clip(0, 1)
+        self.busy_shares = np.maximum(self.call_shares, self.loop_shares)
         self.room_shares = (recent.room_waits / self.working_time).clip(0, 1)
         self.full_shares = (recent.edge_waits / self.working_time).clip(0, 1)
         starved = (recent.input_waits - max(elapsed - self.working_time, 0)) / self.working_time
         # Capped, because in a short run the coarse clock's error can exceed the real wait.
         self.input_shares = np.minimum(starved, 1 - self.busy_shares - self.room_shares).clip(0, 1)
+
+    def _places(self, node: int) -> int:
+        """How many calls the node has in flight when it is fully busy. A source is only ever one."""
+        is_source = all(call.kind == "source" for call in self.layout.calls_of(node))
+        return 1 if is_source else self.layout.nodes[node].most_calls
 
     @functools.cached_property
     def cores(self) -> int:

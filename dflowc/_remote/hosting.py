@@ -119,10 +119,8 @@ class NodeRunner:
                 port.interrupt_udfs()
 
     def _answer(self, query: control.StackQuery) -> None:
-        from dflowc._base.stacks import locate
-
         machines = [each for each in list(self._ports.values()) if each.node_names == (query.node,)]
-        places = (locate(machine.python_thread(0, 0)) for machine in machines)
+        places = (machine.locate(0, 0) for machine in machines)
         self._send(query._replace(place=next(filter(None, places), None)))
 
     def assign(

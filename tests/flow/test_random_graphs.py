@@ -34,6 +34,7 @@ from support.random_graphs import (
     interrupt_on,
     one,
     replay,
+    replay_later,
     running_total,
 )
 from support.udfs import PATIENCE, Gate, Journal, apply, eventually, pair, relay
@@ -191,7 +192,10 @@ def test_a_graph_of_sources_windows_and_queues(seed, share, remote):
     # The size of a window, which may be to the end of the stream; or 0 for a Queue function.
     links = [rng.choice([0, 1, 2, 3, 4, math.inf]) for _ in parts[1:]]
     placed = {"placement": remote, "group": "a"} if share == 1 else {}
-    source, total = replay.options(**placed), running_total.options(**placed)
+    source, total = (
+        (replay_later if seed % 3 == 0 else replay).options(**placed),
+        running_total.options(**placed),
+    )
 
     def wire(x):
         x = parts[0].wire(x)

@@ -28,8 +28,17 @@ class Rule:
             raise ValueError(mixed)
         return df.SKIP if mixed % 103 < 103 * self.skips else np.int64(mixed)
 
+    async def later(self, *values):
+        """The same for async code, whose delays let other calls overtake it."""
+        if random.random() < self.delays:
+            await asyncio.sleep(random.random() / 500)
+        return replace(self, delays=0)(*values)
+
     def items(self, value):
-        return (self(value, index) for index in range(hash((self.salt, int(value))) % 5))
+        return (self(value, index) for index in range(self.count(value)))
+
+    def count(self, value):
+        return hash((self.salt, int(value))) % 5
 
 
 @df.pyflow
@@ -80,6 +89,54 @@ def either(x, y: int | None, rule):
 @df.pyflow
 def fold(xs, rule):
     return rule(*xs)
+
+
+@df.pyflow
+async def one_later(x, rule):
+    return await rule.later(x)
+
+
+@df.pyflow
+async def either_later(x, y: int | None, rule):
+    return await rule.later(x, y)
+
+
+@df.pyflow
+async def in_list_later(xs: list, rule):
+    return await asyncio.gather(*map(rule.later, xs))
+
+
+@df.batched(max_size=4)
+def shared_step(rules, values, indices):
+    def attempt(rule, *arguments):
+        try:
+            return rule(*arguments)
+        except ValueError as error:
+            return error
+
+    return list(map(attempt, rules, values, indices))
+
+
+@df.pyflow
+async def expand_later(x, rule):
+    for index in range(rule.count(x)):
+        yield await (shared_step(rule, x, index) if rule.salt % 2 else rule.later(x, index))
+
+
+@df.pyflow
+async def replay_later(values):
+    for value in values:
+        await asyncio.sleep(0)
+        yield value
+
+
+# By kind of node, code that gives the same results on an event loop.
+ON_A_LOOP = {
+    "one": [one_later],
+    "either": [either_later],
+    "in_list": [in_list_later],
+    "expand": [expand_later, expand_later, expand],
+}
 
 
 @df.pyflow
@@ -223,6 +280,11 @@ class Part:
                 streams.append(fold.options(**options)(df.gather(*given), rule))
             elif kind == "stateful":
                 streams.append(Stateful.options(**options)(self.id_order)(*given, rule))
+            elif kind in ON_A_LOOP and (choice := random.Random(rule.salt)).random() < 0.4:
+                udf = choice.choice(ON_A_LOOP[kind]).options(
+                    **options, concurrency=choice.choice([None, 1, 2, 5])
+                )
+                streams.append(udf(*given, rule))
             else:
                 streams.append(globals()[kind].options(**options)(*given, rule))
         return streams[-1]

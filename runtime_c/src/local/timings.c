@@ -14,6 +14,7 @@ void dfrt_timings_add(dfrt_timings* timings, const dfrt_span* span, uint32_t wei
 
 void dfrt_restart_timings(dfrt_timings* timings) {
   timings->earlier_total += timings->calls.total;
+  timings->earlier_cpu += timings->cpu;
   timings->calls = (dfrt_histogram){0};
   timings->cpu = timings->total_with_cpu = timings->sleep = timings->total_with_sleep = 0;
 }

@@ -5,6 +5,7 @@
 
 typedef struct dfrt_timings {
   int64_t earlier_total;  // of the code that it replaced
+  int64_t earlier_cpu;
   int64_t cpu;
   int64_t total_with_cpu;  // of the calls whose CPU time was read
   int64_t sleep;

@@ -4,6 +4,7 @@
 
 #include "local/call_timeout.h"
 #include "local/life_cycle.h"
+#include "local/open_call.h"
 #include "observe/stalls.h"
 
 const char* dfrt_state_name(dfrt_state state) {
@@ -100,10 +101,13 @@ static dfrt_node_stats read_node(const dfrt_run* run, uint32_t index, int64_t no
   const dfrt_replica* first = run->serving[index]->replicas;
   dfrt_node_stats stats = {.state = first->is_suspended ? DFRT_SUSPEND : DFRT_READY};
   read_timings(&stats, &run->timings[index]);
+  if (first->desc->has_loop)
+    stats.loop_time = seconds(run->timings[index].earlier_cpu + run->timings[index].cpu);
   DFRT_EACH_REPLICA(replica, run->serving[index]) {
     stats.calls += replica->calls;
     stats.errors += replica->errors;
     stats.retries += replica->retries;
+    stats.open_calls += replica->open_count;
     stats.dropped += replica->dropped;
     stats.timeouts += replica->timeouts;
     stats.overdue_calls += dfrt_count_hung_calls(replica);
@@ -119,8 +123,11 @@ static dfrt_node_stats read_node(const dfrt_run* run, uint32_t index, int64_t no
         stats.state = state_of(each);
       }
       // Add the call under way. A polling source's time has been counted already, poll by poll.
-      if (dfrt_is_in_call(each) && !each->is_polling && now > each->entered_at)
+      if (dfrt_is_in_call(each) && !each->is_polling && each->open_count == 0 && now > each->entered_at)
         stats.busy_time += seconds(now - each->entered_at);
+      DFRT_EACH(dfrt_open_call, call, &each->running_calls) {
+        if (now > call->entered_at) stats.busy_time += seconds(now - call->entered_at);
+      }
       if (replica != first) continue;
       const dfrt_stage* stage = each->stage;
       stats.calls += stage->calls;
@@ -137,7 +144,9 @@ static dfrt_node_stats read_node(const dfrt_run* run, uint32_t index, int64_t no
 
 // The transaction of the processor's call, or NULL.
 static const dfrt_txn* txn_of(const dfrt_processor* calling) {
+  const dfrt_open_call* oldest = dfrt_list_first(&calling->running_calls);
   DFRT_EACH(dfrt_task, task, &calling->stage->running) {
+    if (oldest != NULL && task != oldest->task) continue;
     if (task->replica == calling->replica) return (task->member_count > 0 ? task->next_member : task)->txn;
   }
   return NULL;
@@ -239,6 +248,15 @@ bool dfrt_has_begun_to_close(dfrt_run* run, uint32_t index, uint32_t place) {
   const bool has_begun = dfrt_replica_has_begun_to_close(&run->serving[index]->replicas[place]);
   dfrt_unlock(&run->flow.lock);
   return has_begun;
+}
+
+uint64_t dfrt_loop_thread(dfrt_run* run, uint32_t index, uint32_t place) {
+  dfrt_acquire(&run->flow.lock);
+  const dfrt_replica* replica = &run->serving[index]->replicas[place];
+  const bool has_loop = replica->desc->has_loop && replica->channel == NULL && replica->own_worker_count > 0;
+  const uint64_t thread = has_loop ? (uint64_t)replica->own_worker->thread : 0;
+  dfrt_unlock(&run->flow.lock);
+  return thread;
 }
 
 uint64_t dfrt_busy_python_thread(dfrt_run* run, uint32_t index, uint32_t place) {

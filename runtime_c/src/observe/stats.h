@@ -55,6 +55,7 @@ typedef struct dfrt_node_stats {
   uint64_t busy_replicas;  // in their own code
   uint64_t hung_replicas;  // those of them that an overdue call keeps from all other work
   uint64_t queued;
+  uint64_t open_calls;  // on its replicas' event loops
   uint64_t copies;
   uint64_t copied_bytes;
   double min_call_time;
@@ -63,6 +64,7 @@ typedef struct dfrt_node_stats {
   double p99_call_time;
   double max_call_time;
   double busy_time;    // over all its replicas, with the calls that are under way
+  double loop_time;    // for which its replicas' event loops ran code, and did not wait for events
   double cpu_share;    // of its long calls, or -1 if it has had none
   double sleep_share;  // of a sample of those: neither on a core nor waiting for one. -1 if that is unknown
 } dfrt_node_stats;
@@ -109,4 +111,6 @@ dfrt_run_stats dfrt_read_stats(dfrt_run* run, dfrt_node_stats* nodes, dfrt_call_
                                dfrt_edge_stats* edges);
 // The pthread that is in this replica's Python code, or 0.
 uint64_t dfrt_busy_python_thread(dfrt_run* run, uint32_t node, uint32_t replica);
+// The pthread of this replica's event loop, or 0 if it has none in this process.
+uint64_t dfrt_loop_thread(dfrt_run* run, uint32_t node, uint32_t replica);
 bool dfrt_has_begun_to_close(dfrt_run* run, uint32_t node, uint32_t replica);

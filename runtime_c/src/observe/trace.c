@@ -5,6 +5,8 @@
 // run back would show another run than the one that was asked about.
 #include "observe/trace.h"
 
+#include "local/open_call.h"
+
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,6 +19,7 @@
 #define TEXT_BYTES (256u << 10)
 // The most text that one event and its tracks' names take, apart from the node's name.
 #define MAX_EVENT_BYTES 1024
+#define MAX_TRACKS_PER_THREAD (INT32_MAX / MAX_THREAD_ID)
 #define ENDING "\n]\n"
 
 typedef enum kind { CALL, MEMBER, ADMISSION } kind;
@@ -73,12 +76,19 @@ static void describe(event* noted, const dfrt_task* task) {
   noted->number = task->is_for_item ? dfrt_label_at(task->item.position) + 1 : 0;
 }
 
+// The calls of an event loop overlap, which the slices of one track must not. So each call that is open at
+// the same time as others has a track of its own, whose id is one that no thread has.
+static uint32_t track_of(const dfrt_task* task, uint32_t thread) {
+  const bool is_open_call = task->replica->desc->has_loop && task->open_call != NULL;
+  return thread + (is_open_call ? task->open_call->handle % MAX_TRACKS_PER_THREAD * MAX_THREAD_ID : 0);
+}
+
 static void note_call(const dfrt_task* task, const dfrt_span* span) {
   dfrt_run* run = dfrt_run_of(task->stage->flow);
   event noted = {.start = span->start,
                  .elapsed = span->elapsed,
                  .process = span->process,
-                 .thread = span->thread,
+                 .thread = track_of(task, span->thread),
                  .call = (uint32_t)(task->stage - run->flow.stages),
                  .number = task->member_count,
                  .place = (uint16_t)task->replica->place,
@@ -117,7 +127,7 @@ typedef struct writer {
   int error;
   char* text;
   char* end;
-  uint8_t* seen;  // by id: 1 for a thread, and 2 for a process
+  dfrt_map seen;  // the tracks and the processes that have been named
   uint64_t worker_count;
 } writer;
 
@@ -160,14 +170,13 @@ static void begin_name(writer* out, const event* first, const char* what) {
   put(out, ",\"args\":{\"name\":\"");
 }
 
-static bool is_new(writer* out, uint32_t id, uint8_t bit) {
-  const bool was_seen = out->seen[id % MAX_THREAD_ID] & bit;
-  if (!was_seen) out->seen[id % MAX_THREAD_ID] |= bit;
-  return !was_seen;
+static bool is_new(writer* out, uint32_t id, bool is_process) {
+  const uint64_t key = (uint64_t)id << 1 | is_process;
+  return dfrt_map_find(&out->seen, key) == NULL && dfrt_map_add(&out->seen, key, sizeof(dfrt_entry)) != NULL;
 }
 
 static void name_tracks(writer* out, const event* first) {
-  if (first->process != out->run->flow.pid && is_new(out, first->process, 2)) {
+  if (first->process != out->run->flow.pid && is_new(out, first->process, true)) {
     begin_name(out, first, "process_name");
     put(out, "executor of ");
     put(out, out->names[first->call]);
@@ -185,7 +194,7 @@ static void name_tracks(writer* out, const event* first) {
 }
 
 static void put_event(writer* out, const event* noted) {
-  if (is_new(out, noted->thread, 1)) name_tracks(out, noted);
+  if (is_new(out, noted->thread, false)) name_tracks(out, noted);
   put(out, ",\n{\"ph\":\"X\",\"name\":\"");
   put(out, noted->kind == CALL ? out->names[noted->call] : noted->kind == MEMBER ? "member" : "admitted");
   put_field(out, "\",\"pid\":", noted->process);
@@ -259,8 +268,7 @@ dfrt_trace_result dfrt_trace_write(dfrt_run* run, int file, const char* const* n
   dfrt_trace* trace = (dfrt_trace*)run->flow.tracer;
   writer out = {.run = run, .origin = trace->origin, .names = names, .file = file};
   out.end = out.text = file >= 0 ? malloc(TEXT_BYTES + MAX_EVENT_BYTES + 3 * longest) : NULL;
-  out.seen = out.text != NULL ? calloc(MAX_THREAD_ID, 1) : NULL;
-  if (out.seen != NULL) {
+  if (out.text != NULL) {
     begin_name(&out, &(event){.process = run->flow.pid, .thread = run->flow.pid}, "process_name");
     out.text[0] = '[';
     put(&out, names[call_count]);
@@ -270,7 +278,7 @@ dfrt_trace_result dfrt_trace_write(dfrt_run* run, int file, const char* const* n
   } else if (file >= 0) {
     out.error = ENOMEM;
   }
-  free(out.seen);
+  dfrt_map_clear(&out.seen);
   free(out.text);
 
   dfrt_acquire(&run->flow.lock);
