@@ -13,7 +13,7 @@ RESULTS = HERE.parent / "build" / "bench"
 # They download models, and start no peer that could reach out.
 ONLINE = ("batching", "models")
 ALL = (
-    *("threads", "processes", "frameworks", "hosts", "kernels", "scaling"),
+    *("threads", "callers", "processes", "frameworks", "hosts", "kernels", "scaling"),
     *("orders", "growth", "joins", *ONLINE, "video", "tracing", "dumps", "build_time"),
 )
 

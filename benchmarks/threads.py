@@ -45,6 +45,12 @@ class Queues:
         return [self.queues[-1].get() for _ in items]
 
 
+def push_and_pull(run: df.Run, items: list[Any]) -> None:
+    threading.Thread(target=lambda: [run.push(item) for item in items]).start()
+    for _ in items:
+        run.pull()
+
+
 def main() -> None:
     peer, few, many = Queues(), [SMALL] * 3000, [SMALL] * 20_000
     with repeat(relay, 3).start() as run:
@@ -52,6 +58,8 @@ def main() -> None:
         streams = [timed(lambda each=each: list(each.map(many)), len(many)) for each in (peer, run)]
         at_least("threads, round trip of 64 B", "queue.Queue", 5, *trips)
         at_least("threads, stream of 64 B", "queue.Queue", 4, *streams)
+        pulled = timed(lambda: push_and_pull(run, many), len(many))
+        at_least("threads, 64 B pushed and pulled", "queue.Queue", 4, streams[0], pulled)
         rows = [{"id": index, "name": "a row", "score": 0.5, "tags": ["a", "b"]} for index in range(20_000)]
         streams = [timed(lambda each=each: list(each.map(rows)), len(rows)) for each in (peer, run)]
         at_least("threads, stream of small dicts", "queue.Queue", 5, *streams)
