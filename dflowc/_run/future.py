@@ -7,10 +7,10 @@ from concurrent.futures import Future
 from concurrent.futures._base import FINISHED, PENDING, RUNNING
 from typing import Any, NoReturn
 
+from dflowc._base.waiter import Waiter
 from dflowc._binding.native import bridge
 from dflowc._run.dispatcher import EventDispatcher
 from dflowc._run.failures import UnseenFailures
-from dflowc._run.loops import Waiter
 from dflowc._run.reporter import DROPS
 from dflowc.compiler.errors import DflowError
 
@@ -54,18 +54,20 @@ class TransactionFuture(Future[Any], Coroutine[Any, Any, Any]):
     before its first step still cancels the transaction.
     """
 
+    # `Run.submit` sets these two. The run must stay reachable, since an unreachable run ends.
+    _run: object
+    _dispatcher: EventDispatcher
+    # The bridge sets these three.
+    _ticket: bridge.Ticket | None = None
+    _state = PENDING
+    _result = None
+
     _condition = _LazyCondition()
     _exception: BaseException | None = None
     _unread: _UnreadFailure | None = None
 
-    def __init__(self, run: object, dispatcher: EventDispatcher) -> None:
-        # Keeps the run reachable, since an unreachable run ends.
-        self._run = run
-        self._dispatcher = dispatcher
-        # The bridge sets these three.
-        self._ticket: bridge.Ticket | None = None
-        self._state = PENDING
-        self._result = None
+    # A constructor in Python would be a tenth of the cost of a quick transaction.
+    __init__ = object.__init__
 
     def cancel(self) -> bool:
         is_cancelled = super().cancel()
@@ -95,30 +97,27 @@ class TransactionFuture(Future[Any], Coroutine[Any, Any, Any]):
             # The error's traceback has this frame, and would make a cycle that keeps the inputs alive.
             del self, error
 
-    def __await__(self) -> Generator[Any, None, Any]:
+    def __await__(self) -> Generator[Waiter, None, Any]:
         try:
-            if (waiter := self._watch()) is not None:
-                yield from waiter
-        except BaseException:
-            self.cancel()
+            if (ticket := self._ticket) is not None and (waiter := self._dispatcher.loops.watch(ticket)):
+                # The ticket holds the transaction's memory.
+                del ticket
+                yield waiter
+            if self._state != FINISHED:
+                raise asyncio.CancelledError
+            return self._result if self._exception is None else self.result()
+        except (Exception, asyncio.CancelledError):
+            # Not GeneratorExit, since `send` drops this generator at its yield.
+            if self._state != FINISHED:
+                self.cancel()
             raise
-        try:
-            return self._awaited_result()
         finally:
             del self
 
     def send(self, value: None) -> Waiter:
-        """One step of a task that runs this future as its coroutine."""
+        """One step of a task that runs this future as its coroutine. Several may, so it keeps no state for them."""
         try:
-            waiter = self._watch()
-        except BaseException:
-            self.cancel()
-            raise
-        if waiter is not None:
-            # What `await` does to a pending asyncio future before it gives it to the task.
-            return next(waiter.__await__())  # type: ignore[no-any-return]
-        try:
-            raise StopIteration(self._awaited_result())
+            return next(self.__await__())
         finally:
             del self
 
@@ -132,18 +131,6 @@ class TransactionFuture(Future[Any], Coroutine[Any, Any, Any]):
 
     def close(self) -> None:
         self.cancel()
-
-    def _watch(self) -> Waiter | None:
-        ticket = self._ticket
-        return None if ticket is None or self._state == FINISHED else self._dispatcher.loops.watch(ticket)
-
-    def _awaited_result(self) -> Any:
-        if self._state != FINISHED:
-            raise asyncio.CancelledError
-        try:
-            return self.result()
-        finally:
-            del self
 
     def _check_wait(self, timeout: float | None) -> None:
         if timeout != 0 and not self.done():

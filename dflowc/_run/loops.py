@@ -1,6 +1,6 @@
 """Lets the tasks of any number of asyncio loops wait for one run, with no thread for any of them.
 
-A task waits on a plain asyncio future, its waiter. Each loop has a completion queue, and watches that queue's eventfd.
+Each loop has a completion queue, and watches that queue's eventfd.
 """
 
 import asyncio
@@ -12,25 +12,17 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any
 
+from dflowc._base.waiter import Waiter, wake
 from dflowc._binding.native import bridge
 from dflowc._udf.context import log
-
-Waiter = asyncio.Future[None]
-
-
-def _wake(waiters: Iterable[Waiter]) -> None:
-    for waiter in waiters:
-        # Its task may have been cancelled.
-        if not waiter.done():
-            waiter.set_result(None)
 
 
 def _wake_from_any_thread(waiters: Iterable[Waiter]) -> None:
     by_loop = collections.defaultdict(list)
     for waiter in waiters:
-        by_loop[waiter.get_loop()].append(waiter)
+        by_loop[waiter.loop].append(waiter)
     for loop, own in by_loop.items():
-        _call_unless_closed(loop, _wake, own)
+        _call_unless_closed(loop, wake, own)
 
 
 def _call_unless_closed(
@@ -43,15 +35,15 @@ def _call_unless_closed(
 async def outlast_cancellation(work: Future[Any], cut_short: Callable[[], None]) -> None:
     """Waits until `work` is done. If the task is cancelled, it calls `cut_short`, and raises only once that is so."""
     loop = asyncio.get_running_loop()
-    waiter = loop.create_future()
-    work.add_done_callback(lambda _: _call_unless_closed(loop, _wake, [waiter]))
+    is_done = asyncio.Event()
+    work.add_done_callback(lambda _: _call_unless_closed(loop, is_done.set))
     try:
-        await asyncio.shield(waiter)
+        await is_done.wait()
     except asyncio.CancelledError:
         cut_short()
-        while not waiter.done():
+        while not is_done.is_set():
             with contextlib.suppress(asyncio.CancelledError):
-                await asyncio.shield(waiter)
+                await is_done.wait()
         raise
 
 
@@ -96,7 +88,7 @@ class _Reader:
         try:
             self.queue.deliver(woken)
         finally:
-            _wake(woken)
+            wake(woken)
 
 
 class EventLoops:
@@ -117,7 +109,7 @@ class EventLoops:
         known = self._readers.get(id(loop))
         reader = known and known()
         queue = reader.queue if reader else self._join(loop)
-        waiter = loop.create_future()
+        waiter = Waiter(loop)
         return waiter if source.watch(queue, waiter) else None
 
     def deliver(self, *, for_loops: bool) -> None:

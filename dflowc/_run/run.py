@@ -136,7 +136,8 @@ class Run:
         """
         if self._check_inputs:
             self._check_inputs(values, None)
-        future = TransactionFuture(self, self._dispatcher)
+        future: TransactionFuture = TransactionFuture()
+        future._run, future._dispatcher = self, self._dispatcher
         self._port.submit_for(values, timeout, metadata.pack(meta) if meta else None, future)
         return future
 

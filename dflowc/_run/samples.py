@@ -5,6 +5,7 @@ import time
 from collections.abc import Generator, Iterator
 from typing import Any, Self
 
+from dflowc._base.waiter import Waiter
 from dflowc._binding.native import bridge
 from dflowc._run.ending import Ending
 from dflowc._run.loops import EventLoops
@@ -24,7 +25,7 @@ class _AsyncReader:
     def __aiter__(self) -> Self:
         return self
 
-    async def _give_way(self, waiter: asyncio.Future[None] | None = None) -> None:
+    async def _give_way(self, waiter: Waiter | None = None) -> None:
         await (asyncio.sleep(0) if waiter is None else waiter)
         self._turn_ends = time.monotonic() + _TURN_SECONDS
 

@@ -12,7 +12,7 @@ typedef struct dfpy_ticket {
   bool is_watched;
   bool is_shared;     // threads may be using the future's lock, waiters or callbacks
   PyObject* future;   // to be completed, or NULL
-  PyObject* waiters;  // a list of the asyncio futures to wake, or NULL
+  PyObject* waiters;  // a list of what its tasks wait on, or NULL
   PyObject* queue;    // the LoopQueue that the token goes to, or NULL
 } dfpy_ticket;
 

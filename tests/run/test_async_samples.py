@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import itertools
-import weakref
 
 import pytest
 from support.helpers import raises
@@ -184,11 +183,10 @@ def test_a_cancelled_reader_of_a_run_is_let_go_though_no_sample_comes():
     async def main():
         task = await started(collect(run))
         await asyncio.sleep(0)
-        waiter = weakref.ref(task._fut_waiter)
+        waiter = task._fut_waiter
         task.cancel()
         await asyncio.wait([task])
-        del task
-        await until(lambda: gc.collect() >= 0 and waiter() is None)
+        await until(lambda: not any(type(each) is list for each in gc.get_referrers(waiter)))
 
     with through(same).start() as run:
         run_async(main())

@@ -41,8 +41,9 @@ def test_a_future_is_awaited_gathered_and_made_a_task(new_loop):
 
 async def cancel_a_waiting_task(future):
     task = await started(future)
-    task.cancel()
-    await asyncio.wait([task])
+    task.cancel("the reason")
+    with pytest.raises(asyncio.CancelledError, match="the reason"):
+        await task
 
 
 async def cancel_a_task_before_its_first_step(future):

@@ -140,6 +140,23 @@ def test_a_run_that_fails_raises_in_every_waiting_task():
         assert codes(run_async(main())) == ["runtime.node_failed"] * 3
 
 
+def test_a_task_that_stops_the_loop_keeps_no_other_from_its_result():
+    gate = Gate()
+
+    async def leave(future):
+        await future
+        raise SystemExit
+
+    with through(gate).start() as run, asyncio.Runner() as runner:
+        tasks = [runner.run(started(each)) for each in (leave(run.submit(1)), run.submit(2))]
+        gate.open()
+        run(3)
+        with pytest.raises(SystemExit):
+            runner.run(asyncio.wait(tasks))
+        assert isinstance(tasks[0].exception(), SystemExit)
+        assert runner.run(asyncio.wait_for(tasks[1], PATIENCE)) == 2
+
+
 def test_a_plain_with_block_in_a_task_finishes_what_other_tasks_await():
     gate = Gate()
 
