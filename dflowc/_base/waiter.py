@@ -20,7 +20,7 @@ class Waiter:
         self._loop = loop
         self._asyncio_future_blocking = True
         # Set while the task waits. It yields this waiter before the loop runs anything else, so no wake comes earlier.
-        self._resume: Callable[["Waiter"], object] | None = None
+        self._resume: Callable[[Waiter], object] | None = None
         # The arguments of its CancelledError.
         self._cancellation: tuple[object, ...] | None = None
 
