@@ -92,6 +92,22 @@ def test_a_parent_without_children_gives_a_call_only_if_the_child_is_optional(or
     assert optional_parent == [("a", "a b"), ("b", "a b"), ("c", "c")]
 
 
+def test_a_whole_message_gets_its_call_when_a_childless_item_ends_its_optional_partner():
+    # The second transaction's generator ends behind the first's, so its only item and its end go out together.
+    gate = Gate("a")
+
+    @df.pyflow(replicas=2)
+    def lines(text):
+        yield df.SKIP if gate(text) == "-" else text
+
+    with df.graph(lambda text: maybe(text, split(lines(text)))).start() as run:
+        futures = [run.submit("a"), run.submit("-")]
+        gate.await_entry()
+        eventually(lambda: run.stats()["nodes"]["lines"]["calls"] == 2)
+        gate.open()
+        assert [future.result(PATIENCE) for future in futures] == [[("a", "a")], [("-", None)]]
+
+
 def test_the_children_of_a_parent_that_was_skipped_on_the_way_lack_it():
     @df.graph
     def graph(text):

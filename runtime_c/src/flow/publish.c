@@ -60,10 +60,11 @@ static void send_gap(dfrt_task* task, dfrt_stream* stream, dfrt_labeller* labell
     labeller->childless_count = 0;
     labeller->has_items = true;
   }
-  const bool is_needed = !is_childless || stream->feeds_join;
-  if (is_needed || end != 0)
-    dfrt_stream_send_marks(stream, (is_needed ? DFRT_MARK_ITEM : 0) | end, is_needed ? &item : NULL,
-                           task->txn);
+  if (!is_childless || stream->feeds_join)
+    dfrt_stream_send_marks(stream, DFRT_MARK_ITEM | (is_childless ? 0 : end), &item, task->txn);
+  // The end comes by itself, since a join that has had no items makes its one call for the whole
+  // transaction then.
+  if (is_childless && end != 0) dfrt_stream_send_marks(stream, end, NULL, task->txn);
 }
 
 // `end` is DFRT_MARK_END if nothing follows.
