@@ -7,6 +7,7 @@ from collections.abc import Collection
 
 from dflowc.compiler import ir
 from dflowc.compiler.c_data import Enumerator, Struct, array_or_null
+from dflowc.compiler.options import DEFAULT_IDLE
 from dflowc.compiler.passes.find_loops import find_loops
 from dflowc.compiler.passes.find_references import find_driver_bypasses, find_references
 from dflowc.compiler.passes.find_retries import find_retries
@@ -47,6 +48,8 @@ def _node(node: ir.Node, udf: ir.Udf, is_retried: bool, calls_on_loop: int | Non
         "call_timeout": node.call_timeout,
         "balance": Enumerator("DFRT_BALANCE", node.balance) if node.balance else None,
     }
+    if node.per:
+        fields.update(is_per_stream=True, idle_time=node.idle or DEFAULT_IDLE)
     if batch := node.batch:
         fields.update(batch_size=batch.max_size, batch_timeout=batch.timeout, retries_batch=is_retried)
     if align := node.align:

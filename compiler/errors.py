@@ -24,6 +24,7 @@ HINTS: Mapping[str, str] = {
     "runtime.init_failed": "check the node's arguments and what its constructor needs",
     "runtime.node_failed": "to fail one transaction and keep the run, use RaiseException or SetRetCode",
     "runtime.executor_died": "restarts= says how often in a row to start it again",
+    "runtime.state_lost": "the stream's next transaction gets a new object; send again what that must know",
     "runtime.timeout": "allow more time, or see run.explain() for what takes it",
     "runtime.closed": "start the graph again",
     "runtime.suspended": "call run.resume() for the node",

@@ -26,6 +26,7 @@ MAX_BATCH_SIZE = 2**20
 MAX_RESTARTS = 2**31 - 1
 # Well within the range of the runtime's clock.
 MAX_SECONDS = 10**9
+DEFAULT_IDLE = 300.0
 
 # The arguments of ray.remote(), and the resources that they stand for.
 _RESOURCE_ALIASES = {"num_cpus": "CPU", "num_gpus": "GPU"}
@@ -165,6 +166,9 @@ class NodeOptions:
     batch: Batch | None = _field(None, _BATCH)  # noqa: RUF009
     align: Align | None = _field(None, _ALIGN)  # noqa: RUF009
     balance: str | None = _field(None, _one_of("stream", "scatter", "gather"))
+    # "stream" gives a class one object for each stream_id, which is closed after `idle` seconds without work.
+    per: str | None = _field(None, Option(Literal["stream"], '"stream"'), is_deployable=False)
+    idle: float | None = _field(None, Option(_Amount, "seconds above 0", lambda seconds: seconds > 0))
     placement: str = _field("thread", _one_of("thread", "process", "ray"))
     group: str | None = _field(None, _NAME)
     restarts: int = _field(0, count(0, MAX_RESTARTS))

@@ -68,9 +68,11 @@ def _call_shape(shape_id: str, step: Step, is_model: bool) -> _Shape:
     if batch := step.node.batch:
         wait = f", waits {batch.timeout * 1000:g} ms" if batch.timeout else ""
         notes.append(f"batches of up to {batch.max_size}{wait}")
-    # Only a window's attributes are shown: those of a user's node may be long, or secret.
+    # Only a built-in node's attributes are shown: those of a user's node may be long, or secret.
     if step.kind == "window":
         notes += [f"{name}={value}" for name, value in step.node.attributes if value and value != -1]
+    if step.kind == "select":
+        notes += [f"{name}={value!r}" for name, value in step.node.attributes]
     notes += describe_options(step.node, leaving_out=("placement", "group", "replicas", "batch"))
     return _Shape(shape_id, kind, step.label, notes)
 

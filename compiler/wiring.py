@@ -34,7 +34,7 @@ class Step:
 
     @property
     def kind(self) -> str:
-        """One of plain, source, queue, window, gather and merge."""
+        """One of plain, source, queue, window, gather, merge and select."""
         if isinstance(self.udf, ir.BuiltinUdf):
             return self.udf.name
         is_cpp = isinstance(self.udf, ir.CppUdf)

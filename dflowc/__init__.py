@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from dflowc._udf.builtins import count_batch as count_batch
     from dflowc._udf.builtins import gather as gather
     from dflowc._udf.builtins import merge as merge
+    from dflowc._udf.builtins import select as select
     from dflowc._udf.builtins import time_batch as time_batch
     from dflowc._udf.context import Context as Context
     from dflowc._udf.context import context as context
@@ -40,7 +41,7 @@ _NAMES_BY_MODULE = {
     "_binding.queue": ("Queue",),
     "compiler.errors": ("DflowError",),
     "_udf.batching": ("batched",),
-    "_udf.builtins": ("count_batch", "gather", "merge", "time_batch"),
+    "_udf.builtins": ("count_batch", "gather", "merge", "select", "time_batch"),
     "_udf.cpp": ("cpp_udf", "get_include"),
     "_api.graphs": ("Graph", "graph"),
     "_api.loading": ("load",),

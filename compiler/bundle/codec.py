@@ -146,7 +146,9 @@ def decode_udf(udf_id: str, config: schema.Config, library: Path) -> ir.Udf:
         for proc in config.procs
     )
     match config:
-        case schema.Config(kind="builtin", name="gather" | "merge", source=None, digest=None, fused=()):
+        case schema.Config(
+            kind="builtin", name="gather" | "merge" | "select", source=None, digest=None, fused=()
+        ):
             return ir.BuiltinUdf(udf_id, config.name, procs)
         case schema.Config(kind="cpp", source=str(), digest=None, fused=()):
             return ir.CppUdf(udf_id, config.name, procs, library)

@@ -124,7 +124,11 @@ def _verify_call(step: Step) -> None:
 def _verify_node(step: Step, call_count: int) -> None:
     node = step.node
     require(call_count == 1 or not _has_one_call(step.udf), f"is called {call_count} times")
-    require(isinstance(step.udf, ir.CppUdf) or not node.attributes, "is not C++, but has attributes")
+    if step.kind == "select":
+        kinds = [(name, type(value)) for name, value in node.attributes]
+        require(kinds in ([("stream_id", int)], [("stream_id", str)]), "does not name one stream_id")
+    else:
+        require(isinstance(step.udf, ir.CppUdf) or not node.attributes, "is not C++, but has attributes")
     require_unique(node.models, "model")
     if step.kind == "window":
         options.check_window_attributes(_WINDOW_KINDS[step.udf.name], dict(node.attributes))

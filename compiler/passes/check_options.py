@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from dflowc.compiler import ir, options
 from dflowc.compiler.errors import DflowError
+from dflowc.compiler.passes.check_per_stream import per_stream_problems
 from dflowc.compiler.passes.find_loops import find_loops
 from dflowc.compiler.passes.find_self_feeding import find_self_feeding
 from dflowc.compiler.wiring import Step, Wiring
@@ -25,6 +26,7 @@ def check_options(wiring: Wiring) -> list[DflowError]:
             *_problems(step, joins, may_overlap),
             *(_problems_on_a_loop(step) if step.node.name in loops else ()),
             *_restarts_of_a_sink(step, groups[step.node.group] or [step.node]),
+            *per_stream_problems(step),
             *_disagreements(step.node, groups[step.node.group]),
         )
     }
@@ -89,7 +91,7 @@ def _problems_on_a_loop(step: Step) -> Iterator[str]:
 def _problems(step: Step, joins: set[str], may_overlap: set[str]) -> Iterator[str]:
     node = step.node
     is_low_level = isinstance(step.udf, ir.CppUdf) or step.proc.is_low_level
-    is_built_in = step.kind in ("window", "gather", "merge")
+    is_built_in = step.kind in ("window", "gather", "merge", "select")
     # Each of these nodes keeps one state for its whole stream, which replicas or a batch would split.
     if (is_built_in or ir.is_video(step.udf)) and (refused := _spreading_options(node, is_built_in)):
         yield f"a {step.kind if is_built_in else 'video node'} can have no {refused[0]}"

@@ -35,6 +35,8 @@ def _need_for_order(step: Step) -> tuple[str, str] | None:
         return "a Queue function reads transactions in turn", "make it a function of one message"
     if ir.is_video_sink(step.udf):
         return "a video sink writes frames in turn", ""
+    if step.node.per:
+        return 'per="stream" gives an object the transactions of its stream in turn', ""
     if step.node.balance == "stream":
         return 'balance="stream" gives a replica the transactions of a stream in turn', "remove balance="
     return None

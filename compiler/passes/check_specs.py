@@ -46,6 +46,8 @@ def _follow(wiring: Wiring) -> tuple[list[PortSpec | None], list[DflowError]]:
             known[stream] = _given_by(step, known[stream], named_sizes)
         if step.kind == "gather" and (item := known[step.streams[0]]):
             known[step.outputs[0]] = PortSpec(item.parts, (False, *item.allows_none))
+        if step.kind == "select":
+            known[step.outputs[0]] = known[step.streams[0]]
     return known, errors
 
 

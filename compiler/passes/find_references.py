@@ -4,7 +4,7 @@ from dflowc.compiler import ir
 from dflowc.compiler.wiring import Step, Wiring
 
 # These pass messages on without reading their payloads.
-_FORWARDING = ("gather", "merge")
+_FORWARDING = ("gather", "merge", "select")
 
 
 def _may_keep(step: Step) -> bool:
@@ -25,7 +25,7 @@ def _shares_executor(sender: Step, reader: Step) -> bool:
     by_stream = first.balance == second.balance == "stream" and len(reader.streams) == 1
     return first.replicas == 1 or (
         not (sender.proc.is_low_level or isinstance(sender.udf, ir.CppUdf))
-        and (by_stream or first.balance is second.balance is None)
+        and (by_stream or first.balance is second.balance is first.per is second.per is None)
     )
 
 

@@ -28,6 +28,7 @@ def set_loop_waiting(is_waiting: bool, /) -> None: ...
 class CallSite:
     function: Callable[..., Any] | None
     start: Callable[[Any, Context], OpenCall | None]
+    closer: Callable[[], Any] | None
     overrides: dict[ContextVar[Any], Any]
     def __init__(
         self,

@@ -31,6 +31,11 @@ def private_variable(name: str) -> ContextVar[Any]:
     return variable
 
 
+def detached(variable: ContextVar[Any], value: Any) -> Any:
+    """What a copy of a context has in place of this value."""
+    return _detachers[variable](value) if variable in _detachers else value
+
+
 def snapshot() -> Context:
     """A copy of the current context, which later changes do not reach."""
     return bridge.snapshot_context()

@@ -10,8 +10,11 @@ from dflowc._binding.native import ffi, lib
 from dflowc._binding.plan import CallPlan, NodePlan, Plan, Post, Settings
 from dflowc._binding.replica_arguments import replica_targets
 from dflowc._binding.sites import Models, NodeSite, make_call_sites
+from dflowc._binding.stream_objects import StreamObjects
 from dflowc.compiler.c_data import Array, Enumerator, Struct, array_or_null, graph_desc
 from dflowc.compiler.errors import os_errors
+
+_Replicas = Sequence[NodeSite | StreamObjects]
 
 _versions_by_path: dict[Path, dict[tuple[int, ...], int]] = {}
 
@@ -56,7 +59,9 @@ class Description:
         ]
         sites = [
             [
-                NodeSite(node.name, each, context, node.calls_on_loop is not None)
+                (StreamObjects if node.is_per_stream else NodeSite)(
+                    node.name, each, context, node.calls_on_loop is not None
+                )
                 for each in replica_targets(node, 1 if post else node.replicas)
             ]
             if node.python and is_hosted
@@ -105,7 +110,7 @@ class Description:
         self._hosts += hosts
         return array_or_null("void*", list(map(_address, hosts)))
 
-    def _node(self, node: NodePlan, sites: list[NodeSite], is_hosted: bool) -> Struct:
+    def _node(self, node: NodePlan, sites: _Replicas, is_hosted: bool) -> Struct:
         fields = {**node.descriptor, "hosts": self._addresses(sites)}
         if node.library:
             fields["library"] = self._new("char[]", _loadable_name(Path(node.library)))
@@ -121,7 +126,7 @@ class Description:
             fields["models"] = _address(models)
         return fields
 
-    def _call(self, call: CallPlan, node: NodePlan, node_sites: list[NodeSite], settings: Settings) -> Struct:
+    def _call(self, call: CallPlan, node: NodePlan, node_sites: _Replicas, settings: Settings) -> Struct:
         sites = make_call_sites(node, call, len(node_sites))
         for node_site, site in zip(node_sites, sites, strict=True):
             node_site.add_call(call, site)

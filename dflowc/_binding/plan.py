@@ -82,6 +82,10 @@ class NodePlan(NamedTuple):
         return self.replicas * (self.calls_on_loop or 1)
 
     @property
+    def is_per_stream(self) -> bool:
+        return bool(self.descriptor.get("is_per_stream"))
+
+    @property
     def is_remote(self) -> bool:
         return self.placement.kind != "thread"
 
@@ -117,7 +121,7 @@ class CallPlan(NamedTuple):
     output_count: int
     # Where the proc is defined, such as "pipeline.py:31", for messages.
     location: str = ""
-    # plain, source, queue, window, gather or merge.
+    # plain, source, queue, window, gather, merge or select.
     kind: str = "plain"
     is_generator: bool = False
     is_low_level: bool = False

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -29,18 +30,30 @@ def _copied_contents(value: Any) -> list[Any]:
     )
 
 
+def copier_of(python: PythonTarget) -> Callable[[], PythonTarget]:
+    """A function that gives the class with a fresh copy of its arguments."""
+    arguments = python.args, dict(python.kwargs)
+    # Instances share whatever is not plain data.
+    shared = {id(value): value for value in walk([arguments], _copied_contents) if not _is_copied(value)}
+    # A lock says that they are meant to share their arguments. No executor could be given one.
+    has_lock = any(type(value).__module__ in ("_thread", "threading") for value in shared.values())
+    if has_lock or not any(map(_is_copied, (*python.args, *python.kwargs.values()))):
+        return lambda: python
+
+    def fresh_copy() -> PythonTarget:
+        # deepcopy takes what is in its memo for a copy that it has made already.
+        args, kwargs = copy.deepcopy(arguments, dict(shared))
+        return python._replace(args=args, kwargs=kwargs)
+
+    return fresh_copy
+
+
 def replica_targets(node: NodePlan, count: int) -> list[PythonTarget]:
     """The class with its own copy of the arguments, for each of the node's `count` replicas in this process."""
     python = node.python
     assert python is not None
-    if count == 1 or node.language != "class":
+    # A node that is per stream makes a copy for each object.
+    if count == 1 or node.language != "class" or node.is_per_stream:
         return [python] * count
-    arguments = python.args, dict(python.kwargs)
-    # Replicas share whatever is not plain data.
-    shared = {id(value): value for value in walk([arguments], _copied_contents) if not _is_copied(value)}
-    # A lock says that the replicas are meant to share their arguments. No executor could be given one.
-    if any(type(value).__module__ in ("_thread", "threading") for value in shared.values()):
-        return [python] * count
-    # deepcopy takes what is in its memo for a copy that it has made already.
-    copies = (copy.deepcopy(arguments, dict(shared)) for _ in range(count))
-    return [python._replace(args=args, kwargs=kwargs) for args, kwargs in copies]
+    fresh_copy = copier_of(python)
+    return [fresh_copy() for _ in range(count)]

@@ -30,7 +30,9 @@ class DumpWriter:
     def __init__(self, directory: Path, wiring: Wiring) -> None:
         self._directory = directory
         self._labels = [source.label for source in wiring.sources]
-        self._sources = {step.node.name for step in wiring.steps if step.kind in ("source", "merge")}
+        self._sources = {
+            step.node.name for step in wiring.steps if step.kind in ("source", "merge", "select")
+        }
         self._file: BinaryIO | None = None
         self._is_whole = True
         self._encoder = Encoder(self._define)

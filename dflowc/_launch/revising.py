@@ -42,6 +42,8 @@ class _Substitute:
         for old, new in zip(node.code.port_names(), self._code.port_names(), strict=True):
             if moved := [name for at, name in enumerate(old) if name in new and new.index(name) != at]:
                 raise _refuse(node.name, f"{self._code.name} has its port {moved[0]} in another place")
+        if own_options.get("per") and not node.options.get("per"):
+            raise _refuse(node.name, f'{self._code.name} has per="stream", and all streams share this node')
         self._name = node.name
         self._options = {**node.options, "name": node.name, "native": own_options.get("native")}
         device = own_options.get("device")

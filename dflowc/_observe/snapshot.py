@@ -27,7 +27,8 @@ _DEBUG_KEYS = (
     *("live_buffers", "live_messages", "used_bytes", "cached_bytes", "allocations"),
 )
 _NODE_KEYS = (
-    *("calls", "errors", "retries", "dropped", "timeouts", "queued", "copies", "copied_bytes", "busy_time"),
+    *("calls", "errors", "retries", "dropped", "timeouts", "queued", "streams"),
+    *("copies", "copied_bytes", "busy_time"),
     *(f"{which}_call_time" for which in ("min", "median", "mean", "p99", "max")),
 )
 _EDGE_KEYS = (

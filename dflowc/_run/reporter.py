@@ -31,6 +31,7 @@ _VERBS = {
     "misconfig.version": "cannot be loaded",
     "runtime.init_failed": "could not be initialised",
     "runtime.timeout": "timed out",
+    "runtime.state_lost": "lost its state",
     "runtime.suspended": "dropped the transaction",
     "runtime.dropped": "dropped the transaction",
 }

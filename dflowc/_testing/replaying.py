@@ -47,8 +47,8 @@ def _refuse(node: str, problem: str, hint: str) -> DflowError:
 
 def recorded_calls(dump: Dump, node: str) -> list[Call]:
     calls = [call for call in dump.calls if call.node == node]
-    if calls[0].kind == "merge":
-        raise _refuse(node, "a merge only passes messages on", "replay a node above or below it")
+    if calls[0].kind in ("merge", "select"):
+        raise _refuse(node, f"a {calls[0].kind} only passes messages on", "replay a node above or below it")
     if not all(call.inputs for call in calls):
         problem = "it is a source, or has a call without streams, so no input of it is recorded"
         raise _refuse(node, problem, "replay a node below it, which gets what it gave")

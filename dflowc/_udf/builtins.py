@@ -1,8 +1,9 @@
-"""The nodes that come with the runtime: gather, merge and the two windows."""
+"""The nodes that come with the runtime: gather, merge, select and the two windows."""
 
 from collections.abc import Sequence
 from typing import Any
 
+from dflowc._binding.meta import pack_stream_id
 from dflowc._udf import recorder as recording
 from dflowc._udf.code import Code
 from dflowc._udf.options import Options, given_to
@@ -57,6 +58,12 @@ def merge(*streams: Stream) -> Stream:
     return _add("merge", streams)
 
 
+def select(stream: Stream, stream_id: int | str) -> Stream:
+    """Gives the messages of `stream` that have this `stream_id`, and skips the others."""
+    packed = pack_stream_id(stream_id)
+    return _add("select", [stream], stream_id=packed.decode() if isinstance(packed, bytes) else packed)
+
+
 def count_batch(
     stream: Stream,
     batch_size: int,
@@ -97,4 +104,5 @@ def time_batch(stream: Stream, window: float, batch_dim: int = -1, drop_remainde
     )
 
 
-gather.__module__ = merge.__module__ = count_batch.__module__ = time_batch.__module__ = "dflowc"
+gather.__module__ = merge.__module__ = select.__module__ = "dflowc"
+count_batch.__module__ = time_batch.__module__ = "dflowc"

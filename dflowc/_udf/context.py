@@ -2,13 +2,14 @@
 
 import functools
 import logging
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
 
 from dflowc._binding import hooks, meta
 from dflowc._binding.native import bridge
+from dflowc._binding.stream_objects import closing_stream
 from dflowc.compiler.errors import DflowError
 from dflowc.compiler.values import Flag
 
@@ -131,6 +132,8 @@ def context() -> Context:
     place = (replica, device, logger, bridge.current_models(), bridge.current_handle(), None)
     if (metas := bridge.batch_members()) is not None:
         return _BatchContext(metas, place)
+    if raw is None and (stream_id := closing_stream.get()) is not None:
+        return replace(Context(*meta.unpack(_NO_META), *place), stream_id=stream_id)
     return Context(*meta.unpack(raw or _NO_META), *place)
 
 

@@ -19,6 +19,7 @@ typedef struct call_site {
   PyObject ob_base;
   PyObject* function;  // set when the node is constructed
   PyObject* start;     // makes a task of the function's result, on an event loop; or NULL
+  PyObject* closer;    // of a node that is per stream: closes the object of the call's stream
   PyObject* owner;     // makes the exceptions for its errors
   PyObject* constants;
   PyObject* keywords;  // a tuple, or NULL
@@ -57,6 +58,7 @@ static void call_site_dealloc(PyObject* self) {
   call_site* site = (call_site*)self;
   Py_XDECREF(site->function);
   Py_XDECREF(site->start);
+  Py_XDECREF(site->closer);
   while (site->generators.count > 0) free_generator(site, dfrt_list_first(&site->generators));
   Py_XDECREF(site->spare_context);
   Py_XDECREF(site->overrides);
@@ -114,6 +116,7 @@ PyTypeObject dfpy_call_site_type = {
     .tp_methods = (PyMethodDef[]){DFPY_METHOD("take_generator", take_generator, METH_NOARGS), {0}},
     .tp_members = (PyMemberDef[]){{"function", T_OBJECT_EX, offsetof(call_site, function), 0, NULL},
                                   {"start", T_OBJECT_EX, offsetof(call_site, start), 0, NULL},
+                                  {"closer", T_OBJECT_EX, offsetof(call_site, closer), 0, NULL},
                                   {"overrides", T_OBJECT, offsetof(call_site, overrides), 0, NULL},
                                   {0}},
 };
@@ -210,14 +213,17 @@ void dfpy_abort_call(dflow_call* call) {
 static PyObject* call_function(dflow_call* call, call_site* site) {
   PyObject *context = site->spare_context, *result = NULL;
   site->spare_context = NULL;
+  const bool is_closer = site->closer != NULL && dfrt_call_is_closer(call);
   if (dfpy_prepare_context(call, site->overrides, &context) && PyContext_Enter(context) == 0) {
-    result = PyObject_Vectorcall(site->function, site->arguments + 1,
-                                 site->positional_count | PY_VECTORCALL_ARGUMENTS_OFFSET, site->keywords);
+    result = is_closer ? PyObject_CallNoArgs(site->closer)
+                       : PyObject_Vectorcall(site->function, site->arguments + 1,
+                                             site->positional_count | PY_VECTORCALL_ARGUMENTS_OFFSET,
+                                             site->keywords);
     if (PyContext_Exit(context) < 0) Py_CLEAR(result);
   }
   if (result != NULL && site->start != NULL) {
     Py_SETREF(result, dfpy_open_call(call, site->start, result, context));
-  } else if (result != NULL && site->is_generator) {
+  } else if (result != NULL && site->is_generator && !is_closer) {
     Py_SETREF(result, start_generator(call, site, result, context));
   }
   if (result != NULL && Py_REFCNT(context) == 1 && dfpy_context_is_empty(context)) {

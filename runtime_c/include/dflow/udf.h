@@ -57,7 +57,8 @@ enum {
   X(DFLOW_E_CONNECTION_FAILED, "io.connection_failed") \
   X(DFLOW_E_CODEC_FAILED, "codec.failed")              \
   X(DFLOW_E_CANCELLED, "runtime.cancelled")            \
-  X(DFLOW_E_OVERLOADED, "runtime.overloaded")
+  X(DFLOW_E_OVERLOADED, "runtime.overloaded")          \
+  X(DFLOW_E_STATE_LOST, "runtime.state_lost")
 
 #define DFLOW_CODE_ENUMERATOR(code, name) code,
 typedef enum dflow_code { DFLOW_CODES(DFLOW_CODE_ENUMERATOR) } dflow_code;

@@ -54,6 +54,12 @@ void dfrt_map_delete(dfrt_map* map, void* entry) {
   free(entry);
 }
 
+void dfrt_map_visit(const dfrt_map* map, void (*visit)(dfrt_entry* entry)) {
+  for (size_t index = 0; index < bucket_count(map); index++) {
+    for (dfrt_entry* entry = map->buckets[index]; entry != NULL; entry = entry->next) visit(entry);
+  }
+}
+
 void dfrt_map_clear(dfrt_map* map) {
   for (size_t index = 0; index < bucket_count(map); index++) {
     for (dfrt_entry* entry; (entry = map->buckets[index]) != NULL; free(entry))

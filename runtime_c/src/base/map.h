@@ -23,5 +23,7 @@ void* dfrt_map_find(const dfrt_map* map, uint64_t key);
 void* dfrt_map_add(dfrt_map* map, uint64_t key, size_t size);
 // Removes an entry, and frees it.
 void dfrt_map_delete(dfrt_map* map, void* entry);
+// Calls `visit` for each entry. It must not add or delete any.
+void dfrt_map_visit(const dfrt_map* map, void (*visit)(dfrt_entry* entry));
 // Frees every entry, and leaves the map empty.
 void dfrt_map_clear(dfrt_map* map);

@@ -140,6 +140,9 @@ extern dfrt_tuning dfrt_next_tuning;
 // Under order="stream" or "none", max_in_flight is by default this many times what one stream can fill.
 #define DFRT_STREAMS_IN_FLIGHT 8
 
+// How many stream ids balance="stream" gives their replicas in turn. Each takes about 50 bytes for good.
+#define DFRT_NUMBERED_STREAMS 4096
+
 // How many items a stalled stream's generator may make, so that it ends and frees its replica for the others.
 #define DFRT_MAX_OVERRUN 1024
 

@@ -47,7 +47,7 @@ static bool has_turn(const dfrt_activation* activation) {
 
 static bool has_permit(const dfrt_stage* stage, const dfrt_txn* txn) {
   return txn->is_cancelled ||
-         (txn->sequence <= stage->gate &&
+         (txn->sequence <= stage->gate && (stage->sessions == NULL || dfrt_session_has_permit(stage, txn)) &&
           (stage->object == NULL || ((dfrt_grant*)txn->slots[stage->object->slot])->is_held));
 }
 
@@ -79,6 +79,8 @@ static dfrt_need_kind need_of(dfrt_activation* activation, const dfrt_edge** obs
   const dfrt_stage* stage = activation->stage;
   const dfrt_txn* txn = activation->txn;
   if (activation->is_cut) return DFRT_ALL_CUT;
+  if (activation->is_closing)
+    return txn->is_cancelled || dfrt_others_have_passed(activation) ? DFRT_NEEDS_NOTHING : DFRT_NEEDS_PERMIT;
   if (!activation->has_turn && !(activation->has_turn = has_turn(activation))) return DFRT_NEEDS_TURN;
   if (!has_permit(stage, txn)) return DFRT_NEEDS_PERMIT;
 
@@ -97,7 +99,7 @@ static dfrt_need_kind need_of(dfrt_activation* activation, const dfrt_edge** obs
     return stage->input_count > 1 ? DFRT_NEEDS_PARTNER : DFRT_NEEDS_INPUT;
   if (dfrt_gauge_of(&stage->inputs->edge, txn)->tasks >= stage->max_tasks) return DFRT_NEEDS_SLOT;
   if ((*obstacle = dfrt_own_obstacle(stage, txn)) != NULL) return DFRT_NEEDS_ROOM;
-  const bool has_code = stage->kind != DFRT_GATHER && stage->kind != DFRT_MERGE;
+  const bool has_code = !dfrt_is_built_in(stage->kind);
   return has_code && !is_lost && !lacks_any && !has_marks ? DFRT_NEEDS_REPLICA : DFRT_NEEDS_NOTHING;
 }
 
@@ -188,6 +190,7 @@ void dfrt_activation_free(dfrt_activation* activation) {
   for (uint32_t output = 0; output < stage->desc->output_count; output++)
     dfrt_discard_all(flow, &activation->outputs[output].unsorted);
   dfrt_discard_all(flow, &activation->gathered);
+  if (activation->ending.count > 0) dfrt_sessions_keep(activation);
   activation->txn->slots[stage->slot] = &dfrt_passed;
   if (activation->home->count < DFRT_CACHED_TRANSACTIONS) {
     dfrt_list_prepend(activation->home, activation);

@@ -110,7 +110,7 @@ void dfrt_send_flush_marker(dfrt_domain* domain, int64_t stream_id, uint32_t fla
 }
 
 DFRT_NOINLINE void dfrt_back_up_flags(const dfrt_txn* txn) {
-  if (txn->flush_flags != 0 && txn->domain->window_levels > 0)
+  if (dfrt_needs_flags(txn->domain, txn->flush_flags))
     dfrt_send_flush_marker(txn->domain, (int64_t)txn->partition->entry.key, txn->flush_flags);
 }
 
@@ -390,8 +390,10 @@ static void close_further(dfrt_domain* domain) {
 }
 
 void dfrt_domain_advance(dfrt_domain* domain) {
+  if (!domain->has_ended) admit_waiting(domain);
+  while (domain->idle_sessions.count > 0 && !domain->flow->is_stopping)
+    dfrt_send_flush_marker(domain, (int64_t)dfrt_sessions_pop(&domain->idle_sessions)->entry.key, 0);
   if (domain->has_ended) return;
-  admit_waiting(domain);
   if (domain->is_exhausted && domain->waiting.count + domain->open.count == 0) close_further(domain);
   if (domain->is_counted || domain->streams->edges == NULL) return;
   // A queue proc or a cross-domain join may have been waiting for the domain to hold fewer transactions.

@@ -12,11 +12,19 @@ typedef struct stream_number {
   uint64_t number;
 } stream_number;
 
+// Two rounds, so that ids at any regular spacing are spread evenly.
+static uint64_t hash_of(int64_t stream_id) {
+  const uint64_t odd = 0x9E3779B97F4A7C15u, once = (uint64_t)stream_id * odd;
+  return (once ^ once >> 32) * odd >> 32;
+}
+
 // New ids are numbered in turn, so that 0, 4, 8 and 12 are spread over four replicas. The numbers are the
-// run's, so nodes that share objects or executors agree on them.
+// run's, so nodes that share objects or executors agree on them. An id may come back at any time, so none can
+// be forgotten. Once the table is full, further ids are hashed instead.
 static uint64_t number_of(dfrt_flow* flow, int64_t stream_id) {
   stream_number* known = dfrt_map_find(&flow->stream_numbers, (uint64_t)stream_id);
   if (known != NULL) return known->number;
+  if (flow->stream_numbers.count == DFRT_NUMBERED_STREAMS) return hash_of(stream_id);
   known = dfrt_need(flow, dfrt_map_add(&flow->stream_numbers, (uint64_t)stream_id, sizeof *known));
   return known != NULL ? known->number = flow->stream_numbers.count - 1 : 0;
 }
@@ -32,6 +40,7 @@ uint32_t dfrt_choose_place(const dfrt_task* task) {
   const dfrt_stage* stage = task->stage;
   const uint64_t count = stage->replica_count;
   const dflow_meta* meta = &task->lead->meta;
+  if (task->session != NULL) return task->place;
   // An executor has forwarded the message to a replica already.
   if (task->arguments[0] != NULL && task->arguments[0]->hop != NULL) return DFRT_ANY_PLACE;
   if (stage->object != NULL) return ((const dfrt_grant*)task->txn->slots[stage->object->slot])->place;

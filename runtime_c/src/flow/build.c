@@ -11,9 +11,12 @@ static bool count_streams(const dfrt_graph_desc* graph, uint32_t* count) {
   for (uint32_t index = 0; index < graph->call_count; index++) {
     const dfrt_call_desc* call = &graph->calls[index];
     if (call->node >= graph->node_count || call->queue_depth == 0) return false;
-    const bool is_built_in = call->kind == DFRT_GATHER || call->kind == DFRT_MERGE;
+    const bool is_built_in = dfrt_is_built_in(call->kind);
     if (is_built_in != (graph->nodes[call->node].library == NULL)) return false;
     if (is_built_in && (call->input_count == 0 || call->output_count != 1)) return false;
+    if (call->kind == DFRT_SELECT && (call->input_count != 1 || graph->nodes[call->node].attr_count != 1))
+      return false;
+    if (graph->nodes[call->node].is_per_stream && call->kind != DFRT_PLAIN) return false;
     for (uint32_t input = 0; input < call->input_count; input++) {
       if (call->inputs[input].stream >= *count) return false;
     }
@@ -111,7 +114,12 @@ dflow_code dfrt_flow_build(dfrt_flow* flow, const dfrt_graph_desc* graph) {
     if (!build_stage(flow, index, outputs)) return DFLOW_E_MEMORY;
   }
   find_remote_streams(flow);
-  return link_procs(flow) ? DFLOW_OK : DFLOW_E_MEMORY;
+  if (!link_procs(flow)) return DFLOW_E_MEMORY;
+  DFRT_EACH_STAGE(stage, flow) {
+    if (stage->node->is_per_stream && stage->sessions == NULL && !dfrt_sessions_create(stage))
+      return DFLOW_E_MEMORY;
+  }
+  return DFLOW_OK;
 }
 
 static void free_all(dfrt_list* list) {
@@ -126,6 +134,10 @@ static void free_stage(dfrt_stage* stage) {
   free_all(&stage->free_tasks);
   free_all(&stage->free_activations);
   dfrt_map_clear(&stage->deadlines);
+  if (stage->sessions != NULL && stage->next_of_node == NULL) {
+    dfrt_map_clear(&stage->sessions->by_stream);
+    free(stage->sessions);
+  }
   free(stage->cross_join);
   free(stage->inputs);
   free(stage->pinned);

@@ -57,6 +57,16 @@ static void mark_overdue(dfrt_task* task) {
   task->is_overdue = true;
 }
 
+// A flush marker must still reach the other stages, which may have a window to flush or an object to close.
+// So it is given up at this stage alone.
+static void abandon_marker(dfrt_activation* activation) {
+  if (activation == NULL) return;
+  dfrt_activation_abandon(activation);
+  activation->has_failed = true;
+  dfrt_mark_activation(activation);
+  dfrt_flow_revoke(activation->stage->flow);
+}
+
 void dfrt_task_time_out(dfrt_task* task, const char* message) {
   dfrt_flow* flow = task->stage->flow;
   mark_overdue(task);
@@ -66,6 +76,10 @@ void dfrt_task_time_out(dfrt_task* task, const char* message) {
     mark_overdue(each);
     dfrt_txn* txn = each->txn;
     if (txn == NULL) continue;
+    if (txn->is_flush_marker) {
+      abandon_marker(each->activation);
+      continue;
+    }
     if (!txn->is_answered) txn->overdue_call = create_timeout(task, txn->meta.trans_id, message);
     dfrt_txn_give_up(txn, DFLOW_E_TIMEOUT);
   }

@@ -220,7 +220,7 @@ static void drop_set(dfrt_stage* stage, set* done, const dflow_msg* lead) {
   for (uint32_t input = 0; input < stage->input_count; input++) {
     dfrt_txn* parent = done->parts[input] != NULL ? done->parts[input]->txn : NULL;
     if (parent == NULL) continue;
-    if (parent->flush_flags != 0 && stage->own_domain.window_levels > 0 && !stage->own_domain.is_exhausted)
+    if (dfrt_needs_flags(&stage->own_domain, parent->flush_flags) && !stage->own_domain.is_exhausted)
       dfrt_send_flush_marker(&stage->own_domain, (int64_t)parent->partition->entry.key, parent->flush_flags);
     dfrt_txn_release_hold(parent, has_data ? DFRT_DROPPED : DFRT_FINISHED);
   }

@@ -26,13 +26,14 @@ typedef enum dfrt_stage_kind {
   DFRT_QUEUE,
   DFRT_WINDOW,
   DFRT_GATHER,
-  DFRT_MERGE
+  DFRT_MERGE,
+  DFRT_SELECT
 } dfrt_stage_kind;
 
 // Zeros are defaults.
 typedef struct dfrt_node_desc {
   const char* name;
-  const char* library;  // an absolute path; NULL for a gather or a merge
+  const char* library;  // an absolute path; NULL for a gather, a merge or a select
   const char* factory;
   const dfrt_attr* attrs;
   uint32_t attr_count;
@@ -42,9 +43,11 @@ typedef struct dfrt_node_desc {
   // How many calls of each proc a replica with an event loop may have open; and how many transactions may be
   // inside an object whose procs feed each other.
   uint32_t concurrency;
-  bool has_loop;  // each replica runs its calls as the tasks of an event loop; see local/open_call.h
-  double call_timeout;   // in seconds; 0 for none
+  bool has_loop;        // each replica runs its calls as the tasks of an event loop; see local/open_call.h
+  double call_timeout;  // in seconds; 0 for none
   dfrt_balance balance;
+  bool is_per_stream;  // it has an object for each stream_id; see flow/session.c
+  double idle_time;    // after which such an object is closed
   uint32_t batch_size;
   double batch_timeout;
   bool retries_batch;  // after a batch has failed, each member is called again alone

@@ -24,6 +24,8 @@
 static inline bool dfrt_is_origin(const dfrt_stage* stage) {
   return stage->kind == DFRT_SOURCE || stage->kind == DFRT_QUEUE;
 }
+// Whether the flow itself does the work of such a stage.
+static inline bool dfrt_is_built_in(dfrt_stage_kind kind) { return kind >= DFRT_GATHER; }
 static inline bool dfrt_is_batched(const dfrt_stage* stage) { return stage->node->batch_size > 0; }
 // How many of a stage's tasks one replica runs at once.
 static inline uint32_t dfrt_calls_per_replica(const dfrt_node_desc* node) {
@@ -207,6 +209,12 @@ void dfrt_task_free_with_members(dfrt_task* task);
 void dfrt_window_set_deadline(dfrt_stage* stage, int64_t stream_id, int64_t deadline);
 // Gives an output its position in a scatter or a gather. No lock. Records a fault where it fails.
 bool dfrt_apply_balance(dfrt_task* task, dflow_msg* msg, const dflow_balance* balance);
+
+// Before a task that has a session is sent to this incarnation of an executor, which is not 0. Records a
+// fault and returns false if its object was in an earlier one.
+bool dfrt_session_may_send(dfrt_task* task, uint32_t incarnation);
+// Drops the sessions of a node whose stages are drained, and whose replicas close their objects themselves.
+void dfrt_sessions_forget(dfrt_stage* stage);
 
 // While a node's gate is closed, its stages begin no transaction later than the last that one of them has
 // begun.

@@ -226,7 +226,36 @@ void dfrt_txn_abort(dfrt_txn* txn);
 // Cancels it, even if only another domain still holds it. Returns whether run.cancel() counts it.
 bool dfrt_txn_cancel(dfrt_txn* txn);
 
+// session.c
+// Gives a node that is per stream its table; and, once the stages have their domains, each its part in
+// closing.
+bool dfrt_sessions_create(dfrt_stage* first);
+void dfrt_sessions_wire(dfrt_stage* stage);
+dfrt_session* dfrt_session_find(const dfrt_stage* stage, int64_t stream_id);
+// For the stream of this message. dfrt_session_use() must follow.
+dfrt_session* dfrt_session_create(dfrt_stage* stage, const dflow_msg* first);
+// Once its last user has released it, a session is idle; or gone, if it has no object.
+void dfrt_session_use(dfrt_session* session, dfrt_stage* stage);
+void dfrt_session_release(dfrt_session* session);
+dfrt_session* dfrt_sessions_pop(dfrt_list* list);
+// Once the partition has no transaction waiting.
+void dfrt_sessions_request_markers(dfrt_partition* partition);
+// Lets go of the sessions that a cancelled activation was to close.
+void dfrt_sessions_keep(dfrt_activation* activation);
+// When a task is completed. Takes the failure, and returns it unless it has seen to it.
+dfrt_failure* dfrt_session_end_call(dfrt_task* task, dfrt_failure* failure);
+// An object with several procs serves one transaction of its stream at a time, which passes the last of them
+// only once it has passed the others. dfrt_session_pass() follows each pass.
+bool dfrt_session_has_permit(const dfrt_stage* stage, const dfrt_txn* txn);
+bool dfrt_others_have_passed(const dfrt_activation* activation);
+void dfrt_session_pass(const dfrt_stage* passed, const dfrt_txn* txn);
+// Whether a waiting transaction has an EOS that some session may need.
+bool dfrt_may_end_a_session(const dfrt_txn* txn);
+
 // task.c
+// Makes the activation's next task; and puts it behind the others that the activation has yet to publish.
+dfrt_task* dfrt_task_create_for(dfrt_activation* activation);
+void dfrt_task_append(dfrt_task* task);
 void dfrt_task_release_arguments(dfrt_task* task);
 // Makes a task wait for a replica; and takes it out of the waiting ones.
 void dfrt_task_enqueue(dfrt_task* task);
@@ -289,7 +318,11 @@ void dfrt_txn_admit(dfrt_txn* txn);
 // Sends a flush marker for this stream. With `flags`, windows flush that stream. Without, they flush it if it
 // is due.
 void dfrt_send_flush_marker(dfrt_domain* domain, int64_t stream_id, uint32_t flags);
-// Sends one behind a transaction that carries EOS or SEG, in case that fails before it reaches a window.
+// Whether a window or a session of the domain acts on these flags.
+static inline bool dfrt_needs_flags(const dfrt_domain* domain, uint32_t flags) {
+  return flags != 0 && (domain->window_levels > 0 || (domain->has_sessions && (flags & DFLOW_FLAG_EOS)));
+}
+// Sends one behind a transaction that has such flags, in case that ends before they have had their effect.
 void dfrt_back_up_flags(const dfrt_txn* txn);
 // The entry edge that has no room for the domain's next transaction, or NULL.
 const dfrt_edge* dfrt_domain_obstacle(const dfrt_domain* domain);
@@ -302,6 +335,13 @@ void dfrt_domain_advance(dfrt_domain* domain);
 bool dfrt_window_prepare(dfrt_task* task, bool has_call);
 // Makes the task a flush for this deadline, between two items.
 bool dfrt_window_flush_now(dfrt_task* task, dfrt_deadline* deadline);
+
+// closer.c
+// Gives a task that needs a call its stream's session. False if it has failed.
+bool dfrt_session_join(dfrt_task* task);
+// For an activation's last task. If closers may follow, it leaves the activation closing instead of cut.
+void dfrt_session_note_last(dfrt_task* task);
+void dfrt_cut_closers(dfrt_activation* activation);
 
 // cross_join.c
 bool dfrt_cross_join_create(dfrt_stage* stage);

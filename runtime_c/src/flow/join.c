@@ -1,10 +1,11 @@
-// Which of an activation's messages go into its next task: a join, a merge or a gather.
+// Which of an activation's messages go into its next task: a join, a merge, a select or a gather.
 //
 // Each input has one transaction's items in the order of their positions, so only the heads of the queues
 // matter. A message that is no item goes with every item of the other inputs. So does an item with each item
 // that descends from it. Any other items go together if they have the same label.
 #include <inttypes.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "flow/internal.h"
 
@@ -214,6 +215,19 @@ static void prepare_merge(dfrt_activation* activation, dfrt_task* task) {
   task->item.scope = dfrt_stage_scope(activation->stage);
 }
 
+// A select is a merge of one input that passes only the stream which its attribute names.
+static void select_stream(dfrt_task* task) {
+  const dflow_msg* msg = dfrt_list_first(task->ready);
+  if (msg == NULL) return;
+  const dflow_attr_value* wanted = &task->stage->node->attrs->value;
+  const dfrt_stream_name* name = dfrt_msg_stream_name(msg);
+  const bool is_wanted =
+      wanted->kind == DFLOW_ATTR_STRING
+          ? name != NULL && name->size == wanted->size && memcmp(name->text, wanted->text, name->size) == 0
+          : name == NULL && msg->meta.stream_id == wanted->integer;
+  if (!is_wanted) dfrt_discard_all(task->stage->flow, task->ready);
+}
+
 // No waiting frees what a gather holds, so its transaction fails once that alone passes the memory limit.
 static void gather_item(dfrt_activation* activation, dflow_msg* item) {
   dfrt_flow* flow = activation->stage->flow;
@@ -286,8 +300,9 @@ static bool prepare(dfrt_activation* activation, dfrt_task* task) {
   // Giving up ends a wait, so a join that keeps doing so is not reported as stalled.
   if (late_ports > 0) dfrt_stage_set_activity(stage, DFRT_WORKS, dfrt_flow_now(stage->flow));
   if (!choose_item(activation, task, late_ports > 0)) return false;
-  if (stage->kind == DFRT_MERGE) {
+  if (stage->kind == DFRT_MERGE || stage->kind == DFRT_SELECT) {
     prepare_merge(activation, task);
+    if (stage->kind == DFRT_SELECT) select_stream(task);
     return false;
   }
   const bool has_call = prepare_join(activation, task, late_ports > 0);
@@ -299,15 +314,12 @@ static bool prepare(dfrt_activation* activation, dfrt_task* task) {
   return has_call;
 }
 
-dfrt_task* dfrt_cut(dfrt_activation* activation) {
+// Returns the task if it needs a call, and may have any replica.
+static dfrt_task* cut_from_inputs(dfrt_activation* activation) {
   dfrt_stage* stage = activation->stage;
   dfrt_txn* txn = activation->txn;
-  dfrt_task* task = dfrt_task_create(stage);
+  dfrt_task* task = dfrt_task_create_for(activation);
   if (task == NULL) return NULL;
-  task->txn = txn;
-  txn->pins++;
-  task->activation = activation;
-  task->serial = ++stage->last_serial;
   task->argument_count = stage->desc->input_count;
 
   const bool is_lost = activation->has_failed || txn->is_cancelled;
@@ -315,6 +327,7 @@ dfrt_task* dfrt_cut(dfrt_activation* activation) {
                            ? dfrt_due_deadline(activation)
                            : NULL;
   bool has_call = due != NULL ? dfrt_window_flush_now(task, due) : !is_lost && prepare(activation, task);
+  if (has_call && stage->sessions != NULL) has_call = dfrt_session_join(task);
   if (activation->has_failed || txn->is_cancelled) throw_away(activation);
   activation->has_begun = true;
   activation->is_evicted = false;
@@ -329,9 +342,8 @@ dfrt_task* dfrt_cut(dfrt_activation* activation) {
   if (!has_call && !has_output && !activation->is_cut) {
     dfrt_task_free(task);
   } else {
-    *(activation->first_task != NULL ? &activation->last_task->next_task : &activation->first_task) = task;
-    activation->last_task = task;
-    dfrt_gauge_of(&stage->inputs->edge, txn)->tasks++;
+    dfrt_task_append(task);
+    if (stage->sessions != NULL && activation->is_cut) dfrt_session_note_last(task);
     if (!has_call) {
       task->phase = DFRT_DONE;
       dfrt_task_release_arguments(task);
@@ -343,10 +355,21 @@ dfrt_task* dfrt_cut(dfrt_activation* activation) {
   }
   for (uint32_t input = 0; input < stage->input_count; input++)
     dfrt_gauge_update(&stage->inputs[input].edge, txn);
+  return has_call && task->phase == DFRT_RUNNING ? task : NULL;
+}
+
+dfrt_task* dfrt_cut(dfrt_activation* activation) {
+  dfrt_stage* stage = activation->stage;
+  dfrt_task* task = NULL;
+  if (activation->is_closing) {
+    dfrt_cut_closers(activation);
+  } else {
+    task = cut_from_inputs(activation);
+  }
   // It goes to the back of the line, so that a transaction with many items does not keep the others waiting.
   DFRT_MOVE_TO(activation, NULL);
   dfrt_activation_update(activation);
-  if (activation->is_cut) dfrt_activation_update(dfrt_activation_at(stage, dfrt_successor(txn)));
+  if (activation->is_cut) dfrt_activation_update(dfrt_activation_at(stage, dfrt_successor(activation->txn)));
   dfrt_mark_stage(stage);
-  return has_call && task->phase == DFRT_RUNNING ? task : NULL;
+  return task;
 }

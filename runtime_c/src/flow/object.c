@@ -32,7 +32,7 @@ void dfrt_find_objects(dfrt_domain* domain) {
   const uint64_t visit = ++domain->flow->visit;
   DFRT_EACH_STAGE(first, domain->flow) {
     if (first->domain != domain || first->visit == visit || !first->is_one_of_several ||
-        first->node->is_stateless)
+        first->node->is_stateless || first->sessions != NULL)
       continue;
     dfrt_object* object =
         feeds_itself(first)

@@ -82,7 +82,10 @@ void dfrt_partition_dequeue(dfrt_txn* txn) {
   domain->patient_count -= txn->is_patient;
   dfrt_list_remove(&domain->waiting, txn);
   dfrt_list_remove(&txn->partition->waiting, &txn->partition_link);
-  if (txn->partition->waiting.count == 0) dfrt_partition_end_turn(txn->partition);
+  if (txn->partition->waiting.count == 0) {
+    dfrt_partition_end_turn(txn->partition);
+    dfrt_sessions_request_markers(txn->partition);
+  }
   if (domain->waiting.count == 0 && domain->origin != NULL) dfrt_mark_stage(domain->origin);
 }
 

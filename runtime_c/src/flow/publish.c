@@ -99,6 +99,7 @@ void dfrt_activation_pass(dfrt_activation* activation) {
   dfrt_activation* next = dfrt_activation_at(stage, dfrt_successor(txn));
   if (next != NULL && (next->has_begun || !next->has_turn)) dfrt_mark_activation(next);
   if (stage->object != NULL) dfrt_grant_pass(stage->object, txn);
+  if (stage->sessions != NULL && stage->is_one_of_several) dfrt_session_pass(stage, txn);
   dfrt_txn_end_once(txn);
 }
 
@@ -111,11 +112,12 @@ bool dfrt_publish(dfrt_activation* activation) {
     const bool is_done = task->phase == DFRT_DONE;
     if (!is_done && !stage->desc->is_generator) break;
     // What a failed task gave before it failed still goes out, but nothing of the tasks after it does.
-    if (activation->failed_serial == 0 || task->serial <= activation->failed_serial) {
+    if (!task->is_closer && (activation->failed_serial == 0 || task->serial <= activation->failed_serial)) {
       const bool has_any = stage->desc->output_count > 0 && task->ready->count > 0;
       task->is_for_item &= task->serial != activation->failed_serial || has_any;
-      const bool is_last =
-          is_done && activation->is_cut && task->next_task == NULL && !activation->has_failed;
+      const bool is_last = is_done &&
+                           (task->ends_outputs || (activation->is_cut && task->next_task == NULL)) &&
+                           !activation->has_failed;
       for (uint32_t index = 0; index < stage->desc->output_count; index++)
         publish_output(activation, task, index, is_last ? DFRT_MARK_END : 0);
       task->has_published |= has_any;

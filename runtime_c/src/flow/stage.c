@@ -101,8 +101,9 @@ dfrt_task* dfrt_stage_take(dfrt_stage* stage, uint32_t place) {
 bool dfrt_task_is_unwanted(const dfrt_task* task) {
   const dfrt_txn* txn = task->txn;
   const dfrt_activation* activation = task->activation;
-  if (activation == NULL || txn->is_cancelled || (txn->is_raised && task->stage->input_count > 1))
-    return true;
+  if (activation == NULL || txn->is_cancelled) return true;
+  if (task->is_closer) return false;
+  if (txn->is_raised && task->stage->input_count > 1) return true;
   // A generator's transaction may have failed further down, where its remaining items would only be
   // discarded.
   return (activation->failed_serial != 0 && task->serial > activation->failed_serial) ||
@@ -200,6 +201,7 @@ static void cut_off(dfrt_task* task) {
 }
 
 void dfrt_task_complete(dfrt_task* task, dfrt_failure* failure) {
+  if (task->session != NULL) failure = dfrt_session_end_call(task, failure);
   if (task->activation == NULL) {
     if (failure != NULL && !dfrt_is_drop(failure->code)) {
       dfrt_post_late_failure(task, failure);
@@ -233,6 +235,7 @@ void dfrt_task_put_back(dfrt_task* task, uint32_t place) {
   }
   task->place = task->stage->replica_count > 1 ? place : DFRT_ANY_PLACE;
   task->linger_until = 0;
+  task->incarnation = 0;
   dfrt_task_enqueue(task);
 }
 

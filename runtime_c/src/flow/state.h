@@ -18,6 +18,7 @@ typedef struct dfrt_domain dfrt_domain;
 typedef struct dfrt_stream dfrt_stream;
 typedef struct dfrt_activation dfrt_activation;
 typedef struct dfrt_object dfrt_object;
+typedef struct dfrt_session dfrt_session;
 typedef struct dfrt_cross_join dfrt_cross_join;
 typedef struct dflow_call dfrt_task;
 
@@ -133,8 +134,12 @@ struct dflow_call {
   bool is_abandoned;   // its transaction has ended without it, so what it gives is discarded
   bool has_published;  // any of a generator's items
   bool has_yielded;    // it is a generator, and is to be resumed
+  bool is_closer;      // it closes its session's object
+  bool ends_outputs;   // only closers can follow it in its activation
   dflow_flush flush;
-  int64_t time;  // of a window's call
+  uint32_t incarnation;   // of the executor that it was sent to, if it has a session; else 0
+  dfrt_session* session;  // until it is completed, if its node is per stream
+  int64_t time;           // of a window's call
 
   int64_t backoff;  // the delay before a pending call is made again, or 0
   dfrt_timer retry;
@@ -211,7 +216,8 @@ struct dfrt_activation {
   bool is_dirty;
   bool has_turn;
   bool has_begun;
-  bool is_cut;  // all its tasks have been
+  bool is_cut;      // all its tasks have been
+  bool is_closing;  // all but its closers have been
   bool has_failed;
   bool has_seen_items;
   bool is_mixed;  // a merge's items are of several scopes
@@ -228,6 +234,7 @@ struct dfrt_activation {
   dfrt_timer timer;        // for giving up
   dfrt_list gathered;
   uint64_t gathered_bytes;  // of those that are charged
+  dfrt_list ending;         // the sessions that it is to close
   dfrt_labeller* outputs;
   dfrt_port ports[];
 };
@@ -242,7 +249,8 @@ typedef struct dfrt_partition {
   dfrt_domain* domain;
   dfrt_list waiting;  // these two link `dfrt_txn.partition_link`
   dfrt_list open;
-  dfrt_list unmatched;  // what its transactions have waiting in cross-domain joins; see cross_join.c
+  dfrt_list unmatched;      // what its transactions have waiting in cross-domain joins; see cross_join.c
+  dfrt_list idle_sessions;  // that are to be sent a flush marker once none is waiting
   size_t users;
   size_t places;   // that it holds of `max_in_flight`
   size_t waiters;  // callers that its unread results must not hold up
@@ -268,6 +276,7 @@ struct dfrt_domain {
   dfrt_gauge* gauges;     // under "run"; otherwise they stay empty
   dfrt_list free_blocks;  // for a transaction's slots and gauges
   bool has_trigger;
+  bool has_sessions;
   bool has_outputs;  // of the graph
   bool is_counted;   // in the run's statistics, and subject to its overflow policy and admission limits
   bool is_dirty;
@@ -280,9 +289,10 @@ struct dfrt_domain {
   dfrt_partition* recent;  // kept even while it is empty, since the next transaction is likely to be its
   dfrt_list turns;         // under "stream", partitions that may be able to admit one
   dfrt_timers parked;
-  dfrt_txn* entering;    // partly sent
-  size_t patient_count;  // of those that are waiting
-  size_t hurried;        // transactions after which no more are coming for now
+  dfrt_list idle_sessions;  // that are to be sent a flush marker
+  dfrt_txn* entering;       // partly sent
+  size_t patient_count;     // of those that are waiting
+  size_t hurried;           // transactions after which no more are coming for now
   uint64_t last_trans_id;
   int64_t waiting_since;  // by the coarse clock, of the first that is waiting or of the last admission
   bool has_dropped_seg;   // which the next transaction to be admitted takes over
@@ -297,6 +307,30 @@ struct dfrt_domain {
 };
 
 // ---- Stages
+
+// What the flow knows of one stream's object, at a node with per="stream".
+struct dfrt_session {
+  dfrt_entry entry;
+  dfrt_link link;
+  dfrt_list* list;  // an activation's `ending`, some `idle_sessions`, or NULL
+  dfrt_timer idle;
+  dfrt_stage* stage;  // of its last task
+  size_t users;       // its unfinished tasks, and the activation that is to close it
+  uint32_t place;
+  uint32_t incarnation;    // of the executor that has its object, or 0
+  uint64_t lost_sequence;  // of the transaction that was told of the object's loss
+  bool may_have_object;
+  bool is_due;  // it has been idle, and a flush marker is on its way
+  dfrt_stream_name name;
+};
+
+// The sessions of a node that has an object for each stream.
+typedef struct dfrt_sessions {
+  dfrt_map by_stream;
+  dfrt_stage* stages;  // the node's
+  uint32_t next_place;
+  size_t counts[];  // by place
+} dfrt_sessions;
 
 struct dfrt_stage {
   dfrt_flow* flow;
@@ -347,6 +381,9 @@ struct dfrt_stage {
   uint64_t last_sequence;  // the highest that it has begun
   uint64_t gate;           // the highest that it may begin, while its code is being replaced
   dfrt_timer timer;
+
+  dfrt_sessions* sessions;     // of its node, if that is per stream
+  dfrt_stage* last_of_object;  // that node's last stage in this domain, which closes the objects
 
   dfrt_domain own_domain;  // of a source, a queue proc or a cross-domain join
   dfrt_cross_join* cross_join;
@@ -603,6 +640,7 @@ struct dfrt_flow {
   bool is_answering;
   bool is_in_executor;
   bool has_windows;
+  bool has_sessions;
   bool has_generators;
   uint64_t capacity;  // how many transactions its longest path holds
   uint64_t visit;

@@ -22,6 +22,23 @@ dfrt_task* dfrt_task_create(dfrt_stage* stage) {
   return task;
 }
 
+dfrt_task* dfrt_task_create_for(dfrt_activation* activation) {
+  dfrt_task* task = dfrt_task_create(activation->stage);
+  if (task == NULL) return NULL;
+  task->txn = activation->txn;
+  task->txn->pins++;
+  task->activation = activation;
+  task->serial = ++task->stage->last_serial;
+  return task;
+}
+
+void dfrt_task_append(dfrt_task* task) {
+  dfrt_activation* activation = task->activation;
+  *(activation->first_task != NULL ? &activation->last_task->next_task : &activation->first_task) = task;
+  activation->last_task = task;
+  dfrt_gauge_of(&task->stage->inputs->edge, task->txn)->tasks++;
+}
+
 bool dfrt_task_set_own_lead(dfrt_task* task, const dflow_meta* meta, dfrt_buffer* extras) {
   dfrt_flow* flow = task->stage->flow;
   if (task->own_lead == NULL) task->own_lead = dfrt_need(flow, dfrt_msg_create(flow->pool, DFLOW_MSG_NONE));
@@ -82,6 +99,7 @@ void dfrt_task_free(dfrt_task* task) {
     dfrt_discard_all(flow, &task->staged[index]);
     dfrt_discard_all(flow, &task->ready[index]);
   }
+  if (task->session != NULL) dfrt_session_release(task->session);
   dfrt_item_clear(&task->item);
   if (task->lineage != NULL) dfrt_lineage_release(task->lineage);
   dfrt_timer_cancel(&flow->timers, &task->retry);

@@ -198,15 +198,26 @@ DFRT_NOINLINE void dfrt_txn_release_hold(dfrt_txn* txn, dfrt_outcome outcome) {
   if (--txn->holds == 0 && txn->phase == DFRT_TXN_HELD) finish(txn);
 }
 
-// EOS and SEG must reach the windows even if their transaction is dropped, so a blank one takes its place in
-// the line.
+// A push that was never accepted did not happen, and nor did its flags.
+static bool has_needed_flags(const dfrt_txn* txn) {
+  if (txn->is_accepted && txn->flush_flags != 0 && txn->flow->has_windows) return true;
+  return (txn->is_accepted || txn->delivery != DFRT_PULLED) && dfrt_may_end_a_session(txn);
+}
+
+// EOS and SEG must reach windows and sessions even if their transaction is dropped, so a blank one takes its
+// place in the line.
 static void leave_flags_behind(dfrt_txn* txn) {
   dfrt_txn* earlier = DFRT_TXN_IN_PARTITION(txn->partition_link.previous);
-  dfrt_txn* blank = earlier != NULL && earlier->is_blank ? earlier : dfrt_txn_create(txn->domain);
+  // Calls may pass pushes that are held back, but not the flags of an earlier call.
+  const dfrt_delivery delivery = txn->delivery == DFRT_PULLED ? DFRT_PULLED : DFRT_AWAITED;
+  dfrt_txn* blank = earlier != NULL && earlier->is_blank && earlier->delivery == delivery
+                        ? earlier
+                        : dfrt_txn_create(txn->domain);
   if (blank == NULL) return;
   if (blank != earlier) {
     dfrt_partition_join(blank, (int64_t)txn->partition->entry.key);
     blank->is_counted = false;
+    blank->delivery = delivery;
     blank->is_blank = blank->is_patient = blank->has_trans_id = true;
     blank->meta = txn->meta;
     blank->extras = dfrt_buffer_retain(txn->extras);
@@ -229,7 +240,7 @@ DFRT_NOINLINE void dfrt_txn_give_up(dfrt_txn* txn, dflow_code code) {
   dfrt_txn_answer(txn, code);
   if (txn->phase != DFRT_TXN_OPEN) {
     if (txn->phase == DFRT_TXN_WAITING) {
-      if (txn->is_accepted && txn->flush_flags != 0 && flow->has_windows) leave_flags_behind(txn);
+      if (has_needed_flags(txn)) leave_flags_behind(txn);
       dfrt_partition_dequeue(txn);
       dfrt_partition_offer_turn(txn->partition);
       dfrt_mark_domain(txn->domain);

@@ -21,7 +21,7 @@ static void begin_domain(wiring* state, dfrt_domain* domain, dfrt_stream* stream
   domain->stream_count = count;
   domain->is_counted = is_counted;
   domain->id_root = domain;
-  domain->has_trigger = domain->has_outputs = false;
+  domain->has_trigger = domain->has_outputs = domain->has_sessions = false;
   domain->participants = domain->window_levels = domain->stage_count = domain->edge_count = 0;
   domain->next_of_flow = NULL;
   *state->last_domain = domain;
@@ -207,7 +207,8 @@ static void classify(dfrt_stage* stage) {
   stage->is_simple = stage->kind == DFRT_PLAIN && desc->input_count == 1 && desc->output_count <= 1 &&
                      !desc->is_generator && stage->replica_count == 1 && !stage->is_one_of_several &&
                      !dfrt_is_batched(stage) && stage->node->balance == DFRT_BALANCE_NONE &&
-                     !stage->node->has_loop;
+                     !stage->node->has_loop && stage->sessions == NULL;
+  if (stage->sessions != NULL) dfrt_sessions_wire(stage);
   stage->has_shared_bounds = false;
   chain_edges(&stage->edges, stage->outputs, desc->output_count);
   DFRT_EACH_OUTPUT_EDGE(edge, stage) {

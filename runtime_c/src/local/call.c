@@ -18,7 +18,7 @@ DFRT_HOT int32_t dfrt_invoke(dfrt_processor* processor, dfrt_worker* worker) {
   dfrt_replica* replica = processor->replica;
   dfrt_task* task = processor->task;
   const dfrt_fusion role = processor->stage->fusion;
-  replica->calls += !task->has_yielded && !processor->is_polling;
+  replica->calls += !task->has_yielded && !processor->is_polling && !task->is_closer;
   task->status = DFLOW_STATUS_OK;
   dfrt_enter_code_again(processor, worker, replica->runnable.slow_credit == 0);
   const dflow_proc* proc = processor->proc;

@@ -79,7 +79,7 @@ bool dfrt_concurrent_conclude(dfrt_open_call* call, int32_t status) {
 
 void dfrt_concurrent_put_back(dfrt_open_call* call) {
   dfrt_task* task = call->task;
-  task->replica->calls--;
+  task->replica->calls -= !task->is_closer;
   dfrt_open_call_free(call);
   dfrt_call_put_back(task, true);
 }
@@ -135,7 +135,7 @@ static void open_call(dfrt_processor* processor, dfrt_worker* worker) {
     processor->task = task;
     return;
   }
-  replica->calls++;
+  replica->calls += !task->is_closer;
   processor->stage->last_replica = replica->place;
   dfrt_concurrent_resume(call);
   if (task->member_count > 0 && !pack(task)) {

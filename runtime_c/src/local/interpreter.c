@@ -16,6 +16,7 @@ void dfrt_call_set_status(dflow_call* call, int32_t status) { call->status = sta
 dfrt_replica* dfrt_call_node(const dflow_call* call) { return call->replica; }
 
 void** dfrt_call_host_state(dflow_call* call) { return &call->host_state; }
+bool dfrt_call_is_closer(const dflow_call* call) { return call->is_closer; }
 
 void* dfrt_call_context(const dflow_call* call) {
   return call->txn != NULL && call->txn->context != NULL ? call->txn->context->owner

@@ -28,6 +28,8 @@ void* dfrt_call_context(const dflow_call* call);
 // A slot for the interpreter's own state of the call, such as a live generator. It starts as NULL, and lives
 // as long as the task.
 void** dfrt_call_host_state(dflow_call* call);
+// Whether the call is only to close the object of its stream; see flow/closer.c.
+bool dfrt_call_is_closer(const dflow_call* call);
 // The first member of a batch, or the one after a member; else NULL, as always in an executor.
 const dflow_call* dfrt_call_next_member(const dflow_call* call);
 

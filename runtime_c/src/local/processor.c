@@ -29,7 +29,7 @@ DFRT_NOINLINE void dfrt_task_dismiss(dfrt_task* task, bool is_suspended) {
           ? dfrt_need(replica->flow,
                       dfrt_failure_create(DFLOW_E_SUSPENDED, replica->index, "it is suspended", NULL))
           : NULL;
-  replica->dropped += failure != NULL || task->txn->is_cancelled;
+  replica->dropped += !task->is_closer && (failure != NULL || task->txn->is_cancelled);
   if (failure == NULL) {
     dfrt_task_give_up(task);
     return;

@@ -124,9 +124,9 @@ static inline bool dfrt_replica_is_wanted(const dfrt_replica* replica) {
   return !replica->flow->is_stopping && !replica->set->is_dismissed;
 }
 
-// A suspended node discards its tasks, but still lets a flush marker through.
+// A suspended node discards its tasks, but still lets a flush marker through, and closes objects.
 static inline bool dfrt_replica_discards(const dfrt_replica* replica, const dfrt_task* task) {
-  return replica->is_suspended && !task->txn->is_flush_marker;
+  return replica->is_suspended && !task->txn->is_flush_marker && !task->is_closer;
 }
 
 // Whether a source's next item would be admitted or dropped at once, or the source is to stop.

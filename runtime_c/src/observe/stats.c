@@ -135,6 +135,7 @@ static dfrt_node_stats read_node(const dfrt_run* run, uint32_t index, int64_t no
       stats.dropped += stage->dropped;
       if (!run->flow.has_started || run->flow.is_stopping) continue;
       stats.queued += stage->waiting_count;
+      if (stage->sessions != NULL) stats.streams = stage->sessions->by_stream.count;
       for (uint32_t input = 0; input < stage->input_count; input++)
         stats.queued += dfrt_edge_queued(&stage->inputs[input].edge);
     }

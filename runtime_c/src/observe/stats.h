@@ -56,6 +56,7 @@ typedef struct dfrt_node_stats {
   uint64_t hung_replicas;  // those of them that an overdue call keeps from all other work
   uint64_t queued;
   uint64_t open_calls;  // on its replicas' event loops
+  uint64_t streams;     // that have an object, if it is per stream
   uint64_t copies;
   uint64_t copied_bytes;
   double min_call_time;

@@ -64,6 +64,7 @@ static bool is_drained(const dfrt_replica_set* set) {
 
 static void change_places(dfrt_replica_set* predecessor, dfrt_replica_set* successor) {
   dfrt_fusion_end(successor->stages);
+  if (successor->stages->sessions != NULL) dfrt_sessions_forget(successor->stages);
   dfrt_restart_timings(successor->replicas->timings);
   dfrt_replica_set_install(successor);
   dfrt_replica_set_serve(successor);

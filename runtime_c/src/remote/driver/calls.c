@@ -35,8 +35,9 @@ static void end_slot(dfrt_channel* channel) {
 
 bool dfrt_calls_send(dfrt_task* task) {
   dfrt_channel* channel = task->replica->channel;
-  // The members of a failed batch may be tried again, which must come before any later batch.
-  dfrt_call_record record = {.sequence = task->member_count > 0 ? 0 : task->txn->sequence,
+  // The members of a failed batch may be tried again, which must come before any later batch. A closer is
+  // made even if its transaction has failed.
+  dfrt_call_record record = {.sequence = task->member_count > 0 || task->is_closer ? 0 : task->txn->sequence,
                              .is_on_credit = task->member_count > 0 && task->replica->calls_ahead > 0};
   dfrt_slot* slot = begin_slot(channel, task, &record);
   slot->forwarded = task->stage->is_chain_open ? dfrt_forwarded_begin(task, &record.tag) : NULL;
@@ -126,7 +127,8 @@ static void set_revoked(dfrt_channel* channel, dfrt_slot* slot, bool is_revoked)
 
 // Revokes a call that is no longer wanted, or restores one that is wanted again.
 static void update_revocation(dfrt_slot* slot, dfrt_replica* replica, const dfrt_txn* txn) {
-  const bool is_discarded = replica->is_suspended && !txn->is_flush_marker && !replica->flow->is_stopping;
+  const bool is_discarded = replica->is_suspended && !txn->is_flush_marker && !replica->flow->is_stopping &&
+                            (slot->task == NULL || !slot->task->is_closer);
   // A hop may have no task yet.
   const bool is_revoked = replica->flow->is_stopping || is_discarded ||
                           (slot->task != NULL ? dfrt_call_is_unwanted(slot->task) : txn->is_cancelled);

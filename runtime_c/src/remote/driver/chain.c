@@ -14,6 +14,8 @@ static bool may_follow(const dfrt_stage* leader, const dfrt_stage* stage) {
       leader->replica_count != stage->replica_count) {
     return false;
   }
+  // Only the driver knows where a stream's object is, and whether it is still there.
+  if (first->is_per_stream || second->is_per_stream) return false;
   // Replica i sends to replica i, which must be where the driver would have sent it.
   return stage->replica_count == 1 || (second->balance == DFRT_BALANCE_NONE && !second->is_pinned) ||
          (first->balance == second->balance && first->is_pinned == second->is_pinned);

@@ -105,6 +105,9 @@ static void put_lead(dfrt_pipe* pipe, const dfrt_codec* codec, const dfrt_task* 
 bool dfrt_lane_put_call(dfrt_channel* channel, dfrt_lane* lane, dfrt_task* task, dfrt_call_record record,
                         const dfrt_forwarded_call* forwarded) {
   const dfrt_executor* executor = channel->executor;
+  if (task->session != NULL && !record.is_resumed && !dfrt_session_may_send(task, executor->incarnation + 1))
+    return false;
+  record.is_closer = task->is_closer;
   record.lead = record.argument_count = record.is_resumed ? 0 : task->argument_count;
   // The executor still has a generator's lead. Only a source's changes from step to step.
   if (record.is_resumed && task->stage->kind != DFRT_SOURCE) record.lead = DFRT_NO_INPUT;

@@ -245,7 +245,7 @@ void dfrt_lane_flush(dfrt_channel* channel, dfrt_lane* lane);
 void dfrt_lane_send(dfrt_channel* channel, dfrt_lane* lane, dfrt_record_kind kind, const void* body,
                     size_t size);
 // Encodes a call, without flushing it. Records a fault and returns false if an argument is a remote reference
-// whose executor has died.
+// whose executor has died, or if its session's object was in one.
 bool dfrt_lane_put_call(dfrt_channel* channel, dfrt_lane* lane, dfrt_task* task, dfrt_call_record record,
                         const dfrt_forwarded_call* forwarded);
 

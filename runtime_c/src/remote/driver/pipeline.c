@@ -58,7 +58,7 @@ static void collect(dfrt_processor* processor) {
     return;
   }
   if (kind != DFRT_NOT_BEGUN && kind != DFRT_SKIPPED) {
-    replica->calls++;
+    replica->calls += !task->is_closer;
     dfrt_note_call_time(channel, slot->reply.record.span.elapsed);
     dfrt_reply_apply(&slot->reply, task);
     task->status = slot->reply.record.status;
@@ -115,7 +115,10 @@ static void make_portable(dfrt_task* task, dfrt_worker* worker) {
 static void send(dfrt_processor* processor) {
   dfrt_replica* replica = processor->replica;
   dfrt_task* task = processor->task;
-  if (task->fault.code == DFLOW_OK && (!is_open_to_driver(replica) || dfrt_call_is_unwanted(task))) {
+  // Only the replies to a session's earlier calls tell whether its object is in this executor.
+  const bool is_early = task->session != NULL && dfrt_calls_have_reply(replica->channel);
+  if (task->fault.code == DFLOW_OK &&
+      (!is_open_to_driver(replica) || is_early || dfrt_call_is_unwanted(task))) {
     dfrt_call_put_back(task, true);
   } else if (task->fault.code != DFLOW_OK || !dfrt_calls_send(task)) {
     if (!replica->flow->is_stopping) conclude(processor, is_packed(task));

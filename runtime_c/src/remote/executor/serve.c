@@ -209,6 +209,7 @@ static void fill_task(dfrt_hosted_lane* self, dfrt_processor* processor, const d
     if (index == record->lead) task->lead = task->arguments[index];
   }
   dfrt_task_adopt_fault(task);
+  task->is_closer = record->is_closer;
   task->is_exception_unread = record->has_exception;
   task->exception_code = record->exception_code;
   task->exception_context_id = record->exception_context_id;

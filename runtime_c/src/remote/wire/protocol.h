@@ -85,6 +85,7 @@ typedef struct dfrt_call_record {
   bool has_exception;
   bool is_resumed;    // the next step of a generator: no argument follows, and only a source's lead
   bool is_on_credit;  // it is skipped if the call before it was skipped, or has ended the credit
+  bool is_closer;     // see flow/closer.c
   bool is_void;       // fenced off: decoded to release its payloads, but neither run nor answered
 } dfrt_call_record;
 

@@ -115,6 +115,7 @@ static void toggle_gates(void* subject) {
   sim.flow.is_replacing = sim.gated == NULL;
   sim.gated = sim.flow.is_replacing ? subject : NULL;
   TRACE("call %u: gates %s\n", index_of(subject), sim.flow.is_replacing ? "close" : "open");
+  if (!sim.flow.is_replacing && ((dfrt_stage*)subject)->sessions != NULL) forget_objects(subject);
   dfrt_set_gates(subject, sim.flow.is_replacing);
   (sim.flow.is_replacing ? dfrt_begin_wait : dfrt_end_wait)(&sim.flow, DFRT_DRAINER);
 }

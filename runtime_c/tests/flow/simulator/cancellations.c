@@ -10,7 +10,9 @@ static void time_out(void* subject) {
   TRACE("call %u: times out\n", index_of(task->stage));
   DFRT_EACH_SERVED(each, task) disturb(each->txn);
   dfrt_task_time_out(task, "simulated");
-  DFRT_EACH_SERVED(each, task) EXPECT(each->txn->is_answered || each->txn->phase > DFRT_TXN_OPEN);
+  DFRT_EACH_SERVED(each, task)
+  EXPECT(each->txn->is_flush_marker ? each->activation == NULL
+                                    : each->txn->is_answered || each->txn->phase > DFRT_TXN_OPEN);
   EXPECT(dfrt_task_is_cancelled(task));
 }
 

@@ -248,6 +248,7 @@ void check_idle(void) {
   if (may_wait_for_input && !sim.flow.is_input_closed) return;
   EXPECT(sim.gated == NULL);
   EACH_DOMAIN(domain) EXPECT(domain->open.count + domain->waiting.count == 0);
+  check_objects();
   DFRT_EACH_STAGE(stage, &sim.flow) {
     EACH(stream_id, STREAM_IDS) {
       const window* held = &sim.processors[index_of(stage)]->windows[stream_id];

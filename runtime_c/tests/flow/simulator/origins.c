@@ -10,8 +10,11 @@ request* make_request(uint32_t origin, dfrt_domain* domain) {
   made->txn = dfrt_txn_create(domain);
   made->txn->pins++;
   made->txn->has_trans_id = true;
-  made->txn->meta =
-      (dflow_meta){.trans_id = id, .stream_id = made->stream_id, .flags = chance(10) ? DFLOW_FLAG_SEG : 0};
+  made->txn->meta = (dflow_meta){.trans_id = id,
+                                 .stream_id = made->stream_id,
+                                 .flags = chance(80)   ? 0
+                                          : chance(30) ? DFLOW_FLAG_SEG
+                                                       : DFLOW_FLAG_EOS};
   TRACE("origin %u: offers id %u of stream %d, flags %u\n", origin, id, (int)made->stream_id,
         made->txn->meta.flags);
   return made;

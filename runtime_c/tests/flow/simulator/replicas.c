@@ -79,6 +79,7 @@ static void begin_call(processor* self) {
     TRACE("call %u on %u: begins #%d%s\n", index_of(self->stage), owner->place, (int)member->txn->sequence,
           owner->is_hung ? ", and hangs" : "");
     if (!member->has_yielded) input_of(self, member, true);
+    if (!member->has_yielded && member->session != NULL) call_object(self, member);
   }
   EACH(index, self->stage->replica_count > 1 ? owner->processor_count : 0)
   schedule_one_replica(owner->processors[index]->stage);
@@ -192,7 +193,12 @@ static void end_call(void* subject) {
           (int)member->txn->sequence);
     if (is_retried) {
       member->is_alone = is_batch;
+      if (member->session != NULL) undo_object_call(self, member);
       dfrt_task_put_back(member, self->replica->place);
+      continue;
+    }
+    if (member->is_closer) {
+      dfrt_task_complete(member, NULL);
       continue;
     }
     const value input = input_of(self, member, false);

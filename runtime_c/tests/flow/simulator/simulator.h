@@ -67,10 +67,18 @@ typedef struct window {
   dfrt_txn* held[4];
 } window;
 
+// One stream's object, at a node that is per stream.
+typedef struct object {
+  bool is_open;
+  uint32_t place;
+  const dfrt_txn* first;  // that called it, if that is a request
+} object;
+
 // One call of the graph, on one replica.
 typedef struct processor {
   dfrt_stage* stage;
   struct replica* replica;
+  object object_before;  // its current call
   dfrt_task* task;
   uint32_t step;  // of a generator; or the input that a queue proc reads next
   bool has_output;
@@ -132,6 +140,7 @@ typedef struct simulation {
   dfrt_flow flow;
   replica replicas[MAX_CALLS][MAX_REPLICAS];      // by node
   processor processors[MAX_CALLS][MAX_REPLICAS];  // by call
+  object objects[MAX_CALLS][STREAM_IDS];          // by node
   dfrt_stage* gated;
   bool is_pulling;  // a caller waits for the favourite output
   request requests[MAX_ORIGINS][MAX_IDS];
@@ -188,6 +197,16 @@ void retire_replicas(void);
 
 // cancellations.c
 void propose_cancellations(const processor* calling);
+
+// objects.c
+// Constructs, uses or closes the object of the task's stream, and checks that it is the right one.
+void call_object(processor* self, const dfrt_task* task);
+// A call that is put back had never begun.
+void undo_object_call(const processor* self, const dfrt_task* task);
+// As replacing the node's code does.
+void forget_objects(dfrt_stage* stage);
+// When no action is left, only objects that have had no EOS and never idle may be open.
+void check_objects(void);
 
 // origins.c
 // Returns the origin's next transaction, for the caller to fill and offer.
