@@ -4,7 +4,9 @@ import contextlib
 import functools
 import http.server
 import json
+import re
 import socket
+import struct
 import subprocess
 import threading
 
@@ -71,6 +73,52 @@ def rtsp_camera(program, port, *login, codec="h264", colour="red"):
     with started(command, stderr=None) as server:
         assert server.stdout.readline() == "listening\n"
         yield server
+
+
+class RtspClient:
+    """A viewer of an `rtsp_sink` that comes and goes far faster than a player's process."""
+
+    def __init__(self, port):
+        self._url = f"rtsp://127.0.0.1:{port}/stream"
+        self._session = ""
+        with socket.create_connection(("127.0.0.1", port), PATIENCE) as connection:
+            self._wire = connection.makefile("rwb")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self._wire.close()
+
+    def ask(self, method, track="", headers=""):
+        """The body of the reply, which must be a success."""
+        request = f"{method} {self._url}{track} RTSP/1.0\r\nCSeq: 1\r\n{self._session}{headers}\r\n"
+        self._wire.write(request.encode())
+        self._wire.flush()
+        while self._wire.peek(1).startswith(b"$"):
+            self._next_packet()
+        reply = "".join(iter(lambda: self._wire.readline().decode().lstrip("\r\n"), ""))
+        assert reply.startswith("RTSP/1.0 200"), reply
+        if session := re.search(r"Session: [^;\r]+", reply):
+            self._session = f"{session[0]}\r\n"
+        length = re.search(r"Content-Length: (\d+)", reply)
+        return self._wire.read(int(length[1])).decode() if length else ""
+
+    def play(self):
+        self.ask("DESCRIBE")
+        self.ask("SETUP", "/stream=0", "Transport: RTP/AVP/TCP;unicast;interleaved=0-1\r\n")
+        self.ask("PLAY")
+
+    def next_frame_time(self):
+        while True:
+            channel, packet = self._next_packet()
+            # RTP's marker bit is on the last packet of a frame.
+            if channel == 0 and packet[1] & 0x80:
+                return int.from_bytes(packet[4:8], "big")
+
+    def _next_packet(self):
+        channel, size = struct.unpack(">xBH", self._wire.read(4))
+        return channel, self._wire.read(size)
 
 
 class _Quiet(http.server.SimpleHTTPRequestHandler):

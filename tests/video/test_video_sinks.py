@@ -15,7 +15,7 @@ import skimage
 from support.commands import execute, run_script, script_command
 from support.helpers import raises, resident_bytes, write
 from support.udfs import PATIENCE, eventually
-from support.video import decode, ffmpeg, free_port, probe, reading, writing
+from support.video import RtspClient, decode, ffmpeg, free_port, probe, reading, writing
 
 import dflowc as df
 
@@ -135,11 +135,11 @@ def test_a_script_that_ends_with_its_run_open_finishes_the_file(tmp_path):
 
 
 @contextlib.contextmanager
-def serving(graph, frame):
+def serving(graph, frame, pause=0.01):
     stop = threading.Event()
 
     def feed():
-        while not stop.wait(0.01):
+        while not stop.wait(pause):
             run(frame, attributes={"pixel_aspect_ratio": "2:1"}, timeout=PATIENCE)
 
     with graph.start() as run:
@@ -201,6 +201,26 @@ def test_ffmpeg_gets_whole_frames_and_each_key_frame_has_its_parameter_sets():
     frames = np.frombuffer(raw, np.uint8).reshape(25, *photo.shape)
     assert np.abs(np.int16(frames) - photo).mean(axis=(1, 2, 3)).max() < 6
     assert packets.count(b"\0\0\1\x67") >= 3
+
+
+def test_frames_that_come_while_the_encoder_starts_do_not_stall_its_client():
+    port = free_port()
+    with serving(df.graph(lambda frame: df.video.rtsp_sink(frame, port, 10)), gradient(0), pause=0):
+        for _ in range(100):
+            with RtspClient(port) as client:
+                client.play()
+                times = [client.next_frame_time() for _ in range(8)]
+                # RTP's clock has 32 bits, and ticks 90,000 times a second.
+                assert (times[-1] - times[0]) % 2**32 < PATIENCE * 90_000
+                client.ask("TEARDOWN")
+
+
+def test_a_client_that_comes_as_the_last_one_leaves_is_served():
+    port = free_port()
+    with serving(df.graph(lambda frame: df.video.rtsp_sink(frame, port, 10)), gradient(0)):
+        for _ in range(40):
+            with RtspClient(port) as client:
+                assert "H264" in client.ask("DESCRIBE")
 
 
 def test_a_frozen_client_stalls_neither_the_graph_nor_another_client_nor_the_end(caplog):

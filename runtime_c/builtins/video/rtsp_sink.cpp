@@ -4,6 +4,7 @@
 // left out, so a call never waits.
 #include <gst/app/gstappsrc.h>
 
+#include <condition_variable>
 #include <tuple>
 
 #include "frames.h"
@@ -15,6 +16,8 @@ namespace dflow::video {
 namespace {
 
 constexpr guint64 kMostWaitingFrames = 4;
+constexpr std::chrono::seconds kLongestStop(5);
+constexpr const char* kFeedKey = "dflow-feed";
 
 // The pipeline that frames go to now. The server's threads replace it as clients come and go.
 struct Feed {
@@ -23,36 +26,89 @@ struct Feed {
     return Ref<GstAppSrc>(source != nullptr ? GST_APP_SRC(g_object_ref(source.get())) : nullptr);
   }
 
+  Ref<GstRTSPMedia> Media() {
+    const std::lock_guard lock(mutex);
+    return Ref<GstRTSPMedia>(media != nullptr ? GST_RTSP_MEDIA(g_object_ref(media.get())) : nullptr);
+  }
+
+  void AwaitEndOf(const GstRTSPMedia* stopping) {
+    std::unique_lock lock(mutex);
+    ended.wait_for(lock, kLongestStop, [&] { return media.get() != stopping; });
+  }
+
   std::mutex mutex;
+  std::condition_variable ended;
   Ref<GstElement> source;
-  const GstRTSPMedia* media = nullptr;
+  Ref<GstRTSPMedia> media;
 };
 
 using SharedFeed = std::shared_ptr<Feed>;
 
-template <typename Handler>
-void Connect(void* object, const char* signal, Handler* handler, const SharedFeed& feed) {
-  g_signal_connect_data(
-      object, signal, G_CALLBACK(handler), new SharedFeed(feed),
-      [](gpointer held, GClosure*) { delete static_cast<SharedFeed*>(held); }, GConnectFlags{});
+const SharedFeed& FeedOf(void* object) {
+  return *static_cast<SharedFeed*>(g_object_get_data(G_OBJECT(object), kFeedKey));
 }
 
-void OnLastClient(GstRTSPMedia* media, SharedFeed* feed) {
-  const std::lock_guard lock((*feed)->mutex);
+void SetFeed(void* object, const SharedFeed& feed) {
+  g_object_set_data_full(G_OBJECT(object), kFeedKey, new SharedFeed(feed),
+                         [](gpointer held) { delete static_cast<SharedFeed*>(held); });
+}
+
+void OnLastClient(GstRTSPMedia* media) {
+  Feed& feed = *FeedOf(media);
+  const std::lock_guard lock(feed.mutex);
   // The next client may have come already.
-  if ((*feed)->media == media) (*feed)->source.reset();
+  if (feed.media.get() == media) {
+    feed.source.reset();
+    feed.media.reset();
+  }
+  feed.ended.notify_all();
 }
 
-void OnFirstClient(GstRTSPMediaFactory*, GstRTSPMedia* media, SharedFeed* feed) {
+void OnFirstClient(GstRTSPMediaFactory* factory, GstRTSPMedia* media) {
+  const SharedFeed& feed = FeedOf(factory);
   const Ref<GstElement> bin(gst_rtsp_media_get_element(media));
-  Connect(media, "unprepared", OnLastClient, *feed);
-  const std::lock_guard lock((*feed)->mutex);
-  (*feed)->source.reset(gst_bin_get_by_name(GST_BIN(bin.get()), "frames"));
-  (*feed)->media = media;
+  SetFeed(media, feed);
+  // After the factory's own handler, which makes it forget the media.
+  g_signal_connect_after(media, "unprepared", G_CALLBACK(OnLastClient), nullptr);
+  const std::lock_guard lock(feed->mutex);
+  feed->source.reset(gst_bin_get_by_name(GST_BIN(bin.get()), "frames"));
+  feed->media.reset(GST_RTSP_MEDIA(g_object_ref(media)));
+}
+
+void OnReply(GstRTSPClient* client, GstRTSPContext*, GstRTSPMessage*, GstRTSPMedia* media) {
+  g_signal_handlers_disconnect_by_data(client, media);
+}
+
+// Keeps the media running until this thread's request has its reply. False if the media has begun to stop.
+bool HoldForRequest(GstRTSPMedia* media) {
+  GstRTSPContext* request = gst_rtsp_context_get_current();
+  const Ref<GstRTSPThreadPool> pool(gst_rtsp_client_get_thread_pool(request->client));
+  GstRTSPThread* thread = gst_rtsp_thread_pool_get_thread(pool.get(), GST_RTSP_THREAD_TYPE_MEDIA, request);
+  if (thread == nullptr || !gst_rtsp_media_prepare(media, thread)) return false;
+  const GClosureNotify let_go = [](gpointer held, GClosure*) {
+    gst_rtsp_media_unprepare(Ref<GstRTSPMedia>(GST_RTSP_MEDIA(held)).get());
+  };
+  g_signal_connect_data(request->client, "send-message", G_CALLBACK(OnReply), g_object_ref(media), let_go,
+                        GConnectFlags{});
+  return true;
 }
 
 // Clients share a pipeline by the URL that they ask for, and there must be only one, whatever they add to it.
-gchar* OneKey(GstRTSPMediaFactory*, const GstRTSPUrl*) { return g_strdup("frames"); }
+// The factory looks this key up next, and would refuse the client if it found a media that is stopping.
+gchar* OneKey(GstRTSPMediaFactory* factory, const GstRTSPUrl*) {
+  Feed& feed = *FeedOf(factory);
+  const Ref<GstRTSPMedia> media = feed.Media();
+  if (media != nullptr && !HoldForRequest(media.get())) feed.AwaitEndOf(media.get());
+  return g_strdup("frames");
+}
+
+// The source stamps a frame with the time since it began to play. Until it plays it does not know when that
+// is, and would stamp the machine's uptime, for which the clients would then have to wait.
+bool IsPlaying(GstAppSrc* source) {
+  GstState state = GST_STATE_NULL;
+  gst_element_get_state(GST_ELEMENT(source), &state, nullptr, 0);
+  return state == GST_STATE_PLAYING;
+}
 
 GType FactoryType() {
   static const GType type = [] {
@@ -101,7 +157,8 @@ class RtspSink : public MetaFlowFunc {
     gst_rtsp_media_factory_set_shared(factory.get(), true);
     // UDP would open ports on every address, and send to whichever one a client names.
     gst_rtsp_media_factory_set_protocols(factory.get(), GST_RTSP_LOWER_TRANS_TCP);
-    Connect(factory.get(), "media-configure", OnFirstClient, feed_);
+    SetFeed(factory.get(), feed_);
+    g_signal_connect(factory.get(), "media-configure", G_CALLBACK(OnFirstClient), nullptr);
     auto server =
         RtspServer::At(Attribute<std::string>(*context_, "host"), Attribute<int>(*context_, "port"));
     server->Mount(path_, std::move(factory));
@@ -114,7 +171,8 @@ class RtspSink : public MetaFlowFunc {
     GstVideoInfo info = InfoOf(frame, fps_);
     const Ref<GstAppSrc> source = feed_->Source();
     const guint64 room = kMostWaitingFrames * inputs[0].GetTensor().GetDataSize();
-    if (source == nullptr || gst_app_src_get_current_level_bytes(source.get()) >= room)
+    if (source == nullptr || !IsPlaying(source.get()) ||
+        gst_app_src_get_current_level_bytes(source.get()) >= room)
       return FLOW_FUNC_SUCCESS;
     const Ref<GstCaps> caps(gst_video_info_to_caps(&info));
     const Ref<GstSample> sample(gst_sample_new(ToBuffer(frame, info).get(), caps.get(), nullptr, nullptr));
