@@ -5,6 +5,7 @@ A third of the transactions run under each order.
 Usage: python soak.py [TRANSACTIONS [SEED]]
 """
 
+import asyncio
 import collections
 import contextlib
 import dataclasses
@@ -57,7 +58,7 @@ def is_bad(number):
 
 
 def hangs_in(number):
-    return {1234: "check", 4321: "join"}.get(number % 50_021)
+    return {1234: "check", 2345: "fetch", 4321: "join"}.get(number % 50_021)
 
 
 def interrupts(number):
@@ -82,9 +83,21 @@ def read(value):
     return number_of(value)
 
 
+@df.batched(max_size=8)
+def spell(digits):
+    return digits
+
+
 @df.pyflow
-def digits(number):
-    yield from range(number % 3)
+async def digits(number):
+    for digit in range(number % 3):
+        yield await spell(digit)
+
+
+@df.pyflow(placement="process", restarts=1000, call_timeout=CALL_TIMEOUT)
+async def fetch(number):
+    await asyncio.sleep(3600 if hangs_in(number) == "fetch" else 0.001 * (number % 101 == 0))
+    return number
 
 
 @df.pyflow(batch=df.Batch(8))
@@ -102,7 +115,7 @@ def join(value, number, doubled):
 @df.graph
 def mixture(value):
     number = read(check(value))
-    return join(value, number, df.gather(double(digits(number))))
+    return join(value, number, df.gather(double(digits(fetch(number)))))
 
 
 def resident_bytes(run):
@@ -119,9 +132,12 @@ def resident_bytes(run):
 
 def meddle(run, rng, is_over, events):
     while not is_over.wait(rng.uniform(0, 0.3)):
-        deed, node = rng.choice(["kill", "swap", "suspend"]), rng.choice([check, read, double, join])
+        deed, node = (
+            rng.choice(["kill", "swap", "suspend"]),
+            rng.choice([check, read, fetch, digits, double, join]),
+        )
         name = node.__name__
-        if deed == "kill" and node in (check, read):
+        if deed == "kill" and node in (check, read, fetch):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(rng.choice(run.stats()["nodes"][name]["pids"]), signal.SIGKILL)
         elif deed == "swap":

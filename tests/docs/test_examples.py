@@ -14,12 +14,13 @@ import four_cameras
 import numpy as np
 import photo_stats
 import pytest
+import retrieval
 import scatter_gather
 import semantic_search
 import skimage
 from support.commands import execute, succeed
 from support.helpers import ROOT
-from support.udfs import PATIENCE
+from support.udfs import PATIENCE, Gate
 
 
 @pytest.mark.parametrize(
@@ -76,6 +77,21 @@ def test_three_cameras_deliver_every_frame_while_the_fourth_is_stalled(monkeypat
 def test_four_cameras_reports_each_camera_under_both_orders():
     printed = succeed(sys.executable, ROOT / "examples/four_cameras.py")
     assert re.findall(r"camera (\d): 60 frames", printed) == list("01230123")
+
+
+def test_one_slow_reply_delays_no_other_query():
+    gate, (slow, *others) = Gate(), retrieval.QUERIES
+    with retrieval.vector_database(lambda: gate(0)) as url, retrieval.retrieve.bind(url=url).start() as run:
+        held = run.submit(slow)
+        gate.await_entry()
+        answers = [future.result(PATIENCE) for future in list(map(run.submit, others))]
+        assert not held.done()
+        gate.open()
+        assert [held.result(PATIENCE), *answers] == [retrieval.PASSAGES[index] for index in (2, 4, 3, 0)]
+
+
+def test_retrieval_prints_each_answer():
+    assert len(succeed(sys.executable, ROOT / "examples/retrieval.py").splitlines()) == len(retrieval.QUERIES)
 
 
 def test_scatter_gather_agrees_with_numpy():
