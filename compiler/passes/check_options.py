@@ -26,7 +26,7 @@ def check_options(wiring: Wiring) -> list[DflowError]:
             *_problems(step, joins, may_overlap),
             *(_problems_on_a_loop(step) if step.node.name in loops else ()),
             *_restarts_of_a_sink(step, groups[step.node.group] or [step.node]),
-            *per_stream_problems(step),
+            *per_stream_problems(step, step.node.name in loops),
             *_disagreements(step.node, groups[step.node.group]),
         )
     }

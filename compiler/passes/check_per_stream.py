@@ -6,15 +6,15 @@ from dflowc.compiler import ir
 from dflowc.compiler.wiring import Step
 
 
-def per_stream_problems(step: Step) -> Iterator[str]:
+def per_stream_problems(step: Step, has_loop: bool) -> Iterator[str]:
     node = step.node
     if node.per is None and node.idle is not None:
         yield 'idle closes the object of a stream, so it needs per="stream"'
-    if node.per is not None and (conflict := _conflict(step)):
+    if node.per is not None and (conflict := _conflict(step, has_loop)):
         yield f'per="stream" {conflict}'
 
 
-def _conflict(step: Step) -> str | None:
+def _conflict(step: Step, has_loop: bool) -> str | None:
     """What stands in the way, and the way out."""
     node, udf = step.node, step.udf
     if node.device:
@@ -32,6 +32,6 @@ def _conflict(step: Step) -> str | None:
         return "cannot have a source, which no stream calls; make the source a UDF of its own"
     if node.batch:
         return "cannot have a batch, which mixes streams; put the batched work in a node before or after it"
-    if node.concurrency:
-        return "makes a stream's calls one at a time, so it takes no concurrency; to overlap streams, use replicas"
+    if node.concurrency and not has_loop and not step.proc.is_generator:
+        return "takes concurrency only for async methods and generators; to overlap other calls, use replicas"
     return None

@@ -27,8 +27,8 @@ def set_loop_waiting(is_waiting: bool, /) -> None: ...
 
 class CallSite:
     function: Callable[..., Any] | None
-    start: Callable[[Any, Context], OpenCall | None]
-    closer: Callable[[], Any] | None
+    start: Callable[[Any, Context], OpenCall | None] | None
+    closer: Callable[[Any, Context], OpenCall | None] | None
     overrides: dict[ContextVar[Any], Any]
     def __init__(
         self,

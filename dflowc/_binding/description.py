@@ -14,8 +14,6 @@ from dflowc._binding.stream_objects import StreamObjects
 from dflowc.compiler.c_data import Array, Enumerator, Struct, array_or_null, graph_desc
 from dflowc.compiler.errors import os_errors
 
-_Replicas = Sequence[NodeSite | StreamObjects]
-
 _versions_by_path: dict[Path, dict[tuple[int, ...], int]] = {}
 
 
@@ -35,6 +33,17 @@ def _loadable_name(library: Path) -> bytes:
 
 def _address(value: object) -> Any:
     return ffi.cast("void*", id(value))
+
+
+def _site_class(node: NodePlan) -> type[NodeSite]:
+    if not node.is_per_stream:
+        return NodeSite
+    if node.calls_on_loop is None:
+        return StreamObjects
+    # Imported here, since asyncio would add a tenth to the start of every executor.
+    from dflowc._binding.async_stream_objects import AsyncStreamObjects
+
+    return AsyncStreamObjects
 
 
 class Description:
@@ -59,9 +68,7 @@ class Description:
         ]
         sites = [
             [
-                (StreamObjects if node.is_per_stream else NodeSite)(
-                    node.name, each, context, node.calls_on_loop is not None
-                )
+                _site_class(node)(node, each, context)
                 for each in replica_targets(node, 1 if post else node.replicas)
             ]
             if node.python and is_hosted
@@ -110,7 +117,7 @@ class Description:
         self._hosts += hosts
         return array_or_null("void*", list(map(_address, hosts)))
 
-    def _node(self, node: NodePlan, sites: _Replicas, is_hosted: bool) -> Struct:
+    def _node(self, node: NodePlan, sites: list[NodeSite], is_hosted: bool) -> Struct:
         fields = {**node.descriptor, "hosts": self._addresses(sites)}
         if node.library:
             fields["library"] = self._new("char[]", _loadable_name(Path(node.library)))
@@ -126,7 +133,7 @@ class Description:
             fields["models"] = _address(models)
         return fields
 
-    def _call(self, call: CallPlan, node: NodePlan, node_sites: _Replicas, settings: Settings) -> Struct:
+    def _call(self, call: CallPlan, node: NodePlan, node_sites: list[NodeSite], settings: Settings) -> Struct:
         sites = make_call_sites(node, call, len(node_sites))
         for node_site, site in zip(node_sites, sites, strict=True):
             node_site.add_call(call, site)

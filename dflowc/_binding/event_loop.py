@@ -70,6 +70,14 @@ class _Call(bridge.OpenCall):
         self._task.add_done_callback(self._ensure_delivery)
         owner.calls[self] = None
 
+    @property
+    def task(self) -> "asyncio.Task[None]":
+        return self._task
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self._is_cancelled
+
     def locate(self) -> str | None:
         return stacks.locate_await(self._work) if self._room is None else None
 

@@ -69,9 +69,9 @@ class Models:
 class NodeSite:
     """One replica of a Python node. If it has a thread of its own, the bridge calls construct() and close() there."""
 
-    def __init__(self, name: str, python: PythonTarget, start_context: Context, has_loop: bool) -> None:
-        self._name = name
-        self._has_loop = has_loop
+    def __init__(self, node: NodePlan, python: PythonTarget, start_context: Context) -> None:
+        self._name = node.name
+        self._has_loop = node.calls_on_loop is not None
         self._loop: EventLoop | None = None
         self._python = python
         self._start_context = start_context
@@ -134,24 +134,28 @@ class NodeSite:
         return self._driver
 
     def close(self) -> None:
-        # Dropped here, so that its finaliser runs on this thread too.
-        instance, self._instance = self._instance, None
         with contextlib.ExitStack() as steps:
             if self._loop is not None:
                 steps.callback(self._loop.close)
-            if callable(close := getattr(instance, "close", None)):
-                steps.callback(self._call_close, close)
+            steps.callback(self._close_instance)
             for _, site in self._calls:
                 for context, generator in iter(site.take_generator, None):
                     steps.callback(context.run, close_generator, generator)
-                site.function = None
+                site.function = site.start = site.closer = None
 
-    def _call_close(self, close: Callable[[], Any]) -> None:
+    def _close_instance(self) -> None:
+        # Dropped here, so that its finaliser runs on this thread too.
+        instance, self._instance = self._instance, None
+        if callable(close := getattr(instance, "close", None)):
+            self._call_close(close, self._context)
+
+    def _call_close(self, close: Callable[[], Any], context: Context) -> None:
+        """Calls it to its end. The replica's event loop, if it has one, must not be running."""
         if self._loop is not None:
-            self._loop.run(close, self._context)
-        elif inspect.isawaitable(closing := self._context.run(close)):
+            self._loop.run(close, context)
+        elif inspect.isawaitable(closing := context.run(close)):
             with contextlib.closing(_new_loop()) as loop:
-                loop.run(lambda: closing, self._context)
+                loop.run(lambda: closing, context)
 
 
 def _new_loop() -> "EventLoop":

@@ -8,36 +8,37 @@ from typing import Any, Final
 
 from dflowc._binding import contexts
 from dflowc._binding.checks import CallChecks
-from dflowc._binding.hooks import close_generator
 from dflowc._binding.native import bridge
-from dflowc._binding.plan import CallPlan, PythonTarget
+from dflowc._binding.plan import NodePlan, PythonTarget
 from dflowc._binding.replica_arguments import copier_of
-from dflowc.compiler.values import SKIP
+from dflowc._binding.sites import NodeSite
 
 log = logging.getLogger("dflowc")
 
-# The stream whose object is being closed with the run, when there is no call to tell df.context().
+# The stream whose object is being closed, for df.context() where no call is under way.
 closing_stream = contexts.private_variable("dflowc.closing_stream")
 
 # Where the bridge's tuple of metadata has it.
 _STREAM_ID: Final = 6
 
 
-def _current_stream() -> int | str:
+def current_stream() -> int | str:
     current = bridge.current()
     assert current is not None and current[3] is not None
     return current[3][_STREAM_ID]
 
 
-class _StreamObject:
-    __slots__ = ("context", "generator_count", "has_ended", "instance", "overrides")
+class StreamObject:
+    __slots__ = ("calls", "context", "has_ended", "instance", "overrides", "stream_id")
 
-    def __init__(self, python: PythonTarget, start_context: Context) -> None:
+    def __init__(self, stream_id: int | str, python: PythonTarget, start_context: Context) -> None:
+        self.stream_id = stream_id
         # The constructor and close() share one context, so close() can reset a variable that the constructor set.
         self.context = contexts.copy_of(start_context)
         self.instance = self.context.run(python.target, *python.args, **python.kwargs)
         self.overrides = contexts.changes(start_context, self.context)
-        self.generator_count = 0
+        # With several procs: its generators or tasks that have not ended. Its close() must come after them.
+        self.calls: set[Any] = set()
         self.has_ended = False
 
     def method(self, proc: str) -> Any:
@@ -46,49 +47,33 @@ class _StreamObject:
             variable.set(contexts.detached(variable, value))
         return getattr(self.instance, proc)
 
-    def items_of(self, generator: Iterator[Any]) -> Iterator[Any]:
-        self.generator_count += 1
-        try:
-            yield from generator
-        finally:
-            self.generator_count -= 1
-            if self.has_ended:
-                self.close()
-
-    def close(self) -> None:
-        """Closes it now, or else when its last generator ends. One that another source feeds may still be open."""
-        self.has_ended = True
-        if self.generator_count > 0:
-            return
+    def close(self) -> Any:
+        """Runs in `context`. Lets go of the instance, and returns what its close() does, which may be awaitable."""
+        closing_stream.set(self.stream_id)
         instance, self.instance = self.instance, None
-        if callable(close := getattr(instance, "close", None)):
-            self.context.run(close)
+        return close() if callable(close := getattr(instance, "close", None)) else None
 
 
-class StreamObjects:
-    """One replica of such a node. The bridge uses it as it does a `NodeSite`, on the replica's own thread."""
+class StreamObjects(NodeSite):
+    """One replica of such a node."""
 
-    def __init__(self, name: str, python: PythonTarget, start_context: Context, has_loop: bool) -> None:
-        self._name = name
+    def __init__(self, node: NodePlan, python: PythonTarget, start_context: Context) -> None:
+        super().__init__(node, python, start_context)
         self._fresh_target = copier_of(python)
-        self._start_context = start_context
-        self._calls: list[tuple[CallPlan, bridge.CallSite]] = []
-        self._objects: dict[int | str, _StreamObject] = {}
+        self._objects: dict[int | str, StreamObject] = {}
 
-    def add_call(self, call: CallPlan, site: bridge.CallSite) -> None:
-        self._calls.append((call, site))
-
-    def construct(self) -> None:
+    def _construct(self) -> None:
         for call, site in self._calls:
-            may_outlast_eos = call.is_generator and len(self._calls) > 1
+            may_outlast_eos = call.is_generator and len(self._calls) > 1 and self._loop is None
             function = functools.partial(self._generate if may_outlast_eos else self._call, call.proc)
             site.function = CallChecks(self._name, call).guard(function)
             site.closer = self._close_current
 
-    def _current_object(self) -> _StreamObject:
-        stream_id = _current_stream()
+    def _current_object(self) -> StreamObject:
+        stream_id = current_stream()
         if (found := self._objects.get(stream_id)) is None:
-            found = self._objects[stream_id] = _StreamObject(self._fresh_target(), self._start_context)
+            found = StreamObject(stream_id, self._fresh_target(), self._start_context)
+            self._objects[stream_id] = found
         return found
 
     def _call(self, proc: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -96,24 +81,35 @@ class StreamObjects:
 
     def _generate(self, proc: str, /, *args: Any, **kwargs: Any) -> Any:
         result = self._call(proc, *args, **kwargs)
-        return self._current_object().items_of(result) if isinstance(result, Iterator) else result
+        return self._items_of(self._current_object(), result) if isinstance(result, Iterator) else result
 
-    def _close_current(self) -> Any:
-        if (found := self._objects.pop(_current_stream(), None)) is not None:
-            found.close()
-        return SKIP
+    def _items_of(self, owner: StreamObject, generator: Iterator[Any]) -> Iterator[Any]:
+        owner.calls.add(id(generator))
+        try:
+            yield from generator
+        finally:
+            owner.calls.discard(id(generator))
+            if owner.has_ended:
+                self._end(owner)
 
-    def _last_steps(self) -> Iterator[Callable[[], None]]:
-        for _, site in self._calls:
-            site.function = site.closer = None
-            for context, generator in iter(site.take_generator, None):
-                yield functools.partial(context.run, close_generator, generator)
+    def _close_current(self, _: object, context: Context) -> bridge.OpenCall | None:
+        """The bridge calls this. It may return a task, made in `context`, that finishes the closing."""
+        if (found := self._objects.pop(current_stream(), None)) is not None:
+            self._end(found)
+        return None
+
+    def _end(self, ended: StreamObject) -> None:
+        """Closes it now, or else when its last generator ends. One that another source feeds may still be open."""
+        ended.has_ended = True
+        if not ended.calls:
+            self._call_close(ended.close, ended.context)
+
+    def _last_steps(self) -> Iterator[Callable[[], object]]:
         for stream_id in list(self._objects):
             found = self._objects.pop(stream_id)
-            found.context.run(closing_stream.set, stream_id)
-            yield found.close
+            yield functools.partial(self._call_close, found.close, found.context)
 
-    def close(self) -> None:
+    def _close_instance(self) -> None:
         """Closes every object, oldest first. It raises the first error, and logs any others."""
         first: BaseException | None = None
         for step in self._last_steps():

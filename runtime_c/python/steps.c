@@ -213,17 +213,14 @@ void dfpy_abort_call(dflow_call* call) {
 static PyObject* call_function(dflow_call* call, call_site* site) {
   PyObject *context = site->spare_context, *result = NULL;
   site->spare_context = NULL;
-  const bool is_closer = site->closer != NULL && dfrt_call_is_closer(call);
   if (dfpy_prepare_context(call, site->overrides, &context) && PyContext_Enter(context) == 0) {
-    result = is_closer ? PyObject_CallNoArgs(site->closer)
-                       : PyObject_Vectorcall(site->function, site->arguments + 1,
-                                             site->positional_count | PY_VECTORCALL_ARGUMENTS_OFFSET,
-                                             site->keywords);
+    result = PyObject_Vectorcall(site->function, site->arguments + 1,
+                                 site->positional_count | PY_VECTORCALL_ARGUMENTS_OFFSET, site->keywords);
     if (PyContext_Exit(context) < 0) Py_CLEAR(result);
   }
   if (result != NULL && site->start != NULL) {
     Py_SETREF(result, dfpy_open_call(call, site->start, result, context));
-  } else if (result != NULL && site->is_generator && !is_closer) {
+  } else if (result != NULL && site->is_generator) {
     Py_SETREF(result, start_generator(call, site, result, context));
   }
   if (result != NULL && Py_REFCNT(context) == 1 && dfpy_context_is_empty(context)) {
@@ -234,13 +231,25 @@ static PyObject* call_function(dflow_call* call, call_site* site) {
   return result;
 }
 
+// The closer is called as `start` is, and gives a task if it has anything to await.
+static PyObject* call_closer(dflow_call* call, call_site* site) {
+  PyObject* context = PyContext_New();
+  PyObject* result = context != NULL ? dfpy_open_call(call, site->closer, dfpy_skip, context) : NULL;
+  Py_XDECREF(context);
+  return result;
+}
+
 static bool invoke(dflow_call* call, uint32_t output_count) {
   call_site* site = dfrt_call_host(call);
   site->output_count = output_count;
   suspended* state = *dfrt_call_host_state(call);
-  site->result = state == NULL         ? call_function(call, site)
-                 : site->start != NULL ? dfpy_take_outcome(call)
-                                       : resume(call, state);
+  if (site->closer != NULL && dfrt_call_is_closer(call)) {
+    site->result = state == NULL ? call_closer(call, site) : dfpy_take_outcome(call);
+  } else {
+    site->result = state == NULL         ? call_function(call, site)
+                   : site->start != NULL ? dfpy_take_outcome(call)
+                                         : resume(call, state);
+  }
   if (site->result != NULL && (PyCoro_CheckExact(site->result) || PyAsyncGen_CheckExact(site->result))) {
     dfpy_raise(PyObject_CallMethod(site->owner, "unawaited", "(O)", site->result));
     return fail_in_bridge(call);

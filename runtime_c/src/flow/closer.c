@@ -9,6 +9,7 @@
 
 static void attach(dfrt_task* task, dfrt_session* session) {
   task->session = session;
+  dfrt_list_append(&session->tasks, &task->session_link);
   if (task->stage->replica_count > 1) task->place = session->place;
 }
 

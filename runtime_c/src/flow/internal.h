@@ -242,6 +242,10 @@ dfrt_session* dfrt_sessions_pop(dfrt_list* list);
 void dfrt_sessions_request_markers(dfrt_partition* partition);
 // Lets go of the sessions that a cancelled activation was to close.
 void dfrt_sessions_keep(dfrt_activation* activation);
+// Whether a task must wait for an earlier one of its session, where an event loop would let them overlap.
+bool dfrt_session_holds_back(const dfrt_task* task);
+// Releases a task's session, and lets the task that it held back go on.
+void dfrt_session_leave(dfrt_task* task);
 // When a task is completed. Takes the failure, and returns it unless it has seen to it.
 dfrt_failure* dfrt_session_end_call(dfrt_task* task, dfrt_failure* failure);
 // An object with several procs serves one transaction of its stream at a time, which passes the last of them

@@ -348,7 +348,8 @@ static dfrt_task* cut_from_inputs(dfrt_activation* activation) {
       task->phase = DFRT_DONE;
       dfrt_task_release_arguments(task);
       dfrt_mark_activation(activation);
-    } else if (stage->replica_count > 1 && (task->place = dfrt_choose_place(task)) != DFRT_ANY_PLACE) {
+    } else if ((stage->replica_count > 1 && (task->place = dfrt_choose_place(task)) != DFRT_ANY_PLACE) ||
+               (task->session != NULL && dfrt_session_holds_back(task))) {
       // It must be waiting before its successor asks whether it has begun.
       dfrt_task_enqueue(task);
     }

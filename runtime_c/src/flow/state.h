@@ -135,11 +135,13 @@ struct dflow_call {
   bool has_published;  // any of a generator's items
   bool has_yielded;    // it is a generator, and is to be resumed
   bool is_closer;      // it closes its session's object
+  bool is_held;        // it waits for an earlier task of its session, in none of its stage's lists
   bool ends_outputs;   // only closers can follow it in its activation
   dflow_flush flush;
   uint32_t incarnation;   // of the executor that it was sent to, if it has a session; else 0
   dfrt_session* session;  // until it is completed, if its node is per stream
-  int64_t time;           // of a window's call
+  dfrt_link session_link;
+  int64_t time;  // of a window's call
 
   int64_t backoff;  // the delay before a pending call is made again, or 0
   dfrt_timer retry;
@@ -313,6 +315,7 @@ struct dfrt_session {
   dfrt_entry entry;
   dfrt_link link;
   dfrt_list* list;  // an activation's `ending`, some `idle_sessions`, or NULL
+  dfrt_list tasks;  // its unfinished ones, oldest first; this links `session_link`
   dfrt_timer idle;
   dfrt_stage* stage;  // of its last task
   size_t users;       // its unfinished tasks, and the activation that is to close it

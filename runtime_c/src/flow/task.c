@@ -67,6 +67,9 @@ void dfrt_task_enqueue(dfrt_task* task) {
   const bool is_pinned = task->place != DFRT_ANY_PLACE;
   DFRT_MOVE_TO(task, NULL);
   task->phase = DFRT_WAITING;
+  task->is_held = task->session != NULL && dfrt_session_holds_back(task);
+  task->activation->pinned_count += is_pinned || task->is_held;
+  if (task->is_held) return;
   task->list = is_pinned ? &stage->pinned[task->place] : &stage->waiting;
   // A task that was put back is older than those that have been cut since.
   dfrt_task* later = NULL;
@@ -75,16 +78,17 @@ void dfrt_task_enqueue(dfrt_task* task) {
     later = each;
   dfrt_list_insert_before(task->list, later, task);
   stage->waiting_count++;
-  task->activation->pinned_count += is_pinned;
   dfrt_mark_stage(stage);
 }
 
 void dfrt_task_dequeue(dfrt_task* task) {
   DFRT_MOVE_TO(task, NULL);
   task->phase = DFRT_RUNNING;
-  task->stage->waiting_count--;
+  const bool was_held = task->is_held;
+  task->is_held = false;
+  task->stage->waiting_count -= !was_held;
   dfrt_activation* activation = task->activation;
-  if (task->place != DFRT_ANY_PLACE && --activation->pinned_count == 0 &&
+  if ((task->place != DFRT_ANY_PLACE || was_held) && --activation->pinned_count == 0 &&
       task->stage->flow->order == DFRT_ORDER_STREAM)
     dfrt_mark_activation(dfrt_activation_at(task->stage, dfrt_successor(task->txn)));
 }
@@ -99,7 +103,7 @@ void dfrt_task_free(dfrt_task* task) {
     dfrt_discard_all(flow, &task->staged[index]);
     dfrt_discard_all(flow, &task->ready[index]);
   }
-  if (task->session != NULL) dfrt_session_release(task->session);
+  if (task->session != NULL) dfrt_session_leave(task);
   dfrt_item_clear(&task->item);
   if (task->lineage != NULL) dfrt_lineage_release(task->lineage);
   dfrt_timer_cancel(&flow->timers, &task->retry);

@@ -29,6 +29,8 @@ static dfrt_node_desc make_node(const dfrt_call_desc* call) {
     node.batch_timeout = chance(30) ? 0 : chance(70) ? pick_time() : -1;
   }
   node.is_per_stream = sim.graph.order != DFRT_ORDER_NONE && node.batch_size == 0 && chance(25);
+  // The replicas here make one call at a time.
+  node.has_loop = node.is_per_stream && node.concurrency <= 1 && chance(50);
   node.idle_time = chance(50) ? pick_time() : -1;
   if (call->input_count > 1 && chance(15)) {
     node.align_max_cache = 1 + below(4);
@@ -171,7 +173,7 @@ static void print_call(uint32_t index) {
   printf(" ) node %u, depth %u", call->node, call->queue_depth);
   if (node->replicas > 1) printf(", %u replicas%s", node->replicas, node->balance ? " by stream" : "");
   if (!node->is_stateless && call->kind == DFRT_PLAIN) printf(", concurrency %u", node->concurrency);
-  if (node->is_per_stream) printf(", per stream, idle %g", node->idle_time);
+  if (node->is_per_stream) printf(", per stream, idle %g%s", node->idle_time, node->has_loop ? ", loop" : "");
   if (node->batch_size > 0) printf(", Batch(%u, %g)", node->batch_size, node->batch_timeout);
   if (node->align_max_cache > 0)
     printf(", Align(%g, %u, drop=%d)", node->align_timeout, node->align_max_cache, node->align_drops);

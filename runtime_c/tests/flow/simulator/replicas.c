@@ -186,7 +186,8 @@ static void end_call(void* subject) {
   const uint32_t call = index_of(self->stage);
   const bool is_batch = task->member_count > 0;
   // A batch has failed, and its members are tried alone; or an executor has died before its call.
-  const bool is_retried = !task->has_yielded && self->stage->kind == DFRT_PLAIN && chance(sim.failures);
+  const bool is_retried = !task->has_yielded && self->stage->kind == DFRT_PLAIN && chance(sim.failures) &&
+                          !(task->is_closer && task->is_overdue);
   for (dfrt_task *member = is_batch ? task->next_member : task, *next; member != NULL; member = next) {
     next = is_batch ? member->next_member : NULL;
     TRACE("call %u on %u: %s #%d\n", call, self->replica->place, is_retried ? "puts back" : "returns",
