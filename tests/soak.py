@@ -31,7 +31,7 @@ STREAM_IDS = (1, 2, 3, "north", "south")
 MOST_GROWTH = 32 << 20
 CALL_TIMEOUT = 0.5
 # Of a transaction that has no bad number. On a loaded machine, any call may time out.
-MISHAPS = {"runtime.executor_died", "runtime.suspended", "runtime.timeout"}
+MISHAPS = {"runtime.executor_died", "runtime.state_lost", "runtime.suspended", "runtime.timeout"}
 
 
 @dataclasses.dataclass
@@ -100,22 +100,35 @@ async def fetch(number):
     return number
 
 
+@df.pyflow(per="stream", idle=0.01, placement="process", restarts=1000, concurrency=4)
+class Session:
+    def __init__(self):
+        self.stream_id, self.last = df.context().stream_id, -1
+
+    async def __call__(self, number):
+        assert df.context().stream_id == self.stream_id and number > self.last
+        self.last = number
+        return number
+
+
 @df.pyflow(batch=df.Batch(8))
 def double(items: list):
     return [2 * item for item in items]
 
 
 @df.pyflow(call_timeout=CALL_TIMEOUT)
-def join(value, number, doubled):
+def join(value, number, doubled, northern: int | None):
+    assert northern == (number if df.context().stream_id == "north" else None)
     while hangs_in(number) == "join" and not df.context().cancelled:
         time.sleep(0.01)
     return number_of(value), number, sum(doubled)
 
 
 @df.graph
-def mixture(value):
+def mixture(value, *, has_sessions=False):
     number = read(check(value))
-    return join(value, number, df.gather(double(digits(fetch(number)))))
+    number = Session()(number) if has_sessions else number
+    return join(value, number, df.gather(double(digits(fetch(number)))), df.select(number, "north"))
 
 
 def resident_bytes(run):
@@ -131,13 +144,14 @@ def resident_bytes(run):
 
 
 def meddle(run, rng, is_over, events):
+    nodes = [check, read, fetch, digits, double, join] + [Session] * ("Session" in run.stats()["nodes"])
     while not is_over.wait(rng.uniform(0, 0.3)):
         deed, node = (
             rng.choice(["kill", "swap", "suspend"]),
-            rng.choice([check, read, fetch, digits, double, join]),
+            rng.choice(nodes),
         )
         name = node.__name__
-        if deed == "kill" and node in (check, read, fetch):
+        if deed == "kill" and node in (check, read, fetch, Session):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(rng.choice(run.stats()["nodes"][name]["pids"]), signal.SIGKILL)
         elif deed == "swap":
@@ -161,7 +175,10 @@ def judge(number, outcome):
 def play_round(run, numbers, rng, outcomes):
     asked, mapped = numbers[: ROUND // 25], numbers[ROUND // 25 :]
     ids, cancelled_id = rng.choices(STREAM_IDS, k=len(asked)), rng.choice(STREAM_IDS)
-    futures = [run.submit(message(number), stream_id=each) for number, each in zip(asked, ids, strict=True)]
+    futures = [
+        run.submit(message(number), stream_id=each, flags=df.Flag.EOS if number % 7 == 0 else df.Flag(0))
+        for number, each in zip(asked, ids, strict=True)
+    ]
     unseen_cancellations = run.cancel(stream_id=cancelled_id)
     # The last number of each stream that cancels those before it.
     interrupters = {each: number for number, each in zip(asked, ids, strict=True) if interrupts(number)}
@@ -183,8 +200,9 @@ def play_round(run, numbers, rng, outcomes):
 def soak(count, seed, order):
     rng, is_over = random.Random(seed), threading.Event()
     outcomes, events, sizes = collections.Counter(), collections.Counter(), []
+    graph = mixture.bind(has_sessions=order != "none")
     # Closed and not left: that would raise the failure of a transaction that was cancelled too late to prevent it.
-    with contextlib.closing(mixture.start(order=order)) as run, ThreadPoolExecutor(1) as meddler:
+    with contextlib.closing(graph.start(order=order)) as run, ThreadPoolExecutor(1) as meddler:
         meddling = meddler.submit(meddle, run, random.Random(seed + 1), is_over, events)
         try:
             for start in range(0, count, ROUND):

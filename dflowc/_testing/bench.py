@@ -24,6 +24,7 @@ from dflowc._udf.builtins import merge
 from dflowc._udf.python import pyflow
 from dflowc._udf.recorder import LiveArgument, LiveCall, LiveNode, active
 from dflowc.compiler.errors import DflowError
+from dflowc.compiler.options import MAX_SECONDS
 from dflowc.compiler.values import MAX_QUEUE_DEPTH, SKIP, Batch
 
 _QUEUE_DEPTH = 16
@@ -81,6 +82,9 @@ def _alone(node: LiveNode, calls: Sequence[Call]) -> LiveNode:
     options: dict[str, Any] = {**node.options, **unset, "placement": "thread"}
     if options.get("balance") != "stream":
         options["replicas"] = None
+    if options.get("per"):
+        # A pause at a breakpoint must not cost the objects.
+        options["idle"] = MAX_SECONDS
     if batch := options.get("batch"):
         options["batch"] = Batch(batch.max_size, retry=batch.retry)
     if any(call.kind == "queue" and len(call.inputs) > 1 for call in calls):

@@ -126,7 +126,8 @@ class Replay:
     def caveats(self) -> Iterator[str]:
         """The ways in which the replay differs from the recorded run, and that may change a result."""
         options = self.node.options
-        if self._keeps_state and (options.get("replicas") or 1) > 1 and options.get("balance") != "stream":
+        keeps_streams_apart = options.get("per") or options.get("balance") == "stream"
+        if self._keeps_state and (options.get("replicas") or 1) > 1 and not keeps_streams_apart:
             yield f"one object now gets the calls that {options['replicas']} replicas shared"
         if self._keeps_state and turns.are_interleaved(self._streams[each] for each in self._outputs):
             yield "the items of different transactions took turns, and now each transaction's come together"

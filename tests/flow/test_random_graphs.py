@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import gc
 import math
 import os
@@ -19,10 +20,12 @@ from support.interpreter import (
     in_promised_order,
     interpret_calls,
     interpret_interruptions,
+    interpret_objects,
     interpret_sources,
     interpret_window,
 )
 from support.random_graphs import (
+    Memory,
     Part,
     Rule,
     await_on,
@@ -33,6 +36,7 @@ from support.random_graphs import (
     interpret_queue,
     interrupt_on,
     one,
+    remember,
     replay,
     replay_later,
     running_total,
@@ -127,7 +131,7 @@ def test_a_graph_that_answers(seed, share, remote):
     }
     # "latest" admits the streams in turn, and so not in the order of their trans_ids.
     id_order = "stream" if (order, admission["overflow"]) == ("run", "latest") else order
-    first, second = (Part(rng, share, remote, 0.03, order, id_order) for _ in range(2))
+    first, second = (Part(rng, share, remote, 0.03, order, id_order, STREAM_IDS) for _ in range(2))
     inputs = [Transaction(np.int64(rng.getrandbits(20)), rng.choice(STREAM_IDS)) for _ in range(60)]
     expected = list(interpret_calls(interpret_calls(inputs, first.interpret), second.interpret))
     timeouts = [rng.random() / 200 if rng.random() < 0.05 else None for _ in inputs]
@@ -242,7 +246,7 @@ def test_a_graph_of_sources_windows_and_queues(seed, share, remote):
 def test_streams_with_flags_and_failures_above_windows(seed, share, remote):
     rng = random.Random(seed)
     order = rng.choice(ORDERS)
-    part = Part(rng, share, remote, 0, order)
+    part = Part(rng, share, remote, 0, order, stream_ids=STREAM_IDS)
     # Every failure is on the only path to the windows. On a side branch, timing would decide whether they got the value.
     before, after = (Rule(rng.getrandbits(30), 0.15, rng.choice([0, 0.15]), 0.2) for _ in range(2))
     sizes = [] if order == "none" else [rng.randint(1, 5) for _ in range(rng.randint(0, 2))]
@@ -278,6 +282,53 @@ def test_streams_with_flags_and_failures_above_windows(seed, share, remote):
     promised = "stream" if sizes else order
     assert in_promised_order(promised, pulled) == in_promised_order(promised, results_of(transactions))
     assert (run.stats()["failed"], run.stats()["dropped"]) == (failures, 0)
+    check_empty(run)
+
+
+@pytest.mark.parametrize(("seed", "share"), CASES)
+def test_an_object_for_each_stream(seed, share, remote):
+    rng = random.Random(seed)
+    order, journal = rng.choice(ORDERS[:2]), Journal()
+    part = Part(rng, share, remote, 0, order, stream_ids=STREAM_IDS)
+    # Every failure is on the only path to the objects, as it is above windows.
+    before, rule = (Rule(rng.getrandbits(30), 0.15, rng.choice([0, 0.1]), 0.2) for _ in range(2))
+    items, total = Rule(rng.getrandbits(30)), Rule(rng.getrandbits(30))
+    proc = rng.choice(["plain", "generator", "later", "generator_later"])
+    has_items, has_two_procs = rng.random() < 0.5, rng.random() < 0.3
+    # Timing decides whether the items behind a failed one are still called.
+    rule = dataclasses.replace(rule, fails=0) if has_items else rule
+    memory = Memory.options(
+        replicas=rng.randint(1, 3),
+        concurrency=None if proc == "plain" else rng.choice([None, 2, 5]),
+        **({"placement": remote, "group": "a"} if share else {}),
+    )
+    flags = rng.choices([df.Flag(0), df.Flag.EOS, df.Flag.SEG], [6, 2, 1], k=60)
+    inputs = [
+        Transaction(np.int64(rng.getrandbits(20)), rng.choice(STREAM_IDS), ends=each == df.Flag.EOS)
+        for each in flags
+    ]
+
+    @df.graph
+    def graph(x):
+        x, instance = part.wire(one(x, before)), memory(journal)
+        x = getattr(instance, proc)(expand(x, items) if has_items else x, rule)
+        return fold(df.gather(instance.relay(x) if has_two_procs else x), total)
+
+    def interpret(transaction, seen):
+        given = [transaction.value] * transaction.has_value
+        given = [item for x in given for item in items.items(x)] if has_items else given
+        return total(*(each for x in given if (each := remember(seen, x, rule)) is not GAP))
+
+    above = interpret_calls(interpret_calls(inputs, lambda each: before(each.value)), part.interpret)
+    expected, closed = interpret_objects(above, interpret)
+    with graph.start(order=order, **random_limits(rng)) as run:
+        futures = [
+            run.submit(each.value, stream_id=each.stream_id, flags=flag)
+            for each, flag in zip(inputs, flags, strict=True)
+        ]
+        assert list(map(outcome, futures)) == [each.value for each in expected]
+        del futures
+    assert in_promised_order("stream", journal) == in_promised_order("stream", closed)
     check_empty(run)
 
 

@@ -106,12 +106,13 @@ def interpret(name, kind, rule, inputs, is_flush_marker=False):
 
 @dataclass(frozen=True)
 class Transaction:
-    """One transaction's value on one stream. `flushes` says that it has the flag EOS or SEG."""
+    """One transaction's value on one stream. `flushes` says that it has the flag EOS or SEG, and `ends` EOS."""
 
     value: object
     stream_id: object = 0
     flushes: bool = False
     is_flush_marker: bool = False
+    ends: bool = False
 
     @property
     def has_value(self):
@@ -140,6 +141,19 @@ def interpret_window(transactions, size, rule):
     for stream_id, members in windows.items():
         if members:
             yield Transaction(rule(*members), stream_id, is_flush_marker=True)
+
+
+def interpret_objects(transactions, function):
+    """As `interpret_calls`, with a list for each stream id as `function`'s second argument. EOS ends that list.
+
+    Returns the transactions, and a (stream id, list) for each list that is not empty, in the order of their ends.
+    """
+    objects, closed, results = collections.defaultdict(list), [], []
+    for transaction in transactions:
+        results += interpret_calls([transaction], lambda each: function(each, objects[each.stream_id]))
+        if transaction.ends:
+            closed.append((transaction.stream_id, objects.pop(transaction.stream_id, [])))
+    return results, [each for each in (*closed, *objects.items()) if each[1]]
 
 
 def interpret_sources(rule, *sources):

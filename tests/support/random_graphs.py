@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 import dflowc as df
-from support.interpreter import WHOLE, Transaction, are_related, interpret, whole
+from support.interpreter import GAP, WHOLE, Transaction, are_related, interpret, whole
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,8 @@ def one(x, rule):
     return rule(x)
 
 
-@df.pyflow
-class Stateful:
-    """A class UDF, which also checks that each replica sees its transactions in the order that is promised."""
+class InOrder:
+    """Also checks that each instance sees its transactions in the order that is promised."""
 
     def __init__(self, order):
         self.order, self.last = order, {}
@@ -59,6 +58,69 @@ class Stateful:
         assert context.trans_id >= self.last.get(key, 0)
         self.last[key] = context.trans_id
         return rule(x)
+
+
+Stateful = df.pyflow(InOrder)
+
+
+@df.pyflow(per="stream")
+class OfStream(InOrder):
+    """The same for one stream, which also checks that its calls do not overlap, and end before its close()."""
+
+    def __init__(self, order):
+        super().__init__(order)
+        self.stream_id, self.is_free = df.context().stream_id, True
+
+    def __call__(self, x, rule):
+        assert self.is_free and df.context().stream_id == self.stream_id
+        return super().__call__(x, rule)
+
+    async def later(self, x, rule):
+        result = self(x, rule)
+        self.is_free = False
+        try:
+            await asyncio.sleep(0)
+        finally:
+            self.is_free = True
+        return result
+
+    def close(self):
+        assert self.is_free
+        self.is_free = False
+
+
+def remember(seen, x, rule):
+    """A result that depends on all that its stream has sent. A value that fails is remembered too."""
+    seen.append(int(x))
+    return rule(len(seen), sum(seen), *seen[-2:])
+
+
+@df.pyflow(per="stream")
+class Memory:
+    """Each of its procs gives one message for one. The journal gets the stream and its values at each close."""
+
+    def __init__(self, journal):
+        self.journal, self.seen = journal, []
+
+    def plain(self, x, rule):
+        return remember(self.seen, x, rule)
+
+    def generator(self, x, rule):
+        yield self.plain(x, rule)
+
+    async def later(self, x, rule):
+        await replace(rule, fails=0).later(x)
+        return self.plain(x, rule)
+
+    async def generator_later(self, x, rule):
+        yield await self.later(x, rule)
+
+    def relay(self, x):
+        return x
+
+    def close(self):
+        if self.seen:
+            self.journal.append((df.context().stream_id, self.seen))
 
 
 @df.pyflow
@@ -225,13 +287,16 @@ class Part:
     """A random graph from one stream to one. Each step is a node's kind, its rule, its inputs and its options.
 
     `share` of the nodes get `placement`. `order` is the run's, and `id_order` is that in which trans_ids must rise.
+    A `df.select` passes one of `stream_ids`.
     """
 
-    def __init__(self, rng, share, placement, fails, order="run", id_order=None):
+    def __init__(self, rng, share, placement, fails, order="run", id_order=None, stream_ids=()):
         self.share, self.placement, self.order, self.id_order = share, placement, order, id_order or order
         self.replicas = rng.choice([1, 1, 2]) if placement == "ray" else None
+        self.stream_ids = stream_ids
         self.steps, self.shapes = [], [Shape()]
         kinds = ["one", "stateful", "in_list", "in_stack", "expand", "both", "either", "gather", "merge"]
+        kinds += ["select"] * bool(stream_ids) + ["of_stream"] * (order != "none")
         # On Ray, favour plain calls, since those form chains from actor to actor.
         kinds += ["one"] * 6 if placement == "ray" else []
         # Some graphs are mostly nested generators and their joins.
@@ -278,6 +343,10 @@ class Part:
                 streams.append(df.merge(*given))
             elif kind == "gather":
                 streams.append(fold.options(**options)(df.gather(*given), rule))
+            elif kind == "select":
+                streams.append(df.select(*given, self.selected_by(rule)))
+            elif kind == "of_stream":
+                streams.append(self.wire_objects(*given, rule, options))
             elif kind == "stateful":
                 streams.append(Stateful.options(**options)(self.id_order)(*given, rule))
             elif kind in ON_A_LOOP and (choice := random.Random(rule.salt)).random() < 0.4:
@@ -289,10 +358,22 @@ class Part:
                 streams.append(globals()[kind].options(**options)(*given, rule))
         return streams[-1]
 
+    def selected_by(self, rule):
+        return self.stream_ids[rule.salt % len(self.stream_ids)]
+
+    def wire_objects(self, x, rule, options):
+        choice = random.Random(rule.salt)
+        node = OfStream.options(**options, idle=choice.choice([None, 0.0002]))
+        if choice.random() < 0.5:
+            return node(self.id_order)(x, rule)
+        return node.options(concurrency=choice.choice([None, 2, 5]))(self.id_order).later(x, rule)
+
     def interpret(self, transaction):
         """The transaction's value at the output. Raises ValueError if it fails."""
         streams = [whole(transaction.value)]
         for name, (kind, rule, inputs, _) in enumerate(self.steps):
             given = [streams[index] for index in inputs]
+            if kind == "select":
+                rule = (lambda x: x) if transaction.stream_id == self.selected_by(rule) else (lambda _: GAP)
             streams.append(interpret(name, kind, rule, given, transaction.is_flush_marker))
         return streams[-1].at(WHOLE)

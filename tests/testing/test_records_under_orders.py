@@ -145,3 +145,20 @@ def test_the_command_takes_an_order_and_each_result_keeps_its_number(tmp_path, m
     result = dflowc_here("run", "passing.py", "-i", "in.jsonl", "-o", "out", "--order", "none")
     assert result.returncode == 0 and json_results("out") == [0, 10, 20], result
     assert "order must be one of" in dflowc_here("run", "passing.py", "--order", "any").stderr
+
+
+def test_a_dump_replays_an_object_for_each_stream(tmp_path):
+    @df.pyflow(per="stream", replicas=2)
+    class Total:
+        total = 0
+
+        def __call__(self, x):
+            self.total += x
+            return self.total
+
+    graph = df.graph(lambda x: df.select(Total()(x), "door"))
+    with graph.start(order="stream", dump=tmp_path) as run:
+        for x, stream_id in enumerate(["door", 1, "door", "door", 1]):
+            run(x + 1, stream_id=stream_id, flags=df.Flag.EOS if x == 2 else df.Flag(0))
+    assert outcomes(tmp_path, graph, "Total") == ["equal"] * 5
+    assert not list(replay_of(tmp_path, graph, "Total").caveats())

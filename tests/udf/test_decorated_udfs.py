@@ -79,9 +79,9 @@ def test_a_method_that_is_made_a_generator_is_one():
 
 
 def test_a_generator_that_is_made_a_coroutine_is_refused():
-    @functools.wraps(numbers)
+    @functools.wraps(squares)
     async def wrapper(n):
-        return numbers(n)
+        return squares(n)
 
     with raises("misconfig.type", "is a generator under its decorator"):
         graph_of(wrapper).run(3)
