@@ -217,3 +217,16 @@ def test_the_example_annotates_mixed_clips_with_their_own_timing(tmp_path):
     assert probe(copies / "wide.mp4")["sample_aspect_ratio"] == "2:1"
     change = np.abs(np.int16(decode(copies / "film.mp4", 120, 160)) - decode(made["film"], 120, 160))
     assert change[:, :10].mean() > 40 and change[:, 30:].mean() < 8
+
+
+def test_the_example_gives_each_camera_a_video_with_its_own_trail(tmp_path):
+    done = execute(sys.executable, ROOT / "examples/video/track_cameras.py", tmp_path)
+    assert sorted(done.stdout.splitlines()) == [f"camera {each}: 50 sightings" for each in range(3)], (
+        done.stderr
+    )
+    assert done.returncode == 0 and names_in(tmp_path) == [f"camera-{each}.mp4" for each in range(3)]
+    for index, (first, last) in enumerate([(68, 126), (34, 92), (68, 126)]):
+        frames = np.int16(decode(tmp_path / f"camera-{index}.mp4", 120, 160))
+        rows, columns = np.nonzero(frames[-1, ..., 0] - frames[-1, ..., 1] > 128)
+        assert len(frames) == 50 and np.abs(rows - 30 * (index + 1)).max() <= 3
+        assert [columns.min(), columns.max()] == pytest.approx([first - 2, last + 2], abs=2)
