@@ -212,3 +212,57 @@ def test_a_slow_branch_of_a_join_holds_the_generator_back(order):
         assert run.stats()["nodes"]["relay"]["calls"] < 50
         gate.open()
         assert future.result(PATIENCE) == [(n, n) for n in range(1000)]
+
+
+SLOW_PARTNERS = {
+    "a call": lambda n, gate: relay(apply(n, gate)),
+    "a call with another reader": lambda n, gate: (lambda y: (relay(y), y)[1])(apply(n, gate)),
+    "a generator": lambda n, gate: emit(apply(n, lambda n: map(gate, range(n)))),
+    "a gather of other items": lambda n, gate: df.gather(apply(count_up(n), gate)),
+}
+
+
+@pytest.mark.parametrize("partner", SLOW_PARTNERS)
+@every_order
+def test_a_slow_partner_holds_an_unrelated_generator_back(order, partner):
+    count = 40
+    gate = Gate(0, count)
+
+    @df.pyflow
+    def frames(n):
+        gate.await_entry()
+        yield from (np.full(1 << 20, number, np.uint8) for number in range(n))
+
+    @df.pyflow
+    def first_byte(frame, _):
+        return int(frame[0])
+
+    def is_held_back_or_has_failed(nodes):
+        return nodes["frames"]["state"] == "RepublishOutputData" or nodes["first_byte"]["errors"]
+
+    graph = df.graph(lambda n: first_byte(frames(n), SLOW_PARTNERS[partner](n, gate)))
+    with graph.start(order=order, queue_depth=2, memory_limit=16 << 20) as run:
+        future = run.submit(count)
+        eventually(lambda: is_held_back_or_has_failed(run.stats()["nodes"]))
+        gate.open()
+        assert future.result(PATIENCE) == list(range(count))
+
+
+@every_order
+def test_a_generator_that_is_held_back_does_not_stop_a_partner_on_its_own_object(order):
+    @df.pyflow
+    class Clip:
+        def frames(self, n):
+            yield from range(n)
+
+        def title(self, n):
+            return f"{n} frames"
+
+    @df.graph
+    def graph(n):
+        clip = Clip()
+        return pair(clip.frames(n), clip.title(relay(n)))
+
+    with graph.start(order=order, queue_depth=1) as run:
+        futures = [run.submit(1500) for _ in range(3)]
+        assert results(futures) == [[(number, "1500 frames") for number in range(1500)]] * 3

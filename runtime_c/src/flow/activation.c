@@ -146,12 +146,8 @@ DFRT_NOINLINE void dfrt_activation_update(dfrt_activation* activation) {
     DFRT_MOVE_TO(activation, list);
     dfrt_mark_stage(stage);
   }
-  if (!has_changed || (need != DFRT_NEEDS_PARTNER && need != DFRT_NEEDS_PERMIT)) return;
-  // It now takes more than its bound.
-  for (uint32_t input = 0; input < stage->input_count; input++) {
-    if (dfrt_gauge_of(&stage->inputs[input].edge, txn)->is_over)
-      dfrt_wake_sender(&stage->inputs[input].edge, txn);
-  }
+  if (has_changed && (need == DFRT_NEEDS_PARTNER || need == DFRT_NEEDS_PERMIT))
+    dfrt_wake_held_senders(activation);
 }
 
 void dfrt_activation_abandon(dfrt_activation* activation) {

@@ -47,7 +47,7 @@ DFRT_NOINLINE static void deliver_to_stage(dfrt_edge* edge, dflow_msg* msg) {
   }
   const size_t bound = gauge->is_tight ? 1 : edge->capacity;
   if (gauge->load > bound + 1 && !activation->has_failed && !txn->is_cancelled) {
-    if (dfrt_keeps_accepting(edge, txn->gauges, txn)) {
+    if (dfrt_waits_elsewhere(edge, txn->gauges, txn)) {
       if (!dfrt_buffer_message(txn->flow, msg)) fail_for_buffering(activation, edge);
     } else if (edge->allowance > 0 && !dfrt_buffer_message(txn->flow, msg)) {
       dfrt_fail_for_cycle(edge);

@@ -178,9 +178,9 @@ static inline dfrt_edge* dfrt_shared_obstacle(const dfrt_stage* stage) {
   }
   return NULL;
 }
-// Whether the edge's reader takes the transaction's messages beyond the bound, since holding them back could
-// deadlock.
-bool dfrt_keeps_accepting(const dfrt_edge* edge, const dfrt_gauge* gauges, const dfrt_txn* txn);
+// Whether the reader waits for a partner or a permit. What the edge takes beyond its bound meanwhile counts
+// against the memory limit.
+bool dfrt_waits_elsewhere(const dfrt_edge* edge, const dfrt_gauge* gauges, const dfrt_txn* txn);
 // Whether a caller is waiting for something behind the unread results of this streamed transaction; or of
 // this output.
 bool dfrt_is_in_the_way(const dfrt_txn* txn);
@@ -192,6 +192,8 @@ bool dfrt_outputs_hold_back(const dfrt_domain* domain);
 void dfrt_wake_sender(const dfrt_edge* edge, const dfrt_txn* txn);
 // The same for every transaction.
 void dfrt_wake_all_senders(const dfrt_edge* edge);
+// For an activation that may now take more than its bounds. Accepts NULL.
+void dfrt_wake_held_senders(const dfrt_activation* reader);
 // Whether the edge itself is within the shared bound, whatever lies below it.
 bool dfrt_is_within_shared(const dfrt_edge* edge, size_t coming);
 void dfrt_edge_set_full(dfrt_edge* edge, bool is_full);

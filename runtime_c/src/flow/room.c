@@ -16,11 +16,55 @@ static bool is_within(const dfrt_edge* edge, const dfrt_gauge* gauge, size_t com
          bound_of(edge, gauge->is_tight);
 }
 
+// Whether the transaction will pass the stage as soon as a call that a replica has taken ends.
+static bool is_in_last_call(const dfrt_stage* stage, const dfrt_txn* txn) {
+  const dfrt_activation* activation = dfrt_activation_at(stage, txn);
+  const dfrt_task* task = activation != NULL && activation->is_cut ? activation->first_task : NULL;
+  return task != NULL && task->next_task == NULL && task->phase != DFRT_WAITING &&
+         dfrt_has_passed(stage, dfrt_predecessor(txn));
+}
+
+// Whether the rest of the transaction will come on this stream, whichever of its other senders are held back.
+// It will if the stages that have yet to send it feed nothing else, and so cannot be held back themselves.
+static bool comes_regardless(const dfrt_stream* stream, const dfrt_txn* txn) {
+  const dfrt_stage* sender = stream->sender;
+  if (sender == NULL) return !txn->is_merged && txn->domain->entering != txn;
+  if (dfrt_has_passed(sender, txn)) return true;
+  const bool is_generator = sender->desc->is_generator;
+  const bool is_under_way = is_in_last_call(sender, txn);
+  if (is_under_way && !is_generator) return true;
+  if (sender->edges->next_of_sender != NULL || sender->is_one_of_several || sender->kind == DFRT_WINDOW)
+    return false;
+  // Unless transactions begin in order, one that waits for ours may keep a generator's replica, or a gate
+  // shut.
+  const bool waits_for_others = (is_generator && !is_under_way) || txn->sequence > sender->gate;
+  if (waits_for_others && sender->flow->order != DFRT_ORDER_RUN) return false;
+  for (uint32_t input = 0; input < sender->input_count; input++) {
+    if (!comes_regardless(sender->inputs[input].edge.stream, txn)) return false;
+  }
+  return true;
+}
+
+// Whether the inputs that a join lacks are only slow, so that it is safe to hold its other senders back.
+static bool has_only_slow_partners(const dfrt_activation* join) {
+  for (uint32_t input = 0; input < join->stage->input_count; input++) {
+    const dfrt_port* port = &join->ports[input];
+    if (!port->has_ended && port->queue.count == 0 &&
+        !comes_regardless(join->stage->inputs[input].edge.stream, join->txn))
+      return false;
+  }
+  return true;
+}
+
+static const dfrt_activation* head_of(const dfrt_edge* edge, const dfrt_gauge* gauges) {
+  return gauges[edge->reader->inputs->edge.number].reader;
+}
+
 // What the reader waits for may need this very sender to get to the end of the transaction, as in join(items,
 // gather(items)). Under "stream" it may need the sender's replica, which a later transaction's generator can
 // be holding.
-bool dfrt_keeps_accepting(const dfrt_edge* edge, const dfrt_gauge* gauges, const dfrt_txn* txn) {
-  const dfrt_activation* head = gauges[edge->reader->inputs->edge.number].reader;
+bool dfrt_waits_elsewhere(const dfrt_edge* edge, const dfrt_gauge* gauges, const dfrt_txn* txn) {
+  const dfrt_activation* head = head_of(edge, gauges);
   if (head == NULL) return false;
   const dfrt_order order = edge->reader->flow->order;
   const bool waits_elsewhere = head->need == DFRT_NEEDS_PARTNER
@@ -28,6 +72,12 @@ bool dfrt_keeps_accepting(const dfrt_edge* edge, const dfrt_gauge* gauges, const
                                    : head->need == DFRT_NEEDS_PERMIT && order != DFRT_ORDER_RUN;
   return waits_elsewhere &&
          (head->txn == txn || (order == DFRT_ORDER_STREAM && edge->stream->is_below_generator));
+}
+
+static bool keeps_accepting(const dfrt_edge* edge, const dfrt_gauge* gauges, const dfrt_txn* txn) {
+  const dfrt_activation* head = head_of(edge, gauges);
+  return dfrt_waits_elsewhere(edge, gauges, txn) &&
+         (head->need == DFRT_NEEDS_PERMIT || !has_only_slow_partners(head));
 }
 
 bool dfrt_is_in_the_way(const dfrt_txn* txn) {
@@ -88,7 +138,7 @@ static bool has_room_across(const dfrt_edge* inlet, const dfrt_txn* txn, int64_t
   const dfrt_edge* edge;
   EACH_CROSSED_EDGE(edge, inlet) {
     if (!is_within(edge, &gauges[edge->number], coming) &&
-        !(child != NULL && dfrt_keeps_accepting(edge, gauges, child)))
+        !(child != NULL && keeps_accepting(edge, gauges, child)))
       return false;
   }
   return true;
@@ -98,7 +148,7 @@ DFRT_NOINLINE bool dfrt_weigh_room(const dfrt_edge* edge, const dfrt_gauge* gaug
                                    size_t coming) {
   const dfrt_gauge* gauge = &gauges[edge->number];
   if (edge->kind == DFRT_TO_STAGE)
-    return is_within(edge, gauge, coming) || dfrt_keeps_accepting(edge, gauges, txn);
+    return is_within(edge, gauge, coming) || keeps_accepting(edge, gauges, txn);
   if (edge->kind == DFRT_TO_INLET) {
     return edge->reader->cross_join == NULL ||
            has_room_across(edge, txn,
@@ -186,6 +236,13 @@ static void wake(const dfrt_edge* edge, dfrt_partition* partition, const dfrt_ga
 
 DFRT_NOINLINE void dfrt_wake_sender(const dfrt_edge* edge, const dfrt_txn* txn) {
   wake(edge, txn != NULL ? txn->partition : NULL, txn != NULL ? txn->gauges : NULL, txn);
+}
+
+void dfrt_wake_held_senders(const dfrt_activation* reader) {
+  for (uint32_t input = 0; reader != NULL && input < reader->stage->input_count; input++) {
+    const dfrt_edge* edge = &reader->stage->inputs[input].edge;
+    if (dfrt_gauge_of(edge, reader->txn)->is_over) dfrt_wake_sender(edge, reader->txn);
+  }
 }
 
 void dfrt_wake_all_senders(const dfrt_edge* edge) {

@@ -236,6 +236,10 @@ void dfrt_task_put_back(dfrt_task* task, uint32_t place) {
   task->place = task->stage->replica_count > 1 ? place : DFRT_ANY_PLACE;
   task->linger_until = 0;
   task->incarnation = 0;
+  // A join may have held another sender back because this call was under way.
+  DFRT_EACH_STAGE(stage, task->stage->flow) {
+    if (stage->domain == task->txn->domain) dfrt_wake_held_senders(dfrt_activation_at(stage, task->txn));
+  }
   dfrt_task_enqueue(task);
 }
 
@@ -251,6 +255,8 @@ void dfrt_set_gates(dfrt_stage* first_of_node, bool is_closed) {
     }
     dfrt_mark_stage(stage);
   }
+  // A join may have held another sender back because these gates were open.
+  if (is_closed && first_of_node != NULL) dfrt_mark_everything(first_of_node->flow);
 }
 
 void dfrt_move_gates(dfrt_flow* flow) {
