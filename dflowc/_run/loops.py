@@ -88,7 +88,14 @@ class _Reader:
         try:
             self.queue.deliver(woken)
         finally:
+            self._take_turn(woken)
+
+    def _take_turn(self, woken: list[Waiter]) -> None:
+        self.queue.begin_turn()
+        try:
             wake(woken)
+        finally:
+            self.queue.end_turn()
 
 
 class EventLoops:

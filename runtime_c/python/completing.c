@@ -7,16 +7,11 @@
 // which the GIL makes atomic. A future becomes shared when any thread first asks for its lock. It is then
 // completed through concurrent.futures' own methods, and by the dispatcher, since its loop may be the one
 // that waits.
+#include "loop_queue.h"
 #include "ticket.h"
 
 // This also bounds how long one delivery keeps a loop from its other work.
 #define TOKENS_PER_TAKE 256
-
-typedef struct loop_queue {
-  PyObject ob_base;
-  dfpy_port* port;
-  dfrt_completions* completions;
-} loop_queue;
 
 // The attributes of a future, and two of the values of its `_state`.
 static struct {
@@ -51,7 +46,7 @@ PyObject* dfpy_submit_for_future(dfpy_port* port, PyObject* const* args, Py_ssiz
   dfrt_request request = {
       .delivery = DFRT_AWAITED, .completions = port->completions, .token = (uintptr_t)ticket};
   if (PyObject_SetAttr(args[3], names.ticket, (PyObject*)ticket) == 0)
-    ticket->txn = dfpy_submit(port, args, NULL, &request, DFPY_BRIEF_PATIENCE_NS);
+    ticket->txn = dfpy_submit(port, args, NULL, &request, dfpy_submitter_patience(port));
   if (ticket->txn != NULL) {
     ticket->future = Py_NewRef(args[3]);
     note_token(ticket);
@@ -61,13 +56,15 @@ PyObject* dfpy_submit_for_future(dfpy_port* port, PyObject* const* args, Py_ssiz
   return result;
 }
 
-static dfrt_completions* completions_of(dfpy_port* port, PyObject* queue) {
-  return queue != Py_None ? ((loop_queue*)queue)->completions : port->completions;
+static dfrt_completions* queue_for_watch(dfpy_port* port, PyObject* queue) {
+  if (queue == Py_None) return port->completions;
+  ((dfpy_loop_queue*)queue)->has_new_watch = true;
+  return ((dfpy_loop_queue*)queue)->completions;
 }
 
 // `queue` is a LoopQueue, or None for the dispatcher's.
 static void move_to(dfpy_ticket* ticket, PyObject* queue) {
-  if (dfrt_completions_adopt(completions_of(ticket->port, queue), ticket->txn))
+  if (dfrt_completions_adopt(queue_for_watch(ticket->port, queue), ticket->txn))
     Py_XSETREF(ticket->queue, Py_NewRef(queue));
 }
 
@@ -89,7 +86,7 @@ PyObject* dfpy_watch_ticket(dfpy_ticket* ticket, PyObject* const* args, Py_ssize
     // The tasks may be on several loops, and none of those may depend on another.
     const bool is_alone = !ticket->is_shared && PyList_GET_SIZE(ticket->waiters) == 1;
     move_to(ticket, is_alone ? args[0] : Py_None);
-  } else if (dfrt_watch_stream(ticket->txn, completions_of(ticket->port, args[0]), (uintptr_t)ticket)) {
+  } else if (dfrt_watch_stream(ticket->txn, queue_for_watch(ticket->port, args[0]), (uintptr_t)ticket)) {
     note_token(ticket);
     ticket->queue = Py_NewRef(args[0]);
   } else {
@@ -111,7 +108,7 @@ PyObject* dfpy_watch_pull(dfpy_port* port, PyObject* const* args, Py_ssize_t Py_
   if (ticket == NULL) return NULL;
   ticket->queue = Py_NewRef(args[0]);
   const dflow_code code = add_waiter(ticket, args[1])
-                              ? dfrt_watch_pull(port->run, completions_of(port, args[0]), (uintptr_t)ticket)
+                              ? dfrt_watch_pull(port->run, queue_for_watch(port, args[0]), (uintptr_t)ticket)
                               : DFLOW_E_MEMORY;
   if (code == DFLOW_E_TIMEOUT) note_token(ticket);
   Py_DECREF(ticket);
@@ -174,9 +171,7 @@ static void deliver_one(dfpy_ticket* ticket, PyObject* woken, PyObject** excepti
   Py_XDECREF(future);
 }
 
-// Handles the oldest tokens, adds their waiters to the list `woken`, and says whether more may be left. It
-// never waits.
-static PyObject* deliver(dfpy_port* port, dfrt_completions* completions, PyObject* woken) {
+PyObject* dfpy_deliver_from(dfpy_port* port, dfrt_completions* completions, PyObject* woken) {
   if (!dfpy_check_process(port)) return NULL;
   uint64_t tokens[TOKENS_PER_TAKE];
   size_t count;
@@ -187,52 +182,6 @@ static PyObject* deliver(dfpy_port* port, dfrt_completions* completions, PyObjec
   return exception != NULL ? dfpy_raise(exception) : PyBool_FromLong(count == TOKENS_PER_TAKE);
 }
 
-PyObject* dfpy_deliver(dfpy_port* port, PyObject* woken) { return deliver(port, port->completions, woken); }
-
-// ---- The Python type LoopQueue
-
-static void queue_dealloc(PyObject* object) {
-  loop_queue* self = (loop_queue*)object;
-  if (self->completions != NULL && !dfpy_is_forked(self->port)) dfrt_completions_destroy(self->completions);
-  Py_DECREF(self->port);
-  Py_TYPE(object)->tp_free(object);
+PyObject* dfpy_deliver(dfpy_port* port, PyObject* woken) {
+  return dfpy_deliver_from(port, port->completions, woken);
 }
-
-// LoopQueue(port)
-static PyObject* queue_new(PyTypeObject* type, PyObject* args, PyObject* Py_UNUSED(kwargs)) {
-  dfpy_port* port;
-  if (!PyArg_ParseTuple(args, "O!", &dfpy_port_type, &port) || !dfpy_check_process(port)) return NULL;
-  loop_queue* self = (loop_queue*)type->tp_alloc(type, 0);
-  if (self == NULL) return NULL;
-  self->port = (dfpy_port*)Py_NewRef(port);
-  self->completions = dfrt_completions_create(port->run, DFRT_POSTS_IF_CROWDED);
-  if (self->completions != NULL) return (PyObject*)self;
-  Py_DECREF(self);
-  return PyErr_NoMemory();
-}
-
-static PyObject* queue_open(loop_queue* self, PyObject* Py_UNUSED(nothing)) {
-  const int descriptor = dfrt_completions_descriptor(self->completions);
-  return descriptor >= 0 ? PyLong_FromLong(descriptor) : PyErr_SetFromErrno(PyExc_OSError);
-}
-
-static PyObject* queue_deliver(loop_queue* self, PyObject* woken) {
-  return deliver(self->port, self->completions, woken);
-}
-
-static PyObject* queue_close(loop_queue* self, PyObject* Py_UNUSED(nothing)) {
-  if (!dfpy_is_forked(self->port)) dfrt_completions_hand_over(self->completions, self->port->completions);
-  Py_RETURN_NONE;
-}
-
-PyTypeObject dfpy_loop_queue_type = {
-    DFPY_TYPE("LoopQueue", loop_queue, queue_dealloc),
-    .tp_new = queue_new,
-    .tp_methods =
-        (PyMethodDef[]){
-            DFPY_METHOD("open", queue_open, METH_NOARGS),
-            DFPY_METHOD("deliver", queue_deliver, METH_O),
-            DFPY_METHOD("close", queue_close, METH_NOARGS),
-            {0},
-        },
-};

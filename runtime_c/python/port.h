@@ -13,7 +13,13 @@ typedef struct dfpy_port {
   PyObject* keys;          // of a graph that returns a dict, or None
   PyObject* list_outputs;  // for each output, whether its result is a list
   bool returns_tuple;
+  bool is_loop_polling;  // an event loop will give up the GIL as soon as its tasks wait; see loop_queue.c
 } dfpy_port;
+
+// For a caller that submits without waiting.
+static inline int dfpy_submitter_patience(const dfpy_port* port) {
+  return port->is_loop_polling ? DFPY_CALLER_PATIENCE_NS : DFPY_BRIEF_PATIENCE_NS;
+}
 
 extern PyTypeObject dfpy_port_type;
 
@@ -46,6 +52,9 @@ PyObject* dfpy_answer_to_result(dfpy_port* port, dfrt_answer* answer);
 PyObject* dfpy_submit_for_future(dfpy_port* port, PyObject* const* args, Py_ssize_t count);
 PyObject* dfpy_deliver(dfpy_port* port, PyObject* woken);
 PyObject* dfpy_watch_pull(dfpy_port* port, PyObject* const* args, Py_ssize_t count);
+// Handles the queue's oldest tokens, adds their waiters to the list `woken`, and says whether more may be
+// left. It never waits.
+PyObject* dfpy_deliver_from(dfpy_port* port, dfrt_completions* completions, PyObject* woken);
 
 // sample.c: releases the message, and gives a df.Sample.
 PyObject* dfpy_to_sample(const dfpy_port* port, dflow_msg* msg);

@@ -101,8 +101,8 @@ dfpy_ticket* dfpy_ticket_create(dfpy_port* port) {
 PyObject* dfpy_submit_for_samples(dfpy_port* port, PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
   dfpy_ticket* self = dfpy_ticket_create(port);
   if (self == NULL) return NULL;
-  self->txn =
-      dfpy_submit(port, args, NULL, &(dfrt_request){.delivery = DFRT_STREAMED}, DFPY_BRIEF_PATIENCE_NS);
+  self->txn = dfpy_submit(port, args, NULL, &(dfrt_request){.delivery = DFRT_STREAMED},
+                          dfpy_submitter_patience(port));
   if (self->txn == NULL) Py_CLEAR(self);
   return (PyObject*)self;
 }

@@ -62,13 +62,27 @@ void dfrt_completions_hand_over(dfrt_completions* queue, dfrt_completions* heir)
   if (descriptor >= 0) close(descriptor);
 }
 
+static void await_tokens(dfrt_completions* queue, int64_t deadline) {
+  while (queue->answers.count == 0 && !queue->flow->is_over &&
+         dfrt_wait(&queue->signal, &queue->flow->lock, deadline))
+    continue;
+}
+
+bool dfrt_completions_spin(dfrt_completions* queue) {
+  const int64_t deadline = dfrt_now() + dfrt_spin_time();
+  dfrt_acquire(&queue->flow->lock);
+  await_tokens(queue, deadline);
+  const bool has_tokens = queue->answers.count > 0;
+  dfrt_unlock(&queue->flow->lock);
+  return has_tokens;
+}
+
 dflow_code dfrt_completions_take(dfrt_completions* queue, double timeout, uint64_t* tokens, size_t capacity,
                                  size_t* count) {
   dfrt_flow* flow = queue->flow;
   const int64_t deadline = dfrt_deadline_in(timeout);
   dfrt_acquire(&flow->lock);
-  while (queue->answers.count == 0 && !flow->is_over && dfrt_wait(&queue->signal, &flow->lock, deadline))
-    continue;
+  await_tokens(queue, deadline);
   for (*count = 0; *count < capacity && queue->answers.count > 0; ++*count) {
     dfrt_watch* watch = dfrt_list_first(&queue->answers);
     tokens[*count] = watch->token;

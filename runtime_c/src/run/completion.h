@@ -16,6 +16,8 @@ int dfrt_completions_descriptor(dfrt_completions* queue);
 bool dfrt_completions_adopt(dfrt_completions* queue, dfrt_txn* ticket);
 // For a queue whose reader has gone: closes its eventfd, and sends its present and future tokens to `heir`.
 void dfrt_completions_hand_over(dfrt_completions* queue, dfrt_completions* heir);
+// Waits for a token for as long as a waiter spins, and says whether the queue has one.
+bool dfrt_completions_spin(dfrt_completions* queue);
 // Takes the tokens of up to `capacity` answered tickets, oldest first. Returns DFLOW_E_TIMEOUT if none came
 // in time, and DFLOW_E_CLOSED once the run is over and none is left.
 dflow_code dfrt_completions_take(dfrt_completions* queue, double timeout, uint64_t* tokens, size_t capacity,

@@ -110,7 +110,24 @@ static void a_watch_for_a_pull_is_announced_by_a_sample_a_request_or_a_stop(void
   finish(&f);
 }
 
+static void a_spin_sees_a_token_and_leaves_it_for_the_eventfd(void) {
+  fixture f;
+  start_one_stage(&f);
+  dfrt_completions* queue = dfrt_completions_create(f.run, DFRT_NEVER_POSTS);
+  const int descriptor = dfrt_completions_descriptor(queue);
+  CHECK(!dfrt_completions_spin(queue));
+  dfrt_txn* ticket = submit_to(&f, queue, 1);
+  const int64_t deadline = dfrt_deadline_in(PATIENCE);
+  while (!dfrt_completions_spin(queue)) CHECK(dfrt_now() < deadline);
+  CHECK(is_readable(descriptor, 0));
+  CHECK_EQUAL(take_one(queue), 1);
+  dfrt_release_ticket(ticket);
+  dfrt_completions_destroy(queue);
+  finish(&f);
+}
+
 int main(void) {
+  RUN(a_spin_sees_a_token_and_leaves_it_for_the_eventfd);
   RUN(the_eventfd_follows_the_queue);
   RUN(a_token_follows_its_ticket_to_another_queue_and_to_that_queue_s_heir);
   RUN(a_watch_for_a_pull_is_announced_by_a_sample_a_request_or_a_stop);
