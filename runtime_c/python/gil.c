@@ -9,8 +9,11 @@
 // CPython's own switch interval.
 #define LONGEST_HOLD_NS 5000000
 #define CALLS_BETWEEN_LOOKS 32
+// A spinner that others have beaten to the GIL this often joins CPython's own line.
+#define MOST_TURNS_LOST 4
 
 static atomic_int claim;
+static atomic_uint turns;  // how often our threads have let go of the GIL
 static atomic_bool are_workers_barred;
 
 static _Thread_local struct {
@@ -23,6 +26,8 @@ static _Thread_local struct {
 void dfpy_claim_gil(int patience) { atomic_store_explicit(&claim, patience, memory_order_relaxed); }
 
 PyThreadState* dfpy_release_gil(void) {
+  // The GIL is the writers' lock.
+  atomic_store_explicit(&turns, atomic_load_explicit(&turns, memory_order_relaxed) + 1, memory_order_relaxed);
   PyThreadState* state = PyEval_SaveThread();
   dfpy_claim_gil(0);
   return state;
@@ -30,7 +35,12 @@ PyThreadState* dfpy_release_gil(void) {
 
 void dfpy_take_gil(PyThreadState* state, int patience) {
   dfrt_spinner spinner = {0};
-  for (;;) {
+  unsigned turn = atomic_load_explicit(&turns, memory_order_relaxed);
+  for (int lost = 0;;) {
+    // Patience is with one holder, so the time spent on the one before does not count.
+    const unsigned present_turn = atomic_load_explicit(&turns, memory_order_relaxed);
+    if (present_turn != turn && lost++ < MOST_TURNS_LOST) spinner = (dfrt_spinner){0};
+    turn = present_turn;
     int seen = atomic_load_explicit(&claim, memory_order_relaxed);
     // Of two spinners, only one goes for it.
     if (seen == 0 && atomic_compare_exchange_strong(&claim, &seen, DFPY_BRIEF_PATIENCE_NS)) break;

@@ -77,15 +77,23 @@ void dfrt_set_spin_time(int64_t nanoseconds) {
   atomic_store_explicit(&spin_time, nanoseconds, memory_order_relaxed);
 }
 
+// Whether this thread's last yield let another take a short turn, as when a pusher, a worker and a puller
+// share two cores. The thread that it waits for next is then likely to need this core too.
+static _Thread_local bool takes_turns;
+
 bool dfrt_spin(dfrt_spinner* spinner, int64_t limit) {
   const int64_t now = dfrt_now();
   if (spinner->start == 0) spinner->start = spinner->last_yield = now;
   if (now - spinner->start >= limit) return false;
   // Each yield that came straight back makes it likelier that nobody wants this core.
   const int64_t waited = spinner->last_yield - spinner->start;
-  if (now - spinner->last_yield >= DFRT_PAUSE_NS + waited / 2) {
+  if (takes_turns || now - spinner->last_yield >= DFRT_PAUSE_NS + waited / 2) {
     sched_yield();
     spinner->last_yield = dfrt_now();
+    const int64_t away = spinner->last_yield - now;
+    takes_turns = away > DFRT_SHORTEST_TURN_NS && away < DFRT_LONGEST_TURN_NS;
+    // What it waits for may have come meanwhile.
+    return true;
   }
   const int pauses = waited > 0 ? 4 * DFRT_PAUSES_PER_LOOK : DFRT_PAUSES_PER_LOOK;
   for (int pause = 0; pause < pauses; pause++) pause_core();

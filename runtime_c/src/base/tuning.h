@@ -21,6 +21,10 @@ extern dfrt_tuning dfrt_next_tuning;
 #define DFRT_PAUSE_NS 3000
 #define DFRT_PAUSES_PER_LOOK 4
 #define DFRT_SPIN_NS 60000
+// A yield that returns sooner found the core unwanted. One that returns later gave it to a thread that does
+// not wait in turn, and yielding to that at once would lose a time slice for each message.
+#define DFRT_SHORTEST_TURN_NS 2000
+#define DFRT_LONGEST_TURN_NS 200000
 // Under a CPU quota too small for a waiter and the thread that it waits for, spinning spends the time that
 // the work needs. A waiter then spins only for about the CPU time that sleeping and waking would take.
 #define DFRT_CPUS_TO_SPIN 2
