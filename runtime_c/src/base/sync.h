@@ -105,8 +105,14 @@ static inline void dfrt_spin_unlock(dfrt_spin_lock* lock) {
 
 // Asks for memory that another core has written, ahead of its use. The address need not be valid.
 static inline void dfrt_prefetch(const void* address, size_t size) {
-  for (size_t offset = 0; offset < size + 48; offset += 64)
+  for (size_t offset = 0; address != NULL && offset < size + 48; offset += 64) {
+#if defined(__x86_64__)
+    // Without -mprfchw the builtin fetches only for reading, and the first write would stall again.
+    __asm__("prefetchw (%0)" : : "r"((uintptr_t)address + offset));
+#else
     __builtin_prefetch((const void*)((uintptr_t)address + offset), 1);
+#endif
+  }
 }
 
 // A condition variable for a dfrt_lock. Waiters look at their condition again after every return.

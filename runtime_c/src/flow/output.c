@@ -205,6 +205,12 @@ bool dfrt_output_take(dfrt_flow* flow, uint32_t output, dflow_msg** sample, dfrt
   if (first == NULL) return false;
   if (first->is_full || first->stream->sender == NULL) wake_admission(flow);
   *sample = dfrt_list_pop(&first->queue);
+  // A worker on another core has written the samples that will be pulled next.
+  const dflow_msg* next = dfrt_list_first(&first->queue);
+  if (next != NULL) {
+    dfrt_prefetch(next->buffer, sizeof(dfrt_buffer));
+    dfrt_prefetch(next->link.next, DFRT_MSG_HOT_BYTES);
+  }
   flow->unread_bytes -= dfrt_weight_of(*sample);
   if (flow->is_halted) return true;
   dfrt_edge_update(first);

@@ -80,11 +80,32 @@ bool dfrt_stage_has_work(const dfrt_stage* stage, uint32_t place) {
          dfrt_shared_obstacle(stage) == NULL;
 }
 
+// A caller on another core has written the transactions that queue at a first stage. Each of them leads to an
+// activation, a message and a buffer, and a pointer can be followed only once its line has come. So each task
+// fetches one more of those for each of the next four.
+DFRT_NOINLINE static void prefetch_followers(const dfrt_stage* stage, const dfrt_txn* txn) {
+  for (int distance = 1; distance <= 3; distance++) {
+    txn = (const dfrt_txn*)txn->link.next;
+    const dfrt_activation* activation = dfrt_activation_at(stage, txn);
+    if (activation == NULL) return;
+    if (distance == 3) {
+      dfrt_prefetch(activation, sizeof *activation + sizeof(dfrt_port));
+      dfrt_prefetch(txn->link.next, sizeof *txn);
+      return;
+    }
+    const dflow_msg* msg = dfrt_list_first(&activation->ports->queue);
+    if (distance == 2) dfrt_prefetch(msg, DFRT_MSG_HOT_BYTES);
+    if (distance == 1 && msg != NULL) dfrt_prefetch(msg->buffer, sizeof(dfrt_buffer));
+  }
+}
+
 dfrt_task* dfrt_stage_take(dfrt_stage* stage, uint32_t place) {
   dfrt_task* task = NULL;
   while (task == NULL && !stage->flow->is_stopping && dfrt_stage_has_work(stage, place)) {
     if ((task = dfrt_stage_next_task(stage, place)) == NULL) {
       dfrt_activation* first = first_of(&stage->ready);
+      if (first != NULL && first->txn->link.next != NULL && stage->inputs->edge.stream->sender == NULL)
+        prefetch_followers(stage, first->txn);
       task = first != NULL ? dfrt_cut(first) : NULL;
     } else if (dfrt_is_batched(stage)) {
       task = dfrt_batch_collect(task);

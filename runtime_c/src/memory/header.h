@@ -99,3 +99,6 @@ struct dflow_msg {
   dflow_payload payload;
   int64_t shape[DFLOW_MAX_RANK];
 };
+
+// The part of a header that is read for a tensor of low rank, and so is worth prefetching.
+#define DFRT_MSG_HOT_BYTES (offsetof(dflow_msg, shape) + 16)

@@ -87,9 +87,6 @@ void dfrt_meta_assign(dflow_meta* target, uint32_t fields, const dflow_meta* sou
 // Takes the extras, and every field of the metadata that it has not set itself.
 void dfrt_msg_inherit(dflow_msg* msg, const dflow_meta* meta, dfrt_buffer* extras);
 
-// The part of a header that is read for a tensor of low rank, and so is worth prefetching.
-#define DFRT_MSG_HOT_BYTES (offsetof(dflow_msg, shape) + 16)
-
 static inline const dfrt_extras* dfrt_msg_extras(const dflow_msg* msg) { return dfrt_extras_in(msg->extras); }
 
 // NULL if its stream_id is an int.

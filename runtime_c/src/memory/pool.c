@@ -198,6 +198,8 @@ static dfrt_buffer* allocate(dfrt_pool* pool, uint64_t size, dfrt_storage storag
   if (buffer != NULL) {
     pool->free_buffers[size_class][storage] = buffer->next;
     pool->stats.cached_bytes -= bytes_of(size_class);
+    // The next one was often freed on another core.
+    dfrt_prefetch(buffer->next, sizeof *buffer + 16);
     dfrt_spin_unlock(&pool->lock);
   } else {
     // Only a miss makes the pool grow, so this is where it is bounded.
@@ -327,6 +329,7 @@ DFRT_NOINLINE static void* take_header(dfrt_pool* pool) {
   if (header != NULL) {
     pool->free_headers = header->next;
     pool->free_header_count--;
+    dfrt_prefetch(header->next, DFRT_MSG_HOT_BYTES);
   } else {
     header = malloc(sizeof(dflow_msg));
     pool->stats.allocations++;
