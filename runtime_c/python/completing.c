@@ -1,13 +1,9 @@
 // Completes futures, and finds the tasks to wake, from the tokens in a completion queue.
 //
-// The port's own queue is emptied by the event dispatcher. Each event loop has a LoopQueue, and a ticket
-// moves there when a task awaits it, so that the answer reaches the loop through no other thread.
-//
 // Most futures are only awaited, or read once they are done. Those are completed here with a few stores,
 // which the GIL makes atomic. A future becomes shared when any thread first asks for its lock. It is then
 // completed through concurrent.futures' own methods, and by the dispatcher, since its loop may be the one
 // that waits.
-#include "loop_queue.h"
 #include "ticket.h"
 
 // This also bounds how long one delivery keeps a loop from its other work.
@@ -33,12 +29,6 @@ PyMethodDef dfpy_future_methods[] = {DFPY_METHOD("configure_futures", configure_
 
 // ---- Watching
 
-// The GIL has been held since the runtime got the token, so nobody can have taken it yet.
-static void note_token(dfpy_ticket* ticket) {
-  ticket->is_watched = true;
-  Py_INCREF(ticket);
-}
-
 // submit_for(values, timeout, meta, future) sets the future's `_ticket`, which is None again once it is done.
 PyObject* dfpy_submit_for_future(dfpy_port* port, PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
   dfpy_ticket* ticket = dfpy_ticket_create(port);
@@ -49,57 +39,11 @@ PyObject* dfpy_submit_for_future(dfpy_port* port, PyObject* const* args, Py_ssiz
     ticket->txn = dfpy_submit(port, args, NULL, &request, dfpy_submitter_patience(port));
   if (ticket->txn != NULL) {
     ticket->future = Py_NewRef(args[3]);
-    note_token(ticket);
+    dfpy_note_token(ticket);
   }
   PyObject* result = ticket->txn != NULL ? Py_NewRef(Py_None) : NULL;
   Py_DECREF(ticket);
   return result;
-}
-
-static dfrt_completions* queue_for_watch(dfpy_port* port, PyObject* queue) {
-  if (queue == Py_None) return port->completions;
-  ((dfpy_loop_queue*)queue)->has_new_watch = true;
-  return ((dfpy_loop_queue*)queue)->completions;
-}
-
-// `queue` is a LoopQueue, or None for the dispatcher's.
-static void move_to(dfpy_ticket* ticket, PyObject* queue) {
-  if (dfrt_completions_adopt(queue_for_watch(ticket->port, queue), ticket->txn))
-    Py_XSETREF(ticket->queue, Py_NewRef(queue));
-}
-
-static bool add_waiter(dfpy_ticket* ticket, PyObject* waiter) {
-  if (ticket->waiters == NULL) {
-    // Making a list may collect garbage, and so let another thread make one first.
-    PyObject* waiters = PyList_New(0);
-    if (waiters == NULL) return false;
-    ticket->waiters != NULL ? Py_DECREF(waiters) : (void)(ticket->waiters = waiters);
-  }
-  return PyList_Append(ticket->waiters, waiter) == 0;
-}
-
-// watch(LoopQueue or None, waiter) has a delivery give back the waiter once the ticket's future is done, or
-// its stream has news. False if that is so already.
-PyObject* dfpy_watch_ticket(dfpy_ticket* ticket, PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
-  if (!dfpy_check_process(ticket->port) || !add_waiter(ticket, args[1])) return NULL;
-  if (ticket->is_watched) {
-    // The tasks may be on several loops, and none of those may depend on another.
-    const bool is_alone = !ticket->is_shared && PyList_GET_SIZE(ticket->waiters) == 1;
-    move_to(ticket, is_alone ? args[0] : Py_None);
-  } else if (dfrt_watch_stream(ticket->txn, queue_for_watch(ticket->port, args[0]), (uintptr_t)ticket)) {
-    note_token(ticket);
-    ticket->queue = Py_NewRef(args[0]);
-  } else {
-    Py_CLEAR(ticket->waiters);
-    Py_RETURN_FALSE;
-  }
-  Py_RETURN_TRUE;
-}
-
-PyObject* dfpy_share_ticket(dfpy_ticket* ticket, PyObject* Py_UNUSED(nothing)) {
-  ticket->is_shared = true;
-  if (ticket->queue != NULL && !dfpy_is_forked(ticket->port)) move_to(ticket, Py_None);
-  Py_RETURN_NONE;
 }
 
 // As Ticket.watch(), for the next sample that can be pulled.
@@ -107,10 +51,11 @@ PyObject* dfpy_watch_pull(dfpy_port* port, PyObject* const* args, Py_ssize_t Py_
   dfpy_ticket* ticket = dfpy_check_process(port) ? dfpy_ticket_create(port) : NULL;
   if (ticket == NULL) return NULL;
   ticket->queue = Py_NewRef(args[0]);
-  const dflow_code code = add_waiter(ticket, args[1])
-                              ? dfrt_watch_pull(port->run, queue_for_watch(port, args[0]), (uintptr_t)ticket)
-                              : DFLOW_E_MEMORY;
-  if (code == DFLOW_E_TIMEOUT) note_token(ticket);
+  const dflow_code code =
+      dfpy_add_waiter(ticket, args[1])
+          ? dfrt_watch_pull(port->run, dfpy_queue_for_watch(port, args[0]), (uintptr_t)ticket)
+          : DFLOW_E_MEMORY;
+  if (code == DFLOW_E_TIMEOUT) dfpy_note_token(ticket);
   Py_DECREF(ticket);
   return code != DFLOW_E_MEMORY ? PyBool_FromLong(code == DFLOW_E_TIMEOUT) : PyErr_NoMemory();
 }
