@@ -14,7 +14,18 @@ RESULTS = HERE.parent / "build" / "bench"
 ONLINE = ("batching", "models")
 ALL = (
     *("threads", "callers", "processes", "frameworks", "hosts", "kernels", "scaling"),
-    *("orders", "growth", "async_nodes", "joins", *ONLINE, "video", "tracing", "dumps", "build_time"),
+    *(
+        "orders",
+        "growth",
+        "async_nodes",
+        "sessions",
+        "joins",
+        *ONLINE,
+        "video",
+        "tracing",
+        "dumps",
+        "build_time",
+    ),
 )
 
 

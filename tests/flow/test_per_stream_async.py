@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import os
 import signal
 import time
@@ -264,6 +265,18 @@ def test_replacing_the_code_closes_the_objects():
         run.replace("Chat", Chat, journal)
         assert dict(journal) == {each: ["old"] for each in range(3)} and stream_count(run) == 0
         assert [run(x) for x in "ab"] == [["a"], ["a", "b"]]
+
+
+@pytest.mark.parametrize("node", [Chat, Plain], ids=["async", "plain"])
+def test_a_trace_has_the_calls_and_the_close(node, tmp_path):
+    with df.graph(lambda x: node.options(name="node")(Journal())(x)).start(
+        trace=tmp_path / "trace.json"
+    ) as run:
+        assert [run("a"), run("b", **EOS)] == [["a"], ["a", "b"]] and "node" in run.explain()
+    trace = json.loads((tmp_path / "trace.json").read_text())
+    slices = [each for each in trace if each["ph"] == "X" and each["name"] == "node"]
+    # The flush marker behind EOS has the id 0, and may find the object closed already.
+    assert [each["args"]["trans_id"] for each in slices] in ([1, 2, 2], [1, 2, 2, 0])
 
 
 @df.batched(max_size=4, timeout=NEVER)
