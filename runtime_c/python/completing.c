@@ -29,13 +29,22 @@ PyMethodDef dfpy_future_methods[] = {DFPY_METHOD("configure_futures", configure_
 
 // ---- Watching
 
+// Python 3.11 makes an object's __dict__ at its first need, which may set off a collection and so let another
+// thread run. If that thread sets an attribute meanwhile, the object is corrupted. So a future gets its
+// __dict__ while only one thread has it.
+static bool make_dict(PyObject* future) {
+  PyObject* attributes = PyObject_GenericGetDict(future, NULL);
+  Py_XDECREF(attributes);
+  return attributes != NULL;
+}
+
 // submit_for(values, timeout, meta, future) sets the future's `_ticket`, which is None again once it is done.
 PyObject* dfpy_submit_for_future(dfpy_port* port, PyObject* const* args, Py_ssize_t Py_UNUSED(count)) {
   dfpy_ticket* ticket = dfpy_ticket_create(port);
   if (ticket == NULL) return NULL;
   dfrt_request request = {
       .delivery = DFRT_AWAITED, .completions = port->completions, .token = (uintptr_t)ticket};
-  if (PyObject_SetAttr(args[3], names.ticket, (PyObject*)ticket) == 0)
+  if (PyObject_SetAttr(args[3], names.ticket, (PyObject*)ticket) == 0 && make_dict(args[3]))
     ticket->txn = dfpy_submit(port, args, NULL, &request, dfpy_submitter_patience(port));
   if (ticket->txn != NULL) {
     ticket->future = Py_NewRef(args[3]);

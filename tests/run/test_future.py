@@ -9,6 +9,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.commands import run_script
 from support.helpers import codes, raises
 from support.loops import on_both_loops, run_async, started, until
 from support.udfs import PATIENCE, Gate, Journal, eventually, fail_on_bad, same, through
@@ -208,3 +209,45 @@ def test_a_udf_that_awaits_its_own_run_is_refused():
 
     with through(recurse).start() as run, raises("runtime.deadlock"):
         run(1)
+
+
+def test_a_future_may_finish_during_a_collection_that_its_first_wait_sets_off():
+    """Before Python 3.12, any allocation may collect garbage, and a finaliser then lets other threads run."""
+    result = run_script(
+        """
+        import gc, threading, time
+        import dflowc as df
+
+        gate, countdown, dicts = threading.Semaphore(0), 0, []
+
+        def let_it_finish(phase, _):
+            global countdown
+            if phase == "start" and threading.current_thread() is threading.main_thread():
+                countdown -= 1
+                if countdown == 0:
+                    gate.release()
+                    time.sleep(0.01)
+
+        hold = df.pyflow(lambda x: gate.acquire() and x)
+        with df.graph(lambda x: hold(x)).start() as run:
+            # After this many, a future has no room left for new attributes outside a __dict__.
+            futures = list(map(run.submit, range(50)))
+            gate.release(50)
+            assert [each.result(60) for each in futures] == list(range(50))
+            gc.callbacks.append(let_it_finish)
+            for number in range(40):
+                future = run.submit(number)
+                # With no free dict to reuse, making one may start a collection.
+                dicts += [{} for _ in range(100)]
+                gc.set_threshold(1)
+                countdown = 1 + number % 4
+                future.cancelled()
+                gc.set_threshold(700)
+                if countdown > 0:
+                    countdown = 0
+                    gate.release()
+                assert future.result(60) == number
+    """,
+        env={"PYTHONMALLOC": "debug"},
+    )
+    assert result.returncode == 0, result.stderr
