@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "flow/internal.h"
+#include "flow/subscription.h"
 
 dfrt_activation* dfrt_activate(dfrt_stage* stage, dfrt_txn* txn) {
   dfrt_activation* activation = txn->slots[stage->slot];
@@ -156,6 +157,7 @@ void dfrt_activation_abandon(dfrt_activation* activation) {
   for (dfrt_task* task; (task = activation->first_task) != NULL; gauge->tasks--) {
     activation->first_task = task->next_task;
     if (task->phase == DFRT_RUNNING) {
+      dfrt_note_setback(task);
       task->activation = NULL;
       task->is_abandoned = true;
       stage->flow->abandoned_tasks += !task->is_overdue;

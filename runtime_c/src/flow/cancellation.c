@@ -63,7 +63,6 @@ static void abandon_marker(dfrt_activation* activation) {
   if (activation == NULL) return;
   dfrt_activation_abandon(activation);
   activation->has_failed = true;
-  activation->stage->setbacks++;
   dfrt_mark_activation(activation);
   dfrt_flow_revoke(activation->stage->flow);
 }

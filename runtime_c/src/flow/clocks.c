@@ -25,7 +25,9 @@ static dfrt_activity activity_of(const dfrt_stage* stage) {
   // Tasks that wait for a batch to fill are no work yet.
   const bool has_work =
       stage->running.count + stage->ready.count + (dfrt_is_batched(stage) ? 0 : stage->waiting_count) > 0;
-  if (dfrt_stage_obstacle(stage) != NULL &&
+  // This runs after every change, and an event loop may have thousands of calls, so its oldest stand for all.
+  const size_t calls = stage->node->has_loop ? stage->replica_count : SIZE_MAX;
+  if (dfrt_stage_obstacle_among(stage, calls) != NULL &&
       (!has_work || stage->running.count > 0 || stage->flow->order == DFRT_ORDER_RUN ||
        dfrt_shared_obstacle(stage) != NULL))
     return DFRT_LACKS_ROOM;

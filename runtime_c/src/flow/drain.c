@@ -1,24 +1,24 @@
 // Moves the flow on after any change, and halts it.
 #include "flow/internal.h"
+#include "flow/subscription.h"
 
 #define POP(chain, item, next) ((item = (chain).first) != NULL && ((chain).first = item->next, true))
 
-// Tells the replicas that can end a call early to look for unwanted ones.
-static void note_setback(const dfrt_activation* activation) {
-  const dfrt_txn* txn = activation->txn;
-  if (activation->first_task == NULL ||
-      !(txn->is_cancelled || txn->failure != NULL || activation->has_failed))
-    return;
-  activation->stage->setbacks++;
-  dfrt_mark_stage(activation->stage);
+static void note_failure(const dfrt_activation* activation) {
+  if (activation->txn->failure == NULL && !activation->has_failed) return;
+  for (const dfrt_task* task = activation->first_task; task != NULL; task = task->next_task)
+    dfrt_note_setback(task);
 }
 
 static void advance_activation(dfrt_activation* activation) {
-  if (activation->stage->node->has_loop) note_setback(activation);
+  const bool has_loop = activation->stage->node->has_loop;
+  if (has_loop) note_failure(activation);
   if (activation->txn->is_cancelled && !activation->is_abandoned) dfrt_activation_abandon(activation);
   // It stays dirty meanwhile, so that it is not in the chain when it is freed.
   if (dfrt_publish(activation)) return;
   activation->is_dirty = false;
+  // Only the first task publishes.
+  if (has_loop) dfrt_note_opening(activation->first_task);
   dfrt_activation_update(activation);
 }
 
@@ -119,7 +119,10 @@ static void mark_waiting_activations(const dfrt_txn* txn) {
 }
 
 void dfrt_mark_everything(dfrt_flow* flow) {
-  DFRT_EACH_STAGE(stage, flow) dfrt_mark_stage(stage);
+  DFRT_EACH_STAGE(stage, flow) {
+    dfrt_mark_stage(stage);
+    DFRT_EACH(dfrt_task, task, &stage->running) dfrt_note_opening(task);
+  }
   for (dfrt_domain* domain = flow->domains; domain != NULL; domain = domain->next_of_flow) {
     dfrt_mark_domain(domain);
     DFRT_EACH(dfrt_txn, txn, &domain->open) mark_waiting_activations(txn);

@@ -175,7 +175,9 @@ bool dfrt_stage_has_room(const dfrt_stage* stage);
 bool dfrt_task_is_unwanted(const dfrt_task* task);
 // Makes what a generator has staged its next item.
 void dfrt_task_yield(dfrt_task* task);
-// Whether there is room for its next.
+// Whether others wait for a replica that a generator may be holding.
+bool dfrt_stage_is_contended(const dfrt_stage* stage);
+// Whether there is room for a generator's next item.
 bool dfrt_task_may_resume(const dfrt_task* task);
 // Gives a task back with its staged outputs, or with a failure, which is taken. Every result comes back
 // through this.

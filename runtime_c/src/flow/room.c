@@ -5,6 +5,7 @@
 // The shared bound is for what any of them could be kept waiting by: activations that need only a replica, an
 // inlet's queue, and unread samples.
 #include "flow/internal.h"
+#include "flow/subscription.h"
 
 static size_t bound_of(const dfrt_edge* edge, bool is_tight) {
   return (is_tight ? 1 : edge->capacity) + edge->allowance;
@@ -203,13 +204,19 @@ DFRT_NOINLINE bool dfrt_weigh_shared_room(const dfrt_edge* edge, size_t coming) 
          edge->reader->own_domain.open.count < edge->reader->flow->default_max_in_flight;
 }
 
+static void wake_waiters(const dfrt_gauge* gauge) {
+  dfrt_mark_activation(gauge->sender);
+  for (const dfrt_subscription* subscription; (subscription = dfrt_list_first(&gauge->paused)) != NULL;)
+    dfrt_note_opening(subscription->task);
+}
+
 // `partition` and `gauges` are NULL for the shared bound.
 static void wake(const dfrt_edge* edge, dfrt_partition* partition, const dfrt_gauge* gauges,
                  const dfrt_txn* txn) {
   dfrt_domain* domain = edge->stream->domain;
   dfrt_stage* origin = domain->origin;
   if (edge->stream->sender != NULL) {
-    if (gauges != NULL) dfrt_mark_activation(gauges[edge->number].sender);
+    if (gauges != NULL) wake_waiters(&gauges[edge->number]);
     dfrt_mark_stage(edge->stream->sender);
   } else if (origin != NULL && origin->cross_join != NULL) {
     const dfrt_txn* parent =
@@ -250,6 +257,7 @@ void dfrt_wake_all_senders(const dfrt_edge* edge) {
   dfrt_wake_sender(edge, NULL);
   if (sender != NULL) {
     DFRT_EACH(dfrt_activation, activation, &sender->blocked) dfrt_mark_activation(activation);
+    DFRT_EACH(dfrt_task, task, &sender->running) dfrt_note_opening(task);
   } else if (origin != NULL && origin->cross_join != NULL) {
     for (uint32_t input = 0; input < origin->input_count; input++)
       dfrt_wake_all_senders(&origin->inlets[input]);

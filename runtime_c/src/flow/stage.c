@@ -159,10 +159,16 @@ static bool is_free_of(const dfrt_task* task, const dfrt_txn* other) {
   return other->gauges != task->txn->gauges && dfrt_own_obstacle(task->stage, other) == NULL;
 }
 
+bool dfrt_stage_is_contended(const dfrt_stage* stage) {
+  const bool has_pinned = stage->waiting_count > stage->waiting.count;
+  return stage->flow->order != DFRT_ORDER_RUN &&
+         (has_pinned || (stage->ready.count > 0 && dfrt_runs_all_it_can(stage)));
+}
+
 // Whether a transaction that is not behind the task's own is waiting for nothing but its replica.
 static bool is_in_demand(const dfrt_task* task) {
   const dfrt_stage* stage = task->stage;
-  if (stage->flow->order == DFRT_ORDER_RUN) return false;
+  if (!dfrt_stage_is_contended(stage)) return false;
   DFRT_EACH(dfrt_task, other, &stage->pinned[task->place != DFRT_ANY_PLACE ? task->place : 0]) {
     if (task->place != DFRT_ANY_PLACE && is_free_of(task, other->txn)) return true;
   }
@@ -195,10 +201,7 @@ static bool may_overrun(const dfrt_task* task) {
 DFRT_NOINLINE bool dfrt_task_may_resume(const dfrt_task* task) {
   const dfrt_stage* stage = task->stage;
   if (dfrt_task_is_unwanted(task)) return true;
-  bool has_room = dfrt_own_obstacle(stage, task->txn) == NULL;
-  // A generator that is behind another task cannot publish yet, so it may make only a queue's worth of items.
-  for (uint32_t index = 0; index < stage->desc->output_count; index++)
-    has_room &= task->ready[index].count < stage->desc->queue_depth;
+  const bool has_room = dfrt_own_obstacle(stage, task->txn) == NULL && dfrt_task_may_hold_more(task);
   return (has_room || may_overrun(task)) && dfrt_shared_obstacle(stage) == NULL;
 }
 

@@ -44,6 +44,7 @@ typedef struct dfrt_gauge {
   bool is_over;             // its sender may be waiting for room
   bool may_pass;            // one more result, at an output, to break a deadlock
   dfrt_activation* sender;  // that is waiting for that room, or NULL
+  dfrt_list paused;  // the subscriptions of the generators that are waiting for it too; see subscription.h
   // These two are kept only for a stage's first input.
   size_t tasks;             // that the reader has cut, and not yet published
   dfrt_activation* reader;  // whose turn it is, if it is waiting for something
@@ -167,7 +168,8 @@ struct dflow_call {
   dfrt_fault fault;
   void* host_state;  // see dfrt_call_host_state()
 
-  struct dfrt_open_call* open_call;  // on a replica with an event loop. The flow never looks at this
+  struct dfrt_open_call* open_call;        // on a replica with an event loop. The flow never looks at this
+  struct dfrt_subscription* subscription;  // of that call; see subscription.h
 
   dfrt_list* ready;        // outputs, to be published when the tasks before it have been
   dflow_msg* arguments[];  // one reference each, or NULL
@@ -373,7 +375,6 @@ struct dfrt_stage {
   dfrt_list free_tasks;
   size_t max_tasks;
   uint64_t last_serial;
-  uint64_t setbacks;  // rises when a running task may have become unwanted, if its node has an event loop
 
   // Of a class with several replicas; see affinity.c. The last two are used only in `first_in_domain`.
   dfrt_stage* first_in_domain;  // of its node's stages

@@ -43,7 +43,7 @@ static bool has_call_for_a_replica(const dfrt_stage* stage) {
   return !dfrt_runs_all_it_can(stage) && stage->ready.count + waiting > 0;
 }
 
-const dfrt_edge* dfrt_stage_obstacle(const dfrt_stage* stage) {
+const dfrt_edge* dfrt_stage_obstacle_among(const dfrt_stage* stage, size_t calls) {
   if (dfrt_is_origin(stage)) {
     const bool may_drop = stage->kind == DFRT_SOURCE && stage->flow->graph->overflow != DFRT_BLOCK;
     return (stage->own_domain.waiting.count > 0 || stage->awaits_room) && !may_drop
@@ -64,11 +64,16 @@ const dfrt_edge* dfrt_stage_obstacle(const dfrt_stage* stage) {
     if (waiting != NULL && (edge = dfrt_own_obstacle(stage, waiting->txn)) != NULL) return edge;
   }
   DFRT_EACH(dfrt_task, task, &stage->running) {
+    if (calls-- == 0) break;
     if (task->has_yielded && task->activation != NULL && (edge = dfrt_own_obstacle(stage, task->txn)) != NULL)
       return edge;
   }
   const dfrt_activation* first = dfrt_list_first(&stage->blocked);
   return first != NULL && first->need == DFRT_NEEDS_ROOM ? dfrt_own_obstacle(stage, first->txn) : NULL;
+}
+
+const dfrt_edge* dfrt_stage_obstacle(const dfrt_stage* stage) {
+  return dfrt_stage_obstacle_among(stage, SIZE_MAX);
 }
 
 // ---- Whether more can come

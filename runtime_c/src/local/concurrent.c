@@ -53,6 +53,7 @@ static void end_plain_call(dfrt_open_call* call, dfrt_verdict verdict) {
 
 static void end_call(dfrt_open_call* call, dfrt_verdict verdict) {
   dfrt_processor* processor = call->processor;
+  dfrt_unsubscribe(&call->subscription);
   if (is_source(processor)) {
     dfrt_origin_conclude(processor, verdict);
     // The source has not ended if its executor died, and then begins again as a new call.
@@ -135,6 +136,7 @@ static void open_call(dfrt_processor* processor, dfrt_worker* worker) {
     processor->task = task;
     return;
   }
+  if (!is_source(processor)) dfrt_subscribe(&call->subscription, &processor->news, task);
   replica->calls += !task->is_closer;
   processor->stage->last_replica = replica->place;
   dfrt_concurrent_resume(call);
@@ -145,20 +147,9 @@ static void open_call(dfrt_processor* processor, dfrt_worker* worker) {
   }
 }
 
-static void find_unwanted(dfrt_list* calls) {
-  for (dfrt_open_call *call = dfrt_list_first(calls), *next; call != NULL; call = next) {
-    next = (dfrt_open_call*)call->link.next;
-    if (dfrt_open_call_is_unwanted(call)) dfrt_open_call_set_due(call, true);
-  }
-}
-
 void dfrt_concurrent_step(dfrt_processor* processor, dfrt_worker* worker) {
   const dfrt_backend* backend = processor->replica->backend;
-  if (dfrt_may_have_unwanted_calls(processor)) {
-    find_unwanted(&processor->running_calls);
-    find_unwanted(&processor->paused_calls);
-  }
-  processor->seen_setbacks = processor->stage->setbacks;
+  dfrt_find_unwanted_calls(processor);
   dfrt_open_call* call = dfrt_list_first(&processor->due_calls);
   if (call != NULL && call->is_running && call->replies.count > 0) {
     backend->take_reply(call);

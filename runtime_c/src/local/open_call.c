@@ -4,6 +4,7 @@ static void move_to(dfrt_open_call* call, dfrt_list* list) {
   dfrt_processor* processor = call->processor;
   if (call->list != NULL) dfrt_list_remove(call->list, call);
   if ((call->list = list) != NULL) dfrt_list_append(list, call);
+  dfrt_subscription_set_paused(&call->subscription, list == &processor->paused_calls);
   // Statistics and stall reports show the processor as being in its oldest step.
   const dfrt_open_call* oldest = dfrt_list_first(&processor->running_calls);
   if ((processor->is_in_code = oldest != NULL)) processor->entered_at = oldest->entered_at;
@@ -30,6 +31,7 @@ dfrt_open_call* dfrt_open_call_create(dfrt_processor* processor, dfrt_task* task
 
 void dfrt_open_call_free(dfrt_open_call* call) {
   dfrt_replica* replica = call->processor->replica;
+  dfrt_unsubscribe(&call->subscription);
   set_running(call, false);
   move_to(call, NULL);
   dfrt_table_take(&replica->open_calls, call->handle);
@@ -73,6 +75,13 @@ bool dfrt_open_call_may_resume(const dfrt_open_call* call) {
 }
 
 dfrt_open_call* dfrt_next_to_resume(const dfrt_processor* processor) {
+  if (processor->paused_calls.count == 0 || !may_begin_step(processor->replica)) return NULL;
+  const dfrt_stage* stage = processor->stage;
+  // Dropping news that came to nothing changes nothing that the processor may do.
+  dfrt_subscription* subscription = dfrt_news_first_with_room((dfrt_news*)&processor->news);
+  if (subscription != NULL) return DFRT_CONTAINER(dfrt_open_call, subscription, subscription);
+  if (stage->kind != DFRT_SOURCE && !(dfrt_stage_is_contended(stage) && dfrt_stage_has_room(stage)))
+    return NULL;
   DFRT_EACH(dfrt_open_call, call, &processor->paused_calls) {
     if (dfrt_open_call_may_resume(call)) return call;
   }
@@ -104,15 +113,25 @@ bool dfrt_may_open_call(const dfrt_processor* processor) {
          dfrt_stage_has_work(stage, replica->place) && !has_less_busy_sibling(processor);
 }
 
-bool dfrt_may_have_unwanted_calls(const dfrt_processor* processor) {
-  if (processor->stage->kind != DFRT_SOURCE)
-    return processor->open_count > 0 && processor->seen_setbacks != processor->stage->setbacks;
-  const dfrt_open_call* call = dfrt_list_first(processor->paused_calls.count > 0 ? &processor->paused_calls
-                                                                                 : &processor->running_calls);
-  return call != NULL && dfrt_open_call_is_unwanted(call);
+// A source has one call at most, and no transaction that could give news of it.
+static dfrt_open_call* unwanted_source_call(const dfrt_processor* processor) {
+  if (processor->stage->kind != DFRT_SOURCE) return NULL;
+  dfrt_open_call* call = dfrt_list_first(processor->paused_calls.count > 0 ? &processor->paused_calls
+                                                                           : &processor->running_calls);
+  return call != NULL && dfrt_open_call_is_unwanted(call) ? call : NULL;
+}
+
+void dfrt_find_unwanted_calls(dfrt_processor* processor) {
+  dfrt_open_call* call = unwanted_source_call(processor);
+  if (call != NULL) dfrt_open_call_set_due(call, true);
+  for (dfrt_subscription* subscription; (subscription = dfrt_news_take_setback(&processor->news)) != NULL;) {
+    call = DFRT_CONTAINER(dfrt_open_call, subscription, subscription);
+    if (dfrt_open_call_is_unwanted(call)) dfrt_open_call_set_due(call, true);
+  }
 }
 
 bool dfrt_open_calls_have_work(const dfrt_processor* processor) {
-  return processor->due_calls.count > 0 || dfrt_may_have_unwanted_calls(processor) ||
-         dfrt_may_open_call(processor) || dfrt_next_to_resume(processor) != NULL;
+  return processor->due_calls.count + processor->news.setbacks.count > 0 ||
+         unwanted_source_call(processor) != NULL || dfrt_may_open_call(processor) ||
+         dfrt_next_to_resume(processor) != NULL;
 }

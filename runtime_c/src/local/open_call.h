@@ -17,7 +17,8 @@ typedef struct dfrt_open_call {
   dfrt_list* list;  // one of its processor's three
   dfrt_processor* processor;
   dfrt_task* task;
-  uint32_t handle;  // in its replica's table
+  dfrt_subscription subscription;  // in the driver, unless it is a source's
+  uint32_t handle;                 // in its replica's table
   bool is_running;
   bool is_cancelled;      // it has been asked to end, and runs until it has
   dfrt_failure* refusal;  // of a generator's item; it stands once the generator has been closed
@@ -40,7 +41,7 @@ typedef struct dfrt_open_call {
 
 // Opens a call for a task that the processor's replica has taken, as paused. NULL if there is no memory.
 dfrt_open_call* dfrt_open_call_create(dfrt_processor* processor, dfrt_task* task);
-// Leaves its task alone, which may have been freed.
+// Leaves its task alone, which may have been freed once it was unsubscribed.
 void dfrt_open_call_free(dfrt_open_call* call);
 // These note that a step begins, that the call now waits for room, and that it needs its worker.
 void dfrt_open_call_run(dfrt_open_call* call);
@@ -55,6 +56,6 @@ bool dfrt_open_call_may_resume(const dfrt_open_call* call);
 dfrt_open_call* dfrt_next_to_resume(const dfrt_processor* processor);
 // Whether the processor may open another call.
 bool dfrt_may_open_call(const dfrt_processor* processor);
-// Whether one of its calls may have become unwanted since it last looked.
-bool dfrt_may_have_unwanted_calls(const dfrt_processor* processor);
+// Makes the calls due that have become unwanted.
+void dfrt_find_unwanted_calls(dfrt_processor* processor);
 bool dfrt_open_calls_have_work(const dfrt_processor* processor);

@@ -5,6 +5,7 @@
 
 #include "base/table.h"
 #include "flow/flow.h"
+#include "flow/subscription.h"
 #include "local/loader.h"
 #include "local/state.h"
 #include "local/timings.h"
@@ -37,7 +38,7 @@ struct dfrt_processor {
   dfrt_list paused_calls;
   dfrt_list due_calls;  // that have a reply to be taken, or are to be cancelled
   uint32_t open_count;
-  uint64_t seen_setbacks;  // of its stage
+  dfrt_news news;
 
   bool is_in_code;
   bool is_polling;  // it is a source whose last call gave nothing

@@ -137,6 +137,7 @@ void dfrt_open_calls_clear(dfrt_replica* replica) {
       dfrt_open_calls_take_reply(call);
     }
     if (!is_open) continue;
+    dfrt_unsubscribe(&call->subscription);
     dfrt_task_free_with_members(call->task);
     dfrt_open_call_free(call);
   }

@@ -30,7 +30,8 @@ static dfrt_node_desc make_node(const dfrt_call_desc* call) {
   }
   node.is_per_stream = sim.graph.order != DFRT_ORDER_NONE && node.batch_size == 0 && chance(25);
   // The replicas here make one call at a time.
-  node.has_loop = node.is_per_stream && node.concurrency <= 1 && chance(50);
+  node.has_loop = (node.is_per_stream || (call->is_generator && call->input_count > 0)) &&
+                  node.concurrency <= 1 && chance(50);
   node.idle_time = chance(50) ? pick_time() : -1;
   if (call->input_count > 1 && chance(15)) {
     node.align_max_cache = 1 + below(4);

@@ -16,11 +16,18 @@ void make_replicas(void) {
 
 // ---- Dispatch
 
+// An event loop goes by its news, so a generator whose news is lost stays paused here too.
+static bool may_resume(const processor* self) {
+  if (self->subscription.task == NULL || dfrt_stage_is_contended(self->stage))
+    return dfrt_task_may_resume(self->task);
+  dfrt_news_take_setback(self->subscription.news);
+  return dfrt_news_first_with_room(self->subscription.news) != NULL;
+}
+
 bool has_work(const processor* self) {
   if (self->stage == NULL || self->replica->calling != NULL || sim.flow.is_stopping) return false;
   if (dfrt_is_origin(self->stage)) return origin_has_work(self);
-  return self->task != NULL ? dfrt_task_may_resume(self->task)
-                            : dfrt_stage_has_work(self->stage, self->replica->place);
+  return self->task != NULL ? may_resume(self) : dfrt_stage_has_work(self->stage, self->replica->place);
 }
 
 static void schedule(replica* self) {
@@ -119,6 +126,7 @@ static void step(void* subject) {
   }
   if (self == NULL) return;
   owner->calling = self;
+  dfrt_unsubscribe(&self->subscription);
   if (dfrt_is_origin(self->stage)) {
     step_origin(self);
   } else {
@@ -212,6 +220,10 @@ static void end_call(void* subject) {
     } else if (self->stage->desc->is_generator && self->step++ < count_steps(call, &input)) {
       member->has_yielded = true;
       if (!sim.flow.is_halted) dfrt_task_yield(member);
+      if (self->stage->node->has_loop) {
+        dfrt_subscribe(&self->subscription, &self->news, member);
+        dfrt_subscription_set_paused(&self->subscription, true);
+      }
       end_step(self->replica);
       return;
     } else if (!is_batch && pass_on(self)) {
@@ -242,6 +254,7 @@ void retire_replicas(void) {
     EACH(place, MAX_REPLICAS) {
       processor* each = &sim.processors[call][place];
       if (each->task != NULL && each->replica->calling == each && chance(50)) end_call(each);
+      dfrt_unsubscribe(&each->subscription);
       if (each->task != NULL) dfrt_task_free_with_members(each->task);
     }
   }

@@ -7,7 +7,7 @@
 
 #include <stdio.h>
 
-#include "flow/flow.h"
+#include "flow/subscription.h"
 
 enum {
   MAX_CALLS = 8,
@@ -80,7 +80,9 @@ typedef struct processor {
   struct replica* replica;
   object object_before;  // its current call
   dfrt_task* task;
-  uint32_t step;  // of a generator; or the input that a queue proc reads next
+  dfrt_news news;
+  dfrt_subscription subscription;  // of a paused generator on an event loop
+  uint32_t step;                   // of a generator; or the input that a queue proc reads next
   bool has_output;
   value output;     // that a queue proc is about to give
   dflow_meta lead;  // of what it read last
