@@ -79,6 +79,8 @@ def layers(function: Any) -> Iterator[Any]:
     for layer in (*wrappers, inner):
         if isinstance(layer, functools.partial):
             yield from layers(layer.func)
+        elif inspect.ismethod(layer) and inspect.isfunction(type(layer.__func__).__call__):
+            yield from layers(layer.__func__)
         # inspect takes any object with __get__ for a routine, also one whose class has a __call__ in Python.
         elif inspect.isclass(layer) or (
             inspect.isroutine(layer) and not inspect.isfunction(type(layer).__call__)

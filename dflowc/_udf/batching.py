@@ -6,12 +6,14 @@ import contextlib
 import functools
 import inspect
 import itertools
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping, Set
 from contextvars import Context
 from typing import Any, NamedTuple
 
 from dflowc._base.signatures import signature_of
 from dflowc._binding import contexts
+from dflowc._udf.context import context as current_context
 from dflowc._udf.options import given_to
 from dflowc.compiler import options
 from dflowc.compiler.errors import DflowError
@@ -37,6 +39,9 @@ class _Queue:
         self._key, self._function, self._name, self._batch = key, function, step.__name__, step.batch
         self._members: collections.deque[_Member] = collections.deque()
         self._has_news = asyncio.Event()
+        # The async step under way, and the futures of the members that still wait for it.
+        self._running: asyncio.Task[Any] | None = None
+        self._awaiting: set[asyncio.Future[Any]] = set()
         self._task = asyncio.Task(self._serve(), context=Context())
         self._task.add_done_callback(self._close)
 
@@ -46,6 +51,25 @@ class _Queue:
         if self._batch.timeout:
             self._has_news.set()
         return future
+
+    async def leave(self, future: "asyncio.Future[Any]") -> None:
+        """A step outlasts its cancelled members, but not the last one's deadline: a hung step would stop all others."""
+        if future not in self._awaiting:
+            return
+        self._awaiting.remove(future)
+        if (
+            self._awaiting
+            or (step := self._running) is None
+            or (deadline := current_context().deadline) is None
+        ):
+            return
+        if (delay := deadline - time.monotonic()) > 0:
+            timer = self._loop.call_later(delay, step.cancel)
+            step.add_done_callback(lambda _: timer.cancel())
+        else:
+            step.cancel()
+            # The call stays open meanwhile, so that a step which ignores this counts as a hung call.
+            await asyncio.wait([step])
 
     def _close(self, _: object = None) -> None:
         if _queues.get(self._key) is self:
@@ -89,15 +113,18 @@ class _Queue:
     async def _step(self, members: list[_Member]) -> None:
         try:
             outcomes = await self._call(members) if members else []
-        except Exception as error:
+        except BaseException as error:
+            if self._task.cancelling() or isinstance(error, GeneratorExit):
+                self._members.extend(members)
+                raise
             outcomes = [error] * len(members)
-        except BaseException:
-            self._members.extend(members)
-            raise
         for member, outcome in zip(members, outcomes, strict=True):
             if member.future.cancelled():
                 continue
-            if isinstance(outcome, Exception):
+            if isinstance(outcome, StopIteration):
+                # A future refuses this one exception.
+                member.future.set_exception(RuntimeError(f"{self._name} gave {outcome!r}"))
+            elif isinstance(outcome, BaseException):
                 member.future.set_exception(outcome)
             else:
                 member.future.set_result(outcome)
@@ -107,15 +134,32 @@ class _Queue:
         lists = map(list, zip(*(member.items for member in members), strict=True))
         results = context.run(self._function, *lists)
         if inspect.iscoroutine(results):
-            results = await asyncio.Task(results, context=context)
-        has_length = hasattr(results, "__len__") and not isinstance(results, str | bytes | dict | set)
-        if not has_length or len(results) != len(members):
-            gave = f"{len(results)} results" if has_length else describe_value(results)
+            self._running = asyncio.Task(results, context=context)
+            self._awaiting = {member.future for member in members}
+            try:
+                results = await self._running
+            finally:
+                self._running, self._awaiting = None, set()
+        items = _items_of(results)
+        if items is None or len(items) != len(members):
+            gave = describe_value(results) if items is None else f"{len(items)} results"
             message = f"{self._name} gave {gave} for a step of {len(members)}"
             raise DflowError(
                 "runtime.udf_failed", message, hint="return a list, with one item for each member"
             )
-        return list(results)
+        return items
+
+
+def _items_of(results: Any) -> list[Any] | None:
+    """None for what could be dealt out wrongly: `return tokens, states` would pass for a step of two."""
+    if isinstance(results, tuple | str | bytes | Mapping | Set):
+        return None
+    try:
+        count = len(results)
+    except TypeError:
+        return None
+    items = list(results)
+    return items if len(items) == count else None
 
 
 _queues: dict[tuple[Any, ...], _Queue] = {}
@@ -147,7 +191,13 @@ class Batched:
         key = (asyncio.get_running_loop(), self, len(items), *map(id, bound))
         if key not in _queues:
             _queues[key] = _Queue(key, functools.partial(self.function, *bound), self)
-        return await _queues[key].join(items)
+        queue = _queues[key]
+        future = queue.join(items)
+        try:
+            return await future
+        except asyncio.CancelledError:
+            await queue.leave(future)
+            raise
 
 
 def batched(max_size: int, timeout: float = 0.0) -> Callable[[Callable[..., Any]], Batched]:

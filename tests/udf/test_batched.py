@@ -6,7 +6,7 @@ import decimal
 import numpy as np
 import pytest
 from support.helpers import raises
-from support.udfs import NEVER, PATIENCE, Journal, results
+from support.udfs import NEVER, PATIENCE, Journal, eventually, results
 
 import dflowc as df
 from dflowc._udf import batching
@@ -59,11 +59,53 @@ def test_a_raised_exception_fails_the_step_once_and_a_returned_one_its_member():
     assert list(map(type, outcomes)) == [KeyError, KeyError, ValueError, str] and len(steps) == 2
 
 
-@pytest.mark.parametrize(("result", "gave"), [([1], "1 results"), (None, "None"), ("ab", "str")])
+@pytest.mark.parametrize(
+    ("result", "gave"),
+    [([1], "1 results"), (None, "None"), ("ab", "str"), (([1, 2], [3, 4]), "tuple"), (np.array(2), "int64")],
+)
 def test_a_result_that_has_not_one_item_for_each_member_fails_them_all(result, gave):
     step = df.batched(max_size=2)(lambda _: result)
     for error in run_all(step(1), step(2)):
         assert error.code == "runtime.udf_failed" and gave in str(error) and "a step of 2" in str(error)
+
+
+def test_exceptions_that_asyncio_treats_specially_fail_only_their_own_members():
+    @df.batched(max_size=2)
+    def step(items):
+        if isinstance(items[0], type):
+            raise items[0]
+        return items
+
+    async def request(item):
+        try:
+            return await step(item)
+        except BaseException as error:
+            return type(error)
+
+    cancelled = asyncio.CancelledError
+    outcomes = run_all(*map(request, [SystemExit, 1, cancelled, 2, StopIteration(), 3, cancelled(), 4]))
+    assert outcomes == [SystemExit, SystemExit, cancelled, cancelled, RuntimeError, 3, cancelled, 4]
+
+
+def test_a_step_goes_on_to_its_end_when_its_members_are_cancelled():
+    async def main():
+        @df.batched(max_size=1)
+        async def step(items):
+            began.set()
+            await release.wait()
+            ended.extend(items)
+            return items
+
+        began, release = asyncio.Event(), asyncio.Event()
+        first = asyncio.create_task(step("first"))
+        await began.wait()
+        first.cancel()
+        await asyncio.wait([first])
+        release.set()
+        await step("second")
+
+    ended = []
+    assert run_all(main()) == [None] and ended == ["first", "second"]
 
 
 def test_a_step_waits_for_more_members_and_leaves_out_cancelled_ones():
@@ -146,3 +188,46 @@ def test_a_batched_function_can_be_a_node():
     square = df.pyflow(df.batched(max_size=4)(lambda items: np.square(items)))
     with df.graph(lambda x: square(x)).start() as run:
         assert list(run.map(range(50))) == [x * x for x in range(50)]
+
+
+@pytest.mark.any_placement
+def test_a_class_may_batch_its_own_calls():
+    @df.pyflow(concurrency=4)
+    class Square:
+        @df.batched(max_size=4)
+        def __call__(self, items):
+            return np.square(items)
+
+    with df.graph(lambda x: Square()(x)).start() as run:
+        assert list(run.map(range(50))) == [x * x for x in range(50)]
+
+
+@pytest.mark.any_placement
+@pytest.mark.parametrize("is_cancelled_first", [False, True])
+def test_a_step_that_hangs_is_cancelled_by_the_call_timeout(is_cancelled_first):
+    @df.pyflow(concurrency=4, call_timeout=0.5)
+    class Service:
+        def __init__(self, events):
+            self.events = events
+
+        @df.batched(max_size=4)
+        async def step(self, items):
+            if items == ["hang"]:
+                try:
+                    self.events.append("began")
+                    await asyncio.sleep(NEVER)
+                finally:
+                    self.events.append("ended")
+            return items
+
+        async def __call__(self, item):
+            return await self.step(item)
+
+    events = Journal()
+    with df.graph(lambda x: Service(events)(x)).start() as run:
+        hung = run.submit("hang")
+        eventually(lambda: "began" in events)
+        if is_cancelled_first:
+            hung.cancel()
+        eventually(lambda: "ended" in events)
+        assert run("next") == "next"
