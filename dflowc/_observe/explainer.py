@@ -13,6 +13,7 @@ from dflowc._observe.waits import Cause
 from dflowc._remote.pool import ExecutorPool
 
 # A wait is "stuck" after this long, and a call also not before it is this many times its node's 99th percentile.
+# One that has outlived its call_timeout always is.
 _STUCK_SECONDS = 1.0
 _STUCK_FACTOR = 3
 _MOST_ROWS = 20
@@ -99,8 +100,10 @@ class Explainer:
 
     def _is_stuck(self, snapshot: Snapshot, cause: Cause) -> bool:
         is_call = cause.kind in _IN_USER_CODE
-        usual = snapshot.nodes[self.layout.calls[cause.index].node].p99_call_time if is_call else 0
-        return bool(cause.age > max(_STUCK_SECONDS, _STUCK_FACTOR * usual))
+        if not is_call:
+            return bool(cause.age > _STUCK_SECONDS)
+        node = snapshot.nodes[self.layout.calls[cause.index].node]
+        return bool(node.overdue_calls or cause.age > max(_STUCK_SECONDS, _STUCK_FACTOR * node.p99_call_time))
 
     def _describe(self, snapshot: Snapshot, cause: Cause, may_wait: bool) -> list[str]:
         state = "stuck" if self._is_stuck(snapshot, cause) else "waiting"

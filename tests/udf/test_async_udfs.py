@@ -536,3 +536,19 @@ class Mixed(Account):
 def test_bad_combinations_are_refused_with_the_way_out(function, code, fragment):
     with raises(code, fragment):
         df.graph(function).start()
+
+
+@pytest.mark.any_placement
+@pytest.mark.parametrize("order", ["run", "stream", "none"])
+def test_a_paused_generator_goes_on_for_a_caller_that_waits_for_the_whole_run(order):
+    @df.pyflow
+    async def count(limit):
+        for number in range(limit):
+            yield number
+
+    with df.graph(lambda limit: count(limit)).start(order=order) as run:
+        unread = run.stream(200)
+        eventually(lambda: run.stats()["edges"][-1]["messages"] > 16)
+        run.close_input()
+        run.wait(timeout=PATIENCE)
+        assert [sample.value for sample in unread] == list(range(200))

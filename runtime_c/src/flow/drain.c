@@ -4,21 +4,20 @@
 
 #define POP(chain, item, next) ((item = (chain).first) != NULL && ((chain).first = item->next, true))
 
-static void note_failure(const dfrt_activation* activation) {
+// Comes after publishing, which makes room for the first task alone, and may fail the transaction.
+static void tell_subscribers(const dfrt_activation* activation) {
+  dfrt_note_opening(activation->first_task);
   if (activation->txn->failure == NULL && !activation->has_failed) return;
   for (const dfrt_task* task = activation->first_task; task != NULL; task = task->next_task)
     dfrt_note_setback(task);
 }
 
 static void advance_activation(dfrt_activation* activation) {
-  const bool has_loop = activation->stage->node->has_loop;
-  if (has_loop) note_failure(activation);
   if (activation->txn->is_cancelled && !activation->is_abandoned) dfrt_activation_abandon(activation);
   // It stays dirty meanwhile, so that it is not in the chain when it is freed.
   if (dfrt_publish(activation)) return;
   activation->is_dirty = false;
-  // Only the first task publishes.
-  if (has_loop) dfrt_note_opening(activation->first_task);
+  if (activation->stage->node->has_loop) tell_subscribers(activation);
   dfrt_activation_update(activation);
 }
 

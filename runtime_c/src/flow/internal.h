@@ -199,6 +199,8 @@ bool dfrt_outputs_hold_back(const dfrt_domain* domain);
 void dfrt_wake_sender(const dfrt_edge* edge, const dfrt_txn* txn);
 // The same for every transaction.
 void dfrt_wake_all_senders(const dfrt_edge* edge);
+// Has all of the stage's blocked activations and paused generators look again.
+void dfrt_wake_blocked(const dfrt_stage* stage);
 // For an activation that may now take more than its bounds. Accepts NULL.
 void dfrt_wake_held_senders(const dfrt_activation* reader);
 // Whether the edge itself is within the shared bound, whatever lies below it.

@@ -145,7 +145,7 @@ DFRT_NOINLINE static void wake_senders(dfrt_flow* flow, const dfrt_txn* txn) {
     dfrt_wake_sender(edge, txn != NULL && txn->domain == edge->stream->domain ? txn : NULL);
     const dfrt_stage* sender = edge->stream->sender;
     if (txn != NULL || sender == NULL || (flow->order != DFRT_ORDER_RUN && flow->drainers == 0)) continue;
-    DFRT_EACH(dfrt_activation, activation, &sender->blocked) dfrt_mark_activation(activation);
+    dfrt_wake_blocked(sender);
   }
 }
 

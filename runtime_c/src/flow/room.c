@@ -252,12 +252,17 @@ void dfrt_wake_held_senders(const dfrt_activation* reader) {
   }
 }
 
+void dfrt_wake_blocked(const dfrt_stage* stage) {
+  DFRT_EACH(dfrt_activation, activation, &stage->blocked) dfrt_mark_activation(activation);
+  if (!stage->node->has_loop || !stage->desc->is_generator) return;
+  DFRT_EACH(dfrt_task, task, &stage->running) dfrt_note_opening(task);
+}
+
 void dfrt_wake_all_senders(const dfrt_edge* edge) {
   const dfrt_stage *sender = edge->stream->sender, *origin = edge->stream->domain->origin;
   dfrt_wake_sender(edge, NULL);
   if (sender != NULL) {
-    DFRT_EACH(dfrt_activation, activation, &sender->blocked) dfrt_mark_activation(activation);
-    DFRT_EACH(dfrt_task, task, &sender->running) dfrt_note_opening(task);
+    dfrt_wake_blocked(sender);
   } else if (origin != NULL && origin->cross_join != NULL) {
     for (uint32_t input = 0; input < origin->input_count; input++)
       dfrt_wake_all_senders(&origin->inlets[input]);

@@ -149,6 +149,8 @@ static uint64_t check_replicas(void) {
     bool is_served = false, is_wanted = false;
     EACH(place, stage->replica_count) {
       const processor* each = &sim.processors[index_of(stage)][place];
+      const bool is_paused = each->subscription.task != NULL && each->replica->calling == NULL;
+      if (is_paused && !sim.flow.is_stopping) EXPECT(has_work(each) == dfrt_task_may_resume(each->task));
       if (!has_work(each)) continue;
       is_wanted = true;
       is_served |= each->replica->is_scheduled;
