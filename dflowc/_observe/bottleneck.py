@@ -275,7 +275,7 @@ def _verdict(snapshot: Snapshot) -> list[str]:
 
 def find_bottleneck(snapshot: Snapshot) -> list[str]:
     run = snapshot.run
-    if not any(stats.max_call_time or stats.busy_replicas for stats in snapshot.nodes):
+    if not any(stats.max_call_time or stats.busy_replicas or stats.timeouts for stats in snapshot.nodes):
         return ["idle: no node has been called" + ("" if run.is_input_closed else ", and the input is open")]
     drops = [f"  {run.dropped} of {run.pushed} transactions were dropped"] if run.dropped else []
     return _verdict(snapshot) + drops

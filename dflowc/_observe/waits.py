@@ -86,6 +86,9 @@ def _wait_of(snapshot: Snapshot, index: int) -> Wait | None:
     if stats.activity == WORKS or not call.inputs:
         return None
     awaited = call.inputs[max(stats.awaited_input, 0)]
+    # A Queue function counts as waiting until its thread has taken what has come.
+    if call.kind == "queue" and snapshot.edges[awaited].queued:
+        return None
     edge = layout.edges[awaited]
     wanted = f"its input from {edge.label}"
     if stats.has_trans_id:

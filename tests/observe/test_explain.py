@@ -79,7 +79,7 @@ def test_backpressure_is_followed_down_to_the_output_that_nobody_pulls():
 
 
 @pytest.mark.any_placement
-def test_a_queue_function_that_reads_only_one_of_two_branches_is_a_deadlock():
+def test_a_queue_function_that_reads_only_one_of_two_branches_is_no_deadlock():
     @df.pyflow
     def lopsided(first: df.Queue, second: df.Queue):
         for _ in first:
@@ -91,11 +91,9 @@ def test_a_queue_function_that_reads_only_one_of_two_branches_is_a_deadlock():
         return x, x
 
     run = df.graph(lambda x: lopsided(*fork(x))).start(queue_depth=1)
-    eventually(lambda: not run.try_push(0) and "deadlock" in run.explain())
-    assert story(run)[1:] == [
-        "lopsided has waited N for its input from fork[N]",
-        "fork has waited N for room in lopsided",
-    ]
+    for _ in range(500):
+        run.push(0, timeout=PATIENCE)
+        assert "deadlock" not in run.explain()
     run.close()
 
 

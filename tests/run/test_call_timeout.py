@@ -104,6 +104,15 @@ def test_health_reports_a_thread_until_it_returns():
     assert run.health().problems == [f"the run of {graph.name} is closed"]
 
 
+def test_explain_calls_a_thread_stuck_as_soon_as_its_call_has_timed_out():
+    gate = Gate("hang")
+    with df.graph(lambda x: apply.options(call_timeout=0.05)(x, gate)).start() as run:
+        with raises(TIMEOUT):
+            run("hang")
+        assert run.explain().startswith("stuck: apply has been running")
+        gate.open()
+
+
 def test_health_reports_a_failed_run_and_leaves_the_failure_to_be_raised():
     with raises("runtime.executor_died"), through(os._exit, **PROCESS).start() as run:
         run.push(3)
