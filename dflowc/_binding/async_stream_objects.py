@@ -4,6 +4,7 @@ The runtime lets the calls of different objects overlap, and makes those of one 
 """
 
 import asyncio
+import collections
 import contextlib
 import functools
 import inspect
@@ -21,6 +22,7 @@ class AsyncStreamObjects(StreamObjects):
     def __init__(self, node: NodePlan, python: PythonTarget, start_context: Context) -> None:
         super().__init__(node, python, start_context)
         self._call_timeout: float | None = node.descriptor["call_timeout"]
+        self._concurrency = node.calls_on_loop
         # The closings that no call waits for. One that fails stays here, to be raised when the run ends.
         self._late_closings: set[asyncio.Task[None]] = set()
 
@@ -76,7 +78,30 @@ class AsyncStreamObjects(StreamObjects):
         for closing in list(self._late_closings):
             yield functools.partial(closing.get_loop().run_until_complete, closing)
         self._late_closings.clear()
-        yield from super()._last_steps()
+        assert self._loop is not None
+        # As many objects close at once as calls may overlap, since a run that is cancelled has 5 s for them all.
+        closings: collections.deque[asyncio.Task[BaseException | None]] = collections.deque()
+        for stream_id in list(self._objects):
+            if len(closings) == self._concurrency:
+                yield functools.partial(_finish, closings.popleft())
+            ended = self._objects.pop(stream_id)
+            closings.append(asyncio.Task(_try_to_close(ended), loop=self._loop.loop, context=ended.context))
+        while closings:
+            yield functools.partial(_finish, closings.popleft())
+
+
+async def _try_to_close(ended: StreamObject) -> BaseException | None:
+    """Returns its error, since a SystemExit that a task raises would stop the loop under the other closings."""
+    try:
+        await _close_after_calls(ended)
+    except BaseException as error:
+        return error
+    return None
+
+
+def _finish(closing: "asyncio.Task[BaseException | None]") -> None:
+    if (error := closing.get_loop().run_until_complete(closing)) is not None:
+        raise error
 
 
 async def _await(result: Awaitable[Any]) -> None:

@@ -156,6 +156,31 @@ def test_a_plain_generator_may_have_concurrency_and_an_async_close(concurrency):
     assert list(journal)[1:] == [("e", ["d"])]
 
 
+def test_the_objects_that_are_left_at_the_end_close_side_by_side():
+    @df.pyflow(per="stream", concurrency=4)
+    class Session:
+        closing = 0
+
+        def __init__(self, journal):
+            self.journal = journal
+
+        async def __call__(self, x):
+            return x
+
+        async def close(self):
+            type(self).closing += 1
+            await asyncio.sleep(0)
+            self.journal.append(self.closing)
+            type(self).closing -= 1
+            if df.context().stream_id == 2:
+                raise SystemExit
+
+    journal = Journal()
+    with raises("runtime.udf_failed", "SystemExit"), df.graph(lambda x: Session(journal)(x)).start() as run:
+        assert [run(x, stream_id=x) for x in range(10)] == list(range(10))
+    assert (len(list(journal)), max(journal)) == (10, 4)
+
+
 def test_an_idle_object_is_closed():
     journal = Journal()
     with chats(journal, idle=0.001).start(order="stream") as run:
