@@ -111,7 +111,7 @@ def _problems(step: Step, joins: set[str], may_overlap: set[str]) -> Iterator[st
         yield f"a {step.kind if is_built_in else 'native function'} cannot run models"
     if node.align and node.name not in joins:
         yield "align is for a call with several streams"
-    if node.concurrency and node.name not in may_overlap:
+    if node.concurrency and node.name not in may_overlap and node.per is None:
         yield (
             "concurrency is for async code, a generator that takes streams, or an object in which one proc feeds "
             "another with no window or Queue function between; to overlap other calls, use replicas"

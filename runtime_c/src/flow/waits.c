@@ -276,11 +276,16 @@ static bool note_obstacle(held_output* held, const dfrt_stage* stage, const dfrt
   return edge->kind == DFRT_TO_OUTPUT && txn->delivery == DFRT_PULLED;
 }
 
-// Whether the stage can do nothing until another stage does.
-static bool is_stuck(held_output* held, const dfrt_stage* stage) {
+// What can be told without looking at each of the stage's generators, of which there may be thousands.
+static bool is_plainly_not_stuck(const dfrt_stage* stage) {
   const dfrt_edge* shared = dfrt_shared_obstacle(stage);
-  if (is_working(stage) || (shared != NULL ? shared->kind != DFRT_TO_STAGE : has_call_for_a_replica(stage)))
-    return false;
+  return (stage->running.count > 0 && !stage->desc->is_generator) ||
+         (shared != NULL ? shared->kind != DFRT_TO_STAGE : has_call_for_a_replica(stage));
+}
+
+// For any other stage: whether it can do nothing until another stage does.
+static bool is_stuck(held_output* held, const dfrt_stage* stage) {
+  if (is_working(stage)) return false;
   DFRT_EACH(dfrt_task, task, &stage->running) {
     if (!note_obstacle(held, stage, task->txn)) return false;
   }
@@ -291,10 +296,13 @@ static bool is_stuck(held_output* held, const dfrt_stage* stage) {
 }
 
 DFRT_NOINLINE void dfrt_free_generators(dfrt_flow* flow) {
+  DFRT_EACH_STAGE(stage, flow) {
+    if (!dfrt_is_origin(stage) && is_plainly_not_stuck(stage)) return;
+  }
   bool is_in_demand = false;
   DFRT_EACH_STAGE(stage, flow) {
     is_in_demand |= stage->desc->is_generator && stage->ready.count + stage->waiting_count > 0 &&
-                    !is_working(stage) && !has_call_for_a_replica(stage);
+                    !has_call_for_a_replica(stage) && !is_working(stage);
   }
   held_output held = {0};
   DFRT_EACH_STAGE(stage, flow) {
