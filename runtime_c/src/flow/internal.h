@@ -181,13 +181,6 @@ static inline dfrt_edge* dfrt_shared_obstacle(const dfrt_stage* stage) {
 // Whether the reader waits for a partner or a permit. What the edge takes beyond its bound meanwhile counts
 // against the memory limit.
 bool dfrt_waits_elsewhere(const dfrt_edge* edge, const dfrt_gauge* gauges, const dfrt_txn* txn);
-// A generator that is behind another task cannot publish yet, so it may make only a queue's worth of items.
-static inline bool dfrt_task_may_hold_more(const dfrt_task* task) {
-  for (uint32_t index = 0; index < task->stage->desc->output_count; index++) {
-    if (task->ready[index].count >= task->stage->desc->queue_depth) return false;
-  }
-  return true;
-}
 // Whether a caller is waiting for something behind the unread results of this streamed transaction; or of
 // this output.
 bool dfrt_is_in_the_way(const dfrt_txn* txn);

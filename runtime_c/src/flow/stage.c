@@ -1,5 +1,6 @@
 // What a stage offers its replicas: they take its tasks, run them in any order, and give them back.
 #include "flow/internal.h"
+#include "flow/subscription.h"
 
 static void enqueue(dfrt_task* task) {
   if (task != NULL) dfrt_task_enqueue(task);
@@ -198,11 +199,32 @@ static bool may_overrun(const dfrt_task* task) {
   return true;
 }
 
+// A generator that is behind another task cannot publish yet, so it may make only a queue's worth of items.
+static bool may_hold_more(const dfrt_task* task) {
+  for (uint32_t index = 0; index < task->stage->desc->output_count; index++) {
+    if (task->ready[index].count >= task->stage->desc->queue_depth) return false;
+  }
+  return true;
+}
+
 DFRT_NOINLINE bool dfrt_task_may_resume(const dfrt_task* task) {
   const dfrt_stage* stage = task->stage;
   if (dfrt_task_is_unwanted(task)) return true;
-  const bool has_room = dfrt_own_obstacle(stage, task->txn) == NULL && dfrt_task_may_hold_more(task);
+  const bool has_room = dfrt_own_obstacle(stage, task->txn) == NULL && may_hold_more(task);
   return (has_room || may_overrun(task)) && dfrt_shared_obstacle(stage) == NULL;
+}
+
+dfrt_subscription* dfrt_news_first_with_room(dfrt_news* news) {
+  for (dfrt_subscription* subscription; (subscription = dfrt_list_first(&news->openings)) != NULL;) {
+    const dfrt_task* task = subscription->task;
+    const dfrt_edge* obstacle = NULL;
+    if (dfrt_task_is_unwanted(task)) return subscription;
+    // One that has made all that it may before it can publish gets news when its activation publishes.
+    if (may_hold_more(task) && (obstacle = dfrt_own_obstacle(task->stage, task->txn)) == NULL)
+      return dfrt_shared_obstacle(task->stage) == NULL ? subscription : NULL;
+    DFRT_MOVE_TO(subscription, obstacle != NULL ? &dfrt_gauge_of(obstacle, task->txn)->paused : NULL);
+  }
+  return NULL;
 }
 
 void dfrt_post_late_failure(const dfrt_task* task, dfrt_failure* failure) {

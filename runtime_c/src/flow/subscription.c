@@ -26,19 +26,6 @@ dfrt_subscription* dfrt_news_take_setback(dfrt_news* news) {
   return subscription;
 }
 
-dfrt_subscription* dfrt_news_first_with_room(dfrt_news* news) {
-  for (dfrt_subscription* subscription; (subscription = dfrt_list_first(&news->openings)) != NULL;) {
-    const dfrt_task* task = subscription->task;
-    const dfrt_edge* obstacle = NULL;
-    if (dfrt_task_is_unwanted(task)) return subscription;
-    // One that has made all that it may before it can publish gets news when its activation publishes.
-    if (dfrt_task_may_hold_more(task) && (obstacle = dfrt_own_obstacle(task->stage, task->txn)) == NULL)
-      return dfrt_shared_obstacle(task->stage) == NULL ? subscription : NULL;
-    DFRT_MOVE_TO(subscription, obstacle != NULL ? &dfrt_gauge_of(obstacle, task->txn)->paused : NULL);
-  }
-  return NULL;
-}
-
 void dfrt_note_setback(const dfrt_task* task) {
   dfrt_subscription* subscription = task != NULL ? task->subscription : NULL;
   if (subscription == NULL || subscription->list == &subscription->news->setbacks) return;
