@@ -271,6 +271,29 @@ void dfrt_wake_all_senders(const dfrt_edge* edge) {
   }
 }
 
+// One that is next to be cut is owed no wake-up: whether it still has room is asked at the cut.
+static void mark_waiting_activations(const dfrt_txn* txn) {
+  DFRT_EACH_STAGE(stage, txn->flow) {
+    dfrt_activation* activation = stage->domain == txn->domain ? dfrt_activation_at(stage, txn) : NULL;
+    if (activation != NULL && activation->need != DFRT_NEEDS_REPLICA &&
+        activation->need != DFRT_NEEDS_NOTHING)
+      dfrt_mark_activation(activation);
+  }
+}
+
+void dfrt_mark_everything(dfrt_flow* flow) {
+  DFRT_EACH_STAGE(stage, flow) {
+    dfrt_mark_stage(stage);
+    DFRT_EACH(dfrt_task, task, &stage->running) dfrt_note_opening(task);
+  }
+  for (dfrt_domain* domain = flow->domains; domain != NULL; domain = domain->next_of_flow) {
+    dfrt_mark_domain(domain);
+    DFRT_EACH(dfrt_txn, txn, &domain->open) mark_waiting_activations(txn);
+    if (flow->order != DFRT_ORDER_STREAM) continue;
+    DFRT_EACH(dfrt_txn, txn, &domain->waiting) dfrt_partition_offer_turn(txn->partition);
+  }
+}
+
 void dfrt_edge_set_full(dfrt_edge* edge, bool is_full) {
   if (is_full == edge->is_full) return;
   const int64_t now = dfrt_flow_now(edge->stream->domain->flow);
