@@ -1,5 +1,6 @@
 // Transactions that end while a call is under way for them: what that call can learn of it, and the two ways
-// in which a call brings it about, by taking too long or by cancelling those before it.
+// in which a call brings it about, by taking too long or by cancelling those before it. Also a caller's
+// cancellation of a whole stream.
 #include "flow/internal.h"
 
 bool dfrt_task_is_cancelled(dfrt_task* task) {
@@ -100,4 +101,30 @@ void dfrt_task_cancel_earlier(dfrt_task* task, uint32_t member) {
   DFRT_EACH_SERVED(each, task) {
     if (member == DFRT_ALL_MEMBERS || member == index++) dfrt_txn_cancel_earlier(each->txn);
   }
+}
+
+static uint64_t cancel_all(const dfrt_list* txns) {
+  uint64_t count = 0;
+  for (dfrt_link *link = txns->head, *next; link != NULL; link = next) {
+    next = link->next;
+    count += dfrt_txn_cancel(DFRT_TXN_IN_PARTITION(link));
+  }
+  return count;
+}
+
+uint64_t dfrt_flow_cancel_stream(dfrt_flow* flow, int64_t stream_id) {
+  uint64_t count = 0;
+  for (dfrt_domain* domain = flow->domains; domain != NULL; domain = domain->next_of_flow) {
+    // A queue proc that reads several inputs in step would be put out of step by a loss on one of them.
+    const dfrt_stage* origin = domain->origin;
+    if (origin != NULL && origin->kind == DFRT_QUEUE && origin->input_count == 1)
+      count += dfrt_cancel_unread(&origin->inputs->edge, stream_id);
+    // The waiting ones go last, since the partition may go with the last of them.
+    dfrt_partition* partition = dfrt_partition_find(domain, stream_id);
+    if (partition == NULL) continue;
+    count += cancel_all(&partition->open);
+    count += dfrt_cancel_unmatched(partition);
+    count += cancel_all(&partition->waiting);
+  }
+  return count;
 }

@@ -277,32 +277,6 @@ bool dfrt_txn_cancel(dfrt_txn* txn) {
   return counts;
 }
 
-static uint64_t cancel_all(const dfrt_list* txns) {
-  uint64_t count = 0;
-  for (dfrt_link *link = txns->head, *next; link != NULL; link = next) {
-    next = link->next;
-    count += dfrt_txn_cancel(DFRT_TXN_IN_PARTITION(link));
-  }
-  return count;
-}
-
-uint64_t dfrt_flow_cancel_stream(dfrt_flow* flow, int64_t stream_id) {
-  uint64_t count = 0;
-  for (dfrt_domain* domain = flow->domains; domain != NULL; domain = domain->next_of_flow) {
-    // A queue proc that reads several inputs in step would be put out of step by a loss on one of them.
-    const dfrt_stage* origin = domain->origin;
-    if (origin != NULL && origin->kind == DFRT_QUEUE && origin->input_count == 1)
-      count += dfrt_cancel_unread(&origin->inputs->edge, stream_id);
-    // The waiting ones go last, since the partition may go with the last of them.
-    dfrt_partition* partition = dfrt_partition_find(domain, stream_id);
-    if (partition == NULL) continue;
-    count += cancel_all(&partition->open);
-    count += dfrt_cancel_unmatched(partition);
-    count += cancel_all(&partition->waiting);
-  }
-  return count;
-}
-
 void dfrt_txn_hurry(dfrt_txn* txn) {
   if (txn->is_hurried || txn->phase == DFRT_TXN_FINISHED) return;
   txn->is_hurried = true;
