@@ -96,3 +96,25 @@ void dfrt_cut_closers(dfrt_activation* activation) {
   activation->is_cut = true;
   dfrt_mark_activation(activation);
 }
+
+dfrt_failure* dfrt_session_end_call(dfrt_task* task, dfrt_failure* failure) {
+  dfrt_session* session = task->session;
+  if (!task->is_closer) {
+    session->may_have_object = true;
+    if (task->incarnation != 0) session->incarnation = task->incarnation;
+  } else if (task->activation != NULL && !task->txn->is_cancelled &&
+             (failure == NULL || !dfrt_is_drop(failure->code))) {
+    session->may_have_object = false;
+    session->incarnation = 0;
+  }
+  dfrt_session_leave(task);
+  if (!task->is_closer || failure == NULL || task->activation == NULL) return failure;
+  // The transaction's calls have given their outputs, and a failure to close takes none of them back.
+  if (task->txn->is_blank) {
+    failure->has_trans_id = false;
+    dfrt_post_failure(task->stage->flow, DFRT_EVENT_UNSEEN, failure);
+  } else {
+    dfrt_txn_fail(task->txn, failure);
+  }
+  return NULL;
+}

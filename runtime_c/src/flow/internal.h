@@ -246,12 +246,6 @@ dfrt_session* dfrt_sessions_pop(dfrt_list* list);
 void dfrt_sessions_request_markers(dfrt_partition* partition);
 // Lets go of the sessions that a cancelled activation was to close.
 void dfrt_sessions_keep(dfrt_activation* activation);
-// Whether a task must wait for an earlier one of its session, where an event loop would let them overlap.
-bool dfrt_session_holds_back(const dfrt_task* task);
-// Releases a task's session, and lets the task that it held back go on.
-void dfrt_session_leave(dfrt_task* task);
-// When a task is completed. Takes the failure, and returns it unless it has seen to it.
-dfrt_failure* dfrt_session_end_call(dfrt_task* task, dfrt_failure* failure);
 // An object with several procs serves one transaction of its stream at a time, which passes the last of them
 // only once it has passed the others. dfrt_session_pass() follows each pass.
 bool dfrt_session_has_permit(const dfrt_stage* stage, const dfrt_txn* txn);
@@ -261,6 +255,10 @@ void dfrt_session_pass(const dfrt_stage* passed, const dfrt_txn* txn);
 bool dfrt_may_end_a_session(const dfrt_txn* txn);
 
 // task.c
+// Whether a task must wait for an earlier one of its session, where an event loop would let them overlap.
+bool dfrt_session_holds_back(const dfrt_task* task);
+// Releases a task's session, and lets the task that it held back go on.
+void dfrt_session_leave(dfrt_task* task);
 // Makes the activation's next task; and puts it behind the others that the activation has yet to publish.
 dfrt_task* dfrt_task_create_for(dfrt_activation* activation);
 void dfrt_task_append(dfrt_task* task);
@@ -345,6 +343,8 @@ bool dfrt_window_prepare(dfrt_task* task, bool has_call);
 bool dfrt_window_flush_now(dfrt_task* task, dfrt_deadline* deadline);
 
 // closer.c
+// When a task is completed. Takes the failure, and returns it unless it has seen to it.
+dfrt_failure* dfrt_session_end_call(dfrt_task* task, dfrt_failure* failure);
 // Gives a task that needs a call its stream's session. False if it has failed.
 bool dfrt_session_join(dfrt_task* task);
 // For an activation's last task. If closers may follow, it leaves the activation closing instead of cut.

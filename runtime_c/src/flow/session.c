@@ -93,54 +93,6 @@ void dfrt_sessions_keep(dfrt_activation* activation) {
   while (activation->ending.count > 0) dfrt_session_release(dfrt_sessions_pop(&activation->ending));
 }
 
-static dfrt_task* first_at(const dfrt_session* session, const dfrt_stage* stage) {
-  for (dfrt_link* link = session->tasks.head; link != NULL; link = link->next) {
-    dfrt_task* task = DFRT_CONTAINER(dfrt_task, session_link, link);
-    if (task->stage == stage) return task;
-  }
-  return NULL;
-}
-
-// Any other replica makes its calls one after another anyway. Tasks of another proc are not waited for, since
-// a generator there may itself be waiting for this one to read its items.
-bool dfrt_session_holds_back(const dfrt_task* task) {
-  return task->stage->node->has_loop && first_at(task->session, task->stage) != task;
-}
-
-void dfrt_session_leave(dfrt_task* task) {
-  dfrt_session* session = task->session;
-  task->session = NULL;
-  dfrt_list_remove(&session->tasks, &task->session_link);
-  dfrt_task* next = first_at(session, task->stage);
-  if (next != NULL && next->is_held) {
-    dfrt_task_dequeue(next);
-    dfrt_task_enqueue(next);
-  }
-  dfrt_session_release(session);
-}
-
-dfrt_failure* dfrt_session_end_call(dfrt_task* task, dfrt_failure* failure) {
-  dfrt_session* session = task->session;
-  if (!task->is_closer) {
-    session->may_have_object = true;
-    if (task->incarnation != 0) session->incarnation = task->incarnation;
-  } else if (task->activation != NULL && !task->txn->is_cancelled &&
-             (failure == NULL || !dfrt_is_drop(failure->code))) {
-    session->may_have_object = false;
-    session->incarnation = 0;
-  }
-  dfrt_session_leave(task);
-  if (!task->is_closer || failure == NULL || task->activation == NULL) return failure;
-  // The transaction's calls have given their outputs, and a failure to close takes none of them back.
-  if (task->txn->is_blank) {
-    failure->has_trans_id = false;
-    dfrt_post_failure(task->stage->flow, DFRT_EVENT_UNSEEN, failure);
-  } else {
-    dfrt_txn_fail(task->txn, failure);
-  }
-  return NULL;
-}
-
 bool dfrt_session_may_send(dfrt_task* task, uint32_t incarnation) {
   dfrt_session* session = task->session;
   const dfrt_txn* txn = task->txn;

@@ -62,6 +62,32 @@ void dfrt_task_discard_staged(dfrt_task* task) {
     dfrt_discard_all(task->stage->flow, &task->staged[index]);
 }
 
+static dfrt_task* first_at(const dfrt_session* session, const dfrt_stage* stage) {
+  for (dfrt_link* link = session->tasks.head; link != NULL; link = link->next) {
+    dfrt_task* task = DFRT_CONTAINER(dfrt_task, session_link, link);
+    if (task->stage == stage) return task;
+  }
+  return NULL;
+}
+
+// Any other replica makes its calls one after another anyway. Tasks of another proc are not waited for, since
+// a generator there may itself be waiting for this one to read its items.
+bool dfrt_session_holds_back(const dfrt_task* task) {
+  return task->stage->node->has_loop && first_at(task->session, task->stage) != task;
+}
+
+void dfrt_session_leave(dfrt_task* task) {
+  dfrt_session* session = task->session;
+  task->session = NULL;
+  dfrt_list_remove(&session->tasks, &task->session_link);
+  dfrt_task* next = first_at(session, task->stage);
+  if (next != NULL && next->is_held) {
+    dfrt_task_dequeue(next);
+    dfrt_task_enqueue(next);
+  }
+  dfrt_session_release(session);
+}
+
 void dfrt_task_enqueue(dfrt_task* task) {
   dfrt_stage* stage = task->stage;
   const bool is_pinned = task->place != DFRT_ANY_PLACE;
