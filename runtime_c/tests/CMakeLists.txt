@@ -46,3 +46,9 @@ target_link_libraries(simulate PRIVATE dflow_flow dflow_memory dflow_base Thread
 target_link_options(simulate PRIVATE LINKER:--wrap=clock_gettime)
 add_test(NAME simulate COMMAND simulate)
 set_tests_properties(simulate PROPERTIES TIMEOUT 120)
+# Wake-ups that too few schedules need for the sample above to have one: after a pusher stops waiting, for an
+# activation that a session has made, and after an idle session's marker has loosened a tight edge.
+foreach(seed 251662 600701 762178)
+  add_test(NAME simulate_${seed} COMMAND simulate 1 ${seed})
+  set_tests_properties(simulate_${seed} PROPERTIES TIMEOUT 120)
+endforeach()

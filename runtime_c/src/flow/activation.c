@@ -83,7 +83,6 @@ static dfrt_need_kind need_of(dfrt_activation* activation, const dfrt_edge** obs
   if (activation->is_closing)
     return txn->is_cancelled || dfrt_others_have_passed(activation) ? DFRT_NEEDS_NOTHING : DFRT_NEEDS_PERMIT;
   if (!activation->has_turn && !(activation->has_turn = has_turn(activation))) return DFRT_NEEDS_TURN;
-  if (!has_permit(stage, txn)) return DFRT_NEEDS_PERMIT;
 
   bool has_any = false, lacks_any = false, has_marks = false;
   for (const dfrt_port* port = activation->ports; port < activation->ports + stage->input_count; port++) {
@@ -92,6 +91,10 @@ static dfrt_need_kind need_of(dfrt_activation* activation, const dfrt_edge** obs
     lacks_any |= head == NULL && !port->has_ended;
     has_marks |= head != NULL && (head->marks & DFRT_MARK_EMPTY);
   }
+  // A session that is to be closed here makes the activation before any message does. Until one comes, it
+  // must not count as waiting in a join's cache, or for a permit.
+  if (!has_any && !activation->has_begun) return DFRT_NEEDS_INPUT;
+  if (!has_permit(stage, txn)) return DFRT_NEEDS_PERMIT;
   // What comes for a failed transaction is only thrown away, so it needs no partner.
   const bool is_lost = activation->has_failed || txn->is_cancelled;
   if (lacks_any && !(is_lost ? has_any

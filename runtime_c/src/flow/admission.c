@@ -391,8 +391,12 @@ static void close_further(dfrt_domain* domain) {
 
 void dfrt_domain_advance(dfrt_domain* domain) {
   if (!domain->has_ended) admit_waiting(domain);
-  while (domain->idle_sessions.count > 0 && !domain->flow->is_stopping)
+  while (domain->idle_sessions.count > 0 && !domain->flow->is_stopping) {
     dfrt_send_flush_marker(domain, (int64_t)dfrt_sessions_pop(&domain->idle_sessions)->entry.key, 0);
+    // A marker is small, so it may have loosened a tight edge. The domain is dirty still, and so cannot be
+    // marked for that.
+    if (!domain->has_ended) admit_waiting(domain);
+  }
   if (domain->has_ended) return;
   if (domain->is_exhausted && domain->waiting.count + domain->open.count == 0) close_further(domain);
   if (domain->is_counted || domain->streams->edges == NULL) return;

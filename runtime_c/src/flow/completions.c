@@ -33,6 +33,7 @@ void dfrt_wake_pullers(dfrt_flow* flow) {
   dfrt_notify(&flow->pull_signal);
   while (flow->pull_watches.count > 0) {
     flow->pullers--;
+    dfrt_note_waiter_gone(flow);
     dfrt_watch_announce(dfrt_list_pop(&flow->pull_watches));
   }
 }

@@ -65,6 +65,12 @@ static inline void dfrt_wake_stage(dfrt_stage* stage) {
   DFRT_CHAIN_APPEND(stage->flow->woken_stages, stage, next_woken);
 }
 
+// Once a caller has stopped waiting, unread results are no longer set aside for it. They then hold their
+// senders back, which may complete a deadlock or starve a batch, and only a drain looks for those.
+static inline void dfrt_note_waiter_gone(dfrt_flow* flow) {
+  if (flow->watched != NULL || flow->has_generators) dfrt_mark_flow(flow);
+}
+
 // One participant is done with the transaction.
 static inline void dfrt_txn_end_once(dfrt_txn* txn) {
   if (--txn->open_count > 0) return;

@@ -158,7 +158,10 @@ void dfrt_begin_wait(dfrt_flow* flow, dfrt_waiter waiter) {
   wake_senders(flow, NULL);
 }
 
-void dfrt_end_wait(dfrt_flow* flow, dfrt_waiter waiter) { --*count_of(flow, waiter); }
+void dfrt_end_wait(dfrt_flow* flow, dfrt_waiter waiter) {
+  --*count_of(flow, waiter);
+  dfrt_note_waiter_gone(flow);
+}
 
 void dfrt_txn_set_waiter(dfrt_txn* txn, bool is_waiter) {
   if (is_waiter == txn->is_waiter) return;
@@ -168,6 +171,7 @@ void dfrt_txn_set_waiter(dfrt_txn* txn, bool is_waiter) {
   // aside.
   if (txn->delivery != DFRT_PULLED) txn->flow->waiters += change;
   txn->partition->waiters += change;
+  if (!is_waiter) dfrt_note_waiter_gone(txn->flow);
   if (is_waiter && (txn->delivery != DFRT_PULLED || txn->flow->streamed_txns > 0))
     wake_senders(txn->flow, txn);
 }

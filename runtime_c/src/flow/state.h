@@ -180,7 +180,7 @@ struct dflow_call {
 // What keeps an activation from having its next task cut.
 typedef enum dfrt_need_kind {
   DFRT_NEEDS_TURN,     // its predecessor has not begun its last call
-  DFRT_NEEDS_INPUT,    // the stage's only input is empty
+  DFRT_NEEDS_INPUT,    // the stage's only input is empty, or nothing has come yet
   DFRT_NEEDS_PARTNER,  // one of several inputs is empty
   DFRT_NEEDS_PERMIT,   // of an object that serves other transactions, or of a gate
   DFRT_NEEDS_SLOT,     // too many tasks before it are unpublished
