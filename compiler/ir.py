@@ -200,6 +200,8 @@ class Module:
     graphs: tuple[Graph, ...]
     # The graph that is meant when none is named, if one stands out.
     main: str | None = None
+    # The graphs that others among them call.
+    called: tuple[str, ...] = ()
 
 
 def needs_python(module: Module) -> bool:

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dflowc import serving as serving
     from dflowc import video as video
     from dflowc import vision as vision
     from dflowc._api.graphs import Graph as Graph
@@ -58,10 +59,11 @@ _NAMES_BY_MODULE = {
 }
 
 if not TYPE_CHECKING:
-    __all__ = sorted(["video", "vision", *(name for names in _NAMES_BY_MODULE.values() for name in names)])
+    _PACKAGES = ("serving", "video", "vision")
+    __all__ = sorted([*_PACKAGES, *(name for names in _NAMES_BY_MODULE.values() for name in names)])
 
     def __getattr__(name: str) -> Any:
-        if name in ("video", "vision"):
+        if name in _PACKAGES:
             return importlib.import_module(f"dflowc.{name}")
         for module, names in _NAMES_BY_MODULE.items():
             if name in names:

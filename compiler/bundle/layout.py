@@ -38,7 +38,8 @@ def description_files(module: ir.Module) -> Files:
     """graph.json, and each UDF's config.json."""
     folders = folders_of(module)
     entries = tuple(schema.UdfEntry(udf_id, folder) for udf_id, folder in folders.items())
-    index = schema.GraphFile(module.name, module.main, entries, tuple(map(codec.encode_graph, module.graphs)))
+    graphs = tuple(map(codec.encode_graph, module.graphs))
+    index = schema.GraphFile(module.name, module.main, entries, graphs, module.called)
     return {
         **{PurePosixPath(folders[udf.id], CONFIG): codec.dump(codec.encode_udf(udf)) for udf in module.udfs},
         PurePosixPath(GRAPH): codec.dump(index),

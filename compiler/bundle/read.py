@@ -84,7 +84,8 @@ def _read_description(directory: Path) -> _Description:
                 udfs.append(codec.decode_udf(entry.id, config, library))
                 verify.verify_udf(udfs[-1])
                 digests[place] = codec.content_digest(content)
-        module = ir.Module(index.name, tuple(udfs), tuple(map(codec.decode_graph, index.graphs)), index.main)
+        graphs = tuple(map(codec.decode_graph, index.graphs))
+        module = ir.Module(index.name, tuple(udfs), graphs, index.main, index.called)
         verify.verify_module(module)
     return _Description(module, {entry.id: entry.folder for entry in index.udfs}, digests)
 

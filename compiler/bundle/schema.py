@@ -101,6 +101,7 @@ class GraphFile(_Object):
     main: str | None
     udfs: tuple[UdfEntry, ...]
     graphs: tuple[Graph, ...]
+    called: tuple[str, ...] = ()
 
 
 class Manifest(_Object):

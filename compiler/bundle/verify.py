@@ -168,7 +168,8 @@ def _verify_graph(module: ir.Module, graph: ir.Graph) -> None:
 def verify_module(module: ir.Module) -> None:
     names = [graph.name for graph in module.graphs]
     require_unique(names, "graph")
-    require(module.main in (None, *names), f"there is no graph {module.main!r}")
+    for name in (module.main, *module.called):
+        require(name in (None, *names), f"there is no graph {name!r}")
     for graph in module.graphs:
         try:
             _verify_graph(module, graph)

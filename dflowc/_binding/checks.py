@@ -67,7 +67,7 @@ class Complaints:
             )
         if found.size_name is not None:
             detail += f"\n{found.size_name} is already {found.size} in this call"
-        facts = {"expected": expected, "received": received}
+        facts = {"expected": expected, "received": received, "is_output": is_output}
         return DflowError("misconfig.type", message, detail=detail, facts=facts)
 
     def wrong_count(self, result: Any) -> DflowError:

@@ -21,6 +21,7 @@ from dflowc._api.graphs import Report
 from dflowc._bundle.saving import save
 from dflowc._cli import terminal
 from dflowc._cli.arguments import (
+    Deploy,
     File,
     GraphName,
     Inputs,
@@ -35,6 +36,7 @@ from dflowc._cli.doctor import examine
 from dflowc._cli.replaying import replay
 from dflowc._cli.result_writer import OutputOptions
 from dflowc._cli.running import run_graph
+from dflowc._cli.serving import serve
 from dflowc._cli.source_file import SourceFile
 from dflowc._cli.starter import CPP_SOURCE, create_starter
 from dflowc._cli.testing import test
@@ -174,9 +176,7 @@ def run(
         bool, typer.Option("--resume", help="Skip the inputs whose results in DIR are complete.")
     ] = False,
     settings: Settings = None,
-    deploy: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A deploy file, which places the nodes.")
-    ] = None,
+    deploy: Deploy = None,
     order: Annotated[
         str | None,
         typer.Option(
@@ -259,6 +259,7 @@ def show(
     print("\n\n".join(texts) or no_graph)
 
 
+app.command()(serve)
 app.command()(test)
 app.command()(replay)
 

@@ -34,6 +34,7 @@ Inputs = Annotated[
         readable=False,
     ),
 ]
+Deploy = Annotated[Path | None, typer.Option(metavar="FILE", help="A deploy file, which places the nodes.")]
 Settings = Annotated[
     list[str] | None,
     typer.Option(

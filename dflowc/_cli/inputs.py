@@ -4,11 +4,7 @@ import contextlib
 import functools
 import hashlib
 import itertools
-import json
 import re
-import tokenize
-import zipfile
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +16,7 @@ from dflowc import video
 from dflowc._api.graphs import graph, recording_of
 from dflowc._binding import resources
 from dflowc._cli import index
+from dflowc._formats.reading import parse_json, read_arrays, spread, unreadable
 from dflowc._launch.preparing import plan_for
 from dflowc._run.limits import check_settings
 from dflowc._run.run import Run
@@ -37,11 +34,6 @@ _FRAMES_AHEAD = 2
 MAX_LINE = 64 * 2**20
 # Hashing a larger file would delay its first transaction noticeably.
 MAX_HASHED = 64 * 2**20
-# What np.load raises for a damaged header or zip file.
-_DAMAGE = (
-    *(ValueError, TypeError, OverflowError, SyntaxError, tokenize.TokenError, EOFError, MemoryError),
-    *(zipfile.BadZipFile, zlib.error, RuntimeError, OSError),
-)
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _KINDS = f"dflowc run reads {', '.join(_SUFFIXES)}"
 
@@ -114,26 +106,6 @@ def is_one_item(path: Path) -> bool:
     return path.suffix.lower() not in (".jsonl", *_VIDEOS)
 
 
-def _unreadable(label: object, problem: object, hint: str | None = None) -> DflowError:
-    return DflowError("io.parse", f"cannot read {label}: {problem}", hint=hint)
-
-
-def _spread(value: Any, names: Sequence[str], label: str) -> tuple[Any, ...]:
-    """Splits a value into one for each of the graph's inputs."""
-    if len(names) == 1:
-        return (value,)
-    if isinstance(value, Mapping) and set(value) == set(names):
-        return tuple(value[name] for name in names)
-    if isinstance(value, list) and len(value) == len(names):
-        return tuple(value)
-    has = f"has {', '.join(value)}" if isinstance(value, Mapping) else "does not have one value for each"
-    raise DflowError(
-        "misconfig.graph_shape",
-        f"the graph takes {', '.join(names)}, and {label} {has}",
-        hint="use a .npz file, or JSON objects, with the inputs' names as keys",
-    )
-
-
 def _require_room(path: Path, size: int) -> None:
     if size > (limit := resources.default_memory_limit()):
         message = f"{path} holds {size:,} bytes, and a run may use {limit:,}"
@@ -143,19 +115,7 @@ def _require_room(path: Path, size: int) -> None:
 def _read_arrays(path: Path, names: Sequence[str]) -> Any:
     _require_room(path, path.stat().st_size)
     with path.open("rb") as file:
-        try:
-            loaded = np.load(file, allow_pickle=False)
-            if isinstance(loaded, np.ndarray):
-                return loaded
-            _require_room(path, sum(member.file_size for member in loaded.zip.infolist()))
-            arrays = dict(loaded)
-        except _DAMAGE as error:
-            problem = "it is no NumPy file, or holds pickled objects" if "pickle" in str(error) else error
-            raise _unreadable(path, problem) from None
-    if len(names) == 1 and len(arrays) == 1:
-        return next(iter(arrays.values()))
-    is_positional = list(arrays) == [f"arr_{place}" for place in range(len(names))]
-    return list(arrays.values()) if is_positional else arrays
+        return read_arrays(file, names, str(path), functools.partial(_require_room, path))
 
 
 def _hash(content: bytes) -> str:
@@ -185,23 +145,20 @@ def _lines_of(path: Path, with_digests: bool) -> Iterator[tuple[Origin, str]]:
             label, line = f"{path}:{number}", ended.removesuffix("\n")
             if len(line) > MAX_LINE:
                 problem = f"the line has more than {MAX_LINE:,} characters"
-                raise _unreadable(
+                raise unreadable(
                     label, problem, "put each value on a line of its own, and arrays in .npy files"
                 )
             if _UNDECODED.search(line):
-                raise _unreadable(label, "it is not UTF-8", "save it as UTF-8")
+                raise unreadable(label, "it is not UTF-8", "save it as UTF-8")
             if text := line.strip():
                 yield Origin(label, path, number, _hash(text.encode()) if with_digests else ""), line
 
 
 def _parse_line(line: str, names: Sequence[str], label: str) -> tuple[Any, ...] | DflowError:
     try:
-        return _spread(json.loads(line), names, label)
+        return spread(parse_json(line, label, "each line must be one JSON value, in UTF-8"), names, label)
     except DflowError as error:
         return error
-    except (ValueError, RecursionError) as error:
-        problem = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-        return _unreadable(label, problem, "each line must be one JSON value, in UTF-8")
 
 
 def _read_frames(path: Path, whole: Origin, names: Sequence[str], numbering: Numbering) -> Iterator[Item]:
@@ -212,7 +169,7 @@ def _read_frames(path: Path, whole: Origin, names: Sequence[str], numbering: Num
         with Run(prepared, check_settings(_FRAMES_AHEAD)._replace(trace=None, stall_time=0)) as run:
             while (frame := run.pull()) is not None:
                 origin = _frame_origin(whole, frame.trans_id)
-                values = _spread(frame.value, names, origin.label)
+                values = spread(frame.value, names, origin.label)
                 if (number := numbering(origin)) is not None:
                     meta = {name: getattr(frame, name) for name in ("start_time", "end_time", "flags")}
                     attributes = {**frame.attributes, "source": whole.label, "frame": str(origin.part)}
@@ -235,7 +192,7 @@ def _read_file(path: Path, names: Sequence[str], numbering: Numbering, with_dige
             yield from _read_frames(path, whole, names, numbering)
         elif (number := numbering(whole)) is not None:
             value = images.read_image(path) if suffix in images.SUFFIXES else _read_arrays(path, names)
-            yield Item(whole, number, _spread(value, names, whole.label))
+            yield Item(whole, number, spread(value, names, whole.label))
     except (DflowError, OSError) as error:
         if number := number or numbering(whole):
             yield Item(

@@ -1,33 +1,18 @@
 """Turns a result of `dflowc run -o` into the names and contents of its files."""
 
-import dataclasses
 import io
 import json
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from dflowc._formats.writing import as_numpy, jsonable, values_of
 from dflowc.compiler import ir
 from dflowc.compiler.emit.standalone import output_infixes
 from dflowc.compiler.errors import DflowError
-from dflowc.compiler.specs import layout_of
 from dflowc.compiler.values import SKIP
 
-
-def _jsonable(value: Any) -> Any:
-    # A long double's tolist() is itself.
-    if isinstance(value, np.floating):
-        return float(value)
-    if isinstance(value, np.generic | np.ndarray) or layout_of(value) is not None:
-        if not isinstance(plain := value.tolist(), np.generic):
-            return plain
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    raise TypeError(f"a {type(value).__name__} is neither an array, bytes nor JSON")
-
-
-_ENCODER = json.JSONEncoder(default=_jsonable)
+_ENCODER = json.JSONEncoder(default=jsonable)
 
 
 def _strict_json(value: Any) -> str:
@@ -41,8 +26,7 @@ def _strict_json(value: Any) -> str:
 def _encode(value: Any) -> tuple[str, bytes]:
     if isinstance(value, bytes):
         return "bin", value
-    if type(value).__module__ == "torch" and (layout := layout_of(value)) and not isinstance(layout[0], str):
-        value = value.numpy(force=True)
+    value = as_numpy(value)
     if type(value) is np.ndarray and not value.dtype.hasobject:
         np.save(file := io.BytesIO(), value)
         return "npy", file.getvalue()
@@ -54,15 +38,10 @@ class ResultEncoder:
         self._returns = graph.returns
         self._infixes = output_infixes(graph)
 
-    def _values(self, result: Any) -> Sequence[Any]:
-        if self._returns == "stream":
-            return [result]
-        return list(result.values()) if self._returns == "dict" else result or ()
-
     def files(self, number: int, result: Any) -> dict[str, bytes]:
         """The content of each file, by its name."""
         files = {}
-        for infix, value in zip(self._infixes, self._values(result), strict=True):
+        for infix, value in zip(self._infixes, values_of(result, self._returns), strict=True):
             if value is SKIP:
                 continue
             try:

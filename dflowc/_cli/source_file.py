@@ -51,6 +51,12 @@ def _execute(path: Path) -> types.ModuleType:
     return module
 
 
+def with_settings(graph: Graph, settings: Mapping[str, Any]) -> Graph:
+    """Binds those of the settings that the graph has."""
+    own = {key: settings[key] for key in filter(definition_of(graph).takes, settings)}
+    return with_cached_recording(graph.bind(**own))
+
+
 class SourceFile:
     def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
         self._path = path
@@ -63,10 +69,7 @@ class SourceFile:
                 continue
             seen.add(id(value))
             if isinstance(value, Graph):
-                takes = definition_of(value).takes
-                self._graphs[name] = with_cached_recording(
-                    value.bind(**{key: settings[key] for key in filter(takes, settings)})
-                )
+                self._graphs[name] = with_settings(value, settings)
             elif configured := as_configured(value):
                 self._udfs[name] = parts_of(configured)
         if not self._graphs and not self._udfs:
@@ -84,12 +87,14 @@ class SourceFile:
             if not (is_template(graph) and definition_of(graph).function in used)
         }
 
-    def _main(self) -> str | None:
-        """The one graph that no other inlines."""
+    def roots(self) -> list[str]:
+        """The graphs that no other calls."""
         graphs = self._standalone_graphs()
         inlined = {function for graph in graphs.values() for function in recording_of(graph).recorder.inlined}
-        roots = [name for name, graph in graphs.items() if definition_of(graph).function not in inlined]
-        return roots[0] if len(roots) == 1 else None
+        return [name for name, graph in graphs.items() if definition_of(graph).function not in inlined]
+
+    def _main(self) -> str | None:
+        return roots[0] if len(roots := self.roots()) == 1 else None
 
     def program(self) -> Program:
         for key in self._settings:
@@ -102,13 +107,20 @@ class SourceFile:
             dataclasses.replace(recording_of(graph), name=name)
             for name, graph in self._standalone_graphs().items()
         ]
-        return lower(self._path.stem, recordings, self._main(), self._udfs.values())
+        program, roots = lower(self._path.stem, recordings, self._main(), self._udfs.values()), self.roots()
+        called = tuple(each.name for each in recordings if each.name not in roots)
+        return dataclasses.replace(program, module=dataclasses.replace(program.module, called=called))
 
     def graph(self, name: str | None) -> Graph:
+        graph = self.open(name)
+        # Only to refuse a setting that it lacks: the others are bound, and it may be recorded already.
+        graph.bind(**self._settings)
+        return graph
+
+    def open(self, name: str | None) -> Graph:
+        """A graph, or a UDF as one, with those of the settings that it has."""
         name = choose(name, None if name else self._main(), list(self._graphs), list(self._udfs), self._path)
         if name in self._graphs:
-            # Only to refuse a setting that it lacks: the others are bound, and it may be recorded already.
-            self._graphs[name].bind(**self._settings)
             return self._graphs[name]
         code, options = self._udfs[name]
-        return one_node(code, code.default_procs(options), dict(options), None).bind(**self._settings)
+        return with_settings(one_node(code, code.default_procs(options), dict(options), None), self._settings)

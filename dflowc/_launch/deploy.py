@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dflowc.compiler import ir, options
 from dflowc.compiler.bundle.json_file import read_json
@@ -20,6 +20,13 @@ _RANGES = ("devices", "cpus")
 
 # By node, the fields of its IR to change.
 Overrides = Mapping[str, Mapping[str, Any]]
+
+
+class SharedFile(NamedTuple):
+    """A deploy file for several graphs, so it may name any of their `nodes`."""
+
+    path: Any
+    nodes: Collection[str]
 
 
 def parse_ranges(text: Any) -> tuple[int, ...]:
@@ -100,6 +107,7 @@ class _Checker:
 
 
 def read_deploy(file: Any, graph: ir.Graph) -> Overrides:
+    file, other_nodes = file if isinstance(file, SharedFile) else (file, ())
     if not isinstance(file, str | os.PathLike):
         raise DflowError("misconfig.option", f"deploy must be the path of a JSON file, not {file!r:.60}")
     path = Path(file)
@@ -118,8 +126,12 @@ def read_deploy(file: Any, graph: ir.Graph) -> Overrides:
         raise DflowError("misconfig.version", message)
     checker.keys("the top", content, ("format_version", "nodes"), "key")
     placements = {node.name: node.placement for node in graph.nodes}
-    entries = checker.keys("nodes", content.get("nodes", {}), placements, "node")
-    return {node: checker.entry(node, entry, placements[node]) for node, entry in entries.items()}
+    entries = checker.keys("nodes", content.get("nodes", {}), placements | dict.fromkeys(other_nodes), "node")
+    return {
+        node: checker.entry(node, entry, placements[node])
+        for node, entry in entries.items()
+        if node in placements
+    }
 
 
 def apply(module: ir.Module, overrides: Overrides) -> ir.Module:

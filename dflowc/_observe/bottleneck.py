@@ -210,7 +210,7 @@ def _a_batch(snapshot: Snapshot) -> list[str] | None:
     for index, (node, stats) in enumerate(zip(snapshot.layout.nodes, snapshot.nodes, strict=True)):
         if node.batch is None or not stats.calls:
             continue
-        size = snapshot.edges[snapshot.layout.calls_of(index)[0].inputs[0]].messages / stats.calls
+        size = snapshot.batch_members(index) / stats.calls
         waited = stats.calls * node.batch.timeout / snapshot.working_time
         if size < _SATURATED_SHARE * node.batch.max_size and waited >= _LIMITING_SHARE:
             headline = (

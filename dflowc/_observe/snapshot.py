@@ -106,6 +106,11 @@ class Snapshot:
     def room_wait(self, node: int) -> float:
         return float(max(self.calls[call].room_wait_time for call in self.layout.node_calls[node]))
 
+    def batch_members(self, node: int) -> int:
+        """How many messages have gone into the node's batches."""
+        firsts = (self.edges[call.inputs[0]] for call in self.layout.calls_of(node) if call.inputs)
+        return sum(edge.messages - edge.queued for edge in firsts)
+
     def last_message(self, edge: int) -> dict[str, Any]:
         stats = self.edges[edge]
         kind = (

@@ -15,7 +15,7 @@ OVERFLOWS = ("block", "drop_newest", "drop_oldest", "latest")
 _MAX_TRANSACTIONS = 2**63 - 1
 
 
-def _check_count(name: str, value: Any, limit: int, least: int = 1) -> int:
+def check_count(name: str, value: Any, limit: int, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= limit:
         raise DflowError(
             "misconfig.option", f"{name} must be an int from {least} to {limit:,}, not {value!r}"
@@ -50,16 +50,16 @@ def check_settings(
 ) -> Settings:
     memory_limit = resources.default_memory_limit() if memory_limit is None else memory_limit
     return Settings(
-        _check_count("queue_depth", queue_depth, MAX_QUEUE_DEPTH),
+        check_count("queue_depth", queue_depth, MAX_QUEUE_DEPTH),
         _check_choice("overflow", overflow, OVERFLOWS),
-        _check_count("memory_limit", memory_limit, 2**63),
+        check_count("memory_limit", memory_limit, 2**63),
         path_setting("trace", trace),
         stall_time=STALL_SECONDS,
         errors=_check_choice("errors", errors, ("raise", "log")),
         max_in_flight=None
         if max_in_flight is None
-        else _check_count("max_in_flight", max_in_flight, _MAX_TRANSACTIONS),
+        else check_count("max_in_flight", max_in_flight, _MAX_TRANSACTIONS),
         max_waiting=None
         if max_waiting is None
-        else _check_count("max_waiting", max_waiting, _MAX_TRANSACTIONS, least=0),
+        else check_count("max_waiting", max_waiting, _MAX_TRANSACTIONS, least=0),
     )

@@ -18,7 +18,7 @@ class Replacer:
     def __init__(
         self, prepared: Prepared, settings: Settings, reporter: Reporter, pool: ExecutorPool
     ) -> None:
-        self._prepared = prepared
+        self.prepared = prepared
         self._settings = settings
         self._reporter = reporter
         self._pool = pool
@@ -29,14 +29,14 @@ class Replacer:
     ) -> NodePlan:
         if self._reporter.machine.is_own_thread():
             raise self._reporter.error("runtime.deadlock", None, None)
-        name = self._prepared.plan.nodes[index].name
-        if any(call.node == index and call.kind != "plain" for call in self._prepared.plan.calls):
+        name = self.prepared.plan.nodes[index].name
+        if any(call.node == index and call.kind != "plain" for call in self.prepared.plan.calls):
             raise self._refusal(name)
         with self._lock:
-            revised = revise(self._prepared, name, udf, args, kwargs)
-            pinned = self._pool.pins.pin_revision(self._prepared.plan, revised.plan, index)
+            revised = revise(self.prepared, name, udf, args, kwargs)
+            pinned = self._pool.pins.pin_revision(self.prepared.plan, revised.plan, index)
             self._swap(port, index, revised._replace(plan=pinned))
-            return self._prepared.plan.nodes[index]
+            return self.prepared.plan.nodes[index]
 
     def _refusal(self, name: str) -> DflowError:
         message = f"{name} cannot be replaced: it is a source, a Queue function or a built-in node"
@@ -65,7 +65,7 @@ class Replacer:
             raise
         finally:
             if has_succeeded := machine.end_replacement():
-                self._prepared = revised
+                self.prepared = revised
                 self._reporter.explainer.note_replacement(Layout(plan))
             if executors is not None:
                 pool.finish_replacement(index, executors, has_succeeded)

@@ -1,5 +1,6 @@
 """Turns the runtime's failures into DflowErrors. The bridge calls a Reporter's methods, and raises what they return."""
 
+import re
 import signal as signals
 import sys
 import threading
@@ -46,6 +47,8 @@ DROPS = (
 )
 _REPLAYED = ("runtime.udf_failed", "runtime.node_failed", "runtime.executor_died")
 _MOST_CAUSES = 4
+# How a native function says that an input does not meet its spec.
+_REFUSED_INPUT = re.compile("expected  (?P<expected>.*)\nreceived  (?P<received>.*)")
 _SOURCE_HINT = "the source has ended, so the rest of its data is lost"
 _CALL_TIMEOUT_HINT = "the run goes on; if the call was only slow, raise the node's call_timeout"
 
@@ -175,8 +178,16 @@ class Reporter:
             hint = hint or load_hint(first_line)
         elif code == "runtime.timeout":
             hint = hint or (_SOURCE_HINT if failure.ends_source else _CALL_TIMEOUT_HINT)
+        refused = _REFUSED_INPUT.match(detail) if code == "misconfig.type" else None
         return DflowError(
-            code, message, node=node, trans_id=trans_id, detail="\n".join(lines), hint=hint, command=command
+            code,
+            message,
+            node=node,
+            trans_id=trans_id,
+            detail="\n".join(lines),
+            hint=hint,
+            command=command,
+            facts=refused and {**refused.groupdict(), "is_output": False},
         )
 
     def error(self, code: str, failure: tuple[Any, ...] | None, trans_id: int | None) -> DflowError:

@@ -15,6 +15,7 @@ from dflowc._binding.machine import Machine
 from dflowc._binding.native import bridge
 from dflowc._binding.plan import Settings
 from dflowc._binding.timeouts import check_timeout
+from dflowc._graph.program import Program
 from dflowc._launch.preparing import Prepared
 from dflowc._observe.explainer import Explainer
 from dflowc._observe.health import Health, node_problems
@@ -376,6 +377,23 @@ Run.__module__ = "dflowc"
 def is_answering(run: Run) -> bool:
     """Whether `run(...)` works: the graph has no source, window or Queue function."""
     return bool(run._machine.run_stats().is_answering)
+
+
+def has_failed(run: Run) -> bool:
+    return run._port.failure() is not None
+
+
+def waiting_calls(run: Run) -> int:
+    """`stats()["waiting"]`, without the cost of the other figures."""
+    return int(run._machine.run_stats().waiting)
+
+
+def program_of(run: Run) -> Program:
+    """Its graph as it runs now, with the deploy file and any replacements. Raises if the run has closed."""
+    replacer = run._ending.replacer
+    run._check_open()
+    assert replacer is not None
+    return replacer.prepared.program
 
 
 def explainer_of(run: Run) -> Explainer:

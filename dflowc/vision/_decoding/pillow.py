@@ -32,11 +32,11 @@ _MARKER_PIXEL = 77
 _EXIF_INTEGERS = {3: "H", 4: "I", 8: "h", 9: "i"}
 
 
-def decode(file: BinaryIO, kind: str) -> np.ndarray:
+def decode(file: BinaryIO, kind: str, max_pixels: int) -> np.ndarray:
     plugin = _PLUGINS[kind]
     image_class = getattr(importlib.import_module(f"PIL.{plugin}ImagePlugin"), f"{plugin}ImageFile")
     image = image_class(file)
-    check_size(*image.size)
+    check_size(*image.size, max_pixels)
     if kind == "JPEG":
         pixels = _jpeg_pixels(image, file)
     elif kind == "PNG":

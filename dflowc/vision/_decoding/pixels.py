@@ -15,10 +15,14 @@ class Unsupported(Exception):
         self.hint = hint
 
 
-def check_size(width: int, height: int) -> None:
-    if width * height > MAX_PIXELS:
-        raise Unsupported(
-            f"it has {width} x {height} pixels, and the limit is {MAX_PIXELS:,} pixels", "split it into tiles"
+class TooLarge(Unsupported):
+    """It has more pixels than its reader allows."""
+
+
+def check_size(width: int, height: int, max_pixels: int) -> None:
+    if width * height > max_pixels:
+        raise TooLarge(
+            f"it has {width} x {height} pixels, and the limit is {max_pixels:,} pixels", "split it into tiles"
         )
     if width * height == 0:
         raise ValueError("it has no pixels")

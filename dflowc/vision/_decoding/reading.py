@@ -10,7 +10,7 @@ import numpy as np
 
 from dflowc._base.extras import require_extra
 from dflowc.compiler.errors import DflowError, os_errors
-from dflowc.vision._decoding.pixels import Unsupported
+from dflowc.vision._decoding.pixels import MAX_PIXELS, TooLarge, Unsupported
 
 SUFFIXES = (
     *(".png", ".apng", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
@@ -47,17 +47,24 @@ def read_image(source: str | os.PathLike[str] | bytes | bytearray | memoryview) 
     A file that is damaged or not supported raises `codec.failed`, with the cause.
     """
     if isinstance(source, bytes | bytearray | memoryview):
-        return _decode(io.BytesIO(source), "the image")
+        return decode(io.BytesIO(source), "the image")
     path = Path(source)
     with os_errors(f"read {path}"), path.open("rb") as file:
-        return _decode(file if file.seekable() else io.BytesIO(file.read()), str(path))
+        return decode(file if file.seekable() else io.BytesIO(file.read()), str(path))
 
 
 def _match(signatures: dict[str, bytes], start: bytes) -> str | None:
     return next((name for name, pattern in signatures.items() if re.match(pattern, start, re.DOTALL)), None)
 
 
-def _decode(file: BinaryIO, label: str) -> np.ndarray:
+def is_image(content: bytes) -> bool:
+    """Whether it begins as an image does, or as something else that `decode` can name."""
+    return _match(_FORMATS | _OTHER_CONTENTS, content[:_SIGNATURE_BYTES]) is not None
+
+
+def decode(file: BinaryIO, label: str, max_pixels: int = MAX_PIXELS) -> np.ndarray:
+    """The error for an image of more than `max_pixels` has that limit in its report."""
+    max_pixels = min(max_pixels, MAX_PIXELS)
     start = file.read(_SIGNATURE_BYTES)
     file.seek(0)
     if (kind := _match(_FORMATS, start)) is None:
@@ -71,9 +78,12 @@ def _decode(file: BinaryIO, label: str) -> np.ndarray:
     else:
         from dflowc.vision._decoding import pillow
     try:
-        pixels = tiff.decode(file) if kind == "TIFF" else pillow.decode(file, kind)
+        pixels = tiff.decode(file, max_pixels) if kind == "TIFF" else pillow.decode(file, kind, max_pixels)
     except Unsupported as error:
-        raise DflowError("codec.failed", f"cannot decode {label}: {error}", hint=error.hint) from None
+        facts = {"max_pixels": max_pixels} if isinstance(error, TooLarge) else None
+        raise DflowError(
+            "codec.failed", f"cannot decode {label}: {error}", hint=error.hint, facts=facts
+        ) from None
     except MemoryError:
         raise DflowError("resource.memory", f"cannot decode {label}: out of memory") from None
     except Exception as error:

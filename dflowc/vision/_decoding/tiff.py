@@ -35,10 +35,10 @@ _ALPHAS = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
 _LIBTIFF_COMPRESSIONS = (2, 3, 4, COMPRESSION.OJPEG)
 
 
-def decode(file: BinaryIO) -> np.ndarray:
+def decode(file: BinaryIO, max_pixels: int) -> np.ndarray:
     with TiffFile(file) as tiff:
         page = _first_page(tiff)
-        _check_supported(page)
+        _check_supported(page, max_pixels)
         _check_whole(page, tiff.filehandle.size)
         orientation = orientation_from(page.tags.valueof(ExifTags.Base.Orientation))
         pixels = _libtiff_pixels(page, file, orientation) if _needs_libtiff(page) else _pixels(page)
@@ -56,10 +56,10 @@ def _first_page(tiff: Any) -> Any:
     return page
 
 
-def _check_supported(page: Any) -> None:
-    check_size(page.imagewidth, page.imagelength * page.imagedepth)
+def _check_supported(page: Any, max_pixels: int) -> None:
+    check_size(page.imagewidth, page.imagelength * page.imagedepth, max_pixels)
     if page.is_tiled:
-        check_size(page.tilewidth, page.tilelength * page.tiledepth)
+        check_size(page.tilewidth, page.tilelength * page.tiledepth, max_pixels)
     name = getattr(page.photometric, "name", page.photometric)
     if (channels := _CHANNELS.get(page.photometric)) is None:
         raise Unsupported(f"its photometric interpretation, {name}, is not supported", AS_ARRAY)

@@ -1,0 +1,70 @@
+"""Reads JSON and NumPy's files as the values of one transaction."""
+
+import json
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from dflowc.compiler.errors import DflowError
+
+# What np.load raises for a damaged header or zip file.
+_DAMAGE = (
+    *(ValueError, TypeError, OverflowError, SyntaxError, tokenize.TokenError, EOFError, MemoryError),
+    *(zipfile.BadZipFile, zlib.error, RuntimeError, OSError),
+)
+
+
+def unreadable(label: object, problem: object, hint: str | None = None) -> DflowError:
+    return DflowError("io.parse", f"cannot read {label}: {problem}", hint=hint)
+
+
+def spread(value: Any, names: Sequence[str], label: str) -> tuple[Any, ...]:
+    """Splits a value into one for each of the graph's inputs."""
+    if len(names) == 1:
+        return (value,)
+    if isinstance(value, Mapping) and set(value) == set(names):
+        return tuple(value[name] for name in names)
+    if isinstance(value, list) and len(value) == len(names):
+        return tuple(value)
+    has = f"has {', '.join(value):.200}" if isinstance(value, Mapping) else "does not have one value for each"
+    raise DflowError(
+        "misconfig.graph_shape",
+        f"the graph takes {', '.join(names)}, and {label} {has}",
+        hint="use a .npz file, or JSON objects, with the inputs' names as keys",
+    )
+
+
+def parse_json(text: str, label: str, hint: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        line = f"line {error.lineno}, " if error.lineno > 1 else ""
+        raise unreadable(label, f"{error.msg} at {line}column {error.colno}", hint) from None
+    except RecursionError:
+        raise unreadable(label, "it is nested too deeply", hint) from None
+    except ValueError as error:
+        raise unreadable(label, error, hint) from None
+
+
+def read_arrays(file: BinaryIO, names: Sequence[str], label: str, require_room: Callable[[int], None]) -> Any:
+    """The array of a .npy file, or those of a .npz file as `spread` takes them. Nothing is unpickled.
+
+    `require_room` is given the size of a .npz file's contents before they are unpacked.
+    """
+    try:
+        loaded = np.load(file, allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return loaded
+        require_room(sum(member.file_size for member in loaded.zip.infolist()))
+        arrays = dict(loaded)
+    except _DAMAGE as error:
+        problem = "it is no NumPy file, or holds pickled objects" if "pickle" in str(error) else error
+        raise unreadable(label, problem) from None
+    if len(names) == 1 and len(arrays) == 1:
+        return next(iter(arrays.values()))
+    is_positional = list(arrays) == [f"arr_{place}" for place in range(len(names))]
+    return list(arrays.values()) if is_positional else arrays

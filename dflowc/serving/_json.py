@@ -1,0 +1,134 @@
+"""JSON in and out of the server, and arrays from its lists."""
+
+import functools
+import math
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from dflowc._formats.reading import parse_json
+from dflowc._formats.writing import jsonable
+from dflowc.compiler.port_spec import PortSpec
+from dflowc.compiler.specs import MAX_RANK, dtype_matches, is_numpys_own
+from dflowc.serving._refusals import Refusal, log, malformed, mismatched, too_large
+
+# A body up to this size is read on the event loop, and cannot grow to anything that matters.
+SMALL_BODY = 64 * 1024
+# About what Python needs for a place in a list, and for an empty list or dict.
+_VALUE_BYTES = 8
+CONTAINER_BYTES = 64
+# By a dtype's kind, what JSON may give for an element. So no number is cut short, and no text is read as a number.
+_ELEMENTS: dict[str, Any] = {"b": bool, "i": int, "u": int, "f": float, "c": float, "U": str}
+# For a spec that takes several dtypes, the first of these that holds the values.
+_USUAL_DTYPES = tuple(map(np.dtype, ("bool", "int64", "uint64", "float64", "complex128", "str")))
+
+decode_strictly = msgspec.json.Decoder().decode
+
+
+def _plain(value: Any) -> Any:
+    """msgspec does not write the subclasses of these, as `json` does."""
+    for kind in (str, int, float):
+        if isinstance(value, kind):
+            return kind(value)
+    return jsonable(value)
+
+
+_encode = msgspec.json.Encoder(enc_hook=_plain).encode
+
+
+def encode(value: Any) -> bytes:
+    """Strict JSON, as `dflowc run` writes it. Bytes become base64."""
+    try:
+        return _encode(value)
+    except (TypeError, ValueError, RecursionError) as error:
+        log.error("misconfig.type: a result cannot be sent as JSON: %s", error)
+        raise Refusal(
+            500, "misconfig.type", "the result is not JSON; the server's log has the cause"
+        ) from None
+
+
+def decode(body: bytes, max_body: int, label: str = "the body") -> Any:
+    """What `dflowc run` reads from a line of a .jsonl file."""
+    if len(body) > SMALL_BODY:
+        containers = body.count(b"[") + body.count(b"{")
+        if _VALUE_BYTES * body.count(b",") + CONTAINER_BYTES * containers > max_body:
+            raise too_large(f"{label}, once its JSON is decoded,", max_body)
+    try:
+        return decode_strictly(body)
+    except (ValueError, RecursionError):
+        # Python's own reader is slower. It also takes NaN and a byte order mark, and says where a fault is.
+        try:
+            return parse_json(body.decode("utf-8-sig"), label, "send JSON")
+        except UnicodeDecodeError:
+            raise malformed(f"cannot read {label}: it is not JSON in UTF-8") from None
+
+
+@functools.cache
+def _nested(element: Any, rank: int) -> Any:
+    return list[_nested(element, rank - 1)] if rank else element  # type: ignore[misc]
+
+
+def _longest(texts: Any) -> tuple[int, int]:
+    """The length of the longest text in nested lists, and their number."""
+    if isinstance(texts, str):
+        return len(texts), 1
+    found = list(map(_longest, texts))
+    return max((length for length, _ in found), default=0), sum(count for _, count in found)
+
+
+def require_room_for_texts(texts: Any, name: str, max_body: int) -> None:
+    """NumPy pads every text to the longest, with four bytes for a character."""
+    if 4 * math.prod(_longest(texts)) > max_body:
+        raise too_large(f"{name}, as an array,", max_body)
+
+
+@np.errstate(over="raise")
+def to_array(value: Any, dtype: np.dtype[Any], name: str, max_body: int) -> np.ndarray:
+    """A value, or nested lists of them, as an array of this dtype. Raises ValueError if that would change one."""
+    rank, first = 0, value
+    while type(first) is list and rank < MAX_RANK:
+        rank, first = rank + 1, first[0] if first else None
+    checked = msgspec.convert(value, _nested(_ELEMENTS[dtype.kind], rank))
+    if dtype.kind == "U":
+        require_room_for_texts(checked, name, max_body)
+        if dtype.itemsize and 4 * _longest(checked)[0] > dtype.itemsize:
+            raise ValueError("a text is too long")
+    try:
+        return np.array(checked, dtype)
+    except ArithmeticError:
+        raise ValueError(f"a number is out of the range of {dtype}") from None
+    except ValueError:
+        raise ValueError("its lists differ in length") from None
+
+
+@functools.cache
+def _dtypes_for(name: str | None) -> list[np.dtype[Any]]:
+    if name is not None and (is_numpys_own(name) or name.startswith("<U")) and name != "str_":
+        return [dtype for dtype in [np.dtype(name)] if dtype.kind in _ELEMENTS]
+    return [dtype for dtype in _USUAL_DTYPES if name is None or dtype_matches(name, dtype)]
+
+
+def fit(value: Any, spec: PortSpec, name: str, max_body: int) -> Any:
+    """Makes arrays of a JSON value where the spec asks for them. What cannot be one is left for the spec to refuse."""
+    if value is None or isinstance(value, np.ndarray | dict):
+        return value
+    if len(spec.allows_none) > 1:
+        item = spec.of_item()
+        return [fit(each, item, name, max_body) for each in value] if type(value) is list else value
+    dtype_name, sizes = spec.parts
+    problem = "JSON cannot hold that dtype; send a .npy file"
+    for dtype in _dtypes_for(dtype_name):
+        try:
+            array = to_array(value, dtype, name, max_body)
+        except ValueError as error:
+            problem = str(error)
+            continue
+        if array.size:
+            return array
+        # An empty list does not show the sizes of its items.
+        if len(_dtypes_for(dtype_name)) > 1 and np.dtype(float) in _dtypes_for(dtype_name):
+            array = array.astype(float)
+        rest = [size if isinstance(size, int) else 0 for size in (sizes or ())[array.ndim :]]
+        return array.reshape(*array.shape, *rest)
+    raise mismatched(f"{name} must be {spec}: {problem}")
