@@ -36,7 +36,7 @@ def decode(file: BinaryIO, kind: str, max_pixels: int) -> np.ndarray:
     plugin = _PLUGINS[kind]
     image_class = getattr(importlib.import_module(f"PIL.{plugin}ImagePlugin"), f"{plugin}ImageFile")
     image = image_class(file)
-    check_size(*image.size, max_pixels)
+    check_size(image.width, image.height, max_pixels)
     if kind == "JPEG":
         pixels = _jpeg_pixels(image, file)
     elif kind == "PNG":
