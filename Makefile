@@ -105,14 +105,15 @@ sanitize: .venv/installed
 	$(call c_tests,asan,'-DDFLOW_SANITIZE=address;undefined')
 	$(call c_tests,tsan,-DDFLOW_SANITIZE=thread)
 
-# BENCH names some of them, such as BENCH="threads frameworks".
+# BENCH names some of them, such as BENCH="threads frameworks". `serving` needs wrk.
 bench: .venv/examples build/peers
 	$(BIN)/pip install --quiet av jax matplotlib numba
 	PEER_PYTHON=build/peers/bin/python $(BIN)/python benchmarks $(BENCH)
 
 build/peers:
 	$(PYTHON) -m venv $@
-	$@/bin/pip install --quiet dora-rs dora-rs-cli holoscan-cu12 nvidia-cuda-runtime-cu12 || { rm -r $@; false; }
+	$@/bin/pip install --quiet dora-rs dora-rs-cli holoscan-cu12 nvidia-cuda-runtime-cu12 \
+	  mosec litserve fastapi 'uvicorn[standard]' msgspec onnxruntime 'tokenizers==1.*' || { rm -r $@; false; }
 
 clean:
 	rm -rf .venv build dist
@@ -123,5 +124,5 @@ clean:
 	touch $@
 
 .venv/examples: .venv/installed
-	$(BIN)/pip install --quiet huggingface-hub safetensors ray 'tokenizers==1.*' torch==2.13.0
+	$(BIN)/pip install --quiet huggingface-hub safetensors selenium ray 'tokenizers==1.*' torch==2.13.0
 	touch $@

@@ -10,8 +10,8 @@ from _rows import Row, as_markdown, read_rows
 
 HERE = Path(__file__).absolute().parent
 RESULTS = HERE.parent / "build" / "bench"
-# They download models, and start no peer that could reach out.
-ONLINE = ("batching", "models")
+# They download models. `serving` then isolates itself, and the others start no peer that could reach out.
+ONLINE = ("batching", "models", "serving")
 ALL = (
     *("threads", "callers", "processes", "frameworks", "hosts", "kernels", "scaling"),
     *(

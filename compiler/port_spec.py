@@ -4,10 +4,19 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from dflowc.compiler import specs
 from dflowc.compiler.specs import Parts, Spec
 
 _spec_from = functools.lru_cache(maxsize=1024)(specs.from_parts)
+
+
+@functools.lru_cache(maxsize=1024)
+def _sizes_fixed_by(parts: Parts, dtype: np.dtype[Any], shape: tuple[int, ...]) -> dict[str, int] | None:
+    """None if such an array does not meet the spec. It is cached, since a stream's arrays are mostly alike."""
+    fixed: dict[str, int] = {}
+    return fixed if specs.accepts_layout(_spec_from(*parts), (dtype, shape), fixed) else None
 
 
 class Mismatch(NamedTuple):
@@ -61,7 +70,11 @@ class PortSpec(NamedTuple):
 
     def find_mismatch(self, value: Any, named_sizes: dict[str, int]) -> Mismatch | None:
         """A name that an array fixes is added to `named_sizes`. One that an item of a list fixes is that item's alone."""
-        if value is None and self.allows_none[0]:
+        if type(value) is np.ndarray and not named_sizes and len(self.allows_none) == 1:
+            if (fixed := _sizes_fixed_by(self.parts, value.dtype, value.shape)) is not None:
+                named_sizes.update(fixed)
+                return None
+        elif value is None and self.allows_none[0]:
             return None
         if self.depth == 0:
             return None if specs.accepts(self.spec, value, named_sizes) else self._blame(value, named_sizes)

@@ -164,7 +164,13 @@ def layout_of(value: Any) -> tuple[np.dtype[Any] | str, tuple[int, ...]] | None:
 def accepts(spec: Spec, value: Any, named_sizes: dict[str, int]) -> bool:
     """Whether the value meets the spec. Names that it fixes are added to `named_sizes`."""
     layout = layout_of(value)
-    if layout is None or not (spec._dtype_name is None or dtype_matches(spec._dtype_name, layout[0])):
+    return layout is not None and accepts_layout(spec, layout, named_sizes)
+
+
+def accepts_layout(
+    spec: Spec, layout: tuple[np.dtype[Any] | str, tuple[int, ...]], named_sizes: dict[str, int]
+) -> bool:
+    if not (spec._dtype_name is None or dtype_matches(spec._dtype_name, layout[0])):
         return False
     if spec._sizes is None:
         return True

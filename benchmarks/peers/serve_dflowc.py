@@ -1,5 +1,6 @@
 """The jobs of serving.py, for `dflowc serve`."""
 
+import time
 from typing import Annotated
 
 import numpy as np
@@ -23,4 +24,15 @@ def tensor(x: Image) -> df.Stream:
 
 @df.graph
 def text(x: df.Stream) -> df.Stream:
-    return df.pyflow(served_jobs.Embedder, batch=df.Batch(32))()(x)
+    # Only equal shapes share a batch, so padding to a few lengths also sorts the texts by length.
+    ids = df.pyflow(served_jobs.Tokenize)(pad_to=4)(x)
+    return df.pyflow(served_jobs.Transformer, batch=df.Batch(32), replicas=2)(workers=2)(ids)
+
+
+@df.pyflow
+def nap(x: Image) -> int:
+    time.sleep(0.002)
+    return len(x)
+
+
+slow = df.graph(lambda x: nap(x))

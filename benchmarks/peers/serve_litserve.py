@@ -16,7 +16,7 @@ class Job(litserve.LitAPI):
     def setup(self, device: str) -> None:
         self.embed = served_jobs.Embedder() if JOB == "text" else None
 
-    def decode_request(self, request) -> Any:
+    def decode_request(self, request) -> Any:  # noqa: ANN001
         """LitServe reads JSON and forms, so the tensor comes as base64."""
         if JOB == "tensor":
             return served_jobs.parse(JOB, base64.b64decode(request))

@@ -18,23 +18,45 @@ def brightness(image: np.ndarray) -> int:
     return int(image[::16, ::16].sum())
 
 
-class Embedder:
-    def __init__(self) -> None:
-        import onnxruntime
+class Tokenize:
+    def __init__(self, pad_to: int = 1) -> None:
         from tokenizers import Padding, Tokenizer
 
-        folder = Path(os.environ["MODEL_FOLDER"])
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        tokenizer.padding = Padding()
+        tokenizer = Tokenizer.from_file(str(Path(os.environ["MODEL_FOLDER"], "tokenizer.json")))
+        tokenizer.padding = Padding(pad_to_multiple_of=pad_to)
         self.tokenizer = tokenizer.compile()
-        self.session = onnxruntime.InferenceSession(folder / "onnx/model.onnx", providers=["CPUExecutionProvider"])
 
-    def __call__(self, texts: list[str]) -> np.ndarray:
-        encodings = self.tokenizer.encode_batch(texts)
-        ids, mask = (np.array([getattr(each, name) for each in encodings]) for name in ("ids", "attention_mask"))
+    def __call__(self, text: str) -> np.ndarray:
+        return np.array(self.tokenizer.encode(text).ids)
+
+
+class Transformer:
+    def __init__(self, workers: int) -> None:
+        """The workers share the cores."""
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = max(len(os.sched_getaffinity(0)) // workers, 1)
+        self.session = onnxruntime.InferenceSession(
+            Path(os.environ["MODEL_FOLDER"], "onnx/model.onnx"), options
+        )
+
+    def __call__(self, ids: np.ndarray) -> np.ndarray:
+        # The id of padding is 0.
+        mask = np.minimum(ids, 1)
         feed = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
         sums = np.einsum("ntd,nt->nd", self.session.run(None, feed)[0], mask.astype(np.float32))
         return sums / np.linalg.norm(sums, axis=1, keepdims=True)
+
+
+class Embedder:
+    """For the peers, whose batches take texts as they come, and so are padded to the longest."""
+
+    def __init__(self) -> None:
+        self.tokenizer, self.transform = Tokenize().tokenizer, Transformer(int(os.environ["WORKERS"]))
+
+    def __call__(self, texts: list[str]) -> np.ndarray:
+        return self.transform(np.array([each.ids for each in self.tokenizer.encode_batch(texts)]))
 
 
 def parse(job: str, body: bytes) -> Any:

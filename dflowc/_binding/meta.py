@@ -119,6 +119,14 @@ def pack(given: Mapping[str, Any]) -> PackedMeta:
     return tuple(packed)
 
 
+_LONE_FIELDS, _EOS = _FIELDS["stream_id"][1] | _FIELDS["flags"][1], int(Flag.EOS)
+
+
+def pack_lone(stream_id: int) -> PackedMeta:
+    """The metadata of a transaction that is the whole of its stream. The id is not checked."""
+    return (_LONE_FIELDS, 0, stream_id, 0.0, 0.0, _EOS, b"", b"")
+
+
 def unpack(meta: Meta) -> tuple[int, bytes, dict[str, str], float, float, Flag, int | str, int, int]:
     """Gives the metadata in the order of a Sample's fields."""
     trans_id, user_data, attributes, start_time, end_time, flags, stream_id, data_label, route_label = meta

@@ -19,9 +19,8 @@ def input_checker(plan: Plan) -> Callable[[tuple[Any, ...], int | None], None] |
             # The runtime refuses the wrong number of values.
             return
         named_sizes: dict[str, int] = {}
-        given = dict(enumerate(values, alone or 0))
         for index, name, spec in checked:
-            value = given.get(index, SKIP)
+            value = values[index] if alone is None else values[0] if index == alone else SKIP
             if value is not SKIP and (found := spec.find_mismatch(value, named_sizes)):
                 expected, received = str(spec), found.received
                 raise DflowError(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from types import TracebackType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -37,6 +37,9 @@ from dflowc._run.samples import AsyncPuller, SampleStream
 from dflowc._run.tap import Sink, Tap
 from dflowc.compiler.errors import DflowError
 from dflowc.compiler.values import Sample
+
+if TYPE_CHECKING:
+    from dflowc._binding._bridge import PackedMeta
 
 # Large enough for `map` to fill the largest batch.
 _MAX_MAP_WINDOW = 2**21
@@ -377,6 +380,14 @@ Run.__module__ = "dflowc"
 def is_answering(run: Run) -> bool:
     """Whether `run(...)` works: the graph has no source, window or Queue function."""
     return bool(run._machine.run_stats().is_answering)
+
+
+def submit_checked(run: Run, values: tuple[Any, ...], meta: PackedMeta) -> TransactionFuture:
+    """`run.submit`, for a caller that has checked the values against the graph's specs, and packed the metadata."""
+    future: TransactionFuture = TransactionFuture()
+    future._run, future._dispatcher = run, run._dispatcher
+    run._port.submit_for(values, None, meta, future)
+    return future
 
 
 def has_failed(run: Run) -> bool:

@@ -135,10 +135,9 @@ class App:
         if refusal is not None:
             reply = await _refuse(exchange, refusal)
         if reply is not None:
-            body, headers, status = reply
-            headers = [*headers, (b"content-length", b"%d" % len(body))]
-            await send({"type": "http.response.start", "status": status, "headers": headers})
-            await send({"type": "http.response.body", "body": body})
+            headers = [*reply.headers, (b"content-length", b"%d" % len(reply.body))]
+            await send({"type": "http.response.start", "status": reply.status, "headers": headers})
+            await send({"type": "http.response.body", "body": reply.body})
 
     async def _start_for_a_request(self) -> None:
         """An app that is mounted in another is told of no start-up."""

@@ -1,10 +1,11 @@
 """One HTTP request and its reply, over ASGI: the body's limits, deadlines, and clients that go away."""
 
 import asyncio
+import contextvars
 import urllib.parse
 from collections.abc import Awaitable, Callable, MutableMapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from dflowc.serving._refusals import Refusal, malformed, overloaded, too_large
 
@@ -23,7 +24,8 @@ _QUICK_SECONDS = 0.02
 _EVENT_STREAM = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
-class Reply(NamedTuple):
+@dataclass(slots=True)
+class Reply:
     body: bytes
     headers: Headers
     status: int = 200
@@ -38,6 +40,28 @@ class Limits:
     free_bytes: int
 
 
+class _Cohort:
+    """The unfinished requests that began at about the same time. They share one timer, until they prove slow."""
+
+    newest: "_Cohort | None" = None
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self.members: set[Exchange] = set()
+        loop.call_later(_QUICK_SECONDS / 2, self._admit_no_more, context=contextvars.Context())
+        _Cohort.newest = self
+
+    def _admit_no_more(self) -> None:
+        if _Cohort.newest is self:
+            _Cohort.newest = None
+        if self.members:
+            self.loop.call_later(_QUICK_SECONDS / 2, self._expire)
+
+    def _expire(self) -> None:
+        for exchange in self.members:
+            exchange.become_slow()
+
+
 def _gone() -> Refusal:
     return Refusal(CLIENT_GONE, "runtime.cancelled", "the client has gone")
 
@@ -50,7 +74,8 @@ class Exchange:
     _task: "asyncio.Task[Any] | None" = None
     _watcher: "asyncio.Task[None] | None" = None
     _timer: asyncio.TimerHandle | None = None
-    _is_slow = _has_body = False
+    _cohort: _Cohort | None = None
+    _has_body = False
     _held_bytes = 0
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, limits: Limits) -> None:
@@ -70,8 +95,10 @@ class Exchange:
             raise too_large("the body", limits.max_body)
         self._loop = loop = asyncio.get_running_loop()
         self._task = asyncio.current_task(loop)
-        self._seconds = limits.timeout
-        self._timer = loop.call_later(_QUICK_SECONDS, self._become_slow)
+        if (cohort := _Cohort.newest) is None or cohort.loop is not loop:
+            cohort = _Cohort(loop)
+        self._cohort = cohort
+        cohort.members.add(self)
         chunks = []
         while True:
             message = await self._receive()
@@ -87,16 +114,21 @@ class Exchange:
             if limits.free_bytes < 0:
                 raise overloaded("the bodies of other requests fill the server's memory")
         self._has_body = True
-        if self._is_slow:
+        if self._timer is not None or limits.timeout < _QUICK_SECONDS:
             self.allow(limits.timeout)
         return b"".join(chunks)
 
     def allow(self, seconds: float) -> None:
-        """Sets the deadline this far from now. The body must have been read."""
-        self._is_slow, self._seconds = True, seconds
-        self._set_timer(seconds)
-        if self._watcher is None:
+        """Sets the deadline this far from now, and watches for a disconnection once the body has been read."""
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = self._loop.call_later(seconds, self._time_out, seconds)
+        if self._has_body and self._watcher is None:
             self._watcher = self._loop.create_task(self._watch())
+
+    def become_slow(self) -> None:
+        if self._timer is None:
+            self.allow(self.limits.timeout)
 
     async def send_event(self, event: bytes, *, is_last: bool = False) -> None:
         """Sends a server-sent event, and the headers before the first."""
@@ -110,6 +142,8 @@ class Exchange:
     def close(self) -> None:
         """After this, nothing interrupts the task."""
         self.limits.free_bytes += self._held_bytes
+        if self._cohort is not None:
+            self._cohort.members.discard(self)
         if self._timer is not None:
             self._timer.cancel()
         if self._watcher is not None:
@@ -121,25 +155,14 @@ class Exchange:
             return None
         return self.interruption
 
-    def _set_timer(self, seconds: float) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-        self._timer = self._loop.call_later(seconds, self._time_out)
-
-    def _become_slow(self) -> None:
-        self._is_slow = True
-        self._set_timer(max(self._seconds - _QUICK_SECONDS, 0))
-        if self._has_body:
-            self._watcher = self._loop.create_task(self._watch())
-
     async def _watch(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
         self._interrupt(_gone())
 
-    def _time_out(self) -> None:
+    def _time_out(self, seconds: float) -> None:
         what = "the next item" if self.is_streaming else "the result" if self._has_body else "the body"
-        text = f"{what} did not come within {self._seconds:g} s"
+        text = f"{what} did not come within {seconds:g} s"
         self._interrupt(Refusal(504 if self._has_body else 408, "runtime.timeout", text))
 
     def _interrupt(self, refusal: Refusal) -> None:

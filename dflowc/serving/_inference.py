@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -46,7 +46,7 @@ class _Prompt(msgspec.Struct):
     parameters: dict[str, Any] | None = None
 
 
-class _Parsed(NamedTuple):
+class _Parsed(msgspec.Struct):
     values: tuple[Any, ...]
     id: str | None
     parameters: dict[str, Any]
@@ -68,15 +68,16 @@ def _wrong_names(text: str, kind: str, names: list[str]) -> Refusal:
 
 
 def _in_order(given: dict[str, Any], signature: Signature) -> tuple[Any, ...]:
-    if missing := [name for name in signature.input_names if name not in given]:
-        raise _wrong_names(f"the input {missing[0]} is missing", "inputs", signature.input_names)
-    return tuple(given[name] for name in signature.input_names)
+    try:
+        return tuple(map(given.__getitem__, signature.input_names))
+    except KeyError as error:
+        raise _wrong_names(f"the input {error.args[0]} is missing", "inputs", signature.input_names) from None
 
 
 def _read_inputs(
     inputs: list[_Input], binary: memoryview, signature: Signature, max_body: int
 ) -> tuple[Any, ...]:
-    ports, values = {port.name: port for port in signature.inputs}, {}
+    ports, values = signature.inputs_by_name, {}
     for each in inputs:
         if each.name not in ports or each.name in values:
             problem = "is given twice" if each.name in values else "is unknown"
@@ -102,16 +103,17 @@ def _read_inputs(
 
 
 def _wanted_outputs(asked: list[_Output] | None, is_binary: bool, signature: Signature) -> dict[str, bool]:
-    names = [output.name for output in signature.outputs]
-    for each in asked or ():
+    names = signature.output_names
+    if not asked:
+        return dict.fromkeys(names, is_binary)
+    for each in asked:
         if each.name not in names:
             raise _wrong_names(f"the output {each.name!r:.80} is unknown", "outputs", names)
         if unknown := [
             name for name, value in (each.parameters or {}).items() if value and name != "binary_data"
         ]:
             raise malformed(f"the output parameter {unknown[0]!r:.80} is not supported")
-    wanted = {each.name: flag(each.parameters or {}, "binary_data", is_binary) for each in asked or ()}
-    return wanted or dict.fromkeys(names, is_binary)
+    return {each.name: flag(each.parameters or {}, "binary_data", is_binary) for each in asked}
 
 
 def _read_raw(body: bytes, signature: Signature, max_body: int) -> Any:
@@ -162,8 +164,8 @@ def _heading(model: Model, request: _Parsed) -> dict[str, Any]:
 
 def _by_name(model: Model, result: Any) -> dict[str, Any]:
     """Leaves out an output that gave nothing."""
-    pairs = zip(model.signature.outputs, values_of(result, model.signature.returns), strict=True)
-    return {output.name: value for output, value in pairs if value is not SKIP}
+    pairs = zip(model.signature.output_names, values_of(result, model.signature.returns), strict=True)
+    return {name: value for name, value in pairs if value is not SKIP}
 
 
 def _is_small(body: bytes) -> bool:
@@ -229,7 +231,7 @@ async def _read_prompt(model: Model, exchange: Exchange) -> _Parsed:
 
 def _field(model: Model, output: str) -> str:
     """`text_output` is the graph's output of that name, or else its first."""
-    names = [each.name for each in model.signature.outputs]
+    names = model.signature.output_names
     return "text_output" if output == names[0] and "text_output" not in names else output
 
 

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -23,11 +24,13 @@ _ELEMENTS: dict[str, Any] = {"b": bool, "i": int, "u": int, "f": float, "c": flo
 # For a spec that takes several dtypes, the first of these that holds the values.
 _USUAL_DTYPES = tuple(map(np.dtype, ("bool", "int64", "uint64", "float64", "complex128", "str")))
 
-decode_strictly = msgspec.json.Decoder().decode
+_decode_strictly = msgspec.json.Decoder().decode
 
 
 def _plain(value: Any) -> Any:
-    """msgspec does not write the subclasses of these, as `json` does."""
+    if type(value) is np.ndarray and value.ndim:
+        return value.tolist()
+    # msgspec does not write the subclasses of these, as `json` does.
     for kind in (str, int, float):
         if isinstance(value, kind):
             return kind(value)
@@ -55,7 +58,7 @@ def decode(body: bytes, max_body: int, label: str = "the body") -> Any:
         if _VALUE_BYTES * body.count(b",") + CONTAINER_BYTES * containers > max_body:
             raise too_large(f"{label}, once its JSON is decoded,", max_body)
     try:
-        return decode_strictly(body)
+        return _decode_strictly(body)
     except (ValueError, RecursionError):
         # Python's own reader is slower. It also takes NaN and a byte order mark, and says where a fault is.
         try:
@@ -107,6 +110,34 @@ def _dtypes_for(name: str | None) -> list[np.dtype[Any]]:
     if name is not None and (is_numpys_own(name) or name.startswith("<U")) and name != "str_":
         return [dtype for dtype in [np.dtype(name)] if dtype.kind in _ELEMENTS]
     return [dtype for dtype in _USUAL_DTYPES if name is None or dtype_matches(name, dtype)]
+
+
+def _bounded(dtype: np.dtype[Any]) -> Any:
+    """The JSON numbers that are in the dtype's range."""
+    if dtype.kind == "f":
+        return Annotated[float, msgspec.Meta(ge=float(np.finfo(dtype).min), le=float(np.finfo(dtype).max))]
+    # msgspec's bounds are of 64 bits, with a sign.
+    return Annotated[int, msgspec.Meta(ge=np.iinfo(dtype).min, le=min(np.iinfo(dtype).max, 2**63 - 1))]
+
+
+def array_reader(spec: PortSpec | None) -> Callable[[bytes], np.ndarray] | None:
+    """For a spec of one dtype and rank, a function that reads a small body straight into that array.
+
+    It does the work of `decode` and `fit` in a third of the time. Its ValueError leaves the body to those two.
+    """
+    if spec is None or spec.depth or spec.parts[1] is None or len(dtypes := _dtypes_for(spec.parts[0])) != 1:
+        return None
+    if (dtype := dtypes[0]).kind not in "fiu" or dtype.itemsize > _VALUE_BYTES:
+        return None
+    rank = len(spec.parts[1])
+    decode_lists = msgspec.json.Decoder(_nested(_bounded(dtype), rank)).decode
+
+    def read(body: bytes) -> np.ndarray:
+        if len(body) > SMALL_BODY or not (array := np.array(decode_lists(body), dtype)).size:
+            raise ValueError
+        return array
+
+    return read
 
 
 def fit(value: Any, spec: PortSpec, name: str, max_body: int) -> Any:

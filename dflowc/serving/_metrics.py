@@ -39,7 +39,7 @@ class Tally:
     """One model's requests. The library's own counters take a lock, which would add a tenth to a quick request."""
 
     def __init__(self) -> None:
-        self.statuses: collections.Counter[int] = collections.Counter()
+        self.statuses: dict[int, int] = collections.defaultdict(int, {200: 0})
         self.buckets = [0] * (len(_BOUNDS) + 1)
         self.seconds = 0.0
 
@@ -76,7 +76,7 @@ class _Collector(Collector):
         }
         batches = SummaryMetricFamily("dflowc_node_batch_size", "Members of a node's batches.", labels=node)
         for name, tally, run in self._models:
-            for status, count in sorted(({200: 0} | tally.statuses).items()):
+            for status, count in sorted(tally.statuses.items()):
                 requests.add_metric([name, str(status)], count)
             bounds = [*(str(float(bound)) for bound in _BOUNDS), "+Inf"]
             latency.add_metric(

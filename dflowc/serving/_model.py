@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import itertools
 import re
 import secrets
@@ -13,13 +12,13 @@ from typing import Any, TypeVar
 from dflowc._api.graphs import Graph, recording_of, with_cached_recording
 from dflowc._binding import meta as metadata
 from dflowc._graph.program import lower_one
-from dflowc._run.run import Run, program_of, waiting_calls
+from dflowc._run.run import Run, program_of, submit_checked, waiting_calls
 from dflowc.compiler.errors import DflowError
 from dflowc.compiler.values import Flag, Sample
 from dflowc.serving import _bodies, _json
 from dflowc.serving._exchange import Exchange, Limits
 from dflowc.serving._metrics import Tally
-from dflowc.serving._refusals import Refusal, malformed, of_a_transaction, overloaded
+from dflowc.serving._refusals import malformed, of_a_transaction, overloaded
 from dflowc.serving._signature import Signature
 
 _T = TypeVar("_T")
@@ -50,7 +49,9 @@ def _stream_id(sequence_id: Any) -> int | str:
 
 
 def flag(parameters: dict[str, Any], name: str, default: bool = False) -> bool:
-    if (truth := _TRUTHS.get(str(parameters.get(name, default)).lower())) is None:
+    if type(given := parameters.get(name, default)) is bool:
+        return given
+    if (truth := _TRUTHS.get(str(given).lower())) is None:
         raise malformed(f"{name} must be true or false")
     return truth
 
@@ -86,7 +87,7 @@ class Model:
     def __init__(self, name: str, target: Graph | Run, limits: Limits, decoders: Executor) -> None:
         self.name = name
         self.tally = Tally()
-        self._limits, self._decoders = limits, decoders
+        self.limits, self._decoders = limits, decoders
         self._in_run = self._decoding = 0
         if isinstance(target, Run):
             self._graph, self.run, program = None, target, program_of(target)
@@ -102,13 +103,13 @@ class Model:
             # A failure that its client did not wait for is logged, and must not fail the server's end.
             self.run = runs.enter_context(
                 self._graph.start(
-                    deploy=deploy, errors="log", order="stream", max_waiting=self._limits.max_waiting
+                    deploy=deploy, errors="log", order="stream", max_waiting=self.limits.max_waiting
                 )
             )
 
     def require_room(self) -> None:
         """Refuses a request before it costs anything, if the run would. One that waits for a decoder counts too."""
-        most = self._limits.max_waiting
+        most = self.limits.max_waiting
         if self._in_run + self._decoding > most and waiting_calls(self.run) + self._decoding >= max(most, 1):
             raise overloaded()
 
@@ -122,7 +123,7 @@ class Model:
             return parse(body)
 
         def decode() -> _T:
-            return parse(_bodies.decompress(body, encoding, self._limits.max_body) if encoding else body)
+            return parse(_bodies.decompress(body, encoding, self.limits.max_body) if encoding else body)
 
         self.require_room()
         self._decoding += 1
@@ -135,18 +136,18 @@ class Model:
         self, exchange: Exchange, values: tuple[Any, ...], parameters: dict[str, Any] | None = None
     ) -> Any:
         self.signature.check(values)
-        if parameters or exchange.scope["query_string"]:
+        if exchange.scope["query_string"] or (parameters and parameters.keys() != {"binary_data_output"}):
             meta, timeout = _meta(exchange, parameters)
-            if timeout < self._limits.timeout:
+            if timeout < self.limits.timeout:
                 exchange.allow(timeout)
-            submit = functools.partial(self.run.submit, **meta)
+            packed = metadata.pack(meta)
         else:
-            submit = functools.partial(self.run.submit, stream_id=next(_fresh_ids), flags=Flag.EOS)
+            packed = metadata.pack_lone(next(_fresh_ids))
         self._in_run += 1
         try:
-            return await submit(*values)
+            return await submit_checked(self.run, values, packed)
         except DflowError as error:
-            raise self._refusal(error) from None
+            raise of_a_transaction(self.name, error) from None
         finally:
             self._in_run -= 1
 
@@ -168,19 +169,10 @@ class Model:
                     await exchange.send_event(b"data: %b\n\n" % _json.encode(content_of(sample)))
                     exchange.allow(timeout)
         except DflowError as error:
-            raise self._refusal(error) from None
+            raise of_a_transaction(self.name, error) from None
         finally:
             self._in_run -= 1
         await exchange.send_event(b"", is_last=True)
 
     def output_name(self, sample: Sample) -> str:
-        return sample.output if isinstance(sample.output, str) else self.signature.outputs[sample.output].name
-
-    def _refusal(self, error: DflowError) -> Refusal:
-        if error.code == "misconfig.type" and error.node is None and "expected" in error.report:
-            # The graph's inputs disagree about a named size.
-            report = error.report
-            return Refusal(
-                400, error.code, f"{report['message']}: {report['received']} is not {report['expected']}"
-            )
-        return of_a_transaction(self.name, error)
+        return sample.output if isinstance(sample.output, str) else self.signature.output_names[sample.output]

@@ -25,19 +25,33 @@ def _with_nulls(result: Any, returns: str) -> Any:
     )
 
 
-async def run(model: Model, exchange: Exchange) -> Reply | None:
-    signature, max_body = model.signature, exchange.limits.max_body
-    values = await model.read(exchange, lambda body: _bodies.read(body, signature, max_body), _is_quick)
-    if b"text/event-stream" in exchange.headers.get(b"accept", b""):
+class PlainRoute:
+    def __init__(self, model: Model) -> None:
+        self._model, self._signature = model, model.signature
+        specs = model.signature.input_specs
+        self._read_array = _json.array_reader(specs[0]) if len(specs) == 1 else None
 
-        def content_of(sample: Sample) -> Any:
-            return (
-                sample.value if signature.returns == "stream" else {model.output_name(sample): sample.value}
-            )
+    async def answer(self, exchange: Exchange) -> Reply | None:
+        values, returns = await self._model.read(exchange, self._parse, _is_quick), self._signature.returns
+        if (accepted := exchange.headers.get(b"accept")) and b"text/event-stream" in accepted:
+            await self._model.stream(exchange, values, None, self._content_of)
+            return None
+        result = await self._model.call(exchange, values)
+        if returns != "stream" or result is SKIP:
+            result = _with_nulls(result, returns)
+        return Reply(_json.encode(result), [JSON])
 
-        await model.stream(exchange, values, None, content_of)
-        return None
-    result = await model.call(exchange, values)
-    if signature.returns != "stream" or result is SKIP:
-        result = _with_nulls(result, signature.returns)
-    return Reply(_json.encode(result), [JSON])
+    def _parse(self, body: bytes) -> tuple[Any, ...]:
+        if self._read_array is not None:
+            try:
+                return (self._read_array(body),)
+            except ValueError:
+                pass
+        return _bodies.read(body, self._signature, self._model.limits.max_body)
+
+    def _content_of(self, sample: Sample) -> Any:
+        return (
+            sample.value
+            if self._signature.returns == "stream"
+            else {self._model.output_name(sample): sample.value}
+        )

@@ -45,7 +45,7 @@ def _of_a_model(model: Model) -> dict[str, Route]:
         "/generate_stream": running(_inference.generate_stream),
     }
     return {
-        f"/run/{model.name}": running(_plain.run),
+        f"/run/{model.name}": Route("POST", _plain.PlainRoute(model).answer, model),
         **{
             f"/v2/models/{model.name}{version}{ending}": route
             for version in ("", f"/versions/{_inference.VERSION}")

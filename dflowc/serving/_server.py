@@ -37,6 +37,18 @@ class _Connection(HttpToolsProtocol):
         if self._timer is not None:
             self._timer.cancel()
 
+    def on_body(self, body: bytes) -> None:
+        """uvicorn copies each piece twice, and stops reading after every 64 KiB, at two system calls each time."""
+        cycle = self.cycle
+        if cycle.body or cycle.response_complete:
+            # It adds to the body, which for bytes would copy all that is there.
+            if not isinstance(cycle.body, bytearray):
+                cycle.body = bytearray(cycle.body)
+            super().on_body(body)
+        else:
+            cycle.body = body  # type: ignore[assignment]
+            cycle.message_event.set()
+
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
         is_in_head = self.scope is None or "method" not in self.scope

@@ -60,16 +60,26 @@ class Signature:
         self.returns = graph.returns
         self.inputs = [_input(wiring, index, port) for index, port in enumerate(graph.inputs)]
         self.input_names = [each.name for each in self.inputs]
+        self.inputs_by_name = dict(zip(self.input_names, self.inputs, strict=True))
         self.input_specs = [each.spec for each in self.inputs]
-        names = graph.output_keys or [f"output{index}" for index in range(len(graph.outputs))]
+        self.output_names = names = [*graph.output_keys] or [
+            f"output{at}" for at in range(len(graph.outputs))
+        ]
         self.outputs = [
             Output(name, known[stream], stream in items)
             for name, stream in zip(names, graph.outputs, strict=True)
         ]
-        self._checks = [(at, each.name, spec) for at, each in enumerate(self.inputs) for spec in each.specs]
+        # Each with whether it is the graph's own. A name is one size across those.
+        self._checks = [
+            (index, each.name, spec, spec == spec_of(graph.inputs[index]))
+            for index, each in enumerate(self.inputs)
+            for spec in each.specs
+        ]
 
     def check(self, values: tuple[Any, ...]) -> None:
         """Refuses a bad value before it takes a place in the run."""
-        for index, name, spec in self._checks:
-            if found := spec.find_mismatch(values[index], {}):
-                raise mismatched(f"{name} must be {spec}, and is {found.received}")
+        sizes: dict[str, int] = {}
+        for index, name, spec, is_own in self._checks:
+            if found := spec.find_mismatch(values[index], sizes if is_own else {}):
+                where = f" with {found.size_name} = {found.size}" if found.size_name else ""
+                raise mismatched(f"{name} must be {spec}{where}, and is {found.received}")

@@ -4,7 +4,7 @@ import json
 import math
 import struct
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import ml_dtypes
 import msgspec
@@ -120,7 +120,7 @@ def check_layout(name: str, datatype: str, shape: Sequence[int], max_body: int) 
         raise malformed(
             f"{name} has the datatype {datatype!r:.40}, which is none of {', '.join([*DTYPES, BYTES])}"
         )
-    if len(shape) > MAX_RANK or any(size < 0 for size in shape):
+    if len(shape) > MAX_RANK or (shape and min(shape) < 0):
         raise malformed(f"the shape of {name} must be at most {MAX_RANK} sizes, none of them negative")
     check_extent(shape, 1, name, max_body)
 
@@ -162,7 +162,7 @@ def from_json(port: Input, datatype: str, shape: Sequence[int], data: Any, max_b
 # ---- To a client
 
 
-class Tensor(NamedTuple):
+class Tensor(msgspec.Struct):
     datatype: str
     shape: Sequence[int]
     # An array of numbers; or for BYTES, a flat list.
@@ -171,7 +171,7 @@ class Tensor(NamedTuple):
 
     def binary(self) -> bytes:
         if self.datatype != BYTES:
-            return bytes(self.data.tobytes())
+            return self.data.tobytes()  # type: ignore[no-any-return]
         return b"".join(part for text in self.data for part in (_LENGTH.pack(len(text)), text))
 
     def json_data(self, name: str) -> Any:
@@ -183,7 +183,8 @@ class Tensor(NamedTuple):
                 raise mismatched(text) from None
         numbers = self.data.ravel().tolist()
         # NaN and the infinities are written as tritonclient reads them, since null would not tell them apart.
-        return numbers if np.isfinite(self.data).all() else msgspec.Raw(json.dumps(numbers))
+        is_finite = self.data.dtype.kind in "biu" or np.isfinite(self.data).all()
+        return numbers if is_finite else msgspec.Raw(json.dumps(numbers))
 
 
 def _leaves(value: Any) -> tuple[list[Any], list[int]] | None:
@@ -198,8 +199,9 @@ def _leaves(value: Any) -> tuple[list[Any], list[int]] | None:
 
 
 def _of_array(array: Any) -> Tensor | None:
-    if isinstance(layout_of(array), tuple) and str(array.dtype) == "torch.bfloat16":
+    if not isinstance(array, np.ndarray | np.generic) and str(array.dtype) == "torch.bfloat16":
         array = as_numpy(array.float()).astype(DTYPES["BF16"])
+    # A masked array would lose its mask.
     if type(array := as_numpy(array)) is not np.ndarray and not isinstance(array, np.generic):
         return None
     if datatype := _DATATYPES.get(dtype := array.dtype.newbyteorder("=")):
@@ -235,5 +237,8 @@ def _of_lists(value: Any) -> Tensor | None:
 
 def to_tensor(value: Any) -> Tensor:
     """What is no array, text, number or regular list of them goes as its JSON, in one element of BYTES."""
+    array = np.asarray(value) if type(value) in (bool, int, float) else value
+    if type(array) is np.ndarray and (datatype := _DATATYPES.get(array.dtype)):
+        return Tensor(datatype, array.shape, array)
     tensor = _of_array(value) if layout_of(value) else _of_lists(value)
     return tensor or Tensor(BYTES, [1], [_json.encode(value)], is_json=True)

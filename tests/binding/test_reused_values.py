@@ -8,7 +8,7 @@ from support.helpers import raises
 from support.udfs import count_up
 
 import dflowc as df
-from dflowc.compiler import specs
+from dflowc.compiler import port_spec
 
 Row = Annotated[np.ndarray, df.Spec(np.float64, "n")]
 PLACES = ["thread", "process", pytest.param("ray", marks=pytest.mark.ray)]
@@ -60,10 +60,10 @@ def measure_each(items: list, lists: list[list[Row]]):
 
 @pytest.mark.parametrize("batch", [None, df.Batch(7)])
 def test_its_spec_is_checked_once(batch, monkeypatch):
-    checked, accepts = [], specs.accepts
+    checked, accepts = [], port_spec._sizes_fixed_by
     reader = df.pyflow(measure_each if batch else measure, placement="thread", batch=batch)
     with joined(reader, 2).start() as run:
-        monkeypatch.setattr(specs, "accepts", lambda *args: checked.append(1) or accepts(*args))
+        monkeypatch.setattr(port_spec, "_sizes_fixed_by", lambda *args: checked.append(1) or accepts(*args))
         assert [run(50), run(50)] == [[50] * 50] * 2
     assert len(checked) == 100
 

@@ -7,7 +7,7 @@ from support.udfs import same, through
 
 from dflowc._cli import terminal
 
-COMMANDS = ["new", "build", "pack", "run", "check", "show", "test", "replay"]
+COMMANDS = ["new", "build", "pack", "run", "serve", "check", "show", "test", "replay"]
 
 
 @pytest.mark.parametrize("command", [[], *([each] for each in COMMANDS)], ids=str)

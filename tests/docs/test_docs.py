@@ -26,10 +26,12 @@ from dflowc.compiler import ir
 
 # These blocks need PyTorch or models, GStreamer, or gdb.
 HEAVY = {("models.md", "python"), ("models.md", "sh"), ("video.md", "python"), ("cpp-api.md", "sh")}
-# They need a cluster, or print timings. Each of those tests takes the blocks from the page.
+# They need a cluster or a server, or print timings. Each of those tests takes the blocks from the page.
 ELSEWHERE = {
     ("ray.md", "python"): "remote/on_ray/test_ray.py",
     ("debugging.md", "console"): "observe/test_explain.py",
+    ("serving.md", "console"): "serving/test_manual.py",
+    ("README.md", "console"): "docs/test_model_examples.py",
 }
 # Nothing is installed, and a target of make need only exist.
 SHELL_PRELUDE = """
@@ -218,6 +220,7 @@ def test_what_is_set_apart_exists_and_is_tested():
     for (page, _), test in ELSEWHERE.items():
         source = (ROOT / "tests" / test).read_text(encoding="utf-8")
         commands = re.findall(r"^\$ (.*)", "".join(PAGES[page].get("console", ())), re.MULTILINE)
-        assert page in source and all(
-            f'"{command.removeprefix("python examples/")}"' in source for command in commands
+        assert f'transcript_of(PAGES["{page}"]' in source or (
+            page in source
+            and all(f'"{each.removeprefix("python examples/")}"' in source for each in commands)
         )

@@ -1,6 +1,7 @@
 """The examples of real models."""
 
 import importlib
+import json
 import re
 import signal
 import sys
@@ -9,9 +10,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import skimage
+from docs.test_docs import PAGES
 from support.cli import json_results
 from support.commands import dflowc, execute, started
 from support.helpers import ROOT
+from support.servers import transcript_of
 from support.udfs import PATIENCE
 from support.video import ffmpeg, free_port
 
@@ -46,6 +49,12 @@ def test_resnet18_names_the_cat_and_the_coffee_with_the_logits_of_pytorch(archiv
     network = df.npu_model(importlib.import_module("networks").ResNet18, device="cpu")
     both = df.graph(lambda image: (model.inference(tensor := model.preprocess(image)), network()(tensor)))
     np.testing.assert_allclose(*both.run(skimage.data.chelsea()), atol=1e-4)
+
+
+def test_the_readme_s_server_names_the_cat(archive):
+    skimage.io.imsave(archive.parent / "cat.jpg", skimage.data.chelsea())
+    [(shown, printed)] = transcript_of(PAGES["README.md"]["console"][0], archive.parent)
+    assert shown.startswith(printed[: printed.index('"score"')]) and "cat" in json.loads(printed)[0]["label"]
 
 
 def test_detr_draws_its_boxes(make_archive, tmp_path):

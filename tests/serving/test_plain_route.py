@@ -195,7 +195,7 @@ BAD = [
     ("bytes", b"[1.5]", 400, "misconfig.type", "got `float`"),
     ("texts", json.dumps(["a" * 9000, *[""] * 9000]).encode(), 413, "resource.memory", "as an array"),
     ("two", b'{"a": 1, "\\ud800": 2}', 400, "misconfig.graph_shape", "the graph takes a, b"),
-    ("same size", b"[[1], [1, 2]]", 400, "misconfig.type", "for b"),
+    ("same size", b"[[1], [1, 2]]", 400, "misconfig.type", "b must be int8[n] with n = 1, and is int8[2]"),
     ("later", b"1", 400, "misconfig.type", "strict takes int8[...], and got int"),
     ("native later", b"1", 400, "misconfig.type", "double takes int32[n], and got"),
     ("lying", b"1", 500, "misconfig.type", "lying failed"),

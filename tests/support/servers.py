@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import socket
 import sys
 import textwrap
@@ -16,7 +17,7 @@ import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 import dflowc as df
-from support.commands import started
+from support.commands import started, succeed
 from support.helpers import ROOT
 from support.udfs import PATIENCE, eventually
 
@@ -110,3 +111,23 @@ def metrics(client):
 def npy(array):
     np.save(file := io.BytesIO(), array)
     return file.getvalue()
+
+
+def transcript_of(console, folder):
+    """Runs a page's `dflowc serve ... &` and the commands after it. Gives what it shows of each, and what each prints."""
+    _, serve, _, *parts = re.split(r"^\$ (.*)\n", console, flags=re.MULTILINE)
+    others = zip(parts[::2], parts[1::2], strict=True)
+    with command_serving(*serve.split()[2:-1], cwd=folder) as (_, client):
+        return [
+            (
+                shown.strip(),
+                succeed(
+                    "sh",
+                    "-c",
+                    command.replace(":8000", f":{client.base_url.port}"),
+                    cwd=folder,
+                    env={"no_proxy": "*"},
+                ).strip(),
+            )
+            for command, shown in others
+        ]
