@@ -8,16 +8,22 @@ typedef struct loop {
   void* context;
   uint64_t count;
   atomic_uint_fast64_t taken;  // relaxed: the run's lock orders what the pieces read and write
+  atomic_uint_fast64_t taken_by_helpers;
   uint32_t wanted_helpers;
   uint32_t helpers;
   dfrt_signal signal;
 } loop;
 
-static uint64_t take_pieces(loop* job) {
+static uint64_t count_up(atomic_uint_fast64_t* counter) {
+  return atomic_fetch_add_explicit(counter, 1, memory_order_relaxed);
+}
+
+// The loop's own thread works from the first piece, and helpers from the last. So from call to call a core
+// gets much the same part of a reused buffer, which is still in its cache.
+static uint64_t take_pieces(loop* job, bool is_helper) {
   uint64_t done = 0;
-  for (uint64_t piece; (piece = atomic_fetch_add_explicit(&job->taken, 1, memory_order_relaxed)) < job->count;
-       done++)
-    job->work(job->context, piece);
+  for (; count_up(&job->taken) < job->count; done++)
+    job->work(job->context, is_helper ? job->count - 1 - count_up(&job->taken_by_helpers) : done);
   return done;
 }
 
@@ -27,7 +33,7 @@ static bool help(dfrt_runnable* runnable, dfrt_worker* worker) {
   job->helpers++;
   dfrt_unlock(worker->scheduler->lock);
   dfrt_worker_leave_python(worker);
-  const uint64_t done = take_pieces(job);
+  const uint64_t done = take_pieces(job, true);
   dfrt_acquire(worker->scheduler->lock);
   worker->scheduler->helped_pieces += done;
   if (--job->helpers == 0) dfrt_notify(&job->signal);
@@ -69,7 +75,7 @@ void dfrt_parallel_for(dfrt_scheduler* scheduler, uint32_t max_helpers, uint64_t
   for (uint32_t helper = 0; helper < job.wanted_helpers; helper++) rouse_helper(scheduler);
   dfrt_unlock(scheduler->lock);
 
-  take_pieces(&job);
+  take_pieces(&job, false);
 
   dfrt_acquire(scheduler->lock);
   dfrt_runnable_withdraw(&job.runnable);
