@@ -15,6 +15,9 @@ PEERS = (
     "XLA",
     "PyAV",
     "OpenCV",
+    "mosec",
+    "FastAPI",
+    "LitServe",
 )
 WIN, LOSS = "#2a7ab0", "#c8503c"
 
