@@ -1,11 +1,12 @@
 """Reads JSON and NumPy's files as the values of one transaction."""
 
+import io
 import json
 import tokenize
 import zipfile
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 import numpy as np
 
@@ -50,6 +51,26 @@ def parse_json(text: str, label: str, hint: str) -> Any:
         raise unreadable(label, error, hint) from None
 
 
+class _Member(io.RawIOBase):
+    """A file in a zip file. zipfile unpacks all that one read asks for, even beyond the size that the file claims."""
+
+    def __init__(self, file: IO[bytes], size: int) -> None:
+        self._file, self._size = file, size
+
+    def read(self, size: int = -1) -> bytes:
+        return self._file.read(min(size, self._size))
+
+
+def _unpack(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
+    # zipfile puts no bound on what the other methods unpack.
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise ValueError("it is compressed in a way that NumPy does not write")
+    with archive.open(member) as file:
+        if not file.peek().startswith(np.lib.format.MAGIC_PREFIX):  # type: ignore[attr-defined]
+            raise ValueError("it is a zip file with something other than arrays")
+        return np.lib.format.read_array(_Member(file, member.file_size), allow_pickle=False)
+
+
 def read_arrays(file: BinaryIO, names: Sequence[str], label: str, require_room: Callable[[int], None]) -> Any:
     """The array of a .npy file, or those of a .npz file as `spread` takes them. Nothing is unpickled.
 
@@ -59,8 +80,9 @@ def read_arrays(file: BinaryIO, names: Sequence[str], label: str, require_room: 
         loaded = np.load(file, allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return loaded
-        require_room(sum(member.file_size for member in loaded.zip.infolist()))
-        arrays = dict(loaded)
+        members = loaded.zip.infolist()
+        require_room(sum(member.file_size for member in members))
+        arrays = {member.filename.removesuffix(".npy"): _unpack(loaded.zip, member) for member in members}
     except _DAMAGE as error:
         problem = "it is no NumPy file, or holds pickled objects" if "pickle" in str(error) else error
         raise unreadable(label, problem) from None

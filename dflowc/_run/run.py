@@ -394,6 +394,12 @@ def has_failed(run: Run) -> bool:
     return run._port.failure() is not None
 
 
+def failure_of(run: Run) -> DflowError | None:
+    """Why the run has failed for good, if it has. That failure then counts as received."""
+    failure = run._port.failure()
+    return None if failure is None else run._reporter.from_failure(failure)
+
+
 def waiting_calls(run: Run) -> int:
     """`stats()["waiting"]`, without the cost of the other figures."""
     return int(run._machine.run_stats().waiting)

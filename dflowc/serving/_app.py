@@ -17,7 +17,7 @@ from dflowc._base.extras import require_extra
 from dflowc._binding import resources
 from dflowc._launch.deploy import SharedFile
 from dflowc._run.limits import check_count
-from dflowc._run.run import Run, has_failed
+from dflowc._run.run import Run, failure_of
 from dflowc.compiler.errors import DflowError
 from dflowc.serving import _json
 from dflowc.serving._access import Gate
@@ -202,8 +202,8 @@ def app(
     return App(models, limits, deploy, Gate(no_auth))
 
 
-def has_a_failed_run(served: App) -> bool:
-    return any(has_failed(model.run) for model in served._models)
+def failure_of_a_run(served: App) -> DflowError | None:
+    return next(filter(None, (failure_of(model.run) for model in served._models)), None)
 
 
 def is_local_only(served: App) -> bool:

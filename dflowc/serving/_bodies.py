@@ -65,8 +65,6 @@ def _read_file(body: bytes, names: list[str], max_body: int) -> Any:
         return images.decode(io.BytesIO(body), "the body", max_body // 3)
     value = read_arrays(io.BytesIO(body), names, "the body", functools.partial(_require_room, max_body))
     for array in value.values() if type(value) is dict else value if type(value) is list else [value]:
-        if not isinstance(array, np.ndarray):
-            raise malformed("cannot read the body: it is a zip file with something other than arrays")
         check_extent(array.shape, array.itemsize, "an array", max_body)
     return value
 

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from typing import Any, TypeVar
+import sys
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -23,7 +24,7 @@ _BINARY = (b"content-type", b"application/octet-stream")
 
 class _Input(msgspec.Struct):
     name: str
-    shape: list[int]
+    shape: list[Annotated[int, msgspec.Meta(le=sys.maxsize)]]
     datatype: str
     parameters: dict[str, Any] | None = None
     data: Any = None

@@ -19,6 +19,8 @@ SMALL_BODY = 64 * 1024
 # About what Python needs for a place in a list, and for an empty list or dict.
 _VALUE_BYTES = 8
 CONTAINER_BYTES = 64
+# Enough for the boundary and the headers of a form's first part.
+_FORM_HEAD_BYTES = 512
 # By a dtype's kind, what JSON may give for an element. So no number is cut short, and no text is read as a number.
 _ELEMENTS: dict[str, Any] = {"b": bool, "i": int, "u": int, "f": float, "c": float, "U": str}
 # For a spec that takes several dtypes, the first of these that holds the values.
@@ -60,6 +62,9 @@ def decode(body: bytes, max_body: int, label: str = "the body") -> Any:
     try:
         return _decode_strictly(body)
     except (ValueError, RecursionError):
+        if body.startswith(b"--") and b"form-data" in body[:_FORM_HEAD_BYTES]:
+            text = f"cannot read {label}: it is a multipart form; send the file alone, as curl --data-binary does"
+            raise malformed(text) from None
         # Python's own reader is slower. It also takes NaN and a byte order mark, and says where a fault is.
         try:
             return parse_json(body.decode("utf-8-sig"), label, "send JSON")

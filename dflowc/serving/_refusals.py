@@ -69,6 +69,9 @@ def of_a_transaction(model: str, error: DflowError) -> Refusal:
         return overloaded()
     if error.node is None and code == "resource.memory" and not report.get("ends_run"):
         return overloaded("the model has no memory free for the request")
+    # Nothing else keeps the values of a request from being pickled for an executor.
+    if error.node is None and code == "build.pickle" and isinstance(error.__cause__, RecursionError):
+        return malformed("the body is nested too deeply")
     if code == "runtime.dropped":
         return Refusal(504, code, f"{error.node} gave up waiting for one of its inputs")
     if code == "misconfig.type" and report.get("is_output") is False:

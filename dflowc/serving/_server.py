@@ -7,12 +7,13 @@ import signal
 import socket
 from collections.abc import Callable, Iterator
 
+import httptools
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from dflowc.compiler.errors import DflowError
 from dflowc.serving._access import KEY_VARIABLE, is_loopback
-from dflowc.serving._app import App, has_a_failed_run, is_local_only
+from dflowc.serving._app import App, failure_of_a_run, is_local_only
 
 # Longer than the 60 s for which load balancers commonly keep an idle connection.
 _KEEP_ALIVE_SECONDS = 75
@@ -22,7 +23,7 @@ _MAX_HEAD_BYTES = 2**20
 
 
 class _Connection(HttpToolsProtocol):
-    """Bounds the size and the time of a request's headers, which uvicorn does not."""
+    """Unlike uvicorn's own, it bounds the size and time of the headers, and keeps a body after an `Upgrade`."""
 
     patience: float
     _head_bytes = 0
@@ -49,8 +50,32 @@ class _Connection(HttpToolsProtocol):
             cycle.body = body  # type: ignore[assignment]
             cycle.message_event.set()
 
+    def _should_upgrade(self) -> bool:
+        """Keeps uvicorn from starting any request that offers another protocol, since httptools skips its body."""
+        return self.scope["method"] != "CONNECT"
+
+    def handle_websocket_upgrade(self) -> None:
+        """Passes the parser's exception for such a request on to `data_received`."""
+        raise  # noqa: PLE0704
+
+    def _head_without_upgrade(self) -> bytes:
+        start = b"%b %b HTTP/%b" % (
+            self.parser.get_method(),
+            self.url,
+            self.parser.get_http_version().encode(),
+        )
+        fields = (b"%b: %b" % field for field in self.headers if field[0] != b"upgrade")
+        return b"\r\n".join([start, *fields, b"", b""])
+
     def data_received(self, data: bytes) -> None:
-        super().data_received(data)
+        while True:
+            try:
+                super().data_received(data)
+                break
+            except httptools.HttpParserUpgrade as upgrade:
+                # Java's client and `curl --http2` offer HTTP/2 in this way. A new parser reads the request without it.
+                data = self._head_without_upgrade() + data[upgrade.args[0] :]
+                self.parser = httptools.HttpRequestParser(self)
         is_in_head = self.scope is None or "method" not in self.scope
         self._head_bytes = self._head_bytes + len(data) if is_in_head else 0
         if self._head_bytes > _MAX_HEAD_BYTES:
@@ -75,7 +100,7 @@ class _Server(uvicorn.Server):
         self._announce()
 
     async def on_tick(self, counter: int) -> bool:
-        return await super().on_tick(counter) or has_a_failed_run(self._app)
+        return await super().on_tick(counter) or failure_of_a_run(self._app) is not None
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         for server in self.servers:
@@ -173,3 +198,7 @@ def serve(app: App, host: str, port: int, timeout: float, announce: Callable[[st
         (server := _Server(config, app, lambda: announce(url))).run([listener])
         if server.second_signal:
             signal.raise_signal(server.second_signal)
+        failure = failure_of_a_run(app)
+    # The end of a run raises no failure that a request has received.
+    if failure is not None:
+        raise failure

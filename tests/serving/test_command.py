@@ -155,6 +155,18 @@ def test_headers_that_are_endless_or_never_end_lose_their_connection(tmp_path):
         assert client.post("/run/Held", json=1).json() == 1
 
 
+def test_a_request_that_offers_http_2_keeps_its_body(tmp_path):
+    offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": ""}
+    with command_serving(pipeline(tmp_path, HELD)) as (_, client), connect(client) as connection:
+        for value in (1, "a" * 10**6):
+            assert client.post("/run/Held", json=value, headers=offer).json() == value
+        assert client.post("/run/Held", content=iter([b"[1,", b"2]"]), headers=offer).json() == [1, 2]
+        assert client.get("/v2/health/live", headers=offer).status_code == 200
+        # Here the body is in the same packet as the headers.
+        send_request(connection, "/run/Held", b"1", headers="Connection: upgrade, close\r\nUpgrade: h2c\r\n")
+        assert read_status(connection) == 200
+
+
 EXECUTORS = """
     import os, time
 
@@ -225,8 +237,13 @@ def test_sigterm_under_load_answers_every_request_that_ran(tmp_path):
     assert load.outcomes == {200: output.count("#")}
 
 
-def test_a_run_that_fails_for_good_ends_the_server_with_status_1(tmp_path):
-    with command_serving(pipeline(tmp_path, EXECUTORS.replace("RESTARTS", "0"))) as (process, client):
-        os.kill(client.post("/run/work", json=1).json()[1], signal.SIGKILL)
+@pytest.mark.parametrize("is_in_a_request", [False, True])
+def test_a_run_that_fails_for_good_ends_the_server_with_status_1(tmp_path, is_in_a_request):
+    text = EXECUTORS.replace("RESTARTS", "0").replace("time.sleep(0.001)", "x or os._exit(3)")
+    with command_serving(pipeline(tmp_path, text)) as (process, client):
+        if is_in_a_request:
+            assert client.post("/run/work", json=0).status_code == 500
+        else:
+            os.kill(client.post("/run/work", json=1).json()[1], signal.SIGKILL)
         _, errors = process.communicate(timeout=PATIENCE)
     assert process.returncode == 1 and "runtime.executor_died" in errors and "Traceback" not in errors

@@ -235,6 +235,7 @@ BAD = {
     ),
     "which is none of BOOL": ("scaled", request_for("FLOAT", data=[])),
     "none of them negative": ("scaled", request_for(shape=[-1, 3], data=[1, 2, 3])),
+    "at `$.inputs[0].shape[0]`": ("scaled", request_for(shape=[10**4000] * 2, data=[1])),
     "either data or": ("scaled", request_for()),
     "so 3 elements, but its data has 2": ("scaled", request_for(data=[1, 2])),
     "nested as [3, 1]": ("scaled", request_for(data=[[1], [2], [3]])),

@@ -4,6 +4,7 @@ import dataclasses
 import gzip
 import io
 import json
+import tracemalloc
 import zipfile
 import zlib
 from typing import Annotated
@@ -103,6 +104,7 @@ def client():
         "lying": df.graph(lambda x: lying(x)),
         "later": df.graph(lambda x: strict(relay(x))),
         "same size": same_size,
+        "far": df.graph(lambda x: relay.options(placement="process")(x)),
     }
     with serving(models, max_body=MAX_BODY) as client:
         yield client
@@ -118,9 +120,10 @@ def npz(**arrays):
     return file.getvalue()
 
 
-def zip_of_text():
-    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
-        archive.writestr("notes.txt", "hello")
+def zipped(content, method=zipfile.ZIP_DEFLATED, claimed_size=None):
+    with zipfile.ZipFile(file := io.BytesIO(), "w", method) as archive:
+        archive.writestr("a.npy", content)
+        archive.filelist[0].file_size = claimed_size or len(content)
     return file.getvalue()
 
 
@@ -171,6 +174,7 @@ BAD = [
     ("any", b"hello", 400, "io.parse", "Expecting value at column 1"),
     ("any", '"é"'.encode("utf-16"), 400, "io.parse", "not JSON in UTF-8"),
     ("any", b"[" * 10_000, 400, "io.parse", "nested too deeply"),
+    ("far", b"[" * 800 + b"]" * 800, 400, "io.parse", "is nested too deeply"),
     ("any", b"1" * 5000, 400, "io.parse", "digits"),
     ("any", b"[" + b"[]," * 100_000 + b"0]", 413, "resource.memory", "once its JSON is decoded"),
     ("any", b" " * (MAX_BODY + 1), 413, "resource.memory", "over the limit of 1,048,576 bytes"),
@@ -179,7 +183,9 @@ BAD = [
     ("any", npy_claiming((10**6, 10**6)), 400, "io.parse", "cannot read the body"),
     ("any", npy_claiming((10**9, 0)), 413, "resource.memory", "the shape of an array"),
     ("any", npz(a=np.zeros(MAX_BODY)), 413, "resource.memory", "once it is unpacked"),
-    ("any", zip_of_text(), 400, "io.parse", "something other than arrays"),
+    ("any", zipped(b"hello"), 400, "io.parse", "something other than arrays"),
+    ("any", zipped(npy(np.zeros(1)), zipfile.ZIP_BZIP2), 400, "io.parse", "that NumPy does not write"),
+    ("any", b"--a\r\nContent-Disposition: form-data\r\n\r\n\xff", 400, "io.parse", "a multipart form"),
     ("any", image((1000, 1000)), 413, "resource.memory", "1000 x 1000 pixels"),
     ("any", image((64, 64), "JPEG")[:-100], 400, "codec.failed", "damaged"),
     ("any", b"%PDF-1.4", 400, "codec.failed", "a PDF"),
@@ -218,6 +224,17 @@ def test_a_body_gives(client, model, body, result):
 def test_a_bad_body_is_refused_with_the_cause(client, model, body, status, code, cause):
     found = refusal(client.post(f"/run/{model}", content=body))
     assert found[:2] == (status, code) and cause in found[2] and ".py" not in found[2]
+
+
+def test_a_zip_file_that_lies_about_its_size_is_not_unpacked_beyond_it(client):
+    # The header of its array claims to be 4 GiB long.
+    body = zipped(b"\x93NUMPY\2\0\xff\xff\xff\xff" + bytes(50 * MAX_BODY), claimed_size=10**5)
+    tracemalloc.start()
+    try:
+        assert refusal(client.post("/run/any", content=body))[:2] == (400, "io.parse")
+        assert tracemalloc.get_traced_memory()[1] < 10 * MAX_BODY
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_large_body_gives_the_same_as_a_small_one(client):
