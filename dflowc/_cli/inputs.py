@@ -10,13 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from dflowc import video
 from dflowc._api.graphs import graph, recording_of
 from dflowc._binding import resources
 from dflowc._cli import index
-from dflowc._formats.reading import parse_json, read_arrays, spread, unreadable
+from dflowc._formats.reading import array_bytes, parse_json, read_arrays, spread, unreadable
 from dflowc._launch.preparing import plan_for
 from dflowc._run.limits import check_settings
 from dflowc._run.run import Run
@@ -67,9 +65,7 @@ class Item:
 
     @property
     def array_bytes(self) -> int:
-        values = self.values if isinstance(self.values, tuple) else ()
-        parts = (part for value in values for part in (value.values() if type(value) is dict else [value]))
-        return sum(part.nbytes for part in parts if isinstance(part, np.ndarray))
+        return array_bytes(self.values) if isinstance(self.values, tuple) else 0
 
 
 def _natural(path: Path) -> list[Any]:

@@ -1,26 +1,15 @@
 """Turns a result of `dflowc run -o` into the names and contents of its files."""
 
 import io
-import json
 from typing import Any
 
 import numpy as np
 
-from dflowc._formats.writing import as_numpy, jsonable, values_of
+from dflowc._formats.writing import as_numpy, strict_json, values_of
 from dflowc.compiler import ir
 from dflowc.compiler.emit.standalone import output_infixes
 from dflowc.compiler.errors import DflowError
 from dflowc.compiler.values import SKIP
-
-_ENCODER = json.JSONEncoder(default=jsonable)
-
-
-def _strict_json(value: Any) -> str:
-    """Writes NaN and infinity, which JSON lacks, as null. `json` has a hook for them only when reading."""
-    text = _ENCODER.encode(value)
-    if "NaN" in text or "Infinity" in text:
-        return _ENCODER.encode(json.loads(text, parse_constant=lambda _: None))
-    return text
 
 
 def _encode(value: Any) -> tuple[str, bytes]:
@@ -30,7 +19,7 @@ def _encode(value: Any) -> tuple[str, bytes]:
     if type(value) is np.ndarray and not value.dtype.hasobject:
         np.save(file := io.BytesIO(), value)
         return "npy", file.getvalue()
-    return "json", f"{_strict_json(value)}\n".encode()
+    return "json", f"{strict_json(value)}\n".encode()
 
 
 class ResultEncoder:

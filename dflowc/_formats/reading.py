@@ -39,6 +39,12 @@ def spread(value: Any, names: Sequence[str], label: str) -> tuple[Any, ...]:
     )
 
 
+def array_bytes(values: Sequence[Any]) -> int:
+    """The size of the arrays in the values that a file gave."""
+    parts = (part for value in values for part in (value.values() if type(value) is dict else [value]))
+    return sum(part.nbytes for part in parts if isinstance(part, np.ndarray))
+
+
 def parse_json(text: str, label: str, hint: str) -> Any:
     try:
         return json.loads(text)

@@ -1,7 +1,8 @@
 """Takes a transaction's result apart, and gives its values in forms that a file or a reply can hold."""
 
 import dataclasses
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,14 @@ def jsonable(value: Any) -> Any:
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     raise TypeError(f"a {type(value).__name__} is neither an array, bytes nor JSON")
+
+
+def strict_json(value: Any, default: Callable[[Any], Any] = jsonable) -> str:
+    """Writes NaN and infinity, which JSON lacks, as null. `json` has a hook for them only when reading."""
+    text = json.dumps(value, default=default)
+    if "NaN" in text or "Infinity" in text:
+        return json.dumps(json.loads(text, parse_constant=lambda _: None))
+    return text
 
 
 def as_numpy(value: Any) -> Any:

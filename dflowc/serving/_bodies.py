@@ -8,9 +8,7 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from dflowc._formats.reading import read_arrays, spread
+from dflowc._formats.reading import array_bytes, read_arrays, spread
 from dflowc.serving import _json
 from dflowc.serving._refusals import Refusal, malformed, too_large
 from dflowc.serving._signature import Signature
@@ -80,6 +78,13 @@ def read(body: bytes, signature: Signature, max_body: int) -> tuple[Any, ...]:
     if len(names) == 1:
         return (value if specs[0] is None else _json.fit(value, specs[0], names[0], max_body),)
     return fit_all(spread(value, names, "the body"), signature, max_body)
+
+
+def decoded_bytes(body: bytes, values: Any) -> int:
+    """About the memory of what was read from a body that is not compressed."""
+    if is_json(body):
+        return len(body) + _json.decoded_bytes(body)
+    return max(len(body), array_bytes(values if type(values) is tuple else ()))
 
 
 def fit_all(values: Sequence[Any], signature: Signature, max_body: int) -> tuple[Any, ...]:

@@ -66,6 +66,10 @@ def _gone() -> Refusal:
     return Refusal(CLIENT_GONE, "runtime.cancelled", "the client has gone")
 
 
+def _no_memory() -> Refusal:
+    return overloaded("the bodies of other requests fill the server's memory")
+
+
 class Exchange:
     """A deadline or a disconnection cancels the request's task, and leaves the reason in `interruption`."""
 
@@ -112,11 +116,20 @@ class Exchange:
             if not message.get("more_body"):
                 break
             if limits.free_bytes < 0:
-                raise overloaded("the bodies of other requests fill the server's memory")
+                raise _no_memory()
         self._has_body = True
         if self._timer is not None or limits.timeout < _QUICK_SECONDS:
             self.allow(limits.timeout)
         return b"".join(chunks)
+
+    def hold(self, size: int) -> None:
+        """Counts a body that has grown to this size in being decoded, until the request ends."""
+        growth = min(size, self.limits.max_body) - self._held_bytes
+        if growth > 0:
+            if growth > self.limits.free_bytes:
+                raise _no_memory()
+            self._held_bytes += growth
+            self.limits.free_bytes -= growth
 
     def allow(self, seconds: float) -> None:
         """Sets the deadline this far from now, and watches for a disconnection once the body has been read."""

@@ -201,7 +201,11 @@ async def infer(model: Model, exchange: Exchange) -> Reply:
         else:
             output["data"] = tensor.json_data(name)
         outputs.append(output | {"parameters": parameters} if parameters else output)
-    header = _json.encode(_heading(model, request) | {"outputs": outputs})
+    content = _heading(model, request) | {"outputs": outputs}
+    try:
+        header = _json.encode(content)
+    except _json.IsLarge:
+        header = await _json.encode_any(content)
     if not blobs:
         return Reply(header, [JSON])
     return Reply(b"".join([header, *blobs]), [_BINARY, (_HEADER_LENGTH, b"%d" % len(header))])
@@ -243,7 +247,7 @@ async def generate(model: Model, exchange: Exchange) -> Reply:
         if output.has_items and all(isinstance(item, str) for item in results[output.name]):
             results[output.name] = "".join(results[output.name])
     fields = {_field(model, name): value for name, value in results.items()}
-    return Reply(_json.encode(_heading(model, request) | fields), [JSON])
+    return Reply(await _json.encode_any(_heading(model, request) | fields), [JSON])
 
 
 async def generate_stream(model: Model, exchange: Exchange) -> None:

@@ -1,5 +1,6 @@
 """JSON in and out of the server, and arrays from its lists."""
 
+import asyncio
 import functools
 import math
 from collections.abc import Callable
@@ -9,13 +10,15 @@ import msgspec
 import numpy as np
 
 from dflowc._formats.reading import parse_json
-from dflowc._formats.writing import jsonable
+from dflowc._formats.writing import as_numpy, jsonable, strict_json
 from dflowc.compiler.port_spec import PortSpec
 from dflowc.compiler.specs import MAX_RANK, dtype_matches, is_numpys_own
 from dflowc.serving._refusals import Refusal, log, malformed, mismatched, too_large
 
 # A body up to this size is read on the event loop, and cannot grow to anything that matters.
 SMALL_BODY = 64 * 1024
+# An array of up to this many elements is written at once, in a few milliseconds.
+_PIECE_ELEMENTS = 2**16
 # About what Python needs for a place in a list, and for an empty list or dict.
 _VALUE_BYTES = 8
 CONTAINER_BYTES = 64
@@ -29,23 +32,46 @@ _USUAL_DTYPES = tuple(map(np.dtype, ("bool", "int64", "uint64", "float64", "comp
 _decode_strictly = msgspec.json.Decoder().decode
 
 
+class IsLarge(Exception):
+    """A value holds an array whose JSON would hold up the event loop."""
+
+
 def _plain(value: Any) -> Any:
     if type(value) is np.ndarray and value.ndim:
+        if value.size > _PIECE_ELEMENTS:
+            raise IsLarge
         return value.tolist()
     # msgspec does not write the subclasses of these, as `json` does.
     for kind in (str, int, float):
         if isinstance(value, kind):
             return kind(value)
-    return jsonable(value)
+    return jsonable(value) if (array := as_numpy(value)) is value else array
 
 
-_encode = msgspec.json.Encoder(enc_hook=_plain).encode
-
-
-def encode(value: Any) -> bytes:
-    """Strict JSON, as `dflowc run` writes it. Bytes become base64."""
+def _plain_in_pieces(value: Any) -> Any:
+    """A large array is written piece by piece, since its lists take up to 30 times its memory, and hold the GIL."""
     try:
-        return _encode(value)
+        return _plain(value)
+    except IsLarge:
+        rows = _PIECE_ELEMENTS * len(value) // value.size
+    if rows == 0:
+        return list(value)
+    pieces = (_encode_large(value[at : at + rows])[1:-1] for at in range(0, len(value), rows))
+    return msgspec.Raw(b"[%b]" % b",".join(pieces))
+
+
+_encode_small = msgspec.json.Encoder(enc_hook=_plain).encode
+_encode_large = msgspec.json.Encoder(enc_hook=_plain_in_pieces).encode
+
+
+def encode(value: Any, write: Callable[[Any], bytes] = _encode_small) -> bytes:
+    """Strict JSON, as `dflowc run` writes it. Bytes become base64. Raises IsLarge to leave it to `encode_any`."""
+    try:
+        try:
+            return write(value)
+        except (TypeError, UnicodeEncodeError):
+            # Python's own writer is slower. It also takes None and bools as keys, and half of a surrogate pair.
+            return strict_json(value, lambda each: _decode_strictly(write(each))).encode()
     except (TypeError, ValueError, RecursionError) as error:
         log.error("misconfig.type: a result cannot be sent as JSON: %s", error)
         raise Refusal(
@@ -53,12 +79,27 @@ def encode(value: Any) -> bytes:
         ) from None
 
 
+async def encode_any(value: Any) -> bytes:
+    """As `encode`, but the event loop goes on while large arrays are written."""
+    try:
+        return encode(value)
+    except IsLarge:
+        return await asyncio.to_thread(encode_large, value)
+
+
+def encode_large(value: Any) -> bytes:
+    return encode(value, _encode_large)
+
+
+def decoded_bytes(body: bytes) -> int:
+    """About what the lists and objects of this JSON take, without their texts."""
+    return _VALUE_BYTES * body.count(b",") + CONTAINER_BYTES * (body.count(b"[") + body.count(b"{"))
+
+
 def decode(body: bytes, max_body: int, label: str = "the body") -> Any:
     """What `dflowc run` reads from a line of a .jsonl file."""
-    if len(body) > SMALL_BODY:
-        containers = body.count(b"[") + body.count(b"{")
-        if _VALUE_BYTES * body.count(b",") + CONTAINER_BYTES * containers > max_body:
-            raise too_large(f"{label}, once its JSON is decoded,", max_body)
+    if len(body) > SMALL_BODY and decoded_bytes(body) > max_body:
+        raise too_large(f"{label}, once its JSON is decoded,", max_body)
     try:
         return _decode_strictly(body)
     except (ValueError, RecursionError):

@@ -122,15 +122,18 @@ class Model:
         if encoding is None and is_quick(body):
             return parse(body)
 
-        def decode() -> _T:
-            return parse(_bodies.decompress(body, encoding, self.limits.max_body) if encoding else body)
+        def decode() -> tuple[_T, int]:
+            content = _bodies.decompress(body, encoding, self.limits.max_body) if encoding else body
+            return (parsed := parse(content)), _bodies.decoded_bytes(content, parsed)
 
         self.require_room()
         self._decoding += 1
         try:
-            return await asyncio.wrap_future(self._decoders.submit(decode))
+            parsed, size = await asyncio.wrap_future(self._decoders.submit(decode))
         finally:
             self._decoding -= 1
+        exchange.hold(size)
+        return parsed
 
     async def call(
         self, exchange: Exchange, values: tuple[Any, ...], parameters: dict[str, Any] | None = None
@@ -166,7 +169,7 @@ class Model:
         try:
             with contextlib.closing(self.run.stream(*values, **meta)) as samples:
                 async for sample in samples:
-                    await exchange.send_event(b"data: %b\n\n" % _json.encode(content_of(sample)))
+                    await exchange.send_event(b"data: %b\n\n" % await _json.encode_any(content_of(sample)))
                     exchange.allow(timeout)
         except DflowError as error:
             raise of_a_transaction(self.name, error) from None

@@ -39,7 +39,11 @@ class PlainRoute:
         result = await self._model.call(exchange, values)
         if returns != "stream" or result is SKIP:
             result = _with_nulls(result, returns)
-        return Reply(_json.encode(result), [JSON])
+        # A quick request is spared the cost of a coroutine.
+        try:
+            return Reply(_json.encode(result), [JSON])
+        except _json.IsLarge:
+            return Reply(await _json.encode_any(result), [JSON])
 
     def _parse(self, body: bytes) -> tuple[Any, ...]:
         if self._read_array is not None:

@@ -56,7 +56,7 @@ class _Connection(HttpToolsProtocol):
 
     def handle_websocket_upgrade(self) -> None:
         """Passes the parser's exception for such a request on to `data_received`."""
-        raise  # noqa: PLE0704
+        raise
 
     def _head_without_upgrade(self) -> bytes:
         start = b"%b %b HTTP/%b" % (

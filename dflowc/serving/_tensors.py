@@ -181,10 +181,10 @@ class Tensor(msgspec.Struct):
             except UnicodeDecodeError:
                 text = f"{name} is not UTF-8, so JSON cannot hold it; ask for it with binary_data"
                 raise mismatched(text) from None
-        numbers = self.data.ravel().tolist()
+        numbers = self.data.ravel()
         # NaN and the infinities are written as tritonclient reads them, since null would not tell them apart.
         is_finite = self.data.dtype.kind in "biu" or np.isfinite(self.data).all()
-        return numbers if is_finite else msgspec.Raw(json.dumps(numbers))
+        return numbers if is_finite else msgspec.Raw(json.dumps(numbers.tolist()))
 
 
 def _leaves(value: Any) -> tuple[list[Any], list[int]] | None:
@@ -241,4 +241,4 @@ def to_tensor(value: Any) -> Tensor:
     if type(array) is np.ndarray and (datatype := _DATATYPES.get(array.dtype)):
         return Tensor(datatype, array.shape, array)
     tensor = _of_array(value) if layout_of(value) else _of_lists(value)
-    return tensor or Tensor(BYTES, [1], [_json.encode(value)], is_json=True)
+    return tensor or Tensor(BYTES, [1], [_json.encode_large(value)], is_json=True)

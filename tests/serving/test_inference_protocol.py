@@ -183,6 +183,8 @@ VALUES = {
     "ints": ([[1, 2], [3, 4]], "INT64", [2, 2], [1, 2, 3, 4]),
     "mixed numbers": ((1, 2.5), "FP64", [2], [1, 2.5]),
     "arrays": ([np.ones(2, np.int8)] * 2, "INT8", [2, 2], [1] * 4),
+    "large": (np.arange(70_000).reshape(2, -1), "INT64", [2, 35_000], list(range(70_000))),
+    "large in a dict": ({"a": np.ones(70_000, int)}, "BYTES", [1], ['{"a":[' + "1," * 69_999 + "1]}"]),
     "big-endian": (np.ones(1, ">i2"), "INT16", [1], [1]),
     "bfloat16": (np.array([1.5], ml_dtypes.bfloat16), "BF16", [1], [1.5]),
     "texts": (np.array([["a"], ["é"]]), "BYTES", [2, 1], ["a", "é"]),

@@ -51,6 +51,7 @@ class Label(str):
 RESULTS = {
     "numbers": lambda: {"a": np.float32(0.5), np.int64(2): [np.bool_(True), np.float64("nan"), float("inf")]},
     "others": lambda: (Box(np.arange(2)), b"\xff\x00", Label("cat"), np.str_("é"), None),
+    "keys": lambda: {None: b"\xff", True: np.array([np.nan])},
     "skip": lambda: df.SKIP,
     "lock": object,
     "secret": lambda: open("/no/such/secret"),  # noqa: SIM115, PTH123
@@ -165,6 +166,8 @@ GOOD = [
     ("items", b"[]", []),
     ("result", b'"numbers"', {"a": 0.5, "2": [True, None, None]}),
     ("result", b'"others"', [{"corner": [0, 1]}, "/wA=", "cat", "é", None]),
+    ("result", b'"keys"', {"null": "/w==", "true": [None]}),
+    ("any", b'"\\ud83d"', "\ud83d"),
     ("result", b'"skip"', None),
 ]
 
@@ -240,6 +243,15 @@ def test_a_zip_file_that_lies_about_its_size_is_not_unpacked_beyond_it(client):
 def test_a_large_body_gives_the_same_as_a_small_one(client):
     rows = np.arange(20_000, dtype=np.float32).reshape(-1, 2).tolist()
     assert client.post("/run/floats", json=rows).json() == ["float32", [10_000, 2], rows]
+
+
+@pytest.mark.parametrize("shape", [(70_001,), (301, 101, 3), (2, 70_001)])
+def test_a_large_array_in_a_result_is_written_whole(client, shape):
+    large = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+    expected = ["uint8", list(shape), large.tolist()]
+    assert client.post("/run/any", content=npy(large)).json() == expected
+    with client.stream("POST", "/run/any", content=npy(large), headers=EVENTS) as reply:
+        assert events(reply) == [expected]
 
 
 def test_a_body_of_unknown_length_is_refused_once_it_passes_the_limit(client):

@@ -2,10 +2,14 @@
 
 import asyncio
 import contextlib
+import functools
+import gzip
+import io
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from PIL import Image
 from support.servers import (
     EVENTS,
     connect,
@@ -145,6 +149,33 @@ def test_bodies_that_are_being_read_share_a_limit(monkeypatch):
         assert client.post("/run/m", json=1).json() == 1
         first.sendall(b"1")
         assert read_status(first) == 200 and app._limits.free_bytes == 1000
+
+
+def blank_png():
+    Image.new("RGB", (500, 500)).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("body", "encoding"),
+    [
+        (gzip.compress(b'"%b"' % (b"a" * 750_000)), "gzip"),
+        (b"[%b0]" % (b"0," * 70_000), "identity"),
+        (blank_png(), "identity"),
+    ],
+    ids=["gzip", "JSON", "image"],
+)
+def test_small_bodies_count_as_what_they_have_grown_to(monkeypatch, body, encoding):
+    monkeypatch.setattr("dflowc.serving._app._BODIES_SHARE", 0)
+    gate = Gate()
+    graph = df.graph(lambda x: apply(df.pyflow(lambda x: len(x))(x), gate))
+    with serving(graph, max_body=10**6) as client, ThreadPoolExecutor() as pool:
+        post = functools.partial(client.post, "/run/m", content=body, headers={"content-encoding": encoding})
+        first = pool.submit(post)
+        gate.await_entry()
+        assert refusal(post())[:2] == (429, "runtime.overloaded")
+        gate.open()
+        assert first.result().status_code == post().status_code == 200
 
 
 @pytest.mark.parametrize("is_own_run", [False, True])
