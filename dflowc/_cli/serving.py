@@ -27,6 +27,14 @@ def _parse_size(text: str) -> int:
     return int(float(match[1]) * _UNITS[match[2]])
 
 
+def _require_one_udf(target: Path, count: int) -> None:
+    if count > 1:
+        hint = "write a graph for each that is to be served, as in `name = df.graph(lambda x: udf(x))`"
+        raise DflowError(
+            "misconfig.graph_shape", f"{target} has no graph to serve, and {count} UDFs", hint=hint
+        )
+
+
 def _graphs_of(target: Path, settings: Mapping[str, Any]) -> dict[str, Graph]:
     """Those that no other graph calls, by name; or the only UDF."""
     if target.is_dir():
@@ -36,6 +44,8 @@ def _graphs_of(target: Path, settings: Mapping[str, Any]) -> dict[str, Graph]:
             if module.main
             else [each.name for each in module.graphs if each.name not in module.called]
         )
+        if not names:
+            _require_one_udf(target, len(module.udfs))
         graphs = [load(target, name) for name in names] or [load(target)]
         graphs = [with_settings(graph, settings) for graph in graphs]
     elif archive.is_archive(target):
@@ -44,6 +54,7 @@ def _graphs_of(target: Path, settings: Mapping[str, Any]) -> dict[str, Graph]:
         source = SourceFile(target, settings)
         if roots := source.roots():
             return {name: source.open(name) for name in roots}
+        _require_one_udf(target, source.udf_count)
         graphs = [source.open(None)]
     return {graph.name: graph for graph in graphs}
 

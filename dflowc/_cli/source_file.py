@@ -76,6 +76,10 @@ class SourceFile:
             hint = "decorate a function with @df.pyflow or @df.graph, at the top level of the file"
             raise DflowError("misconfig.graph_shape", f"{path} defines no UDF or graph", hint=hint)
 
+    @property
+    def udf_count(self) -> int:
+        return len(self._udfs)
+
     def _standalone_graphs(self) -> dict[str, Graph]:
         """All but those that lack a setting, and that another graph, or a binding of them, stands in for."""
         whole = [graph for graph in self._graphs.values() if not is_template(graph)]

@@ -2,6 +2,7 @@
 
 import io
 import json
+import sys
 import tokenize
 import zipfile
 import zlib
@@ -57,6 +58,19 @@ def parse_json(text: str, label: str, hint: str) -> Any:
         raise unreadable(label, error, hint) from None
 
 
+def _validated(array: np.ndarray) -> np.ndarray:
+    """NumPy takes any bytes for a bool or a character, but native code and Python's str do not."""
+    for field in array.dtype.names or ():
+        _validated(array[field])
+    if array.dtype.kind == "b":
+        np.minimum(octets := array.view(np.uint8), 1, out=octets)
+    elif array.dtype.kind == "U":
+        characters = np.frombuffer(array.tobytes(), np.dtype(np.uint32).newbyteorder(array.dtype.byteorder))
+        if characters.max(initial=0) > sys.maxunicode:
+            raise ValueError("its text is not Unicode")
+    return array
+
+
 class _Member(io.RawIOBase):
     """A file in a zip file. zipfile unpacks all that one read asks for, even beyond the size that the file claims."""
 
@@ -74,7 +88,7 @@ def _unpack(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
     with archive.open(member) as file:
         if not file.peek().startswith(np.lib.format.MAGIC_PREFIX):  # type: ignore[attr-defined]
             raise ValueError("it is a zip file with something other than arrays")
-        return np.lib.format.read_array(_Member(file, member.file_size), allow_pickle=False)
+        return _validated(np.lib.format.read_array(_Member(file, member.file_size), allow_pickle=False))
 
 
 def read_arrays(file: BinaryIO, names: Sequence[str], label: str, require_room: Callable[[int], None]) -> Any:
@@ -85,7 +99,7 @@ def read_arrays(file: BinaryIO, names: Sequence[str], label: str, require_room: 
     try:
         loaded = np.load(file, allow_pickle=False)
         if isinstance(loaded, np.ndarray):
-            return loaded
+            return _validated(loaded)
         members = loaded.zip.infolist()
         require_room(sum(member.file_size for member in members))
         arrays = {member.filename.removesuffix(".npy"): _unpack(loaded.zip, member) for member in members}

@@ -146,11 +146,20 @@ class _Server(uvicorn.Server):
             connection.transport.abort()
 
 
+@contextlib.contextmanager
+def _address_errors(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError) as error:
+        message = f"cannot listen on {host}, port {port}: {getattr(error, 'strerror', None) or error}"
+        raise DflowError("io.connection_failed", message, hint="choose another --host or --port") from None
+
+
 def _bind(
     host: str, port: int, is_local: bool, timeout: float, sockets: contextlib.ExitStack
 ) -> socket.socket:
     """It does not listen yet, so nothing connects while the models start."""
-    try:
+    with _address_errors(host, port):
         found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
         # IPv4 first, where a name has both.
         family, kind, protocol, _, address = min(found, key=lambda each: each[0])
@@ -166,9 +175,6 @@ def _bind(
             socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, min(int(1000 * max(timeout, 10)), 2**31 - 1)
         )
         listener.bind(address)
-    except (OSError, UnicodeError) as error:
-        message = f"cannot listen on {host}, port {port}: {getattr(error, 'strerror', None) or error}"
-        raise DflowError("io.connection_failed", message, hint="choose another --host or --port") from None
     return listener
 
 
@@ -179,6 +185,9 @@ def serve(app: App, host: str, port: int, timeout: float, announce: Callable[[st
     with contextlib.ExitStack() as stack:
         listener = _bind(host, port, is_local_only(app), timeout, stack)
         stack.enter_context(app)
+        # Another server may have taken the port meanwhile, and uvloop would not say so.
+        with _address_errors(host, port):
+            listener.listen()
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         address, port = listener.getsockname()[:2]
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"

@@ -104,6 +104,32 @@ def test_a_bad_start(tmp_path, arguments, status, cause):
     assert result.returncode == status and cause in result.stderr and "Traceback" not in result.stderr
 
 
+def test_a_port_that_is_taken_while_the_models_start_fails_the_start(tmp_path):
+    text = """
+        import socket, sys
+
+        @df.pyflow
+        class Rival:
+            def __init__(self):
+                self.listener = socket.create_server(("127.0.0.1", int(sys.argv[-1])))
+
+            def __call__(self, x):
+                return x
+    """
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        command = serve_command(pipeline(tmp_path, text), "--port", reserved.getsockname()[1])
+        result = execute(*command, cwd=tmp_path)
+    assert result.returncode == 1 and "io.connection_failed: cannot listen" in result.stderr
+
+
+def test_several_udfs_without_a_graph_are_refused(tmp_path):
+    source = pipeline(tmp_path, "first, second = df.pyflow(lambda x: x), df.pyflow(lambda x: -x)")
+    result = execute(*serve_command(source, "--port", 0), cwd=tmp_path)
+    assert result.returncode == 1 and "has no graph to serve" in result.stderr
+
+
 def refuses_connections(client):
     try:
         connect(client).close()

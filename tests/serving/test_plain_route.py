@@ -105,6 +105,7 @@ def client():
         "lying": df.graph(lambda x: lying(x)),
         "later": df.graph(lambda x: strict(relay(x))),
         "same size": same_size,
+        "octets": df.graph(lambda x: df.pyflow(lambda x: x.view(np.uint8))(x)),
         "far": df.graph(lambda x: relay.options(placement="process")(x)),
     }
     with serving(models, max_body=MAX_BODY) as client:
@@ -146,6 +147,8 @@ GOOD = [
     ("any", b'"abcftypavif"', "abcftypavif"),
     ("any", npy(np.eye(2, dtype=np.int8).T), ["int8", [2, 2], [[1, 0], [0, 1]]]),
     ("any", npz(only=np.ones(1, bool)), ["bool", [1], [True]]),
+    ("any", npy(np.array(["é"], ">U2")), [">U2", [1], ["é"]]),
+    ("octets", npy(np.array([0, 255], np.uint8).view(bool)), [0, 1]),
     ("any", image((2, 1)), ["uint8", [1, 2, 3], [[[1, 2, 3]] * 2]]),
     ("floats", b"[[1, 2.5]]", ["float32", [1, 2], [[1, 2.5]]]),
     ("floats", b"[]", ["float32", [0, 2], []]),
@@ -182,6 +185,8 @@ BAD = [
     ("any", b"[" + b"[]," * 100_000 + b"0]", 413, "resource.memory", "once its JSON is decoded"),
     ("any", b" " * (MAX_BODY + 1), 413, "resource.memory", "over the limit of 1,048,576 bytes"),
     ("any", npy(np.array([{}])), 400, "io.parse", "pickled objects"),
+    ("any", npy(np.array([2**31], np.uint32).view("U1")), 400, "io.parse", "its text is not Unicode"),
+    ("any", npz(a=np.array([2**31], np.uint32).view([("b", "U1")])), 400, "io.parse", "not Unicode"),
     ("any", npy(np.zeros(100))[:-8], 400, "io.parse", "cannot read the body"),
     ("any", npy_claiming((10**6, 10**6)), 400, "io.parse", "cannot read the body"),
     ("any", npy_claiming((10**9, 0)), 413, "resource.memory", "the shape of an array"),
