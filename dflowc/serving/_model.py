@@ -16,9 +16,10 @@ from dflowc._run.run import Run, program_of, submit_checked, waiting_calls
 from dflowc.compiler.errors import DflowError
 from dflowc.compiler.values import Flag, Sample
 from dflowc.serving import _bodies, _json
+from dflowc.serving._events import Outbox
 from dflowc.serving._exchange import Exchange, Limits
 from dflowc.serving._metrics import Tally
-from dflowc.serving._refusals import malformed, of_a_transaction, overloaded
+from dflowc.serving._refusals import Refusal, malformed, of_a_transaction, overloaded
 from dflowc.serving._signature import Signature
 
 _T = TypeVar("_T")
@@ -165,17 +166,36 @@ class Model:
         self.signature.check(values)
         meta, timeout = _meta(exchange, parameters)
         exchange.allow(timeout)
+        with contextlib.closing(Outbox(exchange, timeout, self._is_contended)) as outbox:
+            try:
+                await self._fill(outbox, values, meta, content_of)
+            except Refusal:
+                # The items that came before a failure go out before it.
+                await outbox.flush()
+                raise
+            await outbox.flush()
+        await exchange.send_event(b"", is_last=True)
+
+    async def _fill(
+        self,
+        outbox: Outbox,
+        values: tuple[Any, ...],
+        meta: dict[str, Any],
+        content_of: Callable[[Sample], Any],
+    ) -> None:
         self._in_run += 1
         try:
             with contextlib.closing(self.run.stream(*values, **meta)) as samples:
                 async for sample in samples:
-                    await exchange.send_event(b"data: %b\n\n" % await _json.encode_any(content_of(sample)))
-                    exchange.allow(timeout)
+                    await outbox.put(b"data: %b\n\n" % await _json.encode_any(content_of(sample)))
         except DflowError as error:
             raise of_a_transaction(self.name, error) from None
         finally:
             self._in_run -= 1
-        await exchange.send_event(b"", is_last=True)
+
+    def _is_contended(self) -> bool:
+        """Whether a generator that waits for its reader may be keeping another request from its replica."""
+        return self.signature.keeps_replicas and self._in_run > 1
 
     def output_name(self, sample: Sample) -> str:
         return sample.output if isinstance(sample.output, str) else self.signature.output_names[sample.output]

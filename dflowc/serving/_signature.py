@@ -6,6 +6,7 @@ from dflowc.compiler import ir
 from dflowc.compiler.errors import DflowError
 from dflowc.compiler.passes.check_specs import known_specs, spec_of
 from dflowc.compiler.passes.find_items import find_items
+from dflowc.compiler.passes.find_loops import find_loops
 from dflowc.compiler.port_spec import PortSpec
 from dflowc.compiler.specs import Spec
 from dflowc.compiler.wiring import Wiring, resolve
@@ -58,6 +59,11 @@ class Signature:
             )
         known, items = known_specs(wiring), find_items(wiring)
         self.returns = graph.returns
+        # Whether it has a generator that no other call can pass on its replica.
+        loops = find_loops(wiring)
+        self.keeps_replicas = any(
+            step.proc.is_generator and loops.get(step.node.name, 1) == 1 for step in wiring.steps
+        )
         self.inputs = [_input(wiring, index, port) for index, port in enumerate(graph.inputs)]
         self.input_names = [each.name for each in self.inputs]
         self.inputs_by_name = dict(zip(self.input_names, self.inputs, strict=True))

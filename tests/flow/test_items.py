@@ -266,3 +266,11 @@ def test_a_generator_that_is_held_back_does_not_stop_a_partner_on_its_own_object
     with graph.start(order=order, queue_depth=1) as run:
         futures = [run.submit(1500) for _ in range(3)]
         assert results(futures) == [[(number, "1500 frames") for number in range(1500)]] * 3
+
+
+@every_order
+def test_an_endless_result_fails_only_its_own_transaction(order):
+    with df.graph(lambda n: count_up(n)).start(order=order, memory_limit=4 << 20) as run:
+        with raises("resource.memory", "items of one result"):
+            run(10**12)
+        assert run(2) == [0, 1]

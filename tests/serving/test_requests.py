@@ -128,6 +128,21 @@ def test_an_endless_stream_ends_when_its_client_goes_or_stops_reading(is_closed)
         eventually(lambda: ended)
 
 
+def test_a_client_that_stops_reading_keeps_no_other_from_a_generator_and_loses_nothing():
+    @df.pyflow
+    def pages(count):
+        yield from ([number, "x" * 10_000] for number in range(count))
+
+    app = df.serving.app({"m": df.graph(lambda count: pages(count))}, timeout=10 * PATIENCE)
+    free_bytes = app._limits.free_bytes
+    with hosting(app) as client:
+        # Far more than the sockets hold.
+        with client.stream("POST", "/run/m", json=3000, headers=EVENTS) as unread:
+            assert len(client.post("/run/m", json=2).json()) == 2
+            assert [number for number, _ in events(unread)] == list(range(3000))
+        eventually(lambda: app._limits.free_bytes == free_bytes)
+
+
 def test_a_body_that_never_ends_gets_408_and_holds_up_no_other():
     with serving(df.graph(lambda x: relay(x)), timeout=1, max_waiting=0) as client, connect(client) as slow:
         send_request(slow, "/run/m", b"[1", length=100)

@@ -70,6 +70,15 @@ static void set_aside(dfrt_txn* txn, dflow_msg* msg) {
   dfrt_txn_fail_at(txn, NULL, DFLOW_E_MEMORY, message);
 }
 
+static void fail_for_long_result(dfrt_txn* txn, const dfrt_edge* edge) {
+  char message[200];
+  snprintf(message, sizeof message,
+           "the %zu items of one result passed the memory_limit of %" PRIu64
+           " bytes\nhint: read them as they come, with run.stream()",
+           txn->messages.count, txn->flow->graph->memory_limit);
+  dfrt_txn_fail_at(txn, edge->stream->sender, DFLOW_E_MEMORY, message);
+}
+
 static void receive_streamed(dfrt_edge* edge, dfrt_txn* txn, dflow_msg* msg) {
   dfrt_notify(&txn->signal);
   if (txn->watch.queue != NULL) {
@@ -101,10 +110,10 @@ DFRT_NOINLINE void dfrt_output_receive(dfrt_edge* edge, dflow_msg* msg) {
       dfrt_gauge_update(edge, txn);
     } else if (txn->delivery == DFRT_STREAMED) {
       receive_streamed(edge, txn, msg);
-    } else if (txn->messages.count > edge->capacity &&
+    } else if (txn->messages.count > edge->capacity && txn->failure == NULL &&
                txn->messages.count * sizeof *msg > txn->flow->graph->memory_limit) {
       // Their buffers are the pool's to limit.
-      fail_for_unread(txn->flow, edge, txn->messages.count);
+      fail_for_long_result(txn, edge);
     }
   }
   if (is_end) dfrt_txn_end_once(txn);
