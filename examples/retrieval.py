@@ -15,7 +15,6 @@ import zlib
 from collections.abc import Callable, Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import httpx
 import numpy as np
 
 import dflowc as df
@@ -41,6 +40,8 @@ def embed(text: str) -> np.ndarray:
 @df.pyflow(concurrency=32, call_timeout=30)
 class Search:
     def __init__(self, url: str) -> None:
+        import httpx
+
         self.client = httpx.AsyncClient(base_url=url, timeout=None, trust_env=False)
 
     async def __call__(self, vector: np.ndarray) -> list[str]:
