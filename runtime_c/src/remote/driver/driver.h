@@ -382,8 +382,9 @@ void dfrt_dispatch_records(dfrt_executor* executor, dfrt_pipe* pipe);
 
 // shm_transport.c. Nothing here uses mailbox_transport.c, which the host program selects.
 extern const dfrt_transport dfrt_shm_transport;
-// Dispatches whatever is in the executor's ring.
+// Dispatches whatever is in the executor's ring. The first is for the I/O thread, and the second for others.
 void dfrt_shm_poll(dfrt_executor* executor);
+void dfrt_shm_catch_up(dfrt_executor* executor);
 // Answers the executor's request for leases, and releases the lock meanwhile.
 void dfrt_shm_grant_leases(dfrt_executor* executor);
 

@@ -64,7 +64,7 @@ dfrt_address dfrt_executor_host(dfrt_executor* executor, const dfrt_node_desc* d
 uint64_t dfrt_executor_completed_calls(dfrt_executor* executor) {
   dfrt_flow* flow = executor->manager->flow;
   dfrt_acquire(&flow->lock);
-  dfrt_shm_poll(executor);
+  dfrt_shm_catch_up(executor);
   const uint64_t completed_calls = executor->completed_calls;
   dfrt_unlock(&flow->lock);
   return completed_calls;
@@ -73,7 +73,7 @@ uint64_t dfrt_executor_completed_calls(dfrt_executor* executor) {
 bool dfrt_executor_has_timed_out(dfrt_executor* executor) {
   dfrt_flow* flow = executor->manager->flow;
   dfrt_acquire(&flow->lock);
-  dfrt_shm_poll(executor);
+  dfrt_shm_catch_up(executor);
   const bool has_timed_out = executor->has_timed_out;
   dfrt_unlock(&flow->lock);
   return has_timed_out;
@@ -112,7 +112,7 @@ static dfrt_channel* find_culprit(const dfrt_executor* executor) {
 static bool reap(dfrt_executor* executor, const char* reason, bool may_restart) {
   dfrt_flow* flow = executor->manager->flow;
   // Take the replies that it sent before it died.
-  dfrt_shm_poll(executor);
+  dfrt_shm_catch_up(executor);
   dfrt_manager_drive(dfrt_run_of(executor->manager->flow));
   const dfrt_channel* culprit = find_culprit(executor);
   const uint32_t index = culprit != NULL ? culprit->replica->index : DFRT_NO_NODE;

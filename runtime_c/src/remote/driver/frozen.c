@@ -28,7 +28,7 @@ static bool is_frozen(dfrt_channel* channel, int64_t now) {
 bool dfrt_executor_is_frozen(dfrt_executor* executor) {
   dfrt_flow* flow = executor->manager->flow;
   dfrt_acquire(&flow->lock);
-  dfrt_shm_poll(executor);
+  dfrt_shm_catch_up(executor);
   bool is_any = false;
   DFRT_EACH_CHANNEL(channel, executor) is_any |= channel->is_frozen = is_frozen(channel, dfrt_now());
   executor->has_timed_out |= is_any;
