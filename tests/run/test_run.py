@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import itertools
 import json
 import os
@@ -177,6 +178,32 @@ def test_pulling_one_output_sets_the_other_aside_up_to_the_memory_limit():
                 pulled.append(run.pull("minus").value)
         pusher.join()
     assert len(pulled) > 100 and pulled == [-value for value in range(len(pulled))]
+
+
+@pytest.mark.shares_memory
+def test_the_limit_holds_for_samples_that_come_between_two_pulls_of_the_other_output():
+    has_begun, may_end = threading.Semaphore(0), threading.Semaphore(0)
+
+    def late(x):
+        has_begun.release()
+        assert may_end.acquire(timeout=PATIENCE)
+        return x
+
+    graph = df.graph(lambda x: (apply(x, late), apply(x, lambda _: has_begun.acquire(timeout=PATIENCE))))
+    with contextlib.closing(graph.start(memory_limit=100_000, max_in_flight=1)) as run:
+
+        def push_all():
+            with contextlib.suppress(df.DflowError):
+                while True:
+                    run.push(0, timeout=PATIENCE)
+
+        (pusher := threading.Thread(target=push_all)).start()
+        with raises("resource.memory", "unread samples of output 0"):
+            for count in range(1, 1000):
+                run.pull(1, timeout=PATIENCE)
+                may_end.release()
+                eventually(lambda count=count: run.stats()["edges"][-2]["messages"] >= count)
+    pusher.join()
 
 
 def test_a_blocked_caller_does_not_hold_the_gil():

@@ -42,6 +42,7 @@ bool dfrt_txn_open(dfrt_txn* txn) {
   // It may have taken the last room, which a batch or a deadlock is waiting to hear.
   if (flow->watched != NULL) dfrt_mark_flow(flow);
   txn->sequence = ++flow->last_sequence;
+  txn->is_past_limit = flow->unread_bytes > flow->buffering_limit;
   if (txn->is_counted) {
     txn->place_holds = 1;
     txn->partition->places++;

@@ -30,6 +30,10 @@ static void fail_for_unread(dfrt_flow* flow, const dfrt_edge* edge, size_t count
 static void queue_sample(dfrt_txn* txn, dflow_msg* sample) {
   dfrt_flow* flow = txn->flow;
   dfrt_edge* edge = &flow->outputs[sample->output];
+  // While this output's puller waited, the other outputs could pass their bounds.
+  if (edge->pullers > 0 && edge->queue.count == 0) {
+    EACH_OUTPUT(other, flow) other->has_set_aside |= other->queue.count > other->capacity;
+  }
   sample->item.position = next_rank(txn);
   dfrt_list_append(&edge->queue, sample);
   flow->unread_bytes += dfrt_weight_of(sample);
@@ -40,7 +44,9 @@ static void queue_sample(dfrt_txn* txn, dflow_msg* sample) {
   const bool is_in_the_way = edge->queue.count > edge->capacity && dfrt_output_is_in_the_way(edge);
   edge->has_set_aside =
       edge->queue.count > edge->capacity && (edge->has_set_aside || is_in_the_way || flow->pushers > 0);
-  if (is_in_the_way && flow->unread_bytes > flow->buffering_limit && edge->queue.count > edge->capacity + 1)
+  // A puller of another output, for whose sake the transaction was admitted, may have its sample by now.
+  const bool is_forced = is_in_the_way || (txn->is_past_limit && edge->has_set_aside);
+  if (is_forced && flow->unread_bytes > flow->buffering_limit && edge->queue.count > edge->capacity + 1)
     fail_for_unread(flow, edge, edge->queue.count);
   dfrt_edge_update(edge);
 }

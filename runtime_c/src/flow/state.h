@@ -513,6 +513,7 @@ struct dfrt_txn {
   bool is_patient;
   bool is_blank;         // it enters with no data, so a gather gives nothing for it
   bool is_flush_marker;  // it is blank, has no id, and is sent for windows to go out in
+  bool is_past_limit;    // it was admitted while unread samples had more than their share of memory
   bool is_closing;
   bool is_raised;
   bool is_cancelled;
