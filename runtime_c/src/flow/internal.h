@@ -65,6 +65,11 @@ static inline void dfrt_wake_stage(dfrt_stage* stage) {
   DFRT_CHAIN_APPEND(stage->flow->woken_stages, stage, next_woken);
 }
 
+// Whether a caller is pulling this output alone, and it has no sample to give.
+static inline bool dfrt_output_is_starved(const dfrt_edge* output) {
+  return output->pullers > 0 && output->queue.count == 0;
+}
+
 // Once a caller has stopped waiting, unread results are no longer set aside for it. They then hold their
 // senders back, which may complete a deadlock or starve a batch, and only a drain looks for those.
 static inline void dfrt_note_waiter_gone(dfrt_flow* flow) {

@@ -31,7 +31,7 @@ static void queue_sample(dfrt_txn* txn, dflow_msg* sample) {
   dfrt_flow* flow = txn->flow;
   dfrt_edge* edge = &flow->outputs[sample->output];
   // While this output's puller waited, the other outputs could pass their bounds.
-  if (edge->pullers > 0 && edge->queue.count == 0) {
+  if (dfrt_output_is_starved(edge)) {
     EACH_OUTPUT(other, flow) other->has_set_aside |= other->queue.count > other->capacity;
   }
   sample->item.position = next_rank(txn);
@@ -234,6 +234,6 @@ bool dfrt_output_take(dfrt_flow* flow, uint32_t output, dflow_msg** sample, dfrt
   if (flow->is_halted) return true;
   dfrt_edge_update(first);
   // Another caller may be waiting for the output that this one has just emptied, or to push.
-  if (flow->pushers > 0 || (first->queue.count == 0 && first->pullers > 0)) wake_senders(flow, NULL);
+  if (flow->pushers > 0 || dfrt_output_is_starved(first)) wake_senders(flow, NULL);
   return true;
 }

@@ -92,7 +92,7 @@ static bool starves_a_puller(const dfrt_edge* full) {
   const dfrt_flow* flow = full->stream->domain->flow;
   for (const dfrt_edge* other = flow->outputs;
        flow->pullers > 0 && other < flow->outputs + flow->graph->output_count; other++) {
-    if (other != full && other->pullers > 0 && other->queue.count == 0) return true;
+    if (other != full && dfrt_output_is_starved(other)) return true;
   }
   return false;
 }

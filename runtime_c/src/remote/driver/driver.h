@@ -46,6 +46,12 @@ static inline dfrt_doorbell* dfrt_io_doorbell(const dfrt_executor_manager* manag
   return manager->doorbell_block->bytes;
 }
 
+// For work that only the I/O thread does. For any other, dfrt_manager_wake() can spare the wake-up.
+static inline void dfrt_wake_io_thread(dfrt_executor_manager* manager) {
+  atomic_store(&manager->is_woken, true);
+  dfrt_doorbell_ring(dfrt_io_doorbell(manager));
+}
+
 // A decoded reply, which waits to be applied to its task.
 typedef struct dfrt_reply {
   dfrt_record_kind kind;

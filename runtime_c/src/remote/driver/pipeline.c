@@ -163,9 +163,7 @@ void dfrt_pipeline_step(dfrt_replica* replica, dfrt_worker* worker) {
 }
 
 void dfrt_manager_wake(dfrt_executor_manager* manager) {
-  if (manager->is_driven) return;
-  atomic_store(&manager->is_woken, true);
-  dfrt_doorbell_ring(dfrt_io_doorbell(manager));
+  if (!manager->is_driven) dfrt_wake_io_thread(manager);
 }
 
 void dfrt_pipeline_schedule(dfrt_replica* replica) {

@@ -89,9 +89,7 @@ void dfrt_shm_poll(dfrt_executor* executor) {
 void dfrt_shm_catch_up(dfrt_executor* executor) {
   dfrt_shm_poll(executor);
   // The I/O thread may have found the ring empty and gone back to sleep, but only it grants leases.
-  if (executor->wanted.count == 0) return;
-  atomic_store(&executor->manager->is_woken, true);
-  dfrt_doorbell_ring(dfrt_io_doorbell(executor->manager));
+  if (executor->wanted.count > 0) dfrt_wake_io_thread(executor->manager);
 }
 
 void dfrt_shm_grant_leases(dfrt_executor* executor) {
