@@ -10,7 +10,7 @@ import threading
 
 import numpy as np
 import pytest
-from support.commands import output_of
+from support.commands import UNPRIVILEGED, script_command, succeed
 from support.helpers import ROOT, raises
 from support.udfs import apply, relay, same, through
 
@@ -371,15 +371,11 @@ def test_every_public_name_is_in_the_docs():
 def test_a_file_that_may_not_be_read_is_permission_denied(tmp_path):
     (tmp_path / "deploy.json").touch(mode=0)
     script = """
-        import os
         from support.helpers import raises
         from support.udfs import same, through
         graph = through(same)
         assert graph.validate().ok
-        if os.geteuid() == 0:
-            # Root may read anything.
-            os.seteuid(65534)
         with raises("io.permission_denied", "deploy.json"):
             graph.start(deploy="deploy.json")
     """
-    output_of(script, cwd=tmp_path)
+    succeed(*UNPRIVILEGED, *script_command(script), cwd=tmp_path)

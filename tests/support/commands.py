@@ -13,6 +13,8 @@ from support.helpers import ROOT
 from support.udfs import PATIENCE
 
 CMAKE = Path(cmake.CMAKE_BIN_DIR, "cmake")
+# Goes before a command that must obey the modes of files, since root may otherwise read anything.
+UNPRIVILEGED = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] if os.geteuid() == 0 else []
 
 
 def execute(*command, env=None, **kwargs):

@@ -10,7 +10,7 @@ import time
 
 import numpy as np
 import pytest
-from support.commands import dflowc, execute, succeed
+from support.commands import UNPRIVILEGED, dflowc, execute, succeed
 from support.helpers import count_own, raises, resident_bytes, write
 from support.udfs import PATIENCE, through
 from support.video import (
@@ -222,10 +222,8 @@ def test_a_missing_decoder_and_a_barred_file_are_named(clip, tmp_path):
         said = dflowc("run", remote, env={"GST_PLUGIN_FEATURE_RANK": "avdec_h264:0,openh264dec:0"}).stderr
     assert "build.plugin_missing" in said and "H.264" in said
     path.chmod(0)
-    # Root may read anything.
-    unprivileged = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] if os.geteuid() == 0 else []
     assert (
-        "io.permission_denied" in execute(*unprivileged, sys.executable, "-m", "dflowc", "run", source).stderr
+        "io.permission_denied" in execute(*UNPRIVILEGED, sys.executable, "-m", "dflowc", "run", source).stderr
     )
 
 
