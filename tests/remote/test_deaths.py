@@ -187,6 +187,8 @@ def test_a_source_that_always_dies_uses_up_its_restarts():
 def test_an_idle_executor_that_is_killed_as_the_run_closes_fails_nothing():
     with through(same, restarts=1, **PROCESS).start() as run:
         os.kill(pid := pid_of(run, "same"), signal.SIGSTOP)
+        # Until all its threads have stopped, one may begin to close the node, and a death there is a failure.
+        os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOWAIT)
         threading.Timer(0.05, os.kill, (pid, signal.SIGKILL)).start()
     assert run.stats()["failed"] == 0 and not is_running(pid)
 
